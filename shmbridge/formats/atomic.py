@@ -1,0 +1,50 @@
+"""Files that appear whole or not at all."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from shmbridge.errors import InputError, ShmBridgeError
+
+PathLike = str | os.PathLike[str]
+
+
+def draft_beside(path: Path) -> Path:
+    """An unused name on the same file system. It begins like `path`, so that whatever sweeps one sweeps the other."""
+    return path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+
+
+def check_writable(path: PathLike) -> Path:
+    """Find out now, and not after a long fit, that `path` cannot be written. Returns it with links followed."""
+    target = Path(os.path.realpath(path))
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise InputError(f"cannot write {path}: it is not a regular file")
+        draft = draft_beside(target)
+        draft.touch(exist_ok=False)
+        draft.unlink()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return target
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Write a draft, and put it in place only once it is on disk. A file that is replaced keeps its permissions."""
+    target = check_writable(path)
+    draft = draft_beside(target)
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise ShmBridgeError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,93 @@
+"""What the top of a text file says about the rest: where the entries start, and what separates their fields."""
+
+import logging
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import MAX_MODES
+
+log = logging.getLogger(__name__)
+
+MAX_HEADINGS = 10
+PADDING = " \t\xa0\"'"  # around a field, and no part of it
+_NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+_OTHER_FORMAT = re.compile(r"%%MatrixMarket|(sptensor|ktensor|tensor|matrix)(\s+indices-start-at-\w+)?\s*$")
+
+
+class Block(NamedTuple):
+    """Whole lines of a file, and the number of the first."""
+
+    data: bytes
+    first_line: int
+
+    def lines(self) -> list[str]:
+        return self.data.decode("utf-8-sig", errors="replace").split("\n")
+
+
+class Dialect(NamedTuple):
+    delimiter: str  # a space or a tab stands for any run of blanks
+    order: int
+
+
+def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
+    """Pass comments, titles and column names; return the dialect and the rest of the block with the first entry."""
+    headings: list[tuple[int, str]] = []
+    for block in blocks:
+        lines = block.lines()
+        for offset, line in enumerate(lines):
+            number, text = block.first_line + offset, line.partition("#")[0].strip(" ")
+            _refuse_other_formats(text)
+            delimiter = _delimiter(text)
+            fields = _fields(text, delimiter)
+            if not any(fields):
+                continue
+            if not _NUMBER.fullmatch(fields[0]):
+                headings.append((number, text))
+                if len(headings) > MAX_HEADINGS:
+                    raise _not_an_entry(*headings[0])
+                continue
+            if not 2 <= len(fields) <= MAX_MODES + 1:
+                raise InputError(f"line {number}: expected 1 to {MAX_MODES} indices and a value, found {text!r:.80}")
+            dialect = Dialect(delimiter, len(fields) - 1)
+            for heading in headings:
+                _pass_heading(*heading, dialect)
+            return dialect, Block("\n".join(lines[offset:]).encode(), number)
+    raise _not_an_entry(*headings[0]) if headings else InputError("the file is empty: it holds no entries")
+
+
+def _refuse_other_formats(text: str) -> None:
+    if "\0" in text:
+        raise InputError("this is not UTF-8 text (a compressed file's name must end in .gz or .bz2)")
+    if match := _OTHER_FORMAT.match(text):  # their size lines would pass for entries
+        raise InputError(f"this file starts with {match[0].strip()!r}, and only FROSTT text can be read")
+
+
+def _delimiter(text: str) -> str:
+    for mark in ";|":
+        if mark in text:
+            return mark
+    if "," in text and len(text.partition(",")[0].split()) <= 1:  # otherwise the comma is inside the value
+        return ","
+    return "\t" if "\t" in text else " "
+
+
+def _fields(text: str, delimiter: str) -> list[str]:
+    pieces = text.split() if delimiter.isspace() else text.rstrip(delimiter + PADDING).split(delimiter)
+    return [piece.strip(PADDING) for piece in pieces]
+
+
+def _pass_heading(number: int, text: str, dialect: Dialect) -> None:
+    """Skip a title or the column names, but never a damaged entry."""
+    fields = _fields(text, dialect.delimiter)
+    numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
+    if 2 * numbers > len(fields) or 2 * numbers == len(fields) == dialect.order + 1:
+        raise _not_an_entry(number, text)
+    if text.startswith((dialect.delimiter, '""')) and len(text.split(dialect.delimiter)) == dialect.order + 1:
+        raise InputError(f"line {number}: the first column has no name, so it may be row numbers; remove or name it")
+    log.warning("skipped line %d as a heading: %.60r", number, text)
+
+
+def _not_an_entry(number: int, text: str) -> InputError:
+    return InputError(f"line {number}: expected numbers (the indices, then a value), found {text!r:.80}")

@@ -1,0 +1,83 @@
+"""One block of text to coordinates and values. pyarrow does the parsing."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from pyarrow import csv
+
+from shmbridge.errors import InputError
+from shmbridge.formats.dialect import PADDING, Block, Dialect
+from shmbridge.tensor.box import MAX_INDEX
+
+Entries = tuple[NDArray[Any], NDArray[np.float64]]
+
+_DECIMAL = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
+
+
+def parse_entries(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
+    """A clean block takes one call; any other is taken apart, which also finds the line to blame."""
+    coords, values = _parse_clean(block, dialect, lowest_index) or _parse_untidy(block, dialect, lowest_index)
+    return coords.astype(np.int32) if coords.max(initial=0) < 2**31 else coords, values
+
+
+def _parse_clean(block: Block, dialect: Dialect, lowest_index: int) -> Entries | None:
+    types = {f"i{mode}": pa.int64() for mode in range(dialect.order)} | {"value": pa.float64()}
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(block.data),
+            csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(block.data) + 1),
+            csv.ParseOptions(delimiter=dialect.delimiter, quote_char=False),
+            csv.ConvertOptions(column_types=types, null_values=[]),
+        )
+    except pa.ArrowInvalid:
+        return None
+    *columns, values = (column.to_numpy() for column in table.columns)
+    coords = np.stack(columns)
+    in_range = values.size and lowest_index <= coords.min() and coords.max() < MAX_INDEX
+    return (coords, values) if in_range and np.isfinite(values).all() else None
+
+
+def _parse_untidy(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
+    lines = pc.list_element(pc.split_pattern(pa.array(block.lines()), "#", max_splits=1), 0)
+    lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)
+    filled = pc.greater(pc.binary_length(lines), 0)
+    lines, numbers = lines.filter(filled), block.first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False))
+
+    def require(good: Any, found: Any, expected: str) -> None:
+        if not (good := np.asarray(good)).all():
+            bad = int(good.argmin())
+            raise InputError(f"line {numbers[bad]}: expected {expected}, found {found[bad].as_py()!r:.80}")
+
+    def decimals(fields: Any, expected: str) -> NDArray[np.float64]:
+        require(pc.match_substring_regex(fields, _DECIMAL), fields, expected)
+        return np.asarray(pc.cast(fields, pa.float64()))
+
+    def indices(fields: Any) -> NDArray[np.int64]:
+        expected = f"a whole index from {lowest_index} to 2^62"
+        try:
+            column = np.asarray(pc.cast(fields, pa.int64()))
+        except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
+            floats = decimals(fields, expected)
+            require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), fields, expected)
+            column = floats.astype(np.int64)
+        require((lowest_index <= column) & (column < MAX_INDEX), fields, expected)
+        return column
+
+    if dialect.delimiter.isspace():
+        rows = pc.utf8_split_whitespace(pc.utf8_ltrim(lines, PADDING))
+    else:
+        rows = pc.split_pattern(lines, dialect.delimiter)
+    width = dialect.order + 1
+    require(pc.equal(pc.list_value_length(rows), width), lines, f"{width} fields, as in the first entry")
+    *columns, last = (pc.utf8_trim(pc.list_element(rows, k), PADDING) for k in range(width))
+    coords = np.stack([indices(column) for column in columns])
+    last = pc.replace_substring(last, "\u2212", "-")
+    if dialect.delimiter == ";":  # spreadsheets use semicolons where the comma is the decimal mark
+        last = pc.replace_substring_regex(last, r"^([^.,]*),([^.,]*)$", r"\1.\2")
+    require(pc.invert(pc.match_substring(last, ",")), last, "a value with a decimal point and no comma")
+    values = decimals(last, "a number as the value")
+    require(np.isfinite(values), last, "a finite value")
+    return coords, values

@@ -1,0 +1,1 @@
+"""The public verbs (publish, attach, decompose, reply) across procs, and the launcher."""

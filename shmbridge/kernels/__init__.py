@@ -1,0 +1,1 @@
+"""Arrays in, arrays out. No MPI and no shared memory."""

@@ -1,0 +1,1 @@
+"""Numba kernels, compiled on demand and cached."""

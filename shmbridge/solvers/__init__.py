@@ -1,0 +1,1 @@
+"""The decomposition methods, each written once for any number of procs."""

@@ -1,0 +1,1 @@
+"""Plain data: sparse tensors, boxes, partitions and models."""

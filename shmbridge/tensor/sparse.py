@@ -1,0 +1,118 @@
+"""A sparse tensor held by one process."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import MAX_INDEX, Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.part import Part, read_only
+
+log = logging.getLogger(__name__)
+
+
+class SparseTensor:
+    """0-based `coords` (modes x nnz) and their `values`, kept sorted and with duplicates summed.
+
+    The arguments are never changed. Without a `shape`, each mode ends at its largest index.
+    """
+
+    def __init__(self, coords: ArrayLike, values: ArrayLike, shape: Iterable[int] | None = None) -> None:
+        coords, values = _checked_arrays(coords, values)
+        self.shape = _shape_around(coords, shape)
+        coords, values = _canonical(np.ascontiguousarray(coords, index_dtype(self.shape)), values, self.shape)
+        if not np.isfinite(values).all():
+            bad = np.isfinite(values).argmin()
+            raise InputError(f"values must be finite, found {values[bad]} at {tuple(coords[:, bad].tolist())}")
+        self.coords, self.values = read_only(coords), read_only(values)
+
+    @property
+    def nnz(self) -> int:
+        return self.values.size
+
+    @property
+    def norm(self) -> float:
+        largest = float(np.abs(self.values).max(initial=0.0))
+        return largest and largest * float(np.linalg.norm(np.divide(self.values, largest, dtype=np.float64)))
+
+    def as_part(self) -> Part:
+        return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=tuple(range(len(self.shape))))
+
+    def __repr__(self) -> str:
+        return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros>"
+
+
+def index_dtype(shape: Shape, base: int = 0) -> type[np.signedinteger[Any]]:
+    return np.int32 if max(shape) + abs(base) < 2**31 else np.int64
+
+
+def _checked_arrays(raw_coords: ArrayLike, raw_values: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    try:
+        coords, values = np.asarray(raw_coords), np.asarray(raw_values)
+    except ValueError as error:
+        raise InputError(f"coords and values must be rectangular arrays: {error}") from None
+    if coords.ndim != 2 or values.ndim != 1 or coords.shape[1] != values.size:
+        raise InputError(f"coords must be modes x nnz and values nnz long, found {coords.shape} and {values.shape}")
+    checked_order(len(coords))
+    if coords.dtype.kind not in "iuf" or values.dtype.kind not in "biuf":
+        raise InputError(f"coords must be integers and values real, found {coords.dtype} and {values.dtype}")
+    if coords.dtype.kind == "f" and not (whole := np.isfinite(coords) & (coords == np.floor(coords))).all():
+        raise InputError(f"indices must be whole numbers, found {coords[~whole][0]}")
+    return coords, np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
+
+
+def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
+    if (lowest := coords.min(initial=0)) < 0:
+        raise InputError(f"indices must not be negative, found {lowest}")
+    needed = tuple(int(top) + 1 for top in coords.max(axis=1, initial=0))
+    shape = checked_shape(needed if lengths is None else lengths)
+    if len(shape) != len(needed):
+        raise InputError(f"coords must be modes x nnz: they have {len(needed)} rows for a shape of {len(shape)} modes")
+    for mode, (need, length) in enumerate(zip(needed, shape, strict=True)):
+        if need > length:
+            raise InputError(f"index {need - 1} is outside mode {mode}, of length {length} (indices start at 0)")
+    return shape
+
+
+def _canonical(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
+    keys = _sort_keys(coords, shape)
+    if _strictly_ascending(keys):
+        return coords, values
+    order = np.lexsort(keys[::-1])
+    first = np.zeros(values.size, bool)
+    first[0] = True
+    while keys:
+        key = keys.pop()[order]
+        first[1:] |= key[1:] != key[:-1]
+    if first.all():
+        return coords.take(order, axis=1), values[order]
+    starts = np.flatnonzero(first)
+    log.warning("summed duplicates: %s entries became %s nonzeros", f"{values.size:,}", f"{starts.size:,}")
+    with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
+        return coords.take(order[starts], axis=1), np.add.reduceat(values[order], starts, dtype=np.float64)
+
+
+def _sort_keys(coords: NDArray[Any], shape: Shape) -> list[NDArray[np.int64]]:
+    """Pack neighbouring modes into as few 64-bit keys as hold them; the cell count can pass 2^64."""
+    keys: list[NDArray[np.int64]] = []
+    span = math.inf
+    for indices, length in zip(coords, shape, strict=True):
+        if span * length > MAX_INDEX:
+            keys.append(indices.astype(np.int64))
+            span = length
+        else:
+            keys[-1] *= length
+            keys[-1] += indices
+            span *= length
+    return keys
+
+
+def _strictly_ascending(keys: list[NDArray[np.int64]]) -> bool:
+    rises = keys[-1][1:] > keys[-1][:-1]
+    for key in keys[-2::-1]:
+        rises = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rises)
+    return bool(rises.all())
