@@ -1,15 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS_demo := mpich
+EXTRAS_dev := mpich,dev
 
 .PHONY: demo test lint
 
-demo: .venv/with-mpich
+demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
 
-test: .venv/with-dev
+test: .venv/for-dev
 	$(BIN)/pytest
 
-lint: .venv/with-dev
+lint: .venv/for-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -18,6 +20,6 @@ lint: .venv/with-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/with-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[mpich,$*]"
+.venv/for-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@

@@ -4,6 +4,8 @@
 class ShmBridgeError(Exception):
     """The base of every error that shmbridge raises on purpose."""
 
+    proc: int | None = None  # the proc where it arose, once procs have shared it
+
 
 class InputError(ShmBridgeError, ValueError):
     """A file, tensor, setting or segment is not acceptable."""
@@ -17,8 +19,14 @@ class WaitTimeoutError(ShmBridgeError, TimeoutError):
     """The other side of the hand-off did not appear in time."""
 
 
+class Terminated(SystemExit):
+    """SIGTERM arrived. Uncaught, it prints its message and ends the program with status 1."""
+
+
 def describe(error: BaseException) -> str:
     """One line for a peer or a terminal; foreign errors keep their type's name."""
-    if isinstance(error, ShmBridgeError):
+    if isinstance(error, ShmBridgeError | Terminated):
         return str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
     return f"{type(error).__name__}: {error}".removesuffix(": ")

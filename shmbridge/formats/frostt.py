@@ -1,11 +1,10 @@
 """FROSTT text: one ``i1 ... iN value`` line per nonzero, read in blocks on several threads."""
 
-import logging
 import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -14,34 +13,22 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.dialect import Block, find_dialect
 from shmbridge.formats.entries import Entries, parse_entries
-from shmbridge.tensor.sparse import SparseTensor
-
-log = logging.getLogger(__name__)
 
 BLOCK_BYTES = 4 << 20  # also the longest line
 MAX_THREADS = 8  # one thread decompresses, and cannot feed more
 
 
-def read_frostt(path: PathLike, index_base: int | None = None) -> SparseTensor:
-    """Indices count from 1, or from 0 if any index is 0; `index_base` overrides that."""
+def read_entries(path: PathLike, index_base: int | None, share: int = 0, shares: int = 1) -> Entries:
+    """The entries as they are written. Of every `shares` blocks of the file, only one is parsed."""
     if index_base not in (None, 0, 1):
         raise InputError(f"the index base is 0 or 1, found {index_base!r}")
     try:
-        pieces = list(_parse(_blocks(path), lowest_index=index_base or 0))
-        coords = np.concatenate([coords for coords, _ in pieces], axis=1)
-        values = np.concatenate([values for _, values in pieces])
-        del pieces
-        if index_base is None and (index_base := int(coords.min() > 0)) == 0:
-            log.info("%s holds an index 0, so it is read as 0-based", path)
-        coords -= index_base
-        tensor = SparseTensor(coords, values)
-        if not tensor.values.any():
-            raise InputError("every value is zero")
+        pieces = list(_parse(_blocks(path), index_base or 0, share, shares))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {os.strerror(error.errno) if error.errno else error}") from None
-    return tensor
+    return np.concatenate([coords for coords, _ in pieces], axis=1), np.concatenate([values for _, values in pieces])
 
 
 def _blocks(path: PathLike) -> Iterator[Block]:
@@ -63,12 +50,13 @@ def _blocks(path: PathLike) -> Iterator[Block]:
         yield Block(rest.rstrip(b"\r"), line)
 
 
-def _parse(blocks: Iterator[Block], lowest_index: int) -> Iterator[Entries]:
+def _parse(blocks: Iterator[Block], lowest_index: int, share: int, shares: int) -> Iterator[Entries]:
     dialect, first = find_dialect(blocks)
+    yield np.empty((dialect.order, 0), np.int32), np.empty(0)  # a share may hold nothing else
     threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Entries]] = deque()
-        for block in chain([first], blocks):
+        for block in islice(chain([first], blocks), share, None, shares):
             pending.append(pool.submit(parse_entries, block, dialect, lowest_index))
             if len(pending) > threads:  # bounds the text in memory, and stops soon after a bad line
                 yield pending.popleft().result()

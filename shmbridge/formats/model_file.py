@@ -1,6 +1,7 @@
 """Models as ``.npz`` files that `numpy.load` opens without pickle."""
 
 import json
+import os
 import zipfile
 import zlib
 from typing import Any
@@ -19,6 +20,14 @@ def save_model(model: Model, path: PathLike) -> None:
     members: dict[str, Any] = {"format_version": FORMAT_VERSION, "report": json.dumps(model.report), **model.arrays()}
     with replacing(path) as file:
         np.savez(file, **members)
+
+
+def as_model(source: Model | PathLike | None) -> Model | None:
+    if source is None or isinstance(source, Model):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected a Model or the name of a model file, found {type(source).__name__}")
+    return load_model(source)
 
 
 def load_model(path: PathLike) -> Model:

@@ -91,7 +91,8 @@ def _canonical(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tupl
     if first.all():
         return coords.take(order, axis=1), values[order]
     starts = np.flatnonzero(first)
-    log.warning("summed duplicates: %s entries became %s nonzeros", f"{values.size:,}", f"{starts.size:,}")
+    summary = f"{values.size:,} entries became {starts.size:,} nonzeros"
+    log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
         return coords.take(order[starts], axis=1), np.add.reduceat(values[order], starts, dtype=np.float64)
 

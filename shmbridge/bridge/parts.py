@@ -1,0 +1,113 @@
+"""Part segments: a header, the coordinates and the values."""
+
+from ctypes import sizeof
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shmbridge.bridge import segment
+from shmbridge.bridge.layout import (
+    ELEMENT_TYPES,
+    TYPE_CODES,
+    Kind,
+    PartHeader,
+    Storage,
+    aligned,
+    decode,
+    expect,
+    new_header,
+)
+from shmbridge.bridge.names import Home
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import MAX_MODES, Box
+from shmbridge.tensor.part import Part
+
+
+@dataclass(frozen=True)
+class PartLayout:
+    """How a producer stores its parts."""
+
+    index_dtype: DTypeLike
+    value_dtype: DTypeLike = np.float64
+    base: int = 0
+    interleaved: bool = False  # nnz x modes in memory
+    sorted_by: tuple[int, ...] | None = None
+
+    def header(self, box: Box, nnz: int) -> PartHeader:
+        """Everything but the common header, of which only the size is set."""
+        index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
+        header = PartHeader(
+            storage=Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ,
+            index_type=TYPE_CODES.get(index, 0),
+            value_type=TYPE_CODES.get(value, 0),
+            order=len(box),
+            sorted=self.sorted_by is not None,
+            sorted_by=self.sorted_by or (),
+            base=self.base,
+            nnz=nnz,
+            starts=box.starts,
+            stops=box.stops,
+            coords_offset=aligned(sizeof(PartHeader)),
+        )
+        header.values_offset = aligned(header.coords_offset + nnz * len(box) * index.itemsize)
+        header.header.size = header.values_offset + nnz * value.itemsize
+        return header
+
+    def check(self, boxes: list[Box]) -> None:
+        index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
+        if not (_is_index_type(index) and _is_value_type(value)):
+            raise InputError(f"parts hold 32- or 64-bit integers and floats, found {index} indices and {value} values")
+        limits = np.iinfo(index.name)
+        for box in boxes:
+            if box.cells and not limits.min <= min(box.starts) <= max(box.stops) - 1 <= limits.max:
+                raise InputError(f"{index} cannot hold the indices of box {box}")
+            if self.sorted_by is not None and sorted(self.sorted_by) != list(range(len(box))):
+                raise InputError(f"sorted_by must list each of the {len(box)} modes once, found {self.sorted_by}")
+
+
+def create_part(name: str, header: PartHeader) -> Part:
+    """A new segment, as writable views."""
+    header.header = new_header(Kind.PART, header.header.size, Home.of(name))
+    memory = segment.create(name, header.header.size)
+    memory[: sizeof(header)] = np.frombuffer(bytes(header), np.uint8)
+    return wrap_part(memory, name)
+
+
+def attach_part(name: str) -> Part:
+    """Read-only views of an existing segment. The checks take no longer for a larger part."""
+    return wrap_part(segment.attach(name), name)
+
+
+def wrap_part(memory: segment.Memory, name: str) -> Part:
+    header = decode(PartHeader, memory[: sizeof(PartHeader)].tobytes(), Kind.PART, memory.size, name)
+    order, nnz = header.order, header.nnz
+    index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)
+    if header.storage not in (Storage.MODES_BY_NNZ, Storage.NNZ_BY_MODES):
+        raise InputError(f"segment {name}: expected sparse storage (1 or 2), found {header.storage}")
+    expect(name, "role", 0, header.role)
+    if not 1 <= order <= MAX_MODES:
+        raise InputError(f"segment {name}: expected 1 to {MAX_MODES} modes, found {order}")
+    if index is None or value is None or not (_is_index_type(index) and _is_value_type(value)):
+        found = f"{header.index_type} and {header.value_type}"
+        raise InputError(f"segment {name}: expected index type 1 to 4 and value type 5 or 6, found {found}")
+    sorted_by = tuple(header.sorted_by[:order]) if header.sorted else None
+    if sorted_by and sorted(sorted_by) != list(range(order)):
+        raise InputError(f"segment {name}: expected each mode once in the sort order, found {sorted_by}")
+
+    coords = segment.view(memory, name, "coordinates", header.coords_offset, index, order * nnz)
+    values = segment.view(memory, name, "values", header.values_offset, value, nnz)
+    if np.may_share_memory(coords, values) or min(header.coords_offset, header.values_offset) < sizeof(PartHeader):
+        raise InputError(f"segment {name}: expected the header, coordinates and values apart, found them overlapping")
+    coords = coords.reshape(nnz, order).T if header.storage == Storage.NNZ_BY_MODES else coords.reshape(order, nnz)
+    box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
+    return Part(coords, values, box, header.base, sorted_by)
+
+
+def _is_index_type(dtype: np.dtype[Any]) -> bool:
+    return dtype in TYPE_CODES and dtype.kind in "iu" and dtype.itemsize >= 4
+
+
+def _is_value_type(dtype: np.dtype[Any]) -> bool:
+    return dtype in TYPE_CODES and dtype.kind == "f"

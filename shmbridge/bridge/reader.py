@@ -1,0 +1,146 @@
+"""One consumer process's hold on a run: its leases on this node, and its moves in the state machine."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from shmbridge.bridge import plain_yaml, segment
+from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
+from shmbridge.bridge.layout import MESSAGE_BYTES, ControlRecord, Fault, State, expect
+from shmbridge.bridge.metadata import Metadata, PartEntry
+from shmbridge.bridge.models import read_model, write_model
+from shmbridge.bridge.names import Home
+from shmbridge.bridge.parts import attach_part
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.part import Part
+
+
+class ProducerClosedError(PeerError):
+    """The producer finished and removed its tensor."""
+
+
+class Claim(NamedTuple):
+    round: int
+    ticket: int
+    generation: int
+    request: bytes
+    has_guess: bool
+
+    def settings(self) -> dict[str, Any]:
+        try:
+            return plain_yaml.load_mapping(self.request)
+        except InputError as error:
+            raise InputError(f"the producer's request is not valid: {error}") from None
+
+
+class Reader:
+    def __init__(self, run: str) -> None:
+        self.run = run
+        homes = {Home.of(name) for name in segment.own_segments(f"shmbridge-{run}-")} | {Home(run, 0)}
+        self.controls = {home.writer: control for home in sorted(homes) if (control := Control.open(home))}
+
+    @property
+    def sees_live_decider(self) -> bool:
+        return 0 in self.controls and self.controls[0].owner_alive
+
+    def try_claim(self, after_round: int) -> Claim | State | None:
+        """Take the round on offer, or say what state it is in. A round that another consumer failed is on offer."""
+        control = self.controls[0]
+        with suppress(ControlBusyError), control.edit() as record:
+            is_open = record.state in (State.READY, State.RUNNING, State.FAILED) and record.round > after_round
+            if not (is_open and control.try_lock(CLAIM)):
+                return State(record.state)
+            record.state, record.ticket = State.RUNNING, record.ticket + 1
+            return Claim(record.round, record.ticket, record.generation, record.request, bool(record.has_guess))
+        return None
+
+    def follow(self, claim: Claim, metadata: Metadata, writers: Collection[int]) -> None:
+        """Raise RUNNING for the other writers, and check that each agrees with the metadata."""
+        for writer in writers:
+            name = self.controls[writer].home.control
+            with self.controls[writer].edit() as record:
+                if writer:
+                    record.state, record.ticket = State.RUNNING, claim.ticket
+            expect(name, "round", claim.round, record.round)
+            expect(name, "generation", metadata.generation, record.generation)
+            expect(name, "shape", metadata.shape, tuple(record.shape[: record.order]))
+            expect(name, "base", metadata.base, record.base)
+            expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
+            expect(name, "the meaning of unlisted cells to be", 0, record.unlisted)
+
+    def attach(self, entry: PartEntry, base: int) -> Part:
+        part = attach_part(entry.segment)
+        expect(entry.segment, "box", entry.box, part.box)
+        expect(entry.segment, "a nonzero count of", entry.nnz, part.nnz)
+        expect(entry.segment, "base", base, part.base)
+        return part
+
+    def read_guess(self, claim: Claim) -> Model:
+        return read_model(Home(self.run, 0).guess(claim.round))
+
+    def check_producer(self, claim: Claim | None = None) -> None:
+        """Raise if a writer on this node has gone, or has taken the round back."""
+        for control in self.controls.values():
+            alive = control.owner_alive
+            if alive and claim is None:
+                continue
+            try:
+                record = control.read()
+            except ControlBusyError:
+                if alive:
+                    continue
+                record = ControlRecord()
+            if record.closed:
+                raise ProducerClosedError("the producer closed the tensor")
+            if not alive:
+                raise PeerError("the producer died")
+            if claim:
+                _require_running(record, claim)
+
+    def write_result(self, claim: Claim, writer: int, model: Model) -> None:
+        name = Home(self.run, writer).result(claim.ticket)
+        write_model(name, model)
+        try:
+            self.check_producer(claim)
+        except PeerError:
+            segment.unlink(name)  # nobody else is left to do it
+            raise
+
+    def finish(self, claim: Claim, writer: int, result_writer: int) -> None:
+        """Raise DONE. A stopped producer is waited for."""
+        while True:
+            with suppress(ControlBusyError), self.controls[writer].edit() as record:
+                _require_running(record, claim)
+                record.state, record.result_writer = State.DONE, result_writer
+                self.controls[writer].unlock(CLAIM)
+                return
+            self.check_producer()
+
+    def fail(self, claim: Claim, proc: int, error: BaseException) -> None:
+        """Raise FAILED on this node. The first failure stands, and the claim lock tells the rest."""
+        message = describe(error).replace("\0", " ").encode(errors="replace")[: MESSAGE_BYTES - 1]
+        if isinstance(error, ShmBridgeError) and error.proc is not None:
+            proc = error.proc
+        for control in self.controls.values():
+            with suppress(ShmBridgeError), control.edit() as record:
+                if record.state == State.RUNNING and record.ticket == claim.ticket:
+                    record.state, record.failed_proc, record.message = State.FAILED, proc, message
+                    record.fault = Fault.BAD_INPUT if isinstance(error, InputError) else Fault.OTHER
+
+    def release_claim(self) -> None:
+        if 0 in self.controls:
+            self.controls[0].unlock(CLAIM)
+
+    def close(self) -> None:
+        while self.controls:
+            self.controls.popitem()[1].close()
+
+
+def _require_running(record: ControlRecord, claim: Claim) -> None:
+    if record.ticket == claim.ticket and record.state == State.FAILED:
+        error = PeerError(record.message.decode(errors="replace"))
+        error.proc = record.failed_proc
+        raise error
+    if record.ticket != claim.ticket or record.state != State.RUNNING:
+        raise PeerError(f"the producer withdrew round {claim.round}")

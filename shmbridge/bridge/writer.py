@@ -1,0 +1,122 @@
+"""One producer process's share of a run: its segments, and its moves in the state machine."""
+
+import os
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from shmbridge.bridge import plain_yaml, segment
+from shmbridge.bridge.control import CLAIM, OWNER, Control
+from shmbridge.bridge.layout import REQUEST_BYTES, ControlRecord, Fault, State, expect
+from shmbridge.bridge.metadata import PartEntry
+from shmbridge.bridge.metafile import MetadataFile
+from shmbridge.bridge.models import read_model, write_model
+from shmbridge.bridge.names import Home
+from shmbridge.bridge.parts import PartLayout, create_part
+from shmbridge.bridge.sweep import remove_members, sweep
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.tensor.box import Box, Shape
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.part import Part
+
+CONSUMER_DIED = b"it was killed, or exited, before it replied"
+
+
+class Status(NamedTuple):
+    """The state, in which a consumer that died shows as FAILED."""
+
+    state: State
+    ticket: int
+    fault: int
+    failed_proc: int
+    message: str
+
+
+class Writer:
+    """Everything it made is removed by `close`, by garbage collection or at exit; after a kill, by the next sweep."""
+
+    def __init__(self, home: Home, meta: PathLike | None = None) -> None:
+        sweep()
+        self.home = home
+        self._control = Control.create(home)
+        files: list[MetadataFile] = []
+        self.close = weakref.finalize(self, _remove_all, self._control, files, os.getpid())
+        try:
+            if home.writer == 0:
+                path = segment.SHM_DIR / home.name("meta") if meta is None else meta
+                self.metadata_file = MetadataFile(path, home.run)
+                files.append(self.metadata_file)
+        except BaseException:
+            self.close()
+            raise
+
+    def allocate(
+        self, generation: int, shape: Shape, boxes: Sequence[Box], counts: Sequence[int], layout: PartLayout
+    ) -> list[tuple[PartEntry, Part]]:
+        """Replace this writer's parts with empty ones."""
+        remove_members(self.home, "part-")
+        headers = [layout.header(box, nnz) for box, nnz in zip(boxes, counts, strict=True)]
+        segment.require_space(sum(header.header.size for header in headers))
+        names = [self.home.part(generation, number) for number in range(len(headers))]
+        parts = [create_part(name, header) for name, header in zip(names, headers, strict=True)]
+        with self._control.edit() as record:
+            record.generation, record.parts = generation, len(parts)
+            record.order, record.shape, record.base = len(shape), shape, layout.base
+        return [(PartEntry(name, part.box, part.nnz), part) for name, part in zip(names, parts, strict=True)]
+
+    def write_guess(self, round_number: int, guess: Model | None) -> None:
+        remove_members(self.home, "guess-")
+        if guess is not None:
+            write_model(self.home.guess(round_number), guess)
+
+    def offer(self, round_number: int, request: dict[str, Any], has_guess: bool) -> None:
+        """Raise READY."""
+        text = "".join(f"{plain_yaml.dump({name: value})[1:-1]}\n" for name, value in request.items()).encode()
+        if len(text) >= REQUEST_BYTES:
+            raise InputError(f"the fit settings take {len(text)} bytes, and the limit is {REQUEST_BYTES - 1}")
+        with self._control.edit() as record:
+            record.state, record.round, record.request, record.has_guess = State.READY, round_number, text, has_guess
+
+    def poll(self) -> Status:
+        with self._control.edit() as record:
+            self._notice_death(record)
+            message = record.message.decode(errors="replace")
+            return Status(State(record.state), record.ticket, record.fault, record.failed_proc, message)
+
+    def withdraw(self, even_if_running: bool) -> bool:
+        """Go back to WRITING. A consumer still at work finds out, and its reply is not taken."""
+        with self._control.edit() as record:
+            self._notice_death(record)
+            if record.state == State.RUNNING and not even_if_running:
+                return False
+            record.state = State.WRITING
+        self.remove_results()
+        return True
+
+    def _notice_death(self, record: ControlRecord) -> None:
+        if self.home.writer == 0 and record.state == State.RUNNING and not self._control.held_by_another(CLAIM):
+            record.state, record.fault, record.failed_proc = State.FAILED, Fault.OTHER, -1
+            record.message = CONSUMER_DIED
+
+    def read_result(self) -> Model:
+        record = self._control.read()
+        expect(self.home.control, "state", State.DONE.value, record.state)
+        return read_model(Home(self.home.run, record.result_writer).result(record.ticket))
+
+    def remove_results(self) -> None:
+        remove_members(self.home, "result-")
+
+
+def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
+    if os.getpid() != pid:  # a forked child owns nothing
+        return
+    with control:
+        for file in files:
+            file.remove()
+        with suppress(ShmBridgeError), control.edit() as record:
+            record.closed = True
+        control.unlock(OWNER)  # first: a consumer that creates its result from now on sees this, and removes it
+        remove_members(control.home)
+        segment.unlink(control.home.control)
