@@ -1,0 +1,128 @@
+"""Compile each variant of a kernel on first use, and cache it safely.
+
+Numba's own cache keeps all signatures of a function in one index file, on which procs race, and it misses changes in
+other source files. So each variant becomes a function of its own, named by a digest of all that it depends on.
+"""
+
+import functools
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from pickle import UnpicklingError
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from llvmlite import binding
+
+from shmbridge.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# No fastmath: the row operations allow fused multiply-adds and nothing else, so NaN still fails an epoch.
+_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_compiling = threading.Lock()
+
+helper = numba.njit(forceinline=True, **_OPTIONS)
+
+
+def constant() -> Any:
+    """Declares a global that each call of a kernel sets by keyword. Numba refuses this stand-in."""
+    return object()
+
+
+class Inlined(NamedTuple):
+    """A scalar function as a kernel's constant. Only one with a `name` that identifies its code is cached."""
+
+    function: Callable[..., float]
+    name: str | None
+
+
+class Kernel:
+    """Call it as the function that it wraps. Keywords are compile-time constants, which replace its globals."""
+
+    seconds_compiling = 0.0  # or loading from the cache, over all kernels
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._variants: dict[Hashable, Callable[..., Any]] = {}
+
+    def __call__(self, *arguments: Any, **constants: Any) -> Any:
+        key = (_fingerprint(arguments), *((n, v.name or v if type(v) is Inlined else v) for n, v in constants.items()))
+        if key not in self._variants:
+            with _compiling:
+                if key not in self._variants:
+                    began = time.perf_counter()
+                    self._variants[key] = self._compile(tuple(map(numba.typeof, arguments)), constants)
+                    Kernel.seconds_compiling += time.perf_counter() - began
+        return self._variants[key](*arguments)
+
+    def _compile(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+        names = {name: value.name if isinstance(value, Inlined) else value for name, value in constants.items()}
+        digest = hashlib.sha256(f"{_environment()} {signature} {names}".encode()).hexdigest()[:20]
+        values = {
+            name: helper(_renamed(value.function, digest, {})) if isinstance(value, Inlined) else value
+            for name, value in constants.items()
+        }
+        variant = _renamed(self._function, digest, values)
+        if None not in names.values():
+            try:
+                return self._build(numba.njit(variant, cache=True, **_OPTIONS), signature)
+            except (RuntimeError, OSError, EOFError, UnpicklingError):
+                log.debug("the kernel cache is read-only, full or damaged", exc_info=True)
+        try:
+            return self._build(numba.njit(variant, **_OPTIONS), signature)
+        except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError, TypeError) as error:
+            if None not in names.values():
+                raise
+            raise InputError("Numba cannot compile the loss: use only arithmetic and math on (x, m)") from error
+
+    def _build(self, dispatcher: Any, signature: tuple[Any, ...]) -> Any:
+        with numba.core.event.install_listener("numba:compile", _Announcer(dispatcher, self._function.__name__)):
+            dispatcher.compile(signature)
+        return dispatcher
+
+
+class _Announcer(numba.core.event.Listener):
+    """Numba sends this event only when the cache misses."""
+
+    def __init__(self, dispatcher: Any, name: str) -> None:
+        self._dispatcher, self._name = dispatcher, name
+
+    def on_start(self, event: Any) -> None:
+        if event.data["dispatcher"] is self._dispatcher:
+            log.info("compiling the kernel %s", self._name, extra={"transient": True})
+
+    def on_end(self, event: Any) -> None:
+        pass
+
+
+def _fingerprint(values: tuple[Any, ...]) -> Any:
+    """Tells Numba's types apart, much faster than `numba.typeof`."""
+    return tuple(
+        [
+            (v.dtype, v.ndim, v.flags.num) if type(v) is np.ndarray else len(v) if type(v) is tuple else type(v)
+            for v in values
+        ]
+    )
+
+
+def _renamed(function: Any, digest: str, constants: dict[str, Any]) -> Any:
+    function = getattr(function, "py_func", function)  # a user may have jitted it already
+    name = f"{function.__name__.strip('<>')}_{digest}"
+    scope = function.__globals__ | constants
+    copy = FunctionType(function.__code__, scope, name, function.__defaults__, function.__closure__)
+    copy.__qualname__ = name
+    return copy
+
+
+@functools.cache
+def _environment() -> str:
+    """The kernels' sources and the processor, since nodes of different kinds share a home folder."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {processor}"
