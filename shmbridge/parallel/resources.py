@@ -1,0 +1,58 @@
+"""The cores and memory that this job may use, and each proc's share of them."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from shmbridge.errors import InputError
+from shmbridge.parallel.team import Team
+
+
+def usable_cores() -> int:
+    return int(max(1, min(len(os.sched_getaffinity(0)), _cpu_quota())))
+
+
+def default_threads(team: Team) -> int:
+    """This proc's cores, divided among the procs that may run on them."""
+    host, cores = os.uname().nodename, os.sched_getaffinity(0)
+    neighbours = [theirs for where, theirs in team.gather_all((host, cores)) if where == host]
+    rivals = sum(bool(cores & theirs) for theirs in neighbours)
+    return int(max(1, min(len(cores) / rivals, _cpu_quota() / len(neighbours))))
+
+
+def require_memory(team: Team, size: int, purpose: str) -> None:
+    """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
+    host = os.uname().nodename
+    needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
+    with team.together():
+        if needed > (available := _available_memory()):
+            raise InputError(
+                f"{purpose} needs {needed / 2**30:,.1f} GiB of memory on {host}, and {available / 2**30:,.1f} GiB "
+                "are available; lower the rank, or renumber the indices of long modes without gaps"
+            )
+
+
+def _available_memory() -> float:
+    free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
+    limits = (words[0] for words in _cgroup_files(("memory.max",), ("memory.limit_in_bytes",)))
+    return min([math.inf, *(int(kib) * 1024 for kib in free), *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cpu_quota() -> float:
+    quotas = _cgroup_files(("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+    return min((int(quota) / int(period) for quota, period in quotas if quota.isdigit()), default=math.inf)
+
+
+def _cgroup_files(*choices: tuple[str, ...]) -> Iterator[list[str]]:
+    """The words in each choice of files, in this process's control groups and their ancestors."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            group = Path(path.lstrip("/"))
+            for folder in (Path("/sys/fs/cgroup", controllers, ancestor) for ancestor in (group, *group.parents)):
+                for names in choices:
+                    with suppress(OSError):
+                        yield [word for name in names for word in (folder / name).read_text().split()]

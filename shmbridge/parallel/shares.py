@@ -1,0 +1,97 @@
+"""Who holds which nonzeros, and who answers for which cells."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.parallel.team import Team
+from shmbridge.tensor.box import Box, Shape, hull
+from shmbridge.tensor.part import Part
+from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor.tiling import gaps
+
+SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
+
+
+class Portion(NamedTuple):
+    """A range of one part's entries. The procs that share a part take one `slab` of its box each."""
+
+    part: int
+    entries: tuple[int, int]
+    slab: int
+    slabs: int
+
+
+@dataclass(frozen=True)
+class Share:
+    """This proc computes with `entries` of the part, and answers for the zeros and duplicates in `cells` (0-based)."""
+
+    part: Part
+    entries: tuple[int, int]
+    cells: Box
+
+    @property
+    def nnz(self) -> int:
+        return self.entries[1] - self.entries[0]
+
+    @property
+    def box(self) -> Box:
+        return self.part.box.shifted(-self.part.base)
+
+    @classmethod
+    def of(cls, part: Part, portion: Portion) -> "Share":
+        cells = part.box.shifted(-part.base).slab(portion.slab, portion.slab + 1, portion.slabs)
+        return cls(part, portion.entries, cells)
+
+
+@dataclass(frozen=True)
+class DistributedTensor:
+    team: Team
+    shape: Shape
+    nnz: int
+    boxes: Sequence[Box]  # of every part, 0-based
+    shares: Sequence[Share]  # this proc's
+
+    @classmethod
+    def alone(cls, tensor: SparseTensor) -> "DistributedTensor":
+        part = tensor.as_part()
+        return cls(Team(), tensor.shape, tensor.nnz, [part.box], [Share(part, (0, part.nnz), part.box)])
+
+    def own_gaps(self) -> list[Box]:
+        """This proc's share of the cells outside every box. Each gap goes where it adds the fewest factor rows."""
+        hulls = np.array(self.team.gather_all(hull((share.box for share in self.shares), len(self.shape))))
+        own = []
+        for gap in gaps(self.boxes, self.shape):
+            empty = hulls[:, :1, :1] == hulls[:, :1, 1:]
+            grown = np.stack([np.minimum(hulls[..., 0], gap.starts), np.maximum(hulls[..., 1], gap.stops)], axis=-1)
+            grown = np.where(empty, np.array(gap), grown)
+            proc = np.argmin((np.diff(grown) - np.diff(hulls)).sum(axis=(1, 2), dtype=float))
+            hulls[proc] = grown[proc]
+            if proc == self.team.proc:
+                own.append(gap)
+        return own
+
+
+def share_out(counts: Sequence[int], procs: int) -> list[list[Portion]]:
+    """Give each proc an equal run of the parts' nonzeros: several parts to a proc, or one part between procs."""
+    edges = [0, *accumulate(counts)]
+    cuts = [_snapped(edges[-1] * proc // procs, edges, SLACK * edges[-1] / procs) for proc in range(procs + 1)]
+    portions: list[list[Portion]] = [[] for _ in range(procs)]
+    for part, count in enumerate(counts):
+        start, stop = edges[part], edges[part + 1]
+        first = min(bisect_right(cuts, start), procs) - 1
+        holders = [proc for proc in range(first, bisect_left(cuts, stop)) if cuts[proc] < cuts[proc + 1]] or [first]
+        for slab, proc in enumerate(holders):
+            entries = max(cuts[proc] - start, 0), min(cuts[proc + 1] - start, count)
+            portions[proc].append(Portion(part, entries, slab, len(holders)))
+    return portions
+
+
+def _snapped(cut: int, edges: list[int], slack: float) -> int:
+    after = bisect_left(edges, cut)
+    nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - cut))
+    return nearest if abs(nearest - cut) <= slack else cut

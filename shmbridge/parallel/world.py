@@ -1,0 +1,78 @@
+"""Finding the team that this process belongs to. MPI starts only under a launcher, or if the caller has started it."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.parallel.resources import usable_cores
+from shmbridge.parallel.team import Team
+
+NO_MPI = (
+    "several procs need an MPI library, and none was found; load your cluster's MPI module, "
+    "or run `pip install mpich` (the mpich extra) in this environment"
+)
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_PROC_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+
+
+def launched_procs() -> int:
+    """How many procs the launcher says that it started."""
+    return _first_number(_SIZE_VARIABLES) or 1
+
+
+def launched_proc() -> int:
+    """This proc's number, known before MPI starts."""
+    return _first_number(_PROC_VARIABLES) if launched_procs() > 1 else 0
+
+
+def without_launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """For a child that must not take itself for one of this job's procs."""
+    marks = ("PMI_", "PMIX_", "OMPI_COMM_", "OMPI_MCA_ess", "OMPI_MCA_orte", "OMPI_UNIVERSE", "MPI_LOCAL")
+    return {k: v for k, v in env.items() if not k.startswith(marks) and k not in _SIZE_VARIABLES + _PROC_VARIABLES}
+
+
+def _first_number(variables: tuple[str, ...]) -> int:
+    return next((int(os.environ[name]) for name in variables if os.environ.get(name, "").isdigit()), 0)
+
+
+def team_of(comm: Any) -> Team:
+    """A team over an mpi4py communicator; None means this process alone."""
+    if comm is None or comm.size == 1:
+        return Team()
+    from shmbridge.parallel.mpi import MpiTeam
+
+    return MpiTeam(comm)
+
+
+def world_comm() -> Any:
+    """``COMM_WORLD``, or None for a process on its own."""
+    expected, started = launched_procs(), "mpi4py.MPI" in sys.modules
+    if expected == 1 and not started:
+        return None
+    if (_first_number(("MPI_LOCALNRANKS",)) or expected) > usable_cores():
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # or waiting procs starve working ones
+    try:
+        from shmbridge.parallel import mpi
+    except (ImportError, RuntimeError) as error:
+        raise ShmBridgeError(NO_MPI) from error
+    comm = mpi.world()
+    if comm.size == 1 < expected:
+        raise InputError(
+            f"the launcher started {expected} procs, but each is alone in its MPI world; "
+            f"use the launcher that belongs to the library that mpi4py loads ({mpi.library_name()})"
+        )
+    comm.Barrier()
+    _unlink_mpich_segments()
+    return comm
+
+
+def _unlink_mpich_segments() -> None:
+    """MPICH leaves these behind if the job is killed. Every proc has mapped them by now, so the names can go."""
+    for name in re.findall(r"/dev/shm/mpich_(?:vci_)?shm_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+        with suppress(OSError):
+            os.unlink(name)

@@ -1,0 +1,83 @@
+"""One fit of any method: its iterations, their history, and the report."""
+
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from shmbridge.kernels.cpu.compiler import Kernel
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.als import Als
+from shmbridge.solvers.gcp import Gcp
+from shmbridge.solvers.options import Options
+from shmbridge.tensor.model import Model
+
+log = logging.getLogger(__name__)
+
+SOLVERS: dict[str, Any] = {"als": Als, "gcp": Gcp}
+
+
+class Solver(Protocol):
+    figures: dict[str, Any]  # the fit or loss of `model()`
+    resolved: dict[str, Any]  # the defaults that depended on the data
+
+    def iterations(self) -> Iterator[dict[str, Any] | None]:
+        """A history entry after each iteration, or None at a pause inside one. Ends on convergence."""
+
+    def model(self) -> Model: ...
+
+
+class Fit:
+    """Every call is collective. `init` is read on proc 0 only."""
+
+    def __init__(self, tensor: DistributedTensor, options: Options, init: Model | None, threads: Threads) -> None:
+        self._began = time.perf_counter()
+        self._tensor, self._options, self._threads = tensor, options, threads
+        self._history: list[dict[str, Any]] = []
+        self._solving = 0.0
+        self.stop_reason = "max_iters"
+        has_init = tensor.team.broadcast(init is not None)
+        init = init if tensor.team.proc == 0 else None
+        self._solver: Solver = SOLVERS[options.method](tensor, options, init, has_init, threads)
+
+    def pauses(self) -> Iterator[None]:
+        """Solve, pausing wherever `model` may be called."""
+        iterations, limit = self._solver.iterations(), self._options.max_iters
+        while len(self._history) < limit:
+            began = time.perf_counter() - Kernel.seconds_compiling
+            try:
+                entry = next(iterations)
+            except StopIteration:
+                self.stop_reason = "converged"
+                return
+            self._solving += time.perf_counter() - Kernel.seconds_compiling - began
+            if entry is not None:
+                self._history.append(entry | {"seconds": self._solving})
+                _announce(self._options, len(self._history), self._history[-1])
+            yield
+
+    def model(self, stop_reason: str | None = None) -> Model:
+        model, tensor, options = self._solver.model(), self._tensor, self._options
+        model.report.update(
+            shape=list(tensor.shape),
+            nnz=tensor.nnz,
+            procs=tensor.team.size,
+            method=options.method,
+            rank=options.rank,
+            seed=options.seed,
+            iterations=len(self._history),
+            stop_reason=stop_reason or self.stop_reason,
+            **self._solver.figures,
+            history=list(self._history),
+            seconds={"prepare": time.perf_counter() - self._began - self._solving, "solve": self._solving},
+            settings=options.settings() | self._solver.resolved | {"threads": self._threads.count},
+        )
+        return model
+
+
+def _announce(options: Options, number: int, entry: dict[str, Any]) -> None:
+    unit, figure = ("iteration", "fit") if "fit" in entry else ("epoch", "loss")
+    note = ", rolled back" if entry.get("rolled_back") else ""
+    extra = {"transient": True, "done": number, "total": options.max_iters}
+    log.info("%s %d: %s %.8g (%.2f s%s)", unit, number, figure, entry[figure], entry["seconds"], note, extra=extra)

@@ -1,0 +1,127 @@
+"""Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
+
+import math
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.dense import adam_step
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.exchange import RowExchange
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers import guess
+from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.objective import Objective, SampledGradient
+from shmbridge.solvers.options import GcpOptions
+from shmbridge.solvers.sampler import Region, Sampler
+from shmbridge.solvers.survey import Survey, survey
+from shmbridge.tensor.box import Box, hull
+from shmbridge.tensor.model import Model
+
+DECAY = 0.1  # of the rate, after an epoch that fails or stalls
+MAX_STALLS = 3
+RELATIVE_RATE = 0.01  # of a typical factor entry
+
+
+class Gcp:
+    def __init__(
+        self, tensor: DistributedTensor, options: GcpOptions, init: Model | None, has_init: bool, threads: Threads
+    ) -> None:
+        self._options, self._threads, team, order = options, threads, tensor.team, len(tensor.shape)
+        if Box.whole(tensor.shape).cells > 1e150:
+            raise InputError("gcp weighs samples by the number of cells, which must be under 1e150")
+        regions = [Region(s.cells, s) for s in tensor.shares] + [Region(gap) for gap in tensor.own_gaps()]
+        window = hull([*(share.box for share in tensor.shares), *(region.box for region in regions)], order)
+        samples = options.samples or max(1000, 3 * tensor.nnz // 1000)
+        own_samples, loss_samples = -(-samples // team.size), max(100_000, 10 * samples) // team.size
+        # Steps per draw; between draws the job looks up, to see whether it is still wanted.
+        self._batch = max(1, min(100, 2**17 // samples, 2**24 // sum(tensor.shape)))
+        sample_bytes = (2 * self._batch * own_samples + loss_samples) * (order + 3) * 8
+        self._factors = factors = Factors(tensor, window, options.rank, 7, sample_bytes)
+        data = survey(tensor, factors, options.loss, threads)
+
+        firsts = accumulate(tensor.shape, initial=0)
+        names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])
+        self._exchange = RowExchange(team, names, np.arange(names.size), sum(tensor.shape), factors.columns)
+        by_mode = np.split(self._exchange.owned, np.searchsorted(self._exchange.owned, factors.offsets[1:-1]))
+        self._owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=False)]
+
+        self._bounds = np.zeros((2, factors.columns))  # padding columns stay at 0
+        self._bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
+        self._rate = self._start(tensor, data, init, has_init)
+        stratified = options.sampler == "stratified"
+        self.sampler = Sampler(factors, tensor.shares, regions, own_samples, stratified, self._batch, [options.seed, 0])
+        self.gradient = SampledGradient(factors, self.sampler, options.loss, threads)
+        self._loss = Objective(tensor, factors, self._owned, regions, options.loss, loss_samples, options.seed, threads)
+        self._slopes = factors.zeros()
+        self._state = [factors.stack, factors.zeros(), factors.zeros()]  # with Adam's two moments
+        self._accepted = [matrix.copy() for matrix in self._state]
+        self._draws = 0
+
+        self.figures: dict[str, Any] = {"loss": self._loss(), "loss_is_exact": self._loss.is_exact}
+        self.resolved: dict[str, Any] = {"samples": samples, "rate": self._rate}
+        if not math.isfinite(self.figures["loss"]):
+            raise InputError(
+                f"the {options.loss.name} loss of the initial guess is {self.figures['loss']}; rescale the data"
+            )
+
+    def iterations(self) -> Iterator[dict[str, Any] | None]:
+        """One entry per epoch, with None between its batches. Ends when the loss has converged."""
+        options, rate, steps, stalls = self._options, self._rate, 0, 0
+        while stalls < MAX_STALLS or not options.tol:
+            yield from self._epoch(rate, steps)
+            loss, best = self._loss(), self.figures["loss"]
+            accepted = math.isfinite(loss) and loss <= best
+            for current, saved in zip(self._state, self._accepted, strict=True):
+                np.copyto(*((saved, current) if accepted else (current, saved)))
+            if accepted:
+                self.figures["loss"], steps = loss, steps + options.epoch_iters
+            yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": not accepted}
+            if not accepted or best - loss < options.tol * abs(loss):
+                rate, stalls = rate * DECAY, stalls + 1
+
+    def _epoch(self, rate: float, steps_before: int) -> Iterator[None]:
+        stack, mean, square = self._state
+        owned, columns = self._exchange.owned, self._factors.columns
+        row_lists = [owned[slice(*span)] for span in self._threads.spans(0, owned.size, columns * 8)]
+
+        def update(rows: Any) -> None:
+            adam_step(stack, self._slopes, mean, square, self._bounds, rate, step, rows, COLUMNS=columns)
+
+        for first in range(0, self._options.epoch_iters, self._batch):
+            count = min(self._batch, self._options.epoch_iters - first)
+            self.sampler.draw(self._draws, count, self._threads)
+            self._draws += count
+            for within in range(count):
+                step = steps_before + first + within + 1
+                self.gradient.add_to(self._slopes, within)
+                self._exchange.sum_at_owners(self._slopes)
+                self._threads.map(update, row_lists)
+                self._exchange.fetch(stack)
+            yield None
+
+    def model(self) -> Model:
+        """Of the last accepted epoch."""
+        return self._factors.model(self._accepted[0], self._owned)
+
+    def _start(self, tensor: DistributedTensor, data: Survey, init: Model | None, has_init: bool) -> float:
+        """Fill in the guess, and return the rate to start at."""
+        factors, options, order = self._factors, self._options, len(tensor.shape)
+        # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
+        total = data.sum_of_magnitudes / data.scale
+        level = options.loss.link(total / Box.whole(tensor.shape).cells)
+        entry = (abs(level) / options.rank) ** (1 / order)
+        if has_init:
+            guess.fill_from_model(factors, init, with_weights=True)
+        else:
+            guess.fill_random(factors, options.seed)
+            factors.stack *= 2 * entry
+            if level < 0 and options.bounds[0] < 0:
+                factors.of(0)[:] *= -1
+        np.clip(factors.stack, *self._bounds, out=factors.stack)
+        # In a sparse tensor, entries must grow from fitting the mean cell to fitting a stored one: aim between.
+        stored_entry = (abs(options.loss.link(total / tensor.nnz)) / options.rank) ** (1 / order)
+        return options.rate or RELATIVE_RATE * math.sqrt(entry * stored_entry)

@@ -1,0 +1,158 @@
+"""Each method's settings, from keywords, a command line or a producer's request."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.losses import Loss, loss_named
+
+DEFAULT_RANK = 16
+GAUSSIAN = loss_named("gaussian")
+SAMPLERS = ("stratified", "semi-stratified")
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Options:
+    method: ClassVar[str]
+    rank: int = DEFAULT_RANK
+    seed: int = 0
+    max_iters: int = 100
+    tol: float = 1e-5
+    threads: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, with a loss by its name."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {"method": self.method} | {k: v.name if isinstance(v, Loss) else v for k, v in values.items()}
+
+
+@dataclass(frozen=True)
+class AlsOptions(Options):
+    method = "als"
+
+
+@dataclass(frozen=True)
+class GcpOptions(Options):
+    method = "gcp"
+    tol: float = 1e-4
+    loss: Loss = GAUSSIAN
+    nonneg: bool = False
+    sampler: str = "stratified"
+    samples: int | None = None
+    epoch_iters: int = 1000
+    rate: float | None = None
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        lower, upper = self.loss.bounds
+        return (max(lower, 0.0) if self.nonneg else lower), upper
+
+
+METHODS: dict[str, type[Options]] = {"als": AlsOptions, "gcp": GcpOptions}
+
+
+def parse_options(settings: Settings) -> Options:
+    values = checked_settings(settings)
+    method = _method(values)
+    values.pop("method", None)
+    if method == "als" and _is_gaussian(values.get("loss", GAUSSIAN)) and not values.get("nonneg"):
+        values = {name: value for name, value in values.items() if name not in ("loss", "nonneg")}
+    if unusable := [name for name in values if name not in {field.name for field in fields(METHODS[method])}]:
+        raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method gcp")
+    if method == "als" and values.get("max_iters") == 0:
+        raise InputError("the method als needs at least one iteration")
+    return METHODS[method](**values)
+
+
+def checked_settings(settings: Settings) -> dict[str, Any]:
+    """Each setting on its own, converted to its type. None means not set."""
+    values = {}
+    for name, value in settings.items():
+        if name not in _CHECKS:
+            raise InputError(f"unknown setting {name!r:.80}; the settings are {', '.join(_CHECKS)}")
+        if value is not None:
+            expected, convert = _CHECKS[name]
+            try:
+                values[name] = convert(value)
+            except InputError:
+                raise
+            except (TypeError, ValueError, OverflowError):
+                raise InputError(f"{_spelled(name)} must be {expected}, found {value!r:.80}") from None
+    return values
+
+
+def as_request(settings: Settings) -> dict[str, Any]:
+    """Checked, and as the plain data that a producer can send."""
+    parse_options(settings)
+    values = checked_settings(settings)
+    if "loss" in values:
+        if not values["loss"].built_in:
+            raise InputError("a request is data and cannot carry your own loss; give it to decompose in the consumer")
+        values["loss"] = values["loss"].name
+    return values
+
+
+def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
+    """`request` with `overrides` on top. Choosing another method drops what only the old one understood."""
+    kept, chosen = dict(request), {name: value for name, value in overrides.items() if value is not None}
+    if "method" in chosen or "loss" in chosen:
+        old, new = (_method(checked_settings(settings)) for settings in (kept, chosen))
+        if old != new and ("method" in chosen or new != "als"):
+            kept = {name: kept[name] for name in ("rank", "seed", "threads") if name in kept}
+    return kept | chosen
+
+
+def _method(values: Settings) -> str:
+    """The one asked for, or else the best for the loss."""
+    least_squares = "loss" not in values or (_is_gaussian(values["loss"]) and not values.get("nonneg"))
+    return str(values.get("method", "als" if least_squares else "gcp"))
+
+
+def _is_gaussian(loss: Loss) -> bool:
+    return loss.built_in and loss.name == "gaussian"
+
+
+def _spelled(name: str) -> str:
+    return f"{name} (--{name.replace('_', '-')})"
+
+
+Check = tuple[str, Callable[[Any], Any]]
+
+
+def _only(value: Any, acceptable: bool) -> Any:
+    if not acceptable:
+        raise ValueError
+    return value
+
+
+def _integer(lowest: int, highest: int) -> Check:
+    return (
+        f"a whole number from {lowest} to {highest:,}",
+        lambda value: _only(operator.index(value), type(value) is not bool and lowest <= value <= highest),
+    )
+
+
+def _choice(*names: str) -> Check:
+    return " or ".join(names), lambda value: _only(str(value), value in names)
+
+
+# Numbers go through float() because YAML 1.1 reads 1e-8 as text.
+_CHECKS: dict[str, Check] = {
+    "method": _choice(*METHODS),
+    "rank": _integer(1, 100_000),
+    "seed": _integer(0, 2**63 - 1),
+    "max_iters": _integer(0, 2**63 - 1),
+    "tol": ("0 or more", lambda value: _only(float(value), 0 <= float(value) < math.inf)),
+    "threads": _integer(1, 4096),
+    "loss": ("a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(_only(v, isinstance(v, str)))),
+    "nonneg": ("true or false", lambda value: _only(bool(value), value in (True, False))),
+    "sampler": _choice(*SAMPLERS),
+    "samples": _integer(1, 2**31 - 1),
+    "epoch_iters": _integer(1, 2**31 - 1),
+    "rate": ("above 0", lambda value: _only(float(value), 0 < float(value) < math.inf)),
+}

@@ -1,0 +1,105 @@
+"""The pass over the data that comes before any solver: trust nothing that was mapped."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu import cells
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.losses import Loss
+from shmbridge.parallel.shares import DistributedTensor, Share
+from shmbridge.solvers.factors import Factors
+from shmbridge.tensor.box import Box
+from shmbridge.tensor.part import Part
+
+_CHUNK = 1 << 16
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Sums are of the values times `scale`, a power of two that brings the largest near 1."""
+
+    used: NDArray[np.bool_]  # the rows of the stack that this proc's nonzeros touch
+    scale: float
+    sum_of_squares: float
+    sum_of_magnitudes: float
+
+
+def survey(tensor: DistributedTensor, factors: Factors, loss: Loss, threads: Threads) -> Survey:
+    """Check indices, duplicates and values; if any proc finds a fault, all raise it."""
+    used = np.zeros(len(factors.stack), bool)
+    shares = [share for share in tensor.shares if share.nnz]
+    with tensor.team.together():
+        for share in shares:
+            _check_indices(share, used, factors.shifts(share.part.base), threads)
+        for share in tensor.shares:
+            if share.part.sorted_by is None:
+                cell_table(share, stored_in(share))
+        chunks = [
+            share.part.entries(start, min(start + _CHUNK, share.entries[1]))
+            for share in shares
+            for start in range(*share.entries, _CHUNK)
+        ]
+        largest = max((_checked_magnitude(chunk, loss) for chunk in chunks), default=0.0)
+    largest = max(tensor.team.gather_all(largest))
+    if not largest:
+        raise InputError("the tensor is all zeros, so there is nothing to fit")
+    if (zeros := Box.whole(tensor.shape).cells - tensor.nnz) and not loss.domain.contains(np.zeros(1)).all():
+        raise InputError(
+            f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
+            f"but {zeros:,} cells are not listed, and so are 0"
+        )
+    scale = 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
+    sums = np.zeros(2)
+    for chunk in chunks:
+        magnitudes = np.abs(chunk.values, dtype=np.float64) * scale
+        sums += magnitudes @ magnitudes, magnitudes.sum()
+    return Survey(used, scale, *tensor.team.sum(sums).tolist())
+
+
+def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:
+    part = share.part
+    order = part.sorted_by or tuple(range(len(shifts)))
+    arguments = used, part.coords, shifts, part.box.starts, part.box.stops, order, part.sorted_by is not None
+    for fault, position in threads.map(lambda span: cells.scan(*arguments, span), threads.spans(*share.entries, 16)):
+        if fault == cells.OUTSIDE:
+            raise InputError(f"expected coordinates inside the box {part.box}, found {part.coordinate(position)}")
+        if fault == cells.DUPLICATE:
+            raise _duplicate(part, position)
+        if fault == cells.OUT_OF_ORDER:
+            found = f"{part.coordinate(position)} after {part.coordinate(position - 1)}"
+            raise InputError(f"expected a part sorted by modes {order}, as its header says, found {found}")
+
+
+def _checked_magnitude(chunk: Part, loss: Loss) -> float:
+    largest = float(np.abs(chunk.values).max())
+    finite = math.isfinite(largest)
+    if not (good := loss.domain.contains(chunk.values) if finite else np.isfinite(chunk.values)).all():
+        bad = int(good.argmin())
+        need = f"the {loss.name} loss needs every value to be {loss.domain.description}"
+        where = f"{chunk.coordinate(bad)}, counting from {chunk.base}"
+        raise InputError(f"{need if finite else 'values must be finite'}, found {chunk.values[bad]:g} at {where}")
+    return largest
+
+
+def stored_in(share: Share) -> int:
+    """How many of the part's entries lie in the share's cells."""
+    part, box = share.part, share.cells.shifted(share.part.base)
+    return part.nnz if box == part.box or not part.nnz else int(cells.count_inside(part.coords, box.starts, box.stops))
+
+
+def cell_table(share: Share, stored: int) -> NDArray[Any]:
+    """A hash table of the `stored` entries in the share's cells, at six bytes each."""
+    part, box = share.part, share.cells.shifted(share.part.base)
+    table = np.zeros(stored and stored * 3 // 2 + 64, np.uint32 if part.nnz < 2**32 else np.uint64)
+    if stored and (position := cells.fill_table(table, part.coords, box.starts, box.stops)) >= 0:
+        raise _duplicate(part, position)
+    return table
+
+
+def _duplicate(part: Part, position: int) -> InputError:
+    return InputError(f"expected each coordinate once, found {part.coordinate(position)} twice; sum duplicates first")
