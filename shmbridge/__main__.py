@@ -1,0 +1,3 @@
+from shmbridge.cli.main import main
+
+main()

@@ -1,0 +1,81 @@
+"""What the user sees: progress on standard error, results on standard output."""
+
+import json
+import logging
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from shmbridge.parallel.world import launched_proc
+
+_printing = threading.Lock()
+
+
+def printable(text: str) -> str:
+    """File names and peers' messages stay text: no escape sequence reaches the terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, error: bool = False) -> None:
+    with _printing:
+        print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def show_result(result: Mapping[str, Any], lines: Mapping[str, object], as_json: bool) -> None:
+    """`result` for programs, or `lines` for people."""
+    if launched_proc() == 0:
+        _Live.clear()
+        width = max(map(len, lines))
+        for line in [json.dumps(result)] if as_json else (f"{k:<{width}}  {v}" for k, v in lines.items()):
+            say(line)
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), error=True)
+
+
+class _Live(logging.Handler):
+    """One line that shows the latest transient message, with a bar when it counts iterations."""
+
+    active: "_Live | None" = None
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+        super().__init__()
+        columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        self._progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._task = self._progress.add_task("", total=None)
+        _Live.active = self
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text, fields = printable(record.getMessage()), vars(record)
+        if fields.get("transient"):
+            self._progress.update(self._task, description=text, completed=fields.get("done"), total=fields.get("total"))
+            self._progress.start()
+        else:
+            self._progress.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    @classmethod
+    def clear(cls) -> None:
+        if cls.active:
+            cls.active._progress.stop()
+
+
+@contextmanager
+def progress_display() -> Iterator[None]:
+    handler = _Live() if sys.stderr.isatty() else _Lines()
+    if launched_proc():
+        handler.addFilter(lambda record: bool(vars(record).get("every_proc")))
+    logger = logging.getLogger("shmbridge")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        _Live.clear()

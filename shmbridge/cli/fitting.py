@@ -1,0 +1,108 @@
+"""The commands that end with a model: run and consume."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from shmbridge.cli import options
+from shmbridge.cli.display import show_result
+from shmbridge.errors import InputError
+from shmbridge.formats.model_file import as_model, save_model
+from shmbridge.jobs.attach import attach
+from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.decompose import options_for
+from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
+from shmbridge.jobs.publish import publish
+from shmbridge.jobs.read import read
+from shmbridge.jobs.serve import replies
+from shmbridge.jobs.supervisor import Checkpoints
+from shmbridge.parallel.world import launched_procs, team_of, world_comm
+from shmbridge.solvers.options import checked_settings
+from shmbridge.tensor.box import format_shape
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.partition import check_partition
+
+PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
+
+
+@options.with_fit_options
+def run(
+    source: options.Input,
+    procs: Annotated[int, Option("--procs", "-n", metavar="PROCS", help="MPI procs to launch.")] = 1,
+    *,
+    output: options.Output = None,
+    as_json: options.Json = False,
+    init: options.Init = None,
+    checkpoint_every: options.CheckpointEvery = None,
+    index_base: options.IndexBase = None,
+    partition: options.Partition = "balanced",
+    fit: dict[str, Any],
+) -> None:
+    """Publish a tensor, launch consumers, collect the model and clean up."""
+    if launched_procs() > 1:
+        raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
+    guess, command = as_model(init), consumer_command(procs)
+    options_for(fit, guess)
+    check_partition(procs, partition)
+    options.refuse_to_overwrite(output, source)
+    job = Job(fit, Checkpoints.checked(output, checkpoint_every))
+
+    began = time.perf_counter()
+    tensor = read(source, index_base)
+    reading = time.perf_counter() - began
+    with publish(tensor, procs, partition=partition, init=guess) as shared:
+        del tensor  # leaves one copy of the data
+        model = run_consumers(shared, command, job)
+    model.report["seconds"] = {"read": reading} | model.report["seconds"]
+    if output:
+        save_model(model, output)
+    show_model(model, output, as_json)
+
+
+@options.with_fit_options
+def consume(
+    meta: Annotated[Path, Argument(metavar="FILE", help="The producer's metadata file.")],
+    *,
+    output: options.Output = None,
+    as_json: options.Json = False,
+    init: options.Init = None,
+    checkpoint_every: options.CheckpointEvery = None,
+    timeout: Annotated[float | None, Option(metavar="S", help="Wait at most this long for READY.")] = None,
+    serve: Annotated[bool, Option("--serve", help="Answer every round until the producer closes.")] = False,
+    warm_start: Annotated[bool, Option("--warm-start", help="With --serve: start from the last model.")] = False,
+    fit: dict[str, Any],
+) -> None:
+    """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
+    if launched_procs() > 1:
+        die_with_parent()  # some launchers' procs would outlive them
+    with team_of(world_comm()) as team:  # find our own mistakes before they cost the producer its round
+        if warm_start and not serve:
+            raise InputError("--warm-start applies only with --serve")
+        checked_settings(fit)
+        options.refuse_to_overwrite(output, meta)
+        team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
+        with team.together():
+            guess = as_model(init) if team.proc == 0 else None
+    with attach(meta, timeout=timeout) as x:
+        for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
+            show_model(model, output, as_json)
+
+
+def show_model(model: Model, output: Path | None, as_json: bool) -> None:
+    report = model.report | {"seconds": dict.fromkeys(PHASES, 0.0) | model.report["seconds"]}
+    settings, seconds = report["settings"], report["seconds"]
+    lines = {
+        "tensor": f"{format_shape(report['shape'])}, {report['nnz']:,} nonzeros",
+        "model": f"rank {model.rank} by {report['method']}, seed {report['seed']}",
+        "procs": f"{report['procs']}, with {settings['threads']} thread(s) each",
+    }
+    if model.fit is not None:
+        lines["fit"] = f"{model.fit:.8f} after {report['iterations']} iterations ({model.stop_reason})"
+    else:
+        kind = f"{settings['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
+        lines["loss"] = f"{model.loss:.8g} ({kind}) after {report['iterations']} epochs ({model.stop_reason})"
+    lines["seconds"] = ", ".join(f"{phase} {spent:.2f}" for phase, spent in seconds.items() if spent)
+    lines["saved"] = str(output or "no; add -o MODEL.npz to keep the model")
+    show_result(report, lines, as_json)

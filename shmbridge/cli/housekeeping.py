@@ -1,0 +1,35 @@
+"""The commands that look after /dev/shm: ls and clean."""
+
+import json
+from dataclasses import asdict
+from datetime import timedelta
+
+from rich.filesize import decimal
+
+from shmbridge.bridge.sweep import list_runs, sweep
+from shmbridge.cli import options
+from shmbridge.cli.display import say
+
+
+def ls(as_json: options.Json = False) -> None:
+    """List your runs on this node: size, age, state, and whether each is alive."""
+    runs = list_runs()
+    if as_json:
+        say(json.dumps({"runs": [asdict(run) for run in runs]}))
+    elif not runs:
+        say("no runs on this node")
+    else:
+        say(f"{'RUN':<32}  {'SIZE':>10}  {'AGE':>9}  {'STATE':<8} {'ROUND':>5}  ALIVE")
+        for run in runs:
+            age = str(timedelta(seconds=int(run.age_seconds)))
+            alive = "yes" if run.alive else "no, but a consumer holds it" if run.in_use else "no"
+            say(f"{run.run}  {decimal(run.bytes):>10}  {age:>9}  {run.state:<8} {run.round:>5}  {alive}")
+
+
+def clean(as_json: options.Json = False) -> None:
+    """Remove what your dead runs left on this node. Whatever any process still holds stays."""
+    freed = sweep()
+    size = sum(freed.values())
+    say(
+        json.dumps({"runs": list(freed), "bytes": size}) if as_json else f"removed {len(freed)} run(s), {decimal(size)}"
+    )

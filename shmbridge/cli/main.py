@@ -1,0 +1,68 @@
+"""The ``shmbridge`` command: its subcommands, and how errors become one line and an exit status."""
+
+import importlib.metadata
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from shmbridge.cli import fitting, housekeeping, producing
+from shmbridge.cli.display import progress_display, say
+from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
+from shmbridge.jobs.supervisor import raise_on_sigterm
+from shmbridge.parallel.world import launched_proc
+
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (
+    fitting.run,
+    producing.publish,
+    fitting.consume,
+    producing.launch,
+    producing.info,
+    housekeeping.ls,
+    housekeeping.clean,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top_level(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Hand a tensor to MPI procs through shared memory, decompose it, and get the model back."""
+    if version:
+        print(importlib.metadata.version("shmbridge"))
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(2)
+
+
+def main() -> NoReturn:
+    raise_on_sigterm()
+    try:
+        with progress_display():
+            status = app(prog_name="shmbridge", standalone_mode=False)
+            sys.stdout.flush()
+        if status == 130:  # how typer passes on Ctrl-C
+            _fail("interrupted", 1)
+    except typer.TyperException as error:
+        _fail(getattr(error, "format_message", error.__str__)(), 2)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        status = 1
+    except (ShmBridgeError, Terminated, KeyboardInterrupt, MemoryError, OSError) as error:
+        _fail(describe(error), 2 if isinstance(error, InputError) else 1)
+    sys.exit(status or 0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if launched_proc() == 0:  # procs fail together, so one speaks for all
+        say(f"shmbridge: {message}", error=True)
+    sys.exit(status)

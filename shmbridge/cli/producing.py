@@ -1,0 +1,105 @@
+"""The commands on the producer's side: publish, launch and info."""
+
+import logging
+import math
+import signal
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from shmbridge.cli import options
+from shmbridge.cli.display import say, show_result
+from shmbridge.errors import InputError, PeerError
+from shmbridge.formats.atomic import check_writable
+from shmbridge.formats.model_file import save_model
+from shmbridge.jobs import pair
+from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.publication import Publication
+from shmbridge.jobs.read import read
+from shmbridge.jobs.supervisor import noting_signals
+from shmbridge.parallel.world import launched_procs, world_comm
+from shmbridge.solvers.options import as_request
+from shmbridge.tensor.box import Box, format_shape
+from shmbridge.tensor.partition import check_partition
+
+log = logging.getLogger(__name__)
+
+
+class _StopHoldingError(Exception):
+    """A signal arrived. All procs raise this together, so that each removes its own segments."""
+
+
+@options.with_fit_options
+def publish(
+    source: options.Input,
+    *,
+    meta: Annotated[Path, Option(metavar="FILE", help="Where to write the metadata that consumers attach to.")],
+    parts: Annotated[int | None, Option(metavar="P", help="Default: one per producer proc.")] = None,
+    output: options.Output = None,
+    once: Annotated[bool, Option("--once", help="End after the first consumer, with its outcome.")] = False,
+    init: options.Init = None,
+    index_base: options.IndexBase = None,
+    partition: options.Partition = "balanced",
+    fit: dict[str, Any],
+) -> None:
+    """Hold a tensor in shared memory, for one consumer after another, until interrupted.
+
+    Fit settings are passed on as a request. Under mpiexec, each proc reads a share and writes parts on its own node.
+    """
+    if launched_procs() > 1:
+        die_with_parent(signal.SIGTERM)
+    comm = world_comm()
+    as_request(fit)
+    check_partition(1 if parts is None else parts, partition)
+    options.refuse_to_overwrite(output, source, meta)
+    with Publication(meta, comm) as shared:
+        shared.team.on_first(lambda: output and check_writable(output))
+        shared.load(read(source, index_base, comm=comm), parts, partition=partition)
+        with noting_signals([signal.SIGINT, signal.SIGTERM]) as signals:
+            shared.ask(init=init, **fit)
+            _hold(shared, signals, output, once)
+
+
+def _hold(shared: Publication, signals: list[int], output: Path | None, once: bool) -> None:
+    while True:
+        log.info("holding %s for a consumer; Ctrl-C ends it", shared.meta, extra={"transient": True})
+        try:
+            model = shared.wait(math.inf, give_up=lambda: _StopHoldingError() if signals else None)
+        except _StopHoldingError:
+            if once:
+                raise PeerError("stopped by a signal before a consumer replied") from None
+            return
+        except (PeerError, InputError) as error:
+            if once:
+                raise
+            log.warning("%s", error)
+        else:
+            log.info("a consumer replied with a rank-%d model", model.rank)
+            if output:
+                shared.team.on_first(partial(save_model, model, output))
+            if once:
+                return
+        shared.offer_again()
+
+
+def launch(job: Annotated[Path, Argument(metavar="JOB.yaml", help="The two commands.")]) -> None:
+    """Start a producer command and a consumer command as a pair, and clean up after both."""
+    pair.launch(pair.read_job(job), lambda side, is_error, line: say(f"[{side}] {line}", is_error))
+
+
+def info(source: options.Input, index_base: options.IndexBase = None, as_json: options.Json = False) -> None:
+    """Describe a tensor file."""
+    tensor = read(source, index_base)
+    total = float(tensor.values.sum(dtype=np.float64))
+    result = {"kind": "sparse", "shape": list(tensor.shape), "nnz": tensor.nnz, "sum": total, "norm": tensor.norm}
+    lines = {
+        "kind": result["kind"],
+        "shape": format_shape(tensor.shape),
+        "nnz": f"{tensor.nnz:,} ({100 * tensor.nnz / Box.whole(tensor.shape).cells:.3g}% of the cells)",
+        "sum": f"{total:.10g}",
+        "norm": f"{tensor.norm:.10g}",
+    }
+    show_result(result, lines, as_json)

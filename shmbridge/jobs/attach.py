@@ -1,0 +1,169 @@
+"""The consumer's end of a hand-off, over one proc or many."""
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from shmbridge.bridge.metadata import Metadata
+from shmbridge.bridge.metafile import MetadataReader
+from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.bridge.reader import Claim, ProducerClosedError, Reader
+from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.jobs.endpoint import Endpoint
+from shmbridge.jobs.rendezvous import find_producer, unreachable, win_round
+from shmbridge.parallel.shares import DistributedTensor, Share, share_out
+from shmbridge.parallel.team import Team
+from shmbridge.parallel.world import team_of, world_comm
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.part import Part
+
+
+def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) -> "Attachment":
+    """Wait for READY, claim the round, and map this proc's parts. Call it on every proc of `comm` (``COMM_WORLD``).
+
+    By default a producer has 600 seconds to appear, and then as long as it lives; `timeout` bounds both waits.
+    """
+    return Attachment(meta, team_of(world_comm() if comm is None else comm), timeout)
+
+
+class Attachment(Endpoint):
+    """`parts` are read-only views of this proc's nonzeros, and `request` is the fit that the producer asked for.
+
+    Every method is collective. Closing without a reply tells the producer that the round failed.
+    """
+
+    def __init__(self, meta: PathLike, team: Team, timeout: float | None) -> None:
+        super().__init__(team)
+        self._file = MetadataReader(meta)
+        self._reader: Reader | None = None
+        self._claim: Claim | None = None  # until the reply
+        self._leads: list[int] = []  # the writers whose state this proc changes
+        self.round = 0
+        self.parts: list[Part] = []
+        team.before_abort = self._report
+        with self.closing_on_error(), self.verb("attach"):
+            appearing, ready = Patience(DEFAULT_TIMEOUT if timeout is None else timeout), Patience(timeout)
+            self._metadata, self._reader = find_producer(self._file, team, appearing)
+            self._begin_round(self._reader, ready)
+
+    def next_round(self, timeout: float | None = None) -> bool:
+        """After a reply, wait for the producer to ask again. False once it has closed the tensor."""
+        with self.verb("next_round"):
+            if self._claim or not self._reader:
+                raise ShmBridgeError(f"round {self.round} has had no reply yet")
+            self.parts, self.distributed = [], DistributedTensor(self.team, self.shape, 0, [], [])
+            try:
+                self._begin_round(self._reader, Patience(timeout))
+            except ProducerClosedError:
+                return False
+        return True
+
+    def reply(self, model: Model) -> None:
+        """Hand proc 0's `model` back through each node's shared memory, and raise DONE."""
+        team = self.team
+        with self.verb("reply"):
+            reader, claim = self._current()
+            team.on_first(lambda: _check_reply(model, self.shape))
+            leaders = team.gather_all(bool(self._leads))
+            copy = team.scatter([model if leads and proc else None for proc, leads in enumerate(leaders)])
+            with team.together():
+                if self._leads:
+                    reader.write_result(claim, self._leads[0], copy or model)
+            for deciding in False, True:  # DONE is raised last where it decides
+                with team.together():
+                    for writer in self._leads:
+                        if deciding == (writer == 0):
+                            reader.finish(claim, writer, result_writer=self._leads[0])
+            self._claim = None
+
+    def fail(self, error: BaseException) -> None:
+        """End the round with FAILED in place of a reply, and stay attached."""
+        with self.verb("fail"):
+            reader, _ = self._current()
+            self._report(error)
+            self.team.rest()
+            reader.release_claim()
+            self._claim = None
+
+    def broadcast(self, model: Model) -> Model:
+        """Give every proc the factors that `decompose` left on proc 0."""
+        with self.verb("broadcast"):
+            return self.team.broadcast(model)
+
+    def check_producer(self) -> None:
+        """Raise if this node's producer has died or withdrawn the round. This one call is not collective."""
+        reader, claim = self._current()
+        reader.check_producer(claim)
+
+    def _current(self) -> tuple[Reader, Claim]:
+        if not (self._reader and self._claim):
+            raise ShmBridgeError(f"round {self.round} is over, and the producer may be changing the tensor")
+        return self._reader, self._claim
+
+    def _begin_round(self, reader: Reader, patience: Patience) -> None:
+        team = self.team
+        self._claim = claim = win_round(reader, team, self.round, patience)
+        began = time.perf_counter()
+        if claim.generation != self._metadata.generation:
+            self._metadata = team.on_first(lambda: self._reread(claim))
+        metadata = self._metadata
+        neighbours, writers = _my_node(reader, metadata, team)
+        self._leads = writers if team.proc == neighbours[0] else []
+        entries = [entry for entry in metadata.parts if entry.writer in writers]
+        portions = share_out([entry.nnz for entry in entries], len(neighbours))[neighbours.index(team.proc)]
+        with team.together():
+            reader.follow(claim, metadata, self._leads)
+            shares = [Share.of(reader.attach(entries[p.part], metadata.base), p) for p in portions]
+            self.request = claim.settings() or dict(metadata.fit)
+            guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
+        self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
+        self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base
+        self.nnz = sum(entry.nnz for entry in metadata.parts)
+        self.parts = [share.part.entries(*share.entries) for share in shares]
+        boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
+        self.distributed = DistributedTensor(team, self.shape, self.nnz, boxes, shares)
+        self.seconds = {"attach": time.perf_counter() - began}
+
+    def _reread(self, claim: Claim) -> Metadata:
+        metadata = self._file.read()
+        if not metadata or (metadata.run, metadata.generation) != (self._metadata.run, claim.generation):
+            raise InputError(f"{self._file.path} does not describe generation {claim.generation} of the run's parts")
+        return metadata
+
+    def _report(self, error: BaseException) -> None:
+        if self._reader and self._claim:
+            self._reader.fail(self._claim, self.team.proc, error)
+
+    def _release(self, error: BaseException | None) -> None:
+        try:
+            if error:
+                self._report(error)
+            self.team.leave(error)
+            self._report(PeerError("it left without a reply"))  # after `leave`, so that a real error comes first
+        finally:
+            if self._reader:
+                self._reader.close()
+            self.parts, self.distributed = [], DistributedTensor(self.team, (), 0, [], [])
+
+
+def _my_node(reader: Reader, metadata: Metadata, team: Team) -> tuple[list[int], list[int]]:
+    """The procs that see the same segments as this one, and the writers that they serve.
+
+    Host names would not do: containers can share a /dev/shm under different names, or hide it under the same one.
+    """
+    nodes = defaultdict(list)
+    for proc, seen in enumerate(team.gather_all(tuple(reader.controls))):
+        nodes[seen].append(proc)
+    server = {writer: procs for seen, procs in reversed(nodes.items()) for writer in seen}  # the first node wins
+    for writer, host in enumerate(metadata.hosts):
+        if writer not in server:
+            raise unreachable(host, team)
+    neighbours = nodes[tuple(reader.controls)]
+    return neighbours, [writer for writer in range(len(metadata.hosts)) if server[writer] is neighbours]
+
+
+def _check_reply(model: Model, shape: tuple[int, ...]) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"expected a Model to reply with, found {type(model).__name__}")
+    model.check_shape(shape, "the model")

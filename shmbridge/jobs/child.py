@@ -1,0 +1,97 @@
+"""A child process with a process group of its own, whose output is read line by line."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import IO
+
+from shmbridge.bridge.polling import Patience
+from shmbridge.errors import InputError
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+OnLine = Callable[[str], None]
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+class Child:
+    """Its own session keeps the terminal's Ctrl-C from it, so that the parent can end things in order."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        on_stdout: OnLine,
+        on_stderr: OnLine,
+        before_exec: Callable[[], None] | None = None,
+    ) -> None:
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                start_new_session=True,
+                preexec_fn=before_exec,
+            )
+        except OSError as error:
+            raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+        streams = (self._process.stdout, on_stdout), (self._process.stderr, on_stderr)
+        self._readers = [threading.Thread(target=_read_lines, args=stream, daemon=True) for stream in streams]
+        for reader in self._readers:
+            reader.start()
+
+    @property
+    def status(self) -> int | None:
+        """As `subprocess` gives it. The child is left unreaped, so that its group's number cannot be reused."""
+        if self._process.returncode is not None:
+            return self._process.returncode
+        try:
+            end = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:  # the caller ignores SIGCHLD
+            return self._process.poll()
+        return None if end is None else end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+
+    def ends_within(self, seconds: float) -> bool:
+        patience = Patience(seconds)
+        while self.status is None and not patience.spent:
+            patience.nap()
+        return self.status is not None
+
+    def signal(self, number: int) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
+
+    def stop(self, grace: float, number: int, more_grace: float) -> None:
+        """Let it end by itself, then ask with the signal `number`, then kill all that is left of its group."""
+        try:
+            if not self.ends_within(grace):
+                self.signal(number)
+                self.ends_within(more_grace)
+        finally:
+            self.signal(signal.SIGKILL)
+            self._process.wait()
+            for reader in self._readers:
+                reader.join(1)  # a stray grandchild may keep the pipe open
+
+
+def describe_status(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+
+
+def _read_lines(stream: IO[str], on_line: OnLine) -> None:
+    with stream:
+        for line in stream:
+            with suppress(OSError):  # our own output was closed; keep draining, or the child would block
+                on_line(line.rstrip("\n"))

@@ -1,0 +1,254 @@
+"""The producer's end of a hand-off, over one proc or many."""
+
+import logging
+import operator
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmbridge.bridge.control import ControlBusyError
+from shmbridge.bridge.layout import Fault, State
+from shmbridge.bridge.metadata import Metadata
+from shmbridge.bridge.names import Home, new_run_id
+from shmbridge.bridge.parts import PartLayout
+from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.bridge.writer import Status, Writer
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.model_file import as_model
+from shmbridge.jobs.distribute import Boxes, distribute
+from shmbridge.jobs.endpoint import Endpoint
+from shmbridge.parallel.world import team_of
+from shmbridge.solvers.options import as_request, overridden
+from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.part import Part
+from shmbridge.tensor.sparse import SparseTensor, index_dtype
+from shmbridge.tensor.tiling import check_boxes
+
+log = logging.getLogger(__name__)
+
+
+class Round(NamedTuple):
+    number: int = 0
+    has_guess: bool = False
+    is_offered: bool = False  # from READY until its end has been seen
+    model: Model | None = None
+
+
+class Publication(Endpoint):
+    """A tensor in shared memory. `parts` are this proc's, and may be changed between `wait` and the next `ask`.
+
+    With several procs, every method is collective.
+    """
+
+    def __init__(self, meta: PathLike | None = None, comm: Any = None) -> None:
+        super().__init__(team_of(comm))
+        self.parts: list[Part] = []
+        self.seconds: dict[str, float] = {}
+        self._writer: Writer
+        self._metadata: Metadata | None = None
+        self._written: Metadata | None = None
+        self._layout = PartLayout(np.int64)
+        self._generation = 0
+        self._round = Round()
+        with self.closing_on_error(), self.verb("publish"):
+            self.home = Home(self.team.broadcast(new_run_id()), self.team.proc)
+            self.team.before_abort = lambda _: self._close_writer()
+            with self.team.together():
+                self._writer = Writer(self.home, meta)
+            self.meta: Path = self.team.on_first(lambda: self._writer.metadata_file.path)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._contents().shape
+
+    @property
+    def round(self) -> int:
+        return self._round.number
+
+    def load(
+        self, x: SparseTensor, parts: int | None = None, *, partition: str = "balanced", boxes: Boxes | None = None
+    ) -> None:
+        """Replace the parts with those of `x`, as `publish` makes them; by default as many as before."""
+        began = time.perf_counter()
+        if parts is None and boxes is None and self._metadata:
+            parts = len(self._metadata.parts)
+        log.info("partitioning", extra={"transient": True})
+        with self.verb("load"):
+            shape, selections = distribute(x, self.team, parts, partition, boxes)
+            value_type = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
+        partitioned = time.perf_counter()
+        layout = PartLayout(index_dtype(shape), value_type, sorted_by=tuple(range(len(shape))))
+        self.reallocate(shape, [selection.box for selection in selections], [s.nnz for s in selections], layout)
+        for selection, part in zip(selections, self.parts, strict=True):
+            selection.copy_to(part)
+        self.seconds = {"partition": partitioned - began, "publish": time.perf_counter() - partitioned}
+
+    def reallocate(
+        self, shape: Iterable[int], boxes: Boxes, nnz: Sequence[int], layout: PartLayout | None = None
+    ) -> None:
+        """Replace the parts with empty ones, as `allocate` makes them; by default in the same layout as before."""
+        team, layout = self.team, layout or self._layout
+        with self.verb("allocate"):
+            with team.together():
+                shape, own, counts = checked_shape(shape), [Box(box) for box in boxes], _checked_counts(nnz)
+                _check_counts_fit(own, counts)
+            everyone = team.gather_all((shape, layout.base, own))
+            if any(theirs[:2] != (shape, layout.base) for theirs in everyone) or abs(layout.base) >= MAX_INDEX:
+                raise InputError("every proc must give the same shape and the same base, below 2^62 in size")
+            team.on_first(lambda: check_boxes([box for *_, theirs in everyone for box in theirs], shape, layout.base))
+            with team.together():
+                layout.check(own)
+            self._take_back()
+            self.parts, self._metadata, self._layout = [], None, layout  # lets the old parts' space go first
+            self._generation += 1
+            with team.together():
+                created = self._writer.allocate(self._generation, shape, own, counts, layout)
+            self.parts = [part for _, part in created]
+            hosts, entries = zip(*team.gather_all((os.uname().nodename, [e for e, _ in created])), strict=True)
+            parts = tuple(entry for theirs in entries for entry in theirs)
+            fit = self._written.fit if self._written else {}
+            self._metadata = Metadata(self.home.run, hosts, self._generation, shape, layout.base, parts, fit)
+            self._round = Round(self._round.number)
+
+    def ask(self, *, init: Model | PathLike | None = None, **fit: Any) -> None:
+        """Start a round: raise READY. Settings carry over from the last round unless `fit` changes them."""
+        team = self.team
+        with self.verb("ask"):
+            contents = self._contents()
+            request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
+            with team.together():
+                guess = as_model(init) if team.proc == 0 else None
+                if guess:
+                    guess.check_shape(contents.shape, "the initial guess")
+            self._take_back()
+            self._metadata, number = replace(contents, fit=request), self._round.number + 1
+            with team.together():
+                self._writer.write_guess(number, guess)
+                if team.proc == 0 and self._metadata != self._written:
+                    self._writer.metadata_file.write(self._metadata)
+            first_time = not self._written
+            self._written, self._round = self._metadata, Round(number, team.broadcast(guess is not None))
+            self._offer()
+        if first_time:
+            nnz, parts = sum(part.nnz for part in contents.parts), len(contents.parts)
+            log.info("published %s: %s nonzeros in %d part(s)", format_shape(contents.shape), f"{nnz:,}", parts)
+
+    def offer_again(self) -> None:
+        """Let one more consumer take this round. Those that have served it are not woken."""
+        with self.verb("offer"):
+            self._take_back()
+            self._offer()
+
+    def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Model:
+        """The model of this round. A consumer has `timeout` seconds (600) to appear, and then as long as it lives.
+
+        After an error, another call offers the round again. `give_up` is polled, and an error it returns is raised.
+        """
+        if self._round.model:
+            return self._round.model
+        if not self._written or self._written.generation != self._generation:
+            self.ask()
+        elif not self._round.is_offered:
+            self.offer_again()
+        team, patience = self.team, Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
+        with self.verb("wait"):
+            while True:
+                reason = give_up()  # before the state is read, so that a reply made in time counts
+                statuses, reasons, spent = zip(*team.gather_all((self._poll(), reason, patience.spent)), strict=True)
+                if statuses[0] and statuses[0].state == State.DONE:
+                    return self._collect()
+                if statuses[0] and _failures(statuses):
+                    raise self._failure(statuses)
+                if any(reasons):
+                    raise next(filter(None, reasons))
+                if spent[0] and not (statuses[0] and statuses[0].state == State.RUNNING):
+                    raise WaitTimeoutError(f"no consumer attached to {self.meta} within {patience.seconds:g} s")
+                patience.nap()
+
+    def _contents(self) -> Metadata:
+        if self._metadata is None:
+            raise ShmBridgeError("the shared tensor has no parts; load or allocate some")
+        return self._metadata
+
+    def _poll(self) -> Status | None:
+        with suppress(ControlBusyError):
+            return self._writer.poll()
+        return None
+
+    def _offer(self) -> None:
+        for deciding in False, True:  # READY is raised last where it decides
+            with self.team.together():
+                if deciding == (self.team.proc == 0):
+                    self._writer.offer(self._round.number, self._contents().fit, self._round.has_guess)
+        self._round = self._round._replace(is_offered=True, model=None)
+
+    def _take_back(self, even_if_running: bool = False) -> None:
+        """Return to WRITING, first where it decides."""
+        if not self.team.on_first(lambda: self._writer.withdraw(even_if_running)):
+            raise ShmBridgeError(f"a consumer is working on round {self.round}; wait() for it first")
+        with self.team.together():
+            self._writer.withdraw(even_if_running=True)
+        self._round = self._round._replace(is_offered=False)
+
+    def _collect(self) -> Model:
+        self._round = self._round._replace(is_offered=False)
+        with self.team.together():
+            model = self._writer.read_result()
+            model.check_shape(self.shape, "the consumer's model")
+        self._writer.remove_results()
+        if isinstance(seconds := model.report.get("seconds"), dict):
+            model.report["seconds"] = self.seconds | seconds
+        self.seconds, self._round = {}, self._round._replace(model=model)
+        return model
+
+    def _failure(self, statuses: Sequence[Status | None]) -> ShmBridgeError:
+        """A proc's own words, on whichever node, tell more than the dropped lock that followed them."""
+        failures = _failures(statuses) + _failures(self.team.gather_all(self._poll()))
+        status = next((failure for failure in failures if failure.failed_proc >= 0), failures[0])
+        self._take_back(even_if_running=True)
+        if status.fault == Fault.BAD_INPUT:
+            return InputError(status.message)
+        who = f"consumer proc {status.failed_proc}" if status.failed_proc >= 0 else "the consumer"
+        return PeerError(f"{who} failed: {status.message}")
+
+    def _close_writer(self) -> None:
+        if hasattr(self, "_writer"):
+            self._writer.close()
+
+    def _release(self, error: BaseException | None) -> None:
+        try:
+            if error:  # at once, since the other procs may be about to end the job
+                self._close_writer()
+            self.team.leave(error)
+        finally:
+            self._close_writer()
+            self.parts = []
+
+
+def _failures(statuses: Sequence[Status | None]) -> list[Status]:
+    """Of the latest claim only."""
+    ticket = statuses[0].ticket if statuses[0] else None
+    return [status for status in statuses if status and status.state == State.FAILED and status.ticket == ticket]
+
+
+def _checked_counts(nnz: Sequence[int]) -> list[int]:
+    try:
+        return [operator.index(count) for count in nnz]
+    except TypeError:
+        raise InputError(f"nnz is a list with one whole number per box, found {nnz!r:.80}") from None
+
+
+def _check_counts_fit(boxes: list[Box], counts: list[int]) -> None:
+    if len(boxes) != len(counts):
+        raise InputError(f"there are {len(boxes)} boxes but {len(counts)} nonzero counts")
+    for box, count in zip(boxes, counts, strict=True):
+        if not 0 <= count <= min(abs(box.cells), 2**48):
+            raise InputError(f"box {box} cannot hold {count} distinct nonzeros")

@@ -1,0 +1,65 @@
+"""The two ways to put a tensor into shared memory: copy it in, or fill it in place."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shmbridge.bridge.parts import PartLayout
+from shmbridge.formats.atomic import PathLike
+from shmbridge.jobs.distribute import Boxes
+from shmbridge.jobs.publication import Publication
+from shmbridge.tensor.box import checked_shape
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.sparse import SparseTensor, index_dtype
+
+
+def publish(
+    x: SparseTensor,
+    parts: int | None = None,
+    meta: PathLike | None = None,
+    *,
+    partition: str = "balanced",
+    boxes: Boxes | None = None,
+    comm: Any = None,
+    init: Model | PathLike | None = None,
+    **fit: Any,
+) -> Publication:
+    """Copy `x` into shared memory, cut into `parts` boxes or into the caller's `boxes`, and raise READY.
+
+    `init` and `fit` say what fit is wanted, as for `decompose`. With an mpi4py `comm`, every proc passes a share
+    of the nonzeros, and the parts (by default one each) end up on the procs' own nodes.
+    """
+    shared = Publication(meta, comm)
+    with shared.closing_on_error():
+        shared.load(x, parts, partition=partition, boxes=boxes)
+        shared.ask(init=init, **fit)
+    return shared
+
+
+def allocate(
+    shape: Iterable[int],
+    boxes: Boxes,
+    nnz: Sequence[int],
+    meta: PathLike | None = None,
+    *,
+    index_type: DTypeLike | None = None,
+    value_type: DTypeLike = np.float64,
+    base: int = 0,
+    interleaved: bool = False,
+    sorted_by: Iterable[int] | None = None,
+    comm: Any = None,
+) -> Publication:
+    """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask` or `wait`.
+
+    Boxes and coordinates count from `base`. `interleaved` stores coordinates as nnz x modes. `sorted_by` promises an
+    order (slowest mode first), which consumers verify. With a `comm`, every proc passes its own boxes.
+    """
+    shared = Publication(meta, comm)
+    with shared.closing_on_error():
+        shape = checked_shape(shape)
+        order = None if sorted_by is None else tuple(sorted_by)
+        indices = index_dtype(shape, base) if index_type is None else index_type
+        shared.reallocate(shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, order))
+    return shared

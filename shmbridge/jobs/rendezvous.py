@@ -1,0 +1,78 @@
+"""How a team of consumers finds a live producer, and wins a round."""
+
+import logging
+import os
+
+from shmbridge.bridge.layout import State
+from shmbridge.bridge.metadata import Metadata
+from shmbridge.bridge.metafile import MetadataReader
+from shmbridge.bridge.polling import Patience
+from shmbridge.bridge.reader import Claim, Reader
+from shmbridge.errors import InputError, PeerError, WaitTimeoutError
+from shmbridge.parallel.team import Team
+
+log = logging.getLogger(__name__)
+
+_WHY_NOT_READY = {
+    State.WRITING: "the producer is still writing",
+    State.DONE: "the producer has its model, and has not asked for another",
+    None: "a stopped process holds the state's lock",
+}
+
+
+def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple[Metadata, Reader]:
+    """Wait until the metadata names a producer that is alive, and take leases on its segments."""
+    announced = False
+    while True:
+        metadata = team.on_first(file.read)
+        if metadata and (reader := _reach(metadata, file, team)):
+            return metadata, reader
+        why = "it was left by a run that has ended" if metadata else "it does not exist yet"
+        if team.broadcast(patience.spent):
+            raise WaitTimeoutError(f"no producer published {file.path} within {patience.seconds:g} s: {why}")
+        if not announced:
+            log.info("waiting for a producer to publish %s: %s", file.path, why, extra={"transient": True})
+            announced = True
+        patience.nap()
+
+
+def _reach(metadata: Metadata, file: MetadataReader, team: Team) -> Reader | None:
+    with team.together():
+        reader = Reader(metadata.run)
+    if any(team.gather_all(reader.sees_live_decider)):
+        return reader
+    unseen = not any(team.gather_all(0 in reader.controls))
+    reader.close()
+    if unseen and team.on_first(lambda: file.is_held_by(metadata.run)):
+        raise unreachable(metadata.hosts[0], team)
+    return None
+
+
+def unreachable(host: str, team: Team) -> InputError:
+    """The error for a live writer whose segments no proc can see."""
+    here = sorted(set(team.gather_all(os.uname().nodename)))
+    if host in here:
+        return InputError(
+            f"the producer on {host} is alive, but its segments are not in this /dev/shm: they were removed "
+            "(systemd does so at logout), belong to another user, or are in another container"
+        )
+    return InputError(f"parts of the tensor are on {host}, where no consumer proc runs; the procs are on {here}")
+
+
+def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) -> Claim:
+    """Wait for a round later than `after_round`, and claim it. Of several teams, one wins."""
+    claimer = team.gather_all(0 in reader.controls).index(True)
+    why = "it had not raised READY"
+    while True:
+        try:
+            with team.together():
+                reader.check_producer()
+        except PeerError as error:
+            raise type(error)(f"{error} while this consumer waited for READY: {why}") from None
+        outcome = team.on_first(lambda: reader.try_claim(after_round), claimer)
+        if isinstance(outcome, Claim):
+            return outcome
+        why = _WHY_NOT_READY.get(outcome, "another consumer has the round")
+        if team.broadcast(patience.spent):
+            raise WaitTimeoutError(f"READY was not raised within {patience.seconds:g} s: {why}")
+        patience.nap()

@@ -1,0 +1,94 @@
+"""Running a fit on its share of the cores, and at each pause deciding together whether to save, stop or go on."""
+
+import functools
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from threadpoolctl import ThreadpoolController
+
+from shmbridge.errors import InputError, Terminated
+from shmbridge.formats.atomic import PathLike, check_writable
+from shmbridge.formats.model_file import save_model
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.resources import default_threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.options import Options
+from shmbridge.tensor.model import Model
+
+log = logging.getLogger(__name__)
+
+_blas = functools.cache(ThreadpoolController)  # finding the libraries takes milliseconds
+
+
+class Checkpoints(NamedTuple):
+    path: Path
+    every: float | None  # seconds; None for SIGTERM only
+
+    @classmethod
+    def checked(cls, output: PathLike | None, every: float | None) -> "Checkpoints | None":
+        if every is not None and (output is None or not every > 0):
+            raise InputError("checkpoint_every (--checkpoint-every) needs seconds above 0, and an output file (-o)")
+        return None if output is None else cls(check_writable(output), every)
+
+
+def supervise(
+    tensor: DistributedTensor,
+    options: Options,
+    init: Model | None,
+    checkpoints: Checkpoints | None,
+    check_peer: Callable[[], None] = lambda: None,
+) -> Model:
+    log.info("preparing a rank-%d %s fit", options.rank, options.method, extra={"transient": True})
+    from shmbridge.solvers.fit import Fit  # loads Numba
+
+    team, cores = tensor.team, default_threads(tensor.team)
+    with (
+        noting_signals([signal.SIGTERM] if checkpoints else []) as signals,
+        Threads(options.threads or cores) as threads,
+        _blas().limit(limits=1, user_api="blas"),  # its matrices are small, and its threads would compete with ours
+    ):
+        fit, saved_at = Fit(tensor, options, init, threads), time.monotonic()
+        for _ in fit.pauses():
+            if checkpoints:  # before the peer is checked: a batch system signals the producer too
+                due = checkpoints.every is not None and time.monotonic() - saved_at >= checkpoints.every
+                stop, due = map(any, zip(*team.gather_all((bool(signals), due)), strict=True))
+                if stop or due:
+                    model = fit.model("interrupted" if stop else "checkpoint")
+                    team.on_first(functools.partial(save_model, model, checkpoints.path))
+                    saved_at = time.monotonic()
+                if stop:
+                    raise Terminated(f"stopped by SIGTERM; resume from the checkpoint with --init {checkpoints.path}")
+            with team.together():
+                check_peer()
+        return fit.model()
+
+
+@contextmanager
+def noting_signals(numbers: list[int]) -> Iterator[list[int]]:
+    """Collect these signals in a list, to act on at a safe point. Only the main thread can."""
+    noted: list[int] = []
+    previous: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, lambda arrived, _: noted.append(arrived)) for number in numbers}
+    try:
+        yield noted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def raise_on_sigterm() -> None:
+    """For our own programs: unwind, so that segments are removed and the peer is told."""
+
+    def terminate(number: int, _frame: object) -> None:
+        raise Terminated(f"stopped by {signal.Signals(number).name}")
+
+    signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
+        signal.signal(signal.SIGHUP, terminate)

@@ -1,0 +1,62 @@
+"""The consumer that `run` and ``decompose(procs=...)`` launch: ``python -m shmbridge.jobs.worker META JOB_SEGMENT``."""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+from shmbridge.bridge import segment
+from shmbridge.bridge.sweep import sweep
+from shmbridge.errors import describe
+from shmbridge.jobs.attach import attach
+from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.decompose import fit_attached
+from shmbridge.jobs.launcher import EVENT, Job
+from shmbridge.jobs.supervisor import raise_on_sigterm
+from shmbridge.parallel.world import launched_proc, launched_procs
+
+
+class _Relay(logging.Handler):
+    """Progress goes to the parent, which has the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        extra = {key: value for key, value in vars(record).items() if key in ("transient", "done", "total")}
+        _send({"level": record.levelno, "text": record.getMessage(), **extra})
+
+
+def _send(event: dict[str, Any]) -> None:
+    with suppress(OSError):  # the parent died, which the next pause will notice
+        os.write(1, f"{EVENT}{json.dumps(event)}\n".encode())
+
+
+def main(meta: str, job_segment: str) -> int:
+    if launched_procs() > 1:
+        die_with_parent()  # some launchers' procs would outlive them
+    if launched_proc() == 0:
+        logging.getLogger("shmbridge").addHandler(_Relay())
+        logging.getLogger("shmbridge").setLevel(logging.INFO)
+    attached = False
+    try:
+        with attach(meta, timeout=0) as x:
+            attached = True
+            raise_on_sigterm()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            if x.team.proc == 0:
+                _send({"pid": os.getpid(), "host": os.uname().nodename})
+            with x.verb("decompose"):
+                job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+                model = fit_attached(x, job.settings, None, job.checkpoints)
+            x.reply(model)
+    except BaseException as error:
+        if not attached:  # otherwise the producer has the message already
+            print(f"shmbridge: {describe(error)}", file=sys.stderr)
+        sweep()  # the parent may have been killed
+    return 0  # the state tells the outcome; any other status would make some launchers kill procs that are tidying up
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
