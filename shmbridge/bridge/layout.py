@@ -78,7 +78,7 @@ class ControlRecord(Structure):
         ("order", c_uint32),
         ("base", c_int64),
         ("unlisted", c_uint32),
-        ("has_labels", c_uint32),
+        ("reserved", c_uint32),
         ("shape", c_int64 * MAX_MODES),
         ("message", c_char * MESSAGE_BYTES),
         ("request", c_char * REQUEST_BYTES),

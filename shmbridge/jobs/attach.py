@@ -41,7 +41,7 @@ class Attachment(Endpoint):
         self._leads: list[int] = []  # the writers whose state this proc changes
         self.round = 0
         self.parts: list[Part] = []
-        team.before_abort = self._report
+        team.last_words = self._report
         with self.closing_on_error(), self.verb("attach"):
             appearing, ready = Patience(DEFAULT_TIMEOUT if timeout is None else timeout), Patience(timeout)
             self._metadata, self._reader = find_producer(self._file, team, appearing)

@@ -98,7 +98,7 @@ def run_consumers(shared: Publication, command: Command, job: Job) -> Model:
     except PeerError as error:
         if signals:
             raise Terminated(str(error).partition(" failed: ")[2] or "stopped by SIGTERM") from None
-        raise PeerError(f"{error}{consumers.last_words()}") from None
+        raise PeerError(f"{error}{consumers.explanation()}") from None
 
 
 class _Consumers:
@@ -137,7 +137,7 @@ class _Consumers:
             return PeerError("stopped by SIGTERM")
         return None
 
-    def last_words(self) -> str:
+    def explanation(self) -> str:
         """The line of the consumers' own output that best explains an end without a message."""
         lines = [line.strip() for line in list(self._noise) if any(c.isalpha() for c in line)]
         ours = [line.removeprefix("shmbridge: ") for line in lines if line.startswith("shmbridge: ")]

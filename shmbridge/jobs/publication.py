@@ -60,7 +60,7 @@ class Publication(Endpoint):
         self._round = Round()
         with self.closing_on_error(), self.verb("publish"):
             self.home = Home(self.team.broadcast(new_run_id()), self.team.proc)
-            self.team.before_abort = lambda _: self._close_writer()
+            self.team.last_words = lambda _: self._close_writer()
             with self.team.together():
                 self._writer = Writer(self.home, meta)
             self.meta: Path = self.team.on_first(lambda: self._writer.metadata_file.path)
@@ -123,11 +123,12 @@ class Publication(Endpoint):
         team = self.team
         with self.verb("ask"):
             contents = self._contents()
-            request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
             with team.together():
                 guess = as_model(init) if team.proc == 0 else None
                 if guess:
                     guess.check_shape(contents.shape, "the initial guess")
+                    fit = {"rank": guess.rank} | {name: value for name, value in fit.items() if value is not None}
+            request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
             self._take_back()
             self._metadata, number = replace(contents, fit=request), self._round.number + 1
             with team.together():

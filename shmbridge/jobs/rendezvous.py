@@ -62,7 +62,7 @@ def unreachable(host: str, team: Team) -> InputError:
 def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) -> Claim:
     """Wait for a round later than `after_round`, and claim it. Of several teams, one wins."""
     claimer = team.gather_all(0 in reader.controls).index(True)
-    why = "it had not raised READY"
+    why, announced = "it had not raised READY", after_round > 0
     while True:
         try:
             with team.together():
@@ -75,4 +75,7 @@ def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) 
         why = _WHY_NOT_READY.get(outcome, "another consumer has the round")
         if team.broadcast(patience.spent):
             raise WaitTimeoutError(f"READY was not raised within {patience.seconds:g} s: {why}")
+        if not announced:
+            log.info("waiting for READY: %s", why, extra={"transient": True})
+            announced = True
         patience.nap()

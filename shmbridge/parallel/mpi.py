@@ -78,7 +78,9 @@ class MpiTeam(Team):
             raise
 
     def _leave_at_exit(self) -> None:
-        self.leave(getattr(sys, "last_value", None))
+        if (uncaught := getattr(sys, "last_value", None)) and self.last_words:
+            self.last_words(uncaught)
+        self.leave(uncaught)
 
     def leave(self, error: BaseException | None = None) -> None:
         atexit.unregister(self._leave_at_exit)
@@ -120,8 +122,8 @@ class MpiTeam(Team):
 
     def _abort(self, error: BaseException) -> NoReturn:
         try:
-            if self.before_abort:
-                self.before_abort(error)
+            if self.last_words:
+                self.last_words(error)
             if isinstance(error, Exception) and not isinstance(error, ShmBridgeError):
                 traceback.print_exception(error)
             print(f"shmbridge: proc {self.proc} ends the job: {describe(error)!r}", file=sys.stderr, flush=True)

@@ -18,7 +18,7 @@ class Team:
 
     proc = 0
     size = 1
-    before_abort: Callable[[BaseException], None] | None = None
+    last_words: Callable[[BaseException], None] | None = None  # called before an error ends this proc abruptly
 
     def sum(self, array: NDArray[np.float64]) -> NDArray[np.float64]:
         return array

@@ -22,7 +22,8 @@ _PROC_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCI
 
 def launched_procs() -> int:
     """How many procs the launcher says that it started."""
-    return _first_number(_SIZE_VARIABLES) or 1
+    one_shell = "SLURM_PTY_PORT" in os.environ  # srun --pty counts tasks that it did not start
+    return _first_number(_SIZE_VARIABLES[:-1] if one_shell else _SIZE_VARIABLES) or 1
 
 
 def launched_proc() -> int:

@@ -81,7 +81,8 @@ class Gcp:
                 self.figures["loss"], steps = loss, steps + options.epoch_iters
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": not accepted}
             if not accepted or best - loss < options.tol * abs(loss):
-                rate, stalls = rate * DECAY, stalls + 1
+                rate *= DECAY
+                stalls += steps > 0  # until an epoch has been accepted, the rate is merely too high
 
     def _epoch(self, rate: float, steps_before: int) -> Iterator[None]:
         stack, mean, square = self._state

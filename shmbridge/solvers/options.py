@@ -102,7 +102,7 @@ def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
     kept, chosen = dict(request), {name: value for name, value in overrides.items() if value is not None}
     if "method" in chosen or "loss" in chosen:
         old, new = (_method(checked_settings(settings)) for settings in (kept, chosen))
-        if old != new and ("method" in chosen or new != "als"):
+        if old != new:
             kept = {name: kept[name] for name in ("rank", "seed", "threads") if name in kept}
     return kept | chosen
 

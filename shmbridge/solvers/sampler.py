@@ -1,9 +1,9 @@
 """GCP's strata: stored entries, and the regions whose zeros this proc answers for (Kolda and Hong 2020)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,7 @@ class Sampler:
         seed: Sequence[int],
     ) -> None:
         """`samples` is per stratum and step on this proc, and `steps` the most that one `draw` makes."""
-        self._factors, self._seed = factors, [*seed, factors.team.proc]
-        self._strata: list[Callable[[slice, int], None]] = []
+        self._factors = factors
         entry_spans = _allot([share.nnz for share in shares], samples, 0)
         entry_count = max((stop for _, stop in entry_spans), default=0)
         cell_spans = _allot([r.box.cells - (r.stored if stratified else 0) for r in regions], samples, entry_count)
@@ -66,26 +65,30 @@ class Sampler:
         self.corrected = 0 if stratified else entry_count
         self.cells = np.zeros((steps, len(factors.shape), self.size), np.int64)
         self.data, self.weights = np.zeros((2, steps, self.size))
-        for share, span in zip(shares, entry_spans, strict=True):
-            if span[0] < span[1]:
-                self.weights[:, slice(*span)] = share.nnz / (span[1] - span[0])
-                self._strata.append(partial(self._draw_entries, share, span, self._new_key()))
-        for region, span in zip(regions, cell_spans, strict=True):
-            if span[0] < span[1]:
-                table = region.table if stratified else _NO_TABLE
-                self._strata.append(partial(self._draw_cells, region, table, span, self._new_key()))
+        keys = map(
+            int, np.random.default_rng([*seed, factors.team.proc]).integers(2**63, size=len(shares) + len(regions))
+        )
+        self._entries = [
+            (share, span, next(keys)) for share, span in zip(shares, entry_spans, strict=True) if span[0] < span[1]
+        ]
+        self._regions = [
+            (region, region.table if stratified else _NO_TABLE, span, next(keys))
+            for region, span in zip(regions, cell_spans, strict=True)
+            if span[0] < span[1]
+        ]
+        for share, span, _ in self._entries:
+            self.weights[:, slice(*span)] = share.nnz / (span[1] - span[0])
 
     def draw(self, first_step: int, steps: int, threads: Threads) -> None:
         """Fill the first `steps` rows of `cells`, `data` and `weights`."""
 
         def draw_span(span: tuple[int, int]) -> None:
-            for stratum in self._strata:
-                stratum(slice(*span), first_step + span[0])
+            for entries in self._entries:
+                self._draw_entries(*entries, slice(*span), first_step + span[0])
+            for region in self._regions:
+                self._draw_cells(*region, slice(*span), first_step + span[0])
 
         threads.map(draw_span, threads.spans(0, steps, self.size * 64))
-
-    def _new_key(self) -> int:
-        return int(np.random.SeedSequence([*self._seed, len(self._strata)]).generate_state(1, np.uint64)[0]) >> 1
 
     def _draw_entries(self, share: Share, span: tuple[int, int], key: int, steps: slice, first: int) -> None:
         part = share.part

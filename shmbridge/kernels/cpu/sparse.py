@@ -82,7 +82,7 @@ def _pick(picks: Any, coords: NDArray[Any], mode: int, start: int, count: int, t
     for n in range(start, start + count):
         picks[np.uint64(found)] = n
         found += int(np.uint64(index(coords, mode, n) - targets[0]) < np.uint64(targets[1] - targets[0]))
-    for spare in range(found, found + LOOKAHEAD):
+    for spare in range(found, found + picks.size - BATCH):
         picks[spare] = picks[0]
     return found
 

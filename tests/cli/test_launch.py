@@ -1,0 +1,55 @@
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import FLIGHTS, FOREVER, PROGRAMS, ROOT, SHMBRIDGE
+
+PUBLISH = f"shmbridge publish '{FLIGHTS}' --meta {{meta}}"
+
+
+def launch(processes, producer, consumer):
+    Path("job.yaml").write_text(f"producer: {producer}\nconsumer: {consumer}\n")
+    return processes.start(*SHMBRIDGE, "launch", "job.yaml")
+
+
+def test_the_python_pair(processes):
+    run = processes.run(*SHMBRIDGE, "launch", ROOT / "examples" / "python-python.yaml")
+    assert "[producer] <Model of rank 16" in run.stdout and "[consumer] nonzeros on each proc" in run.stdout
+    assert "[producer] published" in run.stderr and os.listdir() == []
+
+
+def test_the_time_stepping_example_tracks_its_plumes(processes):
+    run = processes.run(*SHMBRIDGE, "launch", ROOT / "examples" / "time-stepping.yaml")
+    assert re.search(r"step 5: fit 0\.99.* \[\(60, 160, 9\), \(70, 60, 2\), \(140, 135, 6\)\]", run.stdout)
+
+
+def test_a_producer_that_holds_forever_is_ended_after_its_consumer(processes):
+    run = launch(processes, PUBLISH, "[shmbridge, consume, '{meta}', --max-iters, 2]").finish(0)
+    assert "[consumer] fit" in run.stdout and os.listdir() == ["job.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("producer", "consumer", "status", "message"),
+    [
+        ("shmbridge publish absent.tns --meta {meta}", "shmbridge consume {meta}", 2, "producer ended with status 2"),
+        ("sh -c 'kill -9 $$'", "shmbridge consume {meta}", 1, "the producer was killed by signal 9"),
+        ("true", "shmbridge consume {meta}", 1, "the producer ended without publishing"),
+        (f"python '{PROGRAMS}/holding_producer.py' {{meta}} ready fork", "true", 1, "still wanted a model"),
+        (PUBLISH, "false", 1, "the consumer ended with status 1"),
+        (PUBLISH, "no-such-program", 2, "cannot start no-such-program"),
+        (PUBLISH, "{a: b}", 2, "expected the consumer as a command line"),
+        (PUBLISH, "true\nconsumers: true", 2, "expected the keys"),
+    ],
+)
+def test_when_one_side_fails_nothing_is_left(processes, producer, consumer, status, message):
+    run = launch(processes, producer, consumer).finish(status)
+    assert message in run.stderr.splitlines()[-1] and os.listdir() == ["job.yaml"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_both_sides_end_with_launch(processes, number):
+    run = launch(processes, PUBLISH, f"mpiexec -n 2 shmbridge consume {{meta}} {' '.join(FOREVER)}")
+    run.says("iteration 1:").signal(number).finish()
+    assert run.status != 0 and os.listdir() == ["job.yaml"]

@@ -1,0 +1,69 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import random_model
+
+import shmbridge as sb
+
+
+def test_a_model_survives_the_file_and_opens_in_numpy():
+    model = sb.Model([2, 1], random_model((3, 4), 2).factors, {"fit": 0.5, "settings": {"rank": 2}})
+    sb.save_model(model, "model")
+    with np.load("model") as members:
+        assert set(members) == {"format_version", "report", "weights", "factor_0", "factor_1"}
+        assert members["format_version"] == 1
+    loaded = sb.load_model("model")
+    assert loaded.report == model.report
+    assert all(np.array_equal(loaded.arrays()[name], array) for name, array in model.arrays().items())
+
+
+def test_weights_and_factors_are_enough():
+    np.savez_compressed("guess.npz", weights=[1], factor_0=[[1], [2]], factor_1=np.ones((3, 1), np.float32))
+    assert sb.load_model("guess.npz").shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"format_version": 2}, "model format 2"),
+        ({"weights": [1]}, "needs the arrays"),
+        ({"weights": [1], "factor_0": np.ones((2, 2))}, "one column per weight"),
+        ({"weights": [1], "factor_0": [[np.nan]]}, "finite"),
+        ({"weights": np.array([object()]), "factor_0": [[1]]}, "pickle"),
+    ],
+)
+def test_bad_models_are_refused(members, message):
+    np.savez("bad.npz", **members)
+    with pytest.raises(sb.InputError, match=message):
+        sb.load_model("bad.npz")
+
+
+def test_a_file_cut_short_is_refused():
+    sb.save_model(random_model((30, 40), 2), "model.npz")
+    os.truncate("model.npz", 900)
+    with pytest.raises(sb.InputError, match=r"cannot use model\.npz"):
+        sb.load_model("model.npz")
+
+
+def test_a_failed_write_leaves_the_old_file(monkeypatch):
+    def fail_halfway(file, **_):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    Path("model.npz").write_text("old")
+    monkeypatch.setattr(np, "savez", fail_halfway)
+    with pytest.raises(sb.ShmBridgeError, match="No space"):
+        sb.save_model(random_model((2, 2), 1), "model.npz")
+    assert os.listdir() == ["model.npz"] and Path("model.npz").read_text() == "old"
+
+
+def test_links_and_permissions_are_kept_and_special_files_refused():
+    Path("private.npz").touch(mode=0o600)
+    os.symlink("private.npz", "link.npz")
+    sb.save_model(random_model((2, 2), 1), "link.npz")
+    assert os.path.islink("link.npz") and os.stat("private.npz").st_mode & 0o777 == 0o600
+    os.mkfifo("pipe")
+    with pytest.raises(sb.InputError, match="not a regular file"):
+        sb.save_model(random_model((2, 2), 1), "pipe")

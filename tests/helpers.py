@@ -1,0 +1,165 @@
+"""Tensors to test with, and real processes to run."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import shmbridge as sb
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared"
+PROGRAMS = ROOT / "tests" / "programs"
+FLIGHTS = ROOT / "examples" / "data" / "flights-3d.tns.gz"
+BIN = Path(sys.executable).parent
+SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
+FOREVER = ["--tol", "0", "--max-iters", "100000000"]
+PATIENCE = 120  # far beyond any honest run: it turns a hang into a failure, and is not a test of speed
+
+
+def mpiexec(procs):
+    """Set SHMBRIDGE_MPIEXEC to test under another MPI."""
+    return [*shlex.split(os.environ.get("SHMBRIDGE_MPIEXEC", str(BIN / "mpiexec"))), "-n", str(procs)]
+
+
+def program(name, *arguments):
+    return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"../shared/{name} is absent")
+    return SHARED / name
+
+
+def random_tensor(shape, nnz, seed=0, values=None):
+    random = np.random.default_rng(seed)
+    coords = np.unique([random.integers(length, size=nnz) for length in shape], axis=1)
+    return sb.SparseTensor(coords, (values or random.random)(coords.shape[1]), shape)
+
+
+def from_dense(array):
+    return sb.SparseTensor(np.nonzero(array), array[np.nonzero(array)], array.shape)
+
+
+def random_model(shape, rank, seed=0):
+    random = np.random.default_rng(seed)
+    return sb.Model(np.ones(rank), [random.random((length, rank)) for length in shape])
+
+
+TWO_BOXES = [[(0, 4), (0, 3), (0, 3)], [(4, 8), (3, 6), (3, 7)]]
+
+
+def two_box_tensor():
+    """8 x 6 x 7, with counts only inside TWO_BOXES."""
+    array, random = np.zeros((8, 6, 7)), np.random.default_rng(0)
+    for box in TWO_BOXES:
+        block = array[tuple(slice(*mode) for mode in box)]
+        block[:] = random.poisson(1.5, block.shape)
+    return from_dense(array)
+
+
+def segments():
+    return {name for name in os.listdir("/dev/shm") if name.startswith("shmbridge-")}
+
+
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+class Process:
+    """A command whose output goes to files, and whose descendants are known by a mark in their environment."""
+
+    def __init__(self, command, env=None):
+        self._mark = f"SHMBRIDGE_TEST_MARK={os.urandom(8).hex()}"
+        self._files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115 (closed in `end`)
+        name, value = self._mark.split("=")
+        self.popen = subprocess.Popen(
+            [str(word) for word in command],
+            env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), "PYTHONUNBUFFERED": "1", name: value, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=self._files[0],
+            stderr=self._files[1],
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell job ignores it
+        )
+        self.pid = self.popen.pid
+
+    def _text(self, number):
+        return os.pread(self._files[number].fileno(), 1 << 26, 0).decode(errors="replace")
+
+    stdout = property(lambda self: self._text(0))
+    stderr = property(lambda self: self._text(1))
+    status = property(lambda self: self.popen.poll())
+
+    def says(self, text):
+        wait_until(lambda: self.status is not None or text in self.stdout + self.stderr, repr(text))
+        assert text in self.stdout + self.stderr, self.stderr
+        return self
+
+    def finish(self, expected=None):
+        """Wait for it and for every process that it started."""
+        self.popen.wait(PATIENCE)
+        wait_until(lambda: not self.family(), "its descendants to end")
+        assert expected is None or self.status == expected, self.stderr
+        return self
+
+    def family(self):
+        found = []
+        for pid in filter(str.isdigit, os.listdir("/proc")):
+            with suppress(OSError):
+                if self._mark.encode() in Path(f"/proc/{pid}/environ").read_bytes() and is_running(pid):
+                    found.append(int(pid))
+        return sorted(found)
+
+    def procs(self):
+        """Its descendants that are Python programs."""
+        python = os.path.realpath(sys.executable)
+        return [pid for pid in self.family() if pid != self.pid and os.path.realpath(f"/proc/{pid}/exe") == python]
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+        return self
+
+    def end(self):
+        for pid in self.family():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.finish()
+        for file in self._files:
+            file.close()
+
+
+class Processes(list):
+    """Ends whatever a test started and left running."""
+
+    def start(self, *command, env=None):
+        self.append(Process(command, env))
+        return self[-1]
+
+    def run(self, *command, status=0, env=None):
+        return self.start(*command, env=env).finish(status)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self:
+            process.end()

@@ -1,0 +1,230 @@
+"""Real processes that raise, exit, stop and die. `finish` also checks that none is orphaned."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import naive
+import pytest
+from helpers import FLIGHTS, FOREVER, ROOT, SHMBRIDGE, mpiexec, program, two_box_tensor
+
+import shmbridge as sb
+from shmbridge.bridge.sweep import sweep
+
+
+@pytest.fixture(autouse=True)
+def mpi_leaves_nothing():
+    before = set(os.listdir("/dev/shm"))
+    yield
+    assert not {name for name in set(os.listdir("/dev/shm")) - before if name.startswith("mpich")}
+
+
+def consume(processes, procs, *arguments):
+    return processes.start(*(mpiexec(procs) if procs > 1 else []), *SHMBRIDGE, "consume", "x.meta", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "message"),
+    [
+        ("raise", "attaching", "consumer proc 1 failed: RuntimeError: boom"),
+        ("raise", "own-code", "consumer proc 1 failed: RuntimeError: boom"),
+        ("raise", "solving", "consumer proc 1 failed: RuntimeError: boom"),
+        ("raise", "replying", "consumer proc 0 failed: RuntimeError: boom"),
+        ("raise", "unguarded", "consumer proc 1 failed: RuntimeError: boom"),
+        ("return", "own-code", "proc 1 went on to leave|left without a reply"),
+        *(("exit", stage, "SystemExit: 3") for stage in ("attaching", "solving", "replying")),
+        *(("kill", stage, "killed, or exited") for stage in ("attaching", "solving", "replying")),
+    ],
+)
+def test_a_faulty_proc_fails_the_round(processes, fault, stage, message):
+    with sb.publish(two_box_tensor(), 2, "x.meta", rank=3) as shared:
+        consumer = processes.start(*mpiexec(2), *program("faulty_consumer", "x.meta", fault, stage))
+        with pytest.raises(sb.PeerError, match=message):
+            shared.wait()
+        assert consumer.finish().status != 0
+
+
+@pytest.mark.parametrize(
+    ("procs", "number", "message"),
+    [
+        (1, signal.SIGINT, "interrupted"),
+        (1, signal.SIGTERM, "stopped by SIGTERM"),
+        (2, signal.SIGINT, "failed"),
+        (2, signal.SIGTERM, "failed"),
+        (2, signal.SIGKILL, "failed"),
+    ],
+)
+def test_a_signal_to_the_consumer_or_its_launcher(processes, procs, number, message):
+    with sb.publish(two_box_tensor(), 2, "x.meta", rank=3) as shared:
+        consumer = consume(processes, procs, *FOREVER).says("iteration 1:").signal(number)
+        with pytest.raises(sb.PeerError, match=message):
+            shared.wait()
+        assert "Traceback" not in consumer.finish().stderr
+
+
+@pytest.mark.parametrize(
+    ("stage", "extras", "number", "message"),
+    [
+        ("ready", [], signal.SIGKILL, "the producer died"),
+        ("ready", ["fork"], signal.SIGKILL, "the producer died"),
+        ("ready", [], signal.SIGINT, "the producer closed"),
+        ("writing", ["fork"], signal.SIGKILL, "the producer died while this consumer waited for READY"),
+    ],
+)
+def test_consumers_end_with_their_producer(processes, stage, extras, number, message):
+    producer = processes.start(*program("holding_producer", "x.meta", stage, *extras)).says("holding")
+    consumer = consume(processes, 2, *FOREVER).says("iteration 1:" if stage == "ready" else "waiting for READY")
+    producer.signal(number)
+    assert consumer.finish(1).stderr.count(message) == 1 and "Traceback" not in consumer.stderr
+    sweep()
+
+
+def test_a_dead_runs_metadata_is_never_taken_for_live_data(processes, flights):
+    processes.start(*program("holding_producer", "x.meta", "ready")).says("holding").signal(signal.SIGKILL).finish()
+    with pytest.raises(sb.WaitTimeoutError, match="left by a run that has ended"):
+        sb.attach("x.meta", timeout=0.05)
+    consumer = consume(processes, 2, "--max-iters", "2").says("waiting for a producer")
+    with sb.publish(flights, meta="x.meta") as shared:
+        assert shared.wait().shape == flights.shape
+    consumer.finish(0)
+
+
+def test_a_producer_that_never_starts(processes):
+    consumer = consume(processes, 2, "--timeout", "0.2").finish(1)
+    assert consumer.stderr.count("x.meta within 0.2 s: it does not exist yet") == 1
+
+
+def test_a_stopped_consumer_is_waited_for_and_ctrl_c_still_works(processes):
+    producer = processes.start(*SHMBRIDGE, "publish", FLIGHTS, "--meta", "x.meta").says("holding")
+    consumer = consume(processes, 1, *FOREVER).says("iteration 1:").signal(signal.SIGSTOP)
+    assert sweep() == {} and producer.status is None
+    producer.signal(signal.SIGINT).finish(0)
+    assert "the producer closed" in consumer.signal(signal.SIGCONT).finish(1).stderr
+
+
+def test_two_consumers_race_for_one_round(processes):
+    rivals = [consume(processes, 2, "--rank", "3", "--timeout", "100").says("waiting for a producer") for _ in range(2)]
+    with sb.publish(two_box_tensor(), meta="x.meta", max_iters=3) as shared:
+        shared.wait()
+        for rival in rivals:
+            rival.says("model    rank 3" if "iteration" in rival.stderr else "waiting for READY")
+    assert sorted(rival.finish().status for rival in rivals) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("procs", "victim", "number"),
+    [
+        (2, "run", signal.SIGINT),
+        (2, "run", signal.SIGTERM),
+        (2, "run", signal.SIGKILL),
+        (1, "run", signal.SIGKILL),
+        (2, "launcher", signal.SIGKILL),
+        (2, "proc", signal.SIGKILL),
+        (2, "proc", signal.SIGTERM),
+        (2, "stopped proc", signal.SIGINT),
+    ],
+)
+def test_run_leaves_nothing_whoever_is_signalled(processes, procs, victim, number):
+    run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", procs, *FOREVER).says("iteration 1:")
+    targets = {"launcher": set(run.family()) - {run.pid, *run.procs()}, "proc": run.procs()[-1:]}
+    if victim == "stopped proc":
+        os.kill(run.procs()[-1], signal.SIGSTOP)
+    for pid in targets.get(victim, [run.pid]):
+        os.kill(pid, number)
+    run.finish(-9 if (victim, number) == ("run", signal.SIGKILL) else 1)
+    assert "Traceback" not in run.stderr and not run.stdout
+    assert run.status == -9 or run.stderr.splitlines()[-1].startswith("shmbridge: ")
+
+
+@pytest.mark.parametrize("everyone", [False, True], ids=["run alone", "as a batch system does"])
+def test_sigterm_leaves_a_checkpoint_that_resumes(processes, flights, everyone):
+    run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", "-o", "m.npz", *FOREVER).says("iteration 3:")
+    for pid in run.family() if everyone else [run.pid]:
+        os.kill(pid, signal.SIGTERM)
+    assert "resume from the checkpoint" in run.finish(1).stderr
+    saved = sb.load_model("m.npz")
+    assert saved.stop_reason == "interrupted" and saved.fit == pytest.approx(naive.fit(flights, saved))
+    resumed = sb.decompose(flights, init="m.npz", max_iters=1)
+    assert resumed.fit == pytest.approx(sb.decompose(flights, tol=0, max_iters=len(saved.history) + 1).fit, abs=1e-8)
+
+
+def test_checkpoints_on_request_survive_a_kill(processes, flights):
+    settings = "--loss", "poisson", "-o", "m.npz", "--checkpoint-every", "0.01", *FOREVER
+    processes.start(*SHMBRIDGE, "run", FLIGHTS, *settings).says("epoch 2:").signal(signal.SIGKILL).finish()
+    saved = sb.load_model("m.npz")
+    assert saved.stop_reason == "checkpoint" and saved.loss == pytest.approx(naive.poisson_loss(flights, saved))
+    assert os.listdir() == ["m.npz"]
+
+
+def test_a_launcher_from_another_mpi(processes):
+    env = (
+        {"OMPI_COMM_WORLD_SIZE": "2", "PMI_SIZE": "2"}
+        if "SHMBRIDGE_MPIEXEC" in os.environ
+        else {"OMPI_COMM_WORLD_SIZE": "2"}
+    )
+    assert "each is alone in its MPI world" in processes.run(*SHMBRIDGE, "consume", "x.meta", status=2, env=env).stderr
+
+
+def test_a_launcher_that_starts_nothing(processes):
+    run = processes.run(
+        *SHMBRIDGE, "run", FLIGHTS, "-n", "2", status=1, env={"SHMBRIDGE_MPIEXEC": "sh -c 'echo no slots'"}
+    )
+    assert run.stderr.endswith("launcher ended with status 0 before they replied (no slots)\n")
+
+
+def test_concurrent_runs(processes):
+    runs = [processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", "--max-iters", "3") for _ in range(3)]
+    assert len({run.finish(0).stdout.splitlines()[3] for run in runs}) == 1
+
+
+def in_own_mounts(setup):
+    """A command prefix that runs `setup` in a private mount namespace first."""
+    prefix = ["unshare", "--mount", "--propagation", "private", "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces cannot be made here")
+    return prefix
+
+
+def test_shared_memory_too_small_at_each_allocation(processes):
+    prefix = in_own_mounts("mount -t tmpfs -o size=1m shmbridge-test /dev/shm")
+    *refusals, last = processes.run(*prefix, *program("shrinking_shm")).stdout.splitlines()
+    assert last == "done" and len({line.split(" bytes are needed")[0] for line in refusals}) >= 5
+    assert all("are free; run `shmbridge clean`" in line for line in refusals)
+    run = processes.run(*prefix, *SHMBRIDGE, "run", FLIGHTS, status=1)
+    assert "1,594,904 bytes are needed" in run.stderr and "--shm-size" in run.stderr
+
+
+def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
+    command, env = (*SHMBRIDGE, "run", FLIGHTS, "-n", "3", "--max-iters", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    cold, warm = (processes.run(*command, env=env) for _ in range(2))
+    assert "compiling" in cold.stderr and "compiling" not in warm.stderr
+    assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
+
+
+def test_a_cache_that_cannot_be_written(processes):
+    prefix = in_own_mounts(f"mount --bind -o ro {ROOT / 'shmbridge'} {ROOT / 'shmbridge'}")
+    env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}
+    run = processes.run(*prefix, *SHMBRIDGE, "run", FLIGHTS, "-n", "2", "--max-iters", "2", env=env)
+    assert "compiling" in run.stderr and "after 2 iterations" in run.stdout
+
+
+@pytest.mark.skipif("SHMBRIDGE_MPIEXEC" in os.environ, reason="only the mpich extra promises this")
+def test_run_opens_no_network_port(processes):
+    run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", *FOREVER).says("iteration 1:")
+    held = {os.path.realpath(fd).rpartition("/")[2] for pid in run.family() for fd in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [table for kind in ("tcp", "tcp6", "udp", "udp6") if (table := Path("/proc/net", kind)).exists()]
+    network = {f"socket:[{line.split()[9]}]" for table in tables for line in table.read_text().splitlines()[1:]}
+    assert len(run.family()) == 4 and any(name.startswith("socket:") for name in held) and not held & network
+    run.signal(signal.SIGINT).finish(1)
+
+
+def test_a_users_own_script_saves_on_sigterm(processes):
+    script = f"""if True:
+        import logging, shmbridge as sb
+        logging.basicConfig(level=logging.INFO)
+        sb.decompose(sb.read({str(FLIGHTS)!r}), tol=0, max_iters=10**8, output="m.npz")"""
+    fit = processes.start(sys.executable, "-c", script).says("iteration 1:").signal(signal.SIGTERM).finish(1)
+    assert "stopped by SIGTERM" in fit.stderr and sb.load_model("m.npz").stop_reason == "interrupted"

@@ -1,0 +1,81 @@
+"""Two hosts with a /dev/shm each. Every test is one shell script, run beside them."""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import naive
+import pytest
+from helpers import BIN, FLIGHTS, PROGRAMS, ROOT
+
+import shmbridge as sb
+
+TWO_NODES = ROOT / "tests" / "two-nodes"
+PRELUDE = f"""
+PATH={shlex.quote(str(BIN))}:$PATH; data={shlex.quote(str(FLIGHTS))}; programs={shlex.quote(str(PROGRAMS))}
+on() {{ mpiexec $NODES_MPICH -hosts "$@"; }}
+NODES_MPICH=${{NODES_MPICH% -hosts*}}
+"""
+EPILOGUE = """
+for node in node1 node2; do $ON_NODE $node 'ls /dev/shm'; done >left
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def namespaces():
+    if "SHMBRIDGE_MPIEXEC" in os.environ:
+        pytest.skip("the two hosts are set up for MPICH")
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
+    if (trial := subprocess.run([TWO_NODES, "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"namespaces cannot be made here: {trial.stderr.strip()}")
+
+
+def on_two_nodes(processes, script):
+    run = processes.run(TWO_NODES, "bash", "-c", PRELUDE + script + EPILOGUE)
+    assert Path("left").read_text() == "", run.stderr
+    return run
+
+
+def test_parts_stay_on_their_nodes_and_the_model_returns_to_each(processes, flights):
+    on_two_nodes(
+        processes,
+        """on node1:2,node2:2 -n 4 python $programs/many_writers.py $data x.meta 6 >writers &
+        on node2:1,node1:2 -n 3 shmbridge consume x.meta; wait""",
+    )
+    writers = json.loads(Path("writers").read_text())
+    assert [(w["host"], len(w["segments"])) for w in writers] == [("node1", 4)] * 2 + [("node2", 2)] * 2
+    expected = sb.decompose(flights, 16, max_iters=5, tol=0).fit
+    for writer in range(4):
+        assert naive.fit(flights, sb.load_model(f"model-{writer}.npz")) == pytest.approx(expected, abs=1e-8)
+
+
+def test_one_publication_outlasts_misplaced_and_failing_consumers(processes, flights):
+    on_two_nodes(
+        processes,
+        """mpiexec $NODES_MPICH -hosts node1,node2 -n 2 shmbridge publish $data --meta x.meta --rank 16 2>producer &
+        on node2:2 -n 2 shmbridge consume x.meta 2>no-decider; echo $? >>no-decider
+        on node1:2 -n 2 shmbridge consume x.meta 2>no-second; echo $? >>no-second
+        $ON_NODE node2 "$(which shmbridge) publish $data --meta x.meta" 2>rival
+        on node1:1,node2:1 -n 2 python $programs/faulty_consumer.py x.meta raise own-code
+        on node1:1,node2:1 -n 2 shmbridge consume x.meta --loss poisson --max-iters 1 --epoch-iters 50 -o m.npz
+        kill -TERM $!; wait""",
+    )
+    assert "on node1, where no consumer proc runs; the procs are on ['node2']\n2" in Path("no-decider").read_text()
+    assert "on node2, where no consumer proc runs; the procs are on ['node1']\n2" in Path("no-second").read_text()
+    assert "belongs to a producer that is still running" in Path("rival").read_text()
+    assert "consumer proc 1 failed: RuntimeError: boom" in Path("producer").read_text()
+    model = sb.load_model("m.npz")
+    assert model.loss == pytest.approx(naive.poisson_loss(flights, model))
+
+
+def test_a_node_without_parts_may_have_procs(processes, flights):
+    on_two_nodes(
+        processes,
+        """on node2:1 -n 1 shmbridge publish $data --meta x.meta --once -o m.npz --max-iters 5 &
+        on node1:1,node2:1 -n 2 shmbridge consume x.meta; wait""",
+    )
+    assert sb.load_model("m.npz").fit == pytest.approx(sb.decompose(flights, max_iters=5).fit, abs=1e-8)

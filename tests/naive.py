@@ -1,0 +1,81 @@
+"""Slow, obvious twins of the kernels and solvers."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+
+def dense(tensor):
+    array = np.zeros(tensor.shape)
+    array[tuple(tensor.coords)] = tensor.values
+    return array
+
+
+def full(model):
+    array = model.weights
+    for factor in model.factors:
+        array = array[..., None, :] * factor
+    return array.sum(axis=-1)
+
+
+def predict(factors, coords):
+    return np.prod([factor[indices] for factor, indices in zip(factors, coords, strict=True)], axis=0).sum(axis=1)
+
+
+def mttkrp(coords, values, factors, mode):
+    out = np.zeros_like(factors[mode])
+    for coordinate, value in zip(np.transpose(coords), values, strict=True):
+        row = np.full(out.shape[1], float(value))
+        for other, factor in enumerate(factors):
+            if other != mode:
+                row *= factor[coordinate[other]]
+        out[coordinate[mode]] += row
+    return out
+
+
+def fit(tensor, model):
+    array = dense(tensor)
+    return 1 - np.linalg.norm(array - full(model)) / np.linalg.norm(array)
+
+
+def loss(tensor, model, function):
+    return np.vectorize(function)(dense(tensor), full(model)).sum()
+
+
+def poisson_loss(tensor, model):
+    return (full(model) - dense(tensor) * np.log(full(model) + 1e-10)).sum()
+
+
+def gradient(tensor, factors, derivative):
+    cells = np.indices(tensor.shape).reshape(len(tensor.shape), -1)
+    slopes = np.vectorize(derivative)(dense(tensor).ravel(), predict(factors, cells))
+    return [mttkrp(cells, slopes, factors, mode) for mode in range(len(factors))]
+
+
+def als(tensor, factors, iterations):
+    factors = [np.array(factor) for factor in factors]
+    for _ in range(iterations):
+        for mode in range(len(factors)):
+            gram = np.ones((factors[0].shape[1],) * 2)
+            for other in factors[:mode] + factors[mode + 1 :]:
+                gram *= other.T @ other
+            factors[mode] = mttkrp(tensor.coords, tensor.values, factors, mode) @ np.linalg.pinv(gram)
+    return factors
+
+
+def adam(factor, gradients, rate, lower, upper):
+    mean = square = 0
+    for step, slope in enumerate(gradients, start=1):
+        mean, square = 0.9 * mean + 0.1 * slope, 0.999 * square + 0.001 * slope**2
+        factor = np.clip(factor - rate * mean / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step)), lower, upper)
+    return factor
+
+
+def match_score(a, b):
+    """The factor match score of two models."""
+    scores, sizes = 1, [np.abs(a.weights), np.abs(b.weights)]
+    for pair in zip(a.factors, b.factors, strict=True):
+        norms = [np.linalg.norm(factor, axis=0) for factor in pair]
+        scores = scores * np.abs((pair[0] / norms[0]).T @ (pair[1] / norms[1]))
+        sizes = [size * norm for size, norm in zip(sizes, norms, strict=True)]
+    scores *= 1 - np.abs(sizes[0][:, None] - sizes[1]) / np.maximum(sizes[0][:, None], sizes[1])
+    return scores[linear_sum_assignment(scores, maximize=True)].mean()

@@ -1,0 +1,37 @@
+"""A consumer whose last proc goes wrong: faulty_consumer.py META raise|exit|kill|return STAGE"""
+
+import os
+import signal
+import sys
+
+import shmbridge as sb
+from shmbridge.bridge.reader import Reader
+from shmbridge.parallel.world import launched_proc, launched_procs
+from shmbridge.solvers.als import Als
+
+meta, fault, stage = sys.argv[1:]
+is_faulty = launched_proc() == launched_procs() - 1
+
+
+def go_wrong(*_):
+    if fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    raise SystemExit(3) if fault == "exit" else RuntimeError("boom")
+
+
+hooks = {"attaching": (Reader, "attach"), "solving": (Als, "_solve"), "replying": (Reader, "write_result")}
+if stage in hooks and (is_faulty or stage == "replying"):  # only a node's first proc writes the result
+    setattr(*hooks[stage], go_wrong)
+
+
+def main():
+    x = sb.attach(meta)
+    if stage == "unguarded":
+        go_wrong() if is_faulty else x.reply(sb.decompose(x))
+    with x:
+        if is_faulty and stage == "own-code":
+            return None if fault == "return" else go_wrong()
+        return x.reply(sb.decompose(x))
+
+
+main()

@@ -1,0 +1,19 @@
+"""A consumer that serves every round, so that one launch can answer many questions."""
+
+import sys
+
+import shmbridge as sb
+
+with sb.attach(sys.argv[1]) as x:
+    while True:
+        try:
+            model = sb.decompose(x)
+        except sb.InputError as error:
+            x.fail(error)
+        else:
+            model.report["held"] = x.team.gather_all([part.nnz for part in x.parts])
+            model.report["threads"] = x.team.gather_all(model.report["settings"]["threads"])
+            model.report["copies_agree"] = len(set(x.team.gather_all(x.broadcast(model).factors[0].tobytes()))) == 1
+            x.reply(model)
+        if not x.next_round():
+            break

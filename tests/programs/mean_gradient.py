@@ -1,0 +1,26 @@
+"""A consumer that replies with the mean of many sampled gradients at the producer's guess, in place of factors."""
+
+import sys
+
+import numpy as np
+
+import shmbridge as sb
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.solvers.gcp import Gcp
+from shmbridge.solvers.options import parse_options
+
+with sb.attach(sys.argv[1]) as x, Threads(1) as threads:
+    while True:
+        gcp = Gcp(x.distributed, parse_options(x.request), x.guess, True, threads)
+        factors, steps = gcp._factors, x.request["epoch_iters"]
+        total = factors.zeros()
+        for step in range(steps):
+            gcp.sampler.draw(step, 1, threads)
+            gcp.gradient.add_to(total, 0)
+        gcp._exchange.sum_at_owners(total)
+        means = [np.zeros((length, factors.rank)) for length in x.shape]
+        for mode, (start, stop) in enumerate(factors.window):
+            means[mode][start:stop] = total[factors.span(mode), : factors.rank] / steps
+        x.reply(sb.Model(np.ones(factors.rank), [x.team.sum(mean) for mean in means]))
+        if not x.next_round():
+            break

@@ -1,0 +1,51 @@
+import pytest
+from helpers import random_model, two_box_tensor
+
+import shmbridge as sb
+from shmbridge.solvers.options import overridden, parse_options
+
+
+@pytest.mark.parametrize(
+    ("settings", "method"),
+    [
+        ({}, "als"),
+        ({"loss": "gaussian"}, "als"),
+        ({"loss": "gaussian", "nonneg": True}, "gcp"),
+        ({"loss": "huber:1"}, "gcp"),
+        ({"method": "gcp", "tol": "1e-8"}, "gcp"),
+    ],
+)
+def test_the_method_follows_the_loss(settings, method):
+    assert parse_options(settings).method == method
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"rank": 0}, "rank .* must be a whole number"),
+        ({"rank": 2.5}, "whole number"),
+        ({"rnak": 2}, "unknown setting 'rnak'"),
+        ({"tol": float("nan")}, "0 or more"),
+        ({"method": "svd"}, "als or gcp"),
+        ({"samples": 10}, "--samples.* does not apply to the method als"),
+        ({"method": "als", "loss": "poisson"}, "does not apply"),
+        ({"max_iters": 0}, "at least one iteration"),
+        ({"init": random_model((8, 6, 7), 2), "rank": 3}, "guess has rank 2"),
+        ({"init": random_model((8, 6, 6), 2)}, "shape 8 x 6 x 6, but the tensor has 8 x 6 x 7"),
+        ({"checkpoint_every": 5}, "an output file"),
+        ({"output": "absent/model.npz"}, "cannot write"),
+        ({"procs": 0}, "procs"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(sb.InputError, match=message):
+        sb.decompose(two_box_tensor(), **settings)
+
+
+def test_an_override_keeps_what_still_applies():
+    request = {"rank": 4, "loss": "poisson", "samples": 50}
+    assert overridden(request, {"rank": 5, "seed": None}) == request | {"rank": 5}
+    assert overridden(request, {"loss": "huber:1"}) == request | {"loss": "huber:1"}
+    assert overridden(request, {"method": "als"}) == {"rank": 4, "method": "als"}
+    assert parse_options(overridden(request, {"loss": "gaussian"})).method == "als"
+    assert parse_options(overridden({"method": "als", "max_iters": 7}, {"loss": "poisson"})).method == "gcp"
