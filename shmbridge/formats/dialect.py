@@ -11,6 +11,7 @@ from shmbridge.tensor.box import MAX_MODES
 log = logging.getLogger(__name__)
 
 MAX_HEADINGS = 10
+BLANKS = " \t"
 PADDING = " \t\xa0\"'"  # around a field, and no part of it
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 _OTHER_FORMAT = re.compile(r"%%MatrixMarket|(sptensor|ktensor|tensor|matrix)(\s+indices-start-at-\w+)?\s*$")
@@ -29,6 +30,7 @@ class Block(NamedTuple):
 class Dialect(NamedTuple):
     delimiter: str  # a space or a tab stands for any run of blanks
     order: int
+    line: int  # the line that shows the order
 
 
 def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
@@ -50,7 +52,9 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
                 continue
             if not 2 <= len(fields) <= MAX_MODES + 1:
                 raise InputError(f"line {number}: expected 1 to {MAX_MODES} indices and a value, found {text!r:.80}")
-            dialect = Dialect(delimiter, len(fields) - 1)
+            dialect = Dialect(delimiter, len(fields) - 1, number)
+            if headings and delimiter != " " and (names := _named_columns(headings[-1][1], delimiter)) > len(fields):
+                dialect = Dialect(delimiter, names - 1, headings[-1][0])  # an empty value must not pass for fewer modes
             for heading in headings:
                 _pass_heading(*heading, dialect)
             return dialect, Block("\n".join(lines[offset:]).encode(), number)
@@ -70,12 +74,17 @@ def _delimiter(text: str) -> str:
             return mark
     if "," in text and len(text.partition(",")[0].split()) <= 1:  # otherwise the comma is inside the value
         return ","
-    return "\t" if "\t" in text else " "
+    return next((blank for blank in "\t \xa0" if blank in text), " ")
 
 
 def _fields(text: str, delimiter: str) -> list[str]:
-    pieces = text.split() if delimiter.isspace() else text.rstrip(delimiter + PADDING).split(delimiter)
+    text = text.rstrip(delimiter + PADDING)
+    pieces = re.split(r"[ \t]+", text.lstrip(PADDING)) if delimiter in BLANKS else text.split(delimiter)
     return [piece.strip(PADDING) for piece in pieces]
+
+
+def _named_columns(heading: str, delimiter: str) -> int:
+    return len(heading.rstrip(delimiter + PADDING).split(delimiter))
 
 
 def _pass_heading(number: int, text: str, dialect: Dialect) -> None:

@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from shmbridge.errors import InputError
-from shmbridge.formats.dialect import PADDING, Block, Dialect
+from shmbridge.formats.dialect import BLANKS, PADDING, Block, Dialect
 from shmbridge.tensor.box import MAX_INDEX
 
 Entries = tuple[NDArray[Any], NDArray[np.float64]]
 
+_NO_COMMA = "a value with no thousands separator and no decimal comma"
 _DECIMAL = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 
 
@@ -24,6 +25,8 @@ def parse_entries(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
 
 
 def _parse_clean(block: Block, dialect: Dialect, lowest_index: int) -> Entries | None:
+    if not dialect.delimiter.isascii():
+        return None
     types = {f"i{mode}": pa.int64() for mode in range(dialect.order)} | {"value": pa.float64()}
     try:
         table = csv.read_csv(
@@ -42,7 +45,7 @@ def _parse_clean(block: Block, dialect: Dialect, lowest_index: int) -> Entries |
 
 def _parse_untidy(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
     lines = pc.list_element(pc.split_pattern(pa.array(block.lines()), "#", max_splits=1), 0)
-    lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)
+    lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)  # so a row of empty cells is blank
     filled = pc.greater(pc.binary_length(lines), 0)
     lines, numbers = lines.filter(filled), block.first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False))
 
@@ -66,18 +69,20 @@ def _parse_untidy(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
         require((lowest_index <= column) & (column < MAX_INDEX), fields, expected)
         return column
 
-    if dialect.delimiter.isspace():
-        rows = pc.utf8_split_whitespace(pc.utf8_ltrim(lines, PADDING))
+    if dialect.delimiter in BLANKS:
+        rows = pc.ascii_split_whitespace(pc.utf8_ltrim(lines, PADDING))
     else:
         rows = pc.split_pattern(lines, dialect.delimiter)
+    if dialect.delimiter == ",":
+        require(pc.invert(pc.match_substring_regex(lines, r"""(^|,) *["'][^"',]*\d,\d""")), lines, _NO_COMMA)
     width = dialect.order + 1
-    require(pc.equal(pc.list_value_length(rows), width), lines, f"{width} fields, as in the first entry")
+    require(pc.equal(pc.list_value_length(rows), width), lines, f"{width} fields, as on line {dialect.line}")
     *columns, last = (pc.utf8_trim(pc.list_element(rows, k), PADDING) for k in range(width))
     coords = np.stack([indices(column) for column in columns])
     last = pc.replace_substring(last, "\u2212", "-")
     if dialect.delimiter == ";":  # spreadsheets use semicolons where the comma is the decimal mark
         last = pc.replace_substring_regex(last, r"^([^.,]*),([^.,]*)$", r"\1.\2")
-    require(pc.invert(pc.match_substring(last, ",")), last, "a value with a decimal point and no comma")
+    require(pc.invert(pc.match_substring(last, ",")), last, _NO_COMMA)
     values = decimals(last, "a number as the value")
     require(np.isfinite(values), last, "a finite value")
     return coords, values

@@ -2,12 +2,14 @@
 
 import os
 import re
+import signal
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shmbridge.bridge.segment import require_space
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.team import Team
@@ -16,7 +18,9 @@ NO_MPI = (
     "several procs need an MPI library, and none was found; load your cluster's MPI module, "
     "or run `pip install mpich` (the mpich extra) in this environment"
 )
+MPI_BYTES_PER_PROC = 5 << 20  # of /dev/shm, which MPICH does not reserve
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _PROC_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
 
@@ -55,8 +59,8 @@ def world_comm() -> Any:
     expected, started = launched_procs(), "mpi4py.MPI" in sys.modules
     if expected == 1 and not started:
         return None
-    if (_first_number(("MPI_LOCALNRANKS",)) or expected) > usable_cores():
-        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # or waiting procs starve working ones
+    if not started:
+        _prepare_for_mpi(expected)
     try:
         from shmbridge.parallel import mpi
     except (ImportError, RuntimeError) as error:
@@ -70,6 +74,19 @@ def world_comm() -> Any:
     comm.Barrier()
     _unlink_mpich_segments()
     return comm
+
+
+def _prepare_for_mpi(procs: int) -> None:
+    is_forked = "PMI_FD" in os.environ and "SLURM_STEP_NUM_TASKS" not in os.environ  # then all are on this node
+    local_procs = _first_number(_LOCAL_SIZE_VARIABLES) or (procs if is_forked else 1)
+    if local_procs > usable_cores():
+        os.environ.setdefault("MPIR_CVAR_ENABLE_HEAVY_YIELD", "1")  # or waiting procs starve working ones
+    try:
+        require_space(MPI_BYTES_PER_PROC * local_procs)
+    except ShmBridgeError as error:
+        # Starting would end in SIGBUS, and a plain exit would leave other nodes' procs waiting in MPI_Init for ever.
+        print(f"shmbridge: MPI cannot start: {error}", file=sys.stderr, flush=True)
+        signal.raise_signal(signal.SIGKILL)
 
 
 def _unlink_mpich_segments() -> None:

@@ -195,6 +195,10 @@ def test_shared_memory_too_small_at_each_allocation(processes):
     assert all("are free; run `shmbridge clean`" in line for line in refusals)
     run = processes.run(*prefix, *SHMBRIDGE, "run", FLIGHTS, status=1)
     assert "1,594,904 bytes are needed" in run.stderr and "--shm-size" in run.stderr
+    Path("tiny.tns").write_text("1 1 1 1\n")
+    for command in [*SHMBRIDGE, "run", "tiny.tns", "-n", "2"], [*mpiexec(2), *SHMBRIDGE, "consume", "x.meta"]:
+        run = processes.run(*prefix, *command, status=None)  # MPI's own segments
+        assert run.status and "10,485,760 bytes are needed" in run.stderr and "Bus" not in run.stdout + run.stderr
 
 
 def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
