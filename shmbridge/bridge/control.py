@@ -77,9 +77,12 @@ class Control(LockFile):
         return self.held_by_another(OWNER)
 
     @contextmanager
-    def edit(self) -> Iterator[ControlRecord]:
-        """Read the record and write back any change, under the mutex. The lock calls also order memory."""
-        patience = Patience(MUTEX_PATIENCE)
+    def edit(self, brief: bool = False) -> Iterator[ControlRecord]:
+        """Read the record and write back any change, under the mutex. The lock calls also order memory.
+
+        A stopped holder is waited for, unless the caller has a deadline or is leaving, and so is `brief`.
+        """
+        patience = Patience(MUTEX_PATIENCE if brief else None)
         try:
             while not self.try_lock(MUTEX):
                 if patience.spent:
@@ -95,8 +98,8 @@ class Control(LockFile):
         finally:
             self.unlock(MUTEX)
 
-    def read(self) -> ControlRecord:
-        with self.edit() as record:
+    def read(self, brief: bool = False) -> ControlRecord:
+        with self.edit(brief) as record:
             return record
 
 

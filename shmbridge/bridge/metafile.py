@@ -47,9 +47,15 @@ class MetadataFile:
 
     def _install(self, draft: Path) -> bool:
         """False if another producer changed the path meanwhile."""
-        with suppress(FileExistsError):
+        try:
             os.link(draft, self.path)  # a rename that cannot replace
             return True
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.EPERM, errno.EOPNOTSUPP):
+                raise
+            if error.errno != errno.EEXIST and not self.path.exists():  # a file system without hard links
+                draft.replace(self.path)
+                return True
         with suppress(FileNotFoundError), _open(self.path, os.O_RDWR) as existing:
             _check_replaceable(self.path, existing, self._run)
             if not _if_locks_work(existing.try_lock, REPLACER, otherwise=True):

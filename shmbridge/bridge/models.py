@@ -30,7 +30,7 @@ CP_FAMILY = 1
 
 def write_model(name: str, model: Model) -> None:
     arrays: dict[str, NDArray[Any]] = {**model.arrays()}
-    arrays["report"] = np.frombuffer(json.dumps(model.report).encode(), np.uint8)
+    arrays["report"] = np.frombuffer(model.report_json().encode(), np.uint8)
     entries, size = [], sizeof(ModelHeader) + len(arrays) * sizeof(ArrayEntry)
     for key, array in arrays.items():
         entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, aligned(size)))

@@ -47,7 +47,7 @@ class Reader:
     def try_claim(self, after_round: int) -> Claim | State | None:
         """Take the round on offer, or say what state it is in. A round that another consumer failed is on offer."""
         control = self.controls[0]
-        with suppress(ControlBusyError), control.edit() as record:
+        with suppress(ControlBusyError), control.edit(brief=True) as record:
             is_open = record.state in (State.READY, State.RUNNING, State.FAILED) and record.round > after_round
             if not (is_open and control.try_lock(CLAIM)):
                 return State(record.state)
@@ -60,8 +60,9 @@ class Reader:
         for writer in writers:
             name = self.controls[writer].home.control
             with self.controls[writer].edit() as record:
-                if writer:
+                if record.ticket < claim.ticket and record.state != State.WRITING:
                     record.state, record.ticket = State.RUNNING, claim.ticket
+            _require_running(record, claim)
             expect(name, "round", claim.round, record.round)
             expect(name, "generation", metadata.generation, record.generation)
             expect(name, "shape", metadata.shape, tuple(record.shape[: record.order]))
@@ -86,7 +87,7 @@ class Reader:
             if alive and claim is None:
                 continue
             try:
-                record = control.read()
+                record = control.read(brief=True)
             except ControlBusyError:
                 if alive:
                     continue
@@ -108,14 +109,11 @@ class Reader:
             raise
 
     def finish(self, claim: Claim, writer: int, result_writer: int) -> None:
-        """Raise DONE. A stopped producer is waited for."""
-        while True:
-            with suppress(ControlBusyError), self.controls[writer].edit() as record:
-                _require_running(record, claim)
-                record.state, record.result_writer = State.DONE, result_writer
-                self.controls[writer].unlock(CLAIM)
-                return
-            self.check_producer()
+        """Raise DONE."""
+        with self.controls[writer].edit() as record:
+            _require_running(record, claim)
+            record.state, record.result_writer = State.DONE, result_writer
+            self.controls[writer].unlock(CLAIM)
 
     def fail(self, claim: Claim, proc: int, error: BaseException) -> None:
         """Raise FAILED on this node. The first failure stands, and the claim lock tells the rest."""
@@ -123,7 +121,7 @@ class Reader:
         if isinstance(error, ShmBridgeError) and error.proc is not None:
             proc = error.proc
         for control in self.controls.values():
-            with suppress(ShmBridgeError), control.edit() as record:
+            with suppress(ShmBridgeError), control.edit(brief=True) as record:
                 if record.state == State.RUNNING and record.ticket == claim.ticket:
                     record.state, record.failed_proc, record.message = State.FAILED, proc, message
                     record.fault = Fault.BAD_INPUT if isinstance(error, InputError) else Fault.OTHER

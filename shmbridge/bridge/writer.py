@@ -80,7 +80,7 @@ class Writer:
             record.state, record.round, record.request, record.has_guess = State.READY, round_number, text, has_guess
 
     def poll(self) -> Status:
-        with self._control.edit() as record:
+        with self._control.edit(brief=True) as record:
             self._notice_death(record)
             message = record.message.decode(errors="replace")
             return Status(State(record.state), record.ticket, record.fault, record.failed_proc, message)
@@ -115,7 +115,7 @@ def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
     with control:
         for file in files:
             file.remove()
-        with suppress(ShmBridgeError), control.edit() as record:
+        with suppress(ShmBridgeError), control.edit(brief=True) as record:
             record.closed = True
         control.unlock(OWNER)  # first: a consumer that creates its result from now on sees this, and removes it
         remove_members(control.home)

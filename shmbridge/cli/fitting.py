@@ -12,14 +12,14 @@ from shmbridge.errors import InputError
 from shmbridge.formats.model_file import as_model, save_model
 from shmbridge.jobs.attach import attach
 from shmbridge.jobs.child import die_with_parent
-from shmbridge.jobs.decompose import options_for
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.read import read
 from shmbridge.jobs.serve import replies
+from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
-from shmbridge.solvers.options import checked_settings
+from shmbridge.solvers.options import checked_settings, parse_options, rank_of_guess
 from shmbridge.tensor.box import format_shape
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.partition import check_partition
@@ -44,7 +44,9 @@ def run(
     if launched_procs() > 1:
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
     guess, command = as_model(init), consumer_command(procs)
-    options_for(fit, guess)
+    parse_options(fit)
+    if guess:
+        rank_of_guess(guess, None, fit.get("rank"))
     check_partition(procs, partition)
     options.refuse_to_overwrite(output, source)
     job = Job(fit, Checkpoints.checked(output, checkpoint_every))
@@ -52,12 +54,12 @@ def run(
     began = time.perf_counter()
     tensor = read(source, index_base)
     reading = time.perf_counter() - began
-    with publish(tensor, procs, partition=partition, init=guess) as shared:
+    with publish(tensor, procs, partition=partition, init=guess) as shared, deferring_sigterm(output is not None):
         del tensor  # leaves one copy of the data
         model = run_consumers(shared, command, job)
-    model.report["seconds"] = {"read": reading} | model.report["seconds"]
-    if output:
-        save_model(model, output)
+        model.report["seconds"] = {"read": reading} | model.report["seconds"]
+        if output:
+            save_model(model, output)
     show_model(model, output, as_json)
 
 

@@ -10,7 +10,7 @@ import typer
 from shmbridge.cli import fitting, housekeeping, producing
 from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
-from shmbridge.jobs.supervisor import raise_on_sigterm
+from shmbridge.jobs.signals import raise_on_sigterm
 from shmbridge.parallel.world import launched_proc
 
 app = typer.Typer(

@@ -30,7 +30,7 @@ _FIT: dict[str, tuple[type, str, str]] = {
     "tol": (float, "X", f"0 runs every iteration. Default: {AlsOptions.tol:g} (als), {GcpOptions.tol:g} (gcp)."),
     "threads": (int, "T", "Per proc. Default: the usable cores, shared among the procs."),
     "nonneg": (bool, "", "gcp: keep the factors non-negative."),
-    "sampler": (str, "NAME", f"gcp: {' or '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),
+    "sampler": (str, "NAME", f"gcp: {', '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),
     "samples": (int, "N", "gcp: per stratum and step, over all procs. Default: 0.3% of the nonzeros, at least 1000."),
     "epoch_iters": (int, "N", f"gcp: steps per epoch. Default: {GcpOptions.epoch_iters}."),
     "rate": (float, "X", "gcp: Adam's first rate. Default: scaled to the data."),

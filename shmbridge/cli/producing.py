@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import signal
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from shmbridge.jobs import pair
 from shmbridge.jobs.child import die_with_parent
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import read
-from shmbridge.jobs.supervisor import noting_signals
+from shmbridge.jobs.signals import noting_signals
 from shmbridge.parallel.world import launched_procs, world_comm
 from shmbridge.solvers.options import as_request
 from shmbridge.tensor.box import Box, format_shape
@@ -51,6 +52,7 @@ def publish(
     """
     if launched_procs() > 1:
         die_with_parent(signal.SIGTERM)
+    once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
     comm = world_comm()
     as_request(fit)
     check_partition(1 if parts is None else parts, partition)
@@ -93,8 +95,15 @@ def launch(job: Annotated[Path, Argument(metavar="JOB.yaml", help="The two comma
 def info(source: options.Input, index_base: options.IndexBase = None, as_json: options.Json = False) -> None:
     """Describe a tensor file."""
     tensor = read(source, index_base)
-    total = float(tensor.values.sum(dtype=np.float64))
-    result = {"kind": "sparse", "shape": list(tensor.shape), "nnz": tensor.nnz, "sum": total, "norm": tensor.norm}
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = float(tensor.values.sum(dtype=np.float64))
+    result: dict[str, Any] = {
+        "kind": "sparse",
+        "shape": list(tensor.shape),
+        "nnz": tensor.nnz,
+        "sum": total,
+        "norm": tensor.norm,
+    }
     lines = {
         "kind": result["kind"],
         "shape": format_shape(tensor.shape),
@@ -102,4 +111,5 @@ def info(source: options.Input, index_base: options.IndexBase = None, as_json: o
         "sum": f"{total:.10g}",
         "norm": f"{tensor.norm:.10g}",
     }
+    result |= {name: None for name in ("sum", "norm") if not np.isfinite(result[name])}  # JSON has no infinity
     show_result(result, lines, as_json)

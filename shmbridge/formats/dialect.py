@@ -55,6 +55,7 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
             dialect = Dialect(delimiter, len(fields) - 1, number)
             if headings and delimiter != " " and (names := _named_columns(headings[-1][1], delimiter)) > len(fields):
                 dialect = Dialect(delimiter, names - 1, headings[-1][0])  # an empty value must not pass for fewer modes
+            _refuse_pandas_and_r_columns(headings, lines[offset : offset + 3], dialect)
             for heading in headings:
                 _pass_heading(*heading, dialect)
             return dialect, Block("\n".join(lines[offset:]).encode(), number)
@@ -87,14 +88,34 @@ def _named_columns(heading: str, delimiter: str) -> int:
     return len(heading.rstrip(delimiter + PADDING).split(delimiter))
 
 
+def _refuse_pandas_and_r_columns(headings: list[tuple[int, str]], lines: list[str], dialect: Dialect) -> None:
+    """By default they write row numbers, and numbers as column names, which would pass for data."""
+    delimiter, width = dialect.delimiter, dialect.order + 1
+    rows = [_fields(line, delimiter) for line in lines if line.strip()]
+    if not headings:
+        if delimiter != " " and rows[0] == list(map(str, range(width))):
+            raise InputError(
+                f"line {dialect.line}: this may be column names; remove it, or write its value as {width - 1}.0"
+            )
+        return
+    number, text = headings[-1]
+    unnamed = text.startswith((delimiter, '""')) and _named_columns(text, delimiter) == width
+    is_numbered = len(rows) > 1 and [row[0] for row in rows] == ["1", "2", "3"][: len(rows)]
+    names = _fields(text, delimiter)
+    one_short = len(names) == width - 1 and (text.startswith('"') or is_numbered)
+    if unnamed or (one_short and not any(map(_NUMBER.fullmatch, names))):
+        raise InputError(
+            f"line {number}: the first column has no name, so it may be row numbers; remove or name that column, "
+            "or put # before this line if it is a title"
+        )
+
+
 def _pass_heading(number: int, text: str, dialect: Dialect) -> None:
     """Skip a title or the column names, but never a damaged entry."""
     fields = _fields(text, dialect.delimiter)
     numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
     if 2 * numbers > len(fields) or 2 * numbers == len(fields) == dialect.order + 1:
         raise _not_an_entry(number, text)
-    if text.startswith((dialect.delimiter, '""')) and len(text.split(dialect.delimiter)) == dialect.order + 1:
-        raise InputError(f"line {number}: the first column has no name, so it may be row numbers; remove or name it")
     log.warning("skipped line %d as a heading: %.60r", number, text)
 
 

@@ -15,6 +15,7 @@ from shmbridge.tensor.box import MAX_INDEX
 Entries = tuple[NDArray[Any], NDArray[np.float64]]
 
 _NO_COMMA = "a value with no thousands separator and no decimal comma"
+_THOUSANDS = r"^\d{1,3}\.\d{3}$"
 _DECIMAL = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 
 
@@ -63,6 +64,8 @@ def _parse_untidy(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
         try:
             column = np.asarray(pc.cast(fields, pa.int64()))
         except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
+            if dialect.delimiter == ";":
+                require(pc.invert(pc.match_substring_regex(fields, _THOUSANDS)), fields, "no thousands separator")
             floats = decimals(fields, expected)
             require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), fields, expected)
             column = floats.astype(np.int64)
@@ -81,7 +84,9 @@ def _parse_untidy(block: Block, dialect: Dialect, lowest_index: int) -> Entries:
     coords = np.stack([indices(column) for column in columns])
     last = pc.replace_substring(last, "\u2212", "-")
     if dialect.delimiter == ";":  # spreadsheets use semicolons where the comma is the decimal mark
-        last = pc.replace_substring_regex(last, r"^([^.,]*),([^.,]*)$", r"\1.\2")
+        if pc.any(pc.match_substring(last, ",")).as_py():
+            require(pc.invert(pc.match_substring(last, ".")), last, "no point in a value, since others have commas")
+        last = pc.replace_substring(last, ",", ".", max_replacements=1)
     require(pc.invert(pc.match_substring(last, ",")), last, _NO_COMMA)
     values = decimals(last, "a number as the value")
     require(np.isfinite(values), last, "a finite value")

@@ -1,6 +1,7 @@
 """FROSTT text: one ``i1 ... iN value`` line per nonzero, read in blocks on several threads."""
 
 import os
+import stat
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,6 +24,8 @@ def read_entries(path: PathLike, index_base: int | None, share: int = 0, shares:
     if index_base not in (None, 0, 1):
         raise InputError(f"the index base is 0 or 1, found {index_base!r}")
     try:
+        if shares > 1 and not stat.S_ISREG(os.stat(path).st_mode):
+            raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
         pieces = list(_parse(_blocks(path), index_base or 0, share, shares))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 def save_model(model: Model, path: PathLike) -> None:
     """Write `model` atomically, to exactly this name."""
-    members: dict[str, Any] = {"format_version": FORMAT_VERSION, "report": json.dumps(model.report), **model.arrays()}
+    members: dict[str, Any] = {"format_version": FORMAT_VERSION, "report": model.report_json(), **model.arrays()}
     with replacing(path) as file:
         np.savez(file, **members)
 

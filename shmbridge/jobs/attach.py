@@ -38,6 +38,7 @@ class Attachment(Endpoint):
         self._file = MetadataReader(meta)
         self._reader: Reader | None = None
         self._claim: Claim | None = None  # until the reply
+        self._mapped: dict[str, Part] = {}  # kept between rounds, even if the names are removed
         self._leads: list[int] = []  # the writers whose state this proc changes
         self.round = 0
         self.parts: list[Part] = []
@@ -52,7 +53,6 @@ class Attachment(Endpoint):
         with self.verb("next_round"):
             if self._claim or not self._reader:
                 raise ShmBridgeError(f"round {self.round} has had no reply yet")
-            self.parts, self.distributed = [], DistributedTensor(self.team, self.shape, 0, [], [])
             try:
                 self._begin_round(self._reader, Patience(timeout))
             except ProducerClosedError:
@@ -79,10 +79,9 @@ class Attachment(Endpoint):
 
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""
+        self._report(error)  # first, in case the other procs are not failing too
         with self.verb("fail"):
             reader, _ = self._current()
-            self._report(error)
-            self.team.rest()
             reader.release_claim()
             self._claim = None
 
@@ -106,6 +105,7 @@ class Attachment(Endpoint):
         self._claim = claim = win_round(reader, team, self.round, patience)
         began = time.perf_counter()
         if claim.generation != self._metadata.generation:
+            self._mapped = {}
             self._metadata = team.on_first(lambda: self._reread(claim))
         metadata = self._metadata
         neighbours, writers = _my_node(reader, metadata, team)
@@ -114,7 +114,10 @@ class Attachment(Endpoint):
         portions = share_out([entry.nnz for entry in entries], len(neighbours))[neighbours.index(team.proc)]
         with team.together():
             reader.follow(claim, metadata, self._leads)
-            shares = [Share.of(reader.attach(entries[p.part], metadata.base), p) for p in portions]
+            for entry in (entries[portion.part] for portion in portions):
+                if entry.segment not in self._mapped:
+                    self._mapped[entry.segment] = reader.attach(entry, metadata.base)
+            shares = [Share.of(self._mapped[entries[portion.part].segment], portion) for portion in portions]
             self.request = claim.settings() or dict(metadata.fit)
             guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
@@ -144,7 +147,7 @@ class Attachment(Endpoint):
         finally:
             if self._reader:
                 self._reader.close()
-            self.parts, self.distributed = [], DistributedTensor(self.team, (), 0, [], [])
+            self.parts, self._mapped, self.distributed = [], {}, DistributedTensor(self.team, (), 0, [], [])
 
 
 def _my_node(reader: Reader, metadata: Metadata, team: Team) -> tuple[list[int], list[int]]:

@@ -23,7 +23,11 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 
 class Child:
-    """Its own session keeps the terminal's Ctrl-C from it, so that the parent can end things in order."""
+    """Its own process group keeps the terminal's Ctrl-C from it, so that the parent can end things in order.
+
+    A shell leads the group. It keeps the group's number from being reused, and if this process is killed it sees its
+    input close; for a `tethered` child, it then sends SIGTERM to the group, grandchildren included.
+    """
 
     def __init__(
         self,
@@ -31,8 +35,13 @@ class Child:
         env: Mapping[str, str],
         on_stdout: OnLine,
         on_stderr: OnLine,
-        before_exec: Callable[[], None] | None = None,
+        tethered: bool = False,
     ) -> None:
+        script = f"trap '' INT TERM; read line; {'kill -TERM 0' if tethered else ':'}"
+        quiet = subprocess.DEVNULL
+        self._leader = subprocess.Popen(
+            ["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+        )
         try:
             self._process = subprocess.Popen(
                 command,
@@ -41,10 +50,10 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 errors="replace",
-                start_new_session=True,
-                preexec_fn=before_exec,
+                process_group=self._leader.pid,
             )
         except OSError as error:
+            self._leader.communicate()
             raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
         streams = (self._process.stdout, on_stdout), (self._process.stderr, on_stderr)
         self._readers = [threading.Thread(target=_read_lines, args=stream, daemon=True) for stream in streams]
@@ -53,14 +62,7 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """As `subprocess` gives it. The child is left unreaped, so that its group's number cannot be reused."""
-        if self._process.returncode is not None:
-            return self._process.returncode
-        try:
-            end = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # the caller ignores SIGCHLD
-            return self._process.poll()
-        return None if end is None else end.si_status if end.si_code == os.CLD_EXITED else -end.si_status
+        return self._process.poll()
 
     def ends_within(self, seconds: float) -> bool:
         patience = Patience(seconds)
@@ -69,7 +71,10 @@ class Child:
         return self.status is not None
 
     def signal(self, number: int) -> None:
-        if self._process.returncode is None:
+        if self._leader.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._leader.pid, number)
+        if self.status is None and os.getpgid(self._process.pid) != self._leader.pid:  # it left, as `timeout` does
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
 
@@ -82,6 +87,7 @@ class Child:
         finally:
             self.signal(signal.SIGKILL)
             self._process.wait()
+            self._leader.communicate()
             for reader in self._readers:
                 reader.join(1)  # a stray grandchild may keep the pipe open
 

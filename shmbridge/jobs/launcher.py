@@ -21,7 +21,8 @@ from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, Terminated
 from shmbridge.jobs.child import Child, describe_status
 from shmbridge.jobs.publication import Publication
-from shmbridge.jobs.supervisor import Checkpoints, noting_signals
+from shmbridge.jobs.signals import sigterm_is_pending
+from shmbridge.jobs.supervisor import Checkpoints
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
 from shmbridge.solvers.options import Settings
 from shmbridge.tensor.model import Model
@@ -56,8 +57,8 @@ class Command(NamedTuple):
 
 def consumer_command(procs: int) -> Command:
     """Fails now, before any data is read, if the procs cannot be started."""
-    if not 1 <= procs <= MAX_PROCS:
-        raise InputError(f"procs (-n) runs from 1 to {MAX_PROCS:,}, found {procs}")
+    if not (isinstance(procs, int | np.integer) and 1 <= procs <= MAX_PROCS):
+        raise InputError(f"procs (-n) is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
     words = [sys.executable, "-P", "-m", "shmbridge.jobs.worker"]
     env = without_launcher_variables(os.environ) | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # a user's loss may be in their own module
@@ -87,23 +88,21 @@ def run_consumers(shared: Publication, command: Command, job: Job) -> Model:
     pickled, name = pickle.dumps(job), shared.home.name("job")
     segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
     log.info("starting the consumers", extra={"transient": True})
+    consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
     try:
-        with noting_signals([signal.SIGTERM] if job.checkpoints else []) as signals:
-            consumers = _Consumers([*command.words, str(shared.meta), name], command.env, signals)
-            try:
-                return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
-            finally:
-                shared.close()
-                consumers.child.stop(2, signal.SIGINT, 2)
+        try:
+            return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
+        finally:
+            shared.close()
+            consumers.child.stop(2, signal.SIGINT, 2)
     except PeerError as error:
-        if signals:
+        if sigterm_is_pending():
             raise Terminated(str(error).partition(" failed: ")[2] or "stopped by SIGTERM") from None
         raise PeerError(f"{error}{consumers.explanation()}") from None
 
 
 class _Consumers:
-    def __init__(self, words: list[str], env: dict[str, str], signals: list[int]) -> None:
-        self._signals = signals
+    def __init__(self, words: list[str], env: dict[str, str]) -> None:
         self._first_proc: int | None = None  # its process id, if it is on this host
         self._saving: Patience | None = None
         self._noise: deque[str] = deque(maxlen=200)
@@ -129,11 +128,11 @@ class _Consumers:
     def reason_to_give_up(self) -> ShmBridgeError | None:
         if (status := self.child.status) is not None:
             return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
-        if self._signals and self._first_proc and not self._saving:
+        if sigterm_is_pending() and self._first_proc and not self._saving:
             self._saving = Patience(60)
             with suppress(ProcessLookupError):
                 os.kill(self._first_proc, signal.SIGTERM)
-        if self._signals and (not self._saving or self._saving.spent):
+        if sigterm_is_pending() and (not self._saving or self._saving.spent):
             return PeerError("stopped by SIGTERM")
         return None
 

@@ -17,7 +17,7 @@ from shmbridge.bridge.metafile import MetadataReader, remove_if_dead
 from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.sweep import list_runs, sweep
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
-from shmbridge.jobs.child import Child, describe_status, die_with_parent
+from shmbridge.jobs.child import Child, describe_status
 
 SIDES = ("producer", "consumer")
 MAX_JOB_BYTES = 1 << 20
@@ -69,7 +69,7 @@ def launch(pair: Pair, show: Show) -> None:
         cleanup.callback(sweep)
         for side, command in pair.commands.items():
             outputs = partial(show, side, False), partial(show, side, True)
-            children[side] = Child(command, env, *outputs, before_exec=partial(die_with_parent, signal.SIGTERM))
+            children[side] = Child(command, env, *outputs, tethered=True)
             cleanup.callback(children[side].stop, 0, signal.SIGTERM, SAVE_SECONDS)
         _watch(children, MetadataReader(pair.meta))
 
@@ -83,9 +83,7 @@ def _watch(children: dict[str, Child], file: MetadataReader) -> None:
         state = _live_state(file) if not published or consumer.status == 0 else None
         published |= state is not None
         if consumer.status == 0 and state == "READY":  # it awaits a consumer that will never come
-            producer.signal(signal.SIGTERM)
-            if not producer.ends_within(GRACE_SECONDS) or producer.status:
-                raise PeerError("the consumer ended while the producer still wanted a model")
+            raise PeerError("the consumer ended while the producer still wanted a model")
         if producer.status == 0 and not published and not consumer.ends_within(GRACE_SECONDS):
             raise PeerError(f"the producer ended without publishing {file.path}")
         patience.nap()

@@ -25,7 +25,7 @@ from shmbridge.formats.model_file import as_model
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.parallel.world import team_of
-from shmbridge.solvers.options import as_request, overridden
+from shmbridge.solvers.options import as_request, overridden, rank_of_guess
 from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 class Round(NamedTuple):
     number: int = 0
-    has_guess: bool = False
+    guess: Model | None = None  # on proc 0
     is_offered: bool = False  # from READY until its end has been seen
     model: Model | None = None
 
@@ -126,8 +126,7 @@ class Publication(Endpoint):
             with team.together():
                 guess = as_model(init) if team.proc == 0 else None
                 if guess:
-                    guess.check_shape(contents.shape, "the initial guess")
-                    fit = {"rank": guess.rank} | {name: value for name, value in fit.items() if value is not None}
+                    fit["rank"] = rank_of_guess(guess, contents.shape, fit.get("rank"))
             request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
             self._take_back()
             self._metadata, number = replace(contents, fit=request), self._round.number + 1
@@ -136,7 +135,7 @@ class Publication(Endpoint):
                 if team.proc == 0 and self._metadata != self._written:
                     self._writer.metadata_file.write(self._metadata)
             first_time = not self._written
-            self._written, self._round = self._metadata, Round(number, team.broadcast(guess is not None))
+            self._written, self._round = self._metadata, Round(number, guess)
             self._offer()
         if first_time:
             nnz, parts = sum(part.nnz for part in contents.parts), len(contents.parts)
@@ -151,15 +150,14 @@ class Publication(Endpoint):
     def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Model:
         """The model of this round. A consumer has `timeout` seconds (600) to appear, and then as long as it lives.
 
-        After an error, another call offers the round again. `give_up` is polled, and an error it returns is raised.
+        After an error, another call asks again. `give_up` is polled, and an error it returns is raised.
         """
         if self._round.model:
             return self._round.model
-        if not self._written or self._written.generation != self._generation:
-            self.ask()
-        elif not self._round.is_offered:
-            self.offer_again()
+        if not self._round.is_offered:
+            self.ask(init=self._round.guess)
         team, patience = self.team, Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
+        unclaimed = False  # as last seen; a stopped process can hide the state
         with self.verb("wait"):
             while True:
                 reason = give_up()  # before the state is read, so that a reply made in time counts
@@ -170,7 +168,8 @@ class Publication(Endpoint):
                     raise self._failure(statuses)
                 if any(reasons):
                     raise next(filter(None, reasons))
-                if spent[0] and not (statuses[0] and statuses[0].state == State.RUNNING):
+                unclaimed = statuses[0].state != State.RUNNING if statuses[0] else unclaimed
+                if spent[0] and unclaimed:
                     raise WaitTimeoutError(f"no consumer attached to {self.meta} within {patience.seconds:g} s")
                 patience.nap()
 
@@ -188,8 +187,8 @@ class Publication(Endpoint):
         for deciding in False, True:  # READY is raised last where it decides
             with self.team.together():
                 if deciding == (self.team.proc == 0):
-                    self._writer.offer(self._round.number, self._contents().fit, self._round.has_guess)
-        self._round = self._round._replace(is_offered=True, model=None)
+                    self._writer.offer(self._round.number, self._contents().fit, self._round.guess is not None)
+        self._round = self._round._replace(is_offered=True)
 
     def _take_back(self, even_if_running: bool = False) -> None:
         """Return to WRITING, first where it decides."""
@@ -197,7 +196,7 @@ class Publication(Endpoint):
             raise ShmBridgeError(f"a consumer is working on round {self.round}; wait() for it first")
         with self.team.together():
             self._writer.withdraw(even_if_running=True)
-        self._round = self._round._replace(is_offered=False)
+        self._round = self._round._replace(is_offered=False, model=None)
 
     def _collect(self) -> Model:
         self._round = self._round._replace(is_offered=False)

@@ -2,19 +2,17 @@
 
 import functools
 import logging
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
 from shmbridge.errors import InputError, Terminated
 from shmbridge.formats.atomic import PathLike, check_writable
 from shmbridge.formats.model_file import save_model
+from shmbridge.jobs.signals import sigterm_is_pending
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
@@ -49,7 +47,6 @@ def supervise(
 
     team, cores = tensor.team, default_threads(tensor.team)
     with (
-        noting_signals([signal.SIGTERM] if checkpoints else []) as signals,
         Threads(options.threads or cores) as threads,
         _blas().limit(limits=1, user_api="blas"),  # its matrices are small, and its threads would compete with ours
     ):
@@ -57,7 +54,7 @@ def supervise(
         for _ in fit.pauses():
             if checkpoints:  # before the peer is checked: a batch system signals the producer too
                 due = checkpoints.every is not None and time.monotonic() - saved_at >= checkpoints.every
-                stop, due = map(any, zip(*team.gather_all((bool(signals), due)), strict=True))
+                stop, due = map(any, zip(*team.gather_all((sigterm_is_pending(), due)), strict=True))
                 if stop or due:
                     model = fit.model("interrupted" if stop else "checkpoint")
                     team.on_first(functools.partial(save_model, model, checkpoints.path))
@@ -67,28 +64,3 @@ def supervise(
             with team.together():
                 check_peer()
         return fit.model()
-
-
-@contextmanager
-def noting_signals(numbers: list[int]) -> Iterator[list[int]]:
-    """Collect these signals in a list, to act on at a safe point. Only the main thread can."""
-    noted: list[int] = []
-    previous: dict[int, Any] = {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, lambda arrived, _: noted.append(arrived)) for number in numbers}
-    try:
-        yield noted
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def raise_on_sigterm() -> None:
-    """For our own programs: unwind, so that segments are removed and the peer is told."""
-
-    def terminate(number: int, _frame: object) -> None:
-        raise Terminated(f"stopped by {signal.Signals(number).name}")
-
-    signal.signal(signal.SIGTERM, terminate)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
-        signal.signal(signal.SIGHUP, terminate)

@@ -16,7 +16,7 @@ from shmbridge.jobs.attach import attach
 from shmbridge.jobs.child import die_with_parent
 from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.launcher import EVENT, Job
-from shmbridge.jobs.supervisor import raise_on_sigterm
+from shmbridge.jobs.signals import deferring_sigterm, raise_on_sigterm
 from shmbridge.parallel.world import launched_proc, launched_procs
 
 
@@ -44,13 +44,14 @@ def main(meta: str, job_segment: str) -> int:
         with attach(meta, timeout=0) as x:
             attached = True
             raise_on_sigterm()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-            if x.team.proc == 0:
-                _send({"pid": os.getpid(), "host": os.uname().nodename})
-            with x.verb("decompose"):
-                job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-                model = fit_attached(x, job.settings, None, job.checkpoints)
-            x.reply(model)
+            job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+            with deferring_sigterm(job.checkpoints is not None):
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+                if x.team.proc == 0:
+                    _send({"pid": os.getpid(), "host": os.uname().nodename})
+                with x.verb("decompose"):
+                    model = fit_attached(x, job.settings, None, job.checkpoints)
+                x.reply(model)
     except BaseException as error:
         if not attached:  # otherwise the producer has the message already
             print(f"shmbridge: {describe(error)}", file=sys.stderr)

@@ -49,8 +49,8 @@ class Loss:
     def __post_init__(self) -> None:
         if not (hasattr(self.value, "__code__") and hasattr(self.derivative, "__code__")):
             raise InputError("a loss's value and derivative are Python functions of (x, m)")
-        if len(self.bounds) != 2 or not self.bounds[0] < self.bounds[1]:
-            raise InputError(f"a loss's bounds are (lower, upper) with lower below upper, found {self.bounds}")
+        if len(self.bounds) != 2 or None in self.bounds or not self.bounds[0] < self.bounds[1]:
+            raise InputError(f"a loss's bounds are two ascending numbers, which may be infinite, found {self.bounds}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""

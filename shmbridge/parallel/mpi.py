@@ -20,7 +20,7 @@ from shmbridge.parallel.team import Team
 T = TypeVar("T")
 
 GRACE_SECONDS = 3.0  # for the other procs to fail as well, before they are taken to be stuck
-LEAVING, FAILING = "leave", "fail"
+LEAVING, FAILING = "leave", "raise"  # no verb has these names
 
 
 class MpiTeam(Team):
@@ -62,9 +62,6 @@ class MpiTeam(Team):
             (received, (counts, [0, *accumulate(counts[:-1])]), row),
         )
         row.Free()
-
-    def rest(self) -> None:
-        self._await(self._comm.Ibarrier(), Patience())
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:

@@ -46,9 +46,6 @@ class Team:
         """`swap` for the rows of two matrices, grouped by proc."""
         received[:] = sent
 
-    def rest(self) -> None:
-        """Wait for the others without using the processor."""
-
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:
         """A block with collective calls in it. No proc is left hanging if another raises or does something else."""

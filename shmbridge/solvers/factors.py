@@ -1,6 +1,7 @@
 """The factor rows that one proc holds, stacked in one matrix for the kernels."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -41,6 +42,17 @@ class Factors:
     def shifts(self, base: int = 0) -> tuple[int, ...]:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
         return tuple(offset - start - base for offset, start in zip(self.offsets, self.window.starts, strict=False))
+
+    def running_magnitudes(self) -> Matrix:
+        """Row i is the sum of the magnitudes of the stack's rows before i. Valid until the next call."""
+        running = self._running
+        with np.errstate(all="ignore"):  # a diverged epoch is rolled back later
+            np.abs(self.stack, out=running[1:])
+            return np.cumsum(running, axis=0, out=running)
+
+    @cached_property
+    def _running(self) -> Matrix:
+        return zero_rows(self.offsets[-1] + 1, self.columns)
 
     def model(self, stack: Matrix, owned: Sequence[Indices], scale: float = 1.0) -> Model:
         """Gather each mode's `owned` rows on proc 0, with unit columns, largest weight first. Other rows are zero."""

@@ -1,5 +1,6 @@
 """Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
 
+import logging
 import math
 from collections.abc import Iterator
 from itertools import accumulate
@@ -10,6 +11,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.dense import adam_step
 from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.losses import EPS, Loss
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
@@ -20,6 +22,8 @@ from shmbridge.solvers.sampler import Region, Sampler
 from shmbridge.solvers.survey import Survey, survey
 from shmbridge.tensor.box import Box, hull
 from shmbridge.tensor.model import Model
+
+log = logging.getLogger(__name__)
 
 DECAY = 0.1  # of the rate, after an epoch that fails or stalls
 MAX_STALLS = 3
@@ -40,7 +44,7 @@ class Gcp:
         # Steps per draw; between draws the job looks up, to see whether it is still wanted.
         self._batch = max(1, min(100, 2**17 // samples, 2**24 // sum(tensor.shape)))
         sample_bytes = (2 * self._batch * own_samples + loss_samples) * (order + 3) * 8
-        self._factors = factors = Factors(tensor, window, options.rank, 7, sample_bytes)
+        self._factors = factors = Factors(tensor, window, options.rank, 8, sample_bytes)
         data = survey(tensor, factors, options.loss, threads)
 
         firsts = accumulate(tensor.shape, initial=0)
@@ -52,8 +56,9 @@ class Gcp:
         self._bounds = np.zeros((2, factors.columns))  # padding columns stay at 0
         self._bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
         self._rate = self._start(tensor, data, init, has_init)
-        stratified = options.sampler == "stratified"
-        self.sampler = Sampler(factors, tensor.shares, regions, own_samples, stratified, self._batch, [options.seed, 0])
+        self.sampler = Sampler(
+            factors, tensor.shares, regions, own_samples, options.sampler, self._batch, [options.seed, 0]
+        )
         self.gradient = SampledGradient(factors, self.sampler, options.loss, threads)
         self._loss = Objective(tensor, factors, self._owned, regions, options.loss, loss_samples, options.seed, threads)
         self._slopes = factors.zeros()
@@ -113,16 +118,39 @@ class Gcp:
         factors, options, order = self._factors, self._options, len(tensor.shape)
         # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
         total = data.sum_of_magnitudes / data.scale
+        _check_scale(total / tensor.nnz, options.loss)
         level = options.loss.link(total / Box.whole(tensor.shape).cells)
         entry = (abs(level) / options.rank) ** (1 / order)
         if has_init:
-            guess.fill_from_model(factors, init, with_weights=True)
+            guess.fill_from_model(factors, init, with_weights=True, upright=options.bounds[0] >= 0)
         else:
             guess.fill_random(factors, options.seed)
             factors.stack *= 2 * entry
             if level < 0 and options.bounds[0] < 0:
                 factors.of(0)[:] *= -1
-        np.clip(factors.stack, *self._bounds, out=factors.stack)
+        self._clip_guess(has_init)
         # In a sparse tensor, entries must grow from fitting the mean cell to fitting a stored one: aim between.
         stored_entry = (abs(options.loss.link(total / tensor.nnz)) / options.rank) ** (1 / order)
         return options.rate or RELATIVE_RATE * math.sqrt(entry * stored_entry)
+
+    def _clip_guess(self, is_callers: bool) -> None:
+        factors = self._factors
+        outside = is_callers and bool(
+            (factors.stack < self._bounds[0]).any() or (factors.stack > self._bounds[1]).any()
+        )
+        if any(factors.team.gather_all(outside)):
+            log.warning("the initial guess was clipped to the bounds %s of the loss", self._options.bounds)
+        np.clip(factors.stack, *self._bounds, out=factors.stack)
+        filled = factors.team.sum(np.array([factors.of(mode).any(axis=0) for mode in range(len(factors.shape))], float))
+        if not filled.all(axis=0).any():
+            raise InputError(f"the initial guess is zero within the bounds {self._options.bounds}, so it cannot move")
+
+
+def _check_scale(typical: float, loss: Loss) -> None:
+    """Adam squares the gradient, and the bounded losses add ε to the model."""
+    lowest = 100 * EPS if loss.built_in and loss.bounds[0] == 0 else 1e-40
+    if not lowest <= typical <= 1e40:
+        raise InputError(
+            f"gcp with the {loss.name} loss needs values of a size from {lowest:g} to 1e40, "
+            f"and these average {typical:.3g}; rescale the data"
+        )

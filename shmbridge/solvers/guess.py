@@ -35,12 +35,15 @@ def _random_rows(seed: int, mode: int, start: int, stop: int, rank: int) -> Iter
         yield first, generator.random((min(step, stop - first), rank))
 
 
-def fill_from_model(factors: Factors, model: Model | None, with_weights: bool) -> Matrix:
-    """Hand out proc 0's `model`, and return its Gram matrices. Without its weights, columns peak at 1."""
+def fill_from_model(factors: Factors, model: Model | None, with_weights: bool, upright: bool = False) -> Matrix:
+    """Hand out proc 0's `model`, and return its Gram matrices. Without its weights, columns peak at 1.
+
+    `upright` flips columns in pairs, which keeps the model, so that as many as possible are positive.
+    """
     team = factors.team
     grams = np.zeros((len(factors.shape), factors.rank, factors.rank))
     windows = team.gather(factors.window)
-    scales = None if model is None else _column_scales(model, with_weights)
+    scales = None if model is None else _column_scales(model, with_weights, upright)
     for mode in range(len(factors.shape)):
         pieces = []
         if model is not None and scales is not None:
@@ -51,7 +54,7 @@ def fill_from_model(factors: Factors, model: Model | None, with_weights: bool) -
     return team.broadcast(grams)
 
 
-def _column_scales(model: Model, with_weights: bool) -> Matrix:
+def _column_scales(model: Model, with_weights: bool, upright: bool) -> Matrix:
     """With weights, each component's size is spread evenly over the modes."""
     peaks = np.array([np.abs(factor).max(axis=0) for factor in model.factors])
     scales: Matrix = 1 / np.where(peaks > 0, peaks, 1)
@@ -59,4 +62,7 @@ def _column_scales(model: Model, with_weights: bool) -> Matrix:
         root = 1 / len(peaks)
         scales *= np.abs(model.weights) ** root * (peaks**root).prod(axis=0)
         scales[0] *= np.sign(model.weights)
+    if upright:
+        for mode, factor in enumerate(model.factors[1:], start=1):
+            scales[[0, mode]] *= np.where(factor.sum(axis=0) < 0, -1, 1)
     return scales

@@ -35,7 +35,7 @@ def inlined(loss: Loss, which: str) -> Inlined:
 
 
 class Objective:
-    """Stored entries always count exactly. Zeros do too where a closed form exists; otherwise a fixed sample does."""
+    """Stored entries always count exactly. Zeros do too where a closed form exists; otherwise a sample does."""
 
     def __init__(
         self,
@@ -53,8 +53,7 @@ class Objective:
         has_zeros = tensor.nnz < Box.whole(tensor.shape).cells
         self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and has_zeros else None
         self.is_exact = self._closed_form is not None or not has_zeros
-        self._zeros = Sampler(factors, [], [] if self.is_exact else regions, samples, True, 1, [seed, 1])
-        self._zeros.draw(0, 1, threads)
+        self._zeros = Sampler(factors, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1])
 
     def __call__(self) -> float:
         """The same number on every proc."""
@@ -64,6 +63,7 @@ class Objective:
             spans = self._threads.spans(*share.entries, factors.columns * len(factors.shape))
             total += sum(self._threads.map(partial(self._over_entries, share.part), spans))
         if zeros.size:
+            zeros.draw(0, 1, self._threads)  # the same random numbers every time, so that epochs compare well
             no_shifts = (0,) * len(factors.shape)
             total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], 0)
         with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back

@@ -8,10 +8,12 @@ from typing import Any, ClassVar
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss, loss_named
+from shmbridge.tensor.box import Shape
+from shmbridge.tensor.model import Model
 
 DEFAULT_RANK = 16
 GAUSSIAN = loss_named("gaussian")
-SAMPLERS = ("stratified", "semi-stratified")
+SAMPLERS = ("weighted", "stratified", "semi-stratified")
 
 Settings = Mapping[str, Any]
 
@@ -42,7 +44,7 @@ class GcpOptions(Options):
     tol: float = 1e-4
     loss: Loss = GAUSSIAN
     nonneg: bool = False
-    sampler: str = "stratified"
+    sampler: str = "weighted"
     samples: int | None = None
     epoch_iters: int = 1000
     rate: float | None = None
@@ -84,6 +86,15 @@ def checked_settings(settings: Settings) -> dict[str, Any]:
             except (TypeError, ValueError, OverflowError):
                 raise InputError(f"{_spelled(name)} must be {expected}, found {value!r:.80}") from None
     return values
+
+
+def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
+    """A guess sets the rank, if it suits the tensor and what was asked for."""
+    if shape is not None:
+        guess.check_shape(shape, "the initial guess")
+    if asked not in (None, guess.rank):
+        raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
+    return guess.rank
 
 
 def as_request(settings: Settings) -> dict[str, Any]:

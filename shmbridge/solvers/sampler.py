@@ -4,17 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.sampling import draw_cells, draw_entries
+from shmbridge.kernels.cpu.sampling import balance, draw_by_mass, draw_cells, draw_entries
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.survey import cell_table, stored_in
 from shmbridge.tensor.box import Box
+from shmbridge.tensor.model import Matrix
 from shmbridge.tensor.part import read_only
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
@@ -39,11 +40,22 @@ class Region:
         return cell_table(self.share, self.stored) if self.share else _NO_TABLE
 
 
+class _Zeros(NamedTuple):
+    """One region's columns: uniform draws first, then any draws by mass."""
+
+    region: Region
+    table: NDArray[Any]
+    uniform: tuple[int, int]
+    by_mass: tuple[int, int]
+    key: int
+
+
 class Sampler:
     """Draws weighted samples, whose weighted sum estimates a sum over this proc's entries and regions without bias.
 
-    Stratified, a region's samples avoid stored cells. Otherwise they count every cell as a zero, and the first
-    `corrected` samples, the stored entries, have to take that back.
+    `stratified` draws a region's zeros uniformly. `semi-stratified` counts every cell as a zero, and the first
+    `corrected` samples, the stored entries, take that back. `weighted` draws half of the zeros in proportion to the
+    model's magnitude, since in a very sparse tensor uniform draws never find the cells that the model gets wrong.
     """
 
     def __init__(
@@ -52,65 +64,83 @@ class Sampler:
         shares: Sequence[Share],
         regions: Sequence[Region],
         samples: int,
-        stratified: bool,
+        kind: str,
         steps: int,
         seed: Sequence[int],
     ) -> None:
         """`samples` is per stratum and step on this proc, and `steps` the most that one `draw` makes."""
-        self._factors = factors
-        entry_spans = _allot([share.nnz for share in shares], samples, 0)
-        entry_count = max((stop for _, stop in entry_spans), default=0)
-        cell_spans = _allot([r.box.cells - (r.stored if stratified else 0) for r in regions], samples, entry_count)
-        self.size = max((stop for _, stop in cell_spans), default=entry_count)
-        self.corrected = 0 if stratified else entry_count
+        self._factors, self.size = factors, 0
+        random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
+        self._entries = [
+            (share, self._columns(count), int(random.integers(2**62)))
+            for share, count in zip(shares, _allot([share.nnz for share in shares], samples), strict=True)
+            if count
+        ]
+        self.corrected = 0 if stratified else self.size
+
+        sizes = [region.box.cells - (region.stored if stratified else 0) for region in regions]
+        by_mass = samples // 2 if kind == "weighted" else 0
+        masses = [size and by_mass and region.stored + 1 for region, size in zip(regions, sizes, strict=True)]
+        self._zeros = []
+        for region, evenly, unevenly in zip(
+            regions, _allot(sizes, samples - by_mass), _allot(masses, by_mass), strict=True
+        ):
+            if evenly:
+                table, key = region.table if stratified else _NO_TABLE, int(random.integers(2**62))
+                self._zeros.append(_Zeros(region, table, self._columns(evenly), self._columns(unevenly), key))
+        self._is_weighted = any(masses)
+
         self.cells = np.zeros((steps, len(factors.shape), self.size), np.int64)
         self.data, self.weights = np.zeros((2, steps, self.size))
-        keys = map(
-            int, np.random.default_rng([*seed, factors.team.proc]).integers(2**63, size=len(shares) + len(regions))
-        )
-        self._entries = [
-            (share, span, next(keys)) for share, span in zip(shares, entry_spans, strict=True) if span[0] < span[1]
-        ]
-        self._regions = [
-            (region, region.table if stratified else _NO_TABLE, span, next(keys))
-            for region, span in zip(regions, cell_spans, strict=True)
-            if span[0] < span[1]
-        ]
-        for share, span, _ in self._entries:
-            self.weights[:, slice(*span)] = share.nnz / (span[1] - span[0])
+        for share, (start, stop), _ in self._entries:
+            self.weights[:, start:stop] = share.nnz / (stop - start)
 
     def draw(self, first_step: int, steps: int, threads: Threads) -> None:
         """Fill the first `steps` rows of `cells`, `data` and `weights`."""
+        running = self._factors.running_magnitudes() if self._is_weighted else None
 
         def draw_span(span: tuple[int, int]) -> None:
-            for entries in self._entries:
-                self._draw_entries(*entries, slice(*span), first_step + span[0])
-            for region in self._regions:
-                self._draw_cells(*region, slice(*span), first_step + span[0])
+            some, first = slice(*span), first_step + span[0]
+            for share, columns, key in self._entries:
+                part = share.part
+                source = self._factors.shifts(part.base), part.coords, part.values, share.entries
+                draw_entries(self.cells[some], self.data[some], columns, key, first, *source)
+            for zeros in self._zeros:
+                self._draw_zeros(zeros, running, some, first)
 
         threads.map(draw_span, threads.spans(0, steps, self.size * 64))
 
-    def _draw_entries(self, share: Share, span: tuple[int, int], key: int, steps: slice, first: int) -> None:
-        part = share.part
-        source = self._factors.shifts(part.base), part.coords, part.values, share.entries
-        draw_entries(self.cells[steps], self.data[steps], span, key, first, *source)
+    def _columns(self, count: int) -> tuple[int, int]:
+        self.size += count
+        return self.size - count, self.size
 
-    def _draw_cells(
-        self, region: Region, table: NDArray[Any], span: tuple[int, int], key: int, steps: slice, first: int
-    ) -> None:
-        base, coords, count = 0, _NO_COORDS, float(region.box.cells)
+    def _draw_zeros(self, zeros: _Zeros, running: Matrix | None, steps: slice, first: int) -> None:
+        region, table, uniform, by_mass, key = zeros
+        base, coords, cells = 0, _NO_COORDS, float(region.box.cells)
         if table.size and region.share:
             base, coords = region.share.part.base, region.share.part.coords
-            hit = -math.expm1(TRIES * math.log(region.stored / region.box.cells))  # the chance of finding a zero
-            count = (region.box.cells - region.stored) / hit
-        box, weight = region.box.shifted(base), count / (span[1] - span[0])
-        source = self._factors.shifts(base), box.starts, box.stops, weight, coords, table, TRIES
-        draw_cells(self.cells[steps], self.weights[steps], span, key, first, *source)
+            found = -math.expm1(TRIES * math.log(region.stored / region.box.cells))  # the chance of finding a zero
+            cells = (region.box.cells - region.stored) / found
+        box, shifts, out = (
+            region.box.shifted(base),
+            self._factors.shifts(base),
+            (self.cells[steps], self.weights[steps]),
+        )
+        where, weight = (shifts, box.starts, box.stops), cells / (uniform[1] - uniform[0])
+        draw_cells(*out, uniform, key, first, *where, weight, coords, table, TRIES)
+        if running is None:
+            return
+        with np.errstate(all="ignore"):
+            components = np.cumsum((running[np.add(shifts, box.stops)] - running[np.add(shifts, box.starts)]).prod(0))
+        if not 1e-290 < components[-1] < math.inf:  # the model is zero here, or has diverged
+            self.weights[steps, slice(*by_mass)] = 0
+            return
+        draw_by_mass(*out, by_mass, key + 1, first, *where, running, components, coords, table)
+        per_mass = (by_mass[1] - by_mass[0]) / float(components[-1])
+        balance(*out, (uniform[0], by_mass[1]), running, 1 / weight, per_mass, COLUMNS=self._factors.columns)
 
 
-def _allot(sizes: Sequence[int], samples: int, first: int) -> list[tuple[int, int]]:
-    """Consecutive columns for each stratum, in proportion to its size, and at least one unless it is empty."""
-    total, spans = sum(sizes), []
-    for size in sizes:
-        spans.append((first, first := first + (size and max(samples * size // total, 1))))
-    return spans
+def _allot(sizes: Sequence[int], samples: int) -> list[int]:
+    """Samples for each stratum, in proportion to its size, and at least one unless it is empty."""
+    total = sum(sizes)
+    return [size and max(samples * size // total, 1) for size in sizes]

@@ -1,5 +1,6 @@
 """A CP model, and the report of the fit that made it."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -78,6 +79,10 @@ class Model:
     @property
     def stop_reason(self) -> str | None:
         return self.report.get("stop_reason")
+
+    def report_json(self) -> str:
+        """A consumer's own figures may be numpy's."""
+        return json.dumps(self.report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
 
     def check_shape(self, shape: Shape, role: str) -> None:
         if self.shape != shape:

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class SparseTensor:
     """0-based `coords` (modes x nnz) and their `values`, kept sorted and with duplicates summed.
 
-    The arguments are never changed. Without a `shape`, each mode ends at its largest index.
+    The arguments are never changed, and are shared if they need no conversion.
+    Without a `shape`, each mode ends at its largest index.
     """
 
     def __init__(self, coords: ArrayLike, values: ArrayLike, shape: Iterable[int] | None = None) -> None:
@@ -51,6 +52,8 @@ def index_dtype(shape: Shape, base: int = 0) -> type[np.signedinteger[Any]]:
 
 
 def _checked_arrays(raw_coords: ArrayLike, raw_values: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    if np.ma.is_masked(raw_coords) or np.ma.is_masked(raw_values):
+        raise InputError("some entries are masked; leave them out of coords and values")
     try:
         coords, values = np.asarray(raw_coords), np.asarray(raw_values)
     except ValueError as error:

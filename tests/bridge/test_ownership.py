@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -115,5 +116,8 @@ def test_a_mutex_held_by_a_stopped_process_hangs_nobody():
         assert stopped.try_lock(MUTEX)
         with pytest.raises(sb.WaitTimeoutError, match="a stopped process holds"):
             sb.attach(shared.meta, timeout=0)
-        with pytest.raises(sb.WaitTimeoutError):
-            shared.wait(0)
+        with pytest.raises(LookupError):  # not a time-out: a consumer may be at work
+            shared.wait(0, give_up=LookupError)
+        threading.Timer(1, stopped.unlock, [MUTEX]).start()
+        shared.ask()
+        assert shared.round == 2

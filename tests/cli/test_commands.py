@@ -66,12 +66,20 @@ def test_procs_that_read_shares_agree_on_base_shape_and_duplicates(processes):
     producer.signal(signal.SIGINT).finish()
 
 
+def test_procs_refuse_to_share_a_pipe(processes):
+    os.mkfifo("pipe")
+    run = processes.run(*mpiexec(2), *SHMBRIDGE, "publish", "pipe", "--meta", "x.meta", status=2)
+    assert "only a regular file" in run.stderr
+
+
 def test_a_server_survives_a_bad_round_and_starts_warm(processes, flights):
     server = processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--warm-start", "--json")
     with sb.publish(flights, 2, "x.meta", rank=16, max_iters=2) as shared:
         shared.wait()
         shared.ask(loss="gamma")
         with pytest.raises(sb.InputError, match="gamma"):
+            shared.wait()
+        with pytest.raises(sb.InputError, match="gamma"):  # asking again reaches the same server
             shared.wait()
         shared.ask(method="als", max_iters=3)
         assert shared.wait().fit == pytest.approx(sb.decompose(flights, max_iters=5).fit, abs=1e-8)
@@ -119,7 +127,7 @@ def test_bad_input_gets_one_line_and_status_2(processes, text, arguments, messag
     Path("x.tns").write_text(text)
     run = processes.run(*SHMBRIDGE, *arguments.split(), status=2)
     last = run.stderr.splitlines()[-1]
-    assert last.startswith("shmbridge: ") and message in last and run.stderr.count(message) == 1
+    assert last.startswith("shmbridge: ") and message in last and run.stderr.count(last) == 1
     assert "Traceback" not in run.stderr and "\x1b" not in run.stderr and not run.stdout
     assert os.listdir() == ["x.tns"] and Path("x.tns").read_text() == text
 

@@ -25,7 +25,7 @@ def test_the_time_stepping_example_tracks_its_plumes(processes):
     assert re.search(r"step 5: fit 0\.99.* \[\(60, 160, 9\), \(70, 60, 2\), \(140, 135, 6\)\]", run.stdout)
 
 
-def test_a_producer_that_holds_forever_is_ended_after_its_consumer(processes):
+def test_publish_ends_after_its_consumer(processes):
     run = launch(processes, PUBLISH, "[shmbridge, consume, '{meta}', --max-iters, 2]").finish(0)
     assert "[consumer] fit" in run.stdout and os.listdir() == ["job.yaml"]
 
@@ -37,6 +37,7 @@ def test_a_producer_that_holds_forever_is_ended_after_its_consumer(processes):
         ("sh -c 'kill -9 $$'", "shmbridge consume {meta}", 1, "the producer was killed by signal 9"),
         ("true", "shmbridge consume {meta}", 1, "the producer ended without publishing"),
         (f"python '{PROGRAMS}/holding_producer.py' {{meta}} ready fork", "true", 1, "still wanted a model"),
+        (PUBLISH, "true", 1, "still wanted a model"),
         (PUBLISH, "false", 1, "the consumer ended with status 1"),
         (PUBLISH, "no-such-program", 2, "cannot start no-such-program"),
         (PUBLISH, "{a: b}", 2, "expected the consumer as a command line"),
@@ -50,6 +51,7 @@ def test_when_one_side_fails_nothing_is_left(processes, producer, consumer, stat
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_both_sides_end_with_launch(processes, number):
-    run = launch(processes, PUBLISH, f"mpiexec -n 2 shmbridge consume {{meta}} {' '.join(FOREVER)}")
+    wrapped = f'sh -c "{PUBLISH}; true"'  # so that the producer is a grandchild
+    run = launch(processes, wrapped, f"mpiexec -n 2 shmbridge consume {{meta}} {' '.join(FOREVER)}")
     run.says("iteration 1:").signal(number).finish()
     assert run.status != 0 and os.listdir() == ["job.yaml"]

@@ -34,6 +34,7 @@ def consume(processes, procs, *arguments):
         ("raise", "solving", "consumer proc 1 failed: RuntimeError: boom"),
         ("raise", "replying", "consumer proc 0 failed: RuntimeError: boom"),
         ("raise", "unguarded", "consumer proc 1 failed: RuntimeError: boom"),
+        ("raise", "calling-fail", "consumer proc 1 failed: RuntimeError: boom"),
         ("return", "own-code", "proc 1 went on to leave|left without a reply"),
         *(("exit", stage, "SystemExit: 3") for stage in ("attaching", "solving", "replying")),
         *(("kill", stage, "killed, or exited") for stage in ("attaching", "solving", "replying")),
@@ -114,6 +115,10 @@ def test_two_consumers_race_for_one_round(processes):
     assert sorted(rival.finish().status for rival in rivals) == [0, 1]
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 @pytest.mark.parametrize(
     ("procs", "victim", "number"),
     [
@@ -129,7 +134,7 @@ def test_two_consumers_race_for_one_round(processes):
 )
 def test_run_leaves_nothing_whoever_is_signalled(processes, procs, victim, number):
     run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", procs, *FOREVER).says("iteration 1:")
-    targets = {"launcher": set(run.family()) - {run.pid, *run.procs()}, "proc": run.procs()[-1:]}
+    targets = {"launcher": [parent_of(run.procs()[0])], "proc": run.procs()[-1:]}
     if victim == "stopped proc":
         os.kill(run.procs()[-1], signal.SIGSTOP)
     for pid in targets.get(victim, [run.pid]):
@@ -221,8 +226,18 @@ def test_run_opens_no_network_port(processes):
     held = {os.path.realpath(fd).rpartition("/")[2] for pid in run.family() for fd in Path(f"/proc/{pid}/fd").iterdir()}
     tables = [table for kind in ("tcp", "tcp6", "udp", "udp6") if (table := Path("/proc/net", kind)).exists()]
     network = {f"socket:[{line.split()[9]}]" for table in tables for line in table.read_text().splitlines()[1:]}
-    assert len(run.family()) == 4 and any(name.startswith("socket:") for name in held) and not held & network
+    assert len(run.procs()) == 2 and any(name.startswith("socket:") for name in held) and not held & network
     run.signal(signal.SIGINT).finish(1)
+
+
+def test_sigterm_while_the_model_is_being_saved_waits_for_it(processes):
+    script = """if True:
+        import signal, numpy as np, helpers, shmbridge as sb
+        savez = np.savez
+        np.savez = lambda *a, **k: (signal.raise_signal(signal.SIGTERM), savez(*a, **k))
+        sb.decompose(helpers.two_box_tensor(), 3, max_iters=2, output="m.npz")"""
+    processes.run(sys.executable, "-c", script, status=-signal.SIGTERM)
+    assert sb.load_model("m.npz").stop_reason == "max_iters"
 
 
 def test_a_users_own_script_saves_on_sigterm(processes):

@@ -167,6 +167,27 @@ def test_attached_procs_go_on_when_segments_are_removed_under_them():
             sb.attach("x.meta")
         x.reply(sb.decompose(x, 3))
         assert shared.wait().rank == 3
+        shared.ask()
+        assert x.next_round() and x.parts[0].values.sum() == two_box_tensor().values.sum()
+
+
+def test_the_consumers_rank_or_guess_overrides_the_producers():
+    x = two_box_tensor()
+    with sb.publish(x, init=random_model(x.shape, 2), max_iters=1) as shared:
+        assert answer(shared, rank=3).rank == 3
+        shared.ask(rank=4)
+        assert answer(shared, init=random_model(x.shape, 2)).rank == 2
+        with pytest.raises(sb.InputError, match="guess has rank 2"):
+            shared.ask(rank=3, init=random_model(x.shape, 2))
+
+
+def test_a_failed_reallocation_does_not_leave_the_old_model_current():
+    with sb.publish(two_box_tensor(), rank=3) as shared:
+        answer(shared)
+        with pytest.raises(sb.ShmBridgeError, match="too small"):
+            shared.reallocate([2**24] * 2, [[(0, 2**24)] * 2], [2**48])
+        with pytest.raises(sb.ShmBridgeError, match="no parts"):
+            shared.wait()
 
 
 def test_a_part_above_two_gib():

@@ -124,6 +124,27 @@ def test_draws_are_uniform_over_entries_and_over_zeros():
     assert chisquare(np.bincount(flat[:, 200:].ravel(), minlength=60)[array == 0]).pvalue > 1e-3
 
 
+@pytest.mark.parametrize("rank", [3, 70])
+def test_draws_by_mass_and_their_weights(rank):
+    from scipy.stats import chisquare
+
+    x, (stack, factors, shifts) = random_tensor((4, 3, 5), 25), stacked((4, 3, 5), rank)
+    running, table = np.cumsum(np.vstack([0 * stack[0], np.abs(stack)]), axis=0), np.zeros(64, np.uint32)
+    cells.fill_table(table, x.coords, (0, 0, 0), x.shape)
+    starts, inner = (1, 0, 2), [np.abs(factors[0][1:]), np.abs(factors[1]), np.abs(factors[2][2:])]
+    components = np.cumsum(np.prod([factor.sum(axis=0) for factor in inner], axis=0))
+    drawn, weights = np.zeros((50, 3, 400), np.int64), np.zeros((50, 400))
+    sampling.draw_by_mass(drawn, weights, (0, 400), 7, 0, shifts, starts, x.shape, running, components, x.coords, table)
+    sampling.balance(drawn, weights, (0, 400), running, 0.5, 2.0, COLUMNS=stack.shape[1])
+    mass, found = (
+        np.einsum("ir,jr,kr->ijk", *inner),
+        tuple(drawn.transpose(1, 0, 2) - np.add(shifts, starts)[:, None, None]),
+    )
+    counts = np.bincount(np.ravel_multi_index(found, mass.shape).ravel(), minlength=mass.size)
+    assert chisquare(counts, mass.ravel() / mass.sum() * counts.sum()).pvalue > 1e-3
+    np.testing.assert_allclose(weights, (naive.dense(x)[1:, :, 2:][found] == 0) / (0.5 + 2 * mass[found]))
+
+
 def test_cells_of_a_huge_box_are_drawn_from_all_of_it():
     shape, drawn = (3_000_000_000, 868_131, 2**62), np.zeros((1, 3, 4000), np.int64)
     no_table = read_only(np.empty((0, 0), np.int32)), np.empty(0, np.uint32)

@@ -29,6 +29,11 @@ def main():
     if stage == "unguarded":
         go_wrong() if is_faulty else x.reply(sb.decompose(x))
     with x:
+        if stage == "calling-fail":
+            try:
+                return go_wrong() if is_faulty else x.reply(sb.decompose(x))
+            except Exception as error:
+                return x.fail(error)
         if is_faulty and stage == "own-code":
             return None if fault == "return" else go_wrong()
         return x.reply(sb.decompose(x))

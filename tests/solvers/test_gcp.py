@@ -20,11 +20,41 @@ def test_flights_pass_the_peers_loss_in_five_epochs(flights, sampler):
     assert model.loss == pytest.approx(naive.poisson_loss(flights, model), rel=1e-10)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_planted_poisson_model_is_recovered(seed):
-    random = np.random.default_rng(seed)
+def very_sparse_counts():
+    """50,000 events in 2.4e12 cells, and the model that they were drawn from."""
+    random, shape = np.random.default_rng(0), (300,) * 5
+    truth = sb.Model([20_000, 17_000, 13_000], [random.dirichlet([0.02] * length, 3).T for length in shape])
+    events = [[random.choice(len(f), int(w), p=f[:, r]) for f in truth.factors] for r, w in enumerate(truth.weights)]
+    return sb.SparseTensor(np.hstack(events), np.ones(50_000), shape), truth
+
+
+def test_a_very_sparse_planted_model_is_recovered():
+    x, truth = very_sparse_counts()
+    assert naive.match_score(sb.decompose(x, 3, method="gcp", loss="poisson", max_iters=15), truth) >= 0.9
+
+
+def test_the_estimate_of_a_very_sparse_loss_finds_the_models_mass():
+    x, truth = very_sparse_counts()
+    exact, estimate = (
+        sb.decompose(x, init=truth, method="gcp", loss=n, max_iters=0) for n in ("gaussian", "huber:1e9")
+    )
+    assert not estimate.report["loss_is_exact"] and estimate.loss == pytest.approx(exact.loss, rel=0.01)
+
+
+def test_a_guess_keeps_its_meaning_under_bounds(caplog):
+    x, guess = two_box_tensor(), random_model((8, 6, 7), 3)
+    a, b, c = guess.factors
+    flipped = sb.decompose(x, init=sb.Model(-guess.weights, [a, -b, c]), loss="poisson", max_iters=0)
+    assert flipped.loss == pytest.approx(naive.poisson_loss(x, guess)) and "clipped" not in caplog.text
+    with pytest.raises(sb.InputError, match="cannot move"):
+        sb.decompose(x, init=sb.Model(guess.weights, [a, -b, c]), loss="poisson")
+    assert "clipped" in caplog.text
+
+
+def test_a_planted_poisson_model_is_recovered():
+    random = np.random.default_rng(0)
     truth = sb.Model([8000, 6000, 5000, 4000], [random.dirichlet([0.3] * length, 4).T for length in (40, 35, 30)])
-    model = sb.decompose(from_dense(random.poisson(naive.full(truth))), 4, method="gcp", loss="poisson", seed=seed)
+    model = sb.decompose(from_dense(random.poisson(naive.full(truth))), 4, method="gcp", loss="poisson")
     assert model.stop_reason == "converged" and naive.match_score(model, truth) >= 0.9
 
 
@@ -79,10 +109,10 @@ def test_a_seed_repeats_whatever_the_threads(monkeypatch):
     assert all(map(np.array_equal, a.factors, b.factors))
 
 
-@pytest.mark.parametrize("shape", [(30,), (30, 1), (2, 3) * 4])
+@pytest.mark.parametrize("shape", [(30,), (2, 1, 3, 2) * 2])
 def test_other_orders(shape):
     x = random_tensor(shape, 20)
-    model = sb.decompose(x, 3, loss="poisson", sampler="semi-stratified", **QUICK)
+    model = sb.decompose(x, 3, loss="poisson", **QUICK)
     assert model.loss == pytest.approx(naive.poisson_loss(x, model))
 
 

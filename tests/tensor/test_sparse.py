@@ -44,6 +44,7 @@ def test_the_norm_neither_overflows_nor_vanishes(size):
         ([[0, 0, 0], [1, 1, 1]], [1, 1], (2, 2, 2), "modes x nnz"),
         ([[0, 0], [1, 1]], [1, 1], (2, 2, 2), "2 rows for a shape of 3"),
         ([[0], [1, 2]], [1], None, "rectangular"),
+        ([[0, 1]], np.ma.masked_equal([1, -999], -999), None, "masked"),
         ([[0]], [1j], None, "values real"),
         ([[0]] * 33, [1], None, "1 to 32 modes"),
         ([[2**63]], [1], None, "2\\^62"),

@@ -1,0 +1,54 @@
+"""Signals, turned into something that can be acted on at a safe point."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from shmbridge.errors import Terminated
+
+_deferred: ContextVar[list[int] | None] = ContextVar("deferred", default=None)
+
+
+@contextmanager
+def deferring_sigterm(enabled: bool) -> Iterator[None]:
+    """For work with a model to save first. A SIGTERM that nothing inside acts on is delivered at the end."""
+    with noting_signals([signal.SIGTERM] if enabled else []) as noted:
+        token = _deferred.set(noted)
+        try:
+            yield
+        finally:
+            _deferred.reset(token)
+    if noted:
+        signal.raise_signal(signal.SIGTERM)
+
+
+def sigterm_is_pending() -> bool:
+    return bool(_deferred.get())
+
+
+@contextmanager
+def noting_signals(numbers: list[int]) -> Iterator[list[int]]:
+    """Collect these signals in a list, to act on at a safe point. Only the main thread can."""
+    noted: list[int] = []
+    previous: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, lambda arrived, _: noted.append(arrived)) for number in numbers}
+    try:
+        yield noted
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def raise_on_sigterm() -> None:
+    """For our own programs: unwind, so that segments are removed and the peer is told."""
+
+    def terminate(number: int, _frame: object) -> None:
+        raise Terminated(f"stopped by {signal.Signals(number).name}")
+
+    signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
+        signal.signal(signal.SIGHUP, terminate)
