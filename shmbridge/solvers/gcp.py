@@ -75,7 +75,7 @@ class Gcp:
 
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """One entry per epoch, with None between its batches. Ends when the loss has converged."""
-        options, rate, steps, stalls = self._options, self._rate, 0, 0
+        options, rate, steps, stalls, gain = self._options, self._rate, 0, 0, 0.0
         while stalls < MAX_STALLS or not options.tol:
             yield from self._epoch(rate, steps)
             loss, best = self._loss(), self.figures["loss"]
@@ -85,7 +85,9 @@ class Gcp:
             if accepted:
                 self.figures["loss"], steps = loss, steps + options.epoch_iters
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": not accepted}
-            if not accepted or best - loss < options.tol * abs(loss):
+            last_gain, gain = gain, best - self.figures["loss"]
+            # A very sparse fit starts with tiny gains that grow, which is not a stall.
+            if not accepted or (gain < options.tol * abs(loss) and gain <= last_gain):
                 rate *= DECAY
                 stalls += steps > 0  # until an epoch has been accepted, the rate is merely too high
 

@@ -185,7 +185,7 @@ def test_a_failed_reallocation_does_not_leave_the_old_model_current():
     with sb.publish(two_box_tensor(), rank=3) as shared:
         answer(shared)
         with pytest.raises(sb.ShmBridgeError, match="too small"):
-            shared.reallocate([2**24] * 2, [[(0, 2**24)] * 2], [2**48])
+            shared.reallocate([2**16] * 3, [[(0, 2**16)] * 3], [2**48])
         with pytest.raises(sb.ShmBridgeError, match="no parts"):
             shared.wait()
 

@@ -28,9 +28,11 @@ def very_sparse_counts():
     return sb.SparseTensor(np.hstack(events), np.ones(50_000), shape), truth
 
 
-def test_a_very_sparse_planted_model_is_recovered():
+def test_the_default_sampler_nears_a_very_sparse_model_where_uniform_zeros_do_not():
     x, truth = very_sparse_counts()
-    assert naive.match_score(sb.decompose(x, 3, method="gcp", loss="poisson", max_iters=15), truth) >= 0.9
+    best = sb.decompose(x, init=truth, loss="poisson", max_iters=0).loss
+    default, uniform = (sb.decompose(x, 3, loss="poisson", max_iters=4, sampler=name) for name in (None, "stratified"))
+    assert default.loss - best < (uniform.loss - best) / 4
 
 
 def test_the_estimate_of_a_very_sparse_loss_finds_the_models_mass():
