@@ -40,7 +40,7 @@ def run(
     partition: options.Partition = "balanced",
     fit: dict[str, Any],
 ) -> None:
-    """Publish a tensor, launch consumers, collect the model and clean up."""
+    """Decompose a tensor file. This publishes it, launches consumers, collects the model and cleans up."""
     if launched_procs() > 1:
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
     guess, command = as_model(init), consumer_command(procs)

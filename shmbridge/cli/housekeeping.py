@@ -12,7 +12,7 @@ from shmbridge.cli.display import say
 
 
 def ls(as_json: options.Json = False) -> None:
-    """List your runs on this node: size, age, state, and whether each is alive."""
+    """List your runs on this node. Each has a size, an age and a state, and is alive or not."""
     runs = list_runs()
     if as_json:
         say(json.dumps({"runs": [asdict(run) for run in runs]}))

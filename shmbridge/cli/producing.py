@@ -46,7 +46,7 @@ def publish(
     partition: options.Partition = "balanced",
     fit: dict[str, Any],
 ) -> None:
-    """Hold a tensor in shared memory, for one consumer after another, until interrupted.
+    """Hold a tensor in shared memory until interrupted. Consumers can take it in turn.
 
     Fit settings are passed on as a request. Under mpiexec, each proc reads a share and writes parts on its own node.
     """
@@ -88,7 +88,7 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
 
 
 def launch(job: Annotated[Path, Argument(metavar="JOB.yaml", help="The two commands.")]) -> None:
-    """Start a producer command and a consumer command as a pair, and clean up after both."""
+    """Start a producer and a consumer as a pair. Both are cleaned up after."""
     pair.launch(pair.read_job(job), lambda side, is_error, line: say(f"[{side}] {line}", is_error))
 
 

@@ -24,6 +24,7 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.model_file import as_model
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
+from shmbridge.jobs.signals import before_fatal_signal, cancel_before_fatal_signal
 from shmbridge.parallel.world import team_of
 from shmbridge.solvers.options import as_request, overridden, rank_of_guess
 from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
@@ -63,6 +64,7 @@ class Publication(Endpoint):
             self.team.last_words = lambda _: self._close_writer()
             with self.team.together():
                 self._writer = Writer(self.home, meta)
+                before_fatal_signal(self._writer.close)
             self.meta: Path = self.team.on_first(lambda: self._writer.metadata_file.path)
 
     @property
@@ -222,6 +224,7 @@ class Publication(Endpoint):
     def _close_writer(self) -> None:
         if hasattr(self, "_writer"):
             self._writer.close()
+            cancel_before_fatal_signal(self._writer.close)
 
     def _release(self, error: BaseException | None) -> None:
         try:

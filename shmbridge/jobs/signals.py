@@ -1,8 +1,9 @@
 """Signals, turned into something that can be acted on at a safe point."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from shmbridge.errors import Terminated
 
 _deferred: ContextVar[list[int] | None] = ContextVar("deferred", default=None)
+_last_acts: list[Callable[[], object]] = []
+_FATAL = signal.SIGTERM, signal.SIGHUP
 
 
 @contextmanager
@@ -52,3 +55,34 @@ def raise_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
         signal.signal(signal.SIGHUP, terminate)
+
+
+def before_fatal_signal(action: Callable[[], object]) -> None:
+    """Where SIGTERM or SIGHUP would end the program on the spot, run `action` first. Its own handlers stay."""
+    _last_acts.append(action)
+    _swap_handlers(signal.SIG_DFL, _act_and_die)
+
+
+def cancel_before_fatal_signal(action: Callable[[], object]) -> None:
+    _last_acts[:] = (other for other in _last_acts if other is not action)
+    if not _last_acts:
+        _swap_handlers(_act_and_die, signal.SIG_DFL)
+
+
+def _act_and_die(number: int, _frame: object) -> None:
+    try:
+        for action in _last_acts:
+            action()
+    finally:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _swap_handlers(old: Any, new: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number in _FATAL:
+            if signal.getsignal(number) is old:
+                signal.signal(number, new)
+
+
+os.register_at_fork(after_in_child=lambda: _swap_handlers(_act_and_die, signal.SIG_DFL))

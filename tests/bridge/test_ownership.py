@@ -56,6 +56,20 @@ def test_a_dropped_publication_is_removed(processes):
     assert segments() == before
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_terminated_program_removes_its_run_and_still_dies_of_the_signal(processes, number):
+    before, command = segments(), ["env", "--default-signal", *program("holding_producer", "x.meta", "ready")]
+    processes.start(*command).says("holding").signal(number).finish(-number)
+    assert segments() == before and os.listdir() == []
+
+
+def test_a_programs_own_signal_handler_is_left_alone():
+    previous = signal.signal(signal.SIGTERM, print)
+    with sb.publish(two_box_tensor()):
+        assert signal.getsignal(signal.SIGTERM) is print
+    assert signal.signal(signal.SIGTERM, previous) is print
+
+
 def test_a_forked_child_that_exits_removes_nothing(processes):
     script = """if True:
         import os, sys, helpers, shmbridge as sb
