@@ -3,7 +3,14 @@ BIN := .venv/bin
 EXTRAS_demo := mpich
 EXTRAS_dev := mpich,dev
 
-.PHONY: demo test lint
+BUILD ?= build
+MPICC ?= $(BIN)/mpicc
+MPICXX ?= $(BIN)/mpicxx
+CHPL ?= chpl
+STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
+HEADER := shmbridge/include/shmbridge.h
+
+.PHONY: demo test lint examples chapel-examples
 
 demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
@@ -23,3 +30,29 @@ $(BIN)/pip:
 .venv/for-%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@
+
+# The programs in other languages, which the job files in examples/ run.
+examples: $(addprefix $(BUILD)/,c-producer c-mpi-producer cpp-consumer flights-3d.tns)
+chapel-examples: $(addprefix $(BUILD)/,chapel-frostt chapel-sparse chapel-fill flights-3d.tns)
+
+$(BIN)/mpicc $(BIN)/mpicxx:
+	$(MAKE) .venv/for-demo
+
+$(BUILD):
+	mkdir -p $@
+
+$(BUILD)/%.tns: examples/data/%.tns.gz | $(BUILD)
+	gzip -dc $< >$@
+
+$(BUILD)/c-producer: producers/c/producer.c producers/c/*.h $(HEADER) | $(BUILD)
+	$(CC) -std=c11 $(STRICT) $< -o $@ -lm
+
+$(BUILD)/c-mpi-producer: producers/c/mpi_producer.c producers/c/*.h $(HEADER) | $(BUILD) $(filter $(BIN)/%,$(MPICC))
+	$(MPICC) -std=c11 $(STRICT) $< -o $@ -lm
+
+$(BUILD)/cpp-consumer: consumers/cpp/consumer.cpp consumers/cpp/*.hpp $(HEADER) | $(BUILD) $(filter $(BIN)/%,$(MPICXX))
+	$(MPICXX) -std=c++17 $(STRICT) -DOMPI_SKIP_MPICXX $< -o $@
+
+$(BUILD)/chapel-%: producers/chapel/%Example.chpl producers/chapel/*.* producers/c/frostt.h $(HEADER) | $(BUILD)
+	$(CHPL) $< -o $@ -Ishmbridge/include -Iproducers/c -Iproducers/chapel \
+	  -M producers/chapel/compat-$(if $(findstring version 1.,$(shell $(CHPL) --version)),1.25,2)

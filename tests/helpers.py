@@ -1,6 +1,7 @@
 """Tensors to test with, and real processes to run."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 PROGRAMS = ROOT / "tests" / "programs"
 FLIGHTS = ROOT / "examples" / "data" / "flights-3d.tns.gz"
+PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 BIN = Path(sys.executable).parent
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
 FOREVER = ["--tol", "0", "--max-iters", "100000000"]
@@ -32,6 +34,12 @@ def mpiexec(procs):
 
 def program(name, *arguments):
     return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
+
+
+def documented_fields(record):
+    """The offset, element type, count and name in each row of one of the protocol's tables."""
+    section = PROTOCOL.split(f"### {record}\n")[1].split("\n#")[0]
+    return re.findall(r"\| (\d+) \| `(\w+)(?:\[(\d+)\])?` \| `(\w+)`", section)
 
 
 def shared_file(name):
@@ -65,6 +73,22 @@ def two_box_tensor():
         block = array[tuple(slice(*mode) for mode in box)]
         block[:] = random.poisson(1.5, block.shape)
     return from_dense(array)
+
+
+def arrived(x):
+    """An attached tensor's parts on this proc, as one 0-based tensor."""
+    coords = np.hstack([part.coords.astype(np.int64) - x.base for part in x.parts])
+    assert coords.shape[1] == x.nnz
+    return sb.SparseTensor(coords, np.hstack([part.values for part in x.parts]), x.shape)
+
+
+def is_same_tensor(a, b):
+    return a.shape == b.shape and np.array_equal(a.coords, b.coords) and np.array_equal(a.values, b.values)
+
+
+def printed_fits(process):
+    """What the example producers computed from the models that they got."""
+    return [float(fit) for fit in re.findall(r"rank \d+, fit (\S+)", process.stdout)]
 
 
 def segments():

@@ -1,8 +1,9 @@
-"""The commands that look after /dev/shm: ls and clean."""
+"""The commands that look after this machine: ls, clean and include-dir."""
 
 import json
 from dataclasses import asdict
 from datetime import timedelta
+from pathlib import Path
 
 from rich.filesize import decimal
 
@@ -33,3 +34,8 @@ def clean(as_json: options.Json = False) -> None:
     say(
         json.dumps({"runs": list(freed), "bytes": size}) if as_json else f"removed {len(freed)} run(s), {decimal(size)}"
     )
+
+
+def include_dir() -> None:
+    """Print the folder that holds shmbridge.h."""
+    say(str(Path(__file__).resolve().parents[1] / "include"))

@@ -27,6 +27,7 @@ for command in (
     producing.info,
     housekeeping.ls,
     housekeeping.clean,
+    housekeeping.include_dir,
 ):
     app.command()(command)
 

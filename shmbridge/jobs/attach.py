@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from shmbridge.bridge.metadata import Metadata
+from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.metafile import MetadataReader
 from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.reader import Claim, ProducerClosedError, Reader
@@ -15,6 +15,7 @@ from shmbridge.jobs.rendezvous import find_producer, unreachable, win_round
 from shmbridge.parallel.shares import DistributedTensor, Share, share_out
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
+from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
 
@@ -30,7 +31,8 @@ def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) ->
 class Attachment(Endpoint):
     """`parts` are read-only views of this proc's nonzeros, and `request` is the fit that the producer asked for.
 
-    Every method is collective. Closing without a reply tells the producer that the round failed.
+    Methods are collective, but for indexing and `check_producer`.
+    Closing without a reply tells the producer that the round failed.
     """
 
     def __init__(self, meta: PathLike, team: Team, timeout: float | None) -> None:
@@ -90,13 +92,36 @@ class Attachment(Endpoint):
         with self.verb("broadcast"):
             return self.team.broadcast(model)
 
+    def check(self) -> None:
+        """For a solver of your own: check indices, order, duplicates and values, as `decompose` does first."""
+        from shmbridge.solvers.survey import check_contents  # loads Numba
+
+        with self.verb("check"):
+            self._current()
+            check_contents(self.distributed)
+
+    def __getitem__(self, key: Any) -> Any:
+        """The value at one 0-based index per mode, or the values at arrays of them, from any part on this node."""
+        self._current()
+        return look_up(key, self.shape, self.distributed.boxes, lambda number: self._part(self._metadata.parts[number]))
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
+    def _part(self, entry: PartEntry) -> Part:
+        reader, _ = self._current()
+        if entry.writer not in reader.controls:
+            raise InputError(f"the box {entry.box} is on {self._metadata.hosts[entry.writer]}, and not on this node")
+        if entry.segment not in self._mapped:
+            self._mapped[entry.segment] = reader.attach(entry, self._metadata.base)
+        return self._mapped[entry.segment]
+
     def check_producer(self) -> None:
-        """Raise if this node's producer has died or withdrawn the round. This one call is not collective."""
+        """Raise if this node's producer has died or withdrawn the round."""
         reader, claim = self._current()
         reader.check_producer(claim)
 
     def _current(self) -> tuple[Reader, Claim]:
-        if not (self._reader and self._claim):
+        if self._closed or not (self._reader and self._claim):
             raise ShmBridgeError(f"round {self.round} is over, and the producer may be changing the tensor")
         return self._reader, self._claim
 
@@ -114,10 +139,7 @@ class Attachment(Endpoint):
         portions = share_out([entry.nnz for entry in entries], len(neighbours))[neighbours.index(team.proc)]
         with team.together():
             reader.follow(claim, metadata, self._leads)
-            for entry in (entries[portion.part] for portion in portions):
-                if entry.segment not in self._mapped:
-                    self._mapped[entry.segment] = reader.attach(entry, metadata.base)
-            shares = [Share.of(self._mapped[entries[portion.part].segment], portion) for portion in portions]
+            shares = [Share.of(self._part(entries[portion.part]), portion) for portion in portions]
             self.request = claim.settings() or dict(metadata.fit)
             guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmbridge.bridge.control import ControlBusyError
 from shmbridge.bridge.layout import Fault, State
@@ -76,7 +77,14 @@ class Publication(Endpoint):
         return self._round.number
 
     def load(
-        self, x: SparseTensor, parts: int | None = None, *, partition: str = "balanced", boxes: Boxes | None = None
+        self,
+        x: SparseTensor,
+        parts: int | None = None,
+        *,
+        partition: str = "balanced",
+        boxes: Boxes | None = None,
+        index_type: DTypeLike | None = None,
+        interleaved: bool = False,
     ) -> None:
         """Replace the parts with those of `x`, as `publish` makes them; by default as many as before."""
         began = time.perf_counter()
@@ -87,7 +95,13 @@ class Publication(Endpoint):
             shape, selections = distribute(x, self.team, parts, partition, boxes)
             value_type = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
         partitioned = time.perf_counter()
-        layout = PartLayout(index_dtype(shape), value_type, sorted_by=tuple(range(len(shape))))
+        layout = PartLayout(
+            index_dtype(shape) if index_type is None else index_type,
+            value_type,
+            0,
+            interleaved,
+            tuple(range(len(shape))),
+        )
         self.reallocate(shape, [selection.box for selection in selections], [s.nnz for s in selections], layout)
         for selection, part in zip(selections, self.parts, strict=True):
             selection.copy_to(part)

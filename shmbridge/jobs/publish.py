@@ -22,18 +22,21 @@ def publish(
     *,
     partition: str = "balanced",
     boxes: Boxes | None = None,
+    index_type: DTypeLike | None = None,
+    interleaved: bool = False,
     comm: Any = None,
     init: Model | PathLike | None = None,
     **fit: Any,
 ) -> Publication:
     """Copy `x` into shared memory, cut into `parts` boxes or into the caller's `boxes`, and raise READY.
 
-    `init` and `fit` say what fit is wanted, as for `decompose`. With an mpi4py `comm`, every proc passes a share
+    `init` and `fit` say what fit is wanted, as for `decompose`; the layout is as for `allocate`.
+    With an mpi4py `comm`, every proc passes a share
     of the nonzeros, and the parts (by default one each) end up on the procs' own nodes.
     """
     shared = Publication(meta, comm)
     with shared.closing_on_error():
-        shared.load(x, parts, partition=partition, boxes=boxes)
+        shared.load(x, parts, partition=partition, boxes=boxes, index_type=index_type, interleaved=interleaved)
         shared.ask(init=init, **fit)
     return shared
 

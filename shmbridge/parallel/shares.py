@@ -61,6 +61,11 @@ class DistributedTensor:
         part = tensor.as_part()
         return cls(Team(), tensor.shape, tensor.nnz, [part.box], [Share(part, (0, part.nnz), part.box)])
 
+    @property
+    def occupied(self) -> Box:
+        """Around the boxes in which this proc has nonzeros."""
+        return hull((share.box for share in self.shares if share.nnz), len(self.shape))
+
     def own_gaps(self) -> list[Box]:
         """This proc's share of the cells outside every box. Each gap goes where it adds the fewest factor rows."""
         hulls = np.array(self.team.gather_all(hull((share.box for share in self.shares), len(self.shape))))

@@ -17,7 +17,6 @@ from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.mttkrp import Mttkrp
 from shmbridge.solvers.options import GAUSSIAN, Options
 from shmbridge.solvers.survey import survey
-from shmbridge.tensor.box import hull
 from shmbridge.tensor.model import Matrix, Model
 
 SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding noise
@@ -31,10 +30,10 @@ class Als:
     ) -> None:
         self._team, self._options, self._threads = tensor.team, options, threads
         self._modes = range(len(tensor.shape))
-        window = hull((share.box for share in tensor.shares if share.nnz), len(tensor.shape))
+        window = tensor.occupied
         small_matrices = (2 * len(tensor.shape) + threads.count + 8) * padded(options.rank) ** 2 * 8
         self._factors = factors = Factors(tensor, window, options.rank, 2, small_matrices)
-        self._data = survey(tensor, factors, GAUSSIAN, threads)
+        self._data = survey(tensor, window, GAUSSIAN, threads)
         self._grams = self._start(init, has_init)
 
         sums = zero_rows(max(window.lengths), factors.columns)  # the modes take turns; each solve clears it

@@ -14,6 +14,11 @@ from shmbridge.tensor.box import Box, format_shape
 from shmbridge.tensor.model import Matrix, Model
 
 
+def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
+    offsets = accumulate(window.lengths, initial=0)
+    return tuple(offset - start - base for offset, start in zip(offsets, window.starts, strict=False))
+
+
 class Factors:
     """Every row in the ranges of `window`, so that kernels index them directly."""
 
@@ -41,7 +46,7 @@ class Factors:
 
     def shifts(self, base: int = 0) -> tuple[int, ...]:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
-        return tuple(offset - start - base for offset, start in zip(self.offsets, self.window.starts, strict=False))
+        return stack_shifts(self.window, base)
 
     def running_magnitudes(self) -> Matrix:
         """Row i is the sum of the magnitudes of the stack's rows before i. Valid until the next call."""

@@ -45,7 +45,7 @@ class Gcp:
         self._batch = max(1, min(100, 2**17 // samples, 2**24 // sum(tensor.shape)))
         sample_bytes = (2 * self._batch * own_samples + loss_samples) * (order + 3) * 8
         self._factors = factors = Factors(tensor, window, options.rank, 8, sample_bytes)
-        data = survey(tensor, factors, options.loss, threads)
+        data = survey(tensor, window, options.loss, threads)
 
         firsts = accumulate(tensor.shape, initial=0)
         names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])

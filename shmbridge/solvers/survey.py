@@ -11,8 +11,10 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.losses import Loss
+from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.factors import stack_shifts
+from shmbridge.solvers.options import GAUSSIAN
 from shmbridge.tensor.box import Box
 from shmbridge.tensor.part import Part
 
@@ -29,13 +31,18 @@ class Survey:
     sum_of_magnitudes: float
 
 
-def survey(tensor: DistributedTensor, factors: Factors, loss: Loss, threads: Threads) -> Survey:
+def check_contents(tensor: DistributedTensor) -> None:
+    with Threads(default_threads(tensor.team)) as threads:
+        survey(tensor, tensor.occupied, GAUSSIAN, threads)
+
+
+def survey(tensor: DistributedTensor, window: Box, loss: Loss, threads: Threads) -> Survey:
     """Check indices, duplicates and values; if any proc finds a fault, all raise it."""
-    used = np.zeros(len(factors.stack), bool)
+    used = np.zeros(sum(window.lengths), bool)
     shares = [share for share in tensor.shares if share.nnz]
     with tensor.team.together():
         for share in shares:
-            _check_indices(share, used, factors.shifts(share.part.base), threads)
+            _check_indices(share, used, stack_shifts(window, share.part.base), threads)
         for share in tensor.shares:
             if share.part.sorted_by is None:
                 cell_table(share, stored_in(share))

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import MAX_INDEX, Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.part import Part, read_only
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,13 @@ class SparseTensor:
 
     def as_part(self) -> Part:
         return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=tuple(range(len(self.shape))))
+
+    def __getitem__(self, key: Any) -> Any:
+        """The value at one index per mode, or the values at arrays of them."""
+        part = self.as_part()
+        return look_up(key, self.shape, [part.box], lambda _: part)
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
 
     def __repr__(self) -> str:
         return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros>"

@@ -34,36 +34,45 @@ def gaps(boxes: Sequence[Box], shape: Shape) -> list[Box]:
     """Disjoint boxes that cover exactly the cells outside `boxes`."""
     if sum(box.cells for box in boxes) == Box.whole(shape).cells:
         return []
-    no_coords = np.empty((len(shape), 0), np.int64)
-    return [region for region, number, _ in _carve(boxes, shape, no_coords) if number is None]
+    return [region for region, number, _ in _carve(boxes, shape, None) if number is None]
+
+
+def holders(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> Iterator[tuple[int | None, NDArray[np.intp]]]:
+    """Groups of the coordinates' positions, each with the box that holds them, or None. A box may come up again."""
+    return ((number, positions) for _, number, positions in _carve(boxes, shape, coords))
 
 
 def locate(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> list[NDArray[np.intp]]:
     """For each box, the positions of its coordinates, in their original order."""
     found = [[np.empty(0, np.intp)] for _ in boxes]
-    for _, number, positions in _carve(boxes, shape, coords):
+    for number, positions in holders(coords, boxes, shape):
         if number is not None:
             found[number].append(positions)
-        elif positions.size:
+        else:
             raise InputError(f"the nonzero at {tuple(coords[:, positions[0]].tolist())} is in none of the boxes")
     # A box is in several pieces only where no straight cut could pass beside it.
     return [pieces[-1] if len(pieces) <= 2 else np.sort(np.concatenate(pieces)) for pieces in found]
 
 
 def _carve(
-    boxes: Sequence[Box], shape: Shape, coords: NDArray[Any]
+    boxes: Sequence[Box], shape: Shape, coords: NDArray[Any] | None
 ) -> Iterator[tuple[Box, int | None, NDArray[np.intp]]]:
-    """Halve the space until each region is inside one box or none; yield it, that box, and its coordinates."""
+    """Halve the space until each region is inside one box or none; yield it, that box, and its coordinates.
+
+    Regions that hold none of `coords` are passed over, unless that is None.
+    """
     numbers, starts, stops = _corners(boxes, len(shape))
-    pending = [(Box.whole(shape), np.arange(numbers.size), np.arange(coords.shape[1]))]
+    pending = [(Box.whole(shape), np.arange(numbers.size), np.arange(0 if coords is None else coords.shape[1]))]
     while pending:
         region, near, positions = pending.pop()
+        if coords is not None and not positions.size:
+            continue
         plane = _best_plane(region, starts[near], stops[near])
         if plane is None:
             yield region, int(numbers[near[0]]) if near.size else None, positions
             continue
         mode, cut = plane
-        below = coords[mode][positions] < cut
+        below = (positions if coords is None else coords[mode][positions]) < cut
         pending.append((region.narrowed(mode, cut, region[mode][1]), near[stops[near, mode] > cut], positions[~below]))
         pending.append((region.narrowed(mode, region[mode][0], cut), near[starts[near, mode] < cut], positions[below]))
 

@@ -3,7 +3,6 @@
 import ctypes
 import fcntl
 import os
-import re
 import struct
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,21 +10,19 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import ROOT, two_box_tensor
+from helpers import PROTOCOL, documented_fields, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge import layout
 from shmbridge.bridge.metadata import parse_metadata
 
-PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 TYPES = {"char": "c_char", "u8": "c_uint8", "u32": "c_uint32", "i32": "c_int32", "u64": "c_uint64", "i64": "c_int64"}
 
 
 @pytest.mark.parametrize("name", ["Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry"])
 def test_every_documented_offset_is_the_codes(name):
-    section, record = PROTOCOL.split(f"### {name}\n")[1].split("\n#")[0], getattr(layout, name)
-    documented = []
-    for offset, element, count, field in re.findall(r"\| (\d+) \| `(\w+)(?:\[(\d+)\])?` \| `(\w+)`", section):
+    record, documented = getattr(layout, name), []
+    for offset, element, count, field in documented_fields(name):
         kind = getattr(ctypes, TYPES[element])
         documented.append((field, int(offset), kind * int(count) if count else kind))
     assert documented == [(f, getattr(record, f).offset, kind) for f, kind in record._fields_ if f != "header"]

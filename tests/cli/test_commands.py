@@ -10,7 +10,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import BIN, FLIGHTS, ROOT, SHMBRIDGE, mpiexec, random_model
+from helpers import BIN, FLIGHTS, ROOT, SHMBRIDGE, arrived, is_same_tensor, mpiexec, random_model
 
 import shmbridge as sb
 
@@ -60,9 +60,7 @@ def test_procs_that_read_shares_agree_on_base_shape_and_duplicates(processes):
     Path("x.tns").write_text("1 1 5\n" + lines + "0 900 2\n1 1 7\n")
     producer = processes.start(*mpiexec(2), *SHMBRIDGE, "publish", "x.tns", "--meta", "x.meta").says("holding")
     with sb.attach("x.meta") as x:
-        parts = [np.hstack([getattr(part, name) for part in x.parts]) for name in ("coords", "values")]
-        assert np.array_equal(naive.dense(sb.SparseTensor(*parts, x.shape)), naive.dense(sb.read("x.tns")))
-        assert x.nnz == 300_001
+        assert is_same_tensor(arrived(x), sb.read("x.tns")) and x.nnz == 300_001
     producer.signal(signal.SIGINT).finish()
 
 

@@ -14,12 +14,6 @@ def launch(processes, producer, consumer):
     return processes.start(*SHMBRIDGE, "launch", "job.yaml")
 
 
-def test_the_python_pair(processes):
-    run = processes.run(*SHMBRIDGE, "launch", ROOT / "examples" / "python-python.yaml")
-    assert "[producer] <Model of rank 16" in run.stdout and "[consumer] nonzeros on each proc" in run.stdout
-    assert "[producer] published" in run.stderr and os.listdir() == []
-
-
 def test_the_time_stepping_example_tracks_its_plumes(processes):
     run = processes.run(*SHMBRIDGE, "launch", ROOT / "examples" / "time-stepping.yaml")
     assert re.search(r"step 5: fit 0\.99.* \[\(60, 160, 9\), \(70, 60, 2\), \(140, 135, 6\)\]", run.stdout)
@@ -27,7 +21,7 @@ def test_the_time_stepping_example_tracks_its_plumes(processes):
 
 def test_publish_ends_after_its_consumer(processes):
     run = launch(processes, PUBLISH, "[shmbridge, consume, '{meta}', --max-iters, 2]").finish(0)
-    assert "[consumer] fit" in run.stdout and os.listdir() == ["job.yaml"]
+    assert "[consumer] fit" in run.stdout and "[producer] published" in run.stderr and os.listdir() == ["job.yaml"]
 
 
 @pytest.mark.parametrize(

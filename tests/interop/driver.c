@@ -1,0 +1,95 @@
+/* Exercises shmbridge.h for the tests: driver MODE META */
+#include "shmbridge.h"
+
+static shmb_producer p;
+static shmb_consumer c;
+
+static shmb_status take_round(const char *meta, double timeout) {
+  shmb_round round;
+  shmb_status status = shmb_attach(&c, meta, timeout);
+  if (!status) status = shmb_claim(&c, timeout, &round);
+  if (!status) status = shmb_join(&c, &round);
+  for (int n = 0; !status && n < c.part_count; n++) status = shmb_check_part(&c, &c.parts[n]);
+  return status;
+}
+
+/* Prints every entry, 0-based, and whether shmb_find leads back to it. */
+static void dump(void) {
+  for (const shmb_part *part = c.parts; part < c.parts + c.part_count; part++)
+    for (int64_t n = 0; n < part->nnz; n++) {
+      int64_t cell[SHMB_MAX_MODES];
+      for (int k = 0; k < c.order; k++) printf("%" PRId64 " ", (cell[k] = shmb_index(part, k, n)) - c.base);
+      printf("%.17g %d\n", shmb_value(part, n), n % 997 || shmb_find(part, cell) == n);
+    }
+}
+
+static shmb_status consume(const char *mode, const char *meta) {
+  shmb_status status = take_round(meta, 60);
+  if (!status && !strcmp(mode, "hold")) {
+    puts("holding");
+    while (!(status = shmb_check_producer(&c))) usleep(10000);
+  }
+  if (!status) dump(), status = shmb_reply(&c, &c.guess);
+  if (status) shmb_fail(&c, 0, status, c.error), puts(c.error);
+  shmb_consumer_close(&c);
+  return status;
+}
+
+/* A 4 x 3 tensor with one entry in each of its first `nnz` rows. */
+static shmb_status fill(const char *meta, int64_t nnz) {
+  const int64_t shape[] = {4, 3}, starts[] = {1, 1}, stops[] = {5, 4};
+  const uint8_t order[] = {0, 1};
+  shmb_status status = shmb_begin_parts(&p, 2, shape, (shmb_layout){SHMB_I32, SHMB_F64, SHMB_MODES_BY_NNZ, 1, order});
+  if (!status) status = shmb_add_part(&p, starts, stops, nnz);
+  for (int64_t n = 0; !status && n < nnz; n++) shmb_set_entry(p.parts, n, (int64_t[]){n + 1, 2}, 1);
+  return status ? status : shmb_publish(&p, meta, 1, NULL);
+}
+
+static void show_round(const char *request, const shmb_model *guess, double timeout) {
+  shmb_status status = shmb_ask(&p, request, guess);
+  if (!status) status = shmb_wait(&p, timeout);
+  if (status) printf("%d %s\n", status, p.error);
+  else printf("weight squared %.6f\n", p.model.weights[0] * p.model.weights[0]);
+}
+
+static shmb_status produce(const char *mode, const char *meta) {
+  const int64_t corner[] = {1, 1}, beyond[] = {6, 2}, near[] = {2, 2};
+  shmb_status status = shmb_producer_open(&p, NULL, 0);
+  if (!status) status = fill(meta, 3);
+  if (status) {
+    puts(p.error);
+  } else if (!strcmp(mode, "rounds")) {
+    show_round("rank: 1\n", NULL, 60);
+    ((double *)p.parts->values)[shmb_find(p.parts, (int64_t[]){2, 2})] = 3;
+    show_round("", &p.model, 60);
+    show_round("loss: bernoulli-odds\nrank: 1\n", NULL, 60);
+    status = fill(meta, 4);
+    show_round("rank: 1\n", NULL, 60);
+  } else if (!strcmp(mode, "mistakes")) {
+    printf("%d %s\n", shmb_wait(&p, 0), p.error);
+    printf("%d %s\n", shmb_add_part(&p, corner, beyond, 1), p.error);
+    printf("%d %s\n", shmb_add_part(&p, corner, near, 2), p.error);
+    printf("%d %s\n", shmb_add_part(&p, corner, near, 1), p.error);
+    printf("%d\n", shmb_find(p.parts, near) == 1 && shmb_find(p.parts, corner) == -1);
+    show_round("", &p.model, 0);
+    show_round("", NULL, 0.01);
+  } else {
+    if (!fork()) sleep(1000); /* a child that outlives us must not keep the lease */
+    puts("holding");
+    show_round("rank: 1\n", NULL, 60);
+  }
+  shmb_producer_close(&p);
+  return status;
+}
+
+int main(int argc, char **argv) {
+  setvbuf(stdout, NULL, _IOLBF, 0);
+  if (argc != 3) return 9;
+  if (!strcmp(argv[1], "dump") || !strcmp(argv[1], "hold")) return (int)consume(argv[1], argv[2]);
+  if (strcmp(argv[1], "probe")) return (int)produce(argv[1], argv[2]);
+  while (getchar() != EOF) { /* one whole attach for each byte of input */
+    printf("%d\n", take_round(argv[2], 0));
+    shmb_consumer_close(&c);
+  }
+  return 0;
+}
