@@ -54,5 +54,5 @@ $(BUILD)/cpp-consumer: consumers/cpp/consumer.cpp consumers/cpp/*.hpp $(HEADER) 
 	$(MPICXX) -std=c++17 $(STRICT) -DOMPI_SKIP_MPICXX $< -o $@
 
 $(BUILD)/chapel-%: producers/chapel/%Example.chpl producers/chapel/*.* producers/c/frostt.h $(HEADER) | $(BUILD)
-	$(CHPL) $< -o $@ -Ishmbridge/include -Iproducers/c -Iproducers/chapel \
+	MAKEFLAGS= $(CHPL) $< -o $@ -Ishmbridge/include -Iproducers/c -Iproducers/chapel \
 	  -M producers/chapel/compat-$(if $(findstring version 1.,$(shell $(CHPL) --version)),1.25,2)

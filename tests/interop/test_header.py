@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import SHMBRIDGE, TWO_BOXES, documented_fields, is_same_tensor, program, random_model, two_box_tensor
+from helpers import ROOT, SHMBRIDGE, TWO_BOXES, documented_fields, is_same_tensor, program, random_model, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge import layout
@@ -102,6 +102,17 @@ def test_c_survives_corrupt_headers_and_metadata(driver):
             path.write_bytes(original)
         probe.stdin.close()
     assert probe.returncode == 0 and min(outcomes.count(b"0\n"), outcomes.count(b"1\n")) > 300
+
+
+def test_the_manuals_example(processes, tree, include):
+    source = (ROOT / "docs/c.md").read_text().split("```c\n")[1].split("```")[0]
+    subprocess.run(
+        ["cc", "-Wall", "-Wextra", "-Werror", include, "-xc", "-", "-o", "example"], input=source.encode(), check=True
+    )
+    producer = processes.start("./example")
+    with sb.attach("x.meta") as x:
+        x.reply(sb.decompose(x))
+    assert producer.finish(0).stdout == "weight 3.4641\n"
 
 
 def test_a_c_producer_asks_many_times(processes, driver):

@@ -1,0 +1,307 @@
+/* Put a sparse tensor into shared memory, one part per locale, and get CP models back. See docs/chapel.md. */
+module ShmBridge {
+  use ShmBridgeCompat;
+  require "shim.h";
+
+  extern type shim_writer;
+  private extern proc shim_new(): shim_writer;
+  private extern proc shim_delete(p: shim_writer);
+  private extern proc shim_error(p: shim_writer): CText;
+  private extern proc shim_run(p: shim_writer): CText;
+  private extern proc shim_describe(p: shim_writer): CText;
+  private extern proc shim_open(p: shim_writer, run: CText, writer: c_int): c_int;
+  private extern proc shim_allocate(p: shim_writer, order: c_int, shape: c_ptr(int), base: int, sorted: c_int,
+                                    starts: c_ptr(int), stops: c_ptr(int), nnz: int): c_int;
+  private extern proc shim_read(p: shim_writer, path: CText, order: c_int, slab: c_int, slabs: c_int,
+                                shape: c_ptr(int)): c_int;
+  private extern proc shim_nnz(p: shim_writer): int;
+  private extern proc shim_base(p: shim_writer): int;
+  private extern proc shim_start(p: shim_writer, mode: c_int): int;
+  private extern proc shim_stop(p: shim_writer, mode: c_int): int;
+  private extern proc shim_coords(p: shim_writer): c_ptr(int);
+  private extern proc shim_values(p: shim_writer): c_ptr(real);
+  private extern proc shim_find(p: shim_writer, coordinate: c_ptr(int)): int;
+  private extern proc shim_publish(p: shim_writer, path: CText, writers: c_int, descriptions: CText): c_int;
+  private extern proc shim_ask(p: shim_writer, request: CText, rank: int, shape: c_ptr(int), rows: c_ptr(real)): c_int;
+  private extern proc shmb_wait(p: shim_writer, timeout: real): c_int;
+  private extern proc shim_rank(p: shim_writer): int;
+  private extern proc shim_copy_model(p: shim_writer, rows: c_ptr(real));
+
+  /* A CP model. Rows count from the tensor's base, and components from 0. */
+  class Model {
+    param order: int;
+    const shape: order*int;
+    const base, rank: int;
+    var rows: [0..sumOf(shape), 0..<rank] real;  // the weights, then each factor
+
+    proc weights() {
+      const copy: [0..<rank] real = rows[0, ..];
+      return copy;
+    }
+
+    proc factor(mode: int) {
+      const copy: [base..#shape[mode], 0..<rank] real = rows[rowOf(mode, base)..#shape[mode], ..];
+      return copy;
+    }
+
+    /* One entry of a factor; assign to it to make a guess. */
+    proc entry(mode: int, i: int, r: int) ref {
+      return rows[rowOf(mode, i), r];
+    }
+
+    /* The model's value at a cell. */
+    proc this(cell: order*int): real {
+      var sum = 0.0;
+      for r in 0..<rank {
+        var term = rows[0, r];
+        for mode in 0..<order do term *= rows[rowOf(mode, cell[mode]), r];
+        sum += term;
+      }
+      return sum;
+    }
+
+    proc rowOf(mode: int, i: int): int {
+      var row = 1 + i - base;
+      for earlier in 0..<mode do row += shape[earlier];
+      return row;
+    }
+  }
+
+  /* One locale's handle, which lives on that locale. */
+  class Writer {
+    const handle = shim_new();
+
+    proc deinit() {
+      on this do shim_delete(handle);
+    }
+
+    proc problem(status: c_int): string {
+      return if status == 0 then "" else fromC(shim_error(handle));
+    }
+  }
+
+  /* Made by `allocate`, `readFrostt` or `publish`. Its segments and metadata file go when it does. */
+  class SharedTensor {
+    param order: int;
+    const meta: string;
+    var shape: order*int;
+    var base: int;
+    var hasMetadata: bool;
+    var boxes: [LocaleSpace] order*range;
+    var writers: [LocaleSpace] owned Writer?;
+
+    /* This locale's coordinates, in shared memory. Keep the result in a `ref` or an untyped `var`, or it is copied. */
+    proc localCoords() {
+      return makeArrayFromPtr(shim_coords(handle()): c_ptr(order*int), shim_nnz(handle()): uint);
+    }
+
+    /* This locale's values, likewise. They may be changed between decompositions. */
+    proc localValues() {
+      return makeArrayFromPtr(shim_values(handle()), shim_nnz(handle()): uint);
+    }
+
+    /* The value at any cell, from any locale; 0 if it is not stored. */
+    proc this(cell: order*int): real {
+      var value = 0.0;
+      for id in holderOf(cell) do on Locales[id] {
+        const position = find(cell);
+        if position >= 0 then value = shim_values(handle())[position];
+      }
+      return value;
+    }
+
+    /* Change a stored entry, from any locale. */
+    proc update(cell: order*int, value: real) throws {
+      var stored = false;
+      for id in holderOf(cell) do on Locales[id] {
+        const position = find(cell), values = shim_values(handle());
+        stored = position >= 0;
+        if stored then values[position] = value;
+      }
+      if !stored then throw new Error("only a stored entry can be updated, and none is at " + describe(cell));
+    }
+
+    /* A model of this tensor's shape with weights of 1, to fill in and pass as a guess. */
+    proc newGuess(rank: int) {
+      var guess = new Model(order, shape, base, rank);
+      guess.rows[0, ..] = 1;
+      return guess;
+    }
+
+    /* Ask for a model and wait for it. `settings` are lines such as "loss: poisson\n". */
+    proc decompose(rank: int, settings = "", timeout = 600.0) throws {
+      var noGuess: [0..0, 0..0] real;
+      return exchange("rank: " + rank: string + "\n" + settings, noGuess, 0, timeout);
+    }
+
+    proc decompose(guess: borrowed Model(order), settings = "", timeout = 600.0) throws {
+      if guess.shape != shape then throw new Error("the guess does not have the tensor's shape");
+      return exchange("rank: " + guess.rank: string + "\n" + settings, guess.rows, guess.rank, timeout);
+    }
+
+    /* The rest is private. */
+
+    proc exchange(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
+      if !hasMetadata then writeMetadata();
+      var problems: [LocaleSpace] string;
+      coforall id in 1..<numLocales with (ref problems) do on Locales[id] {  // READY is raised on locale 0 last
+        const text = request;
+        var lengths = shape, unused = 0.0;
+        problems[id] = problem(shim_ask(handle(), text.c_str(), 0, c_ptrTo(lengths): c_ptr(int), c_ptrTo(unused)));
+      }
+      check(problems);
+      var model: owned Model(order)?;
+      on Locales[0] {
+        const text = request;
+        var lengths = shape, rows = guess;
+        problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, c_ptrTo(lengths): c_ptr(int), c_ptrTo(rows[0, 0])));
+        if problems[0] == "" then problems[0] = problem(shmb_wait(handle(), timeout));
+        if problems[0] == "" {
+          model = new Model(order, shape, base, shim_rank(handle()));
+          shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
+        }
+      }
+      check(problems);
+      return model: owned Model(order);
+    }
+
+    proc handle() {
+      return writers[here.id]!.handle;
+    }
+
+    proc problem(status: c_int): string {
+      return writers[here.id]!.problem(status);
+    }
+
+    proc find(in cell: order*int): int {
+      return shim_find(handle(), c_ptrTo(cell): c_ptr(int));
+    }
+
+    iter holderOf(cell: order*int) {
+      for id in LocaleSpace {
+        var inside = true;
+        for mode in 0..<order do inside &&= boxes[id][mode].contains(cell[mode]);
+        if inside then yield id;
+      }
+    }
+
+    proc open() throws {
+      var problems: [LocaleSpace] string, run: string;
+      on Locales[0] {
+        writers[0] = new Writer();
+        problems[0] = problem(shim_open(handle(), "".c_str(), 0));
+        run = fromC(shim_run(handle()));
+      }
+      check(problems);
+      coforall id in 1..<numLocales with (ref problems) do on Locales[id] {
+        const text = run;
+        writers[id] = new Writer();
+        problems[id] = problem(shim_open(handle(), text.c_str(), id: c_int));
+      }
+      check(problems);
+    }
+
+    /* Once every locale has its part. */
+    proc noteBoxes() {
+      coforall id in LocaleSpace do on Locales[id] {
+        var box: order*range;
+        for mode in 0..<order do box[mode] = shim_start(handle(), mode: c_int)..<shim_stop(handle(), mode: c_int);
+        boxes[id] = box;
+        if id == 0 then base = shim_base(handle());
+      }
+    }
+
+    /* Once the parts are filled. */
+    proc writeMetadata() throws {
+      var descriptions, problems: [LocaleSpace] string;
+      coforall id in LocaleSpace with (ref descriptions) do on Locales[id] do
+        descriptions[id] = fromC(shim_describe(handle()));
+      on Locales[0] {
+        const path = meta, joined = "\f".join(descriptions);
+        problems[0] = problem(shim_publish(handle(), path.c_str(), numLocales: c_int, joined.c_str()));
+      }
+      check(problems);
+      hasMetadata = true;
+    }
+  }
+
+  /* Empty parts to fill in place: locale i gets `counts[i]` entries in `boxes[i]`. `sorted` promises row-major order. */
+  proc allocate(meta: string, shape, boxes: [], counts: [] int, base = 1, sorted = false) throws {
+    param order = shape.size;
+    if boxes.size != numLocales || counts.size != numLocales then
+      throw new Error("expected one box and one count for each locale");
+    const ownBoxes: [LocaleSpace] order*range = boxes, ownCounts: [LocaleSpace] int = counts;
+    var tensor = new SharedTensor(order, meta, shape), problems: [LocaleSpace] string;
+    const view = tensor.borrow();
+    view.open();
+    coforall id in LocaleSpace with (ref problems) do on Locales[id] {
+      var lengths = shape, starts, stops: order*int;
+      for mode in 0..<order {
+        const indices = ownBoxes[id][mode];
+        starts[mode] = if indices.size == 0 then base else indices.low;
+        stops[mode] = starts[mode] + indices.size;
+      }
+      problems[id] = view.problem(shim_allocate(view.handle(), order: c_int, c_ptrTo(lengths): c_ptr(int), base, sorted: c_int,
+                                                c_ptrTo(starts): c_ptr(int), c_ptrTo(stops): c_ptr(int), ownCounts[id]));
+    }
+    check(problems);
+    view.noteBoxes();
+    return tensor;
+  }
+
+  /* Every locale reads its own slab of a plain FROSTT file, with an equal share of the nonzeros. */
+  proc readFrostt(meta: string, path: string, param order: int) throws {
+    var tensor = new SharedTensor(order, meta), problems: [LocaleSpace] string;
+    const view = tensor.borrow();
+    view.open();
+    coforall id in LocaleSpace with (ref problems) do on Locales[id] {
+      const name = path;
+      var lengths: order*int;
+      problems[id] = view.problem(shim_read(view.handle(), name.c_str(), order: c_int, id: c_int, numLocales: c_int,
+                                            c_ptrTo(lengths): c_ptr(int)));
+      if id == 0 then view.shape = lengths;
+    }
+    check(problems);
+    view.noteBoxes();
+    return tensor;
+  }
+
+  /* A sparse array over a Block-distributed domain. Each locale copies its own entries, once. */
+  proc publish(meta: string, const ref A: []) throws {
+    param order = A.rank;
+    const ref space = A.domain.parentDom;
+    var base = max(int), shape: order*int, boxes: [LocaleSpace] order*range, counts: [LocaleSpace] int;
+    for mode in 0..<order do base = min(base, space.dim(mode).low);
+    for mode in 0..<order do shape[mode] = space.dim(mode).high - base + 1;
+    coforall id in LocaleSpace with (ref boxes, ref counts) do on Locales[id] {
+      boxes[id] = space.localSubdomain().dims();
+      if space.localSubdomain().size > 0 then counts[id] = A.localSubdomain().size;
+    }
+    var tensor = allocate(meta, shape, boxes, counts, base, sorted=true);
+    const view = tensor.borrow();
+    coforall id in LocaleSpace do on Locales[id] do if counts[id] > 0 {
+      ref coords = view.localCoords(), values = view.localValues();
+      for (cell, n) in zip(A.localSubdomain(), 0..) {
+        coords[n] = cell;
+        values[n] = A[cell];
+      }
+    }
+    return tensor;
+  }
+
+  private proc check(const ref problems: [] string) throws {
+    for problem in problems do if problem != "" then throw new Error(problem);
+  }
+
+  private proc sumOf(lengths): int {
+    var sum = 0;
+    for length in lengths do sum += length;
+    return sum;
+  }
+
+  private proc describe(cell): string {
+    var text = "";
+    for i in cell do text += (if text == "" then "(" else ", ") + i: string;
+    return text + ")";
+  }
+}

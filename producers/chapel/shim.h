@@ -1,0 +1,80 @@
+/* shmbridge.h and the FROSTT reader, with arguments that are easy to pass from Chapel. */
+#ifndef SHMBRIDGE_CHAPEL_SHIM_H
+#define SHMBRIDGE_CHAPEL_SHIM_H
+
+#include "frostt.h"
+
+typedef shmb_producer *shim_writer;
+
+static inline shim_writer shim_new(void) { return (shim_writer)(calloc)(1, sizeof(shmb_producer)); }
+static inline void shim_delete(shim_writer p) { shmb_producer_close(p), (free)(p); }
+static inline const char *shim_error(shim_writer p) { return p->error; }
+static inline const char *shim_run(shim_writer p) { return p->run; }
+static inline int shim_open(shim_writer p, const char *run, int writer) { return shmb_producer_open(p, writer ? run : NULL, writer); }
+
+static inline const char *shim_describe(shim_writer p) {
+  const char *text = shmb_describe(p);
+  return text ? text : "";
+}
+
+/* Chapel's arrays of index tuples are nnz x modes, in 64 bits. */
+static inline shmb_layout shim_layout(int64_t base, const uint8_t *sorted_by) {
+  shmb_layout layout = {SHMB_I64, SHMB_F64, SHMB_NNZ_BY_MODES, base, sorted_by};
+  return layout;
+}
+
+static inline int shim_allocate(shim_writer p, int order, const int64_t *shape, int64_t base, int sorted,
+                                const int64_t *starts, const int64_t *stops, int64_t nnz) {
+  uint8_t modes[SHMB_MAX_MODES];
+  for (int k = 0; k < SHMB_MAX_MODES; k++) modes[k] = (uint8_t)k;
+  shmb_status status = shmb_begin_parts(p, order, shape, shim_layout(base, sorted ? modes : NULL));
+  return status ? status : shmb_add_part(p, starts, stops, nnz);
+}
+
+static inline int shim_read(shim_writer p, const char *path, int order, int slab, int slabs, int64_t *shape) {
+  frostt_summary summary;
+  shmb_status status = frostt_summarise(p, path, &summary);
+  if (status) return status;
+  if (summary.order != order)
+    return snprintf(p->error, sizeof p->error, "expected %d modes, found %d", order, summary.order), SHMB_BAD_INPUT;
+  memcpy(shape, summary.shape, sizeof *shape * (size_t)order);
+  return frostt_load(p, path, &summary, shim_layout(summary.base, NULL), slab, slab + 1, slabs);
+}
+
+static inline int64_t shim_nnz(shim_writer p) { return p->parts->nnz; }
+static inline int64_t shim_base(shim_writer p) { return p->parts->info.base; }
+static inline int64_t shim_start(shim_writer p, int mode) { return p->parts->info.starts[mode]; }
+static inline int64_t shim_stop(shim_writer p, int mode) { return p->parts->info.stops[mode]; }
+static inline int64_t *shim_coords(shim_writer p) { return (int64_t *)p->parts->coords; }
+static inline double *shim_values(shim_writer p) { return (double *)p->parts->values; }
+static inline int64_t shim_find(shim_writer p, const int64_t *coordinate) { return shmb_find(p->parts, coordinate); }
+
+/* `descriptions` are joined by form feeds. */
+static inline int shim_publish(shim_writer p, const char *path, int writers, const char *descriptions) {
+  char *text = strdup(descriptions), *rest = text;
+  const char **each = (const char **)(calloc)((size_t)writers, sizeof *each);
+  for (int w = 0; each && w < writers; w++) each[w] = strsep(&rest, "\f");
+  shmb_status status = shmb_publish(p, path, writers, each);
+  (free)(text), (free)(each);
+  return status;
+}
+
+/* A Chapel model is one matrix: the weights, then each factor's rows. A rank of 0 means no guess. */
+static inline int shim_ask(shim_writer p, const char *request, int64_t rank, const int64_t *shape, const double *rows) {
+  shmb_model guess = {(int)p->parts->info.order, rank, {0}, rows, {0}, NULL, 0};
+  for (int k = 0; rank && k < guess.order; k++)
+    guess.factors[k] = rows += (k ? shape[k - 1] : 1) * rank, guess.shape[k] = shape[k];
+  return shmb_ask(p, request, rank ? &guess : NULL);
+}
+
+static inline int64_t shim_rank(shim_writer p) { return p->model.rank; }
+
+static inline void shim_copy_model(shim_writer p, double *rows) {
+  for (int k = -1; k < p->model.order; k++) {
+    size_t count = (size_t)((k < 0 ? 1 : p->model.shape[k]) * p->model.rank);
+    memcpy(rows, k < 0 ? p->model.weights : p->model.factors[k], count * sizeof *rows);
+    rows += count;
+  }
+}
+
+#endif
