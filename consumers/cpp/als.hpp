@@ -85,7 +85,8 @@ class Als {
   Matrix gram_product(size_t without) const {
     Matrix product(rank_ * rank_, 1);
     for (size_t k = 0; k < grams_.size(); k++)
-      if (k != without) std::transform(product.begin(), product.end(), grams_[k].begin(), product.begin(), std::multiplies());
+      if (k != without)
+        std::transform(product.begin(), product.end(), grams_[k].begin(), product.begin(), std::multiplies());
     return product;
   }
 

@@ -47,7 +47,8 @@ double number(const char *name, double otherwise, double lowest) {
   const char *text = shmb_setting(&c.round, name);
   char *end = nullptr;
   double value = text ? strtod(text, &end) : otherwise;
-  require((!text || end != text) && value >= lowest && value < 1e18, std::string("the request's ") + name + " is out of range");
+  require((!text || end != text) && value >= lowest && value < 1e18,
+          std::string("the request's ") + name + " is out of range");
   return value;
 }
 
@@ -68,8 +69,13 @@ std::vector<Entries> wrap_parts() {
   for (int n = 0; n < c.part_count && !status; n++) {
     const shmb_part &part = c.parts[n];
     if (n % node_procs == node_proc) status = shmb_check_part(&c, &part);
-    Entries entries{(const int64_t *)part.coords, (const double *)part.values, part.mode_stride, part.entry_stride,
-                    part.info.base, part.nnz * node_proc / node_procs, part.nnz * (node_proc + 1) / node_procs};
+    Entries entries{(const int64_t *)part.coords,
+                    (const double *)part.values,
+                    part.mode_stride,
+                    part.entry_stride,
+                    part.info.base,
+                    part.nnz * node_proc / node_procs,
+                    part.nnz * (node_proc + 1) / node_procs};
     if (part.info.index_type == SHMB_I32) entries.coords = (const int32_t *)part.coords;
     if (part.info.index_type == SHMB_U32) entries.coords = (const uint32_t *)part.coords;
     if (part.info.value_type == SHMB_F32) entries.values = (const float *)part.values;
@@ -81,8 +87,8 @@ std::vector<Entries> wrap_parts() {
 
 // Sets the model's order, shape and rank, and returns its first factors: the producer's guess, or random ones.
 std::vector<Matrix> first_factors(int claimer, shmb_model &model) {
-  model.order = c.order, model.rank = int64_t(number("rank", 16, 1));
-  if (c.guess.rank) model.rank = c.guess.rank;
+  model.order = c.order, model.rank = int64_t(number("rank", c.guess.rank ? double(c.guess.rank) : 16, 1));
+  require(!c.guess.rank || c.guess.rank == model.rank, "the guess does not have the rank that was asked for");
   std::copy(c.shape, c.shape + c.order, model.shape);
   MPI_Bcast(&model, sizeof model, MPI_BYTE, claimer, MPI_COMM_WORLD);
   require(!c.writers_here || (c.order == model.order && std::equal(c.shape, c.shape + c.order, model.shape)),
@@ -96,7 +102,8 @@ std::vector<Matrix> first_factors(int claimer, shmb_model &model) {
   std::mt19937_64 random(uint64_t(number("seed", 0, 0)));
   for (int k = 0; k < model.order; k++) {
     Matrix &factor = factors.emplace_back(size_t(model.shape[k] * model.rank));
-    for (size_t i = 0; i < factor.size(); i++) factor[i] = c.guess.rank ? c.guess.factors[k][i] : double(random() >> 11) * 0x1p-53;
+    for (size_t i = 0; i < factor.size(); i++)
+      factor[i] = c.guess.rank ? c.guess.factors[k][i] : double(random() >> 11) * 0x1p-53;
     MPI_Bcast(factor.data(), int(factor.size()), MPI_DOUBLE, claimer, MPI_COMM_WORLD);
   }
   return factors;
@@ -105,7 +112,8 @@ std::vector<Matrix> first_factors(int claimer, shmb_model &model) {
 void answer(int claimer, shmb_round round) {
   MPI_Bcast(&round, sizeof round, MPI_BYTE, claimer, MPI_COMM_WORLD);
   together(shmb_join(&c, &round));
-  require(over_procs(node_proc ? 0 : c.writers_here, MPI_SUM) == c.writers, "each node with parts needs a consumer proc");
+  require(over_procs(node_proc ? 0 : c.writers_here, MPI_SUM) == c.writers,
+          "each node with parts needs a consumer proc");
   check_request();
   double limit = number("max_iters", 100, 1), tolerance = number("tol", 1e-5, 0), fit = 0, gain = 0;
 
@@ -122,7 +130,8 @@ void answer(int claimer, shmb_round round) {
   }
 
   char report[120];
-  model.report_size = size_t(snprintf(report, sizeof report, "{\"method\": \"als\", \"iterations\": %" PRId64 ", \"fit\": %.17g}", iterations, fit));
+  model.report_size = size_t(snprintf(
+      report, sizeof report, "{\"method\": \"als\", \"iterations\": %" PRId64 ", \"fit\": %.17g}", iterations, fit));
   model.report = report, model.weights = als.weights.data();
   for (int k = 0; k < model.order; k++) model.factors[k] = als.factors[size_t(k)].data();
   together(node_proc == 0 && proc != claimer ? shmb_reply(&c, &model) : SHMB_OK);
@@ -132,6 +141,11 @@ void answer(int claimer, shmb_round round) {
 
 void consume(const char *meta, bool serve) {
   together(shmb_attach(&c, meta, 600));
+  MPI_Comm node;  // the procs that see the same segments
+  MPI_Comm_split(MPI_COMM_WORLD, c.node, proc, &node);
+  MPI_Comm_rank(node, &node_proc);
+  MPI_Comm_size(node, &node_procs);
+  MPI_Comm_free(&node);
   int claimer = std::min(over_procs(c.decides ? proc : procs, MPI_MIN), procs - 1);
   do {
     shmb_round round{};
@@ -146,15 +160,11 @@ void consume(const char *meta, bool serve) {
 }  // namespace
 
 int main(int argc, char **argv) {
-  if (argc != 2 && !(argc == 3 && !strcmp(argv[2], "--serve"))) return fprintf(stderr, "usage: %s META [--serve]\n", argv[0]), 2;
-  MPI_Comm node;
+  if (argc != 2 && !(argc == 3 && !strcmp(argv[2], "--serve")))
+    return fprintf(stderr, "usage: %s META [--serve]\n", argv[0]), 2;
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &proc);
   MPI_Comm_size(MPI_COMM_WORLD, &procs);
-  MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, proc, MPI_INFO_NULL, &node);
-  MPI_Comm_rank(node, &node_proc);
-  MPI_Comm_size(node, &node_procs);
-  MPI_Comm_free(&node);
 
   int exit_status = 0;
   try {

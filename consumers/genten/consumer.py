@@ -37,11 +37,13 @@ def options_for(x: sb.Attachment) -> dict:
     """GenTen would ignore a setting that it does not know."""
     request = {"rank": 16, "max_iters": 100, "tol": 1e-5} | x.request
     for name, value in request.items():
-        if name not in SETTINGS and (name, value) not in (("method", "als"), ("loss", "gaussian")):
+        if name not in (*SETTINGS, "threads") and (name, value) not in (("method", "als"), ("loss", "gaussian")):
             raise sb.InputError(f"this consumer runs GenTen's plain ALS, not {name}: {value}")
     options = {theirs: request[ours] for ours, theirs in SETTINGS.items() if ours in request}
     options["tol"] = float(options["tol"])
     if x.guess:
+        if x.request.get("rank", x.guess.rank) != x.guess.rank:
+            raise sb.InputError("the guess does not have the rank that was asked for")
         factors = [np.vstack([np.zeros((x.base, x.guess.rank)), factor]) for factor in x.guess.factors]
         options |= {"rank": x.guess.rank, "init": pygenten.Ktensor(x.guess.weights.copy(), factors)}
     return options

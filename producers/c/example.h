@@ -18,7 +18,8 @@ static int parse_options(int argc, char **argv, options *o) {
   static const char *const types[] = {"", "i32", "u32", "i64", "u64", "f32", "f64", NULL};
   static const char *const storages[] = {"", "modes-by-nnz", "nnz-by-modes", NULL};
   int good = argc >= 3 && argc % 2;
-  *o = (options){good ? argv[1] : "", good ? argv[2] : "", 16, 20, 1, {SHMB_I64, SHMB_F64, SHMB_NNZ_BY_MODES, 0, NULL}, ""};
+  *o = (options){
+      good ? argv[1] : "", good ? argv[2] : "", 16, 20, 1, {SHMB_I64, SHMB_F64, SHMB_NNZ_BY_MODES, 0, NULL}, ""};
   for (int i = 3; good && i < argc; i += 2) {
     char *end;
     long long number = strtoll(argv[i + 1], &end, 10);
@@ -34,8 +35,10 @@ static int parse_options(int argc, char **argv, options *o) {
   }
   snprintf(o->request, sizeof o->request, "rank: %d\nmax_iters: %d\ntol: 0\n", o->rank, o->iterations);
   if (!good)
-    fprintf(stderr, "usage: %s TENSOR.tns META [--rank R] [--max-iters N] [--parts P] [--base B]\n"
-            "  [--index i32|u32|i64|u64] [--value f32|f64] [--storage modes-by-nnz|nnz-by-modes]\n", argv[0]);
+    fprintf(stderr,
+            "usage: %s TENSOR.tns META [--rank R] [--max-iters N] [--parts P] [--base B]\n"
+            "  [--index i32|u32|i64|u64] [--value f32|f64] [--storage modes-by-nnz|nnz-by-modes]\n",
+            argv[0]);
   return good;
 }
 

@@ -47,8 +47,11 @@ static inline shmb_status frostt_scan(shmb_producer *p, const char *path, frostt
   free(line);
   fclose(file);
   if (good) return SHMB_OK;
-  snprintf(p->error, sizeof p->error, "%.900s: line %" PRId64 ": expected plain text: whole indices and a finite value, "
-           "separated by blanks, as many on every line", path, number);
+  snprintf(p->error, sizeof p->error,
+           "%.900s: line %" PRId64
+           ": expected plain text: whole indices and a finite value, "
+           "separated by blanks, as many on every line",
+           path, number);
   return SHMB_BAD_INPUT;
 }
 
@@ -127,7 +130,8 @@ static inline shmb_status frostt_load(shmb_producer *p, const char *path, const 
   stops[slabs.mode] = layout.base;
   for (int slab = 0; !status && slab < last; slab++) {
     int64_t nnz = 0, target = summary->nnz * (slab + 1) / of;
-    while (bin < slabs.bins && (slab == of - 1 || taken + nnz + slabs.counts[bin] / 2 < target)) nnz += slabs.counts[bin++];
+    while (bin < slabs.bins && (slab == of - 1 || taken + nnz + slabs.counts[bin] / 2 < target))
+      nnz += slabs.counts[bin++];
     taken += nnz, starts[slabs.mode] = stops[slabs.mode];
     stops[slabs.mode] = layout.base + (bin * slabs.width < length ? bin * slabs.width : length);
     if (slab < first || (status = shmb_add_part(p, starts, stops, nnz))) continue;

@@ -30,11 +30,26 @@ static void publish(const char *meta) {
   together(texts && descriptions ? SHMB_OK : (strcpy(p.error, "out of memory"), SHMB_FAILURE));
   memcpy(texts, mine, (size_t)size);
   MPI_Gather(proc ? texts : MPI_IN_PLACE, longest, MPI_CHAR, texts, longest, MPI_CHAR, 0, MPI_COMM_WORLD);
-  for (int writer = 0; !proc && writer < procs; writer++) descriptions[writer] = texts + (size_t)writer * (size_t)longest;
+  for (int writer = 0; !proc && writer < procs; writer++)
+    descriptions[writer] = texts + (size_t)writer * (size_t)longest;
   shmb_status status = proc ? SHMB_OK : shmb_publish(&p, meta, procs, descriptions);
   free(texts);
   free(descriptions);
   together(status);
+}
+
+/* Writer 0's state decides, but a consumer that fails can say why only on its own node. */
+static void wait_for_model(double timeout) {
+  for (double began = MPI_Wtime();; usleep(2000)) {
+    int state = shmb_state(&p);
+    int over = state == SHMB_FAILED ||
+               (!proc && (state == SHMB_DONE || (state == SHMB_READY && MPI_Wtime() > began + timeout)));
+    MPI_Allreduce(MPI_IN_PLACE, &over, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    if (over) break;
+  }
+  together(proc && shmb_state(&p) == SHMB_FAILED ? shmb_wait(&p, 0) : SHMB_OK);
+  together(proc ? SHMB_OK : shmb_wait(&p, 0));
+  together(proc ? shmb_wait(&p, 0) : SHMB_OK);
 }
 
 int main(int argc, char **argv) {
@@ -57,8 +72,7 @@ int main(int argc, char **argv) {
 
   together(proc ? shmb_ask(&p, o.request, NULL) : SHMB_OK); /* READY is raised on writer 0 last */
   together(proc ? SHMB_OK : ask_with_guess(&p, &o, &tensor));
-  together(proc ? SHMB_OK : shmb_wait(&p, 600)); /* and DONE is seen there first */
-  together(proc ? shmb_wait(&p, 0) : SHMB_OK);
+  wait_for_model(600);
 
   sum_entries(&p, sums);
   MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);

@@ -154,7 +154,8 @@ module ShmBridge {
       on Locales[0] {
         const text = request;
         var lengths = shape, rows = guess;
-        problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, c_ptrTo(lengths): c_ptr(int), c_ptrTo(rows[0, 0])));
+        problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, c_ptrTo(lengths): c_ptr(int),
+                                       c_ptrTo(rows[0, 0])));
         if problems[0] == "" then problems[0] = problem(shmb_wait(handle(), timeout));
         if problems[0] == "" {
           model = new Model(order, shape, base, shim_rank(handle()));
@@ -225,7 +226,7 @@ module ShmBridge {
     }
   }
 
-  /* Empty parts to fill in place: locale i gets `counts[i]` entries in `boxes[i]`. `sorted` promises row-major order. */
+  /* Empty parts to fill in place: locale i gets `counts[i]` entries in `boxes[i]`. `sorted`: in row-major order. */
   proc allocate(meta: string, shape, boxes: [], counts: [] int, base = 1, sorted = false) throws {
     param order = shape.size;
     if boxes.size != numLocales || counts.size != numLocales then
@@ -241,8 +242,9 @@ module ShmBridge {
         starts[mode] = if indices.size == 0 then base else indices.low;
         stops[mode] = starts[mode] + indices.size;
       }
-      problems[id] = view.problem(shim_allocate(view.handle(), order: c_int, c_ptrTo(lengths): c_ptr(int), base, sorted: c_int,
-                                                c_ptrTo(starts): c_ptr(int), c_ptrTo(stops): c_ptr(int), ownCounts[id]));
+      problems[id] = view.problem(shim_allocate(view.handle(), order: c_int, c_ptrTo(lengths): c_ptr(int), base,
+                                                sorted: c_int, c_ptrTo(starts): c_ptr(int),
+                                                c_ptrTo(stops): c_ptr(int), ownCounts[id]));
     }
     check(problems);
     view.noteBoxes();

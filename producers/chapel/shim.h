@@ -10,7 +10,9 @@ static inline shim_writer shim_new(void) { return (shim_writer)(calloc)(1, sizeo
 static inline void shim_delete(shim_writer p) { shmb_producer_close(p), (free)(p); }
 static inline const char *shim_error(shim_writer p) { return p->error; }
 static inline const char *shim_run(shim_writer p) { return p->run; }
-static inline int shim_open(shim_writer p, const char *run, int writer) { return shmb_producer_open(p, writer ? run : NULL, writer); }
+static inline int shim_open(shim_writer p, const char *run, int writer) {
+  return shmb_producer_open(p, writer ? run : NULL, writer);
+}
 
 static inline const char *shim_describe(shim_writer p) {
   const char *text = shmb_describe(p);

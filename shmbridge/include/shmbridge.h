@@ -133,8 +133,9 @@ typedef struct {
 } shmb_model;
 
 typedef struct {
-  int fd, *slot; /* open only while `slot` is set */
+  int fd, *slot; /* open only while `slot` is set, and only in process `pid` */
   uint32_t writer;
+  pid_t pid;
 } shmb_lease_;
 
 typedef struct {
@@ -160,6 +161,7 @@ typedef struct {
   char error[1280], run[33];
   int writers, writers_here; /* in the whole run, and on this node */
   int decides;               /* writer 0 is on this node */
+  int node;                  /* its lowest writer, or `writers` if it has none: a key to group processes by */
   shmb_round round;          /* this and the rest are set by shmb_join */
   int order;
   int64_t base, shape[SHMB_MAX_MODES];
@@ -189,6 +191,9 @@ SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_
 /* Sets p->model. A consumer has `timeout` seconds to appear, and then as long as it lives. Whatever the outcome, the
  * parts are yours again. With several writers, writer 0 waits, and if it succeeds the others call this too. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
+/* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
+ * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
+SHMB_API int shmb_state(shmb_producer *p);
 /* Removes everything that this writer made. Its parts and model are gone afterwards. */
 SHMB_API void shmb_producer_close(shmb_producer *p);
 
@@ -263,10 +268,10 @@ SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate) {
 
 /* ==== The rest is the implementation. ==== */
 
-#define SHMB_TRY_(call)                                  \
-  do {                                                   \
-    shmb_status status_ = (call);                        \
-    if (status_ != SHMB_OK) return status_;              \
+#define SHMB_TRY_(call)                     \
+  do {                                      \
+    shmb_status status_ = (call);           \
+    if (status_ != SHMB_OK) return status_; \
   } while (0)
 
 enum { SHMB_GETLK_ = 36, SHMB_SETLK_ = 37 }; /* F_OFD_*, which glibc shows only with _GNU_SOURCE */
@@ -330,7 +335,7 @@ SHMB_API int shmb_hold_(shmb_lease_ *lease, int fd) {
   if (!__atomic_exchange_n(&hooked, 1, __ATOMIC_SEQ_CST)) pthread_atfork(NULL, NULL, shmb_after_fork_);
   for (int *slot = shmb_slots_(); slot < shmb_slots_() + SHMB_MAX_LEASES_; slot++)
     if (__sync_bool_compare_and_swap(slot, 0, fd + 1)) {
-      lease->fd = fd, lease->slot = slot;
+      lease->fd = fd, lease->slot = slot, lease->pid = getpid();
       return 1;
     }
   close(fd);
@@ -338,8 +343,10 @@ SHMB_API int shmb_hold_(shmb_lease_ *lease, int fd) {
   return 0;
 }
 
+SHMB_API int shmb_is_open_(const shmb_lease_ *lease) { return lease->slot && lease->pid == getpid(); }
+
 SHMB_API void shmb_drop_(shmb_lease_ *lease) {
-  if (lease->slot && __sync_bool_compare_and_swap(lease->slot, lease->fd + 1, 0)) close(lease->fd);
+  if (shmb_is_open_(lease)) __atomic_store_n(lease->slot, 0, __ATOMIC_SEQ_CST), close(lease->fd);
   lease->slot = NULL;
 }
 
@@ -384,8 +391,10 @@ SHMB_API shmb_status shmb_reserve_(char *error, int fd, uint64_t size) {
   while (code == EINTR) code = posix_fallocate(fd, 0, (off_t)size); /* or the first touch could be SIGBUS */
   if (!code) return SHMB_OK;
   return shmb_say_(error, SHMB_FAILURE,
-                   "/dev/shm: %s: %" PRIu64 " bytes are needed and %" PRIu64 " are free; run `shmbridge clean`, or "
-                   "enlarge it (docker run --shm-size=SIZE)", strerror(code), size, spare);
+                   "/dev/shm: %s: %" PRIu64 " bytes are needed and %" PRIu64
+                   " are free; run `shmbridge clean`, or "
+                   "enlarge it (docker run --shm-size=SIZE)",
+                   strerror(code), size, spare);
 }
 
 SHMB_API shmb_header shmb_header_(const char *run, uint32_t writer, uint32_t kind, uint64_t size) {
@@ -506,8 +515,7 @@ SHMB_API shmb_status shmb_enter_(char *error, const char *run, const shmb_lease_
                                  double patience) {
   shmb_text_ path = shmb_path_(run, control->writer, "control");
   shmb_status status;
-  if (!control->slot || *control->slot != control->fd + 1)
-    return shmb_say_(error, SHMB_BAD_INPUT, "the handle is not open in this process");
+  if (!shmb_is_open_(control)) return shmb_say_(error, SHMB_BAD_INPUT, "the handle is not open in this process");
   for (double began = shmb_now_(); !shmb_lock_(control->fd, F_WRLCK, SHMB_MUTEX_BYTE);)
     if (!shmb_nap_(began, patience)) return shmb_say_(error, SHMB_TIMEOUT, "a stopped process holds %s", path.text);
   if (pread(control->fd, record, sizeof *record, 0) != (ssize_t)sizeof *record)
@@ -516,8 +524,8 @@ SHMB_API shmb_status shmb_enter_(char *error, const char *run, const shmb_lease_
     status = shmb_expect_(error, path.text, &record->header,
                           shmb_header_(run, control->writer, SHMB_CONTROL, sizeof *record));
   if (!status && (record->state < SHMB_WRITING || record->state > SHMB_FAILED))
-    status = shmb_say_(error, SHMB_BAD_INPUT, "%s: expected a state from 1 to 5, found %" PRIu32, path.text,
-                       record->state);
+    status =
+        shmb_say_(error, SHMB_BAD_INPUT, "%s: expected a state from 1 to 5, found %" PRIu32, path.text, record->state);
   if (status) shmb_leave_(control);
   return status;
 }
@@ -534,7 +542,8 @@ SHMB_API shmb_status shmb_commit_(char *error, const shmb_lease_ *control, const
 SHMB_API shmb_status shmb_check_shape_(char *error, int64_t order, const int64_t *shape, int64_t base) {
   int good = 1 <= order && order <= SHMB_MAX_MODES && -SHMB_MAX_INDEX < base && base < SHMB_MAX_INDEX;
   for (int k = 0; good && k < order; k++) good = 1 <= shape[k] && shape[k] <= SHMB_MAX_INDEX;
-  return good ? SHMB_OK : shmb_say_(error, SHMB_BAD_INPUT, "expected 1 to 32 modes, with lengths and a base up to 2^62");
+  return good ? SHMB_OK
+              : shmb_say_(error, SHMB_BAD_INPUT, "expected 1 to 32 modes, with lengths and a base up to 2^62");
 }
 
 /* What is wrong with a part's header, or NULL. The record's shape has been checked. */
@@ -589,7 +598,8 @@ SHMB_API void shmb_free_parts_(shmb_part **parts, int *count) {
 SHMB_API shmb_status shmb_check_model_(char *error, const shmb_model *model, int64_t order, const int64_t *shape) {
   int good = model->order == order && model->weights && 1 <= model->rank && model->rank <= INT32_MAX;
   for (int k = 0; good && k < order; k++) good = model->factors[k] && model->shape[k] == shape[k];
-  if (!good) return shmb_say_(error, SHMB_BAD_INPUT, "expected a model with weights, and factors of the tensor's shape");
+  if (!good)
+    return shmb_say_(error, SHMB_BAD_INPUT, "expected a model with weights, and factors of the tensor's shape");
   for (int k = -1; k < order; k++)
     for (int64_t i = 0; i < (k < 0 ? 1 : shape[k]) * model->rank; i++)
       if (!isfinite((k < 0 ? model->weights : model->factors[k])[i]))
@@ -722,7 +732,8 @@ SHMB_API shmb_status shmb_producer_open(shmb_producer *p, const char *run, int w
   unsigned char random[16];
   shmb_control_record record;
   memset(p, 0, sizeof *p);
-  if (writer < 0 || writer >= SHMB_MAX_PARTS || (run ? strlen(run) != 32 || strspn(run, "0123456789abcdef") != 32 : writer))
+  if (writer < 0 || writer >= SHMB_MAX_PARTS ||
+      (run ? strlen(run) != 32 || strspn(run, "0123456789abcdef") != 32 : writer))
     return shmb_say_(p->error, SHMB_BAD_INPUT, "writers run from 0 to 65,535, and all but 0 need writer 0's run id");
   if (run) memcpy(p->run, run, 32);
   else if (getentropy(random, sizeof random)) return shmb_say_(p->error, SHMB_FAILURE, "cannot draw a run id");
@@ -840,8 +851,10 @@ SHMB_API const char *shmb_describe(shmb_producer *p) {
 }
 
 SHMB_API int shmb_print_metadata_(int fd, const shmb_control_record *record, int writers, const char *const *texts) {
-  int bad = dprintf(fd, "shmbridge: %d\nrun: \"%.32s\"\nwriters: %d\nhosts: [", SHMB_VERSION, record->header.run, writers) < 0;
-  for (int w = 0; w < writers; w++) bad |= dprintf(fd, "%s%.*s", w ? ", " : "", (int)strcspn(texts[w], "\n"), texts[w]) < 0;
+  int bad = dprintf(fd, "shmbridge: %d\nrun: \"%.32s\"\nwriters: %d\nhosts: [", SHMB_VERSION, record->header.run,
+                    writers) < 0;
+  for (int w = 0; w < writers; w++)
+    bad |= dprintf(fd, "%s%.*s", w ? ", " : "", (int)strcspn(texts[w], "\n"), texts[w]) < 0;
   bad |= dprintf(fd, "]\ngeneration: %" PRIu64 "\nshape: [", record->generation) < 0;
   for (uint32_t k = 0; k < record->order; k++) bad |= dprintf(fd, "%s%" PRId64, k ? ", " : "", record->shape[k]) < 0;
   bad |= dprintf(fd, "]\nbase: %" PRId64 "\nparts:\n", record->base) < 0;
@@ -851,7 +864,7 @@ SHMB_API int shmb_print_metadata_(int fd, const shmb_control_record *record, int
 
 SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writers, const char *const *descriptions) {
   shmb_control_record record;
-  shmb_lease_ file = {0, NULL, 0};
+  shmb_lease_ file = {0, NULL, 0, 0};
   char draft[4200];
   const char *own = descriptions ? NULL : shmb_describe(p);
   int good = !p->control_.writer && 1 <= writers && writers <= (descriptions ? SHMB_MAX_PARTS : 1), parts = 0;
@@ -884,24 +897,33 @@ SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writer
 
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess) {
   shmb_control_record record;
+  SHMB_TRY_(shmb_take_back_(p, &record));
+  record.round++; /* even if the rest fails, so that the writers stay in step */
+  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
   if (!request) request = "";
   if (p->control_.writer) guess = NULL;
   else if (!p->metadata_.slot) return shmb_say_(p->error, SHMB_BAD_INPUT, "call shmb_publish before shmb_ask");
   if (strlen(request) >= sizeof record.request) return shmb_say_(p->error, SHMB_BAD_INPUT, "the request is too long");
-  SHMB_TRY_(shmb_take_back_(p, &record));
-  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
   shmb_remove_members_(p->run, p->control_.writer, "guess-");
   if (guess) { /* before p->model goes, since that may be the guess */
     SHMB_TRY_(shmb_check_model_(p->error, guess, record.order, record.shape));
-    SHMB_TRY_(shmb_write_model_(p->error, shmb_path_(p->run, 0, "guess-%" PRIu64, record.round + 1),
+    SHMB_TRY_(shmb_write_model_(p->error, shmb_path_(p->run, 0, "guess-%" PRIu64, record.round),
                                 shmb_header_(p->run, 0, SHMB_MODEL, 0), guess));
   }
   shmb_drop_models_(p);
   SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
-  record.state = SHMB_READY, record.round++, record.has_guess = guess != NULL;
+  record.state = SHMB_READY, record.has_guess = guess != NULL;
   memset(record.request, 0, sizeof record.request);
   memcpy(record.request, request, strlen(request));
   return shmb_commit_(p->error, &p->control_, &record);
+}
+
+SHMB_API int shmb_state(shmb_producer *p) {
+  shmb_control_record record;
+  if (shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY)) return SHMB_FAILED;
+  int died = record.state == SHMB_RUNNING && !p->control_.writer && !shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE);
+  shmb_leave_(&p->control_);
+  return died ? SHMB_FAILED : (int)record.state;
 }
 
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
@@ -968,13 +990,14 @@ SHMB_API void shmb_consumer_close(shmb_consumer *c) {
 SHMB_API shmb_status shmb_open_controls_(shmb_consumer *c) {
   if (!(c->controls_ = (shmb_lease_ *)calloc((size_t)c->writers, sizeof *c->controls_)))
     return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
+  c->node = c->writers;
   for (int writer = 0; writer < c->writers; writer++) {
     shmb_lease_ *control = &c->controls_[c->writers_here];
     shmb_text_ path = shmb_path_(c->run, control->writer = (uint32_t)writer, "control");
     if (!shmb_hold_(control, shmb_open_own_(path.text, O_RDWR))) {
       if (errno != ENOENT) return shmb_say_(c->error, SHMB_BAD_INPUT, "cannot open %s: %s", path.text, strerror(errno));
     } else if (shmb_lock_(control->fd, F_RDLCK, SHMB_USERS_BYTE) && shmb_is_at_(control->fd, path.text)) {
-      c->writers_here++, c->decides |= !writer;
+      if (!c->writers_here++) c->node = writer, c->decides = !writer;
     } else {
       shmb_drop_(control);
     }
@@ -1073,7 +1096,8 @@ SHMB_API shmb_status shmb_map_part_(shmb_consumer *c, const shmb_control_record 
 
 SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round) {
   shmb_control_record record;
-  if (strcmp(round->run, c->run)) return shmb_say_(c->error, SHMB_BAD_INPUT, "the processes attached to different runs");
+  if (strcmp(round->run, c->run))
+    return shmb_say_(c->error, SHMB_BAD_INPUT, "the processes attached to different runs");
   c->round = *round;
   shmb_free_parts_(&c->parts, &c->part_count);
   shmb_unmap_(&c->guess_mapping_);
@@ -1125,7 +1149,9 @@ SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
       coordinate[k] = shmb_index(part, k, n);
       if (coordinate[k] < info->starts[k] || coordinate[k] >= info->stops[k]) fault = "is outside its box";
     }
-    int order = table ? -shmb_is_new_(table, slots, part, n, coordinate) : n ? shmb_compare_(part, n - 1, coordinate) : -1;
+    int order = table ? -shmb_is_new_(table, slots, part, n, coordinate)
+                : n   ? shmb_compare_(part, n - 1, coordinate)
+                      : -1;
     if (order >= 0) fault = order ? "breaks the order that its part promises" : "is there twice";
     if (!isfinite(shmb_value(part, n))) fault = "is not finite";
   }
@@ -1171,7 +1197,7 @@ SHMB_API shmb_status shmb_reply(shmb_consumer *c, const shmb_model *model) {
 SHMB_API void shmb_fail(shmb_consumer *c, int proc, shmb_status status, const char *message) {
   shmb_control_record record;
   char ignored[sizeof c->error]; /* `message` is often c->error */
-  for (int w = 0; w < c->writers_here; w++) {
+  for (int w = 0; w < c->writers_here && shmb_is_open_(&c->controls_[w]); w++) {
     if (!shmb_enter_(ignored, c->run, &c->controls_[w], &record, 0.5)) {
       if (record.state == SHMB_RUNNING && record.ticket == c->round.ticket) {
         record.state = SHMB_FAILED, record.failed_proc = proc;

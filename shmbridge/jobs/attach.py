@@ -140,7 +140,7 @@ class Attachment(Endpoint):
         with team.together():
             reader.follow(claim, metadata, self._leads)
             shares = [Share.of(self._part(entries[portion.part]), portion) for portion in portions]
-            self.request = claim.settings() or dict(metadata.fit)
+            self.request = claim.settings()
             guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
         self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base

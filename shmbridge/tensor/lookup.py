@@ -28,7 +28,10 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
     for mode, (index, length) in enumerate(zip(indices, shape, strict=True)):
         if (outside := (index < -length) | (index >= length)).any():
             raise BadIndexError(f"index {index[outside][0]} is outside mode {mode}, of length {length}")
-    cells = np.array(np.broadcast_arrays(*(i.astype(np.int64) % n for i, n in zip(indices, shape, strict=True))))
+    try:
+        cells = np.array(np.broadcast_arrays(*(i.astype(np.int64) % n for i, n in zip(indices, shape, strict=True))))
+    except ValueError:
+        raise BadIndexError(f"index arrays of shapes {[index.shape for index in indices]} do not match") from None
     wanted, values = cells.reshape(len(shape), -1), np.zeros(cells.shape[1:])
     for number, positions in holders(wanted, boxes, shape):
         if number is not None:

@@ -1,6 +1,8 @@
 /* Exercises shmbridge.h for the tests: driver MODE META */
 #include "shmbridge.h"
 
+#include <sys/wait.h>
+
 static shmb_producer p;
 static shmb_consumer c;
 
@@ -71,6 +73,15 @@ static shmb_status produce(const char *mode, const char *meta) {
     printf("%d %s\n", shmb_add_part(&p, corner, near, 2), p.error);
     printf("%d %s\n", shmb_add_part(&p, corner, near, 1), p.error);
     printf("%d\n", shmb_find(p.parts, near) == 1 && shmb_find(p.parts, corner) == -1);
+    if (!fork()) { /* closing the inherited handle must harm neither the parent's run nor the child's own */
+      shmb_producer own;
+      shmb_producer_open(&own, NULL, 0);
+      shmb_producer_close(&p);
+      printf("state %d\n", shmb_state(&own));
+      shmb_producer_close(&own);
+      _exit(0);
+    }
+    wait(NULL);
     show_round("", &p.model, 0);
     show_round("", NULL, 0.01);
   } else {

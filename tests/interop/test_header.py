@@ -130,7 +130,7 @@ def test_a_c_producers_mistakes_are_errors(processes, driver):
         "no more nonzeros than cells",
         "boxes 0 and 1 overlap",
     ]
-    expected += ["1", "1 expected a model", "3 no consumer attached"]
+    expected += ["1", "state 1", "1 expected a model", "3 no consumer attached"]
     lines = processes.run(driver, "mistakes", "x.meta").stdout.splitlines()
     assert all(part in line for part, line in zip(expected, lines, strict=True))
 

@@ -95,7 +95,11 @@ def test_c_and_cpp_across_two_nodes(processes, tree, flights_fit):
     producer = f"on node1:2,node2:1 -n 3 {tree}/build/c-mpi-producer {tree}/build/flights-3d.tns x.meta"
     consumers = f"{tree}/build/cpp-consumer", "shmbridge consume"
     script = "".join(f"{producer} & on node2:2,node1:1 -n 3 {consumer} x.meta; wait\n" for consumer in consumers)
+    script += (
+        f"{producer} 2>failure & on node1:1,node2:1 -n 2 python $programs/faulty_consumer.py x.meta raise solving; wait"
+    )
     assert printed_fits(on_two_nodes(processes, script)) == pytest.approx([flights_fit] * 2, abs=1e-8)
+    assert "consumer proc 1 failed: RuntimeError: boom" in Path("failure").read_text()
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,9 @@ def test_a_look_up_copies_nothing_of_the_part():
     assert np.array_equal(found, x.values[::3000]) and peak < x.values.nbytes / 20
 
 
-@pytest.mark.parametrize("key", [(0, 0), (8, 0, 0), (0, -7, 0), (0.5, 0, 0), (slice(None), 0, 0), ([True], 0, 0)])
+@pytest.mark.parametrize(
+    "key", [(0, 0), (8, 0, 0), (0, -7, 0), (0.5, 0, 0), (slice(None), 0, 0), ([True], 0, 0), ([0, 1], [0, 1, 1], 0)]
+)
 def test_bad_keys(key):
     with pytest.raises(IndexError):
         two_box_tensor()[key]
