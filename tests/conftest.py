@@ -1,4 +1,7 @@
+import ctypes
 import os
+import shutil
+import subprocess
 
 import hypothesis
 import pytest
@@ -9,6 +12,23 @@ from shmbridge.bridge.sweep import sweep
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("quick")
+
+
+CLONE_NEWNS = 0x20000
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests watch and sweep /dev/shm, so they run side by side only where each worker can mount its own."""
+    trial = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
+    return 2 if shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0 else 0
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        if ctypes.CDLL(None).unshare(CLONE_NEWNS):
+            raise pytest.UsageError("parallel workers need mount namespaces; use -n auto")
+        subprocess.run("mount --make-rprivate / && mount -t tmpfs tmpfs /dev/shm", shell=True, check=True)
+        os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # the workers share the cores
 
 
 @pytest.fixture(autouse=True)

@@ -43,9 +43,9 @@ class Control(LockFile):
 
     @classmethod
     def open(cls, home: Home) -> Self | None:
-        """Become a user, which keeps sweepers away. None if the writer is not on this node."""
+        """Become a user, which keeps sweepers away, if the writer is alive. None if it is not on this node."""
         control = cls.inspect(home)
-        if control and not control._join():
+        if control and control.owner_alive and not control._join():
             control.close()
             return None
         return control

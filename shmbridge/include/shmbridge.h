@@ -996,7 +996,8 @@ SHMB_API shmb_status shmb_open_controls_(shmb_consumer *c) {
     shmb_text_ path = shmb_path_(c->run, control->writer = (uint32_t)writer, "control");
     if (!shmb_hold_(control, shmb_open_own_(path.text, O_RDWR))) {
       if (errno != ENOENT) return shmb_say_(c->error, SHMB_BAD_INPUT, "cannot open %s: %s", path.text, strerror(errno));
-    } else if (shmb_lock_(control->fd, F_RDLCK, SHMB_USERS_BYTE) && shmb_is_at_(control->fd, path.text)) {
+    } else if (!shmb_is_held_(control->fd, SHMB_OWNER_BYTE) || /* a lease on a dead run would hinder its sweep */
+               (shmb_lock_(control->fd, F_RDLCK, SHMB_USERS_BYTE) && shmb_is_at_(control->fd, path.text))) {
       if (!c->writers_here++) c->node = writer, c->decides = !writer;
     } else {
       shmb_drop_(control);

@@ -13,6 +13,7 @@ from helpers import SHMBRIDGE, program, segments, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge.control import MUTEX, Control
+from shmbridge.bridge.names import Home
 from shmbridge.bridge.sweep import sweep
 
 
@@ -105,6 +106,13 @@ def test_ls_and_clean_tell_the_living_from_the_dead(processes):
         started[name].signal(signal.SIGKILL).finish()
     with sb.publish(two_box_tensor(), meta="dead") as shared:  # the next run sweeps, and reuses the name
         assert not set(listed()) & set(runs) and run_of("dead") == shared.home.run
+
+
+def test_looking_at_a_dead_run_does_not_hinder_its_sweep(processes):
+    processes.start(*program("holding_producer", "x.meta", "ready")).says("holding").signal(signal.SIGKILL).finish()
+    run = Path("x.meta").read_text().split('"')[1]
+    with Control.open(Home(run, 0)):
+        assert list(sweep()) == [run]
 
 
 def test_racing_sweepers_never_take_a_live_run(processes):
