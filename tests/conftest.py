@@ -17,6 +17,7 @@ hypothesis.settings.load_profile("quick")
 CLONE_NEWNS = 0x20000
 
 
+@pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Tests watch and sweep /dev/shm, so they run side by side only where each worker can mount its own."""
     trial = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
