@@ -11,7 +11,7 @@ from shmbridge.cli.display import show_result
 from shmbridge.errors import InputError
 from shmbridge.formats.model_file import as_model, save_model
 from shmbridge.jobs.attach import attach
-from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.read import read
@@ -77,8 +77,7 @@ def consume(
     fit: dict[str, Any],
 ) -> None:
     """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
-    if launched_procs() > 1:
-        die_with_parent()  # some launchers' procs would outlive them
+    die_with_launcher()
     with team_of(world_comm()) as team:  # find our own mistakes before they cost the producer its round
         if warm_start and not serve:
             raise InputError("--warm-start applies only with --serve")

@@ -17,11 +17,11 @@ from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.model_file import save_model
 from shmbridge.jobs import pair
-from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import read
 from shmbridge.jobs.signals import noting_signals
-from shmbridge.parallel.world import launched_procs, world_comm
+from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
 from shmbridge.tensor.box import Box, format_shape
 from shmbridge.tensor.partition import check_partition
@@ -50,8 +50,7 @@ def publish(
 
     Fit settings are passed on as a request. Under mpiexec, each proc reads a share and writes parts on its own node.
     """
-    if launched_procs() > 1:
-        die_with_parent(signal.SIGTERM)
+    die_with_launcher(signal.SIGTERM)
     once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
     comm = world_comm()
     as_request(fit)

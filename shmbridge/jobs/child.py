@@ -11,6 +11,7 @@ from typing import IO
 
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError
+from shmbridge.parallel.world import launched_procs
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -18,8 +19,10 @@ _prctl = ctypes.CDLL(None).prctl
 OnLine = Callable[[str], None]
 
 
-def die_with_parent(number: int = signal.SIGKILL) -> None:
-    _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+def die_with_launcher(number: int = signal.SIGKILL) -> None:
+    """Some MPI launchers' procs would outlive them."""
+    if launched_procs() > 1:
+        _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
 class Child:

@@ -13,11 +13,11 @@ from shmbridge.bridge import segment
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import describe
 from shmbridge.jobs.attach import attach
-from shmbridge.jobs.child import die_with_parent
+from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.launcher import EVENT, Job
 from shmbridge.jobs.signals import deferring_sigterm, raise_on_sigterm
-from shmbridge.parallel.world import launched_proc, launched_procs
+from shmbridge.parallel.world import launched_proc
 
 
 class _Relay(logging.Handler):
@@ -34,8 +34,7 @@ def _send(event: dict[str, Any]) -> None:
 
 
 def main(meta: str, job_segment: str) -> int:
-    if launched_procs() > 1:
-        die_with_parent()  # some launchers' procs would outlive them
+    die_with_launcher()
     if launched_proc() == 0:
         logging.getLogger("shmbridge").addHandler(_Relay())
         logging.getLogger("shmbridge").setLevel(logging.INFO)

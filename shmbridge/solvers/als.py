@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,7 @@ class Als:
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """Ends when the fit has converged."""
         fit, last_gain = 0.0, 0.0
-        for _ in count():
+        while True:
             for mode in self._modes:
                 sums = self._mttkrps[mode]()
                 self._exchanges[mode].sum_at_owners(sums)

@@ -41,7 +41,7 @@ class Mttkrp:
         self, shares: Sequence[Share], factors: Factors, mode: int, out: Matrix, scale: float, threads: Threads
     ) -> None:
         self._factors, self._out, self._scale, self._threads = factors, out, scale, threads
-        self._modes = (mode, *(other for other in range(len(factors.shape)) if other != mode))
+        self._modes = sparse.output_first(mode, len(factors.shape))
         shares = [share for share in shares if share.nnz]
         nnz = sum(share.nnz for share in shares)
         count = threads.worth(nnz * factors.columns * len(factors.shape))

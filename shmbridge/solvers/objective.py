@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Inlined
 from shmbridge.kernels.cpu.sampling import weigh
-from shmbridge.kernels.cpu.sparse import mttkrp, predict
+from shmbridge.kernels.cpu.sparse import mttkrp, output_first, predict
 from shmbridge.kernels.cpu.threads import Threads, even_spans
 from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.exchange import Indices
@@ -102,7 +102,7 @@ class SampledGradient:
         self._no_shifts = (0,) * order
         self._spans = threads.spans(0, sampler.size, factors.columns * order)
         count = threads.worth(sampler.size * factors.columns * order**2)
-        mode_orders = [(mode, *(other for other in range(order) if other != mode)) for mode in range(order)]
+        mode_orders = [output_first(mode, order) for mode in range(order)]
         row_ranges = [even_spans(start, stop, count) for start, stop in pairwise(factors.offsets)]
         self._tasks = [list(zip(mode_orders, rows, strict=True)) for rows in zip(*row_ranges, strict=True)]
 

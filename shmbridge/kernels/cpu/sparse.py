@@ -26,6 +26,11 @@ def index(coords: NDArray[Any], mode: int, position: int) -> Any:
     return np.int64(coords[np.uint64(mode), np.uint64(position)])
 
 
+def output_first(mode: int, order: int) -> tuple[int, ...]:
+    """The `modes` argument of `mttkrp`."""
+    return (mode, *(other for other in range(order) if other != mode))
+
+
 @Kernel
 def mttkrp(
     out: Matrix,
