@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import sizeof
+from ctypes import c_uint32, sizeof
 from typing import Self
 
 from shmbridge.bridge import segment
@@ -94,9 +94,14 @@ class Control(LockFile):
                 raise InputError(f"segment {self.home.control}: expected a state from 1 to 5, found {record.state}")
             yield record
             if (after := bytes(record)) != before:
-                os.pwrite(self.fd, after, 0)
+                for start, stop in (ControlRecord.round.offset, None), (0, ControlRecord.closed.offset):
+                    os.pwrite(self.fd, after[start:stop], start)
         finally:
             self.unlock(MUTEX)
+
+    def mark_closed(self) -> None:
+        """Without the mutex, which a stopped consumer may hold. No edit writes this field back."""
+        os.pwrite(self.fd, c_uint32(1), ControlRecord.closed.offset)
 
     def read(self, brief: bool = False) -> ControlRecord:
         with self.edit(brief) as record:

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml, segment
@@ -15,7 +14,7 @@ from shmbridge.bridge.models import read_model, write_model
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import PartLayout, create_part
 from shmbridge.bridge.sweep import remove_members, sweep
-from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor.box import Box, Shape
 from shmbridge.tensor.model import Model
@@ -115,8 +114,7 @@ def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
     with control:
         for file in files:
             file.remove()
-        with suppress(ShmBridgeError), control.edit(brief=True) as record:
-            record.closed = True
+        control.mark_closed()
         control.unlock(OWNER)  # first: a consumer that creates its result from now on sees this, and removes it
         remove_members(control.home)
         segment.unlink(control.home.control)

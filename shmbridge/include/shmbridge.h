@@ -530,9 +530,12 @@ SHMB_API shmb_status shmb_enter_(char *error, const char *run, const shmb_lease_
   return status;
 }
 
-/* Writes back, and releases the mutex. */
+/* Writes back all but `closed`, and releases the mutex. */
 SHMB_API shmb_status shmb_commit_(char *error, const shmb_lease_ *control, const shmb_control_record *record) {
-  int whole = pwrite(control->fd, record, sizeof *record, 0) == (ssize_t)sizeof *record;
+  const ssize_t head = offsetof(shmb_control_record, closed), rest = offsetof(shmb_control_record, round);
+  const ssize_t tail = (ssize_t)sizeof *record - rest;
+  int whole = pwrite(control->fd, (const char *)record + rest, (size_t)tail, rest) == tail &&
+              pwrite(control->fd, record, (size_t)head, 0) == head;
   shmb_leave_(control);
   return whole ? SHMB_OK : shmb_say_(error, SHMB_FAILURE, "cannot write the state");
 }
@@ -956,15 +959,12 @@ SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
 }
 
 SHMB_API void shmb_producer_close(shmb_producer *p) {
-  shmb_control_record record;
-  char ignored[sizeof p->error];
+  const uint32_t closed = 1;
   if (p->pid_ == getpid()) { /* a forked child owns nothing */
     shmb_text_ control = shmb_path_(p->run, p->control_.writer, "control");
     shmb_remove_metadata_(p);
-    if (!shmb_enter_(ignored, p->run, &p->control_, &record, 0.5)) {
-      record.closed = 1;
-      shmb_commit_(ignored, &p->control_, &record);
-    }
+    if (shmb_is_open_(&p->control_)) /* without the mutex, which a stopped consumer may hold */
+      (void)!pwrite(p->control_.fd, &closed, sizeof closed, offsetof(shmb_control_record, closed));
     shmb_lock_(p->control_.fd, F_UNLCK, SHMB_OWNER_BYTE); /* first, so that a late consumer removes its own result */
     shmb_remove_members_(p->run, p->control_.writer, "");
     unlink(control.text);

@@ -7,6 +7,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from shmbridge.bridge.polling import Patience
@@ -82,17 +83,38 @@ class Child:
                 os.killpg(self._process.pid, number)
 
     def stop(self, grace: float, number: int, more_grace: float) -> None:
-        """Let it end by itself, then ask with the signal `number`, then kill all that is left of its group."""
+        """Let it end by itself, then ask with the signal `number`, then kill all that is left of its group.
+
+        A wrapper such as a shell ends at once, so the second wait is for the whole group.
+        """
         try:
-            if not self.ends_within(grace):
+            if not self.ends_within(grace) or self._has_members():
                 self.signal(number)
-                self.ends_within(more_grace)
+                self._await_group(more_grace)
         finally:
             self.signal(signal.SIGKILL)
             self._process.wait()
+            self._await_group(1)
             self._leader.communicate()
             for reader in self._readers:
                 reader.join(1)  # a stray grandchild may keep the pipe open
+
+    def _await_group(self, seconds: float) -> None:
+        patience = Patience(seconds)
+        while (self.status is None or self._has_members()) and not patience.spent:
+            patience.nap()
+
+    def _has_members(self) -> bool:
+        """Whether any process but the leader still runs in the group."""
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError):  # it has just ended
+                if os.getpgid(pid) == self._leader.pid != pid and not _is_zombie(pid):
+                    return True
+        return False
+
+
+def _is_zombie(pid: int) -> bool:
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
 
 
 def describe_status(status: int) -> str:

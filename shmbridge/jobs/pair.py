@@ -66,12 +66,20 @@ def launch(pair: Pair, show: Show) -> None:
     children = {}
     with ExitStack() as cleanup:
         cleanup.callback(remove_if_dead, pair.meta)
-        cleanup.callback(sweep)
+        cleanup.callback(_sweep_after, {status.run for status in list_runs()})
         for side, command in pair.commands.items():
             outputs = partial(show, side, False), partial(show, side, True)
             children[side] = Child(command, env, *outputs, tethered=True)
             cleanup.callback(children[side].stop, 0, signal.SIGTERM, SAVE_SECONDS)
         _watch(children, MetadataReader(pair.meta))
+
+
+def _sweep_after(earlier_runs: set[str]) -> None:
+    """A killed process drops its leases a moment later, and a launcher's procs end after it."""
+    patience = Patience(GRACE_SECONDS)
+    while not patience.spent and any(s.in_use and not s.alive and s.run not in earlier_runs for s in list_runs()):
+        patience.nap()
+    sweep()
 
 
 def _watch(children: dict[str, Child], file: MetadataReader) -> None:

@@ -143,3 +143,11 @@ def test_a_mutex_held_by_a_stopped_process_hangs_nobody():
         threading.Timer(1, stopped.unlock, [MUTEX]).start()
         shared.ask()
         assert shared.round == 2
+
+
+def test_a_close_is_recorded_past_a_consumer_stopped_in_mid_edit():
+    with sb.publish(two_box_tensor()) as shared, Control.open(shared.home) as stopped:
+        with stopped.edit() as record:
+            shared.close()
+            record.ticket += 1
+        assert (stopped.read().closed, stopped.read().ticket) == (1, 1)

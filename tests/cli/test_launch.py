@@ -49,3 +49,10 @@ def test_both_sides_end_with_launch(processes, number):
     run = launch(processes, wrapped, f"mpiexec -n 2 shmbridge consume {{meta}} {' '.join(FOREVER)}")
     run.says("iteration 1:").signal(number).finish()
     assert run.status != 0 and os.listdir() == ["job.yaml"]
+
+
+def test_a_wrapped_side_gets_its_time_to_save(processes):
+    Path("slow.sh").write_text("trap 'sleep 0.5; touch saved; exit' TERM; echo started; while sleep 0.05; do :; done")
+    run = launch(processes, "sleep 1000", "sh -c 'sh slow.sh; true'")
+    run.says("started").signal(signal.SIGINT).finish(1)
+    assert Path("saved").exists()
