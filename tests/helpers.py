@@ -63,6 +63,16 @@ def random_model(shape, rank, seed=0):
     return sb.Model(np.ones(rank), [random.random((length, rank)) for length in shape])
 
 
+def stacked(shape, rank, dtype=np.float64):
+    """Random factors as the kernels take them: the stack, each mode's view of it, and each mode's first row."""
+    from shmbridge.kernels.cpu.matrices import padded, zeros
+
+    offsets = np.cumsum([0, *shape]).tolist()
+    stack = zeros((offsets[-1], padded(rank)), dtype)
+    stack[:, :rank] = np.random.default_rng(1).normal(size=(offsets[-1], rank))
+    return stack, np.split(stack, offsets[1:-1]), tuple(offsets[:-1])
+
+
 TWO_BOXES = [[(0, 4), (0, 3), (0, 3)], [(4, 8), (3, 6), (3, 7)]]
 
 
@@ -73,6 +83,14 @@ def two_box_tensor():
         block = array[tuple(slice(*mode) for mode in box)]
         block[:] = random.poisson(1.5, block.shape)
     return from_dense(array)
+
+
+def very_sparse_counts():
+    """50,000 events in 2.4e12 cells, and the model that they were drawn from."""
+    random, shape = np.random.default_rng(0), (300,) * 5
+    truth = sb.Model([20_000, 17_000, 13_000], [random.dirichlet([0.02] * length, 3).T for length in shape])
+    events = [[random.choice(len(f), int(w), p=f[:, r]) for f in truth.factors] for r, w in enumerate(truth.weights)]
+    return sb.SparseTensor(np.hstack(events), np.ones(50_000), shape), truth
 
 
 def arrived(x):

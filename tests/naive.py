@@ -66,8 +66,18 @@ def adam(factor, gradients, rate, lower, upper):
     mean = square = 0
     for step, slope in enumerate(gradients, start=1):
         mean, square = 0.9 * mean + 0.1 * slope, 0.999 * square + 0.001 * slope**2
-        factor = np.clip(factor - rate * mean / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step)), lower, upper)
+        deviation = np.sqrt(square / (1 - 0.999**step)) + 1e-100
+        factor = np.clip(factor - rate * mean / (1 - 0.9**step) / deviation, lower, upper)
     return factor
+
+
+def multiplicative_update(tensor, model, mode):
+    """Chi and Kolda's step for one mode. Returns the model, and the ratios Φ that it was multiplied by."""
+    factors = [factor * (model.weights if k == mode else 1) for k, factor in enumerate(model.factors)]
+    others = np.prod([np.ones(model.rank), *(f.sum(axis=0) for k, f in enumerate(factors) if k != mode)], axis=0)
+    ratios = mttkrp(tensor.coords, tensor.values / predict(factors, tensor.coords), factors, mode) / others
+    factors[mode] = factors[mode] * ratios
+    return type(model)(np.ones(model.rank), factors), ratios
 
 
 def match_score(a, b):

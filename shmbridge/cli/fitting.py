@@ -103,7 +103,8 @@ def show_model(model: Model, output: Path | None, as_json: bool) -> None:
         lines["fit"] = f"{model.fit:.8f} after {report['iterations']} iterations ({model.stop_reason})"
     else:
         kind = f"{settings['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
-        lines["loss"] = f"{model.loss:.8g} ({kind}) after {report['iterations']} epochs ({model.stop_reason})"
+        unit = "epochs" if report["method"] == "gcp" else "iterations"
+        lines["loss"] = f"{model.loss:.8g} ({kind}) after {report['iterations']} {unit} ({model.stop_reason})"
     lines["seconds"] = ", ".join(f"{phase} {spent:.2f}" for phase, spent in seconds.items() if spent)
     lines["saved"] = str(output or "no; add -o MODEL.npz to keep the model")
     show_result(report, lines, as_json)

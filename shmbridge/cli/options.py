@@ -23,12 +23,14 @@ Init = Annotated[Path | None, Option(metavar="MODEL", help="Start from this mode
 
 _FIT: dict[str, tuple[type, str, str]] = {
     "rank": (int, "R", f"The model's rank. Default: {DEFAULT_RANK}, or that of --init."),
-    "method": (str, "als|gcp", "Default: als, or the best method for --loss."),
+    "method": (str, "als|apr|gcp", "Default: als, or the best method for --loss."),
     "loss": (str, "NAME", f"One of {spellings()}."),
     "seed": (int, "S", f"Default: {AlsOptions.seed}."),
     "max_iters": (int, "N", f"Iterations, or for gcp epochs. Default: {AlsOptions.max_iters}."),
-    "tol": (float, "X", f"0 runs every iteration. Default: {AlsOptions.tol:g} (als), {GcpOptions.tol:g} (gcp)."),
+    "tol": (float, "X", f"0 runs every iteration. Default: {AlsOptions.tol:g} (als), {GcpOptions.tol:g} (apr, gcp)."),
     "threads": (int, "T", "Per proc. Default: the usable cores, shared among the procs."),
+    "dtype": (str, "float32|float64", f"Of the factors while solving. Default: {AlsOptions.dtype}."),
+    "memory": (str, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
     "nonneg": (bool, "", "gcp: keep the factors non-negative."),
     "sampler": (str, "NAME", f"gcp: {', '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),
     "samples": (int, "N", "gcp: per stratum and step, over all procs. Default: 0.3% of the nonzeros, at least 1000."),

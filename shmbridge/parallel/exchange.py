@@ -1,45 +1,93 @@
 """MPI as two verbs: sum the rows that I touched at their owners, and fetch the rows that I need."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
-from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.dense import add_rows, take_rows
+from shmbridge.kernels.cpu.dense import Indices, put_rows, take_rows
+from shmbridge.kernels.cpu.matrices import Rows, in_blocks
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.model import Matrix
 
-Indices = NDArray[np.int64]
+
+class Traffic(NamedTuple):
+    """Rows grouped by the proc at the other end, and a buffer for them."""
+
+    rows: Indices
+    counts: list[int]
+    buffer: Rows
+
+    def some(self, places: Indices, counts: Sequence[int]) -> "Traffic":
+        return Traffic(self.rows[places], list(counts), self.buffer[: places.size])
+
+    @property
+    def firsts(self) -> Indices:
+        return np.cumsum([0, *self.counts])
+
+
+class Route(NamedTuple):
+    """The rows that this proc borrows from their owners, and those that it lends. No `team` if none ever travel."""
+
+    team: Team | None
+    borrowed: Traffic
+    lent: Traffic
+
+    def sum_at_owners(self, sums: Rows) -> None:
+        """`sums` is copies x rows x columns. Afterwards owned rows hold the totals, and the others are zero."""
+        if self.team:
+            self._move(self.team, sums, self.borrowed, self.lent, True)
+
+    def fetch(self, factor: Rows) -> None:
+        if self.team:
+            self._move(self.team, factor[None], self.lent, self.borrowed, False)
+
+    @staticmethod
+    def _move(team: Team, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool) -> None:
+        constants = in_blocks(matrix)
+        take_rows(sent.buffer, matrix, sent.rows, are_sums, **constants)
+        team.swap_rows(sent.buffer, sent.counts, received.buffer, received.counts)
+        put_rows(matrix[0], received.buffer, received.rows, are_sums, **constants)
 
 
 class RowExchange:
     """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
 
-    def __init__(self, team: Team, names: Indices, rows: Indices, name_count: int, columns: int) -> None:
+    def __init__(self, team: Team, names: Indices, rows: Indices, name_count: int, like: Rows) -> None:
         """This proc keeps the row that all procs call ``names[j]`` (ascending, under `name_count`) at ``rows[j]``."""
-        self._team, self._columns = team, columns
         owners = _elect_owners(team, names, name_count)
         self.owned: Indices = rows[owners == team.proc]
 
         borrowed = np.flatnonzero(owners != team.proc)
         borrowed = borrowed[np.argsort(owners[borrowed], kind="stable")]
-        self._borrowed_counts: list[int] = np.bincount(owners[borrowed], minlength=team.size).tolist()
-        lent = team.swap(np.split(names[borrowed], np.cumsum(self._borrowed_counts)[:-1]))
-        self._lent_counts = [asked.size for asked in lent]
-        self._borrowed, self._lent = rows[borrowed], rows[np.searchsorted(names, np.concatenate(lent))]
-        self._borrowed_buffer, self._lent_buffer = (np.empty((r.size, columns)) for r in (self._borrowed, self._lent))
-        self._is_needed = any(team.gather_all(borrowed.size))
+        counts: list[int] = np.bincount(owners[borrowed], minlength=team.size).tolist()
+        asked = team.swap(np.split(names[borrowed], np.cumsum(counts)[:-1]))
+        lent = np.searchsorted(names, np.concatenate(asked))
+        self.whole = Route(
+            team if any(team.gather_all(borrowed.size)) else None,
+            Traffic(rows[borrowed], counts, np.empty((borrowed.size, like.shape[1]), like.dtype)),
+            Traffic(rows[lent], [some.size for some in asked], np.empty((lent.size, like.shape[1]), like.dtype)),
+        )
+        self._row_count, self._places = len(like), np.empty(0, np.int64)
 
-    def sum_at_owners(self, sums: Matrix) -> None:
-        """Afterwards owned rows hold the totals, and the others are zero."""
-        if self._is_needed:
-            take_rows(self._borrowed_buffer, sums, self._borrowed, True, COLUMNS=self._columns)
-            self._team.swap_rows(self._borrowed_buffer, self._borrowed_counts, self._lent_buffer, self._lent_counts)
-            add_rows(sums, self._lent_buffer, self._lent, False, COLUMNS=self._columns)
-
-    def fetch(self, factor: Matrix) -> None:
-        if self._is_needed:
-            take_rows(self._lent_buffer, factor, self._lent, False, COLUMNS=self._columns)
-            self._team.swap_rows(self._lent_buffer, self._lent_counts, self._borrowed_buffer, self._borrowed_counts)
-            add_rows(factor, self._borrowed_buffer, self._borrowed, True, COLUMNS=self._columns)
+    def route_for(self, touched: Indices) -> tuple[Route, Indices]:
+        """The route of only the distinct rows that each proc has `touched`, and those of them that it owns."""
+        team, borrowed, lent = self.whole
+        if not team:
+            return self.whole, touched
+        if not self._places.size:
+            self._places = np.full(self._row_count, -1)
+            self._places[borrowed.rows] = np.arange(borrowed.rows.size)
+        places = self._places.take(touched)
+        wanted, firsts = np.sort(places.compress(places >= 0)), borrowed.firsts
+        counts, each = np.diff(np.searchsorted(wanted, firsts)), [1] * team.size
+        asked_counts = np.empty_like(counts)
+        team.swap_rows(counts[:, None], each, asked_counts[:, None], each)
+        asked = np.empty(asked_counts.sum(), np.int64)  # as places within what each proc borrows from this one
+        within = wanted - np.repeat(firsts[:-1], counts)
+        team.swap_rows(within[:, None], counts.tolist(), asked[:, None], asked_counts.tolist())
+        asked += np.repeat(lent.firsts[:-1], asked_counts)
+        route = Route(team, borrowed.some(wanted, counts.tolist()), lent.some(asked, asked_counts.tolist()))
+        return route, touched.compress(places < 0)
 
 
 def _elect_owners(team: Team, names: Indices, name_count: int) -> Indices:

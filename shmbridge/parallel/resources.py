@@ -35,6 +35,12 @@ def require_memory(team: Team, size: int, purpose: str) -> None:
             )
 
 
+def spare_memory(team: Team) -> float:
+    """This proc's share of half of the bytes that its host has available."""
+    host = os.uname().nodename
+    return _available_memory() / 2 / team.gather_all(host).count(host)
+
+
 def _available_memory() -> float:
     free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     limits = (words[0] for words in _cgroup_files(("memory.max",), ("memory.limit_in_bytes",)))

@@ -39,6 +39,10 @@ class Share:
         return self.entries[1] - self.entries[0]
 
     @property
+    def nbytes(self) -> int:
+        return self.nnz * (len(self.cells) * self.part.coords.itemsize + self.part.values.itemsize)
+
+    @property
     def box(self) -> Box:
         return self.part.box.shifted(-self.part.base)
 

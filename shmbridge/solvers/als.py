@@ -1,15 +1,15 @@
 """CP by alternating least squares (Kolda and Bader 2009, figure 3.3)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.dense import solve_rows
-from shmbridge.kernels.cpu.matrices import padded, zero_rows
+from shmbridge.kernels.cpu.least_squares import CHUNK, new_panels, solve_rows
+from shmbridge.kernels.cpu.matrices import padded, zeros
 from shmbridge.kernels.cpu.threads import Threads
-from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
 from shmbridge.solvers.factors import Factors
@@ -19,6 +19,7 @@ from shmbridge.solvers.survey import survey
 from shmbridge.tensor.model import Matrix, Model
 
 SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding noise
+WELL_CONDITIONED = 1e8
 
 
 class Als:
@@ -29,31 +30,32 @@ class Als:
     ) -> None:
         self._team, self._options, self._threads = tensor.team, options, threads
         self._modes = range(len(tensor.shape))
-        window = tensor.occupied
         small_matrices = (2 * len(tensor.shape) + threads.count + 8) * padded(options.rank) ** 2 * 8
-        self._factors = factors = Factors(tensor, window, options.rank, 2, small_matrices)
-        self._data = survey(tensor, window, GAUSSIAN, threads)
+        self._factors = factors = Factors(tensor, tensor.occupied, options, 2, small_matrices)
+        self._data = survey(tensor, factors.window, GAUSSIAN, threads)
         self._grams = self._start(init, has_init)
+        self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, False, threads)
+        self._exchanges = [factors.exchange(mode, self._data.used) for mode in self._modes]
 
-        sums = zero_rows(max(window.lengths), factors.columns)  # the modes take turns; each solve clears it
-        self._mttkrps, self._exchanges = [], []
-        for mode, (start, stop) in enumerate(window):
-            self._mttkrps.append(Mttkrp(tensor.shares, factors, mode, sums[: stop - start], self._data.scale, threads))
-            used = np.flatnonzero(self._data.used[factors.span(mode)])  # empty slices take no further part
-            self._exchanges.append(RowExchange(self._team, used + start, used, tensor.shape[mode], factors.columns))
+        self._inverse = new_panels(factors.columns)
+        self._partial_grams = zeros((threads.count, factors.columns, factors.columns))
+        self._is_upper = np.tri(options.rank, dtype=bool).T
+        work = zeros((threads.count, 2, CHUNK, factors.columns))
+        self._solves = [self._bind_solves(mode, work) for mode in self._modes]
         self.figures: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}
+        self.plan = self._mttkrp.plan.describe()
 
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """Ends when the fit has converged."""
         fit, last_gain = 0.0, 0.0
         while True:
             for mode in self._modes:
-                sums = self._mttkrps[mode]()
-                self._exchanges[mode].sum_at_owners(sums)
-                inverse = pseudo_inverse(np.delete(self._grams, mode, axis=0).prod(axis=0))
-                self._grams[mode], inner = self._solve(mode, sums, inverse)
-                self._exchanges[mode].fetch(self._factors.of(mode))
+                route = self._exchanges[mode].whole
+                route.sum_at_owners(self._mttkrp(mode))
+                inverse = pseudo_inverse(math.prod(self._grams[:mode]) * self._grams[mode + 1 :].prod(axis=0))
+                self._grams[mode], inner = self._solve(mode, inverse)
+                route.fetch(self._factors.of(mode))
             residual = self._data.sum_of_squares - 2 * inner + self._grams.prod(axis=0).sum()
             previous, fit = fit, self._team.broadcast(1 - math.sqrt(max(residual, 0) / self._data.sum_of_squares))
             self.figures = {"fit": fit}
@@ -82,30 +84,36 @@ class Als:
             gram /= np.outer(lengths, lengths)
         return grams
 
-    def _solve(self, mode: int, sums: Matrix, inverse: Matrix) -> tuple[Matrix, float]:
+    def _bind_solves(self, mode: int, work: Matrix) -> list[Callable[[], float]]:
+        factors, owned = self._factors, self._exchanges[mode].owned
+        matrices = factors.of(mode), self._mttkrp.sums[mode], self._inverse
+        constants = {"COLUMNS": factors.columns, "WIDTH": self._inverse.shape[2]}
+        return [
+            solve_rows.bind(*matrices, self._partial_grams[i], work[i], owned[slice(*span)], factors.rank, **constants)
+            for i, span in enumerate(self._threads.spans(0, owned.size, factors.columns**2 // 2))
+        ]
+
+    def _solve(self, mode: int, inverse: Matrix) -> tuple[Matrix, float]:
         """Update the owned rows. Returns the factor's Gram matrix, and the model's inner product with the data."""
-        factors, owned, rank = self._factors, self._exchanges[mode].owned, self._factors.rank
-        weights = np.zeros((factors.columns, factors.columns))
-        weights[:rank, :rank] = inverse
-
-        def solve_span(span: tuple[int, int]) -> Matrix:
-            gram = np.zeros_like(weights)
-            inner = solve_rows(factors.of(mode), sums, weights, gram, owned[slice(*span)], COLUMNS=factors.columns)
-            return np.append(gram[:rank, :rank], inner)
-
-        spans = self._threads.spans(0, owned.size, weights.size // 2)
-        totals = self._team.sum(np.sum(self._threads.map(solve_span, spans), axis=0))
-        return totals[:-1].reshape(rank, rank), float(totals[-1])
+        rank, width = self._factors.rank, self._inverse.shape[2]
+        for panel, first in zip(self._inverse, range(0, rank, width), strict=False):
+            panel[:rank, : rank - first] = inverse[:, first : first + width]
+        inners = self._threads.run(self._solves[mode])
+        totals = self._team.sum(np.append(self._partial_grams[: len(inners), :rank, :rank].sum(axis=0), sum(inners)))
+        upper = totals[:-1].reshape(rank, rank)
+        return np.where(self._is_upper, upper, upper.T), float(totals[-1])
 
 
 def pseudo_inverse(gram: Matrix) -> Matrix:
     """Scaled to a unit diagonal first, so that a small component is not mistaken for a dependent one."""
     lengths = _column_lengths(gram)
-    values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
+    scales = lengths * lengths[:, None]
+    with suppress(np.linalg.LinAlgError):  # several times faster than the eigenvalues, where it is safe
+        if np.abs(inverse := np.linalg.inv(gram / scales)).max() * len(gram) < WELL_CONDITIONED:
+            return np.asarray(inverse / scales)
+    values, vectors = np.linalg.eigh(gram / scales)
     kept = values > SINGULAR * values[-1]
-    vectors = vectors[:, kept] / lengths[:, None]
-    inverse: Matrix = vectors / values[kept] @ vectors.T
-    return inverse
+    return np.asarray(vectors[:, kept] / values[kept] @ vectors[:, kept].T / scales)
 
 
 def _column_lengths(gram: Matrix) -> Matrix:

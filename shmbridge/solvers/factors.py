@@ -1,17 +1,23 @@
 """The factor rows that one proc holds, stacked in one matrix for the kernels."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from shmbridge.kernels.cpu.matrices import lookahead, padded, zero_rows
-from shmbridge.parallel.exchange import Indices
-from shmbridge.parallel.resources import require_memory
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.dense import Indices
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded, zeros
+from shmbridge.parallel.exchange import RowExchange
+from shmbridge.parallel.resources import require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.options import Options
 from shmbridge.tensor.box import Box, format_shape
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.model import Model
+
+LEAST_BUDGET = 128 << 20
+MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
 
 
 def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
@@ -22,46 +28,49 @@ def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
 class Factors:
     """Every row in the ranges of `window`, so that kernels index them directly."""
 
-    def __init__(self, tensor: DistributedTensor, window: Box, rank: int, copies: int, extra_bytes: int) -> None:
+    def __init__(self, tensor: DistributedTensor, window: Box, options: Options, copies: int, extra_bytes: int) -> None:
         """The solver will keep `copies` such matrices and `extra_bytes` more; what cannot fit is refused here."""
-        self.team, self.shape, self.window, self.rank = tensor.team, tensor.shape, window, rank
-        self.columns = padded(rank)
+        self.team, self.shape, self.window, self.rank = tensor.team, tensor.shape, window, options.rank
+        self.columns, self.dtype = padded(self.rank), np.dtype(options.dtype)
+        if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:
+            raise InputError(f"float32 has no range for a tensor of over {MAX_FLOAT32_CELLS:g} cells; use float64")
+        self.row_bytes = self.columns * self.dtype.itemsize
         self.offsets = [0, *accumulate(window.lengths)]
-        held = self.offsets[-1] * 8 * (self.columns * copies + 4)  # the 4 are lists of rows
-        whole_model = 2 * sum(self.shape) * rank * 8 * (self.team.proc == 0)  # gathered, then handed back
-        purpose = f"a rank-{rank} model of a {format_shape(self.shape)} tensor"
+        held = self.offsets[-1] * (self.row_bytes * copies + 32)  # the rest is lists of rows
+        whole_model = 2 * sum(self.shape) * self.rank * 8 * (self.team.proc == 0)  # gathered, then handed back
+        purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
         require_memory(self.team, held + whole_model + extra_bytes, purpose)
         self.stack = self.zeros()
-        self.constants = {"COLUMNS": self.columns, "LOOKAHEAD": lookahead(self.stack)}  # for the sparse kernels
+        wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes, LEAST_BUDGET)
+        # Bytes that the kernels may spend on speed.
+        self.budget = int(min(wanted if options.memory is None else options.memory, spare_memory(self.team)))
+        ahead = lookahead(len(self.shape) * self.row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
+        self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
 
-    def zeros(self) -> Matrix:
-        return zero_rows(self.offsets[-1], self.columns)
+    def zeros(self) -> Rows:
+        return zeros((self.offsets[-1], self.columns), self.dtype)
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""
         return slice(self.offsets[mode], self.offsets[mode + 1])
 
-    def of(self, mode: int) -> Matrix:
+    def of(self, mode: int) -> Rows:
         return self.stack[self.span(mode)]
 
     def shifts(self, base: int = 0) -> tuple[int, ...]:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
         return stack_shifts(self.window, base)
 
-    def running_magnitudes(self) -> Matrix:
-        """Row i is the sum of the magnitudes of the stack's rows before i. Valid until the next call."""
-        running = self._running
-        with np.errstate(all="ignore"):  # a diverged epoch is rolled back later
-            np.abs(self.stack, out=running[1:])
-            return np.cumsum(running, axis=0, out=running)
+    def exchange(self, mode: int, used: NDArray[np.bool_]) -> RowExchange:
+        """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
+        rows = np.flatnonzero(used[self.span(mode)])
+        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], self.of(mode))
 
-    @cached_property
-    def _running(self) -> Matrix:
-        return zero_rows(self.offsets[-1] + 1, self.columns)
-
-    def model(self, stack: Matrix, owned: Sequence[Indices], scale: float = 1.0) -> Model:
+    def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
         """Gather each mode's `owned` rows on proc 0, with unit columns, largest weight first. Other rows are zero."""
-        pieces = [stack[self.span(mode)][rows, : self.rank] for mode, rows in enumerate(owned)]
+        pieces = [
+            stack[self.span(mode)][rows, : self.rank].astype(float, copy=False) for mode, rows in enumerate(owned)
+        ]
         norms = np.sqrt(self.team.sum(np.array([np.einsum("ir,ir->r", piece, piece) for piece in pieces])))
         weights = self.team.broadcast(norms.prod(axis=0) * scale)
         order = np.argsort(-weights, kind="stable")

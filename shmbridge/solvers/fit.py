@@ -9,18 +9,20 @@ from shmbridge.kernels.cpu.compiler import Kernel
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.als import Als
+from shmbridge.solvers.apr import Apr
 from shmbridge.solvers.gcp import Gcp
 from shmbridge.solvers.options import Options
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
 
-SOLVERS: dict[str, Any] = {"als": Als, "gcp": Gcp}
+SOLVERS: dict[str, Any] = {"als": Als, "apr": Apr, "gcp": Gcp}
 
 
 class Solver(Protocol):
     figures: dict[str, Any]  # the fit or loss of `model()`
     resolved: dict[str, Any]  # the defaults that depended on the data
+    plan: list[str]  # the kernels that this proc chose, in words
 
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """A history entry after each iteration, or None at a pause inside one. Ends on convergence."""
@@ -69,6 +71,7 @@ class Fit:
             iterations=len(self._history),
             stop_reason=stop_reason or self.stop_reason,
             **self._solver.figures,
+            plan=self._solver.plan,
             history=list(self._history),
             seconds={"prepare": time.perf_counter() - self._began - self._solving, "solve": self._solving},
             settings=options.settings() | self._solver.resolved | {"threads": self._threads.count},
@@ -77,7 +80,7 @@ class Fit:
 
 
 def _announce(options: Options, number: int, entry: dict[str, Any]) -> None:
-    unit, figure = ("iteration", "fit") if "fit" in entry else ("epoch", "loss")
+    unit, figure = "epoch" if options.method == "gcp" else "iteration", "fit" if "fit" in entry else "loss"
     note = ", rolled back" if entry.get("rolled_back") else ""
     extra = {"transient": True, "done": number, "total": options.max_iters}
     log.info("%s %d: %s %.8g (%.2f s%s)", unit, number, figure, entry[figure], entry["seconds"], note, extra=extra)

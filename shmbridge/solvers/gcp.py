@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.dense import adam_step
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.cpu.threads import Threads, even_spans
 from shmbridge.kernels.losses import EPS, Loss
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
+from shmbridge.solvers.adam import Adam
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.objective import Objective, SampledGradient
+from shmbridge.solvers.gradient import SampledGradient
+from shmbridge.solvers.objective import Objective
 from shmbridge.solvers.options import GcpOptions
-from shmbridge.solvers.sampler import Region, Sampler
+from shmbridge.solvers.regions import Region
+from shmbridge.solvers.sampler import Magnitudes, Sampler
 from shmbridge.solvers.survey import Survey, survey
 from shmbridge.tensor.box import Box, hull
 from shmbridge.tensor.model import Model
@@ -41,31 +43,33 @@ class Gcp:
         window = hull([*(share.box for share in tensor.shares), *(region.box for region in regions)], order)
         samples = options.samples or max(1000, 3 * tensor.nnz // 1000)
         own_samples, loss_samples = -(-samples // team.size), max(100_000, 10 * samples) // team.size
-        # Steps per draw; between draws the job looks up, to see whether it is still wanted.
-        self._batch = max(1, min(100, 2**17 // samples, 2**24 // sum(tensor.shape)))
-        sample_bytes = (2 * self._batch * own_samples + loss_samples) * (order + 3) * 8
-        self._factors = factors = Factors(tensor, window, options.rank, 8, sample_bytes)
-        data = survey(tensor, window, options.loss, threads)
+        # Steps per batch, enough to keep the threads drawing. Between batches the job sees if it is still wanted.
+        self._batch = max(2, min(50, 2**17 // samples), min(max(team.gather_all(threads.count)) // 2, 16))
+        sample_bytes = (4 * self._batch * own_samples + loss_samples) * (order + 3) * 8
+        self._factors = factors = Factors(tensor, window, options, 9, sample_bytes)
+        data = survey(tensor, window, options.loss, threads, regions)
 
         firsts = accumulate(tensor.shape, initial=0)
         names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])
-        self._exchange = RowExchange(team, names, np.arange(names.size), sum(tensor.shape), factors.columns)
+        self._exchange = RowExchange(team, names, np.arange(names.size), sum(tensor.shape), factors.stack)
         by_mode = np.split(self._exchange.owned, np.searchsorted(self._exchange.owned, factors.offsets[1:-1]))
         self._owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=False)]
 
-        self._bounds = np.zeros((2, factors.columns))  # padding columns stay at 0
+        self._bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
         self._bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
         self._rate = self._start(tensor, data, init, has_init)
-        self.sampler = Sampler(
-            factors, tensor.shares, regions, own_samples, options.sampler, self._batch, [options.seed, 0]
-        )
-        self.gradient = SampledGradient(factors, self.sampler, options.loss, threads)
-        self._loss = Objective(tensor, factors, self._owned, regions, options.loss, loss_samples, options.seed, threads)
-        self._slopes = factors.zeros()
-        self._state = [factors.stack, factors.zeros(), factors.zeros()]  # with Adam's two moments
-        self._accepted = [matrix.copy() for matrix in self._state]
+        self.magnitudes = Magnitudes(factors)
+        strata = tensor.shares, regions, own_samples, options.sampler
+        self.sampler = Sampler(factors, self.magnitudes, *strata, 2 * self._batch, [options.seed, 0])
+        stepping = threads.some(threads.count - threads.count // 2)
+        self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
+        estimate = regions, options.loss, loss_samples, options.seed
+        self._loss = Objective(tensor, factors, self.magnitudes, self._owned, *estimate, threads)
+        self._adam = Adam(factors, self._exchange, self.gradient.sums, self._bounds, self.sampler.size, stepping)
+        self._accepted = [matrix.copy() for matrix in self._adam.state]
         self._draws = 0
 
+        self.plan = [self.gradient.describe(), self._adam.describe()]
         self.figures: dict[str, Any] = {"loss": self._loss(), "loss_is_exact": self._loss.is_exact}
         self.resolved: dict[str, Any] = {"samples": samples, "rate": self._rate}
         if not math.isfinite(self.figures["loss"]):
@@ -80,7 +84,7 @@ class Gcp:
             yield from self._epoch(rate, steps)
             loss, best = self._loss(), self.figures["loss"]
             accepted = math.isfinite(loss) and loss <= best
-            for current, saved in zip(self._state, self._accepted, strict=True):
+            for current, saved in zip(self._adam.state, self._accepted, strict=True):
                 np.copyto(*((saved, current) if accepted else (current, saved)))
             if accepted:
                 self.figures["loss"], steps = loss, steps + options.epoch_iters
@@ -92,24 +96,40 @@ class Gcp:
                 stalls += steps > 0  # until an epoch has been accepted, the rate is merely too high
 
     def _epoch(self, rate: float, steps_before: int) -> Iterator[None]:
-        stack, mean, square = self._state
-        owned, columns = self._exchange.owned, self._factors.columns
-        row_lists = [owned[slice(*span)] for span in self._threads.spans(0, owned.size, columns * 8)]
-
-        def update(rows: Any) -> None:
-            adam_step(stack, self._slopes, mean, square, self._bounds, rate, step, rows, COLUMNS=columns)
-
-        for first in range(0, self._options.epoch_iters, self._batch):
-            count = min(self._batch, self._options.epoch_iters - first)
-            self.sampler.draw(self._draws, count, self._threads)
-            self._draws += count
-            for within in range(count):
-                step = steps_before + first + within + 1
-                self.gradient.add_to(self._slopes, within)
-                self._exchange.sum_at_owners(self._slopes)
-                self._threads.map(update, row_lists)
-                self._exchange.fetch(stack)
+        """While half of the threads take a batch of steps, the others draw the next batch's samples."""
+        batch, steps, sampler = self._batch, self._options.epoch_iters, self.sampler
+        # A snapshot reads every row, so it has to serve as many samples.
+        snapshot_every = batch * max(1, 4 * len(self._factors.stack) // (batch * max(sampler.size, 1)))
+        self._adam.begin(rate, steps_before)
+        drawn = range(0)
+        for first in range(0, steps + batch, batch):
+            slot = first % (2 * batch)
+            ready, drawn = drawn, range(slot, slot + min(batch, steps - first))
+            if sampler.is_weighted and drawn and first % snapshot_every == 0:
+                self.magnitudes.refresh()
+            self._step_and_draw(ready, drawn)
             yield None
+        self._adam.bring_up_to_date()
+
+    def _step_and_draw(self, ready: range, to_draw: range) -> None:
+        """Both are rows of the sampler's arrays."""
+        helpers = min(self._threads.count // 2, self._threads.worth(len(to_draw) * self.sampler.size * 256) - 1)
+        spans = even_spans(0, len(to_draw), max(1, min(len(to_draw), 4 * helpers)))
+        pending = iter([(self._draws + a, slice(to_draw.start + a, to_draw.start + b)) for a, b in spans if a < b])
+        self._draws += len(to_draw)
+
+        def draw() -> None:
+            for piece in pending:
+                self.sampler.draw(*piece)
+
+        def step_then_draw() -> None:
+            for slot in ready:
+                route = self._adam.bring_up_to_date(self.sampler.cells[slot])
+                self.gradient.add(slot)
+                route.sum_at_owners(self.gradient.sums)
+            draw()
+
+        self._threads.run([step_then_draw, *[draw] * helpers])
 
     def model(self) -> Model:
         """Of the last accepted epoch."""
@@ -120,7 +140,7 @@ class Gcp:
         factors, options, order = self._factors, self._options, len(tensor.shape)
         # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
         total = data.sum_of_magnitudes / data.scale
-        _check_scale(total / tensor.nnz, options.loss)
+        _check_scale(total / tensor.nnz, options.loss, options.dtype)
         level = options.loss.link(total / Box.whole(tensor.shape).cells)
         entry = (abs(level) / options.rank) ** (1 / order)
         if has_init:
@@ -148,11 +168,12 @@ class Gcp:
             raise InputError(f"the initial guess is zero within the bounds {self._options.bounds}, so it cannot move")
 
 
-def _check_scale(typical: float, loss: Loss) -> None:
+def _check_scale(typical: float, loss: Loss, dtype: str) -> None:
     """Adam squares the gradient, and the bounded losses add ε to the model."""
-    lowest = 100 * EPS if loss.built_in and loss.bounds[0] == 0 else 1e-40
-    if not lowest <= typical <= 1e40:
+    highest = 1e40 if dtype == "float64" else 1e6
+    lowest = max(1 / highest, 100 * EPS if loss.built_in and loss.bounds[0] == 0 else 0)
+    if not lowest <= typical <= highest:
         raise InputError(
-            f"gcp with the {loss.name} loss needs values of a size from {lowest:g} to 1e40, "
+            f"gcp with the {loss.name} loss in {dtype} needs values of a size from {lowest:g} to {highest:g}, "
             f"and these average {typical:.3g}; rescale the data"
         )

@@ -1,12 +1,16 @@
 """Initial factors: a caller's model, or random rows that do not depend on which proc draws them."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.threads import even_spans
 from shmbridge.solvers.factors import Factors
 from shmbridge.tensor.model import Matrix, Model
+
+log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 17  # entries drawn at a time
 
@@ -18,11 +22,16 @@ def fill_random(factors: Factors, seed: int) -> None:
 
 
 def random_grams(factors: Factors, seed: int) -> Matrix:
-    """Of the whole factors, rows that no proc holds included."""
-    team = factors.team
-    grams = np.zeros((len(factors.shape), factors.rank, factors.rank))
-    for mode, length in enumerate(factors.shape):
-        for _, chunk in _random_rows(seed, mode, *even_spans(0, length, team.size)[team.proc], factors.rank):
+    """Of the whole factors that `fill_random` drew from. Rows that this proc does not hold are drawn again."""
+    team, rank = factors.team, factors.rank
+    grams = np.zeros((len(factors.shape), rank, rank))
+    for mode, (length, (start, stop)) in enumerate(zip(factors.shape, factors.window, strict=True)):
+        first, last = even_spans(0, length, team.size)[team.proc]
+        if start <= first and last <= stop and factors.dtype == np.float64:
+            chunks: Iterable[Matrix] = [np.asarray(factors.of(mode)[first - start : last - start, :rank], float)]
+        else:
+            chunks = (chunk for _, chunk in _random_rows(seed, mode, first, last, rank))
+        for chunk in chunks:
             grams[mode] += chunk.T @ chunk
     return team.sum(grams)
 
@@ -40,18 +49,44 @@ def fill_from_model(factors: Factors, model: Model | None, with_weights: bool, u
 
     `upright` flips columns in pairs, which keeps the model, so that as many as possible are positive.
     """
-    team = factors.team
     grams = np.zeros((len(factors.shape), factors.rank, factors.rank))
-    windows = team.gather(factors.window)
-    scales = None if model is None else _column_scales(model, with_weights, upright)
+
+    def scaled(model: Model) -> Iterator[Matrix]:
+        for gram, factor, scale in zip(grams, model.factors, _column_scales(model, with_weights, upright), strict=True):
+            whole = factor * scale
+            gram[:] = whole.T @ whole
+            yield whole
+
+    _hand_out(factors, scaled(model) if model else iter(()))
+    return factors.team.broadcast(grams)
+
+
+def fill_with_shares(factors: Factors, model: Model | None) -> Matrix:
+    """Hand out proc 0's `model` with non-negative columns that sum to 1, and return the components' relative masses."""
+    team = factors.team
+    with team.together():
+        shares, masses = _as_shares(model) if model else ([], np.empty(0))
+    _hand_out(factors, iter(shares))
+    return team.broadcast(masses)
+
+
+def _as_shares(model: Model) -> tuple[list[Matrix], Matrix]:
+    peaked = [factor * scale for factor, scale in zip(model.factors, _column_scales(model, True, True), strict=True)]
+    if any(factor.min() < 0 for factor in peaked):
+        log.warning("the initial guess was clipped to the bounds (0.0, inf) of the loss")
+    sums = np.array([np.maximum(factor, 0, out=factor).sum(axis=0) for factor in peaked])
+    if not sums.all(axis=0).any():
+        raise InputError("the initial guess is zero within the bounds (0.0, inf), so it cannot move")
+    masses = (sums / sums.max(axis=1, keepdims=True)).prod(axis=0)
+    return [factor / np.where(total > 0, total, 1) for factor, total in zip(peaked, sums, strict=True)], masses
+
+
+def _hand_out(factors: Factors, wholes: Iterator[Matrix]) -> None:
+    """`wholes` yields each mode's factor on proc 0, and nothing elsewhere."""
+    windows = factors.team.gather(factors.window)
     for mode in range(len(factors.shape)):
-        pieces = []
-        if model is not None and scales is not None:
-            whole = model.factors[mode] * scales[mode]
-            grams[mode] = whole.T @ whole
-            pieces = [whole[slice(*window[mode])] for window in windows]
-        factors.of(mode)[:, : factors.rank] = team.scatter(pieces)
-    return team.broadcast(grams)
+        whole = next(wholes, np.empty(0))
+        factors.of(mode)[:, : factors.rank] = factors.team.scatter([whole[slice(*window[mode])] for window in windows])
 
 
 def _column_scales(model: Model, with_weights: bool, upright: bool) -> Matrix:

@@ -1,103 +1,176 @@
-"""How one mode's MTTKRP is shared among threads, so that no two write the same row."""
+"""Every mode's MTTKRP over this proc's nonzeros, as planned, and with no two threads writing the same row."""
 
-from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from shmbridge.kernels.cpu import sparse
-from shmbridge.kernels.cpu.matrices import zero_rows
-from shmbridge.kernels.cpu.threads import Threads, even_spans
+from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, in_blocks, lookahead, zeros
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.losses import EPS
 from shmbridge.parallel.shares import Share
+from shmbridge.solvers import sources
 from shmbridge.solvers.factors import Factors
-from shmbridge.tensor.model import Matrix
-from shmbridge.tensor.part import Part
+from shmbridge.solvers.plan import Planner, Walk
+from shmbridge.solvers.profile import Profile
+from shmbridge.solvers.sources import Source, stretches
+from shmbridge.solvers.survey import Survey
+from shmbridge.tensor.part import read_only
 
-PRIVATE_BYTES_PER_NONZERO = 2  # the most that private outputs may cost
-LONG_RUN = 8  # shorter runs lose more to mispredicted branches than they save
-
-
-class Piece(NamedTuple):
-    """One kernel call."""
-
-    part: Part
-    entries: tuple[int, int]
-    targets: tuple[int, int] | None = None  # if set, only these indices of the mode, in the part's base
-
-
-class Task(NamedTuple):
-    """One thread's work."""
-
-    out: Matrix
-    pieces: list[Piece]
+Call = Callable[[], tuple[float, float]]
+Tasks = list[Call]  # one for each thread
 
 
 class Mttkrp:
-    """Threads split the nonzeros of a short mode, each with a private output, and the rows of a long one."""
+    """Call it for each mode in turn, and drain the sums that it returns before the next call.
+
+    With `ratios`, each value is divided by the model's, whose `weights` the caller keeps up. Mode 0 then also leaves
+    in `logs` this proc's sums of ``x log(m)`` and ``x log(m + ε)``, in the units of ``data.scale``.
+    """
 
     def __init__(
-        self, shares: Sequence[Share], factors: Factors, mode: int, out: Matrix, scale: float, threads: Threads
+        self,
+        shares: Sequence[Share],
+        factors: Factors,
+        data: Survey,
+        may_copy: bool,
+        ratios: bool,
+        threads: Threads,
     ) -> None:
-        self._factors, self._out, self._scale, self._threads = factors, out, scale, threads
-        self._modes = sparse.output_first(mode, len(factors.shape))
-        shares = [share for share in shares if share.nnz]
-        nnz = sum(share.nnz for share in shares)
-        count = threads.worth(nnz * factors.columns * len(factors.shape))
-        if (count - 1) * out.nbytes <= PRIVATE_BYTES_PER_NONZERO * nnz:
-            outs = [out, *(zero_rows(*out.shape) for _ in range(count - 1))]
-            self._tasks = [
-                Task(outs[i], [Piece(share.part, even_spans(*share.entries, count)[i]) for share in shares])
-                for i in range(count)
-            ]
-        else:
-            ranges = _row_ranges(shares, mode, factors.window[mode], count)
-            self._tasks = [Task(out, [_piece_for(share, mode, rows) for share in shares]) for rows in ranges]
-        self._has_runs = _mean_run(shares, mode) >= LONG_RUN
+        self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
+        shares, modes = [share for share in shares if share.nnz], range(len(factors.shape))
+        profile = Profile.of(shares, factors.window, [int(data.used[factors.span(mode)].sum()) for mode in modes])
+        planner = Planner(profile, factors.row_bytes, threads, factors.budget, may_copy, not ratios)
+        self.plan = plan = planner.best()
+        self.weights, self.logs = zeros((1, factors.columns), factors.dtype), np.zeros(2)
 
-    def __call__(self) -> Matrix:
-        """Add this proc's terms to the output, and return it."""
-        self._threads.map(self._run, self._tasks)
-        for private, _ in self._tasks:
-            if private is not self._out:
-                self._out += private
-                private.fill(0)
-        return self._out
+        shapes = [
+            (p.copies, rows, factors.columns) for p, rows in zip(plan.passes, factors.window.lengths, strict=True)
+        ]
+        shared = zeros((max(map(math.prod, shapes)),), factors.dtype)  # the modes take turns
+        self.sums = [shared[: math.prod(shape)].reshape(shape) for shape in shapes]
 
-    def _run(self, task: Task) -> None:
-        factors, modes = self._factors, self._modes
-        for part, entries, targets in task.pieces:
-            into_stack = factors.shifts(part.base)
-            shifts = (-factors.window[modes[0]][0] - part.base, *(into_stack[mode] for mode in modes[1:]))
-            data = part.coords, part.values, self._scale, modes, shifts, entries, targets or (0, 0)
-            constants = factors.constants | {"FILTERED": targets is not None, "RUNS": self._has_runs}
-            sparse.mttkrp(task.out, factors.stack, *data, **constants)
+        nonzeros = [sources.nonzeros(share) for share in shares]
+        for mode in reversed(plan.profile.regrouping):
+            nonzeros = [sources.sorted_copy(source, mode, factors.window[mode]) for source in nonzeros]
+        fibers = [sources.fibers(source, plan.heads) for source in nonzeros if plan.heads]
+        sums = [sources.fiber_sums(source, factors.stack) for source in fibers]
+        walks = {Walk.NONZEROS: nonzeros, Walk.FIBERS: fibers, Walk.SUMS: sums}
+        self._summing = {mode: self._sum_fibers(mode, fibers, sums) for mode in plan.heads}
+        self._sums_are_current = False
+        self._spills: list[list[tuple[int, Rows]]] = [[] for _ in modes]
+        self._tasks = []
+        for mode, chosen in enumerate(plan.passes):
+            walked = walks.get(chosen.walk) or [sources.sorted_copy(s, mode, factors.window[mode]) for s in nonzeros]
+            self._tasks.append(self._by_stretches(mode, *walked) if chosen.is_sorted else self._by_grid(mode, walked))
+
+    def __call__(self, mode: int) -> Rows:
+        """This proc's terms, as copies x rows x columns."""
+        logs = []
+        if mode in self._summing and not self._sums_are_current:
+            logs += self._threads.run(self._summing[mode])
+        self._sums_are_current = mode in self._summing and not self._ratios
+        logs += self._threads.run(self._tasks[mode])
+        for row, spill in self._spills[mode]:
+            self.sums[mode][0, row] += spill[0]
+            spill.fill(0)
+        if self._ratios and mode == 0:
+            self.logs = np.sum(logs, axis=0)
+        return self.sums[mode]
+
+    def _sum_fibers(self, mode: int, fibers: list[Source], sums: list[Source]) -> Tasks:
+        return [
+            _in_turn([self._bind(mode, piece, sums[number].values, None) for number, piece in stretch])
+            for stretch in stretches(fibers, self.plan.summers)
+        ]
+
+    def _by_grid(self, mode: int, walked: list[Source]) -> Tasks:
+        """A private output for each stretch of the entries, and a thread for each range of its rows."""
+        chosen, first_row = self.plan.passes[mode], self._factors.window[mode][0]
+        ranges = self.plan.profile.row_ranges(mode, chosen.ranges) if chosen.ranges > 1 else [None]
+        return [
+            _in_turn([self._bind(mode, piece, out, first_row, rows) for _, piece in stretch])
+            for out, stretch in zip(self.sums[mode], stretches(walked, chosen.copies), strict=True)
+            for rows in ranges
+        ]
+
+    def _by_stretches(self, mode: int, source: Source) -> Tasks:
+        """Equal stretches of sorted entries. A slice that began in the stretch before spills into a private row."""
+        first_row, indices, tasks = self._factors.window[mode][0], source.coords[mode], []
+        for [(_, piece)] in filter(None, stretches([source], self.plan.passes[mode].ranges)):
+            (start, stop), calls = piece.span, []
+            if start > source.span[0]:
+                index, spill = int(indices[start]), zeros((1, self._factors.columns), self._factors.dtype)
+                self._spills[mode].append((index - source.base - first_row, spill))
+                start = bisect_right(indices, index, start, stop, key=int)
+                calls.append(self._bind(mode, piece._replace(span=(piece.span[0], start)), spill, index - source.base))
+            calls.append(self._bind(mode, piece._replace(span=(start, stop)), self.sums[mode][0], first_row))
+            tasks.append(_in_turn(calls))
+        return tasks
+
+    def _bind(
+        self, mode: int, source: Source, out: Rows, first_row: int | None, rows: tuple[int, int] | None = None
+    ) -> Call:
+        """`out` begins at the mode's `first_row`; with None, it has a row per fiber. `rows` limits the output."""
+        factors, plan, data, base = self._factors, self.plan, self._data, source.base
+        chosen, in_fibers, of_sums = plan.passes[mode], bool(source.starts.size), source.values.ndim == 2
+        leader = mode if chosen.walk == Walk.COPY else self.plan.profile.leader
+        far = {
+            each for each in plan.far if each != leader or self.plan.profile.has_gaps(each)
+        }  # else rows come in order
+        others = [other for other in (plan.heads if of_sums else range(len(factors.shape))) if other != mode]
+        heads = [other for other in others if in_fibers and other in plan.heads]
+        tail = sorted(set(others) - set(heads), key=lambda other: (other not in far, other))
+        modes, shifts = (mode, *tail, *heads), factors.shifts(base)
+
+        ratios, far_count, far_output = (
+            self._ratios and not of_sums,
+            len(far & set(tail)),
+            first_row is not None and mode in far,
+        )
+        # Rows from memory go faster in narrower blocks, of which the caches hold more.
+        constants = in_blocks(
+            out, factors.row_bytes if ratios else REGISTER_BYTES // (4 if far and not in_fibers else 2)
+        )
+        return sparse.mttkrp.bind(
+            out,
+            0 if first_row is None else -first_row - base,
+            read_only(factors.stack),
+            self.weights,
+            source.coords,
+            source.values,
+            source.starts,
+            source.heads,
+            modes,
+            tuple(shifts[each] for each in modes),
+            source.span,
+            (rows[0] + base, rows[1] + base) if rows else (0, 0),
+            data.scale,
+            data.largest * float(np.finfo(factors.dtype).tiny) * 1e3,  # no ratio overflows
+            EPS * data.scale,
+            **constants,
+            LOOKAHEAD=lookahead(constants["WIDTH"] * factors.dtype.itemsize),
+            FAR=far_count,
+            FAR_OUTPUT=far_output,
+            TAIL=len(tail),
+            FIBERS=in_fibers,
+            INTO_FIBERS=first_row is None,
+            FROM_FIBERS=of_sums,
+            FILTERED=rows is not None,
+            RUNS=chosen.has_runs and first_row is not None,
+            SCALED=data.scale != 1 and not of_sums,
+            RATIOS=ratios,
+            LOGS=ratios and mode == 0,
+        )
 
 
-def _row_ranges(shares: Sequence[Share], mode: int, window: tuple[int, int], count: int) -> list[tuple[int, int]]:
-    """Ranges of indices with about equal nonzeros, judged from a sample."""
-    stride = max(sum(share.nnz for share in shares) // (1024 * count), 1) | 1
-    indices = [s.part.coords[mode, slice(*s.entries, stride)].astype(np.int64) - s.part.base for s in shares]
-    ordered = np.sort(np.concatenate(indices))
-    return list(pairwise([window[0], *(int(ordered[ordered.size * i // count]) for i in range(1, count)), window[1]]))
+def _in_turn(calls: list[Call]) -> Call:
+    return calls[0] if len(calls) == 1 else partial(_added, calls)
 
 
-def _piece_for(share: Share, mode: int, rows: tuple[int, int]) -> Piece:
-    """Where a part is sorted by this mode, a thread need not look at the other threads' entries."""
-    part = share.part
-    targets = rows[0] + part.base, rows[1] + part.base
-    if not part.sorted_by or part.sorted_by[0] != mode:
-        return Piece(part, share.entries, targets)
-    start, stop = (bisect_left(part.coords[mode], index, *share.entries, key=int) for index in targets)
-    return Piece(part, (start, stop))
-
-
-def _mean_run(shares: Sequence[Share], mode: int) -> float:
-    """How many neighbours in a row have the same index, judged from a sample."""
-    looked = changes = 1
-    for share in shares:
-        indices, stride = share.part.coords[mode, slice(*share.entries)], share.nnz // 1024 | 1
-        changed = indices[:-1:stride] != indices[1::stride]
-        looked, changes = looked + changed.size, changes + int(changed.sum())
-    return looked / changes
+def _added(calls: list[Call]) -> tuple[float, float]:
+    results = [call() for call in calls]
+    return sum(first for first, _ in results), sum(second for _, second in results)

@@ -1,22 +1,22 @@
-"""GCP's loss and its sampled gradient, over this proc's entries and regions."""
+"""GCP's loss, over this proc's entries and regions."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Inlined
+from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.sampling import weigh
-from shmbridge.kernels.cpu.sparse import mttkrp, output_first, predict
-from shmbridge.kernels.cpu.threads import Threads, even_spans
+from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.losses import Loss
-from shmbridge.parallel.exchange import Indices
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.sampler import Region, Sampler
+from shmbridge.solvers.regions import Region
+from shmbridge.solvers.sampler import Magnitudes, Sampler
 from shmbridge.tensor.box import Box
 from shmbridge.tensor.model import Matrix
 from shmbridge.tensor.part import Part, read_only
@@ -41,6 +41,7 @@ class Objective:
         self,
         tensor: DistributedTensor,
         factors: Factors,
+        magnitudes: Magnitudes,
         owned: Sequence[Indices],
         regions: Sequence[Region],
         loss: Loss,
@@ -53,7 +54,10 @@ class Objective:
         has_zeros = tensor.nnz < Box.whole(tensor.shape).cells
         self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and has_zeros else None
         self.is_exact = self._closed_form is not None or not has_zeros
-        self._zeros = Sampler(factors, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1])
+        self._magnitudes = magnitudes
+        self._zeros = Sampler(
+            factors, magnitudes, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1]
+        )
 
     def __call__(self) -> float:
         """The same number on every proc."""
@@ -63,13 +67,17 @@ class Objective:
             spans = self._threads.spans(*share.entries, factors.columns * len(factors.shape))
             total += sum(self._threads.map(partial(self._over_entries, share.part), spans))
         if zeros.size:
-            zeros.draw(0, 1, self._threads)  # the same random numbers every time, so that epochs compare well
+            self._magnitudes.refresh()
+            zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
             no_shifts = (0,) * len(factors.shape)
-            total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], 0)
+            total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], False)
         with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back
             total = team.sum(np.array([total], float))[0]
             if self._closed_form:
-                statistics = [self._closed_form(factors.of(mode)[rows]) for mode, rows in enumerate(self._owned)]
+                statistics = [
+                    self._closed_form(np.asarray(factors.of(mode)[rows], float))
+                    for mode, rows in enumerate(self._owned)
+                ]
                 total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
         return team.broadcast(float(total))
 
@@ -77,50 +85,15 @@ class Objective:
         (start, stop), total, shifts = span, 0.0, self._factors.shifts(part.base)
         for first in range(start, stop, _CHUNK):
             data = part.values[first : min(first + _CHUNK, stop)].astype(np.float64)
-            corrected = data.size if self._closed_form else 0
+            corrected = self._closed_form is not None
             total += self._weighted_sum(part.coords, shifts, first, data, np.ones(data.size), corrected)
         return total
 
     def _weighted_sum(
-        self, coords: NDArray[Any], shifts: tuple[int, ...], start: int, data: Matrix, weights: Matrix, corrected: int
+        self, coords: NDArray[Any], shifts: tuple[int, ...], start: int, data: Matrix, weights: Matrix, corrected: bool
     ) -> float:
         terms = np.empty(data.size)
         predict(terms, self._factors.stack, coords, shifts, start, **self._factors.constants)
         weigh(terms, data, weights, corrected, FUNCTION=self._value)
         with np.errstate(all="ignore"):
             return float(terms.sum())
-
-
-class SampledGradient:
-    """The MTTKRP of one step's weighted slopes, in every mode."""
-
-    def __init__(self, factors: Factors, sampler: Sampler, loss: Loss, threads: Threads) -> None:
-        self._factors, self._sampler, self._threads = factors, sampler, threads
-        self._derivative = inlined(loss, "derivative")
-        self._cells, self._slopes = read_only(sampler.cells), np.empty(sampler.size)
-        order = len(factors.shape)
-        self._no_shifts = (0,) * order
-        self._spans = threads.spans(0, sampler.size, factors.columns * order)
-        count = threads.worth(sampler.size * factors.columns * order**2)
-        mode_orders = [output_first(mode, order) for mode in range(order)]
-        row_ranges = [even_spans(start, stop, count) for start, stop in pairwise(factors.offsets)]
-        self._tasks = [list(zip(mode_orders, rows, strict=True)) for rows in zip(*row_ranges, strict=True)]
-
-    def add_to(self, gradient: Matrix, step: int) -> None:
-        """`step` counts within the sampler's last draw."""
-        sampler, stack, constants = self._sampler, self._factors.stack, self._factors.constants
-        cells, slopes, no_shifts = self._cells[step], self._slopes, self._no_shifts
-
-        def find_slopes(span: tuple[int, int]) -> None:
-            some = slice(*span)
-            predict(slopes[some], stack, cells, no_shifts, span[0], **constants)
-            data, weights = sampler.data[step, some], sampler.weights[step, some]
-            weigh(slopes[some], data, weights, sampler.corrected - span[0], FUNCTION=self._derivative)
-
-        def scatter(task: list[tuple[tuple[int, ...], tuple[int, int]]]) -> None:
-            for modes, rows in task:
-                arguments = gradient, stack, cells, slopes, 1.0, modes, no_shifts, (0, slopes.size), rows
-                mttkrp(*arguments, **constants, FILTERED=len(self._tasks) > 1, RUNS=False)
-
-        self._threads.map(find_slopes, self._spans)
-        self._threads.map(scatter, self._tasks)

@@ -2,9 +2,12 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
+
+import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss, loss_named
@@ -12,7 +15,8 @@ from shmbridge.tensor.box import Shape
 from shmbridge.tensor.model import Model
 
 DEFAULT_RANK = 16
-GAUSSIAN = loss_named("gaussian")
+MAX_APR_RANK = 1024  # its kernels hold a whole row at once
+GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
 
 Settings = Mapping[str, Any]
@@ -26,6 +30,8 @@ class Options:
     max_iters: int = 100
     tol: float = 1e-5
     threads: int | None = None
+    dtype: str = "float64"
+    memory: int | None = None
 
     def settings(self) -> dict[str, Any]:
         """As plain data, with a loss by its name."""
@@ -36,6 +42,13 @@ class Options:
 @dataclass(frozen=True)
 class AlsOptions(Options):
     method = "als"
+
+
+@dataclass(frozen=True)
+class AprOptions(Options):
+    method = "apr"
+    tol: float = 1e-4
+    loss: Loss = POISSON
 
 
 @dataclass(frozen=True)
@@ -55,19 +68,25 @@ class GcpOptions(Options):
         return (max(lower, 0.0) if self.nonneg else lower), upper
 
 
-METHODS: dict[str, type[Options]] = {"als": AlsOptions, "gcp": GcpOptions}
+METHODS: dict[str, type[Options]] = {"als": AlsOptions, "apr": AprOptions, "gcp": GcpOptions}
 
 
 def parse_options(settings: Settings) -> Options:
     values = checked_settings(settings)
     method = _method(values)
     values.pop("method", None)
-    if method == "als" and _is_gaussian(values.get("loss", GAUSSIAN)) and not values.get("nonneg"):
+    if method == "als" and _is(values.get("loss", GAUSSIAN), GAUSSIAN) and not values.get("nonneg"):
         values = {name: value for name, value in values.items() if name not in ("loss", "nonneg")}
-    if unusable := [name for name in values if name not in {field.name for field in fields(METHODS[method])}]:
+    if method == "apr":
+        values.pop("nonneg", None)  # it always is
+        if not _is(values.get("loss", POISSON), POISSON):
+            raise InputError(f"the method apr fits only the poisson loss; {values['loss'].name} needs the method gcp")
+        if values.get("rank", 0) > MAX_APR_RANK:
+            raise InputError(f"the method apr takes ranks up to {MAX_APR_RANK:,}; a higher one needs the method gcp")
+    if unusable := sorted(values.keys() - _settings_of(method)):
         raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method gcp")
-    if method == "als" and values.get("max_iters") == 0:
-        raise InputError("the method als needs at least one iteration")
+    if method != "gcp" and values.get("max_iters") == 0:
+        raise InputError(f"the method {method} needs at least one iteration")
     return METHODS[method](**values)
 
 
@@ -112,20 +131,29 @@ def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
     """`request` with `overrides` on top. Choosing another method drops what only the old one understood."""
     kept, chosen = dict(request), {name: value for name, value in overrides.items() if value is not None}
     if "method" in chosen or "loss" in chosen:
-        old, new = (_method(checked_settings(settings)) for settings in (kept, chosen))
-        if old != new:
-            kept = {name: kept[name] for name in ("rank", "seed", "threads") if name in kept}
+        old, new = checked_settings(kept), checked_settings(chosen)
+        same_loss = "method" not in new and "loss" in old and old["loss"].name == new["loss"].name
+        if _method(old) != _method(new) and not same_loss:
+            kept = {name: kept[name] for name in ("rank", "seed", "threads", "dtype", "memory") if name in kept}
     return kept | chosen
 
 
 def _method(values: Settings) -> str:
     """The one asked for, or else the best for the loss."""
-    least_squares = "loss" not in values or (_is_gaussian(values["loss"]) and not values.get("nonneg"))
-    return str(values.get("method", "als" if least_squares else "gcp"))
+    if "method" in values:
+        return str(values["method"])
+    if "loss" not in values or (_is(values["loss"], GAUSSIAN) and not values.get("nonneg")):
+        return "als"
+    needs_gcp = values.keys() - _settings_of("apr") - {"nonneg"} or values.get("max_iters") == 0
+    return "apr" if _is(values["loss"], POISSON) and not needs_gcp else "gcp"
 
 
-def _is_gaussian(loss: Loss) -> bool:
-    return loss.built_in and loss.name == "gaussian"
+def _settings_of(method: str) -> set[str]:
+    return {field.name for field in fields(METHODS[method])}
+
+
+def _is(loss: Loss, built_in: Loss) -> bool:
+    return loss.built_in and loss.name == built_in.name
 
 
 def _spelled(name: str) -> str:
@@ -148,6 +176,13 @@ def _integer(lowest: int, highest: int) -> Check:
     )
 
 
+def _size(value: Any) -> int:
+    """Bytes, with binary units as ``ls -h`` and Slurm have them."""
+    if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) ?(?:([kmgt])i?)?b?", str(value).lower())):
+        raise ValueError
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
 def _choice(*names: str) -> Check:
     return " or ".join(names), lambda value: _only(str(value), value in names)
 
@@ -160,6 +195,8 @@ _CHECKS: dict[str, Check] = {
     "max_iters": _integer(0, 2**63 - 1),
     "tol": ("0 or more", lambda value: _only(float(value), 0 <= float(value) < math.inf)),
     "threads": _integer(1, 4096),
+    "dtype": ("float32 or float64", lambda value: _only(np.dtype(value).name, np.dtype(value).char in "fd")),
+    "memory": ("a size such as 500M or 4G", _size),
     "loss": ("a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(_only(v, isinstance(v, str)))),
     "nonneg": ("true or false", lambda value: _only(bool(value), value in (True, False))),
     "sampler": _choice(*SAMPLERS),

@@ -2,49 +2,42 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.sampling import balance, draw_by_mass, draw_cells, draw_entries
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.cpu import sampling
+from shmbridge.kernels.cpu.cells import Table, new_table
+from shmbridge.kernels.cpu.matrices import in_blocks, zeros
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.survey import cell_table, stored_in
-from shmbridge.tensor.box import Box
+from shmbridge.solvers.regions import Region
 from shmbridge.tensor.model import Matrix
-from shmbridge.tensor.part import read_only
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
 
-_NO_COORDS = read_only(np.empty((0, 0), np.int32))
-_NO_TABLE = np.empty(0, np.uint32)
 
+class Magnitudes:
+    """A snapshot of the factors' magnitudes to draw by. A stale one costs variance, but no bias."""
 
-@dataclass(frozen=True)
-class Region:
-    """Cells, 0-based, and the share that stores some of them. The procs' regions tile the index space."""
-
-    box: Box
-    share: Share | None = None
+    def __init__(self, factors: Factors) -> None:
+        self._factors = factors
 
     @cached_property
-    def stored(self) -> int:
-        return stored_in(self.share) if self.share else 0
+    def running(self) -> Matrix:
+        """Row i is the sum of the stack's rows before i."""
+        return zeros((self._factors.offsets[-1] + 1, self._factors.columns))
 
-    @cached_property
-    def table(self) -> NDArray[Any]:
-        return cell_table(self.share, self.stored) if self.share else _NO_TABLE
+    def refresh(self) -> None:
+        sampling.sum_magnitudes(self.running, self._factors.stack, **in_blocks(self.running))
 
 
 class _Zeros(NamedTuple):
     """One region's columns: uniform draws first, then any draws by mass."""
 
     region: Region
-    table: NDArray[Any]
+    table: Table
     uniform: tuple[int, int]
     by_mass: tuple[int, int]
     key: int
@@ -61,6 +54,7 @@ class Sampler:
     def __init__(
         self,
         factors: Factors,
+        magnitudes: Magnitudes,
         shares: Sequence[Share],
         regions: Sequence[Region],
         samples: int,
@@ -68,8 +62,8 @@ class Sampler:
         steps: int,
         seed: Sequence[int],
     ) -> None:
-        """`samples` is per stratum and step on this proc, and `steps` the most that one `draw` makes."""
-        self._factors, self.size = factors, 0
+        """`samples` is per stratum and step on this proc, and `steps` how many steps' samples it holds."""
+        self._factors, self._magnitudes, self.size = factors, magnitudes, 0
         random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
         self._entries = [
             (share, self._columns(count), int(random.integers(2**62)))
@@ -86,58 +80,64 @@ class Sampler:
             regions, _allot(sizes, samples - by_mass), _allot(masses, by_mass), strict=True
         ):
             if evenly:
-                table, key = region.table if stratified else _NO_TABLE, int(random.integers(2**62))
+                checked = region.share if stratified else None
+                table = region.table(factors.shifts(checked.part.base)) if checked else new_table(0)
+                key = int(random.integers(2**62))
                 self._zeros.append(_Zeros(region, table, self._columns(evenly), self._columns(unevenly), key))
-        self._is_weighted = any(masses)
+        self.is_weighted = any(masses)
 
-        self.cells = np.zeros((steps, len(factors.shape), self.size), np.int64)
-        self.data, self.weights = np.zeros((2, steps, self.size))
+        self.cells = zeros((steps, len(factors.shape), self.size), np.int64)
+        self.data, self.weights = zeros((2, steps, self.size))
         for share, (start, stop), _ in self._entries:
             self.weights[:, start:stop] = share.nnz / (stop - start)
 
-    def draw(self, first_step: int, steps: int, threads: Threads) -> None:
-        """Fill the first `steps` rows of `cells`, `data` and `weights`."""
-        running = self._factors.running_magnitudes() if self._is_weighted else None
-
-        def draw_span(span: tuple[int, int]) -> None:
-            some, first = slice(*span), first_step + span[0]
-            for share, columns, key in self._entries:
-                part = share.part
-                source = self._factors.shifts(part.base), part.coords, part.values, share.entries
-                draw_entries(self.cells[some], self.data[some], columns, key, first, *source)
-            for zeros in self._zeros:
-                self._draw_zeros(zeros, running, some, first)
-
-        threads.map(draw_span, threads.spans(0, steps, self.size * 64))
+    def draw(self, first_step: int, slots: slice) -> None:
+        """Fill these rows of `cells`, `data` and `weights`. If `is_weighted`, by the `magnitudes`."""
+        for share, columns, key in self._entries:
+            part = share.part
+            source = self._factors.shifts(part.base), part.coords, part.values, share.entries
+            sampling.draw_entries(self.cells[slots], self.data[slots], columns, key, first_step, *source)
+        for stratum in self._zeros:
+            self._draw_zeros(stratum, slots, first_step)
 
     def _columns(self, count: int) -> tuple[int, int]:
         self.size += count
         return self.size - count, self.size
 
-    def _draw_zeros(self, zeros: _Zeros, running: Matrix | None, steps: slice, first: int) -> None:
-        region, table, uniform, by_mass, key = zeros
-        base, coords, cells = 0, _NO_COORDS, float(region.box.cells)
-        if table.size and region.share:
-            base, coords = region.share.part.base, region.share.part.coords
+    def _draw_zeros(self, stratum: _Zeros, steps: slice, first: int) -> None:
+        region, table, uniform, by_mass, key = stratum
+        cells, weights, shifts = self.cells[steps], self.weights[steps], self._factors.shifts()
+        starts, stops = (tuple(np.add(shifts, corner).tolist()) for corner in (region.box.starts, region.box.stops))
+
+        def keep_zeros(columns: tuple[int, int], weight: float, tries: int) -> None:
+            if table.size:
+                box = starts, stops, (0,) * len(shifts)
+                sampling.keep_zeros(cells, weights, columns, key + 2, first, *box, table, weight, tries)
+            else:
+                weights[:, slice(*columns)] = weight
+
+        count = float(region.box.cells)
+        if table.size:
             found = -math.expm1(TRIES * math.log(region.stored / region.box.cells))  # the chance of finding a zero
-            cells = (region.box.cells - region.stored) / found
-        box, shifts, out = (
-            region.box.shifted(base),
-            self._factors.shifts(base),
-            (self.cells[steps], self.weights[steps]),
-        )
-        where, weight = (shifts, box.starts, box.stops), cells / (uniform[1] - uniform[0])
-        draw_cells(*out, uniform, key, first, *where, weight, coords, table, TRIES)
-        if running is None:
+            count = (region.box.cells - region.stored) / found
+        weight = count / (uniform[1] - uniform[0])
+        sampling.draw_cells(cells, uniform, key, first, starts, stops)
+        keep_zeros(uniform, weight, TRIES)
+        if not self.is_weighted:
             return
+        running, blocks = self._magnitudes.running, in_blocks(self._magnitudes.running)
         with np.errstate(all="ignore"):
-            components = np.cumsum((running[np.add(shifts, box.stops)] - running[np.add(shifts, box.starts)]).prod(0))
+            components = np.cumsum((running[list(stops)] - running[list(starts)]).prod(axis=0))
         if not 1e-290 < components[-1] < math.inf:  # the model is zero here, or has diverged
-            self.weights[steps, slice(*by_mass)] = 0
+            weights[:, slice(*by_mass)] = 0
             return
-        draw_by_mass(*out, by_mass, key + 1, first, *where, running, components, coords, table)
-        per_mass = (by_mass[1] - by_mass[0]) / float(components[-1])
-        balance(*out, (uniform[0], by_mass[1]), running, 1 / weight, per_mass, COLUMNS=self._factors.columns)
+        sampling.draw_by_mass(
+            cells, by_mass, key + 1, first, starts, stops, running, components, COLUMNS=blocks["COLUMNS"]
+        )
+        keep_zeros(by_mass, 1.0, 1)
+        rates = 1 / weight, (by_mass[1] - by_mass[0]) / float(components[-1])
+        constants = self._factors.constants | blocks
+        sampling.balance(cells, weights, (uniform[0], by_mass[1]), running, shifts, *rates, **constants)
 
 
 def _allot(sizes: Sequence[int], samples: int) -> list[int]:

@@ -1,8 +1,8 @@
 """The pass over the data that comes before any solver: trust nothing that was mapped."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +15,21 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.factors import stack_shifts
 from shmbridge.solvers.options import GAUSSIAN
+from shmbridge.solvers.regions import Region, duplicate_error
 from shmbridge.tensor.box import Box
 from shmbridge.tensor.part import Part
 
 _CHUNK = 1 << 16
+_TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
 
 
 @dataclass(frozen=True)
 class Survey:
-    """Sums are of the values times `scale`, a power of two that brings the largest near 1."""
+    """Sums are of the values times `scale`, a power of two that brings the largest within `_TAME` of 1."""
 
     used: NDArray[np.bool_]  # the rows of the stack that this proc's nonzeros touch
     scale: float
+    largest: float
     sum_of_squares: float
     sum_of_magnitudes: float
 
@@ -36,16 +39,21 @@ def check_contents(tensor: DistributedTensor) -> None:
         survey(tensor, tensor.occupied, GAUSSIAN, threads)
 
 
-def survey(tensor: DistributedTensor, window: Box, loss: Loss, threads: Threads) -> Survey:
-    """Check indices, duplicates and values; if any proc finds a fault, all raise it."""
+def survey(
+    tensor: DistributedTensor, window: Box, loss: Loss, threads: Threads, regions: Sequence[Region] = ()
+) -> Survey:
+    """Check indices, duplicates and values; if any proc finds a fault, all raise it.
+
+    An unsorted part is checked by entering it in a table. A caller that needs those passes its `regions` to keep them.
+    """
     used = np.zeros(sum(window.lengths), bool)
     shares = [share for share in tensor.shares if share.nnz]
     with tensor.team.together():
         for share in shares:
             _check_indices(share, used, stack_shifts(window, share.part.base), threads)
-        for share in tensor.shares:
-            if share.part.sorted_by is None:
-                cell_table(share, stored_in(share))
+        for region in regions or (Region(share.cells, share) for share in tensor.shares):
+            if region.share and region.share.part.sorted_by is None:
+                region.table(stack_shifts(window, region.share.part.base))
         chunks = [
             share.part.entries(start, min(start + _CHUNK, share.entries[1]))
             for share in shares
@@ -60,12 +68,12 @@ def survey(tensor: DistributedTensor, window: Box, loss: Loss, threads: Threads)
             f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
             f"but {zeros:,} cells are not listed, and so are 0"
         )
-    scale = 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
+    scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
     sums = np.zeros(2)
     for chunk in chunks:
         magnitudes = np.abs(chunk.values, dtype=np.float64) * scale
         sums += magnitudes @ magnitudes, magnitudes.sum()
-    return Survey(used, scale, *tensor.team.sum(sums).tolist())
+    return Survey(used, scale, largest * scale, *tensor.team.sum(sums).tolist())
 
 
 def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:
@@ -76,7 +84,7 @@ def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...
         if fault == cells.OUTSIDE:
             raise InputError(f"expected coordinates inside the box {part.box}, found {part.coordinate(position)}")
         if fault == cells.DUPLICATE:
-            raise _duplicate(part, position)
+            raise duplicate_error(part, position)
         if fault == cells.OUT_OF_ORDER:
             found = f"{part.coordinate(position)} after {part.coordinate(position - 1)}"
             raise InputError(f"expected a part sorted by modes {order}, as its header says, found {found}")
@@ -91,22 +99,3 @@ def _checked_magnitude(chunk: Part, loss: Loss) -> float:
         where = f"{chunk.coordinate(bad)}, counting from {chunk.base}"
         raise InputError(f"{need if finite else 'values must be finite'}, found {chunk.values[bad]:g} at {where}")
     return largest
-
-
-def stored_in(share: Share) -> int:
-    """How many of the part's entries lie in the share's cells."""
-    part, box = share.part, share.cells.shifted(share.part.base)
-    return part.nnz if box == part.box or not part.nnz else int(cells.count_inside(part.coords, box.starts, box.stops))
-
-
-def cell_table(share: Share, stored: int) -> NDArray[Any]:
-    """A hash table of the `stored` entries in the share's cells, at six bytes each."""
-    part, box = share.part, share.cells.shifted(share.part.base)
-    table = np.zeros(stored and stored * 3 // 2 + 64, np.uint32 if part.nnz < 2**32 else np.uint64)
-    if stored and (position := cells.fill_table(table, part.coords, box.starts, box.stops)) >= 0:
-        raise _duplicate(part, position)
-    return table
-
-
-def _duplicate(part: Part, position: int) -> InputError:
-    return InputError(f"expected each coordinate once, found {part.coordinate(position)} twice; sum duplicates first")

@@ -69,7 +69,7 @@ class Model:
 
     @property
     def loss(self) -> float | None:
-        """The loss summed over every cell, after GCP."""
+        """The loss summed over every cell, after APR or GCP."""
         return self.report.get("loss")
 
     @property

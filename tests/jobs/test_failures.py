@@ -157,7 +157,7 @@ def test_sigterm_leaves_a_checkpoint_that_resumes(processes, flights, everyone):
 
 
 def test_checkpoints_on_request_survive_a_kill(processes, flights):
-    settings = "--loss", "poisson", "-o", "m.npz", "--checkpoint-every", "0.01", *FOREVER
+    settings = "--method", "gcp", "--loss", "poisson", "-o", "m.npz", "--checkpoint-every", "0.01", *FOREVER
     processes.start(*SHMBRIDGE, "run", FLIGHTS, *settings).says("epoch 2:").signal(signal.SIGKILL).finish()
     saved = sb.load_model("m.npz")
     assert saved.stop_reason == "checkpoint" and saved.loss == pytest.approx(naive.poisson_loss(flights, saved))

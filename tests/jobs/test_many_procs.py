@@ -8,7 +8,17 @@ from contextlib import contextmanager
 import naive
 import numpy as np
 import pytest
-from helpers import FLIGHTS, SHMBRIDGE, TWO_BOXES, from_dense, mpiexec, program, random_model, two_box_tensor
+from helpers import (
+    FLIGHTS,
+    SHMBRIDGE,
+    TWO_BOXES,
+    from_dense,
+    mpiexec,
+    program,
+    random_model,
+    random_tensor,
+    two_box_tensor,
+)
 
 import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
@@ -45,8 +55,12 @@ def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, pr
         assert model.fit == pytest.approx(naive.fit(flights, model), abs=1e-10) and model.report["copies_agree"]
         assert sum(model.report["threads"]) <= max(len(os.sched_getaffinity(0)), procs)
 
+        model = fit(flights, {"parts": procs}, **FIVE | {"method": "apr"})
+        assert model.loss == pytest.approx(sb.decompose(flights, **FIVE | {"method": "apr"}).loss, rel=1e-10)
+        assert model.loss == pytest.approx(naive.poisson_loss(flights, model), rel=1e-10)
+
         guess = random_model(small.shape, 3)
-        model = fit(small, {"boxes": TWO_BOXES}, init=guess)
+        model = fit(small, {"boxes": TWO_BOXES}, init=guess, method="als", max_iters=5, tol=0)
         assert model.report["corners"] == [[small[0, 0, 0], small[-1, -1, -1]]] * procs
         assert model.fit == pytest.approx(sb.decompose(small, init=guess, max_iters=5, tol=0).fit, abs=1e-8)
         model = fit(small, {"boxes": TWO_BOXES}, init=guess, loss="poisson", max_iters=0)
@@ -59,6 +73,7 @@ def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, pr
 
         lonely = sb.SparseTensor([[1], [0], [2]], [5], (3, 1, 4))  # more procs than nonzeros
         assert fit(lonely, {"parts": procs}, method="als", rank=1).weights == pytest.approx([5])
+        assert fit(lonely, {"parts": procs}, method="apr").weights == pytest.approx([5])
         model = fit(lonely, {"parts": procs}, loss="poisson", max_iters=1, epoch_iters=5)
         assert model.loss == pytest.approx(naive.poisson_loss(lonely, model))
         with pytest.raises(sb.InputError, match="found -1"):  # which only one proc sees
@@ -85,6 +100,13 @@ def test_the_sampled_gradients_mean_converges_to_the_exact_one(processes, procs)
                     exact = np.vstack(naive.gradient(x, start, loss_named("poisson").derivative))
                     errors.append(np.linalg.norm(np.vstack(mean.factors) - exact) / np.linalg.norm(exact))
                 assert errors[1] < 0.02 and errors[1] < errors[0] / 6  # 16 in expectation
+
+
+def test_exchanging_only_the_touched_rows_changes_nothing(processes):
+    with sb.publish(random_tensor((900, 700, 800), 3000), 3, "x.meta") as shared:
+        processes.run(*mpiexec(3), *program("lazy_and_plain", "x.meta"))
+        report = shared.wait().report
+    assert report["difference"] < 1e-7 and 0 < report["rows_sent"][0] < report["rows_sent"][1] / 4
 
 
 def test_decompose_launches_procs_for_a_users_own_loss():

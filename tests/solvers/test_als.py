@@ -4,7 +4,6 @@ import pytest
 from helpers import from_dense, random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads
 
 
 def test_five_iterations_give_pyttbs_fit(flights):
@@ -26,14 +25,6 @@ def test_any_order_and_rank_match_the_naive_solver(shape, rank):
     expected = sb.Model(np.ones(rank), naive.als(x, guess.factors, 3))
     np.testing.assert_allclose(naive.full(model), naive.full(expected), atol=1e-7)
     assert model.fit == pytest.approx(naive.fit(x, model), abs=1e-7)
-
-
-@pytest.mark.parametrize("shape", [(4, 3, 900), (700, 800, 900)])
-def test_threads_change_nothing(shape, monkeypatch):
-    monkeypatch.setattr(threads, "MIN_TASK_WORK", 100)
-    x = random_tensor(shape, 6000)
-    one, three = (sb.decompose(x, 3, max_iters=4, threads=count) for count in (1, 3))
-    np.testing.assert_allclose(three.factors[2] * three.weights, one.factors[2] * one.weights, atol=1e-9)
 
 
 def test_the_model_is_normalised_sorted_and_read_only(flights):
@@ -94,7 +85,7 @@ def test_an_all_zero_tensor_is_refused():
             sb.decompose(x, 1)
 
 
-@pytest.mark.parametrize("method", ["als", "gcp"])
+@pytest.mark.parametrize("method", ["als", "apr", "gcp"])
 def test_a_model_too_large_for_memory_is_refused(method):
     with pytest.raises(sb.InputError, match=r"rank-1000 model of a 3000000000 x 2 tensor needs .* GiB"):
         sb.decompose(sb.SparseTensor([[2_999_999_999], [1]], [1]), 1000, method=method)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from helpers import random_model, two_box_tensor
 
@@ -12,6 +13,9 @@ from shmbridge.solvers.options import overridden, parse_options
         ({"loss": "gaussian"}, "als"),
         ({"loss": "gaussian", "nonneg": True}, "gcp"),
         ({"loss": "huber:1"}, "gcp"),
+        ({"loss": "poisson", "nonneg": True, "memory": "1G"}, "apr"),
+        ({"loss": "poisson", "samples": 10}, "gcp"),
+        ({"loss": "poisson", "max_iters": 0}, "gcp"),
         ({"method": "gcp", "tol": "1e-8"}, "gcp"),
     ],
 )
@@ -26,7 +30,13 @@ def test_the_method_follows_the_loss(settings, method):
         ({"rank": 2.5}, "whole number"),
         ({"rnak": 2}, "unknown setting 'rnak'"),
         ({"tol": float("nan")}, "0 or more"),
-        ({"method": "svd"}, "als or gcp"),
+        ({"method": "svd"}, "als or apr or gcp"),
+        ({"method": "apr", "loss": "gamma"}, "only the poisson loss"),
+        ({"method": "apr", "rate": 1}, "--rate.* does not apply to the method apr"),
+        ({"loss": "poisson", "rank": 2000}, "ranks up to 1,024"),
+        ({"dtype": "float16"}, "float32 or float64"),
+        ({"memory": "-1"}, "a size such as"),
+        ({"memory": "1,5G"}, "a size such as"),
         ({"samples": 10}, "--samples.* does not apply to the method als"),
         ({"method": "als", "loss": "poisson"}, "does not apply"),
         ({"max_iters": 0}, "at least one iteration"),
@@ -48,4 +58,11 @@ def test_an_override_keeps_what_still_applies():
     assert overridden(request, {"loss": "huber:1"}) == request | {"loss": "huber:1"}
     assert overridden(request, {"method": "als"}) == {"rank": 4, "method": "als"}
     assert parse_options(overridden(request, {"loss": "gaussian"})).method == "als"
-    assert parse_options(overridden({"method": "als", "max_iters": 7}, {"loss": "poisson"})).method == "gcp"
+    assert parse_options(overridden({"method": "als", "max_iters": 7}, {"loss": "poisson"})).method == "apr"
+    assert overridden(request, {"loss": "poisson"}) == request
+
+
+def test_sizes_and_types_as_people_write_them():
+    sizes = [parse_options({"memory": size}).memory for size in (0, 2048, 2e9, "2k", "1.5 GiB", "500MB")]
+    assert sizes == [0, 2048, 2 * 10**9, 2048, 3 << 29, 500 << 20]
+    assert parse_options({"dtype": np.float32}).dtype == "float32"

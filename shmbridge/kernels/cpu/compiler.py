@@ -52,6 +52,13 @@ class Kernel:
         self._variants: dict[Hashable, Callable[..., Any]] = {}
 
     def __call__(self, *arguments: Any, **constants: Any) -> Any:
+        return self._variant(arguments, constants)(*arguments)
+
+    def bind(self, *arguments: Any, **constants: Any) -> Callable[[], Any]:
+        """Compile now, for a call that will be repeated with the same arrays."""
+        return functools.partial(self._variant(arguments, constants), *arguments)
+
+    def _variant(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., Any]:
         key = (_fingerprint(arguments), *((n, v.name or v if type(v) is Inlined else v) for n, v in constants.items()))
         if key not in self._variants:
             with _compiling:
@@ -59,7 +66,7 @@ class Kernel:
                     began = time.perf_counter()
                     self._variants[key] = self._compile(tuple(map(numba.typeof, arguments)), constants)
                     Kernel.seconds_compiling += time.perf_counter() - began
-        return self._variants[key](*arguments)
+        return self._variants[key]
 
     def _compile(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         names = {name: value.name if isinstance(value, Inlined) else value for name, value in constants.items()}

@@ -1,37 +1,49 @@
 """Matrices laid out for the row kernels: padded to whole vectors, aligned, and on huge pages when large."""
 
+import functools
+import math
 import mmap
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from llvmlite import binding
+from numpy.typing import DTypeLike, NDArray
 
-from shmbridge.tensor.model import Matrix
-
-MAX_WIDTH = 64  # columns that a kernel holds in registers; a larger rank is done in blocks
-_CACHED_BYTES = 1 << 20
+CACHED_BYTES = 1 << 19  # what stays in a core's own cache; rows of a larger matrix are prefetched
 _HUGE_PAGE = 2 << 20
+_HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
+REGISTER_BYTES = 2048 if _HAS_AVX512 else 512  # of all vector registers
 
-
-def block_width(columns: int) -> int:
-    """Columns per block. Rounding up keeps rows aligned, and lets neighbouring ranks share compiled kernels."""
-    blocks = -(-columns // MAX_WIDTH)
-    width = -(-columns // blocks)
-    step = 4 if width <= 4 else 8
-    return -(-width // step) * step
+Rows = NDArray[np.floating[Any]]
 
 
 def padded(rank: int) -> int:
-    return block_width(rank) * -(-rank // MAX_WIDTH)
+    """Rounding up keeps rows aligned and divisible into blocks, and lets neighbouring ranks share compiled kernels."""
+    step = 4 if rank <= 4 else 8 if rank <= 48 else 16 if rank <= 128 else 32
+    return -(-rank // step) * step
 
 
-def lookahead(matrix: Matrix) -> int:
-    """How far ahead to prefetch rows: about 8 KiB of them, and not at all if they fit in a core's own cache."""
-    return min(1024 // block_width(matrix.shape[1]), 64) if matrix.nbytes > _CACHED_BYTES else 0
+@functools.cache
+def block_width(columns: int, limit: int) -> int:
+    """The widest equal blocks of whole vectors, within `limit`, that `columns` divide into."""
+    return max((width for width in range(8, limit + 1, 8) if columns % width == 0), default=min(columns, 8))
 
 
-def zero_rows(count: int, columns: int) -> Matrix:
+def in_blocks(matrix: Rows, limit: int = REGISTER_BYTES // 4) -> dict[str, int]:
+    """A kernel's constants, for blocks of at most `limit` bytes of each row."""
+    columns = matrix.shape[-1]
+    return {"COLUMNS": columns, "WIDTH": block_width(columns, limit // matrix.itemsize)}
+
+
+def lookahead(row_bytes: int) -> int:
+    """How many rows ahead to prefetch, so that about 16 KiB of them are on their way."""
+    return max(min(2**14 // row_bytes, 64), 4)
+
+
+def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """Pages cost nothing until touched."""
-    size = count * columns * 8
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     slack = _HUGE_PAGE if size >= _HUGE_PAGE else 1
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if size >= _HUGE_PAGE:  # rows are read at random, so small pages would miss the TLB
@@ -39,4 +51,4 @@ def zero_rows(count: int, columns: int) -> Matrix:
             memory.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(memory, np.uint8)
     skip = -raw.ctypes.data % slack
-    return raw[skip : skip + size].view(np.float64).reshape(count, columns)
+    return raw[skip : skip + size].view(dtype).reshape(shape)

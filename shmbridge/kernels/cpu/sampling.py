@@ -2,6 +2,7 @@
 
 A draw fills columns ``span`` of every step in ``cells`` (steps x modes x samples), with rows of the factor stack.
 Each step has its own random stream, so the samples do not depend on how steps are shared among threads.
+Loops that wait for memory do one thing for many samples, so that the waits overlap.
 """
 
 from collections.abc import Callable
@@ -10,13 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.cells import GOLDEN, Corner, below, find_slot, fraction, mix
+from shmbridge.kernels.cpu import cells as stored
+from shmbridge.kernels.cpu.cells import AHEAD, GOLDEN, Corner, Table, below, fraction, hash_of, is_stored, mix
 from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
-from shmbridge.kernels.cpu.rows import blocks, filled, rows, total
+from shmbridge.kernels.cpu.dense import Indices
+from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.rows import filled, magnitude, prefetch, rows, total
 from shmbridge.kernels.cpu.sparse import index
 
 COLUMNS: int = constant()
+WIDTH: int = constant()
+LOOKAHEAD: int = constant()
 FUNCTION: Callable[[float, float], float] = constant()
+
+GROUP = 128  # searches that advance together
 
 Floats = NDArray[np.float64]
 
@@ -26,9 +34,14 @@ def _stream(key: int, step: int) -> Any:
     return mix(np.uint64(key) + mix(np.uint64(step) * GOLDEN))
 
 
+@helper
+def _random(stream: Any, number: int) -> Any:
+    return mix(stream + np.uint64(number) * GOLDEN)
+
+
 @Kernel
 def draw_entries(
-    cells: NDArray[np.int64],
+    cells: Indices,
     data: Floats,
     span: tuple[int, int],
     key: int,
@@ -38,111 +51,142 @@ def draw_entries(
     values: NDArray[Any],
     entries: tuple[int, int],
 ) -> None:
-    """Stored entries, uniformly and with replacement."""
+    """Stored entries, one from each of as many equal stretches, which varies less than independent draws."""
+    positions = np.empty(span[1] - span[0], np.int64)
+    stretch = (entries[1] - entries[0]) / positions.size
     for step in range(len(cells)):
-        state = _stream(key, first_step + step)
-        for s in range(span[0], span[1]):
-            state += GOLDEN
-            n = entries[0] + below(mix(state), entries[1] - entries[0])
-            data[step, s] = values[n]
-            for k in range(len(shifts)):
-                cells[step, k, s] = shifts[k] + index(coords, k, n)
+        stream = _stream(key, first_step + step)
+        for s in range(positions.size):
+            positions[s] = min(entries[0] + int((s + fraction(_random(stream, s))) * stretch), entries[1] - 1)
+        drawn = data[step, span[0] : span[1]]
+        for s in range(positions.size):
+            drawn[s] = values[np.uint64(positions[s])]
+        for k in range(len(shifts)):
+            indices, shift = cells[step, k, span[0] : span[1]], shifts[k]
+            for s in range(positions.size):
+                indices[s] = shift + index(coords, k, positions[s])
 
 
 @Kernel
-def draw_cells(
-    cells: NDArray[np.int64],
+def draw_cells(cells: Indices, span: tuple[int, int], key: int, first_step: int, starts: Corner, stops: Corner) -> None:
+    """Cells of a box of the stack's rows, uniformly."""
+    for step in range(len(cells)):
+        for k in range(len(starts)):
+            stream, start, length = _random(_stream(key, first_step + step), k), starts[k], stops[k] - starts[k]
+            indices = cells[step, k, span[0] : span[1]]
+            for s in range(indices.size):
+                indices[s] = start + below(_random(stream, s), length)
+
+
+@Kernel
+def keep_zeros(
+    cells: Indices,
     weights: Floats,
     span: tuple[int, int],
     key: int,
     first_step: int,
-    shifts: tuple[int, ...],
     starts: Corner,
     stops: Corner,
+    no_shifts: tuple[int, ...],
+    table: Table,
     weight: float,
-    coords: NDArray[Any],
-    table: NDArray[Any],
     tries: int,
 ) -> None:
-    """Cells of a box, uniformly. One that is in `table` is drawn again, and after `tries` hits it weighs nothing."""
+    """Give each cell the `weight`. One that is in `table` is drawn again, and after `tries` hits it weighs nothing."""
+    hashes = np.empty(span[1] - span[0], np.uint64)
     for step in range(len(cells)):
-        state, drawn = _stream(key, first_step + step), cells[step]
+        stream, drawn, draws = _stream(key, first_step + step), cells[step], 0
+        for s in range(hashes.size):
+            hashes[s] = hash_of(drawn, span[0] + s, no_shifts)
         for s in range(span[0], span[1]):
-            weights[step, s] = 0.0
-            for _ in range(tries):
-                for k in range(len(shifts)):
-                    state += GOLDEN
-                    drawn[k, s] = starts[k] + below(mix(state), stops[k] - starts[k])
-                if not table.size or not table[find_slot(table, coords, drawn, s, len(shifts))]:
+            stored.prefetch_bucket(table, hashes[np.uint64(min(s - span[0] + 2 * AHEAD, hashes.size - 1))])
+            weights[step, np.uint64(s)] = weight * (not is_stored(table, hashes[np.uint64(s - span[0])]))
+        for s in range(span[0], span[1] if tries > 1 else 0):
+            for _ in range(1, 1 if weights[step, np.uint64(s)] else tries):
+                for k in range(len(starts)):
+                    draws += 1
+                    drawn[k, s] = starts[k] + below(_random(stream, draws), stops[k] - starts[k])
+                if not is_stored(table, hash_of(drawn, s, no_shifts)):
                     weights[step, s] = weight
                     break
-            for k in range(len(shifts)):
-                drawn[k, s] += shifts[k]
+
+
+@Kernel
+def sum_magnitudes(running: Floats, stack: Rows) -> None:
+    """Row i of `running` becomes the sum of the magnitudes of the stack's rows before i."""
+    for i in range(len(stack)):
+        for block in range(COLUMNS // WIDTH):
+            sums = rows(running, COLUMNS, WIDTH, block)
+            sums[i + 1] = sums[i] + magnitude(rows(stack, COLUMNS, WIDTH, block)[i])
 
 
 @Kernel
 def draw_by_mass(
-    cells: NDArray[np.int64],
-    weights: Floats,
+    cells: Indices,
     span: tuple[int, int],
     key: int,
     first_step: int,
-    shifts: tuple[int, ...],
     starts: Corner,
     stops: Corner,
     running: Floats,
     components: Floats,
-    coords: NDArray[Any],
-    table: NDArray[Any],
 ) -> None:
-    """Cells of a box, in proportion to the model's mass: a component, then a row of it in each mode.
+    """Cells of a box of the stack's rows, in proportion to the model's mass: a component, then its row in each mode.
 
-    `running` sums the stack's magnitudes down each column, from a row of zeros, and `components` sums the components'
-    masses within the box. The weight is 1, or 0 for a cell that is in `table`.
+    `running` is from `sum_magnitudes`, and `components` sums the components' masses within the box.
     """
+    flat, count = running.reshape(-1), span[1] - span[0]
+    chosen, places, targets = np.empty(count, np.int64), np.empty(GROUP, np.int64), np.empty(GROUP)
     for step in range(len(cells)):
-        state, drawn = _stream(key, first_step + step), cells[step]
-        for s in range(span[0], span[1]):
-            state += GOLDEN
-            target, r = fraction(mix(state)) * components[-1], 0
-            while r + 1 < components.size and components[r] <= target:
+        stream, r = _stream(key, first_step + step), 0
+        for s in range(count):  # one from each equal share of the mass
+            target = (s + fraction(_random(stream, s))) * (components[-1] / count)
+            while r + 1 < components.size and components[np.uint64(r)] <= target:
                 r += 1
-            for k in range(len(shifts)):
-                state += GOLDEN
-                row, count = shifts[k] + starts[k], stops[k] - starts[k]
-                target = running[row, r] + fraction(mix(state)) * (running[row + count, r] - running[row, r])
-                while count > 1:  # bisection with no branch to mispredict
-                    half = count >> 1
-                    row += half * (running[np.uint64(row + half), np.uint64(r)] <= target)
-                    count -= half
-                drawn[k, s] = row - shifts[k]
-            weights[step, s] = not table.size or not table[find_slot(table, coords, drawn, s, len(shifts))]
-            for k in range(len(shifts)):
-                drawn[k, s] += shifts[k]
+            chosen[s] = r
+        for k in range(len(starts)):
+            indices, low, high = cells[step, k, span[0] : span[1]], running[starts[k]], running[stops[k]]
+            for first in range(0, count, GROUP):
+                size, length = min(GROUP, count - first), stops[k] - starts[k]
+                for s in range(size):
+                    column, share = np.uint64(chosen[first + s]), fraction(_random(stream, (k + 1) * count + first + s))
+                    places[s] = starts[k] * COLUMNS + np.int64(column)
+                    targets[s] = low[column] + share * (high[column] - low[column])
+                while length > 1:  # bisection with no branch to mispredict
+                    jump = (length >> 1) * COLUMNS
+                    for s in range(size):
+                        places[s] += jump * (flat[np.uint64(places[s] + jump)] <= targets[s])
+                    length -= length >> 1
+                for s in range(size):
+                    indices[first + s] = np.uint64(places[s]) // np.uint64(COLUMNS)
 
 
 @Kernel
 def balance(
-    cells: NDArray[np.int64], weights: Floats, span: tuple[int, int], running: Floats, flat: float, per_mass: float
+    cells: Indices, weights: Floats, span: tuple[int, int], running: Floats, order: Corner, flat: float, per_mass: float
 ) -> None:
     """Weigh each drawn zero by the inverse of how often the two kinds of draw together are expected to find it."""
-    for block in range(blocks(COLUMNS)):
-        sums = rows(running, COLUMNS, block)
-        for step in range(len(cells)):
-            for s in range(span[0], span[1]):
-                if weights[step, s]:
-                    mass = filled(per_mass, COLUMNS)
-                    for k in range(cells.shape[1]):
-                        mass *= sums[cells[step, k, s] + 1] - sums[cells[step, k, s]]
-                    expected = total(mass) + (weights[step, s] if block else flat)
-                    weights[step, s] = 1 / expected if block == blocks(COLUMNS) - 1 else expected
+    for step in range(len(cells)):
+        drawn, out = cells[step], weights[step]
+        for s in range(span[0], span[1]):
+            expected = flat
+            for block in range(COLUMNS // WIDTH):
+                sums = rows(running, COLUMNS, WIDTH, block)
+                mass = filled(sums, per_mass)
+                for k in range(len(order)):
+                    if LOOKAHEAD:
+                        prefetch(sums, index(drawn, k, min(s + LOOKAHEAD, span[1] - 1)))
+                        prefetch(sums, index(drawn, k, min(s + LOOKAHEAD, span[1] - 1)) + 1)
+                    mass *= sums[index(drawn, k, s) + 1] - sums[index(drawn, k, s)]
+                expected += total(mass)
+            out[np.uint64(s)] = (out[np.uint64(s)] != 0) / expected
 
 
 @Kernel
-def weigh(model: Floats, data: Floats, weights: Floats, corrected: int) -> None:
-    """Replace each model value m by ``weight * FUNCTION(x, m)``; the first `corrected` lose ``FUNCTION(0, m)``."""
+def weigh(model: Floats, data: Floats, weights: Floats, corrected: bool) -> None:
+    """Replace each model value m by ``weight * FUNCTION(x, m)``, less that of a zero if `corrected`."""
     for s in range(model.size):
         term = FUNCTION(data[s], model[s])
-        if s < corrected:
+        if corrected:
             term -= FUNCTION(0.0, model[s])
         model[s] = weights[s] * term if weights[s] else 0.0

@@ -1,6 +1,6 @@
 """Kernels that walk coordinates in place, in either layout and any order.
 
-All factors are stacked in one matrix: index i of mode k is its row ``shifts[k] + i``.
+All factors are stacked in one matrix: index i of a mode is its row ``shift + i``.
 """
 
 from typing import Any
@@ -9,15 +9,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
-from shmbridge.kernels.cpu.rows import blocks, filled, prefetch, rows, shifted, total
-from shmbridge.tensor.model import Matrix
+from shmbridge.kernels.cpu.logarithm import sum_of_logs
+from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.rows import filled, prefetch, rows, shifted, total
 
 COLUMNS: int = constant()
-LOOKAHEAD: int = constant()  # nonzeros between a prefetch and its use; 0 for no prefetch
-FILTERED: bool = constant()
-RUNS: bool = constant()
+WIDTH: int = constant()
+LOOKAHEAD: int = constant()  # entries between a prefetch and its use
+FAR: int = constant()  # how many of the modes after the first are prefetched
+FAR_OUTPUT: bool = constant()
+TAIL: int = constant()  # how many of the modes after the first vary within a fiber; the others are its head
+FIBERS: bool = constant()  # `span` counts the fibers of `starts`, whose heads are read once; otherwise entries
+INTO_FIBERS: bool = constant()  # the output has a row per fiber, and leaves out the head's factors
+FROM_FIBERS: bool = constant()  # the values are such rows
+FILTERED: bool = constant()  # only entries whose output index is within `targets` count
+RUNS: bool = constant()  # neighbours that share an output row are summed in registers
+SCALED: bool = constant()
+RATIOS: bool = constant()  # each value is divided by the model's there; needs WIDTH == COLUMNS
+LOGS: bool = constant()
 
-BATCH = 2048
+BATCH = 2048  # also the longest fiber
 
 
 @helper
@@ -26,58 +37,95 @@ def index(coords: NDArray[Any], mode: int, position: int) -> Any:
     return np.int64(coords[np.uint64(mode), np.uint64(position)])
 
 
-def output_first(mode: int, order: int) -> tuple[int, ...]:
-    """The `modes` argument of `mttkrp`."""
-    return (mode, *(other for other in range(order) if other != mode))
-
-
 @Kernel
 def mttkrp(
-    out: Matrix,
-    stack: Matrix,
+    out: Rows,
+    out_shift: int,
+    stack: Rows,
+    weights: Rows,
     coords: NDArray[Any],
     values: NDArray[Any],
-    scale: float,
+    starts: NDArray[np.int64],
+    heads: NDArray[Any],
     modes: tuple[int, ...],
     shifts: tuple[int, ...],
-    entries: tuple[int, int],
+    span: tuple[int, int],
     targets: tuple[int, int],
-) -> None:
-    """Add the MTTKRP of `entries` to `out`; if FILTERED, only for the output indices within `targets`.
+    scale: float,
+    guard: float,
+    epsilon: float,
+) -> tuple[float, float]:
+    """Add to `out` the MTTKRP of `span`, for the mode ``modes[0]``. The module's constants choose how.
 
-    ``modes[0]`` is the output's mode, and ``shifts[0]`` leads into `out`; the other modes follow.
-    With RUNS, neighbours that share an output row are summed in registers, and do not wait on each other's stores.
+    With RATIOS the model has the `weights`, and `guard` is added to its values. LOGS then returns the sums of
+    ``x log(m)`` and of ``x log(m + epsilon)``.
     """
     picks = np.empty(BATCH + LOOKAHEAD if FILTERED else 0, np.int64)
-    for batch in range(entries[0], entries[1], BATCH):
-        count = min(BATCH, entries[1] - batch)
-        if FILTERED:
-            count = _pick(picks, coords, modes[0], batch, count, targets)
-        for block in range(blocks(COLUMNS)):
-            sums, factors = shifted(rows(out, COLUMNS, block), shifts[0]), rows(stack, COLUMNS, block)
-            run, current = filled(0.0, COLUMNS), index(coords, modes[0], batch)
-            if FILTERED and count:
-                current = index(coords, modes[0], picks[0])
+    data, model = np.empty(2 * BATCH if LOGS else 0), np.empty(2 * BATCH if LOGS else 0)
+    waiting, logs, padded_logs = 0, 0.0, 0.0
+    end = starts[span[1]] if FIBERS else span[1]
+    for block in range(COLUMNS // WIDTH):
+        sums, factors = shifted(rows(out, COLUMNS, WIDTH, block), out_shift), rows(stack, COLUMNS, WIDTH, block)
+        own, zero = shifted(factors, shifts[0]), filled(sums, 0.0)
+        unit = rows(weights, COLUMNS, WIDTH, block)[0] if RATIOS else filled(sums, 1.0)
+        for fiber in range(span[0], span[1], 1 if FIBERS else BATCH):
+            start = starts[np.uint64(fiber)] if FIBERS else fiber
+            count = starts[np.uint64(fiber + 1)] - start if FIBERS else min(BATCH, span[1] - start)
+            lead = min(LOOKAHEAD, end - start - count)
+            if FILTERED:
+                count = _pick(picks, coords, modes[0], start, count, targets)
+            head = unit
+            for k in range(1 + TAIL, len(modes)):
+                head *= shifted(factors, shifts[k])[index(heads, modes[k], fiber)]
+            run = other_run = zero
+            current = index(coords, modes[0], picks[0] if FILTERED and count else start)
+
             for i in range(count):
-                n = picks[np.uint64(i)] if FILTERED else batch + i
-                if LOOKAHEAD:
-                    ahead = picks[np.uint64(i + LOOKAHEAD)] if FILTERED else min(n + LOOKAHEAD, entries[1] - 1)
+                n = picks[np.uint64(i)] if FILTERED else start + i
+                ahead = picks[np.uint64(i + LOOKAHEAD)] if FILTERED else n + lead
+                if FAR_OUTPUT:
                     prefetch(sums, index(coords, modes[0], ahead))
-                    for k in range(1, len(modes)):
-                        prefetch(shifted(factors, shifts[k]), index(coords, modes[k], ahead))
-                row = filled(scale * values[np.uint64(n)], COLUMNS)
-                for k in range(1, len(modes)):
+                    if RATIOS:
+                        prefetch(own, index(coords, modes[0], ahead))
+                for k in range(1, 1 + FAR):
+                    prefetch(shifted(factors, shifts[k]), index(coords, modes[k], ahead))
+
+                row = filled(sums, 1.0) if INTO_FIBERS else head
+                for k in range(1, 1 + TAIL):
                     row *= shifted(factors, shifts[k])[index(coords, modes[k], n)]
-                target = index(coords, modes[0], n)
-                if not RUNS:
+                target = current if INTO_FIBERS else index(coords, modes[0], n)
+                if FROM_FIBERS:
+                    row *= rows(values, COLUMNS, WIDTH, block)[n]
+                else:
+                    value = scale * values[np.uint64(n)] if SCALED else values[np.uint64(n)]
+                    if RATIOS:
+                        m = total(row * (head * own[target] if INTO_FIBERS else own[target])) + guard
+                        if LOGS:
+                            data[np.uint64(waiting + i)], model[np.uint64(waiting + i)] = value, m
+                        row *= value / m
+                    else:
+                        row *= value
+
+                if INTO_FIBERS and WIDTH <= 32:  # two chains hide the latency of the additions
+                    run, other_run = other_run + row, run
+                elif INTO_FIBERS or RUNS:
+                    if target != current:
+                        sums[current] += run
+                        run, current = zero, target
+                    run += row
+                else:
                     sums[target] += row
-                    continue
-                if target != current:
-                    sums[current] += run
-                    run, current = filled(0.0, COLUMNS), target
-                run += row
-            if RUNS and count:
+
+            if INTO_FIBERS:
+                sums[fiber] = (run + other_run) * unit
+            elif RUNS and count:
                 sums[current] += run
+            waiting += count
+            if LOGS and (waiting >= BATCH or fiber + (1 if FIBERS else BATCH) >= span[1]):
+                logs += sum_of_logs(data, model, waiting, 0.0)
+                padded_logs += sum_of_logs(data, model, waiting, epsilon)
+                waiting = 0
+    return logs, padded_logs
 
 
 @helper
@@ -93,12 +141,12 @@ def _pick(picks: Any, coords: NDArray[Any], mode: int, start: int, count: int, t
 
 
 @Kernel
-def predict(out: NDArray[np.float64], stack: Matrix, coords: NDArray[Any], shifts: tuple[int, ...], start: int) -> None:
+def predict(out: NDArray[np.float64], stack: Rows, coords: NDArray[Any], shifts: tuple[int, ...], start: int) -> None:
     """The model's values at the coordinates from `start` on, one for each element of `out`."""
-    for block in range(blocks(COLUMNS)):
-        factors = rows(stack, COLUMNS, block)
+    for block in range(COLUMNS // WIDTH):
+        factors = rows(stack, COLUMNS, WIDTH, block)
         for i in range(out.size):
-            row = filled(1.0, COLUMNS)
+            row = filled(factors, 1.0)
             for k in range(len(shifts)):
                 if LOOKAHEAD:
                     prefetch(factors, shifts[k] + index(coords, k, start + min(i + LOOKAHEAD, out.size - 1)))

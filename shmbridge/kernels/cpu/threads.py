@@ -1,22 +1,32 @@
 """A thin parallel driver over serial kernels. Each task has its own output, so results never depend on timing."""
 
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import Self, TypeVar
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Self, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-MIN_TASK_WORK = 400_000  # vector lanes touched; below this, waking a thread costs more than it saves
+MIN_TASK_WORK = 3_000_000  # vector lanes touched; below this, waking a thread costs more than it saves
 
 
 class Threads:
     """Plain threads over kernels that release the GIL: unlike OpenMP's, they are safe with fork and with MPI."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
-        self._pool = ThreadPoolExecutor(max(count - 1, 1), thread_name_prefix="shmbridge")
+        self.count = self._pool_size = count
+        self._tasks: SimpleQueue[tuple[int, Callable[[], Any], SimpleQueue[Any]] | None] = SimpleQueue()
+        self._workers: list[Thread] = []
+
+    def some(self, count: int) -> Self:
+        """Fewer of the same threads, for a task of `run` to use while others are busy."""
+        fewer = copy.copy(self)
+        fewer.count = count
+        return fewer
 
     def worth(self, work: int) -> int:
         """How many tasks to cut this much work into."""
@@ -26,21 +36,42 @@ class Threads:
         return even_spans(start, stop, self.worth((stop - start) * work_each))
 
     def map(self, task: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        first, *others = items
-        if not others:
-            return [task(first)]
-        futures = [self._pool.submit(task, item) for item in others]
-        try:
-            return [task(first), *(future.result() for future in futures)]
-        except BaseException:
-            wait(futures)
-            raise
+        return self.run([partial(task, item) for item in items])
+
+    def run(self, tasks: Sequence[Callable[[], R]]) -> list[R]:
+        """The caller does the first itself. Futures would double the cost of a hand-over, which short steps feel."""
+        if len(tasks) < 2:
+            return [task() for task in tasks]
+        while len(self._workers) < self._pool_size - 1:
+            self._workers.append(Thread(target=self._work, name="shmbridge", daemon=True))
+            self._workers[-1].start()
+        outcomes: SimpleQueue[Any] = SimpleQueue()
+        for number in range(1, len(tasks)):
+            self._tasks.put((number, tasks[number], outcomes))
+        results = [tasks[0]()] * len(tasks)
+        for _ in tasks[1:]:
+            number, results[number], error = outcomes.get()
+            if error:
+                raise error
+        return results
+
+    def _work(self) -> None:
+        for number, task, outcomes in iter(self._tasks.get, None):
+            try:
+                outcomes.put((number, task(), None))
+            except BaseException as error:
+                outcomes.put((number, None, error))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown()
+        """Waits for any task that an error left running."""
+        for _worker in self._workers:
+            self._tasks.put(None)
+        for worker in self._workers:
+            if worker.is_alive():
+                worker.join()
 
 
 def even_spans(start: int, stop: int, count: int) -> list[tuple[int, int]]:

@@ -1,0 +1,110 @@
+"""Time an ALS iteration with each of the planner's techniques switched off or on, as a ratio to the default plan.
+
+python benchmarks/techniques.py DATA_FOLDER
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import shmbridge as sb
+from shmbridge.kernels.cpu import least_squares, matrices
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers import mttkrp, plan, profile
+from shmbridge.solvers.als import Als
+from shmbridge.solvers.options import parse_options
+
+TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-5d", "chicago-crime-3d")
+SIMULATED = 16
+_sharings = plan.Planner._sharings
+
+
+def without_private_outputs(planner, mode, walk, entries, cost, room):
+    return _sharings(planner, mode, walk, entries, cost, 0)
+
+
+def without_row_ranges(*arguments):
+    return (option for option in _sharings(*arguments) if option.is_sorted or option.ranges == 1)
+
+
+def one_block(matrix, limit):
+    return matrices.in_blocks(matrix, matrix.shape[1] * matrix.itemsize)
+
+
+# The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
+CHANGES = [
+    ("No fibers", 16, 1, (profile.Profile, "steadiest_first", lambda _: ())),
+    ("No prefetch", 16, 1, (plan, "CACHED_BYTES", 1 << 60)),
+    ("No huge pages", 128, 1, (matrices.mmap, "MADV_HUGEPAGE", matrices.mmap.MADV_NOHUGEPAGE)),
+    ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),
+    ("No rank blocks", 128, 1, (mttkrp, "in_blocks", one_block)),
+    ("Dense tiles one vector wide", 128, 1, (least_squares, "tile_width", lambda _: 8)),
+    ("No private outputs", 16, 2, (plan.Planner, "_sharings", without_private_outputs)),
+    ("No private outputs", 16, SIMULATED, (plan.Planner, "_sharings", without_private_outputs)),
+    ("No ranges of rows", 16, SIMULATED, (plan.Planner, "_sharings", without_row_ranges)),
+    ("`--memory 8G`", 16, 1, {"memory": "8G"}),
+    ("`--memory 8G`", 16, 2, {"memory": "8G"}),
+    ("`--memory 8G`", 16, SIMULATED, {"memory": "8G"}),
+    ("`--dtype float32`", 16, 1, {"dtype": "float32"}),
+    ("`--dtype float32`", 128, 1, {"dtype": "float32"}),
+]
+
+
+class Simulated(Threads):
+    """Runs the tasks in turn, and counts only the slowest. That shows balance, and hides any contention for memory."""
+
+    saved = 0.0
+
+    def run(self, tasks):
+        clock, results = [time.perf_counter()], []
+        for task in tasks:
+            results.append(task())
+            clock.append(time.perf_counter())
+        self.saved += clock[-1] - clock[0] - np.diff(clock).max(initial=0)
+        return results
+
+
+def timer(x: sb.SparseTensor, rank: int, count: int, change, cleanup: ExitStack):
+    """A function that does one iteration, and returns its seconds."""
+    threads = cleanup.enter_context((Simulated if count == SIMULATED else Threads)(count))
+    options = parse_options({"rank": rank, "tol": 0} | (change if isinstance(change, dict) else {}))
+    with ExitStack() if isinstance(change, dict) else mock.patch.object(*change):
+        iterations = Als(DistributedTensor.alone(x), options, None, False, threads).iterations()
+
+    def once() -> float:
+        threads.saved, began = 0.0, time.perf_counter()
+        next(iterations)
+        return time.perf_counter() - began - threads.saved
+
+    return once
+
+
+def ratio(x: sb.SparseTensor, rank: int, count: int, change, repeats: int) -> float:
+    with ExitStack() as cleanup:
+        default, changed = (timer(x, rank, count, each, cleanup) for each in ({}, change))
+        # Each runs twice in a row, so that the second finds its own data in the caches.
+        return statistics.median((changed(), changed())[1] / (default(), default())[1] for _ in range(repeats))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help=f"the folder with {', '.join(TENSORS)} as NAME.tns.gz")
+    parser.add_argument("--repeats", type=int, default=9)
+    args = parser.parse_args()
+    tensors = [sb.read(args.data / f"{name}.tns.gz") for name in TENSORS]
+    print(f"| Change | Rank | Threads | {' | '.join(TENSORS)} |\n|{'---|' * (3 + len(TENSORS))}")
+    with threadpool_limits(1):
+        for name, rank, count, change in CHANGES:
+            ratios = " | ".join(f"{ratio(x, rank, count, change, args.repeats):.2f}" for x in tensors)
+            print(f"| {name} | {rank} | {count}{', simulated' * (count == SIMULATED)} | {ratios} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

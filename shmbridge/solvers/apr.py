@@ -1,0 +1,113 @@
+"""Poisson CP by multiplicative updates (CP-APR; Chi and Kolda 2012), sped up by momentum with restarts."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shmbridge.kernels.cpu.matrices import zeros
+from shmbridge.kernels.cpu.multiplicative import LIFT, update_rows
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers import guess
+from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.mttkrp import Mttkrp
+from shmbridge.solvers.options import AprOptions
+from shmbridge.solvers.survey import survey
+from shmbridge.tensor.model import Matrix, Model
+
+MAX_MOMENTUM = 0.9
+
+
+class Apr:
+    """Columns sum to about 1, and the weights hold the rest of each component's mass."""
+
+    def __init__(
+        self, tensor: DistributedTensor, options: AprOptions, init: Model | None, has_init: bool, threads: Threads
+    ) -> None:
+        self._team, self._options, self._threads = tensor.team, options, threads
+        self._modes = range(len(tensor.shape))
+        self._factors = factors = Factors(tensor, tensor.occupied, options, 3, 0)
+        self._data = survey(tensor, factors.window, options.loss, threads)
+        self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, True, threads)
+        self._exchanges = [factors.exchange(mode, self._data.used) for mode in self._modes]
+        self._weights = self._mttkrp.weights[0, : options.rank]
+        self._column_sums = self._start(init, has_init)
+
+        self._previous = factors.zeros()
+        self._scales, self._partial_sums = zeros((3, factors.columns)), zeros((threads.count, 1, factors.columns))
+        self._scales[2, : options.rank] = 1
+        self.figures: dict[str, Any] = {}
+        self.resolved: dict[str, Any] = {}
+        self.plan = self._mttkrp.plan.describe()
+
+    def iterations(self) -> Iterator[dict[str, Any] | None]:
+        """Ends when the conditions for a minimum hold to within `tol`."""
+        objective, age = math.inf, 0
+        self._mttkrp(0)
+        while True:
+            momentum, violation = min(age / (age + 3), MAX_MOMENTUM), 0.0
+            for mode in self._modes:
+                route = self._exchanges[mode].whole
+                route.sum_at_owners(self._mttkrp.sums[0] if mode == 0 else self._mttkrp(mode))
+                violation = max(violation, self._update(mode, momentum))
+                route.fetch(self._factors.of(mode))
+            self._mttkrp(0)  # the next iteration's first step, which also evaluates the model
+            previous, (objective, loss, violation) = objective, self._team.broadcast((*self._losses(), violation))
+            age = age + 1 if objective <= previous else 0
+            self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
+            yield {"loss": loss, "kkt_violation": violation}
+            if violation < self._options.tol:
+                return
+
+    def model(self) -> Model:
+        owned = [exchange.owned for exchange in self._exchanges]
+        return self._factors.model(self._factors.stack, owned, self._weights.astype(float) / self._data.scale)
+
+    def _update(self, mode: int, momentum: float) -> float:
+        """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
+        factors, owned, rank = self._factors, self._exchanges[mode].owned, self._factors.rank
+        others = np.delete(self._column_sums, mode, axis=0).prod(axis=0)
+        masses = self._weights * others * self._column_sums[mode]
+        self._weights[:], before = masses / others, self._weights * others
+        self._scales[:2, :rank] = 1 / before, 1 / (self._weights * others)
+        matrices = factors.of(mode), self._mttkrp.sums[mode], self._previous[factors.span(mode)], self._scales
+        tasks = [
+            partial(update_rows, *matrices, sums, owned[slice(*span)], momentum, COLUMNS=factors.columns)
+            for sums, span in zip(self._partial_sums, self._threads.spans(0, owned.size, 16 * rank), strict=False)
+        ]
+        violation = sum(self._threads.run(tasks))
+        totals = self._team.sum(np.append(self._partial_sums[: len(tasks), 0, :rank].sum(axis=0), violation))
+        self._column_sums[mode] = totals[:-1]
+        return float(totals[-1]) / (rank * self._data.sum_of_magnitudes)
+
+    def _losses(self) -> tuple[float, float]:
+        """What the updates minimise, and the loss as reported: with its ε, and in the data's units."""
+        data, mass = self._data, float(self._weights @ self._column_sums.prod(axis=0))
+        logs, padded_logs = self._team.sum(self._mttkrp.logs).tolist()
+        return mass - logs, (mass - padded_logs + data.sum_of_magnitudes * math.log(data.scale)) / data.scale
+
+    def _start(self, init: Model | None, has_init: bool) -> Matrix:
+        """Fill in a positive guess with the data's sum, and return its column sums. Empty slices have no mass."""
+        factors, rank = self._factors, self._factors.rank
+        if has_init:
+            masses = guess.fill_with_shares(factors, init)
+            for mode in self._modes:  # a product cannot leave zero
+                rows = factors.of(mode)[:, :rank]
+                peaks = rows.max(axis=1, keepdims=True)
+                np.maximum(rows, np.where(peaks > 0, LIFT**2 * peaks, 1 / factors.shape[mode]), out=rows)
+        else:
+            guess.fill_random(factors, self._options.seed)
+        sums = self._sum_columns()
+        for mode in self._modes:
+            factors.of(mode)[:, :rank] /= sums[mode]
+        masses = masses * sums.prod(axis=0) if has_init else np.ones(rank)
+        self._weights[:] = np.maximum(masses / masses.sum(), LIFT) * self._data.sum_of_magnitudes
+        return np.ones_like(sums)
+
+    def _sum_columns(self) -> Matrix:
+        factors = self._factors
+        pieces = (factors.of(mode)[exchange.owned, : factors.rank] for mode, exchange in enumerate(self._exchanges))
+        return self._team.sum(np.array([piece.sum(axis=0, dtype=float) for piece in pieces]))

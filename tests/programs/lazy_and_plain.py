@@ -1,0 +1,24 @@
+"""A consumer that fits by GCP twice, exchanging the touched rows and then all, and reports how the two differ."""
+
+import sys
+
+import numpy as np
+
+import shmbridge as sb
+from shmbridge.solvers import adam
+
+with sb.attach(sys.argv[1]) as x:
+    swap_rows, sent, models = x.team.swap_rows, [], []
+
+    def counted(rows, *others):
+        sent[-1] += len(rows) * (rows.dtype == float)
+        swap_rows(rows, *others)
+
+    x.team.swap_rows = counted
+    for adam.SAMPLES_PER_ROW in 1, 0:
+        sent.append(0)
+        fit = sb.decompose(x, 3, loss="poisson", sampler="stratified", samples=60, epoch_iters=50, max_iters=2)
+        models.append(x.broadcast(fit))
+    lazy, plain = (np.vstack(model.factors) for model in models)
+    fit.report.update(difference=np.abs(lazy - plain).max(), rows_sent=sent)
+    x.reply(fit)

@@ -1,0 +1,139 @@
+"""Small tensors under lowered thresholds, so that the planner picks each kernel, checked against the naive solvers."""
+
+import naive
+import numpy as np
+import pytest
+from helpers import random_model, random_tensor
+
+import shmbridge as sb
+from shmbridge.kernels.cpu import threads
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor, Share
+from shmbridge.solvers import plan
+from shmbridge.solvers.fit import Fit
+from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.profile import Profile
+from shmbridge.tensor.box import Box
+from shmbridge.tensor.part import Part, read_only
+
+
+@pytest.fixture
+def low_thresholds(monkeypatch):
+    monkeypatch.setattr(threads, "MIN_TASK_WORK", 100)
+    monkeypatch.setattr(plan, "FEW_NONZEROS", 0)
+    monkeypatch.setattr(plan, "CACHED_BYTES", 10_000)
+
+
+def long_fibers():
+    return random_tensor((5, 4, 150), 4000)
+
+
+def hub_in_the_first_mode():
+    x = random_tensor((1500, 800, 900), 2000)
+    return sb.SparseTensor(x.coords * [np.arange(x.nnz) % 3 == 0, *[np.ones(x.nnz)] * 2], x.values, x.shape)
+
+
+def fitted(tensor, guess, **settings):
+    with Threads(settings.pop("threads", 3)) as pool:
+        fit = Fit(tensor, parse_options({"rank": guess.rank, "tol": 0, **settings}), guess, pool)
+        list(fit.pauses())
+        return fit.model()
+
+
+def assert_like_the_naive_solver(x, method, tensor=None, **settings):
+    """Returns the plan."""
+    guess, iterations = random_model(x.shape, 3), 1 if method == "apr" else 2  # APR's first has no momentum
+    model = fitted(tensor or DistributedTensor.alone(x), guess, method=method, max_iters=iterations, **settings)
+    if method == "als":
+        expected = sb.Model(np.ones(3), naive.als(x, guess.factors, iterations))
+    else:
+        used = (np.isin(np.arange(length), indices)[:, None] for length, indices in zip(x.shape, x.coords, strict=True))
+        expected = sb.Model(guess.weights, map(np.multiply, guess.factors, used))
+        for mode in range(len(x.shape)):
+            expected, _ = naive.multiplicative_update(x, expected, mode)
+    found, wanted = (naive.predict([m.factors[0] * m.weights, *m.factors[1:]], x.coords) for m in (model, expected))
+    np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-9 * wanted.max())
+    if method == "apr":
+        assert model.loss == pytest.approx(x.values.sum() - x.values @ np.log(found + 1e-10), rel=1e-8)
+    return "\n".join(model.report["plan"])
+
+
+@pytest.mark.usefixtures("low_thresholds")
+@pytest.mark.parametrize("method", ["als", "apr"])
+@pytest.mark.parametrize(
+    ("make", "memory", "choices"),
+    [
+        (long_fibers, None, ["modes 0, 1", "0 walks the fibers' sums; 3 even", "fiber by fiber; 3 private outputs"]),
+        (
+            hub_in_the_first_mode,
+            0,
+            ["0 walks the nonzeros; 3 even stretches", "2 walks the nonzeros; 3 ranges of rows"],
+        ),
+    ],
+)
+def test_each_choice_gives_the_naive_result(method, make, memory, choices):
+    chosen = assert_like_the_naive_solver(make(), method, memory=memory)
+    assert all(choice in chosen for choice in choices), chosen
+
+
+@pytest.mark.usefixtures("low_thresholds")
+def test_the_tensor_is_copied_only_within_a_budget_that_was_set():
+    x = hub_in_the_first_mode()
+    budgets = None, x.nnz * 20 - 1, x.nnz * 30, "1G"
+    assert [assert_like_the_naive_solver(x, "als", memory=size).count("a copy") for size in budgets] == [0, 0, 1, 2]
+
+
+@pytest.mark.usefixtures("low_thresholds")
+def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so():
+    x = long_fibers()
+    x = sb.SparseTensor(x.coords[[1, 2, 0]], x.values)
+    boxes, shares = [Box.whole(x.shape).narrowed(1, *rows) for rows in [(0, 70), (70, 150)]], []
+    for box in boxes:
+        inside = np.flatnonzero((box[1][0] <= x.coords[1]) & (x.coords[1] < box[1][1]))
+        inside = inside[np.lexsort(x.coords[[1, 0, 2]][:, inside])]
+        part = Part(read_only(x.coords.take(inside, axis=1) + 1), read_only(x.values[inside]), box.shifted(1), 1)
+        shares.append(Share(part, (0, part.nnz), box))
+    tensor = DistributedTensor(DistributedTensor.alone(x).team, x.shape, x.nnz, boxes, shares)
+    assert "modes 0, 2" in assert_like_the_naive_solver(x, "als", tensor)
+
+
+@pytest.mark.usefixtures("low_thresholds")
+def test_with_room_for_a_copy_a_long_first_mode_does_not_hide_the_fibers():
+    x = random_tensor((3000, 4, 3), 4000)
+    in_place, regrouped = (assert_like_the_naive_solver(x, "als", memory=size) for size in (None, "1G"))
+    assert "fibers" not in in_place and "shortest mode first" in regrouped and "modes 1, 2" in regrouped
+
+
+def plan_for(x, count, memory=1 << 27):
+    tensor, used = DistributedTensor.alone(x), [np.unique(indices).size for indices in x.coords]
+    return plan.Planner(
+        Profile.of(tensor.shares, tensor.occupied, used), 128, Threads(count), memory, count % 2, True
+    ).best()
+
+
+def test_plans_keep_to_their_threads_and_budget():
+    random = np.random.default_rng(0)
+    for seed in range(30):
+        x = random_tensor(tuple(np.ceil(10 ** random.uniform(0, 5, random.integers(1, 6))).astype(int)), 50_000, seed)
+        count, memory = int(random.integers(1, 65)), int(10 ** random.uniform(3, 9))
+        chosen = plan_for(x, count, memory)
+        assert chosen.nbytes <= memory and all(1 <= p.copies * p.ranges <= count for p in chosen.passes)
+
+
+def test_a_hub_is_cut_by_private_outputs():
+    x = random_tensor((50_000,) * 3, 100_000)
+    hubbed = sb.SparseTensor(x.coords * [np.ones(x.nnz), np.arange(x.nnz) % 2, np.ones(x.nnz)], x.values, x.shape)
+    assert plan_for(hubbed, 12).passes[1].copies > plan_for(x, 12).passes[1].copies
+
+
+@pytest.mark.parametrize("method", [{"method": "als"}, {"method": "apr"}, {"loss": "poisson", "epoch_iters": 20}])
+def test_float32_is_close_to_float64(method):
+    x = random_tensor((300, 20, 30), 5000)
+    single, double = (sb.decompose(x, 3, max_iters=5, dtype=dtype, **method) for dtype in ("float32", "float64"))
+    assert 0 < abs((single.fit or single.loss) / (double.fit or double.loss) - 1) < 1e-4
+    assert single.factors[0].dtype == np.float64 and naive.match_score(single, double) > 0.999
+
+
+def test_float32_is_refused_where_the_model_would_underflow():
+    with pytest.raises(sb.InputError, match="use float64"):
+        sb.decompose(random_tensor((10_000,) * 7, 5), 1, dtype="float32")
