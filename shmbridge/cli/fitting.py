@@ -12,6 +12,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.model_file import as_model, save_model
 from shmbridge.jobs.attach import attach
 from shmbridge.jobs.child import die_with_launcher
+from shmbridge.jobs.decompose import fastest_order
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.read import read
@@ -44,9 +45,7 @@ def run(
     if launched_procs() > 1:
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
     guess, command = as_model(init), consumer_command(procs)
-    parse_options(fit)
-    if guess:
-        rank_of_guess(guess, None, fit.get("rank"))
+    settings = parse_options(fit | {"rank": rank_of_guess(guess, None, fit.get("rank"))} if guess else fit)
     check_partition(procs, partition)
     options.refuse_to_overwrite(output, source)
     job = Job(fit, Checkpoints.checked(output, checkpoint_every))
@@ -54,7 +53,8 @@ def run(
     began = time.perf_counter()
     tensor = read(source, index_base)
     reading = time.perf_counter() - began
-    with publish(tensor, procs, partition=partition, init=guess) as shared, deferring_sigterm(output is not None):
+    layout: dict[str, Any] = {"partition": partition, "sorted_by": fastest_order(tensor, settings)}
+    with publish(tensor, procs, init=guess, **layout) as shared, deferring_sigterm(output is not None):
         del tensor  # leaves one copy of the data
         model = run_consumers(shared, command, job)
         model.report["seconds"] = {"read": reading} | model.report["seconds"]

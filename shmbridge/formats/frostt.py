@@ -1,14 +1,17 @@
 """FROSTT text: one ``i1 ... iN value`` line per nonzero, read in blocks on several threads."""
 
+import mmap
 import os
 import stat
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
@@ -26,12 +29,32 @@ def read_entries(path: PathLike, index_base: int | None, share: int = 0, shares:
     try:
         if shares > 1 and not stat.S_ISREG(os.stat(path).st_mode):
             raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-        pieces = list(_parse(_blocks(path), index_base or 0, share, shares))
+        pieces = [(_paged(c), _paged(v)) for c, v in _parse(_blocks(path), index_base or 0, share, shares)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {os.strerror(error.errno) if error.errno else error}") from None
-    return np.concatenate([coords for coords, _ in pieces], axis=1), np.concatenate([values for _, values in pieces])
+    pa.default_memory_pool().release_unused()
+    return _joined(pieces)
+
+
+def _paged(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy in pages of its own, which go back to the system with it. The heap would keep them."""
+    pages = mmap.mmap(-1, array.nbytes + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+    copy = np.frombuffer(pages, array.dtype, array.size).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+def _joined(pieces: list[Entries]) -> Entries:
+    """Empties `pieces` as it goes, so that the entries are never held twice."""
+    stop, index_type = sum(values.size for _, values in pieces), np.result_type(*{c.dtype for c, _ in pieces})
+    coords, values = np.empty((len(pieces[0][0]), stop), index_type), np.empty(stop)
+    while pieces:
+        start = stop - pieces[-1][1].size
+        coords[:, start:stop], values[start:stop] = pieces.pop()
+        stop = start
+    return coords, values
 
 
 def _blocks(path: PathLike) -> Iterator[Block]:

@@ -11,7 +11,7 @@ from shmbridge.jobs.publish import publish
 from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints, supervise
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Settings, overridden, parse_options, rank_of_guess
+from shmbridge.solvers.options import Options, Settings, overridden, parse_options, rank_of_guess
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -50,10 +50,19 @@ def decompose(
             model = supervise(DistributedTensor.alone(x), options, guess, checkpoints)
         else:
             command = consumer_command(procs)
-            with publish(x, procs, init=guess) as shared:
+            with publish(x, procs, sorted_by=fastest_order(x, options), init=guess) as shared:
                 model = run_consumers(shared, command, Job(settings, checkpoints))
         _save(model, output)
     return model
+
+
+def fastest_order(x: SparseTensor, options: Options) -> tuple[int, ...] | None:
+    """How to sort parts that only our own consumers will see. Publishing copies the tensor anyway."""
+    if options.method == "gcp":
+        return None
+    from shmbridge.solvers.plan import best_order  # loads LLVM
+
+    return best_order(DistributedTensor.alone(x), options)
 
 
 def fit_attached(

@@ -11,8 +11,11 @@ from shmbridge.parallel.team import Team
 from shmbridge.tensor.box import Box, Shape
 from shmbridge.tensor.part import Part
 from shmbridge.tensor.partition import check_partition, grid_boxes, sample, sample_size
+from shmbridge.tensor.sorting import narrowed, sorting_order
 from shmbridge.tensor.sparse import SparseTensor
 from shmbridge.tensor.tiling import check_boxes, locate
+
+_CHUNK = 1 << 16
 
 Boxes = Iterable[Iterable[Iterable[int]]]
 
@@ -22,18 +25,25 @@ class Selection(NamedTuple):
 
     box: Box
     source: SparseTensor
-    positions: NDArray[np.intp] | None  # None for all of them
+    positions: NDArray[Any] | None  # None for all of them
 
     @property
     def nnz(self) -> int:
         return self.source.nnz if self.positions is None else self.positions.size
 
+    def sorted_by(self, modes: tuple[int, ...]) -> "Selection":
+        if modes == tuple(sorted(modes)):
+            return self
+        coords, shape, some = self.source.coords, self.source.shape, self.positions
+        columns = (coords[mode] if some is None else coords[mode].take(some) for mode in modes)
+        order = sorting_order(columns, tuple(shape[mode] for mode in modes))
+        return self._replace(positions=narrowed(order, order.size) if some is None else some[order])
+
     def copy_to(self, part: Part) -> None:
         for source, target in zip((*self.source.coords, self.source.values), (*part.coords, part.values), strict=True):
-            if self.positions is None or source.dtype != target.dtype:
-                target[:] = source if self.positions is None else source[self.positions]
-            else:
-                source.take(self.positions, out=target, mode="clip")  # the default mode would buffer a copy
+            for start in range(0, self.nnz, _CHUNK):
+                chunk = slice(start, start + _CHUNK)
+                target[chunk] = source[chunk] if self.positions is None else source.take(self.positions[chunk])
 
 
 def distribute(

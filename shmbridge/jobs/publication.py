@@ -85,6 +85,7 @@ class Publication(Endpoint):
         boxes: Boxes | None = None,
         index_type: DTypeLike | None = None,
         interleaved: bool = False,
+        sorted_by: Iterable[int] | None = None,
     ) -> None:
         """Replace the parts with those of `x`, as `publish` makes them; by default as many as before."""
         began = time.perf_counter()
@@ -94,14 +95,14 @@ class Publication(Endpoint):
         with self.verb("load"):
             shape, selections = distribute(x, self.team, parts, partition, boxes)
             value_type = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
+            with self.team.together():
+                order = tuple(range(len(shape)) if sorted_by is None else sorted_by)
+                layout = PartLayout(
+                    index_dtype(shape) if index_type is None else index_type, value_type, 0, interleaved, order
+                )
+                layout.check([selection.box for selection in selections])
+                selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
-        layout = PartLayout(
-            index_dtype(shape) if index_type is None else index_type,
-            value_type,
-            0,
-            interleaved,
-            tuple(range(len(shape))),
-        )
         self.reallocate(shape, [selection.box for selection in selections], [s.nnz for s in selections], layout)
         for selection, part in zip(selections, self.parts, strict=True):
             selection.copy_to(part)

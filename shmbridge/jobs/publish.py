@@ -24,19 +24,21 @@ def publish(
     boxes: Boxes | None = None,
     index_type: DTypeLike | None = None,
     interleaved: bool = False,
+    sorted_by: Iterable[int] | None = None,
     comm: Any = None,
     init: Model | PathLike | None = None,
     **fit: Any,
 ) -> Publication:
     """Copy `x` into shared memory, cut into `parts` boxes or into the caller's `boxes`, and raise READY.
 
-    `init` and `fit` say what fit is wanted, as for `decompose`; the layout is as for `allocate`.
-    With an mpi4py `comm`, every proc passes a share
-    of the nonzeros, and the parts (by default one each) end up on the procs' own nodes.
+    `init` and `fit` say what fit is wanted, as for `decompose`; the layout is as for `allocate`, and the parts are
+    sorted as `sorted_by` says, by default as `x` is. With an mpi4py `comm`, every proc passes a share of the nonzeros,
+    and the parts (by default one each) end up on the procs' own nodes.
     """
     shared = Publication(meta, comm)
     with shared.closing_on_error():
-        shared.load(x, parts, partition=partition, boxes=boxes, index_type=index_type, interleaved=interleaved)
+        layout: dict[str, Any] = {"index_type": index_type, "interleaved": interleaved, "sorted_by": sorted_by}
+        shared.load(x, parts, partition=partition, boxes=boxes, **layout)
         shared.ask(init=init, **fit)
     return shared
 

@@ -8,6 +8,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.parallel.world import team_of
+from shmbridge.tensor.sorting import sort_in_place
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ def read(path: PathLike, index_base: int | None = None, *, comm: Any = None) -> 
         coords -= index_base
         shape = (tops + 1 - index_base).tolist()
         with team.together():
+            sort_in_place(coords, values, tuple(shape))  # SparseTensor would sort a copy
             tensor = SparseTensor(coords, values, shape)
         if not any(team.gather_all(bool(tensor.values.any()))):
             raise InputError(f"{path}: the tensor is all zeros")

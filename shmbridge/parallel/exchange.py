@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shmbridge.kernels.cpu.dense import Indices, put_rows, take_rows
 from shmbridge.kernels.cpu.matrices import Rows, in_blocks
@@ -52,7 +53,9 @@ class Route(NamedTuple):
 class RowExchange:
     """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
 
-    def __init__(self, team: Team, names: Indices, rows: Indices, name_count: int, like: Rows) -> None:
+    def __init__(
+        self, team: Team, names: Indices, rows: Indices, name_count: int, columns: int, dtype: DTypeLike
+    ) -> None:
         """This proc keeps the row that all procs call ``names[j]`` (ascending, under `name_count`) at ``rows[j]``."""
         owners = _elect_owners(team, names, name_count)
         self.owned: Indices = rows[owners == team.proc]
@@ -64,10 +67,10 @@ class RowExchange:
         lent = np.searchsorted(names, np.concatenate(asked))
         self.whole = Route(
             team if any(team.gather_all(borrowed.size)) else None,
-            Traffic(rows[borrowed], counts, np.empty((borrowed.size, like.shape[1]), like.dtype)),
-            Traffic(rows[lent], [some.size for some in asked], np.empty((lent.size, like.shape[1]), like.dtype)),
+            Traffic(rows[borrowed], counts, np.empty((borrowed.size, columns), dtype)),
+            Traffic(rows[lent], [some.size for some in asked], np.empty((lent.size, columns), dtype)),
         )
-        self._row_count, self._places = len(like), np.empty(0, np.int64)
+        self._row_count, self._places = int(rows.max(initial=0)) + 1, np.empty(0, np.int64)
 
     def route_for(self, touched: Indices) -> tuple[Route, Indices]:
         """The route of only the distinct rows that each proc has `touched`, and those of them that it owns."""

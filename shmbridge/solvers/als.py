@@ -18,8 +18,8 @@ from shmbridge.solvers.options import GAUSSIAN, Options
 from shmbridge.solvers.survey import survey
 from shmbridge.tensor.model import Matrix, Model
 
-SINGULAR = 1e-12  # eigenvalues below this share of the largest are rounding noise
-WELL_CONDITIONED = 1e8
+# Eigenvalues below this share of the largest would only magnify the rounding of the MTTKRP.
+SINGULAR = {"float64": 1e-12, "float32": 1e-7}
 
 
 class Als:
@@ -35,7 +35,7 @@ class Als:
         self._data = survey(tensor, factors.window, GAUSSIAN, threads)
         self._grams = self._start(init, has_init)
         self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, False, threads)
-        self._exchanges = [factors.exchange(mode, self._data.used) for mode in self._modes]
+        self._exchanges = [factors.exchange(mode, self._data.used, factors.dtype) for mode in self._modes]
 
         self._inverse = new_panels(factors.columns)
         self._partial_grams = zeros((threads.count, factors.columns, factors.columns))
@@ -53,7 +53,8 @@ class Als:
             for mode in self._modes:
                 route = self._exchanges[mode].whole
                 route.sum_at_owners(self._mttkrp(mode))
-                inverse = pseudo_inverse(math.prod(self._grams[:mode]) * self._grams[mode + 1 :].prod(axis=0))
+                others = self._grams[:mode].prod(axis=0) * self._grams[mode + 1 :].prod(axis=0)
+                inverse = pseudo_inverse(others, SINGULAR[self._options.dtype])
                 self._grams[mode], inner = self._solve(mode, inverse)
                 route.fetch(self._factors.of(mode))
             residual = self._data.sum_of_squares - 2 * inner + self._grams.prod(axis=0).sum()
@@ -104,15 +105,15 @@ class Als:
         return np.where(self._is_upper, upper, upper.T), float(totals[-1])
 
 
-def pseudo_inverse(gram: Matrix) -> Matrix:
+def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:
     """Scaled to a unit diagonal first, so that a small component is not mistaken for a dependent one."""
     lengths = _column_lengths(gram)
     scales = lengths * lengths[:, None]
-    with suppress(np.linalg.LinAlgError):  # several times faster than the eigenvalues, where it is safe
-        if np.abs(inverse := np.linalg.inv(gram / scales)).max() * len(gram) < WELL_CONDITIONED:
+    with suppress(np.linalg.LinAlgError):  # several times faster than the eigenvalues, where they would drop nothing
+        if np.abs(inverse := np.linalg.inv(gram / scales)).max() * len(gram) ** 2 * singular < 1:
             return np.asarray(inverse / scales)
     values, vectors = np.linalg.eigh(gram / scales)
-    kept = values > SINGULAR * values[-1]
+    kept = values > singular * values[-1]
     return np.asarray(vectors[:, kept] / values[kept] @ vectors[:, kept].T / scales)
 
 

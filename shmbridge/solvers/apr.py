@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.multiplicative import LIFT, update_rows
 from shmbridge.kernels.cpu.threads import Threads
@@ -16,6 +17,7 @@ from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.mttkrp import Mttkrp
 from shmbridge.solvers.options import AprOptions
 from shmbridge.solvers.survey import survey
+from shmbridge.tensor.box import Box
 from shmbridge.tensor.model import Matrix, Model
 
 MAX_MOMENTUM = 0.9
@@ -29,10 +31,12 @@ class Apr:
     ) -> None:
         self._team, self._options, self._threads = tensor.team, options, threads
         self._modes = range(len(tensor.shape))
+        if Box.whole(tensor.shape).cells > 1e150:
+            raise InputError("apr divides by model values near 1 / cells, so the cells must number under 1e150")
         self._factors = factors = Factors(tensor, tensor.occupied, options, 3, 0)
         self._data = survey(tensor, factors.window, options.loss, threads)
         self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, True, threads)
-        self._exchanges = [factors.exchange(mode, self._data.used) for mode in self._modes]
+        self._exchanges = [factors.exchange(mode, self._data.used, np.float64) for mode in self._modes]
         self._weights = self._mttkrp.weights[0, : options.rank]
         self._column_sums = self._start(init, has_init)
 
@@ -64,7 +68,7 @@ class Apr:
 
     def model(self) -> Model:
         owned = [exchange.owned for exchange in self._exchanges]
-        return self._factors.model(self._factors.stack, owned, self._weights.astype(float) / self._data.scale)
+        return self._factors.model(self._factors.stack, owned, self._weights / self._data.scale)
 
     def _update(self, mode: int, momentum: float) -> float:
         """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
@@ -93,11 +97,7 @@ class Apr:
         """Fill in a positive guess with the data's sum, and return its column sums. Empty slices have no mass."""
         factors, rank = self._factors, self._factors.rank
         if has_init:
-            masses = guess.fill_with_shares(factors, init)
-            for mode in self._modes:  # a product cannot leave zero
-                rows = factors.of(mode)[:, :rank]
-                peaks = rows.max(axis=1, keepdims=True)
-                np.maximum(rows, np.where(peaks > 0, LIFT**2 * peaks, 1 / factors.shape[mode]), out=rows)
+            masses = guess.fill_with_shares(factors, init, LIFT)
         else:
             guess.fill_random(factors, self._options.seed)
         sums = self._sum_columns()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.dense import Indices
@@ -13,10 +13,10 @@ from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.resources import require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
+from shmbridge.solvers.plan import LEAST_BUDGET
 from shmbridge.tensor.box import Box, format_shape
 from shmbridge.tensor.model import Model
 
-LEAST_BUDGET = 128 << 20
 MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
 
 
@@ -61,10 +61,10 @@ class Factors:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
         return stack_shifts(self.window, base)
 
-    def exchange(self, mode: int, used: NDArray[np.bool_]) -> RowExchange:
+    def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike) -> RowExchange:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
         rows = np.flatnonzero(used[self.span(mode)])
-        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], self.of(mode))
+        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], self.columns, dtype)
 
     def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
         """Gather each mode's `owned` rows on proc 0, with unit columns, largest weight first. Other rows are zero."""

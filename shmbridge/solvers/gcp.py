@@ -51,7 +51,9 @@ class Gcp:
 
         firsts = accumulate(tensor.shape, initial=0)
         names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])
-        self._exchange = RowExchange(team, names, np.arange(names.size), sum(tensor.shape), factors.stack)
+        self._exchange = RowExchange(
+            team, names, np.arange(names.size), sum(tensor.shape), factors.columns, factors.dtype
+        )
         by_mode = np.split(self._exchange.owned, np.searchsorted(self._exchange.owned, factors.offsets[1:-1]))
         self._owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=False)]
 

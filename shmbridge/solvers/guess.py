@@ -61,12 +61,15 @@ def fill_from_model(factors: Factors, model: Model | None, with_weights: bool, u
     return factors.team.broadcast(grams)
 
 
-def fill_with_shares(factors: Factors, model: Model | None) -> Matrix:
-    """Hand out proc 0's `model` with non-negative columns that sum to 1, and return the components' relative masses."""
+def fill_with_shares(factors: Factors, model: Model | None, least: float) -> Matrix:
+    """Hand out proc 0's `model` with positive columns that sum to about 1, and return the components' relative masses.
+
+    A product cannot leave zero, so rows are raised to `least` of the mean row, and entries to `least` of their row.
+    """
     team = factors.team
     with team.together():
         shares, masses = _as_shares(model) if model else ([], np.empty(0))
-    _hand_out(factors, iter(shares))
+    _hand_out(factors, (_raised(factor, least) for factor in shares))
     return team.broadcast(masses)
 
 
@@ -79,6 +82,12 @@ def _as_shares(model: Model) -> tuple[list[Matrix], Matrix]:
         raise InputError("the initial guess is zero within the bounds (0.0, inf), so it cannot move")
     masses = (sums / sums.max(axis=1, keepdims=True)).prod(axis=0)
     return [factor / np.where(total > 0, total, 1) for factor, total in zip(peaked, sums, strict=True)], masses
+
+
+def _raised(shares: Matrix, least: float) -> Matrix:
+    peaks = shares.max(axis=1, keepdims=True)
+    relative = np.divide(shares, peaks, out=np.ones_like(shares), where=peaks > 0)
+    return np.asarray(np.maximum(relative, least) * np.maximum(peaks, least / len(shares)))
 
 
 def _hand_out(factors: Factors, wholes: Iterator[Matrix]) -> None:

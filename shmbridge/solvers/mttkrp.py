@@ -43,21 +43,23 @@ class Mttkrp:
         self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
         shares, modes = [share for share in shares if share.nnz], range(len(factors.shape))
         profile = Profile.of(shares, factors.window, [int(data.used[factors.span(mode)].sum()) for mode in modes])
-        planner = Planner(profile, factors.row_bytes, threads, factors.budget, may_copy, not ratios)
+        # The kernel computes in its output's type. At a rare cell, a model's value is below float32's range.
+        dtype = np.dtype(np.float64) if ratios else factors.dtype
+        planner = Planner(profile, factors.columns * dtype.itemsize, threads, factors.budget, may_copy, not ratios)
         self.plan = plan = planner.best()
-        self.weights, self.logs = zeros((1, factors.columns), factors.dtype), np.zeros(2)
+        self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
 
         shapes = [
             (p.copies, rows, factors.columns) for p, rows in zip(plan.passes, factors.window.lengths, strict=True)
         ]
-        shared = zeros((max(map(math.prod, shapes)),), factors.dtype)  # the modes take turns
+        shared = zeros((max(map(math.prod, shapes)),), dtype)  # the modes take turns
         self.sums = [shared[: math.prod(shape)].reshape(shape) for shape in shapes]
 
         nonzeros = [sources.nonzeros(share) for share in shares]
         for mode in reversed(plan.profile.regrouping):
             nonzeros = [sources.sorted_copy(source, mode, factors.window[mode]) for source in nonzeros]
         fibers = [sources.fibers(source, plan.heads) for source in nonzeros if plan.heads]
-        sums = [sources.fiber_sums(source, factors.stack) for source in fibers]
+        sums = [sources.fiber_sums(source, self.weights) for source in fibers]
         walks = {Walk.NONZEROS: nonzeros, Walk.FIBERS: fibers, Walk.SUMS: sums}
         self._summing = {mode: self._sum_fibers(mode, fibers, sums) for mode in plan.heads}
         self._sums_are_current = False
@@ -103,7 +105,7 @@ class Mttkrp:
         for [(_, piece)] in filter(None, stretches([source], self.plan.passes[mode].ranges)):
             (start, stop), calls = piece.span, []
             if start > source.span[0]:
-                index, spill = int(indices[start]), zeros((1, self._factors.columns), self._factors.dtype)
+                index, spill = int(indices[start]), zeros(self.weights.shape, self.weights.dtype)
                 self._spills[mode].append((index - source.base - first_row, spill))
                 start = bisect_right(indices, index, start, stop, key=int)
                 calls.append(self._bind(mode, piece._replace(span=(piece.span[0], start)), spill, index - source.base))
@@ -133,7 +135,7 @@ class Mttkrp:
         )
         # Rows from memory go faster in narrower blocks, of which the caches hold more.
         constants = in_blocks(
-            out, factors.row_bytes if ratios else REGISTER_BYTES // (4 if far and not in_fibers else 2)
+            out, self.weights.nbytes if ratios else REGISTER_BYTES // (4 if far and not in_fibers else 2)
         )
         return sparse.mttkrp.bind(
             out,
@@ -149,7 +151,7 @@ class Mttkrp:
             source.span,
             (rows[0] + base, rows[1] + base) if rows else (0, 0),
             data.scale,
-            data.largest * float(np.finfo(factors.dtype).tiny) * 1e3,  # no ratio overflows
+            data.largest * 1e-305,  # no ratio overflows
             EPS * data.scale,
             **constants,
             LOOKAHEAD=lookahead(constants["WIDTH"] * factors.dtype.itemsize),

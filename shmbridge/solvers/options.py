@@ -84,7 +84,8 @@ def parse_options(settings: Settings) -> Options:
         if values.get("rank", 0) > MAX_APR_RANK:
             raise InputError(f"the method apr takes ranks up to {MAX_APR_RANK:,}; a higher one needs the method gcp")
     if unusable := sorted(values.keys() - _settings_of(method)):
-        raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method gcp")
+        better = "apr or gcp" if _method(values) == "apr" else "gcp"
+        raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method {better}")
     if method != "gcp" and values.get("max_iters") == 0:
         raise InputError(f"the method {method} needs at least one iteration")
     return METHODS[method](**values)
@@ -102,7 +103,7 @@ def checked_settings(settings: Settings) -> dict[str, Any]:
                 values[name] = convert(value)
             except InputError:
                 raise
-            except (TypeError, ValueError, OverflowError):
+            except (TypeError, ValueError, OverflowError, SyntaxError):
                 raise InputError(f"{_spelled(name)} must be {expected}, found {value!r:.80}") from None
     return values
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, padded
 from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.options import Options
 from shmbridge.solvers.profile import Profile
+from shmbridge.tensor.box import Box
 
 FAR_ROW = 3  # a row from outside the core's cache
 STREAMED_ROW = 10  # a row of a fiber's sum or of a private output: written, read back and cleared
@@ -18,8 +21,9 @@ SCATTERED = 1.4  # how much more entries cost when picked from among others, sin
 # These do not grow with the rank. They are for rows of 128 bytes.
 ENTRY, PICK, NEW_FIBER = 1.5, 2, 16
 
-SORTING = 1.3  # a plan that sorts the whole tensor first counts as this much slower
+SORTING = 1.3  # a walk that needs the tensor sorted first counts as this much slower
 LONG_RUN = 8  # shorter runs lose more to mispredicted branches than they save
+LEAST_BUDGET = 128 << 20
 FEW_NONZEROS = 20_000  # an iteration then takes well under a millisecond, and compiling more kernels never pays
 
 
@@ -108,7 +112,8 @@ class Planner:
         if heads:
             yield from self._sharings(mode, Walk.FIBERS, profile.nnz, self._fiber_cost(heads, fibers), room)
         if may_copy and mode != profile.leader and self._bytes(mode) > CACHED_BYTES:
-            yield from self._sharings(mode, Walk.COPY, profile.nnz, profile.nnz * self._entry(modes, mode), room)
+            cost = SORTING * profile.nnz * self._entry(modes, mode)
+            yield from self._sharings(mode, Walk.COPY, profile.nnz, cost, room)
 
     def _sharings(self, mode: int, walk: Walk, entries: float, cost: float, room: int) -> Iterator[Pass]:
         profile, tasks = self.profile, self._tasks(cost)
@@ -143,3 +148,12 @@ class Planner:
 
     def _tasks(self, cost: float) -> int:
         return self.threads.worth(int(cost) * self.row_bytes // 8)
+
+
+def best_order(tensor: DistributedTensor, options: Options) -> tuple[int, ...]:
+    """The order of modes in which the tensor is best sorted, for a producer that has the choice."""
+    profile = Profile.of([share for share in tensor.shares if share.nnz], Box.whole(tensor.shape), tensor.shape)
+    budget = 2 * profile.nbytes + LEAST_BUDGET
+    planner = Planner(profile, 8 * padded(options.rank), Threads(1), budget, True, options.method == "als")
+    first = planner.best().profile.regrouping
+    return (*first, *(mode for mode in range(len(tensor.shape)) if mode not in first))

@@ -1,7 +1,6 @@
 """A sparse tensor held by one process."""
 
 import logging
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import MAX_INDEX, Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.box import Box, Shape, checked_order, checked_shape, format_shape
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.part import Part, read_only
+from shmbridge.tensor.sorting import sorting_order, steps_between
 
 log = logging.getLogger(__name__)
 
@@ -90,41 +90,14 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
 
 
 def _canonical(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
-    keys = _sort_keys(coords, shape)
-    if _strictly_ascending(keys):
+    if (steps := steps_between(coords)).min(initial=1) < 0:
+        order = sorting_order(coords, shape)
+        coords, values = coords.take(order, axis=1), values[order]
+        steps = steps_between(coords)
+    if steps.all():
         return coords, values
-    order = np.lexsort(keys[::-1])
-    first = np.zeros(values.size, bool)
-    first[0] = True
-    while keys:
-        key = keys.pop()[order]
-        first[1:] |= key[1:] != key[:-1]
-    if first.all():
-        return coords.take(order, axis=1), values[order]
-    starts = np.flatnonzero(first)
+    starts = np.flatnonzero(np.append(True, steps != 0))
     summary = f"{values.size:,} entries became {starts.size:,} nonzeros"
     log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
-        return coords.take(order[starts], axis=1), np.add.reduceat(values[order], starts, dtype=np.float64)
-
-
-def _sort_keys(coords: NDArray[Any], shape: Shape) -> list[NDArray[np.int64]]:
-    """Pack neighbouring modes into as few 64-bit keys as hold them; the cell count can pass 2^64."""
-    keys: list[NDArray[np.int64]] = []
-    span = math.inf
-    for indices, length in zip(coords, shape, strict=True):
-        if span * length > MAX_INDEX:
-            keys.append(indices.astype(np.int64))
-            span = length
-        else:
-            keys[-1] *= length
-            keys[-1] += indices
-            span *= length
-    return keys
-
-
-def _strictly_ascending(keys: list[NDArray[np.int64]]) -> bool:
-    rises = keys[-1][1:] > keys[-1][:-1]
-    for key in keys[-2::-1]:
-        rises = (key[1:] > key[:-1]) | ((key[1:] == key[:-1]) & rises)
-    return bool(rises.all())
+        return coords.take(starts, axis=1), np.add.reduceat(values, starts, dtype=np.float64)

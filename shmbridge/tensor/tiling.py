@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape, checked_part_count, format_shape
+from shmbridge.tensor.sorting import narrowed
 
 
 def check_boxes(boxes: Sequence[Box], shape: Shape, base: int = 0) -> None:
@@ -42,12 +43,12 @@ def holders(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> Iterato
     return ((number, positions) for _, number, positions in _carve(boxes, shape, coords))
 
 
-def locate(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> list[NDArray[np.intp]]:
+def locate(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> list[NDArray[Any]]:
     """For each box, the positions of its coordinates, in their original order."""
-    found = [[np.empty(0, np.intp)] for _ in boxes]
+    found = [[np.empty(0, np.uint32)] for _ in boxes]
     for number, positions in holders(coords, boxes, shape):
         if number is not None:
-            found[number].append(positions)
+            found[number].append(narrowed(positions, coords.shape[1]))
         else:
             raise InputError(f"the nonzero at {tuple(coords[:, positions[0]].tolist())} is in none of the boxes")
     # A box is in several pieces only where no straight cut could pass beside it.

@@ -9,7 +9,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import TWO_BOXES, random_model, random_tensor, two_box_tensor
+from helpers import TWO_BOXES, arrived, is_same_tensor, random_model, random_tensor, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge import segment
@@ -232,3 +232,13 @@ def test_bad_arguments_leave_nothing(call, message):
 def test_importing_starts_neither_mpi_nor_numba():
     script = "import sys, shmbridge.cli.main; print([m for m in ('numba', 'mpi4py.MPI') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_publish_sorts_in_the_order_asked_for(flights, parts):
+    with sb.publish(flights, parts, sorted_by=[2, 0, 1]) as shared, sb.attach(shared.meta) as x:
+        assert is_same_tensor(arrived(x), flights) and x[tuple(flights.coords[:, 77])] == flights.values[77]
+        for part in x.parts:
+            assert part.sorted_by == (2, 0, 1) and (np.diff(np.lexsort(part.coords[[1, 0, 2]])) == 1).all()
+    with pytest.raises(sb.InputError, match="sorted_by"):
+        sb.publish(flights, parts, sorted_by=[2, 0, 5])

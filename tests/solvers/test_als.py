@@ -71,6 +71,13 @@ def test_singular_systems(array, rank):
     assert model.fit == pytest.approx(1, abs=1e-6) and naive.fit(x, model) == pytest.approx(1, abs=1e-6)
 
 
+def test_float32_stays_true_where_the_rank_is_above_the_datas():
+    x = from_dense(naive.full(random_model((20, 20, 20), 2)))
+    for seed in range(4):
+        model = sb.decompose(x, 16, dtype="float32", seed=seed)
+        assert naive.fit(x, model) > 0.999 and model.fit == pytest.approx(naive.fit(x, model), abs=1e-3)
+
+
 @pytest.mark.parametrize("size", [1e-200, 1e200])
 def test_the_scale_of_the_values_does_not_matter(size):
     x = random_tensor((9, 8, 7), 200)

@@ -6,6 +6,10 @@ from helpers import from_dense, random_model, random_tensor, two_box_tensor, ver
 import shmbridge as sb
 
 
+def total(model):
+    return model.weights @ np.prod([factor.sum(axis=0) for factor in model.factors], axis=0)
+
+
 def test_the_poisson_loss_alone_picks_apr_which_passes_the_peers_loss(flights):
     model = sb.decompose(flights, 16, loss="poisson", max_iters=10)
     assert model.report["method"] == "apr" and model.report["loss_is_exact"] and model.loss < -224_740
@@ -65,9 +69,23 @@ def test_the_scale_of_the_values_does_not_matter(size):
 def test_a_model_far_below_the_losss_epsilon_keeps_its_mass():
     x = random_tensor((1605, 4198, 1631, 4209, 868131), 5000, values=np.ones)
     model = sb.decompose(x, 3, method="apr", max_iters=5)
-    assert model.weights @ np.prod([factor.sum(axis=0) for factor in model.factors], axis=0) == pytest.approx(5000)
+    assert total(model) == pytest.approx(5000)
 
 
 def test_one_mode_and_stored_zeros():
     x = sb.SparseTensor([[0, 2, 3]], [4, 0, 1], (5,))
     np.testing.assert_allclose(naive.full(sb.decompose(x, 2, method="apr")), [4, 0, 0, 1, 0])
+
+
+def test_a_start_from_als_which_leaves_rows_near_zero_loses_none():
+    x = random_tensor((2000,) * 3, 2000, values=np.ones)
+    model = sb.decompose(x, init=sb.decompose(x, 3), method="apr")
+    assert total(model) == pytest.approx(x.nnz) and naive.predict(model.factors, x.coords).all()
+
+
+def test_float32_keeps_a_rare_slice():
+    coords = np.hstack([np.random.default_rng(0).integers(10, size=(5, 20_000)), np.full((5, 1), 10)])
+    x = sb.SparseTensor(coords, np.append(np.full(20_000, 1e5), 1))
+    model = sb.decompose(x, 3, method="apr", dtype="float32", max_iters=20)
+    others = np.prod([factor.sum(axis=0) for factor in model.factors[1:]], axis=0)
+    assert model.factors[0][10] @ (model.weights * others) == pytest.approx(1, rel=0.05)

@@ -38,7 +38,7 @@ def test_the_method_follows_the_loss(settings, method):
         ({"memory": "-1"}, "a size such as"),
         ({"memory": "1,5G"}, "a size such as"),
         ({"samples": 10}, "--samples.* does not apply to the method als"),
-        ({"method": "als", "loss": "poisson"}, "does not apply"),
+        ({"method": "als", "loss": "poisson"}, "needs the method apr or gcp"),
         ({"max_iters": 0}, "at least one iteration"),
         ({"init": random_model((8, 6, 7), 2), "rank": 3}, "guess has rank 2"),
         ({"init": random_model((8, 6, 6), 2)}, "shape 8 x 6 x 6, but the tensor has 8 x 6 x 7"),

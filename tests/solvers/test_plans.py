@@ -99,7 +99,7 @@ def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so(
 
 @pytest.mark.usefixtures("low_thresholds")
 def test_with_room_for_a_copy_a_long_first_mode_does_not_hide_the_fibers():
-    x = random_tensor((3000, 4, 3), 4000)
+    x = random_tensor((300, 4, 3), 2000)
     in_place, regrouped = (assert_like_the_naive_solver(x, "als", memory=size) for size in (None, "1G"))
     assert "fibers" not in in_place and "shortest mode first" in regrouped and "modes 1, 2" in regrouped
 
@@ -137,3 +137,10 @@ def test_float32_is_close_to_float64(method):
 def test_float32_is_refused_where_the_model_would_underflow():
     with pytest.raises(sb.InputError, match="use float64"):
         sb.decompose(random_tensor((10_000,) * 7, 5), 1, dtype="float32")
+
+
+def test_our_own_producer_sorts_so_that_the_fibers_are_long():
+    x = random_tensor((30_000, 4, 3), 30_000)
+    alone, bridged = (sb.decompose(x, 3, procs=procs, max_iters=2) for procs in (None, 1))
+    assert "fibers" not in alone.report["plan"][0] and "modes 1, 2" in bridged.report["plan"][0]
+    assert bridged.fit == pytest.approx(alone.fit, abs=1e-12)

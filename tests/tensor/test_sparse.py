@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shmbridge as sb
+from shmbridge.tensor.sorting import sort_in_place, steps_between
 
 LBNL = (1605, 4198, 1631, 4209, 868131)
 
@@ -53,3 +55,12 @@ def test_the_norm_neither_overflows_nor_vanishes(size):
 def test_bad_arrays_are_refused(coords, values, shape, message):
     with pytest.raises(sb.InputError, match=message):
         sb.SparseTensor(coords, values, shape)
+
+
+@pytest.mark.parametrize("length", [7, 2**19, 2**40], ids=["positions in the key", "one key", "several keys"])
+def test_sorting_agrees_with_pythons(length):
+    coords = np.random.default_rng(0).integers(5, size=(3, 200)) * (length // 5)
+    rows, values = sorted(map(tuple, coords.T.tolist())), coords.sum(axis=0).astype(float)
+    sort_in_place(coords, values, (length,) * 3)
+    assert list(map(tuple, coords.T.tolist())) == rows and np.array_equal(values, coords.sum(axis=0))
+    assert steps_between(coords[:, ::-1]).tolist() == [-(a != b) for a, b in itertools.pairwise(rows[::-1])]

@@ -49,7 +49,7 @@ def put_rows(target: Rows, source: Rows, listed: Indices, add: bool) -> None:
         to, of = rows(target, COLUMNS, WIDTH, block), rows(source, COLUMNS, WIDTH, block)
         for j, i in enumerate(listed):
             prefetch(to, upcoming(listed, j))
-            to[i] = to[i] + of[j] if add else of[j]
+            to[i] = to[i] + of[j] if add else filled(to, of[j])
 
 
 @Kernel
@@ -59,4 +59,4 @@ def take_rows(target: Rows, source: Rows, listed: Indices, are_sums: bool) -> No
         to, of = rows(target, COLUMNS, WIDTH, block), rows(source, COLUMNS, WIDTH, block)
         for j, i in enumerate(listed):
             prefetch_copies(of, source.shape, upcoming(listed, j))
-            to[j] = drain(of, source.shape, i) if are_sums else of[i]
+            to[j] = filled(to, drain(of, source.shape, i) if are_sums else of[i])

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import binding
 from numpy.typing import DTypeLike, NDArray
 
+BATCH = 2048  # entries that a sparse kernel takes at a time, and so the longest fiber
 CACHED_BYTES = 1 << 19  # what stays in a core's own cache; rows of a larger matrix are prefetched
 _HUGE_PAGE = 2 << 20
 _HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Kernel
-from shmbridge.kernels.cpu.sparse import BATCH, index
+from shmbridge.kernels.cpu.matrices import BATCH
+from shmbridge.kernels.cpu.sparse import index
 
 
 @Kernel

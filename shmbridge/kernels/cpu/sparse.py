@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
 from shmbridge.kernels.cpu.logarithm import sum_of_logs
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.matrices import BATCH, Rows
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, shifted, total
 
 COLUMNS: int = constant()
@@ -27,8 +27,6 @@ RUNS: bool = constant()  # neighbours that share an output row are summed in reg
 SCALED: bool = constant()
 RATIOS: bool = constant()  # each value is divided by the model's there; needs WIDTH == COLUMNS
 LOGS: bool = constant()
-
-BATCH = 2048  # also the longest fiber
 
 
 @helper

@@ -1,0 +1,130 @@
+"""Other codes, each in a process of its own. Run as a program, this is the process for pygenten and pyttb."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import shmbridge as sb
+
+
+class Timing(NamedTuple):
+    seconds: float  # of one iteration or step
+    quality: float  # the last fit or loss
+
+
+def guess_for(shape: tuple[int, ...], rank: int) -> sb.Model:
+    random = np.random.default_rng(0)
+    return sb.Model(np.ones(rank), [random.random((length, rank)) for length in shape])
+
+
+def per_iteration(clock: list[float]) -> float:
+    """From the cumulative seconds. The first iteration, which warms the caches, is left out."""
+    return float(np.median(np.diff(clock)))
+
+
+def output_of(command: list[object], threads: int) -> str:
+    """One BLAS thread, since more compete with these codes' own."""
+    env = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, check=True).stdout
+
+
+def alto(programs: list[Path], text: Path, shape: tuple[int, ...], rank: int, iterations: int, threads: int) -> Timing:
+    """`programs` are its builds with 64-bit and 128-bit indices."""
+    program = programs[sum((length - 1).bit_length() for length in shape) > 64]
+    output = output_of(
+        [program, "-i", text, "-l", "ALS", "-r", rank, "-m", iterations, "-e", "1e-30", "-x", 1], threads
+    )
+    fits, seconds = np.array(re.findall(r"^it: .* fit: (\S+).*MTTKRP\): (\S+)", output, re.MULTILINE), float).T
+    return Timing(float(np.median(seconds[1:])), fits[-1])
+
+
+def splatt_command(program: Path, text: Path, rank: int, iterations: int, threads: int) -> list[object]:
+    return [program, "cpd", text, "-r", rank, "-i", iterations, "-t", threads, "--tol", 0, "--seed", 1]
+
+
+def splatt(program: Path, text: Path, options: list[str], rank: int, iterations: int, threads: int) -> Timing:
+    output = output_of([*splatt_command(program, text, rank, iterations, threads), "--nowrite", *options], threads)
+    seconds, fits = np.array(re.findall(r"its = +\d+ \((\S+)s\) +fit = (\S+)", output), float).T
+    return Timing(float(np.median(seconds[1:])), fits[-1])
+
+
+def splatt_first_model(program: Path, text: Path, rank: int, order: int) -> sb.Model:
+    """After one iteration, so that another code can go on from it."""
+    output_of([*splatt_command(program, text, rank, 1, 1), "-s", text], 1)
+    factors = [np.loadtxt(f"{text}.mode{mode + 1}.mat") for mode in range(order)]
+    return sb.Model(np.loadtxt(f"{text}.lambda.mat"), factors)
+
+
+def in_python(name: str, arrays: Path, threads: int, *arguments: object) -> Timing:
+    """`name` is a function below, and `arrays` holds the tensor."""
+    output = output_of([sys.executable, __file__, name, arrays, json.dumps(arguments)], threads)
+    return Timing(*json.loads(output.splitlines()[-1]))
+
+
+def poisson_loss(x: sb.SparseTensor, weights: np.ndarray, factors: list[np.ndarray]) -> float:
+    """Exact, and the same arithmetic for every code's model."""
+    model = np.zeros(x.nnz)
+    for r, weight in enumerate(weights):
+        model += weight * np.prod([f[indices, r] for f, indices in zip(factors, x.coords, strict=True)], axis=0)
+    return float(weights @ np.prod([f.sum(axis=0) for f in factors], axis=0) - x.values @ np.log(model + 1e-10))
+
+
+def genten_tensor(x: sb.SparseTensor):
+    import pygenten
+
+    return pygenten.Sptensor(x.shape, np.ascontiguousarray(x.coords.T, np.uint64), x.values.copy())
+
+
+def genten_als(x: sb.SparseTensor, rank: int, iterations: int) -> Timing:
+    import pygenten
+
+    start = pygenten.Ktensor(np.ones(rank), [factor.copy() for factor in guess_for(x.shape, rank).factors])
+    *_, history = pygenten.cp_als(genten_tensor(x), init=start, rank=rank, maxiters=iterations, tol=1e-30, printitn=0)
+    entries = [history[i] for i in range(1, iterations + 1)]
+    return Timing(per_iteration([entry.cum_time for entry in entries]), entries[-1].fit)
+
+
+def genten_gcp(x: sb.SparseTensor, fused: bool, samples: int, epochs: int, steps: int) -> Timing:
+    """Rank-16 Poisson, by one of its two true-Adam modes. Sorting or hashing the tensor is not counted."""
+    import pygenten
+
+    mode = {"sampling_type": pygenten.SemiStratified, "fuse": True} if fused else {"hash": True}
+    model, _, history = pygenten.gcp_sgd(
+        genten_tensor(x),
+        **{"sampling_type": pygenten.Stratified} | mode,
+        loss_function_type="poisson",
+        num_samples_nonzeros_grad=samples,
+        num_samples_zeros_grad=samples,
+        epoch_iters=steps,
+        maxiters=epochs,
+        rank=16,
+        seed=1,
+        gcp_seed=1,
+        printitn=0,
+    )
+    seconds = (history[history.size() - 1].cum_time - history[0].cum_time) / (epochs * steps)
+    factors = [np.array(model[mode]) for mode in range(len(x.shape))]
+    return Timing(seconds, poisson_loss(x, np.array(model.weights), factors))
+
+
+def pyttb_als(x: sb.SparseTensor, rank: int, iterations: int) -> Timing:
+    import pyttb
+
+    tensor = pyttb.sptensor(x.coords.T.astype(int), x.values[:, None].copy(), x.shape)
+    start = pyttb.ktensor([factor.copy() for factor in guess_for(x.shape, rank).factors])
+    began = time.perf_counter()
+    *_, report = pyttb.cp_als(tensor, rank, init=start, maxiters=iterations, stoptol=0, printitn=0)
+    return Timing((time.perf_counter() - began) / iterations, report["fit"])
+
+
+if __name__ == "__main__":
+    timing = globals()[sys.argv[1]](sb.SparseTensor(**np.load(sys.argv[2])), *json.loads(sys.argv[3]))
+    print(json.dumps(timing), flush=True)
+    os._exit(0)  # pygenten aborts at an ordinary exit
