@@ -49,9 +49,7 @@ class Mttkrp:
         self.plan = plan = planner.best()
         self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
 
-        shapes = [
-            (p.copies, rows, factors.columns) for p, rows in zip(plan.passes, factors.window.lengths, strict=True)
-        ]
+        shapes = [(plan.passes[mode].copies, *factors.of(mode).shape) for mode in modes]
         shared = zeros((max(map(math.prod, shapes)),), dtype)  # the modes take turns
         self.sums = [shared[: math.prod(shape)].reshape(shape) for shape in shapes]
 
@@ -117,26 +115,8 @@ class Mttkrp:
         self, mode: int, source: Source, out: Rows, first_row: int | None, rows: tuple[int, int] | None = None
     ) -> Call:
         """`out` begins at the mode's `first_row`; with None, it has a row per fiber. `rows` limits the output."""
-        factors, plan, data, base = self._factors, self.plan, self._data, source.base
-        chosen, in_fibers, of_sums = plan.passes[mode], bool(source.starts.size), source.values.ndim == 2
-        leader = mode if chosen.walk == Walk.COPY else self.plan.profile.leader
-        far = {
-            each for each in plan.far if each != leader or self.plan.profile.has_gaps(each)
-        }  # else rows come in order
-        others = [other for other in (plan.heads if of_sums else range(len(factors.shape))) if other != mode]
-        heads = [other for other in others if in_fibers and other in plan.heads]
-        tail = sorted(set(others) - set(heads), key=lambda other: (other not in far, other))
-        modes, shifts = (mode, *tail, *heads), factors.shifts(base)
-
-        ratios, far_count, far_output = (
-            self._ratios and not of_sums,
-            len(far & set(tail)),
-            first_row is not None and mode in far,
-        )
-        # Rows from memory go faster in narrower blocks, of which the caches hold more.
-        constants = in_blocks(
-            out, self.weights.nbytes if ratios else REGISTER_BYTES // (4 if far and not in_fibers else 2)
-        )
+        factors, data, base = self._factors, self._data, source.base
+        modes, variant = self._variant(mode, source, into_fibers=first_row is None)
         return sparse.mttkrp.bind(
             out,
             0 if first_row is None else -first_row - base,
@@ -147,26 +127,42 @@ class Mttkrp:
             source.starts,
             source.heads,
             modes,
-            tuple(shifts[each] for each in modes),
+            tuple(factors.shifts(base)[each] for each in modes),
             source.span,
             (rows[0] + base, rows[1] + base) if rows else (0, 0),
             data.scale,
-            data.largest * 1e-305,  # no ratio overflows
+            data.largest * 1e-305,  # so that no ratio overflows
             EPS * data.scale,
-            **constants,
-            LOOKAHEAD=lookahead(constants["WIDTH"] * factors.dtype.itemsize),
-            FAR=far_count,
-            FAR_OUTPUT=far_output,
-            TAIL=len(tail),
-            FIBERS=in_fibers,
-            INTO_FIBERS=first_row is None,
-            FROM_FIBERS=of_sums,
+            **variant,
             FILTERED=rows is not None,
-            RUNS=chosen.has_runs and first_row is not None,
-            SCALED=data.scale != 1 and not of_sums,
-            RATIOS=ratios,
-            LOGS=ratios and mode == 0,
         )
+
+    def _variant(self, mode: int, source: Source, into_fibers: bool) -> tuple[tuple[int, ...], dict[str, int]]:
+        """The modes in the order that the kernel takes them, and its constants."""
+        plan, chosen = self.plan, self.plan.passes[mode]
+        in_fibers, of_sums = bool(source.starts.size), source.values.ndim == 2
+        ratios = self._ratios and not of_sums
+        leader = mode if chosen.walk == Walk.COPY else plan.profile.leader  # its rows come in order
+        far = {each for each in plan.far if each != leader or plan.profile.has_gaps(each)}
+        others = set(plan.heads if of_sums else range(len(plan.passes))) - {mode}
+        heads = others & set(plan.heads if in_fibers else ())
+        tail = sorted(others - heads, key=lambda other: (other not in far, other))
+
+        block_bytes = REGISTER_BYTES // (4 if far and not in_fibers else 2)  # the caches hold more of narrower rows
+        blocks = in_blocks(self.weights, self.weights.nbytes if ratios else block_bytes)
+        return (mode, *tail, *sorted(heads)), blocks | {
+            "LOOKAHEAD": lookahead(blocks["WIDTH"] * self._factors.dtype.itemsize),
+            "FAR": len(far.intersection(tail)),
+            "FAR_OUTPUT": mode in far and not into_fibers,
+            "TAIL": len(tail),
+            "FIBERS": in_fibers,
+            "INTO_FIBERS": into_fibers,
+            "FROM_FIBERS": of_sums,
+            "RUNS": chosen.has_runs and not into_fibers,
+            "SCALED": self._data.scale != 1 and not of_sums,
+            "RATIOS": ratios,
+            "LOGS": ratios and mode == 0,
+        }
 
 
 def _in_turn(calls: list[Call]) -> Call:
