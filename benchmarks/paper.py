@@ -17,6 +17,7 @@ from synthetic import SIZES, tensor_file
 import shmbridge as sb
 from shmbridge.jobs.launcher import consumer_command
 from shmbridge.jobs.supervisor import supervise
+from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import parse_options
@@ -57,7 +58,8 @@ def one_run(path: Path, private_first: bool) -> None:
 def launched(path: Path, procs: int, private_first: bool) -> list[float]:
     words, env = consumer_command(procs)
     command = [*words[: words.index(sys.executable) + 1], __file__, path, "--one-run", str(int(private_first))]
-    env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # there may be more procs than cores
+    if procs > usable_cores():
+        env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout)
 

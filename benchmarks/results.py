@@ -44,6 +44,7 @@ class Results:
                 places = [place + 0.4 * (i - (len(cores) - 1) / 2) for place in range(len(ranks))]
                 bars = axes.bar(places, [found[rank] for rank in ranks], 0.4, label=f"{count} core{'s' * (count > 1)}")
                 axes.bar_label(bars, fmt="%.1f", fontsize=8)
+            axes.margins(y=0.1)
             axes.axhline(1, color="black", linewidth=0.8)
             axes.set(title=tensor, xlabel="Rank", xticks=range(len(ranks)), xticklabels=ranks)
         panels[0].set_ylabel("ALS speed-up over the fastest peer")
