@@ -8,6 +8,7 @@ from shmbridge.kernels.cpu.threads import Threads, even_spans
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.objective import inlined
+from shmbridge.solvers.plan import describe_sharing
 from shmbridge.solvers.sampler import Sampler
 from shmbridge.tensor.part import read_only
 
@@ -45,6 +46,4 @@ class SampledGradient:
         self._threads.run(self._steps[step])
 
     def describe(self) -> str:
-        sharing = [f"{self._copies} private outputs"] * (self._copies > 1)
-        sharing += [f"{self._ranges} ranges of rows"] * (self._ranges > 1)
-        return f"the gradient has {' x '.join(sharing) or 'one thread'}"
+        return f"the gradient has {describe_sharing(self._copies, self._ranges)}"

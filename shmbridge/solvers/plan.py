@@ -45,9 +45,13 @@ class Pass(NamedTuple):
     cost: float
 
     def describe(self) -> str:
-        sharing = [f"{self.copies} private outputs"] * (self.copies > 1)
-        sharing += [f"{self.ranges} {'even stretches' if self.is_sorted else 'ranges of rows'}"] * (self.ranges > 1)
-        return f"walks {self.walk.value}; {' x '.join(sharing) or 'one thread'}"
+        return f"walks {self.walk.value}; {describe_sharing(self.copies, self.ranges, self.is_sorted)}"
+
+
+def describe_sharing(copies: int, ranges: int, is_sorted: bool = False) -> str:
+    sharing = [f"{copies} private outputs"] * (copies > 1)
+    sharing += [f"{ranges} {'even stretches' if is_sorted else 'ranges of rows'}"] * (ranges > 1)
+    return " x ".join(sharing) or "one thread"
 
 
 class Plan(NamedTuple):
