@@ -16,7 +16,7 @@ demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
 
 test: .venv/for-dev
-	$(BIN)/pytest --numprocesses auto --dist worksteal
+	$(BIN)/pytest --numprocesses auto --maxschedchunk 1
 
 lint: .venv/for-dev
 	$(BIN)/ruff check .

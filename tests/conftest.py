@@ -1,3 +1,4 @@
+import compileall
 import ctypes
 import os
 import shutil
@@ -5,7 +6,7 @@ import subprocess
 
 import hypothesis
 import pytest
-from helpers import FLIGHTS, Processes, segments
+from helpers import FLIGHTS, ROOT, Processes, segments
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
@@ -25,11 +26,18 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_configure(config):
+    compileall.compile_dir(ROOT / "shmbridge", quiet=2)  # hundreds of processes import it, and may not write bytecode
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin while each of them starts
     if hasattr(config, "workerinput"):
         if ctypes.CDLL(None).unshare(CLONE_NEWNS):
             raise pytest.UsageError("parallel workers need mount namespaces; use -n auto")
         subprocess.run("mount --make-rprivate / && mount -t tmpfs tmpfs /dev/shm", shell=True, check=True)
         os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # the workers share the cores
+
+
+def pytest_collection_modifyitems(items):
+    """Tests within one process go first: a kernel that they have compiled is not compiled by each of many procs."""
+    items.sort(key=lambda item: "processes" in item.fixturenames)
 
 
 @pytest.fixture(autouse=True)

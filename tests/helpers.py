@@ -1,5 +1,6 @@
 """Tensors to test with, and real processes to run."""
 
+import io
 import os
 import re
 import shlex
@@ -8,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 PROGRAMS = ROOT / "tests" / "programs"
 FLIGHTS = ROOT / "examples" / "data" / "flights-3d.tns.gz"
+FLIGHTS_TABLE = ROOT / "examples" / "data" / "flights.csv.gz"
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 BIN = Path(sys.executable).parent
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
@@ -205,3 +207,24 @@ class Processes(list):
     def __exit__(self, *_):
         for process in self:
             process.end()
+
+
+def in_process(*words):
+    """A command without the cost of a new interpreter, for those that start no process. Its errors are raised."""
+    from shmbridge.cli.main import app
+
+    with redirect_stdout(io.StringIO()) as out:
+        app(list(map(str, words)), standalone_mode=False)
+    return out.getvalue()
+
+
+def planted(shape, rank, seed=0, draw="normal"):
+    """A model with weights of one size."""
+    random = np.random.default_rng(seed)
+    sample = {"normal": random.normal, "sparse": lambda size: random.gamma(0.5, size=size)}[draw]
+    return sb.Model(np.ones(rank), [sample(size=(length, rank)) for length in shape])
+
+
+def listed(array, keep):
+    """The cells of `keep` as stored entries, zeros included."""
+    return sb.SparseTensor(np.nonzero(keep), array[keep], array.shape)

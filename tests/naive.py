@@ -89,3 +89,36 @@ def match_score(a, b):
         sizes = [size * norm for size, norm in zip(sizes, norms, strict=True)]
     scores *= 1 - np.abs(sizes[0][:, None] - sizes[1]) / np.maximum(sizes[0][:, None], sizes[1])
     return scores[linear_sum_assignment(scores, maximize=True)].mean()
+
+
+def observed_cells(shape, missing=None, stored=None):
+    """As a boolean array, from a `Missing`."""
+    seen = np.ones(shape, bool)
+    if missing is not None:
+        if missing.unlisted:
+            seen[:] = False
+            seen[tuple(stored.coords)] = True
+        seen[tuple(missing.cells.reshape(len(shape), -1))] = False
+        for box in missing.boxes:
+            seen[tuple(slice(*mode) for mode in box)] = False
+    return seen
+
+
+def sums_by_row(seen, factors, mode, outer):
+    """Over each row's cells that are `seen`: the sum of the other modes' product p, or of p pᵀ."""
+    rank = factors[0].shape[1]
+    out = np.zeros((seen.shape[mode], *(rank,) * (1 + outer)))
+    for cell in np.argwhere(seen):
+        product = np.prod(
+            [np.ones(rank), *(f[i] for k, (f, i) in enumerate(zip(factors, cell, strict=True)) if k != mode)], axis=0
+        )
+        out[cell[mode]] += np.outer(product, product) if outer else product
+    return out
+
+
+def descend(point, side, system, sweeps):
+    """Projected coordinate descent on one non-negative least-squares problem."""
+    point = point.copy()
+    for r in list(range(point.size)) * sweeps:
+        point[r] = max(point[r] + (side[r] - system[r] @ point) / system[r, r], 0)
+    return point

@@ -42,6 +42,12 @@ class Fault(IntEnum):
     OTHER = 2
 
 
+class Family(IntEnum):
+    CP = 1
+    LABELS = 3
+    MISSING = 4
+
+
 class Storage(IntEnum):
     MODES_BY_NNZ = 1
     NNZ_BY_MODES = 2
@@ -77,7 +83,7 @@ class ControlRecord(Structure):
         ("parts", c_uint32),
         ("order", c_uint32),
         ("base", c_int64),
-        ("unlisted", c_uint32),
+        ("has_labels", c_uint32),
         ("reserved", c_uint32),
         ("shape", c_int64 * MAX_MODES),
         ("message", c_char * MESSAGE_BYTES),
@@ -89,7 +95,7 @@ class PartHeader(Structure):
     _fields_ = (
         ("header", Header),
         ("storage", c_uint32),
-        ("role", c_uint32),
+        ("reserved", c_uint32),
         ("index_type", c_uint32),
         ("value_type", c_uint32),
         ("order", c_uint32),

@@ -33,6 +33,12 @@ class Home(NamedTuple):
     def part(self, generation: int, number: int) -> str:
         return self.name(f"part-{generation}-{number}")
 
+    def labels(self, generation: int) -> str:
+        return self.name(f"labels-{generation}")
+
+    def missing(self, round_number: int) -> str:
+        return self.name(f"missing-{round_number}")
+
     def guess(self, round_number: int) -> str:
         return self.name(f"guess-{round_number}")
 

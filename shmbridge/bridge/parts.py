@@ -16,7 +16,6 @@ from shmbridge.bridge.layout import (
     Storage,
     aligned,
     decode,
-    expect,
     new_header,
 )
 from shmbridge.bridge.names import Home
@@ -86,7 +85,6 @@ def wrap_part(memory: segment.Memory, name: str) -> Part:
     index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)
     if header.storage not in (Storage.MODES_BY_NNZ, Storage.NNZ_BY_MODES):
         raise InputError(f"segment {name}: expected sparse storage (1 or 2), found {header.storage}")
-    expect(name, "role", 0, header.role)
     if not 1 <= order <= MAX_MODES:
         raise InputError(f"segment {name}: expected 1 to {MAX_MODES} modes, found {order}")
     if index is None or value is None or not (_is_index_type(index) and _is_value_type(value)):

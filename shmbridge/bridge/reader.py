@@ -8,10 +8,11 @@ from shmbridge.bridge import plain_yaml, segment
 from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
 from shmbridge.bridge.layout import MESSAGE_BYTES, ControlRecord, Fault, State, expect
 from shmbridge.bridge.metadata import Metadata, PartEntry
-from shmbridge.bridge.models import read_model, write_model
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import attach_part
+from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
 
@@ -26,10 +27,14 @@ class Claim(NamedTuple):
     generation: int
     request: bytes
     has_guess: bool
+    has_labels: bool
 
     def settings(self) -> dict[str, Any]:
         try:
-            return plain_yaml.load_mapping(self.request)
+            settings = plain_yaml.load_mapping(self.request)
+            if settings.get("missing") not in (None, "none", "unlisted", "marked"):  # never a file's name
+                raise InputError(f"expected missing to be none, unlisted or marked, found {settings['missing']!r:.80}")
+            return settings
         except InputError as error:
             raise InputError(f"the producer's request is not valid: {error}") from None
 
@@ -52,7 +57,8 @@ class Reader:
             if not (is_open and control.try_lock(CLAIM)):
                 return State(record.state)
             record.state, record.ticket = State.RUNNING, record.ticket + 1
-            return Claim(record.round, record.ticket, record.generation, record.request, bool(record.has_guess))
+            extras = bool(record.has_guess), bool(record.has_labels)
+            return Claim(record.round, record.ticket, record.generation, record.request, *extras)
         return None
 
     def follow(self, claim: Claim, metadata: Metadata, writers: Collection[int]) -> None:
@@ -68,7 +74,6 @@ class Reader:
             expect(name, "shape", metadata.shape, tuple(record.shape[: record.order]))
             expect(name, "base", metadata.base, record.base)
             expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
-            expect(name, "the meaning of unlisted cells to be", 0, record.unlisted)
 
     def attach(self, entry: PartEntry, base: int) -> Part:
         part = attach_part(entry.segment)
@@ -79,6 +84,12 @@ class Reader:
 
     def read_guess(self, claim: Claim) -> Model:
         return read_model(Home(self.run, 0).guess(claim.round))
+
+    def read_labels(self, claim: Claim) -> bytes:
+        return read_labels(Home(self.run, 0).labels(claim.generation))
+
+    def read_missing(self, claim: Claim) -> Missing:
+        return read_missing(Home(self.run, 0).missing(claim.round))
 
     def check_producer(self, claim: Claim | None = None) -> None:
         """Raise if a writer on this node has gone, or has taken the round back."""

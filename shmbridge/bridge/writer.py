@@ -10,13 +10,15 @@ from shmbridge.bridge.control import CLAIM, OWNER, Control
 from shmbridge.bridge.layout import REQUEST_BYTES, ControlRecord, Fault, State, expect
 from shmbridge.bridge.metadata import PartEntry
 from shmbridge.bridge.metafile import MetadataFile
-from shmbridge.bridge.models import read_model, write_model
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import PartLayout, create_part
 from shmbridge.bridge.sweep import remove_members, sweep
+from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor.box import Box, Shape
+from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
 
@@ -61,12 +63,22 @@ class Writer:
         names = [self.home.part(generation, number) for number in range(len(headers))]
         parts = [create_part(name, header) for name, header in zip(names, headers, strict=True)]
         with self._control.edit() as record:
-            record.generation, record.parts = generation, len(parts)
+            record.generation, record.parts, record.has_labels = generation, len(parts), False
             record.order, record.shape, record.base = len(shape), shape, layout.base
         return [(PartEntry(name, part.box, part.nnz), part) for name, part in zip(names, parts, strict=True)]
 
-    def write_guess(self, round_number: int, guess: Model | None) -> None:
-        remove_members(self.home, "guess-")
+    def write_labels(self, generation: int, labels: Labels) -> None:
+        remove_members(self.home, "labels-")
+        write_labels(self.home.labels(generation), labels)
+        with self._control.edit() as record:
+            record.has_labels = True
+
+    def write_round(self, round_number: int, guess: Model | None, missing: Missing | None) -> None:
+        """What a request has beyond its text."""
+        for prefix in "guess-", "missing-":
+            remove_members(self.home, prefix)
+        if missing is not None:
+            write_missing(self.home.missing(round_number), missing)
         if guess is not None:
             write_model(self.home.guess(round_number), guess)
 

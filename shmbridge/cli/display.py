@@ -4,18 +4,14 @@ import json
 import logging
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from shmbridge.parallel.world import launched_proc
+from shmbridge.tensor.labels import printable
 
 _printing = threading.Lock()
-
-
-def printable(text: str) -> str:
-    """File names and peers' messages stay text: no escape sequence reaches the terminal."""
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str, error: bool = False) -> None:
@@ -23,13 +19,21 @@ def say(text: str, error: bool = False) -> None:
         print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
-def show_result(result: Mapping[str, Any], lines: Mapping[str, object], as_json: bool) -> None:
-    """`result` for programs, or `lines` for people."""
+def show_result(
+    result: Mapping[str, Any], lines: Mapping[str, object], as_json: bool, more: Iterable[str] = ()
+) -> None:
+    """`result` for programs, or `lines` and `more` for people."""
     if launched_proc() == 0:
         _Live.clear()
         width = max(map(len, lines))
-        for line in [json.dumps(result)] if as_json else (f"{k:<{width}}  {v}" for k, v in lines.items()):
+        for line in [json.dumps(result)] if as_json else [*(f"{k:<{width}}  {v}" for k, v in lines.items()), *more]:
             say(line)
+
+
+def in_columns(rows: Iterable[Sequence[object]]) -> list[str]:
+    texts = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
 
 
 class _Lines(logging.Handler):

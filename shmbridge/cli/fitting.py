@@ -7,9 +7,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shmbridge.cli import options
-from shmbridge.cli.display import show_result
+from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
-from shmbridge.formats.model_file import as_model, save_model
+from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.missing_file import with_missing
+from shmbridge.formats.model_file import as_guess, save_model
 from shmbridge.jobs.attach import attach
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.decompose import fastest_order
@@ -21,14 +23,11 @@ from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import checked_settings, parse_options, rank_of_guess
-from shmbridge.tensor.box import format_shape
-from shmbridge.tensor.model import Model
 from shmbridge.tensor.partition import check_partition
-
-PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 
 
 @options.with_fit_options
+@options.with_input_options
 def run(
     source: options.Input,
     procs: Annotated[int, Option("--procs", "-n", metavar="PROCS", help="MPI procs to launch.")] = 1,
@@ -37,30 +36,30 @@ def run(
     as_json: options.Json = False,
     init: options.Init = None,
     checkpoint_every: options.CheckpointEvery = None,
-    index_base: options.IndexBase = None,
     partition: options.Partition = "balanced",
+    reading: dict[str, Any],
     fit: dict[str, Any],
 ) -> None:
     """Decompose a tensor file. This publishes it, launches consumers, collects the model and cleans up."""
     if launched_procs() > 1:
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
-    guess, command = as_model(init), consumer_command(procs)
+    guess, command = as_guess(init), consumer_command(procs)
     settings = parse_options(fit | {"rank": rank_of_guess(guess, None, fit.get("rank"))} if guess else fit)
     check_partition(procs, partition)
-    options.refuse_to_overwrite(output, source)
-    job = Job(fit, Checkpoints.checked(output, checkpoint_every))
+    options.refuse_to_overwrite(output, source, fit.get("missing"))
+    checkpoints = Checkpoints.checked(output, checkpoint_every)
 
     began = time.perf_counter()
-    tensor = read(source, index_base)
-    reading = time.perf_counter() - began
+    tensor = as_sparse(read(source, missing=fit.get("missing"), **reading))
+    job, seconds = Job(with_missing(fit, tensor.labels), checkpoints), {"read": time.perf_counter() - began}
     layout: dict[str, Any] = {"partition": partition, "sorted_by": fastest_order(tensor, settings)}
     with publish(tensor, procs, init=guess, **layout) as shared, deferring_sigterm(output is not None):
         del tensor  # leaves one copy of the data
         model = run_consumers(shared, command, job)
-        model.report["seconds"] = {"read": reading} | model.report["seconds"]
+        model.report["seconds"] = seconds | model.report["seconds"]
         if output:
             save_model(model, output)
-    show_model(model, output, as_json)
+    show_fit(model, output, as_json)
 
 
 @options.with_fit_options
@@ -82,29 +81,10 @@ def consume(
         if warm_start and not serve:
             raise InputError("--warm-start applies only with --serve")
         checked_settings(fit)
-        options.refuse_to_overwrite(output, meta)
+        options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
         with team.together():
-            guess = as_model(init) if team.proc == 0 else None
+            guess = as_guess(init) if team.proc == 0 else None
     with attach(meta, timeout=timeout) as x:
         for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
-            show_model(model, output, as_json)
-
-
-def show_model(model: Model, output: Path | None, as_json: bool) -> None:
-    report = model.report | {"seconds": dict.fromkeys(PHASES, 0.0) | model.report["seconds"]}
-    settings, seconds = report["settings"], report["seconds"]
-    lines = {
-        "tensor": f"{format_shape(report['shape'])}, {report['nnz']:,} nonzeros",
-        "model": f"rank {model.rank} by {report['method']}, seed {report['seed']}",
-        "procs": f"{report['procs']}, with {settings['threads']} thread(s) each",
-    }
-    if model.fit is not None:
-        lines["fit"] = f"{model.fit:.8f} after {report['iterations']} iterations ({model.stop_reason})"
-    else:
-        kind = f"{settings['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
-        unit = "epochs" if report["method"] == "gcp" else "iterations"
-        lines["loss"] = f"{model.loss:.8g} ({kind}) after {report['iterations']} {unit} ({model.stop_reason})"
-    lines["seconds"] = ", ".join(f"{phase} {spent:.2f}" for phase, spent in seconds.items() if spent)
-    lines["saved"] = str(output or "no; add -o MODEL.npz to keep the model")
-    show_result(report, lines, as_json)
+            show_fit(model, output, as_json)

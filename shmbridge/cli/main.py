@@ -7,9 +7,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shmbridge.cli import fitting, housekeeping, producing
+from shmbridge.cli import files, fitting, housekeeping, producing
 from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
+from shmbridge.jobs.child import collect_seldom
 from shmbridge.jobs.signals import raise_on_sigterm
 from shmbridge.parallel.world import launched_proc
 
@@ -24,7 +25,9 @@ for command in (
     producing.publish,
     fitting.consume,
     producing.launch,
-    producing.info,
+    files.info,
+    files.convert,
+    files.show,
     housekeeping.ls,
     housekeeping.clean,
     housekeeping.include_dir,
@@ -47,6 +50,7 @@ def _top_level(
 
 def main() -> NoReturn:
     raise_on_sigterm()
+    collect_seldom()
     try:
         with progress_display():
             status = app(prog_name="shmbridge", standalone_mode=False)

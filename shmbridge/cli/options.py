@@ -11,10 +11,9 @@ from typer import Argument, Option
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import spellings
-from shmbridge.solvers.options import DEFAULT_RANK, SAMPLERS, AlsOptions, GcpOptions
+from shmbridge.solvers.options import DEFAULT_RANK, SAMPLERS, SWEEP_STARTS, AlsOptions, GcpOptions
 
-Input = Annotated[Path, Argument(metavar="INPUT", help="A FROSTT text file, plain or gzipped.")]
-IndexBase = Annotated[int | None, Option(metavar="0|1", help="Default: 1, or 0 if any index is 0.")]
+Input = Annotated[Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes.")]
 Partition = Annotated[str, Option(metavar="balanced|uniform", help="Boxes of equal nonzeros, or of equal widths.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[Path | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model here.")]
@@ -22,7 +21,7 @@ CheckpointEvery = Annotated[float | None, Option(metavar="S", help="Also save to
 Init = Annotated[Path | None, Option(metavar="MODEL", help="Start from this model, or resume from this checkpoint.")]
 
 _FIT: dict[str, tuple[type, str, str]] = {
-    "rank": (int, "R", f"The model's rank. Default: {DEFAULT_RANK}, or that of --init."),
+    "rank": (str, "R", f"The model's rank, or a list such as 2,4,8 to choose from. Default: {DEFAULT_RANK}."),
     "method": (str, "als|apr|gcp", "Default: als, or the best method for --loss."),
     "loss": (str, "NAME", f"One of {spellings()}."),
     "seed": (int, "S", f"Default: {AlsOptions.seed}."),
@@ -31,7 +30,10 @@ _FIT: dict[str, tuple[type, str, str]] = {
     "threads": (int, "T", "Per proc. Default: the usable cores, shared among the procs."),
     "dtype": (str, "float32|float64", f"Of the factors while solving. Default: {AlsOptions.dtype}."),
     "memory": (str, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
-    "nonneg": (bool, "", "gcp: keep the factors non-negative."),
+    "starts": (int, "N", f"Keep the best of N starts. Default: 1, or {SWEEP_STARTS} with a list of ranks."),
+    "missing": (str, "unlisted|FILE", "Unknown cells: all that are not listed, or the cells and boxes in a file."),
+    "nonneg": (bool, "", "Keep the factors non-negative."),
+    "ridge": (float, "X", "als: add X times the factors' squared norms to the squared error."),
     "sampler": (str, "NAME", f"gcp: {', '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),
     "samples": (int, "N", "gcp: per stratum and step, over all procs. Default: 0.3% of the nonzeros, at least 1000."),
     "epoch_iters": (int, "N", f"gcp: steps per epoch. Default: {GcpOptions.epoch_iters}."),
@@ -39,24 +41,42 @@ _FIT: dict[str, tuple[type, str, str]] = {
 }
 
 
-def with_fit_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the fit settings to a command, which gets those that were given as its `fit` argument."""
+_INPUT: dict[str, tuple[type, str, str]] = {
+    "index_base": (int, "0|1", "Default: as the header or the indices show."),
+    "modes": (str, "A,B,C", "For a table: the columns that make the modes."),
+    "value": (str, "COLUMN", "For a table: the column to sum. Default: count the rows."),
+    "labels": (Path, "DIR", "A folder of .map files. Default: NAME.labels beside the input."),
+}
 
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        fit = {name: value for name in _FIT if (value := arguments.pop(name)) is not None}
-        command(**arguments, fit=fit)
-
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "fit"]
-    for name, (kind, metavar, text) in _FIT.items():
-        option = Option(f"--{name.replace('_', '-')}", metavar=metavar or None, help=text)
-        annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+Command = Callable[..., None]
 
 
-def refuse_to_overwrite(output: Path | None, *others: Path) -> None:
-    if output and os.path.realpath(output) in map(os.path.realpath, others):
-        raise InputError(f"the output {output} is also the input or the metadata; choose another name")
+def _with_options(argument: str, table: dict[str, tuple[type, str, str]]) -> Callable[[Command], Command]:
+    """Adds the options of `table` to a command, which gets those that were given as one `argument`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            given = {name: value for name in table if (value := arguments.pop(name)) is not None}
+            command(**arguments, **{argument: given})
+
+        parameters = [p for p in inspect.signature(command).parameters.values() if p.name != argument]
+        for name, (kind, metavar, text) in table.items():
+            option = Option(f"--{name.replace('_', '-')}", metavar=metavar or None, help=text)
+            typed = Annotated[kind | None, option]  # type: ignore[valid-type]
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed))
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+with_fit_options, with_input_options = _with_options("fit", _FIT), _with_options("reading", _INPUT)
+
+
+def refuse_to_overwrite(output: Path | None, *others: Path | str | None) -> None:
+    if output and os.path.realpath(output) in (os.path.realpath(other) for other in others if other):
+        raise InputError(
+            f"the output {output} is also the input, the metadata or the missing cells; choose another name"
+        )

@@ -1,4 +1,4 @@
-"""The commands on the producer's side: publish, launch and info."""
+"""The commands on the producer's side: publish and launch."""
 
 import logging
 import math
@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
 from shmbridge.cli import options
-from shmbridge.cli.display import say, show_result
+from shmbridge.cli.display import say
 from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.model_file import save_model
@@ -23,7 +22,6 @@ from shmbridge.jobs.read import read
 from shmbridge.jobs.signals import noting_signals
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
-from shmbridge.tensor.box import Box, format_shape
 from shmbridge.tensor.partition import check_partition
 
 log = logging.getLogger(__name__)
@@ -34,6 +32,7 @@ class _StopHoldingError(Exception):
 
 
 @options.with_fit_options
+@options.with_input_options
 def publish(
     source: options.Input,
     *,
@@ -42,8 +41,8 @@ def publish(
     output: options.Output = None,
     once: Annotated[bool, Option("--once", help="End after the first consumer, with its outcome.")] = False,
     init: options.Init = None,
-    index_base: options.IndexBase = None,
     partition: options.Partition = "balanced",
+    reading: dict[str, Any],
     fit: dict[str, Any],
 ) -> None:
     """Hold a tensor in shared memory until interrupted. Consumers can take it in turn.
@@ -55,10 +54,10 @@ def publish(
     comm = world_comm()
     as_request(fit)
     check_partition(1 if parts is None else parts, partition)
-    options.refuse_to_overwrite(output, source, meta)
+    options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm) as shared:
         shared.team.on_first(lambda: output and check_writable(output))
-        shared.load(read(source, index_base, comm=comm), parts, partition=partition)
+        shared.load(read(source, missing=fit.get("missing"), comm=comm, **reading), parts, partition=partition)
         with noting_signals([signal.SIGINT, signal.SIGTERM]) as signals:
             shared.ask(init=init, **fit)
             _hold(shared, signals, output, once)
@@ -89,26 +88,3 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
 def launch(job: Annotated[Path, Argument(metavar="JOB.yaml", help="The two commands.")]) -> None:
     """Start a producer and a consumer as a pair. Both are cleaned up after."""
     pair.launch(pair.read_job(job), lambda side, is_error, line: say(f"[{side}] {line}", is_error))
-
-
-def info(source: options.Input, index_base: options.IndexBase = None, as_json: options.Json = False) -> None:
-    """Describe a tensor file."""
-    tensor = read(source, index_base)
-    with np.errstate(over="ignore", invalid="ignore"):
-        total = float(tensor.values.sum(dtype=np.float64))
-    result: dict[str, Any] = {
-        "kind": "sparse",
-        "shape": list(tensor.shape),
-        "nnz": tensor.nnz,
-        "sum": total,
-        "norm": tensor.norm,
-    }
-    lines = {
-        "kind": result["kind"],
-        "shape": format_shape(tensor.shape),
-        "nnz": f"{tensor.nnz:,} ({100 * tensor.nnz / Box.whole(tensor.shape).cells:.3g}% of the cells)",
-        "sum": f"{total:.10g}",
-        "norm": f"{tensor.norm:.10g}",
-    }
-    result |= {name: None for name in ("sum", "norm") if not np.isfinite(result[name])}  # JSON has no infinity
-    show_result(result, lines, as_json)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
+from shmbridge.formats.text import NOT_TEXT, Block
 from shmbridge.tensor.box import MAX_MODES
 
 log = logging.getLogger(__name__)
@@ -14,17 +15,6 @@ MAX_HEADINGS = 10
 BLANKS = " \t"
 PADDING = " \t\xa0\"'"  # around a field, and no part of it
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
-_OTHER_FORMAT = re.compile(r"%%MatrixMarket|(sptensor|ktensor|tensor|matrix)(\s+indices-start-at-\w+)?\s*$")
-
-
-class Block(NamedTuple):
-    """Whole lines of a file, and the number of the first."""
-
-    data: bytes
-    first_line: int
-
-    def lines(self) -> list[str]:
-        return self.data.decode("utf-8-sig", errors="replace").split("\n")
 
 
 class Dialect(NamedTuple):
@@ -40,7 +30,8 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
         lines = block.lines()
         for offset, line in enumerate(lines):
             number, text = block.first_line + offset, line.partition("#")[0].strip(" ")
-            _refuse_other_formats(text)
+            if "\0" in text:
+                raise InputError(NOT_TEXT)
             delimiter = _delimiter(text)
             fields = _fields(text, delimiter)
             if not any(fields):
@@ -60,13 +51,6 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
                 _pass_heading(*heading, dialect)
             return dialect, Block("\n".join(lines[offset:]).encode(), number)
     raise _not_an_entry(*headings[0]) if headings else InputError("the file is empty: it holds no entries")
-
-
-def _refuse_other_formats(text: str) -> None:
-    if "\0" in text:
-        raise InputError("this is not UTF-8 text (a compressed file's name must end in .gz or .bz2)")
-    if match := _OTHER_FORMAT.match(text):  # their size lines would pass for entries
-        raise InputError(f"this file starts with {match[0].strip()!r}, and only FROSTT text can be read")
 
 
 def _delimiter(text: str) -> str:
@@ -120,4 +104,5 @@ def _pass_heading(number: int, text: str, dialect: Dialect) -> None:
 
 
 def _not_an_entry(number: int, text: str) -> InputError:
-    return InputError(f"line {number}: expected numbers (the indices, then a value), found {text!r:.80}")
+    hint = "if this is a table, name its columns with --modes"
+    return InputError(f"line {number}: expected numbers (the indices, then a value), found {text!r:.80}; {hint}")

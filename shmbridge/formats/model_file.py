@@ -1,43 +1,43 @@
-"""Models as ``.npz`` files that `numpy.load` opens without pickle."""
+"""Saving and loading models."""
 
-import json
 import os
-import zipfile
-import zlib
 from typing import Any
 
-import numpy as np
-
 from shmbridge.errors import InputError
+from shmbridge.formats import archive, interop, text
 from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.formats.header import split_header
+from shmbridge.formats.label_files import read_labels
 from shmbridge.tensor.model import Model
-
-FORMAT_VERSION = 1
 
 
 def save_model(model: Model, path: PathLike) -> None:
     """Write `model` atomically, to exactly this name."""
-    members: dict[str, Any] = {"format_version": FORMAT_VERSION, "report": model.report_json(), **model.arrays()}
     with replacing(path) as file:
-        np.savez(file, **members)
-
-
-def as_model(source: Model | PathLike | None) -> Model | None:
-    if source is None or isinstance(source, Model):
-        return source
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"expected a Model or the name of a model file, found {type(source).__name__}")
-    return load_model(source)
+        archive.write_archive(model, file)
 
 
 def load_model(path: PathLike) -> Model:
-    """Read a model file. Only the weights and factors are required, so any program can write a guess."""
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as members:
-            if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
-                raise InputError(f"it has model format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
-            return Model.from_arrays(members, json.loads(str(members.get("report", "{}"))))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot use {path} as a model: {error}") from None
+    """Read a model file, or ktensor text."""
+    with text.blaming(path):
+        if text.first_bytes(path).startswith(archive.MAGIC):
+            if not isinstance(content := archive.read_archive(path), Model):
+                raise InputError("expected a model, found a tensor")
+            return content
+        header, rest = split_header(text.blocks(path))
+        if header.format != "ktensor" or not header.shape:
+            raise InputError("expected a model: an .npz file, or ktensor text")
+        from shmbridge.formats.number_lists import read_ktensor  # loads pyarrow
+
+        model = read_ktensor(header.shape, rest)
+    model.labels = read_labels(path, None, model.shape, base=1)
+    return model
+
+
+def as_model(source: Any) -> Model:
+    """From a file, pyttb's ktensor, TensorLy's CPTensor, or a pair of weights and factors."""
+    return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
+
+
+def as_guess(source: Any) -> Model | None:
+    return None if source is None else as_model(source)

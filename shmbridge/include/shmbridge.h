@@ -65,14 +65,14 @@ typedef struct {
   int32_t failed_proc;
   uint32_t parts, order;
   int64_t base;
-  uint32_t unlisted, reserved;
+  uint32_t has_labels, reserved;
   int64_t shape[SHMB_MAX_MODES];
   char message[1024], request[2048];
 } shmb_control_record;
 
 typedef struct {
   shmb_header header;
-  uint32_t storage, role, index_type, value_type, order, sorted;
+  uint32_t storage, reserved, index_type, value_type, order, sorted;
   int64_t base;
   uint64_t nnz, coords_offset, values_offset;
   uint8_t sorted_by[SHMB_MAX_MODES];
@@ -554,7 +554,7 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
   uint64_t seen = 0;
   double cells = 1;
   if (info->order != record->order || info->base != record->base) return "the order and base of the whole tensor";
-  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_NNZ_BY_MODES || info->role) return "sparse data";
+  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_NNZ_BY_MODES) return "sparse data";
   if (info->index_type < SHMB_I32 || info->index_type > SHMB_U64) return "an index type from 1 to 4";
   if (info->value_type != SHMB_F32 && info->value_type != SHMB_F64) return "value type 5 or 6";
   for (uint32_t k = 0; k < info->order; k++) {
@@ -1112,7 +1112,7 @@ SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round) {
     SHMB_TRY_(shmb_commit_(c->error, control, &record));
     SHMB_TRY_(shmb_check_shape_(c->error, record.order, record.shape, record.base));
     if (!w) c->order = (int)record.order, c->base = record.base, memcpy(c->shape, record.shape, sizeof c->shape);
-    if (record.round != c->round.number || record.generation != c->round.generation || record.unlisted ||
+    if (record.round != c->round.number || record.generation != c->round.generation ||
         record.parts > SHMB_MAX_PARTS || (int)record.order != c->order || record.base != c->base ||
         memcmp(c->shape, record.shape, sizeof *c->shape * record.order))
       return shmb_say_(c->error, SHMB_BAD_INPUT, "writer %" PRIu32 " disagrees on the round, the parts or the shape",

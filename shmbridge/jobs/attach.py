@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.metafile import MetadataReader
@@ -15,9 +16,12 @@ from shmbridge.jobs.rendezvous import find_producer, unreachable, win_round
 from shmbridge.parallel.shares import DistributedTensor, Share, share_out
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
+from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
+
+T = TypeVar("T")
 
 
 def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) -> "Attachment":
@@ -44,6 +48,7 @@ class Attachment(Endpoint):
         self._leads: list[int] = []  # the writers whose state this proc changes
         self.round = 0
         self.parts: list[Part] = []
+        self._labels: Labels | bytes | None = None  # parsed when first wanted
         team.last_words = self._report
         with self.closing_on_error(), self.verb("attach"):
             appearing, ready = Patience(DEFAULT_TIMEOUT if timeout is None else timeout), Patience(timeout)
@@ -100,6 +105,13 @@ class Attachment(Endpoint):
             self._current()
             check_contents(self.distributed)
 
+    @property
+    def labels(self) -> Labels:
+        if not isinstance(self._labels, Labels):
+            text = self._labels
+            self._labels = Labels(self.shape, base=self.base) if text is None else Labels.from_json(self.shape, text)
+        return self._labels
+
     def __getitem__(self, key: Any) -> Any:
         """The value at one 0-based index per mode, or the values at arrays of them, from any part on this node."""
         self._current()
@@ -130,7 +142,7 @@ class Attachment(Endpoint):
         self._claim = claim = win_round(reader, team, self.round, patience)
         began = time.perf_counter()
         if claim.generation != self._metadata.generation:
-            self._mapped = {}
+            self._mapped, self._labels = {}, None
             self._metadata = team.on_first(lambda: self._reread(claim))
         metadata = self._metadata
         neighbours, writers = _my_node(reader, metadata, team)
@@ -143,12 +155,20 @@ class Attachment(Endpoint):
             self.request = claim.settings()
             guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
+        if claim.has_labels and self._labels is None:
+            self._labels = self._from_decider(lambda: reader.read_labels(claim))
+        if self.request.get("missing") == "marked":
+            self.request["missing"] = self._from_decider(lambda: reader.read_missing(claim))
         self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base
         self.nnz = sum(entry.nnz for entry in metadata.parts)
         self.parts = [share.part.entries(*share.entries) for share in shares]
         boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
         self.distributed = DistributedTensor(team, self.shape, self.nnz, boxes, shares)
         self.seconds = {"attach": time.perf_counter() - began}
+
+    def _from_decider(self, read: Callable[[], T]) -> T:
+        """What only writer 0 holds, for every proc."""
+        return self.team.on_first(read, self.team.gather_all(0 in self._leads).index(True))
 
     def _reread(self, claim: Claim) -> Metadata:
         metadata = self._file.read()

@@ -1,6 +1,8 @@
 """A child process with a process group of its own, whose output is read line by line."""
 
+import atexit
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -24,6 +26,12 @@ def die_with_launcher(number: int = signal.SIGKILL) -> None:
     """Some MPI launchers' procs would outlive them."""
     if launched_procs() > 1:
         _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def collect_seldom() -> None:
+    """For our own programs: Numba loads many objects that stay, and seeking garbage in them slows start and exit."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 class Child:

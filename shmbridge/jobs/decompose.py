@@ -1,24 +1,27 @@
 """The verb that fits a model: in this process, on attached procs, or on procs that it launches."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.model_file import as_model, save_model
+from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.missing_file import with_missing
+from shmbridge.formats.model_file import as_guess, save_model
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints, supervise
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Options, Settings, overridden, parse_options, rank_of_guess
+from shmbridge.solvers.options import Options, Settings, checked_settings, overridden, parse_options, rank_of_guess
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 
 def decompose(
-    x: SparseTensor | Attachment,
-    rank: int | None = None,
+    x: Any,
+    rank: int | Iterable[int] | None = None,
     *,
     procs: int | None = None,
     init: Model | PathLike | None = None,
@@ -39,15 +42,17 @@ def decompose(
             model = fit_attached(x, settings, init, checkpoints)
             x.team.on_first(lambda: _save(model, output))
         return model
-    if not isinstance(x, SparseTensor):
-        raise InputError(f"expected a SparseTensor, or an attached tensor without procs; found {type(x).__name__}")
-    checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_model(init)
+    if isinstance(x, Attachment):
+        raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
+    x = as_sparse(x)
+    settings = with_missing(checked_settings(settings), x.labels)
+    checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_guess(init)
     if guess:
-        settings["rank"] = rank_of_guess(guess, x.shape, rank)
+        settings["rank"] = rank_of_guess(guess, x.shape, settings.get("rank"))
     options = parse_options(settings)
     with deferring_sigterm(output is not None):
         if procs is None:
-            model = supervise(DistributedTensor.alone(x), options, guess, checkpoints)
+            model = supervise(DistributedTensor.alone(x), options, guess, checkpoints, x.labels)
         else:
             command = consumer_command(procs)
             with publish(x, procs, sorted_by=fastest_order(x, options), init=guess) as shared:
@@ -68,19 +73,27 @@ def fastest_order(x: SparseTensor, options: Options) -> tuple[int, ...] | None:
 def fit_attached(
     x: Attachment, settings: Settings, init: Model | PathLike | None, checkpoints: Checkpoints | None
 ) -> Model:
-    """The body of `decompose` for an attached tensor, inside a verb. `init` counts on proc 0 only."""
-    team, asked = x.team, settings.get("rank")
+    """The body of `decompose` for an attached tensor, inside a verb. `init` and ``missing`` count on proc 0 only."""
+    team = x.team
     with team.together():
         x.check_producer()
-        guess = as_model(init) if team.proc == 0 else None
+        settings = checked_settings(settings)
+        asked, labels = settings.get("rank"), x.labels if team.proc == 0 else None
+        guess = as_guess(init) if team.proc == 0 else None
         if not guess and x.guess and asked in (None, x.guess.rank):  # the consumer's own rank or guess comes first
             guess = x.guess
     rank = team.on_first(lambda: rank_of_guess(guess, x.shape, asked) if guess else None)
     with team.together():
-        options = parse_options(overridden(x.request, {**settings, "rank": rank or asked}))
-    if len({str(theirs) for theirs in team.gather_all(options.settings() | {"threads": None})}) > 1:
+        settings = overridden(x.request, {**settings, "rank": rank or asked})
+    missing = team.on_first(lambda: with_missing(settings, x.labels).get("missing"))
+    with team.together():
+        options = parse_options(settings | {"missing": missing})
+    if (
+        len({str(theirs) for theirs in team.gather_all(options.settings() | {"threads": None, "ranks": options.ranks})})
+        > 1
+    ):
         raise InputError("every proc must call decompose with the same settings")
-    model = supervise(x.distributed, options, guess, checkpoints, x.check_producer)
+    model = supervise(x.distributed, options, guess, checkpoints, labels, x.check_producer)
     model.report["seconds"] = x.seconds | model.report["seconds"]
     return model
 

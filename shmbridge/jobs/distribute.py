@@ -50,9 +50,6 @@ def distribute(
     tensor: SparseTensor, team: Team, parts: int | None, partition: str, boxes: Boxes | None
 ) -> tuple[Shape, list[Selection]]:
     """Choose boxes together, and move each box's nonzeros to the proc that writes it."""
-    with team.together():
-        if not isinstance(tensor, SparseTensor):
-            raise InputError(f"expected a SparseTensor, found {type(tensor).__name__}")
     shapes = team.gather_all(tensor.shape)
     if len(set(map(len, shapes))) > 1:
         raise InputError(

@@ -22,16 +22,20 @@ from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.model_file import as_model
+from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.missing_file import as_missing
+from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.signals import before_fatal_signal, cancel_before_fatal_signal
 from shmbridge.parallel.world import team_of
 from shmbridge.solvers.options import as_request, overridden, rank_of_guess
 from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
+from shmbridge.tensor.labels import Labels, PerMode
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import Part
-from shmbridge.tensor.sparse import SparseTensor, index_dtype
+from shmbridge.tensor.sparse import index_dtype
 from shmbridge.tensor.tiling import check_boxes
 
 log = logging.getLogger(__name__)
@@ -56,10 +60,12 @@ class Publication(Endpoint):
         self.seconds: dict[str, float] = {}
         self._writer: Writer
         self._metadata: Metadata | None = None
+        self.labels: Labels
         self._written: Metadata | None = None
         self._layout = PartLayout(np.int64)
         self._generation = 0
         self._round = Round()
+        self._missing: Missing | None = None  # on proc 0; like the other settings, it carries over
         with self.closing_on_error(), self.verb("publish"):
             self.home = Home(self.team.broadcast(new_run_id()), self.team.proc)
             self.team.last_words = lambda _: self._close_writer()
@@ -78,7 +84,7 @@ class Publication(Endpoint):
 
     def load(
         self,
-        x: SparseTensor,
+        x: Any,
         parts: int | None = None,
         *,
         partition: str = "balanced",
@@ -93,6 +99,8 @@ class Publication(Endpoint):
             parts = len(self._metadata.parts)
         log.info("partitioning", extra={"transient": True})
         with self.verb("load"):
+            with self.team.together():
+                x = as_sparse(x)
             shape, selections = distribute(x, self.team, parts, partition, boxes)
             value_type = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
             with self.team.together():
@@ -103,13 +111,21 @@ class Publication(Endpoint):
                 layout.check([selection.box for selection in selections])
                 selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
-        self.reallocate(shape, [selection.box for selection in selections], [s.nnz for s in selections], layout)
+        self.reallocate(
+            shape, [selection.box for selection in selections], [s.nnz for s in selections], layout, labels=x.labels
+        )
         for selection, part in zip(selections, self.parts, strict=True):
             selection.copy_to(part)
         self.seconds = {"partition": partitioned - began, "publish": time.perf_counter() - partitioned}
 
     def reallocate(
-        self, shape: Iterable[int], boxes: Boxes, nnz: Sequence[int], layout: PartLayout | None = None
+        self,
+        shape: Iterable[int],
+        boxes: Boxes,
+        nnz: Sequence[int],
+        layout: PartLayout | None = None,
+        *,
+        labels: Labels | PerMode | None = None,
     ) -> None:
         """Replace the parts with empty ones, as `allocate` makes them; by default in the same layout as before."""
         team, layout = self.team, layout or self._layout
@@ -123,11 +139,15 @@ class Publication(Endpoint):
             team.on_first(lambda: check_boxes([box for *_, theirs in everyone for box in theirs], shape, layout.base))
             with team.together():
                 layout.check(own)
+            named = team.on_first(lambda: _labels_for(shape, labels, layout.base))
             self._take_back()
             self.parts, self._metadata, self._layout = [], None, layout  # lets the old parts' space go first
             self._generation += 1
             with team.together():
                 created = self._writer.allocate(self._generation, shape, own, counts, layout)
+                if team.proc == 0 and not (named.are_plain and named.base == layout.base):
+                    self._writer.write_labels(self._generation, named)
+            self.labels = named
             self.parts = [part for _, part in created]
             hosts, entries = zip(*team.gather_all((os.uname().nodename, [e for e, _ in created])), strict=True)
             parts = tuple(entry for theirs in entries for entry in theirs)
@@ -141,14 +161,18 @@ class Publication(Endpoint):
         with self.verb("ask"):
             contents = self._contents()
             with team.together():
-                guess = as_model(init) if team.proc == 0 else None
+                guess = as_guess(init) if team.proc == 0 else None
                 if guess:
                     fit["rank"] = rank_of_guess(guess, contents.shape, fit.get("rank"))
+                missing = self._missing if fit.get("missing") is None else fit["missing"]
+                if team.proc == 0 and missing is not None:
+                    fit["missing"] = missing = as_missing(missing, self.labels)
             request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
             self._take_back()
             self._metadata, number = replace(contents, fit=request), self._round.number + 1
             with team.together():
-                self._writer.write_guess(number, guess)
+                self._missing = missing if team.proc == 0 else None
+                self._writer.write_round(number, guess, self._missing if request.get("missing") == "marked" else None)
                 if team.proc == 0 and self._metadata != self._written:
                     self._writer.metadata_file.write(self._metadata)
             first_time = not self._written
@@ -221,6 +245,7 @@ class Publication(Endpoint):
             model = self._writer.read_result()
             model.check_shape(self.shape, "the consumer's model")
         self._writer.remove_results()
+        model.labels = self.labels
         if isinstance(seconds := model.report.get("seconds"), dict):
             model.report["seconds"] = self.seconds | seconds
         self.seconds, self._round = {}, self._round._replace(model=model)
@@ -255,6 +280,13 @@ def _failures(statuses: Sequence[Status | None]) -> list[Status]:
     """Of the latest claim only."""
     ticket = statuses[0].ticket if statuses[0] else None
     return [status for status in statuses if status and status.state == State.FAILED and status.ticket == ticket]
+
+
+def _labels_for(shape: tuple[int, ...], given: Labels | PerMode | None, base: int) -> Labels:
+    """Procs that publish together may each know only their own share's shape."""
+    if isinstance(given, Labels):
+        return Labels.of(shape, given)
+    return Labels(shape, given, base)
 
 
 def _checked_counts(nnz: Sequence[int]) -> list[int]:

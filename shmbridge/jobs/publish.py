@@ -11,12 +11,13 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.distribute import Boxes
 from shmbridge.jobs.publication import Publication
 from shmbridge.tensor.box import checked_shape
+from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.sparse import SparseTensor, index_dtype
+from shmbridge.tensor.sparse import index_dtype
 
 
 def publish(
-    x: SparseTensor,
+    x: Any,
     parts: int | None = None,
     meta: PathLike | None = None,
     *,
@@ -54,6 +55,7 @@ def allocate(
     base: int = 0,
     interleaved: bool = False,
     sorted_by: Iterable[int] | None = None,
+    labels: Labels | PerMode | None = None,
     comm: Any = None,
 ) -> Publication:
     """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask` or `wait`.
@@ -66,5 +68,5 @@ def allocate(
         shape = checked_shape(shape)
         order = None if sorted_by is None else tuple(sorted_by)
         indices = index_dtype(shape, base) if index_type is None else index_type
-        shared.reallocate(shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, order))
+        shared.reallocate(shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, order), labels=labels)
     return shared

@@ -9,7 +9,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.decompose import decompose
-from shmbridge.solvers.options import overridden
+from shmbridge.solvers.options import checked_settings, overridden
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -38,4 +38,4 @@ def _can_start_from(model: Model | None, x: Attachment, fit: dict[str, Any]) -> 
     """The producer's own guess comes first."""
     if model is None or x.guess is not None or model.shape != x.shape:
         return False
-    return overridden(x.request, fit).get("rank") in (None, model.rank)
+    return checked_settings(overridden(x.request, fit)).get("rank") in (None, model.rank)

@@ -17,6 +17,7 @@ from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
+from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -40,27 +41,36 @@ def supervise(
     options: Options,
     init: Model | None,
     checkpoints: Checkpoints | None,
+    labels: Labels | None = None,
     check_peer: Callable[[], None] = lambda: None,
 ) -> Model:
-    log.info("preparing a rank-%d %s fit", options.rank, options.method, extra={"transient": True})
-    from shmbridge.solvers.fit import Fit  # loads Numba
+    """`init` and `labels` count on proc 0 only."""
+    log.info("preparing to fit by %s", options.method, extra={"transient": True})
+    from shmbridge.solvers.selection import Selection  # loads Numba
 
     team, cores = tensor.team, default_threads(tensor.team)
     with (
         Threads(options.threads or cores) as threads,
         _blas().limit(limits=1, user_api="blas"),  # its matrices are small, and its threads would compete with ours
     ):
-        fit, saved_at = Fit(tensor, options, init, threads), time.monotonic()
+        fit, saved_at = Selection(tensor, options, init, threads), time.monotonic()
+
+        def labelled(stop_reason: str | None = None) -> Model:
+            model = fit.model(stop_reason)
+            if labels and team.proc == 0:
+                model.labels = labels
+            return model
+
         for _ in fit.pauses():
             if checkpoints:  # before the peer is checked: a batch system signals the producer too
                 due = checkpoints.every is not None and time.monotonic() - saved_at >= checkpoints.every
                 stop, due = map(any, zip(*team.gather_all((sigterm_is_pending(), due)), strict=True))
                 if stop or due:
-                    model = fit.model("interrupted" if stop else "checkpoint")
+                    model = labelled("interrupted" if stop else "checkpoint")
                     team.on_first(functools.partial(save_model, model, checkpoints.path))
                     saved_at = time.monotonic()
                 if stop:
                     raise Terminated(f"stopped by SIGTERM; resume from the checkpoint with --init {checkpoints.path}")
             with team.together():
                 check_peer()
-        return fit.model()
+        return labelled()

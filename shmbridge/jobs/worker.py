@@ -13,7 +13,7 @@ from shmbridge.bridge import segment
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import describe
 from shmbridge.jobs.attach import attach
-from shmbridge.jobs.child import die_with_launcher
+from shmbridge.jobs.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.launcher import EVENT, Job
 from shmbridge.jobs.signals import deferring_sigterm, raise_on_sigterm
@@ -35,6 +35,7 @@ def _send(event: dict[str, Any]) -> None:
 
 def main(meta: str, job_segment: str) -> int:
     die_with_launcher()
+    collect_seldom()
     if launched_proc() == 0:
         logging.getLogger("shmbridge").addHandler(_Relay())
         logging.getLogger("shmbridge").setLevel(logging.INFO)

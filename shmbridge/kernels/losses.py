@@ -44,6 +44,7 @@ class Loss:
     domain: Domain = REAL
     link: Callable[[float], float] = lambda mean: mean
     name: str = "custom"
+    needs_listed_cells: bool = False  # it says itself that cells which are not listed are unknown
     built_in: bool = False  # then the name identifies the functions, and their kernels can be cached
 
     def __post_init__(self) -> None:
@@ -70,6 +71,16 @@ def gaussian() -> Loss:
 def poisson() -> Loss:
     return Loss(
         lambda x, m: m - x * math.log(m + EPS), lambda x, m: 1 - x / (m + EPS), NONNEGATIVE_FACTORS, NONNEGATIVE
+    )
+
+
+def zero_truncated_poisson() -> Loss:
+    return Loss(
+        lambda x, m: m - x * math.log(m + EPS) + math.log(EPS - math.expm1(-m)),
+        lambda x, m: 1 - x / (m + EPS) + math.exp(-m) / (EPS - math.expm1(-m)),
+        NONNEGATIVE_FACTORS,
+        Domain("at least 1", lambda x: x >= 1),
+        needs_listed_cells=True,
     )
 
 
@@ -147,6 +158,7 @@ def beta(b: float) -> Loss:
 _DEFINITIONS: tuple[Callable[..., Loss], ...] = (
     gaussian,
     poisson,
+    zero_truncated_poisson,
     poisson_log,
     bernoulli_odds,
     bernoulli_logit,

@@ -10,6 +10,7 @@ import numpy as np
 
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.box import Box, Shape, hull
+from shmbridge.tensor.missing import Mask
 from shmbridge.tensor.part import Part
 from shmbridge.tensor.sparse import SparseTensor
 from shmbridge.tensor.tiling import gaps
@@ -59,6 +60,8 @@ class DistributedTensor:
     nnz: int
     boxes: Sequence[Box]  # of every part, 0-based
     shares: Sequence[Share]  # this proc's
+    mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
+    observed: int | None = None  # how many cells it leaves
 
     @classmethod
     def alone(cls, tensor: SparseTensor) -> "DistributedTensor":
@@ -69,6 +72,26 @@ class DistributedTensor:
     def occupied(self) -> Box:
         """Around the boxes in which this proc has nonzeros."""
         return hull((share.box for share in self.shares if share.nnz), len(self.shape))
+
+    @property
+    def cells(self) -> int:
+        """Those that count in a fit."""
+        return Box.whole(self.shape).cells if self.observed is None else self.observed
+
+    @property
+    def zeros(self) -> int:
+        """The cells that count, and are not stored."""
+        return self.cells - self.nnz
+
+    @property
+    def has_unknowns(self) -> bool:
+        return bool(self.mask and self.mask.has_unknowns)
+
+    def reach(self) -> Box:
+        """The rows that ALS and APR need. An empty slice's row is zero, unless it may be empty by being unknown."""
+        if not self.has_unknowns:
+            return self.occupied
+        return hull([*(share.box for share in self.shares), *self.own_gaps()], len(self.shape))
 
     def own_gaps(self) -> list[Box]:
         """This proc's share of the cells outside every box. Each gap goes where it adds the fewest factor rows."""

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.multiplicative import LIFT, update_rows
 from shmbridge.kernels.cpu.threads import Threads
@@ -15,9 +14,10 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.mttkrp import Mttkrp
+from shmbridge.solvers.observed import ByRow, Observed
 from shmbridge.solvers.options import AprOptions
+from shmbridge.solvers.priors import prior_for_shares
 from shmbridge.solvers.survey import survey
-from shmbridge.tensor.box import Box
 from shmbridge.tensor.model import Matrix, Model
 
 MAX_MOMENTUM = 0.9
@@ -29,17 +29,22 @@ class Apr:
     def __init__(
         self, tensor: DistributedTensor, options: AprOptions, init: Model | None, has_init: bool, threads: Threads
     ) -> None:
-        self._team, self._options, self._threads = tensor.team, options, threads
+        self._tensor, self._team, self._options, self._threads = tensor, tensor.team, options, threads
         self._modes = range(len(tensor.shape))
-        if Box.whole(tensor.shape).cells > 1e150:
-            raise InputError("apr divides by model values near 1 / cells, so the cells must number under 1e150")
-        self._factors = factors = Factors(tensor, tensor.occupied, options, 3, 0)
+        self._factors = factors = Factors(tensor, tensor.reach(), options, 11 if tensor.mask else 3, 0)
         self._data = survey(tensor, factors.window, options.loss, threads)
         self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, True, threads)
-        self._exchanges = [factors.exchange(mode, self._data.used, np.float64) for mode in self._modes]
+        self._exchanges = [factors.exchange(mode, self._data.solved, np.float64) for mode in self._modes]
         self._weights = self._mttkrp.weights[0, : options.rank]
         self._column_sums = self._start(init, has_init)
 
+        self._observed = (
+            Observed(tensor, factors, factors.stack, self._data.solved, False, threads) if tensor.mask else None
+        )
+        if self._observed:
+            for mode in self._modes:
+                self._observed.note(mode)
+        self._mass = 0.0  # of the model, in the cells that count
         self._previous = factors.zeros()
         self._scales, self._partial_sums = zeros((3, factors.columns)), zeros((threads.count, 1, factors.columns))
         self._scales[2, : options.rank] = 1
@@ -75,6 +80,7 @@ class Apr:
         factors, owned, rank = self._factors, self._exchanges[mode].owned, self._factors.rank
         others = np.delete(self._column_sums, mode, axis=0).prod(axis=0)
         masses = self._weights * others * self._column_sums[mode]
+        exposures = self._leave_out_hidden(self._observed, mode, others, masses) if self._observed else None
         self._weights[:], before = masses / others, self._weights * others
         self._scales[:2, :rank] = 1 / before, 1 / (self._weights * others)
         matrices = factors.of(mode), self._mttkrp.sums[mode], self._previous[factors.span(mode)], self._scales
@@ -85,11 +91,34 @@ class Apr:
         violation = sum(self._threads.run(tasks))
         totals = self._team.sum(np.append(self._partial_sums[: len(tasks), 0, :rank].sum(axis=0), violation))
         self._column_sums[mode] = totals[:-1]
-        return float(totals[-1]) / (rank * self._data.sum_of_magnitudes)
+        self._mass = whole = float(self._weights @ self._column_sums.prod(axis=0))
+        if self._observed and exposures:
+            self._observed.note(mode)
+            self._mass = self._observed.total(mode, exposures._replace(sums=exposures.sums * self._weights))
+        return float(totals[-1]) / (rank * whole)
+
+    def _leave_out_hidden(self, observed: Observed, mode: int, others: Matrix, masses: Matrix) -> ByRow:
+        """Scale the mode's sums to what they would be if each entry's hidden cells were like those that are seen."""
+        sums, owned, rank = self._mttkrp.sums[mode], observed.owned[mode], self._factors.rank
+        exposures, rows = observed(mode, self._rates()), observed.rows(mode)
+        ratios = sums[:, owned, :rank].sum(axis=0)
+        seen = np.maximum(exposures.sums[exposures.kinds] / others, 0)
+        prior = prior_for_shares(self._tensor, mode, seen, rows / self._column_sums[mode], masses)
+        made_up = np.divide(prior.add * prior.level * masses, rows, where=rows > 0, out=np.zeros_like(rows))
+        sums[:, owned] = 0
+        sums[0, owned, :rank] = (ratios + made_up) / (seen + prior.add)
+        return exposures
+
+    def _rates(self) -> Matrix:
+        """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""
+        return self._weights / self._data.scale if self._options.loss.needs_listed_cells else np.empty(0)
 
     def _losses(self) -> tuple[float, float]:
         """What the updates minimise, and the loss as reported: with its ε, and in the data's units."""
-        data, mass = self._data, float(self._weights @ self._column_sums.prod(axis=0))
+        data, mass = self._data, self._mass
+        if self._observed and self._options.loss.needs_listed_cells:
+            self._observed(0, self._rates())
+            mass = data.scale * float(self._team.sum(np.array([self._observed.truncated]))[0])
         logs, padded_logs = self._team.sum(self._mttkrp.logs).tolist()
         return mass - logs, (mass - padded_logs + data.sum_of_magnitudes * math.log(data.scale)) / data.scale
 

@@ -15,9 +15,10 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.plan import LEAST_BUDGET
 from shmbridge.tensor.box import Box, format_shape
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.model import Model, column_moments, standard_form
 
-MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
+# A model's values are near 1 / cells. APR and GCP divide by them, and float32 ends at 1e-38.
+MAX_CELLS, MAX_FLOAT32_CELLS = 1e150, 1e24
 
 
 def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
@@ -32,6 +33,8 @@ class Factors:
         """The solver will keep `copies` such matrices and `extra_bytes` more; what cannot fit is refused here."""
         self.team, self.shape, self.window, self.rank = tensor.team, tensor.shape, window, options.rank
         self.columns, self.dtype = padded(self.rank), np.dtype(options.dtype)
+        if options.method != "als" and Box.whole(self.shape).cells > MAX_CELLS:
+            raise InputError(f"{options.method} takes tensors of up to {MAX_CELLS:g} cells")
         if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:
             raise InputError(f"float32 has no range for a tensor of over {MAX_FLOAT32_CELLS:g} cells; use float64")
         self.row_bytes = self.columns * self.dtype.itemsize
@@ -61,23 +64,22 @@ class Factors:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
         return stack_shifts(self.window, base)
 
-    def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike) -> RowExchange:
+    def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike, columns: int | None = None) -> RowExchange:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
-        rows = np.flatnonzero(used[self.span(mode)])
-        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], self.columns, dtype)
+        rows, width = np.flatnonzero(used[self.span(mode)]), self.columns if columns is None else columns
+        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype)
 
     def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
-        """Gather each mode's `owned` rows on proc 0, with unit columns, largest weight first. Other rows are zero."""
+        """Gather each mode's `owned` rows on proc 0, in the standard form. Other rows are zero."""
         pieces = [
             stack[self.span(mode)][rows, : self.rank].astype(float, copy=False) for mode, rows in enumerate(owned)
         ]
-        norms = np.sqrt(self.team.sum(np.array([np.einsum("ir,ir->r", piece, piece) for piece in pieces])))
-        weights = self.team.broadcast(norms.prod(axis=0) * scale)
-        order = np.argsort(-weights, kind="stable")
+        moments = self.team.sum(np.array([column_moments(piece) for piece in pieces]))
+        weights, order, scales = self.team.broadcast(standard_form(moments, scale))
         factors = []
-        for length, start, rows, lengths in zip(self.shape, self.window.starts, owned, norms, strict=True):
+        for length, start, rows, column_scales in zip(self.shape, self.window.starts, owned, scales, strict=True):
             piece = pieces.pop(0).take(order, axis=1)
-            piece /= np.where(lengths > 0, lengths, 1)[order]
+            piece *= column_scales[order]
             factors.append(np.zeros((length if self.team.proc == 0 else 0, self.rank)))
             for indices, values in self.team.gather((rows + start, piece)):
                 factors[-1][indices] = values

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from shmbridge.kernels.cpu.compiler import Kernel
@@ -33,7 +33,16 @@ class Solver(Protocol):
 class Fit:
     """Every call is collective. `init` is read on proc 0 only."""
 
-    def __init__(self, tensor: DistributedTensor, options: Options, init: Model | None, threads: Threads) -> None:
+    def __init__(
+        self,
+        tensor: DistributedTensor,
+        options: Options,
+        init: Model | None,
+        threads: Threads,
+        stage: Sequence[str] = (),
+    ) -> None:
+        """`stage` tells this fit from others in its progress."""
+        self._stage = "".join(f"{part}, " for part in stage)
         self._began = time.perf_counter()
         self._tensor, self._options, self._threads = tensor, options, threads
         self._history: list[dict[str, Any]] = []
@@ -56,7 +65,7 @@ class Fit:
             self._solving += time.perf_counter() - Kernel.seconds_compiling - began
             if entry is not None:
                 self._history.append(entry | {"seconds": self._solving})
-                _announce(self._options, len(self._history), self._history[-1])
+                _announce(self._stage, self._options, len(self._history), self._history[-1])
             yield
 
     def model(self, stop_reason: str | None = None) -> Model:
@@ -79,8 +88,10 @@ class Fit:
         return model
 
 
-def _announce(options: Options, number: int, entry: dict[str, Any]) -> None:
+def _announce(stage: str, options: Options, number: int, entry: dict[str, Any]) -> None:
     unit, figure = "epoch" if options.method == "gcp" else "iteration", "fit" if "fit" in entry else "loss"
     note = ", rolled back" if entry.get("rolled_back") else ""
     extra = {"transient": True, "done": number, "total": options.max_iters}
-    log.info("%s %d: %s %.8g (%.2f s%s)", unit, number, figure, entry[figure], entry["seconds"], note, extra=extra)
+    log.info(
+        "%s %d: %s %.8g (%.2f s%s)", stage + unit, number, figure, entry[figure], entry["seconds"], note, extra=extra
+    )

@@ -1,6 +1,5 @@
 """Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
 
-import logging
 import math
 from collections.abc import Iterator
 from itertools import accumulate
@@ -19,17 +18,16 @@ from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.gradient import SampledGradient
 from shmbridge.solvers.objective import Objective
 from shmbridge.solvers.options import GcpOptions
-from shmbridge.solvers.regions import Region
+from shmbridge.solvers.priors import Decay
+from shmbridge.solvers.regions import regions_of
 from shmbridge.solvers.sampler import Magnitudes, Sampler
 from shmbridge.solvers.survey import Survey, survey
-from shmbridge.tensor.box import Box, hull
 from shmbridge.tensor.model import Model
-
-log = logging.getLogger(__name__)
 
 DECAY = 0.1  # of the rate, after an epoch that fails or stalls
 MAX_STALLS = 3
 RELATIVE_RATE = 0.01  # of a typical factor entry
+PULL = 0.02  # per step at the first rate: the prior's weight against the data
 
 
 class Gcp:
@@ -37,10 +35,7 @@ class Gcp:
         self, tensor: DistributedTensor, options: GcpOptions, init: Model | None, has_init: bool, threads: Threads
     ) -> None:
         self._options, self._threads, team, order = options, threads, tensor.team, len(tensor.shape)
-        if Box.whole(tensor.shape).cells > 1e150:
-            raise InputError("gcp weighs samples by the number of cells, which must be under 1e150")
-        regions = [Region(s.cells, s) for s in tensor.shares] + [Region(gap) for gap in tensor.own_gaps()]
-        window = hull([*(share.box for share in tensor.shares), *(region.box for region in regions)], order)
+        regions, window = regions_of(tensor)
         samples = options.samples or max(1000, 3 * tensor.nnz // 1000)
         own_samples, loss_samples = -(-samples // team.size), max(100_000, 10 * samples) // team.size
         # Steps per batch, enough to keep the threads drawing. Between batches the job sees if it is still wanted.
@@ -61,14 +56,21 @@ class Gcp:
         self._bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
         self._rate = self._start(tensor, data, init, has_init)
         self.magnitudes = Magnitudes(factors)
-        strata = tensor.shares, regions, own_samples, options.sampler
-        self.sampler = Sampler(factors, self.magnitudes, *strata, 2 * self._batch, [options.seed, 0])
+        has_zeros = tensor.zeros or not tensor.mask
+        strata = (
+            tensor.shares,
+            regions if has_zeros else [],
+            own_samples,
+            options.sampler if has_zeros else "stratified",
+        )
+        self.sampler = Sampler(factors, self.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
         stepping = threads.some(threads.count - threads.count // 2)
         self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
         estimate = regions, options.loss, loss_samples, options.seed
         self._loss = Objective(tensor, factors, self.magnitudes, self._owned, *estimate, threads)
         self._adam = Adam(factors, self._exchange, self.gradient.sums, self._bounds, self.sampler.size, stepping)
         self._accepted = [matrix.copy() for matrix in self._adam.state]
+        self._decay = Decay(tensor, factors, threads) if tensor.mask else None
         self._draws = 0
 
         self.plan = [self.gradient.describe(), self._adam.describe()]
@@ -102,6 +104,7 @@ class Gcp:
         batch, steps, sampler = self._batch, self._options.epoch_iters, self.sampler
         # A snapshot reads every row, so it has to serve as many samples.
         snapshot_every = batch * max(1, 4 * len(self._factors.stack) // (batch * max(sampler.size, 1)))
+        decay_every = batch * -(-25 // batch)
         self._adam.begin(rate, steps_before)
         drawn = range(0)
         for first in range(0, steps + batch, batch):
@@ -110,6 +113,10 @@ class Gcp:
             if sampler.is_weighted and drawn and first % snapshot_every == 0:
                 self.magnitudes.refresh()
             self._step_and_draw(ready, drawn)
+            if self._decay and ready and (first % decay_every == 0 or not drawn):
+                self._adam.bring_up_to_date()
+                self._decay(PULL * decay_every * rate / self._rate)
+                np.clip(self._factors.stack, *self._bounds, out=self._factors.stack)
             yield None
         self._adam.bring_up_to_date()
 
@@ -143,10 +150,10 @@ class Gcp:
         # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
         total = data.sum_of_magnitudes / data.scale
         _check_scale(total / tensor.nnz, options.loss, options.dtype)
-        level = options.loss.link(total / Box.whole(tensor.shape).cells)
+        level = options.loss.link(total / tensor.cells)
         entry = (abs(level) / options.rank) ** (1 / order)
         if has_init:
-            guess.fill_from_model(factors, init, with_weights=True, upright=options.bounds[0] >= 0)
+            guess.fill_with_weights(factors, init, upright=options.bounds[0] >= 0)
         else:
             guess.fill_random(factors, options.seed)
             factors.stack *= 2 * entry
@@ -163,7 +170,7 @@ class Gcp:
             (factors.stack < self._bounds[0]).any() or (factors.stack > self._bounds[1]).any()
         )
         if any(factors.team.gather_all(outside)):
-            log.warning("the initial guess was clipped to the bounds %s of the loss", self._options.bounds)
+            guess.warn_of_clipping(self._options.bounds)
         np.clip(factors.stack, *self._bounds, out=factors.stack)
         filled = factors.team.sum(np.array([factors.of(mode).any(axis=0) for mode in range(len(factors.shape))], float))
         if not filled.all(axis=0).any():

@@ -1,6 +1,7 @@
 """Initial factors: a caller's model, or random rows that do not depend on which proc draws them."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -15,13 +16,14 @@ log = logging.getLogger(__name__)
 _CHUNK = 1 << 17  # entries drawn at a time
 
 
-def fill_random(factors: Factors, seed: int) -> None:
+def fill_random(factors: Factors, seed: int, lowest: float = 0.0) -> None:
+    """Uniformly, from `lowest` to one more."""
     for mode, (start, stop) in enumerate(factors.window):
-        for first, chunk in _random_rows(seed, mode, start, stop, factors.rank):
+        for first, chunk in _random_rows(seed, mode, start, stop, factors.rank, lowest):
             factors.of(mode)[first - start : first - start + len(chunk), : factors.rank] = chunk
 
 
-def random_grams(factors: Factors, seed: int) -> Matrix:
+def random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
     """Of the whole factors that `fill_random` drew from. Rows that this proc does not hold are drawn again."""
     team, rank = factors.team, factors.rank
     grams = np.zeros((len(factors.shape), rank, rank))
@@ -30,35 +32,48 @@ def random_grams(factors: Factors, seed: int) -> Matrix:
         if start <= first and last <= stop and factors.dtype == np.float64:
             chunks: Iterable[Matrix] = [np.asarray(factors.of(mode)[first - start : last - start, :rank], float)]
         else:
-            chunks = (chunk for _, chunk in _random_rows(seed, mode, first, last, rank))
+            chunks = (chunk for _, chunk in _random_rows(seed, mode, first, last, rank, lowest))
         for chunk in chunks:
             grams[mode] += chunk.T @ chunk
     return team.sum(grams)
 
 
-def _random_rows(seed: int, mode: int, start: int, stop: int, rank: int) -> Iterator[tuple[int, Matrix]]:
+def _random_rows(seed: int, mode: int, start: int, stop: int, rank: int, lowest: float) -> Iterator[tuple[int, Matrix]]:
     bits = np.random.PCG64([seed, mode])
     bits.advance(start * rank)  # one draw makes one entry
     generator, step = np.random.Generator(bits), max(_CHUNK // rank, 1)
     for first in range(start, stop, step):
-        yield first, generator.random((min(step, stop - first), rank))
+        yield first, generator.random((min(step, stop - first), rank)) + lowest
 
 
-def fill_from_model(factors: Factors, model: Model | None, with_weights: bool, upright: bool = False) -> Matrix:
-    """Hand out proc 0's `model`, and return its Gram matrices. Without its weights, columns peak at 1.
+def fill_from_model(factors: Factors, model: Model | None, nonneg: bool) -> tuple[Matrix, Matrix]:
+    """Hand out proc 0's `model` with columns that peak at 1, and return its Gram matrices and its weights."""
+    grams, weights = np.zeros((len(factors.shape), factors.rank, factors.rank)), np.ones(factors.rank)
 
-    `upright` flips columns in pairs, which keeps the model, so that as many as possible are positive.
-    """
-    grams = np.zeros((len(factors.shape), factors.rank, factors.rank))
-
-    def scaled(model: Model) -> Iterator[Matrix]:
-        for gram, factor, scale in zip(grams, model.factors, _column_scales(model, with_weights, upright), strict=True):
+    def peaked(model: Model) -> Iterator[Matrix]:
+        scales = _column_scales(model, False, nonneg)
+        weights[:] = model.weights / scales.prod(axis=0)
+        scales[0] *= np.where(weights < 0, -1, 1)
+        if nonneg and any((factor * scale).min() < 0 for factor, scale in zip(model.factors, scales, strict=True)):
+            warn_of_clipping((0.0, math.inf))
+        for gram, factor, scale in zip(grams, model.factors, scales, strict=True):
             whole = factor * scale
+            whole = np.maximum(whole, 0) if nonneg else whole
             gram[:] = whole.T @ whole
             yield whole
 
-    _hand_out(factors, scaled(model) if model else iter(()))
-    return factors.team.broadcast(grams)
+    _hand_out(factors, peaked(model) if model else iter(()))
+    return factors.team.broadcast((grams, np.abs(weights)))
+
+
+def fill_with_weights(factors: Factors, model: Model | None, upright: bool = False, scale: float = 1.0) -> None:
+    """Hand out proc 0's `model` times `scale`. `upright` flips columns in pairs, so that most are positive."""
+    scales = _column_scales(model, True, upright) * scale ** (1 / len(factors.shape)) if model else ()
+    _hand_out(factors, map(np.multiply, model.factors if model else (), scales))
+
+
+def warn_of_clipping(bounds: tuple[float, float]) -> None:
+    log.warning("the initial guess was clipped to the bounds %s", bounds)
 
 
 def fill_with_shares(factors: Factors, model: Model | None, least: float) -> Matrix:
@@ -76,7 +91,7 @@ def fill_with_shares(factors: Factors, model: Model | None, least: float) -> Mat
 def _as_shares(model: Model) -> tuple[list[Matrix], Matrix]:
     peaked = [factor * scale for factor, scale in zip(model.factors, _column_scales(model, True, True), strict=True)]
     if any(factor.min() < 0 for factor in peaked):
-        log.warning("the initial guess was clipped to the bounds (0.0, inf) of the loss")
+        warn_of_clipping((0.0, math.inf))
     sums = np.array([np.maximum(factor, 0, out=factor).sum(axis=0) for factor in peaked])
     if not sums.all(axis=0).any():
         raise InputError("the initial guess is zero within the bounds (0.0, inf), so it cannot move")

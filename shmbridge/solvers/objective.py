@@ -15,9 +15,9 @@ from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.observed import Observed
 from shmbridge.solvers.regions import Region
 from shmbridge.solvers.sampler import Magnitudes, Sampler
-from shmbridge.tensor.box import Box
 from shmbridge.tensor.model import Matrix
 from shmbridge.tensor.part import Part, read_only
 
@@ -48,16 +48,21 @@ class Objective:
         samples: int,
         seed: int,
         threads: Threads,
+        scale: float = 1.0,
     ) -> None:
+        """The data are multiplied by `scale`."""
         self._tensor, self._factors, self._owned, self._threads = tensor, factors, owned, threads
-        self._value = inlined(loss, "value")
-        has_zeros = tensor.nnz < Box.whole(tensor.shape).cells
+        self._value, self._scale, has_zeros = inlined(loss, "value"), scale, tensor.zeros > 0
         self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and has_zeros else None
         self.is_exact = self._closed_form is not None or not has_zeros
         self._magnitudes = magnitudes
         self._zeros = Sampler(
-            factors, magnitudes, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1]
+            factors, magnitudes, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1], tensor.mask
         )
+        self._observed = None
+        if self._closed_form and tensor.mask:
+            every_row = np.ones(len(factors.stack), bool)
+            self._observed = Observed(tensor, factors, factors.stack, every_row, loss.name == "gaussian", threads)
 
     def __call__(self) -> float:
         """The same number on every proc."""
@@ -73,7 +78,12 @@ class Objective:
             total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], False)
         with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back
             total = team.sum(np.array([total], float))[0]
-            if self._closed_form:
+            if self._observed:
+                for mode in range(len(factors.shape)):
+                    self._observed.note(mode)
+                shortest = int(np.argmin(factors.shape))
+                total += self._observed.total(shortest, self._observed(shortest))
+            elif self._closed_form:
                 statistics = [
                     self._closed_form(np.asarray(factors.of(mode)[rows], float))
                     for mode, rows in enumerate(self._owned)
@@ -84,7 +94,7 @@ class Objective:
     def _over_entries(self, part: Part, span: tuple[int, int]) -> float:
         (start, stop), total, shifts = span, 0.0, self._factors.shifts(part.base)
         for first in range(start, stop, _CHUNK):
-            data = part.values[first : min(first + _CHUNK, stop)].astype(np.float64)
+            data = part.values[first : min(first + _CHUNK, stop)].astype(np.float64) * self._scale
             corrected = self._closed_form is not None
             total += self._weighted_sum(part.coords, shifts, first, data, np.ones(data.size), corrected)
         return total

@@ -3,8 +3,9 @@
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from itertools import islice
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,12 +13,15 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss, loss_named
 from shmbridge.tensor.box import Shape
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 
 DEFAULT_RANK = 16
+SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
 MAX_APR_RANK = 1024  # its kernels hold a whole row at once
 GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
+_SURVIVE_A_NEW_METHOD = "rank", "seed", "starts", "missing", "threads", "dtype", "memory"
 
 Settings = Mapping[str, Any]
 
@@ -32,16 +36,29 @@ class Options:
     threads: int | None = None
     dtype: str = "float64"
     memory: int | None = None
+    starts: int | None = None
+    ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
+    missing: Any = None  # a `Missing` by the time that a fit begins
+
+    @property
+    def start_count(self) -> int:
+        return self.starts or (SWEEP_STARTS if self.ranks else 1)
+
+    @property
+    def needs_listed_cells(self) -> bool:
+        return getattr(self, "loss", GAUSSIAN).needs_listed_cells
 
     def settings(self) -> dict[str, Any]:
-        """As plain data, with a loss by its name."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {"method": self.method} | {k: v.name if isinstance(v, Loss) else v for k, v in values.items()}
+        """As plain data, with a loss and the missing cells by name."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "ranks"}
+        return {"method": self.method} | {k: v.name if isinstance(v, Loss | Missing) else v for k, v in values.items()}
 
 
 @dataclass(frozen=True)
 class AlsOptions(Options):
     method = "als"
+    nonneg: bool = False
+    ridge: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -75,16 +92,18 @@ def parse_options(settings: Settings) -> Options:
     values = checked_settings(settings)
     method = _method(values)
     values.pop("method", None)
-    if method == "als" and _is(values.get("loss", GAUSSIAN), GAUSSIAN) and not values.get("nonneg"):
-        values = {name: value for name, value in values.items() if name not in ("loss", "nonneg")}
+    if isinstance(ranks := values.get("rank"), list):
+        values |= {"rank": ranks[-1], "ranks": tuple(ranks)}
+    if method == "als" and _is(values.get("loss", GAUSSIAN), GAUSSIAN):
+        values.pop("loss", None)
     if method == "apr":
         values.pop("nonneg", None)  # it always is
-        if not _is(values.get("loss", POISSON), POISSON):
-            raise InputError(f"the method apr fits only the poisson loss; {values['loss'].name} needs the method gcp")
+        if not _suits_apr(values.get("loss", POISSON)):
+            raise InputError(f"the method apr fits only the poisson losses; {values['loss'].name} needs the method gcp")
         if values.get("rank", 0) > MAX_APR_RANK:
             raise InputError(f"the method apr takes ranks up to {MAX_APR_RANK:,}; a higher one needs the method gcp")
     if unusable := sorted(values.keys() - _settings_of(method)):
-        better = "apr or gcp" if _method(values) == "apr" else "gcp"
+        better = "als" if unusable[0] == "ridge" else "apr or gcp" if _method(values) == "apr" else "gcp"
         raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method {better}")
     if method != "gcp" and values.get("max_iters") == 0:
         raise InputError(f"the method {method} needs at least one iteration")
@@ -112,7 +131,7 @@ def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
     """A guess sets the rank, if it suits the tensor and what was asked for."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
-    if asked not in (None, guess.rank):
+    if checked_settings({"rank": asked}).get("rank") not in (None, guess.rank):
         raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
     return guess.rank
 
@@ -125,6 +144,8 @@ def as_request(settings: Settings) -> dict[str, Any]:
         if not values["loss"].built_in:
             raise InputError("a request is data and cannot carry your own loss; give it to decompose in the consumer")
         values["loss"] = values["loss"].name
+    if isinstance(values.get("missing"), Missing):
+        values["missing"] = values["missing"].name
     return values
 
 
@@ -135,7 +156,7 @@ def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
         old, new = checked_settings(kept), checked_settings(chosen)
         same_loss = "method" not in new and "loss" in old and old["loss"].name == new["loss"].name
         if _method(old) != _method(new) and not same_loss:
-            kept = {name: kept[name] for name in ("rank", "seed", "threads", "dtype", "memory") if name in kept}
+            kept = {name: kept[name] for name in _SURVIVE_A_NEW_METHOD if name in kept}
     return kept | chosen
 
 
@@ -143,10 +164,10 @@ def _method(values: Settings) -> str:
     """The one asked for, or else the best for the loss."""
     if "method" in values:
         return str(values["method"])
-    if "loss" not in values or (_is(values["loss"], GAUSSIAN) and not values.get("nonneg")):
+    if "loss" not in values or _is(values["loss"], GAUSSIAN):
         return "als"
-    needs_gcp = values.keys() - _settings_of("apr") - {"nonneg"} or values.get("max_iters") == 0
-    return "apr" if _is(values["loss"], POISSON) and not needs_gcp else "gcp"
+    needs_gcp = values.keys() - _settings_of("apr") - {"nonneg", "ridge"} or values.get("max_iters") == 0
+    return "apr" if _suits_apr(values["loss"]) and not needs_gcp else "gcp"
 
 
 def _settings_of(method: str) -> set[str]:
@@ -155,6 +176,10 @@ def _settings_of(method: str) -> set[str]:
 
 def _is(loss: Loss, built_in: Loss) -> bool:
     return loss.built_in and loss.name == built_in.name
+
+
+def _suits_apr(loss: Loss) -> bool:
+    return loss.built_in and loss.name in ("poisson", "zero-truncated-poisson")
 
 
 def _spelled(name: str) -> str:
@@ -177,6 +202,13 @@ def _integer(lowest: int, highest: int) -> Check:
     )
 
 
+def _ranks(value: Any) -> int | list[int]:
+    """One, or several in ascending order, from a list or from text such as ``2,4,8``."""
+    listed = map(int, value.split(",")) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    ranks = sorted(set(map(_integer(1, 100_000)[1], islice(listed, 101))))
+    return _only(ranks, 1 < len(ranks) <= 100) if len(ranks) != 1 else ranks[0]  # type: ignore[no-any-return]
+
+
 def _size(value: Any) -> int:
     """Bytes, with binary units as ``ls -h`` and Slurm have them."""
     if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) ?(?:([kmgt])i?)?b?", str(value).lower())):
@@ -189,16 +221,20 @@ def _choice(*names: str) -> Check:
 
 
 # Numbers go through float() because YAML 1.1 reads 1e-8 as text.
+_ZERO_OR_MORE: Check = "0 or more", lambda value: _only(float(value), 0 <= float(value) < math.inf)
 _CHECKS: dict[str, Check] = {
     "method": _choice(*METHODS),
-    "rank": _integer(1, 100_000),
+    "rank": ("a whole number from 1 to 100,000, or a list of up to 100 such as 2,4,8", _ranks),
     "seed": _integer(0, 2**63 - 1),
     "max_iters": _integer(0, 2**63 - 1),
-    "tol": ("0 or more", lambda value: _only(float(value), 0 <= float(value) < math.inf)),
+    "tol": _ZERO_OR_MORE,
     "threads": _integer(1, 4096),
     "dtype": ("float32 or float64", lambda value: _only(np.dtype(value).name, np.dtype(value).char in "fd")),
     "memory": ("a size such as 500M or 4G", _size),
     "loss": ("a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(_only(v, isinstance(v, str)))),
+    "starts": _integer(1, 1000),
+    "missing": ("", lambda value: value),  # checked against the tensor
+    "ridge": _ZERO_OR_MORE,
     "nonneg": ("true or false", lambda value: _only(bool(value), value in (True, False))),
     "sampler": _choice(*SAMPLERS),
     "samples": _integer(1, 2**31 - 1),

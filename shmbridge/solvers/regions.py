@@ -4,8 +4,8 @@ from functools import cached_property
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
-from shmbridge.parallel.shares import Share
-from shmbridge.tensor.box import Box
+from shmbridge.parallel.shares import DistributedTensor, Share
+from shmbridge.tensor.box import Box, hull
 from shmbridge.tensor.part import Part
 
 
@@ -34,6 +34,12 @@ class Region:
                 if (position := cells.fill_table(self._table, part.coords, shifts, box.starts, box.stops)) >= 0:
                     raise duplicate_error(part, position)
         return self._table
+
+
+def regions_of(tensor: DistributedTensor) -> tuple[list[Region], Box]:
+    """This proc's, and the rows that they and its shares need."""
+    regions = [Region(share.cells, share) for share in tensor.shares] + [Region(gap) for gap in tensor.own_gaps()]
+    return regions, hull([*(s.box for s in tensor.shares), *(region.box for region in regions)], len(tensor.shape))
 
 
 def duplicate_error(part: Part, position: int) -> InputError:

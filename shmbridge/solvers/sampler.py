@@ -13,6 +13,7 @@ from shmbridge.kernels.cpu.matrices import in_blocks, zeros
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.regions import Region
+from shmbridge.tensor.missing import Mask
 from shmbridge.tensor.model import Matrix
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
@@ -61,9 +62,10 @@ class Sampler:
         kind: str,
         steps: int,
         seed: Sequence[int],
+        mask: Mask | None,
     ) -> None:
         """`samples` is per stratum and step on this proc, and `steps` how many steps' samples it holds."""
-        self._factors, self._magnitudes, self.size = factors, magnitudes, 0
+        self._factors, self._magnitudes, self._mask, self.size = factors, magnitudes, mask, 0
         random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
         self._entries = [
             (share, self._columns(count), int(random.integers(2**62)))
@@ -99,6 +101,11 @@ class Sampler:
             sampling.draw_entries(self.cells[slots], self.data[slots], columns, key, first_step, *source)
         for stratum in self._zeros:
             self._draw_zeros(stratum, slots, first_step)
+        if self._mask and self._zeros:
+            first = self._zeros[0].uniform[0]
+            rows = self.cells[slots, :, first:].transpose(1, 0, 2)
+            hidden = self._mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
+            self.weights[slots, first:][hidden.reshape(rows.shape[1:])] = 0
 
     def _columns(self, count: int) -> tuple[int, int]:
         self.size += count

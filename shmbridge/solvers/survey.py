@@ -28,10 +28,12 @@ class Survey:
     """Sums are of the values times `scale`, a power of two that brings the largest within `_TAME` of 1."""
 
     used: NDArray[np.bool_]  # the rows of the stack that this proc's nonzeros touch
+    solved: NDArray[np.bool_]  # those, or all where an empty slice need not be zero
     scale: float
     largest: float
     sum_of_squares: float
     sum_of_magnitudes: float
+    sum: float
 
 
 def check_contents(tensor: DistributedTensor) -> None:
@@ -63,17 +65,17 @@ def survey(
     largest = max(tensor.team.gather_all(largest))
     if not largest:
         raise InputError("the tensor is all zeros, so there is nothing to fit")
-    if (zeros := Box.whole(tensor.shape).cells - tensor.nnz) and not loss.domain.contains(np.zeros(1)).all():
+    if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
         raise InputError(
             f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
-            f"but {zeros:,} cells are not listed, and so are 0"
+            f"but {tensor.zeros:,} cells are not listed, and so are 0; --missing unlisted takes them as unknown"
         )
     scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
-    sums = np.zeros(2)
+    sums = np.zeros(3)
     for chunk in chunks:
-        magnitudes = np.abs(chunk.values, dtype=np.float64) * scale
-        sums += magnitudes @ magnitudes, magnitudes.sum()
-    return Survey(used, scale, largest * scale, *tensor.team.sum(sums).tolist())
+        values = np.multiply(chunk.values, scale, dtype=np.float64)
+        sums += values @ values, np.abs(values).sum(), values.sum()
+    return Survey(used, used | tensor.has_unknowns, scale, largest * scale, *tensor.team.sum(sums).tolist())
 
 
 def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:

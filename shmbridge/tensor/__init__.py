@@ -1,1 +1,1 @@
-"""Plain data: sparse tensors, boxes, partitions and models."""
+"""Plain data: tensors, labels, boxes, partitions and models."""

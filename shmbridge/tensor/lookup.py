@@ -1,6 +1,6 @@
 """The values at given coordinates, read from parts in place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape
+from shmbridge.tensor.labels import Labels, find_name
 from shmbridge.tensor.part import Part
 from shmbridge.tensor.tiling import holders
 
@@ -20,8 +21,8 @@ class BadIndexError(InputError, IndexError):
     """Not one whole index in range, or an array of them, per mode."""
 
 
-def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int], Part]) -> Any:
-    """Index as numpy does, with an integer or an array of integers per mode. Cells that are not stored are 0."""
+def checked_cells(key: Any, shape: Shape) -> Coords:
+    """From numpy's way to index, an integer or an array of integers per mode, to one array with the modes first."""
     indices = [np.asarray(index) for index in (key if isinstance(key, tuple) else (key,))]
     if len(indices) != len(shape) or any(index.size and index.dtype.kind not in "iu" for index in indices):
         raise BadIndexError(f"expected an integer, or an array of integers, for each of the {len(shape)} modes")
@@ -29,15 +30,36 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
         if (outside := (index < -length) | (index >= length)).any():
             raise BadIndexError(f"index {index[outside][0]} is outside mode {mode}, of length {length}")
     try:
-        cells = np.array(np.broadcast_arrays(*(i.astype(np.int64) % n for i, n in zip(indices, shape, strict=True))))
+        return np.array(np.broadcast_arrays(*(i.astype(np.int64) % n for i, n in zip(indices, shape, strict=True))))
     except ValueError:
         raise BadIndexError(f"index arrays of shapes {[index.shape for index in indices]} do not match") from None
+
+
+def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int], Part]) -> Any:
+    """Cells that are not stored are 0."""
+    cells = checked_cells(key, shape)
     wanted, values = cells.reshape(len(shape), -1), np.zeros(cells.shape[1:])
     for number, positions in holders(wanted, boxes, shape):
         if number is not None:
             part = part_of(number)
             values.flat[positions] = _values_in(part, wanted[:, positions] + part.base)
     return values if values.ndim else float(values)
+
+
+def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coords:
+    """`cells` has indices or texts for each mode in turn, or is a table. There and `by_name`, all are labels."""
+    if isinstance(cells, Mapping) or hasattr(cells, "columns"):
+        columns = list(cells if isinstance(cells, Mapping) else getattr(cells, "column_names", cells.columns))
+        by_name = {name: cells[columns[find_name(name, map(str, columns), "column")]] for name in labels.names}
+    elif cells is not None:
+        given = [np.asarray(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
+        are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
+        key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
+        return checked_cells(tuple(key), labels.shape)
+    indices = {(mode := labels.mode(name)): labels.indices(mode, wanted) for name, wanted in by_name.items()}
+    if absent := [name for mode, name in enumerate(labels.names) if mode not in indices]:
+        raise BadIndexError(f"expected labels for every mode, found none for {absent[0]}")
+    return checked_cells(tuple(indices[mode] for mode in range(len(labels))), labels.shape)
 
 
 def _values_in(part: Part, wanted: Coords) -> NDArray[np.float64]:

@@ -1,17 +1,24 @@
 """A CP model, and the report of the fit that made it."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError, ShmBridgeError
-from shmbridge.tensor.box import Shape, checked_shape, format_shape
+from shmbridge.tensor.box import Box, Shape, checked_shape, format_shape
+from shmbridge.tensor.labels import Labels, PerMode
+from shmbridge.tensor.lookup import cells_named
 from shmbridge.tensor.part import read_only
+from shmbridge.tensor.tiling import check_boxes
 
 Matrix = NDArray[np.float64]
+
+_CHUNK = 1 << 16
 
 
 class Model:
@@ -21,7 +28,11 @@ class Model:
     """
 
     def __init__(
-        self, weights: ArrayLike, factors: Iterable[ArrayLike] | None, report: Mapping[str, Any] | None = None
+        self,
+        weights: ArrayLike,
+        factors: Iterable[ArrayLike] | None,
+        report: Mapping[str, Any] | None = None,
+        labels: Labels | PerMode | None = None,
     ) -> None:
         self.weights = _finite_array(weights, "weights")
         if self.weights.ndim != 1 or not self.weights.size:
@@ -31,7 +42,7 @@ class Model:
             for mode, factor in enumerate(self._factors):
                 if factor.ndim != 2 or factor.shape[1] != self.rank:
                     raise InputError(f"factor {mode} needs one column per weight ({self.rank}), found {factor.shape}")
-            checked_shape(self.shape)
+            self.labels = Labels.of(checked_shape(self.shape), labels)
         self.report = dict(report or {})
 
     @classmethod
@@ -80,6 +91,36 @@ class Model:
     def stop_reason(self) -> str | None:
         return self.report.get("stop_reason")
 
+    def predict(self, cells: Any = None, /, **by_name: Any) -> Any:
+        """The model's values at `cells`: an index, a label or an array of them for each mode, as numpy would take them.
+
+        Keywords, or a table with a column for each mode, always give labels.
+        """
+        coords = cells_named(self.labels, cells, by_name)
+        flat, values = coords.reshape(len(coords), -1), np.empty(coords.shape[1:])
+        step = max(_CHUNK // self.rank, 1)
+        for start in range(0, values.size, step):
+            rows = math.prod(map(partial(np.take, axis=0), self.factors, flat[:, start : start + step]))
+            values.reshape(-1)[start : start + step] = rows @ self.weights
+        return values if values.ndim else float(values)
+
+    def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
+        """The sum of the model over a box: by default everything, narrowed by keywords as for `Labels.box`."""
+        ranges = self.labels.box(by_name) if box is None else Box(box)
+        check_boxes([ranges], self.shape)
+        sums = (factor[start:stop].sum(axis=0) for factor, (start, stop) in zip(self.factors, ranges, strict=True))
+        return float(self.weights @ math.prod(sums))
+
+    def normalized(self) -> "Model":
+        """The same tensor as the solvers return it: unit columns, fixed signs, and the largest weight first."""
+        peaks = np.array([np.abs(factor).max(axis=0) for factor in self.factors])
+        peaked = [factor / np.where(peak > 0, peak, 1) for factor, peak in zip(self.factors, peaks, strict=True)]
+        weights, order, scales = standard_form(
+            np.array(list(map(column_moments, peaked))), self.weights * peaks.prod(0)
+        )
+        factors = [(factor * scale)[:, order] for factor, scale in zip(peaked, scales, strict=True)]
+        return Model(weights[order], factors, self.report, self.labels)
+
     def report_json(self) -> str:
         """A consumer's own figures may be numpy's."""
         return json.dumps(self.report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
@@ -91,6 +132,30 @@ class Model:
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)
         return f"<Model of rank {self.rank}, {where}>"
+
+
+def leading(column: Matrix, count: int) -> list[int]:
+    """The indices of the largest entries in size, without those under a hundredth of the first."""
+    sizes = np.abs(column)
+    return [index for index in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[index] > sizes.max() / 100]
+
+
+def column_moments(rows: Matrix) -> Matrix:
+    """The sums of a² and of a |a| down each column. Both add up over pieces of a factor."""
+    return np.array([np.einsum("ir,ir->r", rows, rows), np.einsum("ir,ir->r", rows, np.abs(rows))])
+
+
+def standard_form(moments: Matrix, weights: ArrayLike) -> tuple[Matrix, NDArray[np.intp], Matrix]:
+    """From each mode's `column_moments`: the new weights, their descending order, and each mode's column scales.
+
+    Every column is turned to lean positive. Signs flip in pairs, so the one that leans least may have to stay negative.
+    """
+    squares = np.where(moments[:, 0] > 0, moments[:, 0], 1)
+    leanings = moments[:, 1] / squares
+    signs = np.where(leanings < 0, -1, 1)
+    weights = np.sqrt(moments[:, 0]).prod(axis=0) * weights * signs.prod(axis=0)
+    signs[np.abs(leanings).round(9).argmin(axis=0), np.arange(weights.size)] *= np.where(weights < 0, -1, 1)
+    return np.abs(weights), np.argsort(-np.abs(weights), kind="stable"), signs / np.sqrt(squares)
 
 
 def _finite_array(values: ArrayLike, name: str) -> Matrix:

@@ -9,12 +9,16 @@ from numpy.typing import NDArray
 
 from shmbridge.tensor.box import MAX_INDEX, Shape
 
+_CHUNK = 1 << 16
+
 
 def steps_between(coords: NDArray[Any]) -> NDArray[np.int8]:
     """For each coordinate but the first: 1 if it is above the one before, 0 if equal, and -1 if below."""
     steps = np.zeros(max(coords.shape[1] - 1, 0), np.int8)
-    for indices in coords:
-        steps += (steps == 0) * ((indices[1:] > indices[:-1]).view(np.int8) - (indices[1:] < indices[:-1]))
+    for start in range(0, steps.size, _CHUNK):  # so that the temporaries stay in the cache
+        some = steps[start : start + _CHUNK]
+        for indices in coords[:, start : start + _CHUNK + 1]:
+            some += (some == 0) * ((indices[1:] > indices[:-1]).view(np.int8) - (indices[1:] < indices[:-1]))
     return steps
 
 

@@ -1,6 +1,7 @@
 """A sparse tensor held by one process."""
 
 import logging
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,24 +10,37 @@ from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.part import Part, read_only
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
 log = logging.getLogger(__name__)
 
+_CHUNK = 1 << 16
+
 
 class SparseTensor:
     """0-based `coords` (modes x nnz) and their `values`, kept sorted and with duplicates summed.
 
     The arguments are never changed, and are shared if they need no conversion.
-    Without a `shape`, each mode ends at its largest index.
+    Without a `shape`, each mode ends at its largest index. `labels` has a list or None for each mode, or its name.
     """
 
-    def __init__(self, coords: ArrayLike, values: ArrayLike, shape: Iterable[int] | None = None) -> None:
+    def __init__(
+        self,
+        coords: ArrayLike,
+        values: ArrayLike,
+        shape: Iterable[int] | None = None,
+        labels: Labels | PerMode | None = None,
+    ) -> None:
         coords, values = _checked_arrays(coords, values)
         self.shape = _shape_around(coords, shape)
-        coords, values = _canonical(np.ascontiguousarray(coords, index_dtype(self.shape)), values, self.shape)
+        self.labels, entries = Labels.of(self.shape, labels), values.size
+        coords, values = summed(np.ascontiguousarray(coords, index_dtype(self.shape)), values, self.shape)
+        if values.size < entries:
+            summary = f"{entries:,} entries became {values.size:,} nonzeros"
+            log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
         if not np.isfinite(values).all():
             bad = np.isfinite(values).argmin()
             raise InputError(f"values must be finite, found {values[bad]} at {tuple(coords[:, bad].tolist())}")
@@ -38,8 +52,7 @@ class SparseTensor:
 
     @property
     def norm(self) -> float:
-        largest = float(np.abs(self.values).max(initial=0.0))
-        return largest and largest * float(np.linalg.norm(np.divide(self.values, largest, dtype=np.float64)))
+        return euclidean_norm(self.values)
 
     def as_part(self) -> Part:
         return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=tuple(range(len(self.shape))))
@@ -53,6 +66,15 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros>"
+
+
+def euclidean_norm(values: NDArray[Any]) -> float:
+    """Without overflow, and without a copy of the whole."""
+    largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    if not 0 < largest < math.inf:
+        return largest
+    chunks = (np.divide(values[i : i + _CHUNK], largest, dtype=np.float64) for i in range(0, values.size, _CHUNK))
+    return largest * math.sqrt(sum(float(chunk @ chunk) for chunk in chunks))
 
 
 def index_dtype(shape: Shape, base: int = 0) -> type[np.signedinteger[Any]]:
@@ -89,7 +111,8 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
     return shape
 
 
-def _canonical(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
+def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Sorted, with one entry for each coordinate."""
     if (steps := steps_between(coords)).min(initial=1) < 0:
         order = sorting_order(coords, shape)
         coords, values = coords.take(order, axis=1), values[order]
@@ -97,7 +120,5 @@ def _canonical(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tupl
     if steps.all():
         return coords, values
     starts = np.flatnonzero(np.append(True, steps != 0))
-    summary = f"{values.size:,} entries became {starts.size:,} nonzeros"
-    log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
         return coords.take(starts, axis=1), np.add.reduceat(values, starts, dtype=np.float64)

@@ -68,7 +68,7 @@ def _carve(
         region, near, positions = pending.pop()
         if coords is not None and not positions.size:
             continue
-        plane = _best_plane(region, starts[near], stops[near])
+        plane = best_plane(region, starts[near], stops[near])
         if plane is None:
             yield region, int(numbers[near[0]]) if near.size else None, positions
             continue
@@ -78,7 +78,7 @@ def _carve(
         pending.append((region.narrowed(mode, region[mode][0], cut), near[starts[near, mode] < cut], positions[below]))
 
 
-def _best_plane(region: Box, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> tuple[int, int] | None:
+def best_plane(region: Box, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> tuple[int, int] | None:
     """The median face, in the mode where it cuts through the fewest boxes."""
     planes = []
     for mode, (start, stop) in enumerate(region):

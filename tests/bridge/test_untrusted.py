@@ -16,9 +16,9 @@ import shmbridge as sb
 from shmbridge.bridge import segment
 from shmbridge.bridge.layout import ControlRecord, PartHeader
 from shmbridge.bridge.metadata import Metadata, PartEntry, parse_metadata
-from shmbridge.bridge.models import unwrap_model, write_model
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
+from shmbridge.bridge.tables import unwrap_model, write_model
 from shmbridge.tensor.partition import grid_boxes
 
 HOME = Home("0123456789abcdef" * 2, 0)

@@ -39,7 +39,7 @@ def test_run_from_a_guess_without_any_mpi(processes, flights):
 
 def test_info(processes, flights):
     expected = {"kind": "sparse", "shape": [365, 16, 105], "nnz": 79707, "sum": 336776, "norm": flights.norm}
-    assert json.loads(processes.run(*SHMBRIDGE, "info", FLIGHTS, "--json").stdout) == expected
+    assert json.loads(processes.run(*SHMBRIDGE, "info", FLIGHTS, "--json").stdout) == expected | {"index_base": 1}
     assert "365 x 16 x 105" in processes.run(*SHMBRIDGE, "info", FLIGHTS).stdout
 
 
@@ -114,7 +114,7 @@ def test_the_stand_alone_programs_in_either_order(processes, flights, first):
         ("1 1 1\n", "run x.tns -n 0", "procs"),
         ("1 1 1\n", "run x.tns -o x.tns", "is also the input"),
         ("1 1 1\n", "run x.tns -o absent/m.npz", "cannot write"),
-        ("1 1 1\n", "run x.tns --init x.tns", "cannot use x.tns as a model"),
+        ("1 1 1\n", "run x.tns --init x.tns", "x.tns: expected a model"),
         ("1 1 1\n", "publish x.tns --meta x.tns", "is not shmbridge metadata"),
         ("1 1 1\n", "consume x.tns", "is not shmbridge metadata"),
         ("1 1 1\n", "consume x.meta --warm-start", "only with --serve"),

@@ -1,13 +1,12 @@
-import csv
 import gzip
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FLIGHTS, shared_file
+from helpers import FLIGHTS
 
 import shmbridge as sb
-from shmbridge.formats import frostt
+from shmbridge.formats import text as text_files
 
 CLEAN = "1 1 2 1.5\n2 3 1 -2\n3 1 1 4\n"
 
@@ -43,9 +42,9 @@ def entries(x):
         "3 1 1 4\n1 1 2 1.5\n2 3 1 -2\n",
     ],
 )
-@pytest.mark.parametrize("block_bytes", [41, frostt.BLOCK_BYTES])
+@pytest.mark.parametrize("block_bytes", [41, text_files.BLOCK_BYTES])
 def test_files_as_people_save_them(text, block_bytes, monkeypatch):
-    monkeypatch.setattr(frostt, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(text_files, "BLOCK_BYTES", block_bytes)
     assert entries(read(text)) == ((3, 3, 2), [[0, 0, 1], [1, 2, 0], [2, 0, 0]], [1.5, -2, 4])
 
 
@@ -53,16 +52,6 @@ def test_real_data_matches_numpy(flights):
     table = np.loadtxt(FLIGHTS)
     assert flights.shape == (365, 16, 105)
     assert np.array_equal(flights.coords, table[:, :3].T - 1) and np.array_equal(flights.values, table[:, 3])
-
-
-@pytest.mark.parametrize(
-    "name", ["splatt/small.tns", "splatt/small4.tns", "splatt/small4_zeroidx.tns", "taco/3tensor.tns"]
-)
-def test_other_tools_frostt_files(name):
-    rows = csv.DictReader(shared_file("formats/EXPECTED.tsv").read_text().splitlines(), delimiter="\t")
-    expected, x = next(row for row in rows if row["file"] == name), sb.read(shared_file(f"formats/{name}"))
-    assert ("x".join(map(str, x.shape)), x.nnz) == (expected["shape"], int(expected["nnz"]))
-    assert (x.values.sum(), x.norm) == pytest.approx((float(expected["sum"]), float(expected["norm"])))
 
 
 def test_duplicates_are_summed_and_reported(caplog):
@@ -100,7 +89,7 @@ def test_large_indices_are_exact():
 )
 @pytest.mark.parametrize("before", [1, 200])
 def test_a_bad_line_is_named(line, before, monkeypatch):
-    monkeypatch.setattr(frostt, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(text_files, "BLOCK_BYTES", 64)
     with pytest.raises(sb.InputError, match=f"x.tns: line {before + 3}: expected"):
         read("# note\r\n\r\n" + "1 2 3 4\r\n" * before + line + "\r\n2 2 2 2\r\n")
 
@@ -126,9 +115,6 @@ def test_a_bad_line_is_named(line, before, monkeypatch):
         ("words\n" * 100, "line 1: expected numbers"),
         ("1 " * 34, "1 to 32 indices"),
         (",i,j,value\n0,1,1,2\n1,2,2,3\n", "row numbers"),
-        ("%%MatrixMarket tensor coordinate real general\n2 2 2 1\n1 1 1 1\n", "MatrixMarket"),
-        ("sptensor\n3\n2 2 2\n1\n1 1 1 1\n", "sptensor"),
-        ("3\n2 2 2\n1 1 1 1\n", "line 1"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (gzip.compress(CLEAN.encode(), mtime=0), "must end in .gz"),
         ("1" * (9 << 20), "longer than 4 MiB"),

@@ -19,6 +19,14 @@ def test_a_model_survives_the_file_and_opens_in_numpy():
     assert all(np.array_equal(loaded.arrays()[name], array) for name, array in model.arrays().items())
 
 
+def test_labels_survive_the_file_as_plain_arrays():
+    labels = {"who": ["007", "NA", "é"], "where": None}
+    sb.save_model(sb.Model([2, 1], random_model((3, 4), 2).factors, labels=labels), "model.npz")
+    with np.load("model.npz") as members:
+        assert members["labels_0"].tolist() == labels["who"] and members["mode_names"].tolist() == ["who", "where"]
+    assert sb.load_model("model.npz").labels == sb.Labels((3, 4), labels)
+
+
 def test_weights_and_factors_are_enough():
     np.savez_compressed("guess.npz", weights=[1], factor_0=[[1], [2]], factor_1=np.ones((3, 1), np.float32))
     assert sb.load_model("guess.npz").shape == (2, 3)
@@ -27,7 +35,7 @@ def test_weights_and_factors_are_enough():
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"format_version": 2}, "model format 2"),
+        ({"format_version": 2}, "it has format 2"),
         ({"weights": [1]}, "needs the arrays"),
         ({"weights": [1], "factor_0": np.ones((2, 2))}, "one column per weight"),
         ({"weights": [1], "factor_0": [[np.nan]]}, "finite"),
@@ -43,7 +51,7 @@ def test_bad_models_are_refused(members, message):
 def test_a_file_cut_short_is_refused():
     sb.save_model(random_model((30, 40), 2), "model.npz")
     os.truncate("model.npz", 900)
-    with pytest.raises(sb.InputError, match=r"cannot use model\.npz"):
+    with pytest.raises(sb.InputError, match=r"model\.npz: File is not a zip"):
         sb.load_model("model.npz")
 
 

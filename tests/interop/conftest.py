@@ -1,3 +1,5 @@
+import fcntl
+import os
 import shutil
 import subprocess
 
@@ -15,12 +17,15 @@ def tree(tmp_path_factory):
     """A copy of the examples, beside programs that are built with every warning and sanitizer on."""
     if not (shutil.which("cc") and shutil.which("c++")):
         pytest.skip("needs C and C++ compilers")
-    root = tmp_path_factory.mktemp("tree")
-    for folder in "examples", "producers", "consumers":
-        shutil.copytree(ROOT / folder, root / folder)
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tree"  # one build serves every worker
     compilers = [shutil.which(name, path=BIN) or shutil.which(name) for name in ("mpicc", "mpicxx")]
     settings = f"BUILD={root}/build", f"SANITIZE={' '.join(SANITIZE)}", f"MPICC={compilers[0]}"
-    subprocess.run(["make", "-j2", "-C", ROOT, "examples", *settings, f"MPICXX={compilers[1]}"], check=True)
+    with root.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for folder in () if root.exists() else ("examples", "producers", "consumers"):
+            shutil.copytree(ROOT / folder, root / folder)
+        subprocess.run(["make", "-j2", "-C", ROOT, "examples", *settings, f"MPICXX={compilers[1]}"], check=True)
     return root
 
 
@@ -30,17 +35,18 @@ def include():
 
 
 @pytest.fixture(scope="session")
-def driver(tree, include):
+def driver(tmp_path_factory, tree, include):
+    program = tmp_path_factory.mktemp("driver") / "driver"
     strict = "-std=c11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-g", *SANITIZE
-    subprocess.run(["cc", *strict, include, ROOT / "tests/interop/driver.c", "-o", tree / "driver"], check=True)
-    return tree / "driver"
+    subprocess.run(["cc", *strict, include, ROOT / "tests/interop/driver.c", "-o", program], check=True)
+    return program
 
 
 @pytest.fixture(scope="session")
 def chapel(tree):
     if not shutil.which("chpl"):
         pytest.skip("chpl is not on PATH")
-    subprocess.run(["make", "-j2", "-C", ROOT, "chapel-examples", f"BUILD={tree}/build"], check=True)
+    subprocess.run(["flock", tree, "make", "-j2", "-C", ROOT, "chapel-examples", f"BUILD={tree}/build"], check=True)
     return tree / "build"
 
 

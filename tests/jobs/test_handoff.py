@@ -216,7 +216,7 @@ def test_a_part_above_two_gib():
         (lambda x: sb.publish(x, rnak=3), "unknown setting"),
         (lambda x: sb.publish(x, loss=sb.Loss(lambda x, m: m, lambda x, m: 1)), "cannot carry your own loss"),
         (lambda x: sb.publish(x, meta="absent/x.meta"), "cannot write"),
-        (lambda x: sb.publish(np.ones(3)), "expected a SparseTensor"),
+        (lambda x: sb.publish("x.tns"), "expected a sparse or dense tensor"),
         (lambda x: sb.allocate(x.shape, TWO_BOXES, [1]), "2 boxes but 1 nonzero counts"),
         (lambda x: sb.allocate(x.shape, TWO_BOXES, [1, 49]), "cannot hold 49"),
         (lambda x: sb.allocate(x.shape, TWO_BOXES, [1, 1], index_type=np.int16), "32- or 64-bit"),

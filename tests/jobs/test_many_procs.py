@@ -141,3 +141,28 @@ def test_a_consumers_private_memory_stays_small(processes, sorted_by):
         assert shared.wait().report["nnz"] == count
     print(memory)
     assert memory["private"] < memory["parts"] / 2 and memory["shared"] > 0.45 * memory["parts"]
+
+
+def test_labels_missing_cells_and_sweeps_cross_the_bridge(processes):
+    counts = two_box_tensor()
+    x = sb.SparseTensor(counts.coords, counts.values, counts.shape, {"a": list("stuvwxyz"), "b": None, "c": None})
+    marked = sb.Missing(np.random.default_rng(0).integers(6, size=(3, 30)), [x.labels.box(a=("u", "x"), c=3)])
+    few = {"rank": 3, "max_iters": 4, "tol": 0}
+    with served(processes, 3) as fit:
+        for layout in {"boxes": TWO_BOXES}, {"parts": 1}:
+            for settings in (
+                {"method": "als", "missing": marked, "ridge": 0.1},
+                {"method": "apr", "missing": "unlisted"},
+                {"method": "als", "missing": "none", "nonneg": True},
+                {"method": "apr", "missing": marked, "rank": [2, 3]},
+            ):
+                model, alone = fit(x, layout, **few | settings), sb.decompose(x, **few | settings)
+                np.testing.assert_allclose(naive.full(model), naive.full(alone), atol=1e-8)
+                assert model.labels == x.labels and model.report["names"] == [["a", "b", "c"]] * 3
+            scores = [[entry["held_out"] for entry in each.report["sweep"]["ranks"]] for each in (model, alone)]
+            assert scores[0] == pytest.approx(scores[1])
+
+        model = fit(x, {"parts": 3}, method="gcp", loss="poisson", epoch_iters=100, **few)  # the marks carry over
+        seen = naive.observed_cells(x.shape, marked)
+        data, rates = naive.dense(x)[seen], naive.full(model)[seen]
+        assert model.loss == pytest.approx((rates - data * np.log(rates + 1e-10)).sum())

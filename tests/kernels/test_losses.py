@@ -46,6 +46,7 @@ def test_the_kernel_computes_what_python_does(name):
     [
         ("gaussian", 1.5, lambda stats, x, m: stats.norm.logpdf(x, m, math.sqrt(0.5))),
         ("poisson", 3, lambda stats, x, m: stats.poisson.logpmf(x, m)),
+        ("zero-truncated-poisson", 3, lambda stats, x, m: stats.poisson.logpmf(x, m) - stats.poisson.logsf(0, m)),
         ("poisson-log", 3, lambda stats, x, m: stats.poisson.logpmf(x, math.exp(m))),
         ("bernoulli-odds", 1, lambda stats, x, m: stats.bernoulli.logpmf(x, m / (1 + m))),
         ("bernoulli-logit", 1, lambda stats, x, m: stats.bernoulli.logpmf(x, 1 / (1 + math.exp(-m)))),

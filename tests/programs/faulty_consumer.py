@@ -7,7 +7,7 @@ import sys
 import shmbridge as sb
 from shmbridge.bridge.reader import Reader
 from shmbridge.parallel.world import launched_proc, launched_procs
-from shmbridge.solvers.als import Als
+from shmbridge.solvers.row_updates import SharedSystem
 
 meta, fault, stage = sys.argv[1:]
 is_faulty = launched_proc() == launched_procs() - 1
@@ -19,7 +19,7 @@ def go_wrong(*_):
     raise SystemExit(3) if fault == "exit" else RuntimeError("boom")
 
 
-hooks = {"attaching": (Reader, "attach"), "solving": (Als, "_solve"), "replying": (Reader, "write_result")}
+hooks = {"attaching": (Reader, "attach"), "solving": (SharedSystem, "__call__"), "replying": (Reader, "write_result")}
 if stage in hooks and (is_faulty or stage == "replying"):  # only a node's first proc writes the result
     setattr(*hooks[stage], go_wrong)
 

@@ -59,12 +59,14 @@ def test_a_planted_poisson_model_is_recovered():
 @pytest.mark.parametrize("name", [f"{name}:0.5" if takes_parameter(name) else name for name in LOSSES])
 def test_every_loss_falls_and_is_reported_truly(name):
     loss, counts = loss_named(name), np.random.default_rng(0).poisson(naive.full(random_model((9, 8, 7), 3)))
-    allowed = (array for array in (counts, counts > 0, counts + 0.5) if loss.domain.contains(array).all())
+    allowed = (array for array in (counts, counts > 0, counts + 0.5, counts + 1) if loss.domain.contains(array).all())
     x = from_dense(next(allowed))
     start, model = (sb.decompose(x, 3, **QUICK | {"loss": name, "max_iters": epochs}) for epochs in (0, 3))
     true_loss = naive.loss(x, model, loss.value)
     assert model.loss < start.loss and min(factor.min() for factor in model.factors) >= min(loss.bounds[0], 0)
-    assert model.report["loss_is_exact"] == (name in ("gaussian", "poisson", "gamma", "rayleigh"))
+    assert model.report["loss_is_exact"] == (
+        name in ("gaussian", "poisson", "zero-truncated-poisson", "gamma", "rayleigh")
+    )
     assert model.loss == pytest.approx(true_loss, rel=1e-9 if model.report["loss_is_exact"] else 0.02)
 
 

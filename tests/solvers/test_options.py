@@ -11,7 +11,7 @@ from shmbridge.solvers.options import overridden, parse_options
     [
         ({}, "als"),
         ({"loss": "gaussian"}, "als"),
-        ({"loss": "gaussian", "nonneg": True}, "gcp"),
+        ({"loss": "gaussian", "nonneg": True}, "als"),
         ({"loss": "huber:1"}, "gcp"),
         ({"loss": "poisson", "nonneg": True, "memory": "1G"}, "apr"),
         ({"loss": "poisson", "samples": 10}, "gcp"),
@@ -28,6 +28,10 @@ def test_the_method_follows_the_loss(settings, method):
     [
         ({"rank": 0}, "rank .* must be a whole number"),
         ({"rank": 2.5}, "whole number"),
+        ({"rank": "2,,4"}, "a list of up to 100"),
+        ({"rank": range(1, 10**12)}, "a list of up to 100"),
+        ({"loss": "poisson", "ridge": 1}, "--ridge.* needs the method als"),
+        ({"init": random_model((8, 6, 7), 2), "rank": [2, 3]}, "guess has rank 2"),
         ({"rnak": 2}, "unknown setting 'rnak'"),
         ({"tol": float("nan")}, "0 or more"),
         ({"method": "svd"}, "als or apr or gcp"),

@@ -11,8 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import cells as stored
-from shmbridge.kernels.cpu.cells import AHEAD, GOLDEN, Corner, Table, below, fraction, hash_of, is_stored, mix
+from shmbridge.kernels.cpu.cells import (
+    AHEAD,
+    GOLDEN,
+    Corner,
+    Table,
+    below,
+    fraction,
+    hash_of,
+    is_stored,
+    mix,
+    prefetch_bucket,
+)
 from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
 from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.matrices import Rows
@@ -99,7 +109,7 @@ def keep_zeros(
         for s in range(hashes.size):
             hashes[s] = hash_of(drawn, span[0] + s, no_shifts)
         for s in range(span[0], span[1]):
-            stored.prefetch_bucket(table, hashes[np.uint64(min(s - span[0] + 2 * AHEAD, hashes.size - 1))])
+            prefetch_bucket(table, hashes[np.uint64(min(s - span[0] + 2 * AHEAD, hashes.size - 1))])
             weights[step, np.uint64(s)] = weight * (not is_stored(table, hashes[np.uint64(s - span[0])]))
         for s in range(span[0], span[1] if tries > 1 else 0):
             for _ in range(1, 1 if weights[step, np.uint64(s)] else tries):

@@ -1,0 +1,106 @@
+"""Segments that are a table of named arrays: models, labels and missing cells."""
+
+import json
+import math
+from collections.abc import Mapping
+from ctypes import sizeof
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.bridge import segment
+from shmbridge.bridge.layout import (
+    ELEMENT_TYPES,
+    MAX_ARRAYS,
+    TYPE_CODES,
+    ArrayEntry,
+    Family,
+    Kind,
+    ModelHeader,
+    aligned,
+    decode,
+    expect,
+    new_header,
+)
+from shmbridge.bridge.names import Home
+from shmbridge.errors import InputError
+from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.model import Model
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def write_model(name: str, model: Model) -> None:
+    _write(name, Family.CP, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)})
+
+
+def read_model(name: str) -> Model:
+    """A private copy, so that the segment's space can be given back."""
+    return unwrap_model(segment.attach(name), name)
+
+
+def unwrap_model(memory: segment.Memory, name: str) -> Model:
+    arrays = _unwrap(memory, name, Family.CP)
+    try:
+        report = json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {}
+        return Model.from_arrays(arrays, report)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"segment {name} holds no valid model: {error}") from None
+
+
+def write_labels(name: str, labels: Labels) -> None:
+    _write(name, Family.LABELS, {"labels": np.frombuffer(labels.json(), np.uint8)})
+
+
+def read_labels(name: str) -> bytes:
+    """As JSON, which takes longer to parse than attaching should."""
+    return _unwrap(segment.attach(name), name, Family.LABELS).get("labels", np.empty(0)).tobytes()
+
+
+def write_missing(name: str, missing: Missing) -> None:
+    arrays: Arrays = {
+        "cells": missing.cells,
+        "boxes": missing.boxes,
+        "unlisted": np.ones(int(missing.unlisted), np.uint8),
+    }
+    _write(name, Family.MISSING, {key: array for key, array in arrays.items() if array.size})
+
+
+def read_missing(name: str) -> Missing:
+    arrays = _unwrap(segment.attach(name), name, Family.MISSING)
+    return Missing(arrays.get("cells"), arrays.get("boxes", ()), unlisted=bool(np.any(arrays.get("unlisted", 0))))
+
+
+def _write(name: str, family: Family, arrays: Mapping[str, NDArray[Any]]) -> None:
+    entries, size = [], sizeof(ModelHeader) + len(arrays) * sizeof(ArrayEntry)
+    for key, array in arrays.items():
+        entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, aligned(size)))
+        size = aligned(size) + array.nbytes
+    header = ModelHeader(new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
+    table = bytes(header) + b"".join(map(bytes, entries))
+    memory = segment.create(name, size)
+    memory[: len(table)] = np.frombuffer(table, np.uint8)
+    for entry, array in zip(entries, arrays.values(), strict=True):
+        _array(memory, name, entry)[...] = array
+
+
+def _unwrap(memory: segment.Memory, name: str, family: Family) -> Arrays:
+    table = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
+    header = decode(ModelHeader, table, Kind.MODEL, memory.size, name)
+    expect(name, "family", family.value, header.family)
+    if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(table):
+        raise InputError(f"segment {name}: expected at most {MAX_ARRAYS} arrays that fit, found {header.arrays}")
+    entries = (ArrayEntry * header.arrays).from_buffer_copy(table, sizeof(header))
+    return {entry.name.decode(errors="replace"): _array(memory, name, entry).copy() for entry in entries}
+
+
+def _array(memory: segment.Memory, name: str, entry: ArrayEntry) -> NDArray[Any]:
+    shape = entry.shape[: entry.dimensions]
+    if entry.type not in ELEMENT_TYPES or not 1 <= entry.dimensions <= 3 or max(shape) > memory.size:
+        raise InputError(f"segment {name}: array {entry.name!r} has type {entry.type} and shape {shape}")
+    flat = segment.view(
+        memory, name, f"array {entry.name!r}", entry.offset, ELEMENT_TYPES[entry.type], math.prod(shape)
+    )
+    return flat.reshape(shape)

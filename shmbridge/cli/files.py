@@ -1,0 +1,108 @@
+"""The commands that look at files: info, convert and show."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Argument, Option
+
+from shmbridge.cli import options, reports
+from shmbridge.cli.display import show_result
+from shmbridge.errors import InputError
+from shmbridge.formats import writers
+from shmbridge.formats.atomic import check_writable
+from shmbridge.formats.factor_tables import save_factors
+from shmbridge.formats.model_file import load_model
+from shmbridge.formats.plot import MAX_COMPONENTS, save_plot
+from shmbridge.jobs.explain import worst_cells
+from shmbridge.jobs.read import Source, read, read_content
+from shmbridge.parallel.team import Team
+from shmbridge.tensor.box import Box, format_shape
+from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.sparse import SparseTensor
+
+log = logging.getLogger(__name__)
+
+
+@options.with_input_options
+def info(source: options.Input, *, as_json: options.Json = False, reading: dict[str, Any]) -> None:
+    """Describe a tensor file or a table."""
+    tensor = read(source, **reading)
+    with np.errstate(over="ignore", invalid="ignore"):
+        total, norm, nnz = float(tensor.values.sum(dtype=np.float64)), tensor.norm, tensor.nnz
+    is_sparse = isinstance(tensor, SparseTensor)
+    result: dict[str, Any] = {
+        "kind": "sparse" if is_sparse else "dense",
+        "shape": list(tensor.shape),
+        "nnz": nnz,
+        "sum": total if np.isfinite(total) else None,  # JSON has no infinity
+        "norm": norm if np.isfinite(norm) else None,
+        "index_base": tensor.labels.base if is_sparse and "modes" not in reading else None,
+    }
+    lines = {
+        "kind": result["kind"],
+        "shape": format_shape(tensor.shape),
+        "nnz": f"{nnz:,} ({100 * nnz / Box.whole(tensor.shape).cells:.3g}% of the cells)",
+        "sum": f"{total:.10g}",
+        "norm": f"{norm:.10g}",
+    }
+    lines |= {} if result["index_base"] is None else {"index base": result["index_base"]}
+    show_result(result, lines | _label_lines(tensor.labels), as_json)
+
+
+def _label_lines(labels: Labels) -> dict[str, str]:
+    return {
+        f"mode {mode}": f"{name}: {texts[0]} to {texts[-1]}"
+        for mode, (name, texts) in enumerate(labels.by_name().items())
+        if texts
+    }
+
+
+@options.with_input_options
+def convert(
+    source: Annotated[Path, Argument(metavar="IN", help="A tensor, a table with --modes, or a model.")],
+    target: Annotated[Path, Argument(metavar="OUT", help=".tns: FROSTT, .txt: Tensor Toolbox, .npz: binary.")],
+    *,
+    to: Annotated[str | None, Option(metavar="FORMAT", help=f"One of {', '.join(writers.WRITERS)}.")] = None,
+    reading: dict[str, Any],
+) -> None:
+    """Write a tensor or a model in another format."""
+    options.refuse_to_overwrite(target, source)
+    writers.format_for(target, to)
+    check_writable(target)
+    writers.write(read_content(Source(source, **reading), Team()), target, to)
+    log.info("wrote %s", target)
+
+
+@options.with_input_options
+def show(
+    path: Annotated[Path, Argument(metavar="MODEL", help="A model file, or ktensor text.")],
+    *,
+    top: Annotated[int, Option(metavar="N", min=1, help="Labels to list for each mode.")] = 5,
+    plot: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the components and the convergence.")] = None,
+    csv: Annotated[Path | None, Option(metavar="DIR", help="Write the labelled factors here.")] = None,
+    worst: Annotated[Path | None, Option(metavar="INPUT", help="List the cells of this data that fit worst.")] = None,
+    missing: Annotated[str | None, Option(metavar="FILE", help="With --worst: the cells that were unknown.")] = None,
+    as_json: options.Json = False,
+    reading: dict[str, Any],
+) -> None:
+    """Print a model's components by their labels."""
+    if not worst and (reading or missing):
+        raise InputError(f"--{next(iter(reading), 'missing').replace('_', '-')} applies only with --worst INPUT")
+    options.refuse_to_overwrite(plot, path, worst)
+    model = load_model(path).normalized()
+    result = {"shape": list(model.shape), "rank": model.rank, "components": reports.components(model, top)}
+    more = list(reports.component_lines(result["components"]))  # type: ignore[arg-type]
+    if worst:
+        misfits = worst_cells(model, read(worst, missing=missing, **reading), missing=missing)
+        result["worst"] = [cell._asdict() for cell in misfits]
+        more += reports.misfit_lines(model, misfits)
+    if plot:
+        save_plot(model, plot)
+        log.info("drew %d of the %d components in %s", min(model.rank, MAX_COMPONENTS), model.rank, plot)
+    if csv:
+        save_factors(model, csv)
+        log.info("wrote the factors to %s", csv)
+    lines = {"model": f"{format_shape(model.shape)}, rank {model.rank}", **reports.quality(model)}
+    show_result(result, lines, as_json, more)

@@ -1,0 +1,92 @@
+"""To and from scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
+
+import importlib
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.sparse import SparseTensor
+
+
+def as_tensor(x: Any) -> Tensor:
+    """From a numpy array, which is also TensorLy's tensor, or a sparse or dense array of one of the libraries."""
+    if isinstance(x, Tensor):
+        return x
+    if np.ma.is_masked(x):
+        raise InputError("some entries are masked; pass x.data, and missing=x.mask")
+    if isinstance(x, np.ndarray):
+        return DenseTensor(x)
+    if _is_from(x, "scipy") and hasattr(x, "tocoo"):
+        return SparseTensor((entries := x.tocoo()).coords, entries.data, x.shape)
+    if _is_from(x, "sparse"):
+        if x.fill_value != 0:
+            raise InputError(f"cells that are not stored must be 0, but the fill value is {x.fill_value}")
+        return SparseTensor((entries := x.asformat("coo")).coords, entries.data, x.shape)
+    if _is_from(x, "pyttb") and hasattr(x, "subs"):
+        return SparseTensor(x.subs.reshape(-1, len(x.shape)).T, x.vals.ravel(), x.shape)
+    if _is_from(x, "pyttb") and hasattr(x, "data"):
+        return DenseTensor(x.data)
+    hint = "; sb.from_table makes one of a table" * hasattr(x, "columns")
+    raise InputError(f"expected a sparse or dense tensor, found {type(x).__name__}{hint}")
+
+
+def model_from(source: Any) -> Model:
+    if isinstance(source, Model):
+        return source
+    if hasattr(source, "factor_matrices") and hasattr(source, "weights"):
+        weights, factors = source.weights, source.factor_matrices
+    elif (_is_from(source, "tensorly") and hasattr(source, "weights")) or (type(source) is tuple and len(source) == 2):
+        weights, factors = source
+    else:
+        raise InputError(f"expected a Model or the name of a model file, found {type(source).__name__}")
+    factors = [np.array(factor) for factor in factors]
+    return Model(np.ones(factors[0].shape[-1:]) if weights is None else np.array(weights), factors)
+
+
+def to_scipy(x: Tensor) -> Any:
+    """A ``coo_array``."""
+    x = as_sparse(x)
+    return _library("scipy.sparse").coo_array((x.values, tuple(x.coords)), shape=x.shape, copy=True)
+
+
+def to_pydata(x: Tensor) -> Any:
+    """A ``sparse.COO``."""
+    x = as_sparse(x)
+    return _library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
+
+
+def to_pyttb(x: Tensor | Model) -> Any:
+    """An ``sptensor``, a ``tensor`` or a ``ktensor``."""
+    pyttb = _library("pyttb")
+    if isinstance(x, Model):
+        return pyttb.ktensor([np.array(factor, order="F") for factor in x.factors], x.weights.copy())
+    if isinstance(x := as_tensor(x), DenseTensor):
+        return pyttb.tensor(np.array(x.array, float, order="F"), copy=False)
+    return pyttb.sptensor(x.coords.T.astype(np.int64), x.values.astype(float)[:, None], x.shape)
+
+
+def to_tensorly(x: Tensor | Model) -> Any:
+    """A ``CPTensor``, a tensor of the current backend, or the ``sparse.COO`` that its sparse module takes."""
+    tensorly = _library("tensorly")
+    if isinstance(x, Model):
+        return tensorly.cp_tensor.CPTensor((tensorly.tensor(x.weights), list(map(tensorly.tensor, x.factors))))
+    return tensorly.tensor(x.array) if isinstance(x := as_tensor(x), DenseTensor) else to_pydata(x)
+
+
+def as_sparse(x: Any) -> SparseTensor:
+    tensor = as_tensor(x)
+    return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
+
+
+def _is_from(x: Any, package: str) -> bool:
+    return any(kind.__module__.partition(".")[0] == package for kind in type(x).__mro__)
+
+
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ShmBridgeError(f"this conversion needs the package {name}: {error}") from error

@@ -1,0 +1,86 @@
+"""FROSTT's ``.map`` files, with one label per line: ``NAME.labels/mode-1-date.map`` and so on."""
+
+import logging
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.formats.text import NOT_TEXT, blaming, split_name, whole
+from shmbridge.tensor.box import Shape
+from shmbridge.tensor.labels import Labels, default_names, loosely
+
+log = logging.getLogger(__name__)
+
+_FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2)?", re.IGNORECASE)
+
+
+def folder_beside(path: PathLike) -> Path:
+    return Path(f"{split_name(path)[0]}.labels")
+
+
+def file_stem(labels: Labels, mode: int) -> str:
+    name = labels.names[mode]
+    return f"mode-{mode + 1}" + ("" if name == default_names(mode + 1)[mode] else f"-{quote(name, safe='')}")
+
+
+def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: int, may_grow: bool = False) -> Labels:
+    """From `folder`, or the one beside `source`. With `may_grow`, more labels than indices lengthen a mode."""
+    if folder is None:
+        folder = folder_beside(source)
+        if not folder.is_dir():
+            return Labels(shape, base=base)
+    names, lengths = list(default_names(len(shape))), list(shape)
+    texts: dict[int, list[str] | None] = {}
+    with blaming(folder):
+        files = [(path, match) for path in sorted(Path(folder).iterdir()) if (match := _FILE_NAME.fullmatch(path.name))]
+        if not files:
+            raise InputError("expected files named like mode-1.map or mode-1-date.map, found none")
+    for path, match in files:
+        with blaming(path):
+            if not 0 <= (mode := int(match[1]) - 1) < len(shape) or mode in texts:
+                raise InputError(f"expected at most one file for each of the modes 1 to {len(shape)}")
+            names[mode] = unquote(match[2] or names[mode])
+            texts[mode] = lines = _read_lines(path, names[mode], shape[mode]) or None
+            if lines and len(lines) > shape[mode] and may_grow:
+                log.warning(
+                    "%s has %d labels, so the mode ends with %d empty slices",
+                    path,
+                    len(lines),
+                    len(lines) - shape[mode],
+                )
+                lengths[mode] = len(lines)
+    with blaming(folder):
+        return Labels(tuple(lengths), {name: texts.get(mode) for mode, name in enumerate(names)}, base)
+
+
+def _read_lines(path: Path, name: str, length: int) -> list[str]:
+    try:
+        lines = [line.strip() for line in re.split(r"\r\n?|\n", whole(path).decode("utf-8-sig").rstrip())]
+    except UnicodeDecodeError:
+        raise InputError(NOT_TEXT) from None
+    filled = list(filter(None, lines))
+    lines = filled if len(filled) >= length or not filled else lines  # otherwise blank lines are empty labels
+    return lines[1:] if len(lines) > length and loosely(lines[0]) == loosely(name) else lines
+
+
+def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
+    """The files that put `labels` beside `path`. Labels that are there already may be another file's, and must stay."""
+    if (folder := folder_beside(path)).exists():
+        if read_labels(path, None, labels.shape, labels.base) != labels:
+            raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
+        return {}
+    files = {}
+    for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
+        if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):
+            raise InputError(f"a .map file cannot hold the label {broken!r:.80}; write an .npz file instead")
+        files[folder / f"{file_stem(labels, mode)}.map"] = "".join(f"{text}\n" for text in texts or ()).encode()
+    return files
+
+
+def write_label_files(files: dict[Path, bytes]) -> None:
+    for path, content in files.items():
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.write(content)

@@ -1,0 +1,115 @@
+"""From a table's rows to a labelled tensor: a mode for each key column, and the rows counted or summed."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import checked_order
+from shmbridge.tensor.labels import Labels, as_text, find_name, sort_key
+from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
+
+log = logging.getLogger(__name__)
+
+Floats = NDArray[np.float64]
+
+
+def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> SparseTensor:
+    """Count the rows of a pandas, Polars or Arrow table by the columns `modes`, or sum their `value`.
+
+    Rows with an empty key or value are left out. Labels are sorted naturally, or as an ordered category says.
+    """
+    import pyarrow as pa  # consumers never need it
+
+    table = table.collect() if hasattr(type(table), "collect") else table  # a lazy frame
+    if not (isinstance(table, Mapping) or hasattr(table, "columns")):
+        raise InputError(
+            f"expected a pandas, Polars or Arrow table, or a dict of columns; found {type(table).__name__}"
+        )
+    names = list(
+        table
+        if isinstance(table, Mapping)
+        else table.column_names
+        if hasattr(type(table), "column_names")
+        else table.columns
+    )
+    levels = [name for name in getattr(getattr(table, "index", None), "names", ()) if name and name not in names]
+    columns = {}
+    for place in chosen_columns(list(map(str, names + levels)), modes, value):
+        name = (names + levels)[place]
+        column = table[name] if place < len(names) else table.index.get_level_values(name)
+        try:
+            column = column.to_arrow() if hasattr(type(column), "to_arrow") else column
+            columns[str(name)] = column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
+        except (pa.ArrowException, OverflowError) as error:
+            raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
+    return tabulate(columns, _as_values(*columns.popitem()) if value is not None else None)
+
+
+def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None) -> list[int]:
+    """The places of the modes' columns, and last the value's."""
+    wanted = modes.split(",") if isinstance(modes, str) else list(modes)
+    checked_order(len(wanted))
+    places = [find_name(str(name), names, "column") for name in wanted + [value] * (value is not None)]
+    if len(set(places)) < len(places):
+        raise InputError(f"a column can be only one mode, or the value; found {[names[place] for place in places]}")
+    return places
+
+
+def tabulate(keys: Mapping[str, Any], values: Floats | None) -> SparseTensor:
+    """`keys` are Arrow columns by name. An empty one of the `values` is NaN."""
+    encoded = [_encoded(name, column) for name, column in keys.items()]
+    if len({len(codes) for codes, _ in encoded} | ({len(values)} if values is not None else set())) > 1:
+        raise InputError("the columns differ in length")
+    rows = len(encoded[0][0])
+    values = np.ones(rows) if values is None else values
+    kept = np.logical_and.reduce([~np.isnan(values), *(codes >= 0 for codes, _ in encoded)])
+    if not kept.all():
+        log.warning("left out %s of %s rows, which have an empty key or value", f"{rows - kept.sum():,}", f"{rows:,}")
+    if not kept.any():
+        raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
+    per_mode, indices = {}, []
+    for name, (codes, texts) in zip(keys, encoded, strict=True):
+        is_used = np.bincount(codes := codes[kept], minlength=len(texts)) > 0
+        per_mode[name] = [text for text, used in zip(texts, is_used.tolist(), strict=True) if used]
+        indices.append((np.cumsum(is_used) - 1)[codes])
+    shape = tuple(map(len, per_mode.values()))
+    entries = summed(np.array(indices, index_dtype(shape)), values[kept], shape)
+    return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1))
+
+
+def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
+    """Each row's place among the sorted labels, or -1 if it has none; and those labels."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_category = pa.types.is_dictionary(column.type)
+    try:
+        column = pa.chunked_array(column if is_category else pc.dictionary_encode(column)).combine_chunks()
+    except pa.ArrowException:
+        raise InputError(f"the column {name!r} holds {column.type}, which cannot be labels") from None
+    distinct = column.dictionary
+    is_float = pa.types.is_floating(distinct.type)
+    items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
+    texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
+    labels = list(dict.fromkeys(filter(None, texts)))
+    if not column.type.ordered:
+        labels.sort(key=sort_key(labels))
+    places = {text: place for place, text in enumerate(labels)}
+    codes = np.array([*(places.get(text, -1) for text in texts), -1])
+    return codes[np.asarray(column.indices.cast(pa.int64()).fill_null(-1))], labels
+
+
+def _as_values(name: str, column: Any) -> Floats:
+    import pyarrow as pa
+
+    try:
+        values: Floats = np.asarray(column.cast(pa.float64(), safe=False))
+    except pa.ArrowException as error:
+        raise InputError(f"the column {name!r} must hold numbers: {error}") from None
+    if (infinite := np.isinf(values)).any():
+        raise InputError(f"the column {name!r} must be finite, found {values[infinite][0]} in row {infinite.argmax()}")
+    return values

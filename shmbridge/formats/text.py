@@ -1,0 +1,81 @@
+"""Opening a user's file, and taking its text a block of whole lines at a time."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike
+
+BLOCK_BYTES = 4 << 20  # also the longest line
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
+NOT_TEXT = "this is not UTF-8 text (a compressed file's name must end in .gz or .bz2)"
+
+
+class Block(NamedTuple):
+    """Whole lines of a file, and the number of the first."""
+
+    data: bytes
+    first_line: int
+
+    def lines(self) -> list[str]:
+        return self.data.decode("utf-8-sig", errors="replace").split("\n")
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Put the file's name on whatever goes wrong while it is read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {os.strerror(error.errno) if error.errno else error}") from None
+
+
+def split_name(path: PathLike) -> tuple[str, str, str | None]:
+    """``a/x.TNS.gz`` gives ``a/x``, ``.tns`` and ``gzip``."""
+    rest, last = os.path.splitext(path)
+    compression = COMPRESSIONS.get(last.lower())
+    stem, suffix = os.path.splitext(rest) if compression else (rest, last)
+    return stem, suffix.lower(), compression
+
+
+def first_bytes(path: PathLike) -> bytes:
+    """Nothing for a pipe, where looking would take them away."""
+    if not os.path.isfile(path):
+        return b""
+    with open(path, "rb") as file:
+        return file.read(20)
+
+
+@contextmanager
+def opened(path: PathLike) -> Iterator[Any]:
+    import pyarrow as pa  # consumers never need it
+
+    with open(path, "rb") as file, pa.input_stream(file, split_name(path)[2]) as stream:
+        yield stream
+
+
+def whole(path: PathLike) -> bytes:
+    with opened(path) as stream:
+        return b"".join(iter(lambda: stream.read(BLOCK_BYTES), b""))
+
+
+def blocks(path: PathLike) -> Iterator[Block]:
+    """About `BLOCK_BYTES` at a time, with every line end as LF."""
+    with opened(path) as stream:
+        line, rest = 1, b""
+        while data := stream.read(BLOCK_BYTES):
+            data = rest + data
+            # A final CR may be half of a CRLF, so it waits for the next block.
+            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+            if len(data) - end > BLOCK_BYTES:
+                raise InputError(f"a line is longer than {BLOCK_BYTES >> 20} MiB, so this is not a tensor's text")
+            text, rest = data[:end], data[end:]
+            if b"\r" in text:
+                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            yield Block(text, line)
+            line += text.count(b"\n")
+        yield Block(rest.rstrip(b"\r"), line)

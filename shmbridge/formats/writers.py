@@ -1,0 +1,113 @@
+"""Writing a tensor or a model in the format that a name or a suffix asks for."""
+
+import bz2
+import gzip
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.formats.archive import write_archive
+from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.formats.header import SHAPE_COMMENT
+from shmbridge.formats.interop import as_sparse, as_tensor
+from shmbridge.formats.label_files import labels_to_write, write_label_files
+from shmbridge.formats.splatt import write_splatt
+from shmbridge.formats.text import split_name
+from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.model import Model
+
+_CHUNK = 1 << 20
+_BY_SUFFIX = {".npz": "npz", ".npy": "npy", ".bin": "splatt", ".tns": "frostt", ".txt": "toolbox"}
+_BINARY = "npz", "npy", "splatt"
+_COMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
+    None: nullcontext,
+    "gzip": lambda file: gzip.GzipFile("", "wb", 4, file, mtime=0),
+    "bz2": lambda file: bz2.BZ2File(file, "wb"),
+}
+
+
+def write(content: Tensor | Model, path: PathLike, to: str | None = None) -> None:
+    """Atomically. A format that has no place for labels gets them as ``.map`` files in a folder beside it."""
+    content, name = content if isinstance(content, Model) else as_tensor(content), format_for(path, to)
+    own = "ktensor" if isinstance(content, Model) else "tensor" if isinstance(content, DenseTensor) else "sptensor"
+    name = own if name == "toolbox" or (name == "frostt" and own == "ktensor" and to is None) else name
+    if name != "npz" and (name == "ktensor") != (own == "ktensor"):
+        raise InputError(f"a {'model' if own == 'ktensor' else 'tensor'} cannot be written as {name}")
+    if name in ("tensor", "npy") and own != "tensor":
+        raise InputError(f"{name} is a dense format, and this tensor is sparse")
+    label_files = {} if name == "npz" else labels_to_write(path, content.labels)
+    with replacing(path) as file, _COMPRESSORS[split_name(path)[2]](file) as stream:
+        WRITERS[name](content, stream)
+    write_label_files(label_files)
+
+
+def format_for(path: PathLike, to: str | None) -> str:
+    _, suffix, compression = split_name(path)
+    name = _BY_SUFFIX.get(suffix, suffix[1:]) if to is None else to
+    if name not in (*WRITERS, "toolbox"):
+        asked = f"the name {path}" if to is None else repr(to)
+        raise InputError(
+            f"{asked} tells no format; end the name in .tns, .txt or .npz, or choose from {', '.join(WRITERS)}"
+        )
+    if compression and name in _BINARY:
+        raise InputError(f"the binary format {name} is not compressed, but the name {path} says that it is")
+    return name
+
+
+def _frostt(x: Tensor, file: BinaryIO) -> None:
+    x = as_sparse(x)
+    if tuple(x.coords.max(axis=1, initial=-1) + 1) != x.shape:
+        _lines(file, [SHAPE_COMMENT, *x.shape])
+    _entries(x, file)
+
+
+def _sptensor(x: Tensor, file: BinaryIO) -> None:
+    x = as_sparse(x)
+    _lines(file, ["sptensor indices-start-at-one"], [len(x.shape)], x.shape, [x.nnz])
+    _entries(x, file)
+
+
+def _tensor(x: DenseTensor, file: BinaryIO) -> None:
+    _lines(file, ["tensor"], [len(x.shape)], x.shape)
+    for start in range(0, x.array.size, _CHUNK):
+        _columns(file, [x.array.T.flat[start : start + _CHUNK].astype(float)])
+
+
+def _ktensor(model: Model, file: BinaryIO) -> None:
+    _lines(file, ["ktensor"], [len(model.shape)], model.shape, [model.rank], model.weights.tolist())
+    for factor in model.factors:
+        _lines(file, ["matrix"], [2], factor.shape)
+        _columns(file, factor.T)
+
+
+def _entries(x: Any, file: BinaryIO) -> None:
+    for start in range(0, x.nnz, _CHUNK):
+        some = slice(start, start + _CHUNK)
+        _columns(file, [*(x.coords[:, some].astype(np.int64) + 1), x.values[some].astype(float)])
+
+
+def _lines(file: BinaryIO, *lines: Iterable[object]) -> None:
+    file.write("".join(" ".join(map(str, words)) + "\n" for words in lines).encode())
+
+
+def _columns(file: BinaryIO, columns: Iterable[Any]) -> None:
+    """Numbers get the fewest digits that read back exactly."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    table = pa.table({str(number): column for number, column in enumerate(columns)})
+    csv.write_csv(table, file, csv.WriteOptions(include_header=False, delimiter=" "))
+
+
+WRITERS: dict[str, Callable[[Any, BinaryIO], None]] = {
+    "frostt": _frostt,
+    "sptensor": _sptensor,
+    "tensor": _tensor,
+    "ktensor": _ktensor,
+    "npz": write_archive,
+    "npy": lambda x, file: np.save(file, x.array),
+    "splatt": lambda x, file: write_splatt(as_sparse(x), file),
+}

@@ -1,0 +1,35 @@
+"""The verb that sets a model beside its data."""
+
+from typing import Any
+
+from shmbridge.errors import InputError
+from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.missing_file import as_missing
+from shmbridge.formats.model_file import as_model
+from shmbridge.kernels.losses import Loss
+from shmbridge.solvers.options import checked_settings
+from shmbridge.tensor.missing import Holes, Mask
+
+
+def worst_cells(
+    model: Any, x: Any, count: int = 10, *, missing: Any = None, loss: Loss | str | None = None
+) -> list[Any]:
+    """The cells of `x`, zeros included, where the model has the most loss beyond what their value makes unavoidable.
+
+    Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.
+    """
+    from shmbridge.solvers.misfits import worst  # loads Numba
+
+    model, x = as_model(model), as_sparse(x)
+    model.check_shape(x.shape, "the model")
+    if any(ours and theirs and ours != theirs for ours, theirs in zip(model.labels, x.labels, strict=True)):
+        raise InputError("the model and the tensor have different labels")
+    if not (isinstance(count, int) and count > 0):
+        raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
+    settings = model.report.get("settings", {})
+    if missing is None and (missing := settings.get("missing") or "none") == "marked":
+        raise InputError("the model was fitted with cells marked as missing; give the same missing (--missing) again")
+    if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
+        raise InputError("the model was fitted with a loss of your own; give the same loss again")
+    unknown, chosen = as_missing(missing, x.labels), checked_settings({"loss": loss})["loss"]
+    return worst(model, x, chosen, Mask(Holes(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells), count)

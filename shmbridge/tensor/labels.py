@@ -1,0 +1,212 @@
+"""What a tensor's modes and indices are called."""
+
+import json
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping
+from datetime import datetime, time
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import Box, Shape, format_shape
+
+MAX_LABEL = 1024  # characters; a model file pads every label of a mode to the longest
+
+Texts = tuple[str, ...]
+PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_DATE_OR_TIME = re.compile(r"\d{4}-(W?\d\d|Q\d)\b|\d\d?:\d\d")
+
+
+class Labels:
+    """``labels[mode]``, by number or name, is a tuple with one text per index, or None for a mode without labels.
+
+    Such a mode shows its indices, counted from `base` as its file counted them.
+    """
+
+    def __init__(self, shape: Shape, per_mode: PerMode | None = None, base: int = 0) -> None:
+        self.shape, self.base = shape, base
+        given = [None] * len(shape) if per_mode is None else per_mode
+        lists = list(given.values() if isinstance(given, Mapping) else given)
+        self.names: Texts = _checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
+        self._texts = tuple(None if texts is None else _checked_texts(texts) for texts in lists)
+        self._places: dict[int, dict[str, int]] = {}
+        if len(lists) != len(shape):
+            raise InputError(f"there are labels for {len(lists)} modes, but the shape is {format_shape(shape)}")
+        for name, texts, length in zip(self.names, self._texts, shape, strict=True):
+            if texts is not None and len(texts) != length:
+                raise InputError(f"{name} has {length:,} indices, but {len(texts):,} labels")
+
+    @classmethod
+    def of(cls, shape: Shape, given: "Labels | PerMode | None") -> "Labels":
+        if not isinstance(given, Labels):
+            return cls(shape, given)
+        return given if given.shape == shape else cls(shape, given.by_name(), given.base)
+
+    @classmethod
+    def from_json(cls, shape: Shape, text: bytes) -> Self:
+        try:
+            content = json.loads(text)
+            return cls(shape, dict(content["modes"]), int(content["base"]))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(f"the labels are not valid: {error}") from None
+
+    def json(self) -> bytes:
+        return json.dumps({"base": self.base, "modes": list(self.by_name().items())}).encode()
+
+    def by_name(self) -> dict[str, Texts | None]:
+        return dict(zip(self.names, self._texts, strict=True))
+
+    def __getitem__(self, mode: int | str) -> Texts | None:
+        return self._texts[self.mode(mode) if isinstance(mode, str) else mode]
+
+    def __len__(self) -> int:
+        return len(self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and (self.names, self._texts) == (other.names, other._texts)
+
+    def __repr__(self) -> str:
+        return f"<Labels of {', '.join(self.names)}>"
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether they say nothing but, perhaps, the base."""
+        return self.names == default_names(len(self)) and not any(self._texts)
+
+    def mode(self, name: str) -> int:
+        return find_name(name, self.names, "mode")
+
+    def text(self, mode: int, index: int) -> str:
+        texts = self._texts[mode]
+        return texts[index] if texts else str(index + self.base)
+
+    def index(self, mode: int, label: Any) -> int:
+        """Of the label, or of the only one that begins with it as a word: ``UA`` finds ``UA United Air Lines``."""
+        text = as_text(label)
+        if (index := self.find(mode, text)) is None:
+            shown = f"{self.text(mode, 0)!r:.40} to {self.text(mode, self.shape[mode] - 1)!r:.40}"
+            raise InputError(f"{self.names[mode]} has no single label {text!r:.80}; its labels run from {shown}")
+        return index
+
+    def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
+        array = np.asarray(labels)
+        distinct, places = np.unique([as_text(label) for label in array.flat], return_inverse=True)
+        return np.array([self.index(mode, text) for text in distinct], np.int64)[places].reshape(array.shape)
+
+    def find(self, mode: int, text: str) -> int | None:
+        if not (texts := self._texts[mode]):
+            index = int(float(text)) - self.base if _is_whole(text) else -1
+            return index if 0 <= index < self.shape[mode] else None
+        if mode not in self._places:
+            self._places[mode] = _sole_places(label.partition(" ")[0] for label in texts) | _sole_places(texts)
+        return index if (index := self._places[mode].get(text, -1)) >= 0 else None
+
+    def span(self, mode: int, first: Any, last: Any) -> tuple[int, int]:
+        """The half-open indices from one label to another. Among sorted labels, the two need not occur."""
+        ends = as_text(first), as_text(last)
+        start, end = (self.find(mode, text) for text in ends)
+        texts = self._texts[mode] or ()
+        key = sort_key([*texts, *ends]) if start is None or end is None else None
+        if key and texts and all(a <= b for a, b in pairwise(map(key, texts))):
+            start = bisect_left(texts, key(ends[0]), key=key) if start is None else start
+            stop = bisect_right(texts, key(ends[1]), key=key) if end is None else end + 1
+        else:
+            start, stop = self.index(mode, first), self.index(mode, last) + 1
+        if start >= stop:
+            raise InputError(f"{self.names[mode]} has no labels from {ends[0]!r:.80} to {ends[1]!r:.80}")
+        return start, stop
+
+    def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
+        """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
+        box = Box.whole(self.shape)
+        for name, wanted in {**(by_name or {}), **more}.items():
+            mode = self.mode(name)
+            if isinstance(wanted, tuple) and len(wanted) == 2:
+                box = box.narrowed(mode, *self.span(mode, *wanted))
+            else:
+                box = box.narrowed(mode, index := self.index(mode, wanted), index + 1)
+        return box
+
+    def is_ordered(self, mode: int) -> bool:
+        """Whether neighbours are related: plain indices, dates, times, or numbers in mostly even steps."""
+        texts = self._texts[mode]
+        if not texts or all(_DATE_OR_TIME.match(text) for text in texts):
+            return True
+        if len(texts) < 3 or not all(_NUMBER.fullmatch(text) for text in texts):
+            return False
+        steps = np.diff([float(text) for text in texts])
+        return bool(np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.75)
+
+
+def default_names(order: int) -> Texts:
+    return tuple(f"mode {mode}" for mode in range(order))
+
+
+def find_name(wanted: str, names: Iterable[str], what: str) -> int:
+    """Letter case and the blanks around a name count only where they tell two apart."""
+    names = list(names)
+    exact = [place for place, name in enumerate(names) if name == wanted]
+    found = exact or [place for place, name in enumerate(names) if loosely(name) == loosely(wanted)]
+    if len(found) != 1:
+        problem = f"{len(found)} {what}s are" if found else f"no {what} is"
+        raise InputError(f"{problem} called {wanted!r:.80}; the {what}s are {', '.join(map(repr, names)):.400}")
+    return found[0]
+
+
+def printable(text: str) -> str:
+    """Users' text stays text: no escape sequence reaches a terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
+def loosely(name: str) -> str:
+    return name.strip().casefold()
+
+
+def as_text(value: Any) -> str:
+    """As a table would show it: 5.0, which pandas makes of 5 beside a gap, is ``5``, and a midnight is its date."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]").item()
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
+
+
+def sort_key(texts: Iterable[str]) -> Any:
+    """For the natural order: by value if all are numbers, and otherwise by runs of digits, so w9 is before w10."""
+    if all(_NUMBER.fullmatch(text) for text in texts):
+        return lambda text: (float(text), len(text), text)
+
+    def by_runs(text: str) -> Any:
+        runs: list[Any] = re.split(r"(\d+)", text.casefold())
+        runs[1::2] = map(int, runs[1::2])
+        return runs, text
+
+    return by_runs
+
+
+def _is_whole(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text)) and float(text).is_integer()
+
+
+def _sole_places(texts: Iterable[str]) -> dict[str, int]:
+    """With -1 for a text that occurs twice."""
+    places: dict[str, int] = {}
+    for place, text in enumerate(texts):
+        places[text] = -1 if text in places else place
+    return places
+
+
+def _checked_texts(values: Iterable[Any]) -> Texts:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"a mode's labels are a list with one per index, or None; found {values!r:.80}")
+    texts = tuple(value if type(value) is str else as_text(value) for value in values)
+    for text in texts:
+        if len(text) > MAX_LABEL or "\0" in text:
+            raise InputError(f"a label has at most {MAX_LABEL:,} characters and no NUL, found {text!r:.80}")
+    return texts

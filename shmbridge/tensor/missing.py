@@ -1,0 +1,134 @@
+"""Which cells a fit must not see: those that are unknown, and those held out to score it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.box import Box, Shape, format_shape
+from shmbridge.tensor.sorting import sorting_order, steps_between
+from shmbridge.tensor.union import Union
+
+FOLDS = 8  # one of which is held out
+_FILTER_BITS = 24
+
+Coords = NDArray[np.int64]
+
+
+class Missing:
+    """Unknown cells: `cells` (modes x count, 0-based) and `boxes`, which may overlap, and all `unlisted` ones."""
+
+    def __init__(self, cells: ArrayLike | None = None, boxes: Iterable[Any] = (), *, unlisted: bool = False) -> None:
+        self.unlisted = unlisted
+        given = np.empty((0, 0), np.int64) if cells is None else np.asarray(cells)
+        if given.ndim != 2 or (given.size and given.dtype.kind not in "iu"):
+            raise InputError(f"missing cells are modes x count integers, found {given.dtype} of shape {given.shape}")
+        self.cells: Coords = given.astype(np.int64, copy=False)
+        ranges = boxes if isinstance(boxes, np.ndarray) else [Box(box) for box in boxes]
+        if len({len(box) for box in ranges}) > 1:
+            raise InputError("the missing boxes differ in their numbers of modes")
+        self.boxes: Coords = np.array(ranges, np.int64) if len(ranges) else np.empty((0, 0, 2), np.int64)
+
+    @property
+    def name(self) -> str:
+        """As requests and reports have it."""
+        return "marked" if self.cells.size or self.boxes.size else "unlisted" if self.unlisted else "none"
+
+    def check(self, shape: Shape) -> None:
+        for what, ranges in ("cell", np.stack([self.cells.T, self.cells.T + 1], axis=-1)), ("box", self.boxes):
+            if ranges.size and ranges.shape[1:] != (len(shape), 2):
+                raise InputError(f"a missing {what} has {ranges.shape[1]} modes, but the tensor has {len(shape)}")
+            if ranges.size and (bad := ((ranges < 0) | (ranges[..., 1:] > np.array(shape)[:, None])).any((1, 2))).any():
+                found = Box(ranges[bad.argmax()].tolist())
+                raise InputError(f"the missing {what} {found} is not inside a {format_shape(shape)} tensor")
+
+    def __repr__(self) -> str:
+        return f"<Missing: {self.cells.shape[1]:,} cells, {len(self.boxes):,} boxes{', unlisted' * self.unlisted}>"
+
+
+class Holes:
+    """The marked cells of a `Missing` ready to compute with: disjoint `boxes`, and distinct `cells` outside them."""
+
+    def __init__(self, missing: Missing, shape: Shape) -> None:
+        missing.check(shape)
+        self._union = Union(missing.boxes.reshape(-1, len(shape), 2), shape)
+        self.boxes = self._union.boxes
+        cells = np.hstack([missing.cells.reshape(len(shape), -1), self._union.left_over])
+        cells = cells[:, ~self._union.contains(cells)]
+        cells = cells[:, sorting_order(cells, shape)]
+        self.cells: Coords = cells[:, np.append(True, steps_between(cells) != 0)[: cells.shape[1]]]
+        self.count = self.cells.shape[1] + sum(box.cells for box in self.boxes)
+
+    def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
+        inside = self._union.contains(coords)
+        if self.cells.size:
+            known, may_be_known = self._index
+            keys = _keys(coords)
+            likely = np.flatnonzero(may_be_known[keys >> np.uint64(64 - _FILTER_BITS)])
+            inside[likely] |= known[np.minimum(np.searchsorted(known, keys[likely]), known.size - 1)] == keys[likely]
+        return inside
+
+    @cached_property
+    def _index(self) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+        """The cells' sorted keys, and a filter that spares most other cells the search."""
+        known, may_be_known = np.sort(_keys(self.cells)), np.zeros(1 << _FILTER_BITS, bool)
+        may_be_known[known >> np.uint64(64 - _FILTER_BITS)] = True
+        return known, may_be_known
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Every index is in one of `FOLDS` groups, and a cell is held out if its groups add up to a multiple of that.
+
+    This takes an equal share of each slice, zeros included, and sums over such cells still factorise.
+    """
+
+    seed: int
+    is_held_out: bool  # whether these are the cells that are held out, or the rest
+
+    def groups(self, mode: int, indices: NDArray[Any]) -> Coords:
+        """Each run of `FOLDS` indices has every group once."""
+        indices = indices.astype(np.uint64)
+        turns = _mixed(indices // np.uint64(FOLDS) + _mixed(np.array([self.seed * 32 % 2**64 + mode], np.uint64)))
+        return np.asarray((indices + turns) % np.uint64(FOLDS), np.int64)
+
+    def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
+        total = sum(self.groups(mode, indices) for mode, indices in enumerate(coords))
+        return np.asarray((total % FOLDS == 0) == self.is_held_out)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A fit sees the cells of the `fold` that are not `holes`; if `only_listed`, just the stored ones among those."""
+
+    holes: Holes
+    only_listed: bool
+    fold: Fold | None = None
+
+    @property
+    def has_unknowns(self) -> bool:
+        return self.only_listed or self.holes.count > 0
+
+    def hides(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
+        """Of 0-based cells, whether they are stored or not."""
+        hidden = self.holes.contains(coords)
+        return hidden | ~self.fold.contains(coords) if self.fold else hidden
+
+
+def _keys(coords: NDArray[Any]) -> NDArray[np.uint64]:
+    """64 bits of hash for each cell, since the cells can number more than 2^64."""
+    keys = np.zeros(coords.shape[1], np.uint64)
+    for indices in coords:
+        keys = _mixed(keys + indices.astype(np.uint64))
+    return keys
+
+
+def _mixed(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    for multiplier in 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9:
+        bits = (bits + np.uint64(1)) * np.uint64(multiplier)
+        bits ^= bits >> np.uint64(31)
+    return bits

@@ -1,0 +1,66 @@
+import csv
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import BIN, ROOT, in_process
+
+import shmbridge as sb
+
+HOSTILE = ["=cmd|' /C calc'!A0", "\x1b[2J[bold]x", r"$\frac{a$", "-5", "@SUM(A1)", "日本"]
+
+
+@pytest.fixture
+def saved():
+    factors = [np.arange(1.0, 7)[:, None] * [1, -1], [[1, 0], [0, 2], [0, 0]]]
+    sb.save_model(sb.Model([1, 1], factors, labels={"=who/$x_$": HOSTILE, "when": [1, 2, 3]}), "m.npz")
+
+
+def test_components_are_named_by_their_labels(saved):
+    first, second = json.loads(in_process("show", "m.npz", "--top", "2", "--json"))["components"]
+    assert first["weight"] == pytest.approx(2 * second["weight"])
+    assert [entry["label"] for entry in first["modes"]["=who/$x_$"]] == ["日本", "@SUM(A1)"]
+    assert first["modes"]["when"] == [{"label": "2", "value": 1}]
+
+
+def test_labels_stay_text_everywhere(saved):
+    shown = in_process("show", "m.npz", "--top", "6", "--csv", "out", "--plot", "m.svg")
+    assert "\x1b" not in shown and r"\x1b[2J[bold]x" in shown
+    assert sorted(os.listdir("out")) == ["mode-1-%3Dwho%2F%24x_%24.csv", "mode-2-when.csv", "weights.csv"]
+    names, *rows = csv.reader(Path("out/mode-1-%3Dwho%2F%24x_%24.csv").read_text("utf-8-sig").splitlines())
+    assert names == ["'=who/$x_$", "component 1", "component 2"]
+    assert [row[0] for row in rows] == [f"'{text}" if text[0] in "=@" else text for text in HOSTILE]
+    assert np.array(rows)[:, 1:].astype(float) == pytest.approx(sb.load_model("m.npz").normalized().factors[0])
+    assert r"<!-- $\frac{a$ -->" in Path("m.svg").read_text()  # as math, it would not even parse
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("--plot m.doc", "ends in .png"), ("--csv m.npz", "cannot make"), ("--modes a", "--worst")]
+)
+def test_bad_options_are_refused(saved, words, message):
+    with pytest.raises(sb.InputError, match=message):
+        in_process("show", "m.npz", *words.split())
+
+
+def test_the_tutorial(processes):
+    """Each command is run, and each line of output that the page shows must begin as one that was printed."""
+    os.symlink(ROOT / "examples", "examples")
+    blocks = re.findall(r"```(\w*)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
+    printed, scope = "", {}
+    for language, text in blocks:
+        if language == "python":
+            exec(text, scope)
+        elif language == "csv":
+            Path("unknown.csv").write_text(text)
+        elif language == "sh":
+            _, *words = shlex.split(text.replace("\\\n", ""))
+            printed = processes.run(BIN / "shmbridge", *words).stdout if words[0] == "run" else in_process(*words)
+        else:
+            starts = {" ".join(line.split())[:11] for line in printed.splitlines()}
+            assert {" ".join(line.split())[:11] for line in text.splitlines() if line} <= starts
+    assert Path("flights.png").read_bytes().startswith(b"\x89PNG") and Path("factors/mode-2-carrier.csv").exists()
+    assert scope["predicted"] == pytest.approx(14_884, rel=0.1)

@@ -1,0 +1,60 @@
+from pathlib import Path
+
+import naive
+import numpy as np
+import pytest
+
+import shmbridge as sb
+from shmbridge.formats.missing_file import as_missing
+
+LABELS = sb.Labels((4, 3), {"day": ["2013-01-01", "2013-01-02", "2013-01-04", "2013-01-05"], "who": ["a", "b", "c"]}, 1)
+
+
+def marked(text):
+    Path("m.txt").write_text(text)
+    return np.argwhere(~naive.observed_cells(LABELS.shape, as_missing("m.txt", LABELS))).tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "day,who\n2013-01-04,b\n2013-01-05,b\n",
+        "\ufeffUnknown\r\nWho;Day\r\n\r\nb;2013-01-03 .. 2013-12-31\r\n",
+        "who day\nb 2013-01-04..\n",
+        "3 2\n4 2\n",
+        "# a tensor's entries\n3.0e+00,2.0e+00,1\n4,2,nan\n",
+        "i j\n3..4 2\n",
+        "sptensor indices-start-at-zero\n2\n4 3\n2\n2 1 1\n3 1 1\n",
+    ],
+)
+def test_ways_to_mark_the_same_cells(text):
+    assert marked(text) == [[2, 1], [3, 1]]
+
+
+def test_a_star_or_an_absent_column_is_the_whole_mode():
+    assert marked("who\nc\n") == marked("day,who\n*,c\n") == marked("* 3\n") == [[day, 2] for day in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("day,who\n2013-01-01,z\n", "line 2: who has no single label 'z'"),
+        ("day,who\n2013-01-01,\n", "line 2: who has no single label ''"),
+        ("day,whom\n2013-01-01,a\n", "no mode is called 'whom'"),
+        ("day,who\n", "lists no cells"),
+        ("1 1\n0 1\n", "line 2: day has no single label '0'; its labels run from '1' to '4'"),
+        ("1 1\n1\n", "line 2: expected 2 indices"),
+    ],
+)
+def test_bad_files_are_refused(text, message):
+    with pytest.raises(sb.InputError, match=message):
+        marked(text)
+
+
+def test_a_tensor_file_may_hold_nan_only_where_it_is_marked():
+    Path("x.tns").write_text("1 1 2\n2 2 nan\n")
+    Path("m.txt").write_text("2 2\n")
+    x = sb.read("x.tns", missing="m.txt")
+    assert (x.shape, x.values.tolist()) == ((2, 2), [2])
+    with pytest.raises(sb.InputError, match="must be finite"):
+        sb.read("x.tns", missing=sb.Missing([[0], [1]]))

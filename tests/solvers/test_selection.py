@@ -1,0 +1,48 @@
+import naive
+import numpy as np
+import pytest
+from helpers import from_dense, listed, planted, random_tensor
+
+import shmbridge as sb
+
+SHAPE = 30, 25, 20
+
+
+def test_the_best_start_is_kept_and_compared_with_the_others():
+    x = random_tensor((12, 10, 8), 300)
+    each = [sb.decompose(x, 3, seed=seed) for seed in range(5, 9)]
+    model, best = sb.decompose(x, 3, seed=5, starts=4), max(each, key=lambda model: model.fit)
+    assert np.array_equal(naive.full(model), naive.full(best)) and model.report["seed"] == best.report["seed"]
+    scores = [naive.match_score(best, other) for other in each]
+    assert [start["match"] for start in model.report["starts"]] == pytest.approx(scores)
+    assert [start["fit"] for start in model.report["starts"]] == [other.fit for other in each]
+    assert model.report["agreement"] == pytest.approx((sum(scores) - 1) / 3) and model.report["agreement"] < 0.9
+    assert np.mean(model.report["component_agreement"]) == pytest.approx(model.report["agreement"])
+
+
+def test_starts_agree_on_a_planted_model():
+    assert sb.decompose(from_dense(naive.full(planted(SHAPE, 3))), 3, starts=3).report["agreement"] > 0.99
+
+
+@pytest.mark.parametrize("case", ["exact", "noisy", "counts", "completion"])
+def test_a_sweep_finds_a_planted_rank(case):
+    random, fit = np.random.default_rng(1), {}
+    array = naive.full(planted(SHAPE, 3, draw="sparse" if case == "counts" else "normal"))
+    if case == "counts":
+        array, fit = random.poisson(3 * array).astype(float), {"loss": "poisson"}
+    elif case != "exact":
+        array += random.normal(size=SHAPE) / 2
+    x = from_dense(array)
+    if case == "completion":
+        x, fit = listed(array, random.random(SHAPE) < 0.4), {"missing": "unlisted"}
+    model = sb.decompose(x, [4, 1, 3, 2], **fit)
+    sweep = model.report["sweep"]
+    assert (model.rank, sweep["best"], sweep["still_improving"]) == (3, 3, False)
+    assert [entry["rank"] for entry in sweep["ranks"]] == [1, 2, 3, 4] and model.report["nnz"] == x.nnz
+    assert naive.match_score(model, sb.decompose(x, 3, starts=3, **fit)) > 0.99  # it was fitted to every cell
+    assert sb.decompose(x, "1,2", starts=1, **fit).report["sweep"]["still_improving"]
+
+
+def test_a_sweep_needs_entries_to_hold_out():
+    with pytest.raises(sb.InputError, match="too few entries"):
+        sb.decompose(sb.SparseTensor([[0], [0]], [1]), [1, 2])

@@ -1,0 +1,72 @@
+import datetime
+
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import planted
+
+import shmbridge as sb
+
+LABELS = {"day": ["2013-01-01", "2013-01-02", "2013-01-05"], "hour": [5, 0], "carrier": ["AA American", "UA United"]}
+
+
+@pytest.fixture
+def model():
+    return sb.Model([2, -3], planted((3, 2, 2), 2).factors, labels=LABELS)
+
+
+def test_predictions_by_index_label_and_table(model):
+    full = naive.full(model)
+    assert model.predict((2, 0, -1)) == pytest.approx(full[2, 0, 1])
+    assert model.predict(np.indices(model.shape)) == pytest.approx(full)
+    assert model.predict(("2013-01-05", 0, ["UA", "AA American"])) == pytest.approx(full[2, 0, ::-1])
+    assert model.predict(day=datetime.date(2013, 1, 2), Hour=0, carrier="UA") == pytest.approx(full[1, 1, 1])
+    table = pd.DataFrame({"carrier": ["AA", "UA"], "hour": [5.0, 0.0], "day": pd.to_datetime(["2013-01-01"] * 2)})
+    assert model.predict(table) == pytest.approx([full[0, 0, 0], full[0, 1, 1]])
+    assert model.total(carrier="UA", day=("2013-01-02", "2013-01-31")) == pytest.approx(full[1:, :, 1].sum())
+    assert model.total() == pytest.approx(full.sum())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.predict((3, 0, 0)), "outside mode 0"),
+        (lambda m: m.predict((0, 0)), "each of the 3 modes"),
+        (lambda m: m.predict(day="2013-01-03", hour=5, carrier="AA"), "day has no single label '2013-01-03'"),
+        (lambda m: m.predict(day="2013-01-01", hour=5), "none for carrier"),
+        (lambda m: m.total(dest="ATL"), "no mode is called 'dest'"),
+        (lambda m: m.total(day=("2014-01-01", "2014-02-01")), "no labels from"),
+        (lambda m: sb.Model(m.weights, m.factors, labels=[None, ["a"], None]), "2 indices, but 1 labels"),
+        (lambda m: sb.Model(m.weights, m.factors, labels=[None, ["a", "b" * 2000], None]), "at most 1,024"),
+    ],
+)
+def test_what_names_no_cell_is_refused(model, call, message):
+    with pytest.raises(sb.InputError, match=message):
+        call(model)
+
+
+def test_the_standard_form_forgets_order_scale_and_signs():
+    model = planted((6, 5, 4), 3)
+    a, b, c = (factor[:, ::-1] for factor in model.factors)
+    same = sb.Model([-1, 1, 0.5], [a * [-1e100, -1, 2], b * [1e-100, -1, 1], c]).normalized()
+    standard = model.normalized()
+    assert naive.full(standard) == pytest.approx(naive.full(model)) and (np.diff(standard.weights) <= 0).all()
+    for ours, theirs in zip(standard.arrays().values(), same.arrays().values(), strict=True):
+        assert ours == pytest.approx(theirs)
+    assert all(np.linalg.norm(factor, axis=0) == pytest.approx(1) for factor in standard.factors)
+    assert (sum((factor * abs(factor)).sum(axis=0) < 0 for factor in standard.factors) <= 1).all()
+
+
+def test_the_match_score():
+    a, b = planted((6, 5, 4), 3, 0), planted((6, 5, 4), 3, 1)
+    assert sb.match_score(a, b) == pytest.approx(naive.match_score(a, b))
+    assert sb.match_score(a, sb.Model(np.ones(3), [factor[:, ::-1] for factor in a.factors])) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_ordered"),
+    [(None, True), (LABELS["day"], True), ([0.5, 1, 1.5], True), ([2, 12, 19], False), (["9E", "AA", "B6"], False)],
+)
+def test_which_modes_are_ordered(labels, is_ordered):
+    assert sb.Labels((3,), [labels]).is_ordered(0) == is_ordered
