@@ -32,8 +32,8 @@ $(BIN)/pip:
 	touch $@
 
 # The programs in other languages, which the job files in examples/ run.
-examples: $(addprefix $(BUILD)/,c-producer c-mpi-producer cpp-consumer flights-3d.tns)
-chapel-examples: $(addprefix $(BUILD)/,chapel-frostt chapel-sparse chapel-fill flights-3d.tns)
+examples: $(addprefix $(BUILD)/,c-producer c-dense-producer c-mpi-producer cpp-consumer flights-3d.tns)
+chapel-examples: $(addprefix $(BUILD)/,chapel-frostt chapel-sparse chapel-fill chapel-dense flights-3d.tns)
 
 $(BIN)/mpicc $(BIN)/mpicxx:
 	$(MAKE) .venv/for-demo
@@ -45,6 +45,9 @@ $(BUILD)/%.tns: examples/data/%.tns.gz | $(BUILD)
 	gzip -dc $< >$@
 
 $(BUILD)/c-producer: producers/c/producer.c producers/c/*.h $(HEADER) | $(BUILD)
+	$(CC) -std=c11 $(STRICT) $< -o $@ -lm
+
+$(BUILD)/c-dense-producer: producers/c/dense_producer.c $(HEADER) | $(BUILD)
 	$(CC) -std=c11 $(STRICT) $< -o $@ -lm
 
 $(BUILD)/c-mpi-producer: producers/c/mpi_producer.c producers/c/*.h $(HEADER) | $(BUILD) $(filter $(BIN)/%,$(MPICC))

@@ -20,13 +20,16 @@ from shmbridge.tensor.dense import DenseTensor
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor.tucker import HtModel
 
 __all__ = [
     "Attachment",
     "Box",
+    "DensePart",
     "DenseTensor",
+    "HtModel",
     "InputError",
     "Labels",
     "Loss",

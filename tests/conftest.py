@@ -10,6 +10,7 @@ from helpers import FLIGHTS, ROOT, Processes, segments
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
+from shmbridge.jobs.child import collect_seldom
 
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("quick")
@@ -27,6 +28,7 @@ def pytest_xdist_auto_num_workers():
 
 def pytest_configure(config):
     compileall.compile_dir(ROOT / "shmbridge", quiet=2)  # hundreds of processes import it, and may not write bytecode
+    collect_seldom()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads spin while each of them starts
     if hasattr(config, "workerinput"):
         if ctypes.CDLL(None).unshare(CLONE_NEWNS):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 import numpy as np
@@ -228,3 +228,51 @@ def planted(shape, rank, seed=0, draw="normal"):
 def listed(array, keep):
     """The cells of `keep` as stored entries, zeros included."""
     return sb.SparseTensor(np.nonzero(keep), array[keep], array.shape)
+
+
+def planted_tucker(shape, rank, seed=0, decay=1.0):
+    """A dense array with these hierarchical ranks. Each further vector of a basis is `decay` times the last."""
+    random = np.random.default_rng(seed)
+
+    def basis(lengths, columns):
+        if len(lengths) == 1:
+            return random.normal(size=(lengths[0], columns))
+        half = (len(lengths) + 1) // 2
+        left, right = (basis(side, rank) * decay ** np.arange(rank) for side in (lengths[:half], lengths[half:]))
+        return np.einsum(
+            "ia,jb,abr->ijr", left, right, random.normal(size=(rank, rank, columns)), optimize=True
+        ).reshape(-1, columns)
+
+    return basis(shape, 1).reshape(shape)
+
+
+def relative_error(array, rebuilt):
+    return np.linalg.norm(array - rebuilt) / np.linalg.norm(array)
+
+
+def answer_dense_example(producer):
+    """Check what the C or Chapel example publishes, and the errors that it computes from the replies."""
+    i, j, k = np.indices((30, 12, 20))
+    with sb.attach("x.meta", timeout=30) as x:
+        assert x.is_dense and np.array_equal(x[i, j, k], 1 / (1 + i + 2 * j + 3 * k))
+        x.reply(cp := sb.decompose(x))
+        x.next_round()
+        x.reply(ht := sb.decompose(x))
+    errors = [float(error) for error in re.findall(r"(?:cp|ht): error (\S+)", producer.finish(0).stdout)]
+    assert errors == pytest.approx([1 - cp.fit, ht.error], rel=1e-4) and ht.error < 1e-8
+    return ht
+
+
+@contextmanager
+def served(processes, procs, name="fit_each"):
+    """Yields a function from a tensor, its partition and fit settings to a model."""
+    with sb.Publication("x.meta") as shared:
+        consumer = processes.start(*mpiexec(procs), *program(name, "x.meta"))
+
+        def fit(x, layout, **settings):
+            shared.load(x, **layout)
+            shared.ask(**settings)
+            return shared.wait(give_up=lambda: consumer.status is not None and AssertionError(consumer.stderr))
+
+        yield fit
+    consumer.finish(0)

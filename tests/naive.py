@@ -1,10 +1,14 @@
 """Slow, obvious twins of the kernels and solvers."""
 
+import math
+
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 
 def dense(tensor):
+    if isinstance(tensor, np.ndarray):
+        return tensor.astype(float)
     array = np.zeros(tensor.shape)
     array[tuple(tensor.coords)] = tensor.values
     return array
@@ -122,3 +126,14 @@ def descend(point, side, system, sweeps):
     for r in list(range(point.size)) * sweeps:
         point[r] = max(point[r] + (side[r] - system[r] @ point) / system[r, r], 0)
     return point
+
+
+def hierarchical_tucker(array, ranks):
+    """The plain algorithm: an SVD of the whole tensor's unfolding at each node. Returns what its model rebuilds."""
+    result = array
+    for node in sorted(ranks, key=len, reverse=True):
+        shape = math.prod(array.shape[: node[0]]), math.prod(array.shape[node[0] : node[-1] + 1]), -1
+        unfolding = array.reshape(shape).transpose(1, 0, 2).reshape(shape[1], -1)
+        basis = np.linalg.svd(unfolding, full_matrices=False)[0][:, : ranks[node]]
+        result = (basis @ (basis.T @ result.reshape(shape))).reshape(array.shape)
+    return result

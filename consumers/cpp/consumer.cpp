@@ -115,6 +115,8 @@ void answer(int claimer, shmb_round round) {
   require(over_procs(node_proc ? 0 : c.writers_here, MPI_SUM) == c.writers,
           "each node with parts needs a consumer proc");
   check_request();
+  require(std::none_of(c.parts, c.parts + c.part_count, [](auto &part) { return shmb_is_dense(&part.info); }),
+          "this consumer takes only sparse tensors");
   double limit = number("max_iters", 100, 1), tolerance = number("tol", 1e-5, 0), fit = 0, gain = 0;
 
   shmb_model model{};

@@ -1,4 +1,4 @@
-/* Put a sparse tensor into shared memory, one part per locale, and get CP models back. See docs/chapel.md. */
+/* Put a tensor into shared memory, one part per locale, and get models back. See docs/chapel.md. */
 module ShmBridge {
   use ShmBridgeCompat;
   require "shim.h";
@@ -12,6 +12,8 @@ module ShmBridge {
   private extern proc shim_open(p: shim_writer, run: CText, writer: c_int): c_int;
   private extern proc shim_allocate(p: shim_writer, order: c_int, shape: c_ptr(int), base: int, sorted: c_int,
                                     starts: c_ptr(int), stops: c_ptr(int), nnz: int): c_int;
+  private extern proc shim_allocate_dense(p: shim_writer, order: c_int, shape: c_ptr(int), base: int,
+                                          columnMajor: c_int, starts: c_ptr(int), stops: c_ptr(int)): c_int;
   private extern proc shim_read(p: shim_writer, path: CText, order: c_int, slab: c_int, slabs: c_int,
                                 shape: c_ptr(int)): c_int;
   private extern proc shim_nnz(p: shim_writer): int;
@@ -26,6 +28,57 @@ module ShmBridge {
   private extern proc shmb_wait(p: shim_writer, timeout: real): c_int;
   private extern proc shim_rank(p: shim_writer): int;
   private extern proc shim_copy_model(p: shim_writer, rows: c_ptr(real));
+
+  extern type shim_tucker;
+  private extern proc shim_has_tucker(p: shim_writer): c_int;
+  private extern proc shim_copy_tucker(p: shim_writer): shim_tucker;
+  private extern proc shim_is_tucker(model: shim_tucker): c_int;
+  private extern proc shim_delete_tucker(model: shim_tucker);
+  private extern proc shim_node_rank(model: shim_tucker, first: c_int, last: c_int): int;
+  private extern proc shim_copy_leaf(model: shim_tucker, mode: c_int, length: int, rows: c_ptr(real));
+  private extern proc shmb_ht_value(model: shim_tucker, cell: c_ptr(int)): real;
+
+  /* A hierarchical Tucker model, which lives on locale 0. Indices count from the tensor's base, and modes from 0. */
+  class HtModel {
+    param order: int;
+    const shape: order*int;
+    const base: int;
+    const handle: shim_tucker;
+
+    proc deinit() {
+      on this do shim_delete_tucker(handle);
+    }
+
+    /* Of the node over the modes `first..last`, or 0 if there is none. */
+    proc rank(first: int, last: int): int {
+      var result: int;
+      on this do result = shim_node_rank(handle, first: c_int, last: c_int);
+      return result;
+    }
+
+    proc leaf(mode: int) {
+      var result: [base..#shape[mode], 0..<rank(mode, mode)] real;
+      on this {
+        var rows: [0..<shape[mode], 0..<rank(mode, mode)] real;
+        shim_copy_leaf(handle, mode: c_int, shape[mode], c_ptrTo(rows[0, 0]));
+        result = rows;
+      }
+      return result;
+    }
+
+    /* The model's value at a cell. */
+    proc this(cell: order*int): real {
+      var value: real;
+      for mode in 0..<order do
+        if !(base..#shape[mode]).contains(cell[mode]) then halt(describe(cell), " is outside the model");
+      on this {
+        var fromZero = cell;
+        for mode in 0..<order do fromZero[mode] -= base;
+        value = shmb_ht_value(handle, c_ptrTo(fromZero): c_ptr(int));
+      }
+      return value;
+    }
+  }
 
   /* A CP model. Rows count from the tensor's base, and components from 0. */
   class Model {
@@ -80,7 +133,7 @@ module ShmBridge {
     }
   }
 
-  /* Made by `allocate`, `readFrostt` or `publish`. Its segments and metadata file go when it does. */
+  /* Made by `allocate`, `allocateDense`, `readFrostt` or `publish`. Its segments and metadata file go when it does. */
   class SharedTensor {
     param order: int;
     const meta: string;
@@ -90,7 +143,7 @@ module ShmBridge {
     var boxes: [LocaleSpace] order*range;
     var writers: [LocaleSpace] owned Writer?;
 
-    /* This locale's coordinates, in shared memory. Keep the result in a `ref` or an untyped `var`, or it is copied. */
+    /* This locale's sparse coordinates, in shared memory. Keep the result in a `ref` or an untyped `var`, or it is copied. */
     proc localCoords() {
       return makeArrayFromPtr(shim_coords(handle()): c_ptr(order*int), shim_nnz(handle()): uint);
     }
@@ -139,9 +192,32 @@ module ShmBridge {
       return exchange("rank: " + guess.rank: string + "\n" + settings, guess.rows, guess.rank, timeout);
     }
 
+    /* Ask for a hierarchical Tucker model of a dense tensor, with `settings` such as "tol: 1e-6\n" or "rank: 8\n". */
+    proc tucker(settings: string, timeout = 600.0) throws {
+      var noGuess: [0..0, 0..0] real, model: owned HtModel(order)?;
+      askAndWait("method: ht\n" + settings, noGuess, 0, timeout);
+      on Locales[0] do if shim_has_tucker(handle()) != 0 {
+        const copy = shim_copy_tucker(handle());
+        if shim_is_tucker(copy) != 0 then model = new HtModel(order, shape, base, copy);
+      }
+      if model == nil then throw new Error("the reply is no hierarchical Tucker model, or memory ran out");
+      return model: owned HtModel(order);
+    }
+
     /* The rest is private. */
 
     proc exchange(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
+      var model: owned Model(order)?;
+      askAndWait(request, guess, guessRank, timeout);
+      on Locales[0] do if shim_has_tucker(handle()) == 0 {
+        model = new Model(order, shape, base, shim_rank(handle()));
+        shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
+      }
+      if model == nil then throw new Error("the reply is a hierarchical Tucker model; ask for those with tucker");
+      return model: owned Model(order);
+    }
+
+    proc askAndWait(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
       if !hasMetadata then writeMetadata();
       var problems: [LocaleSpace] string;
       coforall id in 1..<numLocales with (ref problems) do on Locales[id] {  // READY is raised on locale 0 last
@@ -150,20 +226,14 @@ module ShmBridge {
         problems[id] = problem(shim_ask(handle(), text.c_str(), 0, c_ptrTo(lengths): c_ptr(int), c_ptrTo(unused)));
       }
       check(problems);
-      var model: owned Model(order)?;
       on Locales[0] {
         const text = request;
         var lengths = shape, rows = guess;
         problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, c_ptrTo(lengths): c_ptr(int),
                                        c_ptrTo(rows[0, 0])));
         if problems[0] == "" then problems[0] = problem(shmb_wait(handle(), timeout));
-        if problems[0] == "" {
-          model = new Model(order, shape, base, shim_rank(handle()));
-          shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
-        }
       }
       check(problems);
-      return model: owned Model(order);
     }
 
     proc handle() {
@@ -228,6 +298,17 @@ module ShmBridge {
 
   /* Empty parts to fill in place: locale i gets `counts[i]` entries in `boxes[i]`. `sorted`: in row-major order. */
   proc allocate(meta: string, shape, boxes: [], counts: [] int, base = 1, sorted = false) throws {
+    return makeParts(meta, shape, boxes, counts, base, sorted, dense=false, columnMajor=false);
+  }
+
+  /* Dense parts to fill in place: `localValues()` on locale i has every cell of `boxes[i]`, by default row-major. */
+  proc allocateDense(meta: string, shape, boxes: [], base = 1, columnMajor = false) throws {
+    const noCounts: [LocaleSpace] int;
+    return makeParts(meta, shape, boxes, noCounts, base, sorted=false, dense=true, columnMajor);
+  }
+
+  private proc makeParts(meta: string, shape, boxes: [], counts: [] int, base: int, sorted: bool, dense: bool,
+                         columnMajor: bool) throws {
     param order = shape.size;
     if boxes.size != numLocales || counts.size != numLocales then
       throw new Error("expected one box and one count for each locale");
@@ -242,9 +323,10 @@ module ShmBridge {
         starts[mode] = if indices.size == 0 then base else indices.low;
         stops[mode] = starts[mode] + indices.size;
       }
-      problems[id] = view.problem(shim_allocate(view.handle(), order: c_int, c_ptrTo(lengths): c_ptr(int), base,
-                                                sorted: c_int, c_ptrTo(starts): c_ptr(int),
-                                                c_ptrTo(stops): c_ptr(int), ownCounts[id]));
+      const whole = c_ptrTo(lengths): c_ptr(int), low = c_ptrTo(starts): c_ptr(int), high = c_ptrTo(stops): c_ptr(int);
+      problems[id] = view.problem(
+        if dense then shim_allocate_dense(view.handle(), order: c_int, whole, base, columnMajor: c_int, low, high)
+        else shim_allocate(view.handle(), order: c_int, whole, base, sorted: c_int, low, high, ownCounts[id]));
     }
     check(problems);
     view.noteBoxes();
@@ -287,6 +369,22 @@ module ShmBridge {
         coords[n] = cell;
         values[n] = A[cell];
       }
+    }
+    return tensor;
+  }
+
+  /* A dense array, Block-distributed or local. Each locale copies its own cells, once. */
+  proc publishDense(meta: string, const ref A: []) throws {
+    param order = A.rank;
+    var base = max(int), shape: order*int, boxes: [LocaleSpace] order*range;
+    for mode in 0..<order do base = min(base, A.domain.dim(mode).low);
+    for mode in 0..<order do shape[mode] = A.domain.dim(mode).high - base + 1;
+    coforall id in LocaleSpace with (ref boxes) do on Locales[id] do boxes[id] = A.localSubdomain().dims();
+    var tensor = allocateDense(meta, shape, boxes, base);
+    const view = tensor.borrow();
+    coforall id in LocaleSpace do on Locales[id] {
+      ref values = view.localValues();
+      for (cell, n) in zip(A.localSubdomain(), 0..) do values[n] = A[cell];
     }
     return tensor;
   }

@@ -33,6 +33,13 @@ static inline int shim_allocate(shim_writer p, int order, const int64_t *shape, 
   return status ? status : shmb_add_part(p, starts, stops, nnz);
 }
 
+static inline int shim_allocate_dense(shim_writer p, int order, const int64_t *shape, int64_t base, int column_major,
+                                      const int64_t *starts, const int64_t *stops) {
+  shmb_layout layout = {0, SHMB_F64, column_major ? SHMB_DENSE_FORTRAN : SHMB_DENSE_C, base, NULL};
+  shmb_status status = shmb_begin_parts(p, order, shape, layout);
+  return status ? status : shmb_add_dense_part(p, starts, stops);
+}
+
 static inline int shim_read(shim_writer p, const char *path, int order, int slab, int slabs, int64_t *shape) {
   frostt_summary summary;
   shmb_status status = frostt_summarise(p, path, &summary);
@@ -77,6 +84,38 @@ static inline void shim_copy_model(shim_writer p, double *rows) {
     memcpy(rows, k < 0 ? p->model.weights : p->model.factors[k], count * sizeof *rows);
     rows += count;
   }
+}
+
+/* A hierarchical Tucker model that outlives its segment: the nodes, and after them their bases. */
+typedef shmb_ht_model *shim_tucker;
+
+static inline int shim_has_tucker(shim_writer p) { return p->ht.count > 0; }
+
+static inline shim_tucker shim_copy_tucker(shim_writer p) {
+  shim_tucker copy = (shim_tucker)(malloc)(sizeof *copy + p->model_mapping_.size);
+  if (!copy) return NULL;
+  const char *bytes = (const char *)memcpy(copy + 1, p->model_mapping_.start, p->model_mapping_.size);
+  *copy = p->ht;
+  for (int n = 0; n < copy->count; n++)
+    copy->nodes[n].basis =
+        (const double *)(const void *)(bytes + ((const char *)p->ht.nodes[n].basis - p->model_mapping_.start));
+  return copy;
+}
+
+static inline int shim_is_tucker(shim_tucker model) { return model != NULL; }
+static inline void shim_delete_tucker(shim_tucker model) { (free)(model); }
+
+/* 0 if no node has exactly these modes. */
+static inline int64_t shim_node_rank(shim_tucker model, int first, int last) {
+  for (int n = 0; n < model->count; n++)
+    if (model->nodes[n].first == first && model->nodes[n].last == last) return model->nodes[n].rank;
+  return 0;
+}
+
+static inline void shim_copy_leaf(shim_tucker model, int mode, int64_t length, double *rows) {
+  for (int n = 0; n < model->count; n++)
+    if (model->nodes[n].first == mode && model->nodes[n].last == mode)
+      memcpy(rows, model->nodes[n].basis, sizeof *rows * (size_t)(length * model->nodes[n].rank));
 }
 
 #endif

@@ -44,6 +44,7 @@ class Fault(IntEnum):
 
 class Family(IntEnum):
     CP = 1
+    HIERARCHICAL_TUCKER = 2
     LABELS = 3
     MISSING = 4
 

@@ -1,4 +1,4 @@
-"""Part segments: a header, the coordinates and the values."""
+"""Part segments: a header, any coordinates, and the values."""
 
 from ctypes import sizeof
 from dataclasses import dataclass
@@ -21,7 +21,9 @@ from shmbridge.bridge.layout import (
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import MAX_MODES, Box
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.part import DensePart, Part
+
+_DENSE = {"C": Storage.DENSE_C, "F": Storage.DENSE_FORTRAN}
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,14 @@ class PartLayout:
     base: int = 0
     interleaved: bool = False  # nnz x modes in memory
     sorted_by: tuple[int, ...] | None = None
+    dense: str | None = None  # "C" or "F"; then there are no coordinates
 
     def header(self, box: Box, nnz: int) -> PartHeader:
         """Everything but the common header, of which only the size is set."""
         index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
+        sparse = Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ
         header = PartHeader(
-            storage=Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ,
+            storage=_DENSE[self.dense] if self.dense else sparse,
             index_type=TYPE_CODES.get(index, 0),
             value_type=TYPE_CODES.get(value, 0),
             order=len(box),
@@ -50,7 +54,7 @@ class PartLayout:
             stops=box.stops,
             coords_offset=aligned(sizeof(PartHeader)),
         )
-        header.values_offset = aligned(header.coords_offset + nnz * len(box) * index.itemsize)
+        header.values_offset = aligned(header.coords_offset + nnz * len(box) * index.itemsize * (not self.dense))
         header.header.size = header.values_offset + nnz * value.itemsize
         return header
 
@@ -58,6 +62,10 @@ class PartLayout:
         index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
         if not (_is_index_type(index) and _is_value_type(value)):
             raise InputError(f"parts hold 32- or 64-bit integers and floats, found {index} indices and {value} values")
+        if self.dense is not None and (self.dense not in _DENSE or self.interleaved or self.sorted_by):
+            raise InputError(
+                f"dense parts are in order 'C' or 'F', and neither interleaved nor sorted; found {self.dense!r}"
+            )
         limits = np.iinfo(index.name)
         for box in boxes:
             if box.cells and not limits.min <= min(box.starts) <= max(box.stops) - 1 <= limits.max:
@@ -66,7 +74,7 @@ class PartLayout:
                 raise InputError(f"sorted_by must list each of the {len(box)} modes once, found {self.sorted_by}")
 
 
-def create_part(name: str, header: PartHeader) -> Part:
+def create_part(name: str, header: PartHeader) -> Part | DensePart:
     """A new segment, as writable views."""
     header.header = new_header(Kind.PART, header.header.size, Home.of(name))
     memory = segment.create(name, header.header.size)
@@ -74,19 +82,22 @@ def create_part(name: str, header: PartHeader) -> Part:
     return wrap_part(memory, name)
 
 
-def attach_part(name: str) -> Part:
+def attach_part(name: str) -> Part | DensePart:
     """Read-only views of an existing segment. The checks take no longer for a larger part."""
     return wrap_part(segment.attach(name), name)
 
 
-def wrap_part(memory: segment.Memory, name: str) -> Part:
+def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
     header = decode(PartHeader, memory[: sizeof(PartHeader)].tobytes(), Kind.PART, memory.size, name)
     order, nnz = header.order, header.nnz
     index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)
-    if header.storage not in (Storage.MODES_BY_NNZ, Storage.NNZ_BY_MODES):
-        raise InputError(f"segment {name}: expected sparse storage (1 or 2), found {header.storage}")
+    if not min(Storage) <= header.storage <= max(Storage):
+        raise InputError(f"segment {name}: expected a storage from 1 to 4, found {header.storage}")
     if not 1 <= order <= MAX_MODES:
         raise InputError(f"segment {name}: expected 1 to {MAX_MODES} modes, found {order}")
+    box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
+    if header.storage in _DENSE.values():
+        return _wrap_dense(memory, name, header, box)
     if index is None or value is None or not (_is_index_type(index) and _is_value_type(value)):
         found = f"{header.index_type} and {header.value_type}"
         raise InputError(f"segment {name}: expected index type 1 to 4 and value type 5 or 6, found {found}")
@@ -99,8 +110,20 @@ def wrap_part(memory: segment.Memory, name: str) -> Part:
     if np.may_share_memory(coords, values) or min(header.coords_offset, header.values_offset) < sizeof(PartHeader):
         raise InputError(f"segment {name}: expected the header, coordinates and values apart, found them overlapping")
     coords = coords.reshape(nnz, order).T if header.storage == Storage.NNZ_BY_MODES else coords.reshape(order, nnz)
-    box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
     return Part(coords, values, box, header.base, sorted_by)
+
+
+def _wrap_dense(memory: segment.Memory, name: str, header: PartHeader, box: Box) -> DensePart:
+    if (value := ELEMENT_TYPES.get(header.value_type)) is None or not _is_value_type(value):
+        raise InputError(f"segment {name}: expected value type 5 or 6, found {header.value_type}")
+    if not all(0 <= length < 2**48 for length in box.lengths) or header.nnz != box.cells:
+        raise InputError(f"segment {name}: expected a value for each cell of the box {box}, found {header.nnz}")
+    if header.values_offset < sizeof(PartHeader):
+        raise InputError(f"segment {name}: expected the header and the values apart, found them overlapping")
+    values = segment.view(memory, name, "values", header.values_offset, value, header.nnz)
+    return DensePart(
+        values.reshape(box.lengths, order="C" if header.storage == Storage.DENSE_C else "F"), box, header.base
+    )
 
 
 def _is_index_type(dtype: np.dtype[Any]) -> bool:

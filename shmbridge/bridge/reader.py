@@ -12,9 +12,10 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import attach_part
 from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.part import DensePart, Part
 
 
 class ProducerClosedError(PeerError):
@@ -32,8 +33,10 @@ class Claim(NamedTuple):
     def settings(self) -> dict[str, Any]:
         try:
             settings = plain_yaml.load_mapping(self.request)
-            if settings.get("missing") not in (None, "none", "unlisted", "marked"):  # never a file's name
-                raise InputError(f"expected missing to be none, unlisted or marked, found {settings['missing']!r:.80}")
+            if settings.get("missing") not in (None, "none", "unlisted", "nan", "marked"):  # never a file's name
+                raise InputError(
+                    f"expected missing to be none, unlisted, nan or marked, found {settings['missing']!r:.80}"
+                )
             return settings
         except InputError as error:
             raise InputError(f"the producer's request is not valid: {error}") from None
@@ -75,7 +78,7 @@ class Reader:
             expect(name, "base", metadata.base, record.base)
             expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
 
-    def attach(self, entry: PartEntry, base: int) -> Part:
+    def attach(self, entry: PartEntry, base: int) -> Part | DensePart:
         part = attach_part(entry.segment)
         expect(entry.segment, "box", entry.box, part.box)
         expect(entry.segment, "a nonzero count of", entry.nnz, part.nnz)
@@ -83,7 +86,9 @@ class Reader:
         return part
 
     def read_guess(self, claim: Claim) -> Model:
-        return read_model(Home(self.run, 0).guess(claim.round))
+        if not isinstance(guess := read_model(Home(self.run, 0).guess(claim.round)), Model):
+            raise InputError("the producer's guess must be a CP model")
+        return guess
 
     def read_labels(self, claim: Claim) -> bytes:
         return read_labels(Home(self.run, 0).labels(claim.generation))
@@ -110,7 +115,7 @@ class Reader:
             if claim:
                 _require_running(record, claim)
 
-    def write_result(self, claim: Claim, writer: int, model: Model) -> None:
+    def write_result(self, claim: Claim, writer: int, model: Fitted) -> None:
         name = Home(self.run, writer).result(claim.ticket)
         write_model(name, model)
         try:

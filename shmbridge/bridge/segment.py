@@ -108,11 +108,11 @@ def create(name: str, size: int) -> Memory:
         os.close(fd)
 
 
-def attach(name: str) -> Memory:
-    fd = open_fd(name)
+def attach(name: str, writable: bool = False) -> Memory:
+    fd = open_fd(name, writable)
     try:
         size = os.fstat(fd).st_size
-        return _map(fd, size, writable=False) if size else np.empty(0, np.uint8)
+        return _map(fd, size, writable) if size else np.empty(0, np.uint8)
     finally:
         os.close(fd)
 

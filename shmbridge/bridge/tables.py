@@ -25,27 +25,32 @@ from shmbridge.bridge.layout import (
 )
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
+from shmbridge.tensor.tucker import HtModel
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def write_model(name: str, model: Model) -> None:
-    _write(name, Family.CP, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)})
+def write_model(name: str, model: Fitted) -> None:
+    family = Family.HIERARCHICAL_TUCKER if isinstance(model, HtModel) else Family.CP
+    _write(name, family, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)})
 
 
-def read_model(name: str) -> Model:
+def read_model(name: str) -> Model | HtModel:
     """A private copy, so that the segment's space can be given back."""
     return unwrap_model(segment.attach(name), name)
 
 
-def unwrap_model(memory: segment.Memory, name: str) -> Model:
-    arrays = _unwrap(memory, name, Family.CP)
+def unwrap_model(memory: segment.Memory, name: str) -> Model | HtModel:
+    header = decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
+    is_tucker = header.family == Family.HIERARCHICAL_TUCKER
+    arrays = _unwrap(memory, name, Family.HIERARCHICAL_TUCKER if is_tucker else Family.CP)
     try:
         report = json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {}
-        return Model.from_arrays(arrays, report)
+        return (HtModel if is_tucker else Model).from_arrays(arrays, report)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"segment {name} holds no valid model: {error}") from None
 
@@ -60,17 +65,15 @@ def read_labels(name: str) -> bytes:
 
 
 def write_missing(name: str, missing: Missing) -> None:
-    arrays: Arrays = {
-        "cells": missing.cells,
-        "boxes": missing.boxes,
-        "unlisted": np.ones(int(missing.unlisted), np.uint8),
-    }
+    arrays: Arrays = {"cells": missing.cells, "boxes": missing.boxes}
+    arrays |= {flag: np.ones(int(getattr(missing, flag)), np.uint8) for flag in ("unlisted", "nan")}
     _write(name, Family.MISSING, {key: array for key, array in arrays.items() if array.size})
 
 
 def read_missing(name: str) -> Missing:
     arrays = _unwrap(segment.attach(name), name, Family.MISSING)
-    return Missing(arrays.get("cells"), arrays.get("boxes", ()), unlisted=bool(np.any(arrays.get("unlisted", 0))))
+    flags = {flag: bool(np.any(arrays.get(flag, 0))) for flag in ("unlisted", "nan")}
+    return Missing(arrays.get("cells"), arrays.get("boxes", ()), **flags)
 
 
 def _write(name: str, family: Family, arrays: Mapping[str, NDArray[Any]]) -> None:

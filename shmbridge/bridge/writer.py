@@ -20,7 +20,8 @@ from shmbridge.tensor.box import Box, Shape
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor.tucker import HtModel
 
 CONSUMER_DIED = b"it was killed, or exited, before it replied"
 
@@ -55,7 +56,7 @@ class Writer:
 
     def allocate(
         self, generation: int, shape: Shape, boxes: Sequence[Box], counts: Sequence[int], layout: PartLayout
-    ) -> list[tuple[PartEntry, Part]]:
+    ) -> list[tuple[PartEntry, Part | DensePart]]:
         """Replace this writer's parts with empty ones."""
         remove_members(self.home, "part-")
         headers = [layout.header(box, nnz) for box, nnz in zip(boxes, counts, strict=True)]
@@ -111,7 +112,7 @@ class Writer:
             record.state, record.fault, record.failed_proc = State.FAILED, Fault.OTHER, -1
             record.message = CONSUMER_DIED
 
-    def read_result(self) -> Model:
+    def read_result(self) -> Model | HtModel:
         record = self._control.read()
         expect(self.home.control, "state", State.DONE.value, record.state)
         return read_model(Home(self.home.run, record.result_writer).result(record.ticket))

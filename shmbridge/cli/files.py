@@ -12,7 +12,7 @@ from shmbridge.cli.display import show_result
 from shmbridge.errors import InputError
 from shmbridge.formats import writers
 from shmbridge.formats.atomic import check_writable
-from shmbridge.formats.factor_tables import save_factors
+from shmbridge.formats.factor_tables import save_factors, table_paths
 from shmbridge.formats.model_file import load_model
 from shmbridge.formats.plot import MAX_COMPONENTS, save_plot
 from shmbridge.jobs.explain import worst_cells
@@ -20,6 +20,7 @@ from shmbridge.jobs.read import Source, read, read_content
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.box import Box, format_shape
 from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
@@ -90,19 +91,27 @@ def show(
     """Print a model's components by their labels."""
     if not worst and (reading or missing):
         raise InputError(f"--{next(iter(reading), 'missing').replace('_', '-')} applies only with --worst INPUT")
-    options.refuse_to_overwrite(plot, path, worst)
-    model = load_model(path).normalized()
-    result = {"shape": list(model.shape), "rank": model.rank, "components": reports.components(model, top)}
-    more = list(reports.component_lines(result["components"]))  # type: ignore[arg-type]
+    model = load_model(path)
+    for output in plot, *(table_paths(model, csv) if csv else ()):
+        options.refuse_to_overwrite(output, path, worst, missing)
+    result: dict[str, Any] = {"shape": list(model.shape)}
+    if isinstance(model, Model):
+        model = model.normalized()
+        result |= {"rank": model.rank, "components": reports.components(model, top)}
+        more = list(reports.component_lines(result["components"]))
+    else:
+        result |= {"error": model.error, "compression": model.compression, "nodes": reports.nodes(model, top)}
+        more = reports.node_lines(result["nodes"])
     if worst:
         misfits = worst_cells(model, read(worst, missing=missing, **reading), missing=missing)
         result["worst"] = [cell._asdict() for cell in misfits]
         more += reports.misfit_lines(model, misfits)
     if plot:
         save_plot(model, plot)
-        log.info("drew %d of the %d components in %s", min(model.rank, MAX_COMPONENTS), model.rank, plot)
+        is_cut = isinstance(model, Model) and model.rank > MAX_COMPONENTS
+        log.info("drew %s", f"the {MAX_COMPONENTS} largest components in {plot}" if is_cut else plot)
     if csv:
         save_factors(model, csv)
         log.info("wrote the factors to %s", csv)
-    lines = {"model": f"{format_shape(model.shape)}, rank {model.rank}", **reports.quality(model)}
+    lines = {"model": f"{format_shape(model.shape)}, {reports.size(model)}", **reports.quality(model)}
     show_result(result, lines, as_json, more)

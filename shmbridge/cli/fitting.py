@@ -4,25 +4,28 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
+from shmbridge.bridge.parts import PartLayout
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
-from shmbridge.formats.interop import as_sparse
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.model_file import as_guess, save_model
 from shmbridge.jobs.attach import attach
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.decompose import fastest_order
+from shmbridge.jobs.dense_parts import own_boxes
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
-from shmbridge.jobs.publish import publish
-from shmbridge.jobs.read import read
+from shmbridge.jobs.publication import Publication
+from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.serve import replies
 from shmbridge.jobs.signals import deferring_sigterm
-from shmbridge.jobs.supervisor import Checkpoints
+from shmbridge.jobs.supervisor import Checkpoints, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import checked_settings, parse_options, rank_of_guess
+from shmbridge.tensor.dense import DenseTensor
 from shmbridge.tensor.partition import check_partition
 
 
@@ -50,15 +53,29 @@ def run(
     checkpoints = Checkpoints.checked(output, checkpoint_every)
 
     began = time.perf_counter()
-    tensor = as_sparse(read(source, missing=fit.get("missing"), **reading))
-    job, seconds = Job(with_missing(fit, tensor.labels), checkpoints), {"read": time.perf_counter() - began}
-    layout: dict[str, Any] = {"partition": partition, "sorted_by": fastest_order(tensor, settings)}
-    with publish(tensor, procs, init=guess, **layout) as shared, deferring_sigterm(output is not None):
+    tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading))
+    check_suits(settings, isinstance(tensor, DenseTensor), guess is not None, checkpoints)
+    job, seconds = Job(with_missing(fit, tensor.labels), checkpoints), time.perf_counter() - began
+    with Publication() as shared:
+        if isinstance(tensor, DenseTensor) and tensor.stored:  # the procs read it themselves
+            layout = PartLayout(np.int64, tensor.value_type(settings.dtype), dense=tensor.order)
+            shared.reallocate(
+                tensor.shape, own_boxes(tensor, shared.team, procs, None), None, layout, labels=tensor.labels
+            )
+            job = job._replace(stored=tensor.stored)
+        else:
+            shared.load(
+                tensor, procs, partition=partition, sorted_by=fastest_order(tensor, settings), dtype=settings.dtype
+            )
+        shared.ask(init=guess)
         del tensor  # leaves one copy of the data
-        model = run_consumers(shared, command, job)
-        model.report["seconds"] = seconds | model.report["seconds"]
-        if output:
-            save_model(model, output)
+        with deferring_sigterm(output is not None):
+            model = run_consumers(shared, command, job)
+            model.report["seconds"] = {"read": seconds + model.report["seconds"].pop("read", 0)} | model.report[
+                "seconds"
+            ]
+            if output:
+                save_model(model, output)
     show_fit(model, output, as_json)
 
 

@@ -22,16 +22,21 @@ Init = Annotated[Path | None, Option(metavar="MODEL", help="Start from this mode
 
 _FIT: dict[str, tuple[type, str, str]] = {
     "rank": (str, "R", f"The model's rank, or a list such as 2,4,8 to choose from. Default: {DEFAULT_RANK}."),
-    "method": (str, "als|apr|gcp", "Default: als, or the best method for --loss."),
+    "method": (str, "als|apr|gcp|ht", "Default: als, or the best method for --loss. ht is hierarchical Tucker."),
     "loss": (str, "NAME", f"One of {spellings()}."),
     "seed": (int, "S", f"Default: {AlsOptions.seed}."),
     "max_iters": (int, "N", f"Iterations, or for gcp epochs. Default: {AlsOptions.max_iters}."),
-    "tol": (float, "X", f"0 runs every iteration. Default: {AlsOptions.tol:g} (als), {GcpOptions.tol:g} (apr, gcp)."),
+    "tol": (
+        float,
+        "X",
+        f"0 runs every iteration. Default: {AlsOptions.tol:g} (als), {GcpOptions.tol:g} (apr, gcp). "
+        "ht: the relative error to meet.",
+    ),
     "threads": (int, "T", "Per proc. Default: the usable cores, shared among the procs."),
     "dtype": (str, "float32|float64", f"Of the factors while solving. Default: {AlsOptions.dtype}."),
     "memory": (str, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
     "starts": (int, "N", f"Keep the best of N starts. Default: 1, or {SWEEP_STARTS} with a list of ranks."),
-    "missing": (str, "unlisted|FILE", "Unknown cells: all that are not listed, or the cells and boxes in a file."),
+    "missing": (str, "unlisted|nan|FILE", "Unknown cells: those not listed, those that hold NaN, or those in a file."),
     "nonneg": (bool, "", "Keep the factors non-negative."),
     "ridge": (float, "X", "als: add X times the factors' squared norms to the squared error."),
     "sampler": (str, "NAME", f"gcp: {', '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),

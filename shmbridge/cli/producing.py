@@ -18,7 +18,7 @@ from shmbridge.formats.model_file import save_model
 from shmbridge.jobs import pair
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.publication import Publication
-from shmbridge.jobs.read import read
+from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.signals import noting_signals
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
@@ -52,12 +52,14 @@ def publish(
     die_with_launcher(signal.SIGTERM)
     once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
     comm = world_comm()
-    as_request(fit)
+    request = as_request(fit)
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm) as shared:
         shared.team.on_first(lambda: output and check_writable(output))
-        shared.load(read(source, missing=fit.get("missing"), comm=comm, **reading), parts, partition=partition)
+        tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)
+        shared.load(tensor, parts, partition=partition, dtype=request.get("dtype", "float64"))
+        del tensor  # leaves one copy of the data
         with noting_signals([signal.SIGINT, signal.SIGTERM]) as signals:
             shared.ask(init=init, **fit)
             _hold(shared, signals, output, once)
@@ -77,7 +79,7 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
                 raise
             log.warning("%s", error)
         else:
-            log.info("a consumer replied with a rank-%d model", model.rank)
+            log.info("a consumer replied with %r", model)
             if output:
                 shared.team.on_first(partial(save_model, model, output))
             if once:

@@ -6,17 +6,20 @@ from typing import Any
 
 from shmbridge.cli.display import in_columns, show_result
 from shmbridge.tensor.box import format_shape
-from shmbridge.tensor.model import Matrix, Model, leading
+from shmbridge.tensor.fitted import Fitted
+from shmbridge.tensor.model import Model, leading
+from shmbridge.tensor.tucker import HtModel
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story
 
 
-def show_fit(model: Model, output: Path | None, as_json: bool) -> None:
+def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
     report = model.report | {"seconds": dict.fromkeys(PHASES, 0.0) | model.report["seconds"]}
+    entries = "dense" if report["kind"] == "dense" else f"{report['nnz']:,} nonzeros"
     lines = {
-        "tensor": f"{format_shape(report['shape'])}, {report['nnz']:,} nonzeros",
-        "model": f"rank {model.rank} by {report['method']}, seed {report['seed']}",
+        "tensor": f"{format_shape(report['shape'])}, {entries}",
+        "model": f"{size(model)} by {report['method']}" + f", seed {report['seed']}" * isinstance(model, Model),
         "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each",
         **quality(model),
         "seconds": ", ".join(f"{phase} {spent:.2f}" for phase, spent in report["seconds"].items() if spent),
@@ -25,10 +28,19 @@ def show_fit(model: Model, output: Path | None, as_json: bool) -> None:
     show_result(report, lines, as_json, _sweep_table(model))
 
 
-def quality(model: Model) -> dict[str, str]:
+def size(model: Any) -> str:
+    return (
+        f"rank {model.rank}" if isinstance(model, Model) else f"ranks {', '.join(map(str, model.ranks.values())) or 1}"
+    )
+
+
+def quality(model: Fitted) -> dict[str, str]:
     """Whatever the report says about how far to trust the model. Another program's may say nothing."""
     report, lines = model.report, {}
-    if "settings" not in report:
+    if isinstance(model, HtModel):
+        lines["compression"] = f"{model.compression:,.1f} cells for each number"
+        return lines | ({"error": f"{model.error:.6g}, relative to the norm"} if model.is_ours else {})
+    if not model.is_ours:
         return {}
     ending = (
         f"after {report['iterations']} {'epochs' if report['method'] == 'gcp' else 'iterations'} ({model.stop_reason})"
@@ -38,7 +50,11 @@ def quality(model: Model) -> dict[str, str]:
     else:
         kind = f"{report['settings']['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
         lines["loss"] = f"{model.loss:.8g} ({kind}) {ending}"
-    if sweep := report.get("sweep"):
+    if (sweep := report.get("sweep")) and sweep["best"] is None:
+        lines["rank"] = (
+            f"{report['rank']} was being tried when the sweep was stopped; the figure leaves out held-out cells"
+        )
+    elif sweep:
         verdict = "the score is still improving, so try higher ranks" if sweep["still_improving"] else "it is the best"
         lines["rank"] = f"{sweep['best']}, chosen on held-out cells; {verdict}"
     if starts := report.get("starts"):
@@ -50,7 +66,7 @@ def quality(model: Model) -> dict[str, str]:
     return lines
 
 
-def _sweep_table(model: Model) -> list[str]:
+def _sweep_table(model: Fitted) -> list[str]:
     if not (sweep := model.report.get("sweep")):
         return []
     figure = "loss" if model.fit is None else "fit"
@@ -68,32 +84,61 @@ def _sweep_table(model: Model) -> list[str]:
 
 def components(model: Model, top: int) -> list[dict[str, Any]]:
     """Each one's weight, and in each mode its largest entries by label."""
-    agreement, labels = model.report.get("component_agreement"), model.labels
-
-    def largest(mode: int, column: Matrix) -> list[dict[str, Any]]:
-        return [{"label": labels.text(mode, index), "value": float(column[index])} for index in leading(column, top)]
-
+    agreement, labels = model.is_ours and model.report.get("component_agreement"), model.labels
     return [
         {
             "weight": weight,
             "agreement": agreement[component] if agreement else None,
-            "modes": {name: largest(mode, model.factors[mode][:, component]) for mode, name in enumerate(labels.names)},
+            "modes": {name: _largest(model, mode, component, top) for mode, name in enumerate(labels.names)},
         }
         for component, weight in enumerate(model.weights.tolist())
     ]
+
+
+def _largest(model: Fitted, mode: int, column: int, top: int) -> list[dict[str, Any]]:
+    values = model.factors[mode][:, column]
+    return [{"label": model.labels.text(mode, index), "value": float(values[index])} for index in leading(values, top)]
+
+
+def _listed(entries: list[dict[str, Any]]) -> str:
+    return ", ".join(f"{entry['label']} ({entry['value']:.2g})" for entry in entries)
+
+
+def nodes(model: HtModel, top: int) -> list[dict[str, Any]]:
+    """Each one's rank and error, and for a leaf the largest entries of its first vector."""
+    errors = {tuple(node["modes"]): node["error"] for node in model.report["nodes"]} if model.is_ours else {}
+    return [
+        {
+            "modes": [model.labels.names[mode] for mode in node],
+            "rank": rank,
+            "error": errors.get(node),
+            "first_vector": _largest(model, node[0], 0, top) if len(node) == 1 else [],
+        }
+        for node, rank in model.ranks.items()
+    ]
+
+
+def node_lines(described: list[dict[str, Any]]) -> list[str]:
+    rows = [
+        (
+            ", ".join(node["modes"]),
+            node["rank"],
+            "" if node["error"] is None else f"{node['error']:.3g}",
+            _listed(node["first_vector"]),
+        )
+        for node in described
+    ]
+    return ["", *in_columns([("node", "rank", "error", "first vector"), *rows])]
 
 
 def component_lines(described: list[dict[str, Any]]) -> Iterator[str]:
     for number, component in enumerate(described, start=1):
         agreement = "" if component["agreement"] is None else f", agreement {component['agreement']:.2f}"
         yield from ("", f"component {number}: weight {component['weight']:.6g}{agreement}")
-        yield from in_columns(
-            ("", name, ", ".join(f"{entry['label']} ({entry['value']:.2g})" for entry in entries))
-            for name, entries in component["modes"].items()
-        )
+        yield from in_columns(("", name, _listed(entries)) for name, entries in component["modes"].items())
 
 
-def misfit_lines(model: Model, misfits: list[Any]) -> list[str]:
+def misfit_lines(model: Fitted, misfits: list[Any]) -> list[str]:
     rows = [(*cell.labels, f"{cell.value:.6g}", f"{cell.predicted:.4g}", f"{cell.excess:.4g}") for cell in misfits]
     return [
         "",

@@ -12,17 +12,19 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor.box import Shape, checked_shape
 from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels, default_names
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor.tucker import HtModel
 
 FORMAT_VERSION = 1
 MAGIC = b"PK\x03\x04"
 
 
-def write_archive(content: Tensor | Model, file: BinaryIO) -> None:
+def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
     members: dict[str, Any] = {"format_version": FORMAT_VERSION, **_label_members(content.labels)}
-    if isinstance(content, Model):
+    if isinstance(content, Fitted):
         members |= {"report": content.report_json(), **content.arrays()}
     elif isinstance(content, DenseTensor):
         members["array"] = content.array
@@ -31,7 +33,7 @@ def write_archive(content: Tensor | Model, file: BinaryIO) -> None:
     np.savez(file, **members)
 
 
-def read_archive(path: PathLike) -> Tensor | Model:
+def read_archive(path: PathLike) -> Tensor | Fitted:
     """Only the arrays are required, so that any program can write a guess or a tensor."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as members:
@@ -44,13 +46,13 @@ def read_archive(path: PathLike) -> Tensor | Model:
         raise InputError(str(error)) from None
 
 
-def _content(members: Mapping[str, Any]) -> Tensor | Model:
+def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
     names = set(members)
     if {"coords", "values", "shape"} <= names:
         return SparseTensor(members["coords"], members["values"], checked_shape(members["shape"].tolist()))
     if "array" in names:
         return DenseTensor(members["array"])
-    return Model.from_arrays(members, json.loads(str(members.get("report", "{}"))))
+    return (HtModel if "leaf_0" in names else Model).from_arrays(members, json.loads(str(members.get("report", "{}"))))
 
 
 def _label_members(labels: Labels) -> dict[str, Any]:

@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 
 def draft_beside(path: Path) -> Path:
     """An unused name on the same file system. It begins like `path`, so that whatever sweeps one sweeps the other."""
-    return path.with_name(f"{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    return path.with_name(f"{os.fsencode(path.name)[:200].decode(errors='ignore')}.{secrets.token_hex(4)}.tmp")
 
 
 def check_writable(path: PathLike) -> Path:

@@ -9,23 +9,33 @@ from pathlib import Path
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.label_files import file_stem
+from shmbridge.formats.model_file import as_model
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
 
 
-def save_factors(model: Model, folder: PathLike) -> None:
-    """Write ``weights.csv``, and ``mode-1-NAME.csv`` and so on with a column for each component."""
+def save_factors(model: Fitted, folder: PathLike) -> None:
+    """Write ``mode-1-NAME.csv`` and so on, with a factor or a leaf each, and a CP model's ``weights.csv``."""
+    model = as_model(model)
+    tables = table_paths(model, folder)
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-    labels, components = model.labels, range(1, model.rank + 1)
-    _save(Path(folder, "weights.csv"), ["component", "weight"], zip(components, model.weights.tolist(), strict=True))
+    labels, word = model.labels, "component" if isinstance(model, Model) else "vector"
+    if isinstance(model, Model):
+        _save(tables[-1], ["component", "weight"], enumerate(model.weights.tolist(), start=1))
     for mode, factor in enumerate(model.factors):
-        names = [_inert(labels.names[mode]), *(f"component {number}" for number in components)]
+        names = [_inert(labels.names[mode]), *(f"{word} {column + 1}" for column in range(factor.shape[1]))]
         rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))
-        _save(Path(folder, f"{file_stem(labels, mode)}.csv"), names, rows)
+        _save(tables[mode], names, rows)
+
+
+def table_paths(model: Fitted, folder: PathLike) -> list[Path]:
+    stems = [file_stem(model.labels, mode) for mode in range(len(model.shape))] + ["weights"] * isinstance(model, Model)
+    return [Path(folder, f"{stem}.csv") for stem in stems]
 
 
 def _inert(text: str) -> str:

@@ -43,8 +43,10 @@ def split_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
             return header, chain([Block(first.data[last.end :], last.number + 1)], blocks)
         if line.words[0][0].isdigit():
             break
-    comment = re.match(rf"\W{{0,3}}{SHAPE_COMMENT}((?: \d{{1,19}})+)\s*\n".encode(), first.data)
-    return Header(shape=checked_shape(map(int, comment[1].split())) if comment else None), chain([first], blocks)
+    comment = re.match(rf"\W{{0,3}}{SHAPE_COMMENT}((?:[ \t,;]+\d{{1,19}})+)[ \t,;]*\n".encode(), first.data)
+    return Header(shape=checked_shape(map(int, re.findall(rb"\d+", comment[1]))) if comment else None), chain(
+        [first], blocks
+    )
 
 
 def _lines(block: Block) -> Iterator[_Line]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -33,8 +34,8 @@ def as_tensor(x: Any) -> Tensor:
     raise InputError(f"expected a sparse or dense tensor, found {type(x).__name__}{hint}")
 
 
-def model_from(source: Any) -> Model:
-    if isinstance(source, Model):
+def model_from(source: Any) -> Fitted:
+    if isinstance(source, Fitted):
         return source
     if hasattr(source, "factor_matrices") and hasattr(source, "weights"):
         weights, factors = source.weights, source.factor_matrices

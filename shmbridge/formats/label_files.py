@@ -3,7 +3,7 @@
 import logging
 import re
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
@@ -21,8 +21,13 @@ def folder_beside(path: PathLike) -> Path:
 
 
 def file_stem(labels: Labels, mode: int) -> str:
-    name = labels.names[mode]
-    return f"mode-{mode + 1}" + ("" if name == default_names(mode + 1)[mode] else f"-{quote(name, safe='')}")
+    """The mode's name is in it, with what a file system or a shell would mind written as in a URL."""
+    name = re.sub(
+        r"[^\w.~ -]|^ | $", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), labels.names[mode]
+    )
+    if len(name.encode()) > 200:
+        raise InputError(f"the mode name {labels.names[mode]!r:.80} is too long for a file's name")
+    return f"mode-{mode + 1}" + ("" if name == default_names(mode + 1)[mode] else f"-{name}")
 
 
 def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: int, may_grow: bool = False) -> Labels:
@@ -57,11 +62,15 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
 
 def _read_lines(path: Path, name: str, length: int) -> list[str]:
     try:
-        lines = [line.strip() for line in re.split(r"\r\n?|\n", whole(path).decode("utf-8-sig").rstrip())]
+        lines = [line.strip() for line in re.split(r"\r\n?|\n", whole(path).decode("utf-8-sig"))]
     except UnicodeDecodeError:
         raise InputError(NOT_TEXT) from None
     filled = list(filter(None, lines))
-    lines = filled if len(filled) >= length or not filled else lines  # otherwise blank lines are empty labels
+    if len(filled) >= length or not filled:
+        lines = filled
+    else:  # blank lines are empty labels
+        lines = lines[:-1] if not lines[-1] else lines
+        lines = lines[:length] if not any(lines[length:]) else lines
     return lines[1:] if len(lines) > length and loosely(lines[0]) == loosely(name) else lines
 
 

@@ -8,20 +8,21 @@ from shmbridge.formats import archive, interop, text
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.header import split_header
 from shmbridge.formats.label_files import read_labels
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 
 
-def save_model(model: Model, path: PathLike) -> None:
+def save_model(model: Fitted, path: PathLike) -> None:
     """Write `model` atomically, to exactly this name."""
     with replacing(path) as file:
         archive.write_archive(model, file)
 
 
-def load_model(path: PathLike) -> Model:
+def load_model(path: PathLike) -> Any:
     """Read a model file, or ktensor text."""
     with text.blaming(path):
         if text.first_bytes(path).startswith(archive.MAGIC):
-            if not isinstance(content := archive.read_archive(path), Model):
+            if not isinstance(content := archive.read_archive(path), Fitted):
                 raise InputError("expected a model, found a tensor")
             return content
         header, rest = split_header(text.blocks(path))
@@ -34,10 +35,12 @@ def load_model(path: PathLike) -> Model:
     return model
 
 
-def as_model(source: Any) -> Model:
+def as_model(source: Any) -> Any:
     """From a file, pyttb's ktensor, TensorLy's CPTensor, or a pair of weights and factors."""
     return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
 
 
 def as_guess(source: Any) -> Model | None:
-    return None if source is None else as_model(source)
+    if source is not None and not isinstance(source := as_model(source), Model):
+        raise InputError("an initial guess must be a CP model, and this one is hierarchical Tucker")
+    return source

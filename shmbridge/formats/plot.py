@@ -8,10 +8,12 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.formats.model_file import as_model
+from shmbridge.tensor.fitted import Fitted, Matrix
 from shmbridge.tensor.labels import Labels, printable
-from shmbridge.tensor.model import Matrix, Model, leading
+from shmbridge.tensor.model import Model, leading
 
-MAX_COMPONENTS, BARS, TICKS = 32, 5, 4
+MAX_COMPONENTS, LEAF_VECTORS, BARS, TICKS = 32, 5, 5, 4
 _ROW_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 4.0, 1.9
 _STYLE = {
     "text.parse_math": False,  # labels stay text
@@ -26,8 +28,8 @@ _STYLE = {
 }
 
 
-def save_plot(model: Model, path: PathLike) -> None:
-    """Of the `MAX_COMPONENTS` largest components, as PNG, SVG or PDF by the name's suffix."""
+def save_plot(model: Fitted, path: PathLike) -> None:
+    """Of the largest components, or the leaves' first vectors, as PNG, SVG or PDF by the name's suffix."""
     if (kind := Path(path).suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise InputError(f"a plot's name ends in .png, .svg or .pdf, found {path}")
     try:
@@ -35,35 +37,44 @@ def save_plot(model: Model, path: PathLike) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise ShmBridgeError("a plot needs matplotlib: install it, or shmbridge's plot extra") from None
-    model = model.normalized()
-    rows, columns = min(model.rank, MAX_COMPONENTS), len(model.shape)
-    heights = [_TOP_INCHES] * bool(model.history) + [0.3 + _ROW_INCHES * rows]
+    if isinstance(model := as_model(model), Model):
+        model, draw_top = model.normalized(), _draw_progress if model.is_ours and model.history else None
+        titles = [f"{number}\nweight\n{weight:.4g}" for number, weight in enumerate(model.weights[:MAX_COMPONENTS], 1)]
+    else:
+        draw_top = _draw_spectra if model.is_ours and model.report["nodes"] else None
+        titles = [f"vector {k + 1}" for k in range(min(max(leaf.shape[1] for leaf in model.factors), LEAF_VECTORS))]
+    rows, columns = len(titles), len(model.shape)
+    heights = [_TOP_INCHES] * bool(draw_top) + [0.3 + _ROW_INCHES * rows]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         figure = Figure((_COLUMN_INCHES * max(columns, 2), sum(heights)), dpi=110, layout="constrained")
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
-        if top:
-            _draw_progress(top[0], model.report)
-        _draw_components(bottom.subplots(rows, columns, squeeze=False), model)
+        if draw_top:
+            draw_top(top[0], model.report)
+        _draw_components(bottom.subplots(rows, columns, squeeze=False), model, titles)
         with replacing(path) as file:
             figure.savefig(file, format=kind)
 
 
-def _draw_components(grid: Any, model: Model) -> None:
+def _draw_components(grid: Any, model: Fitted, titles: list[str]) -> None:
     for mode, factor in enumerate(model.factors):
         grid[0, mode].set_title(_short(model.labels.names[mode]), fontweight="bold")
         draw = _draw_line if model.labels.is_ordered(mode) else _draw_bars
         for component, axes in enumerate(grid[:, mode]):
-            draw(axes, factor[:, component], model.labels, mode, f"C{component % 10}")
-    for component, axes in enumerate(grid[:, 0]):
-        axes.set_ylabel(f"{component + 1}\nweight\n{model.weights[component]:.4g}", rotation=0, ha="right", va="center")
+            if component < factor.shape[1]:
+                draw(axes, factor[:, component], model.labels, mode, f"C{component % 10}")
+            else:
+                axes.set(xticks=[], yticks=[], frame_on=False)
+    for title, axes in zip(titles, grid[:, 0], strict=True):
+        axes.set_ylabel(title, rotation=0, ha="right", va="center")
 
 
 def _draw_line(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str) -> None:
     axes.axhline(0, color="0.8", linewidth=0.6)
     axes.plot(column, color=colour, linewidth=0.9, marker="." if len(column) <= 30 else "")
-    ticks = np.unique(np.linspace(0, len(column) - 1, TICKS).round().astype(int)).tolist()
-    axes.set_xticks(ticks, [_short(labels.text(mode, index), 14) for index in ticks])
+    is_long = len(labels.text(mode, 0)) > 12
+    ticks = np.unique(np.linspace(0, len(column) - 1, TICKS - is_long).round().astype(int)).tolist()
+    axes.set_xticks(ticks, [_short(labels.text(mode, index), 19) for index in ticks])
 
 
 def _draw_bars(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str) -> None:
@@ -91,6 +102,18 @@ def _draw_progress(area: Any, report: dict[str, Any]) -> None:
         more[0].set_title("choice of rank", fontweight="bold")
 
 
+def _draw_spectra(area: Any, report: dict[str, Any]) -> None:
+    axes = area.subplots()
+    for node in report["nodes"]:
+        values = node["singular_values"]
+        axes.semilogy(range(1, len(values) + 1), values, marker=".", markersize=3, label=f"modes {node['modes']}")
+    axes.set(xlabel="vector", ylabel="share of the norm")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
+    axes.set_title("singular values that were kept", fontweight="bold")
+    axes.legend(ncols=6, frameon=False)
+
+
 def _short(text: str, length: int = 26) -> str:
     text = printable(text)
-    return text if len(text) <= length else f"{text[: length - 1]}…"
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import checked_order
-from shmbridge.tensor.labels import Labels, as_text, find_name, sort_key
+from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, column_names, find_name, sort_key
 from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
 
 log = logging.getLogger(__name__)
@@ -29,24 +29,26 @@ def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> Sp
         raise InputError(
             f"expected a pandas, Polars or Arrow table, or a dict of columns; found {type(table).__name__}"
         )
-    names = list(
-        table
-        if isinstance(table, Mapping)
-        else table.column_names
-        if hasattr(type(table), "column_names")
-        else table.columns
-    )
+    names = column_names(table)
     levels = [name for name in getattr(getattr(table, "index", None), "names", ()) if name and name not in names]
     columns = {}
     for place in chosen_columns(list(map(str, names + levels)), modes, value):
         name = (names + levels)[place]
         column = table[name] if place < len(names) else table.index.get_level_values(name)
         try:
+            column = column.map(str, na_action="ignore") if _is_pandas_only(column) else column
             column = column.to_arrow() if hasattr(type(column), "to_arrow") else column
             columns[str(name)] = column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
         except (pa.ArrowException, OverflowError) as error:
             raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
     return tabulate(columns, _as_values(*columns.popitem()) if value is not None else None)
+
+
+def _is_pandas_only(column: Any) -> bool:
+    """Periods, intervals and durations, which Arrow would show as their inner numbers or in other words."""
+    dtype = getattr(column, "dtype", None)
+    name = str(getattr(getattr(dtype, "categories", None), "dtype", dtype))
+    return hasattr(column, "map") and name.startswith(("period", "interval", "timedelta"))
 
 
 def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None) -> list[int]:
@@ -88,13 +90,21 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
 
     is_category = pa.types.is_dictionary(column.type)
     try:
+        if pa.types.is_nested(kind := column.type.value_type if is_category else column.type) or hasattr(
+            kind, "storage_type"
+        ):
+            raise pa.ArrowInvalid
         column = pa.chunked_array(column if is_category else pc.dictionary_encode(column)).combine_chunks()
     except pa.ArrowException:
-        raise InputError(f"the column {name!r} holds {column.type}, which cannot be labels") from None
+        raise InputError(
+            f"the column {name!r} holds {column.type}, which cannot be labels; convert it to text"
+        ) from None
     distinct = column.dictionary
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
+    if pa.types.is_timestamp(distinct.type) and all(text.endswith(MIDNIGHT) for text in texts if text):
+        texts = [text.removesuffix(MIDNIGHT) for text in texts]
     labels = list(dict.fromkeys(filter(None, texts)))
     if not column.type.ordered:
         labels.sort(key=sort_key(labels))

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -16,19 +17,19 @@ import pyarrow.csv
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.entries import DECIMAL
-from shmbridge.formats.table import Floats, chosen_columns, from_table, tabulate
+from shmbridge.formats.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.text import NOT_TEXT, first_bytes, whole
+from shmbridge.formats.value_column import parse_values
 from shmbridge.tensor.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
+
+log = logging.getLogger(__name__)
 
 PARQUET_MAGIC = b"PAR1"
 HEADER_WITHIN = 100  # lines
 DELIMITERS = ",;\t| "
-NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N"  # as R, spreadsheets and databases write a gap
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_GROUPED = r"^[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+{fraction}$"
 
 
 class Layout(NamedTuple):
@@ -64,9 +65,12 @@ def read_table(path: PathLike, modes: Iterable[str], value: str | None) -> Spars
     places = chosen_columns(layout.names, modes, value)
     columns = _parse_clean(layout, places) or _parse_untidy(layout, places)
     names = [layout.names[place] for place in places]
-    if pc.any(repeats := _header_repeats(columns, names)).as_py():  # files joined end to end
-        columns = [column.filter(pc.invert(repeats)) for column in columns]
-    values = None if value is None else _Values(layout, places[-1]).parse(columns.pop())
+
+    def line_of(text: str) -> int:
+        return next(number for number, fields in layout.rows() if fields[places[-1] :][:1] == [text])
+
+    usual_mark = "," if layout.delimiter == ";" else "."
+    values = None if value is None else parse_values(columns.pop(), names[-1], usual_mark, line_of)
     return tabulate(dict(zip(names, columns, strict=False)), values)
 
 
@@ -107,6 +111,8 @@ def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTen
         file = parquet.ParquetFile(source)
         names = file.schema_arrow.names
         table = file.read([names[place] for place in chosen_columns(names, modes, value)])
+        if odd := [field.name for field in table.schema if b"ARROW:extension:name" in (field.metadata or {})]:
+            raise InputError(f"the column {odd[0]!r} has a type that only its writer knows; convert it to text")
     except pa.ArrowException as error:
         raise InputError(str(error)) from None
     return from_table(table, modes, value)
@@ -126,26 +132,42 @@ def _parse_clean(layout: Layout, places: list[int]) -> list[Any] | None:
         if "UTF8" in str(error):
             raise InputError(f"{NOT_TEXT}; in a spreadsheet, save it as CSV UTF-8") from None
         return None
-    # pyarrow takes a quote after a blank for text, and lets one that is never closed swallow lines.
-    return (
-        None if any(_may_be_misquoted(column) for column in table.columns) or _has_odd_quotes(layout) else table.columns
-    )
+    # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
+    is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in table.columns)
+    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(table.column(0), layout.names[places[0]]))
+    return None if is_misquoted or repeats or _has_quoted_lines(layout, table.num_rows) else table.columns
 
 
-def _may_be_misquoted(column: Any) -> bool:
-    return bool(pc.any(pc.starts_with(column, ' "')).as_py())
+def _fields_with(column: Any, name: str) -> list[str]:
+    """The distinct fields that hold `name`."""
+    distinct = pc.unique(column)
+    return list(distinct.filter(pc.match_substring(distinct, name, ignore_case=True)).to_pylist())
 
 
-def _has_odd_quotes(layout: Layout) -> bool:
-    return bool(np.count_nonzero(np.frombuffer(layout.body, np.uint8) == ord('"')) % 2)
+def _as_name(field: str) -> str:
+    return loosely(field.removeprefix("\ufeff").strip('"'))
+
+
+def _has_quoted_lines(layout: Layout, rows: int) -> bool:
+    body = np.frombuffer(layout.body, np.uint8)
+    if not (body == ord('"')).any():
+        return False
+    is_end = (body == ord("\n")) | (body == ord("\r"))
+    return bool(np.count_nonzero(is_end[:-1] > is_end[1:]) + (not is_end[0]) != rows)
 
 
 def _parse_untidy(layout: Layout, places: list[int]) -> list[Any]:
     """Rows may have empty fields beyond the names, or lack those under no name."""
     least = max(place + 1 for place, name in enumerate(layout.names) if name)
     columns: list[list[str]] = [[] for _ in places]
+    header, repeats = list(map(_as_name, layout.names[:least])), []
     for number, fields in layout.rows():
         if fields[0].startswith("#") and len(fields) != len(layout.names):
+            continue
+        if (
+            _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header
+        ):  # files joined end to end
+            repeats.append(number)
             continue
         if layout.delimiter == " " and not fields[-1]:
             fields.pop()
@@ -157,65 +179,6 @@ def _parse_untidy(layout: Layout, places: list[int]) -> list[Any]:
             if "\ufffd" in fields[place]:
                 raise InputError(f"line {number}: {NOT_TEXT}")
             column.append(fields[place])
+    if repeats:
+        log.warning("skipped %d line(s) that repeat the header, from line %d on", len(repeats), repeats[0])
     return [pa.chunked_array([column], pa.string()) for column in columns]
-
-
-def _header_repeats(columns: list[Any], names: list[str]) -> Any:
-    repeats = pc.equal(columns[-1], names[-1] if len(names) > 1 else None)
-    for column, name in zip(columns[:-1], names, strict=False):
-        repeats = pc.and_(repeats, pc.equal(column, name))
-    return repeats.fill_null(False)
-
-
-class _Values(NamedTuple):
-    """A column of numbers. Its marks are judged over the whole column, since one value seldom tells."""
-
-    layout: Layout
-    place: int
-
-    def parse(self, column: Any) -> Floats:
-        typed = pc.utf8_trim_whitespace(column)
-        typed = pc.if_else(pc.is_in(typed, pa.array(NO_VALUE)), None, typed)
-        texts = self._with_points(pc.replace_substring(typed, "\u2212", "-"), typed)
-        try:
-            numbers = pc.cast(texts, pa.float64())
-        except pa.ArrowInvalid:
-            self._require(pc.match_substring_regex(texts, DECIMAL), typed, "a number")
-            raise
-        self._require(pc.is_finite(numbers), typed, "a finite number, or an empty field")
-        return np.asarray(numbers)
-
-    def _with_points(self, texts: Any, typed: Any) -> Any:
-        commas, points = (texts.filter(pc.match_substring(texts, mark)) for mark in ",.")
-        may_group = {
-            mark: _all_match(found, _GROUPED.format(mark=mark, fraction=rf"(\{other}\d*)?"))
-            for mark, other, found in ((",", ".", commas), (".", ",", points))
-        }
-        is_european = self.layout.delimiter == ";"
-        if len(commas) and len(points):
-            if may_group[","] == may_group["."]:
-                self._require(
-                    pc.invert(pc.match_substring(texts, ",")), typed, "one decimal mark, and others have a point"
-                )
-            thousands = "," if may_group[","] else "."
-        else:
-            mark = "," if len(commas) else "."
-            if len(commas) + len(points) and may_group[mark] and is_european == (mark == "."):
-                expected = (
-                    f"no thousands separator, or more or fewer than three decimals to show that {mark!r} is not one"
-                )
-                self._require(pc.invert(pc.match_substring(texts, mark)), typed, expected)
-            thousands = ""
-        texts = pc.replace_substring(texts, thousands, "") if thousands else texts
-        return pc.replace_substring(texts, ",", ".") if len(commas) else texts
-
-    def _require(self, good: Any, typed: Any, expected: str) -> None:
-        if (bad := pc.index(good, False).as_py()) >= 0:
-            found = typed[bad].as_py()
-            line = next(number for number, fields in self.layout.rows() if fields[self.place :][:1] == [found])
-            name = self.layout.names[self.place]
-            raise InputError(f"line {line}: expected {expected} in the column {name!r}, found {found!r:.80}")
-
-
-def _all_match(texts: Any, pattern: str) -> bool:
-    return bool(pc.all(pc.match_substring_regex(texts, pattern)).as_py())

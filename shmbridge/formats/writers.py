@@ -17,7 +17,9 @@ from shmbridge.formats.label_files import labels_to_write, write_label_files
 from shmbridge.formats.splatt import write_splatt
 from shmbridge.formats.text import split_name
 from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
+from shmbridge.tensor.tucker import HtModel
 
 _CHUNK = 1 << 20
 _BY_SUFFIX = {".npz": "npz", ".npy": "npy", ".bin": "splatt", ".tns": "frostt", ".txt": "toolbox"}
@@ -29,9 +31,11 @@ _COMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
 }
 
 
-def write(content: Tensor | Model, path: PathLike, to: str | None = None) -> None:
+def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> None:
     """Atomically. A format that has no place for labels gets them as ``.map`` files in a folder beside it."""
-    content, name = content if isinstance(content, Model) else as_tensor(content), format_for(path, to)
+    content, name = content if isinstance(content, Fitted) else as_tensor(content), format_for(path, to)
+    if isinstance(content, HtModel) and name != "npz":
+        raise InputError("a hierarchical Tucker model can be written only as npz")
     own = "ktensor" if isinstance(content, Model) else "tensor" if isinstance(content, DenseTensor) else "sptensor"
     name = own if name == "toolbox" or (name == "frostt" and own == "ktensor" and to is None) else name
     if name != "npz" and (name == "ktensor") != (own == "ktensor"):

@@ -1,4 +1,4 @@
-/* shmbridge.h: hand a sparse tensor to another program through shared memory, and get a CP model back.
+/* shmbridge.h: hand a tensor to another program through shared memory, and get a model back.
  *
  * Protocol version 1, as docs/protocol.md states it. C11 or C++17, Linux, nothing to link.
  * With a strict -std=c11, include this header first.
@@ -45,7 +45,7 @@
 enum { SHMB_CONTROL = 1, SHMB_PART, SHMB_MODEL };
 enum { SHMB_WRITING = 1, SHMB_READY, SHMB_RUNNING, SHMB_DONE, SHMB_FAILED };
 enum { SHMB_I32 = 1, SHMB_U32, SHMB_I64, SHMB_U64, SHMB_F32, SHMB_F64, SHMB_U8 };
-enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES };
+enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES, SHMB_DENSE_C, SHMB_DENSE_FORTRAN };
 enum { SHMB_OWNER_BYTE, SHMB_USERS_BYTE, SHMB_MUTEX_BYTE, SHMB_CLAIM_BYTE }; /* of a control segment, for locks */
 
 typedef struct {
@@ -103,9 +103,9 @@ typedef enum {
 } shmb_status;
 
 typedef struct {
-  int index_type, value_type, storage;
-  int64_t base;             /* the first index of every mode */
-  const uint8_t *sorted_by; /* the sort's modes, slowest first, or NULL for any order */
+  int index_type, value_type, storage; /* dense storage ignores the index type and the sort */
+  int64_t base;                        /* the first index of every mode */
+  const uint8_t *sorted_by;            /* the sort's modes, slowest first, or NULL for any order */
 } shmb_layout;
 
 typedef struct {
@@ -113,7 +113,8 @@ typedef struct {
   size_t size;
 } shmb_mapping_;
 
-/* The nonzeros of one box. The arrays belong to the handle; a consumer's are read-only. */
+/* The nonzeros of one box; or if it is dense, a value for each cell and no coordinates.
+ * The arrays belong to the handle; a consumer's are read-only. */
 typedef struct {
   shmb_part_header info; /* a private copy: types, order, base, the half-open box */
   int64_t nnz;
@@ -132,6 +133,19 @@ typedef struct {
   size_t report_size;
 } shmb_model;
 
+/* A node of a hierarchical Tucker model, over the modes from `first` to `last`. A leaf's basis is its mode's length x
+ * rank, and an inner node's is the left child's rank x the right child's x its own. The last index is fastest. */
+typedef struct {
+  int first, last, left, right; /* the children's places among the nodes, or -1 */
+  int64_t rank;
+  const double *basis;
+} shmb_ht_node;
+
+typedef struct {
+  int count; /* of nodes. Children come before their parent, and the root, of rank 1, is last */
+  shmb_ht_node nodes[2 * SHMB_MAX_MODES - 1];
+} shmb_ht_model;
+
 typedef struct {
   int fd, *slot; /* open only while `slot` is set, and only in process `pid` */
   uint32_t writer;
@@ -143,6 +157,7 @@ typedef struct {
   shmb_part *parts; /* this writer's; the array moves when one is added, the data does not */
   int part_count;
   shmb_model model; /* after shmb_wait, until the next shmb_ask or shmb_begin_parts */
+  shmb_ht_model ht; /* in its place after "method: ht"; then `model` has only the report */
   shmb_mapping_ model_mapping_;
   shmb_part_header layout_;
   shmb_lease_ control_, metadata_;
@@ -182,14 +197,17 @@ SHMB_API shmb_status shmb_producer_open(shmb_producer *p, const char *run, int w
 SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t *shape, shmb_layout layout);
 /* Appends to p->parts an empty part of exactly `nnz` entries, for the half-open box from `starts` to `stops`. */
 SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, const int64_t *stops, int64_t nnz);
+/* The same for dense storage, with a value for every cell of the box. */
+SHMB_API shmb_status shmb_add_dense_part(shmb_producer *p, const int64_t *starts, const int64_t *stops);
 /* Text about this writer's parts, to send to writer 0. It belongs to the handle. NULL if memory ran out. */
 SHMB_API const char *shmb_describe(shmb_producer *p);
 /* Writer 0 writes the metadata file, given every writer's description in order; a lone writer passes 1 and NULL. */
 SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writers, const char *const *descriptions);
 /* Raises READY, on writer 0 last. `request` is lines such as "rank: 16\n". Only writer 0's `guess` counts; or NULL. */
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess);
-/* Sets p->model. A consumer has `timeout` seconds to appear, and then as long as it lives. Whatever the outcome, the
- * parts are yours again. With several writers, writer 0 waits, and if it succeeds the others call this too. */
+/* Sets p->model or p->ht. A consumer has `timeout` seconds to appear, and then as long as it lives. Whatever the
+ * outcome, the parts are yours again. With several writers, writer 0 waits, and if it succeeds the others call this
+ * too. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
@@ -225,7 +243,19 @@ SHMB_API const char *shmb_setting(const shmb_round *round, const char *name) {
 
 /* ---- Entries, in any layout. For speed, read `coords` and `values` directly. ---- */
 
+SHMB_API int shmb_is_dense(const shmb_part_header *info) { return info->storage >= SHMB_DENSE_C; }
+
+/* Of a dense part: how many values lie between neighbours along `mode`. */
+SHMB_API int64_t shmb_stride(const shmb_part *part, int mode) {
+  int64_t stride = 1;
+  for (int k = 0; k < (int)part->info.order; k++)
+    if (part->info.storage == SHMB_DENSE_C ? k > mode : k < mode) stride *= part->info.stops[k] - part->info.starts[k];
+  return stride;
+}
+
 SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n) {
+  if (shmb_is_dense(&part->info))
+    return part->info.starts[mode] + n / shmb_stride(part, mode) % (part->info.stops[mode] - part->info.starts[mode]);
   int64_t at = mode * part->mode_stride + n * part->entry_stride;
   if (part->info.index_type == SHMB_I32) return ((const int32_t *)part->coords)[at];
   if (part->info.index_type == SHMB_U32) return ((const uint32_t *)part->coords)[at];
@@ -236,8 +266,9 @@ SHMB_API double shmb_value(const shmb_part *part, int64_t n) {
   return part->info.value_type == SHMB_F32 ? ((const float *)part->values)[n] : ((const double *)part->values)[n];
 }
 
+/* In a dense part the position says which cell it is, and `coordinate` is not read. */
 SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *coordinate, double value) {
-  for (int64_t k = 0, at = n * part->entry_stride; k < part->info.order; k++, at += part->mode_stride) {
+  for (int64_t k = 0, at = n * part->entry_stride; part->coords && k < part->info.order; k++, at += part->mode_stride) {
     if (part->info.index_type <= SHMB_U32) ((uint32_t *)part->coords)[at] = (uint32_t)coordinate[k];
     else ((int64_t *)part->coords)[at] = coordinate[k];
   }
@@ -254,8 +285,16 @@ SHMB_API int shmb_compare_(const shmb_part *part, int64_t n, const int64_t *coor
   return 0;
 }
 
-/* The position of the entry at `coordinate`, or -1: by bisection if the part is sorted, and otherwise by a scan. */
+/* The position of the entry at `coordinate`, or -1. A sparse part is bisected if sorted, and otherwise scanned. */
 SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate) {
+  if (shmb_is_dense(&part->info)) {
+    int64_t n = part->nnz ? 0 : -1;
+    for (int k = 0; n >= 0 && k < (int)part->info.order; k++) {
+      if (coordinate[k] < part->info.starts[k] || coordinate[k] >= part->info.stops[k]) return -1;
+      n += (coordinate[k] - part->info.starts[k]) * shmb_stride(part, k);
+    }
+    return n;
+  }
   for (int64_t low = 0, high = part->nnz; low < high;) {
     int64_t n = part->info.sorted ? low + (high - low) / 2 : low;
     int order = shmb_compare_(part, n, coordinate);
@@ -264,6 +303,28 @@ SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate) {
     else high = n;
   }
   return -1;
+}
+
+/* The value of a hierarchical Tucker model at a cell, whose indices count from 0. NaN if memory ran out. */
+SHMB_API double shmb_ht_value(const shmb_ht_model *model, const int64_t *cell) {
+  size_t places[2 * SHMB_MAX_MODES] = {0};
+  for (int n = 0; n < model->count; n++) places[n + 1] = places[n] + (size_t)model->nodes[n].rank;
+  double *rows = model->count ? (double *)calloc(places[model->count], sizeof *rows) : NULL;
+  if (!rows) return NAN;
+  for (int n = 0; n < model->count; n++) {
+    const shmb_ht_node *node = &model->nodes[n];
+    const double *basis = node->basis;
+    if (node->left < 0) {
+      memcpy(rows + places[n], basis + cell[node->first] * node->rank, sizeof *rows * (size_t)node->rank);
+      continue;
+    }
+    for (size_t a = places[node->left]; a < places[node->left + 1]; a++)
+      for (size_t b = places[node->right]; b < places[node->right + 1]; b++)
+        for (size_t r = places[n]; r < places[n + 1]; r++) rows[r] += rows[a] * rows[b] * *basis++;
+  }
+  double value = rows[places[model->count - 1]];
+  free(rows);
+  return value;
 }
 
 /* ==== The rest is the implementation. ==== */
@@ -554,8 +615,9 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
   uint64_t seen = 0;
   double cells = 1;
   if (info->order != record->order || info->base != record->base) return "the order and base of the whole tensor";
-  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_NNZ_BY_MODES) return "sparse data";
-  if (info->index_type < SHMB_I32 || info->index_type > SHMB_U64) return "an index type from 1 to 4";
+  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_DENSE_FORTRAN) return "a storage from 1 to 4";
+  if (!shmb_is_dense(info) && (info->index_type < SHMB_I32 || info->index_type > SHMB_U64))
+    return "an index type from 1 to 4";
   if (info->value_type != SHMB_F32 && info->value_type != SHMB_F64) return "value type 5 or 6";
   for (uint32_t k = 0; k < info->order; k++) {
     if (info->starts[k] < info->base || info->stops[k] < info->starts[k] ||
@@ -564,8 +626,15 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
     cells *= (double)(info->stops[k] - info->starts[k]);
     if (info->sorted_by[k] < info->order) seen |= UINT64_C(1) << info->sorted_by[k];
   }
+  if (shmb_is_dense(info))
+    return info->nnz >> 48 || (double)info->nnz != cells ? "a value for each cell, and under 2^48 cells" : NULL;
   if (info->sorted && seen != (UINT64_C(1) << info->order) - 1) return "each mode once in the sort order";
   return info->nnz >> 48 || (info->nnz && !((double)info->nnz <= cells)) ? "no more nonzeros than cells" : NULL;
+}
+
+/* The bytes of one entry's indices. */
+SHMB_API uint64_t shmb_coords_width_(const shmb_part_header *info) {
+  return shmb_is_dense(info) ? 0 : info->order * shmb_width_(info->index_type);
 }
 
 SHMB_API int shmb_overlap_(const shmb_part_header *a, const shmb_part_header *b) {
@@ -585,7 +654,7 @@ SHMB_API shmb_status shmb_append_(char *error, shmb_part **parts, int *count, sh
                           : shmb_say_(error, SHMB_FAILURE, "out of memory");
   }
   part.nnz = (int64_t)part.info.nnz;
-  part.coords = part.mapping_.start + part.info.coords_offset;
+  part.coords = shmb_is_dense(&part.info) ? NULL : part.mapping_.start + part.info.coords_offset;
   part.values = part.mapping_.start + part.info.values_offset;
   part.mode_stride = interleaved ? 1 : part.nnz, part.entry_stride = interleaved ? part.info.order : 1;
   (*parts = grown)[(*count)++] = part;
@@ -665,22 +734,59 @@ SHMB_API int shmb_read_array_(shmb_model *model, const shmb_mapping_ *mapping, s
   return 1;
 }
 
-SHMB_API shmb_status shmb_read_model_(char *error, shmb_model *model, shmb_mapping_ *mapping, shmb_text_ path,
-                                      shmb_header expected, const shmb_control_record *record) {
+/* Appends the node over these modes to the model, after its children. Returns its place, or -1 if any is malformed. */
+SHMB_API int shmb_read_node_(shmb_ht_model *model, const shmb_mapping_ *mapping, uint32_t arrays, const int64_t *shape,
+                             int first, int last) {
+  shmb_ht_node node = {first, last, -1, -1, 0, NULL};
+  uint64_t lengths[2] = {(uint64_t)shape[first], 1};
+  shmb_array_entry entry;
+  char name[40];
+  snprintf(name, sizeof name, "leaf_%d", first);
+  if (first < last) {
+    if ((node.left = shmb_read_node_(model, mapping, arrays, shape, first, (first + last) / 2)) < 0) return -1;
+    if ((node.right = shmb_read_node_(model, mapping, arrays, shape, (first + last) / 2 + 1, last)) < 0) return -1;
+    lengths[0] = (uint64_t)model->nodes[node.left].rank, lengths[1] = (uint64_t)model->nodes[node.right].rank;
+    snprintf(name, sizeof name, "transfer_%d_%d", first, last);
+  }
+  for (uint32_t a = 0, axes = first < last ? 3 : 2; a < arrays; a++) {
+    memcpy(&entry, mapping->start + sizeof(shmb_model_header) + a * sizeof entry, sizeof entry);
+    if (strncmp(entry.name, name, sizeof entry.name)) continue;
+    uint64_t rank = entry.shape[axes - 1];
+    if (entry.type != SHMB_F64 || entry.dimensions != axes || entry.shape[0] != lengths[0] ||
+        (axes == 3 && entry.shape[1] != lengths[1]) || !rank || rank > INT32_MAX ||
+        !shmb_fits_(mapping, entry.offset, lengths[0] * lengths[1], 8 * rank))
+      break;
+    node.rank = (int64_t)rank, node.basis = (const double *)(const void *)(mapping->start + entry.offset);
+    model->nodes[model->count] = node;
+    return model->count++;
+  }
+  return -1;
+}
+
+/* `ht` is NULL where only a CP model will do. */
+SHMB_API shmb_status shmb_read_model_(char *error, shmb_model *model, shmb_ht_model *ht, shmb_mapping_ *mapping,
+                                      shmb_text_ path, shmb_header expected, const shmb_control_record *record) {
   shmb_model_header header;
   shmb_array_entry entry;
   shmb_unmap_(mapping);
   memset(model, 0, sizeof *model);
   SHMB_TRY_(shmb_check_shape_(error, record->order, record->shape, record->base));
   SHMB_TRY_(shmb_map_(error, mapping, path.text, expected, &header, sizeof header));
-  if (header.family != 1 || header.arrays > 1024 || sizeof header + header.arrays * sizeof entry > mapping->size)
-    return shmb_say_(error, SHMB_BAD_INPUT, "%s: expected a CP model with at most 1,024 arrays", path.text);
+  if (ht) ht->count = 0;
+  if ((header.family != 1 && !(ht && header.family == 2)) || header.arrays > 1024 ||
+      sizeof header + header.arrays * sizeof entry > mapping->size)
+    return shmb_say_(error, SHMB_BAD_INPUT, "%s: expected a model of a known family with at most 1,024 arrays",
+                     path.text);
   for (uint32_t a = 0; a < header.arrays; a++) {
     memcpy(&entry, mapping->start + sizeof header + a * sizeof entry, sizeof entry);
     if (!shmb_read_array_(model, mapping, entry))
       return shmb_say_(error, SHMB_BAD_INPUT, "%s: array %" PRIu32 " has the wrong type, shape or place", path.text, a);
   }
-  return shmb_check_model_(error, model, record->order, record->shape);
+  if (header.family == 1) return shmb_check_model_(error, model, record->order, record->shape);
+  int root = shmb_read_node_(ht, mapping, header.arrays, record->shape, 0, (int)record->order - 1);
+  if (root >= 0 && ht->nodes[root].rank == 1) return SHMB_OK;
+  ht->count = 0;
+  return shmb_say_(error, SHMB_BAD_INPUT, "%s: expected a basis of the right shape for each node", path.text);
 }
 
 /* The metadata file. */
@@ -773,7 +879,7 @@ SHMB_API shmb_status shmb_take_back_(shmb_producer *p, shmb_control_record *reco
 
 SHMB_API void shmb_drop_models_(shmb_producer *p) {
   shmb_unmap_(&p->model_mapping_);
-  memset(&p->model, 0, sizeof p->model);
+  memset(&p->model, 0, sizeof p->model), p->ht.count = 0;
   shmb_remove_members_(p->run, p->control_.writer, "result-");
 }
 
@@ -809,12 +915,12 @@ SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, cons
                                                                    : shmb_part_fault_(info, &record);
   int64_t lowest = info->index_type == SHMB_I32 ? INT32_MIN : info->index_type == SHMB_I64 ? INT64_MIN : 0;
   int64_t highest = info->index_type == SHMB_I32 ? INT32_MAX : info->index_type == SHMB_U32 ? UINT32_MAX : INT64_MAX;
-  for (uint32_t k = 0; !fault && nnz && k < info->order; k++)
+  for (uint32_t k = 0; !fault && nnz && !shmb_is_dense(info) && k < info->order; k++)
     if (starts[k] < lowest || stops[k] - 1 > highest) fault = "an index type that can hold the box's indices";
   if (fault) return shmb_say_(p->error, SHMB_BAD_INPUT, "part %d: expected %s", p->part_count, fault);
 
   info->coords_offset = shmb_align_(sizeof *info);
-  info->values_offset = shmb_align_(info->coords_offset + info->nnz * info->order * shmb_width_(info->index_type));
+  info->values_offset = shmb_align_(info->coords_offset + info->nnz * shmb_coords_width_(info));
   uint64_t size = info->values_offset + info->nnz * shmb_width_(info->value_type);
   info->header = shmb_header_(p->run, p->control_.writer, SHMB_PART, size);
   shmb_text_ path = shmb_path_(p->run, p->control_.writer, "part-%" PRIu64 "-%d", record.generation, p->part_count);
@@ -825,6 +931,13 @@ SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, cons
   SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
   record.parts = (uint32_t)p->part_count;
   return shmb_commit_(p->error, &p->control_, &record);
+}
+
+SHMB_API shmb_status shmb_add_dense_part(shmb_producer *p, const int64_t *starts, const int64_t *stops) {
+  double cells = 1;
+  for (uint32_t k = 0; k < p->layout_.order; k++) cells *= (double)stops[k] - (double)starts[k];
+  if (!shmb_is_dense(&p->layout_)) return shmb_say_(p->error, SHMB_BAD_INPUT, "expected a layout with dense storage");
+  return shmb_add_part(p, starts, stops, 0 <= cells && cells < 1e18 ? (int64_t)cells : -1);
 }
 
 /* The host on the first line, then the metadata's line for each part. */
@@ -936,7 +1049,7 @@ SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
     SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
     if (record.state == SHMB_DONE) {
       shmb_leave_(&p->control_);
-      return shmb_read_model_(p->error, &p->model, &p->model_mapping_,
+      return shmb_read_model_(p->error, &p->model, &p->ht, &p->model_mapping_,
                               shmb_path_(p->run, record.result_writer, "result-%" PRIu64, record.ticket),
                               shmb_header_(p->run, record.result_writer, SHMB_MODEL, 0), &record);
     }
@@ -1083,12 +1196,13 @@ SHMB_API shmb_status shmb_map_part_(shmb_consumer *c, const shmb_control_record 
   SHMB_TRY_(shmb_map_(c->error, &part.mapping_, path.text, shmb_header_(c->run, writer, SHMB_PART, 0), &part.info,
                       sizeof part.info));
   const char *fault = shmb_part_fault_(info, record);
-  uint64_t entry = info->order * shmb_width_(info->index_type), value = shmb_width_(info->value_type);
-  if (!fault && !(shmb_fits_(&part.mapping_, info->coords_offset, info->nnz, entry) &&
-                  shmb_fits_(&part.mapping_, info->values_offset, info->nnz, value) &&
-                  info->coords_offset >= sizeof *info && info->values_offset >= sizeof *info &&
-                  (info->coords_offset + info->nnz * entry <= info->values_offset ||
-                   info->values_offset + info->nnz * value <= info->coords_offset)))
+  uint64_t entry = shmb_coords_width_(info), value = shmb_width_(info->value_type);
+  if (!fault &&
+      !(shmb_fits_(&part.mapping_, info->values_offset, info->nnz, value) && info->values_offset >= sizeof *info &&
+        (!entry ||
+         (shmb_fits_(&part.mapping_, info->coords_offset, info->nnz, entry) && info->coords_offset >= sizeof *info &&
+          (info->coords_offset + info->nnz * entry <= info->values_offset ||
+           info->values_offset + info->nnz * value <= info->coords_offset)))))
     fault = "aligned arrays that lie inside the segment, and apart";
   if (!fault) return shmb_append_(c->error, &c->parts, &c->part_count, part);
   shmb_unmap_(&part.mapping_);
@@ -1112,14 +1226,14 @@ SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round) {
     SHMB_TRY_(shmb_commit_(c->error, control, &record));
     SHMB_TRY_(shmb_check_shape_(c->error, record.order, record.shape, record.base));
     if (!w) c->order = (int)record.order, c->base = record.base, memcpy(c->shape, record.shape, sizeof c->shape);
-    if (record.round != c->round.number || record.generation != c->round.generation ||
-        record.parts > SHMB_MAX_PARTS || (int)record.order != c->order || record.base != c->base ||
+    if (record.round != c->round.number || record.generation != c->round.generation || record.parts > SHMB_MAX_PARTS ||
+        (int)record.order != c->order || record.base != c->base ||
         memcmp(c->shape, record.shape, sizeof *c->shape * record.order))
       return shmb_say_(c->error, SHMB_BAD_INPUT, "writer %" PRIu32 " disagrees on the round, the parts or the shape",
                        control->writer);
     for (uint32_t number = 0; number < record.parts; number++) SHMB_TRY_(shmb_map_part_(c, &record, number));
     if (!control->writer && c->round.has_guess)
-      SHMB_TRY_(shmb_read_model_(c->error, &c->guess, &c->guess_mapping_,
+      SHMB_TRY_(shmb_read_model_(c->error, &c->guess, NULL, &c->guess_mapping_,
                                  shmb_path_(c->run, 0, "guess-%" PRIu64, c->round.number),
                                  shmb_header_(c->run, 0, SHMB_MODEL, 0), &record));
   }
@@ -1142,10 +1256,12 @@ SHMB_API int shmb_is_new_(int64_t *table, uint64_t slots, const shmb_part *part,
 SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
   const shmb_part_header *info = &part->info;
   uint64_t slots = info->nnz + info->nnz / 2 + 1;
-  int64_t coordinate[SHMB_MAX_MODES] = {0}, *table = info->sorted ? NULL : (int64_t *)calloc(slots, sizeof *table);
+  int is_dense = shmb_is_dense(info), needs_table = !info->sorted && !is_dense;
+  int64_t coordinate[SHMB_MAX_MODES] = {0}, *table = needs_table ? (int64_t *)calloc(slots, sizeof *table) : NULL;
   const char *fault = NULL;
-  if (!info->sorted && !table) return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
+  if (needs_table && !table) return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
   for (int64_t n = 0; n < part->nnz && !fault; n++) {
+    if (is_dense && isfinite(shmb_value(part, n))) continue;
     for (int k = 0; k < (int)info->order; k++) {
       coordinate[k] = shmb_index(part, k, n);
       if (coordinate[k] < info->starts[k] || coordinate[k] >= info->stops[k]) fault = "is outside its box";

@@ -13,15 +13,17 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.rendezvous import find_producer, unreachable, win_round
-from shmbridge.parallel.shares import DistributedTensor, Share, share_out
+from shmbridge.parallel.shares import DistributedTensor, Portion, Share, share_out
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.part import DensePart, Part
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Fitted)
 
 
 def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) -> "Attachment":
@@ -33,7 +35,7 @@ def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) ->
 
 
 class Attachment(Endpoint):
-    """`parts` are read-only views of this proc's nonzeros, and `request` is the fit that the producer asked for.
+    """`parts` are read-only views of this proc's entries, and `request` is the fit that the producer asked for.
 
     Methods are collective, but for indexing and `check_producer`.
     Closing without a reply tells the producer that the round failed.
@@ -44,10 +46,10 @@ class Attachment(Endpoint):
         self._file = MetadataReader(meta)
         self._reader: Reader | None = None
         self._claim: Claim | None = None  # until the reply
-        self._mapped: dict[str, Part] = {}  # kept between rounds, even if the names are removed
+        self._mapped: dict[str, Part | DensePart] = {}  # kept between rounds, even if the names are removed
         self._leads: list[int] = []  # the writers whose state this proc changes
         self.round = 0
-        self.parts: list[Part] = []
+        self.parts: list[Any] = []
         self._labels: Labels | bytes | None = None  # parsed when first wanted
         team.last_words = self._report
         with self.closing_on_error(), self.verb("attach"):
@@ -66,7 +68,7 @@ class Attachment(Endpoint):
                 return False
         return True
 
-    def reply(self, model: Model) -> None:
+    def reply(self, model: Fitted) -> None:
         """Hand proc 0's `model` back through each node's shared memory, and raise DONE."""
         team = self.team
         with self.verb("reply"):
@@ -92,7 +94,7 @@ class Attachment(Endpoint):
             reader.release_claim()
             self._claim = None
 
-    def broadcast(self, model: Model) -> Model:
+    def broadcast(self, model: F) -> F:
         """Give every proc the factors that `decompose` left on proc 0."""
         with self.verb("broadcast"):
             return self.team.broadcast(model)
@@ -119,7 +121,7 @@ class Attachment(Endpoint):
 
     __iter__ = None  # or Python would iterate by `__getitem__`
 
-    def _part(self, entry: PartEntry) -> Part:
+    def _part(self, entry: PartEntry) -> Part | DensePart:
         reader, _ = self._current()
         if entry.writer not in reader.controls:
             raise InputError(f"the box {entry.box} is on {self._metadata.hosts[entry.writer]}, and not on this node")
@@ -151,7 +153,7 @@ class Attachment(Endpoint):
         portions = share_out([entry.nnz for entry in entries], len(neighbours))[neighbours.index(team.proc)]
         with team.together():
             reader.follow(claim, metadata, self._leads)
-            shares = [Share.of(self._part(entries[portion.part]), portion) for portion in portions]
+            held = [(self._part(entries[portion.part]), portion) for portion in portions]
             self.request = claim.settings()
             guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
@@ -161,10 +163,25 @@ class Attachment(Endpoint):
             self.request["missing"] = self._from_decider(lambda: reader.read_missing(claim))
         self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base
         self.nnz = sum(entry.nnz for entry in metadata.parts)
-        self.parts = [share.part.entries(*share.entries) for share in shares]
-        boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
-        self.distributed = DistributedTensor(team, self.shape, self.nnz, boxes, shares)
+        self._share_out(held)
         self.seconds = {"attach": time.perf_counter() - began}
+
+    def _share_out(self, held: list[tuple[Part | DensePart, Portion]]) -> None:
+        kinds = set().union(*self.team.gather_all({isinstance(part, DensePart) for part, _ in held}))
+        if len(kinds) > 1:
+            raise InputError("expected the parts to be all sparse or all dense, found both kinds")
+        self.is_dense = True in kinds
+        shares = [Share.of(part, portion) for part, portion in held if isinstance(part, Part)]
+        pieces = [
+            piece
+            for part, portion in held
+            if isinstance(part, DensePart)
+            for piece in part.pieces(*portion.entries, portion.slabs)
+        ]
+        self.parts = [*(share.part.entries(*share.entries) for share in shares), *pieces]
+        blocks = [DensePart(piece.values, piece.box.shifted(-self.base)) for piece in pieces]
+        boxes = [entry.box.shifted(-self.base) for entry in self._metadata.parts]
+        self.distributed = DistributedTensor(self.team, self.shape, self.nnz, boxes, shares, blocks, self.is_dense)
 
     def _from_decider(self, read: Callable[[], T]) -> T:
         """What only writer 0 holds, for every proc."""
@@ -208,7 +225,7 @@ def _my_node(reader: Reader, metadata: Metadata, team: Team) -> tuple[list[int],
     return neighbours, [writer for writer in range(len(metadata.hosts)) if server[writer] is neighbours]
 
 
-def _check_reply(model: Model, shape: tuple[int, ...]) -> None:
-    if not isinstance(model, Model):
+def _check_reply(model: Fitted, shape: tuple[int, ...]) -> None:
+    if not isinstance(model, Fitted):
         raise InputError(f"expected a Model to reply with, found {type(model).__name__}")
     model.check_shape(shape, "the model")

@@ -5,31 +5,33 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.model_file import as_guess, save_model
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.signals import deferring_sigterm
-from shmbridge.jobs.supervisor import Checkpoints, supervise
+from shmbridge.jobs.supervisor import Checkpoints, check_suits, supervise
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options, Settings, checked_settings, overridden, parse_options, rank_of_guess
+from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 
 def decompose(
     x: Any,
-    rank: int | Iterable[int] | None = None,
+    rank: int | Iterable[Any] | None = None,
     *,
     procs: int | None = None,
     init: Model | PathLike | None = None,
     output: PathLike | None = None,
     checkpoint_every: float | None = None,
     **fit: Any,
-) -> Model:
-    """Fit a CP model to `x`. `fit` takes the command line's settings: method, loss, seed, max_iters, tol and so on.
+) -> Any:
+    """Fit a CP or hierarchical Tucker model to `x`. `fit` takes the command line's settings.
 
     With `procs`, the tensor goes through shared memory to that many MPI procs. On an attached tensor the call is
     collective, overrides the producer's request, and leaves the factors on proc 0. `output` names a file for the
@@ -44,26 +46,27 @@ def decompose(
         return model
     if isinstance(x, Attachment):
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
-    x = as_sparse(x)
+    x = as_tensor(x)
     settings = with_missing(checked_settings(settings), x.labels)
     checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_guess(init)
     if guess:
         settings["rank"] = rank_of_guess(guess, x.shape, settings.get("rank"))
     options = parse_options(settings)
+    check_suits(options, isinstance(x, DenseTensor), guess is not None, checkpoints)
     with deferring_sigterm(output is not None):
         if procs is None:
-            model = supervise(DistributedTensor.alone(x), options, guess, checkpoints, x.labels)
+            model = supervise(DistributedTensor.alone(x, options.dtype), options, guess, checkpoints, x.labels)
         else:
             command = consumer_command(procs)
-            with publish(x, procs, sorted_by=fastest_order(x, options), init=guess) as shared:
+            with publish(x, procs, sorted_by=fastest_order(x, options), init=guess, dtype=options.dtype) as shared:
                 model = run_consumers(shared, command, Job(settings, checkpoints))
         _save(model, output)
     return model
 
 
-def fastest_order(x: SparseTensor, options: Options) -> tuple[int, ...] | None:
+def fastest_order(x: Tensor, options: Options) -> tuple[int, ...] | None:
     """How to sort parts that only our own consumers will see. Publishing copies the tensor anyway."""
-    if options.method == "gcp":
+    if options.method == "gcp" or not isinstance(x, SparseTensor):
         return None
     from shmbridge.solvers.plan import best_order  # loads LLVM
 
@@ -72,7 +75,7 @@ def fastest_order(x: SparseTensor, options: Options) -> tuple[int, ...] | None:
 
 def fit_attached(
     x: Attachment, settings: Settings, init: Model | PathLike | None, checkpoints: Checkpoints | None
-) -> Model:
+) -> Any:
     """The body of `decompose` for an attached tensor, inside a verb. `init` and ``missing`` count on proc 0 only."""
     team = x.team
     with team.together():
@@ -98,6 +101,6 @@ def fit_attached(
     return model
 
 
-def _save(model: Model, output: PathLike | None) -> None:
+def _save(model: Fitted, output: PathLike | None) -> None:
     if output is not None:
         save_model(model, output)

@@ -59,7 +59,7 @@ def distribute(
     if boxes is None:
         chosen = _grid(tensor, team, shape, team.size if parts is None else parts, partition)
     else:
-        chosen = team.on_first(lambda: _callers_boxes(boxes, shape, parts))
+        chosen = team.on_first(lambda: callers_boxes(boxes, shape, parts))
     if team.size == 1 and chosen == [Box.whole(shape)]:
         return shape, [Selection(chosen[0], tensor, None)]
     with team.together():
@@ -82,7 +82,7 @@ def _grid(tensor: SparseTensor, team: Team, shape: Shape, parts: int, partition:
     return team.on_first(lambda: grid_boxes(np.concatenate(samples, axis=1), shape, parts, partition))
 
 
-def _callers_boxes(ranges: Boxes, shape: Shape, parts: int | None) -> list[Box]:
+def callers_boxes(ranges: Boxes, shape: Shape, parts: int | None) -> list[Box]:
     boxes = [Box(box) for box in ranges]
     if parts not in (None, len(boxes)):
         raise InputError(f"parts is {parts}, but there are {len(boxes)} boxes")

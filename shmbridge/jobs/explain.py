@@ -3,7 +3,7 @@
 from typing import Any
 
 from shmbridge.errors import InputError
-from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import as_missing
 from shmbridge.formats.model_file import as_model
 from shmbridge.kernels.losses import Loss
@@ -20,7 +20,7 @@ def worst_cells(
     """
     from shmbridge.solvers.misfits import worst  # loads Numba
 
-    model, x = as_model(model), as_sparse(x)
+    model, x = as_model(model), as_tensor(x)
     model.check_shape(x.shape, "the model")
     if any(ours and theirs and ours != theirs for ours, theirs in zip(model.labels, x.labels, strict=True)):
         raise InputError("the model and the tensor have different labels")

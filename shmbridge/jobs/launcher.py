@@ -12,7 +12,7 @@ import signal
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from shmbridge.jobs.signals import sigterm_is_pending
 from shmbridge.jobs.supervisor import Checkpoints
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
 from shmbridge.solvers.options import Settings
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.dense import Stored
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ class Job(NamedTuple):
 
     settings: Settings
     checkpoints: Checkpoints | None
+    stored: Stored | None = None  # then the parts are empty, and each proc first reads one from this file
 
 
 class Command(NamedTuple):
@@ -83,7 +84,7 @@ def _mpich_wheel_forker() -> str | None:
     return None
 
 
-def run_consumers(shared: Publication, command: Command, job: Job) -> Model:
+def run_consumers(shared: Publication, command: Command, job: Job) -> Any:
     """Closes `shared`, which also tells the consumers to end."""
     pickled, name = pickle.dumps(job), shared.home.name("job")
     segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)

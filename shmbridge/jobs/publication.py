@@ -22,19 +22,22 @@ from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.interop import as_sparse
+from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import as_missing
 from shmbridge.formats.model_file import as_guess
+from shmbridge.jobs.dense_parts import fill, own_boxes
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.signals import before_fatal_signal, cancel_before_fatal_signal
 from shmbridge.parallel.world import team_of
 from shmbridge.solvers.options import as_request, overridden, rank_of_guess
 from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
+from shmbridge.tensor.dense import DenseTensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.partition import check_partition
 from shmbridge.tensor.sparse import index_dtype
 from shmbridge.tensor.tiling import check_boxes
 
@@ -45,7 +48,7 @@ class Round(NamedTuple):
     number: int = 0
     guess: Model | None = None  # on proc 0
     is_offered: bool = False  # from READY until its end has been seen
-    model: Model | None = None
+    model: Any = None
 
 
 class Publication(Endpoint):
@@ -56,7 +59,7 @@ class Publication(Endpoint):
 
     def __init__(self, meta: PathLike | None = None, comm: Any = None) -> None:
         super().__init__(team_of(comm))
-        self.parts: list[Part] = []
+        self.parts: list[Any] = []
         self.seconds: dict[str, float] = {}
         self._writer: Writer
         self._metadata: Metadata | None = None
@@ -92,6 +95,7 @@ class Publication(Endpoint):
         index_type: DTypeLike | None = None,
         interleaved: bool = False,
         sorted_by: Iterable[int] | None = None,
+        dtype: str = "float64",
     ) -> None:
         """Replace the parts with those of `x`, as `publish` makes them; by default as many as before."""
         began = time.perf_counter()
@@ -100,38 +104,50 @@ class Publication(Endpoint):
         log.info("partitioning", extra={"transient": True})
         with self.verb("load"):
             with self.team.together():
-                x = as_sparse(x)
-            shape, selections = distribute(x, self.team, parts, partition, boxes)
-            value_type = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
-            with self.team.together():
-                order = tuple(range(len(shape)) if sorted_by is None else sorted_by)
-                layout = PartLayout(
-                    index_dtype(shape) if index_type is None else index_type, value_type, 0, interleaved, order
-                )
-                layout.check([selection.box for selection in selections])
-                selections = [selection.sorted_by(order) for selection in selections]
+                x = as_tensor(x)
+                check_partition(1, partition)
+            if len(set(self.team.gather_all(type(x)))) > 1:
+                raise InputError("every proc must give the same kind of tensor, sparse or dense")
+            order = None if sorted_by is None else tuple(sorted_by)
+            if isinstance(x, DenseTensor):
+                layout = PartLayout(np.int64, x.value_type(dtype), 0, interleaved, order, x.order)
+                shape, own, counts = x.shape, own_boxes(x, self.team, parts, boxes), None
+            else:
+                shape, selections = distribute(x, self.team, parts, partition, boxes)
+                values = np.result_type(*self.team.gather_all(x.values.dtype), *(s.source.values for s in selections))
+                own, counts = [selection.box for selection in selections], [selection.nnz for selection in selections]
+                with self.team.together():
+                    order = tuple(range(len(shape))) if order is None else order
+                    indices = index_dtype(shape) if index_type is None else index_type
+                    (layout := PartLayout(indices, values, 0, interleaved, order)).check(own)
+                    selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
-        self.reallocate(
-            shape, [selection.box for selection in selections], [s.nnz for s in selections], layout, labels=x.labels
-        )
-        for selection, part in zip(selections, self.parts, strict=True):
-            selection.copy_to(part)
+        self.reallocate(shape, own, counts, layout, labels=x.labels)
+        if isinstance(x, DenseTensor):
+            with self.verb("fill"):
+                fill(self.parts, x, self.team)
+        else:
+            for selection, part in zip(selections, self.parts, strict=True):
+                selection.copy_to(part)
         self.seconds = {"partition": partitioned - began, "publish": time.perf_counter() - partitioned}
 
     def reallocate(
         self,
         shape: Iterable[int],
         boxes: Boxes,
-        nnz: Sequence[int],
+        nnz: Sequence[int] | None = None,
         layout: PartLayout | None = None,
         *,
         labels: Labels | PerMode | None = None,
     ) -> None:
         """Replace the parts with empty ones, as `allocate` makes them; by default in the same layout as before."""
-        team, layout = self.team, layout or self._layout
+        team, layout, began = self.team, layout or self._layout, time.perf_counter()
         with self.verb("allocate"):
             with team.together():
-                shape, own, counts = checked_shape(shape), [Box(box) for box in boxes], _checked_counts(nnz)
+                shape, own = checked_shape(shape), [Box(box) for box in boxes]
+                if (nnz is None) != bool(layout.dense):
+                    raise InputError("nnz, a count for each box, is needed for sparse parts, and only for those")
+                counts = [abs(box.cells) for box in own] if nnz is None else _checked_counts(nnz)
                 _check_counts_fit(own, counts)
             everyone = team.gather_all((shape, layout.base, own))
             if any(theirs[:2] != (shape, layout.base) for theirs in everyone) or abs(layout.base) >= MAX_INDEX:
@@ -154,6 +170,7 @@ class Publication(Endpoint):
             fit = self._written.fit if self._written else {}
             self._metadata = Metadata(self.home.run, hosts, self._generation, shape, layout.base, parts, fit)
             self._round = Round(self._round.number)
+            self.seconds = {"publish": time.perf_counter() - began}
 
     def ask(self, *, init: Model | PathLike | None = None, **fit: Any) -> None:
         """Start a round: raise READY. Settings carry over from the last round unless `fit` changes them."""
@@ -180,7 +197,8 @@ class Publication(Endpoint):
             self._offer()
         if first_time:
             nnz, parts = sum(part.nnz for part in contents.parts), len(contents.parts)
-            log.info("published %s: %s nonzeros in %d part(s)", format_shape(contents.shape), f"{nnz:,}", parts)
+            what = f"{nnz:,} {'cells' if self._layout.dense else 'nonzeros'}"
+            log.info("published %s: %s in %d part(s)", format_shape(contents.shape), what, parts)
 
     def offer_again(self) -> None:
         """Let one more consumer take this round. Those that have served it are not woken."""
@@ -188,7 +206,7 @@ class Publication(Endpoint):
             self._take_back()
             self._offer()
 
-    def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Model:
+    def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Any:
         """The model of this round. A consumer has `timeout` seconds (600) to appear, and then as long as it lives.
 
         After an error, another call asks again. `give_up` is polled, and an error it returns is raised.
@@ -239,7 +257,7 @@ class Publication(Endpoint):
             self._writer.withdraw(even_if_running=True)
         self._round = self._round._replace(is_offered=False, model=None)
 
-    def _collect(self) -> Model:
+    def _collect(self) -> Fitted:
         self._round = self._round._replace(is_offered=False)
         with self.team.together():
             model = self._writer.read_result()

@@ -10,6 +10,7 @@ from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.distribute import Boxes
 from shmbridge.jobs.publication import Publication
+from shmbridge.solvers.options import checked_settings
 from shmbridge.tensor.box import checked_shape
 from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.model import Model
@@ -34,12 +35,13 @@ def publish(
 
     `init` and `fit` say what fit is wanted, as for `decompose`; the layout is as for `allocate`, and the parts are
     sorted as `sorted_by` says, by default as `x` is. With an mpi4py `comm`, every proc passes a share of the nonzeros,
-    and the parts (by default one each) end up on the procs' own nodes.
+    and the parts (by default one each) end up on the procs' own nodes. A dense tensor is cut into slabs.
     """
     shared = Publication(meta, comm)
     with shared.closing_on_error():
         layout: dict[str, Any] = {"index_type": index_type, "interleaved": interleaved, "sorted_by": sorted_by}
-        shared.load(x, parts, partition=partition, boxes=boxes, **layout)
+        dtype = checked_settings(fit).get("dtype", "float64")
+        shared.load(x, parts, partition=partition, boxes=boxes, dtype=dtype, **layout)
         shared.ask(init=init, **fit)
     return shared
 
@@ -47,7 +49,7 @@ def publish(
 def allocate(
     shape: Iterable[int],
     boxes: Boxes,
-    nnz: Sequence[int],
+    nnz: Sequence[int] | None = None,
     meta: PathLike | None = None,
     *,
     index_type: DTypeLike | None = None,
@@ -55,10 +57,13 @@ def allocate(
     base: int = 0,
     interleaved: bool = False,
     sorted_by: Iterable[int] | None = None,
+    order: str | None = None,
     labels: Labels | PerMode | None = None,
     comm: Any = None,
 ) -> Publication:
     """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask` or `wait`.
+
+    Without `nnz` the parts are dense, in the `order` "C" (the default) or "F".
 
     Boxes and coordinates count from `base`. `interleaved` stores coordinates as nnz x modes. `sorted_by` promises an
     order (slowest mode first), which consumers verify. With a `comm`, every proc passes its own boxes.
@@ -66,7 +71,9 @@ def allocate(
     shared = Publication(meta, comm)
     with shared.closing_on_error():
         shape = checked_shape(shape)
-        order = None if sorted_by is None else tuple(sorted_by)
+        modes, dense = None if sorted_by is None else tuple(sorted_by), order or ("C" if nnz is None else None)
         indices = index_dtype(shape, base) if index_type is None else index_type
-        shared.reallocate(shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, order), labels=labels)
+        shared.reallocate(
+            shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, modes, dense), labels=labels
+        )
     return shared

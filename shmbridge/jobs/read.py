@@ -16,9 +16,9 @@ from shmbridge.formats.missing_file import as_missing
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
 from shmbridge.tensor.box import Shape
-from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.dense import DenseTensor, Stored, Tensor
+from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.missing import Holes
-from shmbridge.tensor.model import Model
 from shmbridge.tensor.sorting import sort_in_place
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -34,6 +34,7 @@ class Source(NamedTuple):
     value: str | None = None
     labels: PathLike | None = None
     missing: Any = None
+    in_place: bool = False  # a .npy file is only mapped, to be read into parts later
 
 
 def read(
@@ -51,19 +52,19 @@ def read(
     `index_base` overrides the file's header and evidence. `labels` is a folder of ``.map`` files. Cells that are
     `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to ``publish(share, comm=comm)``.
     """
-    return read_tensor(Source(path, index_base, modes, value, labels, missing), comm)
+    return read_tensor(Source(path, index_base, modes, value, labels, missing, comm is not None), comm)
 
 
 def read_tensor(source: Source, comm: Any = None) -> Tensor:
     with team_of(comm) as team, team.verb("read"):
-        if isinstance(tensor := read_content(source, team), Model):
+        if isinstance(tensor := read_content(source, team), Fitted):
             raise InputError(f"{source.path} holds a model, not a tensor")
-        if not any(team.gather_all(bool(tensor.values.any()))):
+        if not any(team.gather_all(_has_nonzero(tensor.values))):
             raise InputError(f"{source.path}: the tensor is all zeros")
     return tensor
 
 
-def read_content(source: Source, team: Team) -> Tensor | Model:
+def read_content(source: Source, team: Team) -> Tensor | Fitted:
     path = source.path
     log.info("reading %s", path, extra={"transient": True})
     if source.index_base not in (None, 0, 1):
@@ -73,7 +74,7 @@ def read_content(source: Source, team: Team) -> Tensor | Model:
     with team.together(), text.blaming(path):
         if team.size > 1 and os.path.exists(path) and not os.path.isfile(path):
             raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-        content = _read_table(source) or _read_binary(path)
+        content = _read_table(source) or _read_binary(path, source.in_place)
         if content is None:
             header, rest = split_header(text.blocks(path))
             content = _read_number_list(source, header, rest)
@@ -97,7 +98,7 @@ def _read_table(source: Source) -> SparseTensor | None:
     return None
 
 
-def _read_binary(path: PathLike) -> Tensor | Model | None:
+def _read_binary(path: PathLike, in_place: bool) -> Tensor | Fitted | None:
     from shmbridge.formats.splatt import is_splatt, read_splatt
 
     start = text.first_bytes(path)
@@ -105,16 +106,20 @@ def _read_binary(path: PathLike) -> Tensor | Model | None:
         return archive.read_archive(path)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         try:
-            return DenseTensor(np.load(path, "r"))
+            mapped = np.load(path, "r")
         except (ValueError, EOFError) as error:
             raise InputError(f"this .npy file is cut short, or holds no real numbers: {error}") from None
+        tensor = DenseTensor(mapped if in_place else np.load(path))
+        if in_place:
+            tensor.stored = Stored(os.path.abspath(path), mapped.offset, mapped.dtype, tensor.shape, tensor.order)
+        return tensor
     if is_splatt(start):
         entries, shape = read_splatt(path)
         return SparseTensor(*entries, shape)
     return None
 
 
-def _read_number_list(source: Source, header: Header, rest: Iterator[text.Block]) -> DenseTensor | Model | None:
+def _read_number_list(source: Source, header: Header, rest: Iterator[text.Block]) -> DenseTensor | Fitted | None:
     from shmbridge.formats.number_lists import read_dense, read_ktensor
 
     if not (header.shape and (header.is_dense or header.format == "ktensor")):
@@ -178,6 +183,11 @@ def _base(header: Header, asked: int | None, has_zero: bool, tops: Shape) -> tup
             "its indices could count from 0, as GenTen's do, or from 1, as pyttb's do; say which with --index-base"
         )
     return 1, "since none is 0"
+
+
+def _has_nonzero(values: Any) -> bool:
+    """Stops at the first, so that a mapped file is not read."""
+    return any(values[start : start + 2**16].any() for start in range(0, values.size, 2**16))
 
 
 def _share_of(tensor: SparseTensor, team: Team) -> SparseTensor:

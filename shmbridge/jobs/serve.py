@@ -36,6 +36,7 @@ def replies(x: Attachment, serve: bool, warm_start: bool, init: Model | PathLike
 
 def _can_start_from(model: Model | None, x: Attachment, fit: dict[str, Any]) -> bool:
     """The producer's own guess comes first."""
-    if model is None or x.guess is not None or model.shape != x.shape:
+    if not isinstance(model, Model) or x.guess is not None or model.shape != x.shape:
         return False
-    return checked_settings(overridden(x.request, fit)).get("rank") in (None, model.rank)
+    settings = checked_settings(overridden(x.request, fit))
+    return settings.get("method") != "ht" and settings.get("rank") in (None, model.rank)

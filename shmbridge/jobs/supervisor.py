@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
@@ -36,6 +36,13 @@ class Checkpoints(NamedTuple):
         return None if output is None else cls(check_writable(output), every)
 
 
+def check_suits(options: Options, is_dense: bool, has_init: bool, checkpoints: Checkpoints | None) -> None:
+    if options.method == "ht" and not is_dense:
+        raise InputError("the method ht needs a dense tensor, and this one is sparse; it is never densified")
+    if options.method == "ht" and (has_init or (checkpoints and checkpoints.every)):
+        raise InputError("the method ht does not iterate, so it takes neither a guess (--init) nor checkpoints")
+
+
 def supervise(
     tensor: DistributedTensor,
     options: Options,
@@ -43,19 +50,20 @@ def supervise(
     checkpoints: Checkpoints | None,
     labels: Labels | None = None,
     check_peer: Callable[[], None] = lambda: None,
-) -> Model:
+) -> Any:
     """`init` and `labels` count on proc 0 only."""
     log.info("preparing to fit by %s", options.method, extra={"transient": True})
     from shmbridge.solvers.selection import Selection  # loads Numba
 
     team, cores = tensor.team, default_threads(tensor.team)
+    check_suits(options, tensor.is_dense, team.broadcast(init is not None), checkpoints)
     with (
         Threads(options.threads or cores) as threads,
-        _blas().limit(limits=1, user_api="blas"),  # its matrices are small, and its threads would compete with ours
+        _blas().limit(limits=1, user_api="blas"),  # its threads would compete with ours
     ):
         fit, saved_at = Selection(tensor, options, init, threads), time.monotonic()
 
-        def labelled(stop_reason: str | None = None) -> Model:
+        def labelled(stop_reason: str | None = None) -> Any:
             model = fit.model(stop_reason)
             if labels and team.proc == 0:
                 model.labels = labels
@@ -65,12 +73,15 @@ def supervise(
             if checkpoints:  # before the peer is checked: a batch system signals the producer too
                 due = checkpoints.every is not None and time.monotonic() - saved_at >= checkpoints.every
                 stop, due = map(any, zip(*team.gather_all((sigterm_is_pending(), due)), strict=True))
+                if stop and options.method == "ht":
+                    raise Terminated("stopped by SIGTERM")
                 if stop or due:
                     model = labelled("interrupted" if stop else "checkpoint")
                     team.on_first(functools.partial(save_model, model, checkpoints.path))
                     saved_at = time.monotonic()
                 if stop:
-                    raise Terminated(f"stopped by SIGTERM; resume from the checkpoint with --init {checkpoints.path}")
+                    how = f"--init {checkpoints.path}" + " and no --rank" * bool(options.ranks)
+                    raise Terminated(f"stopped by SIGTERM; resume from the checkpoint with {how}")
             with team.together():
                 check_peer()
         return labelled()

@@ -6,18 +6,23 @@ import os
 import pickle
 import signal
 import sys
+import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from shmbridge.bridge import segment
+from shmbridge.bridge.names import Home
+from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import describe
-from shmbridge.jobs.attach import attach
+from shmbridge.jobs.attach import Attachment, attach
 from shmbridge.jobs.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.launcher import EVENT, Job
 from shmbridge.jobs.signals import deferring_sigterm, raise_on_sigterm
 from shmbridge.parallel.world import launched_proc
+from shmbridge.tensor.dense import Stored
+from shmbridge.tensor.part import DensePart
 
 
 class _Relay(logging.Handler):
@@ -31,6 +36,16 @@ class _Relay(logging.Handler):
 def _send(event: dict[str, Any]) -> None:
     with suppress(OSError):  # the parent died, which the next pause will notice
         os.write(1, f"{EVENT}{json.dumps(event)}\n".encode())
+
+
+def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
+    """On the parent's behalf, so that no process reads the whole tensor. Returns the seconds until all have."""
+    began = time.perf_counter()
+    with x.team.together():
+        name = Home.of(job_segment).part(1, x.team.proc)
+        part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
+    x.team.read_part(stored, part)
+    return max(x.team.gather_all(time.perf_counter() - began))
 
 
 def main(meta: str, job_segment: str) -> int:
@@ -50,7 +65,9 @@ def main(meta: str, job_segment: str) -> int:
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
                 with x.verb("decompose"):
+                    seconds = {"read": _read_own_part(x, job_segment, job.stored)} if job.stored else {}
                     model = fit_attached(x, job.settings, None, job.checkpoints)
+                model.report["seconds"] |= seconds
                 x.reply(model)
     except BaseException as error:
         if not attached:  # otherwise the producer has the message already

@@ -1,12 +1,14 @@
 """A team over an MPI communicator. Importing this module starts MPI."""
 
 import atexit
+import functools
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
@@ -15,12 +17,27 @@ from numpy.typing import NDArray
 
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.parallel import mpi_io
 from shmbridge.parallel.team import Team
+from shmbridge.tensor.dense import Stored
+from shmbridge.tensor.part import DensePart
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 GRACE_SECONDS = 3.0  # for the other procs to fail as well, before they are taken to be stuck
 LEAVING, FAILING = "leave", "raise"  # no verb has these names
+
+
+def _timed(method: Method) -> Method:
+    @functools.wraps(method)
+    def timed(team: Team, *arguments: Any) -> Any:
+        began = time.perf_counter()
+        result = method(team, *arguments)
+        team.seconds_talking += time.perf_counter() - began
+        return result
+
+    return cast(Method, timed)
 
 
 class MpiTeam(Team):
@@ -33,11 +50,13 @@ class MpiTeam(Team):
         self._someone_left = False
         atexit.register(self._leave_at_exit)
 
+    @_timed
     def sum(self, array: NDArray[np.float64]) -> NDArray[np.float64]:
         result = np.empty(array.shape)
         self._comm.Allreduce(np.ascontiguousarray(array, np.float64), result)
         return result
 
+    @_timed
     def broadcast(self, value: T, root: int = 0) -> T:
         shared: T = self._large.bcast(value if self.proc == root else None, root)
         return shared
@@ -52,9 +71,11 @@ class MpiTeam(Team):
         mine: T = self._large.scatter(values if self.proc == 0 else None)
         return mine
 
+    @_timed
     def swap(self, values: Sequence[T]) -> list[T]:
         return self._large.alltoall(values)
 
+    @_timed
     def swap_rows(self, sent: NDArray[Any], sent_counts: list[int], received: NDArray[Any], counts: list[int]) -> None:
         row = MPI.BYTE.Create_contiguous(sent.shape[1] * sent.itemsize).Commit()  # counts of rows stay under 2^31
         self._comm.Alltoallv(
@@ -62,6 +83,9 @@ class MpiTeam(Team):
             (received, (counts, [0, *accumulate(counts[:-1])]), row),
         )
         row.Free()
+
+    def read_part(self, stored: Stored, part: DensePart) -> None:
+        mpi_io.read_part(self, self._comm, stored, part)
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:

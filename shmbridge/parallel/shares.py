@@ -10,9 +10,9 @@ import numpy as np
 
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.box import Box, Shape, hull
+from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.part import Part
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor.part import DensePart, Part, Run, runs_of
 from shmbridge.tensor.tiling import gaps
 
 SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
@@ -60,18 +60,29 @@ class DistributedTensor:
     nnz: int
     boxes: Sequence[Box]  # of every part, 0-based
     shares: Sequence[Share]  # this proc's
+    blocks: Sequence[DensePart] = ()  # this proc's, 0-based and not empty, if the tensor `is_dense`
+    is_dense: bool = False
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
 
     @classmethod
-    def alone(cls, tensor: SparseTensor) -> "DistributedTensor":
+    def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
+        if isinstance(tensor, DenseTensor):
+            block = tensor.as_part(dtype)
+            return cls(Team(), tensor.shape, block.nnz, [block.box], [], [block], True)
         part = tensor.as_part()
         return cls(Team(), tensor.shape, tensor.nnz, [part.box], [Share(part, (0, part.nnz), part.box)])
 
     @property
+    def own_boxes(self) -> list[Box]:
+        return [*(share.box for share in self.shares), *(block.box for block in self.blocks)]
+
+    @property
     def occupied(self) -> Box:
         """Around the boxes in which this proc has nonzeros."""
-        return hull((share.box for share in self.shares if share.nnz), len(self.shape))
+        return hull(
+            [*(share.box for share in self.shares if share.nnz), *(block.box for block in self.blocks)], len(self.shape)
+        )
 
     @property
     def cells(self) -> int:
@@ -87,15 +98,20 @@ class DistributedTensor:
     def has_unknowns(self) -> bool:
         return bool(self.mask and self.mask.has_unknowns)
 
+    def runs(self) -> list[Run]:
+        """This proc's entries."""
+        sparse = [run for share in self.shares for run in runs_of(share.part, share.entries)]
+        return sparse + [run for block in self.blocks for run in runs_of(block)]
+
     def reach(self) -> Box:
         """The rows that ALS and APR need. An empty slice's row is zero, unless it may be empty by being unknown."""
         if not self.has_unknowns:
             return self.occupied
-        return hull([*(share.box for share in self.shares), *self.own_gaps()], len(self.shape))
+        return hull([*self.own_boxes, *self.own_gaps()], len(self.shape))
 
     def own_gaps(self) -> list[Box]:
         """This proc's share of the cells outside every box. Each gap goes where it adds the fewest factor rows."""
-        hulls = np.array(self.team.gather_all(hull((share.box for share in self.shares), len(self.shape))))
+        hulls = np.array(self.team.gather_all(hull(self.own_boxes, len(self.shape))))
         own = []
         for gap in gaps(self.boxes, self.shape):
             empty = hulls[:, :1, :1] == hulls[:, :1, 1:]

@@ -8,7 +8,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import PeerError, ShmBridgeError, describe
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.tensor.dense import Stored
+from shmbridge.tensor.part import DensePart
 
 T = TypeVar("T")
 
@@ -18,6 +20,7 @@ class Team:
 
     proc = 0
     size = 1
+    seconds_talking = 0.0  # in sums, broadcasts and swaps, waits for other procs included
     last_words: Callable[[BaseException], None] | None = None  # called before an error ends this proc abruptly
 
     def sum(self, array: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -45,6 +48,14 @@ class Team:
     def swap_rows(self, sent: NDArray[Any], sent_counts: list[int], received: NDArray[Any], counts: list[int]) -> None:
         """`swap` for the rows of two matrices, grouped by proc."""
         received[:] = sent
+
+    def read_part(self, stored: Stored, part: DensePart) -> None:
+        """Fill a 0-based part, which is in the file's order, with its box of the file's array."""
+        with self.together():
+            try:
+                part.values[...] = stored.mapped()[part.box.slices()]
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot read {stored.path}: {error}") from None
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:

@@ -10,14 +10,15 @@ from shmbridge.kernels.cpu.matrices import padded
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
+from shmbridge.solvers.dense_mttkrp import mttkrp_for
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.mttkrp import Mttkrp
 from shmbridge.solvers.observed import Observed
 from shmbridge.solvers.options import GAUSSIAN, AlsOptions
 from shmbridge.solvers.row_updates import OwnSystems, SharedSystem, column_lengths
 from shmbridge.solvers.survey import survey
 from shmbridge.tensor.box import Box
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.model import Model
 
 
 class Als:
@@ -34,7 +35,7 @@ class Als:
         self._factors = factors = Factors(tensor, tensor.reach(), options, 2 if is_plain else 7, small_matrices * 8)
         self._data = data = survey(tensor, factors.window, GAUSSIAN, threads)
         self._grams = self._start(init, has_init)
-        self._mttkrp = Mttkrp(tensor.shares, factors, data, options.memory is not None, False, threads)
+        self._mttkrp = mttkrp_for(tensor, factors, data, options, threads)
         self._exchanges = [factors.exchange(mode, data.solved, factors.dtype) for mode in self._modes]
 
         sums, owned = self._mttkrp.sums, [exchange.owned for exchange in self._exchanges]
@@ -46,7 +47,7 @@ class Als:
         )
         self.figures: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}
-        self.plan = self._mttkrp.plan.describe()
+        self.plan = self._mttkrp.words
 
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """Ends when the fit has converged."""
@@ -64,9 +65,9 @@ class Als:
             previous, fit = fit, 1 - math.sqrt(residual / total)
             self.figures = {"fit": fit} | ({"penalty": self._penalty() / total} if self._options.ridge else {})
             yield self.figures
-            # A very sparse fit starts with tiny gains that grow, which is not convergence.
+            # Gains that shrink on like the last two add up to gain / (1 - gain / last_gain). Growing ones do not.
             gain = abs(fit - previous)
-            if gain < self._options.tol and gain <= last_gain:
+            if self._options.tol and gain * last_gain <= self._options.tol * (last_gain - gain):
                 return
             last_gain = gain
 

@@ -12,13 +12,14 @@ from shmbridge.kernels.cpu.multiplicative import LIFT, update_rows
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
+from shmbridge.solvers.dense_mttkrp import mttkrp_for
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.mttkrp import Mttkrp
 from shmbridge.solvers.observed import ByRow, Observed
 from shmbridge.solvers.options import AprOptions
 from shmbridge.solvers.priors import prior_for_shares
 from shmbridge.solvers.survey import survey
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.model import Model
 
 MAX_MOMENTUM = 0.9
 
@@ -33,7 +34,7 @@ class Apr:
         self._modes = range(len(tensor.shape))
         self._factors = factors = Factors(tensor, tensor.reach(), options, 11 if tensor.mask else 3, 0)
         self._data = survey(tensor, factors.window, options.loss, threads)
-        self._mttkrp = Mttkrp(tensor.shares, factors, self._data, options.memory is not None, True, threads)
+        self._mttkrp = mttkrp_for(tensor, factors, self._data, options, threads)
         self._exchanges = [factors.exchange(mode, self._data.solved, np.float64) for mode in self._modes]
         self._weights = self._mttkrp.weights[0, : options.rank]
         self._column_sums = self._start(init, has_init)
@@ -50,7 +51,7 @@ class Apr:
         self._scales[2, : options.rank] = 1
         self.figures: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}
-        self.plan = self._mttkrp.plan.describe()
+        self.plan = self._mttkrp.words
 
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """Ends when the conditions for a minimum hold to within `tol`."""

@@ -11,12 +11,14 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.als import Als
 from shmbridge.solvers.apr import Apr
 from shmbridge.solvers.gcp import Gcp
+from shmbridge.solvers.ht import Ht
 from shmbridge.solvers.options import Options
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
 
-SOLVERS: dict[str, Any] = {"als": Als, "apr": Apr, "gcp": Gcp}
+REPORT_VERSION = 1
+SOLVERS: dict[str, Any] = {"als": Als, "apr": Apr, "gcp": Gcp, "ht": Ht}
 
 
 class Solver(Protocol):
@@ -27,7 +29,7 @@ class Solver(Protocol):
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """A history entry after each iteration, or None at a pause inside one. Ends on convergence."""
 
-    def model(self) -> Model: ...
+    def model(self) -> Any: ...
 
 
 class Fit:
@@ -46,7 +48,7 @@ class Fit:
         self._began = time.perf_counter()
         self._tensor, self._options, self._threads = tensor, options, threads
         self._history: list[dict[str, Any]] = []
-        self._solving = 0.0
+        self._solving = self._talking = 0.0
         self.stop_reason = "max_iters"
         has_init = tensor.team.broadcast(init is not None)
         init = init if tensor.team.proc == 0 else None
@@ -56,21 +58,24 @@ class Fit:
         """Solve, pausing wherever `model` may be called."""
         iterations, limit = self._solver.iterations(), self._options.max_iters
         while len(self._history) < limit:
-            began = time.perf_counter() - Kernel.seconds_compiling
+            began, talked = time.perf_counter() - Kernel.seconds_compiling, self._tensor.team.seconds_talking
             try:
                 entry = next(iterations)
             except StopIteration:
                 self.stop_reason = "converged"
                 return
             self._solving += time.perf_counter() - Kernel.seconds_compiling - began
+            self._talking += self._tensor.team.seconds_talking - talked
             if entry is not None:
                 self._history.append(entry | {"seconds": self._solving})
                 _announce(self._stage, self._options, len(self._history), self._history[-1])
             yield
 
-    def model(self, stop_reason: str | None = None) -> Model:
+    def model(self, stop_reason: str | None = None) -> Any:
         model, tensor, options = self._solver.model(), self._tensor, self._options
         model.report.update(
+            shmbridge=REPORT_VERSION,
+            kind="dense" if tensor.is_dense else "sparse",
             shape=list(tensor.shape),
             nnz=tensor.nnz,
             procs=tensor.team.size,
@@ -83,12 +88,15 @@ class Fit:
             plan=self._solver.plan,
             history=list(self._history),
             seconds={"prepare": time.perf_counter() - self._began - self._solving, "solve": self._solving},
+            communication=self._talking,
             settings=options.settings() | self._solver.resolved | {"threads": self._threads.count},
         )
         return model
 
 
 def _announce(stage: str, options: Options, number: int, entry: dict[str, Any]) -> None:
+    if options.method == "ht":
+        return
     unit, figure = "epoch" if options.method == "gcp" else "iteration", "fit" if "fit" in entry else "loss"
     note = ", rolled back" if entry.get("rolled_back") else ""
     extra = {"transient": True, "done": number, "total": options.max_iters}

@@ -36,7 +36,9 @@ class Gcp:
     ) -> None:
         self._options, self._threads, team, order = options, threads, tensor.team, len(tensor.shape)
         regions, window = regions_of(tensor)
-        samples = options.samples or max(1000, 3 * tensor.nnz // 1000)
+        samples = options.samples or max(
+            1000, min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
+        )
         own_samples, loss_samples = -(-samples // team.size), max(100_000, 10 * samples) // team.size
         # Steps per batch, enough to keep the threads drawing. Between batches the job sees if it is still wanted.
         self._batch = max(2, min(50, 2**17 // samples), min(max(team.gather_all(threads.count)) // 2, 16))
@@ -57,12 +59,8 @@ class Gcp:
         self._rate = self._start(tensor, data, init, has_init)
         self.magnitudes = Magnitudes(factors)
         has_zeros = tensor.zeros or not tensor.mask
-        strata = (
-            tensor.shares,
-            regions if has_zeros else [],
-            own_samples,
-            options.sampler if has_zeros else "stratified",
-        )
+        zeros, kind = (regions, options.sampler) if has_zeros else ([], "stratified")
+        strata = tensor.shares, tensor.blocks, zeros, own_samples, kind
         self.sampler = Sampler(factors, self.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
         stepping = threads.some(threads.count - threads.count // 2)
         self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)

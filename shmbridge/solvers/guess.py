@@ -9,7 +9,8 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.threads import even_spans
 from shmbridge.solvers.factors import Factors
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,12 @@ def fill_random(factors: Factors, seed: int, lowest: float = 0.0) -> None:
     for mode, (start, stop) in enumerate(factors.window):
         for first, chunk in _random_rows(seed, mode, start, stop, factors.rank, lowest):
             factors.of(mode)[first - start : first - start + len(chunk), : factors.rank] = chunk
+
+
+def random_column(factors: Factors, seed: int, mode: int) -> Matrix:
+    """For this proc's rows of the mode."""
+    chunks = _random_rows(seed, mode, *factors.window[mode], 1, 0.0)
+    return np.concatenate([np.empty(0), *(chunk[:, 0] for _, chunk in chunks)])
 
 
 def random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:

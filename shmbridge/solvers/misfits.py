@@ -7,15 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.objective import inlined
+from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.fitted import Fitted, Matrix
 from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.model import Model
+from shmbridge.tensor.part import runs_of
 from shmbridge.tensor.sparse import SparseTensor
 
 CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
-_CHUNK = 1 << 18
 
 Coords = NDArray[np.int64]
 
@@ -28,10 +31,10 @@ class Misfit(NamedTuple):
     excess: float  # for the Gaussian loss, the squared error
 
 
-def worst(model: Model, x: SparseTensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
+def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
     found: dict[tuple[int, ...], tuple[float, float, float]] = {}
     for coords, values in _candidates(model, x, mask, count):
-        seen = ~mask.hides(coords)
+        seen = ~(mask.hides(coords) | np.isnan(values))
         coords, values = coords[:, seen], values[seen]
         predicted = model.predict(coords)
         excess = np.nan_to_num(_evaluate(loss, "value", values, predicted) - _least(loss, values), nan=math.inf)
@@ -48,10 +51,14 @@ def worst(model: Model, x: SparseTensor, loss: Loss, mask: Mask, count: int) -> 
     ]
 
 
-def _candidates(model: Model, x: SparseTensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix]]:
-    for start in range(0, x.nnz, _CHUNK):
-        yield x.coords[:, start : start + _CHUNK].astype(np.int64), x.values[start : start + _CHUNK].astype(float)
-    for cells in () if mask.only_listed else _likely_cells(model):
+def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix]]:
+    for run in runs_of(x.as_part("float64") if isinstance(x, DenseTensor) else x.as_part()):
+        yield run.coords.astype(np.int64), run.values.astype(float)
+    if isinstance(x, DenseTensor) or mask.only_listed:
+        return
+    if not isinstance(model, Model):
+        raise InputError("a hierarchical Tucker model is set beside a dense tensor, and this one is sparse")
+    for cells in _likely_cells(model):
         cells = cells[:, ~mask.hides(cells)]
         order = np.argsort(-model.predict(cells))  # a zero is explained worst at one end or the other
         for ordered in order, order[::-1]:

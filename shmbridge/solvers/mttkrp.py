@@ -47,6 +47,7 @@ class Mttkrp:
         dtype = np.dtype(np.float64) if ratios else factors.dtype
         planner = Planner(profile, factors.columns * dtype.itemsize, threads, factors.budget, may_copy, not ratios)
         self.plan = plan = planner.best()
+        self.words = plan.describe()
         self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
 
         shapes = [(plan.passes[mode].copies, *factors.of(mode).shape) for mode in modes]

@@ -1,7 +1,6 @@
 """GCP's loss, over this proc's entries and regions."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +10,15 @@ from shmbridge.kernels.cpu.compiler import Inlined
 from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.cpu.sparse import predict
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.cpu.threads import Threads, even_spans
 from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.observed import Observed
 from shmbridge.solvers.regions import Region
 from shmbridge.solvers.sampler import Magnitudes, Sampler
-from shmbridge.tensor.model import Matrix
-from shmbridge.tensor.part import Part, read_only
-
-_CHUNK = 1 << 16
+from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.part import DensePart, Run, read_only
 
 # Where the sum of f(0, m) over all cells factorises: the statistic of a factor whose product over the modes gives it.
 _CLOSED_FORMS: dict[str, Callable[[Matrix], Matrix]] = {
@@ -57,7 +54,16 @@ class Objective:
         self.is_exact = self._closed_form is not None or not has_zeros
         self._magnitudes = magnitudes
         self._zeros = Sampler(
-            factors, magnitudes, [], [] if self.is_exact else regions, samples, "weighted", 1, [seed, 1], tensor.mask
+            factors,
+            magnitudes,
+            [],
+            [],
+            [] if self.is_exact else regions,
+            samples,
+            "weighted",
+            1,
+            [seed, 1],
+            tensor.mask,
         )
         self._observed = None
         if self._closed_form and tensor.mask:
@@ -67,10 +73,11 @@ class Objective:
     def __call__(self) -> float:
         """The same number on every proc."""
         factors, team, zeros = self._factors, self._tensor.team, self._zeros
-        total = 0.0
-        for share in self._tensor.shares:
-            spans = self._threads.spans(*share.entries, factors.columns * len(factors.shape))
-            total += sum(self._threads.map(partial(self._over_entries, share.part), spans))
+        runs = self._tensor.runs()
+        count = self._threads.worth(sum(run.stop - run.start for run in runs) * factors.columns * len(factors.shape))
+        total = sum(
+            self._threads.map(self._over_entries, [runs[slice(*span)] for span in even_spans(0, len(runs), count)])
+        )
         if zeros.size:
             self._magnitudes.refresh()
             zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
@@ -91,12 +98,17 @@ class Objective:
                 total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
         return team.broadcast(float(total))
 
-    def _over_entries(self, part: Part, span: tuple[int, int]) -> float:
-        (start, stop), total, shifts = span, 0.0, self._factors.shifts(part.base)
-        for first in range(start, stop, _CHUNK):
-            data = part.values[first : min(first + _CHUNK, stop)].astype(np.float64) * self._scale
-            corrected = self._closed_form is not None
-            total += self._weighted_sum(part.coords, shifts, first, data, np.ones(data.size), corrected)
+    def _over_entries(self, runs: list[Run]) -> float:
+        total, mask = 0.0, self._tensor.mask
+        for run in runs:
+            data, weights = np.multiply(run.values, self._scale, dtype=np.float64), np.ones(run.stop - run.start)
+            if isinstance(run.part, DensePart):
+                coords, first = read_only(run.coords), 0
+                weights *= ~mask.hides(coords) if mask else 1
+            else:
+                coords, first = run.part.coords, run.start
+            shifts, corrected = self._factors.shifts(run.base), self._closed_form is not None
+            total += self._weighted_sum(coords, shifts, first, data, weights, corrected)
         return total
 
     def _weighted_sum(

@@ -21,8 +21,8 @@ from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.factors import Factors
 from shmbridge.tensor.box import Box
+from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.missing import FOLDS, Mask
-from shmbridge.tensor.model import Matrix
 from shmbridge.tensor.part import read_only
 from shmbridge.tensor.tiling import holders
 
@@ -165,7 +165,7 @@ def _listings(tensor: DistributedTensor, mask: Mask) -> tuple[Sequence[_Listing]
     cells = mask.holes.cells[:, mask.fold.contains(mask.holes.cells)] if mask.fold else mask.holes.cells
     if not cells.size:
         return [], False
-    regions = [*(share.cells for share in tensor.shares), *tensor.own_gaps()]
+    regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
     own = [positions for region, positions in holders(cells, regions, tensor.shape) if region is not None]
     coords = read_only(np.ascontiguousarray(cells[:, np.concatenate([np.empty(0, int), *own])]))
     return [_Listing(coords, 0, (0, coords.shape[1]))] * bool(coords.size), True

@@ -15,9 +15,11 @@ from shmbridge.kernels.losses import Loss, loss_named
 from shmbridge.tensor.box import Shape
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
+from shmbridge.tensor.tucker import Node, tree
 
 DEFAULT_RANK = 16
 SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
+LEAST_HT_TOL = {"float64": 1e-13, "float32": 1e-5}
 MAX_APR_RANK = 1024  # its kernels hold a whole row at once
 GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
@@ -85,15 +87,42 @@ class GcpOptions(Options):
         return (max(lower, 0.0) if self.nonneg else lower), upper
 
 
-METHODS: dict[str, type[Options]] = {"als": AlsOptions, "apr": AprOptions, "gcp": GcpOptions}
+@dataclass(frozen=True)
+class HtOptions(Options):
+    method = "ht"
+    tol: float = 0.0  # if not 0, it decides the ranks
+    node_ranks: Any = None  # a list in the order of the tree, or a mapping from each node's modes
+
+    def ranks_for(self, nodes: list[Node]) -> dict[Node, int]:
+        """Of every node but the root, which is last; or of none, if they follow from `tol`."""
+        given, below = self.node_ranks, nodes[:-1]
+        if given is None:
+            return {} if self.tol else dict.fromkeys(below, self.rank)
+        if set(given) != set(below) if isinstance(given, dict) else len(given) != len(below):
+            raise InputError(
+                f"ht takes one rank, or one for each of the nodes {', '.join(map(str, below))}; found {given}"
+            )
+        return given if isinstance(given, dict) else dict(zip(below, given, strict=True))
+
+    def settings(self) -> dict[str, Any]:
+        rank = None if self.tol else _as_plain(self.node_ranks or self.rank)
+        return {"method": "ht", "rank": rank, "tol": self.tol, "threads": self.threads, "dtype": self.dtype}
+
+
+METHODS: dict[str, type[Options]] = {"als": AlsOptions, "apr": AprOptions, "gcp": GcpOptions, "ht": HtOptions}
 
 
 def parse_options(settings: Settings) -> Options:
     values = checked_settings(settings)
     method = _method(values)
     values.pop("method", None)
-    if isinstance(ranks := values.get("rank"), list):
-        values |= {"rank": ranks[-1], "ranks": tuple(ranks)}
+    if method == "ht":
+        return _ht_options(values)
+    if isinstance(ranks := values.get("rank"), dict):
+        raise InputError("a rank for each node needs the method ht")
+    if isinstance(ranks, list):
+        ranks = sorted(set(ranks))
+        values |= {"rank": ranks[-1], "ranks": tuple(ranks) if len(ranks) > 1 else ()}
     if method == "als" and _is(values.get("loss", GAUSSIAN), GAUSSIAN):
         values.pop("loss", None)
     if method == "apr":
@@ -108,6 +137,23 @@ def parse_options(settings: Settings) -> Options:
     if method != "gcp" and values.get("max_iters") == 0:
         raise InputError(f"the method {method} needs at least one iteration")
     return METHODS[method](**values)
+
+
+def _ht_options(values: dict[str, Any]) -> HtOptions:
+    if _is(values.get("loss", GAUSSIAN), GAUSSIAN):
+        values.pop("loss", None)
+    if getattr(values.get("missing"), "name", values.get("missing")) == "none":
+        del values["missing"]
+    if unusable := sorted(values.keys() - {"rank", "tol", "seed", "threads", "dtype"}):
+        raise InputError(f"{_spelled(unusable[0])} does not apply to the method ht")
+    least = LEAST_HT_TOL[values.get("dtype", "float64")]
+    if values.get("tol") and "rank" in values:
+        raise InputError("the method ht takes either rank (--rank) or tol (--tol), since ranks decide the error")
+    if "tol" in values and "rank" not in values and not least <= values["tol"] < 1:
+        raise InputError(f"for the method ht, tol (--tol) is a relative error from {least:g} to under 1, in this dtype")
+    if isinstance(values.get("rank"), list | dict):
+        values["node_ranks"] = values.pop("rank")
+    return HtOptions(**values)
 
 
 def checked_settings(settings: Settings) -> dict[str, Any]:
@@ -140,6 +186,8 @@ def as_request(settings: Settings) -> dict[str, Any]:
     """Checked, and as the plain data that a producer can send."""
     parse_options(settings)
     values = checked_settings(settings)
+    if "rank" in values:
+        values["rank"] = _as_plain(values["rank"])
     if "loss" in values:
         if not values["loss"].built_in:
             raise InputError("a request is data and cannot carry your own loss; give it to decompose in the consumer")
@@ -157,7 +205,21 @@ def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
         same_loss = "method" not in new and "loss" in old and old["loss"].name == new["loss"].name
         if _method(old) != _method(new) and not same_loss:
             kept = {name: kept[name] for name in _SURVIVE_A_NEW_METHOD if name in kept}
+    if (kept | chosen).get("method") == "ht":  # of ranks and a tolerance, the later one counts
+        kept = {
+            k: v
+            for k, v in kept.items()
+            if not ((k == "rank" and "tol" in chosen) or (k == "tol" and "rank" in chosen))
+        }
     return kept | chosen
+
+
+def _as_plain(rank: Any) -> Any:
+    """Ranks by node become a list in the order of the tree."""
+    if not isinstance(rank, dict):
+        return rank
+    nodes = tree(len(rank) // 2 + 1)
+    return list(map(HtOptions(node_ranks=rank).ranks_for(nodes).get, nodes[:-1]))
 
 
 def _method(values: Settings) -> str:
@@ -202,11 +264,14 @@ def _integer(lowest: int, highest: int) -> Check:
     )
 
 
-def _ranks(value: Any) -> int | list[int]:
-    """One, or several in ascending order, from a list or from text such as ``2,4,8``."""
+def _ranks(value: Any) -> Any:
+    """One; several, from a list or from text such as ``2,4,8``; or one for each node's modes."""
+    checked = _integer(1, 100_000)[1]
+    if isinstance(value, Mapping):
+        return {tuple(map(operator.index, np.atleast_1d(node))): checked(rank) for node, rank in value.items()}
     listed = map(int, value.split(",")) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    ranks = sorted(set(map(_integer(1, 100_000)[1], islice(listed, 101))))
-    return _only(ranks, 1 < len(ranks) <= 100) if len(ranks) != 1 else ranks[0]  # type: ignore[no-any-return]
+    ranks = list(map(checked, islice(listed, 101)))
+    return _only(ranks, 1 < len(ranks) <= 100) if len(ranks) != 1 else ranks[0]
 
 
 def _size(value: Any) -> int:

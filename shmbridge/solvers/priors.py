@@ -15,10 +15,11 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.observed import ByRow, Observed
 from shmbridge.tensor.box import Box
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 LEAST_SEEN = 0.1  # of the share that is seen of its row: how far an entry's own share is always topped up
 LEAST_SEEN_IN_SQUARES = 0.25
+MOST_SHRUNK = 0.2  # of what the data say about a typical row
 FAINT = 1e-9  # of the observed share of all cells: a prior that decides only rows with no observed cell
 TINY = 1e-300
 
@@ -51,15 +52,20 @@ def prior_for_squares(
 
     `whole` is the Gram matrix that a row would have with nothing missing, and `misfit` the unexplained share.
     """
-    mean, square = team.sum(np.array([rows.sum(axis=0), np.einsum("ir,ir->r", rows, rows)])) / length
     full = whole.diagonal()
-    seen, energies = np.einsum("krr->kr", observed.sums) / (full + TINY), full * square
+    seen = np.einsum("krr->kr", observed.sums) / (full + TINY)
+    moments = rows.sum(axis=0), np.einsum("ir,ir->r", rows, rows), np.bincount(observed.kinds, None, len(seen)) @ seen
+    mean, square, usually_seen = team.sum(np.array(moments)) / length
+    energies = full * square
     of_row = (seen @ energies / (energies.sum() + TINY))[:, None]
     top_up = (LEAST_SEEN_IN_SQUARES * of_row - seen).clip(0) * min(1, 10 * np.sqrt(misfit))
-    usual = np.minimum(noise / (square + TINY), 1e6 * full)  # a dying component must not overflow
+    # The first residuals are not noise. Unbounded, the prior would shrink the model and so keep them large.
+    usual = np.minimum(noise / (square + TINY), MOST_SHRUNK * usually_seen * full) * (1 - seen).clip(0, 1)
     ridges = (top_up + FAINT**1.5) * full + usual
     weight = usual @ mean**2 + FAINT**1.5 * (full @ mean**2) + TINY
-    level = (sides @ mean + weight) / (np.maximum(observed.sums @ mean @ mean, 0) + weight)[observed.kinds]
+    level = (sides @ mean + weight[observed.kinds]) / (np.maximum(observed.sums @ mean @ mean, 0) + weight)[
+        observed.kinds
+    ]
     return ridges, level[:, None] * (ridges * mean)[observed.kinds]
 
 

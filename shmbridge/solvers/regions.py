@@ -39,7 +39,7 @@ class Region:
 def regions_of(tensor: DistributedTensor) -> tuple[list[Region], Box]:
     """This proc's, and the rows that they and its shares need."""
     regions = [Region(share.cells, share) for share in tensor.shares] + [Region(gap) for gap in tensor.own_gaps()]
-    return regions, hull([*(s.box for s in tensor.shares), *(region.box for region in regions)], len(tensor.shape))
+    return regions, hull([*tensor.own_boxes, *(region.box for region in regions)], len(tensor.shape))
 
 
 def duplicate_error(part: Part, position: int) -> InputError:

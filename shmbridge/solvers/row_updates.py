@@ -12,10 +12,11 @@ from shmbridge.kernels.cpu.least_squares import CHUNK, new_panels, solve_rows
 from shmbridge.kernels.cpu.matrices import Rows, zeros
 from shmbridge.kernels.cpu.systems import solve_each
 from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.solvers import guess
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.observed import ByRow, Observed
 from shmbridge.solvers.priors import prior_for_squares
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 # Eigenvalues below this share of the largest would only magnify the rounding of the MTTKRP.
 SINGULAR = {"float64": 1e-12, "float32": 1e-7}
@@ -72,13 +73,8 @@ class OwnSystems:
         nonneg: bool,
         threads: Threads,
     ) -> None:
-        self._factors, self._sums, self._observed, self._nonneg, self._threads = (
-            factors,
-            sums,
-            observed,
-            nonneg,
-            threads,
-        )
+        self._factors, self._sums, self._observed, self._threads = factors, sums, observed, threads
+        self._nonneg, self._redraws = nonneg, 0
         self._owned = observed.owned if observed else owned
         self.noise: tuple[float, float] | None = None  # per cell and as a share; if set, it weighs the prior
         if observed:
@@ -98,6 +94,8 @@ class OwnSystems:
             )
             pulled = sides + pull
         ridges += 0 if ridge is None else ridge
+        if self._nonneg and ridge is None:
+            self._redraw(mode, rows, np.flatnonzero(others.diagonal() == 0))
         self._solve(rows, np.ascontiguousarray(pulled), systems, ridges)
         factors.of(mode)[owned, :rank] = rows
         rows = rows.astype(factors.dtype, copy=False).astype(float, copy=False)
@@ -108,6 +106,13 @@ class OwnSystems:
         return Updated(
             gram, float(totals[-1]), observed.total(mode, systems) if observed else float(np.vdot(gram, others))
         )
+
+    def _redraw(self, mode: int, rows: Matrix, dead: Indices) -> None:
+        """A component that is zero in another mode gets a new, peaked column here, from which it may come back."""
+        for component in dead:
+            self._redraws += 1
+            draws = guess.random_column(self._factors, self._redraws, mode)
+            rows[:, component] = draws[self._owned[mode]] ** 8
 
     def _solve(self, rows: Matrix, sides: Matrix, systems: ByRow, ridges: Matrix) -> None:
         pieces = (slice(*span) for span in self._threads.spans(0, len(rows), 4 * self._factors.rank**2))

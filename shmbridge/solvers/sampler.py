@@ -13,8 +13,9 @@ from shmbridge.kernels.cpu.matrices import in_blocks, zeros
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.regions import Region
+from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.part import DensePart
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
 
@@ -47,6 +48,7 @@ class _Zeros(NamedTuple):
 class Sampler:
     """Draws weighted samples, whose weighted sum estimates a sum over this proc's entries and regions without bias.
 
+    A dense block's cells are drawn uniformly.
     `stratified` draws a region's zeros uniformly. `semi-stratified` counts every cell as a zero, and the first
     `corrected` samples, the stored entries, take that back. `weighted` draws half of the zeros in proportion to the
     model's magnitude, since in a very sparse tensor uniform draws never find the cells that the model gets wrong.
@@ -57,6 +59,7 @@ class Sampler:
         factors: Factors,
         magnitudes: Magnitudes,
         shares: Sequence[Share],
+        blocks: Sequence[DensePart],
         regions: Sequence[Region],
         samples: int,
         kind: str,
@@ -73,6 +76,11 @@ class Sampler:
             if count
         ]
         self.corrected = 0 if stratified else self.size
+        self._first_unchecked = self.size  # the columns from here on may have hidden cells
+        self._blocks = [
+            (block, self._columns(count), int(random.integers(2**62)))
+            for block, count in zip(blocks, _allot([block.nnz for block in blocks], samples), strict=True)
+        ]
 
         sizes = [region.box.cells - (region.stored if stratified else 0) for region in regions]
         by_mass = samples // 2 if kind == "weighted" else 0
@@ -99,10 +107,11 @@ class Sampler:
             part = share.part
             source = self._factors.shifts(part.base), part.coords, part.values, share.entries
             sampling.draw_entries(self.cells[slots], self.data[slots], columns, key, first_step, *source)
+        for block, columns, key in self._blocks:
+            self._draw_block(block, columns, key, slots, first_step)
         for stratum in self._zeros:
             self._draw_zeros(stratum, slots, first_step)
-        if self._mask and self._zeros:
-            first = self._zeros[0].uniform[0]
+        if self._mask and (first := self._first_unchecked) < self.size:
             rows = self.cells[slots, :, first:].transpose(1, 0, 2)
             hidden = self._mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
             self.weights[slots, first:][hidden.reshape(rows.shape[1:])] = 0
@@ -110,6 +119,16 @@ class Sampler:
     def _columns(self, count: int) -> tuple[int, int]:
         self.size += count
         return self.size - count, self.size
+
+    def _draw_block(self, block: DensePart, columns: tuple[int, int], key: int, steps: slice, first: int) -> None:
+        starts, stops = (
+            tuple(np.add(self._factors.shifts(), corner).tolist()) for corner in (block.box.starts, block.box.stops)
+        )
+        sampling.draw_cells(self.cells[steps], columns, key, first, starts, stops)
+        strides = np.array(block.values.strides) // block.values.itemsize
+        places = np.einsum("k,skj->sj", strides, self.cells[steps, :, slice(*columns)]) - strides @ starts
+        self.data[steps, slice(*columns)] = block.flat.take(places)
+        self.weights[steps, slice(*columns)] = block.nnz / (columns[1] - columns[0])
 
     def _draw_zeros(self, stratum: _Zeros, steps: slice, first: int) -> None:
         region, table, uniform, by_mass, key = stratum

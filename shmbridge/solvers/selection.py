@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers import held_out
 from shmbridge.solvers.fit import Fit
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.visible import visible
+from shmbridge.solvers.visible import unknown_by_nan, visible
 from shmbridge.tensor.agreement import component_scores
 from shmbridge.tensor.missing import Fold, Holes, Mask, Missing
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
 
-# A smaller rank wins if its score is this close to the best: as a fit, and as a share of a loss.
-FIT_MARGIN, LOSS_MARGIN = 1e-3, 1e-4
+# A smaller rank wins if its score is this close to the best: as a fit, and as a share of the losses' range.
+FIT_MARGIN, LOSS_MARGIN = 1e-3, 1e-5
 
 
 class Selection:
@@ -33,8 +34,13 @@ class Selection:
         self._began, self._solving = time.perf_counter(), 0.0
         self._whole, self._options, self._init, self._threads = tensor, options, init, threads
         missing = options.missing if isinstance(options.missing, Missing) else Missing()
+        missing = unknown_by_nan(tensor, missing) if missing.nan else missing
         with tensor.team.together():
             self._mask = Mask(Holes(missing, tensor.shape), missing.unlisted or options.needs_listed_cells)
+        if tensor.is_dense and self._mask.only_listed:
+            raise InputError(
+                "a dense tensor lists every cell; for unknown ones, write NaN and use missing nan (--missing nan)"
+            )
         self._tensor = visible(tensor, self._mask) if self._mask.has_unknowns else tensor
         self._fit: Fit | None = None  # the one that is running
         self._finished: list[Model] = []  # the starts at the current rank
@@ -77,6 +83,7 @@ class Selection:
         options, team = self._options, self._tensor.team
         entries: list[dict[str, Any]] = []
         winners: list[Model] = []
+        self._sweep = {"ranks": entries, "best": None, "still_improving": None}
         sides = (replace(self._mask, fold=Fold(options.seed, is_held_out)) for is_held_out in (False, True))
         training, testing = (visible(self._tensor, mask) for mask in sides)
         for rank in reversed(options.ranks):
@@ -87,7 +94,7 @@ class Selection:
             entries.insert(0, {"rank": rank, "held_out": score, "training": _figure(best), "agreement": agreement})
             log.info("rank %d: held-out %s %.8g", rank, "loss" if best.fit is None else "fit", score)
         merits = np.array([entry["held_out"] for entry in entries]) * (1 if options.method == "als" else -1)
-        margin = FIT_MARGIN if options.method == "als" else LOSS_MARGIN * abs(merits.max())
+        margin = FIT_MARGIN if options.method == "als" else LOSS_MARGIN * np.ptp(merits)
         best = winners[np.argmax(merits >= merits.max() - margin)]
         self._sweep = {"ranks": entries, "best": best.rank, "still_improving": best.rank == options.ranks[-1]}
         return best.rank, best

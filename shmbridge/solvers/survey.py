@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,16 +12,16 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
 from shmbridge.kernels.cpu.threads import Threads
-from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.losses import REAL, Loss
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.factors import stack_shifts
 from shmbridge.solvers.options import GAUSSIAN
 from shmbridge.solvers.regions import Region, duplicate_error
 from shmbridge.tensor.box import Box
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.missing import Mask
+from shmbridge.tensor.part import DensePart, Run
 
-_CHUNK = 1 << 16
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
 
 
@@ -56,13 +58,11 @@ def survey(
         for region in regions or (Region(share.cells, share) for share in tensor.shares):
             if region.share and region.share.part.sorted_by is None:
                 region.table(stack_shifts(window, region.share.part.base))
-        chunks = [
-            share.part.entries(start, min(start + _CHUNK, share.entries[1]))
-            for share in shares
-            for start in range(*share.entries, _CHUNK)
-        ]
-        largest = max((_checked_magnitude(chunk, loss) for chunk in chunks), default=0.0)
-    largest = max(tensor.team.gather_all(largest))
+        for block in tensor.blocks:
+            for first, (start, stop) in zip(stack_shifts(window, 0), block.box, strict=True):
+                used[first + start : first + stop] = True
+        own = _tally(tensor, loss, 1.0, threads)
+    largest = max(tensor.team.gather_all(float(own[:, 0].max())))
     if not largest:
         raise InputError("the tensor is all zeros, so there is nothing to fit")
     if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
@@ -71,11 +71,29 @@ def survey(
             f"but {tensor.zeros:,} cells are not listed, and so are 0; --missing unlisted takes them as unknown"
         )
     scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
-    sums = np.zeros(3)
-    for chunk in chunks:
-        values = np.multiply(chunk.values, scale, dtype=np.float64)
-        sums += values @ values, np.abs(values).sum(), values.sum()
-    return Survey(used, used | tensor.has_unknowns, scale, largest * scale, *tensor.team.sum(sums).tolist())
+    own = own if scale == 1 else _tally(tensor, loss, scale, threads)
+    return Survey(
+        used, used | tensor.has_unknowns, scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist()
+    )
+
+
+def _tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads) -> NDArray[np.float64]:
+    """A row for each run of this proc's entries: its largest magnitude, and its sums as in `Survey`."""
+
+    def tally(run: Run) -> list[Any]:
+        values = run.values.astype(np.float64, copy=False)
+        lowest, highest = float(values.min()), float(values.max())
+        if not (math.isfinite(lowest) and math.isfinite(highest)) or loss.domain is not REAL:
+            _check_values(run, loss, tensor.mask)
+        values = values if scale == 1 else values * scale
+        with np.errstate(all="ignore"):  # then they are tallied again, scaled
+            total = values.sum()
+            return [max(highest, -lowest), values @ values, total if lowest >= 0 else np.abs(values).sum(), total]
+
+    runs = tensor.runs()
+    spans = threads.spans(0, len(runs), 2**18)
+    tallies = threads.map(lambda span: [tally(run) for run in runs[slice(*span)]], spans)
+    return np.array([[0.0] * 4, *chain.from_iterable(tallies)])
 
 
 def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:
@@ -92,12 +110,14 @@ def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...
             raise InputError(f"expected a part sorted by modes {order}, as its header says, found {found}")
 
 
-def _checked_magnitude(chunk: Part, loss: Loss) -> float:
-    largest = float(np.abs(chunk.values).max())
-    finite = math.isfinite(largest)
-    if not (good := loss.domain.contains(chunk.values) if finite else np.isfinite(chunk.values)).all():
-        bad = int(good.argmin())
-        need = f"the {loss.name} loss needs every value to be {loss.domain.description}"
-        where = f"{chunk.coordinate(bad)}, counting from {chunk.base}"
-        raise InputError(f"{need if finite else 'values must be finite'}, found {chunk.values[bad]:g} at {where}")
-    return largest
+def _check_values(chunk: Run, loss: Loss, mask: Mask | None) -> None:
+    finite = (good := np.isfinite(chunk.values)).all()
+    if (good := loss.domain.contains(chunk.values) if finite else good).all():
+        return
+    if mask and (good := good | mask.hides(chunk.coords - chunk.base)).all():  # a dense block has zeros there
+        return
+    bad, hint = int(good.argmin()), "; --missing nan takes such cells as unknown" * isinstance(chunk.part, DensePart)
+    found = f"found {chunk.values[bad]:g} at {tuple(chunk.coords[:, bad].tolist())}, counting from {chunk.base}"
+    if not finite:
+        raise InputError(f"values must be finite, {found}{hint if np.isnan(chunk.values[bad]) else ''}")
+    raise InputError(f"the {loss.name} loss needs every value to be {loss.domain.description}, {found}")

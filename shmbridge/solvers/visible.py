@@ -8,25 +8,52 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.tensor.missing import FOLDS, Mask
-from shmbridge.tensor.part import read_only
+from shmbridge.tensor.missing import FOLDS, Mask, Missing
+from shmbridge.tensor.part import DensePart, read_only, runs_of
 
 _CHUNK = 1 << 16
 
 
 def visible(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
-    """A share with entries to hide is copied without them. What they hold, even NaN, has no effect."""
+    """A share with entries to hide is copied without them, and a block with zeros for them.
+
+    What they hold, even NaN, has no effect.
+    """
     team, kept = tensor.team, [_kept(share, mask) for share in tensor.shares]
     copied = sum(share.nbytes for share, keep in zip(tensor.shares, kept, strict=True) if keep is not None)
+    copied += sum(block.values.nbytes for block in tensor.blocks)
     require_memory(team, copied, "a copy of the tensor without its missing or held-out entries")
     shares = [share if keep is None else _copy(share, keep) for share, keep in zip(tensor.shares, kept, strict=True)]
-    if not (nnz := sum(team.gather_all(sum(share.nnz for share in shares)))):
+    cleared = [_cleared(block, mask) for block in tensor.blocks]
+    if not (nnz := sum(team.gather_all(sum(share.nnz for share in shares) + sum(count for _, count in cleared)))):
         raise InputError("there are too few entries to hold some out" if mask.fold else "every stored entry is missing")
     if mask.fold:  # exact counts of its zeros are never needed, only whether there are any
         zeros = -(-tensor.zeros * (1 if mask.fold.is_held_out else FOLDS - 1) // FOLDS)
     else:
         zeros = 0 if mask.only_listed else tensor.cells - mask.holes.count - nnz
-    return replace(tensor, nnz=nnz, shares=shares, mask=mask, observed=nnz + zeros)
+    return replace(
+        tensor, nnz=nnz, shares=shares, blocks=[block for block, _ in cleared], mask=mask, observed=nnz + zeros
+    )
+
+
+def unknown_by_nan(tensor: DistributedTensor, missing: Missing) -> Missing:
+    """`missing`, with every proc's cells that hold NaN listed."""
+    if not tensor.is_dense:
+        raise InputError("missing nan applies to dense tensors; in a sparse one, leave those entries out and mark them")
+    own = [block.coords_at(np.flatnonzero(np.isnan(block.flat))) for block in tensor.blocks]
+    every = [cells for some in tensor.team.broadcast(tensor.team.gather(own)) for cells in some]
+    return Missing(np.hstack([missing.cells.reshape(len(tensor.shape), -1), *every]), missing.boxes)
+
+
+def _cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:
+    """And how many of its cells are not hidden."""
+    result, count = block, block.nnz
+    for run in runs_of(block):
+        if (hidden := mask.hides(run.coords)).any():
+            result = replace(block, values=block.values.copy(block.order)) if result is block else result
+            result.flat[run.start : run.stop][hidden] = 0
+            count -= int(hidden.sum())
+    return result, count
 
 
 def _kept(share: Share, mask: Mask) -> NDArray[np.bool_] | None:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.model import Matrix, Model
+from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.model import Model
 
 
 def match_score(a: Model, b: Model) -> float:
@@ -15,6 +16,8 @@ def component_scores(a: Model, b: Model) -> Matrix:
     """For each of `a`'s, largest first, against its partner in the best matching. Without a partner, it is 0."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 
+    if not (isinstance(a, Model) and isinstance(b, Model)):
+        raise InputError(f"expected two CP models, found {type(a).__name__} and {type(b).__name__}; see as_model")
     if a.shape != b.shape:
         raise InputError(f"models of shapes {a.shape} and {b.shape} cannot be compared")
     a, b = a.normalized(), b.normalized()

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 from shmbridge.errors import InputError
@@ -50,12 +50,20 @@ class Box(tuple[tuple[int, int], ...]):
     def narrowed(self, mode: int, start: int, stop: int) -> "Box":
         return Box((*self[:mode], (start, stop), *self[mode + 1 :]))
 
-    def slab(self, first: int, last: int, of: int) -> "Box":
-        """Pieces `first` to `last` (half-open) of `of` equal pieces along the longest mode."""
-        length = max(self.lengths)
-        mode = self.lengths.index(length)
-        start = self[mode][0]
+    def slab(self, first: int, last: int, of: int, mode: int | None = None) -> "Box":
+        """Pieces `first` to `last` (half-open) of `of` equal pieces along `mode`, by default the longest."""
+        mode = self.lengths.index(max(self.lengths)) if mode is None else mode
+        start, length = self[mode][0], self.lengths[mode]
         return self.narrowed(mode, start + length * first // of, start + length * last // of)
+
+    def meet(self, other: "Box") -> "Box":
+        """The cells that both hold."""
+        return Box((max(a, c), max(a, c, min(b, d))) for (a, b), (c, d) in zip(self, other, strict=True))
+
+    def slices(self, origin: Sequence[int] | None = None) -> tuple[slice, ...]:
+        """Into an array whose first cell is at `origin`."""
+        firsts = origin or [0] * len(self)
+        return tuple(slice(start - first, stop - first) for (start, stop), first in zip(self, firsts, strict=True))
 
     def __str__(self) -> str:
         return " x ".join(f"[{start}, {stop})" for start, stop in self)

@@ -1,15 +1,28 @@
 """A dense tensor held by one process."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import checked_shape, format_shape
+from shmbridge.tensor.box import Box, Shape, checked_shape, format_shape
 from shmbridge.tensor.labels import Labels, PerMode
-from shmbridge.tensor.part import read_only
+from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
+
+
+class Stored(NamedTuple):
+    """Where a file holds an array's bytes."""
+
+    path: str
+    offset: int
+    dtype: np.dtype[Any]
+    shape: Shape
+    order: Literal["C", "F"]
+
+    def mapped(self) -> NDArray[Any]:
+        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order)
 
 
 class DenseTensor:
@@ -21,6 +34,19 @@ class DenseTensor:
             raise InputError(f"a dense tensor holds real numbers, found {self.array.dtype}")
         self.shape = checked_shape(self.array.shape)
         self.labels = Labels.of(self.shape, labels)
+        self.stored: Stored | None = None  # if `array` only maps a file, from which each proc will read its own parts
+
+    @property
+    def order(self) -> Literal["C", "F"]:
+        return "F" if self.array.flags.f_contiguous and not self.array.flags.c_contiguous else "C"
+
+    def value_type(self, wanted: str = "float64") -> np.dtype[Any]:
+        """As parts hold them. Floats keep their precision, and integers take the `wanted` one."""
+        return np.dtype(wanted if self.array.dtype.kind != "f" else "f4" if self.array.itemsize <= 4 else "f8")
+
+    def as_part(self, wanted: str) -> DensePart:
+        """Without a copy, if it is contiguous and of such a type."""
+        return DensePart(read_only(np.asarray(self.array, self.value_type(wanted), self.order)), Box.whole(self.shape))
 
     @property
     def nnz(self) -> int:
@@ -28,6 +54,7 @@ class DenseTensor:
 
     @property
     def values(self) -> Any:
+        """As a vector, in the order of memory."""
         return self.array.ravel("K")
 
     @property

@@ -2,9 +2,8 @@
 
 import json
 import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
-from datetime import datetime, time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape, format_shape
 
 MAX_LABEL = 1024  # characters; a model file pads every label of a mode to the longest
+MIDNIGHT = " 00:00:00"
 
 Texts = tuple[str, ...]
 PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
@@ -65,6 +65,9 @@ class Labels:
     def __getitem__(self, mode: int | str) -> Texts | None:
         return self._texts[self.mode(mode) if isinstance(mode, str) else mode]
 
+    def __iter__(self) -> Iterator[Texts | None]:
+        return iter(self._texts)
+
     def __len__(self) -> int:
         return len(self.shape)
 
@@ -95,7 +98,8 @@ class Labels:
         return index
 
     def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
-        array = np.asarray(labels)
+        is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
+        array = np.asarray(labels) if not is_column or np.asarray(labels).dtype.kind not in "mM" else _objects(labels)
         distinct, places = np.unique([as_text(label) for label in array.flat], return_inverse=True)
         return np.array([self.index(mode, text) for text in distinct], np.int64)[places].reshape(array.shape)
 
@@ -105,32 +109,51 @@ class Labels:
             return index if 0 <= index < self.shape[mode] else None
         if mode not in self._places:
             self._places[mode] = _sole_places(label.partition(" ")[0] for label in texts) | _sole_places(texts)
-        return index if (index := self._places[mode].get(text, -1)) >= 0 else None
+        places = self._places[mode]
+        as_date = -1 if text.removesuffix(MIDNIGHT) == text else places.get(text.removesuffix(MIDNIGHT), -1)
+        return index if (index := places.get(text, as_date)) >= 0 else None
 
     def span(self, mode: int, first: Any, last: Any) -> tuple[int, int]:
-        """The half-open indices from one label to another. Among sorted labels, the two need not occur."""
-        ends = as_text(first), as_text(last)
-        start, end = (self.find(mode, text) for text in ends)
-        texts = self._texts[mode] or ()
-        key = sort_key([*texts, *ends]) if start is None or end is None else None
-        if key and texts and all(a <= b for a, b in pairwise(map(key, texts))):
-            start = bisect_left(texts, key(ends[0]), key=key) if start is None else start
-            stop = bisect_right(texts, key(ends[1]), key=key) if end is None else end + 1
-        else:
-            start, stop = self.index(mode, first), self.index(mode, last) + 1
+        """The half-open indices from one label to another; None leaves an end open.
+
+        Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
+        """
+        start = 0 if first is None else self._place(mode, as_text(first))[0]
+        stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
         if start >= stop:
-            raise InputError(f"{self.names[mode]} has no labels from {ends[0]!r:.80} to {ends[1]!r:.80}")
+            raise InputError(f"{self.names[mode]} has no labels from {first!r:.80} to {last!r:.80}")
         return start, stop
+
+    def matching(self, mode: int, label: Any) -> tuple[int, int]:
+        """The half-open indices of one label, or of the dates and times within the one that it names."""
+        text = as_text(label)
+        start, stop = self._place(mode, text) if _DATE_OR_TIME.match(text) else (0, 0)
+        return (start, stop) if start < stop else (index := self.index(mode, text), index + 1)
+
+    def _place(self, mode: int, text: str) -> tuple[int, int]:
+        texts = self._texts[mode] or ()
+        if self.find(mode, text) is None and texts:
+            key, form = sort_key(texts), _form(text)
+            are_numbers = all(map(_NUMBER.fullmatch, texts))
+            looks_right = (
+                _NUMBER.fullmatch(text) if are_numbers else any(_begins(_form(label), form) for label in texts)
+            )
+            if looks_right and all(a <= b for a, b in pairwise(map(key, texts))):
+                start = stop = bisect_left(texts, key(text), key=key)
+                while stop < len(texts) and (
+                    float(texts[stop]) == float(text) if are_numbers else _begins(texts[stop], text)
+                ):
+                    stop += 1
+                return start, stop
+        return (index := self.index(mode, text)), index + 1
 
     def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
         """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
         box = Box.whole(self.shape)
         for name, wanted in {**(by_name or {}), **more}.items():
             mode = self.mode(name)
-            if isinstance(wanted, tuple) and len(wanted) == 2:
-                box = box.narrowed(mode, *self.span(mode, *wanted))
-            else:
-                box = box.narrowed(mode, index := self.index(mode, wanted), index + 1)
+            is_pair = isinstance(wanted, tuple) and len(wanted) == 2
+            box = box.narrowed(mode, *(self.span(mode, *wanted) if is_pair else self.matching(mode, wanted)))
         return box
 
     def is_ordered(self, mode: int) -> bool:
@@ -142,6 +165,10 @@ class Labels:
             return False
         steps = np.diff([float(text) for text in texts])
         return bool(np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.75)
+
+
+def _objects(column: Any) -> NDArray[Any]:
+    return np.array(column.to_list() if hasattr(column, "to_list") else column.to_pylist(), object)
 
 
 def default_names(order: int) -> Texts:
@@ -168,12 +195,17 @@ def loosely(name: str) -> str:
     return name.strip().casefold()
 
 
+def column_names(table: Any) -> list[Any]:
+    """Of a mapping, or of a pandas, Polars or Arrow table."""
+    if isinstance(table, Mapping):
+        return list(table)
+    return list(table.column_names if hasattr(type(table), "column_names") else table.columns)
+
+
 def as_text(value: Any) -> str:
-    """As a table would show it: 5.0, which pandas makes of 5 beside a gap, is ``5``, and a midnight is its date."""
+    """As a table would show it: 5.0, which pandas makes of 5 beside a gap, is ``5``."""
     if isinstance(value, np.datetime64):
         value = value.astype("datetime64[us]").item()
-    if isinstance(value, datetime) and value.time() == time():
-        value = value.date()
     return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
 
 
@@ -188,6 +220,15 @@ def sort_key(texts: Iterable[str]) -> Any:
         return runs, text
 
     return by_runs
+
+
+def _form(text: str) -> str:
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d", "0", text))
+
+
+def _begins(text: str, start: str) -> bool:
+    """And not in the middle of a number."""
+    return text.startswith(start) and not (start[-1:].isdigit() and text[len(start) :][:1].isdigit())
 
 
 def _is_whole(text: str) -> bool:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape
-from shmbridge.tensor.labels import Labels, find_name
-from shmbridge.tensor.part import Part
+from shmbridge.tensor.labels import Labels, column_names, find_name
+from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.tiling import holders
 
 _CHUNK = 1 << 16
@@ -35,7 +35,7 @@ def checked_cells(key: Any, shape: Shape) -> Coords:
         raise BadIndexError(f"index arrays of shapes {[index.shape for index in indices]} do not match") from None
 
 
-def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int], Part]) -> Any:
+def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int], Part | DensePart]) -> Any:
     """Cells that are not stored are 0."""
     cells = checked_cells(key, shape)
     wanted, values = cells.reshape(len(shape), -1), np.zeros(cells.shape[1:])
@@ -49,7 +49,7 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
 def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coords:
     """`cells` has indices or texts for each mode in turn, or is a table. There and `by_name`, all are labels."""
     if isinstance(cells, Mapping) or hasattr(cells, "columns"):
-        columns = list(cells if isinstance(cells, Mapping) else getattr(cells, "column_names", cells.columns))
+        columns = column_names(cells)
         by_name = {name: cells[columns[find_name(name, map(str, columns), "column")]] for name in labels.names}
     elif cells is not None:
         given = [np.asarray(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
@@ -62,8 +62,10 @@ def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coord
     return checked_cells(tuple(indices[mode] for mode in range(len(labels))), labels.shape)
 
 
-def _values_in(part: Part, wanted: Coords) -> NDArray[np.float64]:
+def _values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:
     """A sorted part is bisected. An unsorted one is read once, and its entries are looked for among the wanted."""
+    if isinstance(part, DensePart):
+        return np.asarray(part.values[tuple(wanted - np.array(part.box.starts)[:, None])], float)
     if part.sorted_by is not None:
         positions, found = _bisect(part.coords, part.sorted_by, wanted)
         values = np.zeros(found.size)

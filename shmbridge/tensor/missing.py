@@ -20,10 +20,15 @@ Coords = NDArray[np.int64]
 
 
 class Missing:
-    """Unknown cells: `cells` (modes x count, 0-based) and `boxes`, which may overlap, and all `unlisted` ones."""
+    """Unknown cells: `cells` (modes x count, 0-based) and `boxes`, which may overlap.
 
-    def __init__(self, cells: ArrayLike | None = None, boxes: Iterable[Any] = (), *, unlisted: bool = False) -> None:
-        self.unlisted = unlisted
+    So are all that a sparse tensor leaves `unlisted`, or all where a dense one holds `nan`.
+    """
+
+    def __init__(
+        self, cells: ArrayLike | None = None, boxes: Iterable[Any] = (), *, unlisted: bool = False, nan: bool = False
+    ) -> None:
+        self.unlisted, self.nan = unlisted, nan
         given = np.empty((0, 0), np.int64) if cells is None else np.asarray(cells)
         if given.ndim != 2 or (given.size and given.dtype.kind not in "iu"):
             raise InputError(f"missing cells are modes x count integers, found {given.dtype} of shape {given.shape}")
@@ -36,7 +41,9 @@ class Missing:
     @property
     def name(self) -> str:
         """As requests and reports have it."""
-        return "marked" if self.cells.size or self.boxes.size else "unlisted" if self.unlisted else "none"
+        if self.cells.size or self.boxes.size or (self.unlisted and self.nan):
+            return "marked"
+        return "unlisted" if self.unlisted else "nan" if self.nan else "none"
 
     def check(self, shape: Shape) -> None:
         for what, ranges in ("cell", np.stack([self.cells.T, self.cells.T + 1], axis=-1)), ("box", self.boxes):
@@ -47,7 +54,8 @@ class Missing:
                 raise InputError(f"the missing {what} {found} is not inside a {format_shape(shape)} tensor")
 
     def __repr__(self) -> str:
-        return f"<Missing: {self.cells.shape[1]:,} cells, {len(self.boxes):,} boxes{', unlisted' * self.unlisted}>"
+        flags = ", unlisted" * self.unlisted + ", nan" * self.nan
+        return f"<Missing: {self.cells.shape[1]:,} cells, {len(self.boxes):,} boxes{flags}>"
 
 
 class Holes:
@@ -91,10 +99,10 @@ class Fold:
     is_held_out: bool  # whether these are the cells that are held out, or the rest
 
     def groups(self, mode: int, indices: NDArray[Any]) -> Coords:
-        """Each run of `FOLDS` indices has every group once."""
+        """Each run of `FOLDS` indices has every group once. Each mode has its own step, so short ones mix well."""
         indices = indices.astype(np.uint64)
         turns = _mixed(indices // np.uint64(FOLDS) + _mixed(np.array([self.seed * 32 % 2**64 + mode], np.uint64)))
-        return np.asarray((indices + turns) % np.uint64(FOLDS), np.int64)
+        return np.asarray((indices * np.uint64(2 * mode + 1) + turns) % np.uint64(FOLDS), np.int64)
 
     def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
         total = sum(self.groups(mode, indices) for mode, indices in enumerate(coords))

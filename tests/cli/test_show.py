@@ -39,11 +39,23 @@ def test_labels_stay_text_everywhere(saved):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [("--plot m.doc", "ends in .png"), ("--csv m.npz", "cannot make"), ("--modes a", "--worst")]
+    ("words", "message"),
+    [
+        ("--plot m.doc", "ends in .png"),
+        ("--csv m.npz", "cannot make"),
+        ("--modes a", "--worst"),
+        ("--csv . --worst weights.csv", "is also the input"),
+    ],
 )
 def test_bad_options_are_refused(saved, words, message):
     with pytest.raises(sb.InputError, match=message):
         in_process("show", "m.npz", *words.split())
+
+
+def test_another_programs_report_may_hold_anything():
+    report = {"settings": {"tol": 1}, "history": [1, 0.5], "component_agreement": [1], "sweep": 3}
+    sb.save_model(sb.Model([1, 2], [np.eye(2)], report), "m.npz")
+    assert "component 2: weight 1" in in_process("show", "m.npz", "--plot", "m.png")
 
 
 def test_the_tutorial(processes):

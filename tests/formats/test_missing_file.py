@@ -40,6 +40,12 @@ def test_a_star_or_an_absent_column_is_the_whole_mode():
     [
         ("day,who\n2013-01-01,z\n", "line 2: who has no single label 'z'"),
         ("day,who\n2013-01-01,\n", "line 2: who has no single label ''"),
+        *(
+            (f"day\n2013-01-01..{end}\n", "no single label")
+            for end in (".2013-01-04", "2013/01/04", "20130104", "Jan 4")
+        ),
+        ('"","i","j"\n"1",3,2\n', "row numbers"),
+        ("0,1\n3,2\n", "may be column names"),
         ("day,whom\n2013-01-01,a\n", "no mode is called 'whom'"),
         ("day,who\n", "lists no cells"),
         ("1 1\n0 1\n", "line 2: day has no single label '0'; its labels run from '1' to '4'"),
@@ -49,6 +55,19 @@ def test_a_star_or_an_absent_column_is_the_whole_mode():
 def test_bad_files_are_refused(text, message):
     with pytest.raises(sb.InputError, match=message):
         marked(text)
+
+
+def test_the_start_of_a_date_names_all_within_it():
+    assert marked("day\n2013-01\n") == marked("day\n2012..2013-01\n") == marked("day\n*\n")
+
+
+def test_labels_that_look_like_indices_or_comments():
+    labels = sb.Labels((2, 3), {"tag": ["#ai", "x"], "item": [2, 4, 6]}, 1)
+    Path("m.txt").write_text("tag,item\n# a note\n#ai,4\n")
+    assert as_missing("m.txt", labels).cells.tolist() == [[0], [1]]
+    Path("m.txt").write_text("tag_id,item_id\n1,2\n")
+    with pytest.raises(sb.InputError, match="labels of item are numbers too"):
+        as_missing("m.txt", labels)
 
 
 def test_a_tensor_file_may_hold_nan_only_where_it_is_marked():

@@ -14,7 +14,7 @@ import shmbridge as sb
 LISTING = SHARED / "formats" / "EXPECTED.tsv"
 EXPECTED = list(csv.DictReader(LISTING.read_text().splitlines(), delimiter="\t")) if LISTING.exists() else []
 SPTENSOR = "sptensor\n3\n2 3 4\n2\n1 1 2 1.5\n2 3 1 -2\n"
-LABELS = {"day/night": ["d", "é"], "mode 1": None, "dest": ["007", "NA", "=1+1", "x y"]}
+LABELS = {"day/" + "夜" * 60: ["é", ""], "mode 1": None, "dest": ["007", "NA", "=1+1", "x y"]}
 X = sb.SparseTensor([[0, 1], [0, 1], [1, 0]], [0.1, -1 / 3e200], (2, 3, 4), LABELS)
 
 
@@ -65,7 +65,7 @@ def test_other_tools_models(name, shape, first):
         "sptensor indices-start-at-zero\n3\n2 3 4\n2\n0 0 1 1.5\n1 2 0 -2\n",
         "3\n2\t3\t4\n1\t1\t2\t1.5\n2\t3\t1\t-2",
         "%%MatrixMarket tensor coordinate real general\n% note\n%\n2 3 4 2\n1 1 2 1.5\n2 3 1 -2\n",
-        "# shape: 2 3 4\n1 1 2 1.5\n2 3 1 -2\n",
+        "# shape:\t2  3 4\n1 1 2 1.5\n2 3 1 -2\n",
     ],
 )
 def test_headers_as_people_save_them(text):

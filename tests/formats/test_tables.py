@@ -43,6 +43,7 @@ def entries(x):
         "sep=,\nReport,,,\n" + CLEAN + "Total,,,999.75\n",
         "# " + CLEAN + "# the end\n",
         CLEAN.replace("\n9", "\nid,code,note,amount\n9"),
+        CLEAN.replace("\n9", '\n\ufeff"ID", code,note,amount\n9'),
         CLEAN.replace(",a,", ',"a,\n""b""",').replace(",b,", ',5" disk,'),
         CLEAN.replace(",NA,", ', "NA",'),
         CLEAN.replace("1.5\n", "1.5,\n"),
@@ -68,6 +69,7 @@ def test_tables_as_people_save_them(text):
         (CLEAN + "1,a,b\n", "line 6: expected 4 fields"),
         (CLEAN + "1,a,b,2,5\n", "line 6: expected 4 fields"),
         (CLEAN.replace(",b,", ',"b,'), "line 3: a quote is not closed"),
+        (CLEAN.replace(",a,", ',"a,').replace(",c,", ',5" c,'), "line 2: a quote is not closed"),
         (CLEAN + '1,a,b,"2,5"\n', "line 6: expected one decimal mark"),
         ('id,code,amount\n1,a,"1,234"\n2,b,5\n', "line 2: expected no thousands separator"),
         ("id;code;amount\n1;a;5\n2;b;1.234\n", "line 3: expected no thousands separator"),
@@ -140,6 +142,26 @@ def test_parquet_and_gzip(name):
     assert entries(read(data, name=name)) == ENTRIES
     with pytest.raises(sb.InputError, match=name):
         read(data[:-9], name=name)
+
+
+@pytest.mark.parametrize(
+    "text", ['id,code,amount\n1,a,"1,234,567"\n1,a,"1,000"', "id;code;amount\n1;a;1.234.567\n1;a;1.000"]
+)
+def test_two_separators_in_one_value_show_what_they_are(text):
+    assert read(text).values.tolist() == [1_235_567]
+
+
+def test_times_periods_and_bins_are_labels_that_predict():
+    times = pd.Series(pd.date_range("2020-01-31", periods=48, freq="h"))
+    table = pd.DataFrame({"time": times, "month": times.dt.to_period("M"), "since": times - times[0]})
+    table["bin"], table["zoned"] = pd.cut(range(48), [-1, 9, 50]), times.dt.tz_localize("Asia/Tokyo")
+    x = sb.from_table(table, table.columns)
+    assert x.labels["month"] == ("2020-01", "2020-02") and x.labels["bin"] == ("(-1, 9]", "(9, 50]")
+    assert x.labels.box(time="2020-02-01")[0] == (24, 48) and x.labels.box(time=times[24])[0] == (24, 25)
+    assert sb.Model([1], [np.ones((n, 1)) for n in x.shape], labels=x.labels).predict(table).shape == (48,)
+    table[["month"]].to_parquet("t.parquet")
+    with pytest.raises(sb.InputError, match="convert it to text"):
+        sb.read("t.parquet", modes=["month"])
 
 
 def test_a_table_without_modes_says_what_to_add():

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from helpers import SHMBRIDGE, arrived, is_same_tensor, mpiexec, printed_fits
+from helpers import SHMBRIDGE, answer_dense_example, arrived, is_same_tensor, mpiexec, printed_fits
 
 import shmbridge as sb
 
@@ -53,3 +53,9 @@ def test_a_sparse_array_is_published_read_and_updated(processes, chapel, locales
             assert x.next_round() == more
     assert printed_fits(producer.finish(0)) == pytest.approx(fits, abs=1e-8)
     assert "stored 45.0, not stored 0.0" in producer.stdout and "stored 90.0" in producer.stdout
+
+
+def test_a_dense_array_gets_both_kinds_of_model(processes, chapel, locales):
+    producer = processes.start(chapel / "chapel-dense", "-nl", locales, "--meta=x.meta")
+    ranks = answer_dense_example(producer).ranks
+    assert f"ranks {ranks[0,]} and {ranks[0, 1]}, cell 0.030303" in producer.stdout

@@ -7,7 +7,17 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import ROOT, SHMBRIDGE, arrived, from_dense, is_same_tensor, mpiexec, printed_fits, two_box_tensor
+from helpers import (
+    ROOT,
+    SHMBRIDGE,
+    answer_dense_example,
+    arrived,
+    from_dense,
+    is_same_tensor,
+    mpiexec,
+    printed_fits,
+    two_box_tensor,
+)
 from nodes import on_two_nodes
 
 import shmbridge as sb
@@ -15,7 +25,9 @@ import shmbridge as sb
 pytestmark = pytest.mark.usefixtures("mpi_keeps_memory")
 
 GENTEN = [sys.executable, ROOT / "consumers/genten/consumer.py", "x.meta"]
-PAIRS = sorted(path.name for path in (ROOT / "examples").glob("*.yaml") if path.name != "time-stepping.yaml")
+PAIRS = sorted(
+    path.name for path in (ROOT / "examples").glob("*.yaml") if path.stem not in ("time-stepping", "c-dense")
+)
 
 
 @pytest.mark.parametrize("job", PAIRS)
@@ -118,3 +130,15 @@ def test_the_c_producers_reader(processes, tree, text, status, message):
         processes.run(tree / "build/cpp-consumer", "x.meta", status=status)
     assert message in producer.finish(status).stdout + producer.stderr
     assert status or printed_fits(producer) == [pytest.approx(1, abs=1e-6)]
+
+
+@pytest.mark.parametrize("order", ["", "fortran"])
+def test_a_dense_c_producer_gets_both_kinds_of_model(processes, tree, order):
+    answer_dense_example(processes.start(tree / "build/c-dense-producer", "x.meta", *order.split()))
+
+
+def test_the_cpp_consumer_refuses_dense_parts(processes, tree):
+    with sb.publish(np.ones((3, 2)), 2, "x.meta") as shared:
+        assert processes.run(tree / "build/cpp-consumer", "x.meta", status=None).status
+        with pytest.raises(sb.InputError, match="only sparse"):
+            shared.wait()

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from contextlib import contextmanager
 
 import naive
 import numpy as np
@@ -17,6 +16,7 @@ from helpers import (
     program,
     random_model,
     random_tensor,
+    served,
     two_box_tensor,
 )
 
@@ -25,21 +25,6 @@ from shmbridge.kernels.losses import loss_named
 from shmbridge.solvers.options import SAMPLERS
 
 FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0}
-
-
-@contextmanager
-def served(processes, procs, name="fit_each"):
-    """Yields a function from a tensor, its partition and fit settings to a model."""
-    with sb.Publication("x.meta") as shared:
-        consumer = processes.start(*mpiexec(procs), *program(name, "x.meta"))
-
-        def fit(x, layout, **settings):
-            shared.load(x, **layout)
-            shared.ask(**settings)
-            return shared.wait(give_up=lambda: consumer.status is not None and AssertionError(consumer.stderr))
-
-        yield fit
-    consumer.finish(0)
 
 
 @pytest.mark.parametrize("procs", [1, 2, 3, 4, 7])

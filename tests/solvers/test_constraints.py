@@ -30,6 +30,11 @@ def test_a_planted_model_with_zeros_is_recovered():
     assert naive.match_score(model, truth) > 0.9999 and min(factor.min() for factor in model.factors) >= 0
 
 
+def test_components_that_the_bound_kills_come_back():
+    signed = naive.full(planted((20, 16, 12), 3))
+    assert all(sb.decompose(signed, 4, nonneg=True, seed=seed).weights.min() > 1 for seed in range(5))
+
+
 def test_a_ridge_keeps_its_meaning_at_any_scale():
     huge = sb.SparseTensor(X.coords, X.values * 1e150, X.shape)
     assert sb.decompose(huge, 3, ridge=0.7e200).fit == pytest.approx(sb.decompose(X, 3, ridge=0.7).fit)

@@ -105,6 +105,14 @@ def test_truncated_counts_give_back_their_rates(fit):
     assert truncated.loss == pytest.approx((m - x * np.log(m + 1e-10) + np.log(1 - np.exp(-m) + 1e-10)).sum())
 
 
+@pytest.mark.parametrize(("shape", "rank", "share"), [((10, 8, 6), 16, 0), ((20, 15), 3, 0), ((20, 15), 3, 0.4)])
+def test_the_prior_does_not_shrink_signed_data_away(shape, rank, share):
+    truth = naive.full(planted(shape, 3))
+    unknown = np.random.default_rng(0).random(shape) < share
+    unknown.flat[0] = True
+    assert min(sb.decompose(truth, rank, missing=unknown, seed=seed).fit for seed in range(4)) > 0.99
+
+
 def test_gamma_takes_a_sparse_tensor_only_if_the_rest_is_unknown():
     with pytest.raises(sb.InputError, match="--missing unlisted"):
         sb.decompose(COUNTS, 3, loss="gamma")

@@ -1,7 +1,7 @@
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, planted, random_tensor
+from helpers import from_dense, listed, planted, random_model, random_tensor
 
 import shmbridge as sb
 
@@ -41,6 +41,16 @@ def test_a_sweep_finds_a_planted_rank(case):
     assert [entry["rank"] for entry in sweep["ranks"]] == [1, 2, 3, 4] and model.report["nnz"] == x.nnz
     assert naive.match_score(model, sb.decompose(x, 3, starts=3, **fit)) > 0.99  # it was fitted to every cell
     assert sb.decompose(x, "1,2", starts=1, **fit).report["sweep"]["still_improving"]
+
+
+def test_a_weak_component_counts_beside_a_large_constant_in_the_loss():
+    rates = naive.full(sb.Model([1e4, 1e4, 1e3], random_model((20, 16, 12), 3).factors))
+    assert sb.decompose(np.random.default_rng(0).poisson(rates), [2, 3], loss="poisson").rank == 3
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 2), (3, 3, 3)])
+def test_small_tensors_have_cells_to_hold_out(shape):
+    assert all(sb.decompose(np.ones(shape), [1, 2], seed=seed, starts=1).rank == 1 for seed in range(8))
 
 
 def test_a_sweep_needs_entries_to_hold_out():

@@ -25,6 +25,7 @@ def test_predictions_by_index_label_and_table(model):
     table = pd.DataFrame({"carrier": ["AA", "UA"], "hour": [5.0, 0.0], "day": pd.to_datetime(["2013-01-01"] * 2)})
     assert model.predict(table) == pytest.approx([full[0, 0, 0], full[0, 1, 1]])
     assert model.total(carrier="UA", day=("2013-01-02", "2013-01-31")) == pytest.approx(full[1:, :, 1].sum())
+    assert model.total([(0, 1), (0, 2), (0, 2)], carrier="UA") == pytest.approx(full[0, :, 1].sum())
     assert model.total() == pytest.approx(full.sum())
 
 

@@ -17,7 +17,7 @@ from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies, upcomin
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.rows import filled, if_less, prefetch, rows, square_root, total
 from shmbridge.kernels.cpu.sparse import index
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

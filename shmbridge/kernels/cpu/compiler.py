@@ -5,11 +5,13 @@ other source files. So each variant becomes a function of its own, named by a di
 """
 
 import functools
+import gc
 import hashlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
@@ -61,7 +63,7 @@ class Kernel:
     def _variant(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., Any]:
         key = (_fingerprint(arguments), *((n, v.name or v if type(v) is Inlined else v) for n, v in constants.items()))
         if key not in self._variants:
-            with _compiling:
+            with _compiling, _without_collection():
                 if key not in self._variants:
                     began = time.perf_counter()
                     self._variants[key] = self._compile(tuple(map(numba.typeof, arguments)), constants)
@@ -92,6 +94,18 @@ class Kernel:
         with numba.core.event.install_listener("numba:compile", _Announcer(dispatcher, self._function.__name__)):
             dispatcher.compile(signature)
         return dispatcher
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Numba makes so many objects that the search for garbage would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Announcer(numba.core.event.Listener):

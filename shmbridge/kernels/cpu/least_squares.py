@@ -8,7 +8,7 @@ from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
 from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, block_width, zeros
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, total
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

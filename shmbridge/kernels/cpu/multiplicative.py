@@ -6,7 +6,7 @@ from shmbridge.kernels.cpu.compiler import Kernel, constant
 from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.rows import filled, if_less, magnitude, prefetch, rows, total
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 COLUMNS: int = constant()
 

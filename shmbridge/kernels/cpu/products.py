@@ -11,7 +11,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.rows import filled, rows
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.losses import EPS
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.kernels.cpu.compiler import Kernel, helper
 from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.rows import filled, if_less, rows
-from shmbridge.tensor.model import Matrix
+from shmbridge.tensor.fitted import Matrix
 
 LANES = 16
 SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours
