@@ -12,6 +12,9 @@ import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
 from shmbridge.jobs.child import collect_seldom
 
+if not os.path.exists("/dev/nvidiactl"):  # before Numba is imported
+    os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")
+
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("quick")
 
@@ -23,7 +26,7 @@ CLONE_NEWNS = 0x20000
 def pytest_xdist_auto_num_workers():
     """Tests watch and sweep /dev/shm, so they run side by side only where each worker can mount its own."""
     trial = ["unshare", "--mount", "mount", "-t", "tmpfs", "tmpfs", "/dev/shm"]
-    return 2 if shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0 else 0
+    return 3 if shutil.which("unshare") and subprocess.run(trial, capture_output=True).returncode == 0 else 0
 
 
 def pytest_configure(config):

@@ -22,7 +22,7 @@ from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.serve import replies
 from shmbridge.jobs.signals import deferring_sigterm
-from shmbridge.jobs.supervisor import Checkpoints, check_suits
+from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import checked_settings, parse_options, rank_of_guess
 from shmbridge.tensor.dense import DenseTensor
@@ -49,6 +49,7 @@ def run(
     guess, command = as_guess(init), consumer_command(procs)
     settings = parse_options(fit | {"rank": rank_of_guess(guess, None, fit.get("rank"))} if guess else fit)
     check_partition(procs, partition)
+    check_device(settings.device)
     options.refuse_to_overwrite(output, source, fit.get("missing"))
     checkpoints = Checkpoints.checked(output, checkpoint_every)
 
@@ -97,7 +98,8 @@ def consume(
     with team_of(world_comm()) as team:  # find our own mistakes before they cost the producer its round
         if warm_start and not serve:
             raise InputError("--warm-start applies only with --serve")
-        checked_settings(fit)
+        with team.together():
+            check_device(checked_settings(fit).get("device"))
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
         with team.together():

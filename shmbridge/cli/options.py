@@ -33,6 +33,7 @@ _FIT: dict[str, tuple[type, str, str]] = {
         "ht: the relative error to meet.",
     ),
     "threads": (int, "T", "Per proc. Default: the usable cores, shared among the procs."),
+    "device": (str, "cpu|gpu", "gpu needs the gpu extra. The procs of a node take its GPUs in turn."),
     "dtype": (str, "float32|float64", f"Of the factors while solving. Default: {AlsOptions.dtype}."),
     "memory": (str, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
     "starts": (int, "N", f"Keep the best of N starts. Default: 1, or {SWEEP_STARTS} with a list of ranks."),

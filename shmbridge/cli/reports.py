@@ -20,7 +20,8 @@ def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
     lines = {
         "tensor": f"{format_shape(report['shape'])}, {entries}",
         "model": f"{size(model)} by {report['method']}" + f", seed {report['seed']}" * isinstance(model, Model),
-        "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each",
+        "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each"
+        + f", on {report['device']}" * (report["device"] != "cpu"),
         **quality(model),
         "seconds": ", ".join(f"{phase} {spent:.2f}" for phase, spent in report["seconds"].items() if spent),
         "saved": str(output or "no; add -o MODEL.npz to keep the model"),

@@ -12,7 +12,7 @@ from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publish import publish
 from shmbridge.jobs.signals import deferring_sigterm
-from shmbridge.jobs.supervisor import Checkpoints, check_suits, supervise
+from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits, supervise
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options, Settings, checked_settings, overridden, parse_options, rank_of_guess
 from shmbridge.tensor.dense import DenseTensor, Tensor
@@ -58,6 +58,7 @@ def decompose(
             model = supervise(DistributedTensor.alone(x, options.dtype), options, guess, checkpoints, x.labels)
         else:
             command = consumer_command(procs)
+            check_device(options.device)
             with publish(x, procs, sorted_by=fastest_order(x, options), init=guess, dtype=options.dtype) as shared:
                 model = run_consumers(shared, command, Job(settings, checkpoints))
         _save(model, output)
@@ -66,7 +67,7 @@ def decompose(
 
 def fastest_order(x: Tensor, options: Options) -> tuple[int, ...] | None:
     """How to sort parts that only our own consumers will see. Publishing copies the tensor anyway."""
-    if options.method == "gcp" or not isinstance(x, SparseTensor):
+    if options.method == "gcp" or options.device == "gpu" or not isinstance(x, SparseTensor):
         return None
     from shmbridge.solvers.plan import best_order  # loads LLVM
 

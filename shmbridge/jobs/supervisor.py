@@ -16,7 +16,7 @@ from shmbridge.jobs.signals import sigterm_is_pending
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Options
+from shmbridge.solvers.options import AlsOptions, Options
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.model import Model
 
@@ -37,10 +37,28 @@ class Checkpoints(NamedTuple):
 
 
 def check_suits(options: Options, is_dense: bool, has_init: bool, checkpoints: Checkpoints | None) -> None:
+    if options.device == "gpu" and (lacking := _lacking_on_gpu(options, is_dense)):
+        raise InputError(f"device gpu (--device gpu) does not do {lacking}; the cpu does")
     if options.method == "ht" and not is_dense:
         raise InputError("the method ht needs a dense tensor, and this one is sparse; it is never densified")
     if options.method == "ht" and (has_init or (checkpoints and checkpoints.every)):
         raise InputError("the method ht does not iterate, so it takes neither a guess (--init) nor checkpoints")
+
+
+def _lacking_on_gpu(options: Options, is_dense: bool) -> str | None:
+    if options.ranks or options.needs_listed_cells or getattr(options.missing, "name", "none") != "none":
+        return "missing cells or rank sweeps"
+    if is_dense and options.method in ("apr", "gcp"):
+        return f"{options.method} of dense tensors"
+    return "non-negative als" if isinstance(options, AlsOptions) and options.nonneg else None
+
+
+def check_device(name: str | None) -> None:
+    """Find out before the data are read that there is no GPU."""
+    if name == "gpu":
+        from shmbridge.kernels.device import open_device  # loads Numba
+
+        open_device(name)
 
 
 def supervise(

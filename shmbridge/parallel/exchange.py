@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shmbridge.kernels.cpu.dense import Indices, put_rows, take_rows
-from shmbridge.kernels.cpu.matrices import Rows, in_blocks
+from shmbridge.kernels.cpu.dense import Indices
+from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.device import HOST, Device
 from shmbridge.parallel.team import Team
 
 
@@ -32,6 +33,7 @@ class Route(NamedTuple):
     team: Team | None
     borrowed: Traffic
     lent: Traffic
+    device: Device = HOST  # that holds the matrices
 
     def sum_at_owners(self, sums: Rows) -> None:
         """`sums` is copies x rows x columns. Afterwards owned rows hold the totals, and the others are zero."""
@@ -42,12 +44,10 @@ class Route(NamedTuple):
         if self.team:
             self._move(self.team, factor[None], self.lent, self.borrowed, False)
 
-    @staticmethod
-    def _move(team: Team, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool) -> None:
-        constants = in_blocks(matrix)
-        take_rows(sent.buffer, matrix, sent.rows, are_sums, **constants)
+    def _move(self, team: Team, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool) -> None:
+        self.device.take_rows(sent.buffer, matrix, sent.rows, are_sums)
         team.swap_rows(sent.buffer, sent.counts, received.buffer, received.counts)
-        put_rows(matrix[0], received.buffer, received.rows, are_sums, **constants)
+        self.device.put_rows(matrix[0], received.buffer, received.rows, are_sums)
 
 
 class RowExchange:
@@ -74,7 +74,7 @@ class RowExchange:
 
     def route_for(self, touched: Indices) -> tuple[Route, Indices]:
         """The route of only the distinct rows that each proc has `touched`, and those of them that it owns."""
-        team, borrowed, lent = self.whole
+        team, borrowed, lent, _ = self.whole
         if not team:
             return self.whole, touched
         if not self._places.size:

@@ -23,6 +23,12 @@ def default_threads(team: Team) -> int:
     return int(max(1, min(len(cores) / rivals, _cpu_quota() / len(neighbours))))
 
 
+def place_on_host(team: Team) -> int:
+    """How many procs before this one share its host."""
+    host = os.uname().nodename
+    return team.gather_all(host)[: team.proc].count(host)
+
+
 def require_memory(team: Team, size: int, purpose: str) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
     host = os.uname().nodename

@@ -10,8 +10,8 @@ from shmbridge.kernels.cpu.matrices import padded
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
-from shmbridge.solvers.dense_mttkrp import mttkrp_for
 from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.mttkrp_choice import mttkrp_for
 from shmbridge.solvers.observed import Observed
 from shmbridge.solvers.options import GAUSSIAN, AlsOptions
 from shmbridge.solvers.row_updates import OwnSystems, SharedSystem, column_lengths
@@ -35,6 +35,7 @@ class Als:
         self._factors = factors = Factors(tensor, tensor.reach(), options, 2 if is_plain else 7, small_matrices * 8)
         self._data = data = survey(tensor, factors.window, GAUSSIAN, threads)
         self._grams = self._start(init, has_init)
+        factors.move_to_device()
         self._mttkrp = mttkrp_for(tensor, factors, data, options, threads)
         self._exchanges = [factors.exchange(mode, data.solved, factors.dtype) for mode in self._modes]
 

@@ -10,10 +10,12 @@ import numpy as np
 from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.multiplicative import LIFT, update_rows
 from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.gpu import rows as gpu_rows
+from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
-from shmbridge.solvers.dense_mttkrp import mttkrp_for
 from shmbridge.solvers.factors import Factors
+from shmbridge.solvers.mttkrp_choice import mttkrp_for
 from shmbridge.solvers.observed import ByRow, Observed
 from shmbridge.solvers.options import AprOptions
 from shmbridge.solvers.priors import prior_for_shares
@@ -34,10 +36,12 @@ class Apr:
         self._modes = range(len(tensor.shape))
         self._factors = factors = Factors(tensor, tensor.reach(), options, 11 if tensor.mask else 3, 0)
         self._data = survey(tensor, factors.window, options.loss, threads)
+        self._column_sums, weights = self._start(init, has_init)
+        factors.move_to_device()
         self._mttkrp = mttkrp_for(tensor, factors, self._data, options, threads)
         self._exchanges = [factors.exchange(mode, self._data.solved, np.float64) for mode in self._modes]
         self._weights = self._mttkrp.weights[0, : options.rank]
-        self._column_sums = self._start(init, has_init)
+        self._weights[:] = weights
 
         self._observed = (
             Observed(tensor, factors, factors.stack, self._data.solved, False, threads) if tensor.mask else None
@@ -78,25 +82,34 @@ class Apr:
 
     def _update(self, mode: int, momentum: float) -> float:
         """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
-        factors, owned, rank = self._factors, self._exchanges[mode].owned, self._factors.rank
+        rank = self._factors.rank
         others = np.delete(self._column_sums, mode, axis=0).prod(axis=0)
         masses = self._weights * others * self._column_sums[mode]
         exposures = self._leave_out_hidden(self._observed, mode, others, masses) if self._observed else None
         self._weights[:], before = masses / others, self._weights * others
         self._scales[:2, :rank] = 1 / before, 1 / (self._weights * others)
-        matrices = factors.of(mode), self._mttkrp.sums[mode], self._previous[factors.span(mode)], self._scales
-        tasks = [
-            partial(update_rows, *matrices, sums, owned[slice(*span)], momentum, COLUMNS=factors.columns)
-            for sums, span in zip(self._partial_sums, self._threads.spans(0, owned.size, 16 * rank), strict=False)
-        ]
-        violation = sum(self._threads.run(tasks))
-        totals = self._team.sum(np.append(self._partial_sums[: len(tasks), 0, :rank].sum(axis=0), violation))
-        self._column_sums[mode] = totals[:-1]
+        totals = self._team.sum(self._multiply(mode, momentum))
+        self._column_sums[mode] = totals[:rank]
         self._mass = whole = float(self._weights @ self._column_sums.prod(axis=0))
         if self._observed and exposures:
             self._observed.note(mode)
             self._mass = self._observed.total(mode, exposures._replace(sums=exposures.sums * self._weights))
         return float(totals[-1]) / (rank * whole)
+
+    def _multiply(self, mode: int, momentum: float) -> Matrix:
+        """Returns this proc's share of the column sums, and after them of the violation."""
+        factors, owned = self._factors, self._exchanges[mode].owned
+        matrices = factors.of(mode), self._mttkrp.sums[mode], self._previous[factors.span(mode)], self._scales
+        if isinstance(factors.device, Gpu):
+            return gpu_rows.update_rows(factors.device, *matrices, owned, momentum)
+        tasks = [
+            partial(update_rows, *matrices, sums, owned[slice(*span)], momentum, COLUMNS=factors.columns)
+            for sums, span in zip(
+                self._partial_sums, self._threads.spans(0, owned.size, 16 * factors.rank), strict=False
+            )
+        ]
+        violation = sum(self._threads.run(tasks))
+        return np.append(self._partial_sums[: len(tasks), 0].sum(axis=0), violation)
 
     def _leave_out_hidden(self, observed: Observed, mode: int, others: Matrix, masses: Matrix) -> ByRow:
         """Scale the mode's sums to what they would be if each entry's hidden cells were like those that are seen."""
@@ -123,8 +136,8 @@ class Apr:
         logs, padded_logs = self._team.sum(self._mttkrp.logs).tolist()
         return mass - logs, (mass - padded_logs + data.sum_of_magnitudes * math.log(data.scale)) / data.scale
 
-    def _start(self, init: Model | None, has_init: bool) -> Matrix:
-        """Fill in a positive guess with the data's sum, and return its column sums. Empty slices have no mass."""
+    def _start(self, init: Model | None, has_init: bool) -> tuple[Matrix, Matrix]:
+        """Fill in a positive guess with the data's sum, and return its column sums and its weights."""
         factors, rank = self._factors, self._factors.rank
         if has_init:
             masses = guess.fill_with_shares(factors, init, LIFT)
@@ -134,10 +147,10 @@ class Apr:
         for mode in self._modes:
             factors.of(mode)[:, :rank] /= sums[mode]
         masses = masses * sums.prod(axis=0) if has_init else np.ones(rank)
-        self._weights[:] = np.maximum(masses / masses.sum(), LIFT) * self._data.sum_of_magnitudes
-        return np.ones_like(sums)
+        return np.ones_like(sums), np.maximum(masses / masses.sum(), LIFT) * self._data.sum_of_magnitudes
 
     def _sum_columns(self) -> Matrix:
         factors = self._factors
-        pieces = (factors.of(mode)[exchange.owned, : factors.rank] for mode, exchange in enumerate(self._exchanges))
+        owned = (factors.exchange(mode, self._data.solved, np.float64, 0).owned for mode in self._modes)
+        pieces = (factors.of(mode)[rows, : factors.rank] for mode, rows in enumerate(owned))
         return self._team.sum(np.array([piece.sum(axis=0, dtype=float) for piece in pieces]))

@@ -1,7 +1,6 @@
 """Every mode's MTTKRP over this proc's dense blocks, by a dimension tree: two passes over the data serve all modes."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,8 @@ from shmbridge.kernels.cpu.matrices import Rows, zeros
 from shmbridge.kernels.cpu.threads import Threads, even_spans
 from shmbridge.kernels.losses import EPS
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.devices import blocks_on
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.mttkrp import Mttkrp
-from shmbridge.solvers.options import Options
 from shmbridge.solvers.survey import Survey
 from shmbridge.tensor.part import DensePart
 
@@ -39,18 +37,18 @@ class DenseMttkrp:
     """Used as `Mttkrp` is. With `ratios`, the model changes between any two modes, so each takes its own pass."""
 
     def __init__(
-        self, blocks: Sequence[DensePart], factors: Factors, data: Survey, ratios: bool, threads: Threads
+        self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool, threads: Threads
     ) -> None:
         self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
-        self._trees = [_Tree(block, factors) for block in blocks]
+        self._trees = [_Tree(block, factors) for block in blocks_on(factors.device, tensor)]
         dtype = np.dtype(np.float64) if ratios else factors.dtype
         self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
-        self.sums = [zeros((1, *factors.of(mode).shape), dtype) for mode in range(len(factors.shape))]
+        self.sums = [factors.device.zeros((1, *factors.of(mode).shape), dtype) for mode in range(len(factors.shape))]
         self.words = [
             f"a dimension tree of modes {sorted(a)} and {sorted(b)}" for a, b in (t.groups for t in self._trees[:1])
         ]
 
-    def __call__(self, mode: int) -> Rows:
+    def __call__(self, mode: int) -> Any:
         logs: list[Any] = [np.zeros(2)]
         for tree in self._trees:
             side = int(mode in tree.groups[1])
@@ -68,10 +66,14 @@ class DenseMttkrp:
     def _rows(self, tree: _Tree, modes: list[int]) -> list[Rows]:
         return [self._factors.of(mode)[tree.rows[mode], : self._factors.rank] for mode in modes]
 
-    def _contract(self, matrix: NDArray[Any], own: list[Rows], others: list[Rows], logs: list[Any] | None) -> Rows:
+    def _contract(self, matrix: NDArray[Any], own: list[Rows], others: list[Rows], logs: list[Any] | None) -> Any:
         """Threads split the longer side. If that is the one summed over, each has its own output."""
         rank, scale, (height, width) = self._factors.rank, self._data.scale, matrix.shape
         dtype = np.result_type(matrix.dtype, self.weights.dtype) if scale == 1 else np.dtype(np.float64)
+        if (device := self._factors.device).is_gpu:
+            return dimension_tree.multiply_whole(
+                matrix, KhatriRao(others, device.xp.full(rank, scale, dtype)), device.tile_cells
+            )
         if self._ratios:
             right = KhatriRao(others, self.weights[0, :rank])
             prepare: Prepare | None = partial(self._divided, KhatriRao(own, np.ones(rank)), right, logs)
@@ -91,7 +93,7 @@ class DenseMttkrp:
                 for out, rows, columns in work
             ]
         )
-        return np.asarray(outs[0] if len(outs) == 1 else outs.sum(axis=0))
+        return outs[0] if len(outs) == 1 else outs.sum(axis=0)
 
     def _divided(
         self, left: KhatriRao, right: KhatriRao, logs: list[Any] | None, tile: NDArray[Any], rows: Span, columns: Span
@@ -105,12 +107,3 @@ class DenseMttkrp:
             logs.append([np.einsum("ij,ij", values, np.log(model + offset)) for offset in (0, EPS * data.scale)])
         values /= model
         return np.asarray(values)
-
-
-def mttkrp_for(
-    tensor: DistributedTensor, factors: Factors, data: Survey, options: Options, threads: Threads
-) -> Mttkrp | DenseMttkrp:
-    ratios = options.method == "apr"
-    if tensor.is_dense:
-        return DenseMttkrp(tensor.blocks, factors, data, ratios, threads)
-    return Mttkrp(tensor.shares, factors, data, options.memory is not None, ratios, threads)

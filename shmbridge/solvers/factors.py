@@ -1,17 +1,22 @@
 """The factor rows that one proc holds, stacked in one matrix for the kernels."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.dense import Indices
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded, zeros
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
+from shmbridge.kernels.device import HOST
+from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.resources import require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.devices import own_device
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.plan import LEAST_BUDGET
 from shmbridge.tensor.box import Box, format_shape
@@ -43,15 +48,33 @@ class Factors:
         whole_model = 2 * sum(self.shape) * self.rank * 8 * (self.team.proc == 0)  # gathered, then handed back
         purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
         require_memory(self.team, held + whole_model + extra_bytes, purpose)
+        self.device, self._home = own_device(self.team, options.device), HOST
         self.stack = self.zeros()
         wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes, LEAST_BUDGET)
         # Bytes that the kernels may spend on speed.
         self.budget = int(min(wanted if options.memory is None else options.memory, spare_memory(self.team)))
+        if isinstance(self.device, Gpu):
+            self.budget = self._room_on(self.device, copies, options.memory)
         ahead = lookahead(len(self.shape) * self.row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
 
     def zeros(self) -> Rows:
-        return zeros((self.offsets[-1], self.columns), self.dtype)
+        """Beside the stack."""
+        return cast(Rows, self._home.zeros((self.offsets[-1], self.columns), self.dtype))
+
+    def move_to_device(self) -> None:
+        """Once the guess has been filled in."""
+        self.stack, self._home = self.device.upload(self.stack), self.device
+
+    def _room_on(self, gpu: Gpu, copies: int, memory: int | None) -> int:
+        """For nonzeros, once the factors and their temporaries have theirs."""
+        needed, free = (copies + 8) * self.offsets[-1] * self.columns * 8, gpu.free_bytes()
+        with self.team.together():
+            if needed > free or self.offsets[-1] >= 2**31:
+                raise InputError(
+                    f"the factors need {needed / 2**30:,.1f} GiB on the {gpu.name}, which has {free / 2**30:,.1f} free"
+                )
+        return int(min(0.7 * (free - needed), math.inf if memory is None else memory))
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""
@@ -67,10 +90,13 @@ class Factors:
     def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike, columns: int | None = None) -> RowExchange:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
         rows, width = np.flatnonzero(used[self.span(mode)]), self.columns if columns is None else columns
-        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype)
+        exchange = RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype)
+        exchange.whole = exchange.whole._replace(device=self._home)
+        return exchange
 
     def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
         """Gather each mode's `owned` rows on proc 0, in the standard form. Other rows are zero."""
+        stack = self.device.download(stack)
         pieces = [
             stack[self.span(mode)][rows, : self.rank].astype(float, copy=False) for mode, rows in enumerate(owned)
         ]

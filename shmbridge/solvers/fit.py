@@ -10,6 +10,7 @@ from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.als import Als
 from shmbridge.solvers.apr import Apr
+from shmbridge.solvers.devices import own_device
 from shmbridge.solvers.gcp import Gcp
 from shmbridge.solvers.ht import Ht
 from shmbridge.solvers.options import Options
@@ -50,6 +51,7 @@ class Fit:
         self._history: list[dict[str, Any]] = []
         self._solving = self._talking = 0.0
         self.stop_reason = "max_iters"
+        self._device = own_device(tensor.team, options.device).name
         has_init = tensor.team.broadcast(init is not None)
         init = init if tensor.team.proc == 0 else None
         self._solver: Solver = SOLVERS[options.method](tensor, options, init, has_init, threads)
@@ -79,6 +81,7 @@ class Fit:
             shape=list(tensor.shape),
             nnz=tensor.nnz,
             procs=tensor.team.size,
+            device=self._device,
             method=options.method,
             rank=options.rank,
             seed=options.seed,

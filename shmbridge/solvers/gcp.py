@@ -2,47 +2,44 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.threads import Threads, even_spans
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.kernels.losses import EPS, Loss
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
-from shmbridge.solvers.adam import Adam
+from shmbridge.solvers.epochs import Epochs, batch_size
 from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.gradient import SampledGradient
 from shmbridge.solvers.objective import Objective
 from shmbridge.solvers.options import GcpOptions
-from shmbridge.solvers.priors import Decay
 from shmbridge.solvers.regions import regions_of
-from shmbridge.solvers.sampler import Magnitudes, Sampler
+from shmbridge.solvers.sampler import Magnitudes
 from shmbridge.solvers.survey import Survey, survey
 from shmbridge.tensor.model import Model
 
 DECAY = 0.1  # of the rate, after an epoch that fails or stalls
 MAX_STALLS = 3
 RELATIVE_RATE = 0.01  # of a typical factor entry
-PULL = 0.02  # per step at the first rate: the prior's weight against the data
 
 
 class Gcp:
     def __init__(
         self, tensor: DistributedTensor, options: GcpOptions, init: Model | None, has_init: bool, threads: Threads
     ) -> None:
-        self._options, self._threads, team, order = options, threads, tensor.team, len(tensor.shape)
+        self._options, team, order = options, tensor.team, len(tensor.shape)
         regions, window = regions_of(tensor)
-        samples = options.samples or max(
-            1000, min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
-        )
+        usual = min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
+        samples = options.samples or max(1000, usual)
         own_samples, loss_samples = -(-samples // team.size), max(100_000, 10 * samples) // team.size
-        # Steps per batch, enough to keep the threads drawing. Between batches the job sees if it is still wanted.
-        self._batch = max(2, min(50, 2**17 // samples), min(max(team.gather_all(threads.count)) // 2, 16))
-        sample_bytes = (4 * self._batch * own_samples + loss_samples) * (order + 3) * 8
+        batch = batch_size(tensor, samples, threads)
+        sample_bytes = (4 * batch * own_samples + loss_samples) * (order + 3) * 8
         self._factors = factors = Factors(tensor, window, options, 9, sample_bytes)
         data = survey(tensor, window, options.loss, threads, regions)
 
@@ -57,21 +54,20 @@ class Gcp:
         self._bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
         self._bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
         self._rate = self._start(tensor, data, init, has_init)
-        self.magnitudes = Magnitudes(factors)
-        has_zeros = tensor.zeros or not tensor.mask
-        zeros, kind = (regions, options.sampler) if has_zeros else ([], "stratified")
-        strata = tensor.shares, tensor.blocks, zeros, own_samples, kind
-        self.sampler = Sampler(factors, self.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
-        stepping = threads.some(threads.count - threads.count // 2)
-        self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
-        estimate = regions, options.loss, loss_samples, options.seed
-        self._loss = Objective(tensor, factors, self.magnitudes, self._owned, *estimate, threads)
-        self._adam = Adam(factors, self._exchange, self.gradient.sums, self._bounds, self.sampler.size, stepping)
-        self._accepted = [matrix.copy() for matrix in self._adam.state]
-        self._decay = Decay(tensor, factors, threads) if tensor.mask else None
-        self._draws = 0
+        magnitudes, plan = Magnitudes(factors), (regions, self._exchange, self._bounds, own_samples)
+        self._loss = Objective(
+            tensor, factors, magnitudes, self._owned, regions, options.loss, loss_samples, options.seed, threads
+        )
+        if isinstance(factors.device, Gpu):
+            from shmbridge.solvers.gpu_epochs import GpuEpochs  # loads CUDA
 
-        self.plan = [self.gradient.describe(), self._adam.describe()]
+            self.epochs: Any = GpuEpochs(factors.device, tensor, factors, *plan, options)
+            self._loss.over_entries = self.epochs.over_entries
+        else:
+            self.epochs = Epochs(tensor, magnitudes, *plan, batch, replace(options, rate=self._rate), threads)
+        self._accepted = [matrix.copy() for matrix in self.epochs.state]
+
+        self.plan = self.epochs.words
         self.figures: dict[str, Any] = {"loss": self._loss(), "loss_is_exact": self._loss.is_exact}
         self.resolved: dict[str, Any] = {"samples": samples, "rate": self._rate}
         if not math.isfinite(self.figures["loss"]):
@@ -83,10 +79,10 @@ class Gcp:
         """One entry per epoch, with None between its batches. Ends when the loss has converged."""
         options, rate, steps, stalls, gain = self._options, self._rate, 0, 0, 0.0
         while stalls < MAX_STALLS or not options.tol:
-            yield from self._epoch(rate, steps)
+            yield from self.epochs.run(rate, steps)
             loss, best = self._loss(), self.figures["loss"]
             accepted = math.isfinite(loss) and loss <= best
-            for current, saved in zip(self._adam.state, self._accepted, strict=True):
+            for current, saved in zip(self.epochs.state, self._accepted, strict=True):
                 np.copyto(*((saved, current) if accepted else (current, saved)))
             if accepted:
                 self.figures["loss"], steps = loss, steps + options.epoch_iters
@@ -96,47 +92,6 @@ class Gcp:
             if not accepted or (gain < options.tol * abs(loss) and gain <= last_gain):
                 rate *= DECAY
                 stalls += steps > 0  # until an epoch has been accepted, the rate is merely too high
-
-    def _epoch(self, rate: float, steps_before: int) -> Iterator[None]:
-        """While half of the threads take a batch of steps, the others draw the next batch's samples."""
-        batch, steps, sampler = self._batch, self._options.epoch_iters, self.sampler
-        # A snapshot reads every row, so it has to serve as many samples.
-        snapshot_every = batch * max(1, 4 * len(self._factors.stack) // (batch * max(sampler.size, 1)))
-        decay_every = batch * -(-25 // batch)
-        self._adam.begin(rate, steps_before)
-        drawn = range(0)
-        for first in range(0, steps + batch, batch):
-            slot = first % (2 * batch)
-            ready, drawn = drawn, range(slot, slot + min(batch, steps - first))
-            if sampler.is_weighted and drawn and first % snapshot_every == 0:
-                self.magnitudes.refresh()
-            self._step_and_draw(ready, drawn)
-            if self._decay and ready and (first % decay_every == 0 or not drawn):
-                self._adam.bring_up_to_date()
-                self._decay(PULL * decay_every * rate / self._rate)
-                np.clip(self._factors.stack, *self._bounds, out=self._factors.stack)
-            yield None
-        self._adam.bring_up_to_date()
-
-    def _step_and_draw(self, ready: range, to_draw: range) -> None:
-        """Both are rows of the sampler's arrays."""
-        helpers = min(self._threads.count // 2, self._threads.worth(len(to_draw) * self.sampler.size * 256) - 1)
-        spans = even_spans(0, len(to_draw), max(1, min(len(to_draw), 4 * helpers)))
-        pending = iter([(self._draws + a, slice(to_draw.start + a, to_draw.start + b)) for a, b in spans if a < b])
-        self._draws += len(to_draw)
-
-        def draw() -> None:
-            for piece in pending:
-                self.sampler.draw(*piece)
-
-        def step_then_draw() -> None:
-            for slot in ready:
-                route = self._adam.bring_up_to_date(self.sampler.cells[slot])
-                self.gradient.add(slot)
-                route.sum_at_owners(self.gradient.sums)
-            draw()
-
-        self._threads.run([step_then_draw, *[draw] * helpers])
 
     def model(self) -> Model:
         """Of the last accepted epoch."""

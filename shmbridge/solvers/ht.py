@@ -8,14 +8,16 @@ import numpy as np
 
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core import Core, Unfolding
-from shmbridge.solvers.options import GAUSSIAN, HtOptions
+from shmbridge.solvers.core import Core
+from shmbridge.solvers.devices import blocks_on, own_device
+from shmbridge.solvers.options import GAUSSIAN, LEAST_HT_TOL, HtOptions
 from shmbridge.solvers.survey import survey
+from shmbridge.solvers.unfolded import Spectrum, Unfolded, by_gram
 from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.tucker import HtModel, Node, children, tree
 
 RESOLVED = {"float64": 1e4, "float32": 1e2}  # times its rounding: a sum of a Gram matrix's eigenvalues that is trusted
-ROUNDING = {"float64": 1e-13, "float32": 1e-5}  # a relative error that no other way would beat by enough to matter
+NEGLIGIBLE = {"float64": 1e-13, "float32": 1e-4}  # a relative error that is not worth a QR factorisation
 
 
 class Ht:
@@ -25,7 +27,8 @@ class Ht:
         self._team, self._options, self._nodes = tensor.team, options, tree(len(tensor.shape))
         self._ranks = options.ranks_for(self._nodes)
         self._scale = _scale(tensor, threads)
-        self._core = Core(tensor.team, tensor.shape, tensor.blocks, self._scale, np.dtype(options.dtype), threads)
+        device, dtype = own_device(tensor.team, options.device), np.dtype(options.dtype)
+        self._core = Core(tensor.team, tensor.shape, blocks_on(device, tensor), self._scale, dtype, device, threads)
         self._bases: dict[Node, Matrix] = {}
         self._energy = self._lost = 0.0  # sums of squares: the tensor's, and what the nodes so far have dropped
         self.figures: dict[str, Any] = {"nodes": []}
@@ -35,11 +38,12 @@ class Ht:
     def iterations(self) -> Iterator[dict[str, Any] | None]:
         """One, with a pause after each node."""
         axes: list[Node] = [node for node in self._nodes if len(node) == 1]  # of the core
+        ahead = self._leaves_together() if self._core.device.is_gpu else {}
         for node in self._leaves_in_order() + self._nodes[len(axes) :]:
             if len(node) > 1:
                 axis = axes.index(children(node)[0])
                 axes[axis : axis + 2], self._core = [node], self._core.merged(axis)
-            self._truncate(node, axes.index(node))
+            self._truncate(node, axes.index(node), ahead.get(node))
             yield None
         error = math.sqrt(self._lost / self._energy)
         self.figures |= {"fit": 1 - error, "error": error}
@@ -67,17 +71,33 @@ class Ht:
         first = next((leaf for leaf in leaves if self._core.suits(leaf[0])), leaves[0])
         return [first, *(leaf for leaf in leaves if leaf != first)]
 
-    def _truncate(self, node: Node, axis: int) -> None:
+    def _leaves_together(self) -> dict[Node, Spectrum]:
+        """A GPU is quick at Gram matrices and slow at single eigenproblems, so leaves of one length go in a batch.
+
+        Their spectra are then the whole tensor's, which bound what each will drop from the shrunken one.
+        """
+        core, spectra = self._core, dict[Node, Spectrum]()
+        modes = [mode for mode in range(len(core.shape)) if not core.is_tall(mode) and core.suits(mode)]
+        for length in sorted({core.shape[mode] for mode in modes}):
+            if len(alike := [mode for mode in modes if core.shape[mode] == length]) > 1:
+                spectra |= zip(
+                    ((mode,) for mode in alike), by_gram([Unfolded(core, mode) for mode in alike]), strict=True
+                )
+        return spectra
+
+    def _truncate(self, node: Node, axis: int, ahead: Spectrum | None) -> None:
         """By the Gram matrix, if its spectrum resolves what is dropped or if that is measured to be small enough."""
-        unfolding, dtype = Unfolding(self._core, axis), self._options.dtype
-        spectrum, vectors = unfolding.by_gram()
+        unfolding, dtype = Unfolded(self._core, axis), self._options.dtype
+        ahead = None if unfolding.is_tall else ahead
+        spectrum, vectors = ahead or by_gram([unfolding])[0]
         self._energy = self._energy or float(spectrum.sum())
         rounding = float(np.finfo(dtype).eps * spectrum[0] * math.sqrt(unfolding.size))
         allowed, way = self._allowance(), "Gram matrix"
         rank, lost = self._choose(node, spectrum, max(allowed - 4 * rounding, 4 * rounding))
         is_resolved = lost > RESOLVED[dtype] * rounding or rank == unfolding.size
-        basis, core, measured = unfolding.truncated(vectors[:, :rank], measure=not is_resolved)
-        if not is_resolved and (lost := measured) > (allowed or ROUNDING[dtype] ** 2 * self._energy):
+        basis, core, measured = unfolding.truncated(vectors[:, :rank], measure=bool(ahead) or not is_resolved)
+        lost = lost if is_resolved and not ahead else measured
+        if not is_resolved and lost > (allowed or NEGLIGIBLE[dtype] ** 2 * self._energy):
             del core
             (spectrum, vectors), way = unfolding.by_qr(), "QR factorisation"
             rank, lost = self._choose(node, spectrum, allowed)
@@ -96,7 +116,7 @@ class Ht:
 
     def _allowance(self) -> float:
         """The next node's equal share of what may still be lost. A little is kept back for rounding."""
-        tol = max(self._options.tol * (1 - 1e-6) - ROUNDING[self._options.dtype] / 10, 0)
+        tol = max(self._options.tol * (1 - 1e-6) - LEAST_HT_TOL[self._options.dtype] / 10, 0)
         return max(tol**2 * self._energy - self._lost, 0) / max(len(self._nodes) - 1 - len(self._bases), 1)
 
     def _choose(self, node: Node, spectrum: Matrix, allowed: float) -> tuple[int, float]:

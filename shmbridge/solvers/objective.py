@@ -1,6 +1,7 @@
 """GCP's loss, over this proc's entries and regions."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,7 @@ class Objective:
             [seed, 1],
             tensor.mask,
         )
+        self.over_entries: Callable[[bool], float] = self._over_entries  # a GPU has its own
         self._observed = None
         if self._closed_form and tensor.mask:
             every_row = np.ones(len(factors.stack), bool)
@@ -73,11 +75,7 @@ class Objective:
     def __call__(self) -> float:
         """The same number on every proc."""
         factors, team, zeros = self._factors, self._tensor.team, self._zeros
-        runs = self._tensor.runs()
-        count = self._threads.worth(sum(run.stop - run.start for run in runs) * factors.columns * len(factors.shape))
-        total = sum(
-            self._threads.map(self._over_entries, [runs[slice(*span)] for span in even_spans(0, len(runs), count)])
-        )
+        total = self.over_entries(self._closed_form is not None)
         if zeros.size:
             self._magnitudes.refresh()
             zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
@@ -98,7 +96,13 @@ class Objective:
                 total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
         return team.broadcast(float(total))
 
-    def _over_entries(self, runs: list[Run]) -> float:
+    def _over_entries(self, corrected: bool) -> float:
+        runs, factors = self._tensor.runs(), self._factors
+        count = self._threads.worth(sum(run.stop - run.start for run in runs) * factors.columns * len(factors.shape))
+        shares = [runs[slice(*span)] for span in even_spans(0, len(runs), count)]
+        return sum(self._threads.map(partial(self._over_runs, corrected), shares))
+
+    def _over_runs(self, corrected: bool, runs: list[Run]) -> float:
         total, mask = 0.0, self._tensor.mask
         for run in runs:
             data, weights = np.multiply(run.values, self._scale, dtype=np.float64), np.ones(run.stop - run.start)
@@ -107,8 +111,7 @@ class Objective:
                 weights *= ~mask.hides(coords) if mask else 1
             else:
                 coords, first = run.part.coords, run.start
-            shifts, corrected = self._factors.shifts(run.base), self._closed_form is not None
-            total += self._weighted_sum(coords, shifts, first, data, weights, corrected)
+            total += self._weighted_sum(coords, self._factors.shifts(run.base), first, data, weights, corrected)
         return total
 
     def _weighted_sum(

@@ -23,7 +23,7 @@ LEAST_HT_TOL = {"float64": 1e-13, "float32": 1e-5}
 MAX_APR_RANK = 1024  # its kernels hold a whole row at once
 GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
-_SURVIVE_A_NEW_METHOD = "rank", "seed", "starts", "missing", "threads", "dtype", "memory"
+_SURVIVE_A_NEW_METHOD = "rank", "seed", "starts", "missing", "threads", "device", "dtype", "memory"
 
 Settings = Mapping[str, Any]
 
@@ -36,6 +36,7 @@ class Options:
     max_iters: int = 100
     tol: float = 1e-5
     threads: int | None = None
+    device: str = "cpu"
     dtype: str = "float64"
     memory: int | None = None
     starts: int | None = None
@@ -106,7 +107,7 @@ class HtOptions(Options):
 
     def settings(self) -> dict[str, Any]:
         rank = None if self.tol else _as_plain(self.node_ranks or self.rank)
-        return {"method": "ht", "rank": rank, "tol": self.tol, "threads": self.threads, "dtype": self.dtype}
+        return {"method": "ht", "rank": rank, "tol": self.tol, "device": self.device, "dtype": self.dtype}
 
 
 METHODS: dict[str, type[Options]] = {"als": AlsOptions, "apr": AprOptions, "gcp": GcpOptions, "ht": HtOptions}
@@ -144,7 +145,7 @@ def _ht_options(values: dict[str, Any]) -> HtOptions:
         values.pop("loss", None)
     if getattr(values.get("missing"), "name", values.get("missing")) == "none":
         del values["missing"]
-    if unusable := sorted(values.keys() - {"rank", "tol", "seed", "threads", "dtype"}):
+    if unusable := sorted(values.keys() - {"rank", "tol", "seed", "threads", "device", "dtype"}):
         raise InputError(f"{_spelled(unusable[0])} does not apply to the method ht")
     least = LEAST_HT_TOL[values.get("dtype", "float64")]
     if values.get("tol") and "rank" in values:
@@ -294,6 +295,7 @@ _CHECKS: dict[str, Check] = {
     "max_iters": _integer(0, 2**63 - 1),
     "tol": _ZERO_OR_MORE,
     "threads": _integer(1, 4096),
+    "device": _choice("cpu", "gpu"),
     "dtype": ("float32 or float64", lambda value: _only(np.dtype(value).name, np.dtype(value).char in "fd")),
     "memory": ("a size such as 500M or 4G", _size),
     "loss": ("a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(_only(v, isinstance(v, str)))),

@@ -12,6 +12,8 @@ from shmbridge.kernels.cpu.least_squares import CHUNK, new_panels, solve_rows
 from shmbridge.kernels.cpu.matrices import Rows, zeros
 from shmbridge.kernels.cpu.systems import solve_each
 from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.gpu import rows as gpu_rows
+from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.solvers import guess
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.observed import ByRow, Observed
@@ -37,19 +39,29 @@ class SharedSystem:
         self._partial_grams = zeros((threads.count, factors.columns, factors.columns))
         self._is_upper = np.tri(factors.rank, dtype=bool).T
         work = zeros((threads.count, 2, CHUNK, factors.columns))
-        self._solves = [self._bind(mode, *each, work) for mode, each in enumerate(zip(sums, owned, strict=True))]
+        self._operands = list(zip(sums, owned, strict=True))
+        self._solves = [
+            self._bind(mode, *each, work) for mode, each in enumerate(self._operands) if not factors.device.is_gpu
+        ]
 
     def __call__(self, mode: int, others: Matrix, ridge: Matrix | None) -> Updated:
         """`others` is the product of the other modes' Gram matrices, and `ridge` is added to its diagonal."""
-        factors, rank, width = self._factors, self._factors.rank, self._inverse.shape[2]
+        factors, rank = self._factors, self._factors.rank
         inverse = pseudo_inverse(others if ridge is None else others + np.diag(ridge), SINGULAR[factors.dtype.name])
-        for panel, first in zip(self._inverse, range(0, rank, width), strict=False):
-            panel[:rank, : rank - first] = inverse[:, first : first + width]
-        inners = self._threads.run(self._solves[mode])
-        totals = factors.team.sum(np.append(self._partial_grams[: len(inners), :rank, :rank].sum(axis=0), sum(inners)))
+        totals = factors.team.sum(self._solve(mode, inverse))
         upper = totals[:-1].reshape(rank, rank)
         gram = np.where(self._is_upper, upper, upper.T)
         return Updated(gram, float(totals[-1]), float(np.vdot(gram, others)))
+
+    def _solve(self, mode: int, inverse: Matrix) -> Matrix:
+        """This proc's share of the Gram matrix, flat, and after it of the inner product."""
+        factors, (sums, owned), rank, width = self._factors, self._operands[mode], len(inverse), self._inverse.shape[2]
+        if isinstance(factors.device, Gpu):
+            return gpu_rows.solve_rows(factors.device, factors.of(mode), sums, inverse, owned)
+        for panel, first in zip(self._inverse, range(0, rank, width), strict=False):
+            panel[:rank, : rank - first] = inverse[:, first : first + width]
+        inners = self._threads.run(self._solves[mode])
+        return np.append(self._partial_grams[: len(inners), :rank, :rank].sum(axis=0), sum(inners))
 
     def _bind(self, mode: int, sums: Rows, owned: Indices, work: Matrix) -> list[Callable[[], float]]:
         factors = self._factors

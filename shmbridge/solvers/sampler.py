@@ -13,6 +13,7 @@ from shmbridge.kernels.cpu.matrices import in_blocks, zeros
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.regions import Region
+from shmbridge.tensor.box import Box
 from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.missing import Mask
 from shmbridge.tensor.part import DensePart
@@ -24,25 +25,45 @@ class Magnitudes:
     """A snapshot of the factors' magnitudes to draw by. A stale one costs variance, but no bias."""
 
     def __init__(self, factors: Factors) -> None:
-        self._factors = factors
+        self.factors = factors
 
     @cached_property
     def running(self) -> Matrix:
         """Row i is the sum of the stack's rows before i."""
-        return zeros((self._factors.offsets[-1] + 1, self._factors.columns))
+        return zeros((self.factors.offsets[-1] + 1, self.factors.columns))
 
     def refresh(self) -> None:
-        sampling.sum_magnitudes(self.running, self._factors.stack, **in_blocks(self.running))
+        sampling.sum_magnitudes(self.running, self.factors.stack, **in_blocks(self.running))
 
 
-class _Zeros(NamedTuple):
-    """One region's columns: uniform draws first, then any draws by mass."""
+class Zeros(NamedTuple):
+    """How one region's zeros are drawn."""
 
-    region: Region
-    table: Table
-    uniform: tuple[int, int]
-    by_mass: tuple[int, int]
-    key: int
+    rows: Box  # of the stack
+    table: Table  # of the cells to reject
+    uniform: int
+    by_mass: int
+    weight: float  # of a uniform draw, if there were no others
+
+
+def zero_strata(factors: Factors, regions: Sequence[Region], samples: int, kind: str) -> list[Zeros]:
+    stratified, by_mass = kind != "semi-stratified", samples // 2 if kind == "weighted" else 0
+    sizes = [region.box.cells - (region.stored if stratified else 0) for region in regions]
+    masses = [size and by_mass and region.stored + 1 for region, size in zip(regions, sizes, strict=True)]
+    strata = []
+    for region, size, evenly, unevenly in zip(
+        regions, sizes, allot(sizes, samples - by_mass), allot(masses, by_mass), strict=True
+    ):
+        if evenly:
+            checked = region.share if stratified else None
+            table = region.table(factors.shifts(checked.part.base)) if checked else new_table(0)
+            # The chance of finding a zero.
+            found = -math.expm1(TRIES * math.log(region.stored / region.box.cells)) if table.size else 1
+            rows = Box(
+                (start + shift, stop + shift) for (start, stop), shift in zip(region.box, factors.shifts(), strict=True)
+            )
+            strata.append(Zeros(rows, table, evenly, unevenly, size / found / evenly))
+    return strata
 
 
 class Sampler:
@@ -72,29 +93,21 @@ class Sampler:
         random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
         self._entries = [
             (share, self._columns(count), int(random.integers(2**62)))
-            for share, count in zip(shares, _allot([share.nnz for share in shares], samples), strict=True)
+            for share, count in zip(shares, allot([share.nnz for share in shares], samples), strict=True)
             if count
         ]
         self.corrected = 0 if stratified else self.size
         self._first_unchecked = self.size  # the columns from here on may have hidden cells
         self._blocks = [
             (block, self._columns(count), int(random.integers(2**62)))
-            for block, count in zip(blocks, _allot([block.nnz for block in blocks], samples), strict=True)
+            for block, count in zip(blocks, allot([block.nnz for block in blocks], samples), strict=True)
         ]
 
-        sizes = [region.box.cells - (region.stored if stratified else 0) for region in regions]
-        by_mass = samples // 2 if kind == "weighted" else 0
-        masses = [size and by_mass and region.stored + 1 for region, size in zip(regions, sizes, strict=True)]
-        self._zeros = []
-        for region, evenly, unevenly in zip(
-            regions, _allot(sizes, samples - by_mass), _allot(masses, by_mass), strict=True
-        ):
-            if evenly:
-                checked = region.share if stratified else None
-                table = region.table(factors.shifts(checked.part.base)) if checked else new_table(0)
-                key = int(random.integers(2**62))
-                self._zeros.append(_Zeros(region, table, self._columns(evenly), self._columns(unevenly), key))
-        self.is_weighted = any(masses)
+        self._zeros = [
+            (stratum, int(random.integers(2**62)), self._columns(stratum.uniform), self._columns(stratum.by_mass))
+            for stratum in zero_strata(factors, regions, samples, kind)
+        ]
+        self.is_weighted = any(stratum.by_mass for stratum, *_ in self._zeros)
 
         self.cells = zeros((steps, len(factors.shape), self.size), np.int64)
         self.data, self.weights = zeros((2, steps, self.size))
@@ -110,7 +123,7 @@ class Sampler:
         for block, columns, key in self._blocks:
             self._draw_block(block, columns, key, slots, first_step)
         for stratum in self._zeros:
-            self._draw_zeros(stratum, slots, first_step)
+            self._draw_zeros(*stratum, slots, first_step)
         if self._mask and (first := self._first_unchecked) < self.size:
             rows = self.cells[slots, :, first:].transpose(1, 0, 2)
             hidden = self._mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
@@ -130,10 +143,11 @@ class Sampler:
         self.data[steps, slice(*columns)] = block.flat.take(places)
         self.weights[steps, slice(*columns)] = block.nnz / (columns[1] - columns[0])
 
-    def _draw_zeros(self, stratum: _Zeros, steps: slice, first: int) -> None:
-        region, table, uniform, by_mass, key = stratum
+    def _draw_zeros(
+        self, stratum: Zeros, key: int, uniform: tuple[int, int], by_mass: tuple[int, int], steps: slice, first: int
+    ) -> None:
         cells, weights, shifts = self.cells[steps], self.weights[steps], self._factors.shifts()
-        starts, stops = (tuple(np.add(shifts, corner).tolist()) for corner in (region.box.starts, region.box.stops))
+        starts, stops, table, weight = stratum.rows.starts, stratum.rows.stops, stratum.table, stratum.weight
 
         def keep_zeros(columns: tuple[int, int], weight: float, tries: int) -> None:
             if table.size:
@@ -142,11 +156,6 @@ class Sampler:
             else:
                 weights[:, slice(*columns)] = weight
 
-        count = float(region.box.cells)
-        if table.size:
-            found = -math.expm1(TRIES * math.log(region.stored / region.box.cells))  # the chance of finding a zero
-            count = (region.box.cells - region.stored) / found
-        weight = count / (uniform[1] - uniform[0])
         sampling.draw_cells(cells, uniform, key, first, starts, stops)
         keep_zeros(uniform, weight, TRIES)
         if not self.is_weighted:
@@ -166,7 +175,7 @@ class Sampler:
         sampling.balance(cells, weights, (uniform[0], by_mass[1]), running, shifts, *rates, **constants)
 
 
-def _allot(sizes: Sequence[int], samples: int) -> list[int]:
+def allot(sizes: Sequence[int], samples: int) -> list[int]:
     """Samples for each stratum, in proportion to its size, and at least one unless it is empty."""
     total = sum(sizes)
     return [size and max(samples * size // total, 1) for size in sizes]

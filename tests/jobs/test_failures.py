@@ -207,16 +207,18 @@ def test_shared_memory_too_small_at_each_allocation(processes):
 
 
 def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
-    command, env = (*SHMBRIDGE, "run", FLIGHTS, "-n", "3", "--max-iters", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    sb.write(two_box_tensor(), "x.tns")
+    command, env = (*SHMBRIDGE, "run", "x.tns", "-n", "3", "--rank", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
     cold, warm = (processes.run(*command, env=env) for _ in range(2))
-    assert "compiling" in cold.stderr and "compiling" not in warm.stderr
+    assert list(tmp_path.rglob("*.nbc")) and "compiling" not in warm.stderr and not list(tmp_path.rglob("*.lock"))
     assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
 
 
 def test_a_cache_that_cannot_be_written(processes):
     prefix = in_own_mounts(f"mount --bind -o ro {ROOT / 'shmbridge'} {ROOT / 'shmbridge'}")
     env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}
-    run = processes.run(*prefix, *SHMBRIDGE, "run", FLIGHTS, "-n", "2", "--max-iters", "2", env=env)
+    sb.write(two_box_tensor(), "x.tns")
+    run = processes.run(*prefix, *SHMBRIDGE, "run", "x.tns", "--rank", "2", "--max-iters", "2", env=env)
     assert "compiling" in run.stderr and "after 2 iterations" in run.stdout
 
 

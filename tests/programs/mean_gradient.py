@@ -13,12 +13,12 @@ with sb.attach(sys.argv[1]) as x, Threads(1) as threads:
     while True:
         gcp = Gcp(x.distributed, parse_options(x.request), x.guess, True, threads)
         factors, steps = gcp._factors, x.request["epoch_iters"]
-        gcp.magnitudes.refresh()
+        gcp.epochs.magnitudes.refresh()
         for step in range(steps):
-            gcp.sampler.draw(step, slice(1))
-            gcp.gradient.add(0)
-        gcp._exchange.whole.sum_at_owners(gcp.gradient.sums)
-        total = gcp.gradient.sums.sum(axis=0)
+            gcp.epochs.sampler.draw(step, slice(1))
+            gcp.epochs.gradient.add(0)
+        gcp._exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
+        total = gcp.epochs.gradient.sums.sum(axis=0)
         means = [np.zeros((length, factors.rank)) for length in x.shape]
         for mode, (start, stop) in enumerate(factors.window):
             means[mode][start:stop] = total[factors.span(mode), : factors.rank] / steps

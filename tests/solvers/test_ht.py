@@ -7,7 +7,8 @@ import pytest
 from helpers import from_dense, in_process, planted_tucker, random_model, relative_error, shared_file
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads, unfolding
+from shmbridge.kernels.cpu import threads
+from shmbridge.kernels.device import Device
 
 SMOOTH = 1 / (1 + np.indices((14, 11, 13, 12)).T @ [1, 1.5, 0.7, 2.2])  # in Fortran order; its spectra fall steadily
 
@@ -20,7 +21,7 @@ def ht(array, rank=None, **fit):
 def tiling(request, monkeypatch):
     if request.param == "tiled":
         monkeypatch.setattr(threads, "MIN_TASK_WORK", 1)
-        monkeypatch.setattr(unfolding, "TILE_CELLS", 64)
+        monkeypatch.setattr(Device, "tile_cells", 64)
     return {"threads": 3}
 
 

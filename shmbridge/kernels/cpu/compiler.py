@@ -4,14 +4,16 @@ Numba's own cache keeps all signatures of a function in one index file, on which
 other source files. So each variant becomes a function of its own, named by a digest of all that it depends on.
 """
 
+import fcntl
 import functools
 import gc
 import hashlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
 from types import FunctionType
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 # No fastmath: the row operations allow fused multiply-adds and nothing else, so NaN still fails an epoch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _compiling = threading.Lock()
+_LONGEST_WAIT = 20.0  # seconds, for another proc to compile a kernel
 
 helper = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -74,13 +77,15 @@ class Kernel:
         names = {name: value.name if isinstance(value, Inlined) else value for name, value in constants.items()}
         digest = hashlib.sha256(f"{_environment()} {signature} {names}".encode()).hexdigest()[:20]
         values = {
-            name: helper(_renamed(value.function, digest, {})) if isinstance(value, Inlined) else value
+            name: helper(renamed(value.function, digest, {})) if isinstance(value, Inlined) else value
             for name, value in constants.items()
         }
-        variant = _renamed(self._function, digest, values)
+        variant = renamed(self._function, digest, values)
         if None not in names.values():
             try:
-                return self._build(numba.njit(variant, cache=True, **_OPTIONS), signature)
+                dispatcher = numba.njit(variant, cache=True, **_OPTIONS)
+                with _in_turn(Path(dispatcher.stats.cache_path), digest):
+                    return self._build(dispatcher, signature)
             except (RuntimeError, OSError, EOFError, UnpicklingError):
                 log.debug("the kernel cache is read-only, full or damaged", exc_info=True)
         try:
@@ -94,6 +99,31 @@ class Kernel:
         with numba.core.event.install_listener("numba:compile", _Announcer(dispatcher, self._function.__name__)):
             dispatcher.compile(signature)
         return dispatcher
+
+
+@contextmanager
+def _in_turn(cache: Path, digest: str) -> Iterator[None]:
+    """Of the procs that miss the same variant, one compiles it and the others then load it.
+
+    This only saves work, so a holder that is stopped, or a file system without locks, is not waited for.
+    """
+    lock, deadline = cache / f"{digest}.lock", time.monotonic() + _LONGEST_WAIT
+
+    def is_cached() -> bool:
+        return any(digest in name and name.endswith(".nbc") for name in os.listdir(cache))
+
+    with ExitStack() as held:
+        with suppress(OSError):
+            while not is_cached() and time.monotonic() < deadline:
+                try:
+                    with ExitStack() as attempt:
+                        fcntl.flock(attempt.enter_context(lock.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        held.push(attempt.pop_all())
+                    held.callback(lock.unlink, missing_ok=True)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.05)
+        yield
 
 
 @contextmanager
@@ -132,7 +162,7 @@ def _fingerprint(values: tuple[Any, ...]) -> Any:
     )
 
 
-def _renamed(function: Any, digest: str, constants: dict[str, Any]) -> Any:
+def renamed(function: Any, digest: str, constants: dict[str, Any]) -> Any:
     function = getattr(function, "py_func", function)  # a user may have jitted it already
     name = f"{function.__name__.strip('<>')}_{digest}"
     scope = function.__globals__ | constants

@@ -1,4 +1,7 @@
-"""The products of a dense MTTKRP, on BLAS. A box's modes fall into two groups, which makes it a matrix in place."""
+"""The products of a dense MTTKRP, on BLAS. A box's modes fall into two groups, which makes it a matrix in place.
+
+All but `multiply` take CuPy's arrays too.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +28,9 @@ class KhatriRao:
 
     def __init__(self, factors: Sequence[Rows], scales: Rows) -> None:
         """`scales` multiply its columns, and set its type."""
-        *slower, self._last = [np.asarray(factor, scales.dtype) for factor in factors] or [np.ones_like(scales)[None]]
+        *slower, self._last = [factor.astype(scales.dtype, copy=False) for factor in factors] or [
+            np.ones_like(scales)[None]
+        ]
         self._slower = scales[None]
         for factor in slower:
             self._slower = (self._slower[:, None] * factor).reshape(-1, scales.size)
@@ -79,18 +84,35 @@ def _product(out: Rows, tile: NDArray[Any], weights: Rows) -> Rows:
     return out
 
 
+def multiply_whole(matrix: Any, right: KhatriRao, tile_cells: int) -> Any:
+    """What `multiply` gives for all of `matrix`, in tiles of whole rows of memory, which suits a GPU."""
+    if matrix.flags.c_contiguous:
+        step, weights = max(tile_cells // matrix.shape[1], 1), right.rows(0, matrix.shape[1]).T
+        tiles = (
+            matrix[start : start + step].astype(weights.dtype, copy=False) for start in range(0, len(matrix), step)
+        )
+        return np.concatenate([weights @ tile.T for tile in tiles], axis=1)
+    step, total = max(tile_cells // len(matrix), 1), 0
+    for start in range(0, matrix.shape[1], step):
+        weights = right.rows(start, min(start + step, matrix.shape[1])).T
+        total = total + weights @ matrix.T[start : start + step].astype(weights.dtype, copy=False)
+    return total
+
+
 def finish(partial: Rows, factors: Sequence[Rows], place: int) -> Rows:
     """From a group's partial product (components x rows) to the MTTKRP of the mode at `place` among its `factors`."""
     rank, before, after = len(partial), factors[:place], factors[place + 1 :]
     if after:
-        weights = _columns(after, partial.dtype)
+        weights = _columns(after, partial)
         partial = partial.reshape(rank, -1, weights.shape[1]) @ weights[:, :, None]
     if before:
-        weights = _columns(before, partial.dtype)
+        weights = _columns(before, partial)
         partial = weights[:, None] @ partial.reshape(rank, weights.shape[1], -1)
     return partial.reshape(rank, -1).T
 
 
-def _columns(factors: Sequence[Rows], dtype: np.dtype[Any]) -> Rows:
-    rows = KhatriRao(factors, np.ones(factors[0].shape[1], dtype)).rows(0, math.prod(map(len, factors)))
-    return np.ascontiguousarray(rows.T)
+def _columns(factors: Sequence[Rows], partial: Rows) -> Rows:
+    rows = KhatriRao(factors, np.ones_like(partial.reshape(len(partial), -1)[:, 0])).rows(
+        0, math.prod(map(len, factors))
+    )
+    return rows.T.copy()

@@ -1,0 +1,46 @@
+"""Where a fit's large arrays live. `Device` is the host's memory; `gpu.device.Gpu` has the same verbs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.kernels.cpu import dense
+from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
+
+Array = Any  # of the device's `xp`
+
+
+class Device:
+    name = "cpu"
+    is_gpu = False
+    xp: Any = np
+    tile_cells = 1 << 18  # of a dense tensor, taken at a time
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        return array
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return zeros(shape, dtype)
+
+    def take_rows(self, buffer: Rows, matrix: Array, listed: dense.Indices, are_sums: bool) -> None:
+        """To the host's `buffer`, as `dense.take_rows` does."""
+        dense.take_rows(buffer, matrix, listed, are_sums, **in_blocks(matrix))
+
+    def put_rows(self, matrix: Array, buffer: Rows, listed: dense.Indices, add: bool) -> None:
+        dense.put_rows(matrix, buffer, listed, add, **in_blocks(matrix))
+
+
+HOST = Device()
+
+
+def open_device(name: str, local_proc: int = 0) -> Device:
+    """The procs of a node take its GPUs in turn."""
+    if name == "cpu":
+        return HOST
+    from shmbridge.kernels.gpu.device import open_gpu
+
+    return open_gpu(local_proc)

@@ -1,0 +1,1 @@
+"""CUDA kernels: numba-cuda for sparse work, and CuPy for dense algebra."""

@@ -1,0 +1,140 @@
+"""One GPU: its arrays, and the launch of kernels. All work goes in order through the default stream."""
+
+import time
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.compiler import Inlined, Kernel, renamed
+from shmbridge.kernels.cpu.dense import Indices
+from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.device import Array, Device
+
+Launch = Callable[..., None]
+
+
+class Gpu(Device):
+    is_gpu = True
+    tile_cells = 1 << 24
+    block_threads = 256
+
+    def __init__(self, xp: Any, name: str, most_blocks: int) -> None:
+        self.xp, self.name, self.most_blocks = xp, name, most_blocks
+        self._uploaded: dict[int, tuple[Indices, Array]] = {}
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        """Straight from the array's own memory, if that is contiguous."""
+        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        copy = self.xp.empty(array.shape, array.dtype, order)
+        copy.set(np.asarray(array, order=order))  # type: ignore[call-overload]
+        return copy
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array.get())
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return self.xp.zeros(shape, dtype)
+
+    def free_bytes(self) -> float:
+        return float(self.xp.cuda.Device().mem_info[0] + self.xp.get_default_memory_pool().free_bytes())
+
+    def indices(self, listed: Indices) -> Array:
+        """A list of rows that does not change, uploaded once."""
+        if id(listed) not in self._uploaded:
+            self._uploaded[id(listed)] = listed, self.upload(listed)
+        return self._uploaded[id(listed)][1]
+
+    def take_rows(self, buffer: Rows, matrix: Array, listed: Indices, are_sums: bool) -> None:
+        buffer[:] = self.download(matrix[0][self.indices(listed)])
+        if are_sums:
+            matrix[0][self.indices(listed)] = 0
+
+    def put_rows(self, matrix: Array, buffer: Rows, listed: Indices, add: bool) -> None:
+        if add:  # a row can come from several procs
+            self.xp.add.at(matrix, self.indices(listed), self.upload(buffer))
+        else:
+            matrix[self.indices(listed)] = self.upload(buffer)
+
+    def blocks_for(self, threads: int) -> int:
+        """Kernels loop, so that fewer will do."""
+        return max(min(-(-threads // self.block_threads), self.most_blocks), 1)
+
+    def bind(self, function: Any, blocks: int | tuple[int, int], *arguments: Any, **constants: Any) -> Launch:
+        """A launch, which takes any further arguments and does not wait. Keywords replace the function's globals."""
+        kernel, bound = variant(function, tuple(constants.items())), list(map(self._for_kernel, arguments))
+        configured = kernel[blocks, self.block_threads]
+
+        def launch(*more: Any) -> None:
+            known, began = len(kernel.overloads), time.perf_counter()
+            configured(*bound, *more)
+            if len(kernel.overloads) > known:
+                Kernel.seconds_compiling += time.perf_counter() - began
+
+        return launch
+
+    def _for_kernel(self, argument: Any) -> Any:
+        from numba import cuda
+
+        # By default Numba would wait for the array's stream at every launch.
+        return cuda.as_cuda_array(argument, sync=False) if isinstance(argument, self.xp.ndarray) else argument
+
+
+class SimulatedGpu(Gpu):
+    """Numba's simulator runs each of a kernel's threads as a Python thread, on numpy arrays. It is for tests."""
+
+    block_threads = 4
+
+    def __init__(self) -> None:
+        super().__init__(np, "CUDA simulator", 2)
+
+    def upload(self, array: NDArray[Any]) -> Array:
+        return array.copy("A")
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.array(array)
+
+    def free_bytes(self) -> float:
+        return 2.0**32
+
+    def bind(self, function: Any, blocks: int | tuple[int, int], *arguments: Any, **constants: Any) -> Launch:
+        kernel = variant(function, tuple(constants.items()))
+        return lambda *more: kernel[blocks, self.block_threads](*arguments, *more)  # it keeps one configuration
+
+
+@cache
+def variant(function: Any, constants: tuple[tuple[str, Any], ...]) -> Any:
+    from numba import cuda
+
+    values = {
+        name: cuda.jit(device=True)(renamed(value.function, name, {})) if isinstance(value, Inlined) else value
+        for name, value in constants
+    }
+    return cuda.jit(renamed(function, "variant", values))
+
+
+def open_gpu(local_proc: int) -> Gpu:
+    if numba.config.ENABLE_CUDASIM:
+        return SimulatedGpu()
+    try:
+        import cupy
+        import numba_cuda  # noqa: F401 (it takes the place of numba.cuda)
+        from numba import cuda
+    except ImportError as error:
+        raise InputError(
+            f"device gpu (--device gpu) needs shmbridge's gpu extra, with CuPy and numba-cuda: {error}"
+        ) from None
+    try:
+        number = local_proc % cupy.cuda.runtime.getDeviceCount()
+        cupy.cuda.Device(number).use()
+        cuda.select_device(number)
+        properties = cupy.cuda.runtime.getDeviceProperties(number)
+    except Exception as error:  # each library has its own for a missing driver or device
+        raise InputError(f"device gpu (--device gpu) found no GPU that it can use: {error}") from None
+    warnings.filterwarnings("ignore", "Grid size .* will likely result in GPU under-utilization")
+    return Gpu(cupy, properties["name"].decode(), 16 * properties["multiProcessorCount"])

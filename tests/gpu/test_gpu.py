@@ -1,0 +1,181 @@
+import json
+from pathlib import Path
+
+import naive
+import numpy as np
+import pytest
+from helpers import (
+    SHMBRIDGE,
+    TWO_BOXES,
+    from_dense,
+    planted,
+    planted_tucker,
+    random_model,
+    random_tensor,
+    relative_error,
+    served,
+    two_box_tensor,
+)
+
+import shmbridge as sb
+from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.device import open_device
+from shmbridge.kernels.gpu import entries, sparse, stochastic
+from shmbridge.kernels.gpu.device import Gpu
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.gcp import Gcp
+from shmbridge.solvers.options import SAMPLERS, parse_options
+
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar")  # the hash wraps, as it should
+
+FEW = {"rank": 3, "max_iters": 2, "tol": 0}
+X = random_tensor((5, 4, 3), 30, values=lambda count: 1.0 + np.arange(count) % 3)
+
+
+@pytest.mark.parametrize(("shape", "columns"), [((7,), 1), ((5, 4, 3), 3), ((3, 2, 4, 2), 9)])
+@pytest.mark.parametrize("chip_bytes", [0, sparse.CHIP_BYTES])
+def test_mttkrp_matches_the_naive_twin(shape, columns, chip_bytes, monkeypatch):
+    monkeypatch.setattr(sparse, "CHIP_BYTES", chip_bytes)
+    gpu, x, factors = open_device("gpu"), random_tensor(shape, 40), planted(shape, columns).factors
+    firsts = np.cumsum([0, *shape[:-1]])
+    arrays = [gpu.upload(array) for array in (np.vstack(factors), x.coords + firsts[:, None], x.values)]
+    for mode, length in enumerate(shape):
+        out = gpu.xp.zeros((length, columns))
+        sparse.bind_mttkrp(gpu, out, *arrays, mode, int(firsts[mode]))()
+        np.testing.assert_allclose(gpu.download(out), naive.mttkrp(x.coords, x.values, factors, mode), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("fit", "tolerance", "words"),
+    [
+        ({}, 1e-8, "mode 1 walks a copy sorted"),
+        ({"dtype": "float32"}, 1e-4, "mode 0 walks the nonzeros"),
+        ({"memory": 200, "ridge": 0.5}, 1e-8, "2 chunk(s) of nonzeros stream"),
+        ({"loss": "poisson"}, 1e-8, "mode 2 is summed on chip"),
+        ({"loss": "poisson", "memory": 0, "dtype": "float32"}, 1e-4, "3 chunk(s) of nonzeros stream"),
+    ],
+)
+def test_als_and_apr_agree_with_the_cpu(fit, tolerance, words, monkeypatch):
+    monkeypatch.setattr(entries, "CHUNK", 10)
+    monkeypatch.setattr(sparse, "CHIP_BYTES", 96 if "dtype" not in fit else 48)
+    ours, theirs = (sb.decompose(X, device=device, **FEW | fit) for device in ("gpu", "cpu"))
+    assert relative_error(naive.full(theirs), naive.full(ours)) < tolerance and words in " ".join(ours.report["plan"])
+    assert (ours.fit or ours.loss) == pytest.approx(theirs.fit or theirs.loss, rel=tolerance)
+    assert ours.report["device"] == open_device("gpu").name
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("kind", "dtype", "tolerance"), [("f8", "float64", 1e-8), ("f4", "float64", 1e-8), ("f4", "float32", 1e-4)]
+)
+def test_dense_als_agrees_with_the_cpu(order, kind, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(Gpu, "tile_cells", 50)
+    array = np.random.default_rng(0).random((6, 5, 4, 7)).astype(kind, order)
+    ours, theirs = (sb.decompose(array, device=device, dtype=dtype, **FEW).fit for device in ("gpu", "cpu"))
+    assert ours == pytest.approx(theirs, abs=tolerance)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("shape", [(8, 8, 8), (7, 6, 7, 6), (3, 60, 3)])
+def test_hierarchical_tucker(shape, order, monkeypatch):
+    monkeypatch.setattr(Gpu, "tile_cells", 100)
+    exact = planted_tucker(shape, 3).copy(order)
+    noisy = exact + np.random.default_rng(0).normal(size=shape) * exact.std() / 100
+    for array, fit, bound in [
+        (exact, {"rank": 3}, 1e-12),
+        (exact.astype("f4"), {"rank": 3, "dtype": "float32"}, 3.1e-4),
+        (noisy, {"tol": 0.02}, 0.02),
+        (planted_tucker(shape, 3, decay=1e-4), {"tol": 1e-11}, 1e-11),
+        (noisy, {"rank": 2}, 1.05 * sb.decompose(noisy, 2, method="ht").error),
+    ]:
+        model = sb.decompose(array, method="ht", device="gpu", **fit)
+        error = relative_error(array, model[...])
+        assert error <= bound and model.error == pytest.approx(error, abs=1e-12 if array.itemsize == 8 else 1e-6)
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_each_cell_gets_the_weight_that_makes_the_gradient_unbiased(sampler):
+    x, guess = from_dense(np.array([[2.0, 0, 0], [0, 1, 0]])), random_model((2, 3), 3)
+    options = parse_options({"rank": 3, "method": "gcp", "device": "gpu", "sampler": sampler, "samples": 600})
+    gcp, download = Gcp(DistributedTensor.alone(x), options, guess, True, Threads(1)), open_device("gpu").download
+    gcp.epochs._refresh_magnitudes()
+    gcp.epochs._add_gradient()
+    cells, data, weights = map(download, (gcp.epochs._rows, gcp.epochs._data, gcp.epochs._weights))
+    cells, totals = cells - [[0], [2]], np.zeros((2, 3))
+    np.add.at(totals, tuple(cells), weights)
+    assert totals == pytest.approx(1 + (naive.dense(x) > 0) * (sampler == "semi-stratified"), abs=0.25)
+
+    factors = np.split(gcp._factors.stack[:, :3], [2])
+    model = naive.predict(factors, cells)
+    slopes = weights * 2 * (model - data - model * (np.arange(data.size) < gcp.epochs._corrected))
+    expected = np.vstack([naive.mttkrp(cells, slopes, factors, mode) for mode in range(2)])
+    np.testing.assert_allclose(download(gcp.epochs._gradient)[0, :, :3], expected, atol=1e-10)
+
+
+def test_adam_matches_the_naive_twin():
+    gpu, random = open_device("gpu"), np.random.default_rng(0)
+    start, slopes = random.random((3, 2)), random.normal(size=(5, 3, 2))
+    stack, moments, bounds = map(gpu.upload, (start, np.zeros((2, 3, 2)), np.array([[0.0, 0], [0.7, 0.7]])))
+    for step, slope in enumerate(slopes, start=1):
+        gradient = gpu.upload(slope)
+        gpu.bind(stochastic.adam, 2, stack, gradient, moments, bounds, (0.0, 1e150, 1e-100))(
+            stochastic.step_size(0.1, step)
+        )
+    np.testing.assert_allclose(gpu.download(stack), naive.adam(start, slopes, 0.1, 0, 0.7))
+    assert not gpu.download(gradient).any()
+
+
+def test_gcp_descends_without_waiting_for_the_device_within_an_epoch(monkeypatch):
+    kind, downloads = type(open_device("gpu")), []
+    download = kind.download
+    monkeypatch.setattr(kind, "download", lambda gpu, array: downloads.append(1) or download(gpu, array))
+    fit = {"loss": "poisson", "init": random_model(X.shape, 3), "samples": 8, "rate": 0.05, "device": "gpu"}
+    counts = []
+    for steps in 1, 6:
+        model = sb.decompose(X, epoch_iters=steps, max_iters=1, **fit)
+        counts.append(len(downloads) - sum(counts))
+    assert counts[0] == counts[1] and model.loss == pytest.approx(naive.poisson_loss(X, model))
+    assert model.loss < naive.poisson_loss(X, fit["init"]) - 1
+
+
+def test_two_procs_exchange_rows_through_the_host(processes):
+    x, array = two_box_tensor(), planted_tucker((6, 6, 6), 2)
+    with served(processes, 2) as fit:
+        for tensor, settings in (x, {"method": "als"}), (x, {"method": "apr"}), (array, {"method": "als"}):
+            model = fit(tensor, {"parts": 2}, device="gpu", **FEW | settings)
+            assert relative_error(naive.full(sb.decompose(tensor, **FEW | settings)), naive.full(model)) < 1e-8
+        assert relative_error(array, fit(array, {"parts": 4}, method="ht", tol=1e-9)[...]) < 1e-9
+        model = fit(
+            x, {"boxes": TWO_BOXES}, method="gcp", loss="poisson", rank=3, samples=8, epoch_iters=2, max_iters=1
+        )
+        assert model.loss == pytest.approx(naive.poisson_loss(x, model)) and model.report["device"] != "cpu"
+
+
+@pytest.mark.parametrize(
+    ("x", "fit", "message"),
+    [
+        (X, {"missing": "unlisted"}, "does not do missing cells"),
+        (X, {"rank": [1, 2]}, "rank sweeps"),
+        (X, {"nonneg": True}, "non-negative als"),
+        (np.ones((2, 2)), {"loss": "poisson"}, "apr of dense tensors"),
+        (X, {"method": "gcp", "memory": 0}, "do not fit on the GPU"),
+    ],
+)
+def test_what_a_gpu_does_not_do_is_refused(x, fit, message):
+    with pytest.raises(sb.InputError, match=message):
+        sb.decompose(x, device="gpu", **fit)
+
+
+@pytest.mark.parametrize("words", ["run absent.tns", "consume absent.meta"])
+def test_without_a_gpu_it_fails_before_anything_is_read(processes, words):
+    hidden = {"NUMBA_ENABLE_CUDASIM": "0", "CUDA_VISIBLE_DEVICES": ""}
+    run = processes.run(*SHMBRIDGE, *words.split(), "--device", "gpu", status=2, env=hidden)
+    assert run.stderr.startswith("shmbridge: device gpu (--device gpu) ") and run.stderr.count("\n") == 1
+
+
+def test_every_kernel_compiles_for_a_real_gpu(processes):
+    pytest.importorskip("numba_cuda")
+    run = processes.run(
+        *SHMBRIDGE[:1], Path(__file__).with_name("compile_kernels.py"), env={"NUMBA_ENABLE_CUDASIM": "0"}
+    )
+    assert set(json.loads(run.stdout)) == {"mttkrp", "predict", "weigh", "draw_entries", "draw_zeros", "adam"}
