@@ -106,4 +106,5 @@ def consume(
             guess = as_guess(init) if team.proc == 0 else None
     with attach(meta, timeout=timeout) as x:
         for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
-            show_fit(model, output, as_json)
+            if team.proc == 0:  # the others hold no arrays
+                show_fit(model, output, as_json)

@@ -10,7 +10,7 @@ from shmbridge.formats.atomic import PathLike
 
 BLOCK_BYTES = 4 << 20  # also the longest line
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
-NOT_TEXT = "this is not UTF-8 text (a compressed file's name must end in .gz or .bz2)"
+NOT_TEXT = "this is not UTF-8 text (only text may be compressed, and its name must end in .gz or .bz2)"
 
 
 class Block(NamedTuple):

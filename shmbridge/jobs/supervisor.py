@@ -56,9 +56,9 @@ def _lacking_on_gpu(options: Options, is_dense: bool) -> str | None:
 def check_device(name: str | None) -> None:
     """Find out before the data are read that there is no GPU."""
     if name == "gpu":
-        from shmbridge.kernels.device import open_device  # loads Numba
+        from shmbridge.kernels.gpu.device import gpu_count  # loads Numba
 
-        open_device(name)
+        gpu_count()
 
 
 def supervise(

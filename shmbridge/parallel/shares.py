@@ -2,9 +2,9 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,7 @@ class DistributedTensor:
     is_dense: bool = False
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
+    uploaded: dict[str, Any] = field(default_factory=dict)  # what one start left on a GPU for the next
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":

@@ -40,7 +40,9 @@ class DenseMttkrp:
         self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool, threads: Threads
     ) -> None:
         self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
-        self._trees = [_Tree(block, factors) for block in blocks_on(factors.device, tensor)]
+        if factors.device.is_gpu and "blocks" not in tensor.uploaded:
+            tensor.uploaded["blocks"] = blocks_on(factors.device, tensor)
+        self._trees = [_Tree(block, factors) for block in tensor.uploaded.get("blocks", tensor.blocks)]
         dtype = np.dtype(np.float64) if ratios else factors.dtype
         self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
         self.sums = [factors.device.zeros((1, *factors.of(mode).shape), dtype) for mode in range(len(factors.shape))]

@@ -16,7 +16,7 @@ from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.resources import require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.devices import own_device
+from shmbridge.solvers.devices import own_device, room_on
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.plan import LEAST_BUDGET
 from shmbridge.tensor.box import Box, format_shape
@@ -68,13 +68,11 @@ class Factors:
 
     def _room_on(self, gpu: Gpu, copies: int, memory: int | None) -> int:
         """For nonzeros, once the factors and their temporaries have theirs."""
-        needed, free = (copies + 8) * self.offsets[-1] * self.columns * 8, gpu.free_bytes()
         with self.team.together():
-            if needed > free or self.offsets[-1] >= 2**31:
-                raise InputError(
-                    f"the factors need {needed / 2**30:,.1f} GiB on the {gpu.name}, which has {free / 2**30:,.1f} free"
-                )
-        return int(min(0.7 * (free - needed), math.inf if memory is None else memory))
+            if self.offsets[-1] >= 2**31:
+                raise InputError(f"on a GPU, a proc holds under 2^31 factor rows; this one has {self.offsets[-1]:,}")
+        room = room_on(gpu, self.team, (copies + 8) * self.offsets[-1] * self.columns * 8, "the factors")
+        return int(min(0.7 * room, math.inf if memory is None else memory))
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""

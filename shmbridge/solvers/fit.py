@@ -83,7 +83,7 @@ class Fit:
             procs=tensor.team.size,
             device=self._device,
             method=options.method,
-            rank=options.rank,
+            rank=options.settings()["rank"],
             seed=options.seed,
             iterations=len(self._history),
             stop_reason=stop_reason or self.stop_reason,

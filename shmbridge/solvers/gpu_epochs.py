@@ -13,6 +13,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, Launch
+from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.factors import Factors
@@ -53,6 +54,8 @@ class GpuEpochs:
                 raise InputError(
                     "gcp draws from all nonzeros, and they do not fit on the GPU; use more GPUs, or apr or als"
                 )
+            if not options.loss.built_in:
+                _check_compiles(gpu, options.loss)
         self._ones, self._draws = gpu.xp.ones(factors.rank), 0
         self._running = gpu.xp.zeros((len(factors.stack) + 1, factors.rank))
         self._masses: list[tuple[Array, Array]] = []  # each weighted region's box, and its components' running sums
@@ -167,3 +170,13 @@ class GpuEpochs:
             running[1:] = xp.abs(self._stack[:, : self._factors.rank]).cumsum(axis=0, dtype=np.float64)
         for box, components in self._masses:
             components[:] = (running[box[:, 1]] - running[box[:, 0]]).prod(axis=0).cumsum()
+
+
+def _check_compiles(gpu: Gpu, loss: Loss) -> None:
+    for which in "value", "derivative":
+        try:
+            gpu.bind(sparse.weigh, 1, *(gpu.xp.ones(1) for _ in range(3)), 0, FUNCTION=inlined(loss, which))()
+        except Exception as error:  # numba-cuda raises several kinds, KeyError among them
+            raise InputError(
+                f"the loss's {which} does not compile for a GPU, where it can use arithmetic and the math module"
+            ) from error

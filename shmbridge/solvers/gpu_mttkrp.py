@@ -1,6 +1,6 @@
 """Every mode's MTTKRP over this proc's nonzeros, on its GPU."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,8 +15,10 @@ from shmbridge.solvers.survey import Survey
 
 
 def entries_on(gpu: Gpu, tensor: DistributedTensor, factors: Factors, scale: float, dtype: np.dtype[Any]) -> Entries:
-    parts = [share.part.entries(*share.entries) for share in tensor.shares]
-    return Entries(gpu, parts, factors.shifts(), scale, dtype, factors.budget)
+    if "entries" not in tensor.uploaded:
+        parts = [share.part.entries(*share.entries) for share in tensor.shares]
+        tensor.uploaded["entries"] = Entries(gpu, parts, factors.shifts(), scale, dtype, factors.budget)
+    return cast(Entries, tensor.uploaded["entries"])
 
 
 class GpuMttkrp:

@@ -52,10 +52,11 @@ class Ht:
 
     def model(self) -> HtModel:
         model, bases, root = HtModel(None), dict(self._bases), self._nodes[-1]
+        last_cell = self._team.sum(np.array([sum(float(block.values.sum()) for block in self._core.blocks)], float))[0]
         if self._team.proc == 0:
             for node in self._nodes[len(self._nodes) // 2 + 1 :]:
                 bases[node] = bases[node].reshape(*(bases[child].shape[-1] for child in children(node)), -1)
-            model = HtModel(bases | {root: bases[root] * (self._core.blocks[0].values.item() / self._scale)})
+            model = HtModel(bases | {root: bases[root] * (last_cell / self._scale)})
         self.figures["compression"] = self._team.on_first(lambda: model.compression)
         return model
 

@@ -163,7 +163,7 @@ def _listings(tensor: DistributedTensor, mask: Mask) -> tuple[Sequence[_Listing]
             _Listing(share.part.coords, share.part.base, share.entries) for share in tensor.shares if share.nnz
         ], True
     cells = mask.holes.cells[:, mask.fold.contains(mask.holes.cells)] if mask.fold else mask.holes.cells
-    if not cells.size:
+    if not any(tensor.team.gather_all(cells.size)):
         return [], False
     regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
     own = [positions for region, positions in holders(cells, regions, tensor.shape) if region is not None]

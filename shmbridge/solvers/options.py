@@ -205,7 +205,10 @@ def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
         old, new = checked_settings(kept), checked_settings(chosen)
         same_loss = "method" not in new and "loss" in old and old["loss"].name == new["loss"].name
         if _method(old) != _method(new) and not same_loss:
-            kept = {name: kept[name] for name in _SURVIVE_A_NEW_METHOD if name in kept}
+            dropped = set()
+            if "ht" in (_method(old), _method(new)):  # there, several ranks are the nodes' and not a sweep
+                dropped = {"starts", "memory"} | (set() if isinstance(old.get("rank"), int) else {"rank"})
+            kept = {name: kept[name] for name in _SURVIVE_A_NEW_METHOD if name in kept.keys() - dropped}
     if (kept | chosen).get("method") == "ht":  # of ranks and a tolerance, the later one counts
         kept = {
             k: v

@@ -16,9 +16,9 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers import held_out
 from shmbridge.solvers.fit import Fit
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.visible import unknown_by_nan, visible
+from shmbridge.solvers.visible import holes_in, visible
 from shmbridge.tensor.agreement import component_scores
-from shmbridge.tensor.missing import Fold, Holes, Mask, Missing
+from shmbridge.tensor.missing import Fold, Mask, Missing
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -34,14 +34,12 @@ class Selection:
         self._began, self._solving = time.perf_counter(), 0.0
         self._whole, self._options, self._init, self._threads = tensor, options, init, threads
         missing = options.missing if isinstance(options.missing, Missing) else Missing()
-        missing = unknown_by_nan(tensor, missing) if missing.nan else missing
-        with tensor.team.together():
-            self._mask = Mask(Holes(missing, tensor.shape), missing.unlisted or options.needs_listed_cells)
+        self._mask = Mask(holes_in(tensor, missing), missing.unlisted or options.needs_listed_cells)
         if tensor.is_dense and self._mask.only_listed:
             raise InputError(
                 "a dense tensor lists every cell; for unknown ones, write NaN and use missing nan (--missing nan)"
             )
-        self._tensor = visible(tensor, self._mask) if self._mask.has_unknowns else tensor
+        self._tensor = visible(tensor, self._mask) if self._mask.has_unknowns else replace(tensor, uploaded={})
         self._fit: Fit | None = None  # the one that is running
         self._finished: list[Model] = []  # the starts at the current rank
         self._sweep: dict[str, Any] = {}

@@ -13,6 +13,7 @@ from shmbridge.kernels.cpu.unfolding import Tile
 from shmbridge.kernels.device import Array
 from shmbridge.parallel.resources import require_memory
 from shmbridge.solvers.core import Core
+from shmbridge.solvers.devices import require_room
 from shmbridge.tensor.box import Box, Shape
 from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.part import DensePart
@@ -61,7 +62,7 @@ class Unfolded:
         core, rank, vectors = self.core, vectors.shape[1], vectors * _upright(vectors)
         shape = (*core.shape[: self._axis], rank, *core.shape[self._axis + 1 :])
         cells = sum(block.values.size for block in core.blocks) // self.size * rank
-        require_memory(core.team, cells * core.dtype.itemsize * (not core.device.is_gpu), "the truncated tensor")
+        require_room(core.device, core.team, cells * core.dtype.itemsize, "the truncated tensor")
         outputs = [self._output(block, tiles, rank) for block, tiles in zip(core.blocks, self._tiles, strict=True)]
         blocks, work = [block for block, _ in outputs], [pair for _, pairs in outputs for pair in pairs]
         basis = core.device.upload(np.ascontiguousarray(vectors, core.dtype))
@@ -111,10 +112,12 @@ def by_gram(batch: Sequence[Unfolded]) -> list[Spectrum]:
     """Of unfoldings of one size, in one call of the eigensolver."""
     team, device = batch[0].core.team, batch[0].core.device
     grams = np.array([unfolded.gram() for unfolded in batch])
+    given = grams if len(grams) > 1 else grams[0]  # CuPy solves a stack by Jacobi's method, which suits only batches
     squares, vectors = team.on_first(
-        lambda: [device.download(each) for each in device.xp.linalg.eigh(device.upload(grams))]
+        lambda: [device.download(each) for each in device.xp.linalg.eigh(device.upload(given))]
     )
-    return [Spectrum(*pair) for pair in zip(squares[:, ::-1], vectors[:, :, ::-1], strict=True)]
+    pairs = zip(squares.reshape(grams.shape[:2])[:, ::-1], vectors.reshape(grams.shape)[:, :, ::-1], strict=True)
+    return [Spectrum(*pair) for pair in pairs]
 
 
 def _upright(columns: Matrix) -> Matrix:

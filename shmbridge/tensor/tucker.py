@@ -81,11 +81,11 @@ class HtModel(Fitted):
         return math.prod(self.shape) / sum(basis.size for basis in self.bases.values())
 
     def __getitem__(self, key: Any) -> Any:
-        """An element or a slice, by numpy's basic indexing. Nothing larger than it, times a rank, is built."""
+        """An element or a slice, by numpy's basic indexing. It needs room for the slice, not the tensor."""
         given = list(key) if isinstance(key, tuple) else [key]
         gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
         given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
-        if len(given) != len(self.shape) or not all(isinstance(index, int | np.integer | slice) for index in given):
+        if len(given) != len(self.shape) or not all(map(_is_basic, given)):
             raise BadIndexError(
                 f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
             )
@@ -104,16 +104,27 @@ class HtModel(Fitted):
         sums = [leaf[slice(*span)].sum(axis=0)[None] for leaf, span in zip(self.factors, ranges, strict=True)]
         return float(self._expanded(sums).item())
 
-    def _expanded(self, leaves: Sequence[Matrix]) -> Matrix:
-        """Every combination of these rows of the leaves."""
-        rows: dict[Node, Matrix] = {}
-        for node, basis in self.bases.items():
-            if len(node) == 1:
-                rows[node] = leaves[node[0]]
-            else:
-                left, right = map(rows.pop, children(node))
-                rows[node] = (right @ np.tensordot(left, basis, 1)).reshape(-1, basis.shape[2])
-        return rows.popitem()[1]
+    def _expanded(self, leaves: Sequence[Matrix], node: Node = (), weights: Matrix | None = None) -> Matrix:
+        """The basis of `node`, or the root, at every combination of these rows of the leaves, times `weights`."""
+        node = node or tuple(range(len(leaves)))
+        basis = leaves[node[0]] if len(node) == 1 else self.bases[node]
+        basis = basis if weights is None else basis @ weights
+        if len(node) == 1:
+            return basis
+        cells = {child: math.prod(len(leaves[mode]) for mode in child) for child in children(node)}
+        wide, narrow = sorted(cells, key=cells.__getitem__, reverse=True)
+        axes = (0, 1, 2) if wide < narrow else (1, 0, 2)
+        folded = self._expanded(leaves, narrow) @ basis.transpose(axes)
+        flat = folded.reshape(len(folded), -1)
+        # The wide side gets the fewer columns: its rank's, or the narrow side's.
+        values = (
+            self._expanded(leaves, wide, flat) if flat.shape[1] < len(flat) else self._expanded(leaves, wide) @ flat
+        )
+        return (
+            values.reshape(cells[wide], *folded.shape[1:])
+            .transpose(axes)
+            .reshape(math.prod(cells.values()), basis.shape[2])
+        )
 
     def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
         rows: dict[Node, Matrix] = {}
@@ -129,6 +140,10 @@ class HtModel(Fitted):
         if self._bases is None:
             return "<HtModel, held by proc 0>"
         return f"<HtModel of ranks {', '.join(map(str, self.ranks.values())) or 1}, {format_shape(self.shape)}>"
+
+
+def _is_basic(index: object) -> bool:
+    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)
 
 
 def _name(node: Node) -> str:

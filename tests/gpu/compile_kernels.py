@@ -6,6 +6,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from helpers import random_tensor
 from numba import cuda
 from numba.cuda import dispatcher
@@ -50,4 +51,6 @@ for tensor, fit in [
         sb.decompose(
             tensor, 16, device="gpu", max_iters=1, **fit, **{"epoch_iters": 1} if fit["method"] == "gcp" else {}
         )
+with pytest.raises(sb.InputError, match="does not compile for a GPU"):
+    sb.decompose(x, 2, device="gpu", loss=sb.Loss(lambda x, m: np.exp(m) - x * m, lambda x, m: np.exp(m) - x))
 print(json.dumps(Counter(compiled.values())))

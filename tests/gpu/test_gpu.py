@@ -21,9 +21,11 @@ import shmbridge as sb
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.device import open_device
 from shmbridge.kernels.gpu import entries, sparse, stochastic
-from shmbridge.kernels.gpu.device import Gpu
+from shmbridge.kernels.gpu.device import Gpu, variant
+from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.gcp import Gcp
+from shmbridge.solvers.objective import inlined
 from shmbridge.solvers.options import SAMPLERS, parse_options
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar")  # the hash wraps, as it should
@@ -136,6 +138,27 @@ def test_gcp_descends_without_waiting_for_the_device_within_an_epoch(monkeypatch
         counts.append(len(downloads) - sum(counts))
     assert counts[0] == counts[1] and model.loss == pytest.approx(naive.poisson_loss(X, model))
     assert model.loss < naive.poisson_loss(X, fit["init"]) - 1
+
+
+@pytest.mark.parametrize("x", [X, np.random.default_rng(0).random((5, 4, 3))], ids=["sparse", "dense"])
+def test_starts_share_one_upload(x, monkeypatch):
+    kind, uploaded = type(open_device("gpu")), []
+    upload, values = kind.upload, sb.as_tensor(x).values
+    monkeypatch.setattr(kind, "upload", lambda gpu, array: uploaded.append(array) or upload(gpu, array))
+    assert sb.decompose(x, device="gpu", starts=2, **FEW).fit == pytest.approx(sb.decompose(x, starts=2, **FEW).fit)
+    assert sum(np.shares_memory(array, values) for array in uploaded) == 1
+
+
+def test_a_loss_is_compiled_once():
+    first, second = (inlined(loss_named("huber:1"), "value") for _ in range(2))
+    assert variant(sparse.weigh, (("FUNCTION", first),)) is variant(sparse.weigh, (("FUNCTION", second),))
+
+
+def test_what_does_not_fit_on_the_gpu_is_refused(monkeypatch):
+    monkeypatch.setattr(type(open_device("gpu")), "free_bytes", lambda _: 100)
+    for x, fit, purpose in (X, {}, "the factors"), (np.ones((5, 5)), {"method": "ht"}, "its dense parts"):
+        with pytest.raises(sb.InputError, match=f"GiB for {purpose}"):
+            sb.decompose(x, device="gpu", **fit)
 
 
 def test_two_procs_exchange_rows_through_the_host(processes):

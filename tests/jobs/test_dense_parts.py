@@ -41,7 +41,13 @@ def test_any_parts_and_orders_give_three_procs_the_same_models(processes):
                         error = relative_error(x, model[...])
                         assert model.error == pytest.approx(error, abs=1e-12) and error <= settings.get("tol", 1)
                     assert error == pytest.approx(sb.decompose(x, 2, method="ht").error, rel=0.05, abs=1e-12)
-        model = fit(ARRAY, {"parts": procs}, method="gcp", loss="poisson", rank=3, epoch_iters=50, max_iters=2)
+        assert fit(np.full((1, 1, 1), 3.0), {"parts": 1}, method="ht")[0, 0, 0] == pytest.approx(3)
+        lopsided = np.where(np.arange(ARRAY.size).reshape(ARRAY.shape) < 4, np.nan, ARRAY)  # one proc has every NaN
+        settings = FEW | {"missing": "nan"}
+        assert fit(lopsided, {"parts": 3}, **settings).fit == pytest.approx(sb.decompose(lopsided, **settings).fit)
+        model = fit(
+            ARRAY, {"parts": procs}, method="gcp", missing="none", loss="poisson", rank=3, epoch_iters=50, max_iters=2
+        )
         assert model.loss == pytest.approx(naive.poisson_loss(ARRAY, model))
         assert model.report["corners"] == [[ARRAY.flat[0], ARRAY.flat[-1]]] * procs
 
@@ -86,6 +92,17 @@ def test_publish_reads_slabs_under_mpi(processes):
     with sb.attach("x.meta") as x:
         assert np.array_equal(x[tuple(np.indices(x.shape))], ARRAY[:2, :3, :2, 0])
     producer.signal(signal.SIGINT).finish()
+
+
+def test_the_consume_command_serves_rounds_of_either_kind(processes):
+    server = processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--warm-start")
+    with sb.publish(ARRAY, 2, "x.meta", rank=2, starts=2, max_iters=2) as shared:
+        shared.wait()
+        shared.ask(method="ht", tol=1e-3)
+        assert shared.wait().error <= 1e-3
+        shared.ask(method="als", rank=2, max_iters=2)
+        assert shared.wait().rank == 2
+    assert "compression" in server.finish(0).stdout
 
 
 def test_a_consumer_keeps_little_beside_its_parts(processes):

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 
 import naive
 import numpy as np
@@ -46,7 +47,7 @@ def test_tolerances_are_met_without_waste(array, tol, tiling):
     model = ht(array, tol=tol, **tiling)
     error = relative_error(array, model[...])
     assert error <= tol and model.error == pytest.approx(error, rel=1e-3, abs=1e-14)
-    assert model.fit == 1 - model.error
+    assert model.fit == 1 - model.error and model.report["rank"] is None
     unfolded = np.linalg.svd(array.reshape(len(array), -1), compute_uv=False)
     least = (np.sqrt(np.cumsum(unfolded[::-1] ** 2)) > tol / 3 * np.linalg.norm(array)).sum()
     assert model.ranks[0,] <= least
@@ -91,16 +92,27 @@ def test_indian_pines():
 def test_elements_slices_and_sums_without_the_whole():
     model = ht(SMOOTH, 3)
     whole = model[...]
-    for key in (1, 2, 3, -1), 5, (slice(2, 9, 3), 0), (..., 4), (1, ..., slice(None, None, -1)):
+    for key in (1, 2, 3, -1), 5, (slice(2, 9, 3), 0), (..., 4), (1, ..., slice(None, None, -1)), (0, slice(0)):
         assert model[key] == pytest.approx(whole[key])
     assert model.predict(np.indices(model.shape)) == pytest.approx(whole)
     assert model.total([(0, 3), (1, 2), (0, 11), (5, 9)]) == pytest.approx(whole[:3, 1:2, :, 5:9].sum())
-    for key in (99,), ([1, 2],), (0, 0, 0, 0, 0):
+    for key in (99,), ([1, 2],), (0, 0, 0, 0, 0), True:
         with pytest.raises(IndexError):
             model[key]
     leaves = {(mode,): np.ones((10**5, 1)) for mode in range(4)}
     huge = sb.HtModel(leaves | {node: [[[2]]] for node in [(0, 1), (2, 3), (0, 1, 2, 3)]})
     assert huge[7, :, 8, 9].tolist() == [8] * 10**5
+
+
+@pytest.mark.parametrize("key", [(..., 0), (0,), (slice(None), 0)])
+def test_a_slice_takes_about_its_own_memory(key):
+    random = np.random.default_rng(0)
+    inner = {(0, 1): random.random((20, 20, 20)), (0, 1, 2): random.random((20, 20, 1))}
+    model = sb.HtModel({(mode,): random.random((300, 20)) for mode in range(3)} | inner)
+    tracemalloc.start()
+    size, peak = model[key].nbytes, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2.5 * size
 
 
 def test_it_is_saved_and_shown():

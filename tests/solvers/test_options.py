@@ -64,6 +64,9 @@ def test_an_override_keeps_what_still_applies():
     assert parse_options(overridden(request, {"loss": "gaussian"})).method == "als"
     assert parse_options(overridden({"method": "als", "max_iters": 7}, {"loss": "poisson"})).method == "apr"
     assert overridden(request, {"loss": "poisson"}) == request
+    assert overridden({"rank": 4, "starts": 2, "memory": "1G"}, {"method": "ht"}) == {"rank": 4, "method": "ht"}
+    assert overridden({"rank": [1, 2], "seed": 3}, {"method": "ht"}) == {"seed": 3, "method": "ht"}
+    assert overridden({"rank": [2, 2], "method": "ht"}, {"method": "als"}) == {"method": "als"}
 
 
 def test_sizes_and_types_as_people_write_them():

@@ -2,8 +2,8 @@
 
 import time
 import warnings
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numba
@@ -18,14 +18,16 @@ from shmbridge.kernels.device import Array, Device
 
 Launch = Callable[..., None]
 
+_variants: dict[Hashable, Any] = {}
+
 
 class Gpu(Device):
     is_gpu = True
     tile_cells = 1 << 24
     block_threads = 256
 
-    def __init__(self, xp: Any, name: str, most_blocks: int) -> None:
-        self.xp, self.name, self.most_blocks = xp, name, most_blocks
+    def __init__(self, xp: Any, name: str, bus: str, most_blocks: int) -> None:
+        self.xp, self.name, self.bus, self.most_blocks = xp, name, bus, most_blocks
         self._uploaded: dict[int, tuple[Indices, Array]] = {}
 
     def upload(self, array: NDArray[Any]) -> Array:
@@ -91,7 +93,7 @@ class SimulatedGpu(Gpu):
     block_threads = 4
 
     def __init__(self) -> None:
-        super().__init__(np, "CUDA simulator", 2)
+        super().__init__(np, "CUDA simulator", "", 2)
 
     def upload(self, array: NDArray[Any]) -> Array:
         return array.copy("A")
@@ -107,34 +109,52 @@ class SimulatedGpu(Gpu):
         return lambda *more: kernel[blocks, self.block_threads](*arguments, *more)  # it keeps one configuration
 
 
-@cache
 def variant(function: Any, constants: tuple[tuple[str, Any], ...]) -> Any:
     from numba import cuda
 
-    values = {
-        name: cuda.jit(device=True)(renamed(value.function, name, {})) if isinstance(value, Inlined) else value
-        for name, value in constants
-    }
-    return cuda.jit(renamed(function, "variant", values))
+    key = function, *((name, value.name or value if isinstance(value, Inlined) else value) for name, value in constants)
+    if key not in _variants:
+        values = {
+            name: cuda.jit(device=True)(renamed(value.function, name, {})) if isinstance(value, Inlined) else value
+            for name, value in constants
+        }
+        _variants[key] = cuda.jit(renamed(function, "variant", values))
+    return _variants[key]
 
 
-def open_gpu(local_proc: int) -> Gpu:
+def gpu_count() -> int:
+    """Opens none, so that a process that only checks holds nothing on them."""
     if numba.config.ENABLE_CUDASIM:
-        return SimulatedGpu()
+        return 1
     try:
         import cupy
         import numba_cuda  # noqa: F401 (it takes the place of numba.cuda)
-        from numba import cuda
     except ImportError as error:
         raise InputError(
             f"device gpu (--device gpu) needs shmbridge's gpu extra, with CuPy and numba-cuda: {error}"
         ) from None
-    try:
-        number = local_proc % cupy.cuda.runtime.getDeviceCount()
-        cupy.cuda.Device(number).use()
+    with _finding_a_gpu():
+        return int(cupy.cuda.runtime.getDeviceCount())  # raises if there is none
+
+
+def open_gpu(local_proc: int) -> Gpu:
+    number = local_proc % gpu_count()
+    if numba.config.ENABLE_CUDASIM:
+        return SimulatedGpu()
+    import cupy
+    from numba import cuda
+
+    with _finding_a_gpu():
+        (card := cupy.cuda.Device(number)).use()
         cuda.select_device(number)
         properties = cupy.cuda.runtime.getDeviceProperties(number)
+    warnings.filterwarnings("ignore", "Grid size .* will likely result in GPU under-utilization")
+    return Gpu(cupy, properties["name"].decode(), card.pci_bus_id, 16 * properties["multiProcessorCount"])
+
+
+@contextmanager
+def _finding_a_gpu() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # each library has its own for a missing driver or device
         raise InputError(f"device gpu (--device gpu) found no GPU that it can use: {error}") from None
-    warnings.filterwarnings("ignore", "Grid size .* will likely result in GPU under-utilization")
-    return Gpu(cupy, properties["name"].decode(), 16 * properties["multiProcessorCount"])

@@ -36,7 +36,7 @@ class Entries:
 
     def add_sorted_copy(self, mode: int) -> bool:
         """Which gives that mode long runs, if there is room."""
-        if self._spare >= self._bytes:
+        if mode not in self._copies and self._spare >= self._bytes:
             self._spare -= self._bytes
             self._copies[mode] = [chunk.sorted_by(mode) for chunk in self.resident]
         return mode in self._copies
