@@ -24,7 +24,8 @@ from shmbridge.jobs.serve import replies
 from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
-from shmbridge.solvers.options import checked_settings, parse_options, rank_of_guess
+from shmbridge.solvers.options import parse_options, rank_of_guess
+from shmbridge.solvers.settings import checked_settings
 from shmbridge.tensor.dense import DenseTensor
 from shmbridge.tensor.partition import check_partition
 

@@ -11,7 +11,8 @@ from typer import Argument, Option
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import spellings
-from shmbridge.solvers.options import DEFAULT_RANK, SAMPLERS, SWEEP_STARTS, AlsOptions, GcpOptions
+from shmbridge.solvers.options import DEFAULT_RANK, SWEEP_STARTS, AlsOptions, GcpOptions
+from shmbridge.solvers.settings import SAMPLERS
 
 Input = Annotated[Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes.")]
 Partition = Annotated[str, Option(metavar="balanced|uniform", help="Boxes of equal nonzeros, or of equal widths.")]

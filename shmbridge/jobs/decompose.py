@@ -14,7 +14,8 @@ from shmbridge.jobs.publish import publish
 from shmbridge.jobs.signals import deferring_sigterm
 from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits, supervise
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Options, Settings, checked_settings, overridden, parse_options, rank_of_guess
+from shmbridge.solvers.options import Options, overridden, parse_options, rank_of_guess
+from shmbridge.solvers.settings import Settings, checked_settings
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model

@@ -7,7 +7,7 @@ from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import as_missing
 from shmbridge.formats.model_file import as_model
 from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.options import checked_settings
+from shmbridge.solvers.settings import checked_settings
 from shmbridge.tensor.missing import Holes, Mask
 
 

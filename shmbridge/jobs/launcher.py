@@ -24,7 +24,7 @@ from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.signals import sigterm_is_pending
 from shmbridge.jobs.supervisor import Checkpoints
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
-from shmbridge.solvers.options import Settings
+from shmbridge.solvers.settings import Settings
 from shmbridge.tensor.dense import Stored
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.distribute import Boxes
 from shmbridge.jobs.publication import Publication
-from shmbridge.solvers.options import checked_settings
+from shmbridge.solvers.settings import checked_settings
 from shmbridge.tensor.box import checked_shape
 from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.model import Model

@@ -9,7 +9,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.decompose import decompose
-from shmbridge.solvers.options import checked_settings, overridden
+from shmbridge.solvers.options import overridden
+from shmbridge.solvers.settings import checked_settings
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)

@@ -1,17 +1,11 @@
 """Each method's settings, from keywords, a command line or a producer's request."""
 
-import math
-import operator
-import re
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from itertools import islice
 from typing import Any, ClassVar
-
-import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss, loss_named
+from shmbridge.solvers.settings import Settings, checked_settings, spelled
 from shmbridge.tensor.box import Shape
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
@@ -22,10 +16,7 @@ SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one loo
 LEAST_HT_TOL = {"float64": 1e-13, "float32": 1e-5}
 MAX_APR_RANK = 1024  # its kernels hold a whole row at once
 GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
-SAMPLERS = ("weighted", "stratified", "semi-stratified")
 _SURVIVE_A_NEW_METHOD = "rank", "seed", "starts", "missing", "threads", "device", "dtype", "memory"
-
-Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -134,7 +125,7 @@ def parse_options(settings: Settings) -> Options:
             raise InputError(f"the method apr takes ranks up to {MAX_APR_RANK:,}; a higher one needs the method gcp")
     if unusable := sorted(values.keys() - _settings_of(method)):
         better = "als" if unusable[0] == "ridge" else "apr or gcp" if _method(values) == "apr" else "gcp"
-        raise InputError(f"{_spelled(unusable[0])} does not apply to the method {method}; it needs the method {better}")
+        raise InputError(f"{spelled(unusable[0])} does not apply to the method {method}; it needs the method {better}")
     if method != "gcp" and values.get("max_iters") == 0:
         raise InputError(f"the method {method} needs at least one iteration")
     return METHODS[method](**values)
@@ -146,7 +137,7 @@ def _ht_options(values: dict[str, Any]) -> HtOptions:
     if getattr(values.get("missing"), "name", values.get("missing")) == "none":
         del values["missing"]
     if unusable := sorted(values.keys() - {"rank", "tol", "seed", "threads", "device", "dtype"}):
-        raise InputError(f"{_spelled(unusable[0])} does not apply to the method ht")
+        raise InputError(f"{spelled(unusable[0])} does not apply to the method ht")
     least = LEAST_HT_TOL[values.get("dtype", "float64")]
     if values.get("tol") and "rank" in values:
         raise InputError("the method ht takes either rank (--rank) or tol (--tol), since ranks decide the error")
@@ -155,23 +146,6 @@ def _ht_options(values: dict[str, Any]) -> HtOptions:
     if isinstance(values.get("rank"), list | dict):
         values["node_ranks"] = values.pop("rank")
     return HtOptions(**values)
-
-
-def checked_settings(settings: Settings) -> dict[str, Any]:
-    """Each setting on its own, converted to its type. None means not set."""
-    values = {}
-    for name, value in settings.items():
-        if name not in _CHECKS:
-            raise InputError(f"unknown setting {name!r:.80}; the settings are {', '.join(_CHECKS)}")
-        if value is not None:
-            expected, convert = _CHECKS[name]
-            try:
-                values[name] = convert(value)
-            except InputError:
-                raise
-            except (TypeError, ValueError, OverflowError, SyntaxError):
-                raise InputError(f"{_spelled(name)} must be {expected}, found {value!r:.80}") from None
-    return values
 
 
 def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
@@ -246,68 +220,3 @@ def _is(loss: Loss, built_in: Loss) -> bool:
 
 def _suits_apr(loss: Loss) -> bool:
     return loss.built_in and loss.name in ("poisson", "zero-truncated-poisson")
-
-
-def _spelled(name: str) -> str:
-    return f"{name} (--{name.replace('_', '-')})"
-
-
-Check = tuple[str, Callable[[Any], Any]]
-
-
-def _only(value: Any, acceptable: bool) -> Any:
-    if not acceptable:
-        raise ValueError
-    return value
-
-
-def _integer(lowest: int, highest: int) -> Check:
-    return (
-        f"a whole number from {lowest} to {highest:,}",
-        lambda value: _only(operator.index(value), type(value) is not bool and lowest <= value <= highest),
-    )
-
-
-def _ranks(value: Any) -> Any:
-    """One; several, from a list or from text such as ``2,4,8``; or one for each node's modes."""
-    checked = _integer(1, 100_000)[1]
-    if isinstance(value, Mapping):
-        return {tuple(map(operator.index, np.atleast_1d(node))): checked(rank) for node, rank in value.items()}
-    listed = map(int, value.split(",")) if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    ranks = list(map(checked, islice(listed, 101)))
-    return _only(ranks, 1 < len(ranks) <= 100) if len(ranks) != 1 else ranks[0]
-
-
-def _size(value: Any) -> int:
-    """Bytes, with binary units as ``ls -h`` and Slurm have them."""
-    if not (match := re.fullmatch(r"(\d+\.?\d*(?:e\+?\d+)?) ?(?:([kmgt])i?)?b?", str(value).lower())):
-        raise ValueError
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
-
-
-def _choice(*names: str) -> Check:
-    return " or ".join(names), lambda value: _only(str(value), value in names)
-
-
-# Numbers go through float() because YAML 1.1 reads 1e-8 as text.
-_ZERO_OR_MORE: Check = "0 or more", lambda value: _only(float(value), 0 <= float(value) < math.inf)
-_CHECKS: dict[str, Check] = {
-    "method": _choice(*METHODS),
-    "rank": ("a whole number from 1 to 100,000, or a list of up to 100 such as 2,4,8", _ranks),
-    "seed": _integer(0, 2**63 - 1),
-    "max_iters": _integer(0, 2**63 - 1),
-    "tol": _ZERO_OR_MORE,
-    "threads": _integer(1, 4096),
-    "device": _choice("cpu", "gpu"),
-    "dtype": ("float32 or float64", lambda value: _only(np.dtype(value).name, np.dtype(value).char in "fd")),
-    "memory": ("a size such as 500M or 4G", _size),
-    "loss": ("a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(_only(v, isinstance(v, str)))),
-    "starts": _integer(1, 1000),
-    "missing": ("", lambda value: value),  # checked against the tensor
-    "ridge": _ZERO_OR_MORE,
-    "nonneg": ("true or false", lambda value: _only(bool(value), value in (True, False))),
-    "sampler": _choice(*SAMPLERS),
-    "samples": _integer(1, 2**31 - 1),
-    "epoch_iters": _integer(1, 2**31 - 1),
-    "rate": ("above 0", lambda value: _only(float(value), 0 < float(value) < math.inf)),
-}

@@ -26,7 +26,8 @@ from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.gcp import Gcp
 from shmbridge.solvers.objective import inlined
-from shmbridge.solvers.options import SAMPLERS, parse_options
+from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.settings import SAMPLERS
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar")  # the hash wraps, as it should
 

@@ -9,7 +9,7 @@ import shmbridge as sb
 from shmbridge.kernels.cpu import threads
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.solvers import adam
-from shmbridge.solvers.options import SAMPLERS
+from shmbridge.solvers.settings import SAMPLERS
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
 
