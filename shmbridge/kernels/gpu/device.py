@@ -105,6 +105,8 @@ class SimulatedGpu(Gpu):
         return 2.0**32
 
     def bind(self, function: Any, blocks: int | tuple[int, int], *arguments: Any, **constants: Any) -> Launch:
+        # A first warning would add this to the globals, while the simulator's other threads iterate over them.
+        function.__globals__.setdefault("__warningregistry__", {})
         kernel = variant(function, tuple(constants.items()))
         return lambda *more: kernel[blocks, self.block_threads](*arguments, *more)  # it keeps one configuration
 
