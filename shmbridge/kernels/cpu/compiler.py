@@ -12,7 +12,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pickle import UnpicklingError
@@ -47,6 +47,11 @@ class Inlined(NamedTuple):
     name: str | None
 
 
+def key_of(constants: Iterable[tuple[str, Any]]) -> Hashable:
+    """Equal for constants that compile to the same code."""
+    return tuple((name, value.name or value if type(value) is Inlined else value) for name, value in constants)
+
+
 class Kernel:
     """Call it as the function that it wraps. Keywords are compile-time constants, which replace its globals."""
 
@@ -64,7 +69,7 @@ class Kernel:
         return functools.partial(self._variant(arguments, constants), *arguments)
 
     def _variant(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., Any]:
-        key = (_fingerprint(arguments), *((n, v.name or v if type(v) is Inlined else v) for n, v in constants.items()))
+        key = _fingerprint(arguments), key_of(constants.items())
         if key not in self._variants:
             with _compiling, _without_collection():
                 if key not in self._variants:

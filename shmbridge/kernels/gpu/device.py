@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.compiler import Inlined, Kernel, renamed
+from shmbridge.kernels.cpu.compiler import Inlined, Kernel, key_of, renamed
 from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.device import Array, Device
@@ -114,7 +114,7 @@ class SimulatedGpu(Gpu):
 def variant(function: Any, constants: tuple[tuple[str, Any], ...]) -> Any:
     from numba import cuda
 
-    key = function, *((name, value.name or value if isinstance(value, Inlined) else value) for name, value in constants)
+    key = function, key_of(constants)
     if key not in _variants:
         values = {
             name: cuda.jit(device=True)(renamed(value.function, name, {})) if isinstance(value, Inlined) else value
