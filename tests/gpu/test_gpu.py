@@ -29,7 +29,7 @@ from shmbridge.solvers.objective import inlined
 from shmbridge.solvers.options import parse_options
 from shmbridge.solvers.settings import SAMPLERS
 
-pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in scalar")  # the hash wraps, as it should
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # in a simulated thread, one races with the others
 
 FEW = {"rank": 3, "max_iters": 2, "tol": 0}
 X = random_tensor((5, 4, 3), 30, values=lambda count: 1.0 + np.arange(count) % 3)

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numba
@@ -105,10 +106,25 @@ class SimulatedGpu(Gpu):
         return 2.0**32
 
     def bind(self, function: Any, blocks: int | tuple[int, int], *arguments: Any, **constants: Any) -> Launch:
-        # A first warning would add this to the globals, while the simulator's other threads iterate over them.
-        function.__globals__.setdefault("__warningregistry__", {})
-        kernel = variant(function, tuple(constants.items()))
-        return lambda *more: kernel[blocks, self.block_threads](*arguments, *more)  # it keeps one configuration
+        from numba import cuda
+
+        silent = cuda.jit(_Silent(variant(function, tuple(constants.items())).fn))
+        return partial(silent[blocks, self.block_threads], *arguments)
+
+
+class _Silent:
+    """A simulated thread's work. As on a GPU, overflow and NaN give no warning.
+
+    A module's first warning adds a key to its globals, over which the simulator's other threads iterate.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self.__globals__ = function.__globals__  # where the simulator puts its own `cuda`
+
+    def __call__(self, *arguments: Any) -> None:
+        with np.errstate(all="ignore"):  # each thread has its own state
+            self._function(*arguments)
 
 
 def variant(function: Any, constants: tuple[tuple[str, Any], ...]) -> Any:
