@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import checked_order
-from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, column_names, find_name, sort_key
+from shmbridge.tensor.label_order import doubt_about, naturally_sorted
+from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
 from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
 
 log = logging.getLogger(__name__)
@@ -75,16 +76,21 @@ def tabulate(keys: Mapping[str, Any], values: Floats | None) -> SparseTensor:
         raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
     per_mode, indices = {}, []
     for name, (codes, texts) in zip(keys, encoded, strict=True):
-        is_used = np.bincount(codes := codes[kept], minlength=len(texts)) > 0
-        per_mode[name] = [text for text, used in zip(texts, is_used.tolist(), strict=True) if used]
-        indices.append((np.cumsum(is_used) - 1)[codes])
+        codes = codes[kept]
+        labels = checked_texts(texts[code] for code in np.flatnonzero(np.bincount(codes)).tolist())
+        if not getattr(keys[name].type, "ordered", False):
+            labels = naturally_sorted(labels)
+            if doubt := doubt_about(name, labels):
+                log.warning("%s", doubt)
+        per_mode[name], places = labels, {text: place for place, text in enumerate(labels)}
+        indices.append(np.array([places.get(text, -1) for text in texts])[codes])
     shape = tuple(map(len, per_mode.values()))
     entries = summed(np.array(indices, index_dtype(shape)), values[kept], shape)
     return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1))
 
 
 def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
-    """Each row's place among the sorted labels, or -1 if it has none; and those labels."""
+    """Each row's place among the labels, or -1 if it has none; and those labels."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -105,9 +111,9 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
     if pa.types.is_timestamp(distinct.type) and all(text.endswith(MIDNIGHT) for text in texts if text):
         texts = [text.removesuffix(MIDNIGHT) for text in texts]
-    labels = list(dict.fromkeys(filter(None, texts)))
-    if not column.type.ordered:
-        labels.sort(key=sort_key(labels))
+    spellings: dict[str, str] = {}
+    texts = [spellings.setdefault(composed(text), text) for text in texts]
+    labels = list(filter(None, spellings.values()))
     places = {text: place for place, text in enumerate(labels)}
     codes = np.array([*(places.get(text, -1) for text in texts), -1])
     return codes[np.asarray(column.indices.cast(pa.int64()).fill_null(-1))], labels

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.entries import DECIMAL
 
-NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N"  # as R, spreadsheets and databases write a gap
+NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N", "NaN", "nan", "NAN"  # as programs write a gap
 _GROUPED = {
     ",": r"^[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$",
     ".": r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$",

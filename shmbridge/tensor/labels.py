@@ -1,26 +1,23 @@
 """What a tensor's modes and indices are called."""
 
 import json
-import re
-from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.tensor import dates
 from shmbridge.tensor.box import Box, Shape, format_shape
+from shmbridge.tensor.label_order import NUMBER, are_a_scale, doubt_about, span_among
 
 MAX_LABEL = 1024  # characters; a model file pads every label of a mode to the longest
 MIDNIGHT = " 00:00:00"
 
 Texts = tuple[str, ...]
 PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_DATE_OR_TIME = re.compile(r"\d{4}-(W?\d\d|Q\d)\b|\d\d?:\d\d")
 
 
 class Labels:
@@ -33,9 +30,10 @@ class Labels:
         self.shape, self.base = shape, base
         given = [None] * len(shape) if per_mode is None else per_mode
         lists = list(given.values() if isinstance(given, Mapping) else given)
-        self.names: Texts = _checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
-        self._texts = tuple(None if texts is None else _checked_texts(texts) for texts in lists)
+        self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
+        self._texts = tuple(None if texts is None else checked_texts(texts) for texts in lists)
         self._places: dict[int, dict[str, int]] = {}
+        self._readings: dict[int, list[dates.Reading]] = {}
         if len(lists) != len(shape):
             raise InputError(f"there are labels for {len(lists)} modes, but the shape is {format_shape(shape)}")
         for name, texts, length in zip(self.names, self._texts, shape, strict=True):
@@ -108,8 +106,12 @@ class Labels:
             index = int(float(text)) - self.base if _is_whole(text) else -1
             return index if 0 <= index < self.shape[mode] else None
         if mode not in self._places:
-            self._places[mode] = _sole_places(label.partition(" ")[0] for label in texts) | _sole_places(texts)
+            forms = [label.partition(" ")[0] for label in texts], self._sortable(mode), map(composed, texts), texts
+            self._places[mode] = dict(
+                pair for form in forms for pair in _sole_places(form).items()
+            )  # the last form wins
         places = self._places[mode]
+        text = text if text in places else composed(text)
         as_date = -1 if text.removesuffix(MIDNIGHT) == text else places.get(text.removesuffix(MIDNIGHT), -1)
         return index if (index := places.get(text, as_date)) >= 0 else None
 
@@ -118,6 +120,8 @@ class Labels:
 
         Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
         """
+        if len(self._dates(mode)) > 1 and (doubt := doubt_about(self.names[mode], self._texts[mode] or ())):
+            raise InputError(doubt)
         start = 0 if first is None else self._place(mode, as_text(first))[0]
         stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
         if start >= stop:
@@ -127,25 +131,26 @@ class Labels:
     def matching(self, mode: int, label: Any) -> tuple[int, int]:
         """The half-open indices of one label, or of the dates and times within the one that it names."""
         text = as_text(label)
-        start, stop = self._place(mode, text) if _DATE_OR_TIME.match(text) else (0, 0)
+        start, stop = self._place(mode, text) if dates.ISO.match(self._as_sortable(mode, text)) else (0, 0)
         return (start, stop) if start < stop else (index := self.index(mode, text), index + 1)
 
     def _place(self, mode: int, text: str) -> tuple[int, int]:
-        texts = self._texts[mode] or ()
-        if self.find(mode, text) is None and texts:
-            key, form = sort_key(texts), _form(text)
-            are_numbers = all(map(_NUMBER.fullmatch, texts))
-            looks_right = (
-                _NUMBER.fullmatch(text) if are_numbers else any(_begins(_form(label), form) for label in texts)
-            )
-            if looks_right and all(a <= b for a, b in pairwise(map(key, texts))):
-                start = stop = bisect_left(texts, key(text), key=key)
-                while stop < len(texts) and (
-                    float(texts[stop]) == float(text) if are_numbers else _begins(texts[stop], text)
-                ):
-                    stop += 1
-                return start, stop
+        if self.find(mode, text) is None and (found := span_among(self._sortable(mode), self._as_sortable(mode, text))):
+            return found
         return (index := self.index(mode, text)), index + 1
+
+    def _dates(self, mode: int) -> list[dates.Reading]:
+        if mode not in self._readings:
+            self._readings[mode] = dates.readings(self._texts[mode] or ())
+        return self._readings[mode]
+
+    def _sortable(self, mode: int) -> Sequence[str]:
+        """The labels, with dates in ISO's form."""
+        texts = self._texts[mode] or ()
+        return [self._as_sortable(mode, text) for text in texts] if self._dates(mode) else texts
+
+    def _as_sortable(self, mode: int, text: str) -> str:
+        return (len(ways := self._dates(mode)) == 1 and ways[0](text)) or text
 
     def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
         """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
@@ -157,14 +162,8 @@ class Labels:
         return box
 
     def is_ordered(self, mode: int) -> bool:
-        """Whether neighbours are related: plain indices, dates, times, or numbers in mostly even steps."""
-        texts = self._texts[mode]
-        if not texts or all(_DATE_OR_TIME.match(text) for text in texts):
-            return True
-        if len(texts) < 3 or not all(_NUMBER.fullmatch(text) for text in texts):
-            return False
-        steps = np.diff([float(text) for text in texts])
-        return bool(np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.75)
+        """Whether neighbours are related, as plain indices are."""
+        return not (texts := self._texts[mode]) or are_a_scale(texts)
 
 
 def _objects(column: Any) -> NDArray[Any]:
@@ -209,30 +208,13 @@ def as_text(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
 
 
-def sort_key(texts: Iterable[str]) -> Any:
-    """For the natural order: by value if all are numbers, and otherwise by runs of digits, so w9 is before w10."""
-    if all(_NUMBER.fullmatch(text) for text in texts):
-        return lambda text: (float(text), len(text), text)
-
-    def by_runs(text: str) -> Any:
-        runs: list[Any] = re.split(r"(\d+)", text.casefold())
-        runs[1::2] = map(int, runs[1::2])
-        return runs, text
-
-    return by_runs
-
-
-def _form(text: str) -> str:
-    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d", "0", text))
-
-
-def _begins(text: str, start: str) -> bool:
-    """And not in the middle of a number."""
-    return text.startswith(start) and not (start[-1:].isdigit() and text[len(start) :][:1].isdigit())
+def composed(text: str) -> str:
+    """One spelling for texts that look alike: é is also written as e and an accent."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _is_whole(text: str) -> bool:
-    return bool(_NUMBER.fullmatch(text)) and float(text).is_integer()
+    return bool(NUMBER.fullmatch(text)) and float(text).is_integer()
 
 
 def _sole_places(texts: Iterable[str]) -> dict[str, int]:
@@ -243,7 +225,7 @@ def _sole_places(texts: Iterable[str]) -> dict[str, int]:
     return places
 
 
-def _checked_texts(values: Iterable[Any]) -> Texts:
+def checked_texts(values: Iterable[Any]) -> Texts:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"a mode's labels are a list with one per index, or None; found {values!r:.80}")
     texts = tuple(value if type(value) is str else as_text(value) for value in values)

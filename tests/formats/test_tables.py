@@ -47,7 +47,7 @@ def entries(x):
         CLEAN.replace(",a,", ',"a,\n""b""",').replace(",b,", ',5" disk,'),
         CLEAN.replace(",NA,", ', "NA",'),
         CLEAN.replace("1.5\n", "1.5,\n"),
-        CLEAN + "11,x,e,\n12,y,f,NA\n,z,g,3\n",
+        CLEAN + "11,x,e,\n12,y,f,NA\n,z,g,3\n13,x,e,NaN\n14,x,e,nan\n",
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -65,7 +65,7 @@ def test_tables_as_people_save_them(text):
         (CLEAN.replace("note", "code"), "2 columns are called 'code'"),
         (CLEAN + "\n1,a,b,many\n", "line 7: expected a number in the column 'amount', found 'many'"),
         (CLEAN + "1,a,b,inf\n", "line 6: expected a finite number"),
-        (CLEAN + "1,a,b,nan\n", "line 6: expected a finite number"),
+        (CLEAN + "1" * 5000 + "x,a,b,1\n", "at most 1,024 characters"),
         (CLEAN + "1,a,b\n", "line 6: expected 4 fields"),
         (CLEAN + "1,a,b,2,5\n", "line 6: expected 4 fields"),
         (CLEAN.replace(",b,", ',"b,'), "line 3: a quote is not closed"),
@@ -132,6 +132,11 @@ def test_typed_columns_read_and_sort_as_people_expect():
     )
     labels = sb.from_table(table, table.columns).labels
     assert list(labels) == [("2013-01-15", "2013-02-01"), ("-2.5", "9", "10"), ("S", "M", "L")]
+
+
+def test_labels_that_look_alike_are_one():
+    x = read("id,code,amount\n1,Zu\u0308rich,2\n1,Z\u00fcrich,3\n")
+    assert entries(x) == {("1", "Zu\u0308rich"): 5} and x.labels.index(1, "Z\u00fcrich") == 0
 
 
 @pytest.mark.parametrize("name", ["t.parquet", "t.parquet.gz", "outer.parquet.gz", "t.tsv.gz"])
