@@ -16,8 +16,6 @@ def as_tensor(x: Any) -> Tensor:
     """From a numpy array, which is also TensorLy's tensor, or a sparse or dense array of one of the libraries."""
     if isinstance(x, Tensor):
         return x
-    if np.ma.is_masked(x):
-        raise InputError("some entries are masked; pass x.data, and missing=x.mask")
     if isinstance(x, np.ndarray):
         return DenseTensor(x)
     if _is_from(x, "scipy") and hasattr(x, "tocoo"):

@@ -162,10 +162,11 @@ def _listings(tensor: DistributedTensor, mask: Mask) -> tuple[Sequence[_Listing]
         return [
             _Listing(share.part.coords, share.part.base, share.entries) for share in tensor.shares if share.nnz
         ], True
-    cells = mask.holes.cells[:, mask.fold.contains(mask.holes.cells)] if mask.fold else mask.holes.cells
-    if not any(tensor.team.gather_all(cells.size)):
-        return [], False
     regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
-    own = [positions for region, positions in holders(cells, regions, tensor.shape) if region is not None]
-    coords = read_only(np.ascontiguousarray(cells[:, np.concatenate([np.empty(0, int), *own])]))
-    return [_Listing(coords, 0, (0, coords.shape[1]))] * bool(coords.size), True
+    marked = mask.holes.cells
+    own = [positions for region, positions in holders(marked, regions, tensor.shape) if region is not None]
+    lists = [marked.take(np.concatenate([np.empty(0, int), *own]), axis=1), mask.holes.own_cells]
+    if mask.fold:
+        lists = [cells.compress(mask.fold.contains(cells), axis=1) for cells in lists]
+    listings = [_Listing(read_only(cells), 0, (0, cells.shape[1])) for cells in lists if cells.size]
+    return listings, any(tensor.team.gather_all(len(listings)))

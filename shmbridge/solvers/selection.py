@@ -15,8 +15,9 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers import held_out
 from shmbridge.solvers.fit import Fit
+from shmbridge.solvers.holes import holes_in
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.visible import holes_in, visible
+from shmbridge.solvers.visible import visible
 from shmbridge.tensor.agreement import component_scores
 from shmbridge.tensor.missing import Fold, Mask, Missing
 from shmbridge.tensor.model import Model

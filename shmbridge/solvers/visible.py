@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.tensor.missing import FOLDS, Holes, Mask, Missing
+from shmbridge.tensor.missing import FOLDS, Mask
 from shmbridge.tensor.part import DensePart, read_only, runs_of
 
 _CHUNK = 1 << 16
@@ -34,23 +34,6 @@ def visible(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     return replace(
         tensor, nnz=nnz, shares=shares, blocks=[block for block, _ in cleared], mask=mask, observed=nnz + zeros
     )
-
-
-def holes_in(tensor: DistributedTensor, missing: Missing) -> Holes:
-    """Of the cells that hold NaN, a proc lists only its own; `count` is that of the whole tensor."""
-    team, shape = tensor.team, tensor.shape
-    with team.together():
-        marked = Holes(missing, shape)
-    if not missing.nan:
-        return marked
-    if not tensor.is_dense:
-        raise InputError("missing nan applies to dense tensors; in a sparse one, leave those entries out and mark them")
-    count = sum(np.count_nonzero(np.isnan(block.flat)) for block in tensor.blocks)
-    require_memory(team, 40 * len(shape) * int(count), "a list of the cells that hold NaN")
-    own = (block.coords_at(np.flatnonzero(np.isnan(block.flat))) for block in tensor.blocks)
-    holes = Holes(Missing(np.hstack([marked.cells, *own]), missing.boxes), shape)
-    holes.count = marked.count + sum(team.gather_all(holes.count - marked.count))
-    return holes
 
 
 def _cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:

@@ -65,7 +65,7 @@ def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coord
 def _values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:
     """A sorted part is bisected. An unsorted one is read once, and its entries are looked for among the wanted."""
     if isinstance(part, DensePart):
-        return np.asarray(part.values[tuple(wanted - np.array(part.box.starts)[:, None])], float)
+        return np.asarray(part.values_at(wanted), float)
     if part.sorted_by is not None:
         positions, found = _bisect(part.coords, part.sorted_by, wanted)
         values = np.zeros(found.size)

@@ -14,7 +14,7 @@ from shmbridge.tensor.sorting import sorting_order, steps_between
 from shmbridge.tensor.union import Union
 
 FOLDS = 8  # one of which is held out
-_FILTER_BITS = 24
+_FILTER_BITS, _CHUNK = 24, 1 << 16
 
 Coords = NDArray[np.int64]
 
@@ -69,6 +69,7 @@ class Holes:
         cells = cells[:, ~self._union.contains(cells)]
         cells = cells[:, sorting_order(cells, shape)]
         self.cells: Coords = cells[:, np.append(True, steps_between(cells) != 0)[: cells.shape[1]]]
+        self.own_cells: NDArray[Any] = self.cells[:, :0]  # any more, which no other proc knows of
         self.count = self.cells.shape[1] + sum(box.cells for box in self.boxes)
 
     def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
@@ -100,13 +101,18 @@ class Fold:
 
     def groups(self, mode: int, indices: NDArray[Any]) -> Coords:
         """Each run of `FOLDS` indices has every group once. Each mode has its own step, so short ones mix well."""
+        if indices.size > 2 * (length := int(indices.max(initial=0)) + 1):  # then a table is quicker
+            return self.groups(mode, np.arange(length)).take(indices)
         indices = indices.astype(np.uint64)
         turns = _mixed(indices // np.uint64(FOLDS) + _mixed(np.array([self.seed * 32 % 2**64 + mode], np.uint64)))
         return np.asarray((indices * np.uint64(2 * mode + 1) + turns) % np.uint64(FOLDS), np.int64)
 
     def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
-        total = sum(self.groups(mode, indices) for mode, indices in enumerate(coords))
-        return np.asarray((total % FOLDS == 0) == self.is_held_out)
+        flat, inside = coords.reshape(len(coords), -1), np.empty(coords[0].size, bool)
+        for start in range(0, inside.size, _CHUNK):
+            total = sum(self.groups(mode, indices) for mode, indices in enumerate(flat[:, start : start + _CHUNK]))
+            inside[start : start + _CHUNK] = (total % FOLDS == 0) == self.is_held_out
+        return inside.reshape(coords.shape[1:])
 
 
 @dataclass(frozen=True)

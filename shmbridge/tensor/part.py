@@ -71,6 +71,9 @@ class DensePart:
         coords = np.array(np.unravel_index(np.asarray(positions), self.box.lengths, self.order))
         return np.asarray(coords + np.array(self.box.starts)[:, None])
 
+    def values_at(self, coords: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(self.values[tuple(coords - np.array(self.box.starts)[:, None])])
+
     def within(self, box: Box) -> "DensePart":
         """A view of some of its cells."""
         return replace(self, values=self.values[box.slices(self.box.starts)], box=box)

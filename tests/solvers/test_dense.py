@@ -1,3 +1,5 @@
+import tracemalloc
+
 import naive
 import numpy as np
 import pytest
@@ -86,6 +88,33 @@ def test_unknown_cells_count_as_in_a_sparse_tensor(fit):
     expected = naive.full(sb.decompose(from_dense(COUNTS), missing=unknown, **fit))
     for missing in "nan", unknown:
         np.testing.assert_allclose(naive.full(sb.decompose(holed, missing=missing, **fit)), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("rank", [2, [1, 2]])
+def test_nan_and_marks_together_count_each_cell_once(rank):
+    is_nan, is_marked = np.random.default_rng(1).random((2, *COUNTS.shape)) < 0.2
+    holed, both = np.asfortranarray(np.where(is_nan, np.nan, COUNTS)), sb.Missing(np.nonzero(is_marked), nan=True)
+    expected = sb.decompose(COUNTS, rank, missing=is_nan | is_marked, **FEW)
+    np.testing.assert_allclose(
+        naive.full(sb.decompose(holed, rank, missing=both, **FEW)), naive.full(expected), atol=1e-8
+    )
+
+
+def test_nan_costs_little_more_than_one_copy():
+    array = np.random.default_rng(0).random((150, 150, 150))
+    array[array < 0.5] = np.nan
+    sb.decompose(array[:5, :5, :5], 2, missing="nan", max_iters=1)  # loads the kernels
+    tracemalloc.start()
+    sb.decompose(array, 2, missing="nan", max_iters=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * array.nbytes
+
+
+def test_a_mask_is_never_dropped():
+    for make in sb.as_tensor, sb.DenseTensor:
+        with pytest.raises(sb.InputError, match="masked"):
+            make(np.ma.masked_equal([[1, -999]], -999))
 
 
 def test_starts_and_sweeps_find_a_planted_model():
