@@ -8,7 +8,9 @@ from shmbridge.formats import archive, interop, text
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.header import split_header
 from shmbridge.formats.label_files import read_labels
+from shmbridge.tensor.alignment import aligned
 from shmbridge.tensor.fitted import Fitted
+from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.model import Model
 
 
@@ -40,7 +42,8 @@ def as_model(source: Any) -> Any:
     return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
 
 
-def as_guess(source: Any) -> Model | None:
+def as_guess(source: Any, labels: Labels | None = None) -> Model | None:
+    """With its rows in the order of the tensor's `labels`."""
     if source is not None and not isinstance(source := as_model(source), Model):
         raise InputError("an initial guess must be a CP model, and this one is hierarchical Tucker")
-    return source
+    return aligned(source, labels) if source and labels else source

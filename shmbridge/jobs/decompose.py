@@ -49,7 +49,7 @@ def decompose(
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
     x = as_tensor(x)
     settings = with_missing(checked_settings(settings), x.labels)
-    checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_guess(init)
+    checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_guess(init, x.labels)
     if guess:
         settings["rank"] = rank_of_guess(guess, x.shape, settings.get("rank"))
     options = parse_options(settings)
@@ -84,7 +84,7 @@ def fit_attached(
         x.check_producer()
         settings = checked_settings(settings)
         asked, labels = settings.get("rank"), x.labels if team.proc == 0 else None
-        guess = as_guess(init) if team.proc == 0 else None
+        guess = as_guess(init, labels) if team.proc == 0 else None
         if not guess and x.guess and asked in (None, x.guess.rank):  # the consumer's own rank or guess comes first
             guess = x.guess
     rank = team.on_first(lambda: rank_of_guess(guess, x.shape, asked) if guess else None)

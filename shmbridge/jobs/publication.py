@@ -178,7 +178,7 @@ class Publication(Endpoint):
         with self.verb("ask"):
             contents = self._contents()
             with team.together():
-                guess = as_guess(init) if team.proc == 0 else None
+                guess = as_guess(init, self.labels) if team.proc == 0 else None
                 if guess:
                     fit["rank"] = rank_of_guess(guess, contents.shape, fit.get("rank"))
                 missing = self._missing if fit.get("missing") is None else fit["missing"]

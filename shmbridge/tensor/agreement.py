@@ -3,12 +3,13 @@
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.tensor.alignment import in_common
 from shmbridge.tensor.fitted import Matrix
 from shmbridge.tensor.model import Model
 
 
 def match_score(a: Model, b: Model) -> float:
-    """From 0 to 1, for the same components in any order, sign and scaling."""
+    """From 0 to 1, for the same components in any order, sign and scaling, over the labels that both have."""
     return float(component_scores(a, b).mean())
 
 
@@ -18,6 +19,7 @@ def component_scores(a: Model, b: Model) -> Matrix:
 
     if not (isinstance(a, Model) and isinstance(b, Model)):
         raise InputError(f"expected two CP models, found {type(a).__name__} and {type(b).__name__}; see as_model")
+    a, b = in_common(a, b)
     if a.shape != b.shape:
         raise InputError(f"models of shapes {a.shape} and {b.shape} cannot be compared")
     a, b = a.normalized(), b.normalized()

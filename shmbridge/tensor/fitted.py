@@ -1,7 +1,7 @@
 """What every kind of model has: labels, the report of the fit that made it, and predictions."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.box import Box, Shape, format_shape
 from shmbridge.tensor.labels import Labels
-from shmbridge.tensor.lookup import cells_named
+from shmbridge.tensor.lookup import BadIndexError, cells_named
 from shmbridge.tensor.part import read_only
 from shmbridge.tensor.tiling import check_boxes
 
@@ -33,6 +33,10 @@ class Fitted:
         raise NotImplementedError
 
     def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
+        raise NotImplementedError
+
+    def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
+        """The values at every combination of these rows of the factors, in C order."""
         raise NotImplementedError
 
     @property
@@ -74,6 +78,29 @@ class Fitted:
             values.reshape(-1)[start : start + step] = self._values_at(flat[:, start : start + step])
         return values if values.ndim else float(values)
 
+    def __getitem__(self, key: Any) -> Any:
+        """An element or a slice, by numpy's basic indexing. It needs room for the slice, not the tensor."""
+        given = list(key) if isinstance(key, tuple) else [key]
+        gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
+        given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
+        if len(given) != len(self.shape) or not all(map(_is_basic, given)):
+            raise BadIndexError(
+                f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
+            )
+        try:
+            rows = [factor[index] for factor, index in zip(self.factors, given, strict=True)]
+        except IndexError as error:
+            raise BadIndexError(str(error)) from None
+        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
+        return values if values.ndim else float(values)
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
+        if copy is False:
+            raise ValueError("a model's cells are computed, so there is no array of them to share")
+        return np.asarray(self[...], dtype)
+
     def _box(self, ranges: Iterable[Iterable[int]] | None, by_name: Mapping[str, Any]) -> Box:
         check_boxes([box := Box.whole(self.shape) if ranges is None else Box(ranges)], self.shape)
         return box.meet(self.labels.box(by_name))
@@ -85,6 +112,10 @@ class Fitted:
     def check_shape(self, shape: Shape, role: str) -> None:
         if self.shape != shape:
             raise InputError(f"{role} has shape {format_shape(self.shape)}, but the tensor has {format_shape(shape)}")
+
+
+def _is_basic(index: object) -> bool:
+    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)
 
 
 def finite_array(values: ArrayLike, name: str) -> Matrix:

@@ -1,7 +1,7 @@
 """A CP model."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -58,6 +58,13 @@ class Model(Fitted):
     def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
         return np.asarray(math.prod(map(partial(np.take, axis=0), self.factors, coords)) @ self.weights)
 
+    def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
+        lengths = list(map(len, rows))
+        split = min(range(len(rows)), key=lambda k: math.prod(lengths[:k]) + math.prod(lengths[k:]))
+        values = np.empty((math.prod(lengths[:split]), math.prod(lengths[split:])))  # too many cells fail at once
+        left, right = _khatri_rao(rows[:split], self.weights), _khatri_rao(rows[split:], np.ones(self.rank))
+        return np.matmul(left, right.T, out=values)
+
     def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
         """The sum of the model over a box: by default everything, narrowed by keywords as for `Labels.box`."""
         ranges = self._box(box, by_name)
@@ -77,6 +84,13 @@ class Model(Fitted):
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)
         return f"<Model of rank {self.rank}, {where}>"
+
+
+def _khatri_rao(factors: Sequence[Matrix], weights: Matrix) -> Matrix:
+    product = weights[None]
+    for factor in factors:
+        product = (product[:, None] * factor).reshape(-1, weights.size)
+    return product
 
 
 def leading(column: Matrix, count: int) -> list[int]:

@@ -11,7 +11,6 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.box import checked_shape, format_shape
 from shmbridge.tensor.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered
 from shmbridge.tensor.labels import Labels, PerMode
-from shmbridge.tensor.lookup import BadIndexError
 
 Node = tuple[int, ...]  # its modes
 
@@ -80,24 +79,6 @@ class HtModel(Fitted):
         """The tensor's cells for each number in the model."""
         return math.prod(self.shape) / sum(basis.size for basis in self.bases.values())
 
-    def __getitem__(self, key: Any) -> Any:
-        """An element or a slice, by numpy's basic indexing. It needs room for the slice, not the tensor."""
-        given = list(key) if isinstance(key, tuple) else [key]
-        gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
-        given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
-        if len(given) != len(self.shape) or not all(map(_is_basic, given)):
-            raise BadIndexError(
-                f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
-            )
-        try:
-            rows = [leaf[index] for leaf, index in zip(self.factors, given, strict=True)]
-        except IndexError as error:
-            raise BadIndexError(str(error)) from None
-        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
-        return values if values.ndim else float(values)
-
-    __iter__ = None  # or Python would iterate by `__getitem__`
-
     def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
         """The sum of the model over a box: by default everything, narrowed by keywords as for `Labels.box`."""
         ranges = self._box(box, by_name)
@@ -140,10 +121,6 @@ class HtModel(Fitted):
         if self._bases is None:
             return "<HtModel, held by proc 0>"
         return f"<HtModel of ranks {', '.join(map(str, self.ranks.values())) or 1}, {format_shape(self.shape)}>"
-
-
-def _is_basic(index: object) -> bool:
-    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)
 
 
 def _name(node: Node) -> str:

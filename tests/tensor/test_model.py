@@ -47,6 +47,12 @@ def test_what_names_no_cell_is_refused(model, call, message):
         call(model)
 
 
+@pytest.mark.parametrize("key", [np.s_[...], np.s_[1], np.s_[2, 0, -1], np.s_[::-2, ..., 1], np.s_[:0]])
+def test_slices(model, key):
+    np.testing.assert_allclose(model[key], naive.full(model)[key], strict=True)
+    np.testing.assert_allclose(np.asarray(model), naive.full(model))
+
+
 def test_the_standard_form_forgets_order_scale_and_signs():
     model = planted((6, 5, 4), 3)
     a, b, c = (factor[:, ::-1] for factor in model.factors)
@@ -63,6 +69,25 @@ def test_the_match_score():
     a, b = planted((6, 5, 4), 3, 0), planted((6, 5, 4), 3, 1)
     assert sb.match_score(a, b) == pytest.approx(naive.match_score(a, b))
     assert sb.match_score(a, sb.Model(np.ones(3), [factor[:, ::-1] for factor in a.factors])) == pytest.approx(1)
+
+
+def test_models_are_compared_by_label(model):
+    day, hour, carrier = model.factors
+    labels = {"Carrier": ["UA United", "DL", "AA American"], "day": LABELS["day"], "hour": [6, 1]}
+    other = sb.Model(model.weights, [np.array([carrier[1], [9, 9], carrier[0]]), day, hour], labels=labels)
+    assert [sb.match_score(model, other), sb.match_score(other, model)] == pytest.approx([1, 1])
+    with pytest.raises(sb.InputError, match="cannot be compared"):
+        sb.match_score(model, sb.Model(model.weights, [day[:2], hour, carrier], labels=[["a", "b"], None, None]))
+
+
+@pytest.mark.parametrize("procs", [None, 1])
+def test_a_guess_goes_by_label(model, procs):
+    day, hour, carrier = model.factors
+    labels = {"hour": [0, 5], "day": ["2013-01-02", "2013-01-05", "2013-01-09", "2013-01-10"], "carrier": None}
+    x = sb.SparseTensor([[0, 1]] * 3, [1, 2], (2, 4, 2), labels)
+    start = sb.decompose(x, init=model, method="gcp", max_iters=0, procs=procs)
+    expected = sb.Model(model.weights, [hour[::-1], [*day[1:], day.mean(axis=0), day.mean(axis=0)], carrier])
+    assert naive.full(start) == pytest.approx(naive.full(expected)) and start.labels == x.labels
 
 
 @pytest.mark.parametrize(
