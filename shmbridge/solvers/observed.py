@@ -142,13 +142,14 @@ class Observed:
         factors, rows, (start, stop) = self._factors, self._rows[mode], self._factors.window[mode]
         out = self._listed[: (stop - start) * self._width].reshape(1, stop - start, self._width)
         out.fill(0)
-        outer, blocks, self.truncated = factors.rank * (len(self._item) == 2), in_blocks(self._stack), 0.0
+        outer, self.truncated = factors.rank * (len(self._item) == 2), 0.0
+        constants = factors.constants | in_blocks(self._stack)
         for coords, base, span in self._listings:
             call = partial(add_products, out, read_only(self._stack), coords, factors.shifts(base), mode, outer, span)
             sample = np.sort(coords[mode, span[0] : span[1] : 1 + (span[1] - span[0]) // 4096])
             tasks = self._threads.worth((span[1] - span[0]) * self._width)
             cuts = [start + base, *sample[sample.size * np.arange(1, tasks) // tasks].tolist(), stop + base]
-            calls = [partial(call, targets, start + base, weights, **blocks) for targets in pairwise(cuts)]
+            calls = [partial(call, targets, start + base, weights, **constants) for targets in pairwise(cuts)]
             self.truncated += sum(self._threads.run(calls))
         rows.exchange.whole.sum_at_owners(out)
         padded: Any = out.reshape(stop - start, *(factors.columns for _ in self._item))

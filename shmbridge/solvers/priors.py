@@ -63,9 +63,8 @@ def prior_for_squares(
     usual = np.minimum(noise / (square + TINY), MOST_SHRUNK * usually_seen * full) * (1 - seen).clip(0, 1)
     ridges = (top_up + FAINT**1.5) * full + usual
     weight = usual @ mean**2 + FAINT**1.5 * (full @ mean**2) + TINY
-    level = (sides @ mean + weight[observed.kinds]) / (np.maximum(observed.sums @ mean @ mean, 0) + weight)[
-        observed.kinds
-    ]
+    typical = observed.sums.reshape(len(seen), mean.size**2) @ np.outer(mean, mean).ravel()
+    level = (sides @ mean + weight[observed.kinds]) / (np.maximum(typical, 0) + weight)[observed.kinds]
     return ridges, level[:, None] * (ridges * mean)[observed.kinds]
 
 

@@ -43,6 +43,7 @@ def masked(missing, fold):
 @pytest.mark.parametrize("outer", [False, True])
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
+    monkeypatch.setattr("shmbridge.solvers.factors.CACHED_BYTES", 2**20 if fold else 0)  # with and without prefetching
     (tensor, seen), model = masked(missing, fold), planted(SHAPE, 3)
     factors = Factors(tensor, sb.Box.whole(SHAPE), parse_options({"rank": 3}), 1, 0)
     guess.fill_with_weights(factors, model)

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.compiler import Kernel, constant
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.rows import filled, rows
+from shmbridge.kernels.cpu.rows import filled, prefetch, rows
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.losses import EPS
 from shmbridge.tensor.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
+LOOKAHEAD: int = constant()  # cells, whose rows are prefetched
 
 
 @Kernel
@@ -37,7 +38,14 @@ def add_products(
     sum of ``m + log(that chance + ε)`` is returned.
     """
     product, truncated = np.empty(COLUMNS), 0.0
+    whole_rows, whole_sums = rows(stack, COLUMNS, COLUMNS, 0), rows(out, COLUMNS, COLUMNS, 0)
     for n in range(span[0], span[1]):
+        later = min(n + LOOKAHEAD, span[1] - 1)
+        if LOOKAHEAD and targets[0] <= index(coords, mode, later) < targets[1]:
+            for k in range(len(shifts)):
+                if k != mode:
+                    prefetch(whole_rows, shifts[k] + index(coords, k, later))
+            prefetch(whole_sums, (index(coords, mode, later) - first_target) * (COLUMNS if outer else 1))
         if not targets[0] <= index(coords, mode, n) < targets[1]:
             continue
         target = index(coords, mode, n) - first_target
