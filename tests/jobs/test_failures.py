@@ -214,6 +214,15 @@ def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(
     assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
 
 
+def test_cached_kernels_load_without_the_compiler_which_still_works_afterwards(processes):
+    sb.decompose(two_box_tensor(), 3, max_iters=1, threads=1)
+    script = """if True:
+        import sys, numba, numpy as np, helpers, shmbridge as sb
+        sb.decompose(helpers.two_box_tensor(), 3, max_iters=1, threads=1)
+        print("numba.np.arraymath" in sys.modules, numba.njit(lambda a: np.median(a))(np.arange(3.0)))"""
+    assert processes.run(sys.executable, "-c", script).stdout == "False 1.0\n"
+
+
 def test_a_cache_that_cannot_be_written(processes):
     prefix = in_own_mounts(f"mount --bind -o ro {ROOT / 'shmbridge'} {ROOT / 'shmbridge'}")
     env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}

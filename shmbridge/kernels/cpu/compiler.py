@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 from llvmlite import binding
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.runtime import rtsys
 
 from shmbridge.errors import InputError
 
@@ -101,7 +103,7 @@ class Kernel:
             raise InputError("Numba cannot compile the loss: use only arithmetic and math on (x, m)") from error
 
     def _build(self, dispatcher: Any, signature: tuple[Any, ...]) -> Any:
-        with numba.core.event.install_listener("numba:compile", _Announcer(dispatcher, self._function.__name__)):
+        with _Loading(dispatcher.targetctx, self._function.__name__).installed():
             dispatcher.compile(signature)
         return dispatcher
 
@@ -143,14 +145,27 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-class _Announcer(numba.core.event.Listener):
-    """Numba sends this event only when the cache misses."""
+class _Loading(numba.core.event.Listener):
+    """Before it looks in its cache, Numba's `refresh` imports all that a compilation needs, which outlasts many fits.
 
-    def __init__(self, dispatcher: Any, name: str) -> None:
-        self._dispatcher, self._name = dispatcher, name
+    Cached code needs only the runtime, so the rest waits for the event that Numba sends when the cache misses.
+    """
+
+    def __init__(self, context: Any, name: str) -> None:
+        self._context, self._name = context, name
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with global_compiler_lock, numba.core.event.install_listener("numba:compile", self):
+            try:
+                self._context.refresh = functools.partial(rtsys.initialize, self._context)
+                yield
+            finally:
+                vars(self._context).pop("refresh", None)
 
     def on_start(self, event: Any) -> None:
-        if event.data["dispatcher"] is self._dispatcher:
+        if vars(self._context).pop("refresh", None):
+            self._context.refresh()
             log.info("compiling the kernel %s", self._name, extra={"transient": True})
 
     def on_end(self, event: Any) -> None:
