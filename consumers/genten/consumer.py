@@ -55,7 +55,7 @@ def solve(x: sb.Attachment) -> sb.Model:
     """Returns copies, because GenTen aborts at exit if any of its objects is still referenced."""
     model, _, history = pygenten.cp_als(wrap(x), printitn=0, **options_for(x))
     factors = [np.array(factor[x.base :]) for factor in model.factor_matrices]
-    return sb.Model(np.array(model.weights), factors, {"method": "als", "fit": history[history.size() - 1].fit})
+    return sb.Model(np.array(model.weights), factors, report={"method": "als", "fit": history[history.size() - 1].fit})
 
 
 def main() -> str | None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import checked_order
-from shmbridge.tensor.label_order import doubt_about, naturally_sorted
+from shmbridge.tensor.label_order import Order, naturally_sorted
 from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
 from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
 
@@ -80,8 +80,8 @@ def tabulate(keys: Mapping[str, Any], values: Floats | None) -> SparseTensor:
         labels = checked_texts(texts[code] for code in np.flatnonzero(np.bincount(codes)).tolist())
         if not getattr(keys[name].type, "ordered", False):
             labels = naturally_sorted(labels)
-            if doubt := doubt_about(name, labels):
-                log.warning("%s", doubt)
+            if doubt := Order(labels).doubt:
+                log.warning("in the column %r, %s", name, doubt)
         per_mode[name], places = labels, {text: place for place, text in enumerate(labels)}
         indices.append(np.array([places.get(text, -1) for text in texts])[codes])
     shape = tuple(map(len, per_mode.values()))

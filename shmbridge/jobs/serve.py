@@ -11,6 +11,7 @@ from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.decompose import decompose
 from shmbridge.solvers.options import overridden
 from shmbridge.solvers.settings import checked_settings
+from shmbridge.tensor.alignment import aligned
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def replies(x: Attachment, serve: bool, warm_start: bool, init: Model | PathLike
 
 def _can_start_from(model: Model | None, x: Attachment, fit: dict[str, Any]) -> bool:
     """The producer's own guess comes first."""
-    if not isinstance(model, Model) or x.guess is not None or model.shape != x.shape:
+    if not isinstance(model, Model) or x.guess is not None or aligned(model, x.labels).shape != x.shape:
         return False
     settings = checked_settings(overridden(x.request, fit))
     return settings.get("method") != "ht" and settings.get("rank") in (None, model.rank)

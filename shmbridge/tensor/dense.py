@@ -30,7 +30,7 @@ class DenseTensor:
 
     def __init__(self, array: ArrayLike, labels: Labels | PerMode | None = None) -> None:
         if np.ma.is_masked(array):
-            raise InputError("some entries are masked; pass x.filled(numpy.nan), and missing='nan'")
+            raise InputError("some entries are masked; pass x.astype(float).filled(numpy.nan), and missing='nan'")
         self.array = read_only(np.asarray(array))
         if self.array.dtype.kind not in "biuf":
             raise InputError(f"a dense tensor holds real numbers, found {self.array.dtype}")

@@ -89,17 +89,12 @@ class Fitted:
             )
         try:
             rows = [factor[index] for factor, index in zip(self.factors, given, strict=True)]
-        except IndexError as error:
+        except (IndexError, TypeError) as error:
             raise BadIndexError(str(error)) from None
         values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
         return values if values.ndim else float(values)
 
     __iter__ = None  # or Python would iterate by `__getitem__`
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Matrix:
-        if copy is False:
-            raise ValueError("a model's cells are computed, so there is no array of them to share")
-        return np.asarray(self[...], dtype)
 
     def _box(self, ranges: Iterable[Iterable[int]] | None, by_name: Mapping[str, Any]) -> Box:
         check_boxes([box := Box.whole(self.shape) if ranges is None else Box(ranges)], self.shape)

@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.tensor import dates
 from shmbridge.tensor.box import Box, Shape, format_shape
-from shmbridge.tensor.label_order import NUMBER, are_a_scale, doubt_about, span_among
+from shmbridge.tensor.label_order import NUMBER, Order, Texts
 
 MAX_LABEL = 1024  # characters; a model file pads every label of a mode to the longest
 MIDNIGHT = " 00:00:00"
 
-Texts = tuple[str, ...]
 PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
 
 
@@ -33,7 +32,7 @@ class Labels:
         self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
         self._texts = tuple(None if texts is None else checked_texts(texts) for texts in lists)
         self._places: dict[int, dict[str, int]] = {}
-        self._readings: dict[int, list[dates.Reading]] = {}
+        self._orders: dict[int, Order] = {}
         if len(lists) != len(shape):
             raise InputError(f"there are labels for {len(lists)} modes, but the shape is {format_shape(shape)}")
         for name, texts, length in zip(self.names, self._texts, shape, strict=True):
@@ -106,22 +105,19 @@ class Labels:
             index = int(float(text)) - self.base if _is_whole(text) else -1
             return index if 0 <= index < self.shape[mode] else None
         if mode not in self._places:
-            forms = [label.partition(" ")[0] for label in texts], self._sortable(mode), map(composed, texts), texts
-            self._places[mode] = dict(
-                pair for form in forms for pair in _sole_places(form).items()
-            )  # the last form wins
+            forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
+            self._places[mode] = dict(pair for form in forms for pair in _sole_places(form).items())  # the last wins
         places = self._places[mode]
-        text = text if text in places else composed(text)
-        as_date = -1 if text.removesuffix(MIDNIGHT) == text else places.get(text.removesuffix(MIDNIGHT), -1)
-        return index if (index := places.get(text, as_date)) >= 0 else None
+        index = places[text] if text in places else places.get(self.key(mode, text), -1)
+        return index if index >= 0 else None
 
     def span(self, mode: int, first: Any, last: Any) -> tuple[int, int]:
         """The half-open indices from one label to another; None leaves an end open.
 
         Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
         """
-        if len(self._dates(mode)) > 1 and (doubt := doubt_about(self.names[mode], self._texts[mode] or ())):
-            raise InputError(doubt)
+        if doubt := self.order(mode).doubt:
+            raise InputError(f"{self.names[mode]} has no ranges: {doubt}")
         start = 0 if first is None else self._place(mode, as_text(first))[0]
         stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
         if start >= stop:
@@ -131,26 +127,27 @@ class Labels:
     def matching(self, mode: int, label: Any) -> tuple[int, int]:
         """The half-open indices of one label, or of the dates and times within the one that it names."""
         text = as_text(label)
-        start, stop = self._place(mode, text) if dates.ISO.match(self._as_sortable(mode, text)) else (0, 0)
+        start, stop = self._place(mode, text) if self._is_date(mode, text) else (0, 0)
         return (start, stop) if start < stop else (index := self.index(mode, text), index + 1)
 
     def _place(self, mode: int, text: str) -> tuple[int, int]:
-        if self.find(mode, text) is None and (found := span_among(self._sortable(mode), self._as_sortable(mode, text))):
-            return found
+        """A date stands for the times within it, even if it is a label too."""
+        index = self.find(mode, text)
+        if (index is None or self._is_date(mode, text)) and (span := self.order(mode).span(text)):
+            return span if index is None or span[0] <= index < span[1] else (index, index + 1)
         return (index := self.index(mode, text)), index + 1
 
-    def _dates(self, mode: int) -> list[dates.Reading]:
-        if mode not in self._readings:
-            self._readings[mode] = dates.readings(self._texts[mode] or ())
-        return self._readings[mode]
+    def _is_date(self, mode: int, text: str) -> bool:
+        return bool(dates.ISO.match(self.order(mode).in_iso(text)))
 
-    def _sortable(self, mode: int) -> Sequence[str]:
-        """The labels, with dates in ISO's form."""
-        texts = self._texts[mode] or ()
-        return [self._as_sortable(mode, text) for text in texts] if self._dates(mode) else texts
+    def order(self, mode: int) -> Order:
+        if mode not in self._orders:
+            self._orders[mode] = Order(self._texts[mode] or ())
+        return self._orders[mode]
 
-    def _as_sortable(self, mode: int, text: str) -> str:
-        return (len(ways := self._dates(mode)) == 1 and ways[0](text)) or text
+    def key(self, mode: int, text: str) -> str:
+        """The same for every way to write one label."""
+        return composed(self.order(mode).in_iso(text)).removesuffix(MIDNIGHT)
 
     def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
         """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
@@ -163,7 +160,7 @@ class Labels:
 
     def is_ordered(self, mode: int) -> bool:
         """Whether neighbours are related, as plain indices are."""
-        return not (texts := self._texts[mode]) or are_a_scale(texts)
+        return not self._texts[mode] or self.order(mode).is_a_scale
 
 
 def _objects(column: Any) -> NDArray[Any]:

@@ -21,6 +21,7 @@ class Model(Fitted):
         self,
         weights: ArrayLike,
         factors: Iterable[ArrayLike] | None,
+        *,
         report: Mapping[str, Any] | None = None,
         labels: Labels | PerMode | None = None,
     ) -> None:
@@ -40,7 +41,7 @@ class Model(Fitted):
         """The inverse of `arrays`."""
         if "weights" not in arrays or not (factors := numbered(arrays, "factor")):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
-        return cls(arrays["weights"], factors, report)
+        return cls(arrays["weights"], factors, report=report)
 
     def arrays(self) -> dict[str, Matrix]:
         return {"weights": self.weights} | {f"factor_{mode}": factor for mode, factor in enumerate(self.factors)}
@@ -79,7 +80,7 @@ class Model(Fitted):
             np.array(list(map(column_moments, peaked))), self.weights * peaks.prod(0)
         )
         factors = [(factor * scale)[:, order] for factor, scale in zip(peaked, scales, strict=True)]
-        return Model(weights[order], factors, self.report, self.labels)
+        return Model(weights[order], factors, report=self.report, labels=self.labels)
 
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)

@@ -36,6 +36,7 @@ class HtModel(Fitted):
     def __init__(
         self,
         bases: Mapping[Node, ArrayLike] | None,
+        *,
         report: Mapping[str, Any] | None = None,
         labels: Labels | PerMode | None = None,
     ) -> None:
@@ -48,7 +49,7 @@ class HtModel(Fitted):
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
         """The inverse of `arrays`."""
         nodes = tree(len(numbered(arrays, "leaf")) or 1)
-        return cls({node: arrays[_name(node)] for node in nodes if _name(node) in arrays}, report)
+        return cls({node: arrays[_name(node)] for node in nodes if _name(node) in arrays}, report=report)
 
     def arrays(self) -> dict[str, Matrix]:
         return {_name(node): basis for node, basis in self.bases.items()}

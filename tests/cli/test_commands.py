@@ -83,7 +83,13 @@ def test_a_server_survives_a_bad_round_and_starts_warm(processes, flights):
         assert shared.wait().fit == pytest.approx(sb.decompose(flights, max_iters=5).fit, abs=1e-8)
         shared.ask(rank=3)
         assert shared.wait().rank == 3
-    assert [json.loads(line)["iterations"] for line in server.finish(0).stdout.splitlines()] == [2, 3, 3]
+        shared.load(sb.SparseTensor([[0, 1, 2]] * 2, [1, 2, 3], labels=[["a", "b", "c"], None]))
+        shared.ask(rank=2, max_iters=3, tol=0)
+        first = naive.full(shared.wait())
+        shared.load(sb.SparseTensor([[0, 1]] * 2, [1, 2], (2, 3), [["c", "b"], None]))
+        shared.ask(method="gcp", max_iters=0)
+        assert naive.full(shared.wait()) == pytest.approx(first[[2, 1]])
+    assert [json.loads(line)["iterations"] for line in server.finish(0).stdout.splitlines()] == [2, 3, 3, 3, 0]
 
 
 @pytest.mark.parametrize("first", ["producer", "consumer"])

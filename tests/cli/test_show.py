@@ -54,7 +54,7 @@ def test_bad_options_are_refused(saved, words, message):
 
 def test_another_programs_report_may_hold_anything():
     report = {"settings": {"tol": 1}, "history": [1, 0.5], "component_agreement": [1], "sweep": 3}
-    sb.save_model(sb.Model([1, 2], [np.eye(2)], report), "m.npz")
+    sb.save_model(sb.Model([1, 2], [np.eye(2)], report=report), "m.npz")
     assert "component 2: weight 1" in in_process("show", "m.npz", "--plot", "m.png")
 
 

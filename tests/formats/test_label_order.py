@@ -16,11 +16,11 @@ def labels_of(texts):
     "form",
     [
         *("%-m/%-d/%Y", "%d/%m/%Y", "%-m/%-d/%y", "%Y/%m/%d", "%d.%m.%Y", "%d-%m-%Y"),
-        *("%-d-%b-%y", "%-d %B %Y", "%b %-d, %Y"),
+        *("%d.%m.%y", "%-d-%b-%y", "%-d %B %Y", "%b %-d, %Y", "%A, %B %-d, %Y"),
         *("%-m/%-d/%Y %-H:%M", "%-m/%-d/%Y, %-I:%M:%S\u202f%p", "%Y-%m-%d %I:%M %p"),
     ],
 )
-@pytest.mark.parametrize("more", [[], ["NA"]])
+@pytest.mark.parametrize("more", [[], ["missing", "Unknown"]])
 def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog):
     texts = [moment.strftime(form) for moment in MOMENTS]
     labels = labels_of(texts + more)
@@ -36,7 +36,11 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
 @pytest.mark.parametrize(
     "texts",
     [
-        ["Nov-12", "Dec-12", "Jan-13"],
+        ["Nov-98", "Dec-99", "Jan-00"],
+        ["29-Feb", "1-Jul", "7-Jul", "2-Aug"],
+        ["Jan", "Feb.", "June", "Sept", "NA", "total"],
+        ["12/31/2012", "2013-08-02", "9/1/2013", "10/1/2013", "1/1/2014"],
+        ["2013-07-31", "2013-07-31 11:05 AM", "2013-07-31 5:05 PM"],
         ["November 2012", "May 2013"],
         ["Feb", "APR", "dec"],
         ["Monday", "Friday", "Sunday"],
@@ -44,11 +48,12 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
         ["11/1/2012", "12/1/2012", "1/1/2013"],  # months or days, in one order
         ["-3", "-2.5", "0.25", "0.5", "NA"],
         ["1.2.10", "1.2.11", "1.3.10"],
-        ["Apple", "Jan", "May"],
+        ["Ann", "Bob", "Jan", "Kim", "May"],
     ],
 )
 def test_natural_orders(texts, caplog):
-    assert labels_of(texts)[0] == tuple(texts) and not caplog.records
+    for rows in texts, texts[::-1]:
+        assert sb.from_table({"when": rows}, ["when"]).labels[0] == tuple(texts) and not caplog.records
 
 
 def test_a_number_does_not_find_a_weekday():
@@ -61,9 +66,41 @@ def test_a_row_that_is_left_out_has_no_say_in_the_order():
     assert sb.from_table(table, ["day"], "count").labels[0] == ("2/1/2013", "1/13/2014")
 
 
-def test_dates_in_doubt_get_a_message_and_give_no_range(caplog):
-    labels = labels_of(["1/2/2013", "2/1/2013", "3/1/2013"])
-    assert "do not show which number is the day" in caplog.text and not labels.is_ordered(0)
-    assert labels.box(when="2/1/2013")[0] == (1, 2)
-    with pytest.raises(sb.InputError, match="which number is the day"):
-        labels.box(when=("1/2/2013", "3/1/2013"))
+@pytest.mark.parametrize(
+    ("texts", "cause"),
+    [
+        (["1/2/2013", "2/1/2013", "3/1/2013"], "do not show which number is the day"),
+        (["Jul-01", "Jul-07", "Aug-03"], "do not show which number is the day"),
+        (["1/31/2013", "1/1/2014", "2/30/2013"], "'2/30/2013' is not a date like the others"),
+    ],
+)
+def test_dates_in_doubt_get_a_message_and_give_no_range(texts, cause, caplog):
+    labels = labels_of(texts)
+    assert cause in caplog.text and not labels.is_ordered(0) and labels.box(when=texts[1]).cells == 1
+    with pytest.raises(sb.InputError, match=cause):
+        labels.box(when=(texts[0], texts[1]))
+
+
+def test_an_end_that_could_be_two_days_is_refused():
+    labels = labels_of([f"{month}/1/2013" for month in range(1, 13)])
+    assert labels.box(when=("2/1/2013", "3/1/2013")) == ((1, 3),)
+    with pytest.raises(sb.InputError, match="no single label '3/5/2013'"):
+        labels.box(when=("2/1/2013", "3/5/2013"))
+
+
+def test_an_order_that_was_chosen_settles_the_doubt():
+    labels = sb.Labels((62,), {"day": [f"{day:02}/{month:02}/13" for month in (7, 8) for day in range(1, 32)]})
+    assert labels.box(day=("05/07/13", "09/07/13")) == labels.box(day=("2013-07-05", "2013-07-09")) == ((4, 9),)
+
+
+@pytest.mark.parametrize("form", ["2013-07-{}", "7/{}/2013", "2013/07/{}"])
+def test_a_day_stands_for_its_times_even_beside_a_bare_midnight(form):
+    day = form.format(31)
+    labels = labels_of([form.format(30), day, f"{day} 02:00", f"{day} 13:00"])
+    assert labels.box(when=day) == labels.box(when=(day, day)) == ((1, 4),) and labels.index(0, day) == 1
+
+
+def test_other_ways_to_write_a_label_or_its_start():
+    labels = labels_of(["2013/06/30 2:00", "2013/07/01 2:00", "2013/08/01 0:00", "2013/09/01 2:00"])
+    assert labels.box(when=("2013/07", "2013/08")) == ((1, 3),)
+    assert [labels.index(0, moment) for moment in (np.datetime64("2013-07-01T02:00:00"), date(2013, 8, 1))] == [1, 2]

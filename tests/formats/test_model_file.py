@@ -9,7 +9,7 @@ import shmbridge as sb
 
 
 def test_a_model_survives_the_file_and_opens_in_numpy():
-    model = sb.Model([2, 1], random_model((3, 4), 2).factors, {"fit": 0.5, "settings": {"rank": 2}})
+    model = sb.Model([2, 1], random_model((3, 4), 2).factors, report={"fit": 0.5, "settings": {"rank": 2}})
     sb.save_model(model, "model")
     with np.load("model") as members:
         assert set(members) == {"format_version", "report", "weights", "factor_0", "factor_1"}

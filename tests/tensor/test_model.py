@@ -33,6 +33,7 @@ def test_predictions_by_index_label_and_table(model):
     ("call", "message"),
     [
         (lambda m: m.predict((3, 0, 0)), "outside mode 0"),
+        (lambda m: m["a":"c"], "slice indices"),
         (lambda m: m.predict((0, 0)), "each of the 3 modes"),
         (lambda m: m.predict(day="2013-01-03", hour=5, carrier="AA"), "day has no single label '2013-01-03'"),
         (lambda m: m.predict(day="2013-01-01", hour=5), "none for carrier"),
@@ -50,7 +51,6 @@ def test_what_names_no_cell_is_refused(model, call, message):
 @pytest.mark.parametrize("key", [np.s_[...], np.s_[1], np.s_[2, 0, -1], np.s_[::-2, ..., 1], np.s_[:0]])
 def test_slices(model, key):
     np.testing.assert_allclose(model[key], naive.full(model)[key], strict=True)
-    np.testing.assert_allclose(np.asarray(model), naive.full(model))
 
 
 def test_the_standard_form_forgets_order_scale_and_signs():
@@ -73,8 +73,12 @@ def test_the_match_score():
 
 def test_models_are_compared_by_label(model):
     day, hour, carrier = model.factors
-    labels = {"Carrier": ["UA United", "DL", "AA American"], "day": LABELS["day"], "hour": [6, 1]}
-    other = sb.Model(model.weights, [np.array([carrier[1], [9, 9], carrier[0]]), day, hour], labels=labels)
+    labels = {
+        "Carrier": ["UA United", "DL", "AA American"],
+        "day": ["Jan 5 2013", "Jan 2 2013", "Jan 1 2013"],
+        "h": [6, 1],
+    }
+    other = sb.Model(model.weights, [np.array([carrier[1], [9, 9], carrier[0]]), day[::-1], hour], labels=labels)
     assert [sb.match_score(model, other), sb.match_score(other, model)] == pytest.approx([1, 1])
     with pytest.raises(sb.InputError, match="cannot be compared"):
         sb.match_score(model, sb.Model(model.weights, [day[:2], hour, carrier], labels=[["a", "b"], None, None]))
