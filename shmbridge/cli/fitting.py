@@ -13,7 +13,7 @@ from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.model_file import as_guess, save_model
-from shmbridge.jobs.attach import attach
+from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.decompose import fastest_order
 from shmbridge.jobs.dense_parts import own_boxes
@@ -21,7 +21,7 @@ from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.serve import replies
-from shmbridge.jobs.signals import deferring_sigterm
+from shmbridge.jobs.signals import deferring_sigterm, raise_on_signals
 from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import parse_options, rank_of_guess
@@ -96,8 +96,9 @@ def consume(
 ) -> None:
     """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
     die_with_launcher()
-    with team_of(world_comm()) as team:  # find our own mistakes before they cost the producer its round
-        if warm_start and not serve:
+    with team_of(world_comm()) as team:
+        raise_on_signals()
+        if warm_start and not serve:  # find our own mistakes before they cost the producer its round
             raise InputError("--warm-start applies only with --serve")
         with team.together():
             check_device(checked_settings(fit).get("device"))
@@ -105,7 +106,7 @@ def consume(
         team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
         with team.together():
             guess = as_guess(init) if team.proc == 0 else None
-    with attach(meta, timeout=timeout) as x:
-        for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
-            if team.proc == 0:  # the others hold no arrays
-                show_fit(model, output, as_json)
+        with Attachment(meta, team, timeout) as x:
+            for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
+                if team.proc == 0:  # the others hold no arrays
+                    show_fit(model, output, as_json)

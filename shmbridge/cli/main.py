@@ -11,8 +11,8 @@ from shmbridge.cli import files, fitting, housekeeping, producing
 from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
 from shmbridge.jobs.child import collect_seldom
-from shmbridge.jobs.signals import raise_on_sigterm
-from shmbridge.parallel.world import launched_proc
+from shmbridge.jobs.signals import die_on_signals, raise_on_signals
+from shmbridge.parallel.world import launched_proc, launched_procs
 
 app = typer.Typer(
     add_completion=False,
@@ -49,7 +49,7 @@ def _top_level(
 
 
 def main() -> NoReturn:
-    raise_on_sigterm()
+    (die_on_signals if launched_procs() > 1 else raise_on_signals)()
     collect_seldom()
     try:
         with progress_display():

@@ -19,7 +19,7 @@ from shmbridge.jobs import pair
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
-from shmbridge.jobs.signals import noting_signals
+from shmbridge.jobs.signals import noting_signals, raise_on_signals
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
 from shmbridge.tensor.partition import check_partition
@@ -56,6 +56,7 @@ def publish(
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm) as shared:
+        raise_on_signals()
         shared.team.on_first(lambda: output and check_writable(output))
         tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)
         shared.load(tensor, parts, partition=partition, dtype=request.get("dtype", "float64"))

@@ -19,6 +19,14 @@ from shmbridge.parallel.world import launched_procs
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
+_END_GROUP = """
+kill -TERM 0
+naps=%d
+while kill -0 $child; do
+    [ $((naps -= 1)) -ge 0 ] || kill -KILL 0
+    sleep 0.1
+done"""
+
 OnLine = Callable[[str], None]
 
 
@@ -38,7 +46,8 @@ class Child:
     """Its own process group keeps the terminal's Ctrl-C from it, so that the parent can end things in order.
 
     A shell leads the group. It keeps the group's number from being reused, and if this process is killed it sees its
-    input close; for a `tethered` child, it then sends SIGTERM to the group, grandchildren included.
+    input close; with a `tether`, it then sends SIGTERM to the group, grandchildren included, and SIGKILL once the child
+    has had that many seconds.
     """
 
     def __init__(
@@ -47,9 +56,9 @@ class Child:
         env: Mapping[str, str],
         on_stdout: OnLine,
         on_stderr: OnLine,
-        tethered: bool = False,
+        tether: float | None = None,
     ) -> None:
-        script = f"trap '' INT TERM; read line; {'kill -TERM 0' if tethered else ':'}"
+        script = "trap '' INT TERM; read child; read line" + ("" if tether is None else _END_GROUP % (10 * tether))
         quiet = subprocess.DEVNULL
         self._leader = subprocess.Popen(
             ["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
@@ -67,6 +76,8 @@ class Child:
         except OSError as error:
             self._leader.communicate()
             raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+        assert self._leader.stdin
+        os.write(self._leader.stdin.fileno(), b"%d\n" % self._process.pid)
         streams = (self._process.stdout, on_stdout), (self._process.stderr, on_stderr)
         self._readers = [threading.Thread(target=_read_lines, args=stream, daemon=True) for stream in streams]
         for reader in self._readers:

@@ -69,7 +69,7 @@ def launch(pair: Pair, show: Show) -> None:
         cleanup.callback(_sweep_after, {status.run for status in list_runs()})
         for side, command in pair.commands.items():
             outputs = partial(show, side, False), partial(show, side, True)
-            children[side] = Child(command, env, *outputs, tethered=True)
+            children[side] = Child(command, env, *outputs, tether=SAVE_SECONDS)
             cleanup.callback(children[side].stop, 0, signal.SIGTERM, SAVE_SECONDS)
         _watch(children, MetadataReader(pair.meta))
 

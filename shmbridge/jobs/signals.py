@@ -46,13 +46,23 @@ def noting_signals(numbers: list[int]) -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def raise_on_sigterm() -> None:
+def die_on_signals() -> None:
+    """For our own procs, until their team is formed. A handler cannot run while MPI waits for the others to start,
+    and a launcher ends the job for a proc that was killed, but not for one that exits before it has started MPI.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def raise_on_signals() -> None:
     """For our own programs: unwind, so that segments are removed and the peer is told."""
 
     def terminate(number: int, _frame: object) -> None:
         raise Terminated(f"stopped by {signal.Signals(number).name}")
 
     signal.signal(signal.SIGTERM, terminate)
+    if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
         signal.signal(signal.SIGHUP, terminate)
 

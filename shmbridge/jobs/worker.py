@@ -19,7 +19,7 @@ from shmbridge.jobs.attach import Attachment, attach
 from shmbridge.jobs.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.launcher import EVENT, Job
-from shmbridge.jobs.signals import deferring_sigterm, raise_on_sigterm
+from shmbridge.jobs.signals import deferring_sigterm, raise_on_signals
 from shmbridge.parallel.world import launched_proc
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
@@ -58,7 +58,7 @@ def main(meta: str, job_segment: str) -> int:
     try:
         with attach(meta, timeout=0) as x:
             attached = True
-            raise_on_sigterm()
+            raise_on_signals()
             job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
             with deferring_sigterm(job.checkpoints is not None):
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])

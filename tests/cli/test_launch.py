@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,14 @@ def test_both_sides_end_with_launch(processes, number):
     run = launch(processes, wrapped, f"mpiexec -n 2 shmbridge consume {{meta}} {' '.join(FOREVER)}")
     run.says("iteration 1:").signal(number).finish()
     assert run.status != 0 and os.listdir() == ["job.yaml"]
+
+
+def test_a_side_that_ignores_sigterm_does_not_outlive_a_killed_launch(processes):
+    Path("job.yaml").write_text("producer: sleep 1000\nconsumer: sh -c \"trap '' TERM; echo started; sleep 1000\"\n")
+    script = "from shmbridge.cli import main; from shmbridge.jobs import pair; pair.SAVE_SECONDS = 0.3; main.main()"
+    processes.start(sys.executable, "-c", script, "launch", "job.yaml").says("started").signal(signal.SIGKILL).finish(
+        -9
+    )
 
 
 def test_a_wrapped_side_gets_its_time_to_save(processes):

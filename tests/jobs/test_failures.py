@@ -1,15 +1,17 @@
 """Real processes that raise, exit, stop and die. `finish` also checks that none is orphaned."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import naive
 import pytest
-from helpers import FLIGHTS, FOREVER, ROOT, SHMBRIDGE, mpiexec, program, two_box_tensor
+from helpers import FLIGHTS, FOREVER, ROOT, SHMBRIDGE, mpiexec, program, two_box_tensor, wait_until
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
@@ -64,6 +66,28 @@ def test_a_signal_to_the_consumer_or_its_launcher(processes, procs, number, mess
         with pytest.raises(sb.PeerError, match=message):
             shared.wait()
         assert "Traceback" not in consumer.finish().stderr
+
+
+@pytest.mark.skipif("SHMBRIDGE_MPIEXEC" in os.environ, reason="it watches MPICH's start-up")
+@pytest.mark.parametrize(
+    ("words", "number"), [(["consume", "x.meta"], signal.SIGINT), (["publish", FLIGHTS, "--meta", "x"], signal.SIGTERM)]
+)
+def test_a_signal_ends_a_proc_that_waits_for_mpi_to_start(processes, words, number):
+    job = processes.start(*mpiexec(1), *SHMBRIDGE, *words, ":", "-n", 1, "sleep", 1000)
+
+    def mapped_by_mpich():
+        return [(pid, name) for pid in job.procs() for name in re.findall(r"/dev/shm/mpich\w+", maps_of(pid))]
+
+    pid, name = wait_until(mapped_by_mpich, "MPI to begin")[0]
+    os.kill(pid, number)
+    assert job.finish().status
+    os.unlink(name)
+
+
+def maps_of(pid):
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/maps").read_text()
+    return ""
 
 
 @pytest.mark.parametrize(
