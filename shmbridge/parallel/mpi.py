@@ -43,12 +43,21 @@ def _timed(method: Method) -> Method:
 class MpiTeam(Team):
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.proc, self.size = comm.rank, comm.size
-        self._comm = comm.Dup()
-        self._large = pkl5.Intracomm(self._comm)  # passes 2 GiB on MPI-3 libraries too
-        self._roll = comm.Dup()  # still usable when some procs are stuck in a call on the other
         self._requests: list[MPI.Request] = []
+        self._comm = self._duplicate(comm)
+        self._large = pkl5.Intracomm(self._comm)  # passes 2 GiB on MPI-3 libraries too
+        self._roll = self._duplicate(comm)  # still usable when some procs are stuck in a call on the other
         self._someone_left = False
         atexit.register(self._leave_at_exit)
+
+    def _duplicate(self, comm: MPI.Intracomm) -> MPI.Intracomm:
+        """Without blocking, so that Ctrl-C still works if another proc never comes."""
+        try:
+            copy, request = comm.Idup()
+            self._await(request, Patience())
+        except BaseException as interruption:
+            self._abort(interruption)
+        return copy
 
     @_timed
     def sum(self, array: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -71,7 +71,7 @@ def world_comm() -> Any:
             f"the launcher started {expected} procs, but each is alone in its MPI world; "
             f"use the launcher that belongs to the library that mpi4py loads ({mpi.library_name()})"
         )
-    comm.Barrier()
+    team_of(comm).leave()  # a barrier that Ctrl-C can interrupt
     _unlink_mpich_segments()
     return comm
 

@@ -84,6 +84,18 @@ def test_a_signal_ends_a_proc_that_waits_for_mpi_to_start(processes, words, numb
     os.unlink(name)
 
 
+def test_ctrl_c_ends_a_script_whose_other_proc_never_attaches(processes):
+    script = """if True:
+        from mpi4py import MPI
+        import shmbridge as sb, signal
+        if MPI.COMM_WORLD.rank:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            sb.attach("x.meta", comm=MPI.COMM_WORLD)"""
+    run = processes.run(*mpiexec(2), sys.executable, "-c", script, status=None)
+    assert run.status
+
+
 def maps_of(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/maps").read_text()
