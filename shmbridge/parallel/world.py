@@ -49,9 +49,12 @@ def team_of(comm: Any) -> Team:
     """A team over an mpi4py communicator; None means this process alone."""
     if comm is None or comm.size == 1:
         return Team()
-    from shmbridge.parallel.mpi import MpiTeam
+    from shmbridge.parallel.mpi import MpiTeam, world
 
-    return MpiTeam(comm)
+    team = MpiTeam(comm)
+    if comm.size == world().size:
+        _unlink_mpich_segments()
+    return team
 
 
 def world_comm() -> Any:
@@ -72,7 +75,6 @@ def world_comm() -> Any:
             f"use the launcher that belongs to the library that mpi4py loads ({mpi.library_name()})"
         )
     team_of(comm).leave()  # a barrier that Ctrl-C can interrupt
-    _unlink_mpich_segments()
     return comm
 
 

@@ -88,6 +88,7 @@ def test_ctrl_c_ends_a_script_whose_other_proc_never_attaches(processes):
     script = """if True:
         from mpi4py import MPI
         import shmbridge as sb, signal
+        sb.Publication(comm=MPI.COMM_WORLD).close()
         if MPI.COMM_WORLD.rank:
             signal.signal(signal.SIGALRM, signal.default_int_handler)
             signal.setitimer(signal.ITIMER_REAL, 0.3)
