@@ -74,7 +74,7 @@ module ShmBridge {
       on this {
         var fromZero = cell;
         for mode in 0..<order do fromZero[mode] -= base;
-        value = shmb_ht_value(handle, c_ptrTo(fromZero): c_ptr(int));
+        value = shmb_ht_value(handle, intsOf(fromZero));
       }
       return value;
     }
@@ -143,9 +143,9 @@ module ShmBridge {
     var boxes: [LocaleSpace] order*range;
     var writers: [LocaleSpace] owned Writer?;
 
-    /* This locale's sparse coordinates, in shared memory. Keep the result in a `ref` or an untyped `var`, or it is copied. */
+    /* This locale's sparse coordinates, in shared memory. Keep the result in an untyped `var`, or it is copied. */
     proc localCoords() {
-      return makeArrayFromPtr(shim_coords(handle()): c_ptr(order*int), shim_nnz(handle()): uint);
+      return makeArrayFromPtr(shim_coords(handle()): CVoidPtr: c_ptr(order*int), shim_nnz(handle()): uint);
     }
 
     /* This locale's values, likewise. They may be changed between decompositions. */
@@ -223,13 +223,13 @@ module ShmBridge {
       coforall id in 1..<numLocales with (ref problems) do on Locales[id] {  // READY is raised on locale 0 last
         const text = request;
         var lengths = shape, unused = 0.0;
-        problems[id] = problem(shim_ask(handle(), text.c_str(), 0, c_ptrTo(lengths): c_ptr(int), c_ptrTo(unused)));
+        problems[id] = problem(shim_ask(handle(), text.c_str(), 0, intsOf(lengths), c_ptrTo(unused)));
       }
       check(problems);
       on Locales[0] {
         const text = request;
         var lengths = shape, rows = guess;
-        problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, c_ptrTo(lengths): c_ptr(int),
+        problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, intsOf(lengths),
                                        c_ptrTo(rows[0, 0])));
         if problems[0] == "" then problems[0] = problem(shmb_wait(handle(), timeout));
       }
@@ -245,7 +245,7 @@ module ShmBridge {
     }
 
     proc find(in cell: order*int): int {
-      return shim_find(handle(), c_ptrTo(cell): c_ptr(int));
+      return shim_find(handle(), intsOf(cell));
     }
 
     iter holderOf(cell: order*int) {
@@ -323,7 +323,7 @@ module ShmBridge {
         starts[mode] = if indices.size == 0 then base else indices.low;
         stops[mode] = starts[mode] + indices.size;
       }
-      const whole = c_ptrTo(lengths): c_ptr(int), low = c_ptrTo(starts): c_ptr(int), high = c_ptrTo(stops): c_ptr(int);
+      const whole = intsOf(lengths), low = intsOf(starts), high = intsOf(stops);
       problems[id] = view.problem(
         if dense then shim_allocate_dense(view.handle(), order: c_int, whole, base, columnMajor: c_int, low, high)
         else shim_allocate(view.handle(), order: c_int, whole, base, sorted: c_int, low, high, ownCounts[id]));
@@ -342,7 +342,7 @@ module ShmBridge {
       const name = path;
       var lengths: order*int;
       problems[id] = view.problem(shim_read(view.handle(), name.c_str(), order: c_int, id: c_int, numLocales: c_int,
-                                            c_ptrTo(lengths): c_ptr(int)));
+                                            intsOf(lengths)));
       if id == 0 then view.shape = lengths;
     }
     check(problems);
@@ -364,7 +364,7 @@ module ShmBridge {
     var tensor = allocate(meta, shape, boxes, counts, base, sorted=true);
     const view = tensor.borrow();
     coforall id in LocaleSpace do on Locales[id] do if counts[id] > 0 {
-      ref coords = view.localCoords(), values = view.localValues();
+      var coords = view.localCoords(), values = view.localValues();
       for (cell, n) in zip(A.localSubdomain(), 0..) {
         coords[n] = cell;
         values[n] = A[cell];
@@ -383,7 +383,7 @@ module ShmBridge {
     var tensor = allocateDense(meta, shape, boxes, base);
     const view = tensor.borrow();
     coforall id in LocaleSpace do on Locales[id] {
-      ref values = view.localValues();
+      var values = view.localValues();
       for (cell, n) in zip(A.localSubdomain(), 0..) do values[n] = A[cell];
     }
     return tensor;
@@ -391,6 +391,11 @@ module ShmBridge {
 
   private proc check(const ref problems: [] string) throws {
     for problem in problems do if problem != "" then throw new Error(problem);
+  }
+
+  /* A tuple's integers, for C. Chapel 2 warns of a direct cast between the two pointers. */
+  private proc intsOf(ref values): c_ptr(int) {
+    return c_ptrTo(values): CVoidPtr: c_ptr(int);
   }
 
   private proc sumOf(lengths): int {

@@ -15,7 +15,7 @@ try {
   const tensor = allocate(meta, (n, n + width - 1, depth), boxes, counts, sorted=true);
   const view = tensor.borrow();
   coforall loc in Locales do on loc {
-    ref coords = view.localCoords(), values = view.localValues();
+    var coords = view.localCoords(), values = view.localValues();
     const firstRow = boxes[here.id][0].low;
     forall e in coords.domain with (ref coords, ref values) {
       const i = firstRow + e / (width * depth), j = i + e / depth % width, k = 1 + e % depth;

@@ -4,6 +4,7 @@ module ShmBridgeCompat {
   use BlockDist;
 
   type CText = c_string;
+  type CVoidPtr = c_void_ptr;
 
   proc fromC(text: CText): string {
     return try! createStringWithNewBuffer(text, length=text.size, policy=decodePolicy.replace);

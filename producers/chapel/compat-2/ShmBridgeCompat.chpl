@@ -4,12 +4,13 @@ module ShmBridgeCompat {
   use BlockDist;
 
   type CText = c_ptrConst(c_char);
+  type CVoidPtr = c_ptr(void);
 
   proc fromC(text: CText): string {
     return try! string.createCopyingBuffer(text, policy=decodePolicy.replace);
   }
 
-  proc blockDomain(space: domain) {
+  proc blockDomain(space: domain(?)) {
     return blockDist.createDomain(space);
   }
 }
