@@ -10,6 +10,7 @@ from shmbridge.kernels.cpu.matrices import padded
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers import guess
+from shmbridge.solvers.balance import balancing_scales
 from shmbridge.solvers.factors import Factors
 from shmbridge.solvers.mttkrp_choice import mttkrp_for
 from shmbridge.solvers.observed import Observed
@@ -22,7 +23,7 @@ from shmbridge.tensor.model import Model
 
 
 class Als:
-    """Columns are normalised only in the model: each solve absorbs the other modes' scales, so they do not drift."""
+    """Columns are normalised only in the model: each solve absorbs the other modes' scales, so they seldom drift."""
 
     def __init__(
         self, tensor: DistributedTensor, options: AlsOptions, init: Model | None, has_init: bool, threads: Threads
@@ -62,7 +63,10 @@ class Als:
                 others = self._grams[:mode].prod(axis=0) * self._grams[mode + 1 :].prod(axis=0)
                 self._grams[mode], inner, squares = self._update(mode, others, self._ridge(mode))
                 route.fetch(self._factors.of(mode))
-            residual = self._tensor.team.broadcast(max(total - 2 * inner + squares, 0))
+            scales = balancing_scales(self._grams, total, bool(self._options.ridge))
+            residual, scales = self._tensor.team.broadcast((max(total - 2 * inner + squares, 0), scales))
+            if scales is not None:
+                self._rescale(scales)
             previous, fit = fit, 1 - math.sqrt(residual / total)
             self.figures = {"fit": fit} | ({"penalty": self._penalty() / total} if self._options.ridge else {})
             yield self.figures
@@ -76,16 +80,27 @@ class Als:
         owned = [exchange.owned for exchange in self._exchanges]
         return self._factors.model(self._factors.stack, owned, 1 / self._data.scale)
 
+    def _rescale(self, scales: Matrix) -> None:
+        factors = self._factors
+        for mode, gram in enumerate(self._grams):
+            columns = factors.of(mode)[:, : factors.rank]
+            columns *= factors.device.upload(scales[mode])
+            gram[:] = gram * scales[mode] * scales[mode, :, None]
+        self._mttkrp.refresh()
+        if isinstance(self._update, OwnSystems):
+            self._update.refresh()
+
     def _ridge(self, mode: int) -> Matrix | None:
         """As if each component's size were spread evenly over the modes, which is where its penalty is least."""
         if not self._options.ridge:
             return None
         order, squares = len(self._modes), np.einsum("krr->kr", self._grams)
-        even = (squares ** (1 / order)).prod(axis=0) * self._data.scale ** (1 - 1 / order)
-        alive = even > 0  # a dead component has nothing to solve for
-        with np.errstate(over="ignore"):
-            ridge = self._options.ridge * self._data.scale ** (1 - 1 / order) * even / np.where(alive, squares[mode], 1)
-        return np.asarray(np.minimum(ridge, 1e150))
+        others, unit = np.delete(squares, mode, axis=0), self._data.scale ** (1 - 1 / order)
+        with np.errstate(all="ignore"):
+            # A column that is zero pays to come back, at the rate of a component as large as the data.
+            own = np.where(squares[mode] > 0, squares[mode], self._data.sum_of_squares / others.prod(axis=0))
+            ridge = self._options.ridge * unit * ((others ** (1 / order)).prod(axis=0) * unit) * own ** (1 / order - 1)
+        return np.asarray(np.minimum(np.nan_to_num(ridge), 1e150))
 
     def _penalty(self) -> float:
         return len(self._modes) * float(np.vdot(self._ridge(0), self._grams[0].diagonal()))

@@ -65,6 +65,9 @@ class DenseMttkrp:
             self.logs = np.array([math.fsum(terms) for terms in zip(*logs, strict=True)])  # in any order the same
         return self.sums[mode]
 
+    def refresh(self) -> None:
+        """Nothing is kept between iterations."""
+
     def _rows(self, tree: _Tree, modes: list[int]) -> list[Rows]:
         return [self._factors.of(mode)[tree.rows[mode], : self._factors.rank] for mode in modes]
 

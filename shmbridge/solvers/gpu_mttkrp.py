@@ -55,6 +55,9 @@ class GpuMttkrp:
             self.logs = gpu.download(logs)
         return self.sums[mode]
 
+    def refresh(self) -> None:
+        """Nothing is kept between iterations."""
+
     def _divided(self, chunk: Chunk, weights: Array, logs: Array | None) -> Array:
         gpu, data = self._gpu, self._data
         model = gpu.xp.empty(chunk.values.size)

@@ -82,6 +82,10 @@ class Mttkrp:
             self.logs = np.sum(logs, axis=0)
         return self.sums[mode]
 
+    def refresh(self) -> None:
+        """After the factors were changed between two iterations."""
+        self._sums_are_current = False
+
     def _sum_fibers(self, mode: int, fibers: list[Source], sums: list[Source]) -> Tasks:
         return [
             _in_turn([self._bind(mode, piece, sums[number].values, None) for number, piece in stretch])

@@ -23,6 +23,8 @@ class AnyMttkrp(Protocol):
 
     def __call__(self, mode: int) -> Rows: ...
 
+    def refresh(self) -> None: ...
+
 
 def mttkrp_for(
     tensor: DistributedTensor, factors: Factors, data: Survey, options: Options, threads: Threads

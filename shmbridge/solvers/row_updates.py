@@ -10,7 +10,7 @@ import numpy as np
 from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.least_squares import CHUNK, new_panels, solve_rows
 from shmbridge.kernels.cpu.matrices import Rows, zeros
-from shmbridge.kernels.cpu.systems import solve_each
+from shmbridge.kernels.cpu.systems import LEAST_SQUARE, solve_each
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.gpu import rows as gpu_rows
 from shmbridge.kernels.gpu.device import Gpu
@@ -89,9 +89,13 @@ class OwnSystems:
         self._nonneg, self._redraws = nonneg, 0
         self._owned = observed.owned if observed else owned
         self.noise: tuple[float, float] | None = None  # per cell and as a share; if set, it weighs the prior
-        if observed:
-            for mode in range(len(sums)):
-                observed.note(mode)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """After the factors were changed from outside."""
+        if self._observed:
+            for mode in range(len(self._sums)):
+                self._observed.note(mode)
 
     def __call__(self, mode: int, others: Matrix, ridge: Matrix | None) -> Updated:
         factors, owned, observed, rank = self._factors, self._owned[mode], self._observed, self._factors.rank
@@ -142,11 +146,12 @@ def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:
         if np.abs(inverse := np.linalg.inv(gram / scales)).max() * len(gram) ** 2 * singular < 1:
             return np.asarray(inverse / scales)
     values, vectors = np.linalg.eigh(gram / scales)
-    kept = values > singular * values[-1]
+    kept = values > max(singular * values[-1], LEAST_SQUARE)
+    vectors[gram.diagonal() <= LEAST_SQUARE] = 0  # or rounding would bring a dead component back
     return np.asarray(vectors[:, kept] / values[kept] @ vectors[:, kept].T / scales)
 
 
 def column_lengths(gram: Matrix) -> Matrix:
     """With 1 for a zero column, so that it can divide."""
     squares = gram.diagonal()
-    return np.sqrt(np.where(squares > 0, squares, 1))
+    return np.sqrt(np.where(squares > LEAST_SQUARE, squares, 1))

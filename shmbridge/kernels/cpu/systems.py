@@ -10,6 +10,7 @@ from shmbridge.kernels.cpu.rows import filled, if_less, rows
 from shmbridge.tensor.fitted import Matrix
 
 LANES = 16
+LEAST_SQUARE = 1e-280  # a smaller one counts as 0, since its inverse would overflow
 SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours
 
 
@@ -52,7 +53,7 @@ def solve_each(
 def _descend(g: Any, b: Any, a: Any, inverses: Any, rank: int) -> None:
     """An entry that has no effect stays, so that its component can come back to life."""
     for r in range(rank):
-        inverses[r] = if_less(filled(g, 0.0), g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
+        inverses[r] = if_less(filled(g, LEAST_SQUARE), g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
     for _ in range(SWEEPS):
         for r in range(rank):
             residual, other = b[r], filled(g, 0.0)
@@ -74,7 +75,7 @@ def _factorise(g: Any, inverses: Any, rank: int, singular: float) -> None:
             g[s * rank + r] = rest
             if s < r:
                 g[r * rank + s] = rest * inverses[s]
-        inverses[r] = if_less(singular * whole, g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
+        inverses[r] = if_less(singular * whole + LEAST_SQUARE, g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
 
 
 @helper
