@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -276,3 +277,11 @@ def served(processes, procs, name="fit_each"):
 
         yield fit
     consumer.finish(0)
+
+
+def in_own_mounts(setup):
+    """A command prefix that runs `setup` in a private mount namespace first."""
+    prefix = ["unshare", "--mount", "--propagation", "private", "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("mount namespaces cannot be made here")
+    return prefix

@@ -4,18 +4,16 @@ Numba's own cache keeps all signatures of a function in one index file, on which
 other source files. So each variant becomes a function of its own, named by a digest of all that it depends on.
 """
 
-import fcntl
 import functools
 import gc
 import hashlib
 import logging
-import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -25,14 +23,15 @@ from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime import rtsys
 
+from shmbridge import kernels
 from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.cache import CacheEntry
 
 log = logging.getLogger(__name__)
 
 # No fastmath: the row operations allow fused multiply-adds and nothing else, so NaN still fails an epoch.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}
 _compiling = threading.Lock()
-_LONGEST_WAIT = 20.0  # seconds, for another proc to compile a kernel
 
 helper = numba.njit(forceinline=True, **_OPTIONS)
 
@@ -81,6 +80,8 @@ class Kernel:
         return self._variants[key]
 
     def _compile(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+        if numba.config.DISABLE_JIT:
+            raise InputError("NUMBA_DISABLE_JIT is set, but shmbridge's kernels run only when compiled; unset it")
         names = {name: value.name if isinstance(value, Inlined) else value for name, value in constants.items()}
         digest = hashlib.sha256(f"{_environment()} {signature} {names}".encode()).hexdigest()[:20]
         values = {
@@ -88,13 +89,14 @@ class Kernel:
             for name, value in constants.items()
         }
         variant = renamed(self._function, digest, values)
-        if None not in names.values():
+        # After an upgrade under this process, its code may be of either version, and must not pass for one.
+        if None not in names.values() and kernels.source_digest() == kernels.DIGEST_AT_IMPORT:
             try:
                 dispatcher = numba.njit(variant, cache=True, **_OPTIONS)
-                with _in_turn(Path(dispatcher.stats.cache_path), digest):
+                with CacheEntry(Path(dispatcher.stats.cache_path), digest).in_use():
                     return self._build(dispatcher, signature)
-            except (RuntimeError, OSError, EOFError, UnpicklingError):
-                log.debug("the kernel cache is read-only, full or damaged", exc_info=True)
+            except (RuntimeError, OSError):
+                log.debug("the kernel cache is read-only or full", exc_info=True)
         try:
             return self._build(numba.njit(variant, **_OPTIONS), signature)
         except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError, TypeError) as error:
@@ -106,31 +108,6 @@ class Kernel:
         with _Loading(dispatcher.targetctx, self._function.__name__).installed():
             dispatcher.compile(signature)
         return dispatcher
-
-
-@contextmanager
-def _in_turn(cache: Path, digest: str) -> Iterator[None]:
-    """Of the procs that miss the same variant, one compiles it and the others then load it.
-
-    This only saves work, so a holder that is stopped, or a file system without locks, is not waited for.
-    """
-    lock, deadline = cache / f"{digest}.lock", time.monotonic() + _LONGEST_WAIT
-
-    def is_cached() -> bool:
-        return any(digest in name and name.endswith(".nbc") for name in os.listdir(cache))
-
-    with ExitStack() as held:
-        with suppress(OSError):
-            while not is_cached() and time.monotonic() < deadline:
-                try:
-                    with ExitStack() as attempt:
-                        fcntl.flock(attempt.enter_context(lock.open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        held.push(attempt.pop_all())
-                    held.callback(lock.unlink, missing_ok=True)
-                    break
-                except BlockingIOError:
-                    time.sleep(0.05)
-        yield
 
 
 @contextmanager
@@ -194,6 +171,6 @@ def renamed(function: Any, digest: str, constants: dict[str, Any]) -> Any:
 @functools.cache
 def _environment() -> str:
     """The kernels' sources and the processor, since nodes of different kinds share a home folder."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    return f"{hashlib.sha256(sources).hexdigest()} {numba.__version__} {processor}"
+    target = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    return f"{kernels.DIGEST_AT_IMPORT} {sys.implementation.cache_tag} {numba.__version__} {processor} {target}"

@@ -1,0 +1,84 @@
+"""The cache of compiled kernels, as new processes find it."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, SHMBRIDGE, in_own_mounts, two_box_tensor
+
+import shmbridge as sb
+
+POISSON_AT_2 = """if True:
+    import logging, sys, numpy as np, shmbridge as sb
+    logging.basicConfig(level=logging.INFO)
+    exec(sys.argv[1])
+    x = sb.SparseTensor([[0]], [0.0])
+    print(round(sb.worst_cells(sb.Model([2], [[[1]]]), x, loss="poisson")[0].excess, 6))"""
+
+
+def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
+    sb.write(two_box_tensor(), "x.tns")
+    command, env = (*SHMBRIDGE, "run", "x.tns", "-n", "3", "--rank", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    cold, warm = (processes.run(*command, env=env) for _ in range(2))
+    assert list(tmp_path.rglob("*.nbc")) and "compiling" not in warm.stderr and not list(tmp_path.rglob("*.lock"))
+    assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
+
+
+def test_cached_kernels_load_without_the_compiler_which_still_works_afterwards(processes):
+    sb.decompose(two_box_tensor(), 3, max_iters=1, threads=1)
+    script = """if True:
+        import sys, numba, numpy as np, helpers, shmbridge as sb
+        sb.decompose(helpers.two_box_tensor(), 3, max_iters=1, threads=1)
+        print("numba.np.arraymath" in sys.modules, numba.njit(lambda a: np.median(a))(np.arange(3.0)))"""
+    assert processes.run(sys.executable, "-c", script).stdout == "False 1.0\n"
+
+
+def test_a_cache_that_cannot_be_written(processes):
+    prefix = in_own_mounts(f"mount --bind -o ro {ROOT / 'shmbridge'} {ROOT / 'shmbridge'}")
+    env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}
+    sb.write(two_box_tensor(), "x.tns")
+    run = processes.run(*prefix, *SHMBRIDGE, "run", "x.tns", "--rank", "2", "--max-iters", "2", env=env)
+    assert "compiling" in run.stderr and "after 2 iterations" in run.stdout
+
+
+def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes):
+    shutil.copytree(ROOT / "shmbridge", "shmbridge", ignore=shutil.ignore_patterns("*.nb?", "*.sum"))
+    upgrade = """if True:
+        import pathlib
+        file = pathlib.Path("shmbridge/kernels/losses.py")  # the same bytecode, with another constant
+        file.write_text(file.read_text().replace("EPS = 1e-10", "EPS = 1e+10 "))"""
+    script = (
+        POISSON_AT_2.replace("[0.0]", "[2.0]").replace('"poisson"', '"gamma"').replace("[2], [[[1]]]", "[1], [[[1]]]")
+    )
+    during, after = (processes.run(sys.executable, "-c", script, first).stdout for first in (upgrade, ""))
+    assert (during, after) == ("0.306853\n", "0.0\n")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "damage"),
+    [
+        ("*.nbi", lambda data: data[:40]),
+        ("*.nbc", lambda data: b""),
+        ("*.nbc", lambda data: data[:300] + bytes(1000) + data[1300:]),
+    ],
+    ids=["index cut short", "code empty", "code zeroed"],
+)
+def test_a_damaged_entry_is_repaired(processes, tmp_path, pattern, damage):
+    def run():
+        return processes.run(sys.executable, "-c", POISSON_AT_2, "", env={"NUMBA_CACHE_DIR": str(tmp_path)})
+
+    run()
+    for path in Path().rglob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    repairing, after = run(), run()
+    assert repairing.stdout == after.stdout == "2.0\n"
+    assert "compiling" in repairing.stderr and "compiling" not in after.stderr
+
+
+def test_without_the_compiler_the_cause_is_named(processes):
+    sb.write(two_box_tensor(), "x.tns")
+    run = processes.run(*SHMBRIDGE, "run", "x.tns", status=2, env={"NUMBA_DISABLE_JIT": "1"})
+    assert (
+        run.stderr.splitlines()[-1].startswith("shmbridge: NUMBA_DISABLE_JIT is set") and "Traceback" not in run.stderr
+    )
