@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
 EXTRAS_demo := mpich
 EXTRAS_dev := mpich,dev
@@ -10,13 +11,22 @@ CHPL ?= chpl
 STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
 HEADER := shmbridge/include/shmbridge.h
 
-.PHONY: demo test lint examples chapel-examples
+.PHONY: demo test gpu-kernels lint examples chapel-examples
 
 demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
 
 test: .venv/for-dev
 	$(BIN)/pytest --numprocesses auto --maxschedchunk 1
+
+# Compiles the GPU's kernels without a GPU. The compiler replaces Numba's simulator, so it gets its own environment.
+gpu-kernels: .venv/gpu/installed
+	PYTHONPATH=tests .venv/gpu/bin/python tests/gpu/compile_kernels.py
+
+.venv/gpu/installed: pyproject.toml
+	$(GPU_PYTHON) -m venv --clear .venv/gpu
+	.venv/gpu/bin/pip install --quiet --editable ".[gpu-compiler]" pytest
+	touch $@
 
 lint: .venv/for-dev
 	$(BIN)/ruff check .

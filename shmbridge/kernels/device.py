@@ -44,3 +44,11 @@ def open_device(name: str, local_proc: int = 0) -> Device:
     from shmbridge.kernels.gpu.device import open_gpu
 
     return open_gpu(local_proc)
+
+
+def release_device(name: str) -> None:
+    """After a fit, give back the memory that it held there."""
+    if name == "gpu":
+        from shmbridge.kernels.gpu.device import release_gpu
+
+        release_gpu()

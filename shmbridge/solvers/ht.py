@@ -18,6 +18,7 @@ from shmbridge.tensor.tucker import HtModel, Node, children, tree
 
 RESOLVED = {"float64": 1e4, "float32": 1e2}  # times its rounding: a sum of a Gram matrix's eigenvalues that is trusted
 NEGLIGIBLE = {"float64": 1e-13, "float32": 1e-4}  # a relative error that is not worth a QR factorisation
+LONGEST_BATCHED = 32  # cuSOLVER's batched eigensolver is meant for orders up to this
 
 
 class Ht:
@@ -73,13 +74,13 @@ class Ht:
         return [first, *(leaf for leaf in leaves if leaf != first)]
 
     def _leaves_together(self) -> dict[Node, Spectrum]:
-        """A GPU is quick at Gram matrices and slow at single eigenproblems, so leaves of one length go in a batch.
+        """A GPU is quick at Gram matrices and slow at single eigenproblems, so short leaves of one length are batched.
 
         Their spectra are then the whole tensor's, which bound what each will drop from the shrunken one.
         """
         core, spectra = self._core, dict[Node, Spectrum]()
         modes = [mode for mode in range(len(core.shape)) if not core.is_tall(mode) and core.suits(mode)]
-        for length in sorted({core.shape[mode] for mode in modes}):
+        for length in sorted({core.shape[mode] for mode in modes if core.shape[mode] <= LONGEST_BATCHED}):
             if len(alike := [mode for mode in modes if core.shape[mode] == length]) > 1:
                 spectra |= zip(
                     ((mode,) for mode in alike), by_gram([Unfolded(core, mode) for mode in alike]), strict=True

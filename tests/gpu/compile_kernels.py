@@ -1,7 +1,6 @@
 """Runs the solvers on host arrays, and compiles each kernel that they would launch to PTX. It needs no GPU."""
 
-import json
-from collections import Counter
+import sys
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -53,4 +52,5 @@ for tensor, fit in [
         )
 with pytest.raises(sb.InputError, match="does not compile for a GPU"):
     sb.decompose(x, 2, device="gpu", loss=sb.Loss(lambda x, m: np.exp(m) - x * m, lambda x, m: np.exp(m) - x))
-print(json.dumps(Counter(compiled.values())))
+assert set(compiled.values()) == {"mttkrp", "predict", "weigh", "draw_entries", "draw_zeros", "adam"}
+print(f"{len(compiled)} variants compiled on Python {sys.version.split()[0]} with numpy {np.__version__}")

@@ -1,5 +1,7 @@
 """One GPU: its arrays, and the launch of kernels. All work goes in order through the default stream."""
 
+import gc
+import sys
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -168,6 +170,14 @@ def open_gpu(local_proc: int) -> Gpu:
         properties = cupy.cuda.runtime.getDeviceProperties(number)
     warnings.filterwarnings("ignore", "Grid size .* will likely result in GPU under-utilization")
     return Gpu(cupy, properties["name"].decode(), card.pci_bus_id, 16 * properties["multiProcessorCount"])
+
+
+def release_gpu() -> None:
+    """CuPy keeps freed blocks for this process, and other procs on the card would lack them."""
+    if cupy := sys.modules.get("cupy"):
+        gc.collect()  # solvers hold their arrays in cycles
+        cupy.get_default_memory_pool().free_all_blocks()
+        cupy.get_default_pinned_memory_pool().free_all_blocks()
 
 
 @contextmanager

@@ -16,7 +16,7 @@ CHIP: int = constant()  # values of on-chip memory that a block sums into, or 1 
 DTYPE: Any = constant()
 FUNCTION: Callable[[float, float], float] = constant()
 
-CHIP_BYTES, LEAST_STRETCH = 48 << 10, 8
+LEAST_CHIP_BYTES, CHIP_BYTES, LEAST_STRETCH = 1 << 10, 48 << 10, 8
 
 
 def mttkrp(out: Array, stack: Array, rows: Array, values: Array, mode: int, first_row: int, stretch: int) -> None:
@@ -62,6 +62,12 @@ def fits_on_chip(gpu: Gpu, out: Array) -> bool:
     return bool(len(out) * lanes_for(gpu, out.shape[1]) * out.itemsize <= CHIP_BYTES)
 
 
+def chip_values(gpu: Gpu, out: Array) -> int:
+    """The less a block reserves, the more blocks run at once. Powers of two keep the compiled variants few."""
+    needed = len(out) * lanes_for(gpu, out.shape[1]) * out.itemsize
+    return int(min(max(1 << (needed - 1).bit_length(), LEAST_CHIP_BYTES), CHIP_BYTES) // out.itemsize)
+
+
 def bind_mttkrp(gpu: Gpu, out: Array, stack: Array, rows: Array, values: Array, mode: int, first_row: int) -> Launch:
     lanes, is_short = lanes_for(gpu, out.shape[1]), fits_on_chip(gpu, out)
     groups = gpu.block_threads // lanes
@@ -74,7 +80,7 @@ def bind_mttkrp(gpu: Gpu, out: Array, stack: Array, rows: Array, values: Array, 
         *(out, stack, rows, values, mode, first_row, -(-values.size // (blocks * groups))),
         ORDER=len(rows),
         LANES=lanes,
-        CHIP=CHIP_BYTES // out.itemsize if is_short else 1,
+        CHIP=chip_values(gpu, out) if is_short else 1,
         DTYPE=out.dtype.type,
     )
 
