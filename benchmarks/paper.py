@@ -46,7 +46,7 @@ def one_run(path: Path, private_first: bool) -> None:
         routes = {"bridge": x.distributed, "private": in_private_memory(x.distributed)}
         copying, common = time.perf_counter() - began, reading + shared.seconds["partition"]
         options = parse_options(FIT | {"samples": min(3 * x.nnz // 1000, MAX_SAMPLES)})
-        models = {name: supervise(routes[name], options, None, None) for name in sorted(routes, reverse=private_first)}
+        models = {name: supervise(routes[name], options) for name in sorted(routes, reverse=private_first)}
         if models["bridge"].loss != models["private"].loss:
             sys.exit("the two routes reached different losses")
         solves = [models[name].report["seconds"]["solve"] for name in routes]

@@ -20,7 +20,7 @@ class WaitTimeoutError(ShmBridgeError, TimeoutError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM arrived. Uncaught, it prints its message and ends the program with status 1."""
+    """SIGTERM or SIGHUP arrived. Uncaught, it prints its message and ends the program with status 1."""
 
 
 def describe(error: BaseException) -> str:

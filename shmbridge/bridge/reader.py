@@ -13,7 +13,7 @@ from shmbridge.bridge.parts import attach_part
 from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.tensor.fitted import Fitted
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import DensePart, Part
 
@@ -93,7 +93,7 @@ class Reader:
     def read_labels(self, claim: Claim) -> bytes:
         return read_labels(Home(self.run, 0).labels(claim.generation))
 
-    def read_missing(self, claim: Claim) -> Missing:
+    def read_missing(self, claim: Claim) -> tuple[Missing, Coords]:
         return read_missing(Home(self.run, 0).missing(claim.round))
 
     def check_producer(self, claim: Claim | None = None) -> None:

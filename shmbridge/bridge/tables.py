@@ -27,7 +27,7 @@ from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.missing import Coords, Missing, all_missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.tucker import HtModel
 
@@ -64,16 +64,23 @@ def read_labels(name: str) -> bytes:
     return _unwrap(segment.attach(name), name, Family.LABELS).get("labels", np.empty(0)).tobytes()
 
 
-def write_missing(name: str, missing: Missing) -> None:
+def write_missing(name: str, asked: Missing | None, own_cells: Coords) -> None:
+    missing = all_missing(asked, own_cells)
     arrays: Arrays = {"cells": missing.cells, "boxes": missing.boxes}
     arrays |= {flag: np.ones(int(getattr(missing, flag)), np.uint8) for flag in ("unlisted", "nan")}
+    arrays |= {"own_cells": np.array([own_cells.shape[1]], np.int64)} if own_cells.size else {}
     _write(name, Family.MISSING, {key: array for key, array in arrays.items() if array.size})
 
 
-def read_missing(name: str) -> Missing:
+def read_missing(name: str) -> tuple[Missing, Coords]:
+    """What was asked for, and the tensor's own cells."""
     arrays = _unwrap(segment.attach(name), name, Family.MISSING)
     flags = {flag: bool(np.any(arrays.get(flag, 0))) for flag in ("unlisted", "nan")}
-    return Missing(arrays.get("cells"), arrays.get("boxes", ()), **flags)
+    cells, own = Missing(arrays.get("cells")).cells, np.ravel(arrays.get("own_cells", 0)).tolist()
+    if len(own) != 1 or own[0] not in range(cells.shape[1] + 1):
+        raise InputError(f"segment {name}: expected own_cells to count up to {cells.shape[1]} cells, found {own!r:.80}")
+    own_cells, asked_cells = np.hsplit(cells, [int(own[0])])
+    return Missing(asked_cells, arrays.get("boxes", ()), **flags), own_cells
 
 
 def _write(name: str, family: Family, arrays: Mapping[str, NDArray[Any]]) -> None:

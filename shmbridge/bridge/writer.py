@@ -18,7 +18,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor.box import Box, Shape
 from shmbridge.tensor.labels import Labels
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.tucker import HtModel
@@ -74,12 +74,12 @@ class Writer:
         with self._control.edit() as record:
             record.has_labels = True
 
-    def write_round(self, round_number: int, guess: Model | None, missing: Missing | None) -> None:
+    def write_round(self, round_number: int, guess: Model | None, marked: tuple[Missing | None, Coords] | None) -> None:
         """What a request has beyond its text."""
         for prefix in "guess-", "missing-":
             remove_members(self.home, prefix)
-        if missing is not None:
-            write_missing(self.home.missing(round_number), missing)
+        if marked is not None:
+            write_missing(self.home.missing(round_number), *marked)
         if guess is not None:
             write_model(self.home.guess(round_number), guess)
 

@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from shmbridge.parallel.world import launched_proc
@@ -36,12 +36,19 @@ def in_columns(rows: Iterable[Sequence[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
 
 
-class _Lines(logging.Handler):
+class _Progress(logging.Handler):
+    def handle(self, record: logging.LogRecord) -> bool:
+        with suppress(OSError):  # the terminal has hung up, and the fit has yet to be saved
+            return super().handle(record)
+        return False
+
+
+class _Lines(_Progress):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage(), error=True)
 
 
-class _Live(logging.Handler):
+class _Live(_Progress):
     """One line that shows the latest transient message, with a bar when it counts iterations."""
 
     active: "_Live | None" = None
@@ -67,7 +74,8 @@ class _Live(logging.Handler):
     @classmethod
     def clear(cls) -> None:
         if cls.active:
-            cls.active._progress.stop()
+            with suppress(OSError):
+                cls.active._progress.stop()
 
 
 @contextmanager

@@ -48,6 +48,8 @@ def info(source: options.Input, *, as_json: options.Json = False, reading: dict[
         "sum": f"{total:.10g}",
         "norm": f"{norm:.10g}",
     }
+    if missing := tensor.missing_cells.shape[1]:
+        result["missing"], lines["missing"] = missing, f"{missing:,} cells"
     lines |= {} if result["index_base"] is None else {"index base": result["index_base"]}
     show_result(result, lines | _label_lines(tensor.labels), as_json)
 

@@ -12,17 +12,18 @@ from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
-from shmbridge.formats.model_file import as_guess, save_model
+from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.child import die_with_launcher
 from shmbridge.jobs.decompose import fastest_order
 from shmbridge.jobs.dense_parts import own_boxes
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
+from shmbridge.jobs.output import Output, named_for_round
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.serve import replies
-from shmbridge.jobs.signals import deferring_sigterm, raise_on_signals
-from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits
+from shmbridge.jobs.signals import raise_on_signals
+from shmbridge.jobs.supervisor import check_device, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import parse_options, rank_of_guess
 from shmbridge.solvers.settings import checked_settings
@@ -52,33 +53,27 @@ def run(
     check_partition(procs, partition)
     check_device(settings.device)
     options.refuse_to_overwrite(output, source, fit.get("missing"))
-    checkpoints = Checkpoints.checked(output, checkpoint_every)
+    saving = Output.checked(output, checkpoint_every)
 
     began = time.perf_counter()
     tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading))
-    check_suits(settings, isinstance(tensor, DenseTensor), guess is not None, checkpoints)
-    job, seconds = Job(with_missing(fit, tensor.labels), checkpoints), time.perf_counter() - began
+    check_suits(settings, isinstance(tensor, DenseTensor), guess is not None, saving)
+    fit, seconds = with_missing(fit, tensor.labels), {"read": time.perf_counter() - began}
+    stored = tensor.stored if isinstance(tensor, DenseTensor) else None
     with Publication() as shared:
-        if isinstance(tensor, DenseTensor) and tensor.stored:  # the procs read it themselves
+        if isinstance(tensor, DenseTensor) and stored:  # the procs read it themselves
             layout = PartLayout(np.int64, tensor.value_type(settings.dtype), dense=tensor.order)
             shared.reallocate(
                 tensor.shape, own_boxes(tensor, shared.team, procs, None), None, layout, labels=tensor.labels
             )
-            job = job._replace(stored=tensor.stored)
         else:
             shared.load(
                 tensor, procs, partition=partition, sorted_by=fastest_order(tensor, settings), dtype=settings.dtype
             )
         shared.ask(init=guess)
         del tensor  # leaves one copy of the data
-        with deferring_sigterm(output is not None):
-            model = run_consumers(shared, command, job)
-            model.report["seconds"] = {"read": seconds + model.report["seconds"].pop("read", 0)} | model.report[
-                "seconds"
-            ]
-            if output:
-                save_model(model, output)
-    show_fit(model, output, as_json)
+        model = run_consumers(shared, command, Job(fit, procs, saving, seconds | shared.seconds, stored))
+    show_fit(model, output and named_for_round(output, 1), as_json)
 
 
 @options.with_fit_options
@@ -103,10 +98,11 @@ def consume(
         with team.together():
             check_device(checked_settings(fit).get("device"))
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
-        team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
+        team.on_first(lambda: Output.checked(output, checkpoint_every))
         with team.together():
             guess = as_guess(init) if team.proc == 0 else None
         with Attachment(meta, team, timeout) as x:
-            for model in replies(x, serve, warm_start, guess, output=output, checkpoint_every=checkpoint_every, **fit):
+            saving: dict[str, Any] = {"output": output, "checkpoint_every": checkpoint_every}
+            for model in replies(x, fit, serve=serve, warm_start=warm_start, init=guess, **saving):
                 if team.proc == 0:  # the others hold no arrays
-                    show_fit(model, output, as_json)
+                    show_fit(model, output and named_for_round(output, x.round), as_json)

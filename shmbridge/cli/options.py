@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shmbridge.errors import InputError
+from shmbridge.jobs.output import named_for_round
 from shmbridge.kernels.losses import spellings
 from shmbridge.solvers.options import DEFAULT_RANK, SWEEP_STARTS, AlsOptions, GcpOptions
 from shmbridge.solvers.settings import SAMPLERS
@@ -17,8 +18,11 @@ from shmbridge.solvers.settings import SAMPLERS
 Input = Annotated[Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes.")]
 Partition = Annotated[str, Option(metavar="balanced|uniform", help="Boxes of equal nonzeros, or of equal widths.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Output = Annotated[Path | None, Option("--output", "-o", metavar="MODEL.npz", help="Save the model here.")]
-CheckpointEvery = Annotated[float | None, Option(metavar="S", help="Also save to the output every S seconds.")]
+Output = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="MODEL.npz", help="Save the model here. {round} is the round's number."),
+]
+CheckpointEvery = Annotated[float | None, Option(metavar="S", help="Between checkpoints. Default: 3 minutes at most.")]
 Init = Annotated[Path | None, Option(metavar="MODEL", help="Start from this model, or resume from this checkpoint.")]
 
 _FIT: dict[str, tuple[type, str, str]] = {
@@ -38,7 +42,11 @@ _FIT: dict[str, tuple[type, str, str]] = {
     "dtype": (str, "float32|float64", f"Of the factors while solving. Default: {AlsOptions.dtype}."),
     "memory": (str, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
     "starts": (int, "N", f"Keep the best of N starts. Default: 1, or {SWEEP_STARTS} with a list of ranks."),
-    "missing": (str, "unlisted|nan|FILE", "Unknown cells: those not listed, those that hold NaN, or those in a file."),
+    "missing": (
+        str,
+        "unlisted|nan|FILE|none",
+        "Unknown cells: those not listed, those with NaN, or those in a file.",
+    ),
     "nonneg": (bool, "", "Keep the factors non-negative."),
     "ridge": (float, "X", "als: add X times the factors' squared norms to the squared error."),
     "sampler": (str, "NAME", f"gcp: {', '.join(SAMPLERS)}. Default: {GcpOptions.sampler}."),
@@ -50,7 +58,7 @@ _FIT: dict[str, tuple[type, str, str]] = {
 
 _INPUT: dict[str, tuple[type, str, str]] = {
     "index_base": (int, "0|1", "Default: as the header or the indices show."),
-    "modes": (str, "A,B,C", "For a table: the columns that make the modes."),
+    "modes": (str, "A,B,C", "For a table: the columns that make the modes, by name or from 1."),
     "value": (str, "COLUMN", "For a table: the column to sum. Default: count the rows."),
     "labels": (Path, "DIR", "A folder of .map files. Default: NAME.labels beside the input."),
 }
@@ -83,7 +91,8 @@ with_fit_options, with_input_options = _with_options("fit", _FIT), _with_options
 
 
 def refuse_to_overwrite(output: Path | None, *others: Path | str | None) -> None:
-    if output and os.path.realpath(output) in (os.path.realpath(other) for other in others if other):
+    taken = {os.path.realpath(other) for other in others if other}
+    if output and taken.intersection(map(os.path.realpath, (output, named_for_round(output, 1)))):
         raise InputError(
             f"the output {output} is also the input, the metadata or the missing cells; choose another name"
         )

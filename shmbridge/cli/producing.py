@@ -5,6 +5,7 @@ import math
 import os
 import signal
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.model_file import save_model
 from shmbridge.jobs import pair
 from shmbridge.jobs.child import die_with_launcher
+from shmbridge.jobs.output import named_for_round
 from shmbridge.jobs.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.jobs.signals import noting_signals, raise_on_signals
@@ -57,7 +59,7 @@ def publish(
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm) as shared:
         raise_on_signals()
-        shared.team.on_first(lambda: output and check_writable(output))
+        shared.team.on_first(lambda: output and check_writable(named_for_round(output, 1)))
         tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)
         shared.load(tensor, parts, partition=partition, dtype=request.get("dtype", "float64"))
         del tensor  # leaves one copy of the data
@@ -67,6 +69,7 @@ def publish(
 
 
 def _hold(shared: Publication, signals: list[int], output: Path | None, once: bool) -> None:
+    replies = count(1)  # each is a round, as the name of the output counts them
     while True:
         log.info("holding %s for a consumer; Ctrl-C ends it", shared.meta, extra={"transient": True})
         try:
@@ -82,7 +85,7 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
         else:
             log.info("a consumer replied with %r", model)
             if output:
-                shared.team.on_first(partial(save_model, model, output))
+                shared.team.on_first(partial(save_model, model, named_for_round(output, next(replies))))
             if once:
                 return
         shared.offer_again()

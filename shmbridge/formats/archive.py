@@ -18,19 +18,22 @@ from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 from shmbridge.tensor.tucker import HtModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
+MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
 MAGIC = b"PK\x03\x04"
 
 
 def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
-    members: dict[str, Any] = {"format_version": FORMAT_VERSION, **_label_members(content.labels)}
+    members: dict[str, Any] = _label_members(content.labels)
     if isinstance(content, Fitted):
         members |= {"report": content.report_json(), **content.arrays()}
     elif isinstance(content, DenseTensor):
         members["array"] = content.array
     else:
         members |= {"shape": content.shape, "coords": content.coords, "values": content.values}
-    np.savez(file, **members)
+        members |= {"missing_cells": content.missing_cells} if content.missing_cells.size else {}
+    is_newer = any(name.startswith(("packed_labels_", "missing_cells")) for name in members)
+    np.savez(file, format_version=FORMAT_VERSION if is_newer else 1, **members)
 
 
 def read_archive(path: PathLike) -> Tensor | Fitted:
@@ -49,7 +52,8 @@ def read_archive(path: PathLike) -> Tensor | Fitted:
 def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
     names = set(members)
     if {"coords", "values", "shape"} <= names:
-        return SparseTensor(members["coords"], members["values"], checked_shape(members["shape"].tolist()))
+        shape, missing = checked_shape(members["shape"].tolist()), members.get("missing_cells")
+        return SparseTensor(members["coords"], members["values"], shape, missing_cells=missing)
     if "array" in names:
         return DenseTensor(members["array"])
     return (HtModel if "leaf_0" in names else Model).from_arrays(members, json.loads(str(members.get("report", "{}"))))
@@ -59,11 +63,23 @@ def _label_members(labels: Labels) -> dict[str, Any]:
     members: dict[str, Any] = {"index_base": labels.base} if labels.base else {}
     if not labels.are_plain:
         members["mode_names"] = labels.names
-        members |= {f"labels_{mode}": texts for mode, texts in enumerate(labels.by_name().values()) if texts}
+    for mode, texts in enumerate(labels):
+        lengths = list(map(len, texts or ()))
+        if len(lengths) * max(lengths, default=0) > 4 * sum(lengths) + MOST_PADDING:  # numpy pads all to the longest
+            packed = "\0".join(texts or ()).encode(errors="surrogatepass")
+            members[f"packed_labels_{mode}"] = np.frombuffer(packed, np.uint8)
+        elif texts:
+            members[f"labels_{mode}"] = texts
     return members
 
 
 def _labels(members: Mapping[str, Any], shape: Shape) -> Labels:
     names = members["mode_names"].tolist() if "mode_names" in members else default_names(len(shape))
-    texts = (members[name].tolist() if (name := f"labels_{mode}") in members else None for mode in range(len(names)))
+    texts = (_texts(members, mode) for mode in range(len(names)))
     return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)))
+
+
+def _texts(members: Mapping[str, Any], mode: int) -> Any:
+    if (name := f"packed_labels_{mode}") in members:
+        return members[name].tobytes().decode(errors="surrogatepass").split("\0")
+    return members[name].tolist() if (name := f"labels_{mode}") in members else None

@@ -1,9 +1,11 @@
 """Files that appear whole or not at all."""
 
 import os
+import re
 import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,10 +13,22 @@ from shmbridge.errors import InputError, ShmBridgeError
 
 PathLike = str | os.PathLike[str]
 
+STALE_AFTER = 600  # seconds in which a draft was not written to
+
 
 def draft_beside(path: Path) -> Path:
     """An unused name on the same file system. It begins like `path`, so that whatever sweeps one sweeps the other."""
     return path.with_name(f"{os.fsencode(path.name)[:200].decode(errors='ignore')}.{secrets.token_hex(4)}.tmp")
+
+
+def remove_stale_drafts(path: Path) -> None:
+    """A process that is killed while it writes `path` leaves one."""
+    target = Path(os.path.realpath(path))
+    is_draft = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.tmp")
+    with suppress(OSError):
+        for draft in map(target.with_name, filter(is_draft.fullmatch, os.listdir(target.parent))):
+            if time.time() - draft.stat().st_mtime > STALE_AFTER:
+                draft.unlink()
 
 
 def check_writable(path: PathLike) -> Path:

@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 MAX_HEADINGS = 10
 BLANKS = " \t"
 PADDING = " \t\xa0\"'"  # around a field, and no part of it
-_NUMBER = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
+TABLE_HINT = "if this is a table, pick its columns by name or by number from 1, as in --modes 1,2 --value 3"
+NUMERAL = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 
 
 class Dialect(NamedTuple):
@@ -36,7 +37,7 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
             fields = _fields(text, delimiter)
             if not any(fields):
                 continue
-            if not _NUMBER.fullmatch(fields[0]):
+            if not NUMERAL.fullmatch(fields[0]):
                 headings.append((number, text))
                 if len(headings) > MAX_HEADINGS:
                     raise _not_an_entry(*headings[0])
@@ -87,7 +88,7 @@ def _refuse_pandas_and_r_columns(headings: list[tuple[int, str]], lines: list[st
     is_numbered = len(rows) > 1 and [row[0] for row in rows] == ["1", "2", "3"][: len(rows)]
     names = _fields(text, delimiter)
     one_short = len(names) == width - 1 and (text.startswith('"') or is_numbered)
-    if unnamed or (one_short and not any(map(_NUMBER.fullmatch, names))):
+    if unnamed or (one_short and not any(map(NUMERAL.fullmatch, names))):
         raise InputError(
             f"line {number}: the first column has no name, so it may be row numbers; remove or name that column, "
             "or put # before this line if it is a title"
@@ -97,12 +98,11 @@ def _refuse_pandas_and_r_columns(headings: list[tuple[int, str]], lines: list[st
 def _pass_heading(number: int, text: str, dialect: Dialect) -> None:
     """Skip a title or the column names, but never a damaged entry."""
     fields = _fields(text, dialect.delimiter)
-    numbers = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
+    numbers = sum(bool(NUMERAL.fullmatch(field)) for field in fields)
     if 2 * numbers > len(fields) or 2 * numbers == len(fields) == dialect.order + 1:
         raise _not_an_entry(number, text)
     log.warning("skipped line %d as a heading: %.60r", number, text)
 
 
 def _not_an_entry(number: int, text: str) -> InputError:
-    hint = "if this is a table, name its columns with --modes"
-    return InputError(f"line {number}: expected numbers (the indices, then a value), found {text!r:.80}; {hint}")
+    return InputError(f"line {number}: expected numbers (the indices, then a value), found {text!r:.80}; {TABLE_HINT}")

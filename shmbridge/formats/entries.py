@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pyarrow import csv
 
 from shmbridge.errors import InputError
-from shmbridge.formats.dialect import BLANKS, PADDING, Dialect
+from shmbridge.formats.dialect import BLANKS, PADDING, TABLE_HINT, Dialect
 from shmbridge.formats.text import Block
 from shmbridge.tensor.box import MAX_INDEX, Shape
 
@@ -57,13 +57,13 @@ def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
     filled = pc.greater(pc.binary_length(lines), 0)
     lines, numbers = lines.filter(filled), block.first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False))
 
-    def require(good: Any, found: Any, expected: str) -> None:
+    def require(good: Any, found: Any, expected: str, hint: str = "") -> None:
         if not (good := np.asarray(good)).all():
             bad = int(good.argmin())
-            raise InputError(f"line {numbers[bad]}: expected {expected}, found {found[bad].as_py()!r:.80}")
+            raise InputError(f"line {numbers[bad]}: expected {expected}, found {found[bad].as_py()!r:.80}{hint}")
 
-    def decimals(fields: Any, expected: str) -> NDArray[np.float64]:
-        require(pc.match_substring_regex(fields, DECIMAL), fields, expected)
+    def decimals(fields: Any, expected: str, hint: str = "") -> NDArray[np.float64]:
+        require(pc.match_substring_regex(fields, DECIMAL), fields, expected, hint)
         return np.asarray(pc.cast(fields, pa.float64()))
 
     def indices(fields: Any, highest: int | None) -> NDArray[np.int64]:
@@ -73,8 +73,9 @@ def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
         except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
             if dialect.delimiter == ";":
                 require(pc.invert(pc.match_substring_regex(fields, _THOUSANDS)), fields, "no thousands separator")
-            floats = decimals(fields, expected)
-            require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), fields, expected)
+            hint = "" if limits.highest else f"; {TABLE_HINT}"
+            floats = decimals(fields, expected, hint)
+            require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), fields, expected, hint)
             column = floats.astype(np.int64)
         require(
             (limits.lowest <= column) & (column <= (MAX_INDEX - 1 if highest is None else highest)), fields, expected

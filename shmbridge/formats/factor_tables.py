@@ -4,20 +4,28 @@ import csv
 import io
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.label_files import file_stem
+from shmbridge.formats.label_files import stem_for
 from shmbridge.formats.model_file import as_model
 from shmbridge.tensor.fitted import Fitted
+from shmbridge.tensor.labels import MAX_LABEL
 from shmbridge.tensor.model import Model
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights")
+_FACTOR_START = re.compile(r'\ufeff"((?:[^"]|"")*)","(?:component|vector) 1"')
+_WEIGHTS_START = '\ufeff"component","weight"\r\n'
 
 
 def save_factors(model: Fitted, folder: PathLike) -> None:
-    """Write ``mode-1-NAME.csv`` and so on, with a factor or a leaf each, and a CP model's ``weights.csv``."""
+    """Write ``mode-1-NAME.csv`` and so on, with a factor or a leaf each, and a CP model's ``weights.csv``.
+
+    Those that an earlier model left in the folder are removed.
+    """
     model = as_model(model)
     tables = table_paths(model, folder)
     try:
@@ -31,11 +39,28 @@ def save_factors(model: Fitted, folder: PathLike) -> None:
         names = [_inert(labels.names[mode]), *(f"{word} {column + 1}" for column in range(factor.shape[1]))]
         rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))
         _save(tables[mode], names, rows)
+    for earlier in set(filter(_is_our_table, Path(folder).glob("*.csv"))).difference(tables):
+        earlier.unlink()
 
 
 def table_paths(model: Fitted, folder: PathLike) -> list[Path]:
-    stems = [file_stem(model.labels, mode) for mode in range(len(model.shape))] + ["weights"] * isinstance(model, Model)
+    stems = [stem_for(name, mode) for mode, name in enumerate(model.labels.names)]
+    stems += ["weights"] * isinstance(model, Model)
     return [Path(folder, f"{stem}.csv") for stem in stems]
+
+
+def _is_our_table(path: Path) -> bool:
+    """By its name and its first line together, so that a user's copy or own file stays."""
+    with suppress(OSError, InputError):
+        if (place := _TABLE_NAME.fullmatch(path.stem)) and path.is_file():
+            with path.open("rb") as file:
+                start = file.read(8 * MAX_LABEL).decode(errors="replace")
+            if not place[1]:
+                return start.startswith(_WEIGHTS_START)
+            if match := _FACTOR_START.match(start):
+                name = match[1].replace('""', '"')
+                return path.stem in (stem_for(text, int(place[1]) - 1) for text in (name, name.removeprefix("'")))
+    return False
 
 
 def _inert(text: str) -> str:

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.dialect import MAX_HEADINGS
@@ -31,6 +34,12 @@ class _Line(NamedTuple):
     number: int
     words: list[str]
     end: int  # in the block's bytes
+
+
+def are_unix_times(values: NDArray[Any]) -> bool:
+    """Whether they vary, and all lie from 1990 to 2040 in seconds or in a finer unit."""
+    lowest, highest = values.min(initial=np.inf), values.max(initial=0)
+    return any(6.3e8 * unit < lowest < highest < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
 def split_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:

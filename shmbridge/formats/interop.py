@@ -1,6 +1,7 @@
 """To and from scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
 
 import importlib
+import logging
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
+
+log = logging.getLogger(__name__)
 
 
 def as_tensor(x: Any) -> Tensor:
@@ -47,13 +50,13 @@ def model_from(source: Any) -> Fitted:
 
 def to_scipy(x: Tensor) -> Any:
     """A ``coo_array``."""
-    x = as_sparse(x)
+    x = _for_export(x)
     return _library("scipy.sparse").coo_array((x.values, tuple(x.coords)), shape=x.shape, copy=True)
 
 
 def to_pydata(x: Tensor) -> Any:
     """A ``sparse.COO``."""
-    x = as_sparse(x)
+    x = _for_export(x)
     return _library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
 
 
@@ -64,6 +67,7 @@ def to_pyttb(x: Tensor | Model) -> Any:
         return pyttb.ktensor([np.array(factor, order="F") for factor in x.factors], x.weights.copy())
     if isinstance(x := as_tensor(x), DenseTensor):
         return pyttb.tensor(np.array(x.array, float, order="F"), copy=False)
+    x = _for_export(x)
     return pyttb.sptensor(x.coords.T.astype(np.int64), x.values.astype(float)[:, None], x.shape)
 
 
@@ -78,6 +82,12 @@ def to_tensorly(x: Tensor | Model) -> Any:
 def as_sparse(x: Any) -> SparseTensor:
     tensor = as_tensor(x)
     return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
+
+
+def _for_export(x: Any) -> SparseTensor:
+    if (tensor := as_sparse(x)).missing_cells.size:
+        log.warning("that library has no missing cells, so %d become zeros", tensor.missing_cells.shape[1])
+    return tensor
 
 
 def _is_from(x: Any, package: str) -> bool:

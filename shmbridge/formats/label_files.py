@@ -20,14 +20,12 @@ def folder_beside(path: PathLike) -> Path:
     return Path(f"{split_name(path)[0]}.labels")
 
 
-def file_stem(labels: Labels, mode: int) -> str:
+def stem_for(name: str, mode: int) -> str:
     """The mode's name is in it, with what a file system or a shell would mind written as in a URL."""
-    name = re.sub(
-        r"[^\w.~ -]|^ | $", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), labels.names[mode]
-    )
-    if len(name.encode()) > 200:
-        raise InputError(f"the mode name {labels.names[mode]!r:.80} is too long for a file's name")
-    return f"mode-{mode + 1}" + ("" if name == default_names(mode + 1)[mode] else f"-{name}")
+    safe = re.sub(r"[^\w.~ -]|^ | $", lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), name)
+    if len(safe.encode()) > 200:
+        raise InputError(f"the mode name {name!r:.80} is too long for a file's name")
+    return f"mode-{mode + 1}" + ("" if safe == default_names(mode + 1)[mode] else f"-{safe}")
 
 
 def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: int, may_grow: bool = False) -> Labels:
@@ -84,7 +82,9 @@ def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
         if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):
             raise InputError(f"a .map file cannot hold the label {broken!r:.80}; write an .npz file instead")
-        files[folder / f"{file_stem(labels, mode)}.map"] = "".join(f"{text}\n" for text in texts or ()).encode()
+        files[folder / f"{stem_for(labels.names[mode], mode)}.map"] = "".join(
+            f"{text}\n" for text in texts or ()
+        ).encode()
     return files
 
 

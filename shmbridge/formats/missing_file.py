@@ -3,31 +3,67 @@
 import logging
 import os
 import re
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.header import split_header
-from shmbridge.formats.text import Block, blaming, whole
-from shmbridge.tensor.box import Box, format_shape
+from shmbridge.formats.text import Block, blaming, first_bytes, whole
+from shmbridge.tensor.box import Box, Shape, format_shape
 from shmbridge.tensor.labels import Labels, loosely
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
 
+BESIDE_MARK = "# shmbridge: the missing cells, counted from 1"
 _WORDS = {"none": Missing(), "unlisted": Missing(unlisted=True), "nan": Missing(nan=True)}
 
 
-def as_missing(given: Any, labels: Labels) -> Missing:
+Row = tuple[int, dict[str, str]]  # a line's number, and its fields by the modes' names
+
+
+class Listing(NamedTuple):
+    """What a file says. Its fields are labels, or else indices that count from `base`."""
+
+    path: PathLike
+    rows: list[Row]
+    base: int | None = None
+
+    def missing(self, labels: Labels, partly: bool = False) -> Missing:
+        """With `partly`, a row may name what the tensor does not have."""
+        by_index = self.base is not None and Labels(labels.shape, dict.fromkeys(labels.names), self.base)
+        with blaming(self.path):
+            return _from_rows(self.rows, by_index or labels, partly)
+
+
+def cells_beside(path: PathLike) -> Path:
+    """Where a tensor's own missing cells go, if its format has no place for them."""
+    return Path(f"{os.fspath(path)}.missing")
+
+
+def has_cells_beside(path: PathLike) -> bool:
+    return first_bytes(cells_beside(path)).startswith(BESIDE_MARK[:20].encode())
+
+
+def read_cells_beside(path: PathLike, shape: Shape) -> Coords | None:
+    return as_missing(cells_beside(path), Labels(shape, base=1)).cells if has_cells_beside(path) else None
+
+
+def is_file(given: Any) -> bool:
+    return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
+
+
+def as_missing(given: Any, labels: Labels, partly: bool = False) -> Missing:
     """From a word, a file, a box, a sparse tensor's cells, or a boolean array that is true at unknown cells."""
-    if isinstance(given, str) and given in _WORDS:
-        return _WORDS[given]
-    if isinstance(given, str | os.PathLike):
-        with blaming(given):
-            given = _read(given, labels)
+    if is_file(given):
+        given = read_listing(given, labels).missing(labels, partly)
+    elif isinstance(given, str):
+        given = _WORDS[given]
     elif isinstance(given, Box):
         given = Missing(boxes=[given])
     elif isinstance(given, SparseTensor):
@@ -41,14 +77,29 @@ def as_missing(given: Any, labels: Labels) -> Missing:
     return given
 
 
-def with_missing(settings: dict[str, Any], labels: Labels) -> dict[str, Any]:
-    """`settings`, with a `Missing` for whatever their ``missing`` was."""
+def as_setting(given: Any, labels: Labels) -> Missing | str | None:
+    """Only the word "none" overrules a tensor's own missing cells, and a list that happens to be empty does not."""
+    if given is None or (isinstance(given, str) and given == "none"):
+        return given
+    return missing if (missing := as_missing(given, labels)).name != "none" else None
+
+
+def with_missing(settings: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
+    """`settings`, with their ``missing`` ready for a fit."""
     given = settings.get("missing")
-    return settings if given is None else settings | {"missing": as_missing(given, labels)}
+    return {**settings} if given is None else {**settings, "missing": as_setting(given, labels)}
 
 
-def _read(path: PathLike, labels: Labels) -> Missing:
-    from shmbridge.formats.table_file import find_layout  # loads pyarrow
+def read_listing(path: PathLike, labels: Labels) -> Listing:
+    with blaming(path):
+        rows, base = _read(path, labels)
+        if not rows:
+            raise InputError("it lists no cells")
+    return Listing(path, rows, base)
+
+
+def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
+    from shmbridge.formats.table_layout import find_layout  # loads pyarrow
 
     data, known = whole(path), set(map(loosely, labels.names))
     layout = find_layout(data, lambda names: len(known.intersection(map(loosely, names))))
@@ -56,23 +107,23 @@ def _read(path: PathLike, labels: Labels) -> Missing:
         return _from_indices(data, labels)
     named = {place: name for place, name in enumerate(layout.names) if name}
     modes = {place: labels.mode(name) for place, name in named.items()}
-    rows = [(number, fields) for number, fields in layout.rows() if not _is_comment(fields, labels, modes.get(0))]
+    has_hashes = 0 in modes and any(text.startswith("#") for text in labels[modes[0]] or ())
+    rows = [
+        (number, fields)
+        for number, fields in layout.rows()
+        if not fields[0].startswith("#")
+        or (has_hashes and (fields[0][1:2].strip() or labels.find(modes[0], fields[0]) is not None))
+    ]
     for number, fields in rows:
         if len(fields) <= max(modes) or any(field for place, field in enumerate(fields) if place not in modes):
             raise InputError(f"line {number}: expected a field for each name on line {layout.line}, found {fields}")
-    return _from_rows(
-        [(number, {mode: fields[place] for place, mode in modes.items()}) for number, fields in rows], labels
-    )
+    return [(number, {labels.names[m]: fields[place] for place, m in modes.items()}) for number, fields in rows], None
 
 
-def _is_comment(fields: list[str], labels: Labels, first_mode: int | None) -> bool:
-    return fields[0].startswith("#") and (first_mode is None or labels.find(first_mode, fields[0]) is None)
-
-
-def _from_indices(data: bytes, labels: Labels) -> Missing:
+def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
     """Rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
     order = len(labels)
-    rows: list[tuple[int, dict[int, str]]] = []
+    rows: list[Row] = []
     header, blocks = split_header(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
     block = next(blocks) if blocks else Block(data, 1)
     heading: list[str] = []
@@ -85,9 +136,8 @@ def _from_indices(data: bytes, labels: Labels) -> Missing:
                 raise InputError(f"line {number}: expected {order} indices, or {_a_header(labels)}")
             if not rows:
                 _refuse_doubtful(number, line, heading, len(fields), labels)
-            rows.append((number, dict(enumerate(fields[:order]))))
-    base = labels.base if header is None or header.base is None else header.base
-    return _from_rows(rows, Labels(labels.shape, dict.fromkeys(labels.names), base))
+            rows.append((number, dict(zip(labels.names, fields, strict=False))))
+    return rows, labels.base if header is None or header.base is None else header.base
 
 
 def _refuse_doubtful(number: int, line: str, heading: list[str], width: int, labels: Labels) -> None:
@@ -108,36 +158,37 @@ def _a_header(labels: Labels) -> str:
     return f"a header that names some of {', '.join(labels.names)}"
 
 
-def _from_rows(rows: list[tuple[int, dict[int, str]]], labels: Labels) -> Missing:
-    if not rows:
-        raise InputError("it lists no cells")
+def _from_rows(rows: list[Row], labels: Labels, partly: bool) -> Missing:
     ranges = np.tile(np.array(Box.whole(labels.shape)), (len(rows), 1, 1))
-    for mode in rows[0][1]:
-        spans: dict[str, tuple[int, int]] = {}
+    for name in rows[0][1]:
+        mode, spans = labels.mode(name), dict[str, tuple[int, int]]()
         for number, fields in rows:
-            if fields[mode] not in spans:
+            if fields[name] not in spans:
                 try:
-                    spans[fields[mode]] = _span(labels, mode, fields[mode])
+                    spans[fields[name]] = _span(labels, mode, fields[name], partly)
                 except InputError as error:
                     raise InputError(f"line {number}: {error}") from None
-        ranges[:, mode] = [spans[fields[mode]] for _, fields in rows]
-    is_cell = (np.diff(ranges) == 1).all(axis=(1, 2))
-    return Missing(ranges[is_cell, :, 0].T, ranges[~is_cell])
+        ranges[:, mode] = [spans[fields[name]] for _, fields in rows]
+    is_cell, is_here = (np.diff(ranges) == 1).all(axis=(1, 2)), (np.diff(ranges) > 0).all(axis=(1, 2))
+    if not is_here.all():
+        log.info("%d of the %d rows of missing cells are outside this round's tensor", (~is_here).sum(), len(rows))
+    return Missing(ranges[is_cell, :, 0].T, ranges[is_here & ~is_cell])
 
 
-def _span(labels: Labels, mode: int, text: str) -> tuple[int, int]:
+def _span(labels: Labels, mode: int, text: str, partly: bool) -> tuple[int, int]:
     if labels.find(mode, text) is None:
         if text == "*":
             return 0, labels.shape[mode]
         first, dots, last = map(str.strip, text.partition(".."))
         if dots:
-            start, stop = labels.span(mode, first or None, last or None)
-            log.info(
-                "missing %s %s: %s to %s",
-                labels.names[mode],
-                text,
-                *(labels.text(mode, i) for i in (start, stop - 1)),
-                extra={"transient": True},
-            )
+            start, stop = labels.span(mode, first or None, last or None, may_be_empty=partly)
+            if start < stop:
+                ends = labels.text(mode, start), labels.text(mode, stop - 1)
+                log.info("missing %s %s: %s to %s", labels.names[mode], text, *ends, extra={"transient": True})
             return start, stop
-    return labels.matching(mode, text)
+    try:
+        return labels.matching(mode, text)
+    except InputError:
+        if partly:
+            return 0, 0
+        raise

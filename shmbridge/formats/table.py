@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import checked_order
-from shmbridge.tensor.label_order import Order, naturally_sorted
+from shmbridge.formats.totals import Flags, total_rows
+from shmbridge.tensor.box import Shape, checked_order
+from shmbridge.tensor.label_order import naturally_sorted
 from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
 from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
 
@@ -21,7 +22,8 @@ Floats = NDArray[np.float64]
 def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> SparseTensor:
     """Count the rows of a pandas, Polars or Arrow table by the columns `modes`, or sum their `value`.
 
-    Rows with an empty key or value are left out. Labels are sorted naturally, or as an ordered category says.
+    Rows with an empty key or value are left out, and so are totals. A cell whose rows all lack a value is missing.
+    Labels are sorted naturally, or as an ordered category says.
     """
     import pyarrow as pa  # consumers never need it
 
@@ -62,31 +64,49 @@ def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None
     return places
 
 
-def tabulate(keys: Mapping[str, Any], values: Floats | None) -> SparseTensor:
-    """`keys` are Arrow columns by name. An empty one of the `values` is NaN."""
-    encoded = [_encoded(name, column) for name, column in keys.items()]
-    if len({len(codes) for codes, _ in encoded} | ({len(values)} if values is not None else set())) > 1:
+def tabulate(keys: Mapping[str, Any], values: Floats | None, named_as_totals: Sequence[Flags] = ()) -> SparseTensor:
+    """`keys` are Arrow columns by name. An empty one of the `values` is NaN. The flags are of any other columns."""
+    encoded = {name: _encoded(name, column) for name, column in keys.items()}
+    lengths = {len(codes) for codes, _ in encoded.values()} | ({len(values)} if values is not None else set())
+    if len(lengths) > 1:
         raise InputError("the columns differ in length")
-    rows = len(encoded[0][0])
-    values = np.ones(rows) if values is None else values
-    kept = np.logical_and.reduce([~np.isnan(values), *(codes >= 0 for codes, _ in encoded)])
-    if not kept.all():
+    rows, has_keys = lengths.pop(), np.logical_and.reduce([codes >= 0 for codes, _ in encoded.values()])
+    lacks_value = np.zeros(rows, bool) if values is None else np.isnan(values)
+    if not (kept := has_keys & ~lacks_value).all():
         log.warning("left out %s of %s rows, which have an empty key or value", f"{rows - kept.sum():,}", f"{rows:,}")
     if not kept.any():
         raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
-    per_mode, indices = {}, []
-    for name, (codes, texts) in zip(keys, encoded, strict=True):
-        codes = codes[kept]
-        labels = checked_texts(texts[code] for code in np.flatnonzero(np.bincount(codes)).tolist())
+    if (parts := kept & ~total_rows(encoded, values, kept, named_as_totals)).any():
+        kept = parts
+    per_mode, indices, gaps = {}, [], []
+    for name, (codes, texts) in encoded.items():
+        used = codes[kept]
+        labels = checked_texts(texts[code] for code in np.flatnonzero(np.bincount(used)).tolist())
         if not getattr(keys[name].type, "ordered", False):
-            labels = naturally_sorted(labels)
-            if doubt := Order(labels).doubt:
+            labels, doubt = naturally_sorted(labels)
+            if doubt:
                 log.warning("in the column %r, %s", name, doubt)
         per_mode[name], places = labels, {text: place for place, text in enumerate(labels)}
-        indices.append(np.array([places.get(text, -1) for text in texts])[codes])
+        index_of = np.array([places.get(text, -1) for text in texts])
+        indices.append(index_of[used])
+        gaps.append(index_of[codes[has_keys & lacks_value]])
     shape = tuple(map(len, per_mode.values()))
-    entries = summed(np.array(indices, index_dtype(shape)), values[kept], shape)
-    return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1))
+    entries = summed(
+        np.array(indices, index_dtype(shape)), np.ones(kept.sum()) if values is None else values[kept], shape
+    )
+    missing = _without_a_value(np.array(gaps), entries[0], shape)
+    return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1), missing_cells=missing)
+
+
+def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape) -> NDArray[Any] | None:
+    """The cells of `gaps` that the tensor has, and in which no other row is `stored`."""
+    if not (gaps := gaps[:, (gaps >= 0).all(axis=0)]).size:
+        return None
+    cells = summed(gaps, np.zeros(gaps.shape[1]), shape)[0]
+    cells = cells[:, SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)] == 0]
+    if cells.size:
+        log.warning("%s cell(s) have only rows without a value, and count as missing", f"{cells.shape[1]:,}")
+    return cells
 
 
 def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:

@@ -1,14 +1,9 @@
 """Tables in files: Parquet, and CSV as people save it, with any delimiter and with titles above its header."""
 
-import codecs
-import csv
-import io
 import logging
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +13,9 @@ import pyarrow.csv
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.table import chosen_columns, from_table, tabulate
+from shmbridge.formats.table_layout import Layout, layout_with
 from shmbridge.formats.text import NOT_TEXT, first_bytes, whole
+from shmbridge.formats.totals import TOTAL_WORDS, is_named_as_total
 from shmbridge.formats.value_column import parse_values
 from shmbridge.tensor.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
@@ -26,82 +23,40 @@ from shmbridge.tensor.sparse import SparseTensor
 log = logging.getLogger(__name__)
 
 PARQUET_MAGIC = b"PAR1"
-HEADER_WITHIN = 100  # lines
-DELIMITERS = ",;\t| "
-
-_LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 
 
-class Layout(NamedTuple):
-    delimiter: str
-    names: list[str]
-    line: int  # of the names
-    body: memoryview
-
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Slowly, with their line numbers. Blank rows are passed over."""
-        stream = io.TextIOWrapper(io.BytesIO(self.body), "utf-8", errors="replace", newline="")
-        reader = csv.reader(stream, delimiter=self.delimiter, skipinitialspace=True, strict=True)
-        first = self.line + 1
-        try:
-            for row in reader:
-                if any(fields := [field.strip() for field in row]):
-                    yield first, fields
-                first = self.line + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(f"line {first}: a quote is not closed where its field ends ({error})") from None
+def read_table(path: PathLike, modes: Iterable[str | int], value: str | int | None) -> SparseTensor:
+    names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
+    return _read(path, names, None if value is None else str(value))
 
 
-def read_table(path: PathLike, modes: Iterable[str], value: str | None) -> SparseTensor:
-    modes = modes.split(",") if isinstance(modes, str) else list(modes)
+def _read(path: PathLike, modes: list[str], value: str | None) -> SparseTensor:
     if first_bytes(path).startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
         with open(path, "rb") as file:
             return _read_parquet(file, modes, value)
     if (data := whole(path)).startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC):
         return _read_parquet(pa.BufferReader(data), modes, value)
 
-    wanted = {loosely(name) for name in [*modes, value] if name is not None}
-    layout = find_layout(data, lambda names: len(wanted.intersection(map(loosely, names))))
-    places = chosen_columns(layout.names, modes, value)
-    columns = _parse_clean(layout, places) or _parse_untidy(layout, places)
+    layout, places = layout_with(data, modes, value)
+    others = [place for place, name in enumerate(layout.names) if name and place not in places]
+    others = others if value is not None and others and _mentions_totals(layout.body) else []
+    columns = _parse_clean(layout, places, others) or _parse_untidy(layout, places, others)
     names = [layout.names[place] for place in places]
 
     def line_of(text: str) -> int:
         return next(number for number, fields in layout.rows() if fields[places[-1] :][:1] == [text])
 
     usual_mark = "," if layout.delimiter == ";" else "."
-    values = None if value is None else parse_values(columns.pop(), names[-1], usual_mark, line_of)
-    return tabulate(dict(zip(names, columns, strict=False)), values)
+    values = None if value is None else parse_values(columns[len(modes)], names[-1], usual_mark, line_of)
+    keys = dict(zip(names[: len(modes)], columns, strict=False))
+    return tabulate(keys, values, list(map(is_named_as_total, columns[len(places) :])))
 
 
-def find_layout(data: bytes, score: Callable[[list[str]], int]) -> Layout:
-    """The header is the first line, and the delimiter, whose names have the best `score`."""
-    if b"\0" in data[:4096]:
-        raise InputError(NOT_TEXT)
-    start, choices = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8), []
-    for number, line in enumerate(islice(_LINE.finditer(data[: 1 << 20], start), HEADER_WITHIN), start=1):
-        text = line[0].decode(errors="replace").rstrip().removeprefix("# ")  # as numpy.savetxt writes a header
-        for delimiter in DELIMITERS if text else "":
-            with suppress(csv.Error):
-                fields = next(csv.reader([text.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
-                names = [field.strip() for field in fields]
-                is_prose = delimiter == " " and any(mark in text for mark in DELIMITERS[:-1])
-                choices.append((score(names), names, number, line.end(), delimiter, is_prose))
-    if not choices:
-        raise InputError("the file is empty: it holds no table")
-    best = max(choice[0] for choice in choices)
-    # A title can mention the columns too, but then with blanks between them.
-    _, names, number, end, delimiter, _ = min(
-        (choice for choice in choices if choice[0] == best),
-        key=lambda choice: (choice[4] == " ", choice[5], len(choice[1]) < 2, choice[2]),
-    )
-    if delimiter == " ":
-        return Layout(delimiter, names, number, memoryview(re.sub(rb'("[^"]*")|[ \t]+', _one_blank, data[end:])))
-    return Layout(delimiter, names, number, memoryview(data)[end:])
-
-
-def _one_blank(match: re.Match[bytes]) -> bytes:
-    return match[1] or b" "
+def _mentions_totals(body: memoryview) -> bool:
+    """Only then are the other columns worth parsing."""
+    buffers = [None, pa.py_buffer(np.array([0, len(body)], np.int64)), pa.py_buffer(body)]
+    text = pa.Array.from_buffers(pa.large_string(), 1, buffers)
+    return bool(pc.match_substring_regex(text, TOTAL_WORDS, ignore_case=True)[0].as_py())
 
 
 def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTensor:
@@ -118,24 +73,26 @@ def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTen
     return from_table(table, modes, value)
 
 
-def _parse_clean(layout: Layout, places: list[int]) -> list[Any] | None:
-    names = list(map(str, range(len(layout.names))))
-    chosen = [names[place] for place in places]
+def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[Any] | None:
+    """The columns at `places`, and then the `others`, which need not be UTF-8."""
+    types = dict.fromkeys(map(str, [0, *others]), pa.binary()) | dict.fromkeys(map(str, places), pa.string())
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(layout.body),
-            pyarrow.csv.ReadOptions(column_names=names),
+            pyarrow.csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
             pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(include_columns=chosen, column_types=dict.fromkeys(chosen, pa.string())),
+            pyarrow.csv.ConvertOptions(include_columns=list(types), column_types=types),
         )
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
             raise InputError(f"{NOT_TEXT}; in a spreadsheet, save it as CSV UTF-8") from None
         return None
+    first, *columns = (table.column(str(place)).cast(pa.string(), safe=False) for place in [0, *places, *others])
     # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
-    is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in table.columns)
-    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(table.column(0), layout.names[places[0]]))
-    return None if is_misquoted or repeats or _has_quoted_lines(layout, table.num_rows) else table.columns
+    is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns)
+    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(columns[0], layout.names[places[0]]))
+    has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
+    return None if is_misquoted or repeats or has_comments or _has_quoted_lines(layout, table.num_rows) else columns
 
 
 def _fields_with(column: Any, name: str) -> list[str]:
@@ -156,29 +113,42 @@ def _has_quoted_lines(layout: Layout, rows: int) -> bool:
     return bool(np.count_nonzero(is_end[:-1] > is_end[1:]) + (not is_end[0]) != rows)
 
 
-def _parse_untidy(layout: Layout, places: list[int]) -> list[Any]:
+def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[Any]:
     """Rows may have empty fields beyond the names, or lack those under no name."""
     least = max(place + 1 for place, name in enumerate(layout.names) if name)
-    columns: list[list[str]] = [[] for _ in places]
-    header, repeats = list(map(_as_name, layout.names[:least])), []
+    columns: list[list[str]] = [[] for _ in places + others]
+    header, noted = list(map(_as_name, layout.names[:least])), defaultdict(list)
     for number, fields in layout.rows():
-        if fields[0].startswith("#") and len(fields) != len(layout.names):
-            continue
-        if (
-            _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header
-        ):  # files joined end to end
-            repeats.append(number)
-            continue
         if layout.delimiter == " " and not fields[-1]:
             fields.pop()
-        if len(fields) < least or any(fields[len(layout.names) :]):
+        fits = len(fields) >= least and not any(fields[len(layout.names) :])
+        if _is_comment(fields, fits, layout):
+            noted["skipped %d line(s) as comments, from line %d on"].append(number)
+        elif _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header:  # joined files
+            noted["skipped %d line(s) that repeat the header, from line %d on"].append(number)
+        elif not fits:
             hint = " (R's row names need a column name too)" * (len(fields) == len(layout.names) + 1)
             found = f"found {len(fields)} in {layout.delimiter.join(fields)!r:.80}{hint}"
             raise InputError(f"line {number}: expected {least} fields, as on line {layout.line}, {found}")
-        for column, place in zip(columns, places, strict=True):
-            if "\ufffd" in fields[place]:
-                raise InputError(f"line {number}: {NOT_TEXT}")
-            column.append(fields[place])
-    if repeats:
-        log.warning("skipped %d line(s) that repeat the header, from line %d on", len(repeats), repeats[0])
+        elif any("\ufffd" in fields[place] for place in places):
+            raise InputError(f"line {number}: {NOT_TEXT}")
+        else:
+            if fields[0].startswith("# "):
+                noted["took %d line(s) that begin with # as rows, since they have every field, from line %d on"].append(
+                    number
+                )
+            for column, place in zip(columns, places + others, strict=True):
+                column.append(fields[place])
+    for message, numbers in noted.items():
+        log.warning(message, len(numbers), numbers[0])
     return [pa.chunked_array([column], pa.string()) for column in columns]
+
+
+def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
+    """A label may begin with # too, as order numbers and colours do."""
+    if not fields[0].startswith("#"):
+        return False
+    is_set_off, is_alone = not fields[0].lstrip("#")[:1].strip(), not any(fields[1:])
+    if not fits:
+        return is_set_off or is_alone
+    return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))

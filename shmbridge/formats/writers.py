@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import logging
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, BinaryIO
@@ -11,15 +12,19 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.archive import write_archive
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.header import SHAPE_COMMENT
+from shmbridge.formats.header import SHAPE_COMMENT, are_unix_times
 from shmbridge.formats.interop import as_sparse, as_tensor
 from shmbridge.formats.label_files import labels_to_write, write_label_files
+from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
 from shmbridge.formats.splatt import write_splatt
 from shmbridge.formats.text import split_name
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
+from shmbridge.tensor.sparse import SparseTensor
 from shmbridge.tensor.tucker import HtModel
+
+log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 20
 _BY_SUFFIX = {".npz": "npz", ".npy": "npy", ".bin": "splatt", ".tns": "frostt", ".txt": "toolbox"}
@@ -32,7 +37,10 @@ _COMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
 
 
 def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> None:
-    """Atomically. A format that has no place for labels gets them as ``.map`` files in a folder beside it."""
+    """Atomically. A format that has no place for labels gets them as ``.map`` files in a folder beside it.
+
+    A tensor's missing cells go beside it too.
+    """
     content, name = content if isinstance(content, Fitted) else as_tensor(content), format_for(path, to)
     if isinstance(content, HtModel) and name != "npz":
         raise InputError("a hierarchical Tucker model can be written only as npz")
@@ -46,6 +54,13 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
     with replacing(path) as file, _COMPRESSORS[split_name(path)[2]](file) as stream:
         WRITERS[name](content, stream)
     write_label_files(label_files)
+    if name != "npz" and isinstance(content, SparseTensor) and content.missing_cells.size:
+        with replacing(cells_beside(path)) as file:
+            _lines(file, [BESIDE_MARK])
+            _columns(file, content.missing_cells + 1)
+        log.warning("wrote its missing cells to %s; other programs will take them for zeros", cells_beside(path))
+    elif has_cells_beside(path):  # of the file that was replaced
+        cells_beside(path).unlink()
 
 
 def format_for(path: PathLike, to: str | None) -> str:
@@ -63,7 +78,7 @@ def format_for(path: PathLike, to: str | None) -> str:
 
 def _frostt(x: Tensor, file: BinaryIO) -> None:
     x = as_sparse(x)
-    if tuple(x.coords.max(axis=1, initial=-1) + 1) != x.shape:
+    if tuple(x.coords.max(axis=1, initial=-1) + 1) != x.shape or are_unix_times(x.values):
         _lines(file, [SHAPE_COMMENT, *x.shape])
     _entries(x, file)
 

@@ -2,7 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from shmbridge.bridge.metadata import Metadata, PartEntry
@@ -19,6 +20,7 @@ from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.labels import Labels
 from shmbridge.tensor.lookup import look_up
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import DensePart, Part
 
@@ -37,7 +39,7 @@ def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) ->
 class Attachment(Endpoint):
     """`parts` are read-only views of this proc's entries, and `request` is the fit that the producer asked for.
 
-    Methods are collective, but for indexing and `check_producer`.
+    Methods are collective, but for indexing, `check_producer` and `check_unchanged`.
     Closing without a reply tells the producer that the round failed.
     """
 
@@ -48,6 +50,7 @@ class Attachment(Endpoint):
         self._claim: Claim | None = None  # until the reply
         self._mapped: dict[str, Part | DensePart] = {}  # kept between rounds, even if the names are removed
         self._leads: list[int] = []  # the writers whose state this proc changes
+        self._digests: list[int] | None = None  # of the parts, while they are watched
         self.round = 0
         self.parts: list[Any] = []
         self._labels: Labels | bytes | None = None  # parsed when first wanted
@@ -74,6 +77,8 @@ class Attachment(Endpoint):
         with self.verb("reply"):
             reader, claim = self._current()
             team.on_first(lambda: _check_reply(model, self.shape))
+            with team.together():
+                self.check_unchanged()
             leaders = team.gather_all(bool(self._leads))
             copy = team.scatter([model if leads and proc else None for proc, leads in enumerate(leaders)])
             with team.together():
@@ -100,12 +105,38 @@ class Attachment(Endpoint):
             return self.team.broadcast(model)
 
     def check(self) -> None:
-        """For a solver of your own: check indices, order, duplicates and values, as `decompose` does first."""
+        """For a solver of your own: check indices, order, duplicates and values, as `decompose` does first.
+
+        `reply` then also checks that the parts have not changed since.
+        """
         from shmbridge.solvers.survey import check_contents  # loads Numba
 
         with self.verb("check"):
             self._current()
+            self._digests = self._digests or self._digest_parts()
             check_contents(self.distributed)
+
+    @contextmanager
+    def watching_parts(self) -> Iterator[None]:
+        """Inside, `check_unchanged` compares the parts with what they were before."""
+        self._current()
+        earlier, self._digests = self._digests, self._digests or self._digest_parts()
+        try:
+            yield
+        finally:
+            self._digests = earlier
+
+    def check_unchanged(self) -> None:
+        if self._digests:
+            for part, before, now in zip(self.parts, self._digests, self._digest_parts(), strict=True):
+                if before != now:
+                    raise InputError(
+                        f"the producer wrote to its part {part.box} during the fit, so the model is of no tensor; "
+                        "parts may change only from the end of wait to the next ask"
+                    )
+
+    def _digest_parts(self) -> list[int]:
+        return [part.digest() for part in self.parts]
 
     @property
     def labels(self) -> Labels:
@@ -142,7 +173,7 @@ class Attachment(Endpoint):
     def _begin_round(self, reader: Reader, patience: Patience) -> None:
         team = self.team
         self._claim = claim = win_round(reader, team, self.round, patience)
-        began = time.perf_counter()
+        began, self._digests = time.perf_counter(), None
         if claim.generation != self._metadata.generation:
             self._mapped, self._labels = {}, None
             self._metadata = team.on_first(lambda: self._reread(claim))
@@ -159,8 +190,11 @@ class Attachment(Endpoint):
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
         if claim.has_labels and self._labels is None:
             self._labels = self._from_decider(lambda: reader.read_labels(claim))
+        self.missing_cells = Missing().cells  # the tensor's own, beside any in the request
         if self.request.get("missing") == "marked":
-            self.request["missing"] = self._from_decider(lambda: reader.read_missing(claim))
+            self.request["missing"], self.missing_cells = self._from_decider(lambda: reader.read_missing(claim))
+            if self.request["missing"].name == "none":
+                del self.request["missing"]
         self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base
         self.nnz = sum(entry.nnz for entry in metadata.parts)
         self._share_out(held)
@@ -181,7 +215,9 @@ class Attachment(Endpoint):
         self.parts = [*(share.part.entries(*share.entries) for share in shares), *pieces]
         blocks = [DensePart(piece.values, piece.box.shifted(-self.base)) for piece in pieces]
         boxes = [entry.box.shifted(-self.base) for entry in self._metadata.parts]
-        self.distributed = DistributedTensor(self.team, self.shape, self.nnz, boxes, shares, blocks, self.is_dense)
+        self.distributed = DistributedTensor(
+            self.team, self.shape, self.nnz, boxes, shares, blocks, self.is_dense, self.missing_cells
+        )
 
     def _from_decider(self, read: Callable[[], T]) -> T:
         """What only writer 0 holds, for every proc."""

@@ -1,25 +1,29 @@
 """The verb that fits a model: in this process, on attached procs, or on procs that it launches."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import with_missing
-from shmbridge.formats.model_file import as_guess, save_model
+from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
+from shmbridge.jobs.output import Output
 from shmbridge.jobs.publish import publish
-from shmbridge.jobs.signals import deferring_sigterm
-from shmbridge.jobs.supervisor import Checkpoints, check_device, check_suits, supervise
+from shmbridge.jobs.signals import deferring_stops
+from shmbridge.jobs.supervisor import check_device, check_suits, supervise, with_own_mean
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Options, overridden, parse_options, rank_of_guess
+from shmbridge.solvers.options import Options, parse_options, rank_of_guess
+from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.settings import Settings, checked_settings
 from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
+
+log = logging.getLogger(__name__)
 
 
 def decompose(
@@ -36,34 +40,29 @@ def decompose(
 
     With `procs`, the tensor goes through shared memory to that many MPI procs. On an attached tensor the call is
     collective, overrides the producer's request, and leaves the factors on proc 0. `output` names a file for the
-    model, which also gets a checkpoint on SIGTERM and every `checkpoint_every` seconds.
+    model, which also gets checkpoints: if the fit is stopped, and every few minutes or `checkpoint_every` seconds.
     """
     settings = fit | {"rank": rank}
     if isinstance(x, Attachment) and procs is None:
-        with deferring_sigterm(output is not None), x.verb("decompose"):
-            checkpoints = x.team.on_first(lambda: Checkpoints.checked(output, checkpoint_every))
-            model = fit_attached(x, settings, init, checkpoints)
-            x.team.on_first(lambda: _save(model, output))
-        return model
+        with deferring_stops(output is not None), x.verb("decompose"), x.watching_parts():
+            saving = x.team.on_first(lambda: Output.checked(output, checkpoint_every, x.round))
+            return fit_attached(x, settings, init, saving, x.seconds)
     if isinstance(x, Attachment):
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
     x = as_tensor(x)
     settings = with_missing(checked_settings(settings), x.labels)
-    checkpoints, guess = Checkpoints.checked(output, checkpoint_every), as_guess(init, x.labels)
+    saving, guess = Output.checked(output, checkpoint_every), as_guess(init, x.labels)
     if guess:
         settings["rank"] = rank_of_guess(guess, x.shape, settings.get("rank"))
     options = parse_options(settings)
-    check_suits(options, isinstance(x, DenseTensor), guess is not None, checkpoints)
-    with deferring_sigterm(output is not None):
-        if procs is None:
-            model = supervise(DistributedTensor.alone(x, options.dtype), options, guess, checkpoints, x.labels)
-        else:
-            command = consumer_command(procs)
-            check_device(options.device)
-            with publish(x, procs, sorted_by=fastest_order(x, options), init=guess, dtype=options.dtype) as shared:
-                model = run_consumers(shared, command, Job(settings, checkpoints))
-        _save(model, output)
-    return model
+    check_suits(options, isinstance(x, DenseTensor), guess is not None, saving)
+    if procs is None:
+        with deferring_stops(saving is not None):
+            return supervise(DistributedTensor.alone(x, options.dtype), options, guess, saving, x.labels)
+    command = consumer_command(procs)
+    check_device(options.device)
+    with publish(x, procs, sorted_by=fastest_order(x, options), init=guess, dtype=options.dtype) as shared:
+        return with_own_mean(run_consumers(shared, command, Job(settings, procs, saving, shared.seconds)), options)
 
 
 def fastest_order(x: Tensor, options: Options) -> tuple[int, ...] | None:
@@ -76,7 +75,11 @@ def fastest_order(x: Tensor, options: Options) -> tuple[int, ...] | None:
 
 
 def fit_attached(
-    x: Attachment, settings: Settings, init: Model | PathLike | None, checkpoints: Checkpoints | None
+    x: Attachment,
+    settings: Settings,
+    init: Model | PathLike | None,
+    output: Output | None,
+    seconds: Mapping[str, float],
 ) -> Any:
     """The body of `decompose` for an attached tensor, inside a verb. `init` and ``missing`` count on proc 0 only."""
     team = x.team
@@ -85,24 +88,20 @@ def fit_attached(
         settings = checked_settings(settings)
         asked, labels = settings.get("rank"), x.labels if team.proc == 0 else None
         guess = as_guess(init, labels) if team.proc == 0 else None
-        if not guess and x.guess and asked in (None, x.guess.rank):  # the consumer's own rank or guess comes first
-            guess = x.guess
+        if x.guess and not guess:  # the consumer's own guess, rank or method comes first
+            if asked in (None, x.guess.rank) and settings.get("method") != "ht":
+                guess = x.guess
+            else:
+                log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
     rank = team.on_first(lambda: rank_of_guess(guess, x.shape, asked) if guess else None)
     with team.together():
         settings = overridden(x.request, {**settings, "rank": rank or asked})
     missing = team.on_first(lambda: with_missing(settings, x.labels).get("missing"))
     with team.together():
         options = parse_options(settings | {"missing": missing})
-    if (
-        len({str(theirs) for theirs in team.gather_all(options.settings() | {"threads": None, "ranks": options.ranks})})
-        > 1
-    ):
+    everyones = team.gather_all(options.settings() | {"threads": None, "ranks": options.ranks})
+    if len(set(map(str, everyones))) > 1:
         raise InputError("every proc must call decompose with the same settings")
-    model = supervise(x.distributed, options, guess, checkpoints, labels, x.check_producer)
-    model.report["seconds"] = x.seconds | model.report["seconds"]
-    return model
-
-
-def _save(model: Fitted, output: PathLike | None) -> None:
-    if output is not None:
-        save_model(model, output)
+    if team.proc == 0:
+        name_dropped(x.request, settings)
+    return supervise(x.distributed, options, guess, output, labels, seconds, x)

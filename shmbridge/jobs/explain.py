@@ -4,11 +4,11 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import as_missing
+from shmbridge.formats.missing_file import as_setting
 from shmbridge.formats.model_file import as_model
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.settings import checked_settings
-from shmbridge.tensor.missing import Holes, Mask
+from shmbridge.tensor.missing import Holes, Mask, all_missing
 
 
 def worst_cells(
@@ -26,10 +26,12 @@ def worst_cells(
         raise InputError("the model and the tensor have different labels")
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
-    settings = model.report.get("settings", {})
-    if missing is None and (missing := settings.get("missing") or "none") == "marked":
+    settings = model.report.get("settings", {}) if model.is_ours else {}
+    if missing is None and (missing := settings.get("missing")) == "marked":
         raise InputError("the model was fitted with cells marked as missing; give the same missing (--missing) again")
     if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
         raise InputError("the model was fitted with a loss of your own; give the same loss again")
-    unknown, chosen = as_missing(missing, x.labels), checked_settings({"loss": loss})["loss"]
-    return worst(model, x, chosen, Mask(Holes(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells), count)
+    unknown = all_missing(as_setting(missing, x.labels), x.missing_cells)
+    chosen = checked_settings({"loss": loss})["loss"]
+    mask = Mask(Holes(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
+    return worst(model, x, chosen, chosen.to_mean if chosen.built_in or chosen.mean else model.to_mean(), mask, count)

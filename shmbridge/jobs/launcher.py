@@ -18,11 +18,11 @@ import numpy as np
 
 from shmbridge.bridge import segment
 from shmbridge.bridge.polling import Patience
-from shmbridge.errors import InputError, PeerError, ShmBridgeError, Terminated
+from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.child import Child, describe_status
+from shmbridge.jobs.output import Output
 from shmbridge.jobs.publication import Publication
-from shmbridge.jobs.signals import sigterm_is_pending
-from shmbridge.jobs.supervisor import Checkpoints
+from shmbridge.jobs.signals import defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
 from shmbridge.solvers.settings import Settings
 from shmbridge.tensor.dense import Stored
@@ -30,6 +30,7 @@ from shmbridge.tensor.dense import Stored
 log = logging.getLogger(__name__)
 
 MAX_PROCS = 4096
+STOPPING = signal.SIGTERM, signal.SIGHUP  # blocked in the launcher
 EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
 # Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
@@ -47,7 +48,9 @@ class Job(NamedTuple):
     """What a launched consumer does. It travels by pickle, in a private segment that no metadata names."""
 
     settings: Settings
-    checkpoints: Checkpoints | None
+    procs: int
+    output: Output | None
+    seconds: dict[str, float]  # that the producer has spent, for the report
     stored: Stored | None = None  # then the parts are empty, and each proc first reads one from this file
 
 
@@ -89,17 +92,17 @@ def run_consumers(shared: Publication, command: Command, job: Job) -> Any:
     pickled, name = pickle.dumps(job), shared.home.name("job")
     segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
     log.info("starting the consumers", extra={"transient": True})
-    consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
-    try:
+    with deferring_stops(job.output is not None):
+        consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
+        defer_ctrl_c()
         try:
-            return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
-        finally:
-            shared.close()
-            consumers.child.stop(2, signal.SIGINT, 2)
-    except PeerError as error:
-        if sigterm_is_pending():
-            raise Terminated(str(error).partition(" failed: ")[2] or "stopped by SIGTERM") from None
-        raise PeerError(f"{error}{consumers.explanation()}") from None
+            try:
+                return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
+            finally:
+                shared.close()
+                consumers.child.stop(2, signal.SIGINT, 2)
+        except PeerError as error:
+            raise pending_stop() or PeerError(f"{error}{consumers.explanation()}") from None
 
 
 class _Consumers:
@@ -108,8 +111,8 @@ class _Consumers:
         self._saving: Patience | None = None
         self._noise: deque[str] = deque(maxlen=200)
         # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
-        # save. So it starts with the signal blocked, and the workers unblock it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        # save. So it starts with such signals blocked, and the workers unblock them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
         try:
             self.child = Child(words, env, self._on_line, self._on_line)
         finally:
@@ -129,12 +132,12 @@ class _Consumers:
     def reason_to_give_up(self) -> ShmBridgeError | None:
         if (status := self.child.status) is not None:
             return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
-        if sigterm_is_pending() and self._first_proc and not self._saving:
+        if (number := pending_signal()) and self._first_proc and not self._saving:
             self._saving = Patience(60)
             with suppress(ProcessLookupError):
-                os.kill(self._first_proc, signal.SIGTERM)
-        if sigterm_is_pending() and (not self._saving or self._saving.spent):
-            return PeerError("stopped by SIGTERM")
+                os.kill(self._first_proc, number)
+        if number and (not self._saving or self._saving.spent):
+            return PeerError("stopped by a signal")
         return None
 
     def explanation(self) -> str:

@@ -22,15 +22,16 @@ from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.carried_missing import CarriedMissing
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import as_missing
 from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.dense_parts import fill, own_boxes
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.signals import before_fatal_signal, cancel_before_fatal_signal
 from shmbridge.parallel.world import team_of
-from shmbridge.solvers.options import as_request, overridden, rank_of_guess
+from shmbridge.solvers.options import as_request, rank_of_guess
+from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.tensor.box import MAX_INDEX, Box, checked_shape, format_shape
 from shmbridge.tensor.dense import DenseTensor
 from shmbridge.tensor.fitted import Fitted
@@ -68,7 +69,8 @@ class Publication(Endpoint):
         self._layout = PartLayout(np.int64)
         self._generation = 0
         self._round = Round()
-        self._missing: Missing | None = None  # on proc 0; like the other settings, it carries over
+        self._missing: CarriedMissing | None = None  # on proc 0; like the other settings, it carries over
+        self._own_missing_cells = Missing().cells  # on proc 0; they go with the parts
         with self.closing_on_error(), self.verb("publish"):
             self.home = Home(self.team.broadcast(new_run_id()), self.team.proc)
             self.team.last_words = lambda _: self._close_writer()
@@ -123,10 +125,12 @@ class Publication(Endpoint):
                     selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
         self.reallocate(shape, own, counts, layout, labels=x.labels)
-        if isinstance(x, DenseTensor):
-            with self.verb("fill"):
+        with self.verb("fill"):
+            if everyones := self.team.gather(x.missing_cells):
+                self._own_missing_cells = np.hstack(everyones)
+            if isinstance(x, DenseTensor):
                 fill(self.parts, x, self.team)
-        else:
+        if not isinstance(x, DenseTensor):
             for selection, part in zip(selections, self.parts, strict=True):
                 selection.copy_to(part)
         self.seconds = {"partition": partitioned - began, "publish": time.perf_counter() - partitioned}
@@ -158,7 +162,7 @@ class Publication(Endpoint):
             named = team.on_first(lambda: _labels_for(shape, labels, layout.base))
             self._take_back()
             self.parts, self._metadata, self._layout = [], None, layout  # lets the old parts' space go first
-            self._generation += 1
+            self._generation, self._own_missing_cells = self._generation + 1, Missing().cells
             with team.together():
                 created = self._writer.allocate(self._generation, shape, own, counts, layout)
                 if team.proc == 0 and not (named.are_plain and named.base == layout.base):
@@ -181,15 +185,16 @@ class Publication(Endpoint):
                 guess = as_guess(init, self.labels) if team.proc == 0 else None
                 if guess:
                     fit["rank"] = rank_of_guess(guess, contents.shape, fit.get("rank"))
-                missing = self._missing if fit.get("missing") is None else fit["missing"]
-                if team.proc == 0 and missing is not None:
-                    fit["missing"] = missing = as_missing(missing, self.labels)
-            request = team.on_first(lambda: as_request(overridden(contents.fit, fit)))
+                carried, given = self._missing, fit.pop("missing", None)
+                if team.proc == 0 and given is not None:
+                    carried = CarriedMissing(given, self.labels)
+                missing: Any = carried.at(self.labels) if carried else None
+            request = team.on_first(lambda: self._request(fit, missing))
             self._take_back()
             self._metadata, number = replace(contents, fit=request), self._round.number + 1
             with team.together():
-                self._missing = missing if team.proc == 0 else None
-                self._writer.write_round(number, guess, self._missing if request.get("missing") == "marked" else None)
+                self._missing, is_marked = carried, team.proc == 0 and request.get("missing") == "marked"
+                self._writer.write_round(number, guess, (missing, self._own_missing_cells) if is_marked else None)
                 if team.proc == 0 and self._metadata != self._written:
                     self._writer.metadata_file.write(self._metadata)
             first_time = not self._written
@@ -236,6 +241,12 @@ class Publication(Endpoint):
         if self._metadata is None:
             raise ShmBridgeError("the shared tensor has no parts; load or allocate some")
         return self._metadata
+
+    def _request(self, fit: dict[str, Any], missing: Any) -> dict[str, Any]:
+        earlier = {name: value for name, value in self._contents().fit.items() if name != "missing"}
+        request = as_request(overridden(earlier, fit | {"missing": missing}))
+        name_dropped(earlier, request)
+        return request | ({"missing": "marked"} if self._own_missing_cells.size and missing != "none" else {})
 
     def _poll(self) -> Status | None:
         with suppress(ControlBusyError):

@@ -10,9 +10,9 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats import archive, text
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.header import Header, split_header
+from shmbridge.formats.header import Header, are_unix_times, split_header
 from shmbridge.formats.label_files import read_labels
-from shmbridge.formats.missing_file import as_missing
+from shmbridge.formats.missing_file import as_missing, read_cells_beside
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
 from shmbridge.tensor.box import Shape
@@ -30,8 +30,8 @@ class Source(NamedTuple):
 
     path: PathLike
     index_base: int | None = None
-    modes: Iterable[str] | None = None
-    value: str | None = None
+    modes: Iterable[str | int] | None = None
+    value: str | int | None = None
     labels: PathLike | None = None
     missing: Any = None
     in_place: bool = False  # a .npy file is only mapped, to be read into parts later
@@ -41,14 +41,15 @@ def read(
     path: PathLike,
     index_base: int | None = None,
     *,
-    modes: Iterable[str] | None = None,
-    value: str | None = None,
+    modes: Iterable[str | int] | None = None,
+    value: str | int | None = None,
     labels: PathLike | None = None,
     missing: Any = None,
     comm: Any = None,
 ) -> Tensor:
     """Read a tensor, in the format that its content shows, or a table whose columns `modes` and `value` make one.
 
+    In a text table without a header, columns go by number, from 1.
     `index_base` overrides the file's header and evidence. `labels` is a folder of ``.map`` files. Cells that are
     `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to ``publish(share, comm=comm)``.
     """
@@ -115,7 +116,7 @@ def _read_binary(path: PathLike, in_place: bool) -> Tensor | Fitted | None:
         return tensor
     if is_splatt(start):
         entries, shape = read_splatt(path)
-        return SparseTensor(*entries, shape)
+        return SparseTensor(*entries, shape, missing_cells=read_cells_beside(path, shape))
     return None
 
 
@@ -145,7 +146,15 @@ def _read_entries(source: Source, header: Header, rest: Iterator[text.Block], te
     starts_with_sizes = team.broadcast(
         bool(values.size and values[0] == entries - 1 >= 10 and (coords[:, 0] == tops).all())
     )
+    is_bare = not header.shape and source.index_base is None and len(tops) > 1
+    extremes = np.concatenate(team.gather_all(np.array([values.min(), values.max()]) if values.size else values))
+    holds_times = is_bare and are_unix_times(extremes) and all(team.gather_all(bool((values % 1 == 0).all())))
     with text.blaming(source.path):
+        if holds_times:
+            raise InputError(
+                f"its last column looks like Unix times, and not like a tensor's values; {_as_a_table(len(tops))}, "
+                "or give --index-base if they are the values"
+            )
         if header.entries not in (None, entries):
             raise InputError(f"it declares {header.entries:,} entries, but holds {entries:,}")
         if starts_with_sizes and not header.shape:
@@ -163,8 +172,15 @@ def _read_entries(source: Source, header: Header, rest: Iterator[text.Block], te
             unknown &= Holes(as_missing(source.missing, labels), labels.shape).contains(coords)
             coords, values = coords[:, ~unknown], values[~unknown]
         sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
+        missing = None if team.proc else read_cells_beside(source.path, labels.shape)
         with text.blaming(source.path):
-            return SparseTensor(coords, values, labels.shape, labels)
+            return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
+
+
+def _as_a_table(columns: int) -> str:
+    """`columns` stand before the times."""
+    modes = ",".join(map(str, range(1, max(columns, 3))))
+    return f"pick the columns by number, as in --modes {modes}" + f" --value {columns}" * (columns > 2)
 
 
 def _base(header: Header, asked: int | None, has_zero: bool, tops: Shape) -> tuple[int, str]:
@@ -192,4 +208,5 @@ def _has_nonzero(values: Any) -> bool:
 
 def _share_of(tensor: SparseTensor, team: Team) -> SparseTensor:
     some = slice(tensor.nnz * team.proc // team.size, tensor.nnz * (team.proc + 1) // team.size)
-    return SparseTensor(tensor.coords[:, some].copy(), tensor.values[some].copy(), tensor.shape, tensor.labels)
+    entries, missing = (tensor.coords[:, some].copy(), tensor.values[some].copy()), tensor.missing_cells
+    return SparseTensor(*entries, tensor.shape, tensor.labels, missing_cells=None if team.proc else missing)

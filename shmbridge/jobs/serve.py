@@ -7,36 +7,64 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.missing_file import as_missing, is_file
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.decompose import decompose
-from shmbridge.solvers.options import overridden
-from shmbridge.solvers.settings import checked_settings
+from shmbridge.jobs.output import named_for_round
+from shmbridge.solvers.overrides import overridden
+from shmbridge.solvers.settings import Settings, checked_settings
 from shmbridge.tensor.alignment import aligned
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
 
 
-def replies(x: Attachment, serve: bool, warm_start: bool, init: Model | PathLike | None, **fit: Any) -> Iterator[Model]:
-    """Each model, once it has been handed back. A server fails a round with bad input, and waits for the next."""
-    last: Model | None = None
+def replies(
+    x: Attachment,
+    fit: Settings,
+    *,
+    serve: bool,
+    warm_start: bool,
+    init: Model | None,
+    output: PathLike | None,
+    checkpoint_every: float | None,
+) -> Iterator[Any]:
+    """Each model, once it has been handed back.
+
+    A server fails a round with bad input and waits for the next. If there is none, it ends with that error.
+    """
+    last, answered = None, 0
     while True:
+        failure = None
+        if answered == 1 and output and named_for_round(output, 1) == named_for_round(output, 2):
+            log.warning("each round replaces %s; to keep them all, put {round} in the name", output)
         try:
+            # Once the file of missing cells has proved right, the labels in it may come and go.
+            settings = x.team.on_first(partial(_settings_for, x, fit, answered > 0))
             warm = warm_start and x.team.on_first(partial(_can_start_from, last, x, fit))
-            model = decompose(x, init=last if warm else init, **fit)
+            guess = last if warm else init
+            last = decompose(x, init=guess, output=output, checkpoint_every=checkpoint_every, **settings)
         except InputError as error:
             if not serve:
                 raise
             log.warning("round %d failed: %s", x.round, error)
             x.fail(error)
+            failure = InputError(f"the producer closed after round {x.round} had failed: {error}")
         else:
-            x.reply(model)
-            yield (last := model)
+            x.reply(last)
+            answered += 1
+            yield last
         if not (serve and x.next_round()):
+            if failure:
+                raise failure
             return
 
 
-def _can_start_from(model: Model | None, x: Attachment, fit: dict[str, Any]) -> bool:
+def _settings_for(x: Attachment, fit: Settings, partly: bool) -> Settings:
+    return {**fit, "missing": as_missing(fit["missing"], x.labels, partly)} if is_file(fit.get("missing")) else fit
+
+
+def _can_start_from(model: Any, x: Attachment, fit: Settings) -> bool:
     """The producer's own guess comes first."""
     if not isinstance(model, Model) or x.guess is not None or aligned(model, x.labels).shape != x.shape:
         return False

@@ -3,47 +3,97 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from shmbridge.errors import Terminated
 
-_deferred: ContextVar[list[int] | None] = ContextVar("deferred", default=None)
+INSISTING_AFTER = 1.0  # seconds; one Ctrl-C can arrive twice, from the terminal and from a launcher
+
 _last_acts: list[Callable[[], object]] = []
 _FATAL = signal.SIGTERM, signal.SIGHUP
 
 
+@dataclass
+class _Deferral:
+    number: int | None = None  # of the first signal
+    since: float = 0.0
+    takes_ctrl_c: bool = False
+
+    def note(self, number: int, _frame: object) -> None:
+        insists = self.number and time.monotonic() - self.since > INSISTING_AFTER
+        if number == signal.SIGINT and (insists or not self.takes_ctrl_c):
+            raise KeyboardInterrupt
+        if not self.number:
+            self.number, self.since = number, time.monotonic()
+
+
+_deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
+
+
 @contextmanager
-def deferring_sigterm(enabled: bool) -> Iterator[None]:
-    """For work with a model to save first. A SIGTERM that nothing inside acts on is delivered at the end."""
-    with noting_signals([signal.SIGTERM] if enabled else []) as noted:
-        token = _deferred.set(noted)
-        try:
+def deferring_stops(enabled: bool) -> Iterator[None]:
+    """For work with a model to save first. A signal that nothing inside acts on is delivered at the end.
+
+    SIGHUP and Ctrl-C are left alone if the program ignores them, or has a use of its own for them.
+    """
+    stopping = signal.SIG_DFL, signal.default_int_handler, _terminate, _act_and_die
+    numbers = [signal.SIGTERM, *(n for n in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(n) in stopping)]
+    token = _deferral.set(deferral := _Deferral())
+    try:
+        with _handling(numbers if enabled else [], deferral.note):
             yield
-        finally:
-            _deferred.reset(token)
-    if noted:
-        signal.raise_signal(signal.SIGTERM)
+    finally:
+        _deferral.reset(token)
+    if deferral.number:
+        signal.raise_signal(deferral.number)
 
 
-def sigterm_is_pending() -> bool:
-    return bool(_deferred.get())
+def defer_ctrl_c() -> None:
+    """Until there is something to save, it acts at once. So does a second one."""
+    if deferral := _deferral.get():
+        deferral.takes_ctrl_c = True
+
+
+def pending_signal() -> int | None:
+    return deferral.number if (deferral := _deferral.get()) else None
+
+
+def pending_stop() -> BaseException | None:
+    """What to raise for the signal that was deferred."""
+    return _stop_for(number) if (number := pending_signal()) else None
+
+
+def _stop_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else Terminated(f"stopped by {signal.Signals(number).name}")
+
+
+def _terminate(number: int, _frame: object) -> None:
+    raise _stop_for(number)
 
 
 @contextmanager
 def noting_signals(numbers: list[int]) -> Iterator[list[int]]:
-    """Collect these signals in a list, to act on at a safe point. Only the main thread can."""
+    """Collect these signals in a list, to act on at a safe point."""
     noted: list[int] = []
-    previous: dict[int, Any] = {}
-    if threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, lambda arrived, _: noted.append(arrived)) for number in numbers}
-    try:
+    with _handling(numbers, lambda arrived, _: noted.append(arrived)):
         yield noted
+
+
+@contextmanager
+def _handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in numbers if is_main}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, earlier in previous.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
 
 
 def die_on_signals() -> None:
@@ -56,15 +106,11 @@ def die_on_signals() -> None:
 
 def raise_on_signals() -> None:
     """For our own programs: unwind, so that segments are removed and the peer is told."""
-
-    def terminate(number: int, _frame: object) -> None:
-        raise Terminated(f"stopped by {signal.Signals(number).name}")
-
-    signal.signal(signal.SIGTERM, terminate)
+    signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means it
-        signal.signal(signal.SIGHUP, terminate)
+        signal.signal(signal.SIGHUP, _terminate)
 
 
 def before_fatal_signal(action: Callable[[], object]) -> None:

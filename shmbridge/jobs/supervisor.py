@@ -1,47 +1,43 @@
 """Running a fit on its share of the cores, and at each pause deciding together whether to save, stop or go on."""
 
-import functools
 import logging
 import time
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Protocol
 
-from threadpoolctl import ThreadpoolController
-
-from shmbridge.errors import InputError, Terminated
-from shmbridge.formats.atomic import PathLike, check_writable
-from shmbridge.formats.model_file import save_model
-from shmbridge.jobs.signals import sigterm_is_pending
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.jobs.output import Checkpoints, Output
+from shmbridge.jobs.signals import defer_ctrl_c, pending_stop
+from shmbridge.kernels.cpu.blas import OneBlasThread
 from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import AlsOptions, Options
+from shmbridge.solvers.options import GAUSSIAN, AlsOptions, Options
 from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.missing import all_missing
 from shmbridge.tensor.model import Model
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.selection import Selection
 
 log = logging.getLogger(__name__)
 
-_blas = functools.cache(ThreadpoolController)  # finding the libraries takes milliseconds
+
+class Peer(Protocol):
+    """The producer of an attached tensor. Neither call is collective."""
+
+    def check_producer(self) -> None: ...
+
+    def check_unchanged(self) -> None: ...
 
 
-class Checkpoints(NamedTuple):
-    path: Path
-    every: float | None  # seconds; None for SIGTERM only
-
-    @classmethod
-    def checked(cls, output: PathLike | None, every: float | None) -> "Checkpoints | None":
-        if every is not None and (output is None or not every > 0):
-            raise InputError("checkpoint_every (--checkpoint-every) needs seconds above 0, and an output file (-o)")
-        return None if output is None else cls(check_writable(output), every)
-
-
-def check_suits(options: Options, is_dense: bool, has_init: bool, checkpoints: Checkpoints | None) -> None:
+def check_suits(options: Options, is_dense: bool, has_init: bool, output: Output | None) -> None:
     if options.device == "gpu" and (lacking := _lacking_on_gpu(options, is_dense)):
         raise InputError(f"device gpu (--device gpu) does not do {lacking}; the cpu does")
     if options.method == "ht" and not is_dense:
         raise InputError("the method ht needs a dense tensor, and this one is sparse; it is never densified")
-    if options.method == "ht" and (has_init or (checkpoints and checkpoints.every)):
+    if options.method == "ht" and (has_init or (output and output.every)):
         raise InputError("the method ht does not iterate, so it takes neither a guess (--init) nor checkpoints")
 
 
@@ -64,42 +60,103 @@ def check_device(name: str | None) -> None:
 def supervise(
     tensor: DistributedTensor,
     options: Options,
-    init: Model | None,
-    checkpoints: Checkpoints | None,
+    init: Model | None = None,
+    output: Output | None = None,
     labels: Labels | None = None,
-    check_peer: Callable[[], None] = lambda: None,
+    seconds: Mapping[str, float] | None = None,
+    peer: Peer | None = None,
 ) -> Any:
-    """`init` and `labels` count on proc 0 only."""
+    """Fit, and save the model. `init` and `labels` count on proc 0 only, and `seconds` are those spent before."""
     log.info("preparing to fit by %s", options.method, extra={"transient": True})
-    from shmbridge.solvers.selection import Selection  # loads Numba
+    from shmbridge.kernels.device import release_device  # these load Numba
+    from shmbridge.solvers.selection import Selection
 
     team, cores = tensor.team, default_threads(tensor.team)
-    check_suits(options, tensor.is_dense, team.broadcast(init is not None), checkpoints)
-    with (
-        Threads(options.threads or cores) as threads,
-        _blas().limit(limits=1, user_api="blas"),  # its threads would compete with ours
-    ):
-        fit, saved_at = Selection(tensor, options, init, threads), time.monotonic()
+    check_suits(options, tensor.is_dense, team.broadcast(init is not None), output)
+    if options.device == "gpu" and all_missing(options.missing, tensor.missing_cells).cells.size:
+        raise InputError(
+            "device gpu (--device gpu) does not do missing cells, and this tensor has some of its own; "
+            "use the cpu, or take them as zeros with missing none (--missing none)"
+        )
+    with ExitStack() as held:
+        held.callback(release_device, options.device)
+        threads = held.enter_context(Threads(options.threads or cores))
+        blas = held.enter_context(OneBlasThread())
+        checkpoints = Checkpoints(output, init, labels) if output and team.proc == 0 else None
+        supervisor = _Supervisor(tensor, options, output is not None, checkpoints, labels, seconds or {}, peer)
+        try:
+            return with_own_mean(supervisor.run(Selection(tensor, options, init, threads), blas), options)
+        except BaseException:
+            if checkpoints:
+                checkpoints.tell_how_to_resume(bool(options.ranks))
+            raise
 
-        def labelled(stop_reason: str | None = None) -> Any:
-            model = fit.model(stop_reason)
-            if labels and team.proc == 0:
-                model.labels = labels
-            return model
 
-        for _ in fit.pauses():
-            if checkpoints:  # before the peer is checked: a batch system signals the producer too
-                due = checkpoints.every is not None and time.monotonic() - saved_at >= checkpoints.every
-                stop, due = map(any, zip(*team.gather_all((sigterm_is_pending(), due)), strict=True))
-                if stop and options.method == "ht":
-                    raise Terminated("stopped by SIGTERM")
-                if stop or due:
-                    model = labelled("interrupted" if stop else "checkpoint")
-                    team.on_first(functools.partial(save_model, model, checkpoints.path))
-                    saved_at = time.monotonic()
-                if stop:
-                    how = f"--init {checkpoints.path}" + " and no --rank" * bool(options.ranks)
-                    raise Terminated(f"stopped by SIGTERM; resume from the checkpoint with {how}")
-            with team.together():
-                check_peer()
-        return labelled()
+def with_own_mean(model: Any, options: Options) -> Any:
+    model.mean = getattr(options, "loss", GAUSSIAN).mean
+    return model
+
+
+class _Supervisor:
+    def __init__(
+        self,
+        tensor: DistributedTensor,
+        options: Options,
+        saves: bool,
+        checkpoints: Checkpoints | None,
+        labels: Labels | None,
+        seconds: Mapping[str, float],
+        peer: Peer | None,
+    ) -> None:
+        self._team, self._labels, self._seconds, self._peer = tensor.team, labels, seconds, peer
+        self._checkpoints, self._saves, self._iterates = checkpoints, saves, options.method != "ht"
+
+    def run(self, fit: "Selection", blas: OneBlasThread) -> Any:
+        has_news = False
+        for pause in fit.pauses():
+            defer_ctrl_c()
+            blas.renew()
+            if pause.ends_iteration and not self._iterates:
+                continue  # it is finished
+            has_news |= pause.ends_iteration
+            is_due = bool(has_news and self._checkpoints and self._checkpoints.is_due(pause.seconds))
+            signals, failures, dues = zip(
+                *self._team.gather_all((pending_stop(), self._failure(), is_due)), strict=True
+            )
+            if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
+                if self._saves and self._iterates:
+                    self._checkpoint(fit, "interrupted")
+                raise stop
+            if dues[0]:
+                self._checkpoint(fit, "checkpoint")
+                has_news = False
+        model = self._model(fit, None)
+        with self._team.together():
+            if self._checkpoints:
+                self._checkpoints.finish(model)
+        return model
+
+    def _failure(self) -> ShmBridgeError | None:
+        try:
+            if self._peer:
+                self._peer.check_producer()
+        except ShmBridgeError as error:
+            return error
+        return None
+
+    def _checkpoint(self, fit: "Selection", stop_reason: str) -> None:
+        began = time.monotonic()
+        model = self._model(fit, stop_reason)
+        with self._team.together():
+            if self._checkpoints:
+                self._checkpoints.save(model, began)
+
+    def _model(self, fit: "Selection", stop_reason: str | None) -> Any:
+        if self._peer and stop_reason != "interrupted":  # a producer that has left may do as it likes with its views
+            with self._team.together():
+                self._peer.check_unchanged()
+        model = fit.model(stop_reason)
+        model.report["seconds"] = {**self._seconds, **model.report["seconds"]}
+        if self._labels and self._team.proc == 0:
+            model.labels = self._labels
+        return model

@@ -14,12 +14,12 @@ from shmbridge.bridge import segment
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
-from shmbridge.errors import describe
+from shmbridge.errors import InputError, describe
 from shmbridge.jobs.attach import Attachment, attach
 from shmbridge.jobs.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
-from shmbridge.jobs.launcher import EVENT, Job
-from shmbridge.jobs.signals import deferring_sigterm, raise_on_signals
+from shmbridge.jobs.launcher import EVENT, STOPPING, Job
+from shmbridge.jobs.signals import deferring_stops, raise_on_signals
 from shmbridge.parallel.world import launched_proc
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
@@ -48,6 +48,14 @@ def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
     return max(x.team.gather_all(time.perf_counter() - began))
 
 
+def _check_size(x: Attachment, procs: int) -> None:
+    if x.team.size != procs:
+        raise InputError(
+            f"{procs} procs were asked for, but the launcher made an MPI world of {x.team.size}; "
+            "set SHMBRIDGE_MPIEXEC to a launcher that takes -n, and belongs to the library that mpi4py loads"
+        )
+
+
 def main(meta: str, job_segment: str) -> int:
     die_with_launcher()
     collect_seldom()
@@ -60,14 +68,16 @@ def main(meta: str, job_segment: str) -> int:
             attached = True
             raise_on_signals()
             job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-            with deferring_sigterm(job.checkpoints is not None):
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            with deferring_stops(job.output is not None):
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
                 with x.verb("decompose"):
-                    seconds = {"read": _read_own_part(x, job_segment, job.stored)} if job.stored else {}
-                    model = fit_attached(x, job.settings, None, job.checkpoints)
-                model.report["seconds"] |= seconds
+                    _check_size(x, job.procs)
+                    seconds = job.seconds | x.seconds
+                    if job.stored:
+                        seconds["read"] += _read_own_part(x, job_segment, job.stored)
+                    model = fit_attached(x, job.settings, None, job.output, seconds)
                 x.reply(model)
     except BaseException as error:
         if not attached:  # otherwise the producer has the message already

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.tensor.means import Mean, mean_under
 
 EPS = 1e-10
 FREE = (-math.inf, math.inf)
@@ -31,27 +32,42 @@ POSITIVE = Domain("above 0", lambda x: x > 0)
 BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1))
 
 
+def _the_mean_itself(mean: float) -> float:
+    return mean
+
+
 @dataclass(frozen=True)
 class Loss:
     """``value(x, m)`` is the loss of model value m at datum x, and ``derivative(x, m)`` its slope in m.
 
     `bounds` hold for every factor entry. `link` turns the data's mean into the model value to start from.
+    `mean` turns an array of model values into the data's means, for predictions; by default they are the same.
     """
 
     value: Elementwise
     derivative: Elementwise
     bounds: tuple[float, float] = FREE
     domain: Domain = REAL
-    link: Callable[[float], float] = lambda mean: mean
+    link: Callable[[float], float] = _the_mean_itself
     name: str = "custom"
     needs_listed_cells: bool = False  # it says itself that cells which are not listed are unknown
     built_in: bool = False  # then the name identifies the functions, and their kernels can be cached
+    mean: Callable[[NDArray[np.float64]], Any] | None = None
 
     def __post_init__(self) -> None:
         if not (hasattr(self.value, "__code__") and hasattr(self.derivative, "__code__")):
             raise InputError("a loss's value and derivative are Python functions of (x, m)")
         if len(self.bounds) != 2 or None in self.bounds or not self.bounds[0] < self.bounds[1]:
             raise InputError(f"a loss's bounds are two ascending numbers, which may be infinite, found {self.bounds}")
+
+    @property
+    def to_mean(self) -> Mean:
+        return mean_under(self.name) if self.built_in else Mean(self.mean)
+
+    @property
+    def hides_its_mean(self) -> bool:
+        """Whether m is not the data's mean, and a model's report cannot say what is."""
+        return not self.built_in and (self.mean is not None or self.link is not _the_mean_itself)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""

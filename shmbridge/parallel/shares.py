@@ -11,7 +11,7 @@ import numpy as np
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.box import Box, Shape, hull
 from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.missing import Mask
+from shmbridge.tensor.missing import Coords, Mask, Missing
 from shmbridge.tensor.part import DensePart, Part, Run, runs_of
 from shmbridge.tensor.tiling import gaps
 
@@ -62,6 +62,7 @@ class DistributedTensor:
     shares: Sequence[Share]  # this proc's
     blocks: Sequence[DensePart] = ()  # this proc's, 0-based and not empty, if the tensor `is_dense`
     is_dense: bool = False
+    missing_cells: Coords = field(default_factory=lambda: Missing().cells)  # the whole tensor's own
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
     uploaded: dict[str, Any] = field(default_factory=dict)  # what one start left on a GPU for the next
@@ -72,7 +73,8 @@ class DistributedTensor:
             block = tensor.as_part(dtype)
             return cls(Team(), tensor.shape, block.nnz, [block.box], [], [block], True)
         part = tensor.as_part()
-        return cls(Team(), tensor.shape, tensor.nnz, [part.box], [Share(part, (0, part.nnz), part.box)])
+        shares = [Share(part, (0, part.nnz), part.box)]
+        return cls(Team(), tensor.shape, tensor.nnz, [part.box], shares, missing_cells=tensor.missing_cells)
 
     @property
     def own_boxes(self) -> list[Box]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from shmbridge.kernels.cpu.compiler import Kernel
 from shmbridge.kernels.cpu.threads import Threads
@@ -33,6 +33,11 @@ class Solver(Protocol):
     def model(self) -> Any: ...
 
 
+class Pause(NamedTuple):
+    seconds: float  # of solving, since the last one
+    ends_iteration: bool
+
+
 class Fit:
     """Every call is collective. `init` is read on proc 0 only."""
 
@@ -56,7 +61,7 @@ class Fit:
         init = init if tensor.team.proc == 0 else None
         self._solver: Solver = SOLVERS[options.method](tensor, options, init, has_init, threads)
 
-    def pauses(self) -> Iterator[None]:
+    def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `model` may be called."""
         iterations, limit = self._solver.iterations(), self._options.max_iters
         while len(self._history) < limit:
@@ -66,12 +71,14 @@ class Fit:
             except StopIteration:
                 self.stop_reason = "converged"
                 return
-            self._solving += time.perf_counter() - Kernel.seconds_compiling - began
+            seconds = max(time.perf_counter() - Kernel.seconds_compiling - began, 0)  # another thread may compile too
+            self._solving += seconds
             self._talking += self._tensor.team.seconds_talking - talked
             if entry is not None:
                 self._history.append(entry | {"seconds": self._solving})
+            yield Pause(seconds, entry is not None)
+            if entry is not None:  # after the pause, so that an iteration that is shown can be saved
                 _announce(self._stage, self._options, len(self._history), self._history[-1])
-            yield
 
     def model(self, stop_reason: str | None = None) -> Any:
         model, tensor, options = self._solver.model(), self._tensor, self._options

@@ -69,6 +69,7 @@ class Gcp:
 
         self.plan = self.epochs.words
         self.figures: dict[str, Any] = {"loss": self._loss(), "loss_is_exact": self._loss.is_exact}
+        self.figures |= {"needs_mean": True} if options.loss.hides_its_mean else {}
         self.resolved: dict[str, Any] = {"samples": samples, "rate": self._rate}
         if not math.isfinite(self.figures["loss"]):
             raise InputError(

@@ -13,6 +13,7 @@ from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.objective import inlined
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.fitted import Fitted, Matrix
+from shmbridge.tensor.means import Mean
 from shmbridge.tensor.missing import Mask
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.part import runs_of
@@ -27,17 +28,17 @@ class Misfit(NamedTuple):
     cell: tuple[int, ...]
     labels: tuple[str, ...]
     value: float
-    predicted: float
+    predicted: float  # in the data's units
     excess: float  # for the Gaussian loss, the squared error
 
 
-def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
+def worst(model: Fitted, x: Tensor, loss: Loss, mean: Mean, mask: Mask, count: int) -> list[Misfit]:
     found: dict[tuple[int, ...], tuple[float, float, float]] = {}
     for coords, values in _candidates(model, x, mask, count):
         seen = ~(mask.hides(coords) | np.isnan(values))
         coords, values = coords[:, seen], values[seen]
-        predicted = model.predict(coords)
-        excess = np.nan_to_num(_evaluate(loss, "value", values, predicted) - _least(loss, values), nan=math.inf)
+        predicted = mean(modelled := model.values_at(coords))
+        excess = np.nan_to_num(_evaluate(loss, "value", values, modelled) - _least(loss, values), nan=math.inf)
         for place in np.argsort(-excess, kind="stable")[:count]:
             found[tuple(coords[:, place].tolist())] = (
                 float(values[place]),
@@ -60,7 +61,7 @@ def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tu
         raise InputError("a hierarchical Tucker model is set beside a dense tensor, and this one is sparse")
     for cells in _likely_cells(model):
         cells = cells[:, ~mask.hides(cells)]
-        order = np.argsort(-model.predict(cells))  # a zero is explained worst at one end or the other
+        order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other
         for ordered in order, order[::-1]:
             yield _first_zeros(x, cells[:, ordered], count)
 

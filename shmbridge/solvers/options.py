@@ -16,7 +16,7 @@ SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one loo
 LEAST_HT_TOL = {"float64": 1e-13, "float32": 1e-5}
 MAX_APR_RANK = 1024  # its kernels hold a whole row at once
 GAUSSIAN, POISSON = loss_named("gaussian"), loss_named("poisson")
-_SURVIVE_A_NEW_METHOD = "rank", "seed", "starts", "missing", "threads", "device", "dtype", "memory"
+_HT_SETTINGS = {"rank", "tol", "seed", "threads", "device", "dtype"}
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Options:
     memory: int | None = None
     starts: int | None = None
     ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
-    missing: Any = None  # a `Missing` by the time that a fit begins
+    missing: Any = None  # by the time that a fit begins, a `Missing` or "none"
 
     @property
     def start_count(self) -> int:
@@ -106,7 +106,7 @@ METHODS: dict[str, type[Options]] = {"als": AlsOptions, "apr": AprOptions, "gcp"
 
 def parse_options(settings: Settings) -> Options:
     values = checked_settings(settings)
-    method = _method(values)
+    method = method_for(values)
     values.pop("method", None)
     if method == "ht":
         return _ht_options(values)
@@ -124,7 +124,7 @@ def parse_options(settings: Settings) -> Options:
         if values.get("rank", 0) > MAX_APR_RANK:
             raise InputError(f"the method apr takes ranks up to {MAX_APR_RANK:,}; a higher one needs the method gcp")
     if unusable := sorted(values.keys() - _settings_of(method)):
-        better = "als" if unusable[0] == "ridge" else "apr or gcp" if _method(values) == "apr" else "gcp"
+        better = "als" if unusable[0] == "ridge" else "apr or gcp" if method_for(values) == "apr" else "gcp"
         raise InputError(f"{spelled(unusable[0])} does not apply to the method {method}; it needs the method {better}")
     if method != "gcp" and values.get("max_iters") == 0:
         raise InputError(f"the method {method} needs at least one iteration")
@@ -136,7 +136,7 @@ def _ht_options(values: dict[str, Any]) -> HtOptions:
         values.pop("loss", None)
     if getattr(values.get("missing"), "name", values.get("missing")) == "none":
         del values["missing"]
-    if unusable := sorted(values.keys() - {"rank", "tol", "seed", "threads", "device", "dtype"}):
+    if unusable := sorted(values.keys() - _HT_SETTINGS):
         raise InputError(f"{spelled(unusable[0])} does not apply to the method ht")
     least = LEAST_HT_TOL[values.get("dtype", "float64")]
     if values.get("tol") and "rank" in values:
@@ -172,26 +172,6 @@ def as_request(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
-    """`request` with `overrides` on top. Choosing another method drops what only the old one understood."""
-    kept, chosen = dict(request), {name: value for name, value in overrides.items() if value is not None}
-    if "method" in chosen or "loss" in chosen:
-        old, new = checked_settings(kept), checked_settings(chosen)
-        same_loss = "method" not in new and "loss" in old and old["loss"].name == new["loss"].name
-        if _method(old) != _method(new) and not same_loss:
-            dropped = set()
-            if "ht" in (_method(old), _method(new)):  # there, several ranks are the nodes' and not a sweep
-                dropped = {"starts", "memory"} | (set() if isinstance(old.get("rank"), int) else {"rank"})
-            kept = {name: kept[name] for name in _SURVIVE_A_NEW_METHOD if name in kept.keys() - dropped}
-    if (kept | chosen).get("method") == "ht":  # of ranks and a tolerance, the later one counts
-        kept = {
-            k: v
-            for k, v in kept.items()
-            if not ((k == "rank" and "tol" in chosen) or (k == "tol" and "rank" in chosen))
-        }
-    return kept | chosen
-
-
 def _as_plain(rank: Any) -> Any:
     """Ranks by node become a list in the order of the tree."""
     if not isinstance(rank, dict):
@@ -200,7 +180,7 @@ def _as_plain(rank: Any) -> Any:
     return list(map(HtOptions(node_ranks=rank).ranks_for(nodes).get, nodes[:-1]))
 
 
-def _method(values: Settings) -> str:
+def method_for(values: Settings) -> str:
     """The one asked for, or else the best for the loss."""
     if "method" in values:
         return str(values["method"])
@@ -210,7 +190,18 @@ def _method(values: Settings) -> str:
     return "apr" if _suits_apr(values["loss"]) and not needs_gcp else "gcp"
 
 
+def understands(method: str, name: str, value: Any) -> bool:
+    """Of a checked setting. Missing cells belong to the data, so a method that cannot do them must refuse them."""
+    if name == "loss":
+        return method == "gcp" or (_suits_apr(value) if method == "apr" else _is(value, GAUSSIAN))
+    if (name, value) == ("max_iters", 0):
+        return method == "gcp"
+    return name in _settings_of(method) or name == "missing" or (method, name) == ("apr", "nonneg")
+
+
 def _settings_of(method: str) -> set[str]:
+    if method == "ht":
+        return _HT_SETTINGS
     return {field.name for field in fields(METHODS[method])}
 
 

@@ -14,12 +14,12 @@ from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers import held_out
-from shmbridge.solvers.fit import Fit
+from shmbridge.solvers.fit import Fit, Pause
 from shmbridge.solvers.holes import holes_in
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.visible import visible
 from shmbridge.tensor.agreement import component_scores
-from shmbridge.tensor.missing import Fold, Mask, Missing
+from shmbridge.tensor.missing import Fold, Mask, all_missing
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Selection:
     def __init__(self, tensor: DistributedTensor, options: Options, init: Model | None, threads: Threads) -> None:
         self._began, self._solving = time.perf_counter(), 0.0
         self._whole, self._options, self._init, self._threads = tensor, options, init, threads
-        missing = options.missing if isinstance(options.missing, Missing) else Missing()
+        missing = all_missing(options.missing, tensor.missing_cells)
         self._mask = Mask(holes_in(tensor, missing), missing.unlisted or options.needs_listed_cells)
         if tensor.is_dense and self._mask.only_listed:
             raise InputError(
@@ -45,7 +45,7 @@ class Selection:
         self._finished: list[Model] = []  # the starts at the current rank
         self._sweep: dict[str, Any] = {}
 
-    def pauses(self) -> Iterator[None]:
+    def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `model` may be called."""
         options = self._options
         rank, heir = (yield from self._choose_rank()) if options.ranks else (options.rank, None)
@@ -66,7 +66,7 @@ class Selection:
         model.report |= ({"sweep": self._sweep} if self._sweep else {}) | ({} if running else self._agreement(best))
         return model
 
-    def _starts(self, tensor: DistributedTensor, rank: int, heir: Model | None) -> Iterator[None]:
+    def _starts(self, tensor: DistributedTensor, rank: int, heir: Model | None) -> Iterator[Pause]:
         """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
         options, count, self._finished = self._options, self._options.start_count, []
         for start, init in enumerate([self._init, *[None] * (count - 1), *[heir] * bool(heir)]):
@@ -77,7 +77,7 @@ class Selection:
             self._finished.append(self._fit.model())
             self._fit, self._solving = None, self._solving + self._finished[-1].report["seconds"]["solve"]
 
-    def _choose_rank(self) -> Generator[None, None, tuple[int, Model]]:
+    def _choose_rank(self) -> Generator[Pause, None, tuple[int, Model]]:
         """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
         options, team = self._options, self._tensor.team
         entries: list[dict[str, Any]] = []

@@ -1,13 +1,18 @@
-"""A model's rows in the order of other labels, such as those of a table that has since grown."""
+"""A model's rows, or missing cells, in the order of other labels, such as those of a table that has since grown."""
+
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.errors import InputError
 from shmbridge.tensor.fitted import Matrix
-from shmbridge.tensor.labels import Labels, loosely
+from shmbridge.tensor.labels import Labels, default_names, loosely
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 
 NEW = -1
+_GIVE_AGAIN = 'give missing again, or missing="none"'
 
 
 def by_labels(model: Model, labels: Labels) -> list[tuple[Matrix, NDArray[np.intp]]]:
@@ -54,3 +59,55 @@ def in_common(a: Model, b: Model) -> tuple[Model, Model]:
     pairs = by_labels(b, a.labels)
     ours = (f[rows != NEW] if len(rows) == len(f) else f for f, (_, rows) in zip(a.factors, pairs, strict=True))
     return Model(a.weights, ours), Model(b.weights, (factor[rows[rows != NEW]] for factor, rows in pairs))
+
+
+def with_labels_kept(new: Labels, old: Labels) -> Labels:
+    """Parts that were allocated without labels are taken to have the last ones, if their lengths allow."""
+    if len(new) != len(old):
+        raise InputError(f"the missing cells were given for {len(old)} modes, and there are {len(new)}; {_GIVE_AGAIN}")
+    modes, texts = _modes_named(old, new), list(new)
+    for place, mode in enumerate(modes):
+        if old[mode] and not texts[place]:
+            if old.shape[mode] != new.shape[place]:
+                raise InputError(
+                    f"the missing cells go by the labels of {old.names[mode]}, which now has none and another length; "
+                    f"{_GIVE_AGAIN}"
+                )
+            texts[place] = old[mode]
+    names = [old.names[mode] for mode in modes] if new.names == default_names(len(new)) else new.names
+    return Labels(new.shape, dict(zip(names, texts, strict=True)), new.base)
+
+
+def moved(missing: Missing, old: Labels, new: Labels) -> Missing:
+    """To the same labels, or in a mode without labels to the same indices. A box over a whole mode stays so."""
+    modes = _modes_named(old, new)
+    cells, runs = missing.cells.reshape(len(old), -1)[modes], []
+    for place, mode in enumerate(modes):
+        length, spans = new.shape[place], missing.boxes.reshape(-1, len(old), 2)[:, mode].tolist()
+        places = _places(old, mode, new, place)
+        cells[place] = np.where(cells[place] < length, cells[place], NEW) if places is None else places[cells[place]]
+        whole = [0, old.shape[mode]] if old.shape[mode] > 1 else None
+        runs.append([[(0, length)] if span == whole else _runs(span, places, length) for span in spans])
+    boxes = [box for per_mode in zip(*runs, strict=True) for box in product(*per_mode)]
+    return Missing(cells[:, (cells != NEW).all(axis=0)], boxes, unlisted=missing.unlisted, nan=missing.nan)
+
+
+def _places(old: Labels, mode: int, new: Labels, place: int) -> NDArray[np.intp] | None:
+    """Each old label's new index, or `NEW` if it has none. None if the mode goes by position."""
+    if not old[mode] or old[mode] == new[place]:
+        return None
+    ours, theirs = _keys(old, mode), {key: index for index, key in enumerate(_keys(new, place))}
+    if len(set(ours)) < len(ours) or len(theirs) < new.shape[place]:
+        raise InputError(f"the missing cells cannot follow labels of {old.names[mode]} that repeat; {_GIVE_AGAIN}")
+    # Dates can read one way in one round and be in doubt in the next, and then only their text tells.
+    as_typed = {text: index for index, text in enumerate(new[place] or ())}
+    return np.array([as_typed.get(text, theirs.get(key, NEW)) for text, key in zip(old[mode] or (), ours, strict=True)])
+
+
+def _runs(span: list[int], places: NDArray[np.intp] | None, length: int) -> list[tuple[int, int]]:
+    """Where a range of indices has gone."""
+    if places is None:
+        return [(span[0], min(span[1], length))] if span[0] < length else []
+    indices = np.sort(places[slice(*span)])
+    pieces = np.split(indices := indices[indices != NEW], np.flatnonzero(np.diff(indices) > 1) + 1)
+    return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if piece.size]

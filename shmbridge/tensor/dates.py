@@ -4,6 +4,8 @@ import functools
 import re
 import time
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from itertools import pairwise
 
 ISO = re.compile(r"\d{4}-(W?\d\d|Q\d)\b|\d\d?:\d\d")  # how one begins
 DIGIT = re.compile(r"\d")
@@ -22,38 +24,78 @@ _SHORT = {name[:length]: name[:3] for name in _NAMES.split() for length in range
 _NAME = re.compile(r"[-.]?([a-z]+)[-.]?")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun) +")  # before a date, it adds nothing
 _VERSION = re.compile(r"(?!.{8}$)\d\d?[.-]\d\d?[.-]\d\d")  # 1.2.10, unlike 01.02.10
-_TIME = re.compile(r"(?:^| )(\d\d?)(?=:\d\d| ?[ap]m)(:\d\d)?(:\d\d(?:\.\d+)?)? ?([ap]m)?$")
+_ZONE = r"z|utc|gmt|(?:utc|gmt)?(?:\+(?:0\d|1[0-4])|-(?:0\d|1[0-2]))(?::?(?:00|30|45))?"
+_TIME = re.compile(rf"(?:^| |(?<=\d)t)(\d\d?)(?=:\d\d| ?[ap]m)(:\d\d)?(?:(:\d\d)(?:\.(\d+))?)? ?([ap]m)? ?({_ZONE})?$")
+_UNSORTABLE = re.compile(rf":\d\d([.,]\d| ?({_ZONE})$)", re.IGNORECASE)
+_OFFSET = re.compile(r"[-+]\d\d:\d\d$")
 _SAMPLE = 9
+_LAST_YEAR = 2049  # the latest that two digits stand for
 
 
 def readings(texts: Sequence[str]) -> list[Reading]:
-    """The ways to read most of them, as a sample shows. ISO's own form needs none, and 1/2/2013 has two."""
-    dated = list(filter(DIGIT.search, texts)) or texts
+    """The ways to read most of them, as a sample shows. 1/2/2013 has two.
+
+    ISO's own form needs none, unless it has time zones or parts of seconds, which do not sort as they are written.
+    """
+    dated, iso = list(filter(DIGIT.search, texts)) or texts, functools.partial(_in_iso, "%Y-%m-%d", 0)
     if all(ISO.match(text) and text[-1] not in "Mm" for text in dated):
-        return []
-    if all(map(iso := functools.partial(_in_iso, "%Y-%m-%d"), dated)):  # every format would read these
+        return [iso] if any(map(_UNSORTABLE.search, dated)) and all(map(iso, dated)) else []
+    if all(map(iso, dated)):  # every format would read these
         return [iso]
     sample = dated[:: -(-len(dated) // _SAMPLE)]
-    every = (functools.partial(_in_iso, day) for day in _DAYS)
-    return [reading for reading in every if 2 * sum(bool(reading(text)) for text in sample) > len(sample)]
+    days = [day for day in _DAYS if 2 * sum(bool(_in_iso(day, 0, text)) for text in sample) > len(sample)]
+    return [functools.partial(_in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
-def _in_iso(day_format: str, text: str) -> str | None:
+def local(iso: str) -> str:
+    """Without any offset."""
+    return _OFFSET.sub("", iso)
+
+
+def instant(iso: str) -> str:
+    """In UTC, if it has an offset. Times without a day are taken on one day."""
+    if local(iso) == iso:
+        return iso
+    try:
+        moment = datetime.fromisoformat(iso if " " in iso else f"2000-01-02 {iso}").astimezone(UTC)
+    except (ValueError, OverflowError):
+        return iso
+    return moment.replace(tzinfo=None).isoformat(" ", "microseconds")
+
+
+def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
+    """Where the hundred years begin that two digits stand for: in the widest gap between those that occur.
+
+    If that is under half of them and another gap rivals it, there are two ways.
+    """
+    if "%y" not in day_format:
+        return [0]
+    isos = (_in_iso(day_format, 0, text) or "" for text in texts)
+    years = sorted({int(iso[:4]) for iso in isos if re.match(r"00\d\d", iso)}) or [0]
+    gaps = sorted((after - year, year) for year, after in pairwise([*years, years[0] + 100]))
+    widest = [gaps[-1]] + [gap for gap in gaps[-2:-1] if gaps[-1][0] <= 50 and 2 * gap[0] > gaps[-1][0]]
+    return [_LAST_YEAR - (_LAST_YEAR - latest) % 100 + width // 2 - 99 for width, latest in widest]
+
+
+def _in_iso(day_format: str, first_year: int, text: str) -> str | None:
     """Whatever the format, a day may also be ISO's, or absent before a time."""
-    text = " ".join(text.lower().replace(",", "").split())
+    text = " ".join(re.sub(r"(:\d\d:\d\d),(?=\d)", r"\1.", text.lower()).replace(",", "").split())
     if not (clock := _TIME.search(text)):
-        return _day_in_iso(day_format, text)
-    hour, minutes, seconds, half = clock.groups("")
+        return _day_in_iso(day_format, first_year, text)
+    hour, minutes, seconds, fraction, half, zone = clock.groups("")
     hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
-    moment = f"{hours:02}{minutes or ':00'}{seconds or ':00'}"
+    moment = f"{hours:02}{minutes or ':00'}{seconds or ':00'}" + f".{fraction:0<9}" * bool(fraction.strip("0"))
+    if zone:
+        digits = f"{''.join(filter(str.isdigit, zone)):0<4}"
+        moment += f"{'-' if '-' in zone else '+'}{digits[:2]}:{digits[2:]}"
     if not clock.start():
         return moment
-    day = _day_in_iso(day_format, text[: clock.start()])
+    day = _day_in_iso(day_format, first_year, text[: clock.start()])
     return day and f"{day} {moment}"
 
 
 @functools.lru_cache(1 << 16)  # times share their days
-def _day_in_iso(day_format: str, text: str) -> str | None:
+def _day_in_iso(day_format: str, first_year: int, text: str) -> str | None:
     if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         return text
     if _VERSION.fullmatch(text):
@@ -63,6 +105,7 @@ def _day_in_iso(day_format: str, text: str) -> str | None:
     if "%Y" not in fields:  # a leap year has every day, and the dashes keep a month from passing for a number
         text, day_format, fields = f"{text} 2000", f"{day_format} %Y", f"--{fields}"
     try:
-        return time.strftime(fields, time.strptime(text, day_format))
+        iso = time.strftime(fields, time.strptime(text, day_format))
     except ValueError:
         return None
+    return f"{first_year + (int(iso[:4]) - first_year) % 100:04}{iso[4:]}" if "%y" in day_format else iso

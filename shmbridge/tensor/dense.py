@@ -36,6 +36,7 @@ class DenseTensor:
             raise InputError(f"a dense tensor holds real numbers, found {self.array.dtype}")
         self.shape = checked_shape(self.array.shape)
         self.labels = Labels.of(self.shape, labels)
+        self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # it says so with NaN
         self.stored: Stored | None = None  # if `array` only maps a file, from which each proc will read its own parts
 
     @property

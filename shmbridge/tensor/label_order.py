@@ -1,29 +1,30 @@
 """The order in which people expect labels, and where a text falls in it."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from functools import cached_property
-from itertools import filterfalse, pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.tensor import dates
-
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-
+from shmbridge.tensor import dates, numerals
 
 Texts = tuple[str, ...]
+Span = tuple[int, int]
 
 
-def naturally_sorted(texts: Texts) -> Texts:
-    """Dates by time and numbers by value, before any word such as NA. The rest by runs of digits: w9 is before w10."""
-    if len(in_time := {calendar.order for calendar in _calendars(texts)}) == 1:
-        return in_time.pop()
-    if all(map(NUMBER.fullmatch, filter(dates.DIGIT.search, texts))):
-        numbers, words = filter(NUMBER.fullmatch, texts), filterfalse(NUMBER.fullmatch, texts)
-        return *sorted(numbers, key=_by_value), *sorted(words, key=_by_runs)
-    return tuple(sorted(texts, key=_by_runs))
+def naturally_sorted(texts: Texts) -> tuple[Texts, str | None]:
+    """Dates by time and numbers by value, before any word such as NA. The rest by runs of digits: w9 is before w10.
+
+    With the reason, if their order is in doubt.
+    """
+    scales = _calendars(texts) or _number_lines(texts)
+    if len(orders := {scale.order for scale in scales}) == 1:
+        return orders.pop(), None
+    texts = tuple(sorted(texts, key=_by_runs))
+    return texts, _doubt(texts, scales)
 
 
 class Order:
@@ -31,93 +32,141 @@ class Order:
 
     def __init__(self, texts: Texts) -> None:
         self._texts, calendars = texts, _calendars(texts)
-        self.doubt = _doubt(texts, calendars)  # why they may be dates that are out of order
-        followed = [calendar for calendar in calendars if calendar.order == texts and not self.doubt]
-        self._are_dates, self._are_in_time, possible = bool(calendars), bool(followed), followed or calendars
+        scales = calendars or _number_lines(texts)
+        self.doubt = _doubt(texts, scales)  # why they may be dates or numbers that are out of order
+        followed = [scale for scale in scales if scale.is_followed and not self.doubt]
+        self._are_dates, self._are_in_time = bool(calendars), bool(calendars and followed)
+        possible = calendars and (followed or calendars)
         self._reading = possible[0].reading if len(possible) == 1 else None
+        self._number_line = followed[0] if followed and not calendars else None
 
     def in_iso(self, text: str) -> str:
         """If it is a date like the labels. Otherwise as it is."""
         iso = self._reading(text) if self._reading else None
         return iso or text
 
-    def span(self, text: str) -> tuple[int, int] | None:
+    def span(self, text: str) -> Span | None:
         """The labels that begin with `text`, or where they would be, if they are sorted and it looks like them."""
+        if line := self._number_line:
+            value = numerals.plain(text) if (typed := line.reading(text)) is None else typed
+            if value is not None:
+                return bisect_left(line.keys, value), bisect_right(line.keys, value)
+        iso = self.in_iso(text)
+        if self._zoned:
+            return self._zoned.span(iso)
         in_iso, as_typed = self._ladders
         sorts_as_typed = not self._are_dates or text[:4].isdigit()  # such as 2013/07
-        return in_iso.span(self.in_iso(text)) or (as_typed.span(text) if sorts_as_typed else None)
+        return in_iso.span(iso) or (as_typed.span(text) if sorts_as_typed else None)
 
     @property
     def is_a_scale(self) -> bool:
         """Whether neighbours are related: dates, times, or numbers in mostly even steps."""
-        if self._are_in_time or all(map(dates.ISO.match, self._texts)):
+        if self._are_in_time or (all(map(dates.ISO.match, self._texts)) and not self.doubt):
             return True
-        if len(self._texts) < 3 or not all(map(NUMBER.fullmatch, self._texts)):
+        values = self._number_line.keys if self._number_line else list(map(numerals.plain, self._texts))
+        if len(values) < max(len(self._texts), 3) or None in values:
             return False
-        steps = np.diff([float(text) for text in self._texts])
+        steps = np.diff(np.array(values))
         return bool(np.isclose(steps, np.median(steps), rtol=0.1, atol=0).mean() >= 0.75)
 
     @cached_property
     def _ladders(self) -> tuple["_Ladder", "_Ladder"]:
-        return _Ladder(tuple(map(self.in_iso, self._texts)) if self._reading else ()), _Ladder(self._texts)
+        return _Ladder(self._isos), _Ladder(self._texts)
+
+    @cached_property
+    def _isos(self) -> Texts:
+        return tuple(map(self.in_iso, self._texts)) if self._reading else ()
+
+    @cached_property
+    def _zoned(self) -> "_ZonedTimes | None":
+        has_offsets = self._are_in_time and self._isos and dates.local(self._isos[0]) != self._isos[0]
+        return _ZonedTimes(tuple(filter(dates.DIGIT.search, self._isos))) if has_offsets else None
 
 
 class _Ladder:
     """Texts to bisect, if they are sorted."""
 
     def __init__(self, texts: Texts) -> None:
-        self._texts, self._are_numbers = texts, all(map(NUMBER.fullmatch, texts))
-        self._key = _by_value if self._are_numbers else _by_runs
-        self._is_sorted = bool(texts) and all(a <= b for a, b in pairwise(map(self._key, texts)))
+        self._texts = texts
+        self._is_sorted = bool(texts) and all(a <= b for a, b in pairwise(map(_by_runs, texts)))
         self._forms = set(map(_form, texts)) if self._is_sorted else set()
 
-    def span(self, text: str) -> tuple[int, int] | None:
-        texts, are_numbers = self._texts, self._are_numbers
-        looks_right = NUMBER.fullmatch(text) if are_numbers else any(_begins(form, _form(text)) for form in self._forms)
-        if not (self._is_sorted and looks_right):
+    def span(self, text: str) -> Span | None:
+        if not any(_begins(form, _form(text)) for form in self._forms):
             return None
-        start = stop = bisect_left(texts, self._key(text), key=self._key)
-        while stop < len(texts) and (float(texts[stop]) == float(text) if are_numbers else _begins(texts[stop], text)):
+        start = stop = bisect_left(self._texts, _by_runs(text), key=_by_runs)
+        while stop < len(self._texts) and _begins(self._texts[stop], text):
             stop += 1
         return start, stop
 
 
-class _Calendar(NamedTuple):
-    reading: dates.Reading
-    order: Texts  # in time, and then any words
+class _ZonedTimes:
+    """Times with offsets, in the order of their instants. Their clocks can go back, as in autumn."""
+
+    def __init__(self, isos: Texts) -> None:
+        self._instants, clocks = list(map(dates.instant, isos)), list(map(dates.local, isos))
+        self._ladders = _Ladder(tuple(accumulate(clocks, max))), _Ladder(tuple(accumulate(clocks[::-1], min))[::-1])
+
+    def span(self, iso: str) -> Span | None:
+        """Without an offset it goes by the labels' own clocks, unless they pass it twice."""
+        if dates.local(iso) != iso:
+            return bisect_left(self._instants, instant := dates.instant(iso)), bisect_right(self._instants, instant)
+        earliest, latest = (ladder.span(iso) for ladder in self._ladders)
+        return earliest if earliest == latest else None
 
 
-def _calendars(texts: Texts) -> list[_Calendar]:
-    """One for each distinct way to read all that have a digit."""
+class _Scale(NamedTuple):
+    """One way to read all the labels that have a digit."""
+
+    reading: Callable[[str], Any]
+    order: Texts  # by that, and then any words
+    keys: list[Any]  # sorted, of those that it reads
+    is_followed: bool  # by the labels as they stand
+
+
+def _scale(texts: Texts, reading: Callable[[str], Any], keys: list[Any]) -> _Scale:
+    read = [(key, len(text), text) for key, text in zip(keys, texts, strict=True) if key is not None]
+    words = sorted((text for key, text in zip(keys, texts, strict=True) if key is None), key=_by_runs)
+    ordered = [key for key, *_ in sorted(read)]
+    return _Scale(reading, (*(text for *_, text in sorted(read)), *words), ordered, keys[: len(read)] == ordered)
+
+
+def _calendars(texts: Texts) -> list[_Scale]:
     found = {}
     for reading in dates.readings(texts):
-        if _first_stray(texts, reading) is None:
-            found[tuple(reading(text) or f"~{text.casefold()}" for text in texts)] = reading
-    return [
-        _Calendar(reading, tuple(text for _, text in sorted(zip(keys, texts, strict=True))))
-        for keys, reading in found.items()
-    ]
+        if _first_stray(texts, isos := tuple(map(reading, texts))) is None:
+            found[isos] = reading
+    return [_scale(texts, reading, [iso and dates.instant(iso) for iso in isos]) for isos, reading in found.items()]
 
 
-def _first_stray(texts: Texts, reading: dates.Reading) -> str | None:
-    return next(filterfalse(reading, filter(dates.DIGIT.search, texts)), None)
+def _number_lines(texts: Texts) -> list[_Scale]:
+    numbered = list(filter(dates.DIGIT.search, texts))
+    return [_scale(texts, way, list(map(way, texts))) for way in numerals.readings(numbered)] if numbered else []
 
 
-def _doubt(texts: Texts, calendars: list[_Calendar]) -> str | None:
-    """None unless they stand as `naturally_sorted` leaves dates that it cannot read: any other order was chosen."""
-    orders, readings = {calendar.order for calendar in calendars}, dates.readings(texts)
-    if not readings or len(orders) == 1 or list(texts) != sorted(texts, key=_by_runs):
+def _first_stray(texts: Texts, isos: tuple[str | None, ...]) -> str | None:
+    """A text with a digit that is no date, or else a time without an offset among times with one."""
+    unread = (text for text, iso in zip(texts, isos, strict=True) if not iso and dates.DIGIT.search(text))
+    naive = [text for text, iso in zip(texts, isos, strict=True) if iso and dates.local(iso) == iso]
+    return next(unread, naive[0] if 0 < len(naive) < len(isos) - isos.count(None) else None)
+
+
+def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
+    """None unless they stand as `naturally_sorted` leaves what it cannot read: any other order was chosen."""
+    if len({scale.order for scale in scales}) == 1:
         return None
-    if orders:
-        cause = f"dates such as {texts[0]!r:.80} do not show which number is the day"
+    readings = dates.readings(texts)
+    if not (readings or scales) or list(texts) != sorted(texts, key=_by_runs):
+        return None
+    if not readings:
+        cause = f"the comma in {next(text for text in texts if ',' in text)!r:.80} may mark decimals or thousands"
+        return f"{cause}, so their order is unknown; write them as 1.5 or 1500"
+    if scales:
+        cause = f"dates such as {texts[0]!r:.80} do not show which number is the day, or which century is meant"
     else:
-        best = max(readings, key=lambda reading: sum(bool(reading(text)) for text in texts))
+        best = max((tuple(map(reading, texts)) for reading in readings), key=lambda isos: -isos.count(None))
         cause = f"{_first_stray(texts, best)!r:.80} is not a date like the others"
     return f"{cause}, so their order is unknown; write them as 2013-07-31"
-
-
-def _by_value(text: str) -> Any:
-    return float(text), len(text), text
 
 
 def _by_runs(text: str) -> Any:

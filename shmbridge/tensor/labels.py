@@ -1,5 +1,6 @@
 """What a tensor's modes and indices are called."""
 
+import functools
 import json
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,9 +12,10 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.tensor import dates
 from shmbridge.tensor.box import Box, Shape, format_shape
-from shmbridge.tensor.label_order import NUMBER, Order, Texts
+from shmbridge.tensor.label_order import Order, Texts
+from shmbridge.tensor.numerals import NUMBER
 
-MAX_LABEL = 1024  # characters; a model file pads every label of a mode to the longest
+MAX_LABEL = 1024  # characters
 MIDNIGHT = " 00:00:00"
 
 PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
@@ -96,9 +98,9 @@ class Labels:
 
     def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
         is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
-        array = np.asarray(labels) if not is_column or np.asarray(labels).dtype.kind not in "mM" else _objects(labels)
-        distinct, places = np.unique([as_text(label) for label in array.flat], return_inverse=True)
-        return np.array([self.index(mode, text) for text in distinct], np.int64)[places].reshape(array.shape)
+        array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
+        index = functools.cache(functools.partial(self.index, mode))
+        return np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size).reshape(array.shape)
 
     def find(self, mode: int, text: str) -> int | None:
         if not (texts := self._texts[mode]):
@@ -111,7 +113,7 @@ class Labels:
         index = places[text] if text in places else places.get(self.key(mode, text), -1)
         return index if index >= 0 else None
 
-    def span(self, mode: int, first: Any, last: Any) -> tuple[int, int]:
+    def span(self, mode: int, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
         """The half-open indices from one label to another; None leaves an end open.
 
         Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
@@ -120,7 +122,7 @@ class Labels:
             raise InputError(f"{self.names[mode]} has no ranges: {doubt}")
         start = 0 if first is None else self._place(mode, as_text(first))[0]
         stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
-        if start >= stop:
+        if start >= stop and not may_be_empty:
             raise InputError(f"{self.names[mode]} has no labels from {first!r:.80} to {last!r:.80}")
         return start, stop
 
@@ -161,6 +163,11 @@ class Labels:
     def is_ordered(self, mode: int) -> bool:
         """Whether neighbours are related, as plain indices are."""
         return not self._texts[mode] or self.order(mode).is_a_scale
+
+
+def unpadded(given: Any) -> NDArray[Any]:
+    """As an array, in which a list of texts is not padded to its longest."""
+    return np.asarray(given, object if isinstance(given, list | tuple) and given and type(given[0]) is str else None)
 
 
 def _objects(column: Any) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape
-from shmbridge.tensor.labels import Labels, column_names, find_name
+from shmbridge.tensor.labels import Labels, column_names, find_name, unpadded
 from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.tiling import holders
 
@@ -52,7 +52,7 @@ def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coord
         columns = column_names(cells)
         by_name = {name: cells[columns[find_name(name, map(str, columns), "column")]] for name in labels.names}
     elif cells is not None:
-        given = [np.asarray(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
+        given = [unpadded(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
         are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
         key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
         return checked_cells(tuple(key), labels.shape)

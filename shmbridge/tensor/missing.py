@@ -58,6 +58,15 @@ class Missing:
         return f"<Missing: {self.cells.shape[1]:,} cells, {len(self.boxes):,} boxes{flags}>"
 
 
+def all_missing(asked: Any, own_cells: Coords) -> Missing:
+    """A tensor's own missing cells count beside those that were `asked` for, unless that is the word "none"."""
+    missing = asked if isinstance(asked, Missing) else Missing()
+    if asked == "none" or not own_cells.size:
+        return missing
+    cells = np.hstack([own_cells, missing.cells.reshape(len(own_cells), -1)])
+    return Missing(cells, missing.boxes, unlisted=missing.unlisted, nan=missing.nan)
+
+
 class Holes:
     """The marked cells of a `Missing` ready to compute with: disjoint `boxes`, and distinct `cells` outside them."""
 

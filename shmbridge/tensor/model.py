@@ -66,12 +66,6 @@ class Model(Fitted):
         left, right = _khatri_rao(rows[:split], self.weights), _khatri_rao(rows[split:], np.ones(self.rank))
         return np.matmul(left, right.T, out=values)
 
-    def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
-        """The sum of the model over a box: by default everything, narrowed by keywords as for `Labels.box`."""
-        ranges = self._box(box, by_name)
-        sums = (factor[start:stop].sum(axis=0) for factor, (start, stop) in zip(self.factors, ranges, strict=True))
-        return float(self.weights @ math.prod(sums))
-
     def normalized(self) -> "Model":
         """The same tensor as the solvers return it: unit columns, fixed signs, and the largest weight first."""
         peaks = np.array([np.abs(factor).max(axis=0) for factor in self.factors])
@@ -80,7 +74,9 @@ class Model(Fitted):
             np.array(list(map(column_moments, peaked))), self.weights * peaks.prod(0)
         )
         factors = [(factor * scale)[:, order] for factor, scale in zip(peaked, scales, strict=True)]
-        return Model(weights[order], factors, report=self.report, labels=self.labels)
+        model = Model(weights[order], factors, report=self.report, labels=self.labels)
+        model.mean = self.mean
+        return model
 
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)

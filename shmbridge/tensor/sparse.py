@@ -12,6 +12,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.box import Box, Shape, checked_order, checked_shape, format_shape
 from shmbridge.tensor.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.part import Part, read_only
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
@@ -25,6 +26,7 @@ class SparseTensor:
 
     The arguments are never changed, and are shared if they need no conversion.
     Without a `shape`, each mode ends at its largest index. `labels` has a list or None for each mode, or its name.
+    `missing_cells` (modes x count) are unknown, and not zeros, in every fit.
     """
 
     def __init__(
@@ -33,6 +35,8 @@ class SparseTensor:
         values: ArrayLike,
         shape: Iterable[int] | None = None,
         labels: Labels | PerMode | None = None,
+        *,
+        missing_cells: ArrayLike | None = None,
     ) -> None:
         coords, values = _checked_arrays(coords, values)
         self.shape = _shape_around(coords, shape)
@@ -45,6 +49,8 @@ class SparseTensor:
             bad = np.isfinite(values).argmin()
             raise InputError(f"values must be finite, found {values[bad]} at {tuple(coords[:, bad].tolist())}")
         self.coords, self.values = read_only(coords), read_only(values)
+        (missing := Missing(missing_cells)).check(self.shape)
+        self.missing_cells = read_only(missing.cells.reshape(len(self.shape), -1))
 
     @property
     def nnz(self) -> int:
@@ -65,7 +71,8 @@ class SparseTensor:
     __iter__ = None  # or Python would iterate by `__getitem__`
 
     def __repr__(self) -> str:
-        return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros>"
+        missing = f", {self.missing_cells.shape[1]:,} missing cells" * bool(self.missing_cells.size)
+        return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros{missing}>"
 
 
 def euclidean_norm(values: NDArray[Any]) -> float:

@@ -1,7 +1,7 @@
 """A hierarchical Tucker model (Grasedyck 2010), on the balanced tree of its modes."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -79,12 +79,6 @@ class HtModel(Fitted):
     def compression(self) -> float:
         """The tensor's cells for each number in the model."""
         return math.prod(self.shape) / sum(basis.size for basis in self.bases.values())
-
-    def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
-        """The sum of the model over a box: by default everything, narrowed by keywords as for `Labels.box`."""
-        ranges = self._box(box, by_name)
-        sums = [leaf[slice(*span)].sum(axis=0)[None] for leaf, span in zip(self.factors, ranges, strict=True)]
-        return float(self._expanded(sums).item())
 
     def _expanded(self, leaves: Sequence[Matrix], node: Node = (), weights: Matrix | None = None) -> Matrix:
         """The basis of `node`, or the root, at every combination of these rows of the leaves, times `weights`."""

@@ -3,6 +3,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,18 @@ def test_labels_stay_text_everywhere(saved):
     assert [row[0] for row in rows] == [f"'{text}" if text[0] in "=@" else text for text in HOSTILE]
     assert np.array(rows)[:, 1:].astype(float) == pytest.approx(sb.load_model("m.npz").normalized().factors[0])
     assert r"<!-- $\frac{a$ -->" in Path("m.svg").read_text()  # as math, it would not even parse
+
+
+def test_an_earlier_models_tables_go_and_the_users_own_files_stay(saved):
+    in_process("show", "m.npz", "--csv", "out")
+    own = ["mode-2-when copy.csv", "mode-7.csv", "notes.csv"]
+    shutil.copy("out/mode-2-when.csv", f"out/{own[0]}")
+    for name in own[1:]:
+        Path("out", name).write_text("a,b\n")
+    sb.save_factors(sb.decompose(np.ones((2, 2, 2)), method="ht"), "out")
+    assert set(os.listdir("out")) == {*own, "mode-1.csv", "mode-2.csv", "mode-3.csv"}
+    in_process("show", "m.npz", "--csv", "out")
+    assert set(os.listdir("out")) == {*own, "mode-1-%3Dwho%2F%24x_%24.csv", "mode-2-when.csv", "weights.csv"}
 
 
 @pytest.mark.parametrize(

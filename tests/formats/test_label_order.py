@@ -1,6 +1,7 @@
 from datetime import date, datetime, timedelta
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import shmbridge as sb
@@ -38,7 +39,7 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
     [
         ["Nov-98", "Dec-99", "Jan-00"],
         ["29-Feb", "1-Jul", "7-Jul", "2-Aug"],
-        ["Jan", "Feb.", "June", "Sept", "NA", "total"],
+        ["Jan", "Feb.", "June", "Sept", "NA", "unknown"],
         ["12/31/2012", "2013-08-02", "9/1/2013", "10/1/2013", "1/1/2014"],
         ["2013-07-31", "2013-07-31 11:05 AM", "2013-07-31 5:05 PM"],
         ["November 2012", "May 2013"],
@@ -48,6 +49,20 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
         ["11/1/2012", "12/1/2012", "1/1/2013"],  # months or days, in one order
         ["-3", "-2.5", "0.25", "0.5", "NA"],
         ["1.2.10", "1.2.11", "1.3.10"],
+        [f"15-Jun-{year}" for year in range(65, 73)],
+        [f"6/15/{year % 100:02}" for year in range(1931, 2021)],
+        ["01:30-04:00", "01:15-05:00"],
+        ["2013-11-03T01:30:00-04:00", "2013-11-03T01:15:00-05:00", "2013-11-03T06:20:00Z", "2013-11-03 02:00:00-05"],
+        ["11/3/2013 1:30 AM -0400", "11/3/2013 1:15 AM -0500", "11/13/2013 1:15 AM -0500"],
+        ["12:00:00", "12:00:00.25", "12:00:00.5", "12:00:01"],
+        ["06:00-09:00", "09:00-12:00", "12:00-15:00", "23:00-00:00"],  # spans of time, and no offsets
+        ["-2,5", "1,25", "1,5", "10", "NA"],
+        ["999.5", "1,000", "12,000"],
+        ["999", "1.000,5", "1.000.000"],
+        ["\u22121", "0.25", "0.5"],
+        ["1.25 mg", "1.5 mg", "10 mg"],
+        ["-$5", "$1.25", "$1.5"],
+        ["v1.9", "v1.10"],
         ["Ann", "Bob", "Jan", "Kim", "May"],
     ],
 )
@@ -71,6 +86,9 @@ def test_a_row_that_is_left_out_has_no_say_in_the_order():
     [
         (["1/2/2013", "2/1/2013", "3/1/2013"], "do not show which number is the day"),
         (["Jul-01", "Jul-07", "Aug-03"], "do not show which number is the day"),
+        (["15-Jun-40", "15-Jun-70", "15-Jun-05"], "which century"),
+        (["2013-01-01 10:00", "2013-01-01 11:00+05:00"], "'2013-01-01 10:00' is not a date like the others"),
+        (["500", "1,000", "1,500"], "may mark decimals or thousands"),
         (["1/31/2013", "1/1/2014", "2/30/2013"], "'2/30/2013' is not a date like the others"),
     ],
 )
@@ -104,3 +122,22 @@ def test_other_ways_to_write_a_label_or_its_start():
     labels = labels_of(["2013/06/30 2:00", "2013/07/01 2:00", "2013/08/01 0:00", "2013/09/01 2:00"])
     assert labels.box(when=("2013/07", "2013/08")) == ((1, 3),)
     assert [labels.index(0, moment) for moment in (np.datetime64("2013-07-01T02:00:00"), date(2013, 8, 1))] == [1, 2]
+
+
+def test_ranges_of_two_digit_years_and_of_decimal_commas():
+    years = labels_of([f"15-Jun-{year}" for year in range(65, 73)])
+    assert years.box(when=("15-Jun-67", "15-Jun-70")) == years.box(when=("1967", "1970-12-31")) == ((2, 6),)
+    assert years.box(when=("1-Jan-60", "1966-06-15")) == ((0, 2),)
+    doses = labels_of(["1", "1,25", "1,5", "1,75", "2"])
+    assert doses.box(when=("1,1", "1,5")) == doses.box(when=(1.1, 1.6)) == ((1, 3),) and doses.is_ordered(0)
+
+
+@pytest.mark.parametrize("typed", [True, False])
+def test_ranges_across_the_night_when_the_clocks_go_back(typed):
+    times = pd.date_range("2013-11-02", "2013-11-05", freq="15min", tz="America/New_York", inclusive="left")
+    labels = sb.from_table({"when": times[::-1] if typed else [t.isoformat() for t in times[::-1]]}, ["when"]).labels
+    assert pd.to_datetime(labels[0], utc=True).tolist() == times.tolist() and labels.is_ordered(0)
+    assert labels.box(when="2013-11-03") == ((96, 196),)
+    assert labels.box(when=("2013-11-03T01:30-04:00", "2013-11-03T06:15Z")) == ((102, 106),)
+    with pytest.raises(sb.InputError, match="no single label"):  # which came twice
+        labels.box(when=("2013-11-03 01:30", "2013-11-04"))

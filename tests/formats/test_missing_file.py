@@ -65,6 +65,11 @@ def test_labels_that_look_like_indices_or_comments():
     labels = sb.Labels((2, 3), {"tag": ["#ai", "x"], "item": [2, 4, 6]}, 1)
     Path("m.txt").write_text("tag,item\n# a note\n#ai,4\n")
     assert as_missing("m.txt", labels).cells.tolist() == [[0], [1]]
+    Path("m.txt").write_text("tag,item\n#ai..x,4\n")
+    assert as_missing("m.txt", labels).boxes.tolist() == [[[0, 2], [1, 2]]]
+    Path("m.txt").write_text("tag,item\nx,2\n#aj,4\n")
+    with pytest.raises(sb.InputError, match="no single label '#aj'"):
+        as_missing("m.txt", labels)
     Path("m.txt").write_text("tag_id,item_id\n1,2\n")
     with pytest.raises(sb.InputError, match="labels of item are numbers too"):
         as_missing("m.txt", labels)

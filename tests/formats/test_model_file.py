@@ -1,4 +1,5 @@
 import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def test_weights_and_factors_are_enough():
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"format_version": 2}, "it has format 2"),
+        ({"format_version": 3}, "it has format 3"),
         ({"weights": [1]}, "needs the arrays"),
         ({"weights": [1], "factor_0": np.ones((2, 2))}, "one column per weight"),
         ({"weights": [1], "factor_0": [[np.nan]]}, "finite"),
@@ -75,3 +76,17 @@ def test_links_and_permissions_are_kept_and_special_files_refused():
     os.mkfifo("pipe")
     with pytest.raises(sb.InputError, match="not a regular file"):
         sb.save_model(random_model((2, 2), 1), "pipe")
+
+
+@pytest.mark.parametrize("write", [sb.save_model, lambda m, path: sb.write(sb.DenseTensor(m[...], m.labels), path)])
+def test_one_long_label_does_not_pad_the_others(write):
+    texts = ["é" * 1000, "", " a\n", "\udce9", *map(str, range(99_996))]
+    model = sb.Model([1], [np.ones((100_000, 1)), [[1]]], labels={"who": texts, "where": ["here"]})
+    write(model, "m.npz")
+    assert os.path.getsize("m.npz") < 1.5e6
+    assert (sb.load_model if write is sb.save_model else sb.read)("m.npz").labels == model.labels
+    with np.load("m.npz") as members:
+        assert members["format_version"] == 2 and members["labels_1"].tolist() == ["here"]
+    tracemalloc.start()
+    assert model.predict((texts, "here")).sum() == 100_000 and tracemalloc.get_traced_memory()[1] < 100e6
+    tracemalloc.stop()

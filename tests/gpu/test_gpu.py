@@ -1,5 +1,6 @@
-import json
-from pathlib import Path
+import sys
+import weakref
+from types import SimpleNamespace
 
 import naive
 import numpy as np
@@ -24,6 +25,7 @@ from shmbridge.kernels.gpu import entries, sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, variant
 from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers import ht
 from shmbridge.solvers.gcp import Gcp
 from shmbridge.solvers.objective import inlined
 from shmbridge.solvers.options import parse_options
@@ -150,6 +152,41 @@ def test_starts_share_one_upload(x, monkeypatch):
     assert sum(np.shares_memory(array, values) for array in uploaded) == 1
 
 
+def test_a_block_reserves_on_chip_what_its_mode_needs():
+    gpu = open_device("gpu")
+    for length in 1, 50, 129, 1000, sparse.CHIP_BYTES // 32:
+        needed, reserved = 4 * length, sparse.chip_values(gpu, np.empty((length, 4)))
+        assert needed <= reserved <= min(max(2 * needed, 128), sparse.CHIP_BYTES // 8)
+
+
+def test_only_short_leaves_are_solved_in_a_batch(monkeypatch):
+    batches, by_gram = [], ht.by_gram
+    monkeypatch.setattr(ht, "by_gram", lambda batch: batches.append([each.size for each in batch]) or by_gram(batch))
+    sb.decompose(planted_tucker((33, 33, 6, 6), 2), 2, method="ht", device="gpu")
+    assert [batch for batch in batches if len(batch) > 1] == [[6, 6]]
+
+
+@pytest.mark.parametrize("x", [X, np.ones((5, 4, 3))], ids=["sparse", "dense"])
+def test_a_fit_gives_its_memory_back(x, monkeypatch):
+    if "cupy" in sys.modules:
+        sb.decompose(x, device="gpu", **FEW)
+        assert not sys.modules["cupy"].get_default_memory_pool().total_bytes()
+        return
+    kind, uploads, alive = type(open_device("gpu")), [], []
+    upload = kind.upload
+
+    def noting(gpu, array):
+        uploads.append(weakref.ref(copy := upload(gpu, array)))
+        return copy
+
+    pool = SimpleNamespace(free_all_blocks=lambda: alive.append(sum(ref() is not None for ref in uploads)))
+    cupy = SimpleNamespace(get_default_memory_pool=lambda: pool, get_default_pinned_memory_pool=lambda: pool)
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(kind, "upload", noting)
+    sb.decompose(x, device="gpu", **FEW)
+    assert uploads and alive == [0, 0]
+
+
 def test_a_loss_is_compiled_once():
     first, second = (inlined(loss_named("huber:1"), "value") for _ in range(2))
     assert variant(sparse.weigh, (("FUNCTION", first),)) is variant(sparse.weigh, (("FUNCTION", second),))
@@ -195,11 +232,3 @@ def test_without_a_gpu_it_fails_before_anything_is_read(processes, words):
     hidden = {"NUMBA_ENABLE_CUDASIM": "0", "CUDA_VISIBLE_DEVICES": ""}
     run = processes.run(*SHMBRIDGE, *words.split(), "--device", "gpu", status=2, env=hidden)
     assert run.stderr.startswith("shmbridge: device gpu (--device gpu) ") and run.stderr.count("\n") == 1
-
-
-def test_every_kernel_compiles_for_a_real_gpu(processes):
-    pytest.importorskip("numba_cuda")
-    run = processes.run(
-        *SHMBRIDGE[:1], Path(__file__).with_name("compile_kernels.py"), env={"NUMBA_ENABLE_CUDASIM": "0"}
-    )
-    assert set(json.loads(run.stdout)) == {"mttkrp", "predict", "weigh", "draw_entries", "draw_zeros", "adam"}

@@ -2,16 +2,14 @@
 
 import os
 import re
-import shutil
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
 import naive
 import pytest
-from helpers import FLIGHTS, FOREVER, ROOT, SHMBRIDGE, mpiexec, program, two_box_tensor, wait_until
+from helpers import FLIGHTS, FOREVER, SHMBRIDGE, in_own_mounts, mpiexec, program, two_box_tensor, wait_until
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
@@ -181,26 +179,6 @@ def test_run_leaves_nothing_whoever_is_signalled(processes, procs, victim, numbe
     assert run.status == -9 or run.stderr.splitlines()[-1].startswith("shmbridge: ")
 
 
-@pytest.mark.parametrize("everyone", [False, True], ids=["run alone", "as a batch system does"])
-def test_sigterm_leaves_a_checkpoint_that_resumes(processes, flights, everyone):
-    run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", "-o", "m.npz", *FOREVER).says("iteration 3:")
-    for pid in run.family() if everyone else [run.pid]:
-        os.kill(pid, signal.SIGTERM)
-    assert "resume from the checkpoint" in run.finish(1).stderr
-    saved = sb.load_model("m.npz")
-    assert saved.stop_reason == "interrupted" and saved.fit == pytest.approx(naive.fit(flights, saved))
-    resumed = sb.decompose(flights, init="m.npz", max_iters=1)
-    assert resumed.fit == pytest.approx(sb.decompose(flights, tol=0, max_iters=len(saved.history) + 1).fit, abs=1e-8)
-
-
-def test_checkpoints_on_request_survive_a_kill(processes, flights):
-    settings = "--method", "gcp", "--loss", "poisson", "-o", "m.npz", "--checkpoint-every", "0.01", *FOREVER
-    processes.start(*SHMBRIDGE, "run", FLIGHTS, *settings).says("epoch 2:").signal(signal.SIGKILL).finish()
-    saved = sb.load_model("m.npz")
-    assert saved.stop_reason == "checkpoint" and saved.loss == pytest.approx(naive.poisson_loss(flights, saved))
-    assert os.listdir() == ["m.npz"]
-
-
 def test_a_launcher_from_another_mpi(processes):
     env = (
         {"OMPI_COMM_WORLD_SIZE": "2", "PMI_SIZE": "2"}
@@ -217,17 +195,19 @@ def test_a_launcher_that_starts_nothing(processes):
     assert run.stderr.endswith("launcher ended with status 0 before they replied (no slots)\n")
 
 
+@pytest.mark.parametrize("starts", ['"$@"', '"$@" & "$@"; wait'], ids=["one proc", "two worlds"])
+@pytest.mark.parametrize("name", ["x.tns", "x.npy"])
+def test_a_launcher_that_starts_fewer_procs(processes, starts, name):
+    sb.write(sb.as_tensor(naive.dense(two_box_tensor())), name)
+    launcher = {"SHMBRIDGE_MPIEXEC": f"sh -c 'shift 2; {starts}' sh"}
+    run = processes.run(*SHMBRIDGE, "run", name, "-n", "2", "-o", "m.npz", status=2, env=launcher)
+    assert "2 procs were asked for, but the launcher made an MPI world of 1" in run.stderr
+    assert os.listdir() == [name]
+
+
 def test_concurrent_runs(processes):
     runs = [processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", "--max-iters", "3") for _ in range(3)]
     assert len({run.finish(0).stdout.splitlines()[3] for run in runs}) == 1
-
-
-def in_own_mounts(setup):
-    """A command prefix that runs `setup` in a private mount namespace first."""
-    prefix = ["unshare", "--mount", "--propagation", "private", "sh", "-c", f'{setup} && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
-        pytest.skip("mount namespaces cannot be made here")
-    return prefix
 
 
 def test_shared_memory_too_small_at_each_allocation(processes):
@@ -243,31 +223,6 @@ def test_shared_memory_too_small_at_each_allocation(processes):
         assert run.status and "10,485,760 bytes are needed" in run.stderr and "Bus" not in run.stdout + run.stderr
 
 
-def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
-    sb.write(two_box_tensor(), "x.tns")
-    command, env = (*SHMBRIDGE, "run", "x.tns", "-n", "3", "--rank", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
-    cold, warm = (processes.run(*command, env=env) for _ in range(2))
-    assert list(tmp_path.rglob("*.nbc")) and "compiling" not in warm.stderr and not list(tmp_path.rglob("*.lock"))
-    assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
-
-
-def test_cached_kernels_load_without_the_compiler_which_still_works_afterwards(processes):
-    sb.decompose(two_box_tensor(), 3, max_iters=1, threads=1)
-    script = """if True:
-        import sys, numba, numpy as np, helpers, shmbridge as sb
-        sb.decompose(helpers.two_box_tensor(), 3, max_iters=1, threads=1)
-        print("numba.np.arraymath" in sys.modules, numba.njit(lambda a: np.median(a))(np.arange(3.0)))"""
-    assert processes.run(sys.executable, "-c", script).stdout == "False 1.0\n"
-
-
-def test_a_cache_that_cannot_be_written(processes):
-    prefix = in_own_mounts(f"mount --bind -o ro {ROOT / 'shmbridge'} {ROOT / 'shmbridge'}")
-    env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}
-    sb.write(two_box_tensor(), "x.tns")
-    run = processes.run(*prefix, *SHMBRIDGE, "run", "x.tns", "--rank", "2", "--max-iters", "2", env=env)
-    assert "compiling" in run.stderr and "after 2 iterations" in run.stdout
-
-
 @pytest.mark.skipif("SHMBRIDGE_MPIEXEC" in os.environ, reason="only the mpich extra promises this")
 def test_run_opens_no_network_port(processes):
     run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", *FOREVER).says("iteration 1:")
@@ -276,22 +231,3 @@ def test_run_opens_no_network_port(processes):
     network = {f"socket:[{line.split()[9]}]" for table in tables for line in table.read_text().splitlines()[1:]}
     assert len(run.procs()) == 2 and any(name.startswith("socket:") for name in held) and not held & network
     run.signal(signal.SIGINT).finish(1)
-
-
-def test_sigterm_while_the_model_is_being_saved_waits_for_it(processes):
-    script = """if True:
-        import signal, numpy as np, helpers, shmbridge as sb
-        savez = np.savez
-        np.savez = lambda *a, **k: (signal.raise_signal(signal.SIGTERM), savez(*a, **k))
-        sb.decompose(helpers.two_box_tensor(), 3, max_iters=2, output="m.npz")"""
-    processes.run(sys.executable, "-c", script, status=-signal.SIGTERM)
-    assert sb.load_model("m.npz").stop_reason == "max_iters"
-
-
-def test_a_users_own_script_saves_on_sigterm(processes):
-    script = f"""if True:
-        import logging, shmbridge as sb
-        logging.basicConfig(level=logging.INFO)
-        sb.decompose(sb.read({str(FLIGHTS)!r}), tol=0, max_iters=10**8, output="m.npz")"""
-    fit = processes.start(sys.executable, "-c", script).says("iteration 1:").signal(signal.SIGTERM).finish(1)
-    assert "stopped by SIGTERM" in fit.stderr and sb.load_model("m.npz").stop_reason == "interrupted"

@@ -136,7 +136,7 @@ def test_labels_missing_cells_and_sweeps_cross_the_bridge(processes):
     with served(processes, 3) as fit:
         for layout in {"boxes": TWO_BOXES}, {"parts": 1}:
             for settings in (
-                {"method": "als", "missing": marked, "ridge": 0.1},
+                {"method": "als", "missing": marked, "ridge": 0.1, "nonneg": False},
                 {"method": "apr", "missing": "unlisted"},
                 {"method": "als", "missing": "none", "nonneg": True},
                 {"method": "apr", "missing": marked, "rank": [2, 3]},

@@ -102,7 +102,7 @@ def test_truncated_counts_give_back_their_rates(fit):
     plain = sb.decompose(counts, 2, loss="poisson", missing="unlisted")
     errors = [np.linalg.norm(naive.full(model) - rates) / np.linalg.norm(rates) for model in (truncated, plain)]
     assert errors[0] < 0.15 and errors[0] < errors[1] / 2
-    x, m = counts.values, truncated.predict(counts.coords)
+    x, m = counts.values, naive.full(truncated)[tuple(counts.coords)]
     assert truncated.loss == pytest.approx((m - x * np.log(m + 1e-10) + np.log(1 - np.exp(-m) + 1e-10)).sum())
 
 

@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 from helpers import random_model, two_box_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.options import overridden, parse_options
+from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.overrides import name_dropped, overridden
 
 
 @pytest.mark.parametrize(
@@ -56,17 +59,46 @@ def test_bad_settings_are_refused(settings, message):
         sb.decompose(two_box_tensor(), **settings)
 
 
-def test_an_override_keeps_what_still_applies():
-    request = {"rank": 4, "loss": "poisson", "samples": 50}
-    assert overridden(request, {"rank": 5, "seed": None}) == request | {"rank": 5}
-    assert overridden(request, {"loss": "huber:1"}) == request | {"loss": "huber:1"}
-    assert overridden(request, {"method": "als"}) == {"rank": 4, "method": "als"}
-    assert parse_options(overridden(request, {"loss": "gaussian"})).method == "als"
-    assert parse_options(overridden({"method": "als", "max_iters": 7}, {"loss": "poisson"})).method == "apr"
-    assert overridden(request, {"loss": "poisson"}) == request
-    assert overridden({"rank": 4, "starts": 2, "memory": "1G"}, {"method": "ht"}) == {"rank": 4, "method": "ht"}
-    assert overridden({"rank": [1, 2], "seed": 3}, {"method": "ht"}) == {"seed": 3, "method": "ht"}
-    assert overridden({"rank": [2, 2], "method": "ht"}, {"method": "als"}) == {"method": "als"}
+POISSON = {"rank": 4, "loss": "poisson", "samples": 50, "max_iters": 7, "nonneg": True, "tol": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "method", "dropped"),
+    [
+        (POISSON, {"rank": 5, "seed": None}, "gcp", ""),
+        (POISSON, {"method": "gcp"}, "gcp", ""),
+        (POISSON, {"loss": "huber:1"}, "gcp", ""),
+        (POISSON, {"loss": "poisson"}, "gcp", ""),
+        (POISSON, {"method": "apr"}, "apr", "samples"),
+        (POISSON, {"method": "als"}, "als", "loss samples"),
+        (POISSON, {"loss": "gaussian"}, "als", "samples"),
+        (POISSON, {"method": "ht"}, "ht", "loss samples max_iters nonneg tol"),
+        ({"method": "als", "max_iters": 7, "ridge": 1}, {"loss": "poisson"}, "apr", "method ridge"),
+        ({"method": "gcp", "max_iters": 0}, {"loss": "poisson"}, "gcp", ""),
+        ({"method": "gcp", "max_iters": 0, "loss": "gamma"}, {"method": "apr"}, "apr", "max_iters loss"),
+        ({"method": "apr"}, {"loss": "poisson", "rate": 1}, "gcp", "method"),
+        ({"rank": 4, "starts": 2, "memory": "1G", "seed": 3}, {"method": "ht"}, "ht", "starts memory"),
+        ({"rank": [1, 2]}, {"method": "ht"}, "ht", "rank"),
+        ({"rank": [1, 2]}, {"method": "gcp"}, "gcp", ""),
+        ({"rank": [2, 2], "method": "ht"}, {"method": "als"}, "als", "rank"),
+        ({"tol": 0.1, "method": "ht"}, {"method": "als"}, "als", "tol"),
+        ({"tol": 0.1, "method": "ht"}, {"rank": 3}, "ht", "tol"),
+    ],
+)
+def test_an_override_keeps_what_still_applies_and_names_the_rest(earlier, later, method, dropped, caplog):
+    settings = overridden(earlier, later)
+    name_dropped(earlier, settings)
+    expected = {name: value for name, value in (earlier | later).items() if value is not None}
+    assert settings == {name: value for name, value in expected.items() if name not in dropped.split()}
+    assert parse_options(settings).method == method
+    assert re.findall(r"(\w+) \(--", caplog.text) == dropped.split()
+
+
+def test_an_override_keeps_the_loss_that_a_method_implied_and_never_drops_missing_cells():
+    assert parse_options(overridden({"method": "apr"}, {"method": "gcp"})).loss.name == "poisson"
+    assert parse_options(overridden({"method": "apr"}, {"method": "als"})).method == "als"
+    with pytest.raises(sb.InputError, match=r"missing .* does not apply to the method ht"):
+        parse_options(overridden({"missing": "nan"}, {"method": "ht"}))
 
 
 def test_sizes_and_types_as_people_write_them():

@@ -1,0 +1,182 @@
+"""What carries over from round to round, and what a producer may not do during one."""
+
+import logging
+from pathlib import Path
+
+import naive
+import numpy as np
+import pytest
+from helpers import SHMBRIDGE, mpiexec, random_model, two_box_tensor
+
+import shmbridge as sb
+
+
+def window(days, shops="abc"):
+    """Rank 1 and exact, but that day 5 was lost."""
+    values = np.outer([10 + day for day in days], [ord(shop) for shop in shops]) * (np.array(days) != 5)[:, None]
+    return sb.DenseTensor(values, {"day": days, "shop": list(shops)}).to_sparse()
+
+
+def hidden(shared):
+    """The labels of the cells that a consumer is told are missing."""
+    with sb.attach(shared.meta, timeout=0) as x:
+        seen = naive.observed_cells(x.shape, x.request.get("missing", sb.Missing()))
+        x.reply(random_model(x.shape, 1))
+        cells = [
+            {name: x.labels.text(m, cell[m]) for m, name in enumerate(x.labels.names)} for cell in np.argwhere(~seen)
+        ]
+    shared.wait()
+    return {"".join(text for _, text in sorted(cell.items())) for cell in cells}
+
+
+def outage(text):
+    Path("outage.csv").write_text(text)
+    return "outage.csv"
+
+
+DAYS = list(range(1, 9))
+FORMS = {
+    "file": lambda x: outage("day\n5\n"),
+    "range": lambda x: outage("day,shop\n4.5..5.5,*\n"),
+    "box": lambda x: x.labels.box(day=5),
+    "cells": lambda x: sb.Missing([[4, 4, 4], [0, 1, 2]]),
+    "array": lambda x: naive.dense(x) == 0,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_missing_cells_follow_their_labels(form):
+    day_5, x = {"5a", "5b", "5c"}, window(DAYS)
+    with sb.publish(x, missing=FORMS[form](x)) as shared:
+        Path("outage.csv").unlink(missing_ok=True)
+        assert hidden(shared) == day_5
+        moved = window([9, 5, 2], "ca")
+        for later, expected in [
+            (window(list(range(2, 10))), day_5),
+            (window([6, 7]), set()),
+            (window([3, 4, 5], "abcd"), day_5 | ({"5d"} if form not in ("cells", "array") else set())),
+            (
+                sb.SparseTensor(moved.coords[::-1], moved.values, labels={"shop": ["c", "a"], "day": [2, 5, 9]}),
+                {"5a", "5c"},
+            ),
+        ]:
+            shared.load(later)
+            shared.ask()
+            assert hidden(shared) == expected
+
+
+def test_the_lost_day_is_predicted_after_the_window_moves():
+    with sb.publish(window(DAYS), missing=outage("day\n5\n"), rank=1) as shared:
+        shared.load(window(list(range(2, 10))))
+        shared.ask()
+        with sb.attach(shared.meta) as x:
+            x.reply(sb.decompose(x))
+        model = shared.wait()
+    assert model.predict(day=6, shop="a") == pytest.approx(16 * 97) and model.predict(day=5, shop="a") > 1000
+
+
+def test_a_files_range_takes_in_new_labels_and_a_box_only_its_own():
+    x = window(DAYS, "a")
+    for missing, expected in (outage("day\n7..9\n"), {"7a", "8a", "9a"}), (x.labels.box(day=(7, 9)), {"7a", "8a"}):
+        with sb.publish(x, missing=missing) as shared:
+            shared.load(window([6, 7, 8, 9, 10], "a"))
+            shared.ask()
+            assert hidden(shared) == expected
+
+
+def test_parts_without_labels_keep_the_last_ones_or_are_refused():
+    with sb.publish(window(DAYS), missing=outage("day\n5\n")) as shared:
+        shared.load(window(list(range(2, 10))))
+        shared.ask()
+        shared.reallocate((8, 3), [[(0, 8), (0, 3)]], [1])
+        shared.ask()
+        assert hidden(shared) == {"30", "31", "32"}
+        shared.reallocate((9, 3), [[(0, 9), (0, 3)]], [1])
+        with pytest.raises(sb.InputError, match="go by the labels of day, which now has none"):
+            shared.ask()
+        shared.ask(missing="none")
+
+
+def test_a_servers_own_file_follows_the_labels(processes):
+    processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--missing", outage("day\n5\n"))
+    with sb.publish(window(DAYS), 2, "x.meta", rank=1) as shared:
+        for days in [2, 5, 6], [6, 7, 8]:
+            shared.wait()
+            shared.load(window(days))
+            model = shared.wait()
+            assert model.predict(day=6, shop="a") == pytest.approx(16 * 97) and model[...].min() > 1000
+
+
+def test_a_producers_loss_survives_a_new_method_and_its_guess_yields_to_one(caplog):
+    x = two_box_tensor()
+    with sb.publish(naive.dense(x), loss="poisson", rank=2, max_iters=1) as shared:
+        shared.ask(method="gcp", epoch_iters=5)
+        with sb.attach(shared.meta) as attached:
+            attached.reply(sb.decompose(attached))
+        model = shared.wait()
+        assert model.loss == pytest.approx(naive.poisson_loss(x, model)) and len(model.history) == 1
+        assert not caplog.records
+        shared.ask(init=model)
+        with sb.attach(shared.meta) as attached:
+            attached.reply(sb.decompose(attached, method="ht"))
+    assert "dropped the producer's guess" in caplog.text and "dropped loss (--loss) poisson" in caplog.text
+
+
+class Meddler(logging.Handler):
+    """Acts as the first iteration ends."""
+
+    def __init__(self, act):
+        super().__init__()
+        self.act = act
+
+    def emit(self, record):
+        if record.getMessage().startswith("iteration 1:"):
+            self.act()
+
+
+def swap_first_two(array):
+    array[..., :2] = array[..., 1::-1].copy()
+
+
+@pytest.mark.parametrize(
+    ("layout", "change"),
+    [
+        ({}, lambda part: part.values.__imul__(2)),
+        ({}, lambda part: swap_first_two(part.values)),
+        ({}, lambda part: swap_first_two(part.coords)),
+        ({"interleaved": True}, lambda part: swap_first_two(part.coords)),
+        (None, lambda part: swap_first_two(part.values)),
+    ],
+)
+def test_writing_to_the_parts_during_a_fit_fails_the_round(layout, change, caplog, monkeypatch):
+    array = np.asfortranarray(np.random.default_rng(0).random((6, 5, 4)))
+    x = array if layout is None else sb.as_tensor(array).to_sparse()
+    with sb.publish(x, 2, rank=2, max_iters=3, **layout or {}) as shared:
+        caplog.set_level(logging.INFO, "shmbridge")
+        monkeypatch.setattr(logging.getLogger("shmbridge"), "handlers", [Meddler(lambda: change(shared.parts[1]))])
+        with pytest.raises(sb.InputError), sb.attach(shared.meta) as attached:
+            sb.decompose(attached, output="m.npz")
+        with pytest.raises(sb.InputError, match=r"the producer wrote to its part \[3, 6\) x .* during the fit"):
+            shared.wait()
+    assert not Path("m.npz").exists() or sb.load_model("m.npz").stop_reason == "checkpoint"
+
+
+def test_a_solver_of_ones_own_is_guarded_from_its_check_on():
+    with sb.publish(two_box_tensor()) as shared, sb.attach(shared.meta) as x:
+        x.check()
+        shared.parts[0].values[0] += 1
+        with pytest.raises(sb.InputError, match="wrote to its part"):
+            x.reply(random_model(x.shape, 1))
+
+
+def test_one_proc_finds_the_change_and_the_server_goes_on(processes):
+    words = "consume", "x.meta", "--serve", "-o", "m.npz", "--checkpoint-every", "0.01"
+    server = processes.start(*mpiexec(2), *SHMBRIDGE, *words)
+    with sb.publish(two_box_tensor(), 2, "x.meta", rank=2, tol=0, max_iters=10**8) as shared:
+        server.says("iteration 1:")
+        shared.parts[1].values[-1] += 1
+        with pytest.raises(sb.InputError, match="wrote to its part"):
+            shared.wait()
+        shared.ask(max_iters=2)
+        assert shared.wait().rank == 2
+    server.finish(0)

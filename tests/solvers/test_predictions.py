@@ -1,0 +1,71 @@
+"""Predictions are in the data's units, whatever the loss."""
+
+import math
+
+import numpy as np
+import pytest
+from helpers import random_model
+
+import shmbridge as sb
+from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
+from shmbridge.tensor import fitted
+
+NAMES = [f"{name}:5" if takes_parameter(name) else name for name in LOSSES]
+RANDOM = np.random.default_rng(0)
+COUNTS, COINS = RANDOM.poisson(2, (12, 10, 8)) + 1.0, (RANDOM.random((12, 10, 8)) < 0.3) + 0.0
+
+
+def fitted_under(name, model):
+    return sb.Model(model.weights, model.factors, report={"shmbridge": 1, "settings": {"loss": name}})
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_prediction_is_the_datum_that_the_value_fits_best(name):
+    """But for Rayleigh's, whose loss is least at a datum that is 2 / sqrt(pi) times its mean."""
+    for m in 0.2, 1.0, 3.0:
+        mean = fitted_under(name, sb.Model([m], [[[1]]])).predict((0,))
+        best = mean * (2 / math.sqrt(math.pi) if name == "rayleigh" else 1)
+        assert loss_named(name).derivative(best, m) == pytest.approx(0, abs=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [("negative-binomial:5", COUNTS), ("poisson-log", COUNTS), ("bernoulli-odds", COINS), ("bernoulli-logit", COINS)],
+)
+def test_a_fits_predictions_average_as_its_data_do(name, data):
+    sb.decompose(data, 1, loss=name, epoch_iters=200, output="m.npz")
+    model = sb.load_model("m.npz").normalized()
+    predictions = model.predict(np.indices(data.shape))
+    assert predictions.mean() == pytest.approx(data.mean(), rel=0.02) and model.total() == pytest.approx(
+        predictions.sum()
+    )
+    assert model[...].mean() != pytest.approx(data.mean(), rel=0.2)
+    assert all(cell.predicted == pytest.approx(predictions[cell.cell]) for cell in sb.worst_cells(model, data))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_total_is_the_sum_of_the_predictions(name, monkeypatch):
+    monkeypatch.setattr(fitted, "_TILE_CELLS", 7)
+    model = fitted_under(name, random_model((5, 6, 7), 2))
+    assert model.total([(1, 4), (0, 6), (2, 7)]) == pytest.approx(
+        model.predict(np.indices((5, 6, 7)))[1:4, :, 2:].sum()
+    )
+    assert model.total([(1, 1), (0, 6), (2, 7)]) == 0
+
+
+def test_a_total_that_would_visit_too_many_cells_is_refused():
+    huge = sb.Model([1], [np.ones((2000, 1))] * 3)
+    assert fitted_under("negative-binomial:5", huge).total() == 5 * 2000**3
+    with pytest.raises(sb.InputError, match="visits every cell, up to 1,000,000,000"):
+        fitted_under("poisson-log", huge).total()
+
+
+@pytest.mark.parametrize("procs", [None, 1])
+def test_a_loss_of_ones_own_brings_its_mean(procs, caplog):
+    loss = sb.Loss(lambda x, m: math.exp(m) - x * m, lambda x, m: math.exp(m) - x, link=math.log, mean=np.exp)
+    model = sb.decompose(COUNTS, 1, loss=loss, epoch_iters=100, output="m.npz", procs=procs)
+    assert model.normalized().total() == pytest.approx(COUNTS.sum(), rel=0.02) and not caplog.records
+    loaded = sb.load_model("m.npz")
+    assert loaded.predict((0, 0, 0)) == pytest.approx(loaded[0, 0, 0]) and "set model.mean" in caplog.text
+    loaded.mean = np.exp
+    assert loaded.total() == pytest.approx(model.total())
