@@ -14,6 +14,8 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.rendezvous import find_producer, unreachable, win_round
+from shmbridge.jobs.watch import Watch
+from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Portion, Share, share_out
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
@@ -50,7 +52,7 @@ class Attachment(Endpoint):
         self._claim: Claim | None = None  # until the reply
         self._mapped: dict[str, Part | DensePart] = {}  # kept between rounds, even if the names are removed
         self._leads: list[int] = []  # the writers whose state this proc changes
-        self._digests: list[int] | None = None  # of the parts, while they are watched
+        self._watch: Watch | None = None
         self.round = 0
         self.parts: list[Any] = []
         self._labels: Labels | bytes | None = None  # parsed when first wanted
@@ -113,30 +115,22 @@ class Attachment(Endpoint):
 
         with self.verb("check"):
             self._current()
-            self._digests = self._digests or self._digest_parts()
+            self._watch = self._watch or Watch(self.parts, default_threads(self.team))
             check_contents(self.distributed)
 
     @contextmanager
     def watching_parts(self) -> Iterator[None]:
         """Inside, `check_unchanged` compares the parts with what they were before."""
         self._current()
-        earlier, self._digests = self._digests, self._digests or self._digest_parts()
+        earlier, self._watch = self._watch, self._watch or Watch(self.parts, default_threads(self.team))
         try:
             yield
         finally:
-            self._digests = earlier
+            self._watch = earlier
 
     def check_unchanged(self) -> None:
-        if self._digests:
-            for part, before, now in zip(self.parts, self._digests, self._digest_parts(), strict=True):
-                if before != now:
-                    raise InputError(
-                        f"the producer wrote to its part {part.box} during the fit, so the model is of no tensor; "
-                        "parts may change only from the end of wait to the next ask"
-                    )
-
-    def _digest_parts(self) -> list[int]:
-        return [part.digest() for part in self.parts]
+        if self._watch:
+            self._watch.check()
 
     @property
     def labels(self) -> Labels:
@@ -173,7 +167,7 @@ class Attachment(Endpoint):
     def _begin_round(self, reader: Reader, patience: Patience) -> None:
         team = self.team
         self._claim = claim = win_round(reader, team, self.round, patience)
-        began, self._digests = time.perf_counter(), None
+        began, self._watch = time.perf_counter(), None
         if claim.generation != self._metadata.generation:
             self._mapped, self._labels = {}, None
             self._metadata = team.on_first(lambda: self._reread(claim))
@@ -242,6 +236,7 @@ class Attachment(Endpoint):
         finally:
             if self._reader:
                 self._reader.close()
+            self._watch = None
             self.parts, self._mapped, self.distributed = [], {}, DistributedTensor(self.team, (), 0, [], [])
 
 

@@ -125,10 +125,10 @@ class _Scale(NamedTuple):
 
 
 def _scale(texts: Texts, reading: Callable[[str], Any], keys: list[Any]) -> _Scale:
-    read = [(key, len(text), text) for key, text in zip(keys, texts, strict=True) if key is not None]
+    read = sorted((key, len(text), text) for key, text in zip(keys, texts, strict=True) if key is not None)
     words = sorted((text for key, text in zip(keys, texts, strict=True) if key is None), key=_by_runs)
-    ordered = [key for key, *_ in sorted(read)]
-    return _Scale(reading, (*(text for *_, text in sorted(read)), *words), ordered, keys[: len(read)] == ordered)
+    ordered = [entry[0] for entry in read]
+    return _Scale(reading, (*(entry[2] for entry in read), *words), ordered, keys[: len(read)] == ordered)
 
 
 def _calendars(texts: Texts) -> list[_Scale]:
@@ -141,7 +141,12 @@ def _calendars(texts: Texts) -> list[_Scale]:
 
 def _number_lines(texts: Texts) -> list[_Scale]:
     numbered = list(filter(dates.DIGIT.search, texts))
-    return [_scale(texts, way, list(map(way, texts))) for way in numerals.readings(numbered)] if numbered else []
+    ways = numerals.readings(numbered) if numbered else []
+    plain = [] if ways else list(filter(numerals.NUMBER.fullmatch, numbered))
+    # A few such as <0.5 count as words, where runs of digits would put the rest out of order. 2a stays after 2.
+    if 2 * len(plain) > len(numbered) and any(float(a) > float(b) for a, b in pairwise(sorted(plain, key=_by_runs))):
+        ways = [numerals.plain]
+    return [_scale(texts, way, list(map(way, texts))) for way in ways]
 
 
 def _first_stray(texts: Texts, isos: tuple[str | None, ...]) -> str | None:

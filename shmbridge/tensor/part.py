@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.tensor.box import Box
@@ -33,14 +32,6 @@ class Part:
 
     def coordinate(self, position: int) -> tuple[int, ...]:
         return tuple(self.coords[:, position].tolist())
-
-    def digest(self) -> int:
-        """Of its contents, at the speed of memory."""
-        return _digest(self.values, *([self.coords.T] if self.coords.T.flags.c_contiguous else self.coords))
-
-
-def _digest(*arrays: NDArray[Any]) -> int:
-    return hash(tuple(xxhash.xxh3_64_intdigest(array.reshape(-1).data) for array in arrays))
 
 
 def read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -74,9 +65,6 @@ class DensePart:
     @property
     def flat(self) -> NDArray[Any]:
         return self.values.reshape(-1, order=self.order)
-
-    def digest(self) -> int:
-        return _digest(self.flat)
 
     def coords_at(self, positions: ArrayLike) -> NDArray[np.int64]:
         """Of places in `flat`."""

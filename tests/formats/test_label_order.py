@@ -63,6 +63,8 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
         ["1.25 mg", "1.5 mg", "10 mg"],
         ["-$5", "$1.25", "$1.5"],
         ["v1.9", "v1.10"],
+        ["1.25", "1.5", "10", "<0.5"],
+        ["1", "2", "2a", "10"],
         ["Ann", "Bob", "Jan", "Kim", "May"],
     ],
 )
