@@ -11,7 +11,7 @@ from statistics import median
 import shmbridge as sb
 
 TENSORS = "gcide-trigrams", "retail-promotions", "retail-sales", "indian-pines"
-REPEATS, ITERATIONS = 7, 6
+REPEATS, ITERATIONS = 15, 6
 
 
 def milliseconds(x: sb.Attachment) -> tuple[float, float]:

@@ -44,6 +44,6 @@ def _vectors(part: Part | DensePart) -> list[NDArray[Any]]:
 
 def _of_shares(vectors: list[list[NDArray[Any]]], count: int, share: int) -> list[tuple[int, ...]]:
     def checksum(vector: NDArray[Any]) -> int:
-        return xxhash.xxh3_64(vector[slice(*even_spans(0, vector.size, count)[share])].data).intdigest()
+        return xxhash.xxh3_64_intdigest(vector[slice(*even_spans(0, vector.size, count)[share])].data)
 
     return [tuple(map(checksum, some)) for some in vectors]
