@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.totals import Flags, total_rows
+from shmbridge.formats.totals import Column, total_rows
 from shmbridge.tensor.box import Shape, checked_order
 from shmbridge.tensor.label_order import naturally_sorted
 from shmbridge.tensor.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
@@ -64,9 +64,9 @@ def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None
     return places
 
 
-def tabulate(keys: Mapping[str, Any], values: Floats | None, named_as_totals: Sequence[Flags] = ()) -> SparseTensor:
-    """`keys` are Arrow columns by name. An empty one of the `values` is NaN. The flags are of any other columns."""
-    encoded = {name: _encoded(name, column) for name, column in keys.items()}
+def tabulate(keys: Mapping[str, Any], values: Floats | None, others: Mapping[str, Any] | None = None) -> SparseTensor:
+    """`keys` are Arrow columns by name. An empty one of the `values` is NaN. Text in `others` may mark totals."""
+    encoded = {name: Column(*_encoded(name, column)) for name, column in keys.items()}
     lengths = {len(codes) for codes, _ in encoded.values()} | ({len(values)} if values is not None else set())
     if len(lengths) > 1:
         raise InputError("the columns differ in length")
@@ -76,7 +76,9 @@ def tabulate(keys: Mapping[str, Any], values: Floats | None, named_as_totals: Se
         log.warning("left out %s of %s rows, which have an empty key or value", f"{rows - kept.sum():,}", f"{rows:,}")
     if not kept.any():
         raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
-    if (parts := kept & ~total_rows(encoded, values, kept, named_as_totals)).any():
+    unused = {name: column.dictionary_encode().combine_chunks() for name, column in (others or {}).items()}
+    notes = {name: Column(np.asarray(column.indices), column.dictionary) for name, column in unused.items()}
+    if (parts := kept & ~total_rows(encoded, notes, values, kept)).any():
         kept = parts
     per_mode, indices, gaps = {}, [], []
     for name, (codes, texts) in encoded.items():

@@ -15,7 +15,7 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.table_layout import Layout, layout_with
 from shmbridge.formats.text import NOT_TEXT, first_bytes, whole
-from shmbridge.formats.totals import TOTAL_WORDS, is_named_as_total
+from shmbridge.formats.totals import TOTAL_WORDS
 from shmbridge.formats.value_column import parse_values
 from shmbridge.tensor.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
@@ -49,7 +49,9 @@ def _read(path: PathLike, modes: list[str], value: str | None) -> SparseTensor:
     usual_mark = "," if layout.delimiter == ";" else "."
     values = None if value is None else parse_values(columns[len(modes)], names[-1], usual_mark, line_of)
     keys = dict(zip(names[: len(modes)], columns, strict=False))
-    return tabulate(keys, values, list(map(is_named_as_total, columns[len(places) :])))
+    return tabulate(
+        keys, values, dict(zip((layout.names[place] for place in others), columns[len(places) :], strict=True))
+    )
 
 
 def _mentions_totals(body: memoryview) -> bool:
@@ -128,8 +130,9 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[
             noted["skipped %d line(s) that repeat the header, from line %d on"].append(number)
         elif not fits:
             hint = " (R's row names need a column name too)" * (len(fields) == len(layout.names) + 1)
+            hint = " (a comment needs a blank after its #)" if fields[0].startswith("#") else hint
             found = f"found {len(fields)} in {layout.delimiter.join(fields)!r:.80}{hint}"
-            raise InputError(f"line {number}: expected {least} fields, as on line {layout.line}, {found}")
+            raise InputError(f"line {number}: expected {least} fields, as {layout.example}, {found}")
         elif any("\ufffd" in fields[place] for place in places):
             raise InputError(f"line {number}: {NOT_TEXT}")
         else:

@@ -29,7 +29,7 @@ _FIGURE = re.compile(r"[-+\u2212]?\.?\d")  # how a number or a date begins
 class Layout(NamedTuple):
     delimiter: str
     names: list[str]
-    line: int  # that shows how many fields a row has: the header, or else the first row
+    example: str  # where a message can point for how many fields a row has
     body: memoryview
     first_line: int  # of the body
 
@@ -91,7 +91,7 @@ def find_layout(data: bytes, score: Callable[[list[str]], int]) -> Layout:
     place = lines.index(header)
     if score(names := header.fields(delimiter)) and (below := _rows_among(lines[place + 1 :], delimiter)):
         _check_titles(_rows_among(lines[:place], delimiter), header, below[0], delimiter)
-    return Layout(delimiter, names, header.number, _body(data, header.end, delimiter), header.number + 1)
+    return Layout(delimiter, names, f"on line {header.number}", _body(data, header.end, delimiter), header.number + 1)
 
 
 def _first_lines(data: bytes) -> list[_Line]:
@@ -118,8 +118,10 @@ def _body(data: bytes, start: int, delimiter: str) -> memoryview:
 def _check_titles(titles: list[_Line], header: _Line, first_row: _Line, delimiter: str) -> None:
     """What stands above the header is passed over, but never rows of the table, as after sorting the file."""
 
-    def form(line: _Line) -> list[bool]:
-        return [bool(_FIGURE.match(field)) for field in line.fields(delimiter) if field]
+    def form(line: _Line) -> list[int]:
+        """0 for a word, 1 for a date and 2 for a number. A title such as ``Year:`` has no form."""
+        fields = [] if line.fields(delimiter)[0].endswith(":") else line.fields(delimiter)
+        return [bool(_FIGURE.match(field)) * (1 + bool(NUMERAL.fullmatch(field))) for field in fields if field]
 
     usual = form(first_row)
     if len(usual) < 2 or not (alike := [line for line in titles if form(line) == usual]):
@@ -139,7 +141,7 @@ def _without_header(data: bytes, wanted: list[str]) -> Layout | None:
     if not (rows := _rows_among(lines, delimiter)):
         raise InputError("the file is empty: it holds no table")
     table = [row.fields(delimiter) for row in rows]
-    first, width = 0, max(map(_filled_width, table[len(table) // 2 :]))
+    first, width = 0, Counter(map(len, reversed(table))).most_common(1)[0][0]
     while first < MAX_HEADINGS and _is_heading(table[first], table[max(first + 1, len(table) // 2) :]):
         if set(wanted) <= set(table[first]):
             return None
@@ -147,26 +149,30 @@ def _without_header(data: bytes, wanted: list[str]) -> Layout | None:
     if _has_numbers_as_names(rows[first], table[first:], wanted, delimiter):
         return None
     if outside := [number for number in wanted if not 1 <= int(number) <= width]:
-        raise InputError(f"no column is called {outside[0]!r}, and by number they run from 1 to {width}")
+        raise InputError(f"expected columns from 1 to {width}, or the names in a header; found {outside[0]}")
     for heading in rows[:first]:
         log.warning("skipped line %d as a heading: %.60r", heading.number, heading.text)
-    names = table[first - 1][:width] if first else []
-    if len(set(map(loosely, filter(None, names)))) < width or (first and _filled_width(table[first - 1]) > width):
-        log.info("read the table without a header, so line %d is its first row", rows[first].number)
-        names = [f"column {place + 1}" for place in range(width)]
-    return Layout(delimiter, names, rows[first].number, _body(data, rows[first].start, delimiter), rows[first].number)
+    filled = max([*map(int, wanted), *(_filled_width(fields) for fields in table[first:] if len(fields) == width)])
+    names = table[first - 1][:filled] if first and _filled_width(table[first - 1]) <= width else []
+    if len(set(map(loosely, filter(None, names)))) < filled:
+        log.info("read the table without a header, from line %d, with %r between fields", rows[first].number, delimiter)
+        names = [f"column {place + 1}" for place in range(filled)]
+    names += [""] * (width - filled)  # rows may lack these
+    return Layout(delimiter, names, "in most rows", _body(data, rows[first].start, delimiter), rows[first].number)
 
 
 def _commonest_delimiter(lines: Sequence[_Line]) -> str:
-    """The one that gives most lines one width. A comma or a blank may also be part of a field, so they yield."""
+    """The one that gives most lines one width. Each may also be part of a field, a blank above all."""
     if all(all(map(NUMERAL.fullmatch, words := line.text.split(" "))) and words[1:] for line in lines[-3:]):
         return " "  # any commas are decimal
 
-    def agreement(delimiter: str) -> float:
+    def merit(delimiter: str) -> tuple[int, ...]:
         widths = Counter(width for line in lines if (width := len(line.fields(delimiter))) > 1)
-        return min(max(widths.values(), default=0), len(lines) / 2 + 0.1)  # a majority is enough
+        width, count = widths.most_common(1)[0] if widths else (0, 0)
+        may_be_decimal = len(re.findall(r"\d,\d", lines[-1].text)) * (delimiter == ",")
+        return min(2 * count, len(lines) + 1), delimiter != " ", count, width - may_be_decimal
 
-    return max("\t;|, ", key=agreement)
+    return max("\t;|, ", key=merit)
 
 
 def _filled_width(fields: Sequence[str]) -> int:
@@ -179,6 +185,8 @@ def _is_heading(fields: list[str], later: list[list[str]]) -> bool:
         return False
     if _filled_width(fields) == 1 < min(map(_filled_width, later)):
         return True
+    if any(field and field in column for field, *column in zip(fields, *later, strict=False)):
+        return False
     columns = ([field for field in column if field not in NO_VALUE] for column in zip(*later, strict=False))
     above = [
         field for field, column in zip(fields, columns, strict=False) if column and all(map(_FIGURE.match, column))
@@ -200,7 +208,7 @@ def _has_numbers_as_names(line: _Line, table: list[list[str]], wanted: list[str]
     )
     if has_wanted and (0 in numbers or not fields[0] or has_words_below):
         return True
-    if fields[0] != "1" and (has_wanted or (delimiter != " " and fields[0] in ("", "0"))):
+    if fields[0] != "1" and (has_wanted or (delimiter != " " and len(fields) > 2 and fields[0] in ("", "0"))):
         raise InputError(
             f"line {line.number}: {line.text!r:.80} may be the columns' names, or a row; if it is a row, move it down, "
             "and otherwise remove it and count the columns from 1"

@@ -1,8 +1,9 @@
 """The rows in which a report or a pivot table adds up its other rows. Summed with those, they would count twice."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,77 +11,116 @@ from numpy.typing import NDArray
 log = logging.getLogger(__name__)
 
 Flags = NDArray[np.bool_]
-Coded = tuple[NDArray[np.int64], list[str]]  # each row's place among the labels, and those labels
+Codes = NDArray[np.int64]
 
 _TOTAL = (
     "(?:grand |sub-? ?)?total(?:s|e|es|t)?|totaal|total général|(?:ins)?gesamt(?:ergebnis|summe)?|summe"
     "|итого|[合总總][计計]"
 )
-TOTAL_WORDS = f"{_TOTAL}|sum|all|overall"  # the last are often ordinary labels
+TOTAL_WORDS = rf"{_TOTAL}|\b(?:sum|all|overall)\b"
 ROUNDING = 0.005  # of the parts' magnitudes: how far a printed total may be from their sum
 
 
-def is_named_as_total(texts: Any, surely: bool = False) -> Flags:
-    """Of an Arrow column. Unless `surely`, that includes ``All`` and ``Bern Total``."""
-    import pyarrow.compute as pc
+class Sound(IntEnum):
+    """How much a label sounds like a total."""
 
-    name = _TOTAL if surely else f"{TOTAL_WORDS}|.+ (?:{_TOTAL})|(?:{_TOTAL}) .+"
-    return np.asarray(pc.match_substring_regex(texts, rf"^\s*(?:{name})[\s:]*$", ignore_case=True))
+    NOT = 0
+    FAINTLY = 1  # Total Recall, All cities
+    LIKELY = 2  # All, and Bern Total beside Bern
+    SURELY = 3  # Total
 
 
-def total_rows(keys: Mapping[str, Coded], values: NDArray[Any] | None, kept: Flags, others: Sequence[Flags]) -> Flags:
-    """Those of the `kept` rows that are named as totals, and add up. `others` name them in columns that are no keys."""
-    codes, totals = [column for column, _ in keys.values()], np.zeros_like(kept)
-    named, surely = ([_named(key, surely) & kept for key in keys.values()] for surely in (False, True))
+class Column(NamedTuple):
+    codes: Codes  # each row's place among the texts, or -1
+    texts: Any  # a list, or an Arrow array
+
+    def sounds(self) -> NDArray[Any]:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        texts = pa.array(self.texts, pa.string())
+        sounds = np.zeros(len(texts) + 1, np.int8)
+        places = np.flatnonzero(np.asarray(pc.match_substring_regex(texts, TOTAL_WORDS, ignore_case=True)))
+        some = pc.utf8_trim(texts.take(places), " :()")
+        rest = pc.replace_substring_regex(some, f"(?i) (?:{_TOTAL})$|^(?:{_TOTAL}) (?:for )?", "")
+
+        def match(pattern: str) -> Flags:
+            return np.asarray(pc.match_substring_regex(some, f"^(?:{pattern})$", ignore_case=True))
+
+        is_affixed = match(f".+ (?:{TOTAL_WORDS})|(?:{TOTAL_WORDS}) .+")
+        is_subtotal = is_affixed & np.asarray(pc.and_(pc.not_equal(rest, some), pc.is_in(rest, texts)))
+        kinds = [match(_TOTAL), match(TOTAL_WORDS) | is_subtotal, is_affixed]
+        sounds[places] = np.select(kinds, [Sound.SURELY, Sound.LIKELY, Sound.FAINTLY])
+        return sounds[self.codes]
+
+
+def total_rows(keys: Mapping[str, Column], others: Mapping[str, Column], values: Any, kept: Flags) -> Flags:
+    """Those of the `kept` rows that are named as totals, and add up. `values` is None where rows are counted."""
+    columns = [*keys.items(), *others.items()]
+    sounds, totals = [column.sounds() for _, column in columns], np.zeros_like(kept)
+    if not any(map(np.any, sounds)):
+        return totals
     if values is not None:
-        for columns in [*named, *others], named:  # a word in another column need not mean a total
-            totals |= _adding_up(codes, values, kept & ~totals, columns)
-    is_corner = np.logical_and.reduce(surely)
-    if len(keys) > 1 and all(np.count_nonzero(flags) == 1 for flags in surely):  # a mean, or a count of the rows
-        totals |= is_corner
-    if totals.any():
-        log.warning("left out %s row(s) that hold totals of the others", f"{totals.sum():,}")
-    for (name, (column, texts)), flags in zip(keys.items(), surely, strict=True):
-        if (doubtful := flags & ~totals).any():
-            log.warning(
-                "in the column %r, %r was kept as a label, since its rows are not the sums of the others; "
-                "remove them if they are totals",
-                name,
-                texts[column[doubtful.argmax()]],
-            )
+        counts, codes = ~np.isnan(values), [column.codes for column in keys.values()]  # with an empty key too
+        for some in sounds, sounds[: len(keys)]:  # a word in another column need not mean a total
+            flags = [sound >= Sound.LIKELY for sound in some]
+            parts = counts & ~totals & ~np.logical_or.reduce(flags)
+            totals |= _subtotals(codes, values, parts, [flag & counts & ~totals for flag in flags])
+            totals |= _grand_totals(values, parts, np.logical_or.reduce(some) & kept)
+    corners = [(sound == Sound.SURELY) & kept for sound in sounds[: len(keys)]]
+    if len(keys) > 1 and all(np.count_nonzero(flags) == 1 for flags in corners):  # a mean, or a count of the rows
+        totals |= np.logical_and.reduce(corners)
+    if (totals := totals & kept).any():
+        example = _examples(columns, [(sound > 0) & totals for sound in sounds])[0]
+        log.warning("left out %s row(s) that hold totals of the others, such as %s", f"{totals.sum():,}", example)
+    for example in _examples(columns, [(sound == Sound.SURELY) & kept & ~totals for sound in sounds]):
+        log.warning("kept the rows with %s, which are not the others' sums; remove them if they are totals", example)
     return totals
 
 
-def _named(key: Coded, surely: bool) -> Flags:
-    import pyarrow as pa
+def _examples(columns: Iterable[tuple[str, Column]], flags: Iterable[Flags]) -> list[str]:
+    return [
+        f"{str(column.texts[column.codes[rows.argmax()]])!r:.60} in the column {name!r:.60}"
+        for (name, column), rows in zip(columns, flags, strict=True)
+        if rows.any()
+    ]
 
-    return is_named_as_total(pa.array([*key[1], ""]), surely)[key[0]]
+
+def _grand_totals(values: NDArray[Any], parts: Flags, named: Flags) -> Flags:
+    """Whatever their other fields say. One that is named only faintly is among the `parts` itself."""
+    own = np.where(parts, values, 0)
+    others, size = own.sum() - own, np.abs(own).sum() - np.abs(own)
+    has_parts = np.count_nonzero(own) - (own != 0) > 1
+    return np.asarray(named & has_parts & (values != 0) & (np.abs(values - others) <= ROUNDING * size))
 
 
-def _adding_up(codes: Sequence[NDArray[np.int64]], values: NDArray[Any], kept: Flags, flags: Sequence[Flags]) -> Flags:
-    """Rows that are flagged in the same columns go together, and are set against the rows with no flag."""
-    found, is_flagged = np.zeros_like(kept), np.logical_or.reduce(flags) & kept
-    if not is_flagged.any() or (parts := np.flatnonzero(kept & ~is_flagged)).size < 2:
+def _subtotals(codes: Sequence[Codes], values: NDArray[Any], parts: Flags, flags: Sequence[Flags]) -> Flags:
+    """Rows that are flagged in the same columns go together. Each is set against the parts with its other keys.
+
+    Published totals also cover parts that were withheld, so half of them must add up. Sums of one part
+    count only beside others.
+    """
+    found, flagged = np.zeros_like(parts), np.flatnonzero(np.logical_or.reduce(flags))
+    if not flagged.size:
         return found
-    flagged = np.flatnonzero(is_flagged)
     patterns, kinds = np.unique([column[flagged] for column in flags], axis=1, return_inverse=True)
+    trivial = found.copy()
     for kind, pattern in enumerate(patterns.T):
-        rows = flagged[kinds.ravel() == kind]
-        groups = _groups(
-            [column for column, is_summed in zip(codes, pattern, strict=False) if not is_summed], kept.size
+        rows, groups = flagged[kinds.ravel() == kind], np.zeros(parts.size, np.int64)
+        for column, is_summed in zip(codes, pattern, strict=False):
+            if not is_summed:
+                groups = np.unique(groups * (column.max() + 2) + column, return_inverse=True)[1]
+        said, sayings, summed, size, count = (
+            np.bincount(groups[some], weights[some], groups.max() + 1)
+            for some, weights in zip(
+                (rows, rows, parts, parts, parts),
+                (values, np.ones(values.size), values, np.abs(values), values != 0),
+                strict=True,
+            )
         )
-        said, summed, size = (
-            np.bincount(groups[some], weights, groups.max() + 1)[np.unique(groups[rows])]
-            for some, weights in ((rows, values[rows]), (parts, values[parts]), (parts, np.abs(values[parts])))
-        )
-        levels = range(1, min(rows.size, 3) + 1)  # subtotals and their grand total may share a column
-        found[rows] = said.any() and any((np.abs(said / level - summed) <= ROUNDING * size).all() for level in levels)
-    return found
-
-
-def _groups(columns: Sequence[NDArray[np.int64]], rows: int) -> NDArray[np.int64]:
-    """One number for each combination."""
-    groups = np.zeros(rows, np.int64)
-    for column in columns:
-        groups = np.unique(groups * (column.max() + 2) + column, return_inverse=True)[1]
-    return groups
+        # Subtotals and their grand total may share a column, and then say the sum several times.
+        agrees = np.any([(np.abs(said / n - summed) <= ROUNDING * size) & (n <= sayings) for n in (1, 2, 3)], axis=0)
+        is_telling = (sayings > 0) & (count > 1)
+        found[rows] = is_telling.any() and agrees[is_telling].mean() >= 0.5
+        trivial[rows] = agrees[sayings > 0].all()
+    return found | trivial if found.any() else found

@@ -20,6 +20,7 @@ from shmbridge.formats.splatt import write_splatt
 from shmbridge.formats.text import split_name
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.fitted import Fitted
+from shmbridge.tensor.means import Mean
 from shmbridge.tensor.model import Model
 from shmbridge.tensor.sparse import SparseTensor
 from shmbridge.tensor.tucker import HtModel
@@ -54,6 +55,10 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
     with replacing(path) as file, _COMPRESSORS[split_name(path)[2]](file) as stream:
         WRITERS[name](content, stream)
     write_label_files(label_files)
+    if name == "ktensor" and isinstance(content, Model) and content.to_mean() != Mean():
+        log.warning(
+            "ktensor text has no place for the loss, so a model read from it predicts m and not the data's mean"
+        )
     if name != "npz" and isinstance(content, SparseTensor) and content.missing_cells.size:
         with replacing(cells_beside(path)) as file:
             _lines(file, [BESIDE_MARK])

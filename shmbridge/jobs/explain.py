@@ -34,4 +34,4 @@ def worst_cells(
     unknown = all_missing(as_setting(missing, x.labels), x.missing_cells)
     chosen = checked_settings({"loss": loss})["loss"]
     mask = Mask(Holes(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
-    return worst(model, x, chosen, chosen.to_mean if chosen.built_in or chosen.mean else model.to_mean(), mask, count)
+    return worst(model, x, chosen, mask, count)

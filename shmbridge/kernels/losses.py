@@ -59,6 +59,10 @@ class Loss:
             raise InputError("a loss's value and derivative are Python functions of (x, m)")
         if len(self.bounds) != 2 or None in self.bounds or not self.bounds[0] < self.bounds[1]:
             raise InputError(f"a loss's bounds are two ascending numbers, which may be infinite, found {self.bounds}")
+        try:
+            Mean(self.mean)(np.ones(2))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a loss's mean takes an array, as numpy.exp does: {error}") from None
 
     @property
     def to_mean(self) -> Mean:

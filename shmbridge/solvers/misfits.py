@@ -32,12 +32,15 @@ class Misfit(NamedTuple):
     excess: float  # for the Gaussian loss, the squared error
 
 
-def worst(model: Fitted, x: Tensor, loss: Loss, mean: Mean, mask: Mask, count: int) -> list[Misfit]:
+def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
+    judges_means = loss.built_in and loss.to_mean == Mean()  # whatever loss the model was fitted with
+    mean = model.to_mean() if loss.to_mean == Mean() else loss.to_mean
     found: dict[tuple[int, ...], tuple[float, float, float]] = {}
     for coords, values in _candidates(model, x, mask, count):
         seen = ~(mask.hides(coords) | np.isnan(values))
         coords, values = coords[:, seen], values[seen]
-        predicted = mean(modelled := model.values_at(coords))
+        predicted = mean(raw := model.values_at(coords))
+        modelled = predicted if judges_means else raw
         excess = np.nan_to_num(_evaluate(loss, "value", values, modelled) - _least(loss, values), nan=math.inf)
         for place in np.argsort(-excess, kind="stable")[:count]:
             found[tuple(coords[:, place].tolist())] = (

@@ -39,7 +39,8 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     """
     dated, iso = list(filter(DIGIT.search, texts)) or texts, functools.partial(_in_iso, "%Y-%m-%d", 0)
     if all(ISO.match(text) and text[-1] not in "Mm" for text in dated):
-        return [iso] if any(map(_UNSORTABLE.search, dated)) and all(map(iso, dated)) else []
+        needs_one = any(map(_UNSORTABLE.search, dated)) and not _are_spans(dated)
+        return [iso] if needs_one and all(map(iso, dated)) else []
     if all(map(iso, dated)):  # every format would read these
         return [iso]
     sample = dated[:: -(-len(dated) // _SAMPLE)]
@@ -52,9 +53,13 @@ def local(iso: str) -> str:
     return _OFFSET.sub("", iso)
 
 
+def offset(iso: str) -> str:
+    return iso[len(local(iso)) :]
+
+
 def instant(iso: str) -> str:
     """In UTC, if it has an offset. Times without a day are taken on one day."""
-    if local(iso) == iso:
+    if not offset(iso):
         return iso
     try:
         moment = datetime.fromisoformat(iso if " " in iso else f"2000-01-02 {iso}").astimezone(UTC)
@@ -63,18 +68,25 @@ def instant(iso: str) -> str:
     return moment.replace(tzinfo=None).isoformat(" ", "microseconds")
 
 
+def _are_spans(texts: Sequence[str]) -> bool:
+    """Such as 09:00-10:00. Offsets look the same, but in one place they differ by an hour at most."""
+    hours = [int(match[1]) for text in texts if (match := re.fullmatch(r"\d\d?:\d\d-(\d\d):\d\d", text))]
+    return len(hours) == len(texts) and max(hours) - min(hours) > 1
+
+
 def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
     """Where the hundred years begin that two digits stand for: in the widest gap between those that occur.
 
-    If that is under half of them and another gap rivals it, there are two ways.
+    Where another gap rivals it, there are two ways, unless one gives the usual years from 1969 on.
     """
     if "%y" not in day_format:
         return [0]
     isos = (_in_iso(day_format, 0, text) or "" for text in texts)
     years = sorted({int(iso[:4]) for iso in isos if re.match(r"00\d\d", iso)}) or [0]
     gaps = sorted((after - year, year) for year, after in pairwise([*years, years[0] + 100]))
-    widest = [gaps[-1]] + [gap for gap in gaps[-2:-1] if gaps[-1][0] <= 50 and 2 * gap[0] > gaps[-1][0]]
-    return [_LAST_YEAR - (_LAST_YEAR - latest) % 100 + width // 2 - 99 for width, latest in widest]
+    rivals = [(width, latest) for width, latest in gaps if 2 * width > gaps[-1][0]]
+    usual = [(width, latest) for width, latest in rivals if 2000 + latest <= _LAST_YEAR and latest + width >= 69]
+    return [_LAST_YEAR - (_LAST_YEAR - latest) % 100 + width // 2 - 99 for width, latest in usual or rivals[-2:]]
 
 
 def _in_iso(day_format: str, first_year: int, text: str) -> str | None:

@@ -13,6 +13,7 @@ from shmbridge.tensor import dates, numerals
 
 Texts = tuple[str, ...]
 Span = tuple[int, int]
+Isos = tuple[str | None, ...]  # what a reading makes of each text
 
 
 def naturally_sorted(texts: Texts) -> tuple[Texts, str | None]:
@@ -52,8 +53,8 @@ class Order:
             if value is not None:
                 return bisect_left(line.keys, value), bisect_right(line.keys, value)
         iso = self.in_iso(text)
-        if self._zoned:
-            return self._zoned.span(iso)
+        if self._zoned and (span := self._zoned.span(iso)):
+            return span
         in_iso, as_typed = self._ladders
         sorts_as_typed = not self._are_dates or text[:4].isdigit()  # such as 2013/07
         return in_iso.span(iso) or (as_typed.span(text) if sorts_as_typed else None)
@@ -79,8 +80,8 @@ class Order:
 
     @cached_property
     def _zoned(self) -> "_ZonedTimes | None":
-        has_offsets = self._are_in_time and self._isos and dates.local(self._isos[0]) != self._isos[0]
-        return _ZonedTimes(tuple(filter(dates.DIGIT.search, self._isos))) if has_offsets else None
+        dated = tuple(filter(dates.DIGIT.search, self._isos if self._are_in_time else ()))
+        return _ZonedTimes(dated) if dated and all(map(dates.offset, dated)) else None
 
 
 class _Ladder:
@@ -109,7 +110,7 @@ class _ZonedTimes:
 
     def span(self, iso: str) -> Span | None:
         """Without an offset it goes by the labels' own clocks, unless they pass it twice."""
-        if dates.local(iso) != iso:
+        if dates.offset(iso):
             return bisect_left(self._instants, instant := dates.instant(iso)), bisect_right(self._instants, instant)
         earliest, latest = (ladder.span(iso) for ladder in self._ladders)
         return earliest if earliest == latest else None
@@ -134,26 +135,40 @@ def _scale(texts: Texts, reading: Callable[[str], Any], keys: list[Any]) -> _Sca
 def _calendars(texts: Texts) -> list[_Scale]:
     found = {}
     for reading in dates.readings(texts):
-        if _first_stray(texts, isos := tuple(map(reading, texts))) is None:
+        if _flaw(texts, isos := tuple(map(reading, texts))) is None:
             found[isos] = reading
-    return [_scale(texts, reading, [iso and dates.instant(iso) for iso in isos]) for isos, reading in found.items()]
+    return [_scale(texts, reading, _in_one_zone(isos)) for isos, reading in found.items()]
+
+
+def _in_one_zone(isos: Isos) -> list[str | None]:
+    convert = dates.instant if len(_offsets(isos) - {""}) > 1 else dates.local
+    return [iso and convert(iso) for iso in isos]
+
+
+def _offsets(isos: Isos) -> set[str]:
+    return set(map(dates.offset, filter(None, isos)))
 
 
 def _number_lines(texts: Texts) -> list[_Scale]:
     numbered = list(filter(dates.DIGIT.search, texts))
     ways = numerals.readings(numbered) if numbered else []
-    plain = [] if ways else list(filter(numerals.NUMBER.fullmatch, numbered))
-    # A few such as <0.5 count as words, where runs of digits would put the rest out of order. 2a stays after 2.
-    if 2 * len(plain) > len(numbered) and any(float(a) > float(b) for a, b in pairwise(sorted(plain, key=_by_runs))):
+    leading = [] if ways else [text for text in numbered if text.lstrip("+-.")[:1].isdigit()]
+    if 2 * len(leading) > len(numbered) and all(
+        map(numerals.NUMBER.fullmatch, leading)
+    ):  # a few such as <0.5 are words
         ways = [numerals.plain]
     return [_scale(texts, way, list(map(way, texts))) for way in ways]
 
 
-def _first_stray(texts: Texts, isos: tuple[str | None, ...]) -> str | None:
-    """A text with a digit that is no date, or else a time without an offset among times with one."""
-    unread = (text for text, iso in zip(texts, isos, strict=True) if not iso and dates.DIGIT.search(text))
-    naive = [text for text, iso in zip(texts, isos, strict=True) if iso and dates.local(iso) == iso]
-    return next(unread, naive[0] if 0 < len(naive) < len(isos) - isos.count(None) else None)
+def _flaw(texts: Texts, isos: Isos) -> str | None:
+    """Why a reading does not put them in order."""
+    offsets = _offsets(isos)
+    for text, iso in zip(texts, isos, strict=True):
+        if not iso and dates.DIGIT.search(text):
+            return f"{text!r:.80} is not a date like the others"
+        if iso and len(offsets) > 2 and not dates.offset(iso):
+            return f"{text!r:.80} has no offset, and those of the others differ"
+    return None
 
 
 def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
@@ -170,8 +185,8 @@ def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
         cause = f"dates such as {texts[0]!r:.80} do not show which number is the day, or which century is meant"
     else:
         best = max((tuple(map(reading, texts)) for reading in readings), key=lambda isos: -isos.count(None))
-        cause = f"{_first_stray(texts, best)!r:.80} is not a date like the others"
-    return f"{cause}, so their order is unknown; write them as 2013-07-31"
+        cause = str(_flaw(texts, best))
+    return f"{cause}, so their order is unknown; write all in one form, such as 2013-07-31"
 
 
 def _by_runs(text: str) -> Any:

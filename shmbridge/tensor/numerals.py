@@ -16,6 +16,8 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     if all(map(NUMBER.fullmatch, texts)):
         return [plain]
     unit = re.split(r"\d", texts[0])[-1]
+    if unit.startswith("."):  # 1.10. numbers a section
+        return []
     ways: list[Reading] = [partial(_value, _pattern(mark, unit)) for mark in ".,"]
     found = [way for way in ways if all(way(text) is not None for text in texts)]
     return found if any("," in text for text in texts) else found[:1]

@@ -63,6 +63,11 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
         ["1.25 mg", "1.5 mg", "10 mg"],
         ["-$5", "$1.25", "$1.5"],
         ["v1.9", "v1.10"],
+        ["1.2", "1.2.1", "1.9", "1.10", "1.11"],
+        ["1.1.", "1.2.", "1.10."],
+        ["15-Jun-71", "15-Jun-72", "15-Jun-23", "15-Jun-24"],
+        ["08:00-12:00", "09:00-10:00", "10:00-11:00"],
+        ["2013-11-03", "2013-11-03T01:15:00+09:00"],
         ["1.25", "1.5", "10", "<0.5"],
         ["1", "2", "2a", "10"],
         ["Ann", "Bob", "Jan", "Kim", "May"],
@@ -88,8 +93,8 @@ def test_a_row_that_is_left_out_has_no_say_in_the_order():
     [
         (["1/2/2013", "2/1/2013", "3/1/2013"], "do not show which number is the day"),
         (["Jul-01", "Jul-07", "Aug-03"], "do not show which number is the day"),
-        (["15-Jun-40", "15-Jun-70", "15-Jun-05"], "which century"),
-        (["2013-01-01 10:00", "2013-01-01 11:00+05:00"], "'2013-01-01 10:00' is not a date like the others"),
+        (["15-Jun-65", "15-Jun-20"], "which century"),
+        (["2013-01-01 10:00", "2013-01-01 11:00+05:00", "2013-01-01 12:00Z"], "'2013-01-01 10:00' has no offset"),
         (["500", "1,000", "1,500"], "may mark decimals or thousands"),
         (["1/31/2013", "1/1/2014", "2/30/2013"], "'2/30/2013' is not a date like the others"),
     ],
@@ -143,3 +148,8 @@ def test_ranges_across_the_night_when_the_clocks_go_back(typed):
     assert labels.box(when=("2013-11-03T01:30-04:00", "2013-11-03T06:15Z")) == ((102, 106),)
     with pytest.raises(sb.InputError, match="no single label"):  # which came twice
         labels.box(when=("2013-11-03 01:30", "2013-11-04"))
+
+
+def test_the_start_of_a_time_with_an_offset_ends_a_range():
+    labels = labels_of([f"2013-11-03T0{hour}:00:00Z" for hour in range(9)])
+    assert labels.box(when=("2013-11-03T02", "2013-11-03T05")) == ((2, 6),)

@@ -72,6 +72,14 @@ def test_columns_by_number(text):
     [
         ("New York,a b,2 / Los Angeles,c d,1", "1", "3", {"New York": 2, "Los Angeles": 1}),
         ("1 2 3,5 / 4 5 6,5", "1", "3", {"1": 3.5, "4": 6.5}),
+        ("Toy Story,Animation|Comedy,4 / Up,Animation|Kids,5", "1", "3", {"Toy Story": 4, "Up": 5}),
+        ("1,5;2,5 / 3,5;4,5", "1", "2", {"1,5": 2.5, "3,5": 4.5}),
+        ("a,1,hello / b,2, / c,3, / d,,", "1", "2", {"a": 1, "b": 2, "c": 3}),
+        ("a,1 / b, / c, / d,", "1", "2", {"a": 1}),
+        ("C536,x / 536,y / 537,x", "1", None, {"C536": 1, "536": 1, "537": 1}),
+        ("# edges / 0\t1 / 0\t2", "1,2", None, {"0 1": 1, "0 2": 1}),
+        ("Year:,2020 / Month:,5 / city,v / Bern,3", "city", "v", {"Bern": 3}),
+        ("Report,Sales,2020-01-01 / city,item,v / Bern,x,3", "city", "v", {"Bern": 3}),
         ("0,1,2 / 7,8,9", "0,1", "2", {"7 8": 9}),
         (",0,1,2 / 0,7,8,9", "1", "2", {"8": 9}),
         ("1,2,3 / a,b,9", "1,2", "3", {"a b": 9}),
@@ -87,8 +95,8 @@ def test_numbers_as_names_and_marks_within_fields(text, modes, value, expected):
     ("text", "modes", "message"),
     [
         ("0,1,2 / 7,8,9", "1,2", "may be the columns' names, or a row"),
-        ("1 0 5 / 7 8 9", "0,1", "by number they run from 1 to 3"),
-        ("1 2 / 7 8 / 10 20", "10,20", "by number they run from 1 to 2"),
+        ("1 0 5 / 7 8 9", "0,1", "expected columns from 1 to 3"),
+        ("1 2 / 7 8 / 10 20", "10,20", "expected columns from 1 to 2"),
         ("a,b,1 / c,d / e,f,2", "1,2", "line 2: expected 3 fields"),
         ("Bern,x,3 / city,item,v / zug,x,1", "city,item", "line 1 looks like a row, but the header is below it"),
     ],
@@ -130,6 +138,9 @@ SALES = "city,item,v / Bern,x,3 / Bern,y,2 / Zug,x,1"
         "TOTAL:,,6",
         "Grand Total,all,6.01",
         "Gesamt,Gesamt,6",
+        "Totals,-,6",
+        "(all),(all),6",
+        "All cities,All items,6",
         "Bern,Total,5 / Zug,Total,1",
         "Bern,All,5 / Zug,All,1 / All,x,4 / All,y,2 / All,All,6",
         "Bern Total,,5 / Zug Total,,1 / Grand Total,,6",
@@ -158,7 +169,33 @@ def test_totals_in_frames_and_where_rows_are_counted_or_averaged():
 def test_a_label_that_is_only_named_like_a_total(caplog):
     assert read(f"{SALES} / All,x,3 / Total Recall,y,9", "city,item", "v").values.sum() == 18 and not caplog.records
     assert entries(read("brand,v / BP,3 / Shell,2 / Total,4", "brand", "v"))["Total"] == 4
-    assert "'Total' was kept as a label" in caplog.text
+    assert "kept the rows with 'Total' in the column 'brand'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "modes", "total", "message"),
+    [
+        ("day,product,v / 1,Bread,1 / 1,Colgate Total,1 / 2,Milk,2 / 2,Tea,1", "day", 5, ""),
+        ("user,movie,v / ann,Alien,4 / ann,Total Recall,4 / bob,Alien,3 / bob,Up,1", "user,movie", 12, ""),
+        ("day,brand,v / 1,BP,2 / 1,Total,4 / 2,BP,3 / 2,Total,6", "day,brand", 15, "kept the rows"),
+        ("day,sex,v / 1,F,3 / 1,M,2 / 1,Total,9", "day", 14, "kept the rows with 'Total' in the column 'sex'"),
+        ("day,sex,v / 1,F,3 / 1,M,NA / 1,Total,6 / 2,F,1 / 2,M,2 / 2,Total,3", "day", 6, "left out 2 row(s)"),
+        (
+            "city,item,v / Bern,x,3 / ,y,2 / Zug,x,1 / Bern,All,3 / ,All,2 / Zug,All,1 / All,All,6",
+            "city,item",
+            4,
+            "3 row(s)",
+        ),
+        ("item,v / Colgate Total,5 / Crest,2 / Aim,1 / Total,8", "item", 8, "such as 'Total' in the column 'item'"),
+    ],
+)
+def test_totals_among_labels_that_sound_alike(text, modes, total, message, caplog):
+    assert read(text, modes, "v").values.sum() == total and (message in caplog.text if message else not caplog.text)
+
+
+def test_a_column_that_is_not_used_need_not_be_utf_8():
+    Path("t.csv").write_bytes("k,note,v\na,café total,1\nb,Total,5\n".encode("latin-1"))
+    assert sb.read("t.csv", modes="k", value="v").values.sum() == 6
 
 
 def gappy():

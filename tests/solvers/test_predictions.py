@@ -69,3 +69,13 @@ def test_a_loss_of_ones_own_brings_its_mean(procs, caplog):
     assert loaded.predict((0, 0, 0)) == pytest.approx(loaded[0, 0, 0]) and "set model.mean" in caplog.text
     loaded.mean = np.exp
     assert loaded.total() == pytest.approx(model.total())
+
+
+def test_another_loss_judges_the_predictions_and_text_says_what_it_loses(caplog):
+    model = fitted_under("negative-binomial:5", sb.Model([2], [[[1]]]))
+    (cell,) = sb.worst_cells(model, np.array([7.0]), loss="gaussian")
+    assert (cell.predicted, cell.excess) == pytest.approx((10, 9))
+    sb.write(model, "m.txt")
+    assert "no place for the loss" in caplog.text
+    with pytest.raises(sb.InputError, match="takes an array"):
+        sb.Loss(lambda x, m: m, lambda x, m: 1, mean=math.exp)
