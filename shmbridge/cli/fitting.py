@@ -14,7 +14,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.attach import Attachment
-from shmbridge.jobs.child import die_with_launcher
+from shmbridge.jobs.child import SAVE_SECONDS, die_with_launcher, stop_with_launcher
 from shmbridge.jobs.decompose import fastest_order
 from shmbridge.jobs.dense_parts import own_boxes
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
@@ -60,7 +60,7 @@ def run(
     check_suits(settings, isinstance(tensor, DenseTensor), guess is not None, saving)
     fit, seconds = with_missing(fit, tensor.labels), {"read": time.perf_counter() - began}
     stored = tensor.stored if isinstance(tensor, DenseTensor) else None
-    with Publication() as shared:
+    with Publication(watched=False) as shared:
         if isinstance(tensor, DenseTensor) and stored:  # the procs read it themselves
             layout = PartLayout(np.int64, tensor.value_type(settings.dtype), dense=tensor.order)
             shared.reallocate(
@@ -90,7 +90,10 @@ def consume(
     fit: dict[str, Any],
 ) -> None:
     """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
-    die_with_launcher()
+    if output:
+        stop_with_launcher(SAVE_SECONDS)
+    else:
+        die_with_launcher()
     with team_of(world_comm()) as team:
         raise_on_signals()
         if warm_start and not serve:  # find our own mistakes before they cost the producer its round

@@ -57,7 +57,7 @@ def publish(
     request = as_request(fit)
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
-    with Publication(meta, comm) as shared:
+    with Publication(meta, comm, watched=False) as shared:
         raise_on_signals()
         shared.team.on_first(lambda: output and check_writable(named_for_round(output, 1)))
         tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)

@@ -16,16 +16,24 @@ class CarriedMissing:
         self._first = as_setting(self._listing.missing(labels) if self._listing else given, labels)
         self._first_labels = self._last_labels = labels
 
+    def read_again(self, labels: Labels) -> None:
+        """If the file has changed, it now speaks of this tensor, and may name labels that have gone."""
+        labels = with_labels_kept(labels, self._last_labels)
+        if self._listing and (listing := read_listing(self._listing.path, labels)) != self._listing:
+            self._first = as_setting(listing.missing(labels, partly=listing.base is None), labels)
+            self._listing, self._first_labels = listing, labels
+
     def at(self, labels: Labels) -> Missing | str | None:
         """As `as_setting` gives it."""
-        if not (isinstance(self._first, Missing) and self._first.name == "marked"):
-            return self._first
+        first = self._first
+        if not (self._listing or (isinstance(first, Missing) and first.name == "marked")):
+            return first
         labels = with_labels_kept(labels, self._last_labels)
         if (labels, labels.shape) == (self._first_labels, self._first_labels.shape):
-            missing = self._first
+            missing = first
         elif self._listing and self._listing.base is None:
             missing = self._listing.missing(labels, partly=True)
         else:
-            missing = moved(self._first, self._first_labels, labels)
+            missing = moved(first, self._first_labels, labels) if isinstance(first, Missing) else first
         self._last_labels = labels
         return as_setting(missing, labels)

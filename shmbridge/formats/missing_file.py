@@ -58,10 +58,10 @@ def is_file(given: Any) -> bool:
     return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
 
 
-def as_missing(given: Any, labels: Labels, partly: bool = False) -> Missing:
+def as_missing(given: Any, labels: Labels) -> Missing:
     """From a word, a file, a box, a sparse tensor's cells, or a boolean array that is true at unknown cells."""
     if is_file(given):
-        given = read_listing(given, labels).missing(labels, partly)
+        given = read_listing(given, labels).missing(labels)
     elif isinstance(given, str):
         given = _WORDS[given]
     elif isinstance(given, Box):
@@ -116,7 +116,7 @@ def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
     ]
     for number, fields in rows:
         if len(fields) <= max(modes) or any(field for place, field in enumerate(fields) if place not in modes):
-            raise InputError(f"line {number}: expected a field for each name on line {layout.line}, found {fields}")
+            raise InputError(f"line {number}: expected a field for each name {layout.example}, found {fields}")
     return [(number, {labels.names[m]: fields[place] for place, m in modes.items()}) for number, fields in rows], None
 
 

@@ -163,6 +163,7 @@ typedef struct {
   shmb_lease_ control_, metadata_;
   char *path_, *description_;
   pid_t pid_;
+  uint64_t checksum_; /* of the parts, as shmb_ask offered them */
 } shmb_producer;
 
 /* A claimed round. Plain bytes, to be broadcast to the consumer's other processes. */
@@ -206,8 +207,8 @@ SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writer
 /* Raises READY, on writer 0 last. `request` is lines such as "rank: 16\n". Only writer 0's `guess` counts; or NULL. */
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess);
 /* Sets p->model or p->ht. A consumer has `timeout` seconds to appear, and then as long as it lives. Whatever the
- * outcome, the parts are yours again. With several writers, writer 0 waits, and if it succeeds the others call this
- * too. */
+ * outcome, the parts are yours again; it fails if they have changed since shmb_ask. With several writers, writer 0
+ * waits, and if it succeeds the others call this too. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
@@ -1011,6 +1012,24 @@ SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writer
   return SHMB_OK;
 }
 
+/* Four chains, so that their multiplications overlap. */
+SHMB_API uint64_t shmb_checksum_(const shmb_producer *p) {
+  uint64_t sums[4] = {0, 0, 0, 0};
+  for (int n = 0; n < p->part_count; n++) {
+    const shmb_mapping_ part = p->parts[n].mapping_;
+    for (size_t at = 0; at < part.size; at += sizeof sums) {
+      uint64_t words[4] = {0, 0, 0, 0};
+      if (part.size - at >= sizeof words) memcpy(words, part.start + at, sizeof words);
+      else memcpy(words, part.start + at, part.size - at);
+      for (int k = 0; k < 4; k++) {
+        sums[k] = (sums[k] ^ words[k]) * UINT64_C(0x9E3779B97F4A7C15);
+        sums[k] ^= sums[k] >> 32;
+      }
+    }
+  }
+  return sums[0] + 3 * sums[1] + 5 * sums[2] + 7 * sums[3];
+}
+
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess) {
   shmb_control_record record;
   SHMB_TRY_(shmb_take_back_(p, &record));
@@ -1031,7 +1050,9 @@ SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_
   record.state = SHMB_READY, record.has_guess = guess != NULL;
   memset(record.request, 0, sizeof record.request);
   memcpy(record.request, request, strlen(request));
-  return shmb_commit_(p->error, &p->control_, &record);
+  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
+  p->checksum_ = shmb_checksum_(p); /* while the consumer begins */
+  return SHMB_OK;
 }
 
 SHMB_API int shmb_state(shmb_producer *p) {
@@ -1045,10 +1066,13 @@ SHMB_API int shmb_state(shmb_producer *p) {
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
   shmb_control_record record;
   shmb_status status = SHMB_OK;
+  const int has_changed = !p->model_mapping_.start && p->checksum_ != shmb_checksum_(p);
   for (double began = shmb_now_(); !status; shmb_nap_(began, INFINITY)) {
     SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
     if (record.state == SHMB_DONE) {
       shmb_leave_(&p->control_);
+      if (has_changed)
+        return shmb_say_(p->error, SHMB_BAD_INPUT, "the parts changed after shmb_ask; leave them until shmb_wait");
       return shmb_read_model_(p->error, &p->model, &p->ht, &p->model_mapping_,
                               shmb_path_(p->run, record.result_writer, "result-%" PRIu64, record.ticket),
                               shmb_header_(p->run, record.result_writer, SHMB_MODEL, 0), &record);

@@ -119,18 +119,19 @@ class Attachment(Endpoint):
             check_contents(self.distributed)
 
     @contextmanager
-    def watching_parts(self) -> Iterator[None]:
+    def watching_parts(self, threads: int | None = None) -> Iterator[None]:
         """Inside, `check_unchanged` compares the parts with what they were before."""
         self._current()
-        earlier, self._watch = self._watch, self._watch or Watch(self.parts, default_threads(self.team))
+        cores = default_threads(self.team)
+        earlier, self._watch = self._watch, self._watch or Watch(self.parts, threads or cores)
         try:
             yield
         finally:
             self._watch = earlier
 
     def check_unchanged(self) -> None:
-        if self._watch:
-            self._watch.check()
+        if self._watch and (change := self._watch.change()):
+            raise change
 
     @property
     def labels(self) -> Labels:

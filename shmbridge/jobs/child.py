@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import IO
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError
 from shmbridge.parallel.world import launched_procs
+
+SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
@@ -34,6 +37,20 @@ def die_with_launcher(number: int = signal.SIGKILL) -> None:
     """Some MPI launchers' procs would outlive them."""
     if launched_procs() > 1:
         _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
+
+
+def stop_with_launcher(grace: float) -> None:
+    """As `die_with_launcher`, with that many seconds to save. The other procs may be gone, and never answer."""
+
+    def end_if_orphaned(launcher: int) -> None:
+        while os.getppid() == launcher:
+            time.sleep(1)
+        time.sleep(grace)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if launched_procs() > 1:
+        die_with_launcher(signal.SIGTERM)
+        threading.Thread(target=end_if_orphaned, args=[os.getppid()], daemon=True).start()
 
 
 def collect_seldom() -> None:

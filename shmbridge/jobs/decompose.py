@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from shmbridge.errors import InputError
@@ -44,9 +45,9 @@ def decompose(
     """
     settings = fit | {"rank": rank}
     if isinstance(x, Attachment) and procs is None:
-        with deferring_stops(output is not None), x.verb("decompose"), x.watching_parts():
+        with deferring_stops(output is not None), x.verb("decompose"):
             saving = x.team.on_first(lambda: Output.checked(output, checkpoint_every, x.round))
-            return fit_attached(x, settings, init, saving, x.seconds)
+            return fit_attached(x, settings, init, saving, x.seconds, watched=True)
     if isinstance(x, Attachment):
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
     x = as_tensor(x)
@@ -80,6 +81,7 @@ def fit_attached(
     init: Model | PathLike | None,
     output: Output | None,
     seconds: Mapping[str, float],
+    watched: bool,
 ) -> Any:
     """The body of `decompose` for an attached tensor, inside a verb. `init` and ``missing`` count on proc 0 only."""
     team = x.team
@@ -104,4 +106,5 @@ def fit_attached(
         raise InputError("every proc must call decompose with the same settings")
     if team.proc == 0:
         name_dropped(x.request, settings)
-    return supervise(x.distributed, options, guess, output, labels, seconds, x)
+    with x.watching_parts(options.threads) if watched else nullcontext():
+        return supervise(x.distributed, options, guess, output, labels, seconds, x)

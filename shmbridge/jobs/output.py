@@ -30,7 +30,9 @@ _ROUND = re.compile(r"\{round(?::(0\d)d?)?\}")
 
 def named_for_round(output: PathLike, round_number: int) -> Path:
     """With the number in the place of ``{round}``, or padded with zeros in that of ``{round:04}``."""
-    return Path(_ROUND.sub(lambda place: format(round_number, place[1] or ""), os.fspath(output)))
+    if "{round" in (name := _ROUND.sub(lambda place: format(round_number, place[1] or ""), os.fspath(output))):
+        raise InputError(f"expected {{round}}, or a width after a zero as in {{round:04}}; found the output {output}")
+    return Path(name)
 
 
 class Output(NamedTuple):
@@ -43,8 +45,7 @@ class Output(NamedTuple):
             raise InputError("checkpoint_every (--checkpoint-every) needs seconds above 0, and an output file (-o)")
         if output is None:
             return None
-        check_writable(path := named_for_round(output, round_number))
-        return cls(path.absolute(), every)
+        return cls(check_writable(named_for_round(output, round_number)), every)
 
 
 class Checkpoints:

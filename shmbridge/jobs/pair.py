@@ -17,12 +17,11 @@ from shmbridge.bridge.metafile import MetadataReader, remove_if_dead
 from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.sweep import list_runs, sweep
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
-from shmbridge.jobs.child import Child, describe_status
+from shmbridge.jobs.child import SAVE_SECONDS, Child, describe_status
 
 SIDES = ("producer", "consumer")
 MAX_JOB_BYTES = 1 << 20
 GRACE_SECONDS = 5.0  # for one side to notice by itself that the other has ended
-SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
 
 Show = Callable[[str, bool, str], None]  # side, whether it is standard error, line
 

@@ -29,6 +29,8 @@ from shmbridge.jobs.dense_parts import fill, own_boxes
 from shmbridge.jobs.distribute import Boxes, distribute
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.signals import before_fatal_signal, cancel_before_fatal_signal
+from shmbridge.jobs.watch import Watch
+from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
 from shmbridge.solvers.options import as_request, rank_of_guess
 from shmbridge.solvers.overrides import name_dropped, overridden
@@ -50,6 +52,7 @@ class Round(NamedTuple):
     guess: Model | None = None  # on proc 0
     is_offered: bool = False  # from READY until its end has been seen
     model: Any = None
+    watch: Watch | None = None
 
 
 class Publication(Endpoint):
@@ -58,8 +61,10 @@ class Publication(Endpoint):
     With several procs, every method is collective.
     """
 
-    def __init__(self, meta: PathLike | None = None, comm: Any = None) -> None:
+    def __init__(self, meta: PathLike | None = None, comm: Any = None, *, watched: bool = True) -> None:
+        """Parts that no code of the user's can reach need not be `watched` for writes."""
         super().__init__(team_of(comm))
+        self._is_watched = watched
         self.parts: list[Any] = []
         self.seconds: dict[str, float] = {}
         self._writer: Writer
@@ -162,6 +167,7 @@ class Publication(Endpoint):
             named = team.on_first(lambda: _labels_for(shape, labels, layout.base))
             self._take_back()
             self.parts, self._metadata, self._layout = [], None, layout  # lets the old parts' space go first
+            self._round = Round(self._round.number)
             self._generation, self._own_missing_cells = self._generation + 1, Missing().cells
             with team.together():
                 created = self._writer.allocate(self._generation, shape, own, counts, layout)
@@ -173,7 +179,6 @@ class Publication(Endpoint):
             parts = tuple(entry for theirs in entries for entry in theirs)
             fit = self._written.fit if self._written else {}
             self._metadata = Metadata(self.home.run, hosts, self._generation, shape, layout.base, parts, fit)
-            self._round = Round(self._round.number)
             self.seconds = {"publish": time.perf_counter() - began}
 
     def ask(self, *, init: Model | PathLike | None = None, **fit: Any) -> None:
@@ -200,6 +205,8 @@ class Publication(Endpoint):
             first_time = not self._written
             self._written, self._round = self._metadata, Round(number, guess)
             self._offer()
+            if self._is_watched:  # while the consumer begins
+                self._round = self._round._replace(watch=Watch(self.parts, default_threads(team)))
         if first_time:
             nnz, parts = sum(part.nnz for part in contents.parts), len(contents.parts)
             what = f"{nnz:,} {'cells' if self._layout.dense else 'nonzeros'}"
@@ -223,11 +230,12 @@ class Publication(Endpoint):
         team, patience = self.team, Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
         unclaimed = False  # as last seen; a stopped process can hide the state
         with self.verb("wait"):
+            change = self._round.watch.change() if self._round.watch else None  # while the consumer works
             while True:
                 reason = give_up()  # before the state is read, so that a reply made in time counts
                 statuses, reasons, spent = zip(*team.gather_all((self._poll(), reason, patience.spent)), strict=True)
                 if statuses[0] and statuses[0].state == State.DONE:
-                    return self._collect()
+                    return self._collect(change)
                 if statuses[0] and _failures(statuses):
                     raise self._failure(statuses)
                 if any(reasons):
@@ -268,9 +276,11 @@ class Publication(Endpoint):
             self._writer.withdraw(even_if_running=True)
         self._round = self._round._replace(is_offered=False, model=None)
 
-    def _collect(self) -> Fitted:
+    def _collect(self, change: InputError | None) -> Fitted:
         self._round = self._round._replace(is_offered=False)
         with self.team.together():
+            if change:
+                raise change
             model = self._writer.read_result()
             model.check_shape(self.shape, "the consumer's model")
         self._writer.remove_results()
@@ -302,7 +312,7 @@ class Publication(Endpoint):
             self.team.leave(error)
         finally:
             self._close_writer()
-            self.parts = []
+            self.parts, self._round = [], self._round._replace(watch=None)
 
 
 def _failures(statuses: Sequence[Status | None]) -> list[Status]:

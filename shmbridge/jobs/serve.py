@@ -7,13 +7,15 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.missing_file import as_missing, is_file
+from shmbridge.formats.carried_missing import CarriedMissing
+from shmbridge.formats.missing_file import is_file
 from shmbridge.jobs.attach import Attachment
 from shmbridge.jobs.decompose import decompose
 from shmbridge.jobs.output import named_for_round
 from shmbridge.solvers.overrides import overridden
 from shmbridge.solvers.settings import Settings, checked_settings
 from shmbridge.tensor.alignment import aligned
+from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.model import Model
 
 log = logging.getLogger(__name__)
@@ -34,13 +36,13 @@ def replies(
     A server fails a round with bad input and waits for the next. If there is none, it ends with that error.
     """
     last, answered = None, 0
+    file = _MissingFile(fit["missing"]) if is_file(fit.get("missing")) else None
     while True:
         failure = None
         if answered == 1 and output and named_for_round(output, 1) == named_for_round(output, 2):
             log.warning("each round replaces %s; to keep them all, put {round} in the name", output)
         try:
-            # Once the file of missing cells has proved right, the labels in it may come and go.
-            settings = x.team.on_first(partial(_settings_for, x, fit, answered > 0))
+            settings = {**fit, "missing": x.team.on_first(partial(file.at, x))} if file else fit
             warm = warm_start and x.team.on_first(partial(_can_start_from, last, x, fit))
             guess = last if warm else init
             last = decompose(x, init=guess, output=output, checkpoint_every=checkpoint_every, **settings)
@@ -60,8 +62,19 @@ def replies(
             return
 
 
-def _settings_for(x: Attachment, fit: Settings, partly: bool) -> Settings:
-    return {**fit, "missing": as_missing(fit["missing"], x.labels, partly)} if is_file(fit.get("missing")) else fit
+class _MissingFile:
+    """Proc 0's. As a producer's file does, it follows the labels from round to round."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._path = path
+        self._carried: CarriedMissing | None = None
+
+    def at(self, x: Attachment) -> Any:
+        if self._carried:
+            self._carried.read_again(x.labels)
+        else:
+            self._carried = CarriedMissing(self._path, x.labels)
+        return self._carried.at(x.labels) or Missing()  # None would let the request's own count
 
 
 def _can_start_from(model: Any, x: Attachment, fit: Settings) -> bool:

@@ -47,10 +47,13 @@ def deferring_stops(enabled: bool) -> Iterator[None]:
     try:
         with _handling(numbers if enabled else [], deferral.note):
             yield
+    except (Terminated, KeyboardInterrupt):
+        deferral.number = None
+        raise
     finally:
         _deferral.reset(token)
-    if deferral.number:
-        signal.raise_signal(deferral.number)
+        if deferral.number:
+            signal.raise_signal(deferral.number)
 
 
 def defer_ctrl_c() -> None:

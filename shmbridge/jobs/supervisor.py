@@ -125,7 +125,11 @@ class _Supervisor:
             )
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
                 if self._saves and self._iterates:
-                    self._checkpoint(fit, "interrupted")
+                    try:
+                        self._checkpoint(fit, "interrupted")
+                    except InputError as error:
+                        if self._checkpoints:
+                            log.warning("a checkpoint was not saved: %s", error)
                 raise stop
             if dues[0]:
                 self._checkpoint(fit, "checkpoint")
@@ -152,7 +156,7 @@ class _Supervisor:
                 self._checkpoints.save(model, began)
 
     def _model(self, fit: "Selection", stop_reason: str | None) -> Any:
-        if self._peer and stop_reason != "interrupted":  # a producer that has left may do as it likes with its views
+        if self._peer:
             with self._team.together():
                 self._peer.check_unchanged()
         model = fit.model(stop_reason)

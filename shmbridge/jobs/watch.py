@@ -1,4 +1,4 @@
-"""Noticing that a producer has written to its parts while a consumer worked on them."""
+"""Noticing that a producer has written to its parts during a round. Both ends look, since neither sees all of it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -19,13 +19,14 @@ class Watch:
         self._parts, self._threads = parts, threads
         self._before = self._checksums()
 
-    def check(self) -> None:
+    def change(self) -> InputError | None:
         for part, before, now in zip(self._parts, self._before, self._checksums(), strict=True):
             if before != now:
-                raise InputError(
-                    f"the producer wrote to its part {part.box} during the fit, so the model is of no tensor; "
+                return InputError(
+                    f"the producer wrote to its part {part.box} during the round, so no model of it can be trusted; "
                     "parts may change only from the end of wait to the next ask"
                 )
+        return None
 
     def _checksums(self) -> list[tuple[tuple[int, ...], ...]]:
         vectors = list(map(_vectors, self._parts))

@@ -77,7 +77,7 @@ def main(meta: str, job_segment: str) -> int:
                     seconds = job.seconds | x.seconds
                     if job.stored:
                         seconds["read"] += _read_own_part(x, job_segment, job.stored)
-                    model = fit_attached(x, job.settings, None, job.output, seconds)
+                    model = fit_attached(x, job.settings, None, job.output, seconds, watched=False)
                 x.reply(model)
     except BaseException as error:
         if not attached:  # otherwise the producer has the message already

@@ -67,6 +67,12 @@ static shmb_status produce(const char *mode, const char *meta) {
     show_round("loss: bernoulli-odds\nrank: 1\n", NULL, 60);
     status = fill(meta, 4);
     show_round("rank: 1\n", NULL, 60);
+  } else if (!strcmp(mode, "writes")) {
+    status = shmb_ask(&p, "rank: 1\n", NULL);
+    ((double *)p.parts->values)[2] = 5;
+    puts("written");
+    printf("%d %s\n", shmb_wait(&p, 60), p.error);
+    show_round("rank: 1\n", NULL, 60);
   } else if (!strcmp(mode, "mistakes")) {
     printf("%d %s\n", shmb_wait(&p, 0), p.error);
     printf("%d %s\n", shmb_add_part(&p, corner, beyond, 1), p.error);

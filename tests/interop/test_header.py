@@ -179,3 +179,10 @@ def test_c_notices_a_failed_python_consumer(processes, driver, fault, message):
     producer = processes.start(driver, "fork", "x.meta")
     processes.run(*program("faulty_consumer", "x.meta", fault, "own-code"), status=None)
     assert producer.says(message).popen.wait() == 0
+
+
+def test_a_c_producer_that_writes_before_the_consumer_has_begun(processes, driver):
+    producer = processes.start(driver, "writes", "x.meta").says("written")
+    processes.run(*SHMBRIDGE, "consume", "x.meta", "--serve")
+    _, refusal, again = producer.finish(0).stdout.splitlines()
+    assert "the parts changed after shmb_ask" in refusal and again == "weight squared 27.000000"

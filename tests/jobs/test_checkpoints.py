@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import naive
 import numpy as np
 import pytest
-from helpers import FLIGHTS, FOREVER, PATIENCE, SHMBRIDGE, mpiexec, program, random_model, two_box_tensor
+from helpers import BIN, FLIGHTS, FOREVER, PATIENCE, SHMBRIDGE, mpiexec, program, random_model, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
@@ -87,6 +87,20 @@ def test_a_terminal_that_hangs_up(flights):
             shown += os.read(ours, 4096)
         os.close(ours)
     assert run.returncode and is_checkpoint_of(flights)
+
+
+@pytest.mark.skipif("SHMBRIDGE_MPIEXEC" in os.environ, reason="it needs a launcher whose procs outlive it")
+def test_procs_save_when_their_launcher_is_killed(processes):
+    launcher = BIN / "mpiexec.gforker", "-n", 2
+    with sb.publish(two_box_tensor(), 2, "x.meta", rank=3):
+        consumer = processes.start(*launcher, *SHMBRIDGE, "consume", "x.meta", "-o", "m.npz", *FOREVER)
+        consumer.says("iteration 1:").signal(signal.SIGKILL).finish()
+    assert is_checkpoint_of(two_box_tensor())
+
+
+def test_an_output_that_only_run_itself_can_name(processes):
+    processes.run("sh", "-c", '"$@" -o /dev/fd/9 9>m.npz', "sh", *SHMBRIDGE, "run", FLIGHTS, "--max-iters", 1)
+    assert sb.load_model("m.npz").rank == 16
 
 
 def own_script(processes, before="", **fit):

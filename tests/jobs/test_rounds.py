@@ -1,12 +1,13 @@
 """What carries over from round to round, and what a producer may not do during one."""
 
 import logging
+import signal
 from pathlib import Path
 
 import naive
 import numpy as np
 import pytest
-from helpers import SHMBRIDGE, mpiexec, random_model, two_box_tensor
+from helpers import FOREVER, SHMBRIDGE, mpiexec, random_model, two_box_tensor
 
 import shmbridge as sb
 
@@ -97,14 +98,32 @@ def test_parts_without_labels_keep_the_last_ones_or_are_refused():
         shared.ask(missing="none")
 
 
-def test_a_servers_own_file_follows_the_labels(processes):
-    processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--missing", outage("day\n5\n"))
-    with sb.publish(window(DAYS), 2, "x.meta", rank=1) as shared:
-        for days in [2, 5, 6], [6, 7, 8]:
-            shared.wait()
-            shared.load(window(days))
-            model = shared.wait()
-            assert model.predict(day=6, shop="a") == pytest.approx(16 * 97) and model[...].min() > 1000
+@pytest.mark.parametrize("text", ["day,shop\n15,*\n", "4 *\n"], ids=["labels", "indices"])
+def test_a_servers_own_file_follows_the_labels(processes, text):
+    def load(first):
+        days = np.arange(first, first + 6)
+        values = np.outer(days * (days != 15), [1.0, 2])
+        shared.load(
+            sb.DenseTensor(values, {"day": [f"{day}" if text[0] == "d" else f"d{day}" for day in days], "shop": None})
+        )
+        return values
+
+    def is_right(first):
+        predicted, days = shared.wait()[:, 0], np.arange(first, first + 6)
+        return predicted[days != 15] == pytest.approx(days[days != 15]) and predicted.min() > 10
+
+    processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--rank", 1, "--missing", outage(text))
+    with sb.Publication("x.meta") as shared:
+        for first in 11, 16, 13:
+            values = load(first)
+            assert is_right(first)
+        shared.reallocate((6, 2), [[(0, 6), (0, 2)]])  # with no labels
+        shared.parts[0].values[:] = values
+        assert is_right(13)
+        outage("day\n9\n15\n18\n" if text[0] == "d" else "2 *\n5 *\n")
+        load(13)
+        shared.parts[0].values[5] = 0
+        assert shared.wait()[5, 0] > 10
 
 
 def test_a_producers_loss_survives_a_new_method_and_its_guess_yields_to_one(caplog):
@@ -156,9 +175,32 @@ def test_writing_to_the_parts_during_a_fit_fails_the_round(layout, change, caplo
         monkeypatch.setattr(logging.getLogger("shmbridge"), "handlers", [Meddler(lambda: change(shared.parts[1]))])
         with pytest.raises(sb.InputError), sb.attach(shared.meta) as attached:
             sb.decompose(attached, output="m.npz")
-        with pytest.raises(sb.InputError, match=r"the producer wrote to its part \[3, 6\) x .* during the fit"):
+        with pytest.raises(sb.InputError, match=r"the producer wrote to its part \[3, 6\) x .* during the round"):
             shared.wait()
     assert not Path("m.npz").exists() or sb.load_model("m.npz").stop_reason == "checkpoint"
+
+
+def test_a_write_before_the_consumer_has_begun_fails_the_round_too():
+    with sb.publish(two_box_tensor(), rank=2) as shared, sb.attach(shared.meta) as x:
+        shared.parts[0].values[:] *= 2
+        x.reply(sb.decompose(x))
+        with pytest.raises(sb.InputError, match="wrote to its part"):
+            shared.wait()
+        shared.ask()
+        x.next_round()
+        x.reply(model := sb.decompose(x))
+        assert shared.wait().fit == model.fit
+
+
+def test_a_checkpoint_of_changed_parts_is_not_saved(processes):
+    sb.decompose(two_box_tensor(), 2, output="m.npz")
+    finished, words = Path("m.npz").read_bytes(), ("-o", "m.npz", "--init", "m.npz", "--checkpoint-every", 1000)
+    with sb.publish(two_box_tensor(), meta="x.meta") as shared:
+        consumer = processes.start(*SHMBRIDGE, "consume", "x.meta", *words, *FOREVER).says("iteration 1:")
+        shared.parts[0].values[:] *= 2
+        consumer.signal(signal.SIGTERM).finish(1)
+    assert "wrote to its part" in consumer.stderr
+    assert Path("m.npz").read_bytes() == finished or sb.load_model("m.npz").stop_reason == "checkpoint"
 
 
 def test_a_solver_of_ones_own_is_guarded_from_its_check_on():

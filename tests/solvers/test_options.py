@@ -51,6 +51,7 @@ def test_the_method_follows_the_loss(settings, method):
         ({"init": random_model((8, 6, 6), 2)}, "shape 8 x 6 x 6, but the tensor has 8 x 6 x 7"),
         ({"checkpoint_every": 5}, "an output file"),
         ({"output": "absent/model.npz"}, "cannot write"),
+        ({"output": "m{round:4}.npz"}, "as in {round:04}"),
         ({"procs": 0}, "procs"),
     ],
 )

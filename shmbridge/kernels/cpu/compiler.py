@@ -83,7 +83,8 @@ class Kernel:
         if numba.config.DISABLE_JIT:
             raise InputError("NUMBA_DISABLE_JIT is set, but shmbridge's kernels run only when compiled; unset it")
         names = {name: value.name if isinstance(value, Inlined) else value for name, value in constants.items()}
-        digest = hashlib.sha256(f"{_environment()} {signature} {names}".encode()).hexdigest()[:20]
+        kernel = f"{self._function.__module__}.{self._function.__name__}"
+        digest = hashlib.sha256(f"{_environment()} {kernel} {signature} {names}".encode()).hexdigest()[:20]
         values = {
             name: helper(renamed(value.function, digest, {})) if isinstance(value, Inlined) else value
             for name, value in constants.items()
