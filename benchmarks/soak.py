@@ -76,11 +76,15 @@ def undisturbed(command: list[str]) -> tuple[float, sb.Model]:
         return time.monotonic() - began, sb.load_model(job.model)
 
 
-def is_same(path: Path, reference: sb.Model) -> bool:
+def judged(path: Path, reference: sb.Model) -> str:
+    """A checkpoint must be what an undisturbed fit has after as many iterations."""
     with suppress(sb.InputError):
-        arrays = sb.load_model(path).arrays()
-        return all(np.array_equal(arrays.get(name), array) for name, array in reference.arrays().items())
-    return False
+        model = sb.load_model(path)
+        if is_checkpoint := model.stop_reason in ("checkpoint", "interrupted"):
+            reference = sb.decompose(sb.read(FLIGHTS), procs=2, tol=0, max_iters=len(model.history))
+        if all(np.array_equal(model.arrays().get(name), array) for name, array in reference.arrays().items()):
+            return "checkpoints" if is_checkpoint else "models delivered"
+    return "wrong models"
 
 
 def disturbed(command: list[str], delay: float, reference: sb.Model, chance: random.Random) -> Counter[str]:
@@ -89,14 +93,15 @@ def disturbed(command: list[str], delay: float, reference: sb.Model, chance: ran
         job = Job(command, folder)
         time.sleep(delay)
         victim = kill(chance.choice(alive)) if (alive := job.processes()) else None
-        hung, has_model = not job.ends(), job.model.exists()
-        wrong = not is_same(job.model, reference) if has_model else job.process.returncode == 0
+        hung = not job.ends()
+        outcome = judged(job.model, reference) if job.model.exists() else "no model"
+        wrong = outcome == "wrong models" or (job.process.returncode == 0 and outcome != "models delivered")
     subprocess.run([*SHMBRIDGE, "clean"], stdout=subprocess.DEVNULL, check=True)
     left = set(os.listdir("/dev/shm")) - before
     ours = {name for name in left if name.startswith("shmbridge-")}
     if hung or wrong or left:
         print(f"killed {victim!r} at {delay:.2f} s: {hung=} {wrong=} {left=}", file=sys.stderr)
-    counts = {"runs": victim is not None, "models delivered": has_model and victim is not None, "hangs": hung}
+    counts = {"runs": victim is not None, outcome: victim is not None, "hangs": hung}
     return Counter(counts | {"wrong models": wrong, "segments left": len(ours), "MPI files left": len(left - ours)})
 
 
