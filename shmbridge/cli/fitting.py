@@ -14,7 +14,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.model_file import as_guess
 from shmbridge.jobs.attach import Attachment
-from shmbridge.jobs.child import SAVE_SECONDS, die_with_launcher, stop_with_launcher
+from shmbridge.jobs.child import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.decompose import fastest_order
 from shmbridge.jobs.dense_parts import own_boxes
 from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
@@ -91,7 +91,7 @@ def consume(
 ) -> None:
     """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
     if output:
-        stop_with_launcher(SAVE_SECONDS)
+        stop_with_launcher()
     else:
         die_with_launcher()
     with team_of(world_comm()) as team:
@@ -105,7 +105,8 @@ def consume(
         with team.together():
             guess = as_guess(init) if team.proc == 0 else None
         with Attachment(meta, team, timeout) as x:
-            saving: dict[str, Any] = {"output": output, "checkpoint_every": checkpoint_every}
-            for model in replies(x, fit, serve=serve, warm_start=warm_start, init=guess, **saving):
+            for model in replies(
+                x, fit, serve=serve, warm_start=warm_start, init=guess, output=output, checkpoint_every=checkpoint_every
+            ):
                 if team.proc == 0:  # the others hold no arrays
                     show_fit(model, output and named_for_round(output, x.round), as_json)

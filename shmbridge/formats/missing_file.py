@@ -12,7 +12,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.header import split_header
-from shmbridge.formats.text import Block, blaming, first_bytes, whole
+from shmbridge.formats.text import FIRST_BYTES, Block, blaming, first_bytes, whole
 from shmbridge.tensor.box import Box, Shape, format_shape
 from shmbridge.tensor.labels import Labels, loosely
 from shmbridge.tensor.missing import Coords, Missing
@@ -47,7 +47,7 @@ def cells_beside(path: PathLike) -> Path:
 
 
 def has_cells_beside(path: PathLike) -> bool:
-    return first_bytes(cells_beside(path)).startswith(BESIDE_MARK[:20].encode())
+    return first_bytes(cells_beside(path)) == BESIDE_MARK.encode()[:FIRST_BYTES]
 
 
 def read_cells_beside(path: PathLike, shape: Shape) -> Coords | None:
@@ -86,8 +86,7 @@ def as_setting(given: Any, labels: Labels) -> Missing | str | None:
 
 def with_missing(settings: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
     """`settings`, with their ``missing`` ready for a fit."""
-    given = settings.get("missing")
-    return {**settings} if given is None else {**settings, "missing": as_setting(given, labels)}
+    return {**settings, "missing": as_setting(settings.get("missing"), labels)}
 
 
 def read_listing(path: PathLike, labels: Labels) -> Listing:

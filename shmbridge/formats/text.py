@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 
+FIRST_BYTES = 20  # enough to tell a format by
 BLOCK_BYTES = 4 << 20  # also the longest line
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
 NOT_TEXT = "this is not UTF-8 text (only text may be compressed, and its name must end in .gz or .bz2)"
@@ -47,7 +48,7 @@ def first_bytes(path: PathLike) -> bytes:
     if not os.path.isfile(path):
         return b""
     with open(path, "rb") as file:
-        return file.read(20)
+        return file.read(FIRST_BYTES)
 
 
 @contextmanager

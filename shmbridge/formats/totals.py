@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,14 +111,10 @@ def _subtotals(codes: Sequence[Codes], values: NDArray[Any], parts: Flags, flags
         for column, is_summed in zip(codes, pattern, strict=False):
             if not is_summed:
                 groups = np.unique(groups * (column.max() + 2) + column, return_inverse=True)[1]
-        said, sayings, summed, size, count = (
-            np.bincount(groups[some], weights[some], groups.max() + 1)
-            for some, weights in zip(
-                (rows, rows, parts, parts, parts),
-                (values, np.ones(values.size), values, np.abs(values), values != 0),
-                strict=True,
-            )
-        )
+        by_group = partial(np.bincount, minlength=groups.max() + 1)
+        said, sayings = by_group(groups[rows], values[rows]), by_group(groups[rows])
+        summed, size = by_group(groups[parts], values[parts]), by_group(groups[parts], np.abs(values[parts]))
+        count = by_group(groups[parts & (values != 0)])
         # Subtotals and their grand total may share a column, and then say the sum several times.
         agrees = np.any([(np.abs(said / n - summed) <= ROUNDING * size) & (n <= sayings) for n in (1, 2, 3)], axis=0)
         is_telling = (sayings > 0) & (count > 1)

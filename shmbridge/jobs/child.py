@@ -39,13 +39,13 @@ def die_with_launcher(number: int = signal.SIGKILL) -> None:
         _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
-def stop_with_launcher(grace: float) -> None:
-    """As `die_with_launcher`, with that many seconds to save. The other procs may be gone, and never answer."""
+def stop_with_launcher() -> None:
+    """As `die_with_launcher`, with time to save. The other procs may be gone, and never answer."""
 
     def end_if_orphaned(launcher: int) -> None:
         while os.getppid() == launcher:
             time.sleep(1)
-        time.sleep(grace)
+        time.sleep(SAVE_SECONDS)
         os.kill(os.getpid(), signal.SIGKILL)
 
     if launched_procs() > 1:

@@ -22,7 +22,7 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.child import Child, describe_status
 from shmbridge.jobs.output import Output
 from shmbridge.jobs.publication import Publication
-from shmbridge.jobs.signals import defer_ctrl_c, deferring_stops, pending_signal, pending_stop
+from shmbridge.jobs.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
 from shmbridge.solvers.settings import Settings
 from shmbridge.tensor.dense import Stored
@@ -30,7 +30,6 @@ from shmbridge.tensor.dense import Stored
 log = logging.getLogger(__name__)
 
 MAX_PROCS = 4096
-STOPPING = signal.SIGTERM, signal.SIGHUP  # blocked in the launcher
 EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
 # Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
@@ -112,7 +111,7 @@ class _Consumers:
         self._noise: deque[str] = deque(maxlen=200)
         # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
         # save. So it starts with such signals blocked, and the workers unblock them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPPING)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FATAL)
         try:
             self.child = Child(words, env, self._on_line, self._on_line)
         finally:

@@ -115,6 +115,7 @@ class Publication(Endpoint):
                 check_partition(1, partition)
             if len(set(self.team.gather_all(type(x)))) > 1:
                 raise InputError("every proc must give the same kind of tensor, sparse or dense")
+            missing_cells = self.team.gather(x.missing_cells)
             order = None if sorted_by is None else tuple(sorted_by)
             if isinstance(x, DenseTensor):
                 layout = PartLayout(np.int64, x.value_type(dtype), 0, interleaved, order, x.order)
@@ -130,12 +131,12 @@ class Publication(Endpoint):
                     selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
         self.reallocate(shape, own, counts, layout, labels=x.labels)
-        with self.verb("fill"):
-            if everyones := self.team.gather(x.missing_cells):
-                self._own_missing_cells = np.hstack(everyones)
-            if isinstance(x, DenseTensor):
+        if missing_cells:
+            self._own_missing_cells = np.hstack(missing_cells)
+        if isinstance(x, DenseTensor):
+            with self.verb("fill"):
                 fill(self.parts, x, self.team)
-        if not isinstance(x, DenseTensor):
+        else:
             for selection, part in zip(selections, self.parts, strict=True):
                 selection.copy_to(part)
         self.seconds = {"partition": partitioned - began, "publish": time.perf_counter() - partitioned}

@@ -147,8 +147,7 @@ def _read_entries(source: Source, header: Header, rest: Iterator[text.Block], te
         bool(values.size and values[0] == entries - 1 >= 10 and (coords[:, 0] == tops).all())
     )
     is_bare = not header.shape and source.index_base is None and len(tops) > 1
-    extremes = np.concatenate(team.gather_all(np.array([values.min(), values.max()]) if values.size else values))
-    holds_times = is_bare and are_unix_times(extremes) and all(team.gather_all(bool((values % 1 == 0).all())))
+    holds_times = is_bare and _are_whole_unix_times(values, team)
     with text.blaming(source.path):
         if holds_times:
             raise InputError(
@@ -175,6 +174,12 @@ def _read_entries(source: Source, header: Header, rest: Iterator[text.Block], te
         missing = None if team.proc else read_cells_beside(source.path, labels.shape)
         with text.blaming(source.path):
             return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
+
+
+def _are_whole_unix_times(values: Any, team: Team) -> bool:
+    """Of all the procs' values together."""
+    extremes = np.concatenate(team.gather_all(np.array([values.min(), values.max()]) if values.size else values))
+    return are_unix_times(extremes) and all(team.gather_all(bool((values % 1 == 0).all())))
 
 
 def _as_a_table(columns: int) -> str:

@@ -12,10 +12,10 @@ from typing import Any
 
 from shmbridge.errors import Terminated
 
+FATAL = signal.SIGTERM, signal.SIGHUP
 INSISTING_AFTER = 1.0  # seconds; one Ctrl-C can arrive twice, from the terminal and from a launcher
 
 _last_acts: list[Callable[[], object]] = []
-_FATAL = signal.SIGTERM, signal.SIGHUP
 
 
 @dataclass
@@ -139,7 +139,7 @@ def _act_and_die(number: int, _frame: object) -> None:
 
 def _swap_handlers(old: Any, new: Any) -> None:
     if threading.current_thread() is threading.main_thread():
-        for number in _FATAL:
+        for number in FATAL:
             if signal.getsignal(number) is old:
                 signal.signal(number, new)
 

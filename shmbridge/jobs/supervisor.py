@@ -125,11 +125,7 @@ class _Supervisor:
             )
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
                 if self._saves and self._iterates:
-                    try:
-                        self._checkpoint(fit, "interrupted")
-                    except InputError as error:
-                        if self._checkpoints:
-                            log.warning("a checkpoint was not saved: %s", error)
+                    self._last_checkpoint(fit)
                 raise stop
             if dues[0]:
                 self._checkpoint(fit, "checkpoint")
@@ -154,6 +150,14 @@ class _Supervisor:
         with self._team.together():
             if self._checkpoints:
                 self._checkpoints.save(model, began)
+
+    def _last_checkpoint(self, fit: "Selection") -> None:
+        """A failure here must not hide why the fit stopped."""
+        try:
+            self._checkpoint(fit, "interrupted")
+        except InputError as error:
+            if self._checkpoints:
+                log.warning("a checkpoint was not saved: %s", error)
 
     def _model(self, fit: "Selection", stop_reason: str | None) -> Any:
         if self._peer:

@@ -18,8 +18,8 @@ from shmbridge.errors import InputError, describe
 from shmbridge.jobs.attach import Attachment, attach
 from shmbridge.jobs.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.decompose import fit_attached
-from shmbridge.jobs.launcher import EVENT, STOPPING, Job
-from shmbridge.jobs.signals import deferring_stops, raise_on_signals
+from shmbridge.jobs.launcher import EVENT, Job
+from shmbridge.jobs.signals import FATAL, deferring_stops, raise_on_signals
 from shmbridge.parallel.world import launched_proc
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
@@ -69,7 +69,7 @@ def main(meta: str, job_segment: str) -> int:
             raise_on_signals()
             job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
             with deferring_stops(job.output is not None):
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPPING)
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
                 with x.verb("decompose"):

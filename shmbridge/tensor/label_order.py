@@ -153,10 +153,8 @@ def _number_lines(texts: Texts) -> list[_Scale]:
     numbered = list(filter(dates.DIGIT.search, texts))
     ways = numerals.readings(numbered) if numbered else []
     leading = [] if ways else [text for text in numbered if text.lstrip("+-.")[:1].isdigit()]
-    if 2 * len(leading) > len(numbered) and all(
-        map(numerals.NUMBER.fullmatch, leading)
-    ):  # a few such as <0.5 are words
-        ways = [numerals.plain]
+    if 2 * len(leading) > len(numbered) and all(map(numerals.NUMBER.fullmatch, leading)):
+        ways = [numerals.plain]  # a few such as <0.5 are words
     return [_scale(texts, way, list(map(way, texts))) for way in ways]
 
 
