@@ -23,7 +23,7 @@ from results import Results
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.fit import Fit
 from shmbridge.solvers.options import parse_options

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
 from shmbridge.kernels.cpu.dimension_tree import best_split
-from shmbridge.tensor.tucker import children
+from shmbridge.tensor.models.hierarchical import children
 
 RANK, RUNS, ITERATIONS = 16, 5, 10
 STUDY_SHAPE = 10, 295, 32768
@@ -94,7 +94,7 @@ def anonymous_peaks(parent: subprocess.Popen, peaks: dict[int, int]) -> None:
         for pid in pending:
             with suppress(OSError, IndexError):
                 pending += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[3] == b"shmbridge.jobs.worker":
+                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[3] == b"shmbridge.jobs.processes.worker":
                     kib = int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0])
                     peaks[pid] = max(peaks.get(pid, 0), kib << 10)
         time.sleep(0.05)

@@ -11,11 +11,11 @@ import numpy as np
 from numba import cuda
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.device import open_device
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.als import Als
+from shmbridge.solvers.cp.als import Als
 from shmbridge.solvers.options import parse_options
 
 NELL_2, RANK, RUNS = ((12092, 9184, 28818), 76_879_419), 16, 5

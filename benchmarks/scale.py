@@ -18,7 +18,7 @@ import numpy as np
 from synthetic import SIZES, tensor_file
 
 import shmbridge as sb
-from shmbridge.jobs.distribute import distribute
+from shmbridge.jobs.producer.distribute import distribute
 from shmbridge.parallel.team import Team
 
 REAL = ("gcide-trigrams", "retail-promotions", "retail-sales")

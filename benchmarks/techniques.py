@@ -15,10 +15,11 @@ from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
 from shmbridge.kernels.cpu import least_squares, matrices
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers import mttkrp, plan, profile
-from shmbridge.solvers.als import Als
+from shmbridge.solvers.cp.als import Als
+from shmbridge.solvers.mttkrp import plan, profile
+from shmbridge.solvers.mttkrp import sparse as mttkrp
 from shmbridge.solvers.options import parse_options
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-5d", "chicago-crime-3d")

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import MAX_MODES
+from shmbridge.tensor.boxes.box import MAX_MODES
 
 MAGIC = b"SHMBRIDG"
 VERSION = 1

@@ -20,7 +20,7 @@ from shmbridge.bridge.layout import (
 )
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import MAX_MODES, Box
+from shmbridge.tensor.boxes.box import MAX_MODES, Box
 from shmbridge.tensor.part import DensePart, Part
 
 _DENSE = {"C": Storage.DENSE_C, "F": Storage.DENSE_FORTRAN}

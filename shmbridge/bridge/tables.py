@@ -25,11 +25,11 @@ from shmbridge.bridge.layout import (
 )
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
-from shmbridge.tensor.fitted import Fitted
-from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.missing import Coords, Missing, all_missing
-from shmbridge.tensor.model import Model
-from shmbridge.tensor.tucker import HtModel
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor.models.hierarchical import HtModel
 
 Arrays = dict[str, NDArray[Any]]
 

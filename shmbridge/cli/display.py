@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shmbridge.parallel.world import launched_proc
-from shmbridge.tensor.labels import printable
+from shmbridge.tensor.labels.labels import printable
 
 _printing = threading.Lock()
 

@@ -12,15 +12,15 @@ from shmbridge.cli.display import show_result
 from shmbridge.errors import InputError
 from shmbridge.formats import writers
 from shmbridge.formats.atomic import check_writable
-from shmbridge.formats.factor_tables import save_factors, table_paths
-from shmbridge.formats.model_file import load_model
-from shmbridge.formats.plot import MAX_COMPONENTS, save_plot
+from shmbridge.formats.models.factor_tables import save_factors, table_paths
+from shmbridge.formats.models.model_file import load_model
+from shmbridge.formats.models.plot import MAX_COMPONENTS, save_plot
 from shmbridge.jobs.explain import worst_cells
 from shmbridge.jobs.read import Source, read, read_content
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.box import Box, format_shape
-from shmbridge.tensor.labels import Labels
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.boxes.box import Box, format_shape
+from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)

@@ -12,23 +12,23 @@ from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
-from shmbridge.formats.model_file import as_guess
-from shmbridge.jobs.attach import Attachment
-from shmbridge.jobs.child import die_with_launcher, stop_with_launcher
+from shmbridge.formats.models.model_file import as_guess
+from shmbridge.jobs.consumer.attach import Attachment
+from shmbridge.jobs.consumer.output import Output, named_for_round
+from shmbridge.jobs.consumer.serve import replies
+from shmbridge.jobs.consumer.supervisor import check_device, check_suits
 from shmbridge.jobs.decompose import fastest_order
-from shmbridge.jobs.dense_parts import own_boxes
-from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
-from shmbridge.jobs.output import Output, named_for_round
-from shmbridge.jobs.publication import Publication
+from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
+from shmbridge.jobs.processes.launcher import Job, consumer_command, run_consumers
+from shmbridge.jobs.processes.signals import raise_on_signals
+from shmbridge.jobs.producer.dense_parts import own_boxes
+from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
-from shmbridge.jobs.serve import replies
-from shmbridge.jobs.signals import raise_on_signals
-from shmbridge.jobs.supervisor import check_device, check_suits
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import parse_options, rank_of_guess
 from shmbridge.solvers.settings import checked_settings
+from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.dense import DenseTensor
-from shmbridge.tensor.partition import check_partition
 
 
 @options.with_fit_options

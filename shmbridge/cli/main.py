@@ -10,8 +10,8 @@ import typer
 from shmbridge.cli import files, fitting, housekeeping, producing
 from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
-from shmbridge.jobs.child import collect_seldom
-from shmbridge.jobs.signals import die_on_signals, raise_on_signals
+from shmbridge.jobs.processes.child import collect_seldom
+from shmbridge.jobs.processes.signals import die_on_signals, raise_on_signals
 from shmbridge.parallel.world import launched_proc, launched_procs
 
 app = typer.Typer(

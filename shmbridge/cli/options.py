@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from shmbridge.errors import InputError
-from shmbridge.jobs.output import named_for_round
+from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.kernels.losses import spellings
 from shmbridge.solvers.options import DEFAULT_RANK, SWEEP_STARTS, AlsOptions, GcpOptions
 from shmbridge.solvers.settings import SAMPLERS

@@ -15,16 +15,16 @@ from shmbridge.cli import options
 from shmbridge.cli.display import say
 from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
-from shmbridge.formats.model_file import save_model
-from shmbridge.jobs import pair
-from shmbridge.jobs.child import die_with_launcher
-from shmbridge.jobs.output import named_for_round
-from shmbridge.jobs.publication import Publication
+from shmbridge.formats.models.model_file import save_model
+from shmbridge.jobs.consumer.output import named_for_round
+from shmbridge.jobs.processes import pair
+from shmbridge.jobs.processes.child import die_with_launcher
+from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
+from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
-from shmbridge.jobs.signals import noting_signals, raise_on_signals
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
-from shmbridge.tensor.partition import check_partition
+from shmbridge.tensor.boxes.partition import check_partition
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from shmbridge.cli.display import in_columns, show_result
-from shmbridge.tensor.box import format_shape
-from shmbridge.tensor.fitted import Fitted
-from shmbridge.tensor.model import Model, leading
-from shmbridge.tensor.tucker import HtModel
+from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.models.cp import Model, leading
+from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor.models.hierarchical import HtModel
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story

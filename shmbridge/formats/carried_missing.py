@@ -3,9 +3,9 @@
 from typing import Any
 
 from shmbridge.formats.missing_file import as_setting, is_file, read_listing
-from shmbridge.tensor.alignment import moved, with_labels_kept
-from shmbridge.tensor.labels import Labels
+from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.models.alignment import moved, with_labels_kept
 
 
 class CarriedMissing:

@@ -8,8 +8,8 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.fitted import Fitted
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.text import NOT_TEXT, blaming, split_name, whole
-from shmbridge.tensor.box import Shape
-from shmbridge.tensor.labels import Labels, default_names, loosely
+from shmbridge.formats.text.blocks import NOT_TEXT, blaming, split_name, whole
+from shmbridge.tensor.boxes.box import Shape
+from shmbridge.tensor.labels.labels import Labels, default_names, loosely
 
 log = logging.getLogger(__name__)
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.header import split_header
-from shmbridge.formats.text import FIRST_BYTES, Block, blaming, first_bytes, whole
-from shmbridge.tensor.box import Box, Shape, format_shape
-from shmbridge.tensor.labels import Labels, loosely
+from shmbridge.formats.text.blocks import FIRST_BYTES, Block, blaming, first_bytes, whole
+from shmbridge.formats.text.header import split_header
+from shmbridge.tensor.boxes.box import Box, Shape, format_shape
+from shmbridge.tensor.labels.labels import Labels, loosely
 from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -98,7 +98,7 @@ def read_listing(path: PathLike, labels: Labels) -> Listing:
 
 
 def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
-    from shmbridge.formats.table_layout import find_layout  # loads pyarrow
+    from shmbridge.formats.tables.layout import find_layout  # loads pyarrow
 
     data, known = whole(path), set(map(loosely, labels.names))
     layout = find_layout(data, lambda names: len(known.intersection(map(loosely, names))))

@@ -10,20 +10,20 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.archive import write_archive
+from shmbridge.formats.arrays.archive import write_archive
+from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.header import SHAPE_COMMENT, are_unix_times
 from shmbridge.formats.interop import as_sparse, as_tensor
 from shmbridge.formats.label_files import labels_to_write, write_label_files
 from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
-from shmbridge.formats.splatt import write_splatt
-from shmbridge.formats.text import split_name
+from shmbridge.formats.text.blocks import split_name
+from shmbridge.formats.text.header import SHAPE_COMMENT, are_unix_times
 from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.fitted import Fitted
-from shmbridge.tensor.means import Mean
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor.models.hierarchical import HtModel
+from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.sparse import SparseTensor
-from shmbridge.tensor.tucker import HtModel
 
 log = logging.getLogger(__name__)
 

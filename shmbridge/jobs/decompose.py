@@ -9,19 +9,19 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import with_missing
-from shmbridge.formats.model_file import as_guess
-from shmbridge.jobs.attach import Attachment
-from shmbridge.jobs.launcher import Job, consumer_command, run_consumers
-from shmbridge.jobs.output import Output
-from shmbridge.jobs.publish import publish
-from shmbridge.jobs.signals import deferring_stops
-from shmbridge.jobs.supervisor import check_device, check_suits, supervise, with_own_mean
+from shmbridge.formats.models.model_file import as_guess
+from shmbridge.jobs.consumer.attach import Attachment
+from shmbridge.jobs.consumer.output import Output
+from shmbridge.jobs.consumer.supervisor import check_device, check_suits, supervise, with_own_mean
+from shmbridge.jobs.processes.launcher import Job, consumer_command, run_consumers
+from shmbridge.jobs.processes.signals import deferring_stops
+from shmbridge.jobs.producer.publish import publish
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options, parse_options, rank_of_guess
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.settings import Settings, checked_settings
 from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.model import Model
+from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def fastest_order(x: Tensor, options: Options) -> tuple[int, ...] | None:
     """How to sort parts that only our own consumers will see. Publishing copies the tensor anyway."""
     if options.method == "gcp" or options.device == "gpu" or not isinstance(x, SparseTensor):
         return None
-    from shmbridge.solvers.plan import best_order  # loads LLVM
+    from shmbridge.solvers.mttkrp.plan import best_order  # loads LLVM
 
     return best_order(DistributedTensor.alone(x), options)
 

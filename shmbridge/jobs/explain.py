@@ -5,7 +5,7 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import as_setting
-from shmbridge.formats.model_file import as_model
+from shmbridge.formats.models.model_file import as_model
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.settings import checked_settings
 from shmbridge.tensor.missing import Holes, Mask, all_missing
@@ -18,7 +18,7 @@ def worst_cells(
 
     Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.
     """
-    from shmbridge.solvers.misfits import worst  # loads Numba
+    from shmbridge.solvers.selection.misfits import worst  # loads Numba
 
     model, x = as_model(model), as_tensor(x)
     model.check_shape(x.shape, "the model")

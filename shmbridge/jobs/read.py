@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats import archive, text
+from shmbridge.formats.arrays import archive
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.header import Header, are_unix_times, split_header
 from shmbridge.formats.label_files import read_labels
 from shmbridge.formats.missing_file import as_missing, read_cells_beside
+from shmbridge.formats.text import blocks as text
+from shmbridge.formats.text.header import Header, are_unix_times, split_header
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
-from shmbridge.tensor.box import Shape
+from shmbridge.tensor.boxes.box import Shape
 from shmbridge.tensor.dense import DenseTensor, Stored, Tensor
-from shmbridge.tensor.fitted import Fitted
 from shmbridge.tensor.missing import Holes
+from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.sorting import sort_in_place
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -90,7 +91,7 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
 
 
 def _read_table(source: Source) -> SparseTensor | None:
-    from shmbridge.formats.table_file import PARQUET_MAGIC, read_table  # consumers never need pyarrow
+    from shmbridge.formats.tables.files import PARQUET_MAGIC, read_table  # consumers never need pyarrow
 
     if source.modes is not None:
         return read_table(source.path, source.modes, source.value)
@@ -100,7 +101,7 @@ def _read_table(source: Source) -> SparseTensor | None:
 
 
 def _read_binary(path: PathLike, in_place: bool) -> Tensor | Fitted | None:
-    from shmbridge.formats.splatt import is_splatt, read_splatt
+    from shmbridge.formats.arrays.splatt import is_splatt, read_splatt
 
     start = text.first_bytes(path)
     if start.startswith(archive.MAGIC):
@@ -121,7 +122,7 @@ def _read_binary(path: PathLike, in_place: bool) -> Tensor | Fitted | None:
 
 
 def _read_number_list(source: Source, header: Header, rest: Iterator[text.Block]) -> DenseTensor | Fitted | None:
-    from shmbridge.formats.number_lists import read_dense, read_ktensor
+    from shmbridge.formats.text.number_lists import read_dense, read_ktensor
 
     if not (header.shape and (header.is_dense or header.format == "ktensor")):
         return None
@@ -132,8 +133,8 @@ def _read_number_list(source: Source, header: Header, rest: Iterator[text.Block]
 
 
 def _read_entries(source: Source, header: Header, rest: Iterator[text.Block], team: Team) -> SparseTensor:
-    from shmbridge.formats.entries import Limits
-    from shmbridge.formats.frostt import read_entries
+    from shmbridge.formats.text.entries import Limits
+    from shmbridge.formats.text.frostt import read_entries
 
     given = header.base if source.index_base is None else source.index_base
     highest = header.shape and tuple(length - (given == 0) for length in header.shape)

@@ -8,7 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.threads import Threads, even_spans
+from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.tensor.part import DensePart, Part
 
 

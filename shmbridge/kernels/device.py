@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import dense
+from shmbridge.kernels.cpu import row_moves
 from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
 
 Array = Any  # of the device's `xp`
@@ -26,12 +26,12 @@ class Device:
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return zeros(shape, dtype)
 
-    def take_rows(self, buffer: Rows, matrix: Array, listed: dense.Indices, are_sums: bool) -> None:
-        """To the host's `buffer`, as `dense.take_rows` does."""
-        dense.take_rows(buffer, matrix, listed, are_sums, **in_blocks(matrix))
+    def take_rows(self, buffer: Rows, matrix: Array, listed: row_moves.Indices, are_sums: bool) -> None:
+        """To the host's `buffer`, as `row_moves.take_rows` does."""
+        row_moves.take_rows(buffer, matrix, listed, are_sums, **in_blocks(matrix))
 
-    def put_rows(self, matrix: Array, buffer: Rows, listed: dense.Indices, add: bool) -> None:
-        dense.put_rows(matrix, buffer, listed, add, **in_blocks(matrix))
+    def put_rows(self, matrix: Array, buffer: Rows, listed: row_moves.Indices, add: bool) -> None:
+        row_moves.put_rows(matrix, buffer, listed, add, **in_blocks(matrix))
 
 
 HOST = Device()

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.means import Mean, mean_under
+from shmbridge.tensor.models.means import Mean, mean_under
 
 EPS = 1e-10
 FREE = (-math.inf, math.inf)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Device
 from shmbridge.parallel.team import Team
 

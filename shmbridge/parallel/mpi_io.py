@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text import blaming
+from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart

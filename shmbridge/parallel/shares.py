@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.box import Box, Shape, hull
+from shmbridge.tensor.boxes.box import Box, Shape, hull
+from shmbridge.tensor.boxes.tiling import gaps
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.missing import Coords, Mask, Missing
 from shmbridge.tensor.part import DensePart, Part, Run, runs_of
-from shmbridge.tensor.tiling import gaps
 
 SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
 

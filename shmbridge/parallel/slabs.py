@@ -6,7 +6,7 @@ import numpy as np
 
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.box import Box, Shape
+from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.part import DensePart
 
 

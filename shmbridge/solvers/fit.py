@@ -5,16 +5,16 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from shmbridge.kernels.cpu.compiler import Kernel
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.runtime.compiler import Kernel
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.als import Als
-from shmbridge.solvers.apr import Apr
+from shmbridge.solvers.cp.als import Als
+from shmbridge.solvers.cp.apr import Apr
 from shmbridge.solvers.devices import own_device
-from shmbridge.solvers.gcp import Gcp
-from shmbridge.solvers.ht import Ht
+from shmbridge.solvers.gcp.gcp import Gcp
 from shmbridge.solvers.options import Options
-from shmbridge.tensor.model import Model
+from shmbridge.solvers.tucker.ht import Ht
+from shmbridge.tensor.models.cp import Model
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss, loss_named
 from shmbridge.solvers.settings import Settings, checked_settings, spelled
-from shmbridge.tensor.box import Shape
+from shmbridge.tensor.boxes.box import Shape
 from shmbridge.tensor.missing import Missing
-from shmbridge.tensor.model import Model
-from shmbridge.tensor.tucker import Node, tree
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.hierarchical import Node, tree
 
 DEFAULT_RANK = 16
 SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
-from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.losses import REAL, Loss
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.factors import stack_shifts
+from shmbridge.solvers.cp.factors import stack_shifts
 from shmbridge.solvers.options import GAUSSIAN
 from shmbridge.solvers.regions import Region, duplicate_error
-from shmbridge.tensor.box import Box
+from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.missing import Mask
 from shmbridge.tensor.part import DensePart, Run
 

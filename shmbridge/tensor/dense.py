@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import Box, Shape, checked_shape, format_shape
-from shmbridge.tensor.labels import Labels, PerMode
+from shmbridge.tensor.boxes.box import Box, Shape, checked_shape, format_shape
+from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
 

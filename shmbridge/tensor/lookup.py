@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import Box, Shape
-from shmbridge.tensor.labels import Labels, column_names, find_name, unpadded
+from shmbridge.tensor.boxes.box import Box, Shape
+from shmbridge.tensor.boxes.tiling import holders
+from shmbridge.tensor.labels.labels import Labels, column_names, find_name, unpadded
 from shmbridge.tensor.part import DensePart, Part
-from shmbridge.tensor.tiling import holders
 
 _CHUNK = 1 << 16
 

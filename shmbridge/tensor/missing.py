@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import Box, Shape, format_shape
+from shmbridge.tensor.boxes.box import Box, Shape, format_shape
+from shmbridge.tensor.boxes.union import Union
 from shmbridge.tensor.sorting import sorting_order, steps_between
-from shmbridge.tensor.union import Union
 
 FOLDS = 8  # one of which is held out
 _FILTER_BITS, _CHUNK = 24, 1 << 16

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shmbridge.tensor.box import Box
+from shmbridge.tensor.boxes.box import Box
 
 _RUN = 1 << 16
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.tensor.box import MAX_INDEX, Shape
+from shmbridge.tensor.boxes.box import MAX_INDEX, Shape
 
 _CHUNK = 1 << 16
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.box import Box, Shape, checked_order, checked_shape, format_shape
-from shmbridge.tensor.labels import Labels, PerMode
+from shmbridge.tensor.boxes.box import Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.part import Part, read_only

@@ -19,7 +19,7 @@ from shmbridge.bridge.metadata import Metadata, PartEntry, parse_metadata
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.tables import unwrap_model, write_model
-from shmbridge.tensor.partition import grid_boxes
+from shmbridge.tensor.boxes.partition import grid_boxes
 
 HOME = Home("0123456789abcdef" * 2, 0)
 ENTRIES = tuple(PartEntry(HOME.part(1, k), sb.Box(box), 5) for k, box in enumerate(TWO_BOXES))

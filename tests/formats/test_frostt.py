@@ -6,7 +6,7 @@ import pytest
 from helpers import FLIGHTS
 
 import shmbridge as sb
-from shmbridge.formats import text as text_files
+from shmbridge.formats.text import blocks as text_files
 
 CLEAN = "1 1 2 1.5\n2 3 1 -2\n3 1 1 4\n"
 

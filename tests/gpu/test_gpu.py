@@ -19,17 +19,17 @@ from helpers import (
 )
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.threads import Threads
 from shmbridge.kernels.device import open_device
 from shmbridge.kernels.gpu import entries, sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, variant
 from shmbridge.kernels.losses import loss_named
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers import ht
-from shmbridge.solvers.gcp import Gcp
-from shmbridge.solvers.objective import inlined
+from shmbridge.solvers.gcp.gcp import Gcp
+from shmbridge.solvers.gcp.objective import inlined
 from shmbridge.solvers.options import parse_options
 from shmbridge.solvers.settings import SAMPLERS
+from shmbridge.solvers.tucker import ht
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # in a simulated thread, one races with the others
 

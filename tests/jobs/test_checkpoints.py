@@ -17,7 +17,7 @@ from helpers import BIN, FLIGHTS, FOREVER, PATIENCE, SHMBRIDGE, mpiexec, program
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
-from shmbridge.jobs import output
+from shmbridge.jobs.consumer import output
 
 STOPS = [(signal.SIGTERM, "stopped by SIGTERM"), (signal.SIGHUP, "stopped by SIGHUP"), (signal.SIGINT, "interrupted")]
 
@@ -108,7 +108,7 @@ def own_script(processes, before="", **fit):
     fit = {"tol": 0, "max_iters": 10**8, "output": "m.npz"} | fit
     script = f"""if True:
         import logging, signal, time, helpers, numpy as np, shmbridge as sb
-        from shmbridge.solvers import row_updates
+        from shmbridge.solvers.cp import row_updates
         logging.basicConfig(level=logging.INFO)
         {before}
         sb.decompose(helpers.two_box_tensor(), 3, **{fit})"""

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from helpers import stacked
 
-from shmbridge.kernels.cpu import adam, dense, least_squares, multiplicative
-from shmbridge.kernels.cpu.compiler import Inlined
+from shmbridge.kernels.cpu import adam, least_squares, multiplicative, row_moves
 from shmbridge.kernels.cpu.matrices import in_blocks, padded
+from shmbridge.kernels.runtime.compiler import Inlined
 
 
 @pytest.mark.parametrize("rank", [3, 70])
@@ -94,8 +94,8 @@ def test_list_distinct():
 def test_take_and_put_rows(are_sums):
     original, listed = np.random.default_rng(0).random((2, 6, 80)), np.array([4, 0, 3])
     source, packed, target = original.copy(), np.empty((3, 80)), np.ones((6, 80))
-    dense.take_rows(packed, source, listed, are_sums, **in_blocks(source))
-    dense.put_rows(target, packed, listed, are_sums, **in_blocks(source))
+    row_moves.take_rows(packed, source, listed, are_sums, **in_blocks(source))
+    row_moves.put_rows(target, packed, listed, are_sums, **in_blocks(source))
     assert np.array_equal(packed, original[0, listed] + are_sums * original[1, listed])
     assert np.array_equal(source[:, listed], original[:, listed] * (not are_sums))
     assert np.array_equal(target[listed], packed + are_sums) and (target[[1, 2, 5]] == 1).all()

@@ -7,7 +7,7 @@ import sys
 import shmbridge as sb
 from shmbridge.bridge.reader import Reader
 from shmbridge.parallel.world import launched_proc, launched_procs
-from shmbridge.solvers.row_updates import SharedSystem
+from shmbridge.solvers.cp.row_updates import SharedSystem
 
 meta, fault, stage = sys.argv[1:]
 is_faulty = launched_proc() == launched_procs() - 1

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import shmbridge as sb
-from shmbridge.solvers import adam
+from shmbridge.solvers.gcp import adam
 
 with sb.attach(sys.argv[1]) as x:
     swap_rows, sent, models = x.team.swap_rows, [], []

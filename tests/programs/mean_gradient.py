@@ -5,8 +5,8 @@ import sys
 import numpy as np
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.threads import Threads
-from shmbridge.solvers.gcp import Gcp
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.solvers.gcp.gcp import Gcp
 from shmbridge.solvers.options import parse_options
 
 with sb.attach(sys.argv[1]) as x, Threads(1) as threads:

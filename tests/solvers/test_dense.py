@@ -7,7 +7,8 @@ import tensorly
 from helpers import from_dense, planted, random_model, relative_error, shared_file
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import dimension_tree, threads
+from shmbridge.kernels.cpu import dimension_tree
+from shmbridge.kernels.runtime import threads
 
 FEW = {"max_iters": 3, "tol": 0}
 COUNTS = np.random.default_rng(0).poisson(3 * naive.full(planted((9, 8, 7), 3, draw="sparse")))

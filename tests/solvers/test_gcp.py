@@ -6,9 +6,9 @@ import pytest
 from helpers import from_dense, random_model, random_tensor, two_box_tensor, very_sparse_counts
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
-from shmbridge.solvers import adam
+from shmbridge.kernels.runtime import threads
+from shmbridge.solvers.gcp import adam
 from shmbridge.solvers.settings import SAMPLERS
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}

@@ -8,8 +8,8 @@ import pytest
 from helpers import from_dense, in_process, planted_tucker, random_model, relative_error, shared_file
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads
 from shmbridge.kernels.device import Device
+from shmbridge.kernels.runtime import threads
 
 SMOOTH = 1 / (1 + np.indices((14, 11, 13, 12)).T @ [1, 1.5, 0.7, 2.2])  # in Fortran order; its spectra fall steadily
 

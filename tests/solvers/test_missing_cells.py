@@ -7,14 +7,15 @@ import pytest
 from helpers import FLIGHTS_TABLE, from_dense, listed, planted, random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads as threading
 from shmbridge.kernels.losses import loss_named
+from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers import guess, held_out
-from shmbridge.solvers.factors import Factors
-from shmbridge.solvers.observed import Observed
+from shmbridge.solvers.cp import guess
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.missing.observed import Observed
+from shmbridge.solvers.missing.visible import visible
 from shmbridge.solvers.options import parse_options
-from shmbridge.solvers.visible import visible
+from shmbridge.solvers.selection import held_out
 from shmbridge.tensor.missing import Fold, Holes, Mask
 
 SHAPE = 11, 9, 7
@@ -43,7 +44,9 @@ def masked(missing, fold):
 @pytest.mark.parametrize("outer", [False, True])
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
-    monkeypatch.setattr("shmbridge.solvers.factors.CACHED_BYTES", 2**20 if fold else 0)  # with and without prefetching
+    monkeypatch.setattr(
+        "shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0
+    )  # with and without prefetching
     (tensor, seen), model = masked(missing, fold), planted(SHAPE, 3)
     factors = Factors(tensor, sb.Box.whole(SHAPE), parse_options({"rank": 3}), 1, 0)
     guess.fill_with_weights(factors, model)

@@ -6,14 +6,14 @@ import pytest
 from helpers import random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import threads
-from shmbridge.kernels.cpu.threads import Threads
+from shmbridge.kernels.runtime import threads
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers import plan
 from shmbridge.solvers.fit import Fit
+from shmbridge.solvers.mttkrp import plan
+from shmbridge.solvers.mttkrp.profile import Profile
 from shmbridge.solvers.options import parse_options
-from shmbridge.solvers.profile import Profile
-from shmbridge.tensor.box import Box
+from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.part import Part, read_only
 
 

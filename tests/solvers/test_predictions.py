@@ -8,7 +8,7 @@ from helpers import random_model
 
 import shmbridge as sb
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
-from shmbridge.tensor import fitted
+from shmbridge.tensor.models import fitted
 
 NAMES = [f"{name}:5" if takes_parameter(name) else name for name in LOSSES]
 RANDOM = np.random.default_rng(0)

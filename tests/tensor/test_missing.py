@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shmbridge as sb
-from shmbridge.tensor import union
+from shmbridge.tensor.boxes import union
 from shmbridge.tensor.missing import FOLDS, Fold, Holes
 
 SHAPE = 5, 4, 6

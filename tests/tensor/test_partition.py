@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import shmbridge as sb
 from shmbridge.parallel.shares import share_out
-from shmbridge.tensor.partition import PARTITIONS, grid_boxes, sample, sample_size
-from shmbridge.tensor.tiling import check_boxes, gaps, locate
+from shmbridge.tensor.boxes.partition import PARTITIONS, grid_boxes, sample, sample_size
+from shmbridge.tensor.boxes.tiling import check_boxes, gaps, locate
 
 shapes = st.lists(st.integers(1, 7), min_size=1, max_size=4).map(tuple)
 

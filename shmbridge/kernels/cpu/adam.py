@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import Kernel, constant
-from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.rows import filled, if_less, prefetch, rows, square_root, total
 from shmbridge.kernels.cpu.sparse import index
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.kernels.runtime.compiler import Kernel, constant
+from shmbridge.tensor.models.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import Kernel, helper
 from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.rows import holds, prefetch
 from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.runtime.compiler import Kernel, helper
 
 OUTSIDE, DUPLICATE, OUT_OF_ORDER = 1, 2, 3
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)

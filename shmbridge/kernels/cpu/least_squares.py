@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
-from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, block_width, zeros
+from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, total
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
+from shmbridge.tensor.models.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

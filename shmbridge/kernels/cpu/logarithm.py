@@ -7,7 +7,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import helper
+from shmbridge.kernels.runtime.compiler import helper
 
 _SQRT_HALF = np.float64(math.sqrt(0.5)).view(np.int64)
 _SERIES = tuple(2 / odd for odd in range(19, 0, -2))  # of 2 atanh(z) / z in z², highest power first

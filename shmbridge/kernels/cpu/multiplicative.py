@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from shmbridge.kernels.cpu.compiler import Kernel, constant
-from shmbridge.kernels.cpu.dense import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.rows import filled, if_less, magnitude, prefetch, rows, total
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.kernels.runtime.compiler import Kernel, constant
+from shmbridge.tensor.models.fitted import Matrix
 
 COLUMNS: int = constant()
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import Kernel
 from shmbridge.kernels.cpu.matrices import BATCH
 from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.runtime.compiler import Kernel
 
 
 @Kernel

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import Kernel, constant
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.losses import EPS
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.kernels.runtime.compiler import Kernel, constant
+from shmbridge.tensor.models.fitted import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -23,11 +23,11 @@ from shmbridge.kernels.cpu.cells import (
     mix,
     prefetch_bucket,
 )
-from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
-from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import filled, magnitude, prefetch, rows, total
 from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

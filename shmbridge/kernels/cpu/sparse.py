@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.compiler import Kernel, constant, helper
 from shmbridge.kernels.cpu.logarithm import sum_of_logs
 from shmbridge.kernels.cpu.matrices import BATCH, Rows
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, shifted, total
+from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.compiler import Kernel, helper
-from shmbridge.kernels.cpu.dense import Indices
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import filled, if_less, rows
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.kernels.runtime.compiler import Kernel, helper
+from shmbridge.tensor.models.fitted import Matrix
 
 LANES = 16
 LEAST_SQUARE = 1e-280  # a smaller one counts as 0, since its inverse would overflow

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.compiler import Inlined, Kernel, key_of, renamed
-from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array, Device
+from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of, renamed
 
 Launch = Callable[..., None]
 

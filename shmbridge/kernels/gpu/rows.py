@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.dense import Indices
 from shmbridge.kernels.cpu.multiplicative import FLOOR, LIFT, TINY
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
-from shmbridge.tensor.fitted import Matrix
+from shmbridge.tensor.models.fitted import Matrix
 
 
 def solve_rows(gpu: Gpu, factor: Array, sums: Array, inverse: Matrix, listed: Indices) -> Matrix:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shmbridge.kernels.cpu.compiler import constant
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu, Launch
+from shmbridge.kernels.runtime.compiler import constant
 
 ORDER: int = constant()
 LANES: int = constant()  # threads that share an entry, each with one column

@@ -9,8 +9,8 @@ from numba import cuda
 from shmbridge.kernels.cpu import cells
 from shmbridge.kernels.cpu.adam import BETA1, BETA2
 from shmbridge.kernels.cpu.cells import GOLDEN, SLOTS
-from shmbridge.kernels.cpu.compiler import constant
 from shmbridge.kernels.device import Array
+from shmbridge.kernels.runtime.compiler import constant
 
 ORDER: int = constant()
 

@@ -1,0 +1,42 @@
+"""SPLATT's binary tensors: the widths, the sizes, one array of 0-based indices per mode, and the values."""
+
+import os
+import struct
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.tensor.boxes.box import Shape, checked_order, checked_shape
+from shmbridge.tensor.sparse import SparseTensor
+
+_WIDTHS = struct.Struct("=iQQ")  # 0 for coordinates, then the bytes of an index and of a value
+
+
+def is_splatt(start: bytes) -> bool:
+    return start in (_WIDTHS.pack(0, index, value) for index in (4, 8) for value in (4, 8))
+
+
+def read_splatt(path: PathLike) -> tuple[tuple[NDArray[Any], NDArray[Any]], Shape]:
+    with open(path, "rb") as file:
+        _, index_bytes, value_bytes = _WIDTHS.unpack(file.read(_WIDTHS.size))
+        index = np.dtype(f"u{index_bytes}")
+        order = checked_order(int(np.fromfile(file, index, 1).sum()))
+        if len(sizes := np.fromfile(file, index, order + 1).tolist()) <= order:
+            raise InputError("the file ends inside its header")
+        shape, nnz = checked_shape(sizes[:-1]), sizes[-1]
+        expected, size = file.tell() + nnz * (order * index_bytes + value_bytes), os.fstat(file.fileno()).st_size
+        if size != expected:
+            raise InputError(f"its {nnz:,} entries take {expected:,} bytes, but the file has {size:,}")
+        coords = np.fromfile(file, index, order * nnz).reshape(order, nnz)
+        return (coords, np.fromfile(file, f"f{value_bytes}", nnz)), shape
+
+
+def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
+    index = np.dtype(np.uint32 if max(*tensor.shape, tensor.nnz) < 2**32 else np.uint64)
+    file.write(_WIDTHS.pack(0, index.itemsize, tensor.values.itemsize))
+    for array in [len(tensor.shape), *tensor.shape, tensor.nnz], *tensor.coords:
+        file.write(np.asarray(array, index).data)
+    file.write(tensor.values.data)

@@ -1,0 +1,77 @@
+"""A model's factors as CSV files for a spreadsheet, with a row for each label."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.formats.label_files import stem_for
+from shmbridge.formats.models.model_file import as_model
+from shmbridge.tensor.labels.labels import MAX_LABEL
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
+
+_FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
+_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights")
+_FACTOR_START = re.compile(r'\ufeff"((?:[^"]|"")*)","(?:component|vector) 1"')
+_WEIGHTS_START = '\ufeff"component","weight"\r\n'
+
+
+def save_factors(model: Fitted, folder: PathLike) -> None:
+    """Write ``mode-1-NAME.csv`` and so on, with a factor or a leaf each, and a CP model's ``weights.csv``.
+
+    Those that an earlier model left in the folder are removed.
+    """
+    model = as_model(model)
+    tables = table_paths(model, folder)
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+    labels, word = model.labels, "component" if isinstance(model, Model) else "vector"
+    if isinstance(model, Model):
+        _save(tables[-1], ["component", "weight"], enumerate(model.weights.tolist(), start=1))
+    for mode, factor in enumerate(model.factors):
+        names = [_inert(labels.names[mode]), *(f"{word} {column + 1}" for column in range(factor.shape[1]))]
+        rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))
+        _save(tables[mode], names, rows)
+    for earlier in set(filter(_is_our_table, Path(folder).glob("*.csv"))).difference(tables):
+        earlier.unlink()
+
+
+def table_paths(model: Fitted, folder: PathLike) -> list[Path]:
+    stems = [stem_for(name, mode) for mode, name in enumerate(model.labels.names)]
+    stems += ["weights"] * isinstance(model, Model)
+    return [Path(folder, f"{stem}.csv") for stem in stems]
+
+
+def _is_our_table(path: Path) -> bool:
+    """By its name and its first line together, so that a user's copy or own file stays."""
+    with suppress(OSError, InputError):
+        if (place := _TABLE_NAME.fullmatch(path.stem)) and path.is_file():
+            with path.open("rb") as file:
+                start = file.read(8 * MAX_LABEL).decode(errors="replace")
+            if not place[1]:
+                return start.startswith(_WEIGHTS_START)
+            if match := _FACTOR_START.match(start):
+                name = match[1].replace('""', '"')
+                return path.stem in (stem_for(text, int(place[1]) - 1) for text in (name, name.removeprefix("'")))
+    return False
+
+
+def _inert(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running it as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _save(path: Path, names: list[str], rows: Iterable[Iterable[object]]) -> None:
+    with replacing(path) as file:
+        stream = io.TextIOWrapper(file, "utf-8-sig", newline="")  # the mark tells Excel that this is UTF-8
+        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerow(names)
+        writer.writerows(rows)
+        stream.detach()

@@ -1,0 +1,1 @@
+"""Tables, whose columns become the modes of a tensor."""

@@ -1,0 +1,157 @@
+"""Tables in files: Parquet, and CSV as people save it, with any delimiter and with titles above its header."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.tables.layout import Layout, layout_with
+from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
+from shmbridge.formats.tables.totals import TOTAL_WORDS
+from shmbridge.formats.tables.value_column import parse_values
+from shmbridge.formats.text.blocks import NOT_TEXT, first_bytes, whole
+from shmbridge.tensor.labels.labels import loosely
+from shmbridge.tensor.sparse import SparseTensor
+
+log = logging.getLogger(__name__)
+
+PARQUET_MAGIC = b"PAR1"
+
+
+def read_table(path: PathLike, modes: Iterable[str | int], value: str | int | None) -> SparseTensor:
+    names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
+    return _read(path, names, None if value is None else str(value))
+
+
+def _read(path: PathLike, modes: list[str], value: str | None) -> SparseTensor:
+    if first_bytes(path).startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
+        with open(path, "rb") as file:
+            return _read_parquet(file, modes, value)
+    if (data := whole(path)).startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC):
+        return _read_parquet(pa.BufferReader(data), modes, value)
+
+    layout, places = layout_with(data, modes, value)
+    others = [place for place, name in enumerate(layout.names) if name and place not in places]
+    others = others if value is not None and others and _mentions_totals(layout.body) else []
+    columns = _parse_clean(layout, places, others) or _parse_untidy(layout, places, others)
+    names = [layout.names[place] for place in places]
+
+    def line_of(text: str) -> int:
+        return next(number for number, fields in layout.rows() if fields[places[-1] :][:1] == [text])
+
+    usual_mark = "," if layout.delimiter == ";" else "."
+    values = None if value is None else parse_values(columns[len(modes)], names[-1], usual_mark, line_of)
+    keys = dict(zip(names[: len(modes)], columns, strict=False))
+    return tabulate(
+        keys, values, dict(zip((layout.names[place] for place in others), columns[len(places) :], strict=True))
+    )
+
+
+def _mentions_totals(body: memoryview) -> bool:
+    """Only then are the other columns worth parsing."""
+    buffers = [None, pa.py_buffer(np.array([0, len(body)], np.int64)), pa.py_buffer(body)]
+    text = pa.Array.from_buffers(pa.large_string(), 1, buffers)
+    return bool(pc.match_substring_regex(text, TOTAL_WORDS, ignore_case=True)[0].as_py())
+
+
+def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTensor:
+    from pyarrow import parquet
+
+    try:
+        file = parquet.ParquetFile(source)
+        names = file.schema_arrow.names
+        table = file.read([names[place] for place in chosen_columns(names, modes, value)])
+        if odd := [field.name for field in table.schema if b"ARROW:extension:name" in (field.metadata or {})]:
+            raise InputError(f"the column {odd[0]!r} has a type that only its writer knows; convert it to text")
+    except pa.ArrowException as error:
+        raise InputError(str(error)) from None
+    return from_table(table, modes, value)
+
+
+def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[Any] | None:
+    """The columns at `places`, and then the `others`, which need not be UTF-8."""
+    types = dict.fromkeys(map(str, [0, *others]), pa.binary()) | dict.fromkeys(map(str, places), pa.string())
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.py_buffer(layout.body),
+            pyarrow.csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
+            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            pyarrow.csv.ConvertOptions(include_columns=list(types), column_types=types),
+        )
+    except pa.ArrowInvalid as error:
+        if "UTF8" in str(error):
+            raise InputError(f"{NOT_TEXT}; in a spreadsheet, save it as CSV UTF-8") from None
+        return None
+    first, *columns = (table.column(str(place)).cast(pa.string(), safe=False) for place in [0, *places, *others])
+    # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
+    is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns)
+    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(columns[0], layout.names[places[0]]))
+    has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
+    return None if is_misquoted or repeats or has_comments or _has_quoted_lines(layout, table.num_rows) else columns
+
+
+def _fields_with(column: Any, name: str) -> list[str]:
+    """The distinct fields that hold `name`."""
+    distinct = pc.unique(column)
+    return list(distinct.filter(pc.match_substring(distinct, name, ignore_case=True)).to_pylist())
+
+
+def _as_name(field: str) -> str:
+    return loosely(field.removeprefix("\ufeff").strip('"'))
+
+
+def _has_quoted_lines(layout: Layout, rows: int) -> bool:
+    body = np.frombuffer(layout.body, np.uint8)
+    if not (body == ord('"')).any():
+        return False
+    is_end = (body == ord("\n")) | (body == ord("\r"))
+    return bool(np.count_nonzero(is_end[:-1] > is_end[1:]) + (not is_end[0]) != rows)
+
+
+def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[Any]:
+    """Rows may have empty fields beyond the names, or lack those under no name."""
+    least = max(place + 1 for place, name in enumerate(layout.names) if name)
+    columns: list[list[str]] = [[] for _ in places + others]
+    header, noted = list(map(_as_name, layout.names[:least])), defaultdict(list)
+    for number, fields in layout.rows():
+        if layout.delimiter == " " and not fields[-1]:
+            fields.pop()
+        fits = len(fields) >= least and not any(fields[len(layout.names) :])
+        if _is_comment(fields, fits, layout):
+            noted["skipped %d line(s) as comments, from line %d on"].append(number)
+        elif _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header:  # joined files
+            noted["skipped %d line(s) that repeat the header, from line %d on"].append(number)
+        elif not fits:
+            hint = " (R's row names need a column name too)" * (len(fields) == len(layout.names) + 1)
+            hint = " (a comment needs a blank after its #)" if fields[0].startswith("#") else hint
+            found = f"found {len(fields)} in {layout.delimiter.join(fields)!r:.80}{hint}"
+            raise InputError(f"line {number}: expected {least} fields, as {layout.example}, {found}")
+        elif any("\ufffd" in fields[place] for place in places):
+            raise InputError(f"line {number}: {NOT_TEXT}")
+        else:
+            if fields[0].startswith("# "):
+                noted["took %d line(s) that begin with # as rows, since they have every field, from line %d on"].append(
+                    number
+                )
+            for column, place in zip(columns, places + others, strict=True):
+                column.append(fields[place])
+    for message, numbers in noted.items():
+        log.warning(message, len(numbers), numbers[0])
+    return [pa.chunked_array([column], pa.string()) for column in columns]
+
+
+def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
+    """A label may begin with # too, as order numbers and colours do."""
+    if not fields[0].startswith("#"):
+        return False
+    is_set_off, is_alone = not fields[0].lstrip("#")[:1].strip(), not any(fields[1:])
+    if not fits:
+        return is_set_off or is_alone
+    return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))

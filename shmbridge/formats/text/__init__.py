@@ -1,0 +1,1 @@
+"""Tensors and models as text."""

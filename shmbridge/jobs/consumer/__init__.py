@@ -1,0 +1,1 @@
+"""The consumer's verbs: attach to a tensor, supervise its fit, and reply."""

@@ -1,0 +1,118 @@
+"""A fit's output file, and its checkpoints: when they are due, and where they may go."""
+
+import logging
+import os
+import re
+import shlex
+import time
+from contextlib import suppress
+from itertools import chain, count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
+from shmbridge.formats.models.model_file import as_guess, save_model
+from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
+
+log = logging.getLogger(__name__)
+
+FIRST_INTERVAL, LONGEST_INTERVAL = 5.0, 180.0  # seconds between checkpoints, which double from one to the other
+PROMPT = 0.5  # seconds in which a signal must be answered: Open MPI follows SIGTERM with SIGKILL after one
+WORK_PER_SAVE = 20  # so that checkpoints take a twentieth of the time
+
+_ROUND = re.compile(r"\{round(?::(0\d)d?)?\}")
+
+
+def named_for_round(output: PathLike, round_number: int) -> Path:
+    """With the number in the place of ``{round}``, or padded with zeros in that of ``{round:04}``."""
+    if "{round" in (name := _ROUND.sub(lambda place: format(round_number, place[1] or ""), os.fspath(output))):
+        raise InputError(f"expected {{round}}, or a width after a zero as in {{round:04}}; found the output {output}")
+    return Path(name)
+
+
+class Output(NamedTuple):
+    path: Path
+    every: float | None  # seconds between checkpoints, if the user chose them
+
+    @classmethod
+    def checked(cls, output: PathLike | None, every: float | None, round_number: int = 1) -> "Output | None":
+        if every is not None and (output is None or not every > 0):
+            raise InputError("checkpoint_every (--checkpoint-every) needs seconds above 0, and an output file (-o)")
+        if output is None:
+            return None
+        return cls(check_writable(named_for_round(output, round_number)), every)
+
+
+class Checkpoints:
+    """Proc 0's. One replaces only an earlier one of this fit, or the model that the fit resumed from."""
+
+    def __init__(self, output: Output, guess: Model | None, labels: Labels | None) -> None:
+        self._output, self._guess, self._labels = output, guess, labels
+        self._began = self._saved_at = time.monotonic()
+        self._cost = 0.0  # seconds that the last one took
+        self._latest: tuple[Path, tuple[int, ...]] | None = None  # with the file's identity
+        self._made_beside: Path | None = None
+        for path in output.path, _beside(output.path, 1):
+            remove_stale_drafts(path)
+
+    def is_due(self, seconds_between_pauses: float) -> bool:
+        """A fit that could not answer a signal in time saves ahead of it, as often as it can afford."""
+        since = time.monotonic() - self._saved_at
+        if since >= (self._output.every or LONGEST_INTERVAL):
+            return True
+        has_doubled = not self._output.every and since >= max(self._saved_at - self._began, FIRST_INTERVAL)
+        return (has_doubled or seconds_between_pauses + self._cost > PROMPT) and since >= WORK_PER_SAVE * self._cost
+
+    def save(self, model: Fitted, began: float) -> None:
+        """`began` is when the procs started to gather the model. A failure does not end the fit."""
+        output = self._output.path
+        try:
+            path = next(filter(self._may_replace, chain([output], (_beside(output, number) for number in count(1)))))
+            is_new = not path.exists()
+            save_model(model, path)
+            if path != output and not (self._latest and self._latest[0] == path):
+                log.warning("%s holds another model, so checkpoints go to %s", output, path)
+            self._latest = path, _identity(path)
+            self._made_beside = path if is_new and path != output else self._made_beside
+        except (ShmBridgeError, OSError) as error:
+            log.warning("a checkpoint was not saved: %s", error)
+        self._saved_at = time.monotonic()
+        self._cost = self._saved_at - began
+
+    def finish(self, model: Fitted) -> None:
+        save_model(model, self._output.path)
+        if self._made_beside and self._is_latest(self._made_beside):
+            self._made_beside.unlink()
+
+    def tell_how_to_resume(self, is_sweep: bool) -> None:
+        if self._latest:
+            how = f"--init {shlex.quote(str(self._latest[0]))}" + " and no --rank" * is_sweep
+            log.warning("the fit was stopped; resume from the checkpoint with %s", how)
+
+    def _may_replace(self, path: Path) -> bool:
+        return not path.exists() or self._is_latest(path) or self._holds_the_guess(path)
+
+    def _is_latest(self, path: Path) -> bool:
+        return path.exists() and self._latest == (path, _identity(path))
+
+    def _holds_the_guess(self, path: Path) -> bool:
+        """By content, since a guess also comes as an object, or from the producer."""
+        with suppress(InputError):
+            if self._guess and path.is_file() and (held := as_guess(path, self._labels)):
+                ours, theirs = self._guess.arrays(), held.arrays()
+                return ours.keys() == theirs.keys() and all(map(np.array_equal, ours.values(), theirs.values()))
+        return False
+
+
+def _beside(output: Path, number: int) -> Path:
+    return output.with_name(f"{output.stem}.checkpoint{f'-{number}' * (number > 1)}{output.suffix}")
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,0 +1,1 @@
+"""Other processes: launching them, signalling them, and seeing them off."""

@@ -1,0 +1,146 @@
+"""Starting our own consumer procs for a publication, and seeing them off."""
+
+import importlib.metadata
+import json
+import logging
+import math
+import os
+import pickle
+import shlex
+import shutil
+import signal
+import sys
+from collections import deque
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmbridge.bridge import segment
+from shmbridge.bridge.polling import Patience
+from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.jobs.consumer.output import Output
+from shmbridge.jobs.processes.child import Child, describe_status
+from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
+from shmbridge.jobs.producer.publication import Publication
+from shmbridge.parallel.world import NO_MPI, without_launcher_variables
+from shmbridge.solvers.settings import Settings
+from shmbridge.tensor.dense import Stored
+
+log = logging.getLogger(__name__)
+
+MAX_PROCS = 4096
+EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
+
+# Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
+_OPEN_MPI = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+}
+
+
+class Job(NamedTuple):
+    """What a launched consumer does. It travels by pickle, in a private segment that no metadata names."""
+
+    settings: Settings
+    procs: int
+    output: Output | None
+    seconds: dict[str, float]  # that the producer has spent, for the report
+    stored: Stored | None = None  # then the parts are empty, and each proc first reads one from this file
+
+
+class Command(NamedTuple):
+    words: list[str]
+    env: dict[str, str]
+
+
+def consumer_command(procs: int) -> Command:
+    """Fails now, before any data is read, if the procs cannot be started."""
+    if not (isinstance(procs, int | np.integer) and 1 <= procs <= MAX_PROCS):
+        raise InputError(f"procs (-n) is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
+    words = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
+    env = without_launcher_variables(os.environ) | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # a user's loss may be in their own module
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    if procs == 1:
+        return Command(words, env)
+    if chosen := os.environ.get("SHMBRIDGE_MPIEXEC"):
+        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env)
+    if forker := _mpich_wheel_forker():  # with this transport, the job opens no network port
+        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"})
+    if found := shutil.which("mpiexec", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])):
+        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env)
+    raise InputError(NO_MPI)
+
+
+def _mpich_wheel_forker() -> str | None:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        for file in importlib.metadata.files("mpich") or ():
+            if file.name == "mpiexec.gforker":
+                return os.path.normpath(str(file.locate()))
+    return None
+
+
+def run_consumers(shared: Publication, command: Command, job: Job) -> Any:
+    """Closes `shared`, which also tells the consumers to end."""
+    pickled, name = pickle.dumps(job), shared.home.name("job")
+    segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
+    log.info("starting the consumers", extra={"transient": True})
+    with deferring_stops(job.output is not None):
+        consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
+        defer_ctrl_c()
+        try:
+            try:
+                return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
+            finally:
+                shared.close()
+                consumers.child.stop(2, signal.SIGINT, 2)
+        except PeerError as error:
+            raise pending_stop() or PeerError(f"{error}{consumers.explanation()}") from None
+
+
+class _Consumers:
+    def __init__(self, words: list[str], env: dict[str, str]) -> None:
+        self._first_proc: int | None = None  # its process id, if it is on this host
+        self._saving: Patience | None = None
+        self._noise: deque[str] = deque(maxlen=200)
+        # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
+        # save. So it starts with such signals blocked, and the workers unblock them.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, FATAL)
+        try:
+            self.child = Child(words, env, self._on_line, self._on_line)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _on_line(self, line: str) -> None:
+        if not line.startswith(EVENT):
+            self._noise.append(line)
+            return
+        with suppress(ValueError):  # another proc's output cut into the line
+            event = json.loads(line.removeprefix(EVENT))
+            if "pid" in event:
+                self._first_proc = event["pid"] if event["host"] == os.uname().nodename else None
+            else:
+                log.log(event.pop("level"), "%s", event.pop("text"), extra=event)
+
+    def reason_to_give_up(self) -> ShmBridgeError | None:
+        if (status := self.child.status) is not None:
+            return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
+        if (number := pending_signal()) and self._first_proc and not self._saving:
+            self._saving = Patience(60)
+            with suppress(ProcessLookupError):
+                os.kill(self._first_proc, number)
+        if number and (not self._saving or self._saving.spent):
+            return PeerError("stopped by a signal")
+        return None
+
+    def explanation(self) -> str:
+        """The line of the consumers' own output that best explains an end without a message."""
+        lines = [line.strip() for line in list(self._noise) if any(c.isalpha() for c in line)]
+        ours = [line.removeprefix("shmbridge: ") for line in lines if line.startswith("shmbridge: ")]
+        return f" ({(ours[:1] or lines[-1:])[0]})" if lines else ""

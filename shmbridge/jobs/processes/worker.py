@@ -1,0 +1,90 @@
+"""The consumer that `run` and ``decompose(procs=...)`` launch: its arguments are META and JOB_SEGMENT."""
+
+import json
+import logging
+import os
+import pickle
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any, cast
+
+from shmbridge.bridge import segment
+from shmbridge.bridge.names import Home
+from shmbridge.bridge.parts import wrap_part
+from shmbridge.bridge.sweep import sweep
+from shmbridge.errors import InputError, describe
+from shmbridge.jobs.consumer.attach import Attachment, attach
+from shmbridge.jobs.decompose import fit_attached
+from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
+from shmbridge.jobs.processes.launcher import EVENT, Job
+from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
+from shmbridge.parallel.world import launched_proc
+from shmbridge.tensor.dense import Stored
+from shmbridge.tensor.part import DensePart
+
+
+class _Relay(logging.Handler):
+    """Progress goes to the parent, which has the terminal."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        extra = {key: value for key, value in vars(record).items() if key in ("transient", "done", "total")}
+        _send({"level": record.levelno, "text": record.getMessage(), **extra})
+
+
+def _send(event: dict[str, Any]) -> None:
+    with suppress(OSError):  # the parent died, which the next pause will notice
+        os.write(1, f"{EVENT}{json.dumps(event)}\n".encode())
+
+
+def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
+    """On the parent's behalf, so that no process reads the whole tensor. Returns the seconds until all have."""
+    began = time.perf_counter()
+    with x.team.together():
+        name = Home.of(job_segment).part(1, x.team.proc)
+        part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
+    x.team.read_part(stored, part)
+    return max(x.team.gather_all(time.perf_counter() - began))
+
+
+def _check_size(x: Attachment, procs: int) -> None:
+    if x.team.size != procs:
+        raise InputError(
+            f"{procs} procs were asked for, but the launcher made an MPI world of {x.team.size}; "
+            "set SHMBRIDGE_MPIEXEC to a launcher that takes -n, and belongs to the library that mpi4py loads"
+        )
+
+
+def main(meta: str, job_segment: str) -> int:
+    die_with_launcher()
+    collect_seldom()
+    if launched_proc() == 0:
+        logging.getLogger("shmbridge").addHandler(_Relay())
+        logging.getLogger("shmbridge").setLevel(logging.INFO)
+    attached = False
+    try:
+        with attach(meta, timeout=0) as x:
+            attached = True
+            raise_on_signals()
+            job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+            with deferring_stops(job.output is not None):
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
+                if x.team.proc == 0:
+                    _send({"pid": os.getpid(), "host": os.uname().nodename})
+                with x.verb("decompose"):
+                    _check_size(x, job.procs)
+                    seconds = job.seconds | x.seconds
+                    if job.stored:
+                        seconds["read"] += _read_own_part(x, job_segment, job.stored)
+                    model = fit_attached(x, job.settings, None, job.output, seconds, watched=False)
+                x.reply(model)
+    except BaseException as error:
+        if not attached:  # otherwise the producer has the message already
+            print(f"shmbridge: {describe(error)}", file=sys.stderr)
+        sweep()  # the parent may have been killed
+    return 0  # the state tells the outcome; any other status would make some launchers kill procs that are tidying up
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,79 @@
+"""The two ways to put a tensor into shared memory: copy it in, or fill it in place."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from shmbridge.bridge.parts import PartLayout
+from shmbridge.formats.atomic import PathLike
+from shmbridge.jobs.producer.distribute import Boxes
+from shmbridge.jobs.producer.publication import Publication
+from shmbridge.solvers.settings import checked_settings
+from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.labels.labels import Labels, PerMode
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.sparse import index_dtype
+
+
+def publish(
+    x: Any,
+    parts: int | None = None,
+    meta: PathLike | None = None,
+    *,
+    partition: str = "balanced",
+    boxes: Boxes | None = None,
+    index_type: DTypeLike | None = None,
+    interleaved: bool = False,
+    sorted_by: Iterable[int] | None = None,
+    comm: Any = None,
+    init: Model | PathLike | None = None,
+    **fit: Any,
+) -> Publication:
+    """Copy `x` into shared memory, cut into `parts` boxes or into the caller's `boxes`, and raise READY.
+
+    `init` and `fit` say what fit is wanted, as for `decompose`; the layout is as for `allocate`, and the parts are
+    sorted as `sorted_by` says, by default as `x` is. With an mpi4py `comm`, every proc passes a share of the nonzeros,
+    and the parts (by default one each) end up on the procs' own nodes. A dense tensor is cut into slabs.
+    """
+    shared = Publication(meta, comm)
+    with shared.closing_on_error():
+        layout: dict[str, Any] = {"index_type": index_type, "interleaved": interleaved, "sorted_by": sorted_by}
+        dtype = checked_settings(fit).get("dtype", "float64")
+        shared.load(x, parts, partition=partition, boxes=boxes, dtype=dtype, **layout)
+        shared.ask(init=init, **fit)
+    return shared
+
+
+def allocate(
+    shape: Iterable[int],
+    boxes: Boxes,
+    nnz: Sequence[int] | None = None,
+    meta: PathLike | None = None,
+    *,
+    index_type: DTypeLike | None = None,
+    value_type: DTypeLike = np.float64,
+    base: int = 0,
+    interleaved: bool = False,
+    sorted_by: Iterable[int] | None = None,
+    order: str | None = None,
+    labels: Labels | PerMode | None = None,
+    comm: Any = None,
+) -> Publication:
+    """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask` or `wait`.
+
+    Without `nnz` the parts are dense, in the `order` "C" (the default) or "F".
+
+    Boxes and coordinates count from `base`. `interleaved` stores coordinates as nnz x modes. `sorted_by` promises an
+    order (slowest mode first), which consumers verify. With a `comm`, every proc passes its own boxes.
+    """
+    shared = Publication(meta, comm)
+    with shared.closing_on_error():
+        shape = checked_shape(shape)
+        modes, dense = None if sorted_by is None else tuple(sorted_by), order or ("C" if nnz is None else None)
+        indices = index_dtype(shape, base) if index_type is None else index_type
+        shared.reallocate(
+            shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, modes, dense), labels=labels
+        )
+    return shared

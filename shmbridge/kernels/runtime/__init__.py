@@ -1,0 +1,1 @@
+"""What runs the kernels: their compiler, its cache, and threads."""

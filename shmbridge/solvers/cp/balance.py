@@ -1,0 +1,34 @@
+"""Keeping ALS's columns within the range of floats.
+
+A component that a ridge or a bound drives out shrinks ever faster, and one that comes back from nearly nothing in
+one mode is huge in another.
+"""
+
+import math
+
+import numpy as np
+
+from shmbridge.kernels.cpu.systems import LEAST_SQUARE
+from shmbridge.tensor.models.fitted import Matrix
+
+MOST_DRIFT = 80  # bits, in the product of a component's squared lengths over any of its modes
+NEGLIGIBLE = 100  # bits under the data's sum of squares: a component below the rounding of their values
+
+
+def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> Matrix | None:
+    """What to multiply each mode's columns by, or None if all are in range. The model stays as it is.
+
+    A component that has drifted gets columns of about unit length, with its size in mode 0.
+    """
+    squares, data_bits = np.einsum("krr->kr", grams), math.log2(sum_of_squares)
+    bits = np.log2(np.where(squares > 0, squares, 1))
+    if not (has_drifted := np.abs(bits).sum(axis=0) > MOST_DRIFT + abs(data_bits)).any():
+        return None
+    is_zero = squares <= LEAST_SQUARE
+    shifts = np.where(is_zero, 0, -np.round(bits / 2))
+    is_negligible = bits.sum(axis=0) < data_bits - NEGLIGIBLE
+    has_size = ~(is_zero.any(axis=0) | is_negligible)
+    shifts[0] -= shifts.sum(axis=0) * has_size
+    scales = np.where(is_zero, 0, 2**shifts)
+    scales[slice(None) if has_ridge else 0] *= ~is_negligible  # without a ridge, it may yet come back
+    return np.where(has_drifted, scales, 1)

@@ -1,0 +1,1 @@
+"""Generalised CP: samples, their gradient, and Adam's epochs."""

@@ -1,0 +1,49 @@
+"""The gradient of one step's samples, in every mode, with no two threads writing the same row."""
+
+import numpy as np
+
+from shmbridge.kernels.cpu.adam import add_gradient
+from shmbridge.kernels.cpu.matrices import zeros
+from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.runtime.threads import Threads, even_spans
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.solvers.gcp.sampler import Sampler
+from shmbridge.solvers.mttkrp.plan import describe_sharing
+from shmbridge.tensor.part import read_only
+
+
+class SampledGradient:
+    """Threads split the samples where there are few rows, each with a private output, and otherwise the rows."""
+
+    def __init__(self, factors: Factors, sampler: Sampler, loss: Loss, threads: Threads) -> None:
+        self._threads, order, stack = threads, len(factors.shape), factors.stack
+        tasks = threads.worth(4 * sampler.size * factors.columns * order)
+        self._copies = min(
+            tasks, 1 + sampler.size // max(2 * len(stack), 1), 1 + factors.budget // max(stack.nbytes, 1)
+        )
+        # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
+        self._ranges = tasks // self._copies if tasks // self._copies >= order else 1
+        self.sums = zeros((self._copies, *stack.shape), stack.dtype)
+
+        spans = [even_spans(rows.start, rows.stop, self._ranges) for rows in map(factors.span, range(order))]
+        owned_rows = [np.array(owned) for owned in zip(*spans, strict=True)]
+        constants = factors.constants | {"ORDER": order, "FILTERED": self._ranges > 1}
+        derivative = inlined(loss, "derivative")
+        self._steps = [
+            [
+                add_gradient.bind(
+                    out, read_only(stack), *drawn, sampler.corrected, span, owned, **constants, DERIVATIVE=derivative
+                )
+                for out, span in zip(self.sums, even_spans(0, sampler.size, self._copies), strict=True)
+                for owned in owned_rows
+            ]
+            for drawn in zip(*map(read_only, (sampler.cells, sampler.data, sampler.weights)), strict=True)
+        ]
+
+    def add(self, step: int) -> None:
+        """To `sums`. `step` is a row of the sampler's arrays."""
+        self._threads.run(self._steps[step])
+
+    def describe(self) -> str:
+        return f"the gradient has {describe_sharing(self._copies, self._ranges)}"

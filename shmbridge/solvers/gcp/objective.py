@@ -1,0 +1,124 @@
+"""GCP's loss, over this proc's entries and regions."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.sampling import weigh
+from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.runtime.compiler import Inlined
+from shmbridge.kernels.runtime.threads import Threads, even_spans
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.gcp.sampler import Magnitudes, Sampler
+from shmbridge.solvers.missing.observed import Observed
+from shmbridge.solvers.regions import Region
+from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor.part import DensePart, Run, read_only
+
+# Where the sum of f(0, m) over all cells factorises: the statistic of a factor whose product over the modes gives it.
+_CLOSED_FORMS: dict[str, Callable[[Matrix], Matrix]] = {
+    "gaussian": lambda rows: rows.T @ rows,
+    "poisson": lambda rows: rows.sum(axis=0),
+}
+
+
+def inlined(loss: Loss, which: str) -> Inlined:
+    return Inlined(getattr(loss, which), f"{loss.name} {which}" if loss.built_in else None)
+
+
+class Objective:
+    """Stored entries always count exactly. Zeros do too where a closed form exists; otherwise a sample does."""
+
+    def __init__(
+        self,
+        tensor: DistributedTensor,
+        factors: Factors,
+        magnitudes: Magnitudes,
+        owned: Sequence[Indices],
+        regions: Sequence[Region],
+        loss: Loss,
+        samples: int,
+        seed: int,
+        threads: Threads,
+        scale: float = 1.0,
+    ) -> None:
+        """The data are multiplied by `scale`."""
+        self._tensor, self._factors, self._owned, self._threads = tensor, factors, owned, threads
+        self._value, self._scale, has_zeros = inlined(loss, "value"), scale, tensor.zeros > 0
+        self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and has_zeros else None
+        self.is_exact = self._closed_form is not None or not has_zeros
+        self._magnitudes = magnitudes
+        self._zeros = Sampler(
+            factors,
+            magnitudes,
+            [],
+            [],
+            [] if self.is_exact else regions,
+            samples,
+            "weighted",
+            1,
+            [seed, 1],
+            tensor.mask,
+        )
+        self.over_entries: Callable[[bool], float] = self._over_entries  # a GPU has its own
+        self._observed = None
+        if self._closed_form and tensor.mask:
+            every_row = np.ones(len(factors.stack), bool)
+            self._observed = Observed(tensor, factors, factors.stack, every_row, loss.name == "gaussian", threads)
+
+    def __call__(self) -> float:
+        """The same number on every proc."""
+        factors, team, zeros = self._factors, self._tensor.team, self._zeros
+        total = self.over_entries(self._closed_form is not None)
+        if zeros.size:
+            self._magnitudes.refresh()
+            zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
+            no_shifts = (0,) * len(factors.shape)
+            total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], False)
+        with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back
+            total = team.sum(np.array([total], float))[0]
+            if self._observed:
+                for mode in range(len(factors.shape)):
+                    self._observed.note(mode)
+                shortest = int(np.argmin(factors.shape))
+                total += self._observed.total(shortest, self._observed(shortest))
+            elif self._closed_form:
+                statistics = [
+                    self._closed_form(np.asarray(factors.of(mode)[rows], float))
+                    for mode, rows in enumerate(self._owned)
+                ]
+                total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
+        return team.broadcast(float(total))
+
+    def _over_entries(self, corrected: bool) -> float:
+        runs, factors = self._tensor.runs(), self._factors
+        count = self._threads.worth(sum(run.stop - run.start for run in runs) * factors.columns * len(factors.shape))
+        shares = [runs[slice(*span)] for span in even_spans(0, len(runs), count)]
+        return sum(self._threads.map(partial(self._over_runs, corrected), shares))
+
+    def _over_runs(self, corrected: bool, runs: list[Run]) -> float:
+        total, mask = 0.0, self._tensor.mask
+        for run in runs:
+            data, weights = np.multiply(run.values, self._scale, dtype=np.float64), np.ones(run.stop - run.start)
+            if isinstance(run.part, DensePart):
+                coords, first = read_only(run.coords), 0
+                weights *= ~mask.hides(coords) if mask else 1
+            else:
+                coords, first = run.part.coords, run.start
+            total += self._weighted_sum(coords, self._factors.shifts(run.base), first, data, weights, corrected)
+        return total
+
+    def _weighted_sum(
+        self, coords: NDArray[Any], shifts: tuple[int, ...], start: int, data: Matrix, weights: Matrix, corrected: bool
+    ) -> float:
+        terms = np.empty(data.size)
+        predict(terms, self._factors.stack, coords, shifts, start, **self._factors.constants)
+        weigh(terms, data, weights, corrected, FUNCTION=self._value)
+        with np.errstate(all="ignore"):
+            return float(terms.sum())

@@ -1,0 +1,97 @@
+"""What keeps a component from living where the data are missing.
+
+There, nothing holds it down, and a plain fit can predict anything. So an entry that the data see poorly is drawn
+towards a typical one: its column's mean, at the level that the rest of its row shows. docs/missing.md has the formulas.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.exchange import Route
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.missing.observed import ByRow, Observed
+from shmbridge.tensor.boxes.box import Box
+from shmbridge.tensor.models.fitted import Matrix
+
+LEAST_SEEN = 0.1  # of the share that is seen of its row: how far an entry's own share is always topped up
+LEAST_SEEN_IN_SQUARES = 0.25
+MOST_SHRUNK = 0.2  # of what the data say about a typical row
+FAINT = 1e-9  # of the observed share of all cells: a prior that decides only rows with no observed cell
+TINY = 1e-300
+
+
+class Prior(NamedTuple):
+    """For each entry: the share of its cells that are `seen`, the share to `add` as made-up data, and their `level`."""
+
+    seen: Matrix
+    add: Matrix
+    level: Matrix  # as a share of its column's sum
+
+
+def prior_for_shares(tensor: DistributedTensor, mode: int, seen: Matrix, shares: Matrix, masses: Matrix) -> Prior:
+    """For owned rows whose columns of `shares` sum to 1, in components of these `masses`."""
+    seen, masses = np.clip(seen, 0, 1), masses / (masses.sum() + TINY)
+    # The more alike the components are in this mode, the better one tells about another. 1 if they are all the same.
+    profile = (shares @ masses)[:, None]
+    unlikeness = max(tensor.team.sum(np.array([(shares**2 / (profile + TINY) @ masses).sum()]))[0], 1)
+    of_row, faint = (seen @ masses)[:, None], FAINT * tensor.cells / Box.whole(tensor.shape).cells
+    is_scattered = tensor.mask and tensor.mask.only_listed  # then shares differ by chance, or with the values
+    add = np.maximum((of_row - seen) / unlikeness**4 * (not is_scattered), LEAST_SEEN * of_row - seen).clip(0) + faint
+    level = ((seen * shares) @ masses + faint / tensor.shape[mode])[:, None] / (of_row + faint)
+    return Prior(seen, add, level)
+
+
+def prior_for_squares(
+    team: Team, length: int, observed: ByRow, whole: Matrix, rows: Matrix, sides: Matrix, noise: float, misfit: float
+) -> tuple[Matrix, Matrix]:
+    """Ridges by kind of row, and what to add to `sides`. Both vanish with the `noise`, so exact data stay exact.
+
+    `whole` is the Gram matrix that a row would have with nothing missing, and `misfit` the unexplained share.
+    """
+    full = whole.diagonal()
+    seen = np.einsum("krr->kr", observed.sums) / (full + TINY)
+    moments = rows.sum(axis=0), np.einsum("ir,ir->r", rows, rows), np.bincount(observed.kinds, None, len(seen)) @ seen
+    mean, square, usually_seen = team.sum(np.array(moments)) / length
+    energies = full * square
+    of_row = (seen @ energies / (energies.sum() + TINY))[:, None]
+    top_up = (LEAST_SEEN_IN_SQUARES * of_row - seen).clip(0) * min(1, 10 * np.sqrt(misfit))
+    # The first residuals are not noise. Unbounded, the prior would shrink the model and so keep them large.
+    usual = np.minimum(noise / (square + TINY), MOST_SHRUNK * usually_seen * full) * (1 - seen).clip(0, 1)
+    ridges = (top_up + FAINT**1.5) * full + usual
+    weight = usual @ mean**2 + FAINT**1.5 * (full @ mean**2) + TINY
+    typical = observed.sums.reshape(len(seen), mean.size**2) @ np.outer(mean, mean).ravel()
+    level = (sides @ mean + weight[observed.kinds]) / (np.maximum(typical, 0) + weight)[observed.kinds]
+    return ridges, level[:, None] * (ridges * mean)[observed.kinds]
+
+
+class Decay:
+    """GCP's form of the prior: between batches of steps, entries move a part of the way to it, as in weight decay."""
+
+    def __init__(self, tensor: DistributedTensor, factors: Factors, threads: Threads) -> None:
+        self._tensor, self._factors, self._sizes = tensor, factors, factors.zeros()
+        every_row = np.ones(len(factors.stack), bool)
+        self._observed = Observed(tensor, factors, self._sizes, every_row, False, threads)
+        modes = range(len(tensor.shape))
+        self._routes: list[Route] = [factors.exchange(mode, every_row, factors.dtype).whole for mode in modes]
+
+    def __call__(self, strength: float) -> None:
+        """Every proc's rows must be up to date."""
+        factors, observed = self._factors, self._observed
+        np.abs(factors.stack, out=self._sizes)
+        rows = [np.asarray(factors.of(k)[owned, : factors.rank], float) for k, owned in enumerate(observed.owned)]
+        sums, sizes = factors.team.sum(np.array([[f(own).sum(axis=0) for own in rows] for f in (np.positive, np.abs)]))
+        for mode in range(len(rows)):
+            observed.note(mode)
+        for mode, (own, route) in enumerate(zip(rows, self._routes, strict=True)):
+            by_row, others = observed(mode), np.delete(sizes, mode, axis=0).prod(axis=0)
+            shares = np.abs(own) / (sizes[mode] + TINY)
+            prior = prior_for_shares(
+                self._tensor, mode, by_row.sums[by_row.kinds] / (others + TINY), shares, sizes.prod(0)
+            )
+            own += strength * prior.add / (prior.seen + strength * prior.add + TINY) * (prior.level * sums[mode] - own)
+            factors.of(mode)[observed.owned[mode], : factors.rank] = own
+            route.fetch(factors.of(mode))

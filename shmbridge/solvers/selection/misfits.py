@@ -1,0 +1,114 @@
+"""The cells that a model explains worst: those with the most loss above the least that their value allows."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.sampling import weigh
+from shmbridge.kernels.losses import Loss
+from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.tensor.dense import DenseTensor, Tensor
+from shmbridge.tensor.missing import Mask
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted, Matrix
+from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.part import runs_of
+from shmbridge.tensor.sparse import SparseTensor
+
+CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
+
+Coords = NDArray[np.int64]
+
+
+class Misfit(NamedTuple):
+    cell: tuple[int, ...]
+    labels: tuple[str, ...]
+    value: float
+    predicted: float  # in the data's units
+    excess: float  # for the Gaussian loss, the squared error
+
+
+def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
+    judges_means = loss.built_in and loss.to_mean == Mean()  # whatever loss the model was fitted with
+    mean = model.to_mean() if loss.to_mean == Mean() else loss.to_mean
+    found: dict[tuple[int, ...], tuple[float, float, float]] = {}
+    for coords, values in _candidates(model, x, mask, count):
+        seen = ~(mask.hides(coords) | np.isnan(values))
+        coords, values = coords[:, seen], values[seen]
+        predicted = mean(raw := model.values_at(coords))
+        modelled = predicted if judges_means else raw
+        excess = np.nan_to_num(_evaluate(loss, "value", values, modelled) - _least(loss, values), nan=math.inf)
+        for place in np.argsort(-excess, kind="stable")[:count]:
+            found[tuple(coords[:, place].tolist())] = (
+                float(values[place]),
+                float(predicted[place]),
+                float(excess[place]),
+            )
+    labels = x.labels if model.labels.are_plain else model.labels
+    return [
+        Misfit(cell, tuple(labels.text(*each) for each in enumerate(cell)), *found[cell])
+        for cell in sorted(found, key=lambda cell: -found[cell][2])[:count]
+    ]
+
+
+def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix]]:
+    for run in runs_of(x.as_part("float64") if isinstance(x, DenseTensor) else x.as_part()):
+        yield run.coords.astype(np.int64), run.values.astype(float)
+    if isinstance(x, DenseTensor) or mask.only_listed:
+        return
+    if not isinstance(model, Model):
+        raise InputError("a hierarchical Tucker model is set beside a dense tensor, and this one is sparse")
+    for cells in _likely_cells(model):
+        cells = cells[:, ~mask.hides(cells)]
+        order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other
+        for ordered in order, order[::-1]:
+            yield _first_zeros(x, cells[:, ordered], count)
+
+
+def _first_zeros(x: SparseTensor, cells: Coords, count: int) -> tuple[Coords, Matrix]:
+    """Looks up no more cells than it has to."""
+    taken = count
+    while (zeros := cells[:, :taken][:, x[tuple(cells[:, :taken])] == 0]).shape[1] < count and taken < cells.shape[1]:
+        taken *= 8
+    return zeros, np.zeros(zeros.shape[1])
+
+
+def _likely_cells(model: Model) -> Iterator[Coords]:
+    """All of a small tensor's; otherwise those where each component is largest."""
+    if (cells := math.prod(model.shape)) <= CANDIDATES:
+        yield np.array(np.unravel_index(np.arange(cells), model.shape))
+        return
+    wanted = max(CANDIDATES // model.rank // 8, 1000)
+    for component in range(model.rank):
+        coords, sizes = np.empty((0, 1), np.int64), np.ones(1)
+        for factor in model.factors:
+            column = np.abs(factor[:, component])
+            rows = np.argsort(-column)[:wanted]
+            # The pair of the i-th and the j-th largest is beaten by i * j - 1 others.
+            reach = np.minimum(wanted // np.arange(1, sizes.size + 1), rows.size)
+            left = np.repeat(np.arange(sizes.size), reach)
+            right = rows[np.arange(left.size) - np.repeat(np.cumsum(reach) - reach, reach)]
+            best = np.argsort(-(products := sizes[left] * column[right]))[:wanted]
+            coords, sizes = np.vstack([coords[:, left[best]], right[best]]), products[best]
+        yield coords
+
+
+def _evaluate(loss: Loss, which: str, values: Matrix, predicted: Matrix) -> Matrix:
+    terms = predicted.copy()
+    weigh(terms, values, np.ones(values.size), False, FUNCTION=inlined(loss, which))
+    return terms
+
+
+def _least(loss: Loss, values: Matrix) -> Matrix:
+    """Over all predictions, by bisecting the derivative."""
+    distinct, places = np.unique(values, return_inverse=True)
+    high = 1e3 * np.abs(distinct) + 50
+    low = np.zeros_like(high) if loss.bounds[0] >= 0 else -high
+    for _ in range(80):
+        rises = _evaluate(loss, "derivative", distinct, middle := (low + high) / 2) > 0
+        low, high = np.where(rises, low, middle), np.where(rises, middle, high)
+    return _evaluate(loss, "value", distinct, high)[places]

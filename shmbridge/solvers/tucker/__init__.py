@@ -1,0 +1,1 @@
+"""Tucker forms of dense tensors."""

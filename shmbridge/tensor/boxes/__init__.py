@@ -1,0 +1,1 @@
+"""Rectangular regions of an index space, and sets of them."""

@@ -1,0 +1,1 @@
+"""The names of modes and indices, and their order."""

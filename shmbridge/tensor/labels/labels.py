@@ -1,0 +1,239 @@
+"""What a tensor's modes and indices are called."""
+
+import functools
+import json
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.boxes.box import Box, Shape, format_shape
+from shmbridge.tensor.labels import dates
+from shmbridge.tensor.labels.numerals import NUMBER
+from shmbridge.tensor.labels.order import Order, Texts
+
+MAX_LABEL = 1024  # characters
+MIDNIGHT = " 00:00:00"
+
+PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
+
+
+class Labels:
+    """``labels[mode]``, by number or name, is a tuple with one text per index, or None for a mode without labels.
+
+    Such a mode shows its indices, counted from `base` as its file counted them.
+    """
+
+    def __init__(self, shape: Shape, per_mode: PerMode | None = None, base: int = 0) -> None:
+        self.shape, self.base = shape, base
+        given = [None] * len(shape) if per_mode is None else per_mode
+        lists = list(given.values() if isinstance(given, Mapping) else given)
+        self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
+        self._texts = tuple(None if texts is None else checked_texts(texts) for texts in lists)
+        self._places: dict[int, dict[str, int]] = {}
+        self._orders: dict[int, Order] = {}
+        if len(lists) != len(shape):
+            raise InputError(f"there are labels for {len(lists)} modes, but the shape is {format_shape(shape)}")
+        for name, texts, length in zip(self.names, self._texts, shape, strict=True):
+            if texts is not None and len(texts) != length:
+                raise InputError(f"{name} has {length:,} indices, but {len(texts):,} labels")
+
+    @classmethod
+    def of(cls, shape: Shape, given: "Labels | PerMode | None") -> "Labels":
+        if not isinstance(given, Labels):
+            return cls(shape, given)
+        return given if given.shape == shape else cls(shape, given.by_name(), given.base)
+
+    @classmethod
+    def from_json(cls, shape: Shape, text: bytes) -> Self:
+        try:
+            content = json.loads(text)
+            return cls(shape, dict(content["modes"]), int(content["base"]))
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(f"the labels are not valid: {error}") from None
+
+    def json(self) -> bytes:
+        return json.dumps({"base": self.base, "modes": list(self.by_name().items())}).encode()
+
+    def by_name(self) -> dict[str, Texts | None]:
+        return dict(zip(self.names, self._texts, strict=True))
+
+    def __getitem__(self, mode: int | str) -> Texts | None:
+        return self._texts[self.mode(mode) if isinstance(mode, str) else mode]
+
+    def __iter__(self) -> Iterator[Texts | None]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Labels) and (self.names, self._texts) == (other.names, other._texts)
+
+    def __repr__(self) -> str:
+        return f"<Labels of {', '.join(self.names)}>"
+
+    @property
+    def are_plain(self) -> bool:
+        """Whether they say nothing but, perhaps, the base."""
+        return self.names == default_names(len(self)) and not any(self._texts)
+
+    def mode(self, name: str) -> int:
+        return find_name(name, self.names, "mode")
+
+    def text(self, mode: int, index: int) -> str:
+        texts = self._texts[mode]
+        return texts[index] if texts else str(index + self.base)
+
+    def index(self, mode: int, label: Any) -> int:
+        """Of the label, or of the only one that begins with it as a word: ``UA`` finds ``UA United Air Lines``."""
+        text = as_text(label)
+        if (index := self.find(mode, text)) is None:
+            shown = f"{self.text(mode, 0)!r:.40} to {self.text(mode, self.shape[mode] - 1)!r:.40}"
+            raise InputError(f"{self.names[mode]} has no single label {text!r:.80}; its labels run from {shown}")
+        return index
+
+    def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
+        is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
+        array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
+        index = functools.cache(functools.partial(self.index, mode))
+        return np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size).reshape(array.shape)
+
+    def find(self, mode: int, text: str) -> int | None:
+        if not (texts := self._texts[mode]):
+            index = int(float(text)) - self.base if _is_whole(text) else -1
+            return index if 0 <= index < self.shape[mode] else None
+        if mode not in self._places:
+            forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
+            self._places[mode] = dict(pair for form in forms for pair in _sole_places(form).items())  # the last wins
+        places = self._places[mode]
+        index = places[text] if text in places else places.get(self.key(mode, text), -1)
+        return index if index >= 0 else None
+
+    def span(self, mode: int, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
+        """The half-open indices from one label to another; None leaves an end open.
+
+        Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
+        """
+        if doubt := self.order(mode).doubt:
+            raise InputError(f"{self.names[mode]} has no ranges: {doubt}")
+        start = 0 if first is None else self._place(mode, as_text(first))[0]
+        stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
+        if start >= stop and not may_be_empty:
+            raise InputError(f"{self.names[mode]} has no labels from {first!r:.80} to {last!r:.80}")
+        return start, stop
+
+    def matching(self, mode: int, label: Any) -> tuple[int, int]:
+        """The half-open indices of one label, or of the dates and times within the one that it names."""
+        text = as_text(label)
+        start, stop = self._place(mode, text) if self._is_date(mode, text) else (0, 0)
+        return (start, stop) if start < stop else (index := self.index(mode, text), index + 1)
+
+    def _place(self, mode: int, text: str) -> tuple[int, int]:
+        """A date stands for the times within it, even if it is a label too."""
+        index = self.find(mode, text)
+        if (index is None or self._is_date(mode, text)) and (span := self.order(mode).span(text)):
+            return span if index is None or span[0] <= index < span[1] else (index, index + 1)
+        return (index := self.index(mode, text)), index + 1
+
+    def _is_date(self, mode: int, text: str) -> bool:
+        return bool(dates.ISO.match(self.order(mode).in_iso(text)))
+
+    def order(self, mode: int) -> Order:
+        if mode not in self._orders:
+            self._orders[mode] = Order(self._texts[mode] or ())
+        return self._orders[mode]
+
+    def key(self, mode: int, text: str) -> str:
+        """The same for every way to write one label."""
+        return composed(self.order(mode).in_iso(text)).removesuffix(MIDNIGHT)
+
+    def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
+        """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
+        box = Box.whole(self.shape)
+        for name, wanted in {**(by_name or {}), **more}.items():
+            mode = self.mode(name)
+            is_pair = isinstance(wanted, tuple) and len(wanted) == 2
+            box = box.narrowed(mode, *(self.span(mode, *wanted) if is_pair else self.matching(mode, wanted)))
+        return box
+
+    def is_ordered(self, mode: int) -> bool:
+        """Whether neighbours are related, as plain indices are."""
+        return not self._texts[mode] or self.order(mode).is_a_scale
+
+
+def unpadded(given: Any) -> NDArray[Any]:
+    """As an array, in which a list of texts is not padded to its longest."""
+    return np.asarray(given, object if isinstance(given, list | tuple) and given and type(given[0]) is str else None)
+
+
+def _objects(column: Any) -> NDArray[Any]:
+    return np.array(column.to_list() if hasattr(column, "to_list") else column.to_pylist(), object)
+
+
+def default_names(order: int) -> Texts:
+    return tuple(f"mode {mode}" for mode in range(order))
+
+
+def find_name(wanted: str, names: Iterable[str], what: str) -> int:
+    """Letter case and the blanks around a name count only where they tell two apart."""
+    names = list(names)
+    exact = [place for place, name in enumerate(names) if name == wanted]
+    found = exact or [place for place, name in enumerate(names) if loosely(name) == loosely(wanted)]
+    if len(found) != 1:
+        problem = f"{len(found)} {what}s are" if found else f"no {what} is"
+        raise InputError(f"{problem} called {wanted!r:.80}; the {what}s are {', '.join(map(repr, names)):.400}")
+    return found[0]
+
+
+def printable(text: str) -> str:
+    """Users' text stays text: no escape sequence reaches a terminal."""
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in text)
+
+
+def loosely(name: str) -> str:
+    return name.strip().casefold()
+
+
+def column_names(table: Any) -> list[Any]:
+    """Of a mapping, or of a pandas, Polars or Arrow table."""
+    if isinstance(table, Mapping):
+        return list(table)
+    return list(table.column_names if hasattr(type(table), "column_names") else table.columns)
+
+
+def as_text(value: Any) -> str:
+    """As a table would show it: 5.0, which pandas makes of 5 beside a gap, is ``5``."""
+    if isinstance(value, np.datetime64):
+        value = value.astype("datetime64[us]").item()
+    return str(value).removesuffix(".0") if isinstance(value, float | np.floating) else str(value)
+
+
+def composed(text: str) -> str:
+    """One spelling for texts that look alike: é is also written as e and an accent."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _is_whole(text: str) -> bool:
+    return bool(NUMBER.fullmatch(text)) and float(text).is_integer()
+
+
+def _sole_places(texts: Iterable[str]) -> dict[str, int]:
+    """With -1 for a text that occurs twice."""
+    places: dict[str, int] = {}
+    for place, text in enumerate(texts):
+        places[text] = -1 if text in places else place
+    return places
+
+
+def checked_texts(values: Iterable[Any]) -> Texts:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"a mode's labels are a list with one per index, or None; found {values!r:.80}")
+    texts = tuple(value if type(value) is str else as_text(value) for value in values)
+    for text in texts:
+        if len(text) > MAX_LABEL or "\0" in text:
+            raise InputError(f"a label has at most {MAX_LABEL:,} characters and no NUL, found {text!r:.80}")
+    return texts

@@ -1,0 +1,33 @@
+"""How well two CP models agree: the factor match score."""
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.models.alignment import in_common
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Matrix
+
+
+def match_score(a: Model, b: Model) -> float:
+    """From 0 to 1, for the same components in any order, sign and scaling, over the labels that both have."""
+    return float(component_scores(a, b).mean())
+
+
+def component_scores(a: Model, b: Model) -> Matrix:
+    """For each of `a`'s, largest first, against its partner in the best matching. Without a partner, it is 0."""
+    from scipy.optimize import linear_sum_assignment  # slow to import
+
+    if not (isinstance(a, Model) and isinstance(b, Model)):
+        raise InputError(f"expected two CP models, found {type(a).__name__} and {type(b).__name__}; see as_model")
+    a, b = in_common(a, b)
+    if a.shape != b.shape:
+        raise InputError(f"models of shapes {a.shape} and {b.shape} cannot be compared")
+    a, b = a.normalized(), b.normalized()
+    larger = np.maximum(a.weights[:, None], b.weights)
+    scores = np.minimum(a.weights[:, None], b.weights) / np.where(larger > 0, larger, 1)
+    for ours, theirs in zip(a.factors, b.factors, strict=True):
+        scores *= np.abs(ours.T @ theirs)
+    scores[larger == 0] = 1
+    partners, result = linear_sum_assignment(scores, maximize=True), np.zeros(a.rank)
+    result[partners[0]] = np.minimum(scores[partners], 1)
+    return result

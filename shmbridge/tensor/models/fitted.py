@@ -1,0 +1,175 @@
+"""What every kind of model has: labels, the report of the fit that made it, and predictions."""
+
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.tensor.boxes.box import Box, Shape, format_shape
+from shmbridge.tensor.boxes.tiling import check_boxes
+from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.lookup import BadIndexError, cells_named
+from shmbridge.tensor.models.means import Mean, mean_under
+from shmbridge.tensor.part import read_only
+
+log = logging.getLogger(__name__)
+
+MAX_SUMMED_CELLS = 10**9  # where they must be visited one by one
+_TILE_CELLS = 1 << 20
+
+Matrix = NDArray[np.float64]
+
+
+class Fitted:
+    """`report` holds what ``--json`` prints. After a fit on several procs, only proc 0 has the arrays and labels."""
+
+    report: dict[str, Any]
+    labels: Labels
+    mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
+
+    @property
+    def factors(self) -> tuple[Matrix, ...]:
+        """A matrix for each mode, with a row for each index."""
+        raise NotImplementedError
+
+    def arrays(self) -> dict[str, Matrix]:
+        """Under the names that files and segments give them."""
+        raise NotImplementedError
+
+    def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
+        raise NotImplementedError
+
+    def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
+        """The values at every combination of these rows of the factors, in C order."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(factor) for factor in self.factors)
+
+    @property
+    def fit(self) -> float | None:
+        """One minus the relative error, after ALS or hierarchical Tucker."""
+        return self.report.get("fit")
+
+    @property
+    def loss(self) -> float | None:
+        """The loss summed over every observed cell, after APR or GCP."""
+        return self.report.get("loss")
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        return list(self.report.get("history", ()))
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether shmbridge wrote the report. Another consumer's may hold anything."""
+        return "shmbridge" in self.report
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.report.get("stop_reason")
+
+    def predict(self, cells: Any = None, /, **by_name: Any) -> Any:
+        """The data's expected values at `cells`: an index, a label or an array of them for each mode.
+
+        Keywords, or a table with a column for each mode, always give labels.
+        """
+        means = self.to_mean()(self.values_at(cells_named(self.labels, cells, by_name)))
+        return means if means.ndim else float(means)
+
+    def values_at(self, coords: NDArray[np.int64]) -> Matrix:
+        """The model's own values, at 0-based cells whose modes come first."""
+        step = max(2**16 // max(factor.shape[1] for factor in self.factors), 1)
+        flat, values = coords.reshape(len(coords), -1), np.empty(coords.shape[1:])
+        for start in range(0, values.size, step):
+            values.reshape(-1)[start : start + step] = self._values_at(flat[:, start : start + step])
+        return values
+
+    def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
+        """The sum of the predictions over a box: by default everything, narrowed by keywords as for `Labels.box`."""
+        check_boxes([cells := Box.whole(self.shape) if box is None else Box(box)], self.shape)
+        cells, mean = cells.meet(self.labels.box(by_name)), self.to_mean()
+        if not mean.curve:
+            return mean.scale * self._expanded([rows.sum(axis=0)[None] for rows in self._rows_in(cells)]).item()
+        if cells.cells > MAX_SUMMED_CELLS:
+            raise InputError(
+                f"under this model's loss a total visits every cell, up to {MAX_SUMMED_CELLS:,}, "
+                f"and this box has {cells.cells:,}; narrow it"
+            )
+        return math.fsum(mean(self._expanded(self._rows_in(tile))).sum() for tile in _tiles(cells))
+
+    def to_mean(self) -> Mean:
+        if self.mean or not self.is_ours:
+            return Mean(self.mean)
+        if self.report.get("needs_mean"):
+            log.warning(
+                "these are the model's own values, and not the data's means: it was fitted with a loss of your own, "
+                "so set model.mean to the function from one to the other"
+            )
+        return mean_under(self.report.get("settings", {}).get("loss", ""))
+
+    def _rows_in(self, box: Box) -> list[Matrix]:
+        return [factor[rows] for factor, rows in zip(self.factors, box.slices(), strict=True)]
+
+    def __getitem__(self, key: Any) -> Any:
+        """The model's own values, by numpy's basic indexing. It needs room for the slice, not the tensor."""
+        given = list(key) if isinstance(key, tuple) else [key]
+        gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
+        given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
+        if len(given) != len(self.shape) or not all(map(_is_basic, given)):
+            raise BadIndexError(
+                f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
+            )
+        try:
+            rows = [factor[index] for factor, index in zip(self.factors, given, strict=True)]
+        except (IndexError, TypeError) as error:
+            raise BadIndexError(str(error)) from None
+        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
+        return values if values.ndim else float(values)
+
+    __iter__ = None  # or Python would iterate by `__getitem__`
+
+    def report_json(self) -> str:
+        """A consumer's own figures may be numpy's."""
+        return json.dumps(self.report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+
+    def check_shape(self, shape: Shape, role: str) -> None:
+        if self.shape != shape:
+            raise InputError(f"{role} has shape {format_shape(self.shape)}, but the tensor has {format_shape(shape)}")
+
+
+def _tiles(box: Box) -> Iterator[Box]:
+    if box.cells > _TILE_CELLS:
+        for half in range(2):
+            yield from _tiles(box.slab(half, half + 1, 2))
+    elif box.cells:
+        yield box
+
+
+def _is_basic(index: object) -> bool:
+    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)
+
+
+def finite_array(values: ArrayLike, name: str) -> Matrix:
+    array = np.asarray(values)
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise InputError(f"a model's {name} must be finite real numbers")
+    return read_only(array.astype(np.float64, copy=False))
+
+
+def held_elsewhere() -> ShmBridgeError:
+    return ShmBridgeError("only proc 0 holds the factors; call x.broadcast(model) on every proc to copy them")
+
+
+def numbered(arrays: Mapping[str, ArrayLike], prefix: str) -> list[ArrayLike]:
+    """``prefix_0``, ``prefix_1`` and so on."""
+    found: list[ArrayLike] = []
+    while (name := f"{prefix}_{len(found)}") in arrays:
+        found.append(arrays[name])
+    return found
