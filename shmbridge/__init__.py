@@ -4,12 +4,11 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutE
 from shmbridge.formats.interop import as_tensor, to_pydata, to_pyttb, to_scipy, to_tensorly
 from shmbridge.formats.models.factor_tables import save_factors
 from shmbridge.formats.models.model_file import as_model, load_model, save_model
-from shmbridge.formats.models.plot import save_plot
 from shmbridge.formats.tables.table import from_table
 from shmbridge.formats.writers import write
 from shmbridge.jobs.consumer.attach import Attachment, attach
 from shmbridge.jobs.decompose import decompose
-from shmbridge.jobs.explain import worst_cells
+from shmbridge.jobs.explain import save_plot, worst_cells
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import allocate, publish
 from shmbridge.jobs.read import read
@@ -20,6 +19,7 @@ from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.models.agreement import match_score
 from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.models.hierarchical import HtModel
 from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.sparse import SparseTensor
@@ -29,6 +29,7 @@ __all__ = [
     "Box",
     "DensePart",
     "DenseTensor",
+    "Fitted",
     "HtModel",
     "InputError",
     "Labels",

@@ -42,9 +42,9 @@ class Fault(IntEnum):
     OTHER = 2
 
 
-class Family(IntEnum):
-    CP = 1
-    HIERARCHICAL_TUCKER = 2
+class Extra(IntEnum):
+    """Tables that hold no model. They share their codes with the families of models."""
+
     LABELS = 3
     MISSING = 4
 

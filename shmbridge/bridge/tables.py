@@ -15,7 +15,7 @@ from shmbridge.bridge.layout import (
     MAX_ARRAYS,
     TYPE_CODES,
     ArrayEntry,
-    Family,
+    Extra,
     Kind,
     ModelHeader,
     aligned,
@@ -25,43 +25,43 @@ from shmbridge.bridge.layout import (
 )
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
+from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.missing import Coords, Missing, all_missing
-from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.hierarchical import HtModel
 
 Arrays = dict[str, NDArray[Any]]
 
 
 def write_model(name: str, model: Fitted) -> None:
-    family = Family.HIERARCHICAL_TUCKER if isinstance(model, HtModel) else Family.CP
-    _write(name, family, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)})
+    _write(
+        name, family_of(model).code, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)}
+    )
 
 
-def read_model(name: str) -> Model | HtModel:
+def read_model(name: str) -> Fitted:
     """A private copy, so that the segment's space can be given back."""
     return unwrap_model(segment.attach(name), name)
 
 
-def unwrap_model(memory: segment.Memory, name: str) -> Model | HtModel:
+def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
     header = decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
-    is_tucker = header.family == Family.HIERARCHICAL_TUCKER
-    arrays = _unwrap(memory, name, Family.HIERARCHICAL_TUCKER if is_tucker else Family.CP)
+    family = next((family for family in FAMILIES if family.code == header.family), FAMILIES[0])
+    arrays = _unwrap(memory, name, family.code)
+    model_type: type[Fitted] = family.model_type
     try:
-        report = json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {}
-        return (HtModel if is_tucker else Model).from_arrays(arrays, report)
+        return model_type.from_arrays(arrays, json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {})
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"segment {name} holds no valid model: {error}") from None
 
 
 def write_labels(name: str, labels: Labels) -> None:
-    _write(name, Family.LABELS, {"labels": np.frombuffer(labels.json(), np.uint8)})
+    _write(name, Extra.LABELS, {"labels": np.frombuffer(labels.json(), np.uint8)})
 
 
 def read_labels(name: str) -> bytes:
     """As JSON, which takes longer to parse than attaching should."""
-    return _unwrap(segment.attach(name), name, Family.LABELS).get("labels", np.empty(0)).tobytes()
+    return _unwrap(segment.attach(name), name, Extra.LABELS).get("labels", np.empty(0)).tobytes()
 
 
 def write_missing(name: str, asked: Missing | None, own_cells: Coords) -> None:
@@ -69,12 +69,12 @@ def write_missing(name: str, asked: Missing | None, own_cells: Coords) -> None:
     arrays: Arrays = {"cells": missing.cells, "boxes": missing.boxes}
     arrays |= {flag: np.ones(int(getattr(missing, flag)), np.uint8) for flag in ("unlisted", "nan")}
     arrays |= {"own_cells": np.array([own_cells.shape[1]], np.int64)} if own_cells.size else {}
-    _write(name, Family.MISSING, {key: array for key, array in arrays.items() if array.size})
+    _write(name, Extra.MISSING, {key: array for key, array in arrays.items() if array.size})
 
 
 def read_missing(name: str) -> tuple[Missing, Coords]:
     """What was asked for, and the tensor's own cells."""
-    arrays = _unwrap(segment.attach(name), name, Family.MISSING)
+    arrays = _unwrap(segment.attach(name), name, Extra.MISSING)
     flags = {flag: bool(np.any(arrays.get(flag, 0))) for flag in ("unlisted", "nan")}
     cells, own = Missing(arrays.get("cells")).cells, np.ravel(arrays.get("own_cells", 0)).tolist()
     if len(own) != 1 or own[0] not in range(cells.shape[1] + 1):
@@ -83,7 +83,7 @@ def read_missing(name: str) -> tuple[Missing, Coords]:
     return Missing(asked_cells, arrays.get("boxes", ()), **flags), own_cells
 
 
-def _write(name: str, family: Family, arrays: Mapping[str, NDArray[Any]]) -> None:
+def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]]) -> None:
     entries, size = [], sizeof(ModelHeader) + len(arrays) * sizeof(ArrayEntry)
     for key, array in arrays.items():
         entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, aligned(size)))
@@ -96,10 +96,10 @@ def _write(name: str, family: Family, arrays: Mapping[str, NDArray[Any]]) -> Non
         _array(memory, name, entry)[...] = array
 
 
-def _unwrap(memory: segment.Memory, name: str, family: Family) -> Arrays:
+def _unwrap(memory: segment.Memory, name: str, family: int) -> Arrays:
     table = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
     header = decode(ModelHeader, table, Kind.MODEL, memory.size, name)
-    expect(name, "family", family.value, header.family)
+    expect(name, "family", int(family), header.family)
     if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(table):
         raise InputError(f"segment {name}: expected at most {MAX_ARRAYS} arrays that fit, found {header.arrays}")
     entries = (ArrayEntry * header.arrays).from_buffer_copy(table, sizeof(header))

@@ -20,7 +20,7 @@ from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.hierarchical import HtModel
+from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.part import DensePart, Part
 
 CONSUMER_DIED = b"it was killed, or exited, before it replied"
@@ -112,7 +112,7 @@ class Writer:
             record.state, record.fault, record.failed_proc = State.FAILED, Fault.OTHER, -1
             record.message = CONSUMER_DIED
 
-    def read_result(self) -> Model | HtModel:
+    def read_result(self) -> Fitted:
         record = self._control.read()
         expect(self.home.control, "state", State.DONE.value, record.state)
         return read_model(Home(self.home.run, record.result_writer).result(record.ticket))

@@ -13,14 +13,13 @@ from shmbridge.errors import InputError
 from shmbridge.formats import writers
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.factor_tables import save_factors, table_paths
+from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import load_model
-from shmbridge.formats.models.plot import MAX_COMPONENTS, save_plot
-from shmbridge.jobs.explain import worst_cells
+from shmbridge.jobs.explain import save_plot, worst_cells
 from shmbridge.jobs.read import Source, read, read_content
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.boxes.box import Box, format_shape
 from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
@@ -96,24 +95,19 @@ def show(
     model = load_model(path)
     for output in plot, *(table_paths(model, csv) if csv else ()):
         options.refuse_to_overwrite(output, path, worst, missing)
-    result: dict[str, Any] = {"shape": list(model.shape)}
-    if isinstance(model, Model):
-        model = model.normalized()
-        result |= {"rank": model.rank, "components": reports.components(model, top)}
-        more = list(reports.component_lines(result["components"]))
-    else:
-        result |= {"error": model.error, "compression": model.compression, "nodes": reports.nodes(model, top)}
-        more = reports.node_lines(result["nodes"])
+    family = family_of(model)
+    described, sections = family.describe(model := family.standard(model), top)
+    result = {"shape": list(model.shape), **described}
     if worst:
         misfits = worst_cells(model, read(worst, missing=missing, **reading), missing=missing)
         result["worst"] = [cell._asdict() for cell in misfits]
-        more += reports.misfit_lines(model, misfits)
+        sections.append(reports.misfit_table(model, misfits))
     if plot:
         save_plot(model, plot)
-        is_cut = isinstance(model, Model) and model.rank > MAX_COMPONENTS
-        log.info("drew %s", f"the {MAX_COMPONENTS} largest components in {plot}" if is_cut else plot)
+        drawn, held = len(family.column_titles(model)), max(factor.shape[1] for factor in model.factors)
+        log.info("drew %s", f"the {drawn} largest {family.column}s in {plot}" if drawn < held else plot)
     if csv:
         save_factors(model, csv)
         log.info("wrote the factors to %s", csv)
-    lines = {"model": f"{format_shape(model.shape)}, {reports.size(model)}", **reports.quality(model)}
-    show_result(result, lines, as_json, more)
+    lines = {"model": f"{format_shape(model.shape)}, {family.size(model)}", **reports.quality(model)}
+    show_result(result, lines, as_json, reports.in_sections(sections))

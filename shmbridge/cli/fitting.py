@@ -1,34 +1,24 @@
 """The commands that end with a model: run and consume."""
 
-import time
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Argument, Option
 
-from shmbridge.bridge.parts import PartLayout
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
-from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies
-from shmbridge.jobs.consumer.supervisor import check_device, check_suits
-from shmbridge.jobs.decompose import fastest_order
+from shmbridge.jobs.decompose import decompose_own
 from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
-from shmbridge.jobs.processes.launcher import Job, consumer_command, run_consumers
 from shmbridge.jobs.processes.signals import raise_on_signals
-from shmbridge.jobs.producer.dense_parts import own_boxes
-from shmbridge.jobs.producer.publication import Publication
-from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.jobs.read import Source
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
-from shmbridge.solvers.options import parse_options, rank_of_guess
-from shmbridge.solvers.settings import checked_settings
-from shmbridge.tensor.boxes.partition import check_partition
-from shmbridge.tensor.dense import DenseTensor
+from shmbridge.solvers.refusals import check_device
+from shmbridge.solvers.requests import checked_settings
 
 
 @options.with_fit_options
@@ -48,31 +38,9 @@ def run(
     """Decompose a tensor file. This publishes it, launches consumers, collects the model and cleans up."""
     if launched_procs() > 1:
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
-    guess, command = as_guess(init), consumer_command(procs)
-    settings = parse_options(fit | {"rank": rank_of_guess(guess, None, fit.get("rank"))} if guess else fit)
-    check_partition(procs, partition)
-    check_device(settings.device)
     options.refuse_to_overwrite(output, source, fit.get("missing"))
-    saving = Output.checked(output, checkpoint_every)
-
-    began = time.perf_counter()
-    tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading))
-    check_suits(settings, isinstance(tensor, DenseTensor), guess is not None, saving)
-    fit, seconds = with_missing(fit, tensor.labels), {"read": time.perf_counter() - began}
-    stored = tensor.stored if isinstance(tensor, DenseTensor) else None
-    with Publication(watched=False) as shared:
-        if isinstance(tensor, DenseTensor) and stored:  # the procs read it themselves
-            layout = PartLayout(np.int64, tensor.value_type(settings.dtype), dense=tensor.order)
-            shared.reallocate(
-                tensor.shape, own_boxes(tensor, shared.team, procs, None), None, layout, labels=tensor.labels
-            )
-        else:
-            shared.load(
-                tensor, procs, partition=partition, sorted_by=fastest_order(tensor, settings), dtype=settings.dtype
-            )
-        shared.ask(init=guess)
-        del tensor  # leaves one copy of the data
-        model = run_consumers(shared, command, Job(fit, procs, saving, seconds | shared.seconds, stored))
+    file = Source(source, missing=fit.get("missing"), in_place=True, **reading)
+    model = decompose_own(file, fit, procs, init, Output.checked(output, checkpoint_every), partition)
     show_fit(model, output and named_for_round(output, 1), as_json)
 
 
@@ -99,7 +67,8 @@ def consume(
         if warm_start and not serve:  # find our own mistakes before they cost the producer its round
             raise InputError("--warm-start applies only with --serve")
         with team.together():
-            check_device(checked_settings(fit).get("device"))
+            fit = checked_settings(fit)
+            check_device(fit.get("device"))
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Output.checked(output, checkpoint_every))
         with team.together():

@@ -23,7 +23,7 @@ from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import Source, read_tensor
 from shmbridge.parallel.world import world_comm
-from shmbridge.solvers.options import as_request
+from shmbridge.solvers.requests import as_request, checked_settings
 from shmbridge.tensor.boxes.partition import check_partition
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ def publish(
     die_with_launcher(signal.SIGTERM)
     once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
     comm = world_comm()
-    request = as_request(fit)
+    request = as_request(checked_settings(fit))
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm, watched=False) as shared:

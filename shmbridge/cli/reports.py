@@ -1,14 +1,15 @@
 """Fits and models, in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from shmbridge.cli.display import in_columns, show_result
+from shmbridge.formats.models.families import family_of
+from shmbridge.formats.models.family import Table
+from shmbridge.jobs.explain import unit_of
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.models.cp import Model, leading
 from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.hierarchical import HtModel
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story
@@ -17,40 +18,34 @@ AGREES = 0.9  # a match score from which two models tell the same story
 def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
     report = model.report | {"seconds": dict.fromkeys(PHASES, 0.0) | model.report["seconds"]}
     entries = "dense" if report["kind"] == "dense" else f"{report['nnz']:,} nonzeros"
+    seed = f", seed {report['seed']}" if unit_of(model) else ""
     lines = {
         "tensor": f"{format_shape(report['shape'])}, {entries}",
-        "model": f"{size(model)} by {report['method']}" + f", seed {report['seed']}" * isinstance(model, Model),
+        "model": f"{family_of(model).size(model)} by {report['method']}{seed}",
         "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each"
         + f", on {report['device']}" * (report["device"] != "cpu"),
         **quality(model),
         "seconds": ", ".join(f"{phase} {spent:.2f}" for phase, spent in report["seconds"].items() if spent),
         "saved": str(output or "no; add -o MODEL.npz to keep the model"),
     }
-    show_result(report, lines, as_json, _sweep_table(model))
+    show_result(report, lines, as_json, in_sections(_sweep_table(model)))
 
 
-def size(model: Any) -> str:
-    return (
-        f"rank {model.rank}" if isinstance(model, Model) else f"ranks {', '.join(map(str, model.ranks.values())) or 1}"
-    )
+def in_sections(sections: Iterable[tuple[str, Table]]) -> list[str]:
+    return [line for heading, rows in sections for line in ["", *[heading] * bool(heading), *in_columns(rows)]]
 
 
 def quality(model: Fitted) -> dict[str, str]:
     """Whatever the report says about how far to trust the model. Another program's may say nothing."""
-    report, lines = model.report, {}
-    if isinstance(model, HtModel):
-        lines["compression"] = f"{model.compression:,.1f} cells for each number"
-        return lines | ({"error": f"{model.error:.6g}, relative to the norm"} if model.is_ours else {})
-    if not model.is_ours:
-        return {}
-    ending = (
-        f"after {report['iterations']} {'epochs' if report['method'] == 'gcp' else 'iterations'} ({model.stop_reason})"
-    )
+    report, lines, unit = model.report, family_of(model).quality(model), unit_of(model)
+    if not model.is_ours or (lines and not unit):
+        return lines
+    ending = f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
     if model.fit is not None:
-        lines["fit"] = f"{model.fit:.8f} {ending}"
+        lines["fit"] = f"{model.fit:.8f}{ending}"
     else:
         kind = f"{report['settings']['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
-        lines["loss"] = f"{model.loss:.8g} ({kind}) {ending}"
+        lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
     if (sweep := report.get("sweep")) and sweep["best"] is None:
         lines["rank"] = (
             f"{report['rank']} was being tried when the sweep was stopped; the figure leaves out held-out cells"
@@ -67,82 +62,17 @@ def quality(model: Fitted) -> dict[str, str]:
     return lines
 
 
-def _sweep_table(model: Fitted) -> list[str]:
+def _sweep_table(model: Fitted) -> list[tuple[str, Table]]:
     if not (sweep := model.report.get("sweep")):
         return []
     figure = "loss" if model.fit is None else "fit"
-    rows = [
-        (
-            entry["rank"],
-            f"{entry['held_out']:.7g}",
-            f"{entry['training']:.7g}",
-            "" if entry["agreement"] is None else f"{entry['agreement']:.2f}",
-        )
-        for entry in sweep["ranks"]
-    ]
-    return ["", *in_columns([("rank", f"held-out {figure}", f"training {figure}", "agreement"), *rows])]
+    rows = [("rank", f"held-out {figure}", f"training {figure}", "agreement")]
+    for entry in sweep["ranks"]:
+        agreement = "" if entry["agreement"] is None else f"{entry['agreement']:.2f}"
+        rows.append((entry["rank"], f"{entry['held_out']:.7g}", f"{entry['training']:.7g}", agreement))
+    return [("", rows)]
 
 
-def components(model: Model, top: int) -> list[dict[str, Any]]:
-    """Each one's weight, and in each mode its largest entries by label."""
-    agreement, labels = model.is_ours and model.report.get("component_agreement"), model.labels
-    return [
-        {
-            "weight": weight,
-            "agreement": agreement[component] if agreement else None,
-            "modes": {name: _largest(model, mode, component, top) for mode, name in enumerate(labels.names)},
-        }
-        for component, weight in enumerate(model.weights.tolist())
-    ]
-
-
-def _largest(model: Fitted, mode: int, column: int, top: int) -> list[dict[str, Any]]:
-    values = model.factors[mode][:, column]
-    return [{"label": model.labels.text(mode, index), "value": float(values[index])} for index in leading(values, top)]
-
-
-def _listed(entries: list[dict[str, Any]]) -> str:
-    return ", ".join(f"{entry['label']} ({entry['value']:.2g})" for entry in entries)
-
-
-def nodes(model: HtModel, top: int) -> list[dict[str, Any]]:
-    """Each one's rank and error, and for a leaf the largest entries of its first vector."""
-    errors = {tuple(node["modes"]): node["error"] for node in model.report["nodes"]} if model.is_ours else {}
-    return [
-        {
-            "modes": [model.labels.names[mode] for mode in node],
-            "rank": rank,
-            "error": errors.get(node),
-            "first_vector": _largest(model, node[0], 0, top) if len(node) == 1 else [],
-        }
-        for node, rank in model.ranks.items()
-    ]
-
-
-def node_lines(described: list[dict[str, Any]]) -> list[str]:
-    rows = [
-        (
-            ", ".join(node["modes"]),
-            node["rank"],
-            "" if node["error"] is None else f"{node['error']:.3g}",
-            _listed(node["first_vector"]),
-        )
-        for node in described
-    ]
-    return ["", *in_columns([("node", "rank", "error", "first vector"), *rows])]
-
-
-def component_lines(described: list[dict[str, Any]]) -> Iterator[str]:
-    for number, component in enumerate(described, start=1):
-        agreement = "" if component["agreement"] is None else f", agreement {component['agreement']:.2f}"
-        yield from ("", f"component {number}: weight {component['weight']:.6g}{agreement}")
-        yield from in_columns(("", name, _listed(entries)) for name, entries in component["modes"].items())
-
-
-def misfit_lines(model: Fitted, misfits: list[Any]) -> list[str]:
+def misfit_table(model: Fitted, misfits: list[Any]) -> tuple[str, Table]:
     rows = [(*cell.labels, f"{cell.value:.6g}", f"{cell.predicted:.4g}", f"{cell.excess:.4g}") for cell in misfits]
-    return [
-        "",
-        "the cells explained worst",
-        *in_columns([(*model.labels.names, "value", "model", "excess loss"), *rows]),
-    ]
+    return "the cells explained worst", [(*model.labels.names, "value", "model", "excess loss"), *rows]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.formats.models.families import family_of
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
@@ -60,28 +61,34 @@ def to_pydata(x: Tensor) -> Any:
     return _library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
 
 
-def to_pyttb(x: Tensor | Model) -> Any:
+def to_pyttb(x: Tensor | Fitted) -> Any:
     """An ``sptensor``, a ``tensor`` or a ``ktensor``."""
     pyttb = _library("pyttb")
-    if isinstance(x, Model):
-        return pyttb.ktensor([np.array(factor, order="F") for factor in x.factors], x.weights.copy())
+    if isinstance(x, Fitted):
+        return _exported(x, pyttb)
     if isinstance(x := as_tensor(x), DenseTensor):
         return pyttb.tensor(np.array(x.array, float, order="F"), copy=False)
     x = _for_export(x)
     return pyttb.sptensor(x.coords.T.astype(np.int64), x.values.astype(float)[:, None], x.shape)
 
 
-def to_tensorly(x: Tensor | Model) -> Any:
+def to_tensorly(x: Tensor | Fitted) -> Any:
     """A ``CPTensor``, a tensor of the current backend, or the ``sparse.COO`` that its sparse module takes."""
     tensorly = _library("tensorly")
-    if isinstance(x, Model):
-        return tensorly.cp_tensor.CPTensor((tensorly.tensor(x.weights), list(map(tensorly.tensor, x.factors))))
+    if isinstance(x, Fitted):
+        return _exported(x, tensorly)
     return tensorly.tensor(x.array) if isinstance(x := as_tensor(x), DenseTensor) else to_pydata(x)
 
 
 def as_sparse(x: Any) -> SparseTensor:
     tensor = as_tensor(x)
     return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
+
+
+def _exported(model: Fitted, library: Any) -> Any:
+    if library.__name__ not in (family := family_of(model)).exports:
+        raise InputError(f"{library.__name__} has no {family.name} models")
+    return family.exports[library.__name__](library, model)
 
 
 def _for_export(x: Any) -> SparseTensor:

@@ -16,12 +16,12 @@ from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor
 from shmbridge.formats.label_files import labels_to_write, write_label_files
 from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
+from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.formats.text.blocks import split_name
 from shmbridge.formats.text.header import SHAPE_COMMENT, are_unix_times
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.hierarchical import HtModel
 from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -43,21 +43,15 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
     A tensor's missing cells go beside it too.
     """
     content, name = content if isinstance(content, Fitted) else as_tensor(content), format_for(path, to)
-    if isinstance(content, HtModel) and name != "npz":
-        raise InputError("a hierarchical Tucker model can be written only as npz")
-    own = "ktensor" if isinstance(content, Model) else "tensor" if isinstance(content, DenseTensor) else "sptensor"
-    name = own if name == "toolbox" or (name == "frostt" and own == "ktensor" and to is None) else name
-    if name != "npz" and (name == "ktensor") != (own == "ktensor"):
-        raise InputError(f"a {'model' if own == 'ktensor' else 'tensor'} cannot be written as {name}")
-    if name in ("tensor", "npy") and own != "tensor":
-        raise InputError(f"{name} is a dense format, and this tensor is sparse")
+    if name != "npz":
+        name = _text_or_binary(content, name, was_named=to is not None)
     label_files = {} if name == "npz" else labels_to_write(path, content.labels)
     with replacing(path) as file, _COMPRESSORS[split_name(path)[2]](file) as stream:
         WRITERS[name](content, stream)
     write_label_files(label_files)
-    if name == "ktensor" and isinstance(content, Model) and content.to_mean() != Mean():
+    if name != "npz" and isinstance(content, Fitted) and content.to_mean() != Mean():
         log.warning(
-            "ktensor text has no place for the loss, so a model read from it predicts m and not the data's mean"
+            "%s text has no place for the loss, so a model read from it predicts m and not the data's mean", name
         )
     if name != "npz" and isinstance(content, SparseTensor) and content.missing_cells.size:
         with replacing(cells_beside(path)) as file:
@@ -79,6 +73,21 @@ def format_for(path: PathLike, to: str | None) -> str:
     if compression and name in _BINARY:
         raise InputError(f"the binary format {name} is not compressed, but the name {path} says that it is")
     return name
+
+
+def _text_or_binary(content: Tensor | Fitted, name: str, was_named: bool) -> str:
+    """The writer that `name` means for this content."""
+    if isinstance(content, Fitted):
+        if not (own := family_of(content).text_format):
+            raise InputError(f"a {family_of(content).name} model can be written only as npz")
+        if name in (own, "toolbox") or (name == "frostt" and not was_named):
+            return own
+        raise InputError(f"a model cannot be written as {name}")
+    if name in (family.text_format for family in FAMILIES):
+        raise InputError(f"a tensor cannot be written as {name}")
+    if name in ("tensor", "npy") and not content.is_dense:
+        raise InputError(f"{name} is a dense format, and this tensor is sparse")
+    return name if name != "toolbox" else "tensor" if content.is_dense else "sptensor"
 
 
 def _frostt(x: Tensor, file: BinaryIO) -> None:

@@ -1,14 +1,29 @@
-"""The verb that sets a model beside its data."""
+"""The verbs that explain a model: a picture of it, and the cells of its data that it fits worst."""
 
 from typing import Any
 
 from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing_file import as_setting
 from shmbridge.formats.models.model_file import as_model
+from shmbridge.formats.models.plot import draw
 from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.settings import checked_settings
+from shmbridge.solvers.method import Method
+from shmbridge.solvers.methods import METHODS
+from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor.missing import Holes, Mask, all_missing
+from shmbridge.tensor.models.fitted import Fitted
+
+
+def save_plot(model: Any, path: PathLike) -> None:
+    """Of the largest components, or the factors' first vectors, as PNG, SVG or PDF by the name's suffix."""
+    draw(model := as_model(model), path, unit_of(model))
+
+
+def unit_of(model: Fitted) -> str | None:
+    """What the history of its fit counts, if that was ours and iterated."""
+    return METHODS.get(model.report["method"], Method).unit if model.is_ours else None
 
 
 def worst_cells(

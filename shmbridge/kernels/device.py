@@ -13,7 +13,6 @@ Array = Any  # of the device's `xp`
 
 class Device:
     name = "cpu"
-    is_gpu = False
     xp: Any = np
     tile_cells = 1 << 18  # of a dense tensor, taken at a time
 
@@ -35,20 +34,3 @@ class Device:
 
 
 HOST = Device()
-
-
-def open_device(name: str, local_proc: int = 0) -> Device:
-    """The procs of a node take its GPUs in turn."""
-    if name == "cpu":
-        return HOST
-    from shmbridge.kernels.gpu.device import open_gpu
-
-    return open_gpu(local_proc)
-
-
-def release_device(name: str) -> None:
-    """After a fit, give back the memory that it held there."""
-    if name == "gpu":
-        from shmbridge.kernels.gpu.device import release_gpu
-
-        release_gpu()

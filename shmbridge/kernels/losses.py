@@ -75,6 +75,8 @@ class Loss:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""
+        if self.built_in:
+            return loss_named, (self.name,)
         from numba.core.serialize import dumps
 
         return _unpickled, (dumps(vars(self)),)
@@ -226,3 +228,6 @@ def _log_link(mean: float) -> float:
 def _require(condition: bool, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+GAUSSIAN = loss_named("gaussian")

@@ -29,16 +29,32 @@ def place_on_host(team: Team) -> int:
     return team.gather_all(host)[: team.proc].count(host)
 
 
-def require_memory(team: Team, size: int, purpose: str) -> None:
+def require_memory(team: Team, size: float, purpose: str, available: float | None = None) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
-    host = os.uname().nodename
+    host, available = os.uname().nodename, available or _available_memory()
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
     with team.together():
-        if needed > (available := _available_memory()):
+        if needed > available:
             raise InputError(
                 f"{purpose} needs {needed / 2**30:,.1f} GiB of memory on {host}, and {available / 2**30:,.1f} GiB "
                 "are available; lower the rank, or renumber the indices of long modes without gaps"
             )
+
+
+class Ledger:
+    """Memory that is reserved piece by piece, by whatever allocates it.
+
+    Pages count as available until they are touched, so the total is judged against what there was at first.
+    """
+
+    def __init__(self, team: Team, purpose: str) -> None:
+        self._team, self._purpose, self._available = team, purpose, _available_memory()
+        self.total = 0.0
+
+    def reserve(self, size: float) -> None:
+        """Collective."""
+        self.total += size
+        require_memory(self._team, self.total, self._purpose, self._available)
 
 
 def spare_memory(team: Team) -> float:

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -65,7 +65,6 @@ class DistributedTensor:
     missing_cells: Coords = field(default_factory=lambda: Missing().cells)  # the whole tensor's own
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
-    uploaded: dict[str, Any] = field(default_factory=dict)  # what one start left on a GPU for the next
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":

@@ -3,43 +3,42 @@
 import logging
 from typing import Any
 
-from shmbridge.solvers.options import method_for, understands
-from shmbridge.solvers.settings import Settings, checked_settings, spelled
+from shmbridge.kernels.losses import GAUSSIAN
+from shmbridge.solvers.method import Method
+from shmbridge.solvers.requests import checked_settings, method_for
+from shmbridge.solvers.settings import Settings, spelled
 
 log = logging.getLogger(__name__)
 
 
-def overridden(request: Settings, overrides: Settings) -> dict[str, Any]:
-    """`request` with `overrides` on top. Another method keeps every setting that it understands."""
-    chosen = {name: value for name, value in overrides.items() if value is not None}
-    kept = {name: value for name, value in request.items() if value is not None and name not in chosen}
-    if request.get("method") == "apr" and "method" in chosen:
-        kept.setdefault("loss", "poisson")  # the method implied it
+def overridden(request: Settings, chosen: Settings) -> dict[str, Any]:
+    """`request`, checked, with the checked settings `chosen` on top. Another method keeps all that it understands."""
+    kept = checked_settings({name: value for name, value in request.items() if name not in chosen})
     if "method" in chosen or "loss" in chosen:
-        kept = _surviving(kept, checked_settings(chosen), method_for(checked_settings(request)))
-    if (kept | chosen).get("method") == "ht":  # of ranks and a tolerance, the later one counts
-        for name, rival in ("rank", "tol"), ("tol", "rank"):
-            if rival in chosen:
-                kept.pop(name, None)
-    return kept | chosen
+        kept = _surviving(kept, chosen, method_for(checked_settings(request)))
+    rivals = method_for({**kept, **chosen}).rivals
+    if any(name in chosen for name in rivals):
+        kept = {name: value for name, value in kept.items() if name not in rivals}
+    return {**kept, **chosen}
 
 
-def name_dropped(request: Settings, settings: Settings) -> None:
+def name_dropped(request: Settings, values: Settings) -> None:
     """Warn of what `overridden` left out of `request`."""
-    if dropped := [name for name, value in request.items() if value is not None and name not in settings]:
+    if dropped := [name for name, value in request.items() if value is not None and name not in values]:
         listed = ", ".join(f"{spelled(name)} {request[name]}" for name in dropped)
-        log.warning("dropped %s, to fit by %s as now asked", listed, method_for(checked_settings(settings)))
+        log.warning("dropped %s, to fit by %s as now asked", listed, method_for(values).name)
 
 
-def _surviving(kept: Settings, chosen: Settings, old_method: str) -> dict[str, Any]:
-    values = checked_settings(kept)
-    if "method" in values and not all(understands(values["method"], *setting) for setting in chosen.items()):
-        del values["method"]
-    method = method_for(values | dict(chosen))
+def _surviving(kept: dict[str, Any], chosen: Settings, old: Method) -> dict[str, Any]:
+    if old.default_loss.name != GAUSSIAN.name:
+        kept.setdefault("loss", old.default_loss)  # the method implied it
+    if "method" in kept and not all(old.understands(*setting) for setting in chosen.items()):
+        del kept["method"]
+    new = method_for({**kept, **chosen})
 
     def survives(name: str, value: Any) -> bool:
-        if (old_method == "ht") != (method == "ht") and (name == "tol" or isinstance(value, list | dict)):
-            return False  # for ht, tol is an error to meet, and several ranks are the nodes'
-        return name == "method" or understands(method, name, value)
+        meanings = {method.settings[name] for method in (old, new) if name in method.settings}
+        means_the_same = len(meanings) < 2 or all(meaning.carries(value) for meaning in meanings)
+        return name == "method" or (means_the_same and new.understands(name, value))
 
-    return {name: kept[name] for name, value in values.items() if survives(name, value)}
+    return {name: value for name, value in kept.items() if survives(name, value)}

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
-from shmbridge.kernels.losses import REAL, Loss
+from shmbridge.kernels.losses import GAUSSIAN, REAL, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.cp.factors import stack_shifts
-from shmbridge.solvers.options import GAUSSIAN
 from shmbridge.solvers.regions import Region, duplicate_error
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.missing import Mask

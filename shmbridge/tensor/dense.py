@@ -28,6 +28,8 @@ class Stored(NamedTuple):
 class DenseTensor:
     """A read-only view of an `array` of any real type and order, with its labels."""
 
+    is_dense = True
+
     def __init__(self, array: ArrayLike, labels: Labels | PerMode | None = None) -> None:
         if np.ma.is_masked(array):
             raise InputError("some entries are masked; pass x.astype(float).filled(numpy.nan), and missing='nan'")

@@ -29,6 +29,8 @@ class SparseTensor:
     `missing_cells` (modes x count) are unknown, and not zeros, in every fit.
     """
 
+    is_dense = False
+
     def __init__(
         self,
         coords: ArrayLike,

@@ -10,12 +10,11 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.models.families import family_with
 from shmbridge.tensor.boxes.box import Shape, checked_shape
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.labels.labels import Labels, default_names
-from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.hierarchical import HtModel
 from shmbridge.tensor.sparse import SparseTensor
 
 FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
@@ -56,7 +55,8 @@ def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
         return SparseTensor(members["coords"], members["values"], shape, missing_cells=missing)
     if "array" in names:
         return DenseTensor(members["array"])
-    return (HtModel if "leaf_0" in names else Model).from_arrays(members, json.loads(str(members.get("report", "{}"))))
+    model_type: type[Fitted] = family_with(names).model_type
+    return model_type.from_arrays(members, json.loads(str(members.get("report", "{}"))))
 
 
 def _label_members(labels: Labels) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from pathlib import Path
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.label_files import stem_for
+from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.tensor.labels.labels import MAX_LABEL
-from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
@@ -22,7 +22,7 @@ _WEIGHTS_START = '\ufeff"component","weight"\r\n'
 
 
 def save_factors(model: Fitted, folder: PathLike) -> None:
-    """Write ``mode-1-NAME.csv`` and so on, with a factor or a leaf each, and a CP model's ``weights.csv``.
+    """Write ``mode-1-NAME.csv`` and so on, with a factor each, and the family's own, such as ``weights.csv``.
 
     Those that an earlier model left in the folder are removed.
     """
@@ -32,11 +32,11 @@ def save_factors(model: Fitted, folder: PathLike) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
-    labels, word = model.labels, "component" if isinstance(model, Model) else "vector"
-    if isinstance(model, Model):
-        _save(tables[-1], ["component", "weight"], enumerate(model.weights.tolist(), start=1))
+    labels, family = model.labels, family_of(model)
+    for path, (header, *values) in zip(tables[len(labels) :], family.tables(model).values(), strict=True):
+        _save(path, header, values)
     for mode, factor in enumerate(model.factors):
-        names = [_inert(labels.names[mode]), *(f"{word} {column + 1}" for column in range(factor.shape[1]))]
+        names = [_inert(labels.names[mode]), *(f"{family.column} {column + 1}" for column in range(factor.shape[1]))]
         rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))
         _save(tables[mode], names, rows)
     for earlier in set(filter(_is_our_table, Path(folder).glob("*.csv"))).difference(tables):
@@ -45,8 +45,7 @@ def save_factors(model: Fitted, folder: PathLike) -> None:
 
 def table_paths(model: Fitted, folder: PathLike) -> list[Path]:
     stems = [stem_for(name, mode) for mode, name in enumerate(model.labels.names)]
-    stems += ["weights"] * isinstance(model, Model)
-    return [Path(folder, f"{stem}.csv") for stem in stems]
+    return [Path(folder, f"{stem}.csv") for stem in [*stems, *family_of(model).tables(model)]]
 
 
 def _is_our_table(path: Path) -> bool:
@@ -68,7 +67,7 @@ def _inert(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _save(path: Path, names: list[str], rows: Iterable[Iterable[object]]) -> None:
+def _save(path: Path, names: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
     with replacing(path) as file:
         stream = io.TextIOWrapper(file, "utf-8-sig", newline="")  # the mark tells Excel that this is UTF-8
         writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)

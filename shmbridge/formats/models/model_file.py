@@ -8,6 +8,7 @@ from shmbridge.formats import interop
 from shmbridge.formats.arrays import archive
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.label_files import read_labels
+from shmbridge.formats.models.families import family_of
 from shmbridge.formats.text import blocks as text
 from shmbridge.formats.text.header import split_header
 from shmbridge.tensor.labels.labels import Labels
@@ -22,7 +23,7 @@ def save_model(model: Fitted, path: PathLike) -> None:
         archive.write_archive(model, file)
 
 
-def load_model(path: PathLike) -> Any:
+def load_model(path: PathLike) -> Fitted:
     """Read a model file, or ktensor text."""
     with text.blaming(path):
         if text.first_bytes(path).startswith(archive.MAGIC):
@@ -39,7 +40,7 @@ def load_model(path: PathLike) -> Any:
     return model
 
 
-def as_model(source: Any) -> Any:
+def as_model(source: Any) -> Fitted:
     """From a file, pyttb's ktensor, TensorLy's CPTensor, or a pair of weights and factors."""
     return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
 
@@ -47,5 +48,5 @@ def as_model(source: Any) -> Any:
 def as_guess(source: Any, labels: Labels | None = None) -> Model | None:
     """With its rows in the order of the tensor's `labels`."""
     if source is not None and not isinstance(source := as_model(source), Model):
-        raise InputError("an initial guess must be a CP model, and this one is hierarchical Tucker")
+        raise InputError(f"an initial guess must be a CP model, and this one is {family_of(source).name}")
     return aligned(source, labels) if source and labels else source

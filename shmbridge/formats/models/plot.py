@@ -8,12 +8,12 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.models.model_file import as_model
+from shmbridge.formats.models.families import family_of
+from shmbridge.formats.models.family import Chart
 from shmbridge.tensor.labels.labels import Labels, printable
-from shmbridge.tensor.models.cp import Model, leading
-from shmbridge.tensor.models.fitted import Fitted, Matrix
+from shmbridge.tensor.models.fitted import Fitted, Matrix, leading
 
-MAX_COMPONENTS, LEAF_VECTORS, BARS, TICKS = 32, 5, 5, 4
+BARS, TICKS = 5, 4
 _ROW_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 4.0, 1.9
 _STYLE = {
     "text.parse_math": False,  # labels stay text
@@ -28,8 +28,8 @@ _STYLE = {
 }
 
 
-def save_plot(model: Fitted, path: PathLike) -> None:
-    """Of the largest components, or the leaves' first vectors, as PNG, SVG or PDF by the name's suffix."""
+def draw(model: Fitted, path: PathLike, unit: str | None) -> None:
+    """`unit` is what the model's history counts, if it is to be drawn."""
     if (kind := Path(path).suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise InputError(f"a plot's name ends in .png, .svg or .pdf, found {path}")
     try:
@@ -37,20 +37,17 @@ def save_plot(model: Fitted, path: PathLike) -> None:
         from matplotlib.figure import Figure
     except ImportError:
         raise ShmBridgeError("a plot needs matplotlib: install it, or shmbridge's plot extra") from None
-    if isinstance(model := as_model(model), Model):
-        model, draw_top = model.normalized(), _draw_progress if model.is_ours and model.history else None
-        titles = [f"{number}\nweight\n{weight:.4g}" for number, weight in enumerate(model.weights[:MAX_COMPONENTS], 1)]
-    else:
-        draw_top = _draw_spectra if model.is_ours and model.report["nodes"] else None
-        titles = [f"vector {k + 1}" for k in range(min(max(leaf.shape[1] for leaf in model.factors), LEAF_VECTORS))]
+    family = family_of(model)
+    titles = family.column_titles(model := family.standard(model))
+    charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
     rows, columns = len(titles), len(model.shape)
-    heights = [_TOP_INCHES] * bool(draw_top) + [0.3 + _ROW_INCHES * rows]
+    heights = [_TOP_INCHES] * bool(charts) + [0.3 + _ROW_INCHES * rows]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
         figure = Figure((_COLUMN_INCHES * max(columns, 2), sum(heights)), dpi=110, layout="constrained")
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
-        if draw_top:
-            draw_top(top[0], model.report)
+        for axes, chart in zip(top[0].subplots(1, len(charts), squeeze=False).flat if top else (), charts, strict=True):
+            _draw_chart(axes, chart)
         _draw_components(bottom.subplots(rows, columns, squeeze=False), model, titles)
         with replacing(path) as file:
             figure.savefig(file, format=kind)
@@ -85,33 +82,27 @@ def _draw_bars(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str
     axes.set_xlim(-1 if column.min() < -0.01 else 0, 1)
 
 
-def _draw_progress(area: Any, report: dict[str, Any]) -> None:
-    history, sweep = report["history"], report.get("sweep")
-    figure = "fit" if "fit" in history[0] else "loss"
-    axes, *more = area.subplots(1, 2 if sweep else 1, squeeze=False).flat
-    axes.plot(
-        range(1, len(history) + 1), [entry.get(figure) for entry in history], color="0.2", marker=".", markersize=3
-    )
-    axes.set(xlabel="epoch" if report.get("method") == "gcp" else "iteration", ylabel=figure)
-    axes.set_title("convergence", fontweight="bold")
+def _progress(model: Fitted, unit: str) -> list[Chart]:
+    figure, counts = "loss" if model.fit is None else "fit", range(1, len(model.history) + 1)
+    charts = [Chart("convergence", unit, figure, {"": (counts, [entry[figure] for entry in model.history])})]
+    if sweep := model.report.get("sweep"):
+        line = [str(entry["rank"]) for entry in sweep["ranks"]], [entry["held_out"] for entry in sweep["ranks"]]
+        charts.append(Chart("choice of rank", "rank", f"held-out {figure}", {"": line}))
+    return charts
+
+
+def _draw_chart(axes: Any, chart: Chart) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True)
-    if sweep:
-        ranks = [str(entry["rank"]) for entry in sweep["ranks"]]
-        more[0].plot(ranks, [entry["held_out"] for entry in sweep["ranks"]], color="0.2", marker="o")
-        more[0].set(xlabel="rank", ylabel=f"held-out {figure}")
-        more[0].set_title("choice of rank", fontweight="bold")
-
-
-def _draw_spectra(area: Any, report: dict[str, Any]) -> None:
-    axes = area.subplots()
-    for node in report["nodes"]:
-        values = node["singular_values"]
-        axes.semilogy(range(1, len(values) + 1), values, marker=".", markersize=3, label=f"modes {node['modes']}")
-    axes.set(xlabel="vector", ylabel="share of the norm")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter("")
-    axes.set_title("singular values that were kept", fontweight="bold")
-    axes.legend(ncols=6, frameon=False)
+    for name, (x, y) in chart.lines.items():
+        axes.plot(x, y, color=None if name else "0.2", marker="o", markersize=4 if len(x) <= 30 else 1.5, label=name)
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    axes.set_title(chart.title, fontweight="bold")
+    if chart.is_logarithmic:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter("")
+    if any(chart.lines):
+        axes.legend(ncols=6, frameon=False)
 
 
 def _short(text: str, length: int = 26) -> str:

@@ -13,10 +13,12 @@ from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.decompose import decompose
 from shmbridge.solvers.overrides import overridden
-from shmbridge.solvers.settings import Settings, checked_settings
+from shmbridge.solvers.requests import can_start_from
+from shmbridge.solvers.settings import Settings
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.models.alignment import aligned
 from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +32,13 @@ def replies(
     init: Model | None,
     output: PathLike | None,
     checkpoint_every: float | None,
-) -> Iterator[Any]:
-    """Each model, once it has been handed back.
+) -> Iterator[Fitted]:
+    """Each model, once it has been handed back. The settings in `fit` are checked.
 
     A server fails a round with bad input and waits for the next. If there is none, it ends with that error.
     """
-    last, answered = None, 0
+    last: Any = None
+    answered = 0
     file = _MissingFile(fit["missing"]) if is_file(fit.get("missing")) else None
     while True:
         failure = None
@@ -81,5 +84,4 @@ def _can_start_from(model: Any, x: Attachment, fit: Settings) -> bool:
     """The producer's own guess comes first."""
     if not isinstance(model, Model) or x.guess is not None or aligned(model, x.labels).shape != x.shape:
         return False
-    settings = checked_settings(overridden(x.request, fit))
-    return settings.get("method") != "ht" and settings.get("rank") in (None, model.rank)
+    return can_start_from(model, overridden(x.request, fit))

@@ -3,8 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs.consumer.output import Checkpoints, Output
@@ -13,15 +12,32 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import GAUSSIAN, AlsOptions, Options
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.refusals import check_suits
+from shmbridge.tensor.dense import Tensor
 from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.missing import all_missing
 from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.selection.search import Selection
+    from shmbridge.solvers.selection.search import Search
 
 log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    """A request, resolved: every way to a model makes one, and hands it to `supervise`."""
+
+    options: Options
+    output: Output | None = None
+    seconds: Mapping[str, float] = {}  # spent before the fit, by phase
+    guess: Model | None = None  # on proc 0, as are the labels
+    labels: Labels | None = None
+
+    def check_suits(self, tensor: Tensor | DistributedTensor, has_guess: bool) -> None:
+        check_suits(self.options, tensor, has_guess, bool(self.output and self.output.every))
 
 
 class Peer(Protocol):
@@ -32,91 +48,47 @@ class Peer(Protocol):
     def check_unchanged(self) -> None: ...
 
 
-def check_suits(options: Options, is_dense: bool, has_init: bool, output: Output | None) -> None:
-    if options.device == "gpu" and (lacking := _lacking_on_gpu(options, is_dense)):
-        raise InputError(f"device gpu (--device gpu) does not do {lacking}; the cpu does")
-    if options.method == "ht" and not is_dense:
-        raise InputError("the method ht needs a dense tensor, and this one is sparse; it is never densified")
-    if options.method == "ht" and (has_init or (output and output.every)):
-        raise InputError("the method ht does not iterate, so it takes neither a guess (--init) nor checkpoints")
+def supervise(tensor: DistributedTensor, job: Job, peer: Peer | None = None) -> Fitted:
+    """Fit, and save the model."""
+    log.info("preparing to fit by %s", job.options.method.name, extra={"transient": True})
+    from shmbridge.solvers.engines import open_engine  # these load Numba
+    from shmbridge.solvers.selection.search import Search
 
-
-def _lacking_on_gpu(options: Options, is_dense: bool) -> str | None:
-    if options.ranks or options.needs_listed_cells or getattr(options.missing, "name", "none") != "none":
-        return "missing cells or rank sweeps"
-    if is_dense and options.method in ("apr", "gcp"):
-        return f"{options.method} of dense tensors"
-    return "non-negative als" if isinstance(options, AlsOptions) and options.nonneg else None
-
-
-def check_device(name: str | None) -> None:
-    """Find out before the data are read that there is no GPU."""
-    if name == "gpu":
-        from shmbridge.kernels.gpu.device import gpu_count  # loads Numba
-
-        gpu_count()
-
-
-def supervise(
-    tensor: DistributedTensor,
-    options: Options,
-    init: Model | None = None,
-    output: Output | None = None,
-    labels: Labels | None = None,
-    seconds: Mapping[str, float] | None = None,
-    peer: Peer | None = None,
-) -> Any:
-    """Fit, and save the model. `init` and `labels` count on proc 0 only, and `seconds` are those spent before."""
-    log.info("preparing to fit by %s", options.method, extra={"transient": True})
-    from shmbridge.kernels.device import release_device  # these load Numba
-    from shmbridge.solvers.selection.search import Selection
-
-    team, cores = tensor.team, default_threads(tensor.team)
-    check_suits(options, tensor.is_dense, team.broadcast(init is not None), output)
-    if options.device == "gpu" and all_missing(options.missing, tensor.missing_cells).cells.size:
-        raise InputError(
-            "device gpu (--device gpu) does not do missing cells, and this tensor has some of its own; "
-            "use the cpu, or take them as zeros with missing none (--missing none)"
-        )
-    with ExitStack() as held:
-        held.callback(release_device, options.device)
-        threads = held.enter_context(Threads(options.threads or cores))
-        blas = held.enter_context(OneBlasThread())
-        checkpoints = Checkpoints(output, init, labels) if output and team.proc == 0 else None
-        supervisor = _Supervisor(tensor, options, output is not None, checkpoints, labels, seconds or {}, peer)
-        try:
-            return with_own_mean(supervisor.run(Selection(tensor, options, init, threads), blas), options)
-        except BaseException:
-            if checkpoints:
-                checkpoints.tell_how_to_resume(bool(options.ranks))
-            raise
-
-
-def with_own_mean(model: Any, options: Options) -> Any:
-    model.mean = getattr(options, "loss", GAUSSIAN).mean
-    return model
+    team, options, cores = tensor.team, job.options, default_threads(tensor.team)
+    job.check_suits(tensor, has_guess := team.broadcast(job.guess is not None))
+    with (
+        Threads(options.threads or cores) as threads,
+        OneBlasThread() as blas,
+        open_engine(options.device, team, threads) as engine,
+    ):
+        task = Task(tensor, options, engine, job.guess, has_guess)
+        return _Supervisor(team, job, peer).run(Search(task, job.seconds), blas)
 
 
 class _Supervisor:
-    def __init__(
-        self,
-        tensor: DistributedTensor,
-        options: Options,
-        saves: bool,
-        checkpoints: Checkpoints | None,
-        labels: Labels | None,
-        seconds: Mapping[str, float],
-        peer: Peer | None,
-    ) -> None:
-        self._team, self._labels, self._seconds, self._peer = tensor.team, labels, seconds, peer
-        self._checkpoints, self._saves, self._iterates = checkpoints, saves, options.method != "ht"
+    def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
+        self._team, self._job, self._peer = team, job, peer
+        self._checkpoints = Checkpoints(job.output, job.guess, job.labels) if job.output and team.proc == 0 else None
 
-    def run(self, fit: "Selection", blas: OneBlasThread) -> Any:
-        has_news = False
-        for pause in fit.pauses():
+    def run(self, search: "Search", blas: OneBlasThread) -> Fitted:
+        try:
+            self._solve(search, blas)
+            model = self._model(search, None)
+            with self._team.together():
+                if self._checkpoints:
+                    self._checkpoints.finish(model)
+        except BaseException:
+            if self._checkpoints:
+                self._checkpoints.tell_how_to_resume(bool(self._job.options.ranks))
+            raise
+        return model
+
+    def _solve(self, search: "Search", blas: OneBlasThread) -> None:
+        has_news, iterates = False, self._job.options.method.unit is not None
+        for pause in search.pauses():
             defer_ctrl_c()
             blas.renew()
-            if pause.ends_iteration and not self._iterates:
+            if pause.ends_iteration and not iterates:
                 continue  # it is finished
             has_news |= pause.ends_iteration
             is_due = bool(has_news and self._checkpoints and self._checkpoints.is_due(pause.seconds))
@@ -124,17 +96,12 @@ class _Supervisor:
                 *self._team.gather_all((pending_stop(), self._failure(), is_due)), strict=True
             )
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
-                if self._saves and self._iterates:
-                    self._last_checkpoint(fit)
+                if self._job.output and iterates:
+                    self._last_checkpoint(search)
                 raise stop
             if dues[0]:
-                self._checkpoint(fit, "checkpoint")
+                self._checkpoint(search, "checkpoint")
                 has_news = False
-        model = self._model(fit, None)
-        with self._team.together():
-            if self._checkpoints:
-                self._checkpoints.finish(model)
-        return model
 
     def _failure(self) -> ShmBridgeError | None:
         try:
@@ -144,27 +111,27 @@ class _Supervisor:
             return error
         return None
 
-    def _checkpoint(self, fit: "Selection", stop_reason: str) -> None:
+    def _checkpoint(self, search: "Search", stop_reason: str) -> None:
         began = time.monotonic()
-        model = self._model(fit, stop_reason)
+        model = self._model(search, stop_reason)
         with self._team.together():
             if self._checkpoints:
                 self._checkpoints.save(model, began)
 
-    def _last_checkpoint(self, fit: "Selection") -> None:
+    def _last_checkpoint(self, search: "Search") -> None:
         """A failure here must not hide why the fit stopped."""
         try:
-            self._checkpoint(fit, "interrupted")
+            self._checkpoint(search, "interrupted")
         except InputError as error:
             if self._checkpoints:
                 log.warning("a checkpoint was not saved: %s", error)
 
-    def _model(self, fit: "Selection", stop_reason: str | None) -> Any:
+    def _model(self, search: "Search", stop_reason: str | None) -> Fitted:
         if self._peer:
             with self._team.together():
                 self._peer.check_unchanged()
-        model = fit.model(stop_reason)
-        model.report["seconds"] = {**self._seconds, **model.report["seconds"]}
-        if self._labels and self._team.proc == 0:
-            model.labels = self._labels
+        model = search.model(stop_reason)
+        model.mean = self._job.options.loss.mean
+        if self._job.labels:
+            model.labels = self._job.labels
         return model

@@ -12,20 +12,20 @@ import signal
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shmbridge.bridge import segment
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
-from shmbridge.jobs.consumer.output import Output
+from shmbridge.jobs.consumer.supervisor import Job
 from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
-from shmbridge.solvers.settings import Settings
 from shmbridge.tensor.dense import Stored
+from shmbridge.tensor.models.fitted import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -43,19 +43,18 @@ _OPEN_MPI = {
 }
 
 
-class Job(NamedTuple):
-    """What a launched consumer does. It travels by pickle, in a private segment that no metadata names."""
+class Launch(NamedTuple):
+    """What launched consumers do. It travels by pickle, in a private segment that no metadata names."""
 
-    settings: Settings
+    job: Job  # without the guess and the labels, which come over the bridge
     procs: int
-    output: Output | None
-    seconds: dict[str, float]  # that the producer has spent, for the report
-    stored: Stored | None = None  # then the parts are empty, and each proc first reads one from this file
+    stored: Stored | None  # if set, the parts are empty, and each proc first reads one from there
 
 
 class Command(NamedTuple):
     words: list[str]
     env: dict[str, str]
+    procs: int
 
 
 def consumer_command(procs: int) -> Command:
@@ -68,13 +67,13 @@ def consumer_command(procs: int) -> Command:
         "OPENBLAS_NUM_THREADS": "1",
     }
     if procs == 1:
-        return Command(words, env)
+        return Command(words, env, procs)
     if chosen := os.environ.get("SHMBRIDGE_MPIEXEC"):
-        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env)
+        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env, procs)
     if forker := _mpich_wheel_forker():  # with this transport, the job opens no network port
-        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"})
+        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"}, procs)
     if found := shutil.which("mpiexec", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])):
-        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env)
+        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env, procs)
     raise InputError(NO_MPI)
 
 
@@ -86,12 +85,12 @@ def _mpich_wheel_forker() -> str | None:
     return None
 
 
-def run_consumers(shared: Publication, command: Command, job: Job) -> Any:
+def run_consumers(shared: Publication, command: Command, launch: Launch) -> Fitted:
     """Closes `shared`, which also tells the consumers to end."""
-    pickled, name = pickle.dumps(job), shared.home.name("job")
+    pickled, name = pickle.dumps(launch), shared.home.name("job")
     segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
     log.info("starting the consumers", extra={"transient": True})
-    with deferring_stops(job.output is not None):
+    with deferring_stops(launch.job.output is not None):
         consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
         defer_ctrl_c()
         try:

@@ -16,9 +16,9 @@ from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
 from shmbridge.jobs.consumer.attach import Attachment, attach
-from shmbridge.jobs.decompose import fit_attached
+from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
-from shmbridge.jobs.processes.launcher import EVENT, Job
+from shmbridge.jobs.processes.launcher import EVENT, Launch
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
 from shmbridge.parallel.world import launched_proc
 from shmbridge.tensor.dense import Stored
@@ -67,17 +67,18 @@ def main(meta: str, job_segment: str) -> int:
         with attach(meta, timeout=0) as x:
             attached = True
             raise_on_signals()
-            job: Job = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-            with deferring_stops(job.output is not None):
+            launch: Launch = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+            with deferring_stops(launch.job.output is not None):
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
                 with x.verb("decompose"):
-                    _check_size(x, job.procs)
-                    seconds = job.seconds | x.seconds
-                    if job.stored:
-                        seconds["read"] += _read_own_part(x, job_segment, job.stored)
-                    model = fit_attached(x, job.settings, None, job.output, seconds, watched=False)
+                    _check_size(x, launch.procs)
+                    seconds = {**launch.job.seconds, **x.seconds}
+                    if launch.stored:
+                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, launch.stored)
+                    job = launch.job._replace(seconds=seconds, guess=x.guess, labels=None if x.team.proc else x.labels)
+                    model = supervise(x.distributed, job, x)
                 x.reply(model)
     except BaseException as error:
         if not attached:  # otherwise the producer has the message already

@@ -32,8 +32,8 @@ from shmbridge.jobs.producer.distribute import Boxes, distribute
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
-from shmbridge.solvers.options import as_request, rank_of_guess
 from shmbridge.solvers.overrides import name_dropped, overridden
+from shmbridge.solvers.requests import as_request, checked_settings, rank_of_guess
 from shmbridge.tensor.boxes.box import MAX_INDEX, Box, checked_shape, format_shape
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.boxes.tiling import check_boxes
@@ -51,7 +51,7 @@ class Round(NamedTuple):
     number: int = 0
     guess: Model | None = None  # on proc 0
     is_offered: bool = False  # from READY until its end has been seen
-    model: Any = None
+    model: Fitted | None = None
     watch: Watch | None = None
 
 
@@ -188,7 +188,7 @@ class Publication(Endpoint):
         with self.verb("ask"):
             contents = self._contents()
             with team.together():
-                guess = as_guess(init, self.labels) if team.proc == 0 else None
+                fit, guess = checked_settings(fit), None if team.proc else as_guess(init, self.labels)
                 if guess:
                     fit["rank"] = rank_of_guess(guess, contents.shape, fit.get("rank"))
                 carried, given = self._missing, fit.pop("missing", None)
@@ -219,7 +219,7 @@ class Publication(Endpoint):
             self._take_back()
             self._offer()
 
-    def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Any:
+    def wait(self, timeout: float | None = None, *, give_up: Callable[[], Exception | None] = lambda: None) -> Fitted:
         """The model of this round. A consumer has `timeout` seconds (600) to appear, and then as long as it lives.
 
         After an error, another call asks again. `give_up` is polled, and an error it returns is raised.
@@ -253,8 +253,8 @@ class Publication(Endpoint):
 
     def _request(self, fit: dict[str, Any], missing: Any) -> dict[str, Any]:
         earlier = {name: value for name, value in self._contents().fit.items() if name != "missing"}
-        request = as_request(overridden(earlier, fit | {"missing": missing}))
-        name_dropped(earlier, request)
+        request = as_request(values := overridden(earlier, fit if missing is None else fit | {"missing": missing}))
+        name_dropped(earlier, values)
         return request | ({"missing": "marked"} if self._own_missing_cells.size and missing != "none" else {})
 
     def _poll(self) -> Status | None:

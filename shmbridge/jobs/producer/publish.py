@@ -8,10 +8,14 @@ from numpy.typing import DTypeLike
 
 from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
+from shmbridge.jobs.producer.dense_parts import own_boxes
 from shmbridge.jobs.producer.distribute import Boxes
 from shmbridge.jobs.producer.publication import Publication
-from shmbridge.solvers.settings import checked_settings
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.dense import DenseTensor, Stored, Tensor
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.sparse import index_dtype
@@ -77,3 +81,20 @@ def allocate(
             shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, modes, dense), labels=labels
         )
     return shared
+
+
+def load_for_own_consumers(
+    shared: Publication, x: Tensor, procs: int, partition: str, options: Options
+) -> Stored | None:
+    """A part for each proc, sorted to suit the fit. Returns any file that they are to fill them from."""
+    if isinstance(x, DenseTensor) and x.stored:
+        layout = PartLayout(np.int64, x.value_type(options.dtype), dense=x.order)
+        shared.reallocate(x.shape, own_boxes(x, shared.team, procs, None), None, layout, labels=x.labels)
+        return x.stored
+    order = None
+    if options.method.products and options.device == "cpu" and not x.is_dense:  # publishing copies the tensor anyway
+        from shmbridge.solvers.mttkrp.plan import best_order  # loads LLVM
+
+        order = best_order(DistributedTensor.alone(x), options)
+    shared.load(x, procs, partition=partition, sorted_by=order, dtype=options.dtype)
+    return None

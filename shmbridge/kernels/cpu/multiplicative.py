@@ -6,13 +6,10 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upcoming
 from shmbridge.kernels.cpu.rows import filled, if_less, magnitude, prefetch, rows, total
 from shmbridge.kernels.runtime.compiler import Kernel, constant
+from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
 from shmbridge.tensor.models.fitted import Matrix
 
 COLUMNS: int = constant()
-
-# Shares of a row's mass. A product cannot leave zero, so no entry gets there; one that wants to grow starts higher.
-FLOOR, LIFT = 1e-12, 1e-6
-TINY = 1e-290
 
 
 @Kernel

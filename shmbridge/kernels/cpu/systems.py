@@ -7,10 +7,10 @@ import numpy as np
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import filled, if_less, rows
 from shmbridge.kernels.runtime.compiler import Kernel, helper
+from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.tensor.models.fitted import Matrix
 
 LANES = 16
-LEAST_SQUARE = 1e-280  # a smaller one counts as 0, since its inverse would overflow
 SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours
 
 

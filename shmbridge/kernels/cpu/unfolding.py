@@ -1,7 +1,4 @@
-"""Products with a dense array's unfolding along one axis, a tile at a time, so that it is never copied whole.
-
-The arrays are numpy's or CuPy's.
-"""
+"""Products with a dense array's unfolding along one axis, a tile at a time, so that it is never copied whole."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.device import Array
+Array = Any  # numpy's or CuPy's
 
 
 class Tile(NamedTuple):

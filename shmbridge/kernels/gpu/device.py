@@ -4,6 +4,7 @@ import gc
 import sys
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,13 +26,12 @@ _variants: dict[Hashable, Any] = {}
 
 
 class Gpu(Device):
-    is_gpu = True
     tile_cells = 1 << 24
     block_threads = 256
 
     def __init__(self, xp: Any, name: str, bus: str, most_blocks: int) -> None:
         self.xp, self.name, self.bus, self.most_blocks = xp, name, bus, most_blocks
-        self._uploaded: dict[int, tuple[Indices, Array]] = {}
+        self._uploaded: dict[int, Array] = {}
 
     def upload(self, array: NDArray[Any]) -> Array:
         """Straight from the array's own memory, if that is contiguous."""
@@ -50,10 +50,11 @@ class Gpu(Device):
         return float(self.xp.cuda.Device().mem_info[0] + self.xp.get_default_memory_pool().free_bytes())
 
     def indices(self, listed: Indices) -> Array:
-        """A list of rows that does not change, uploaded once."""
+        """A list of rows that does not change, uploaded once and kept as long as it lives."""
         if id(listed) not in self._uploaded:
-            self._uploaded[id(listed)] = listed, self.upload(listed)
-        return self._uploaded[id(listed)][1]
+            self._uploaded[id(listed)] = self.upload(listed)
+            weakref.finalize(listed, self._uploaded.pop, id(listed))
+        return self._uploaded[id(listed)]
 
     def take_rows(self, buffer: Rows, matrix: Array, listed: Indices, are_sums: bool) -> None:
         buffer[:] = self.download(matrix[0][self.indices(listed)])
@@ -157,7 +158,8 @@ def gpu_count() -> int:
         return int(cupy.cuda.runtime.getDeviceCount())  # raises if there is none
 
 
-def open_gpu(local_proc: int) -> Gpu:
+def open_gpu(local_proc: int = 0) -> Gpu:
+    """The procs of a node take its GPUs in turn."""
     number = local_proc % gpu_count()
     if numba.config.ENABLE_CUDASIM:
         return SimulatedGpu()

@@ -4,11 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.multiplicative import FLOOR, LIFT, TINY
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
+from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
 from shmbridge.tensor.models.fitted import Matrix
+
+WORKING_COPIES = 8  # of a factor, that the arithmetic below holds at once
 
 
 def solve_rows(gpu: Gpu, factor: Array, sums: Array, inverse: Matrix, listed: Indices) -> Matrix:

@@ -1,9 +1,10 @@
 """The factor rows that one proc holds, stacked in one matrix for the kernels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -11,19 +12,20 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.device import HOST
-from shmbridge.kernels.gpu.device import Gpu
+from shmbridge.kernels.device import HOST, Array
 from shmbridge.parallel.exchange import RowExchange
-from shmbridge.parallel.resources import require_memory, spare_memory
+from shmbridge.parallel.resources import Ledger, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.devices import own_device, room_on
 from shmbridge.solvers.mttkrp.plan import LEAST_BUDGET
-from shmbridge.solvers.options import Options
 from shmbridge.tensor.boxes.box import Box, format_shape
 from shmbridge.tensor.models.cp import Model, column_moments, standard_form
+from shmbridge.tensor.models.fitted import Matrix
 
-# A model's values are near 1 / cells. APR and GCP divide by them, and float32 ends at 1e-38.
-MAX_CELLS, MAX_FLOAT32_CELLS = 1e150, 1e24
+if TYPE_CHECKING:
+    from shmbridge.solvers.engines.cpu import Engine
+
+MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
+ROW_LIST_BYTES = 32  # for each row, in the lists of those that are used, owned and exchanged
 
 
 def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
@@ -32,47 +34,67 @@ def stack_shifts(window: Box, base: int) -> tuple[int, ...]:
 
 
 class Factors:
-    """Every row in the ranges of `window`, so that kernels index them directly."""
+    """Every row in the ranges of `window`, so that kernels index them directly.
 
-    def __init__(self, tensor: DistributedTensor, window: Box, options: Options, copies: int, extra_bytes: int) -> None:
-        """The solver will keep `copies` such matrices and `extra_bytes` more; what cannot fit is refused here."""
-        self.team, self.shape, self.window, self.rank = tensor.team, tensor.shape, window, options.rank
-        self.columns, self.dtype = padded(self.rank), np.dtype(options.dtype)
-        if options.method != "als" and Box.whole(self.shape).cells > MAX_CELLS:
-            raise InputError(f"{options.method} takes tensors of up to {MAX_CELLS:g} cells")
+    Whatever else a fit needs is reserved here by the code that allocates it, so that what cannot fit is refused.
+    """
+
+    def __init__(
+        self,
+        tensor: DistributedTensor,
+        window: Box,
+        rank: int,
+        dtype: str = "float64",
+        memory: int | None = None,
+        engine: "Engine | None" = None,
+    ) -> None:
+        """On the `engine`'s device, or else on the host. `memory` is what the user allows for speed."""
+        self.team, self.shape, self.window, self.rank, self.memory = tensor.team, tensor.shape, window, rank, memory
+        self.columns, self.dtype, self.device = padded(rank), np.dtype(dtype), engine.device if engine else HOST
         if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:
             raise InputError(f"float32 has no range for a tensor of over {MAX_FLOAT32_CELLS:g} cells; use float64")
-        self.row_bytes = self.columns * self.dtype.itemsize
         self.offsets = [0, *accumulate(window.lengths)]
-        held = self.offsets[-1] * (self.row_bytes * copies + 32)  # the rest is lists of rows
-        whole_model = 2 * sum(self.shape) * self.rank * 8 * (self.team.proc == 0)  # gathered, then handed back
-        purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
-        require_memory(self.team, held + whole_model + extra_bytes, purpose)
-        self.device, self._home = own_device(self.team, options.device), HOST
+        # The sizes in float64 of the stack, of its longest factor, and of a Gram matrix.
+        self.float64_bytes, self.longest_bytes, self.gram_bytes = (
+            8 * self.columns * rows for rows in (self.offsets[-1], max(window.lengths), self.columns)
+        )
+        self.ledger = Ledger(self.team, f"a rank-{rank} model of a {format_shape(self.shape)} tensor")
+        whole_model = 2 * sum(self.shape) * rank * 8 * (self.team.proc == 0)  # gathered, then handed back
+        self.reserve(whole_model + ROW_LIST_BYTES * self.offsets[-1])
+        if engine:
+            engine.admit(self)
         self.stack = self.zeros()
         wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes, LEAST_BUDGET)
-        # Bytes that the kernels may spend on speed.
-        self.budget = int(min(wanted if options.memory is None else options.memory, spare_memory(self.team)))
-        if isinstance(self.device, Gpu):
-            self.budget = self._room_on(self.device, copies, options.memory)
-        ahead = lookahead(len(self.shape) * self.row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
+        self.budget = int(min(wanted if memory is None else memory, spare_memory(self.team)))  # to spend on speed
+        row_bytes = len(self.shape) * self.columns * self.dtype.itemsize
+        ahead = lookahead(row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
 
+    def reserve(self, size: float) -> None:
+        """Collective, as are `allocate` and `zeros`."""
+        self.ledger.reserve(size)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
+        """Zeros, on the factors' device."""
+        self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
+        return self.device.zeros(shape, np.dtype(dtype))
+
     def zeros(self) -> Rows:
-        """Beside the stack."""
-        return cast(Rows, self._home.zeros((self.offsets[-1], self.columns), self.dtype))
+        """Like the stack."""
+        return cast(Rows, self.allocate((self.offsets[-1], self.columns), self.dtype))
 
-    def move_to_device(self) -> None:
-        """Once the guess has been filled in."""
-        self.stack, self._home = self.device.upload(self.stack), self.device
+    @contextmanager
+    def on_host(self) -> Iterator[None]:
+        """To fill in a guess."""
+        self.stack = self.device.download(self.stack)
+        yield
+        self.stack = self.device.upload(self.stack)
 
-    def _room_on(self, gpu: Gpu, copies: int, memory: int | None) -> int:
-        """For nonzeros, once the factors and their temporaries have theirs."""
-        with self.team.together():
-            if self.offsets[-1] >= 2**31:
-                raise InputError(f"on a GPU, a proc holds under 2^31 factor rows; this one has {self.offsets[-1]:,}")
-        room = room_on(gpu, self.team, (copies + 8) * self.offsets[-1] * self.columns * 8, "the factors")
-        return int(min(0.7 * room, math.inf if memory is None else memory))
+    def rows_on_host(self, copies: Rows, listed: Indices, drain: bool = False) -> Matrix:
+        """The `listed` rows of a factor, or with `drain` of an MTTKRP's sums. Both are copies x rows x columns."""
+        rows = np.empty((listed.size, self.columns), copies.dtype)
+        self.device.take_rows(rows, copies, listed, drain)
+        return rows[:, : self.rank].astype(float, copy=False)
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""
@@ -89,7 +111,7 @@ class Factors:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
         rows, width = np.flatnonzero(used[self.span(mode)]), self.columns if columns is None else columns
         exchange = RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype)
-        exchange.whole = exchange.whole._replace(device=self._home)
+        exchange.whole = exchange.whole._replace(device=self.device)
         return exchange
 
     def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:

@@ -1,20 +1,88 @@
 """Initial factors: a caller's model, or random rows that do not depend on which proc draws them."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.runtime.threads import even_spans
-from shmbridge.solvers.cp.factors import Factors
+from shmbridge.kernels.thresholds import LIFT
+from shmbridge.solvers.cp.balance import column_lengths
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.options import Options
+from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Matrix
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.cp.factors import Factors
+    from shmbridge.solvers.cp.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 17  # entries drawn at a time
+
+
+def for_least_squares(work: Workspace, task: Task[Options], nonneg: bool, with_sizes: bool) -> Matrix:
+    """Fill in a guess with columns of unit length, and return its Gram matrices.
+
+    `with_sizes` puts the components' sizes in mode 0. A plain first solve never reads that mode.
+    """
+    factors, data, seed = work.factors, work.data, task.options.seed
+    factors.reserve(2 * len(work.modes) * factors.gram_bytes)  # this proc's, and the team's
+    with factors.on_host():
+        if task.has_guess:
+            grams, weights = _fill_from_model(factors, task.guess, nonneg)
+            weights = weights * data.scale
+        else:
+            # Positive columns are nearly parallel, which leads data of both signs into more local minima.
+            lowest = -0.5 * (abs(data.sum) < data.sum_of_magnitudes / 2 and not nonneg)
+            fill_random(factors, seed, lowest)
+            grams = _random_grams(factors, seed, lowest)
+        lengths = np.array([column_lengths(gram) for gram in grams])
+        if not task.has_guess:
+            share = task.tensor.cells / Box.whole(factors.shape).cells
+            weights = np.sqrt(data.sum_of_squares / share) / factors.rank / lengths.prod(axis=0)
+        if with_sizes:
+            sizes = weights * lengths.prod(axis=0)
+            lengths[0] /= np.where(sizes != 0, sizes, 1e-6 * math.sqrt(data.sum_of_squares))
+        for mode, gram in enumerate(grams):
+            factors.of(mode)[:, : factors.rank] /= lengths[mode]
+            gram /= np.outer(lengths[mode], lengths[mode])
+    work.refresh()
+    return grams
+
+
+def for_counts(work: Workspace, task: Task[Options]) -> Matrix:
+    """Fill in a positive guess whose columns sum to 1, and return weights that give it the data's sum."""
+    factors, rank = work.factors, work.factors.rank
+    with factors.on_host():
+        if task.has_guess:
+            masses = _fill_with_shares(factors, task.guess, LIFT)
+        else:
+            fill_random(factors, task.options.seed)
+        pieces = (factors.of(mode)[rows, :rank] for mode, rows in enumerate(work.owned))
+        sums = work.team.sum(np.array([piece.sum(axis=0, dtype=float) for piece in pieces]))
+        for mode in work.modes:
+            factors.of(mode)[:, :rank] /= sums[mode]
+    work.refresh()
+    masses = masses * sums.prod(axis=0) if task.has_guess else np.ones(rank)
+    return np.asarray(np.maximum(masses / masses.sum(), LIFT) * work.data.sum_of_magnitudes)
+
+
+def clip(factors: Factors, bounds: tuple[float, float], is_callers: bool) -> None:
+    columns, (lower, upper) = factors.stack[:, : factors.rank], bounds
+    if any(factors.team.gather_all(is_callers and bool((columns < lower).any() or (columns > upper).any()))):
+        _warn_of_clipping(bounds)
+    np.clip(columns, lower, upper, out=columns)
+    filled = factors.team.sum(np.array([factors.of(mode).any(axis=0) for mode in range(len(factors.shape))], float))
+    if not filled.all(axis=0).any():
+        raise InputError(f"the initial guess is zero within the bounds {bounds}, so it cannot move")
 
 
 def fill_random(factors: Factors, seed: int, lowest: float = 0.0) -> None:
@@ -30,7 +98,7 @@ def random_column(factors: Factors, seed: int, mode: int) -> Matrix:
     return np.concatenate([np.empty(0), *(chunk[:, 0] for _, chunk in chunks)])
 
 
-def random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
+def _random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
     """Of the whole factors that `fill_random` drew from. Rows that this proc does not hold are drawn again."""
     team, rank = factors.team, factors.rank
     grams = np.zeros((len(factors.shape), rank, rank))
@@ -53,7 +121,7 @@ def _random_rows(seed: int, mode: int, start: int, stop: int, rank: int, lowest:
         yield first, generator.random((min(step, stop - first), rank)) + lowest
 
 
-def fill_from_model(factors: Factors, model: Model | None, nonneg: bool) -> tuple[Matrix, Matrix]:
+def _fill_from_model(factors: Factors, model: Model | None, nonneg: bool) -> tuple[Matrix, Matrix]:
     """Hand out proc 0's `model` with columns that peak at 1, and return its Gram matrices and its weights."""
     grams, weights = np.zeros((len(factors.shape), factors.rank, factors.rank)), np.ones(factors.rank)
 
@@ -62,7 +130,7 @@ def fill_from_model(factors: Factors, model: Model | None, nonneg: bool) -> tupl
         weights[:] = model.weights / scales.prod(axis=0)
         scales[0] *= np.where(weights < 0, -1, 1)
         if nonneg and any((factor * scale).min() < 0 for factor, scale in zip(model.factors, scales, strict=True)):
-            warn_of_clipping((0.0, math.inf))
+            _warn_of_clipping((0.0, math.inf))
         for gram, factor, scale in zip(grams, model.factors, scales, strict=True):
             whole = factor * scale
             whole = np.maximum(whole, 0) if nonneg else whole
@@ -79,11 +147,11 @@ def fill_with_weights(factors: Factors, model: Model | None, upright: bool = Fal
     _hand_out(factors, map(np.multiply, model.factors if model else (), scales))
 
 
-def warn_of_clipping(bounds: tuple[float, float]) -> None:
+def _warn_of_clipping(bounds: tuple[float, float]) -> None:
     log.warning("the initial guess was clipped to the bounds %s", bounds)
 
 
-def fill_with_shares(factors: Factors, model: Model | None, least: float) -> Matrix:
+def _fill_with_shares(factors: Factors, model: Model | None, least: float) -> Matrix:
     """Hand out proc 0's `model` with positive columns that sum to about 1, and return the components' relative masses.
 
     A product cannot leave zero, so rows are raised to `least` of the mean row, and entries to `least` of their row.
@@ -98,7 +166,7 @@ def fill_with_shares(factors: Factors, model: Model | None, least: float) -> Mat
 def _as_shares(model: Model) -> tuple[list[Matrix], Matrix]:
     peaked = [factor * scale for factor, scale in zip(model.factors, _column_scales(model, True, True), strict=True)]
     if any(factor.min() < 0 for factor in peaked):
-        warn_of_clipping((0.0, math.inf))
+        _warn_of_clipping((0.0, math.inf))
     sums = np.array([np.maximum(factor, 0, out=factor).sum(axis=0) for factor in peaked])
     if not sums.all(axis=0).any():
         raise InputError("the initial guess is zero within the bounds (0.0, inf), so it cannot move")

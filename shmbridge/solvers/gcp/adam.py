@@ -20,13 +20,13 @@ class Adam:
     ) -> None:
         """`gradient` is where the caller sums each step's; `samples` is how many this proc draws for it."""
         self._factors, self._exchange, self._threads = factors, exchange, threads
-        rows, moments = len(factors.stack), zeros((2 * len(factors.stack), factors.columns), factors.dtype)
-        self.state = factors.stack, moments  # all that there is to save between epochs
+        rows, moments = len(factors.stack), factors.allocate((2 * len(factors.stack), factors.columns), factors.dtype)
+        self.state: tuple[Rows, ...] = factors.stack, moments
         self._owed_since = zeros((rows,), np.int64)
         limits = FLOOR_CEILING_EPSILON[factors.dtype.name]
         arguments = factors.stack, gradient, moments, self._owed_since, bounds, schedule(), limits
         self._settle_rows = partial(settle_rows, *arguments, **in_blocks(factors.stack))
-        self._is_lazy = any(factors.team.gather_all(samples < SAMPLES_PER_ROW * rows))
+        self.is_lazy = any(factors.team.gather_all(samples < SAMPLES_PER_ROW * rows))
         self._seen, self._touched = np.zeros(rows, np.uint8), np.empty(samples * len(factors.shape) + 1, np.int64)
         self._rate, self._now = 0.0, 0
 
@@ -37,7 +37,7 @@ class Adam:
     def bring_up_to_date(self, cells: Indices | None = None) -> Route:
         """Go on to the next step, for the rows in `cells` or for all. Returns the route by which they were fetched."""
         self._now += 1
-        if cells is None or not self._is_lazy:
+        if cells is None or not self.is_lazy:
             route, owned = self._exchange.whole, self._exchange.owned
         else:
             touched = self._touched[: list_distinct(self._touched, cells, self._seen)]
@@ -50,4 +50,4 @@ class Adam:
         return route
 
     def describe(self) -> str:
-        return f"a step updates {'the rows that it touches' if self._is_lazy else 'every row'}"
+        return f"a step updates {'the rows that it touches' if self.is_lazy else 'every row'}"

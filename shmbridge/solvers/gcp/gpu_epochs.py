@@ -9,46 +9,29 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.adam import FLOOR_CEILING_EPSILON
 from shmbridge.kernels.cpu.cells import new_table
-from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, Launch
 from shmbridge.kernels.losses import Loss
-from shmbridge.parallel.exchange import RowExchange
-from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.engines.gpu import GpuEngine
+from shmbridge.solvers.gcp.ground import Ground
 from shmbridge.solvers.gcp.objective import inlined
 from shmbridge.solvers.gcp.sampler import TRIES, allot, zero_strata
-from shmbridge.solvers.mttkrp.gpu import entries_on
-from shmbridge.solvers.options import GcpOptions
 from shmbridge.solvers.regions import Region
 
 BATCH = 50  # steps between pauses, and between snapshots of the magnitudes
 
 
 class GpuEpochs:
-    """Used as `Epochs` is. The host's `factors` get a copy of the stack after each epoch."""
+    """The host's factors get a copy of the stack after each epoch."""
 
-    def __init__(
-        self,
-        gpu: Gpu,
-        tensor: DistributedTensor,
-        factors: Factors,
-        regions: Sequence[Region],
-        exchange: RowExchange,
-        bounds: Rows,
-        samples: int,
-        options: GcpOptions,
-    ) -> None:
-        self._gpu, self._factors, self._options, self._route = (
-            gpu,
-            factors,
-            options,
-            exchange.whole._replace(device=gpu),
-        )
+    def __init__(self, engine: GpuEngine, ground: Ground) -> None:
+        gpu, tensor, factors, options = engine.device, ground.tensor, ground.factors, ground.options
+        self._gpu, self._factors, self._options = gpu, factors, options
+        self._route = ground.exchange.whole._replace(device=gpu)
         self._stack, self._gradient = gpu.upload(factors.stack), gpu.zeros((1, *factors.stack.shape), factors.dtype)
-        self.state = self._stack, gpu.zeros((2, *factors.stack.shape), factors.dtype)
-        self._entries = entries_on(gpu, tensor, factors, 1.0, np.dtype(np.float64))
+        self.state: tuple[Array, ...] = self._stack, gpu.zeros((2, *factors.stack.shape), factors.dtype)
+        self._entries = engine.entries(tensor, factors, 1.0, np.dtype(np.float64))
         with tensor.team.together():
             if self._entries.streamed:
                 raise InputError(
@@ -59,16 +42,12 @@ class GpuEpochs:
         self._ones, self._draws = gpu.xp.ones(factors.rank), 0
         self._running = gpu.xp.zeros((len(factors.stack) + 1, factors.rank))
         self._masses: list[tuple[Array, Array]] = []  # each weighted region's box, and its components' running sums
-        self._drawing = self._bind_draws(regions, samples)
+        self._drawing = self._bind_draws(ground.regions, ground.own_samples)
         self._summing = self._bind_gradient()
-        arguments = (
-            self._stack,
-            self._gradient[0],
-            self.state[1],
-            gpu.upload(bounds),
-            FLOOR_CEILING_EPSILON[options.dtype],
+        arguments = self._stack, self._gradient[0], self.state[1], gpu.upload(ground.bounds)
+        self._adam = gpu.bind(
+            stochastic.adam, gpu.blocks_for(self._stack.size), *arguments, FLOOR_CEILING_EPSILON[options.dtype]
         )
-        self._adam = gpu.bind(stochastic.adam, gpu.blocks_for(self._stack.size), *arguments)
         self.words = ["samples, gradient and update are on the GPU"]
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
@@ -83,7 +62,6 @@ class GpuEpochs:
         self._factors.stack[:] = self._gpu.download(self._stack)
 
     def over_entries(self, corrected: bool) -> float:
-        """The loss of this proc's nonzeros, less that of as many zeros if `corrected`."""
         gpu, total = self._gpu, self._gpu.xp.zeros(1)
         for rows, values in self._entries.resident:
             terms = gpu.xp.empty(values.size)
@@ -103,10 +81,8 @@ class GpuEpochs:
 
     def _bind_draws(self, regions: Sequence[Region], samples: int) -> list[Launch]:
         gpu, factors, kind, chunks = self._gpu, self._factors, self._options.sampler, self._entries.resident
-        counts, strata = (
-            allot([chunk.values.size for chunk in chunks], samples),
-            zero_strata(factors, regions, samples, kind),
-        )
+        counts = allot([chunk.values.size for chunk in chunks], samples)
+        strata = zero_strata(factors, regions, samples, kind)
         firsts = list(accumulate([*counts, *(stratum.uniform + stratum.by_mass for stratum in strata)], initial=0))
         self._corrected, order = sum(counts) * (kind == "semi-stratified"), len(factors.shape)
         # Until it is first drawn, a sample has no weight but must still name a row of each mode.
@@ -124,22 +100,10 @@ class GpuEpochs:
         for stratum, first in zip(strata, firsts[len(counts) :], strict=False):
             box, components = gpu.upload(np.array(stratum.rows)), gpu.xp.zeros(factors.rank)
             self._masses += [(box, components)] * bool(stratum.by_mass)
-            sizes, table = (
-                (stratum.uniform, stratum.by_mass),
-                gpu.upload(stratum.table if stratum.table.size else new_table(1)),
-            )
-            arguments = (
-                self._rows,
-                self._weights,
-                first,
-                sizes,
-                box,
-                table,
-                stratum.weight,
-                TRIES,
-                self._running,
-                components,
-            )
+            sizes = stratum.uniform, stratum.by_mass
+            table = gpu.upload(stratum.table if stratum.table.size else new_table(1))
+            arguments = self._rows, self._weights, first, sizes, box, table, stratum.weight, TRIES
+            arguments += self._running, components
             draws.append(
                 gpu.bind(stochastic.draw_zeros, gpu.blocks_for(sum(sizes)), *arguments, next(keys), ORDER=order)
             )

@@ -3,7 +3,6 @@
 import numpy as np
 
 from shmbridge.kernels.cpu.adam import add_gradient
-from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.cp.factors import Factors
@@ -24,7 +23,7 @@ class SampledGradient:
         )
         # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
         self._ranges = tasks // self._copies if tasks // self._copies >= order else 1
-        self.sums = zeros((self._copies, *stack.shape), stack.dtype)
+        self.sums = factors.allocate((self._copies, *stack.shape), stack.dtype)
 
         spans = [even_spans(rows.start, rows.stop, self._ranges) for rows in map(factors.span, range(order))]
         owned_rows = [np.array(owned) for owned in zip(*spans, strict=True)]

@@ -38,35 +38,22 @@ class Objective:
     def __init__(
         self,
         tensor: DistributedTensor,
-        factors: Factors,
         magnitudes: Magnitudes,
         owned: Sequence[Indices],
+        over_entries: Callable[[bool], float],
         regions: Sequence[Region],
         loss: Loss,
         samples: int,
         seed: int,
         threads: Threads,
-        scale: float = 1.0,
     ) -> None:
-        """The data are multiplied by `scale`."""
-        self._tensor, self._factors, self._owned, self._threads = tensor, factors, owned, threads
-        self._value, self._scale, has_zeros = inlined(loss, "value"), scale, tensor.zeros > 0
-        self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and has_zeros else None
-        self.is_exact = self._closed_form is not None or not has_zeros
-        self._magnitudes = magnitudes
-        self._zeros = Sampler(
-            factors,
-            magnitudes,
-            [],
-            [],
-            [] if self.is_exact else regions,
-            samples,
-            "weighted",
-            1,
-            [seed, 1],
-            tensor.mask,
-        )
-        self.over_entries: Callable[[bool], float] = self._over_entries  # a GPU has its own
+        """`over_entries` is as an `EntryLoss`. `samples` counts those of all procs."""
+        self._factors = factors = magnitudes.factors
+        self._magnitudes, self._owned, self._over_entries, self._loss = magnitudes, owned, over_entries, loss
+        self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and tensor.zeros > 0 else None
+        self.is_exact = self._closed_form is not None or tensor.zeros <= 0
+        strata = [] if self.is_exact else regions, samples // tensor.team.size, "weighted"
+        self._zeros = Sampler(magnitudes, [], [], *strata, 1, [seed, 1], tensor.mask)
         self._observed = None
         if self._closed_form and tensor.mask:
             every_row = np.ones(len(factors.stack), bool)
@@ -74,18 +61,17 @@ class Objective:
 
     def __call__(self) -> float:
         """The same number on every proc."""
-        factors, team, zeros = self._factors, self._tensor.team, self._zeros
-        total = self.over_entries(self._closed_form is not None)
+        factors, team, zeros = self._factors, self._factors.team, self._zeros
+        total = self._over_entries(self._closed_form is not None)
         if zeros.size:
             self._magnitudes.refresh()
             zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
-            no_shifts = (0,) * len(factors.shape)
-            total += self._weighted_sum(read_only(zeros.cells[0]), no_shifts, 0, zeros.data[0], zeros.weights[0], False)
+            cells = read_only(zeros.cells[0]), (0,) * len(factors.shape), 0
+            total += _weighted_sum(factors, self._loss, cells, zeros.data[0], zeros.weights[0], False)
         with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back
             total = team.sum(np.array([total], float))[0]
             if self._observed:
-                for mode in range(len(factors.shape)):
-                    self._observed.note(mode)
+                self._observed.note_all()
                 shortest = int(np.argmin(factors.shape))
                 total += self._observed.total(shortest, self._observed(shortest))
             elif self._closed_form:
@@ -96,7 +82,17 @@ class Objective:
                 total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
         return team.broadcast(float(total))
 
-    def _over_entries(self, corrected: bool) -> float:
+
+class EntryLoss:
+    """The loss of this proc's stored entries, times `scale`, on the CPU."""
+
+    def __init__(
+        self, tensor: DistributedTensor, factors: Factors, loss: Loss, threads: Threads, scale: float = 1.0
+    ) -> None:
+        self._tensor, self._factors, self._loss, self._threads, self._scale = tensor, factors, loss, threads, scale
+
+    def __call__(self, corrected: bool) -> float:
+        """Less that of as many zeros, if `corrected`."""
         runs, factors = self._tensor.runs(), self._factors
         count = self._threads.worth(sum(run.stop - run.start for run in runs) * factors.columns * len(factors.shape))
         shares = [runs[slice(*span)] for span in even_spans(0, len(runs), count)]
@@ -111,14 +107,22 @@ class Objective:
                 weights *= ~mask.hides(coords) if mask else 1
             else:
                 coords, first = run.part.coords, run.start
-            total += self._weighted_sum(coords, self._factors.shifts(run.base), first, data, weights, corrected)
+            cells = coords, self._factors.shifts(run.base), first
+            total += _weighted_sum(self._factors, self._loss, cells, data, weights, corrected)
         return total
 
-    def _weighted_sum(
-        self, coords: NDArray[Any], shifts: tuple[int, ...], start: int, data: Matrix, weights: Matrix, corrected: bool
-    ) -> float:
-        terms = np.empty(data.size)
-        predict(terms, self._factors.stack, coords, shifts, start, **self._factors.constants)
-        weigh(terms, data, weights, corrected, FUNCTION=self._value)
-        with np.errstate(all="ignore"):
-            return float(terms.sum())
+
+def _weighted_sum(
+    factors: Factors,
+    loss: Loss,
+    cells: tuple[NDArray[Any], tuple[int, ...], int],
+    data: Matrix,
+    weights: Matrix,
+    corrected: bool,
+) -> float:
+    """`cells` are coordinates, their shifts to rows of the stack, and the position of the first."""
+    terms = np.empty(data.size)
+    predict(terms, factors.stack, *cells, **factors.constants)
+    weigh(terms, data, weights, corrected, FUNCTION=inlined(loss, "value"))
+    with np.errstate(all="ignore"):
+        return float(terms.sum())

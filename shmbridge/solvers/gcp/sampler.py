@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shmbridge.kernels.cpu import sampling
 from shmbridge.kernels.cpu.cells import Table, new_table
-from shmbridge.kernels.cpu.matrices import in_blocks, zeros
+from shmbridge.kernels.cpu.matrices import in_blocks
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.regions import Region
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.models.fitted import Matrix
 from shmbridge.tensor.part import DensePart
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
@@ -26,11 +24,7 @@ class Magnitudes:
 
     def __init__(self, factors: Factors) -> None:
         self.factors = factors
-
-    @cached_property
-    def running(self) -> Matrix:
-        """Row i is the sum of the stack's rows before i."""
-        return zeros((self.factors.offsets[-1] + 1, self.factors.columns))
+        self.running = factors.allocate((factors.offsets[-1] + 1, factors.columns))  # row i sums the rows before it
 
     def refresh(self) -> None:
         sampling.sum_magnitudes(self.running, self.factors.stack, **in_blocks(self.running))
@@ -77,7 +71,6 @@ class Sampler:
 
     def __init__(
         self,
-        factors: Factors,
         magnitudes: Magnitudes,
         shares: Sequence[Share],
         blocks: Sequence[DensePart],
@@ -89,7 +82,8 @@ class Sampler:
         mask: Mask | None,
     ) -> None:
         """`samples` is per stratum and step on this proc, and `steps` how many steps' samples it holds."""
-        self._factors, self._magnitudes, self._mask, self.size = factors, magnitudes, mask, 0
+        self._factors = factors = magnitudes.factors
+        self._magnitudes, self._mask, self.size = magnitudes, mask, 0
         random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
         self._entries = [
             (share, self._columns(count), int(random.integers(2**62)))
@@ -109,8 +103,8 @@ class Sampler:
         ]
         self.is_weighted = any(stratum.by_mass for stratum, *_ in self._zeros)
 
-        self.cells = zeros((steps, len(factors.shape), self.size), np.int64)
-        self.data, self.weights = zeros((2, steps, self.size))
+        self.cells = factors.allocate((steps, len(factors.shape), self.size), np.int64)
+        self.data, self.weights = factors.allocate((2, steps, self.size))
         for share, (start, stop), _ in self._entries:
             self.weights[:, start:stop] = share.nnz / (stop - start)
 

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
+from shmbridge.kernels.cpu.matrices import Rows, in_blocks
 from shmbridge.kernels.cpu.products import add_products
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import RowExchange
-from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.tensor.boxes.box import Box
@@ -68,15 +67,15 @@ class Observed:
         outer: bool,
         threads: Threads,
     ) -> None:
-        """Call `note` for each mode first, and again whenever its factor has changed."""
+        """Call `note_all` first, and `note` for a mode whenever its factor has changed."""
         assert tensor.mask
         self._mask, self._factors, self._stack, self._threads = tensor.mask, factors, stack, threads
         self._item = (factors.rank,) * (1 + outer)
         self._listings, is_listed = _listings(tensor, tensor.mask)
         self._width = factors.columns ** (1 + outer) * is_listed
         longest = max(factors.window.lengths)
-        require_memory(factors.team, 3 * 8 * self._width * longest, f"a rank-{factors.rank} fit with missing cells")
-        self._listed = zeros((longest * self._width,))
+        self._listed = factors.allocate((longest * self._width,))
+        factors.reserve(2 * self._listed.nbytes)  # the owned rows' sums, and those over their boxes
         boxes = np.array([Box.whole(tensor.shape), *(() if tensor.mask.only_listed else tensor.mask.holes.boxes)])
         self._rows = [
             _Rows(factors.exchange(mode, used, np.float64, self._width), mode, start, boxes[:, mode], tensor.mask)
@@ -90,6 +89,10 @@ class Observed:
     def rows(self, mode: int) -> Matrix:
         """The owned ones, as `ByRow` orders them."""
         return np.asarray(self._stack[self._factors.span(mode)][self.owned[mode], : self._factors.rank], float)
+
+    def note_all(self) -> None:
+        for mode in range(len(self._rows)):
+            self.note(mode)
 
     def note(self, mode: int) -> None:
         if self._mask.only_listed:

@@ -4,19 +4,20 @@ There, nothing holds it down, and a plain fit can predict anything. So an entry 
 towards a typical one: its column's mean, at the level that the rest of its row shows. docs/missing.md has the formulas.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.parallel.exchange import Route
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.cp.factors import Factors
-from shmbridge.solvers.missing.observed import ByRow, Observed
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.models.fitted import Matrix
 
+if TYPE_CHECKING:
+    from shmbridge.solvers.cp.workspace import Workspace
+    from shmbridge.solvers.missing.observed import ByRow
+
+WORKING_COPIES = 8  # of a mode's rows, that the prior for shares holds at once
 LEAST_SEEN = 0.1  # of the share that is seen of its row: how far an entry's own share is always topped up
 LEAST_SEEN_IN_SQUARES = 0.25
 MOST_SHRUNK = 0.2  # of what the data say about a typical row
@@ -46,7 +47,7 @@ def prior_for_shares(tensor: DistributedTensor, mode: int, seen: Matrix, shares:
 
 
 def prior_for_squares(
-    team: Team, length: int, observed: ByRow, whole: Matrix, rows: Matrix, sides: Matrix, noise: float, misfit: float
+    team: Team, length: int, observed: "ByRow", whole: Matrix, rows: Matrix, sides: Matrix, noise: float, misfit: float
 ) -> tuple[Matrix, Matrix]:
     """Ridges by kind of row, and what to add to `sides`. Both vanish with the `noise`, so exact data stay exact.
 
@@ -68,30 +69,24 @@ def prior_for_squares(
     return ridges, level[:, None] * (ridges * mean)[observed.kinds]
 
 
-class Decay:
-    """GCP's form of the prior: between batches of steps, entries move a part of the way to it, as in weight decay."""
+def as_if_all_seen(
+    work: "Workspace",
+    tensor: DistributedTensor,
+    mode: int,
+    exposures: "ByRow",
+    others: Matrix,
+    sums: Matrix,
+    masses: Matrix,
+) -> None:
+    """Scale APR's ratios to what they would be if each entry's hidden cells were like those that are seen.
 
-    def __init__(self, tensor: DistributedTensor, factors: Factors, threads: Threads) -> None:
-        self._tensor, self._factors, self._sizes = tensor, factors, factors.zeros()
-        every_row = np.ones(len(factors.stack), bool)
-        self._observed = Observed(tensor, factors, self._sizes, every_row, False, threads)
-        modes = range(len(tensor.shape))
-        self._routes: list[Route] = [factors.exchange(mode, every_row, factors.dtype).whole for mode in modes]
-
-    def __call__(self, strength: float) -> None:
-        """Every proc's rows must be up to date."""
-        factors, observed = self._factors, self._observed
-        np.abs(factors.stack, out=self._sizes)
-        rows = [np.asarray(factors.of(k)[owned, : factors.rank], float) for k, owned in enumerate(observed.owned)]
-        sums, sizes = factors.team.sum(np.array([[f(own).sum(axis=0) for own in rows] for f in (np.positive, np.abs)]))
-        for mode in range(len(rows)):
-            observed.note(mode)
-        for mode, (own, route) in enumerate(zip(rows, self._routes, strict=True)):
-            by_row, others = observed(mode), np.delete(sizes, mode, axis=0).prod(axis=0)
-            shares = np.abs(own) / (sizes[mode] + TINY)
-            prior = prior_for_shares(
-                self._tensor, mode, by_row.sums[by_row.kinds] / (others + TINY), shares, sizes.prod(0)
-            )
-            own += strength * prior.add / (prior.seen + strength * prior.add + TINY) * (prior.level * sums[mode] - own)
-            factors.of(mode)[observed.owned[mode], : factors.rank] = own
-            route.fetch(factors.of(mode))
+    `sums` are the mode's column sums, and `others` the product of the other modes'.
+    """
+    assert work.observed
+    ratios, owned, rows = work.mttkrp.sums[mode], work.observed.owned[mode], work.observed.rows(mode)
+    totals = ratios[:, owned, : masses.size].sum(axis=0)
+    seen = np.maximum(exposures.sums[exposures.kinds] / others, 0)
+    prior = prior_for_shares(tensor, mode, seen, rows / sums, masses)
+    made_up = np.divide(prior.add * prior.level * masses, rows, where=rows > 0, out=np.zeros_like(rows))
+    ratios[:, owned] = 0
+    ratios[0, owned, : masses.size] = (totals + made_up) / (seen + prior.add)

@@ -1,6 +1,7 @@
 """Every mode's MTTKRP over this proc's dense blocks, by a dimension tree: two passes over the data serve all modes."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,13 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu import dimension_tree
 from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, Span
-from shmbridge.kernels.cpu.matrices import Rows, zeros
+from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads, even_spans
-from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
-from shmbridge.solvers.devices import blocks_on
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.survey import Survey
+from shmbridge.tensor.models.fitted import Matrix
 from shmbridge.tensor.part import DensePart
 
 
@@ -33,58 +34,46 @@ class _Tree:
         self.partial: Rows = np.empty(0)
 
 
-class DenseMttkrp:
-    """Used as `Mttkrp` is. With `ratios`, the model changes between any two modes, so each takes its own pass."""
+class DenseMttkrp(Mttkrp):
+    """With `ratios`, the model changes between any two modes, so each takes its own pass."""
 
     def __init__(
-        self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool, threads: Threads
+        self, blocks: Sequence[DensePart], factors: Factors, data: Survey, ratios: bool, threads: Threads
     ) -> None:
-        self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
-        if factors.device.is_gpu and "blocks" not in tensor.uploaded:
-            tensor.uploaded["blocks"] = blocks_on(factors.device, tensor)
-        self._trees = [_Tree(block, factors) for block in tensor.uploaded.get("blocks", tensor.blocks)]
-        dtype = np.dtype(np.float64) if ratios else factors.dtype
-        self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
-        self.sums = [factors.device.zeros((1, *factors.of(mode).shape), dtype) for mode in range(len(factors.shape))]
+        super().__init__(factors, data, ratios)
+        self._threads, self._trees = threads, [_Tree(block, factors) for block in blocks]
+        self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
         self.words = [
             f"a dimension tree of modes {sorted(a)} and {sorted(b)}" for a, b in (t.groups for t in self._trees[:1])
         ]
 
-    def __call__(self, mode: int) -> Any:
-        logs: list[Any] = [np.zeros(2)]
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
+        logs: list[Any] = [NO_LOGS]
         for tree in self._trees:
             side = int(mode in tree.groups[1])
             own, others = (self._rows(tree, tree.groups[which]) for which in (side, 1 - side))
-            if self._ratios or mode == min(tree.groups[side]):
+            matrix, rank, scale = tree.matrix.T if side else tree.matrix, self._factors.rank, self._data.scale
+            dtype = np.result_type(matrix.dtype, self.dtype) if scale == 1 else np.dtype(np.float64)
+            if weights is not None:
+                left, right = KhatriRao(own, np.ones(rank)), KhatriRao(others, weights)
+                divided = partial(self._divided, left, right, logs if mode == 0 else None)
+                tree.partial = self._contract(matrix, right, dtype, divided)
+            elif mode == min(tree.groups[side]):
+                right = KhatriRao(others, self._factors.device.xp.full(rank, scale, dtype))
                 tree.partial = self._contract(
-                    tree.matrix.T if side else tree.matrix, own, others, logs if mode == 0 else None
+                    matrix, right, dtype, None if matrix.dtype == dtype else partial(_as, dtype)
                 )
             result = dimension_tree.finish(tree.partial, own, tree.groups[side].index(mode))
-            self.sums[mode][0, tree.rows[mode], : self._factors.rank] += result
-        if self._ratios and mode == 0:
-            self.logs = np.array([math.fsum(terms) for terms in zip(*logs, strict=True)])  # in any order the same
-        return self.sums[mode]
-
-    def refresh(self) -> None:
-        """Nothing is kept between iterations."""
+            self.sums[mode][0, tree.rows[mode], :rank] += result
+        exact_sums = [math.fsum(terms) for terms in zip(*logs, strict=True)]  # in any order the same
+        return Product(self.sums[mode], np.array(exact_sums))
 
     def _rows(self, tree: _Tree, modes: list[int]) -> list[Rows]:
         return [self._factors.of(mode)[tree.rows[mode], : self._factors.rank] for mode in modes]
 
-    def _contract(self, matrix: NDArray[Any], own: list[Rows], others: list[Rows], logs: list[Any] | None) -> Any:
+    def _contract(self, matrix: NDArray[Any], right: KhatriRao, dtype: np.dtype[Any], prepare: Prepare | None) -> Any:
         """Threads split the longer side. If that is the one summed over, each has its own output."""
-        rank, scale, (height, width) = self._factors.rank, self._data.scale, matrix.shape
-        dtype = np.result_type(matrix.dtype, self.weights.dtype) if scale == 1 else np.dtype(np.float64)
-        if (device := self._factors.device).is_gpu:
-            return dimension_tree.multiply_whole(
-                matrix, KhatriRao(others, device.xp.full(rank, scale, dtype)), device.tile_cells
-            )
-        if self._ratios:
-            right = KhatriRao(others, self.weights[0, :rank])
-            prepare: Prepare | None = partial(self._divided, KhatriRao(own, np.ones(rank)), right, logs)
-        else:
-            right = KhatriRao(others, np.full(rank, scale, dtype))
-            prepare = None if matrix.dtype == dtype else lambda tile, *_: tile.astype(dtype)
+        rank, (height, width) = self._factors.rank, matrix.shape
         tasks = min(self._threads.worth(matrix.size * max(rank, 8) // 4), max(matrix.shape))
         if height >= width:
             outs = np.empty((1, rank, height), dtype)
@@ -112,3 +101,7 @@ class DenseMttkrp:
             logs.append([np.einsum("ij,ij", values, np.log(model + offset)) for offset in (0, EPS * data.scale)])
         values /= model
         return np.asarray(values)
+
+
+def _as(dtype: np.dtype[Any], tile: NDArray[Any], _rows: Span, _columns: Span) -> NDArray[Any]:
+    return tile.astype(dtype)

@@ -1,40 +1,40 @@
-"""Every mode's MTTKRP over this proc's nonzeros, on its GPU."""
+"""Every mode's MTTKRP on this proc's GPU."""
 
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, multiply_whole
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse
-from shmbridge.kernels.gpu.device import Gpu
-from shmbridge.kernels.gpu.entries import Chunk, Entries
+from shmbridge.kernels.gpu.entries import Chunk
 from shmbridge.kernels.losses import EPS
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.engines.gpu import GpuEngine
+from shmbridge.solvers.mttkrp.dense import DenseMttkrp
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.survey import Survey
+from shmbridge.tensor.models.fitted import Matrix
 
 
-def entries_on(gpu: Gpu, tensor: DistributedTensor, factors: Factors, scale: float, dtype: np.dtype[Any]) -> Entries:
-    if "entries" not in tensor.uploaded:
-        parts = [share.part.entries(*share.entries) for share in tensor.shares]
-        tensor.uploaded["entries"] = Entries(gpu, parts, factors.shifts(), scale, dtype, factors.budget)
-    return cast(Entries, tensor.uploaded["entries"])
+class GpuDenseMttkrp(DenseMttkrp):
+    def _contract(self, matrix: Array, right: KhatriRao, dtype: np.dtype[Any], prepare: Prepare | None) -> Array:
+        return multiply_whole(matrix, right, self._factors.device.tile_cells)
 
 
-class GpuMttkrp:
-    """Used as `Mttkrp` is."""
-
-    def __init__(self, gpu: Gpu, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool) -> None:
-        self._gpu, self._factors, self._data, self._ratios = gpu, factors, data, ratios
-        dtype, modes = np.dtype(np.float64) if ratios else factors.dtype, range(len(tensor.shape))
-        self.weights, self.logs = np.zeros((1, factors.columns)), np.zeros(2)
-        self.sums = [gpu.zeros((1, length, factors.columns), dtype) for length in factors.window.lengths]
-        self._entries = entries_on(gpu, tensor, factors, data.scale, dtype)
+class GpuMttkrp(Mttkrp):
+    def __init__(
+        self, engine: GpuEngine, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool
+    ) -> None:
+        super().__init__(factors, data, ratios)
+        self._gpu = gpu = engine.device
+        self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
+        self._entries = engine.entries(tensor, factors, data.scale, self.dtype)
         leaders = {share.part.sorted_by and share.part.sorted_by[0] for share in tensor.shares}
-        self.words = [f"{len(self._entries.streamed)} chunk(s) of nonzeros stream from the host"] * bool(
-            self._entries.streamed
-        )
-        for mode in modes:
+        streamed = len(self._entries.streamed)
+        self.words = [f"{streamed} chunk(s) of nonzeros stream from the host"] * bool(streamed)
+        for mode in range(len(tensor.shape)):
             if sparse.fits_on_chip(gpu, self.sums[mode][0]):
                 self.words.append(f"mode {mode} is summed on chip")
             elif leaders != {mode} and self._entries.add_sorted_copy(mode):
@@ -42,21 +42,16 @@ class GpuMttkrp:
             else:
                 self.words.append(f"mode {mode} walks the nonzeros")
 
-    def __call__(self, mode: int) -> Array:
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
         gpu, factors, out = self._gpu, self._factors, self.sums[mode][0]
-        weights = gpu.upload(self.weights[0]) if self._ratios else None
+        padded = None if weights is None else gpu.upload(np.pad(weights, (0, factors.columns - factors.rank)))
         logs = gpu.xp.zeros(2) if self._ratios and mode == 0 else None
         for chunk in self._entries.chunks(mode):
-            values = chunk.values if weights is None else self._divided(chunk, weights, logs)
+            values = chunk.values if padded is None else self._divided(chunk, padded, logs)
             sparse.bind_mttkrp(gpu, out, factors.stack, chunk.rows, values, mode, factors.offsets[mode])()
-        if weights is not None:
-            out *= weights
-        if logs is not None:
-            self.logs = gpu.download(logs)
-        return self.sums[mode]
-
-    def refresh(self) -> None:
-        """Nothing is kept between iterations."""
+        if padded is not None:
+            out *= padded
+        return Product(self.sums[mode], NO_LOGS if logs is None else gpu.download(logs))
 
     def _divided(self, chunk: Chunk, weights: Array, logs: Array | None) -> Array:
         gpu, data = self._gpu, self._data

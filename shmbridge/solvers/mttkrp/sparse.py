@@ -15,50 +15,37 @@ from shmbridge.parallel.shares import Share
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.mttkrp import walks
 from shmbridge.solvers.mttkrp.plan import Planner, Walk
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.mttkrp.profile import Profile
-from shmbridge.solvers.mttkrp.walks import Source, stretches
+from shmbridge.solvers.mttkrp.walks import EntryList, stretches
 from shmbridge.solvers.survey import Survey
+from shmbridge.tensor.models.fitted import Matrix
 from shmbridge.tensor.part import read_only
 
 Call = Callable[[], tuple[float, float]]
 Tasks = list[Call]  # one for each thread
 
 
-class Mttkrp:
-    """Call it for each mode in turn, and drain the sums that it returns before the next call.
-
-    With `ratios`, each value is divided by the model's, whose `weights` the caller keeps up. Mode 0 then also leaves
-    in `logs` this proc's sums of ``x log(m)`` and ``x log(m + ε)``, in the units of ``data.scale``.
-    """
-
-    def __init__(
-        self,
-        shares: Sequence[Share],
-        factors: Factors,
-        data: Survey,
-        may_copy: bool,
-        ratios: bool,
-        threads: Threads,
-    ) -> None:
-        self._factors, self._data, self._ratios, self._threads = factors, data, ratios, threads
+class SparseMttkrp(Mttkrp):
+    def __init__(self, shares: Sequence[Share], factors: Factors, data: Survey, ratios: bool, threads: Threads) -> None:
+        super().__init__(factors, data, ratios)
+        self._threads, dtype, may_copy = threads, self.dtype, factors.memory is not None
         shares, modes = [share for share in shares if share.nnz], range(len(factors.shape))
         profile = Profile.of(shares, factors.window, [int(data.used[factors.span(mode)].sum()) for mode in modes])
-        # The kernel computes in its output's type. At a rare cell, a model's value is below float32's range.
-        dtype = np.dtype(np.float64) if ratios else factors.dtype
         planner = Planner(profile, factors.columns * dtype.itemsize, threads, factors.budget, may_copy, not ratios)
         self.plan = plan = planner.best()
         self.words = plan.describe()
-        self.weights, self.logs = zeros((1, factors.columns), dtype), np.zeros(2)
+        self._weights = zeros((1, factors.columns), dtype)  # where the bound kernels find each call's
 
         shapes = [(plan.passes[mode].copies, *factors.of(mode).shape) for mode in modes]
-        shared = zeros((max(map(math.prod, shapes)),), dtype)  # the modes take turns
+        shared = factors.allocate((max(map(math.prod, shapes)),), dtype)  # the modes take turns
         self.sums = [shared[: math.prod(shape)].reshape(shape) for shape in shapes]
 
         nonzeros = [walks.nonzeros(share) for share in shares]
         for mode in reversed(plan.profile.regrouping):
             nonzeros = [walks.sorted_copy(source, mode, factors.window[mode]) for source in nonzeros]
         fibers = [walks.fibers(source, plan.heads) for source in nonzeros if plan.heads]
-        sums = [walks.fiber_sums(source, self.weights) for source in fibers]
+        sums = [walks.fiber_sums(source, self._weights) for source in fibers]
         lists = {Walk.NONZEROS: nonzeros, Walk.FIBERS: fibers, Walk.SUMS: sums}
         self._summing = {mode: self._sum_fibers(mode, fibers, sums) for mode in plan.heads}
         self._sums_are_current = False
@@ -68,8 +55,9 @@ class Mttkrp:
             walked = lists.get(chosen.walk) or [walks.sorted_copy(s, mode, factors.window[mode]) for s in nonzeros]
             self._tasks.append(self._by_stretches(mode, *walked) if chosen.is_sorted else self._by_grid(mode, walked))
 
-    def __call__(self, mode: int) -> Rows:
-        """This proc's terms, as copies x rows x columns."""
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
+        if weights is not None:
+            self._weights[0, : weights.size] = weights
         logs = []
         if mode in self._summing and not self._sums_are_current:
             logs += self._threads.run(self._summing[mode])
@@ -78,21 +66,18 @@ class Mttkrp:
         for row, spill in self._spills[mode]:
             self.sums[mode][0, row] += spill[0]
             spill.fill(0)
-        if self._ratios and mode == 0:
-            self.logs = np.sum(logs, axis=0)
-        return self.sums[mode]
+        return Product(self.sums[mode], np.sum(logs, axis=0) if self._ratios and mode == 0 else NO_LOGS)
 
     def refresh(self) -> None:
-        """After the factors were changed between two iterations."""
         self._sums_are_current = False
 
-    def _sum_fibers(self, mode: int, fibers: list[Source], sums: list[Source]) -> Tasks:
+    def _sum_fibers(self, mode: int, fibers: list[EntryList], sums: list[EntryList]) -> Tasks:
         return [
             _in_turn([self._bind(mode, piece, sums[number].values, None) for number, piece in stretch])
             for stretch in stretches(fibers, self.plan.summers)
         ]
 
-    def _by_grid(self, mode: int, walked: list[Source]) -> Tasks:
+    def _by_grid(self, mode: int, walked: list[EntryList]) -> Tasks:
         """A private output for each stretch of the entries, and a thread for each range of its rows."""
         chosen, first_row = self.plan.passes[mode], self._factors.window[mode][0]
         ranges = self.plan.profile.row_ranges(mode, chosen.ranges) if chosen.ranges > 1 else [None]
@@ -102,13 +87,13 @@ class Mttkrp:
             for rows in ranges
         ]
 
-    def _by_stretches(self, mode: int, source: Source) -> Tasks:
+    def _by_stretches(self, mode: int, source: EntryList) -> Tasks:
         """Equal stretches of sorted entries. A slice that began in the stretch before spills into a private row."""
         first_row, indices, tasks = self._factors.window[mode][0], source.coords[mode], []
         for [(_, piece)] in filter(None, stretches([source], self.plan.passes[mode].ranges)):
             (start, stop), calls = piece.span, []
             if start > source.span[0]:
-                index, spill = int(indices[start]), zeros(self.weights.shape, self.weights.dtype)
+                index, spill = int(indices[start]), zeros(self._weights.shape, self._weights.dtype)
                 self._spills[mode].append((index - source.base - first_row, spill))
                 start = bisect_right(indices, index, start, stop, key=int)
                 calls.append(self._bind(mode, piece._replace(span=(piece.span[0], start)), spill, index - source.base))
@@ -117,7 +102,7 @@ class Mttkrp:
         return tasks
 
     def _bind(
-        self, mode: int, source: Source, out: Rows, first_row: int | None, rows: tuple[int, int] | None = None
+        self, mode: int, source: EntryList, out: Rows, first_row: int | None, rows: tuple[int, int] | None = None
     ) -> Call:
         """`out` begins at the mode's `first_row`; with None, it has a row per fiber. `rows` limits the output."""
         factors, data, base = self._factors, self._data, source.base
@@ -126,7 +111,7 @@ class Mttkrp:
             out,
             0 if first_row is None else -first_row - base,
             read_only(factors.stack),
-            self.weights,
+            self._weights,
             source.coords,
             source.values,
             source.starts,
@@ -142,7 +127,7 @@ class Mttkrp:
             FILTERED=rows is not None,
         )
 
-    def _variant(self, mode: int, source: Source, into_fibers: bool) -> tuple[tuple[int, ...], dict[str, int]]:
+    def _variant(self, mode: int, source: EntryList, into_fibers: bool) -> tuple[tuple[int, ...], dict[str, int]]:
         """The modes in the order that the kernel takes them, and its constants."""
         plan, chosen = self.plan, self.plan.passes[mode]
         in_fibers, of_sums = bool(source.starts.size), source.values.ndim == 2
@@ -154,7 +139,7 @@ class Mttkrp:
         tail = sorted(others - heads, key=lambda other: (other not in far, other))
 
         block_bytes = REGISTER_BYTES // (4 if far and not in_fibers else 2)  # the caches hold more of narrower rows
-        blocks = in_blocks(self.weights, self.weights.nbytes if ratios else block_bytes)
+        blocks = in_blocks(self._weights, self._weights.nbytes if ratios else block_bytes)
         return (mode, *tail, *sorted(heads)), blocks | {
             "LOOKAHEAD": lookahead(blocks["WIDTH"] * self._factors.dtype.itemsize),
             "FAR": len(far.intersection(tail)),

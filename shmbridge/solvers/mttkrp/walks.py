@@ -15,7 +15,7 @@ from shmbridge.tensor.part import read_only
 NO_STARTS = np.empty(0, np.int64)
 
 
-class Source(NamedTuple):
+class EntryList(NamedTuple):
     """`values` has a number or a row for each of `coords`. With `starts`, `span` counts fibers, and not entries."""
 
     coords: NDArray[Any]
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         first, last = self.starts[list(self.span)].tolist() if self.starts.size else self.span
         return last - first
 
-    def between(self, first: int, last: int) -> "Source":
+    def between(self, first: int, last: int) -> "EntryList":
         """The stretch of these entries, counted from its own first. Fibers stay whole."""
         if not self.starts.size:
             return self._replace(span=(self.span[0] + first, self.span[0] + last))
@@ -38,12 +38,12 @@ class Source(NamedTuple):
         return self._replace(span=(start, stop))
 
 
-def nonzeros(share: Share) -> Source:
+def nonzeros(share: Share) -> EntryList:
     part = share.part
-    return Source(part.coords, part.values, part.base, share.entries, part.coords)
+    return EntryList(part.coords, part.values, part.base, share.entries, part.coords)
 
 
-def fibers(source: Source, head_modes: tuple[int, ...]) -> Source:
+def fibers(source: EntryList, head_modes: tuple[int, ...]) -> EntryList:
     """Compressed fibers over the same arrays: only their starts and heads are new."""
     count = find_fibers(NO_STARTS, source.coords, head_modes, source.span)
     starts = np.full(count + 1, source.span[1])
@@ -52,23 +52,23 @@ def fibers(source: Source, head_modes: tuple[int, ...]) -> Source:
     return source._replace(span=(0, count), heads=heads, starts=starts)
 
 
-def fiber_sums(source: Source, like: Rows) -> Source:
+def fiber_sums(source: EntryList, like: Rows) -> EntryList:
     """One entry for each fiber of `source`, whose value is a row."""
-    return Source(
+    return EntryList(
         source.heads, zeros((source.span[1], like.shape[1]), like.dtype), source.base, source.span, source.heads
     )
 
 
-def sorted_copy(source: Source, mode: int, indices: tuple[int, int]) -> Source:
+def sorted_copy(source: EntryList, mode: int, indices: tuple[int, int]) -> EntryList:
     """`indices` is the mode's range, 0-based."""
     coords, values = source.coords[:, slice(*source.span)], source.values[slice(*source.span)]
     new_coords, new_values = zeros(coords.shape, coords.dtype), zeros(values.shape, values.dtype)
     places = np.zeros(indices[1] - indices[0] + 1, np.int64)
     sort_by_mode(new_coords, new_values, places, coords, values, mode, indices[0] + source.base)
-    return Source(read_only(new_coords), read_only(new_values), source.base, (0, values.size), read_only(new_coords))
+    return EntryList(read_only(new_coords), read_only(new_values), source.base, (0, values.size), read_only(new_coords))
 
 
-def stretches(sources: list[Source], count: int) -> list[list[tuple[int, Source]]]:
+def stretches(sources: list[EntryList], count: int) -> list[list[tuple[int, EntryList]]]:
     """Cut the sources, end to end, into `count` equal stretches. Each piece comes with its source's number."""
     edges = np.cumsum([0, *(source.entries for source in sources)]).tolist()
     return [

@@ -61,7 +61,7 @@ def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tu
     if isinstance(x, DenseTensor) or mask.only_listed:
         return
     if not isinstance(model, Model):
-        raise InputError("a hierarchical Tucker model is set beside a dense tensor, and this one is sparse")
+        raise InputError("only a CP model can be set beside a sparse tensor; this one needs a dense one")
     for cells in _likely_cells(model):
         cells = cells[:, ~mask.hides(cells)]
         order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other

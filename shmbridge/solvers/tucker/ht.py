@@ -2,44 +2,82 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import numpy as np
 
-from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.devices import blocks_on, own_device
-from shmbridge.solvers.options import GAUSSIAN, LEAST_HT_TOL, HtOptions
-from shmbridge.solvers.survey import survey
-from shmbridge.solvers.tucker.shrinking import Core
+from shmbridge.errors import InputError
+from shmbridge.kernels.losses import GAUSSIAN
+from shmbridge.solvers.method import Figures, Method, Solver, Task
+from shmbridge.solvers.options import DEFAULT_RANK, Options
+from shmbridge.solvers.settings import RANKS, ZERO_OR_MORE, Setting
+from shmbridge.solvers.tucker.shrinking import ShrinkingTensor
 from shmbridge.solvers.tucker.unfolded import Spectrum, Unfolded, by_gram
 from shmbridge.tensor.models.fitted import Matrix
 from shmbridge.tensor.models.hierarchical import HtModel, Node, children, tree
 
+LEAST_TOL = {"float64": 1e-13, "float32": 1e-5}
 RESOLVED = {"float64": 1e4, "float32": 1e2}  # times its rounding: a sum of a Gram matrix's eigenvalues that is trusted
 NEGLIGIBLE = {"float64": 1e-13, "float32": 1e-4}  # a relative error that is not worth a QR factorisation
-LONGEST_BATCHED = 32  # cuSOLVER's batched eigensolver is meant for orders up to this
+
+_RANK = Setting(RANKS, "R", "One for all nodes, or one for each.", carries=lambda rank: isinstance(rank, int))
+_TOL = Setting(ZERO_OR_MORE, "X", "The relative error to meet, in place of a rank.", carries=lambda _: False)
 
 
-class Ht:
-    def __init__(
-        self, tensor: DistributedTensor, options: HtOptions, _init: None, _has_init: bool, threads: Threads
-    ) -> None:
+@dataclass(frozen=True)
+class HtOptions(Options):
+    rank: Annotated[int, _RANK] = DEFAULT_RANK
+    tol: Annotated[float, _TOL] = 0.0  # if not 0, it decides the ranks
+    node_ranks: Any = None  # a list in the order of the tree, or a mapping from each node's modes
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        least = LEAST_TOL[values.get("dtype", "float64")]
+        if values.get("tol") and "rank" in values:
+            raise InputError("the method ht takes either rank (--rank) or tol (--tol), since ranks decide the error")
+        if "tol" in values and "rank" not in values and not least <= values["tol"] < 1:
+            raise InputError(
+                f"for the method ht, tol (--tol) is a relative error from {least:g} to under 1, in this dtype"
+            )
+        if isinstance(values.get("rank"), list | dict):
+            values["node_ranks"] = values.pop("rank")
+        return cls(**values)
+
+    @property
+    def plain_rank(self) -> int | list[int] | None:
+        if not isinstance(self.node_ranks, dict):
+            return None if self.tol else self.node_ranks or self.rank
+        nodes = tree(len(self.node_ranks) // 2 + 1)
+        return [self.ranks_for(nodes)[node] for node in nodes[:-1]]
+
+    def ranks_for(self, nodes: list[Node]) -> dict[Node, int]:
+        """Of every node but the root, which is last; or of none, if they follow from `tol`."""
+        given, below = self.node_ranks, nodes[:-1]
+        if given is None:
+            return {} if self.tol else dict.fromkeys(below, self.rank)
+        if set(given) != set(below) if isinstance(given, dict) else len(given) != len(below):
+            raise InputError(
+                f"ht takes one rank, or one for each of the nodes {', '.join(map(str, below))}; found {given}"
+            )
+        return given if isinstance(given, dict) else dict(zip(below, given, strict=True))
+
+
+class Ht(Solver):
+    def __init__(self, task: Task[HtOptions]) -> None:
+        tensor, options, engine = task.tensor, task.options, task.engine
         self._team, self._options, self._nodes = tensor.team, options, tree(len(tensor.shape))
-        self._ranks = options.ranks_for(self._nodes)
-        self._scale = _scale(tensor, threads)
-        device, dtype = own_device(tensor.team, options.device), np.dtype(options.dtype)
-        self._core = Core(tensor.team, tensor.shape, blocks_on(device, tensor), self._scale, dtype, device, threads)
+        self._ranks, self._scale = options.ranks_for(self._nodes), _scale(task)
+        self._core = ShrinkingTensor(engine, tensor.shape, engine.blocks(tensor), self._scale, np.dtype(options.dtype))
         self._bases: dict[Node, Matrix] = {}
         self._energy = self._lost = 0.0  # sums of squares: the tensor's, and what the nodes so far have dropped
-        self.figures: dict[str, Any] = {"nodes": []}
-        self.resolved: dict[str, Any] = {}
+        self.figures = {"nodes": []}
         self.plan: list[str] = []
 
-    def iterations(self) -> Iterator[dict[str, Any] | None]:
+    def iterations(self) -> Iterator[Figures | None]:
         """One, with a pause after each node."""
         axes: list[Node] = [node for node in self._nodes if len(node) == 1]  # of the core
-        ahead = self._leaves_together() if self._core.device.is_gpu else {}
+        ahead = self._leaves_together()
         for node in self._leaves_in_order() + self._nodes[len(axes) :]:
             if len(node) > 1:
                 axis = axes.index(children(node)[0])
@@ -74,13 +112,14 @@ class Ht:
         return [first, *(leaf for leaf in leaves if leaf != first)]
 
     def _leaves_together(self) -> dict[Node, Spectrum]:
-        """A GPU is quick at Gram matrices and slow at single eigenproblems, so short leaves of one length are batched.
+        """Short leaves of one length, on a device that is quick at Gram matrices and slow at single eigenproblems.
 
         Their spectra are then the whole tensor's, which bound what each will drop from the shrunken one.
         """
         core, spectra = self._core, dict[Node, Spectrum]()
-        modes = [mode for mode in range(len(core.shape)) if not core.is_tall(mode) and core.suits(mode)]
-        for length in sorted({core.shape[mode] for mode in modes if core.shape[mode] <= LONGEST_BATCHED}):
+        short = (mode for mode, length in enumerate(core.shape) if length <= core.engine.longest_batched)
+        modes = [mode for mode in short if not core.is_tall(mode) and core.suits(mode)]
+        for length in sorted({core.shape[mode] for mode in modes}):
             if len(alike := [mode for mode in modes if core.shape[mode] == length]) > 1:
                 spectra |= zip(
                     ((mode,) for mode in alike), by_gram([Unfolded(core, mode) for mode in alike]), strict=True
@@ -107,18 +146,13 @@ class Ht:
         self._bases[node], self._core, self._lost = basis, core, self._lost + lost
         if node != self._nodes[-1]:
             values = np.sqrt(np.maximum(spectrum[:rank], 0) / self._energy).tolist()
-            entry = {
-                "modes": list(node),
-                "rank": rank,
-                "error": math.sqrt(lost / self._energy),
-                "singular_values": values,
-            }
-            self.figures["nodes"].append(entry)
+            entry = {"modes": list(node), "rank": rank, "error": math.sqrt(lost / self._energy)}
+            self.figures["nodes"].append(entry | {"singular_values": values})
             self.plan.append(f"modes {list(node)}: rank {rank} by a {way}")
 
     def _allowance(self) -> float:
         """The next node's equal share of what may still be lost. A little is kept back for rounding."""
-        tol = max(self._options.tol * (1 - 1e-6) - LEAST_HT_TOL[self._options.dtype] / 10, 0)
+        tol = max(self._options.tol * (1 - 1e-6) - LEAST_TOL[self._options.dtype] / 10, 0)
         return max(tol**2 * self._energy - self._lost, 0) / max(len(self._nodes) - 1 - len(self._bases), 1)
 
     def _choose(self, node: Node, spectrum: Matrix, allowed: float) -> tuple[int, float]:
@@ -128,9 +162,24 @@ class Ht:
         return rank, max(float(beyond[rank - 1]), 0)
 
 
-def _scale(tensor: DistributedTensor, threads: Threads) -> float:
+def _scale(task: Task[HtOptions]) -> float:
     """One quick pass shows that most data are finite and of a size to square. Only the rest is surveyed."""
+    from shmbridge.solvers.survey import survey
+
+    tensor, threads = task.tensor, task.engine.threads
     with np.errstate(all="ignore"):
         own = sum(float(np.vdot(block.flat, block.flat)) for block in tensor.blocks)
     is_tame = tensor.team.broadcast(bool(1e-12 < tensor.team.sum(np.array([own], float))[0] < 1e24))
     return 1.0 if is_tame else survey(tensor, tensor.occupied, GAUSSIAN, threads).scale
+
+
+HT = Method(
+    "ht",
+    "hierarchical Tucker",
+    HtOptions,
+    Ht,
+    unit=None,
+    tensors=("dense",),
+    gpu_tensors=("dense",),
+    rivals=("rank", "tol"),
+)

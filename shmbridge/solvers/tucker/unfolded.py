@@ -9,11 +9,9 @@ import numpy as np
 
 from shmbridge.kernels.cpu import unfolding
 from shmbridge.kernels.cpu.unfolding import Tile
-from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.resources import require_memory
-from shmbridge.solvers.devices import require_room
-from shmbridge.solvers.tucker.shrinking import Core
+from shmbridge.solvers.tucker.shrinking import ShrinkingTensor
 from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.models.fitted import Matrix
 from shmbridge.tensor.part import DensePart
@@ -29,20 +27,21 @@ class Spectrum(NamedTuple):
 class Unfolded:
     """Every method is collective."""
 
-    def __init__(self, core: Core, axis: int) -> None:
+    def __init__(self, core: ShrinkingTensor, axis: int) -> None:
         self.core, self._axis, self.is_tall = core.arranged_for(axis), axis, core.is_tall(axis)
+        self._team, self._device, self._threads = core.engine.team, core.engine.device, core.engine.tile_threads
         self.size = min(core.shape[axis], math.prod(core.shape) // core.shape[axis])
         cut = unfolding.slice_tiles if self.is_tall else unfolding.fiber_tiles
-        self._tiles = [cut(block.values, axis, core.device.tile_cells) for block in self.core.blocks]
+        self._tiles = [cut(block.values, axis, self._device.tile_cells) for block in self.core.blocks]
         self._every_tile = [tile for tiles in self._tiles for tile in tiles]
-        matrices = 6 + 2 * min(core.threads.count, len(self._every_tile))
-        require_memory(core.team, 8 * matrices * self.size**2, f"a Gram matrix of order {self.size:,}")
+        matrices = 6 + 2 * min(self._threads.count, len(self._every_tile))
+        require_memory(self._team, 8 * matrices * self.size**2, f"a Gram matrix of order {self.size:,}")
 
     def gram(self) -> Matrix:
         core = self.core
-        task = partial(unfolding.gram, size=self.size, dtype=core.dtype, scale=core.scale, xp=core.device.xp)
-        return core.team.sum(
-            np.sum([core.device.download(own) for own in self._on_threads(task, self._every_tile)], axis=0)
+        task = partial(unfolding.gram, size=self.size, dtype=core.dtype, scale=core.scale, xp=self._device.xp)
+        return self._team.sum(
+            np.sum([self._device.download(own) for own in self._on_threads(task, self._every_tile)], axis=0)
         )
 
     def by_qr(self) -> Spectrum:
@@ -51,30 +50,30 @@ class Unfolded:
 
         def triangle(tiles: Sequence[Tile]) -> Matrix:
             matrices = (tile.matrix(np.dtype(float), core.scale).T for tile in tiles)
-            return core.device.download(unfolding.triangle(matrices, self.size, core.device.xp))
+            return self._device.download(unfolding.triangle(matrices, self.size, self._device.xp))
 
-        every = core.team.gather(unfolding.triangle(self._on_threads(triangle, self._every_tile), self.size, np))
-        _, values, vectors = core.team.on_first(lambda: np.linalg.svd(unfolding.triangle(every, self.size, np)))
+        every = self._team.gather(unfolding.triangle(self._on_threads(triangle, self._every_tile), self.size, np))
+        _, values, vectors = self._team.on_first(lambda: np.linalg.svd(unfolding.triangle(every, self.size, np)))
         return Spectrum(np.append(values**2, np.zeros(self.size - values.size)), vectors.T)
 
-    def truncated(self, vectors: Matrix, measure: bool) -> tuple[Matrix, Core, float]:
+    def truncated(self, vectors: Matrix, measure: bool) -> tuple[Matrix, ShrinkingTensor, float]:
         """The axis's basis (on proc 0), the core within it, and with `measure` the sum of squares that is lost."""
         core, rank, vectors = self.core, vectors.shape[1], vectors * _upright(vectors)
         shape = (*core.shape[: self._axis], rank, *core.shape[self._axis + 1 :])
         cells = sum(block.values.size for block in core.blocks) // self.size * rank
-        require_room(core.device, core.team, cells * core.dtype.itemsize, "the truncated tensor")
+        core.engine.require_room(cells * core.dtype.itemsize, "the truncated tensor")
         outputs = [self._output(block, tiles, rank) for block, tiles in zip(core.blocks, self._tiles, strict=True)]
         blocks, work = [block for block, _ in outputs], [pair for _, pairs in outputs for pair in pairs]
-        basis = core.device.upload(np.ascontiguousarray(vectors, core.dtype))
+        basis = self._device.upload(np.ascontiguousarray(vectors, core.dtype))
         own = sum(self._on_threads(partial(unfolding.project, basis=basis, scale=core.scale, measure=measure), work))
-        lost = core.team.broadcast(float(core.team.sum(np.array([own], float))[0]))
+        lost = self._team.broadcast(float(self._team.sum(np.array([own], float))[0]))
         if self.is_tall:
             return *self._swapped(blocks, vectors, shape), lost
         return vectors, core.holding(shape, blocks), lost
 
-    def _output(self, block: DensePart, tiles: list[Tile], rank: int) -> tuple[DensePart, list[tuple[Tile, Array]]]:
+    def _output(self, block: DensePart, tiles: list[Tile], rank: int) -> tuple[DensePart, list[tuple[Tile, Any]]]:
         """An empty block for its product, and each tile with its place there."""
-        empty, axis = partial(self.core.device.xp.empty, dtype=self.core.dtype), self._axis
+        empty, axis = partial(self._device.xp.empty, dtype=self.core.dtype), self._axis
         if self.is_tall:
             values = empty((block.box.lengths[axis], rank))
             return DensePart(values, Box([block.box[axis], (0, rank)])), [
@@ -86,11 +85,11 @@ class Unfolded:
         pairs = [(tile, target[tile.place].transpose(1, 0, 2)) for tile in tiles]
         return DensePart(values.transpose(tuple(block.modes)), box), pairs
 
-    def _swapped(self, products: list[DensePart], vectors: Matrix, shape: Shape) -> tuple[Matrix, Core]:
+    def _swapped(self, products: list[DensePart], vectors: Matrix, shape: Shape) -> tuple[Matrix, ShrinkingTensor]:
         """`vectors` span the other axes. The `products` with them are Q R, so Q is the basis and R Vᵀ the core."""
-        core, device, axis, rank = self.core, self.core.device, self._axis, vectors.shape[1]
-        pieces = core.team.gather([(piece.box[0], device.download(piece.values)) for piece in products])
-        if core.team.proc:
+        core, device, axis, rank = self.core, self._device, self._axis, vectors.shape[1]
+        pieces = self._team.gather([(piece.box[0], device.download(piece.values)) for piece in products])
+        if self._team.proc:
             return np.empty((0, rank)), core.holding(shape, [])
         whole = np.zeros((core.shape[axis], rank))
         for rows, values in (piece for some in pieces for piece in some):
@@ -103,14 +102,14 @@ class Unfolded:
         )
 
     def _on_threads(self, task: Callable[[Sequence[Any]], T], items: Sequence[Any]) -> list[T]:
-        threads, cells = self.core.threads, sum(block.values.size for block in self.core.blocks)
-        count = 1 if self.core.device.is_gpu else max(min(threads.worth(cells * self.size // 8), len(items)), 1)
+        threads, cells = self._threads, sum(block.values.size for block in self.core.blocks)
+        count = max(min(threads.worth(cells * self.size // 8), len(items)), 1)
         return threads.map(task, [items[slice(*span)] for span in even_spans(0, len(items), count)])
 
 
 def by_gram(batch: Sequence[Unfolded]) -> list[Spectrum]:
     """Of unfoldings of one size, in one call of the eigensolver."""
-    team, device = batch[0].core.team, batch[0].core.device
+    team, device = batch[0].core.engine.team, batch[0].core.engine.device
     grams = np.array([unfolded.gram() for unfolded in batch])
     given = grams if len(grams) > 1 else grams[0]  # CuPy solves a stack by Jacobi's method, which suits only batches
     squares, vectors = team.on_first(

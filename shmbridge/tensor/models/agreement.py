@@ -5,15 +5,15 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.tensor.models.alignment import in_common
 from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor.models.fitted import Fitted, Matrix
 
 
-def match_score(a: Model, b: Model) -> float:
+def match_score(a: Fitted, b: Fitted) -> float:
     """From 0 to 1, for the same components in any order, sign and scaling, over the labels that both have."""
     return float(component_scores(a, b).mean())
 
 
-def component_scores(a: Model, b: Model) -> Matrix:
+def component_scores(a: Fitted, b: Fitted) -> Matrix:
     """For each of `a`'s, largest first, against its partner in the best matching. Without a partner, it is 0."""
     from scipy.optimize import linear_sum_assignment  # slow to import
 

@@ -38,7 +38,6 @@ class Model(Fitted):
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
-        """The inverse of `arrays`."""
         if "weights" not in arrays or not (factors := numbered(arrays, "factor")):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
         return cls(arrays["weights"], factors, report=report)
@@ -88,12 +87,6 @@ def _khatri_rao(factors: Sequence[Matrix], weights: Matrix) -> Matrix:
     for factor in factors:
         product = (product[:, None] * factor).reshape(-1, weights.size)
     return product
-
-
-def leading(column: Matrix, count: int) -> list[int]:
-    """The indices of the largest entries in size, without those under a hundredth of the first."""
-    sizes = np.abs(column)
-    return [index for index in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[index] > sizes.max() / 100]
 
 
 def column_moments(rows: Matrix) -> Matrix:

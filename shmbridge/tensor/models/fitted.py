@@ -4,7 +4,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -39,6 +39,11 @@ class Fitted:
 
     def arrays(self) -> dict[str, Matrix]:
         """Under the names that files and segments give them."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
+        """The inverse of `arrays`."""
         raise NotImplementedError
 
     def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
@@ -161,6 +166,12 @@ def finite_array(values: ArrayLike, name: str) -> Matrix:
     if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
         raise InputError(f"a model's {name} must be finite real numbers")
     return read_only(array.astype(np.float64, copy=False))
+
+
+def leading(column: Matrix, count: int) -> list[int]:
+    """The indices of the largest entries in size, without those under a hundredth of the first."""
+    sizes = np.abs(column)
+    return [index for index in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[index] > sizes.max() / 100]
 
 
 def held_elsewhere() -> ShmBridgeError:

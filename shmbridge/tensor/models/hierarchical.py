@@ -47,7 +47,6 @@ class HtModel(Fitted):
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
-        """The inverse of `arrays`."""
         nodes = tree(len(numbered(arrays, "leaf")) or 1)
         return cls({node: arrays[_name(node)] for node in nodes if _name(node) in arrays}, report=report)
 

@@ -1,0 +1,31 @@
+"""The family of hierarchical Tucker models."""
+
+from shmbridge.formats.models.family import Chart, Description, Family, in_words, largest
+from shmbridge.tensor.models.hierarchical import HtModel
+
+
+class HierarchicalTucker(Family[HtModel]):
+    name, model_type, code, mark = "hierarchical Tucker", HtModel, 2, "leaf_0"
+
+    def size(self, model: HtModel) -> str:
+        return f"ranks {', '.join(map(str, model.ranks.values())) or 1}"
+
+    def quality(self, model: HtModel) -> dict[str, str]:
+        lines = {"compression": f"{model.compression:,.1f} cells for each number"}
+        return lines | ({"error": f"{model.error:.6g}, relative to the norm"} if model.is_ours else {})
+
+    def describe(self, model: HtModel, top: int) -> Description:
+        """Each node's rank and error, and for a leaf the largest entries of its first vector."""
+        errors = {tuple(node["modes"]): node["error"] for node in model.report["nodes"]} if model.is_ours else {}
+        nodes, rows = [], [("node", "rank", "error", "first vector")]
+        for node, rank in model.ranks.items():
+            modes, error = [model.labels.names[mode] for mode in node], errors.get(node)
+            first = largest(model, node[0], 0, top) if len(node) == 1 else []
+            nodes.append({"modes": modes, "rank": rank, "error": error, "first_vector": first})
+            rows.append((", ".join(modes), str(rank), "" if error is None else f"{error:.3g}", in_words(first)))
+        return Description({"error": model.error, "compression": model.compression, "nodes": nodes}, [("", rows)])
+
+    def charts(self, model: HtModel) -> list[Chart]:
+        nodes = model.report["nodes"] if model.is_ours else []
+        lines = {f"modes {node['modes']}": (range(1, node["rank"] + 1), node["singular_values"]) for node in nodes}
+        return [Chart("singular values that were kept", "vector", "share of the norm", lines, True)] if lines else []

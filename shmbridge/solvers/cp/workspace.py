@@ -1,0 +1,82 @@
+"""What the CP methods that pass over all of the data share: factors, survey, products and exchanges."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.missing.observed import Observed
+from shmbridge.solvers.mttkrp.product import Product
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.survey import survey
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Matrix
+
+
+class Workspace:
+    """For least squares, or for Poisson if the method's products are ratios. Every call is collective.
+
+    The factors fit the data times `data.scale`. A proc updates the rows that it has `owned`, and then shares them.
+    """
+
+    def __init__(self, task: Task[Options]) -> None:
+        tensor, options, engine = task.tensor, task.options, task.engine
+        self.team, self.modes, self._loss = tensor.team, range(len(tensor.shape)), options.loss
+        self._is_poisson = options.method.products == "ratios"
+        self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
+        self.data = data = survey(tensor, factors.window, options.loss, engine.threads)
+        self.mttkrp = engine.mttkrp(tensor, factors, data, self._is_poisson)
+        exchanges = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
+        self._routes, self.owned = [each.whole for each in exchanges], [each.owned for each in exchanges]
+        self.observed = None
+        if tensor.mask:
+            self.observed = Observed(tensor, factors, factors.stack, data.solved, not self._is_poisson, engine.threads)
+
+    def multiply(self, mode: int, weights: Matrix | None = None) -> Product:
+        """The MTTKRP, with its totals at the rows' owners."""
+        product = self.mttkrp(mode, weights)
+        self._routes[mode].sum_at_owners(product.sums)
+        return product
+
+    def share(self, mode: int) -> None:
+        self._routes[mode].fetch(self.factors.of(mode))
+
+    def refresh(self) -> None:
+        """After the factors were set, other than by an update of each mode in turn."""
+        self.mttkrp.refresh()
+        if self.observed:
+            self.observed.note_all()
+
+    def model(self, weights: ArrayLike = 1.0) -> Model:
+        return self.factors.model(self.factors.stack, self.owned, np.divide(weights, self.data.scale))
+
+    def rates(self, weights: Matrix) -> Matrix:
+        """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""
+        return weights / self.data.scale if self._loss.needs_listed_cells else np.empty(0)
+
+    def value_and_gradient(self) -> tuple[float, list[Matrix]]:
+        """The exact loss of the factors with weights of 1, and its gradient in each mode's `owned` rows.
+
+        The loss is Σ (m - x)², or Σ m - x log m, over the cells that count. It takes one pass over the data.
+        """
+        factors, ones, is_poisson = self.factors, np.ones(self.factors.rank), self._is_poisson
+        self.refresh()
+        rows = [factors.rows_on_host(factors.of(mode)[None], self.owned[mode]) for mode in self.modes]
+        moments = self.team.sum(np.array([own.sum(axis=0) if is_poisson else own.T @ own for own in rows]))
+        gradient, value = [], 0.0
+        for mode, own in enumerate(rows):
+            sums, logs = self.multiply(mode, ones if is_poisson else None)
+            from_data = factors.rows_on_host(sums, self.owned[mode], drain=True)
+            others = np.delete(moments, mode, axis=0).prod(axis=0)
+            if self.observed:
+                by_row = self.observed(mode, self.rates(ones))
+                others = by_row.sums[by_row.kinds[np.argsort(self.observed.owned[mode])]]
+            from_model = others if is_poisson else (own[:, None] @ others)[:, 0]
+            gradient.append(from_model - from_data if is_poisson else 2 * (from_model - from_data))
+            if mode == 0 and not is_poisson:
+                value = np.vdot(own, from_model - 2 * from_data) + self.data.sum_of_squares * (self.team.proc == 0)
+            elif mode == 0 and self.observed and self._loss.needs_listed_cells:
+                value = self.data.scale * self.observed.truncated - logs[0]
+            elif mode == 0:
+                value = (own * from_model).sum() - logs[0]
+        return self.team.broadcast(float(self.team.sum(np.array([value]))[0])), gradient

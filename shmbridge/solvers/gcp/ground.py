@@ -1,0 +1,55 @@
+"""What GCP's epochs work on, on any device: this proc's cells, its factor rows, and their bounds."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from shmbridge.kernels.device import Array
+from shmbridge.parallel.exchange import RowExchange
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.gcp.sampler import Magnitudes
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.regions import regions_of
+from shmbridge.solvers.survey import survey
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.gcp.gcp import GcpOptions
+
+
+class Ground:
+    """The factors are on the host, with a row for every index that a sample can have. All modes travel as one."""
+
+    def __init__(self, task: Task["GcpOptions"]) -> None:
+        self.tensor, self.options = tensor, options = task.tensor, task.options
+        self.regions, window = regions_of(tensor)
+        self.factors = factors = Factors(tensor, window, options.rank, options.dtype, options.memory)
+        self.magnitudes = Magnitudes(factors)
+        self.data = survey(tensor, window, options.loss, task.engine.threads, self.regions)
+
+        usual = min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
+        self.samples = options.samples or max(1000, usual)  # per stratum and step
+        self.own_samples = -(-self.samples // tensor.team.size)
+
+        firsts = accumulate(tensor.shape, initial=0)
+        names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])
+        self.exchange = RowExchange(
+            tensor.team, names, np.arange(names.size), sum(tensor.shape), factors.columns, factors.dtype
+        )
+        by_mode = np.split(self.exchange.owned, np.searchsorted(self.exchange.owned, factors.offsets[1:-1]))
+        self.owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=False)]
+
+        self.bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
+        self.bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
+
+
+class Epochs(Protocol):
+    state: tuple[Array, ...]  # on the device: all that there is to save between epochs, the stack first
+    words: list[str]
+
+    def run(self, rate: float, steps_before: int) -> Iterator[None]:
+        """One epoch, with pauses. Afterwards the ground's factors hold its result."""
+
+    def over_entries(self, corrected: bool) -> float:
+        """The loss of this proc's stored entries, less that of as many zeros if `corrected`."""

@@ -1,0 +1,98 @@
+"""What a method is: its record, the task that its solver is given, and what that solver must do."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+
+from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.settings import Setting
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.engines.cpu import Engine
+
+OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
+Figures = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task(Generic[OptionsT]):
+    """One fit: one rank, from one start."""
+
+    tensor: DistributedTensor
+    options: OptionsT
+    engine: "Engine"
+    guess: Model | None = None  # on proc 0
+    has_guess: bool = False
+
+
+class Solver:
+    """It is made from a `Task`. That, and every call, is collective.
+
+    Producers import a method's file for its settings, so the solver imports what needs Numba only when it is made.
+    """
+
+    figures: Figures  # of `model()`, for the report: the method's `figure`, and any others
+    resolved: Mapping[str, Any] = {}  # the defaults that depended on the data
+    plan: Sequence[str] = ()  # the kernels that this proc chose, in words
+
+    def iterations(self) -> Iterator[Figures | None]:
+        """A history entry after each iteration, or None at a pause inside one. Ends on convergence."""
+        raise NotImplementedError
+
+    def model(self) -> Fitted:
+        """With its arrays on proc 0."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Method:
+    """The help, the checks of settings, overrides, refusals and the wording of progress all follow from this."""
+
+    name: str
+    summary: str
+    options: type[Options]
+    solver: Callable[[Task[Any]], Solver]
+
+    # What it reports.
+    figure: Literal["fit", "loss"] = "fit"
+    unit: str | None = "iteration"  # None if it does not iterate, and so has no checkpoints
+
+    # What it takes.
+    losses: tuple[str, ...] | None = (GAUSSIAN.name,)  # the default first; None for any, a user's own included
+    tensors: tuple[str, ...] = ("sparse", "dense")
+    gpu_tensors: tuple[str, ...] = ()
+    cpu_settings: tuple[str, ...] = ()  # that it lacks on a GPU
+    takes_missing: bool = False
+    takes_guess: bool = False
+    least_iters: int = 1
+    most_cells: float = math.inf
+    implied: tuple[str, ...] = ()  # settings that always hold for it, and are passed over
+    rivals: tuple[str, ...] = ()  # settings of which only one can hold, so that a later one replaces the others
+    products: Literal["plain", "ratios"] | None = None  # its MTTKRP over all nonzeros, for which a producer can sort
+
+    @cached_property
+    def settings(self) -> dict[str, Setting]:
+        annotated = (field for field in fields(self.options) if hasattr(field.type, "__metadata__"))
+        return {field.name: field.type.__metadata__[0] for field in annotated}  # type: ignore[union-attr]
+
+    @property
+    def default_loss(self) -> Loss:
+        return loss_named(self.losses[0]) if self.losses else GAUSSIAN
+
+    def understands(self, name: str, value: Any) -> bool:
+        """Of a checked setting. Missing cells belong to the data, so they are refused later, and never passed over."""
+        if name == "loss":
+            return self.losses is None or (value.built_in and value.name in self.losses)
+        if name == "max_iters" and value < self.least_iters:
+            return False
+        return name in (*self.settings, *self.implied, "missing")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached settings, whose checks do not pickle."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -1,0 +1,48 @@
+"""A fit's report, as docs/commands.md describes it."""
+
+from typing import Any, NotRequired, TypedDict
+
+from shmbridge.solvers.method import Figures
+
+REPORT_VERSION = 1
+
+
+class RankScore(TypedDict):
+    rank: int
+    held_out: float
+    training: float
+    agreement: float | None
+
+
+class Sweep(TypedDict):
+    ranks: list[RankScore]
+    best: int | None  # None until every rank has been tried
+    still_improving: bool | None
+
+
+class Agreement(TypedDict, total=False):
+    starts: list[Figures]
+    agreement: float
+    component_agreement: list[float]
+
+
+class Report(TypedDict):
+    """What every method has. Its own figures join these, and with several starts so does their `Agreement`."""
+
+    shmbridge: int
+    kind: str
+    shape: list[int]
+    nnz: int
+    procs: int
+    device: str
+    method: str
+    rank: int | list[int] | None
+    seed: int
+    iterations: int
+    stop_reason: str
+    plan: list[str]
+    history: list[Figures]
+    seconds: dict[str, float]
+    communication: float
+    settings: dict[str, Any]
+    sweep: NotRequired[Sweep]

@@ -1,0 +1,119 @@
+"""From keywords, a command line or a producer's request to one method's options."""
+
+from collections import defaultdict
+from typing import Any
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
+from shmbridge.solvers.method import Method
+from shmbridge.solvers.methods import METHODS
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.refusals import check_missing
+from shmbridge.solvers.settings import Check, Setting, Settings, choice, only, spelled
+from shmbridge.tensor.boxes.box import Shape
+from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.models.cp import Model
+
+_LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
+_MISSING = Check(str, "", lambda value: value)  # checked against the tensor
+
+
+def all_settings() -> dict[str, Setting]:
+    """Those that choose a method, and then every method's own."""
+    summaries = "; ".join(f"{method.name}: {method.summary}" for method in METHODS.values())
+    settings = {
+        "method": Setting(choice(*METHODS), "|".join(METHODS), f"{summaries}. Default: the best for --loss."),
+        "loss": Setting(_LOSS, "NAME", f"One of {spellings()}."),
+        "missing": Setting(
+            _MISSING, "unlisted|nan|FILE|none", "Unknown cells: those not listed, those with NaN, or those in a file."
+        ),
+    }
+    for method in METHODS.values():
+        settings |= {name: setting for name, setting in method.settings.items() if name not in settings}
+    return settings
+
+
+def help_for(name: str) -> str:
+    """What the setting means to each method that takes it, with its defaults."""
+    meanings: dict[str, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for method in METHODS.values():
+        if setting := method.settings.get(name):
+            meanings[setting.help][getattr(method.options, name)].append(method.name)
+    sentences = []
+    for meaning, defaults in meanings.items():
+        takers = [taker for some in defaults.values() for taker in some]
+        shown = [f"{value}" + f" ({', '.join(some)})" * (some != takers) for value, some in defaults.items()]
+        sentences += [f"{', '.join(takers)}:"] * (len(takers) < len(METHODS)) + [meaning]
+        sentences += [f"Default: {', '.join(shown)}."] * any(type(value) in (int, float, str) for value in defaults)
+    return " ".join(sentences).strip() or all_settings()[name].help
+
+
+def checked_settings(settings: Settings) -> dict[str, Any]:
+    """Each setting on its own, converted to its type. None means not set."""
+    known = all_settings()
+    if unknown := [name for name in settings if name not in known]:
+        raise InputError(f"unknown setting {unknown[0]!r:.80}; the settings are {', '.join(known)}")
+    return {name: known[name].check(name, value) for name, value in settings.items() if value is not None}
+
+
+def method_for(values: Settings) -> Method:
+    """The one that checked settings ask for, or else the best for their loss."""
+    if "method" in values:
+        return METHODS[values["method"]]
+    default, *_ = METHODS.values()
+    able = _takers("loss", values.get("loss", GAUSSIAN))
+    return default if default in able else min(able, key=lambda method: len(_refused(method, values)))
+
+
+def options_for(values: Settings) -> Options:
+    """From checked settings."""
+    method = method_for(values)
+    if refused := _refused(method, values):
+        raise InputError(_refusal(method, refused[0], values[refused[0]]))
+    check_missing(method, values.get("missing"))
+    own = {name: value for name, value in values.items() if name not in ("method", *method.implied)}
+    return method.options.of(**{"method": method, "loss": method.default_loss} | own)
+
+
+def as_request(values: Settings) -> dict[str, Any]:
+    """Checked settings, as the plain data that a producer can send."""
+    options, request = options_for(values), dict(values)
+    if isinstance(values.get("rank"), dict):
+        request["rank"] = options.plain_rank
+    if "loss" in values:
+        if not options.loss.built_in:
+            raise InputError("a request is data and cannot carry your own loss; give it to decompose in the consumer")
+        request["loss"] = options.loss.name
+    if isinstance(options.missing, Missing):
+        request["missing"] = options.missing.name
+    return request
+
+
+def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
+    """A guess sets the rank, if it suits the tensor and the checked rank that was asked for."""
+    if shape is not None:
+        guess.check_shape(shape, "the initial guess")
+    if asked not in (None, guess.rank):
+        raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
+    return guess.rank
+
+
+def can_start_from(guess: Model, values: Settings) -> bool:
+    return method_for(values).takes_guess and values.get("rank") in (None, guess.rank)
+
+
+def _takers(name: str, value: Any) -> list[Method]:
+    return [method for method in METHODS.values() if method.understands(name, value)]
+
+
+def _refused(method: Method, values: Settings) -> list[str]:
+    return sorted(name for name, value in values.items() if name != "method" and not method.understands(name, value))
+
+
+def _refusal(method: Method, name: str, value: Any) -> str:
+    better = f"needs the method {' or '.join(taker.name for taker in _takers(name, value))}"
+    if name == "loss":
+        return f"the method {method.name} fits only the {' or '.join(method.losses or ())} loss; {value.name} {better}"
+    if name in method.settings:
+        return f"the method {method.name} needs at least one {method.unit}"
+    return f"{spelled(name)} does not apply to the method {method.name}; it {better}"
