@@ -9,7 +9,7 @@ MPICC ?= $(BIN)/mpicc
 MPICXX ?= $(BIN)/mpicxx
 CHPL ?= chpl
 STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
-HEADER := shmbridge/include/shmbridge.h
+HEADERS := $(wildcard shmbridge/include/*.h shmbridge/include/shmbridge/*.h)
 
 .PHONY: demo test gpu-kernels lint examples chapel-examples
 
@@ -54,18 +54,18 @@ $(BUILD):
 $(BUILD)/%.tns: examples/data/%.tns.gz | $(BUILD)
 	gzip -dc $< >$@
 
-$(BUILD)/c-producer: producers/c/producer.c producers/c/*.h $(HEADER) | $(BUILD)
+$(BUILD)/c-producer: producers/c/producer.c producers/c/*.h $(HEADERS) | $(BUILD)
 	$(CC) -std=c11 $(STRICT) $< -o $@ -lm
 
-$(BUILD)/c-dense-producer: producers/c/dense_producer.c $(HEADER) | $(BUILD)
+$(BUILD)/c-dense-producer: producers/c/dense_producer.c $(HEADERS) | $(BUILD)
 	$(CC) -std=c11 $(STRICT) $< -o $@ -lm
 
-$(BUILD)/c-mpi-producer: producers/c/mpi_producer.c producers/c/*.h $(HEADER) | $(BUILD) $(filter $(BIN)/%,$(MPICC))
+$(BUILD)/c-mpi-producer: producers/c/mpi_producer.c producers/c/*.h $(HEADERS) | $(BUILD) $(filter $(BIN)/%,$(MPICC))
 	$(MPICC) -std=c11 $(STRICT) $< -o $@ -lm
 
-$(BUILD)/cpp-consumer: consumers/cpp/consumer.cpp consumers/cpp/*.hpp $(HEADER) | $(BUILD) $(filter $(BIN)/%,$(MPICXX))
+$(BUILD)/cpp-consumer: consumers/cpp/consumer.cpp consumers/cpp/*.hpp $(HEADERS) | $(BUILD) $(filter $(BIN)/%,$(MPICXX))
 	$(MPICXX) -std=c++17 $(STRICT) -DOMPI_SKIP_MPICXX $< -o $@
 
-$(BUILD)/chapel-%: producers/chapel/%Example.chpl producers/chapel/*.* producers/c/frostt.h $(HEADER) | $(BUILD)
+$(BUILD)/chapel-%: producers/chapel/%Example.chpl producers/chapel/*.* producers/c/frostt.h $(HEADERS) | $(BUILD)
 	MAKEFLAGS= $(CHPL) $< -o $@ -Ishmbridge/include -Iproducers/c -Iproducers/chapel \
 	  -M producers/chapel/compat-$(if $(findstring version 1.,$(shell $(CHPL) --version)),1.25,2)

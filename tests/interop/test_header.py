@@ -9,30 +9,81 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, SHMBRIDGE, TWO_BOXES, documented_fields, is_same_tensor, program, random_model, two_box_tensor
+from helpers import (
+    PROTOCOL,
+    ROOT,
+    SHMBRIDGE,
+    TWO_BOXES,
+    documented_fields,
+    is_same_tensor,
+    program,
+    random_model,
+    two_box_tensor,
+)
 
 import shmbridge as sb
 from shmbridge.bridge import layout
 from shmbridge.bridge.sweep import sweep
 
 C_TYPES = {"char": "char", "u8": "uint8_t", "u32": "uint32_t", "i32": "int32_t", "u64": "uint64_t", "i64": "int64_t"}
+STRUCTS = {
+    record: "shmb" + re.sub("([A-Z])", r"_\1", record).lower()
+    for record in ("Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry")
+}
+CONTRACT = (ROOT / "shmbridge/include/shmbridge.h").read_text()
 
 
 def test_the_header_has_the_documented_offsets_and_types_in_cpp(tree, include):
     checks = ['#include "shmbridge.h"', "#include <type_traits>"]
-    for record in "Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry":
-        struct = "shmb" + re.sub("([A-Z])", r"_\1", record).lower()
+    for record, struct in STRUCTS.items():
         checks.append(f"static_assert(sizeof({struct}) == {sizeof(getattr(layout, record))});")
         for offset, element, count, field in documented_fields(record):
             kind = C_TYPES[element] + (f"[{count}]" if count else "")
             checks.append(f"static_assert(offsetof({struct}, {field}) == {offset});")
             checks.append(f"static_assert(std::is_same_v<decltype({struct}::{field}), {kind}>);")
-    for member in (*layout.Kind, *layout.State, layout.Storage.MODES_BY_NNZ, layout.Storage.NNZ_BY_MODES):
+    for member in (*layout.Kind, *layout.State, *layout.Storage):
         checks.append(f"static_assert(SHMB_{member.name} == {member.value});")
     for code, dtype in layout.ELEMENT_TYPES.items():
         checks.append(f"static_assert(SHMB_{dtype.kind.upper()}{8 * dtype.itemsize} == {code});")
+    for code, family in re.findall(r"(\d+) ([\w ]+\w)", re.search(r"`family` \|(.*)", PROTOCOL)[1]):
+        checks.append(f"static_assert(SHMB_FAMILY_{family.upper().replace(' ', '_')} == {code});")
     command = "c++", "-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", include, "-fsyntax-only", "-xc++", "-"
     assert len(checks) > 100 and subprocess.run(command, input="\n".join(checks), text=True).returncode == 0
+
+
+@pytest.mark.parametrize("record", STRUCTS)
+def test_each_wire_field_has_a_comment_of_its_own(record):
+    body = re.search(r"typedef struct \{([^{}]*)\} " + STRUCTS[record] + ";", CONTRACT)[1]
+    commented = re.findall(r"^ *\w+ (\w+)(?:\[\w+\])?; +/\* \w", body, re.MULTILINE)
+    assert commented == [field for field, _ in getattr(layout, record)._fields_]
+
+
+def test_the_contract_declares_every_public_function_with_a_comment():
+    implementation = "".join(path.read_text() for path in (ROOT / "shmbridge/include/shmbridge").glob("*.h"))
+    function = r"SHMB_API [^(\n]*\b(shmb_\w*[a-z])\("
+    defined = re.findall(function, implementation)
+    assert defined and sorted(re.findall(r"\*/\n" + function, CONTRACT)) == sorted(defined)
+
+
+def test_c_and_cpp_units_share_a_handle_with_nothing_to_link(processes, tree, include):
+    sources = {
+        "open.c": "int start(shmb_producer *p) { return shmb_producer_open(p, NULL, 0); }",
+        "state.c": "int state(shmb_producer *p) { return shmb_state(p); }",
+        "main.cpp": """
+            extern "C" int start(shmb_producer *), state(shmb_producer *);
+            int main() {
+              shmb_producer p;
+              bool good = !start(&p) && state(&p) == SHMB_WRITING;
+              shmb_producer_close(&p);
+              return !good;
+            }""",
+    }
+    for name, source in sources.items():
+        Path(name).write_text(f'#include "shmbridge.h"\n{source}\n')
+        compiler = ("cc", "-std=c11") if name.endswith(".c") else ("c++", "-std=c++17")
+        subprocess.run([*compiler, "-O2", "-pedantic", "-Wall", "-Wextra", "-Werror", include, "-c", name], check=True)
+    subprocess.run(["c++", "open.o", "state.o", "main.o", "-o", "units"], check=True)
+    processes.run("./units")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,182 @@
+/* The entries of a part, the checks of its header and contents, and a handle's list of parts. */
+
+SHMB_API int shmb_is_dense(const shmb_part_header *info) { return info->storage >= SHMB_DENSE_C; }
+
+SHMB_API int64_t shmb_stride(const shmb_part *part, int mode) {
+  int64_t stride = 1;
+  for (int k = 0; k < (int)part->info.order; k++)
+    if (part->info.storage == SHMB_DENSE_C ? k > mode : k < mode) stride *= part->info.stops[k] - part->info.starts[k];
+  return stride;
+}
+
+SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n) {
+  if (shmb_is_dense(&part->info))
+    return part->info.starts[mode] + n / shmb_stride(part, mode) % (part->info.stops[mode] - part->info.starts[mode]);
+  int64_t at = mode * part->mode_stride + n * part->entry_stride;
+  if (part->info.index_type == SHMB_I32) return ((const int32_t *)part->coords)[at];
+  if (part->info.index_type == SHMB_U32) return ((const uint32_t *)part->coords)[at];
+  return ((const int64_t *)part->coords)[at];
+}
+
+SHMB_API double shmb_value(const shmb_part *part, int64_t n) {
+  return part->info.value_type == SHMB_F32 ? ((const float *)part->values)[n] : ((const double *)part->values)[n];
+}
+
+SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *coordinate, double value) {
+  for (int64_t k = 0, at = n * part->entry_stride; part->coords && k < part->info.order; k++, at += part->mode_stride) {
+    if (part->info.index_type <= SHMB_U32) ((uint32_t *)part->coords)[at] = (uint32_t)coordinate[k];
+    else ((int64_t *)part->coords)[at] = coordinate[k];
+  }
+  if (part->info.value_type == SHMB_F32) ((float *)part->values)[n] = (float)value;
+  else ((double *)part->values)[n] = value;
+}
+
+SHMB_API int shmb_compare_(const shmb_part *part, int64_t n, const int64_t *coordinate) {
+  for (int k = 0; k < (int)part->info.order; k++) {
+    int mode = part->info.sorted ? part->info.sorted_by[k] : k;
+    int64_t index = shmb_index(part, mode, n);
+    if (index != coordinate[mode]) return index < coordinate[mode] ? -1 : 1;
+  }
+  return 0;
+}
+
+SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate) {
+  if (shmb_is_dense(&part->info)) {
+    int64_t n = part->nnz ? 0 : -1;
+    for (int k = 0; n >= 0 && k < (int)part->info.order; k++) {
+      if (coordinate[k] < part->info.starts[k] || coordinate[k] >= part->info.stops[k]) return -1;
+      n += (coordinate[k] - part->info.starts[k]) * shmb_stride(part, k);
+    }
+    return n;
+  }
+  for (int64_t low = 0, high = part->nnz; low < high;) {
+    int64_t n = part->info.sorted ? low + (high - low) / 2 : low;
+    int order = shmb_compare_(part, n, coordinate);
+    if (!order) return n;
+    if (order < 0 || !part->info.sorted) low = n + 1;
+    else high = n;
+  }
+  return -1;
+}
+
+SHMB_API shmb_status shmb_check_shape_(char *error, int64_t order, const int64_t *shape, int64_t base) {
+  int good = 1 <= order && order <= SHMB_MAX_MODES && -SHMB_MAX_INDEX < base && base < SHMB_MAX_INDEX;
+  for (int k = 0; good && k < order; k++) good = 1 <= shape[k] && shape[k] <= SHMB_MAX_INDEX;
+  return good ? SHMB_OK
+              : shmb_say_(error, SHMB_BAD_INPUT, "expected 1 to 32 modes, with lengths and a base up to 2^62");
+}
+
+/* What is wrong with a part's header, or NULL. The record's shape has been checked. */
+SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_control_record *record) {
+  uint64_t seen = 0;
+  double cells = 1;
+  if (info->order != record->order || info->base != record->base) return "the order and base of the whole tensor";
+  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_DENSE_FORTRAN) return "a storage from 1 to 4";
+  if (!shmb_is_dense(info) && (info->index_type < SHMB_I32 || info->index_type > SHMB_U64))
+    return "an index type from 1 to 4";
+  if (info->value_type != SHMB_F32 && info->value_type != SHMB_F64) return "value type 5 or 6";
+  for (uint32_t k = 0; k < info->order; k++) {
+    if (info->starts[k] < info->base || info->stops[k] < info->starts[k] ||
+        info->stops[k] > info->base + record->shape[k])
+      return "a box inside the tensor";
+    cells *= (double)(info->stops[k] - info->starts[k]);
+    if (info->sorted_by[k] < info->order) seen |= UINT64_C(1) << info->sorted_by[k];
+  }
+  if (shmb_is_dense(info))
+    return info->nnz >> 48 || (double)info->nnz != cells ? "a value for each cell, and under 2^48 cells" : NULL;
+  if (info->sorted && seen != (UINT64_C(1) << info->order) - 1) return "each mode once in the sort order";
+  return info->nnz >> 48 || (info->nnz && !((double)info->nnz <= cells)) ? "no more nonzeros than cells" : NULL;
+}
+
+/* The bytes of one entry's indices. */
+SHMB_API uint64_t shmb_coords_width_(const shmb_part_header *info) {
+  return shmb_is_dense(info) ? 0 : info->order * shmb_width_(info->index_type);
+}
+
+SHMB_API int shmb_overlap_(const shmb_part_header *a, const shmb_part_header *b) {
+  for (uint32_t k = 0; k < a->order; k++)
+    if ((a->starts[k] > b->starts[k] ? a : b)->starts[k] >= (a->stops[k] < b->stops[k] ? a : b)->stops[k]) return 0;
+  return 1;
+}
+
+/* Takes over the mapping in `part`, whose header has been checked. */
+SHMB_API shmb_status shmb_append_(char *error, shmb_part **parts, int *count, shmb_part part) {
+  int interleaved = part.info.storage == SHMB_NNZ_BY_MODES, other = 0;
+  while (other < *count && !shmb_overlap_(&(*parts)[other].info, &part.info)) other++;
+  shmb_part *grown = other < *count ? NULL : (shmb_part *)realloc(*parts, sizeof part * (size_t)(*count + 1));
+  if (!grown) {
+    shmb_unmap_(&part.mapping_);
+    return other < *count ? shmb_say_(error, SHMB_BAD_INPUT, "boxes %d and %d overlap", other, *count)
+                          : shmb_say_(error, SHMB_FAILURE, "out of memory");
+  }
+  part.nnz = (int64_t)part.info.nnz;
+  part.coords = shmb_is_dense(&part.info) ? NULL : part.mapping_.start + part.info.coords_offset;
+  part.values = part.mapping_.start + part.info.values_offset;
+  part.mode_stride = interleaved ? 1 : part.nnz, part.entry_stride = interleaved ? part.info.order : 1;
+  (*parts = grown)[(*count)++] = part;
+  return SHMB_OK;
+}
+
+SHMB_API void shmb_free_parts_(shmb_part **parts, int *count) {
+  while (*count) shmb_unmap_(&(*parts)[--*count].mapping_);
+  free(*parts);
+  *parts = NULL;
+}
+
+SHMB_API uint64_t shmb_mix_(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * UINT64_C(0x9E3779B97F4A7C15);
+  return hash ^ hash >> 32;
+}
+
+/* Notices writes to a writer's parts. It has four chains, so that their multiplications overlap. */
+SHMB_API uint64_t shmb_checksum_(const shmb_producer *p) {
+  uint64_t sums[4] = {0, 0, 0, 0};
+  for (int n = 0; n < p->part_count; n++) {
+    const shmb_mapping_ part = p->parts[n].mapping_;
+    for (size_t at = 0; at < part.size; at += sizeof sums) {
+      uint64_t words[4] = {0, 0, 0, 0};
+      if (part.size - at >= sizeof words) memcpy(words, part.start + at, sizeof words);
+      else memcpy(words, part.start + at, part.size - at);
+      for (int k = 0; k < 4; k++) sums[k] = shmb_mix_(sums[k], words[k]);
+    }
+  }
+  return sums[0] + 3 * sums[1] + 5 * sums[2] + 7 * sums[3];
+}
+
+/* Enters entry n in an open-addressed table of 1 + positions. Returns 0 if its coordinate is there already. */
+SHMB_API int shmb_is_new_(int64_t *table, uint64_t slots, const shmb_part *part, int64_t n, const int64_t *coordinate) {
+  uint64_t hash = 0;
+  for (uint32_t k = 0; k < part->info.order; k++) hash = shmb_mix_(hash, (uint64_t)coordinate[k]);
+  for (hash %= slots; table[hash]; hash = (hash + 1) % slots)
+    if (!shmb_compare_(part, table[hash] - 1, coordinate)) return 0;
+  table[hash] = n + 1;
+  return 1;
+}
+
+SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
+  const shmb_part_header *info = &part->info;
+  uint64_t slots = info->nnz + info->nnz / 2 + 1;
+  int is_dense = shmb_is_dense(info), needs_table = !info->sorted && !is_dense;
+  int64_t coordinate[SHMB_MAX_MODES] = {0}, *table = needs_table ? (int64_t *)calloc(slots, sizeof *table) : NULL;
+  const char *fault = NULL;
+  if (needs_table && !table) return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
+  for (int64_t n = 0; n < part->nnz && !fault; n++) {
+    if (is_dense && isfinite(shmb_value(part, n))) continue;
+    for (int k = 0; k < (int)info->order; k++) {
+      coordinate[k] = shmb_index(part, k, n);
+      if (coordinate[k] < info->starts[k] || coordinate[k] >= info->stops[k]) fault = "is outside its box";
+    }
+    int order = table ? -shmb_is_new_(table, slots, part, n, coordinate)
+                : n   ? shmb_compare_(part, n - 1, coordinate)
+                      : -1;
+    if (order >= 0) fault = order ? "breaks the order that its part promises" : "is there twice";
+    if (!isfinite(shmb_value(part, n))) fault = "is not finite";
+  }
+  free(table);
+  if (!fault) return SHMB_OK;
+  int used = 0;
+  for (uint32_t k = 0; k < info->order; k++)
+    used += snprintf(c->error + used, 40, "%s%" PRId64, k ? ", " : "the entry at (", coordinate[k]);
+  snprintf(c->error + used, 80, ") %s", fault);
+  return SHMB_BAD_INPUT;
+}

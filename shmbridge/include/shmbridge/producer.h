@@ -1,0 +1,179 @@
+/* A writer's life: its parts and its rounds. */
+
+SHMB_API shmb_status shmb_producer_open(shmb_producer *p, const char *run, int writer) {
+  unsigned char random[16];
+  shmb_control_record record;
+  memset(p, 0, sizeof *p);
+  if (writer < 0 || writer >= SHMB_MAX_PARTS ||
+      (run ? strlen(run) != 32 || strspn(run, "0123456789abcdef") != 32 : writer))
+    return shmb_say_(p->error, SHMB_BAD_INPUT, "writers run from 0 to 65,535, and all but 0 need writer 0's run id");
+  if (run) memcpy(p->run, run, 32);
+  else if (getentropy(random, sizeof random)) return shmb_say_(p->error, SHMB_FAILURE, "cannot draw a run id");
+  for (int i = 0; !run && i < 16; i++) snprintf(p->run + 2 * i, 3, "%02x", random[i]);
+  shmb_list_("", shmb_sweep_one_);
+
+  shmb_name_ name = shmb_name_of_(p->run, p->control_.writer = (uint32_t)writer, "control");
+  for (double began = shmb_now_();; shmb_drop_(&p->control_)) { /* a sweeper can take it before it is locked */
+    int opened = shmb_hold_(&p->control_, shmb_open_own_(name.path, O_RDWR | O_CREAT | O_EXCL)), code = errno;
+    if (opened && shmb_lock_(p->control_.fd, F_RDLCK, SHMB_USERS_BYTE) && shmb_is_at_(p->control_.fd, name.path) &&
+        shmb_lock_(p->control_.fd, F_WRLCK, SHMB_OWNER_BYTE))
+      break;
+    if ((!opened && code != EEXIST) || !shmb_nap_(began, 10))
+      return shmb_say_(p->error, SHMB_FAILURE, "cannot create %s: %s", name.path, strerror(code));
+  }
+  p->pid_ = getpid();
+  memset(&record, 0, sizeof record);
+  record.header = shmb_header_(name, SHMB_CONTROL, sizeof record);
+  record.state = SHMB_WRITING, record.created = time(NULL);
+  SHMB_TRY_(shmb_reserve_(p->error, p->control_.fd, sizeof record));
+  return shmb_commit_(p->error, &p->control_, &record);
+}
+
+/* Returns to WRITING, and keeps the mutex. */
+SHMB_API shmb_status shmb_take_back_(shmb_producer *p, shmb_control_record *record) {
+  SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, record, INFINITY));
+  if (record->state == SHMB_RUNNING && shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE)) {
+    shmb_leave_(&p->control_);
+    return shmb_say_(p->error, SHMB_BAD_INPUT, "a consumer is working on this round; wait for it first");
+  }
+  record->state = SHMB_WRITING;
+  return SHMB_OK;
+}
+
+SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t *shape, shmb_layout layout) {
+  shmb_control_record record;
+  shmb_part_header *info = &p->layout_;
+  SHMB_TRY_(shmb_check_shape_(p->error, order, shape, layout.base));
+  SHMB_TRY_(shmb_take_back_(p, &record));
+  record.generation++, record.parts = 0, record.order = (uint32_t)order, record.base = layout.base;
+  memcpy(record.shape, shape, sizeof *shape * (size_t)order);
+  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
+  shmb_forget_reply_(p);
+  shmb_remove_members_(p->run, p->control_.writer, "result-");
+  shmb_free_parts_(&p->parts, &p->part_count);
+  shmb_remove_members_(p->run, p->control_.writer, "part-");
+  memset(info, 0, sizeof *info);
+  info->index_type = (uint32_t)layout.index_type, info->value_type = (uint32_t)layout.value_type;
+  info->storage = (uint32_t)layout.storage, info->order = record.order, info->base = layout.base;
+  if ((info->sorted = layout.sorted_by != NULL)) memcpy(info->sorted_by, layout.sorted_by, (size_t)order);
+  return SHMB_OK;
+}
+
+SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, const int64_t *stops, int64_t nnz) {
+  shmb_control_record record;
+  shmb_part part;
+  shmb_part_header *info = &part.info;
+  memset(&part, 0, sizeof part);
+  SHMB_TRY_(shmb_peek_(p, &record));
+  *info = p->layout_, info->nnz = (uint64_t)nnz;
+  memcpy(info->starts, starts, sizeof *starts * info->order), memcpy(info->stops, stops, sizeof *stops * info->order);
+  const char *fault = !info->order || record.state != SHMB_WRITING ? "shmb_begin_parts first"
+                      : p->part_count == SHMB_MAX_PARTS            ? "at most 65,536 parts"
+                                                                   : shmb_part_fault_(info, &record);
+  int64_t lowest = info->index_type == SHMB_I32 ? INT32_MIN : info->index_type == SHMB_I64 ? INT64_MIN : 0;
+  int64_t highest = info->index_type == SHMB_I32 ? INT32_MAX : info->index_type == SHMB_U32 ? UINT32_MAX : INT64_MAX;
+  for (uint32_t k = 0; !fault && nnz && !shmb_is_dense(info) && k < info->order; k++)
+    if (starts[k] < lowest || stops[k] - 1 > highest) fault = "an index type that can hold the box's indices";
+  if (fault) return shmb_say_(p->error, SHMB_BAD_INPUT, "part %d: expected %s", p->part_count, fault);
+
+  info->coords_offset = shmb_align_(sizeof *info);
+  info->values_offset = shmb_align_(info->coords_offset + info->nnz * shmb_coords_width_(info));
+  uint64_t size = info->values_offset + info->nnz * shmb_width_(info->value_type);
+  shmb_name_ name = shmb_name_of_(p->run, p->control_.writer, "part-%" PRIu64 "-%d", record.generation, p->part_count);
+  info->header = shmb_header_(name, SHMB_PART, size);
+  SHMB_TRY_(shmb_create_(p->error, &part.mapping_, name, size));
+  memcpy(part.mapping_.start, info, sizeof *info);
+  shmb_status status = shmb_append_(p->error, &p->parts, &p->part_count, part);
+  if (status) return unlink(name.path), status;
+  SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
+  record.parts = (uint32_t)p->part_count;
+  return shmb_commit_(p->error, &p->control_, &record);
+}
+
+SHMB_API shmb_status shmb_add_dense_part(shmb_producer *p, const int64_t *starts, const int64_t *stops) {
+  double cells = 1;
+  for (uint32_t k = 0; k < p->layout_.order; k++) cells *= (double)stops[k] - (double)starts[k];
+  if (!shmb_is_dense(&p->layout_)) return shmb_say_(p->error, SHMB_BAD_INPUT, "expected a layout with dense storage");
+  return shmb_add_part(p, starts, stops, 0 <= cells && cells < 1e18 ? (int64_t)cells : -1);
+}
+
+SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess) {
+  shmb_control_record record;
+  SHMB_TRY_(shmb_take_back_(p, &record));
+  record.round++; /* even if the rest fails, so that the writers stay in step */
+  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
+  if (!request) request = "";
+  if (p->control_.writer) guess = NULL;
+  else if (!p->metadata_.slot) return shmb_say_(p->error, SHMB_BAD_INPUT, "call shmb_publish before shmb_ask");
+  if (strlen(request) >= sizeof record.request) return shmb_say_(p->error, SHMB_BAD_INPUT, "the request is too long");
+  shmb_remove_members_(p->run, p->control_.writer, "guess-");
+  if (guess) { /* before p->model goes, since that may be the guess */
+    SHMB_TRY_(shmb_check_cp_(p->error, guess, record.order, record.shape));
+    SHMB_TRY_(shmb_write_cp_(p->error, shmb_name_of_(p->run, 0, "guess-%" PRIu64, record.round), guess));
+  }
+  shmb_forget_reply_(p);
+  shmb_remove_members_(p->run, p->control_.writer, "result-");
+  SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
+  record.state = SHMB_READY, record.has_guess = guess != NULL;
+  memset(record.request, 0, sizeof record.request);
+  memcpy(record.request, request, strlen(request));
+  SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
+  p->checksum_ = shmb_checksum_(p); /* while the consumer begins */
+  return SHMB_OK;
+}
+
+SHMB_API int shmb_state(shmb_producer *p) {
+  shmb_control_record record;
+  if (shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY)) return SHMB_FAILED;
+  int died = record.state == SHMB_RUNNING && !p->control_.writer && !shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE);
+  shmb_leave_(&p->control_);
+  return died ? SHMB_FAILED : (int)record.state;
+}
+
+SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
+  shmb_control_record record;
+  shmb_status status = SHMB_OK;
+  const int has_changed = !p->model_mapping_.start && p->checksum_ != shmb_checksum_(p);
+  for (double began = shmb_now_(); !status; shmb_nap_(began, INFINITY)) {
+    SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
+    if (record.state == SHMB_DONE) {
+      shmb_leave_(&p->control_);
+      if (has_changed)
+        return shmb_say_(p->error, SHMB_BAD_INPUT, "the parts changed after shmb_ask; leave them until shmb_wait");
+      return shmb_read_reply_(p, &record);
+    }
+    if (record.state == SHMB_FAILED)
+      status = shmb_say_(p->error, record.fault == SHMB_BAD_INPUT ? SHMB_BAD_INPUT : SHMB_FAILURE,
+                         "consumer proc %" PRId32 " failed: %.1024s", record.failed_proc, record.message);
+    else if (record.state == SHMB_WRITING || p->control_.writer)
+      status = shmb_say_(p->error, SHMB_BAD_INPUT, "call shmb_ask first, and wait on writer 0 before the others");
+    else if (record.state == SHMB_RUNNING && !shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE))
+      status = shmb_say_(p->error, SHMB_FAILURE, "the consumer failed: it was killed, or exited, before it replied");
+    else if (record.state == SHMB_READY && !(shmb_now_() - began < timeout))
+      status = shmb_say_(p->error, SHMB_TIMEOUT, "no consumer attached to %s within %g s", p->path_, timeout);
+    if (status) {
+      record.state = SHMB_WRITING;
+      SHMB_TRY_(shmb_commit_(p->error, &p->control_, &record));
+    }
+    shmb_leave_(&p->control_);
+  }
+  return status;
+}
+
+SHMB_API void shmb_producer_close(shmb_producer *p) {
+  const uint32_t closed = 1;
+  if (p->pid_ == getpid()) { /* a forked child owns nothing */
+    shmb_name_ control = shmb_name_of_(p->run, p->control_.writer, "control");
+    shmb_remove_metadata_(p);
+    if (shmb_is_open_(&p->control_)) /* without the mutex, which a stopped consumer may hold */
+      (void)!pwrite(p->control_.fd, &closed, sizeof closed, offsetof(shmb_control_record, closed));
+    shmb_lock_(p->control_.fd, F_UNLCK, SHMB_OWNER_BYTE); /* first, so that a late consumer removes its own result */
+    shmb_remove_members_(p->run, p->control_.writer, "");
+    unlink(control.path);
+  }
+  shmb_drop_(&p->metadata_), shmb_drop_(&p->control_);
+  shmb_unmap_(&p->model_mapping_);
+  shmb_free_parts_(&p->parts, &p->part_count);
+  free(p->path_), free(p->description_);
+  p->path_ = p->description_ = NULL, p->pid_ = 0;
+}
