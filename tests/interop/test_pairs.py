@@ -7,6 +7,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
+import yaml
 from helpers import (
     ROOT,
     SHMBRIDGE,
@@ -28,18 +29,29 @@ GENTEN = [sys.executable, ROOT / "consumers/genten/consumer.py", "x.meta"]
 PAIRS = sorted(
     path.name for path in (ROOT / "examples").glob("*.yaml") if path.stem not in ("time-stepping", "c-dense")
 )
+PYTHON_PAIRS = [job for job in PAIRS if job.startswith("python")]
 
 
-@pytest.mark.parametrize("job", PAIRS)
+@pytest.mark.parametrize("job", [job for job in PAIRS if job not in PYTHON_PAIRS])
 def test_each_job_file(processes, tree, flights_fit, job, request):
     if job.startswith("chapel"):
         request.getfixturevalue("chapel")
     run = processes.run(*SHMBRIDGE, "launch", tree / "examples" / job)
-    if job.startswith("python"):  # it sends no guess
-        assert "[producer] <Model of rank 16, 365 x 16 x 105>" in run.stdout
-    else:
-        assert printed_fits(run) == [pytest.approx(flights_fit, abs=1e-8)]
+    assert printed_fits(run) == [pytest.approx(flights_fit, abs=1e-8)]
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("job", PYTHON_PAIRS)
+def test_each_job_file_with_the_python_producer(processes, tree, flights, flights_fit, job):
+    """It sends no guess, so each consumer reaches a model of its own. That is saved, and held against the data."""
+    commands = yaml.safe_load((tree / "examples" / job).read_text())
+    commands["producer"] += " -o model.npz"
+    (saving := tree / "examples" / f"saving-{job}").write_text(yaml.safe_dump(commands))
+    processes.run(*SHMBRIDGE, "launch", saving)
+    model = sb.load_model("model.npz")
+    fit = naive.fit(flights, model)
+    assert model.rank == 16 and fit == pytest.approx(model.fit, abs=1e-8)
+    assert fit == pytest.approx(flights_fit, abs=0.01) and os.listdir() == ["model.npz"]
 
 
 @pytest.mark.parametrize(
