@@ -25,8 +25,10 @@ from threadpoolctl import threadpool_limits
 import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.fit import Fit
-from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.requests import options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales")
 ITERATIONS = {16: 6, 10: 4, 32: 4, 128: 3}  # by rank
@@ -195,9 +197,10 @@ class Comparison:
         with sb.publish(self.x) as shared, sb.attach(shared.meta) as x, Threads(1) as threads, threadpool_limits(1):
             tensors, ratios = (x.distributed, DistributedTensor.alone(self.x)), []
             for _ in range(8):  # where the factors land in memory matters too
-                fits = [Fit(tensor, parse_options({"tol": 0, "max_iters": 15}), None, threads) for tensor in tensors]
+                options = options_for({"tol": 0, "max_iters": 15})
+                fits = [Fit(Task(tensor, options, Engine(tensor.team, threads))) for tensor in tensors]
                 list(zip(*(fit.pauses() for fit in fits), strict=True))
-                bridge, private = (np.diff([entry["seconds"] for entry in fit.model().history]) for fit in fits)
+                bridge, private = (np.diff([entry["seconds"] for entry in fit.outcome().history]) for fit in fits)
                 ratios.append(float(np.median(bridge / private)))
         ratio = f"{statistics.mean(ratios):.3f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.3f}"
         self.results.add("ALS iteration through the bridge", {"Tensor": self.name, "Against private arrays": ratio})

@@ -11,15 +11,18 @@ import numpy as np
 from numba import cuda
 
 import shmbridge as sb
-from shmbridge.kernels.device import open_device
+from shmbridge.kernels.gpu.device import open_gpu
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.als import Als
-from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.engines.cpu import Engine
+from shmbridge.solvers.engines.gpu import GpuEngine
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.requests import options_for
 
 NELL_2, RANK, RUNS = ((12092, 9184, 28818), 76_879_419), 16, 5
-GPU = open_device("gpu")
+GPU = open_gpu()
 xp = GPU.xp
 
 
@@ -70,15 +73,11 @@ def sparse_speed(x: sb.SparseTensor, shrink: int) -> None:
     bandwidth = 2 * source.nbytes / timed(source.copy)
     print(f"synthetic {x}; a copy on the card moves {bandwidth / 1e9:,.0f} GB/s")
     with Threads(usable_cores()) as threads:
-        solvers = {
-            device: Als(DistributedTensor.alone(x), parse_options({"tol": 0, "device": device}), None, False, threads)
-            for device in ("cpu", "gpu")
-        }
-        ours, factors = solvers["gpu"]._mttkrp, solvers["gpu"]._factors
+        tensor, options = DistributedTensor.alone(x), options_for({"tol": 0})
+        solvers = [Als(Task(tensor, options, engine(tensor.team, threads))) for engine in (Engine, GpuEngine)]
+        ours, factors = solvers[1].work.mttkrp, solvers[1].work.factors
         for mode, first_row in enumerate(factors.offsets[:-1]):
-            operands = [
-                (ours.sums[mode][0], factors.stack, *chunk, mode, first_row) for chunk in ours._entries.resident
-            ]
+            operands = [(ours.sums[mode][0], factors.stack, *chunk, mode, first_row) for chunk in ours.entries.resident]
             launches = [GPU.bind(plain_mttkrp, GPU.blocks_for(each[3].size), *each) for each in operands]
             plain = timed(lambda launches=launches: [launch() for launch in launches])
             tuned = timed(lambda mode=mode: ours(mode))
@@ -88,7 +87,7 @@ def sparse_speed(x: sb.SparseTensor, shrink: int) -> None:
                 f"MTTKRP {mode}: plain {1e3 * plain:.2f} ms, shmbridge {1e3 * tuned:.2f} ms, {plain / tuned:.1f}x; "
                 f"the nonzeros take {streamed:.0%} of the bandwidth, and factor rows, cached or not, {gathered:.0%}"
             )
-        cpu, gpu = (timed(solver.iterations().__next__) for solver in solvers.values())
+        cpu, gpu = (timed(solver.iterations().__next__) for solver in solvers)
     print(f"ALS iteration: {threads.count} cores {1e3 * cpu:.1f} ms, GPU {1e3 * gpu:.1f} ms, {cpu / gpu:.1f}x")
 
 

@@ -15,12 +15,12 @@ from pathlib import Path
 from synthetic import SIZES, tensor_file
 
 import shmbridge as sb
-from shmbridge.jobs.consumer.supervisor import supervise
+from shmbridge.jobs.consumer.supervisor import Job, supervise
 from shmbridge.jobs.processes.launcher import consumer_command
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.world import world_comm
-from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.requests import checked_settings, options_for
 from shmbridge.tensor.part import read_only
 
 FIT = {"rank": 16, "method": "gcp", "loss": "poisson", "max_iters": 5, "tol": 0, "threads": 1}
@@ -45,8 +45,8 @@ def one_run(path: Path, private_first: bool) -> None:
         began = time.perf_counter()
         routes = {"bridge": x.distributed, "private": in_private_memory(x.distributed)}
         copying, common = time.perf_counter() - began, reading + shared.seconds["partition"]
-        options = parse_options(FIT | {"samples": min(3 * x.nnz // 1000, MAX_SAMPLES)})
-        models = {name: supervise(routes[name], options) for name in sorted(routes, reverse=private_first)}
+        job = Job(options_for(checked_settings(FIT | {"samples": min(3 * x.nnz // 1000, MAX_SAMPLES)})))
+        models = {name: supervise(routes[name], job) for name in sorted(routes, reverse=private_first)}
         if models["bridge"].loss != models["private"].loss:
             sys.exit("the two routes reached different losses")
         solves = [models[name].report["seconds"]["solve"] for name in routes]
@@ -56,7 +56,7 @@ def one_run(path: Path, private_first: bool) -> None:
 
 
 def launched(path: Path, procs: int, private_first: bool) -> list[float]:
-    words, env = consumer_command(procs)
+    words, env, _ = consumer_command(procs)
     command = [*words[: words.index(sys.executable) + 1], __file__, path, "--one-run", str(int(private_first))]
     if procs > usable_cores():
         env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"

@@ -18,9 +18,11 @@ from shmbridge.kernels.cpu import least_squares, matrices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.als import Als
+from shmbridge.solvers.engines.cpu import Engine
+from shmbridge.solvers.method import Task
 from shmbridge.solvers.mttkrp import plan, profile
 from shmbridge.solvers.mttkrp import sparse as mttkrp
-from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.requests import checked_settings, options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-5d", "chicago-crime-3d")
 SIMULATED = 16
@@ -75,9 +77,10 @@ class Simulated(Threads):
 def timer(x: sb.SparseTensor, rank: int, count: int, change, cleanup: ExitStack):
     """A function that does one iteration, and returns its seconds."""
     threads = cleanup.enter_context((Simulated if count == SIMULATED else Threads)(count))
-    options = parse_options({"rank": rank, "tol": 0} | (change if isinstance(change, dict) else {}))
+    options = options_for(checked_settings({"rank": rank, "tol": 0} | (change if isinstance(change, dict) else {})))
+    tensor = DistributedTensor.alone(x)
     with ExitStack() if isinstance(change, dict) else mock.patch.object(*change):
-        iterations = Als(DistributedTensor.alone(x), options, None, False, threads).iterations()
+        iterations = Als(Task(tensor, options, Engine(tensor.team, threads))).iterations()
 
     def once() -> float:
         threads.saved, began = 0.0, time.perf_counter()

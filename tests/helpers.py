@@ -17,6 +17,10 @@ import numpy as np
 import pytest
 
 import shmbridge as sb
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.requests import checked_settings, options_for
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -77,6 +81,21 @@ def stacked(shape, rank, dtype=np.float64):
 
 
 TWO_BOXES = [[(0, 4), (0, 3), (0, 3)], [(4, 8), (3, 6), (3, 7)]]
+
+
+def options_of(**settings):
+    return options_for(checked_settings(settings))
+
+
+@contextmanager
+def solver_of(x, guess=None, **settings):
+    """A method's solver, to look into or to drive by hand. `x` may be a tensor that is already distributed."""
+    from shmbridge.solvers.engines import open_engine  # loads Numba
+
+    tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
+    options = options_of(**{"rank": guess and guess.rank} | settings)
+    with Threads(options.threads or 1) as threads, open_engine(options.device, tensor.team, threads) as engine:
+        yield options.method.solver(Task(tensor, options, engine, guess, tensor.team.broadcast(guess is not None)))
 
 
 def two_box_tensor():

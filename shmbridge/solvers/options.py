@@ -65,7 +65,7 @@ class Options:
     @property
     def plain_rank(self) -> int | list[int] | None:
         """As data for a request or a report."""
-        return self.rank
+        return self.rank if "rank" in self.method.settings else None
 
     def plain(self) -> dict[str, Any]:
         """As data for a report, with the loss and the missing cells by name."""

@@ -44,7 +44,7 @@ def help_for(name: str) -> str:
         takers = [taker for some in defaults.values() for taker in some]
         shown = [f"{value}" + f" ({', '.join(some)})" * (some != takers) for value, some in defaults.items()]
         sentences += [f"{', '.join(takers)}:"] * (len(takers) < len(METHODS)) + [meaning]
-        sentences += [f"Default: {', '.join(shown)}."] * any(type(value) in (int, float, str) for value in defaults)
+        sentences += [f"Default: {', '.join(shown)}."] * (any(defaults) or not meaning)
     return " ".join(sentences).strip() or all_settings()[name].help
 
 

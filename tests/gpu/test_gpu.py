@@ -15,20 +15,16 @@ from helpers import (
     random_tensor,
     relative_error,
     served,
+    solver_of,
     two_box_tensor,
 )
 
 import shmbridge as sb
-from shmbridge.kernels.device import open_device
 from shmbridge.kernels.gpu import entries, sparse, stochastic
-from shmbridge.kernels.gpu.device import Gpu, variant
+from shmbridge.kernels.gpu.device import Gpu, open_gpu, variant
 from shmbridge.kernels.losses import loss_named
-from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.gcp.gcp import Gcp
+from shmbridge.solvers.gcp.gcp import SAMPLERS
 from shmbridge.solvers.gcp.objective import inlined
-from shmbridge.solvers.options import parse_options
-from shmbridge.solvers.settings import SAMPLERS
 from shmbridge.solvers.tucker import ht
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # in a simulated thread, one races with the others
@@ -41,7 +37,7 @@ X = random_tensor((5, 4, 3), 30, values=lambda count: 1.0 + np.arange(count) % 3
 @pytest.mark.parametrize("chip_bytes", [0, sparse.CHIP_BYTES])
 def test_mttkrp_matches_the_naive_twin(shape, columns, chip_bytes, monkeypatch):
     monkeypatch.setattr(sparse, "CHIP_BYTES", chip_bytes)
-    gpu, x, factors = open_device("gpu"), random_tensor(shape, 40), planted(shape, columns).factors
+    gpu, x, factors = open_gpu(), random_tensor(shape, 40), planted(shape, columns).factors
     firsts = np.cumsum([0, *shape[:-1]])
     arrays = [gpu.upload(array) for array in (np.vstack(factors), x.coords + firsts[:, None], x.values)]
     for mode, length in enumerate(shape):
@@ -51,22 +47,25 @@ def test_mttkrp_matches_the_naive_twin(shape, columns, chip_bytes, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fit", "tolerance", "words"),
+    ("fit", "tolerance", "sorted_copies", "streamed_chunks"),
     [
-        ({}, 1e-8, "mode 1 walks a copy sorted"),
-        ({"dtype": "float32"}, 1e-4, "mode 0 walks the nonzeros"),
-        ({"memory": 200, "ridge": 0.5}, 1e-8, "2 chunk(s) of nonzeros stream"),
-        ({"loss": "poisson"}, 1e-8, "mode 2 is summed on chip"),
-        ({"loss": "poisson", "memory": 0, "dtype": "float32"}, 1e-4, "3 chunk(s) of nonzeros stream"),
+        ({}, 1e-8, [1], 0),
+        ({"dtype": "float32"}, 1e-4, [1], 0),
+        ({"memory": 200, "ridge": 0.5}, 1e-8, [], 2),
+        ({"loss": "poisson"}, 1e-8, [1], 0),
+        ({"loss": "poisson", "memory": 0, "dtype": "float32"}, 1e-4, [], 3),
     ],
 )
-def test_als_and_apr_agree_with_the_cpu(fit, tolerance, words, monkeypatch):
+def test_als_and_apr_agree_with_the_cpu(fit, tolerance, sorted_copies, streamed_chunks, monkeypatch):
     monkeypatch.setattr(entries, "CHUNK", 10)
     monkeypatch.setattr(sparse, "CHIP_BYTES", 96 if "dtype" not in fit else 48)
     ours, theirs = (sb.decompose(X, device=device, **FEW | fit) for device in ("gpu", "cpu"))
-    assert relative_error(naive.full(theirs), naive.full(ours)) < tolerance and words in " ".join(ours.report["plan"])
+    assert relative_error(naive.full(theirs), naive.full(ours)) < tolerance
+    with solver_of(X, device="gpu", **FEW | fit) as solver:
+        held = solver.work.mttkrp.entries  # mode 0 is in order, and mode 2 is summed on chip
+    assert list(held.copies) == sorted_copies and len(held.streamed) == streamed_chunks
     assert (ours.fit or ours.loss) == pytest.approx(theirs.fit or theirs.loss, rel=tolerance)
-    assert ours.report["device"] == open_device("gpu").name
+    assert ours.report["device"] == open_gpu().name
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -101,24 +100,24 @@ def test_hierarchical_tucker(shape, order, monkeypatch):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_each_cell_gets_the_weight_that_makes_the_gradient_unbiased(sampler):
     x, guess = from_dense(np.array([[2.0, 0, 0], [0, 1, 0]])), random_model((2, 3), 3)
-    options = parse_options({"rank": 3, "method": "gcp", "device": "gpu", "sampler": sampler, "samples": 600})
-    gcp, download = Gcp(DistributedTensor.alone(x), options, guess, True, Threads(1)), open_device("gpu").download
-    gcp.epochs._refresh_magnitudes()
-    gcp.epochs._add_gradient()
-    cells, data, weights = map(download, (gcp.epochs._rows, gcp.epochs._data, gcp.epochs._weights))
+    with solver_of(x, guess, method="gcp", device="gpu", sampler=sampler, samples=600) as gcp:
+        drawn, download = gcp.epochs.sampler, open_gpu().download
+        drawn.refresh(gcp.epochs.state[0])
+        gcp.epochs.add_gradient()
+    cells, data, weights = map(download, (drawn.rows, drawn.data, drawn.weights))
     cells, totals = cells - [[0], [2]], np.zeros((2, 3))
     np.add.at(totals, tuple(cells), weights)
     assert totals == pytest.approx(1 + (naive.dense(x) > 0) * (sampler == "semi-stratified"), abs=0.25)
 
-    factors = np.split(gcp._factors.stack[:, :3], [2])
+    factors = np.split(gcp.ground.factors.stack[:, :3], [2])
     model = naive.predict(factors, cells)
-    slopes = weights * 2 * (model - data - model * (np.arange(data.size) < gcp.epochs._corrected))
+    slopes = weights * 2 * (model - data - model * (np.arange(data.size) < drawn.corrected))
     expected = np.vstack([naive.mttkrp(cells, slopes, factors, mode) for mode in range(2)])
-    np.testing.assert_allclose(download(gcp.epochs._gradient)[0, :, :3], expected, atol=1e-10)
+    np.testing.assert_allclose(download(gcp.epochs.gradient)[0, :, :3], expected, atol=1e-10)
 
 
 def test_adam_matches_the_naive_twin():
-    gpu, random = open_device("gpu"), np.random.default_rng(0)
+    gpu, random = open_gpu(), np.random.default_rng(0)
     start, slopes = random.random((3, 2)), random.normal(size=(5, 3, 2))
     stack, moments, bounds = map(gpu.upload, (start, np.zeros((2, 3, 2)), np.array([[0.0, 0], [0.7, 0.7]])))
     for step, slope in enumerate(slopes, start=1):
@@ -131,7 +130,7 @@ def test_adam_matches_the_naive_twin():
 
 
 def test_gcp_descends_without_waiting_for_the_device_within_an_epoch(monkeypatch):
-    kind, downloads = type(open_device("gpu")), []
+    kind, downloads = type(open_gpu()), []
     download = kind.download
     monkeypatch.setattr(kind, "download", lambda gpu, array: downloads.append(1) or download(gpu, array))
     fit = {"loss": "poisson", "init": random_model(X.shape, 3), "samples": 8, "rate": 0.05, "device": "gpu"}
@@ -145,15 +144,25 @@ def test_gcp_descends_without_waiting_for_the_device_within_an_epoch(monkeypatch
 
 @pytest.mark.parametrize("x", [X, np.random.default_rng(0).random((5, 4, 3))], ids=["sparse", "dense"])
 def test_starts_share_one_upload(x, monkeypatch):
-    kind, uploaded = type(open_device("gpu")), []
+    kind, uploaded = type(open_gpu()), []
     upload, values = kind.upload, sb.as_tensor(x).values
     monkeypatch.setattr(kind, "upload", lambda gpu, array: uploaded.append(array) or upload(gpu, array))
     assert sb.decompose(x, device="gpu", starts=2, **FEW).fit == pytest.approx(sb.decompose(x, starts=2, **FEW).fit)
     assert sum(np.shares_memory(array, values) for array in uploaded) == 1
 
 
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_the_exact_gradient_agrees_with_the_cpu(loss):
+    found = []
+    for device in "gpu", "cpu":
+        with solver_of(X, rank=3, loss=loss, device=device) as solver:
+            value, gradient = solver.work.value_and_gradient()
+        found.append(np.append(np.vstack(gradient), value))
+    np.testing.assert_allclose(*found, rtol=1e-9)
+
+
 def test_a_block_reserves_on_chip_what_its_mode_needs():
-    gpu = open_device("gpu")
+    gpu = open_gpu()
     for length in 1, 50, 129, 1000, sparse.CHIP_BYTES // 32:
         needed, reserved = 4 * length, sparse.chip_values(gpu, np.empty((length, 4)))
         assert needed <= reserved <= min(max(2 * needed, 128), sparse.CHIP_BYTES // 8)
@@ -172,7 +181,7 @@ def test_a_fit_gives_its_memory_back(x, monkeypatch):
         sb.decompose(x, device="gpu", **FEW)
         assert not sys.modules["cupy"].get_default_memory_pool().total_bytes()
         return
-    kind, uploads, alive = type(open_device("gpu")), [], []
+    kind, uploads, alive = type(open_gpu()), [], []
     upload = kind.upload
 
     def noting(gpu, array):
@@ -193,7 +202,7 @@ def test_a_loss_is_compiled_once():
 
 
 def test_what_does_not_fit_on_the_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(type(open_device("gpu")), "free_bytes", lambda _: 100)
+    monkeypatch.setattr(type(open_gpu()), "free_bytes", lambda _: 100)
     for x, fit, purpose in (X, {}, "the factors"), (np.ones((5, 5)), {"method": "ht"}, "its dense parts"):
         with pytest.raises(sb.InputError, match=f"GiB for {purpose}"):
             sb.decompose(x, device="gpu", **fit)
@@ -217,7 +226,7 @@ def test_two_procs_exchange_rows_through_the_host(processes):
     [
         (X, {"missing": "unlisted"}, "does not do missing cells"),
         (X, {"rank": [1, 2]}, "rank sweeps"),
-        (X, {"nonneg": True}, "non-negative als"),
+        (X, {"nonneg": True}, "als with nonneg"),
         (np.ones((2, 2)), {"loss": "poisson"}, "apr of dense tensors"),
         (X, {"method": "gcp", "memory": 0}, "do not fit on the GPU"),
     ],

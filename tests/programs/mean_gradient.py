@@ -3,21 +3,19 @@
 import sys
 
 import numpy as np
+from helpers import solver_of
 
 import shmbridge as sb
-from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.solvers.gcp.gcp import Gcp
-from shmbridge.solvers.options import parse_options
 
-with sb.attach(sys.argv[1]) as x, Threads(1) as threads:
+with sb.attach(sys.argv[1]) as x:
     while True:
-        gcp = Gcp(x.distributed, parse_options(x.request), x.guess, True, threads)
-        factors, steps = gcp._factors, x.request["epoch_iters"]
-        gcp.epochs.magnitudes.refresh()
+        with solver_of(x.distributed, x.guess, **x.request, threads=1) as gcp:
+            factors, steps = gcp.ground.factors, x.request["epoch_iters"]
+        gcp.ground.magnitudes.refresh()
         for step in range(steps):
             gcp.epochs.sampler.draw(step, slice(1))
             gcp.epochs.gradient.add(0)
-        gcp._exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
+        gcp.ground.exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
         total = gcp.epochs.gradient.sums.sum(axis=0)
         means = [np.zeros((length, factors.rank)) for length in x.shape]
         for mode, (start, stop) in enumerate(factors.window):

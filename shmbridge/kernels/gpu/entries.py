@@ -32,17 +32,17 @@ class Entries:
         fitting = int(np.searchsorted(np.cumsum([piece.nnz for piece in pieces]) * self._entry_bytes, budget, "right"))
         self.resident, self.streamed = list(map(self._upload, pieces[:fitting])), pieces[fitting:]
         self._bytes = sum(piece.nnz for piece in pieces) * self._entry_bytes
-        self._spare, self._copies = budget - self._bytes, dict[int, list[Chunk]]()
+        self._spare, self.copies = budget - self._bytes, dict[int, list[Chunk]]()
 
     def add_sorted_copy(self, mode: int) -> bool:
         """Which gives that mode long runs, if there is room."""
-        if mode not in self._copies and self._spare >= self._bytes:
+        if mode not in self.copies and self._spare >= self._bytes:
             self._spare -= self._bytes
-            self._copies[mode] = [chunk.sorted_by(mode) for chunk in self.resident]
-        return mode in self._copies
+            self.copies[mode] = [chunk.sorted_by(mode) for chunk in self.resident]
+        return mode in self.copies
 
     def chunks(self, mode: int | None = None) -> Iterator[Chunk]:
-        yield from self.resident if mode is None else self._copies.get(mode, self.resident)
+        yield from self.resident if mode is None else self.copies.get(mode, self.resident)
         yield from map(self._upload, self.streamed)
 
     def _upload(self, part: Part) -> Chunk:

@@ -33,14 +33,14 @@ class Als(Solver):
         from shmbridge.solvers.cp.workspace import Workspace
 
         self._options = options = task.options
-        self._work = work = Workspace(task)
+        self.work = work = Workspace(task)
         is_plain = not (options.nonneg or task.tensor.mask)
         self._solve = SharedSystem(work, task.engine) if is_plain else OwnSystems(work, task, options.nonneg)
         self._grams = guess.for_least_squares(work, task, options.nonneg, bool(options.ridge) or not is_plain)
         self.plan = work.mttkrp.words
 
     def iterations(self) -> Iterator[Figures | None]:
-        work, grams, options, total = self._work, self._grams, self._options, self._work.data.sum_of_squares
+        work, grams, options, total = self.work, self._grams, self._options, self.work.data.sum_of_squares
         fit, last_gain, residual = 0.0, 0.0, total
         while True:
             for mode in work.modes:
@@ -65,14 +65,14 @@ class Als(Solver):
             last_gain = gain
 
     def model(self) -> Model:
-        return self._work.model()
+        return self.work.model()
 
     def _rescale(self, scales: Matrix) -> None:
-        factors = self._work.factors
+        factors = self.work.factors
         for mode, gram in enumerate(self._grams):
             factors.of(mode)[:, : factors.rank] *= factors.device.upload(scales[mode])
             gram[:] = gram * scales[mode] * scales[mode, :, np.newaxis]
-        self._work.refresh()
+        self.work.refresh()
 
 
 ALS = Method(

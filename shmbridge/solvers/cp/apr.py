@@ -32,7 +32,7 @@ class Apr(Solver):
         from shmbridge.solvers.cp.workspace import Workspace
 
         self._task = task
-        self._work = work = Workspace(task)
+        self.work = work = Workspace(task)
         self._previous = work.factors.zeros()  # each entry before its extrapolation
         if work.observed:
             work.factors.reserve(WORKING_COPIES * work.factors.longest_bytes)
@@ -43,7 +43,7 @@ class Apr(Solver):
 
     def iterations(self) -> Iterator[Figures | None]:
         """Ends when the conditions for a minimum hold to within `tol`."""
-        work, objective, age = self._work, math.inf, 0
+        work, objective, age = self.work, math.inf, 0
         work.multiply(0, self._weights)
         while True:
             momentum, violation = min(age / (age + 3), MAX_MOMENTUM), 0.0
@@ -61,11 +61,11 @@ class Apr(Solver):
                 return
 
     def model(self) -> Model:
-        return self._work.model(self._weights)
+        return self.work.model(self._weights)
 
     def _update(self, mode: int, momentum: float) -> float:
         """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
-        work, factors, rank, sums = self._work, self._work.factors, self._work.factors.rank, self._column_sums
+        work, factors, rank, sums = self.work, self.work.factors, self.work.factors.rank, self._column_sums
         others = np.delete(sums, mode, axis=0).prod(axis=0)
         masses = self._weights * others * sums[mode]
         exposures = work.observed(mode, work.rates(self._weights)) if work.observed else None
@@ -85,7 +85,7 @@ class Apr(Solver):
 
     def _losses(self, own_logs: Matrix) -> tuple[float, float]:
         """What the updates minimise, and the loss as reported: with its ε, and in the data's units."""
-        work, data, mass = self._work, self._work.data, self._mass
+        work, data, mass = self.work, self.work.data, self._mass
         if work.observed and (rates := work.rates(self._weights)).size:
             work.observed(0, rates)
             mass = data.scale * float(work.team.sum(np.array([work.observed.truncated]))[0])

@@ -53,14 +53,16 @@ class SharedSystem:
 class OwnSystems:
     """Each row is solved by itself: within its bounds, and over the cells that are observed in it."""
 
-    WORKING_COPIES = 5  # of the mode's rows: their sums, their values, their ridges, and the prior's pull twice
+    WORKING_COPIES = 2  # of the mode's rows: their sums, and their values
+    PRIOR_COPIES = 3  # their ridges, and the prior's pull alone and with the sums
 
     def __init__(self, work: Workspace, task: Task[Options], nonneg: bool) -> None:
         self._work, self._factors, self._tensor, self._threads = work, work.factors, task.tensor, task.engine.threads
         self._nonneg, self._redraws = nonneg, 0
         self._owned = work.observed.owned if work.observed else work.owned
         systems = (LANES + 1) * self._threads.count * work.factors.gram_bytes  # of the kernel
-        work.factors.reserve(self.WORKING_COPIES * work.factors.longest_bytes + systems)
+        copies = self.WORKING_COPIES + self.PRIOR_COPIES * bool(work.observed)
+        work.factors.reserve(copies * work.factors.longest_bytes + systems)
 
     def __call__(self, mode: int, others: Matrix, ridge: Matrix | None, residual: float) -> Updated:
         """As `SharedSystem`. The last iteration's `residual` weighs the prior for missing cells."""

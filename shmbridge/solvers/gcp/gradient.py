@@ -18,23 +18,21 @@ class SampledGradient:
     def __init__(self, factors: Factors, sampler: Sampler, loss: Loss, threads: Threads) -> None:
         self._threads, order, stack = threads, len(factors.shape), factors.stack
         tasks = threads.worth(4 * sampler.size * factors.columns * order)
-        self._copies = min(
-            tasks, 1 + sampler.size // max(2 * len(stack), 1), 1 + factors.budget // max(stack.nbytes, 1)
-        )
+        self.copies = min(tasks, 1 + sampler.size // max(2 * len(stack), 1), 1 + factors.budget // max(stack.nbytes, 1))
         # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
-        self._ranges = tasks // self._copies if tasks // self._copies >= order else 1
-        self.sums = factors.allocate((self._copies, *stack.shape), stack.dtype)
+        self.ranges = tasks // self.copies if tasks // self.copies >= order else 1
+        self.sums = factors.allocate((self.copies, *stack.shape), stack.dtype)
 
-        spans = [even_spans(rows.start, rows.stop, self._ranges) for rows in map(factors.span, range(order))]
+        spans = [even_spans(rows.start, rows.stop, self.ranges) for rows in map(factors.span, range(order))]
         owned_rows = [np.array(owned) for owned in zip(*spans, strict=True)]
-        constants = factors.constants | {"ORDER": order, "FILTERED": self._ranges > 1}
+        constants = factors.constants | {"ORDER": order, "FILTERED": self.ranges > 1}
         derivative = inlined(loss, "derivative")
         self._steps = [
             [
                 add_gradient.bind(
                     out, read_only(stack), *drawn, sampler.corrected, span, owned, **constants, DERIVATIVE=derivative
                 )
-                for out, span in zip(self.sums, even_spans(0, sampler.size, self._copies), strict=True)
+                for out, span in zip(self.sums, even_spans(0, sampler.size, self.copies), strict=True)
                 for owned in owned_rows
             ]
             for drawn in zip(*map(read_only, (sampler.cells, sampler.data, sampler.weights)), strict=True)
@@ -45,4 +43,4 @@ class SampledGradient:
         self._threads.run(self._steps[step])
 
     def describe(self) -> str:
-        return f"the gradient has {describe_sharing(self._copies, self._ranges)}"
+        return f"the gradient has {describe_sharing(self.copies, self.ranges)}"

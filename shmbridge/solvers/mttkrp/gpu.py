@@ -30,14 +30,14 @@ class GpuMttkrp(Mttkrp):
         super().__init__(factors, data, ratios)
         self._gpu = gpu = engine.device
         self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
-        self._entries = engine.entries(tensor, factors, data.scale, self.dtype)
+        self.entries = engine.entries(tensor, factors, data.scale, self.dtype)
         leaders = {share.part.sorted_by and share.part.sorted_by[0] for share in tensor.shares}
-        streamed = len(self._entries.streamed)
+        streamed = len(self.entries.streamed)
         self.words = [f"{streamed} chunk(s) of nonzeros stream from the host"] * bool(streamed)
         for mode in range(len(tensor.shape)):
             if sparse.fits_on_chip(gpu, self.sums[mode][0]):
                 self.words.append(f"mode {mode} is summed on chip")
-            elif leaders != {mode} and self._entries.add_sorted_copy(mode):
+            elif leaders != {mode} and self.entries.add_sorted_copy(mode):
                 self.words.append(f"mode {mode} walks a copy sorted by this mode")
             else:
                 self.words.append(f"mode {mode} walks the nonzeros")
@@ -46,7 +46,7 @@ class GpuMttkrp(Mttkrp):
         gpu, factors, out = self._gpu, self._factors, self.sums[mode][0]
         padded = None if weights is None else gpu.upload(np.pad(weights, (0, factors.columns - factors.rank)))
         logs = gpu.xp.zeros(2) if self._ratios and mode == 0 else None
-        for chunk in self._entries.chunks(mode):
+        for chunk in self.entries.chunks(mode):
             values = chunk.values if padded is None else self._divided(chunk, padded, logs)
             sparse.bind_mttkrp(gpu, out, factors.stack, chunk.rows, values, mode, factors.offsets[mode])()
         if padded is not None:

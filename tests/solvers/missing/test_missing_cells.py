@@ -4,7 +4,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import FLIGHTS_TABLE, from_dense, listed, planted, random_model, random_tensor
+from helpers import FLIGHTS_TABLE, from_dense, listed, options_of, planted, random_model, random_tensor
 
 import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
@@ -14,7 +14,6 @@ from shmbridge.solvers.cp import guess
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.missing.visible import visible
-from shmbridge.solvers.options import parse_options
 from shmbridge.solvers.selection import held_out
 from shmbridge.tensor.missing import Fold, Holes, Mask
 
@@ -44,17 +43,14 @@ def masked(missing, fold):
 @pytest.mark.parametrize("outer", [False, True])
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
-    monkeypatch.setattr(
-        "shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0
-    )  # with and without prefetching
+    monkeypatch.setattr("shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0)  # 0 makes it prefetch
     (tensor, seen), model = masked(missing, fold), planted(SHAPE, 3)
-    factors = Factors(tensor, sb.Box.whole(SHAPE), parse_options({"rank": 3}), 1, 0)
+    factors = Factors(tensor, sb.Box.whole(SHAPE), 3)
     guess.fill_with_weights(factors, model)
     held = [factors.of(mode)[:, :3] for mode in range(3)]
     with threading.Threads(3) as threads:
         observed = Observed(tensor, factors, factors.stack, np.ones(sum(SHAPE), bool), outer, threads)
-        for mode in range(3):
-            observed.note(mode)
+        observed.note_all()
         for mode in range(3):
             by_row, expected = observed(mode), naive.sums_by_row(seen, held, mode, outer)
             np.testing.assert_allclose(by_row.sums[by_row.kinds], expected[observed.owned[mode]], atol=1e-10)
@@ -80,7 +76,7 @@ def test_the_held_out_score(loss, tolerance):
     (tensor, seen), model = masked(KINDS["both"], Fold(0, True)), random_model(SHAPE, 3)
     x, m = naive.dense(COUNTS)[seen], naive.full(model)[seen]
     expected = np.vectorize(loss_named(loss).value)(x, m).sum()
-    score = held_out.score(tensor, model, parse_options({"rank": 3, "loss": loss}), threading.Threads(1))
+    score = held_out.score(tensor, model, options_of(loss=loss), threading.Threads(1))
     assert score == pytest.approx(1 - np.sqrt(expected / (x @ x)) if loss == "gaussian" else expected, rel=tolerance)
 
 

@@ -54,7 +54,8 @@ def test_both_sides_end_with_launch(processes, number):
 
 def test_a_side_that_ignores_sigterm_does_not_outlive_a_killed_launch(processes):
     Path("job.yaml").write_text("producer: sleep 1000\nconsumer: sh -c \"trap '' TERM; echo started; sleep 1000\"\n")
-    script = "from shmbridge.cli import main; from shmbridge.jobs import pair; pair.SAVE_SECONDS = 0.3; main.main()"
+    script = "from shmbridge.cli import main; from shmbridge.jobs.processes import pair"
+    script += "; pair.SAVE_SECONDS = 0.3; main.main()"
     processes.start(sys.executable, "-c", script, "launch", "job.yaml").says("started").signal(signal.SIGKILL).finish(
         -9
     )

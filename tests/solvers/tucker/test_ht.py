@@ -10,6 +10,7 @@ from helpers import from_dense, in_process, planted_tucker, random_model, relati
 import shmbridge as sb
 from shmbridge.kernels.device import Device
 from shmbridge.kernels.runtime import threads
+from shmbridge.solvers.tucker.unfolded import Unfolded
 
 SMOOTH = 1 / (1 + np.indices((14, 11, 13, 12)).T @ [1, 1.5, 0.7, 2.2])  # in Fortran order; its spectra fall steadily
 
@@ -53,9 +54,11 @@ def test_tolerances_are_met_without_waste(array, tol, tiling):
     assert model.ranks[0,] <= least
 
 
-def test_gram_matrices_serve_wherever_they_are_precise_enough():
-    assert all("Gram" in line for line in ht(SMOOTH, tol=1e-4).report["plan"])
-    assert any("QR" in line for line in ht(SMOOTH, tol=1e-10).report["plan"])
+def test_gram_matrices_serve_wherever_they_are_precise_enough(monkeypatch):
+    slow, by_qr = [], Unfolded.by_qr
+    monkeypatch.setattr(Unfolded, "by_qr", lambda unfolded: slow.append(unfolded.size) or by_qr(unfolded))
+    assert ht(SMOOTH, tol=1e-4).error <= 1e-4 and not slow
+    assert ht(SMOOTH, tol=1e-10).error <= 1e-10 and slow
 
 
 def test_ranks_by_node_do_as_well_as_the_plain_algorithm():
@@ -138,7 +141,7 @@ def test_it_is_saved_and_shown():
         (SMOOTH, {"tol": 1e-6, "dtype": "float32"}, "from 1e-05"),
         (SMOOTH, {"rank": [1, 2]}, r"one for each of the nodes \(0,\), .*\(2, 3\)"),
         (SMOOTH, {"starts": 2}, "does not apply to the method ht"),
-        (SMOOTH, {"init": random_model(SMOOTH.shape, 2)}, "neither a guess"),
+        (SMOOTH, {"init": random_model(SMOOTH.shape, 2)}, "takes no guess"),
         (SMOOTH * 0, {}, "all zeros"),
         (np.array([[1, np.nan]]), {}, "must be finite"),
     ],

@@ -2,11 +2,12 @@ import re
 
 import numpy as np
 import pytest
-from helpers import random_model, two_box_tensor
+from helpers import options_of, random_model, two_box_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.options import parse_options
+from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.overrides import name_dropped, overridden
+from shmbridge.solvers.requests import all_settings, as_request, checked_settings, options_for
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ from shmbridge.solvers.overrides import name_dropped, overridden
     ],
 )
 def test_the_method_follows_the_loss(settings, method):
-    assert parse_options(settings).method == method
+    assert options_of(**settings).method.name == method
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,10 @@ def test_the_method_follows_the_loss(settings, method):
         ({"rnak": 2}, "unknown setting 'rnak'"),
         ({"tol": float("nan")}, "0 or more"),
         ({"method": "svd"}, "als or apr or gcp"),
-        ({"method": "apr", "loss": "gamma"}, "only the poisson loss"),
+        (
+            {"method": "apr", "loss": "gamma"},
+            "only the poisson or zero-truncated-poisson loss; gamma needs the method gcp",
+        ),
         ({"method": "apr", "rate": 1}, "--rate.* does not apply to the method apr"),
         ({"loss": "poisson", "rank": 2000}, "ranks up to 1,024"),
         ({"dtype": "float16"}, "float32 or float64"),
@@ -87,22 +91,35 @@ POISSON = {"rank": 4, "loss": "poisson", "samples": 50, "max_iters": 7, "nonneg"
     ],
 )
 def test_an_override_keeps_what_still_applies_and_names_the_rest(earlier, later, method, dropped, caplog):
-    settings = overridden(earlier, later)
-    name_dropped(earlier, settings)
-    expected = {name: value for name, value in (earlier | later).items() if value is not None}
-    assert settings == {name: value for name, value in expected.items() if name not in dropped.split()}
-    assert parse_options(settings).method == method
+    values = overridden(earlier, checked_settings(later))
+    name_dropped(earlier, values)
+    expected = {name: value for name, value in (earlier | later).items() if name not in dropped.split()}
+    assert as_request(values) == as_request(checked_settings(expected))
+    assert options_for(values).method.name == method
     assert re.findall(r"(\w+) \(--", caplog.text) == dropped.split()
 
 
 def test_an_override_keeps_the_loss_that_a_method_implied_and_never_drops_missing_cells():
-    assert parse_options(overridden({"method": "apr"}, {"method": "gcp"})).loss.name == "poisson"
-    assert parse_options(overridden({"method": "apr"}, {"method": "als"})).method == "als"
+    assert options_for(overridden({"method": "apr"}, {"method": "gcp"})).loss.name == "poisson"
+    assert options_for(overridden({"method": "apr"}, {"method": "als"})).method.name == "als"
     with pytest.raises(sb.InputError, match=r"missing .* does not apply to the method ht"):
-        parse_options(overridden({"missing": "nan"}, {"method": "ht"}))
+        options_for(overridden({"missing": "nan"}, {"method": "ht"}))
+
+
+def test_a_mask_is_refused_by_a_method_without_missing_cells_only_if_it_marks_some():
+    array = np.arange(24.0).reshape(2, 3, 4)
+    assert sb.decompose(array, 2, method="ht", missing=array < 0).error < 1e-9
+    with pytest.raises(sb.InputError, match=r"missing .* does not apply to the method ht"):
+        sb.decompose(array, 2, method="ht", missing=array < 1)
 
 
 def test_sizes_and_types_as_people_write_them():
-    sizes = [parse_options({"memory": size}).memory for size in (0, 2048, 2e9, "2k", "1.5 GiB", "500MB")]
+    sizes = [options_of(memory=size).memory for size in (0, 2048, 2e9, "2k", "1.5 GiB", "500MB")]
     assert sizes == [0, 2048, 2 * 10**9, 2048, 3 << 29, 500 << 20]
-    assert parse_options({"dtype": np.float32}).dtype == "float32"
+    assert options_of(dtype=np.float32).dtype == "float32"
+
+
+def test_methods_that_share_a_setting_share_its_check():
+    known = all_settings()
+    for method in METHODS.values():
+        assert all(setting.check == known[name].check for name, setting in method.settings.items())

@@ -1,18 +1,20 @@
 """Small tensors under lowered thresholds, so that the planner picks each kernel, checked against the naive solvers."""
 
+from itertools import islice
+
 import naive
 import numpy as np
 import pytest
-from helpers import random_model, random_tensor
+from helpers import options_of, random_model, random_tensor, solver_of
 
 import shmbridge as sb
+from shmbridge.jobs.producer.publish import load_for_own_consumers
 from shmbridge.kernels.runtime import threads
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.fit import Fit
 from shmbridge.solvers.mttkrp import plan
+from shmbridge.solvers.mttkrp.plan import Walk
 from shmbridge.solvers.mttkrp.profile import Profile
-from shmbridge.solvers.options import parse_options
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.part import Part, read_only
 
@@ -33,17 +35,12 @@ def hub_in_the_first_mode():
     return sb.SparseTensor(x.coords * [np.arange(x.nnz) % 3 == 0, *[np.ones(x.nnz)] * 2], x.values, x.shape)
 
 
-def fitted(tensor, guess, **settings):
-    with Threads(settings.pop("threads", 3)) as pool:
-        fit = Fit(tensor, parse_options({"rank": guess.rank, "tol": 0, **settings}), guess, pool)
-        list(fit.pauses())
-        return fit.model()
-
-
 def assert_like_the_naive_solver(x, method, tensor=None, **settings):
     """Returns the plan."""
     guess, iterations = random_model(x.shape, 3), 1 if method == "apr" else 2  # APR's first has no momentum
-    model = fitted(tensor or DistributedTensor.alone(x), guess, method=method, max_iters=iterations, **settings)
+    with solver_of(tensor or x, guess, method=method, tol=0, threads=3, **settings) as solver:
+        *_, figures = islice(solver.iterations(), iterations)
+        model = solver.model()
     if method == "als":
         expected = sb.Model(np.ones(3), naive.als(x, guess.factors, iterations))
     else:
@@ -54,33 +51,30 @@ def assert_like_the_naive_solver(x, method, tensor=None, **settings):
     found, wanted = (naive.predict([m.factors[0] * m.weights, *m.factors[1:]], x.coords) for m in (model, expected))
     np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-9 * wanted.max())
     if method == "apr":
-        assert model.loss == pytest.approx(x.values.sum() - x.values @ np.log(found + 1e-10), rel=1e-8)
-    return "\n".join(model.report["plan"])
+        assert figures["loss"] == pytest.approx(x.values.sum() - x.values @ np.log(found + 1e-10), rel=1e-8)
+    return solver.work.mttkrp.plan
 
 
 @pytest.mark.usefixtures("low_thresholds")
 @pytest.mark.parametrize("method", ["als", "apr"])
 @pytest.mark.parametrize(
-    ("make", "memory", "choices"),
-    [
-        (long_fibers, None, ["modes 0, 1", "0 walks the fibers' sums; 3 even", "fiber by fiber; 3 private outputs"]),
-        (
-            hub_in_the_first_mode,
-            0,
-            ["0 walks the nonzeros; 3 even stretches", "2 walks the nonzeros; 3 ranges of rows"],
-        ),
+    ("make", "memory", "heads", "passes"),
+    [  # for some modes: the walk, the private outputs, the ranges, and whether they are stretches
+        (long_fibers, None, (0, 1), {0: (Walk.SUMS, 1, 3, True), 2: (Walk.FIBERS, 3, 1, False)}),
+        (hub_in_the_first_mode, 0, (), {0: (Walk.NONZEROS, 1, 3, True), 2: (Walk.NONZEROS, 1, 3, False)}),
     ],
 )
-def test_each_choice_gives_the_naive_result(method, make, memory, choices):
+def test_each_choice_gives_the_naive_result(method, make, memory, heads, passes):
     chosen = assert_like_the_naive_solver(make(), method, memory=memory)
-    assert all(choice in chosen for choice in choices), chosen
+    assert chosen.heads == heads and {mode: chosen.passes[mode][:4] for mode in passes} == passes
 
 
 @pytest.mark.usefixtures("low_thresholds")
 def test_the_tensor_is_copied_only_within_a_budget_that_was_set():
     x = hub_in_the_first_mode()
     budgets = None, x.nnz * 20 - 1, x.nnz * 30, "1G"
-    assert [assert_like_the_naive_solver(x, "als", memory=size).count("a copy") for size in budgets] == [0, 0, 1, 2]
+    plans = (assert_like_the_naive_solver(x, "als", memory=size) for size in budgets)
+    assert [sum(each.walk == Walk.COPY for each in chosen.passes) for chosen in plans] == [0, 0, 1, 2]
 
 
 @pytest.mark.usefixtures("low_thresholds")
@@ -94,14 +88,14 @@ def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so(
         part = Part(read_only(x.coords.take(inside, axis=1) + 1), read_only(x.values[inside]), box.shifted(1), 1)
         shares.append(Share(part, (0, part.nnz), box))
     tensor = DistributedTensor(DistributedTensor.alone(x).team, x.shape, x.nnz, boxes, shares)
-    assert "modes 0, 2" in assert_like_the_naive_solver(x, "als", tensor)
+    assert assert_like_the_naive_solver(x, "als", tensor).heads == (0, 2)
 
 
 @pytest.mark.usefixtures("low_thresholds")
 def test_with_room_for_a_copy_a_long_first_mode_does_not_hide_the_fibers():
     x = random_tensor((300, 4, 3), 2000)
     in_place, regrouped = (assert_like_the_naive_solver(x, "als", memory=size) for size in (None, "1G"))
-    assert "fibers" not in in_place and "shortest mode first" in regrouped and "modes 1, 2" in regrouped
+    assert not in_place.heads and regrouped.profile.regrouping == (2, 1) and regrouped.heads == (1, 2)
 
 
 def plan_for(x, count, memory=1 << 27):
@@ -141,6 +135,8 @@ def test_float32_is_refused_where_the_model_would_underflow():
 
 def test_our_own_producer_sorts_so_that_the_fibers_are_long():
     x = random_tensor((30_000, 4, 3), 30_000)
+    with sb.Publication() as shared:
+        load_for_own_consumers(shared, x, 1, "balanced", options_of(rank=3))
+        assert shared.parts[0].sorted_by == (2, 1, 0)
     alone, bridged = (sb.decompose(x, 3, procs=procs, max_iters=2) for procs in (None, 1))
-    assert "fibers" not in alone.report["plan"][0] and "modes 1, 2" in bridged.report["plan"][0]
-    assert bridged.fit == pytest.approx(alone.fit, abs=1e-12)
+    assert bridged.report["plan"] != alone.report["plan"] and bridged.fit == pytest.approx(alone.fit, abs=1e-12)

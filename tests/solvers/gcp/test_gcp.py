@@ -3,13 +3,13 @@ import math
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, random_model, random_tensor, two_box_tensor, very_sparse_counts
+from helpers import from_dense, random_model, random_tensor, solver_of, two_box_tensor, very_sparse_counts
 
 import shmbridge as sb
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.kernels.runtime import threads
 from shmbridge.solvers.gcp import adam
-from shmbridge.solvers.settings import SAMPLERS
+from shmbridge.solvers.gcp.gcp import SAMPLERS
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
 
@@ -104,23 +104,27 @@ def test_a_fit_resumes_where_a_model_left_off():
 
 
 @pytest.mark.parametrize(
-    ("shape", "count", "plan"),
-    [((8, 6, 7), 2, "one thread"), ((8, 6, 7), 4, "2 private outputs"), ((300, 200, 250), 6, "3 ranges of rows")],
+    ("shape", "count", "sharing"), [((8, 6, 7), 2, (1, 1)), ((8, 6, 7), 4, (2, 1)), ((300, 200, 250), 6, (1, 3))]
 )
-def test_threads_change_only_the_rounding(shape, count, plan, monkeypatch):
+def test_threads_change_only_the_rounding(shape, count, sharing, monkeypatch):
     monkeypatch.setattr(threads, "MIN_TASK_WORK", 100)
     x = random_tensor(shape, 300)
     one, many, again = (sb.decompose(x, 3, loss="poisson", threads=t, **QUICK) for t in (1, count, count))
-    assert plan in many.report["plan"][0] and all(map(np.array_equal, many.factors, again.factors))
+    with solver_of(x, rank=3, loss="poisson", threads=count, **QUICK) as gcp:
+        assert (gcp.epochs.gradient.copies, gcp.epochs.gradient.ranges) == sharing
+    assert all(map(np.array_equal, many.factors, again.factors))
     np.testing.assert_allclose(np.vstack(many.factors), np.vstack(one.factors), atol=1e-6)
 
 
 def test_catching_up_is_plain_adam(monkeypatch):
     x = random_tensor((3000, 20, 500), 2000)
-    lazy = sb.decompose(x, 3, loss="poisson", **QUICK, sampler="stratified")  # whose draws ignore the factors
-    monkeypatch.setattr(adam, "SAMPLES_PER_ROW", 0)
-    plain = sb.decompose(x, 3, loss="poisson", **QUICK, sampler="stratified")
-    assert "that it touches" in lazy.report["plan"][1] and "every row" in plain.report["plan"][1]
+    models, fit = [], {"rank": 3, "loss": "poisson", "sampler": "stratified", **QUICK}  # its draws ignore the factors
+    for is_lazy in True, False:
+        monkeypatch.setattr(adam, "SAMPLES_PER_ROW", int(is_lazy))
+        with solver_of(x, **fit) as gcp:
+            assert gcp.epochs.adam.is_lazy == is_lazy
+        models.append(sb.decompose(x, **fit))
+    lazy, plain = models
     assert not lazy.history[-1]["rolled_back"] and lazy.loss == pytest.approx(plain.loss, rel=1e-9)
     np.testing.assert_allclose(np.vstack(lazy.factors), np.vstack(plain.factors), atol=1e-7)
 

@@ -1,0 +1,22 @@
+"""A consumer that replies with the exact gradient at the producer's guess, in place of factors."""
+
+import sys
+
+import numpy as np
+from helpers import solver_of
+
+import shmbridge as sb
+
+with sb.attach(sys.argv[1]) as x:
+    while True:
+        guess = x.team.broadcast(x.guess)
+        with solver_of(x.distributed, **x.request) as solver:
+            work, wholes = solver.work, [np.zeros_like(factor) for factor in guess.factors]
+            for mode, rows in enumerate(work.factors.window):
+                work.factors.of(mode)[:, : guess.rank] = guess.factors[mode][slice(*rows)]
+            value, gradient = work.value_and_gradient()
+        for whole, start, owned, slopes in zip(wholes, work.factors.window.starts, work.owned, gradient, strict=True):
+            whole[start + owned] = slopes
+        x.reply(sb.Model(np.ones(guess.rank), map(x.team.sum, wholes), report={"value": value}))
+        if not x.next_round():
+            break

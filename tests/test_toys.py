@@ -1,0 +1,71 @@
+"""A new method, family and reader are each one file and one line in a table, as docs/development.md says."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import mpiexec
+
+import shmbridge as sb
+
+TOYS = [sys.executable, "-m", "toys"]
+SHARES = [np.arange(1, length + 1) / (length * (length + 1) / 2) for length in (6, 4, 5)]
+ARRAY = 900 * np.einsum("i,j,k->ijk", *SHARES)
+
+
+@pytest.fixture(autouse=True)
+def files():
+    np.save("x.npy", ARRAY)
+    sb.write(sb.DenseTensor(ARRAY).to_sparse(), "x.tns")
+
+
+def assert_holds_the_shares(path):
+    with np.load(path) as saved:
+        assert saved["mass"] == pytest.approx([900])
+        np.testing.assert_allclose(np.hstack([saved[f"shares_{mode}"] for mode in range(3)]), np.hstack(SHARES))
+
+
+def test_they_run_through_the_bridge_and_the_model_is_shown(processes):
+    printed = processes.run(*TOYS, "run", "x.npy", "-n", 2, "--method", "sums", "--padding", 0, "-o", "m.npz", "--json")
+    report = json.loads(printed.stdout)
+    assert report["fit"] == pytest.approx(1, abs=1e-6) and report["procs"] == 2 and report["settings"]["padding"] == 0
+    assert_holds_the_shares("m.npz")
+
+    shown = processes.run(*TOYS, "show", "m.npz", "--top", 1, "--plot", "m.png", "--csv", "tables", "--worst", "x.npy")
+    assert "6 x 4 x 5, ranks 1, 1, 1" in shown.stdout and "5 (0.29)" in shown.stdout
+    assert Path("m.png").read_bytes().startswith(b"\x89PNG")
+    table = np.loadtxt("tables/mode-2.csv", delimiter=",", quotechar='"', skiprows=1, encoding="utf-8-sig")
+    np.testing.assert_allclose(table[:, 1], SHARES[1])
+
+
+def test_a_consumer_overrides_a_request_with_the_new_method(processes):
+    request = "--loss", "poisson", "--rank", 2, "--seed", 5
+    producer = processes.start(*TOYS, "publish", "x.tns", "--meta", "x.meta", "--once", "-o", "m.npz", *request)
+    consumer = processes.run(*mpiexec(2), *TOYS, "consume", "x.meta", "--method", "sums", "--padding", 0, "--json")
+    producer.finish(0)
+    assert_holds_the_shares("m.npz")
+    assert "dropped loss (--loss) poisson, rank (--rank) 2, to fit by sums" in consumer.stderr
+    assert json.loads(consumer.stdout)["seed"] == 5
+
+
+def test_the_help_follows_from_the_record(processes):
+    words = " ".join(processes.run(*TOYS, "run", "--help").stdout.split())
+    assert "als|apr|gcp|ht|sums" in words and "--padding X sums: Add X to the sum of each slice. Default: 0.5." in words
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--method sums --padding -1", "padding (--padding) must be 0 or more"),
+        ("--padding 1", "does not apply to the method als; it needs the method sums"),
+        ("--method sums --loss poisson", "fits only the gaussian loss"),
+        ("--method sums --missing unlisted", "does not apply to the method sums"),
+        ("--method sums --device gpu", "does not do sums of sparse tensors"),
+        ("--method sums -o m.npz --checkpoint-every 1", "has no checkpoints"),
+    ],
+)
+def test_refusals_follow_from_the_record(processes, words, message):
+    refused = processes.run(*TOYS, "run", "x.tns", *words.split(), status=2, env={"NUMBA_ENABLE_CUDASIM": "1"})
+    assert message in refused.stderr

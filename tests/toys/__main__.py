@@ -1,0 +1,5 @@
+"""The command, with the toys."""
+
+from shmbridge.cli.main import main
+
+main()
