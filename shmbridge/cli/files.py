@@ -15,8 +15,9 @@ from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.factor_tables import save_factors, table_paths
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.formats.models.plot import MAX_COMPONENTS, save_plot
+from shmbridge.formats.reading import Source
 from shmbridge.jobs.explain import worst_cells
-from shmbridge.jobs.read import Source, read, read_content
+from shmbridge.jobs.read import read, read_content
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.boxes.box import Box, format_shape
 from shmbridge.tensor.labels.labels import Labels

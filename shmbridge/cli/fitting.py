@@ -13,6 +13,7 @@ from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.missing_file import with_missing
 from shmbridge.formats.models.model_file import as_guess
+from shmbridge.formats.reading import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies
@@ -23,7 +24,7 @@ from shmbridge.jobs.processes.launcher import Job, consumer_command, run_consume
 from shmbridge.jobs.processes.signals import raise_on_signals
 from shmbridge.jobs.producer.dense_parts import own_boxes
 from shmbridge.jobs.producer.publication import Publication
-from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.options import parse_options, rank_of_guess
 from shmbridge.solvers.settings import checked_settings

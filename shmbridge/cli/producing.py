@@ -16,12 +16,13 @@ from shmbridge.cli.display import say
 from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.model_file import save_model
+from shmbridge.formats.reading import Source
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.processes import pair
 from shmbridge.jobs.processes.child import die_with_launcher
 from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
 from shmbridge.jobs.producer.publication import Publication
-from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.world import world_comm
 from shmbridge.solvers.options import as_request
 from shmbridge.tensor.boxes.partition import check_partition

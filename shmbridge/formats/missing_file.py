@@ -11,8 +11,9 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.tables.layout import find_layout
 from shmbridge.formats.text.blocks import FIRST_BYTES, Block, blaming, first_bytes, whole
-from shmbridge.formats.text.header import split_header
+from shmbridge.formats.text.preamble import split_preamble
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, loosely
 from shmbridge.tensor.missing import Coords, Missing
@@ -98,8 +99,6 @@ def read_listing(path: PathLike, labels: Labels) -> Listing:
 
 
 def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
-    from shmbridge.formats.tables.layout import find_layout  # loads pyarrow
-
     data, known = whole(path), set(map(loosely, labels.names))
     layout = find_layout(data, lambda names: len(known.intersection(map(loosely, names))))
     if not known.intersection(map(loosely, layout.names)):
@@ -123,7 +122,7 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
     """Rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
     order = len(labels)
     rows: list[Row] = []
-    header, blocks = split_header(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
+    header, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
     block = next(blocks) if blocks else Block(data, 1)
     heading: list[str] = []
     for number, line in enumerate(block.lines(), block.first_line):

@@ -15,9 +15,11 @@ from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor
 from shmbridge.formats.label_files import labels_to_write, write_label_files
+from shmbridge.formats.libraries import arrow_csv, pa
 from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
 from shmbridge.formats.text.blocks import split_name
-from shmbridge.formats.text.header import SHAPE_COMMENT, are_unix_times
+from shmbridge.formats.text.frostt import are_unix_times
+from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
@@ -119,11 +121,8 @@ def _lines(file: BinaryIO, *lines: Iterable[object]) -> None:
 
 def _columns(file: BinaryIO, columns: Iterable[Any]) -> None:
     """Numbers get the fewest digits that read back exactly."""
-    import pyarrow as pa
-    from pyarrow import csv
-
     table = pa.table({str(number): column for number, column in enumerate(columns)})
-    csv.write_csv(table, file, csv.WriteOptions(include_header=False, delimiter=" "))
+    arrow_csv.write_csv(table, file, arrow_csv.WriteOptions(include_header=False, delimiter=" "))
 
 
 WRITERS: dict[str, Callable[[Any, BinaryIO], None]] = {

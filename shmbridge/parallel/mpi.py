@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.parallel import mpi_io
 from shmbridge.parallel.team import Team
 from shmbridge.tensor.dense import Stored
@@ -94,7 +95,10 @@ class MpiTeam(Team):
         row.Free()
 
     def read_part(self, stored: Stored, part: DensePart) -> None:
-        mpi_io.read_part(self, self._comm, stored, part)
+        if isinstance(stored, RawArray):
+            mpi_io.read_part(self, self._comm, stored, part)
+        else:
+            super().read_part(stored, part)
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Each proc's box of an array in a file, by collective MPI-IO. Importing this module starts MPI."""
+"""Each proc's box of a raw array in a file, by collective MPI-IO. Importing this module starts MPI."""
 
 import math
 import os
@@ -8,9 +8,9 @@ import numpy as np
 from mpi4py import MPI
 
 from shmbridge.errors import InputError
+from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
 
 _CHUNK = 1 << 20  # values at a time, which bounds the buffers and keeps counts small
@@ -19,7 +19,7 @@ _CHUNK = 1 << 20  # values at a time, which bounds the buffers and keeps counts 
 LONG_RUN, _DIRECT = 1 << 15, {"romio_cb_read": "disable", "romio_ds_read": "disable"}
 
 
-def read_part(team: Team, comm: MPI.Intracomm, stored: Stored, part: DensePart) -> None:
+def read_part(team: Team, comm: MPI.Intracomm, stored: RawArray, part: DensePart) -> None:
     with ExitStack() as held:
         with team.together(), blaming(stored.path):
             plain = held.enter_context(open(stored.path, "rb"))
@@ -47,7 +47,7 @@ def read_part(team: Team, comm: MPI.Intracomm, stored: Stored, part: DensePart) 
         file.Close()
 
 
-def _run_bytes(stored: Stored, part: DensePart) -> float:
+def _run_bytes(stored: RawArray, part: DensePart) -> float:
     """Of each stretch of the file that the part holds."""
     size = stored.dtype.itemsize
     for length, whole in list(zip(part.box.lengths, stored.shape, strict=True))[:: -1 if stored.order == "C" else 1]:

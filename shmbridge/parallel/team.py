@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
+from shmbridge.errors import PeerError, ShmBridgeError, describe
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
 
@@ -52,10 +52,8 @@ class Team:
     def read_part(self, stored: Stored, part: DensePart) -> None:
         """Fill a 0-based part, which is in the file's order, with its box of the file's array."""
         with self.together():
-            try:
-                part.values[...] = stored.mapped()[part.box.slices()]
-            except (OSError, ValueError) as error:
-                raise InputError(f"cannot read {stored.path}: {error}") from None
+            for box, values in stored.pieces(part.box):
+                part.within(box).values[...] = values
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:

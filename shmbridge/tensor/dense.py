@@ -1,6 +1,10 @@
-"""A dense tensor held by one process."""
+"""A dense tensor in one process's memory, or still in its file."""
 
-from typing import Any, Literal, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,41 +15,63 @@ from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
 
+PIECE_CELLS = 1 << 20
 
-class Stored(NamedTuple):
-    """Where a file holds an array's bytes."""
+
+@dataclass(frozen=True)
+class Stored(ABC):
+    """An array in a file, of which any proc can read a box. It travels by pickle, so it keeps nothing open."""
 
     path: str
-    offset: int
-    dtype: np.dtype[Any]
     shape: Shape
+    dtype: np.dtype[Any]
     order: Literal["C", "F"]
 
-    def mapped(self) -> NDArray[Any]:
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order)
+    @abstractmethod
+    def read(self, box: Box) -> NDArray[Any]:
+        """The cells of a box that counts from 0, and is not empty."""
+
+    def pieces(self, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
+        """Read `box` a little at a time, in the file's order."""
+        if box.cells > PIECE_CELLS:
+            long_modes = [mode for mode, length in enumerate(box.lengths) if length > 1]
+            for half in 0, 1:
+                yield from self.pieces(box.slab(half, half + 1, 2, long_modes[0 if self.order == "C" else -1]))
+        elif box.cells:
+            try:
+                yield box, self.read(box)
+            except (OSError, ValueError) as error:
+                raise InputError(f"cannot read {self.path}: {error}") from None
+
+
+def order_of(array: NDArray[Any]) -> Literal["C", "F"]:
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
 
 class DenseTensor:
     """A read-only view of an `array` of any real type and order, with its labels."""
 
-    def __init__(self, array: ArrayLike, labels: Labels | PerMode | None = None) -> None:
+    def __init__(self, array: ArrayLike | Stored, labels: Labels | PerMode | None = None) -> None:
         if np.ma.is_masked(array):
             raise InputError("some entries are masked; pass x.astype(float).filled(numpy.nan), and missing='nan'")
-        self.array = read_only(np.asarray(array))
-        if self.array.dtype.kind not in "biuf":
-            raise InputError(f"a dense tensor holds real numbers, found {self.array.dtype}")
-        self.shape = checked_shape(self.array.shape)
+        self._cells = cells = array if isinstance(array, Stored) else read_only(np.asarray(array))
+        if cells.dtype.kind not in "biuf":
+            raise InputError(f"a dense tensor holds real numbers, found {cells.dtype}")
+        self.stored = cells if isinstance(cells, Stored) else None  # then each proc will read its own parts
+        self.order = cells.order if isinstance(cells, Stored) else order_of(cells)
+        self.shape, self.dtype = checked_shape(cells.shape), cells.dtype
         self.labels = Labels.of(self.shape, labels)
         self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # it says so with NaN
-        self.stored: Stored | None = None  # if `array` only maps a file, from which each proc will read its own parts
 
-    @property
-    def order(self) -> Literal["C", "F"]:
-        return "F" if self.array.flags.f_contiguous and not self.array.flags.c_contiguous else "C"
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        """If it is `stored`, this reads all of it."""
+        cells = self._cells
+        return read_only(np.asarray(cells.read(Box.whole(self.shape)))) if isinstance(cells, Stored) else cells
 
     def value_type(self, wanted: str = "float64") -> np.dtype[Any]:
         """As parts hold them. Floats keep their precision, and integers take the `wanted` one."""
-        return np.dtype(wanted if self.array.dtype.kind != "f" else "f4" if self.array.itemsize <= 4 else "f8")
+        return np.dtype(wanted if self.dtype.kind != "f" else "f4" if self.dtype.itemsize <= 4 else "f8")
 
     def as_part(self, wanted: str) -> DensePart:
         """Without a copy, if it is contiguous and of such a type."""
@@ -72,7 +98,7 @@ class DenseTensor:
         return self.array[key]
 
     def __repr__(self) -> str:
-        return f"<DenseTensor {format_shape(self.shape)}, {self.array.dtype}>"
+        return f"<DenseTensor {format_shape(self.shape)}, {self.dtype}>"
 
 
 Tensor = SparseTensor | DenseTensor

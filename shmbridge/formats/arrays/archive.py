@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.reading import InputFile, Reader
 from shmbridge.tensor.boxes.box import Shape, checked_shape
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.labels.labels import Labels, default_names
@@ -20,7 +20,6 @@ from shmbridge.tensor.sparse import SparseTensor
 
 FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
 MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
-MAGIC = b"PK\x03\x04"
 
 
 def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
@@ -36,10 +35,10 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
     np.savez(file, format_version=FORMAT_VERSION if is_newer else 1, **members)
 
 
-def read_archive(path: PathLike) -> Tensor | Fitted:
+def _read(file: InputFile) -> Tensor | Fitted:
     """Only the arrays are required, so that any program can write a guess or a tensor."""
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as members:
+        with open(file.path, "rb") as stream, np.lib.npyio.NpzFile(stream) as members:
             if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
                 raise InputError(f"it has format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
             content = _content(members)
@@ -83,3 +82,6 @@ def _texts(members: Mapping[str, Any], mode: int) -> Any:
     if (name := f"packed_labels_{mode}") in members:
         return members[name].tobytes().decode(errors="surrogatepass").split("\0")
     return members[name].tolist() if (name := f"labels_{mode}") in members else None
+
+
+NPZ = Reader(lambda file: file.start.startswith(b"PK\x03\x04"), _read, holds_models=True)

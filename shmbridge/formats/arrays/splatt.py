@@ -2,24 +2,22 @@
 
 import os
 import struct
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.tensor.boxes.box import Shape, checked_order, checked_shape
+from shmbridge.formats.missing_file import read_cells_beside
+from shmbridge.formats.reading import Reader
+from shmbridge.tensor.boxes.box import checked_order, checked_shape
 from shmbridge.tensor.sparse import SparseTensor
 
 _WIDTHS = struct.Struct("=iQQ")  # 0 for coordinates, then the bytes of an index and of a value
+_STARTS = [_WIDTHS.pack(0, index, value) for index in (4, 8) for value in (4, 8)]
 
 
-def is_splatt(start: bytes) -> bool:
-    return start in (_WIDTHS.pack(0, index, value) for index in (4, 8) for value in (4, 8))
-
-
-def read_splatt(path: PathLike) -> tuple[tuple[NDArray[Any], NDArray[Any]], Shape]:
+def _read(path: PathLike) -> SparseTensor:
     with open(path, "rb") as file:
         _, index_bytes, value_bytes = _WIDTHS.unpack(file.read(_WIDTHS.size))
         index = np.dtype(f"u{index_bytes}")
@@ -31,7 +29,8 @@ def read_splatt(path: PathLike) -> tuple[tuple[NDArray[Any], NDArray[Any]], Shap
         if size != expected:
             raise InputError(f"its {nnz:,} entries take {expected:,} bytes, but the file has {size:,}")
         coords = np.fromfile(file, index, order * nnz).reshape(order, nnz)
-        return (coords, np.fromfile(file, f"f{value_bytes}", nnz)), shape
+        values = np.fromfile(file, f"f{value_bytes}", nnz)
+    return SparseTensor(coords, values, shape, missing_cells=read_cells_beside(path, shape))
 
 
 def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
@@ -40,3 +39,6 @@ def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
     for array in [len(tensor.shape), *tensor.shape, tensor.nnz], *tensor.coords:
         file.write(np.asarray(array, index).data)
     file.write(tensor.values.data)
+
+
+SPLATT = Reader(lambda file: file.start in _STARTS, lambda file: _read(file.path))

@@ -8,8 +8,9 @@ from shmbridge.formats import interop
 from shmbridge.formats.arrays import archive
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.label_files import read_labels
-from shmbridge.formats.text import blocks as text
-from shmbridge.formats.text.header import split_header
+from shmbridge.formats.readers import reader_for
+from shmbridge.formats.reading import InputFile, Source
+from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.models.alignment import aligned
 from shmbridge.tensor.models.cp import Model
@@ -24,18 +25,14 @@ def save_model(model: Fitted, path: PathLike) -> None:
 
 def load_model(path: PathLike) -> Any:
     """Read a model file, or ktensor text."""
-    with text.blaming(path):
-        if text.first_bytes(path).startswith(archive.MAGIC):
-            if not isinstance(content := archive.read_archive(path), Fitted):
-                raise InputError("expected a model, found a tensor")
-            return content
-        header, rest = split_header(text.blocks(path))
-        if header.format != "ktensor" or not header.shape:
+    with blaming(path):
+        reader = reader_for(file := InputFile(Source(path)))
+        if not (reader.holds_models and reader.read):
             raise InputError("expected a model: an .npz file, or ktensor text")
-        from shmbridge.formats.text.number_lists import read_ktensor  # loads pyarrow
-
-        model = read_ktensor(header.shape, rest)
-    model.labels = read_labels(path, None, model.shape, base=1)
+        if not isinstance(model := reader.read(file), Fitted):
+            raise InputError("expected a model, found a tensor")
+    if reader is not archive.NPZ:  # which holds its own labels
+        model.labels = read_labels(path, None, model.shape, model.labels.base)
     return model
 
 

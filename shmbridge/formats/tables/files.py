@@ -2,21 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from shmbridge.errors import InputError
-from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
+from shmbridge.formats.reading import InputFile, Reader
 from shmbridge.formats.tables.layout import Layout, layout_with
 from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
 from shmbridge.formats.tables.value_column import parse_values
-from shmbridge.formats.text.blocks import NOT_TEXT, first_bytes, whole
+from shmbridge.formats.text.blocks import NOT_TEXT, whole
 from shmbridge.tensor.labels.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -25,15 +22,15 @@ log = logging.getLogger(__name__)
 PARQUET_MAGIC = b"PAR1"
 
 
-def read_table(path: PathLike, modes: Iterable[str | int], value: str | int | None) -> SparseTensor:
-    names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
-    return _read(path, names, None if value is None else str(value))
-
-
-def _read(path: PathLike, modes: list[str], value: str | None) -> SparseTensor:
-    if first_bytes(path).startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
-        with open(path, "rb") as file:
-            return _read_parquet(file, modes, value)
+def _read(file: InputFile) -> SparseTensor:
+    path, asked = file.path, file.source
+    if asked.modes is None:
+        raise InputError("this is a table: name the columns that make the modes, with modes (--modes a,b,c)")
+    modes = asked.modes.split(",") if isinstance(asked.modes, str) else list(map(str, asked.modes))
+    value = None if asked.value is None else str(asked.value)
+    if file.start.startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
+        with open(path, "rb") as stream:
+            return _read_parquet(stream, modes, value)
     if (data := whole(path)).startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC):
         return _read_parquet(pa.BufferReader(data), modes, value)
 
@@ -62,8 +59,6 @@ def _mentions_totals(body: memoryview) -> bool:
 
 
 def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTensor:
-    from pyarrow import parquet
-
     try:
         file = parquet.ParquetFile(source)
         names = file.schema_arrow.names
@@ -79,11 +74,11 @@ def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[A
     """The columns at `places`, and then the `others`, which need not be UTF-8."""
     types = dict.fromkeys(map(str, [0, *others]), pa.binary()) | dict.fromkeys(map(str, places), pa.string())
     try:
-        table = pyarrow.csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.py_buffer(layout.body),
-            pyarrow.csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(include_columns=list(types), column_types=types),
+            arrow_csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
+            arrow_csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            arrow_csv.ConvertOptions(include_columns=list(types), column_types=types),
         )
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
@@ -155,3 +150,6 @@ def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
     if not fits:
         return is_set_off or is_alone
     return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))
+
+
+TABLE = Reader(lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read)

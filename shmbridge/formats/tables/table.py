@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.tables.totals import Column, total_rows
 from shmbridge.tensor.boxes.box import Shape, checked_order
 from shmbridge.tensor.labels.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
@@ -25,8 +26,6 @@ def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> Sp
     Rows with an empty key or value are left out, and so are totals. A cell whose rows all lack a value is missing.
     Labels are sorted naturally, or as an ordered category says.
     """
-    import pyarrow as pa  # consumers never need it
-
     table = table.collect() if hasattr(type(table), "collect") else table  # a lazy frame
     if not (isinstance(table, Mapping) or hasattr(table, "columns")):
         raise InputError(
@@ -113,9 +112,6 @@ def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape) -> 
 
 def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
     """Each row's place among the labels, or -1 if it has none; and those labels."""
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
     is_category = pa.types.is_dictionary(column.type)
     try:
         if pa.types.is_nested(kind := column.type.value_type if is_category else column.type) or hasattr(
@@ -142,8 +138,6 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
 
 
 def _as_values(name: str, column: Any) -> Floats:
-    import pyarrow as pa
-
     try:
         values: Floats = np.asarray(column.cast(pa.float64(), safe=False))
     except pa.ArrowException as error:

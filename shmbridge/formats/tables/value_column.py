@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.text.entries import DECIMAL
 
 NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N", "NaN", "nan", "NAN"  # as programs write a gap

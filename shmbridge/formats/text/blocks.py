@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.libraries import pa
 
 FIRST_BYTES = 20  # enough to tell a format by
 BLOCK_BYTES = 4 << 20  # also the longest line
@@ -53,8 +54,6 @@ def first_bytes(path: PathLike) -> bytes:
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[Any]:
-    import pyarrow as pa  # consumers never need it
-
     with open(path, "rb") as file, pa.input_stream(file, split_name(path)[2]) as stream:
         yield stream
 

@@ -1,20 +1,25 @@
-"""One block of text to coordinates and values. pyarrow does the parsing."""
+"""Lines of ``i1 ... iN value`` to coordinates and values. pyarrow parses them, in blocks on several threads."""
 
+import mmap
+import os
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
-from pyarrow import csv
 
 from shmbridge.errors import InputError
+from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.text.blocks import Block
-from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect
+from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect, find_dialect
 from shmbridge.tensor.boxes.box import MAX_INDEX, Shape
 
 Entries = tuple[NDArray[Any], NDArray[np.float64]]
 
+MAX_THREADS = 8  # one thread decompresses, and cannot feed more
 _NO_COMMA = "a value with no thousands separator and no decimal comma"
 _THOUSANDS = r"^\d{1,3}\.\d{3}$"
 DECIMAL = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
@@ -26,7 +31,49 @@ class Limits(NamedTuple):
     allows_nan: bool = False
 
 
-def parse_entries(block: Block, dialect: Dialect, limits: Limits) -> Entries:
+def read_entries(blocks: Iterator[Block], limits: Limits, share: int, shares: int) -> Entries:
+    """The entries as they are written. Of every `shares` blocks, only one is parsed."""
+    pieces = [(_paged(coords), _paged(values)) for coords, values in _parse_blocks(blocks, limits, share, shares)]
+    pa.default_memory_pool().release_unused()
+    return _joined(pieces)
+
+
+def _paged(array: NDArray[Any]) -> NDArray[Any]:
+    """A copy in pages of its own, which go back to the system with it. The heap would keep them."""
+    pages = mmap.mmap(-1, array.nbytes + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+    copy = np.frombuffer(pages, array.dtype, array.size).reshape(array.shape)
+    copy[:] = array
+    return copy
+
+
+def _joined(pieces: list[Entries]) -> Entries:
+    """Empties `pieces` as it goes, so that the entries are never held twice."""
+    stop, index_type = sum(values.size for _, values in pieces), np.result_type(*{c.dtype for c, _ in pieces})
+    coords, values = np.empty((len(pieces[0][0]), stop), index_type), np.empty(stop)
+    while pieces:
+        start = stop - pieces[-1][1].size
+        coords[:, start:stop], values[start:stop] = pieces.pop()
+        stop = start
+    return coords, values
+
+
+def _parse_blocks(blocks: Iterator[Block], limits: Limits, share: int, shares: int) -> Iterator[Entries]:
+    dialect, first = find_dialect(blocks)
+    if limits.highest and len(limits.highest) != dialect.order:
+        expected = f"{len(limits.highest)} indices, as declared, and a value"
+        raise InputError(f"line {dialect.line}: expected {expected}, found {dialect.order + 1} fields")
+    yield np.empty((dialect.order, 0), np.int32), np.empty(0)  # a share may hold nothing else
+    threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Entries]] = deque()
+        for block in islice(chain([first], blocks), share, None, shares):
+            pending.append(pool.submit(_parse_block, block, dialect, limits))
+            if len(pending) > threads:  # bounds the text in memory, and stops soon after a bad line
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _parse_block(block: Block, dialect: Dialect, limits: Limits) -> Entries:
     """A clean block takes one call; any other is taken apart, which also finds the line to blame."""
     coords, values = _parse_clean(block, dialect, limits) or _parse_untidy(block, dialect, limits)
     return coords.astype(np.int32) if coords.max(initial=0) < 2**31 else coords, values
@@ -37,11 +84,11 @@ def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | No
         return None
     types = {f"i{mode}": pa.int64() for mode in range(dialect.order)} | {"value": pa.float64()}
     try:
-        table = csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.py_buffer(block.data),
-            csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(block.data) + 1),
-            csv.ParseOptions(delimiter=dialect.delimiter, quote_char=False),
-            csv.ConvertOptions(column_types=types, null_values=[]),
+            arrow_csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(block.data) + 1),
+            arrow_csv.ParseOptions(delimiter=dialect.delimiter, quote_char=False),
+            arrow_csv.ConvertOptions(column_types=types, null_values=[]),
         )
     except pa.ArrowInvalid:
         return None

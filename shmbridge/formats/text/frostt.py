@@ -1,62 +1,95 @@
-"""Text with one ``i1 ... iN value`` line per nonzero, as in FROSTT, read in blocks on several threads."""
+"""A tensor from text with one line per nonzero, as in FROSTT: each proc's share of it, and its index base."""
 
-import mmap
-import os
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
+import logging
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text.blocks import Block
-from shmbridge.formats.text.dialect import find_dialect
-from shmbridge.formats.text.entries import Entries, Limits, parse_entries
+from shmbridge.formats.label_files import read_labels
+from shmbridge.formats.missing_file import as_missing, read_cells_beside
+from shmbridge.formats.reading import InputFile, Procs, Reader
+from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.entries import Limits, read_entries
+from shmbridge.formats.text.preamble import Preamble
+from shmbridge.tensor.boxes.box import Shape
+from shmbridge.tensor.missing import Holes
+from shmbridge.tensor.sorting import sort_in_place
+from shmbridge.tensor.sparse import SparseTensor
 
-MAX_THREADS = 8  # one thread decompresses, and cannot feed more
-
-
-def read_entries(blocks: Iterator[Block], limits: Limits, share: int = 0, shares: int = 1) -> Entries:
-    """The entries as they are written. Of every `shares` blocks, only one is parsed."""
-    pieces = [(_paged(coords), _paged(values)) for coords, values in _parse(blocks, limits, share, shares)]
-    pa.default_memory_pool().release_unused()
-    return _joined(pieces)
-
-
-def _paged(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy in pages of its own, which go back to the system with it. The heap would keep them."""
-    pages = mmap.mmap(-1, array.nbytes + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
-    copy = np.frombuffer(pages, array.dtype, array.size).reshape(array.shape)
-    copy[:] = array
-    return copy
+log = logging.getLogger(__name__)
 
 
-def _joined(pieces: list[Entries]) -> Entries:
-    """Empties `pieces` as it goes, so that the entries are never held twice."""
-    stop, index_type = sum(values.size for _, values in pieces), np.result_type(*{c.dtype for c, _ in pieces})
-    coords, values = np.empty((len(pieces[0][0]), stop), index_type), np.empty(stop)
-    while pieces:
-        start = stop - pieces[-1][1].size
-        coords[:, start:stop], values[start:stop] = pieces.pop()
-        stop = start
-    return coords, values
+def _read_share(file: InputFile, team: Procs) -> SparseTensor:
+    source, (preamble, blocks) = file.source, file.text
+    given = preamble.base if source.index_base is None else source.index_base
+    highest = preamble.shape and tuple(length - (given == 0) for length in preamble.shape)
+    with team.together(), blaming(file.path):
+        limits = Limits(given or 0, highest, allows_nan=source.missing is not None)
+        coords, values = read_entries(blocks, limits, team.proc, team.size)
+    entries = sum(team.gather_all(values.size))
+    tops: Shape = tuple(np.max(team.gather_all(coords.max(axis=1, initial=0)), axis=0).tolist())
+    has_zero = any(team.gather_all(coords.min(initial=1) == 0))
+    starts_with_sizes = bool(values.size and values[0] == entries - 1 >= 10 and (coords[:, 0] == tops).all())
+    with blaming(file.path):
+        if not preamble.shape and source.index_base is None and len(tops) > 1:
+            _refuse_unix_times(values, len(tops), team)
+        if preamble.entries not in (None, entries):
+            raise InputError(f"it declares {preamble.entries:,} entries, but holds {entries:,}")
+        if not preamble.shape and team.gather_all(starts_with_sizes)[0]:
+            raise InputError(
+                "the first line looks like the shape and the number of entries, which FROSTT text does not have; "
+                "put # before it, or move it down if it is an entry"
+            )
+        base, why = _base(preamble, source.index_base, has_zero, tops)
+    log.info("read %s as %s text whose indices count from %d, %s", file.path, preamble.format, base, why)
+    coords -= base
+    with team.together():
+        shape = preamble.shape or tuple(top + 1 - base for top in tops)
+        labels = read_labels(file.path, source.labels, shape, base, may_grow=not preamble.shape)
+        if source.missing is not None and (unknown := np.isnan(values)).any():
+            unknown &= Holes(as_missing(source.missing, labels), labels.shape).contains(coords)
+            coords, values = coords[:, ~unknown], values[~unknown]
+        sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
+        missing = None if team.proc else read_cells_beside(file.path, labels.shape)
+        with blaming(file.path):
+            return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
 
 
-def _parse(blocks: Iterator[Block], limits: Limits, share: int, shares: int) -> Iterator[Entries]:
-    dialect, first = find_dialect(blocks)
-    if limits.highest and len(limits.highest) != dialect.order:
-        expected = f"{len(limits.highest)} indices, as declared, and a value"
-        raise InputError(f"line {dialect.line}: expected {expected}, found {dialect.order + 1} fields")
-    yield np.empty((dialect.order, 0), np.int32), np.empty(0)  # a share may hold nothing else
-    threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Entries]] = deque()
-        for block in islice(chain([first], blocks), share, None, shares):
-            pending.append(pool.submit(parse_entries, block, dialect, limits))
-            if len(pending) > threads:  # bounds the text in memory, and stops soon after a bad line
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+def are_unix_times(values: NDArray[Any]) -> bool:
+    """Whether they vary, and all lie from 1990 to 2040 in seconds or in a finer unit."""
+    lowest, highest = values.min(initial=np.inf), values.max(initial=0)
+    return any(6.3e8 * unit < lowest < highest < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+
+
+def _refuse_unix_times(values: NDArray[Any], order: int, team: Procs) -> None:
+    """Rows such as ``user item rating time`` look like entries."""
+    extremes = np.concatenate(team.gather_all(np.array([values.min(), values.max()]) if values.size else values))
+    if are_unix_times(extremes) and all(team.gather_all(bool((values % 1 == 0).all()))):
+        columns = ",".join(map(str, range(1, max(order, 3)))) + f" --value {order}" * (order > 2)
+        raise InputError(
+            "its last column looks like Unix times, and not like a tensor's values; "
+            f"pick the columns by number, as in --modes {columns}, or give --index-base if they are the values"
+        )
+
+
+def _base(preamble: Preamble, asked: int | None, has_zero: bool, tops: Shape) -> tuple[int, str]:
+    """With the reason for it."""
+    if asked is not None:
+        return asked, "as asked"
+    if preamble.base is not None:
+        return preamble.base, "as its header says"
+    reaches_length = bool(preamble.shape) and any(np.equal(tops, preamble.shape or ()))
+    if has_zero and reaches_length:
+        raise InputError("it holds an index 0 and an index equal to its mode's length, so neither base fits its shape")
+    if has_zero or reaches_length:
+        return (0, "since one is 0") if has_zero else (1, "since one equals its mode's length")
+    if preamble.format == "sptensor":
+        raise InputError(
+            "its indices could count from 0, as GenTen's do, or from 1, as pyttb's do; say which with --index-base"
+        )
+    return 1, "since none is 0"
+
+
+ENTRIES = Reader(lambda file: True, read_share=_read_share)

@@ -2,35 +2,38 @@
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.reading import InputFile, Reader
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.entries import DECIMAL
-from shmbridge.formats.text.header import Header
-from shmbridge.tensor.boxes.box import Shape, format_shape
+from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.dense import DenseTensor
+from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.models.cp import Model
 
 _MATRIX = re.compile(rb"(?:fac)?matrix", re.IGNORECASE)
 
 
-def read_dense(header: Header, blocks: Iterable[Block], allows_nan: bool) -> NDArray[np.float64]:
+def _read_dense(file: InputFile) -> DenseTensor:
     """The first index is fastest, except in a ``matrix``, which is written row by row."""
-    shape, values = header.shape or (), np.concatenate([_numbers(block, allows_nan) for block in blocks])
+    preamble, blocks = file.text
+    shape, allows_nan = preamble.shape or (), file.source.missing is not None
+    values = np.concatenate([_numbers(block, allows_nan) for block in blocks])
     if values.size != math.prod(shape):
         declared = f"a {format_shape(shape)} tensor has {math.prod(shape):,} values"
         raise InputError(f"{declared}, but the file holds {values.size:,}")
-    return values.reshape(shape, order="C" if header.format == "matrix" else "F")
+    return DenseTensor(values.reshape(shape, order="C" if preamble.format == "matrix" else "F"), Labels(shape, base=1))
 
 
-def read_ktensor(shape: Shape, blocks: Iterable[Block]) -> Model:
-    pieces = list(blocks)
+def _read_ktensor(file: InputFile) -> Model:
+    preamble, blocks = file.text
+    shape, pieces = preamble.shape or (), list(blocks)
     line, sections = pieces[0].first_line, []
     for text in _MATRIX.split(_without_comments(b"".join(piece.data for piece in pieces))):
         sections.append(_numbers(Block(text, line), False))
@@ -44,7 +47,8 @@ def read_ktensor(shape: Shape, blocks: Iterable[Block]) -> Model:
             raise InputError(f"matrix {mode + 1} is not a whole {length} x R matrix, with the same R as the others")
     if weights.size != rank and (weights.size != rank + 1 or weights[0] != rank):  # SparTen leaves R out
         raise InputError(f"expected the rank, {rank}, and as many weights; found {weights.size} numbers")
-    return Model(weights[weights.size - rank :], [numbers[3:].reshape(-1, rank) for numbers in matrices])
+    factors = [numbers[3:].reshape(-1, rank) for numbers in matrices]
+    return Model(weights[weights.size - rank :], factors, labels=Labels(shape, base=1))
 
 
 def _without_comments(data: bytes) -> bytes:
@@ -70,3 +74,7 @@ def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
         line = block.first_line + pc.list_parent_indices(lines).filter(filled)[bad].as_py()
         raise InputError(f"line {line}: expected a finite number, found {words[bad].as_py()!r:.80}")
     return values
+
+
+DENSE = Reader(lambda file: file.text[0].format in ("tensor", "matrix", "Matrix Market array"), _read_dense)
+KTENSOR = Reader(lambda file: file.text[0].format == "ktensor", _read_ktensor, holds_models=True)

@@ -20,6 +20,7 @@ from shmbridge.jobs.decompose import fit_attached
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.processes.launcher import EVENT, Job
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
+from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
 from shmbridge.tensor.dense import Stored
 from shmbridge.tensor.part import DensePart
@@ -44,7 +45,7 @@ def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
     with x.team.together():
         name = Home.of(job_segment).part(1, x.team.proc)
         part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
-    x.team.read_part(stored, part)
+    read_into([part], stored, x.team)
     return max(x.team.gather_all(time.perf_counter() - began))
 
 

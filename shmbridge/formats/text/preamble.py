@@ -3,10 +3,7 @@
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from shmbridge.errors import InputError
 from shmbridge.formats.text.blocks import Block
@@ -16,18 +13,13 @@ from shmbridge.tensor.boxes.box import MAX_MODES, Shape, checked_shape
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
 _HEAD_BYTES = 1 << 18
 _BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
-_DENSE = "tensor", "matrix", "Matrix Market array"
 
 
-class Header(NamedTuple):
+class Preamble(NamedTuple):
     format: str = "FROSTT"
     shape: Shape | None = None
     entries: int | None = None
     base: int | None = None
-
-    @property
-    def is_dense(self) -> bool:
-        return self.format in _DENSE
 
 
 class _Line(NamedTuple):
@@ -36,26 +28,19 @@ class _Line(NamedTuple):
     end: int  # in the block's bytes
 
 
-def are_unix_times(values: NDArray[Any]) -> bool:
-    """Whether they vary, and all lie from 1990 to 2040 in seconds or in a finer unit."""
-    lowest, highest = values.min(initial=np.inf), values.max(initial=0)
-    return any(6.3e8 * unit < lowest < highest < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
-
-
-def split_header(blocks: Iterator[Block]) -> tuple[Header, Iterator[Block]]:
-    """The header, and the text after it."""
+def split_preamble(blocks: Iterator[Block]) -> tuple[Preamble, Iterator[Block]]:
+    """And the text after it."""
     first = next(blocks)
     lines = _lines(first)
     for line in islice(lines, MAX_HEADINGS + 1):  # titles may come first
         if parsed := _parse(line, lines):
-            header, last = parsed
-            return header, chain([Block(first.data[last.end :], last.number + 1)], blocks)
+            preamble, last = parsed
+            return preamble, chain([Block(first.data[last.end :], last.number + 1)], blocks)
         if line.words[0][0].isdigit():
             break
     comment = re.match(rf"\W{{0,3}}{SHAPE_COMMENT}((?:[ \t,;]+\d{{1,19}})+)[ \t,;]*\n".encode(), first.data)
-    return Header(shape=checked_shape(map(int, re.findall(rb"\d+", comment[1]))) if comment else None), chain(
-        [first], blocks
-    )
+    shape = checked_shape(map(int, re.findall(rb"\d+", comment[1]))) if comment else None
+    return Preamble(shape=shape), chain([first], blocks)
 
 
 def _lines(block: Block) -> Iterator[_Line]:
@@ -67,27 +52,27 @@ def _lines(block: Block) -> Iterator[_Line]:
             yield _Line(number, words, end)
 
 
-def _parse(line: _Line, rest: Iterator[_Line]) -> tuple[Header, _Line] | None:
+def _parse(line: _Line, rest: Iterator[_Line]) -> tuple[Preamble, _Line] | None:
     match line.words:
         case ["sptensor", *said] if not said or (len(said) == 1 and said[0].startswith("indices-")):
             if said and said[0] not in _BASES:
                 raise InputError(f"line {line.number}: expected {' or '.join(_BASES)}, found {said[0]!r:.80}")
             shape, _ = _shape(_next(rest, "the number of modes"), rest)
             (entries,) = _integers(last := _next(rest, "the number of entries"), 1, "the number of entries")
-            return Header("sptensor", shape, entries, _BASES[said[0]] if said else None), last
+            return Preamble("sptensor", shape, entries, _BASES[said[0]] if said else None), last
         case ["tensor" | "ktensor" | "matrix" as kind]:
             shape, last = _shape(_next(rest, "the number of modes"), rest)
-            return Header(kind, shape), last
+            return Preamble(kind, shape), last
         case ["matrixmarket", "matrix" | "tensor", "coordinate" | "array" as kind, "real" | "integer", "general"]:
             sizes = _integers(last := _next(rest, "the shape"), len(last.words), "the shape")
             if kind == "array":
-                return Header("Matrix Market array", checked_shape(sizes)), last
-            return Header("Matrix Market", checked_shape(sizes[:-1]), sizes[-1]), last
+                return Preamble("Matrix Market array", checked_shape(sizes)), last
+            return Preamble("Matrix Market", checked_shape(sizes[:-1]), sizes[-1]), last
         case ["matrixmarket", *said]:
             raise InputError(f"Matrix Market text must be real or integer, and general; found {' '.join(said)!r:.80}")
         case [word] if word.isdecimal() and len(word) < 3 and 1 <= int(word) <= MAX_MODES:
             shape, last = _shape(line, rest)
-            return Header("ParTI", shape), last
+            return Preamble("ParTI", shape), last
     return None
 
 

@@ -1,0 +1,59 @@
+"""What a reader is, and what it is given."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.text.blocks import Block, blocks, first_bytes
+from shmbridge.formats.text.preamble import Preamble, split_preamble
+from shmbridge.tensor.dense import Tensor
+from shmbridge.tensor.models.fitted import Fitted
+
+T = TypeVar("T")
+
+
+class Source(NamedTuple):
+    """A file, and what the user says about it."""
+
+    path: PathLike
+    index_base: int | None = None
+    modes: Iterable[str | int] | None = None
+    value: str | int | None = None
+    labels: PathLike | None = None
+    missing: Any = None
+    in_place: bool = False  # a dense tensor stays in its file if it can, to be read into parts later
+
+
+class InputFile:
+    """What the readers see of a source. They share one look at its text, since a pipe can be read only once."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.path, self.start = source, source.path, first_bytes(source.path)
+
+    @cached_property
+    def text(self) -> tuple[Preamble, Iterator[Block]]:
+        return split_preamble(blocks(self.path))
+
+
+class Procs(Protocol):
+    """As much of `parallel.team.Team` as a reader needs."""
+
+    proc: int
+    size: int
+
+    def gather_all(self, value: T) -> list[T]: ...
+
+    def together(self) -> AbstractContextManager[None]: ...
+
+
+class Reader(NamedTuple):
+    """One format. It gives `read` or `read_share`."""
+
+    recognises: Callable[[InputFile], bool]
+    # The caller names the file in errors, adds labels from .map files, and cuts a sparse tensor into shares.
+    # Of a dense tensor that is `Stored`, each proc later reads only its own boxes.
+    read: Callable[[InputFile], Tensor | Fitted] | None = None
+    read_share: Callable[[InputFile, Procs], Tensor] | None = None  # collective, and does all of that itself
+    holds_models: bool = False
