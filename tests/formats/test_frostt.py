@@ -111,7 +111,7 @@ def test_a_bad_line_is_named(line, before, monkeypatch):
         ("0,1,2\n1,1,5\n2,2,6\n", "line 1: this may be column names"),
         ("12 2 12\n" + "".join(f"{i} 1 3\n" for i in range(1, 13)), "looks like the shape and the number of entries"),
         ("1;1.000;2\n2;999;3\n", "line 1: expected no thousands separator"),
-        ("1;1;1.234\n2;2;12,5\n", "line 1: expected no point in a value"),
+        ("1;1;1.234\n2;2;12,5\n", "line 1: expected one decimal mark, and others have a comma"),
         ("words\n" * 100, "line 1: expected numbers"),
         ("1 " * 34, "1 to 32 indices"),
         (",i,j,value\n0,1,1,2\n1,2,2,3\n", "row numbers"),

@@ -5,15 +5,16 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
 from shmbridge.formats.reading import InputFile, Reader
-from shmbridge.formats.tables.layout import Layout, layout_with
+from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_with
 from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.tables.value_column import parse_values
 from shmbridge.formats.text.blocks import NOT_TEXT, whole
+from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor.labels.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -38,17 +39,23 @@ def _read(file: InputFile) -> SparseTensor:
     others = [place for place, name in enumerate(layout.names) if name and place not in places]
     others = others if value is not None and others and _mentions_totals(layout.body) else []
     columns = _parse_clean(layout, places, others) or _parse_untidy(layout, places, others)
-    names = [layout.names[place] for place in places]
+    named = [(layout.names[place], column) for place, column in zip(places + others, columns, strict=True)]
+    values = None if value is None else _values(columns[len(modes)], places[-1], layout)
+    return tabulate(dict(named[: len(modes)]), values, dict(named[len(places) :]))
 
-    def line_of(text: str) -> int:
-        return next(number for number, fields in layout.rows() if fields[places[-1] :][:1] == [text])
 
-    usual_mark = "," if layout.delimiter == ";" else "."
-    values = None if value is None else parse_values(columns[len(modes)], names[-1], usual_mark, line_of)
-    keys = dict(zip(names[: len(modes)], columns, strict=False))
-    return tabulate(
-        keys, values, dict(zip((layout.names[place] for place in others), columns[len(places) :], strict=True))
-    )
+def _values(column: Any, place: int, layout: Layout) -> NDArray[np.float64]:
+    """With NaN for a gap."""
+    typed = pc.utf8_trim_whitespace(column)
+    is_gap = pc.is_in(typed, pa.array(NO_VALUE))
+
+    def line_of(row: int) -> int:
+        return next(number for number, fields in layout.rows() if fields[place:][:1] == [typed[row].as_py()])
+
+    fields = Fields(pc.if_else(is_gap, "nan", typed), line_of, f" in the column {layout.names[place]!r}")
+    values = fields.with_points(layout.delimiter, "a number", is_whole_column=True).numbers("a number")
+    fields.require(np.isfinite(values) | np.asarray(is_gap), "a finite number, or an empty field")
+    return values
 
 
 def _mentions_totals(body: memoryview) -> bool:

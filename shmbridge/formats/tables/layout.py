@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from shmbridge.errors import InputError
 from shmbridge.formats.tables.table import chosen_columns
-from shmbridge.formats.tables.value_column import NO_VALUE
 from shmbridge.formats.text.blocks import NOT_TEXT
 from shmbridge.formats.text.dialect import MAX_HEADINGS, NUMERAL
 from shmbridge.tensor.labels.labels import loosely
@@ -21,6 +20,7 @@ log = logging.getLogger(__name__)
 
 HEADER_WITHIN = 100  # lines
 DELIMITERS = ",;\t| "
+NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N", "NaN", "nan", "NAN"  # as programs write a gap
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _FIGURE = re.compile(r"[-+\u2212]?\.?\d")  # how a number or a date begins

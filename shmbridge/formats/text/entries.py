@@ -15,14 +15,13 @@ from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect, find_dialect
+from shmbridge.formats.text.fields import NO_COMMA, Fields
 from shmbridge.tensor.boxes.box import MAX_INDEX, Shape
+from shmbridge.tensor.labels.numerals import usual_mark
 
 Entries = tuple[NDArray[Any], NDArray[np.float64]]
 
 MAX_THREADS = 8  # one thread decompresses, and cannot feed more
-_NO_COMMA = "a value with no thousands separator and no decimal comma"
-_THOUSANDS = r"^\d{1,3}\.\d{3}$"
-DECIMAL = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)$"
 
 
 class Limits(NamedTuple):
@@ -102,49 +101,35 @@ def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
     lines = pc.replace_substring_regex(pa.array(block.lines()), r"#.*|^\s*(//|%).*", "")
     lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)  # so a row of empty cells is blank
     filled = pc.greater(pc.binary_length(lines), 0)
-    lines, numbers = lines.filter(filled), block.first_line + np.flatnonzero(filled.to_numpy(zero_copy_only=False))
-
-    def require(good: Any, found: Any, expected: str, hint: str = "") -> None:
-        if not (good := np.asarray(good)).all():
-            bad = int(good.argmin())
-            raise InputError(f"line {numbers[bad]}: expected {expected}, found {found[bad].as_py()!r:.80}{hint}")
-
-    def decimals(fields: Any, expected: str, hint: str = "") -> NDArray[np.float64]:
-        require(pc.match_substring_regex(fields, DECIMAL), fields, expected, hint)
-        return np.asarray(pc.cast(fields, pa.float64()))
-
-    def indices(fields: Any, highest: int | None) -> NDArray[np.int64]:
-        expected = f"a whole index from {limits.lowest} to {'2^62' if highest is None else highest}"
-        try:
-            column = np.asarray(pc.cast(fields, pa.int64()))
-        except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
-            if dialect.delimiter == ";":
-                require(pc.invert(pc.match_substring_regex(fields, _THOUSANDS)), fields, "no thousands separator")
-            hint = "" if limits.highest else f"; {TABLE_HINT}"
-            floats = decimals(fields, expected, hint)
-            require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), fields, expected, hint)
-            column = floats.astype(np.int64)
-        require(
-            (limits.lowest <= column) & (column <= (MAX_INDEX - 1 if highest is None else highest)), fields, expected
-        )
-        return column
-
+    line_numbers = block.first_line + np.flatnonzero(np.asarray(filled))
+    rows = Fields(lines.filter(filled), line_numbers.item)
     if dialect.delimiter in BLANKS:
-        rows = pc.ascii_split_whitespace(pc.utf8_ltrim(lines, PADDING))
+        split = pc.ascii_split_whitespace(pc.utf8_ltrim(rows.texts, PADDING))
     else:
-        rows = pc.split_pattern(lines, dialect.delimiter)
+        split = pc.split_pattern(rows.texts, dialect.delimiter)
     if dialect.delimiter == ",":
-        require(pc.invert(pc.match_substring_regex(lines, r"""(^|,) *["'][^"',]*\d,\d""")), lines, _NO_COMMA)
+        rows.refuse(r"""(^|,) *["'][^"',]*\d,\d""", NO_COMMA)
     width = dialect.order + 1
-    require(pc.equal(pc.list_value_length(rows), width), lines, f"{width} fields, as on line {dialect.line}")
-    *columns, last = (pc.utf8_trim(pc.list_element(rows, k), PADDING) for k in range(width))
-    coords = np.stack(list(map(indices, columns, limits.highest or [None] * len(columns))))
-    last = pc.replace_substring(last, "\u2212", "-")
-    if dialect.delimiter == ";":  # spreadsheets use semicolons where the comma is the decimal mark
-        if pc.any(pc.match_substring(last, ",")).as_py():
-            require(pc.invert(pc.match_substring(last, ".")), last, "no point in a value, since others have commas")
-        last = pc.replace_substring(last, ",", ".", max_replacements=1)
-    require(pc.invert(pc.match_substring(last, ",")), last, _NO_COMMA)
-    values = decimals(last, "a number as the value")
-    require(np.isfinite(values) | (np.isnan(values) & limits.allows_nan), last, "a finite value")
+    rows.require(pc.equal(pc.list_value_length(split), width), f"{width} fields, as on line {dialect.line}")
+    *columns, last = (Fields(pc.utf8_trim(pc.list_element(split, k), PADDING), rows.line_of) for k in range(width))
+    coords = np.stack([_indices(column, mode, dialect, limits) for mode, column in enumerate(columns)])
+    expected = "a number as the value"
+    values = last.with_points(dialect.delimiter, expected, is_whole_column=False).numbers(expected)
+    last.require(np.isfinite(values) | (np.isnan(values) & limits.allows_nan), "a finite value")
     return coords, values
+
+
+def _indices(fields: Fields, mode: int, dialect: Dialect, limits: Limits) -> NDArray[np.int64]:
+    highest = limits.highest[mode] if limits.highest else MAX_INDEX - 1
+    expected = f"a whole index from {limits.lowest} to {highest if limits.highest else '2^62'}"
+    try:
+        column = np.asarray(pc.cast(fields.texts, pa.int64()))
+    except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
+        if usual_mark(dialect.delimiter) == ",":
+            fields.refuse(r"^\d{1,3}\.\d{3}$", "no thousands separator")
+        hint = "" if limits.highest else f"; {TABLE_HINT}"
+        floats = fields.numbers(expected, hint)
+        fields.require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), expected, hint)
+        column = floats.astype(np.int64)
+    fields.require((limits.lowest <= column) & (column <= highest), expected)
+    return column

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +10,11 @@ from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.reading import InputFile, Reader
 from shmbridge.formats.text.blocks import Block
-from shmbridge.formats.text.entries import DECIMAL
+from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import DenseTensor
 from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.labels.numerals import usual_mark
 from shmbridge.tensor.models.cp import Model
 
 _MATRIX = re.compile(rb"(?:fac)?matrix", re.IGNORECASE)
@@ -56,23 +56,16 @@ def _without_comments(data: bytes) -> bytes:
 
 
 def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
-    """A comma is a decimal mark only beside semicolons. A wrong guess cannot pass, since the count is declared."""
+    """Any comma that is not the decimal mark separates numbers. A wrong guess cannot pass: the count is declared."""
     data = _without_comments(block.data)
-    data = data.replace(b",", b".") if b";" in data else data
+    data = data.replace(usual_mark(";" if b";" in data else " ").encode(), b".")
     text = data.translate(bytes.maketrans(b",;|\"'", b"     ")).decode("utf-8-sig", errors="replace")
-    lines = pc.utf8_split_whitespace(pa.array(text.replace("\u2212", "-").split("\n")))
-    words = pc.list_flatten(lines)
-    filled = pc.not_equal(words, "")
-    words = words.filter(filled)
-    try:
-        values: NDArray[np.float64] = np.asarray(pc.cast(words, pa.float64()))
-        good: Any = ~np.isinf(values) if allows_nan else np.isfinite(values)
-    except pa.ArrowInvalid:
-        values, good = np.empty(0), np.asarray(pc.match_substring_regex(words, DECIMAL))
-    if values.size != len(words) or not good.all():
-        bad = int(good.argmin())
-        line = block.first_line + pc.list_parent_indices(lines).filter(filled)[bad].as_py()
-        raise InputError(f"line {line}: expected a finite number, found {words[bad].as_py()!r:.80}")
+    lines = pc.utf8_split_whitespace(pa.array(text.split("\n")))
+    filled = pc.not_equal(words := pc.list_flatten(lines), "")
+    offsets = pc.list_parent_indices(lines).filter(filled)
+    fields = Fields(words.filter(filled), lambda place: block.first_line + offsets[place].as_py())
+    values = fields.numbers("a finite number")
+    fields.require(np.isfinite(values) | (np.isnan(values) & allows_nan), "a finite number")
     return values
 
 
