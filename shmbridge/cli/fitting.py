@@ -11,7 +11,7 @@ from shmbridge.bridge.parts import PartLayout
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
-from shmbridge.formats.missing_file import with_missing
+from shmbridge.formats.missing.setting import with_missing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.formats.reading import Source
 from shmbridge.jobs.consumer.attach import Attachment

@@ -14,9 +14,8 @@ from shmbridge.formats.arrays.archive import write_archive
 from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor
-from shmbridge.formats.label_files import labels_to_write, write_label_files
 from shmbridge.formats.libraries import arrow_csv, pa
-from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
+from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_missing_cells
 from shmbridge.formats.text.blocks import split_name
 from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
@@ -61,13 +60,7 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
         log.warning(
             "ktensor text has no place for the loss, so a model read from it predicts m and not the data's mean"
         )
-    if name != "npz" and isinstance(content, SparseTensor) and content.missing_cells.size:
-        with replacing(cells_beside(path)) as file:
-            _lines(file, [BESIDE_MARK])
-            _columns(file, content.missing_cells + 1)
-        log.warning("wrote its missing cells to %s; other programs will take them for zeros", cells_beside(path))
-    elif has_cells_beside(path):  # of the file that was replaced
-        cells_beside(path).unlink()
+    write_missing_cells(path, content.missing_cells if name != "npz" and isinstance(content, SparseTensor) else None)
 
 
 def format_for(path: PathLike, to: str | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import with_missing
+from shmbridge.formats.missing.setting import with_missing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output

@@ -4,7 +4,7 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import as_setting
+from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.settings import checked_settings

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import shmbridge as sb
-from shmbridge.formats.missing_file import as_missing
+from shmbridge.formats.missing.setting import as_missing
 
 LABELS = sb.Labels((4, 3), {"day": ["2013-01-01", "2013-01-02", "2013-01-04", "2013-01-05"], "who": ["a", "b", "c"]}, 1)
 

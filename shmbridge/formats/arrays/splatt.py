@@ -8,8 +8,8 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.missing_file import read_cells_beside
 from shmbridge.formats.reading import Reader
+from shmbridge.formats.sidecars import read_missing_cells
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -30,7 +30,7 @@ def _read(path: PathLike) -> SparseTensor:
             raise InputError(f"its {nnz:,} entries take {expected:,} bytes, but the file has {size:,}")
         coords = np.fromfile(file, index, order * nnz).reshape(order, nnz)
         values = np.fromfile(file, f"f{value_bytes}", nnz)
-    return SparseTensor(coords, values, shape, missing_cells=read_cells_beside(path, shape))
+    return SparseTensor(coords, values, shape, missing_cells=read_missing_cells(path, shape))
 
 
 def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:

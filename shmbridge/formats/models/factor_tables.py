@@ -9,8 +9,8 @@ from pathlib import Path
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.label_files import stem_for
 from shmbridge.formats.models.model_file import as_model
+from shmbridge.formats.sidecars import stem_for
 from shmbridge.tensor.labels.labels import MAX_LABEL
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted

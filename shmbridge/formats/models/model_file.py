@@ -7,9 +7,9 @@ from shmbridge.errors import InputError
 from shmbridge.formats import interop
 from shmbridge.formats.arrays import archive
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.label_files import read_labels
 from shmbridge.formats.readers import reader_for
 from shmbridge.formats.reading import InputFile, Source
+from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.models.alignment import aligned

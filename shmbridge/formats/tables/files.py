@@ -1,6 +1,7 @@
 """Tables in files: Parquet, and CSV as people save it, with any delimiter and with titles above its header."""
 
 import logging
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
 from shmbridge.formats.reading import InputFile, Reader
-from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_with
+from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_by_names
+from shmbridge.formats.tables.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
 from shmbridge.formats.text.blocks import NOT_TEXT, whole
@@ -35,7 +37,11 @@ def _read(file: InputFile) -> SparseTensor:
     if (data := whole(path)).startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC):
         return _read_parquet(pa.BufferReader(data), modes, value)
 
-    layout, places = layout_with(data, modes, value)
+    wanted = [name.strip() for name in [*modes, value] if name is not None]
+    numbered = all(re.fullmatch(r"[0-9]{1,9}", name) for name in wanted) and layout_by_numbers(data, wanted)
+    layout = numbered or layout_by_names(data, wanted)
+    numbers = [str(place + 1) for place in range(len(layout.names))]
+    places = chosen_columns(numbers if numbered else layout.names, modes, value)
     others = [place for place, name in enumerate(layout.names) if name and place not in places]
     others = others if value is not None and others and _mentions_totals(layout.body) else []
     columns = _parse_clean(layout, places, others) or _parse_untidy(layout, places, others)

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.label_files import read_labels
-from shmbridge.formats.missing_file import as_missing, read_cells_beside
+from shmbridge.formats.missing.setting import as_missing
 from shmbridge.formats.reading import InputFile, Procs, Reader
+from shmbridge.formats.sidecars import read_labels, read_missing_cells
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.formats.text.entries import Limits, read_entries
 from shmbridge.formats.text.preamble import Preamble
@@ -52,7 +52,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
             unknown &= Holes(as_missing(source.missing, labels), labels.shape).contains(coords)
             coords, values = coords[:, ~unknown], values[~unknown]
         sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
-        missing = None if team.proc else read_cells_beside(file.path, labels.shape)
+        missing = None if team.proc else read_missing_cells(file.path, labels.shape)
         with blaming(file.path):
             return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
 

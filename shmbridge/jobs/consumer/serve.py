@@ -7,8 +7,7 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.carried_missing import CarriedMissing
-from shmbridge.formats.missing_file import is_file
+from shmbridge.formats.missing.setting import CarriedMissing, is_file
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.decompose import decompose

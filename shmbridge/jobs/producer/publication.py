@@ -22,8 +22,8 @@ from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.carried_missing import CarriedMissing
 from shmbridge.formats.interop import as_tensor
+from shmbridge.formats.missing.setting import CarriedMissing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.processes.signals import before_fatal_signal, cancel_before_fatal_signal

@@ -1,29 +1,21 @@
-"""What ``missing=`` can be, and the file that lists unknown cells and boxes by their labels or indices."""
+"""The file that lists unknown cells and boxes by their labels or indices."""
 
 import logging
-import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.tables.layout import find_layout
-from shmbridge.formats.text.blocks import FIRST_BYTES, Block, blaming, first_bytes, whole
+from shmbridge.formats.tables.layout import layout_by_names
+from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import split_preamble
-from shmbridge.tensor.boxes.box import Box, Shape, format_shape
+from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.labels.labels import Labels, loosely
-from shmbridge.tensor.missing import Coords, Missing
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor.missing import Missing
 
 log = logging.getLogger(__name__)
-
-BESIDE_MARK = "# shmbridge: the missing cells, counted from 1"
-_WORDS = {"none": Missing(), "unlisted": Missing(unlisted=True), "nan": Missing(nan=True)}
-
 
 Row = tuple[int, dict[str, str]]  # a line's number, and its fields by the modes' names
 
@@ -42,54 +34,6 @@ class Listing(NamedTuple):
             return _from_rows(self.rows, by_index or labels, partly)
 
 
-def cells_beside(path: PathLike) -> Path:
-    """Where a tensor's own missing cells go, if its format has no place for them."""
-    return Path(f"{os.fspath(path)}.missing")
-
-
-def has_cells_beside(path: PathLike) -> bool:
-    return first_bytes(cells_beside(path)) == BESIDE_MARK.encode()[:FIRST_BYTES]
-
-
-def read_cells_beside(path: PathLike, shape: Shape) -> Coords | None:
-    return as_missing(cells_beside(path), Labels(shape, base=1)).cells if has_cells_beside(path) else None
-
-
-def is_file(given: Any) -> bool:
-    return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
-
-
-def as_missing(given: Any, labels: Labels) -> Missing:
-    """From a word, a file, a box, a sparse tensor's cells, or a boolean array that is true at unknown cells."""
-    if is_file(given):
-        given = read_listing(given, labels).missing(labels)
-    elif isinstance(given, str):
-        given = _WORDS[given]
-    elif isinstance(given, Box):
-        given = Missing(boxes=[given])
-    elif isinstance(given, SparseTensor):
-        given = Missing(given.coords)
-    elif isinstance(given, np.ndarray) and given.dtype == bool and given.shape == labels.shape:
-        given = Missing(np.nonzero(given))
-    if not isinstance(given, Missing):
-        kinds = f"'unlisted', 'nan', a file, a Missing, a Box or a {format_shape(labels.shape)} boolean array"
-        raise InputError(f"missing must be {kinds}, found {type(given).__name__}")
-    given.check(labels.shape)
-    return given
-
-
-def as_setting(given: Any, labels: Labels) -> Missing | str | None:
-    """Only the word "none" overrules a tensor's own missing cells, and a list that happens to be empty does not."""
-    if given is None or (isinstance(given, str) and given == "none"):
-        return given
-    return missing if (missing := as_missing(given, labels)).name != "none" else None
-
-
-def with_missing(settings: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
-    """`settings`, with their ``missing`` ready for a fit."""
-    return {**settings, "missing": as_setting(settings.get("missing"), labels)}
-
-
 def read_listing(path: PathLike, labels: Labels) -> Listing:
     with blaming(path):
         rows, base = _read(path, labels)
@@ -99,9 +43,8 @@ def read_listing(path: PathLike, labels: Labels) -> Listing:
 
 
 def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
-    data, known = whole(path), set(map(loosely, labels.names))
-    layout = find_layout(data, lambda names: len(known.intersection(map(loosely, names))))
-    if not known.intersection(map(loosely, layout.names)):
+    layout = layout_by_names(data := whole(path), labels.names)
+    if set(map(loosely, labels.names)).isdisjoint(map(loosely, layout.names)):
         return _from_indices(data, labels)
     named = {place: name for place, name in enumerate(layout.names) if name}
     modes = {place: labels.mode(name) for place, name in named.items()}
@@ -122,7 +65,7 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
     """Rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
     order = len(labels)
     rows: list[Row] = []
-    header, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
+    preamble, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
     block = next(blocks) if blocks else Block(data, 1)
     heading: list[str] = []
     for number, line in enumerate(block.lines(), block.first_line):
@@ -135,7 +78,7 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
             if not rows:
                 _refuse_doubtful(number, line, heading, len(fields), labels)
             rows.append((number, dict(zip(labels.names, fields, strict=False))))
-    return rows, labels.base if header is None or header.base is None else header.base
+    return rows, labels.base if preamble is None or preamble.base is None else preamble.base
 
 
 def _refuse_doubtful(number: int, line: str, heading: list[str], width: int, labels: Labels) -> None:

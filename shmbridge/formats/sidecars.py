@@ -1,22 +1,28 @@
-"""FROSTT's ``.map`` files, with one label per line: ``NAME.labels/mode-1-date.map`` and so on."""
+"""Files beside a tensor's, for what its format has no place for: ``NAME.labels/*.map`` and ``FILE.missing``."""
 
 import logging
+import os
 import re
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
+
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.text.blocks import NOT_TEXT, blaming, split_name, whole
+from shmbridge.formats.missing.listing import read_listing
+from shmbridge.formats.text.blocks import FIRST_BYTES, NOT_TEXT, blaming, first_bytes, split_name, whole
 from shmbridge.tensor.boxes.box import Shape
 from shmbridge.tensor.labels.labels import Labels, default_names, loosely
+from shmbridge.tensor.missing import Coords
 
 log = logging.getLogger(__name__)
 
+_MISSING_MARK = "# shmbridge: the missing cells, counted from 1"
 _FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2)?", re.IGNORECASE)
 
 
-def folder_beside(path: PathLike) -> Path:
+def _labels_folder(path: PathLike) -> Path:
     return Path(f"{split_name(path)[0]}.labels")
 
 
@@ -31,7 +37,7 @@ def stem_for(name: str, mode: int) -> str:
 def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: int, may_grow: bool = False) -> Labels:
     """From `folder`, or the one beside `source`. With `may_grow`, more labels than indices lengthen a mode."""
     if folder is None:
-        folder = folder_beside(source)
+        folder = _labels_folder(source)
         if not folder.is_dir():
             return Labels(shape, base=base)
     names, lengths = list(default_names(len(shape))), list(shape)
@@ -47,12 +53,8 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
             names[mode] = unquote(match[2] or names[mode])
             texts[mode] = lines = _read_lines(path, names[mode], shape[mode]) or None
             if lines and len(lines) > shape[mode] and may_grow:
-                log.warning(
-                    "%s has %d labels, so the mode ends with %d empty slices",
-                    path,
-                    len(lines),
-                    len(lines) - shape[mode],
-                )
+                extra = len(lines) - shape[mode]
+                log.warning("%s has %d labels, so the mode ends with %d empty slices", path, len(lines), extra)
                 lengths[mode] = len(lines)
     with blaming(folder):
         return Labels(tuple(lengths), {name: texts.get(mode) for mode, name in enumerate(names)}, base)
@@ -74,7 +76,7 @@ def _read_lines(path: Path, name: str, length: int) -> list[str]:
 
 def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     """The files that put `labels` beside `path`. Labels that are there already may be another file's, and must stay."""
-    if (folder := folder_beside(path)).exists():
+    if (folder := _labels_folder(path)).exists():
         if read_labels(path, None, labels.shape, labels.base) != labels:
             raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
         return {}
@@ -82,9 +84,8 @@ def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
         if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):
             raise InputError(f"a .map file cannot hold the label {broken!r:.80}; write an .npz file instead")
-        files[folder / f"{stem_for(labels.names[mode], mode)}.map"] = "".join(
-            f"{text}\n" for text in texts or ()
-        ).encode()
+        lines = "".join(f"{text}\n" for text in texts or ())
+        files[folder / f"{stem_for(labels.names[mode], mode)}.map"] = lines.encode()
     return files
 
 
@@ -93,3 +94,22 @@ def write_label_files(files: dict[Path, bytes]) -> None:
         path.parent.mkdir(exist_ok=True)
         with replacing(path) as file:
             file.write(content)
+
+
+def read_missing_cells(source: PathLike, shape: Shape) -> Coords | None:
+    path, labels = Path(f"{os.fspath(source)}.missing"), Labels(shape, base=1)
+    return read_listing(path, labels).missing(labels).cells if _is_ours(path) else None
+
+
+def write_missing_cells(target: PathLike, cells: Coords | None) -> None:
+    path = Path(f"{os.fspath(target)}.missing")
+    if cells is not None and cells.size:
+        with replacing(path) as file:
+            np.savetxt(file, cells.T + 1, "%d", header=_MISSING_MARK, comments="")
+        log.warning("wrote its missing cells to %s; other programs will take them for zeros", path)
+    elif _is_ours(path):  # of the file that was replaced
+        path.unlink()
+
+
+def _is_ours(path: Path) -> bool:
+    return first_bytes(path) == _MISSING_MARK.encode()[:FIRST_BYTES]

@@ -1,0 +1,1 @@
+"""The ways in which a user says which cells are missing."""

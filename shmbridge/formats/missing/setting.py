@@ -1,0 +1,83 @@
+"""What ``missing=`` can be, and how it is carried over to the tensors of later rounds."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.formats.missing.listing import read_listing
+from shmbridge.tensor.boxes.box import Box, format_shape
+from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.models.alignment import moved, with_labels_kept
+from shmbridge.tensor.sparse import SparseTensor
+
+_WORDS = {"none": Missing(), "unlisted": Missing(unlisted=True), "nan": Missing(nan=True)}
+
+
+def is_file(given: Any) -> bool:
+    return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
+
+
+def as_missing(given: Any, labels: Labels) -> Missing:
+    """From a word, a file, a box, a sparse tensor's cells, or a boolean array that is true at unknown cells."""
+    if is_file(given):
+        given = read_listing(given, labels).missing(labels)
+    elif isinstance(given, str):
+        given = _WORDS[given]
+    elif isinstance(given, Box):
+        given = Missing(boxes=[given])
+    elif isinstance(given, SparseTensor):
+        given = Missing(given.coords)
+    elif isinstance(given, np.ndarray) and given.dtype == bool and given.shape == labels.shape:
+        given = Missing(np.nonzero(given))
+    if not isinstance(given, Missing):
+        kinds = f"'unlisted', 'nan', a file, a Missing, a Box or a {format_shape(labels.shape)} boolean array"
+        raise InputError(f"missing must be {kinds}, found {type(given).__name__}")
+    given.check(labels.shape)
+    return given
+
+
+def as_setting(given: Any, labels: Labels) -> Missing | str | None:
+    """Only the word "none" overrules a tensor's own missing cells, and a list that happens to be empty does not."""
+    if given is None or (isinstance(given, str) and given == "none"):
+        return given
+    return missing if (missing := as_missing(given, labels)).name != "none" else None
+
+
+def with_missing(settings: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
+    """`settings`, with their ``missing`` ready for a fit."""
+    return {**settings, "missing": as_setting(settings.get("missing"), labels)}
+
+
+class CarriedMissing:
+    """Cells given once follow their labels, and come back with them. A file's ranges also take in new labels."""
+
+    def __init__(self, given: Any, labels: Labels) -> None:
+        self._listing = read_listing(given, labels) if is_file(given) else None
+        self._first = as_setting(self._listing.missing(labels) if self._listing else given, labels)
+        self._first_labels = self._last_labels = labels
+
+    def read_again(self, labels: Labels) -> None:
+        """If the file has changed, it now speaks of this tensor, and may name labels that have gone."""
+        labels = with_labels_kept(labels, self._last_labels)
+        if self._listing and (listing := read_listing(self._listing.path, labels)) != self._listing:
+            self._first = as_setting(listing.missing(labels, partly=listing.base is None), labels)
+            self._listing, self._first_labels = listing, labels
+
+    def at(self, labels: Labels) -> Missing | str | None:
+        """As `as_setting` gives it."""
+        first = self._first
+        if not (self._listing or (isinstance(first, Missing) and first.name == "marked")):
+            return first
+        labels = with_labels_kept(labels, self._last_labels)
+        if (labels, labels.shape) == (self._first_labels, self._first_labels.shape):
+            missing = first
+        elif self._listing and self._listing.base is None:
+            missing = self._listing.missing(labels, partly=True)
+        else:
+            missing = moved(first, self._first_labels, labels) if isinstance(first, Missing) else first
+        self._last_labels = labels
+        return as_setting(missing, labels)
