@@ -20,6 +20,7 @@ import shmbridge as sb
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
+IMPORTS = f"{ROOT}:{ROOT / 'tests'}"  # this checkout, even if another is installed
 PROGRAMS = ROOT / "tests" / "programs"
 FLIGHTS = ROOT / "examples" / "data" / "flights-3d.tns.gz"
 FLIGHTS_TABLE = ROOT / "examples" / "data" / "flights.csv.gz"
@@ -139,7 +140,7 @@ class Process:
         name, value = self._mark.split("=")
         self.popen = subprocess.Popen(
             [str(word) for word in command],
-            env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), "PYTHONUNBUFFERED": "1", name: value, **(env or {})},
+            env={**os.environ, "PYTHONPATH": IMPORTS, "PYTHONUNBUFFERED": "1", name: value, **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=self._files[0],
             stderr=self._files[1],
