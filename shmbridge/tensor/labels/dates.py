@@ -48,19 +48,12 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     return [functools.partial(_in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
-def local(iso: str) -> str:
-    """Without any offset."""
-    return _OFFSET.sub("", iso)
-
-
 def offset(iso: str) -> str:
-    return iso[len(local(iso)) :]
+    return match[0] if (match := _OFFSET.search(iso)) else ""
 
 
 def instant(iso: str) -> str:
-    """In UTC, if it has an offset. Times without a day are taken on one day."""
-    if not offset(iso):
-        return iso
+    """A time with an offset, in UTC. Times without a day are taken on one day."""
     try:
         moment = datetime.fromisoformat(iso if " " in iso else f"2000-01-02 {iso}").astimezone(UTC)
     except (ValueError, OverflowError):

@@ -81,7 +81,8 @@ class Order:
     @cached_property
     def _zoned(self) -> "_ZonedTimes | None":
         dated = tuple(filter(dates.DIGIT.search, self._isos if self._are_in_time else ()))
-        return _ZonedTimes(dated) if dated and all(map(dates.offset, dated)) else None
+        offsets = list(map(dates.offset, dated))
+        return _ZonedTimes(dated, offsets) if dated and all(offsets) else None
 
 
 class _Ladder:
@@ -104,8 +105,8 @@ class _Ladder:
 class _ZonedTimes:
     """Times with offsets, in the order of their instants. Their clocks can go back, as in autumn."""
 
-    def __init__(self, isos: Texts) -> None:
-        self._instants, clocks = list(map(dates.instant, isos)), list(map(dates.local, isos))
+    def __init__(self, isos: Texts, offsets: list[str]) -> None:
+        self._instants, clocks = list(map(dates.instant, isos)), list(map(str.removesuffix, isos, offsets))
         self._ladders = _Ladder(tuple(accumulate(clocks, max))), _Ladder(tuple(accumulate(clocks[::-1], min))[::-1])
 
     def span(self, iso: str) -> Span | None:
@@ -133,20 +134,23 @@ def _scale(texts: Texts, reading: Callable[[str], Any], keys: list[Any]) -> _Sca
 
 
 def _calendars(texts: Texts) -> list[_Scale]:
-    found = {}
-    for reading in dates.readings(texts):
-        if _flaw(texts, isos := tuple(map(reading, texts))) is None:
-            found[isos] = reading
-    return [_scale(texts, reading, _in_one_zone(isos)) for isos, reading in found.items()]
+    distinct = {tuple(map(reading, texts)): reading for reading in dates.readings(texts)}
+    timelines = ((reading, *_timeline(texts, isos)) for isos, reading in distinct.items())
+    return [_scale(texts, reading, keys) for reading, keys, flaw in timelines if not flaw]
 
 
-def _in_one_zone(isos: Isos) -> list[str | None]:
-    convert = dates.instant if len(_offsets(isos) - {""}) > 1 else dates.local
-    return [iso and convert(iso) for iso in isos]
-
-
-def _offsets(isos: Isos) -> set[str]:
-    return set(map(dates.offset, filter(None, isos)))
+def _timeline(texts: Texts, isos: Isos) -> tuple[list[str | None], str | None]:
+    """What a reading gives, in one time zone. Or else why it does not put the texts in order."""
+    offsets = [dates.offset(iso or "") for iso in isos]
+    are_mixed = len(set(offsets) - {""}) > 1
+    keys = []
+    for text, iso, offset in zip(texts, isos, offsets, strict=True):
+        if not iso and dates.DIGIT.search(text):
+            return [], f"{text!r:.80} is not a date like the others"
+        if iso and are_mixed and not offset:
+            return [], f"{text!r:.80} has no offset, and those of the others differ"
+        keys.append(iso and (dates.instant(iso) if are_mixed else iso.removesuffix(offset)))
+    return keys, None
 
 
 def _number_lines(texts: Texts) -> list[_Scale]:
@@ -156,17 +160,6 @@ def _number_lines(texts: Texts) -> list[_Scale]:
     if 2 * len(leading) > len(numbered) and all(map(numerals.NUMBER.fullmatch, leading)):
         ways = [numerals.plain]  # a few such as <0.5 are words
     return [_scale(texts, way, list(map(way, texts))) for way in ways]
-
-
-def _flaw(texts: Texts, isos: Isos) -> str | None:
-    """Why a reading does not put them in order."""
-    offsets = _offsets(isos)
-    for text, iso in zip(texts, isos, strict=True):
-        if not iso and dates.DIGIT.search(text):
-            return f"{text!r:.80} is not a date like the others"
-        if iso and len(offsets) > 2 and not dates.offset(iso):
-            return f"{text!r:.80} has no offset, and those of the others differ"
-    return None
 
 
 def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
@@ -183,7 +176,7 @@ def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
         cause = f"dates such as {texts[0]!r:.80} do not show which number is the day, or which century is meant"
     else:
         best = max((tuple(map(reading, texts)) for reading in readings), key=lambda isos: -isos.count(None))
-        cause = str(_flaw(texts, best))
+        cause = str(_timeline(texts, best)[1])
     return f"{cause}, so their order is unknown; write all in one form, such as 2013-07-31"
 
 
