@@ -10,7 +10,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.tables.layout import layout_by_names
 from shmbridge.formats.text.blocks import Block, blaming, whole
-from shmbridge.formats.text.preamble import split_preamble
+from shmbridge.formats.text.preamble import WORD, split_preamble
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.labels.labels import Labels, loosely
 from shmbridge.tensor.missing import Missing
@@ -65,11 +65,13 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
     """Rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
     order = len(labels)
     rows: list[Row] = []
-    preamble, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)])) if order > 1 else (None, None)
-    block = next(blocks) if blocks else Block(data, 1)
+    block, base = Block(data, 1), None
+    if order > 1:  # or its first index would pass for ParTI's number of modes
+        preamble, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)]))
+        block, base = next(blocks), preamble.base
     heading: list[str] = []
     for number, line in enumerate(block.lines(), block.first_line):
-        fields = re.findall(r"""[^\s,;|"']+""", line.partition("#")[0])
+        fields = WORD.findall(line.partition("#")[0])
         if fields and not rows and all(field.isidentifier() for field in fields):  # column names, or a title
             heading = fields
         elif fields:
@@ -78,7 +80,7 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
             if not rows:
                 _refuse_doubtful(number, line, heading, len(fields), labels)
             rows.append((number, dict(zip(labels.names, fields, strict=False))))
-    return rows, labels.base if preamble is None or preamble.base is None else preamble.base
+    return rows, labels.base if base is None else base
 
 
 def _refuse_doubtful(number: int, line: str, heading: list[str], width: int, labels: Labels) -> None:

@@ -100,15 +100,10 @@ def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[A
     first, *columns = (table.column(str(place)).cast(pa.string(), safe=False) for place in [0, *places, *others])
     # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
     is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns)
-    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(columns[0], layout.names[places[0]]))
+    name, keys = layout.names[places[0]], pc.unique(columns[0])
+    repeats = _as_name(name) in map(_as_name, keys.filter(pc.match_substring(keys, name, ignore_case=True)).to_pylist())
     has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
     return None if is_misquoted or repeats or has_comments or _has_quoted_lines(layout, table.num_rows) else columns
-
-
-def _fields_with(column: Any, name: str) -> list[str]:
-    """The distinct fields that hold `name`."""
-    distinct = pc.unique(column)
-    return list(distinct.filter(pc.match_substring(distinct, name, ignore_case=True)).to_pylist())
 
 
 def _as_name(field: str) -> str:
@@ -133,9 +128,9 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[
             fields.pop()
         fits = len(fields) >= least and not any(fields[len(layout.names) :])
         if _is_comment(fields, fits, layout):
-            noted["skipped %d line(s) as comments, from line %d on"].append(number)
+            noted["skipped %d line(s) as comments"].append(number)
         elif _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header:  # joined files
-            noted["skipped %d line(s) that repeat the header, from line %d on"].append(number)
+            noted["skipped %d line(s) that repeat the header"].append(number)
         elif not fits:
             hint = " (R's row names need a column name too)" * (len(fields) == len(layout.names) + 1)
             hint = " (a comment needs a blank after its #)" if fields[0].startswith("#") else hint
@@ -145,13 +140,11 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[
             raise InputError(f"line {number}: {NOT_TEXT}")
         else:
             if fields[0].startswith("# "):
-                noted["took %d line(s) that begin with # as rows, since they have every field, from line %d on"].append(
-                    number
-                )
+                noted["took %d line(s) that begin with # as rows, since they have every field"].append(number)
             for column, place in zip(columns, places + others, strict=True):
                 column.append(fields[place])
     for message, numbers in noted.items():
-        log.warning(message, len(numbers), numbers[0])
+        log.warning(f"{message}, from line %d on", len(numbers), numbers[0])
     return [pa.chunked_array([column], pa.string()) for column in columns]
 
 

@@ -92,9 +92,8 @@ def tabulate(keys: Mapping[str, Any], values: Floats | None, others: Mapping[str
         indices.append(index_of[used])
         gaps.append(index_of[codes[has_keys & lacks_value]])
     shape = tuple(map(len, per_mode.values()))
-    entries = summed(
-        np.array(indices, index_dtype(shape)), np.ones(kept.sum()) if values is None else values[kept], shape
-    )
+    amounts = np.ones(kept.sum()) if values is None else values[kept]
+    entries = summed(np.array(indices, index_dtype(shape)), amounts, shape)
     missing = _without_a_value(np.array(gaps), entries[0], shape)
     return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1), missing_cells=missing)
 
@@ -113,16 +112,14 @@ def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape) -> 
 def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
     """Each row's place among the labels, or -1 if it has none; and those labels."""
     is_category = pa.types.is_dictionary(column.type)
+    kind = column.type.value_type if is_category else column.type
+    refusal = InputError(f"the column {name!r} holds {column.type}, which cannot be labels; convert it to text")
+    if pa.types.is_nested(kind) or hasattr(kind, "storage_type"):
+        raise refusal
     try:
-        if pa.types.is_nested(kind := column.type.value_type if is_category else column.type) or hasattr(
-            kind, "storage_type"
-        ):
-            raise pa.ArrowInvalid
         column = pa.chunked_array(column if is_category else pc.dictionary_encode(column)).combine_chunks()
     except pa.ArrowException:
-        raise InputError(
-            f"the column {name!r} holds {column.type}, which cannot be labels; convert it to text"
-        ) from None
+        raise refusal from None
     distinct = column.dictionary
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
@@ -52,30 +52,27 @@ def first_bytes(path: PathLike) -> bytes:
         return file.read(FIRST_BYTES)
 
 
-@contextmanager
-def opened(path: PathLike) -> Iterator[Any]:
+def _chunks(path: PathLike) -> Iterator[bytes]:
     with open(path, "rb") as file, pa.input_stream(file, split_name(path)[2]) as stream:
-        yield stream
+        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 
 def whole(path: PathLike) -> bytes:
-    with opened(path) as stream:
-        return b"".join(iter(lambda: stream.read(BLOCK_BYTES), b""))
+    return b"".join(_chunks(path))
 
 
 def blocks(path: PathLike) -> Iterator[Block]:
     """About `BLOCK_BYTES` at a time, with every line end as LF."""
-    with opened(path) as stream:
-        line, rest = 1, b""
-        while data := stream.read(BLOCK_BYTES):
-            data = rest + data
-            # A final CR may be half of a CRLF, so it waits for the next block.
-            end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-            if len(data) - end > BLOCK_BYTES:
-                raise InputError(f"a line is longer than {BLOCK_BYTES >> 20} MiB, so this is not a tensor's text")
-            text, rest = data[:end], data[end:]
-            if b"\r" in text:
-                text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            yield Block(text, line)
-            line += text.count(b"\n")
-        yield Block(rest.rstrip(b"\r"), line)
+    line, rest = 1, b""
+    for chunk in _chunks(path):
+        data = rest + chunk
+        # A final CR may be half of a CRLF, so it waits for the next block.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        if len(data) - end > BLOCK_BYTES:
+            raise InputError(f"a line is longer than {BLOCK_BYTES >> 20} MiB, so this is not a tensor's text")
+        text, rest = data[:end], data[end:]
+        if b"\r" in text:
+            text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield Block(text, line)
+        line += text.count(b"\n")
+    yield Block(rest.rstrip(b"\r"), line)

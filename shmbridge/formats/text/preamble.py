@@ -11,6 +11,7 @@ from shmbridge.formats.text.dialect import MAX_HEADINGS
 from shmbridge.tensor.boxes.box import MAX_MODES, Shape, checked_shape
 
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
+WORD = re.compile(r"""[^\s,;|"']+""")  # whatever the delimiter
 _HEAD_BYTES = 1 << 18
 _BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
 
@@ -48,7 +49,7 @@ def _lines(block: Block) -> Iterator[_Line]:
     for number, raw in enumerate(block.data[:_HEAD_BYTES].split(b"\n"), block.first_line):
         end += len(raw) + 1
         text = raw.decode("utf-8-sig", errors="replace").lower().replace("%%matrixmarket", "matrixmarket")
-        if words := re.findall(r"""[^\s,;|"']+""", re.split("#|//|%", text)[0]):
+        if words := WORD.findall(re.split("#|//|%", text)[0]):
             yield _Line(number, words, end)
 
 
@@ -57,38 +58,35 @@ def _parse(line: _Line, rest: Iterator[_Line]) -> tuple[Preamble, _Line] | None:
         case ["sptensor", *said] if not said or (len(said) == 1 and said[0].startswith("indices-")):
             if said and said[0] not in _BASES:
                 raise InputError(f"line {line.number}: expected {' or '.join(_BASES)}, found {said[0]!r:.80}")
-            shape, _ = _shape(_next(rest, "the number of modes"), rest)
-            (entries,) = _integers(last := _next(rest, "the number of entries"), 1, "the number of entries")
+            shape, _ = _shape(rest)
+            (entries,), last = _integers(rest, 1, "the number of entries")
             return Preamble("sptensor", shape, entries, _BASES[said[0]] if said else None), last
         case ["tensor" | "ktensor" | "matrix" as kind]:
-            shape, last = _shape(_next(rest, "the number of modes"), rest)
+            shape, last = _shape(rest)
             return Preamble(kind, shape), last
         case ["matrixmarket", "matrix" | "tensor", "coordinate" | "array" as kind, "real" | "integer", "general"]:
-            sizes = _integers(last := _next(rest, "the shape"), len(last.words), "the shape")
+            sizes, last = _integers(rest, None, "the shape")
             if kind == "array":
                 return Preamble("Matrix Market array", checked_shape(sizes)), last
             return Preamble("Matrix Market", checked_shape(sizes[:-1]), sizes[-1]), last
         case ["matrixmarket", *said]:
             raise InputError(f"Matrix Market text must be real or integer, and general; found {' '.join(said)!r:.80}")
         case [word] if word.isdecimal() and len(word) < 3 and 1 <= int(word) <= MAX_MODES:
-            shape, last = _shape(line, rest)
+            shape, last = _shape(chain([line], rest))
             return Preamble("ParTI", shape), last
     return None
 
 
-def _shape(line: _Line, rest: Iterator[_Line]) -> tuple[Shape, _Line]:
-    (order,) = _integers(line, 1, "the number of modes")
-    last = _next(rest, "the shape")
-    return checked_shape(_integers(last, order, f"the lengths of the {order} modes of line {line.number}")), last
+def _shape(lines: Iterator[_Line]) -> tuple[Shape, _Line]:
+    (order,), line = _integers(lines, 1, "the number of modes")
+    lengths, last = _integers(lines, order, f"the lengths of the {order} modes of line {line.number}")
+    return checked_shape(lengths), last
 
 
-def _next(lines: Iterator[_Line], what: str) -> _Line:
+def _integers(lines: Iterator[_Line], count: int | None, what: str) -> tuple[list[int], _Line]:
+    """Of the next line."""
     if (line := next(lines, None)) is None:
         raise InputError(f"the file ends before {what}")
-    return line
-
-
-def _integers(line: _Line, count: int, what: str) -> list[int]:
-    if len(line.words) != count or not all(re.fullmatch(r"\d{1,19}", word) for word in line.words):
+    if count not in (None, len(line.words)) or not all(re.fullmatch(r"\d{1,19}", word) for word in line.words):
         raise InputError(f"line {line.number}: expected {what}, found {' '.join(line.words)!r:.80}")
-    return list(map(int, line.words))
+    return list(map(int, line.words)), line

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
-from shmbridge.tensor.labels import dates
-from shmbridge.tensor.labels.numerals import NUMBER
+from shmbridge.tensor.labels import dates, numerals
 from shmbridge.tensor.labels.order import Order, Texts
 
 MAX_LABEL = 1024  # characters
@@ -104,7 +103,8 @@ class Labels:
 
     def find(self, mode: int, text: str) -> int | None:
         if not (texts := self._texts[mode]):
-            index = int(float(text)) - self.base if _is_whole(text) else -1
+            number = numerals.plain(text)
+            index = int(number) - self.base if number is not None and number.is_integer() else -1
             return index if 0 <= index < self.shape[mode] else None
         if mode not in self._places:
             forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
@@ -215,10 +215,6 @@ def as_text(value: Any) -> str:
 def composed(text: str) -> str:
     """One spelling for texts that look alike: é is also written as e and an accent."""
     return unicodedata.normalize("NFC", text)
-
-
-def _is_whole(text: str) -> bool:
-    return bool(NUMBER.fullmatch(text)) and float(text).is_integer()
 
 
 def _sole_places(texts: Iterable[str]) -> dict[str, int]:
