@@ -37,8 +37,7 @@ class Fields(NamedTuple):
 
     def with_points(self, delimiter: str, expected: str, is_whole_column: bool) -> "Fields":
         """With a point as the decimal mark, and no thousands separators."""
-        marked = self.texts.filter(pc.match_substring_regex(self.texts, "[.,]"))
-        marks = decimal_marks(lambda *way: bool(_are_numbers(marked, unsigned(*way)).all()), delimiter, is_whole_column)
+        marks = decimal_marks(lambda *way: _are_numbers(self.texts, unsigned(*way)).all(), delimiter, is_whole_column)
         usual = usual_mark(delimiter)
         odd = OTHER_MARK[usual]
         if len(marks) == 2:

@@ -58,8 +58,8 @@ def _without_comments(data: bytes) -> bytes:
 def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
     """Any comma that is not the decimal mark separates numbers. A wrong guess cannot pass: the count is declared."""
     data = _without_comments(block.data)
-    data = data.replace(usual_mark(";" if b";" in data else " ").encode(), b".")
-    text = data.translate(bytes.maketrans(b",;|\"'", b"     ")).decode("utf-8-sig", errors="replace")
+    comma = b"." if usual_mark(";" if b";" in data else " ") == "," else b" "
+    text = data.translate(bytes.maketrans(b",;|\"'", comma + b"    ")).decode("utf-8-sig", errors="replace")
     lines = pc.utf8_split_whitespace(pa.array(text.split("\n")))
     filled = pc.not_equal(words := pc.list_flatten(lines), "")
     offsets = pc.list_parent_indices(lines).filter(filled)

@@ -28,7 +28,7 @@ def usual_mark(delimiter: str) -> str:
     return "," if delimiter == ";" else "."
 
 
-def decimal_marks(fits: Callable[[str, str], bool], delimiter: str = "", is_whole_column: bool = True) -> list[str]:
+def decimal_marks(fits: Callable[[str, str], object], delimiter: str = "", is_whole_column: bool = True) -> list[str]:
     """Those that some numbers may have: one if that is settled, and both if it is in doubt, as for 1,500.
 
     ``fits(mark, thousands)`` says whether all are written so. Only a whole column can show what separates thousands.
