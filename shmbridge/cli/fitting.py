@@ -9,13 +9,13 @@ from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.models.model_file import as_guess
+from shmbridge.formats.reading import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies
 from shmbridge.jobs.decompose import decompose_own
 from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.processes.signals import raise_on_signals
-from shmbridge.jobs.read import Source
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.refusals import check_device
 from shmbridge.solvers.requests import checked_settings

@@ -14,11 +14,12 @@ from shmbridge.formats.arrays.archive import write_archive
 from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor
-from shmbridge.formats.label_files import labels_to_write, write_label_files
-from shmbridge.formats.missing_file import BESIDE_MARK, cells_beside, has_cells_beside
+from shmbridge.formats.libraries import arrow_csv, pa
 from shmbridge.formats.models.families import FAMILIES, family_of
+from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_missing_cells
 from shmbridge.formats.text.blocks import split_name
-from shmbridge.formats.text.header import SHAPE_COMMENT, are_unix_times
+from shmbridge.formats.text.frostt import are_unix_times
+from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
@@ -53,13 +54,7 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
         log.warning(
             "%s text has no place for the loss, so a model read from it predicts m and not the data's mean", name
         )
-    if name != "npz" and isinstance(content, SparseTensor) and content.missing_cells.size:
-        with replacing(cells_beside(path)) as file:
-            _lines(file, [BESIDE_MARK])
-            _columns(file, content.missing_cells + 1)
-        log.warning("wrote its missing cells to %s; other programs will take them for zeros", cells_beside(path))
-    elif has_cells_beside(path):  # of the file that was replaced
-        cells_beside(path).unlink()
+    write_missing_cells(path, content.missing_cells if name != "npz" and isinstance(content, SparseTensor) else None)
 
 
 def format_for(path: PathLike, to: str | None) -> str:
@@ -128,11 +123,8 @@ def _lines(file: BinaryIO, *lines: Iterable[object]) -> None:
 
 def _columns(file: BinaryIO, columns: Iterable[Any]) -> None:
     """Numbers get the fewest digits that read back exactly."""
-    import pyarrow as pa
-    from pyarrow import csv
-
     table = pa.table({str(number): column for number, column in enumerate(columns)})
-    csv.write_csv(table, file, csv.WriteOptions(include_header=False, delimiter=" "))
+    arrow_csv.write_csv(table, file, arrow_csv.WriteOptions(include_header=False, delimiter=" "))
 
 
 WRITERS: dict[str, Callable[[Any, BinaryIO], None]] = {

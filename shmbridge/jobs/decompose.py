@@ -9,8 +9,9 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import as_setting
+from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.model_file import as_guess
+from shmbridge.formats.reading import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.jobs.consumer.supervisor import Job, supervise
@@ -18,7 +19,7 @@ from shmbridge.jobs.processes.launcher import Launch, consumer_command, run_cons
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
-from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device

@@ -5,7 +5,7 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing_file import as_setting
+from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.formats.models.plot import draw
 from shmbridge.kernels.losses import Loss

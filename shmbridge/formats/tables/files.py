@@ -1,22 +1,22 @@
 """Tables in files: Parquet, and CSV as people save it, with any delimiter and with titles above its header."""
 
 import logging
+import re
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.tables.layout import Layout, layout_with
+from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
+from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_by_names
+from shmbridge.formats.tables.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.tables.value_column import parse_values
-from shmbridge.formats.text.blocks import NOT_TEXT, first_bytes, whole
+from shmbridge.formats.text.blocks import NOT_TEXT, whole
+from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor.labels.labels import loosely
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -25,33 +25,43 @@ log = logging.getLogger(__name__)
 PARQUET_MAGIC = b"PAR1"
 
 
-def read_table(path: PathLike, modes: Iterable[str | int], value: str | int | None) -> SparseTensor:
-    names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
-    return _read(path, names, None if value is None else str(value))
-
-
-def _read(path: PathLike, modes: list[str], value: str | None) -> SparseTensor:
-    if first_bytes(path).startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
-        with open(path, "rb") as file:
-            return _read_parquet(file, modes, value)
+def _read(file: InputFile) -> SparseTensor:
+    path, asked = file.path, file.source
+    if asked.modes is None:
+        raise InputError("this is a table: name the columns that make the modes, with modes (--modes a,b,c)")
+    modes = asked.modes.split(",") if isinstance(asked.modes, str) else list(map(str, asked.modes))
+    value = None if asked.value is None else str(asked.value)
+    if file.start.startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
+        with open(path, "rb") as stream:
+            return _read_parquet(stream, modes, value)
     if (data := whole(path)).startswith(PARQUET_MAGIC) and data.endswith(PARQUET_MAGIC):
         return _read_parquet(pa.BufferReader(data), modes, value)
 
-    layout, places = layout_with(data, modes, value)
+    wanted = [name.strip() for name in [*modes, value] if name is not None]
+    numbered = all(re.fullmatch(r"[0-9]{1,9}", name) for name in wanted) and layout_by_numbers(data, wanted)
+    layout = numbered or layout_by_names(data, wanted)
+    numbers = [str(place + 1) for place in range(len(layout.names))]
+    places = chosen_columns(numbers if numbered else layout.names, modes, value)
     others = [place for place, name in enumerate(layout.names) if name and place not in places]
     others = others if value is not None and others and _mentions_totals(layout.body) else []
     columns = _parse_clean(layout, places, others) or _parse_untidy(layout, places, others)
-    names = [layout.names[place] for place in places]
+    named = [(layout.names[place], column) for place, column in zip(places + others, columns, strict=True)]
+    values = None if value is None else _values(columns[len(modes)], places[-1], layout)
+    return tabulate(dict(named[: len(modes)]), values, dict(named[len(places) :]))
 
-    def line_of(text: str) -> int:
-        return next(number for number, fields in layout.rows() if fields[places[-1] :][:1] == [text])
 
-    usual_mark = "," if layout.delimiter == ";" else "."
-    values = None if value is None else parse_values(columns[len(modes)], names[-1], usual_mark, line_of)
-    keys = dict(zip(names[: len(modes)], columns, strict=False))
-    return tabulate(
-        keys, values, dict(zip((layout.names[place] for place in others), columns[len(places) :], strict=True))
-    )
+def _values(column: Any, place: int, layout: Layout) -> NDArray[np.float64]:
+    """With NaN for a gap."""
+    typed = pc.utf8_trim_whitespace(column)
+    is_gap = pc.is_in(typed, pa.array(NO_VALUE))
+
+    def line_of(row: int) -> int:
+        return next(number for number, fields in layout.rows() if fields[place:][:1] == [typed[row].as_py()])
+
+    fields = Fields(pc.if_else(is_gap, "nan", typed), line_of, f" in the column {layout.names[place]!r}")
+    values = fields.with_points(layout.delimiter, "a number", is_whole_column=True).numbers("a number")
+    fields.require(np.isfinite(values) | np.asarray(is_gap), "a finite number, or an empty field")
+    return values
 
 
 def _mentions_totals(body: memoryview) -> bool:
@@ -62,8 +72,6 @@ def _mentions_totals(body: memoryview) -> bool:
 
 
 def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTensor:
-    from pyarrow import parquet
-
     try:
         file = parquet.ParquetFile(source)
         names = file.schema_arrow.names
@@ -79,11 +87,11 @@ def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[A
     """The columns at `places`, and then the `others`, which need not be UTF-8."""
     types = dict.fromkeys(map(str, [0, *others]), pa.binary()) | dict.fromkeys(map(str, places), pa.string())
     try:
-        table = pyarrow.csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.py_buffer(layout.body),
-            pyarrow.csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
-            pyarrow.csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(include_columns=list(types), column_types=types),
+            arrow_csv.ReadOptions(column_names=list(map(str, range(len(layout.names))))),
+            arrow_csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True),
+            arrow_csv.ConvertOptions(include_columns=list(types), column_types=types),
         )
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
@@ -92,15 +100,10 @@ def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[A
     first, *columns = (table.column(str(place)).cast(pa.string(), safe=False) for place in [0, *places, *others])
     # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
     is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns)
-    repeats = _as_name(layout.names[places[0]]) in map(_as_name, _fields_with(columns[0], layout.names[places[0]]))
+    name, keys = layout.names[places[0]], pc.unique(columns[0])
+    repeats = _as_name(name) in map(_as_name, keys.filter(pc.match_substring(keys, name, ignore_case=True)).to_pylist())
     has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
     return None if is_misquoted or repeats or has_comments or _has_quoted_lines(layout, table.num_rows) else columns
-
-
-def _fields_with(column: Any, name: str) -> list[str]:
-    """The distinct fields that hold `name`."""
-    distinct = pc.unique(column)
-    return list(distinct.filter(pc.match_substring(distinct, name, ignore_case=True)).to_pylist())
 
 
 def _as_name(field: str) -> str:
@@ -125,9 +128,9 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[
             fields.pop()
         fits = len(fields) >= least and not any(fields[len(layout.names) :])
         if _is_comment(fields, fits, layout):
-            noted["skipped %d line(s) as comments, from line %d on"].append(number)
+            noted["skipped %d line(s) as comments"].append(number)
         elif _as_name(fields[0]) == header[0] and list(map(_as_name, fields[:least])) == header:  # joined files
-            noted["skipped %d line(s) that repeat the header, from line %d on"].append(number)
+            noted["skipped %d line(s) that repeat the header"].append(number)
         elif not fits:
             hint = " (R's row names need a column name too)" * (len(fields) == len(layout.names) + 1)
             hint = " (a comment needs a blank after its #)" if fields[0].startswith("#") else hint
@@ -137,13 +140,11 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int]) -> list[
             raise InputError(f"line {number}: {NOT_TEXT}")
         else:
             if fields[0].startswith("# "):
-                noted["took %d line(s) that begin with # as rows, since they have every field, from line %d on"].append(
-                    number
-                )
+                noted["took %d line(s) that begin with # as rows, since they have every field"].append(number)
             for column, place in zip(columns, places + others, strict=True):
                 column.append(fields[place])
     for message, numbers in noted.items():
-        log.warning(message, len(numbers), numbers[0])
+        log.warning(f"{message}, from line %d on", len(numbers), numbers[0])
     return [pa.chunked_array([column], pa.string()) for column in columns]
 
 
@@ -155,3 +156,6 @@ def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
     if not fits:
         return is_set_off or is_alone
     return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))
+
+
+TABLE = Reader(lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read)
