@@ -11,6 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow
+from pyarrow import compute, parquet
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
@@ -21,12 +23,11 @@ from shmbridge.solvers.cp.als import Als
 from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.mttkrp import plan, profile
-from shmbridge.solvers.mttkrp import sparse as mttkrp
 from shmbridge.solvers.requests import checked_settings, options_for
 
-TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-5d", "chicago-crime-3d")
+TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-3m", "flights-5d")
 SIMULATED = 16
-_sharings = plan.Planner._sharings
+_sharings = plan.Planner.sharings
 
 
 def without_private_outputs(planner, mode, walk, entries, cost, room):
@@ -37,21 +38,17 @@ def without_row_ranges(*arguments):
     return (option for option in _sharings(*arguments) if option.is_sorted or option.ranges == 1)
 
 
-def one_block(matrix, limit):
-    return matrices.in_blocks(matrix, matrix.shape[1] * matrix.itemsize)
-
+NO_RANGES = plan.Planner, "sharings", without_row_ranges
 
 # The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
 CHANGES = [
     ("No fibers", 16, 1, (profile.Profile, "steadiest_first", lambda _: ())),
     ("No prefetch", 16, 1, (plan, "CACHED_BYTES", 1 << 60)),
     ("No huge pages", 128, 1, (matrices.mmap, "MADV_HUGEPAGE", matrices.mmap.MADV_NOHUGEPAGE)),
-    ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),
-    ("No rank blocks", 128, 1, (mttkrp, "in_blocks", one_block)),
     ("Dense tiles one vector wide", 128, 1, (least_squares, "tile_width", lambda _: 8)),
-    ("No private outputs", 16, 2, (plan.Planner, "_sharings", without_private_outputs)),
-    ("No private outputs", 16, SIMULATED, (plan.Planner, "_sharings", without_private_outputs)),
-    ("No ranges of rows", 16, SIMULATED, (plan.Planner, "_sharings", without_row_ranges)),
+    ("No private outputs", 16, 2, (plan.Planner, "sharings", without_private_outputs)),
+    ("No private outputs", 16, SIMULATED, (plan.Planner, "sharings", without_private_outputs)),
+    *(("No ranges of rows", rank, count, NO_RANGES) for rank in (16, 128) for count in (2, SIMULATED)),
     ("`--memory 8G`", 16, 1, {"memory": "8G"}),
     ("`--memory 8G`", 16, 2, {"memory": "8G"}),
     ("`--memory 8G`", 16, SIMULATED, {"memory": "8G"}),
@@ -97,12 +94,21 @@ def ratio(x: sb.SparseTensor, rank: int, count: int, change, repeats: int) -> fl
         return statistics.median((changed(), changed())[1] / (default(), default())[1] for _ in range(repeats))
 
 
+def read(folder: Path, name: str) -> sb.SparseTensor:
+    if name != "flights-3m":
+        return sb.read(folder / f"{name}.tns.gz")
+    flights = parquet.read_table(folder / f"{name}.parquet")
+    times = {"day": compute.day_of_year(flights["date"]), "hour": compute.hour(flights["date"])}
+    events = pyarrow.table(times | {end: flights[end] for end in ("origin", "destination")})
+    return sb.from_table(events, events.column_names)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help=f"the folder with {', '.join(TENSORS)} as NAME.tns.gz")
+    parser.add_argument("data", type=Path, help=f"the folder with {', '.join(TENSORS)}")
     parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
-    tensors = [sb.read(args.data / f"{name}.tns.gz") for name in TENSORS]
+    tensors = [read(args.data, name) for name in TENSORS]
     print(f"| Change | Rank | Threads | {' | '.join(TENSORS)} |\n|{'---|' * (3 + len(TENSORS))}")
     with threadpool_limits(1):
         for name, rank, count, change in CHANGES:

@@ -13,16 +13,8 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import allocate, publish
 from shmbridge.jobs.read import read
 from shmbridge.kernels.losses import Loss
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.dense import DenseTensor
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor import Box, DensePart, DenseTensor, Fitted, HtModel, Labels, Missing, Model, Part, SparseTensor
 from shmbridge.tensor.models.agreement import match_score
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.hierarchical import HtModel
-from shmbridge.tensor.part import DensePart, Part
-from shmbridge.tensor.sparse import SparseTensor
 
 __all__ = [
     "Attachment",

@@ -31,6 +31,7 @@ FLIGHTS_TABLE = ROOT / "examples" / "data" / "flights.csv.gz"
 PROTOCOL = (ROOT / "docs" / "protocol.md").read_text()
 BIN = Path(sys.executable).parent
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
+TOYS = [sys.executable, "-m", "toys"]  # the same, with a toy method, family and reader
 FOREVER = ["--tol", "0", "--max-iters", "100000000"]
 PATIENCE = 120  # far beyond any honest run: it turns a hang into a failure, and is not a test of speed
 

@@ -1,43 +1,42 @@
 """A new method, family and reader are each one file and one line in a table, as docs/development.md says."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import mpiexec
+from helpers import TOYS, mpiexec
+from toys import reader
 
 import shmbridge as sb
 
-TOYS = [sys.executable, "-m", "toys"]
 SHARES = [np.arange(1, length + 1) / (length * (length + 1) / 2) for length in (6, 4, 5)]
-ARRAY = 900 * np.einsum("i,j,k->ijk", *SHARES)
+ARRAY = np.einsum("i,j,k->ijk", *(np.arange(1, len(some) + 1) for some in SHARES))
 
 
 @pytest.fixture(autouse=True)
 def files():
-    np.save("x.npy", ARRAY)
+    reader.write("x.toy", ARRAY, {"day": list("abcdef"), "who": list("ghij"), "what": list("klmno")})
     sb.write(sb.DenseTensor(ARRAY).to_sparse(), "x.tns")
 
 
 def assert_holds_the_shares(path):
     with np.load(path) as saved:
-        assert saved["mass"] == pytest.approx([900])
+        assert saved["mass"] == pytest.approx([ARRAY.sum()])
         np.testing.assert_allclose(np.hstack([saved[f"shares_{mode}"] for mode in range(3)]), np.hstack(SHARES))
 
 
 def test_they_run_through_the_bridge_and_the_model_is_shown(processes):
-    printed = processes.run(*TOYS, "run", "x.npy", "-n", 2, "--method", "sums", "--padding", 0, "-o", "m.npz", "--json")
+    printed = processes.run(*TOYS, "run", "x.toy", "-n", 2, "--method", "sums", "--padding", 0, "-o", "m.npz", "--json")
     report = json.loads(printed.stdout)
     assert report["fit"] == pytest.approx(1, abs=1e-6) and report["procs"] == 2 and report["settings"]["padding"] == 0
     assert_holds_the_shares("m.npz")
 
-    shown = processes.run(*TOYS, "show", "m.npz", "--top", 1, "--plot", "m.png", "--csv", "tables", "--worst", "x.npy")
-    assert "6 x 4 x 5, ranks 1, 1, 1" in shown.stdout and "5 (0.29)" in shown.stdout
+    shown = processes.run(*TOYS, "show", "m.npz", "--top", 1, "--plot", "m.png", "--csv", "tables", "--worst", "x.toy")
+    assert "6 x 4 x 5, ranks 1, 1, 1" in shown.stdout and "day   f (0.29)" in shown.stdout
     assert Path("m.png").read_bytes().startswith(b"\x89PNG")
-    table = np.loadtxt("tables/mode-2.csv", delimiter=",", quotechar='"', skiprows=1, encoding="utf-8-sig")
-    np.testing.assert_allclose(table[:, 1], SHARES[1])
+    table = np.loadtxt("tables/mode-2-who.csv", delimiter=",", skiprows=1, usecols=1, encoding="utf-8-sig")
+    np.testing.assert_allclose(table, SHARES[1])
 
 
 def test_a_consumer_overrides_a_request_with_the_new_method(processes):

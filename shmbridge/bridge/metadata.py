@@ -8,7 +8,8 @@ from shmbridge.bridge import plain_yaml
 from shmbridge.bridge.layout import VERSION
 from shmbridge.bridge.names import RUN_PATTERN, Home
 from shmbridge.errors import InputError
-from shmbridge.tensor.boxes.box import MAX_INDEX, MAX_PARTS, Box, Shape, checked_part_count, checked_shape
+from shmbridge.tensor import Box, Shape
+from shmbridge.tensor.boxes.box import MAX_INDEX, MAX_PARTS, checked_part_count, checked_shape
 from shmbridge.tensor.boxes.tiling import check_boxes
 
 MAX_METADATA_BYTES = 16 << 20

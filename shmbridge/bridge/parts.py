@@ -20,8 +20,8 @@ from shmbridge.bridge.layout import (
 )
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
-from shmbridge.tensor.boxes.box import MAX_MODES, Box
-from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor import Box, DensePart, Part
+from shmbridge.tensor.boxes.box import MAX_MODES
 
 _DENSE = {"C": Storage.DENSE_C, "F": Storage.DENSE_FORTRAN}
 

@@ -12,10 +12,7 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import attach_part
 from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
-from shmbridge.tensor.missing import Coords, Missing
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor import Coords, DensePart, Fitted, Missing, Model, Part
 
 
 class ProducerClosedError(PeerError):

@@ -26,9 +26,8 @@ from shmbridge.bridge.layout import (
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.missing import Coords, Missing, all_missing
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Coords, Fitted, Labels, Missing
+from shmbridge.tensor.missing import all_missing
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -16,12 +16,7 @@ from shmbridge.bridge.sweep import remove_members, sweep
 from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.tensor.boxes.box import Box, Shape
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.missing import Coords, Missing
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor import Box, Coords, DensePart, Fitted, Labels, Missing, Model, Part, Shape
 
 CONSUMER_DIED = b"it was killed, or exited, before it replied"
 

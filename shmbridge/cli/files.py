@@ -19,9 +19,8 @@ from shmbridge.formats.reading import Source
 from shmbridge.jobs.explain import save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box, format_shape
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor import Box, Labels, SparseTensor
+from shmbridge.tensor.boxes.box import format_shape
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from shmbridge.cli.display import in_columns, show_result
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Table
 from shmbridge.jobs.explain import unit_of
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.models.fitted import Fitted
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story

@@ -8,10 +8,7 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.models.families import family_of
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
 
 log = logging.getLogger(__name__)
 

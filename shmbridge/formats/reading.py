@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.text.blocks import Block, blocks, first_bytes
 from shmbridge.formats.text.preamble import Preamble, split_preamble
-from shmbridge.tensor.dense import Tensor
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Tensor
 
 T = TypeVar("T")
 

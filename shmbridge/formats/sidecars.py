@@ -12,9 +12,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.missing.listing import read_listing
 from shmbridge.formats.text.blocks import FIRST_BYTES, NOT_TEXT, blaming, first_bytes, split_name, whole
-from shmbridge.tensor.boxes.box import Shape
-from shmbridge.tensor.labels.labels import Labels, default_names, loosely
-from shmbridge.tensor.missing import Coords
+from shmbridge.tensor import Coords, Labels, Shape
+from shmbridge.tensor.labels.labels import default_names, loosely
 
 log = logging.getLogger(__name__)
 

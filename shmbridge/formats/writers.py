@@ -20,11 +20,8 @@ from shmbridge.formats.sidecars import labels_to_write, write_label_files, write
 from shmbridge.formats.text.blocks import split_name
 from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
 from shmbridge.tensor.models.means import Mean
-from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
 

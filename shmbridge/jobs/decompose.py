@@ -25,10 +25,8 @@ from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device
 from shmbridge.solvers.requests import can_start_from, checked_settings, options_for, rank_of_guess
 from shmbridge.solvers.settings import Settings
+from shmbridge.tensor import Fitted, Model, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
-from shmbridge.tensor.dense import Tensor
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
 
 log = logging.getLogger(__name__)
 

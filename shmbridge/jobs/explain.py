@@ -12,8 +12,8 @@ from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.requests import checked_settings
-from shmbridge.tensor.missing import Holes, Mask, all_missing
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Mask
+from shmbridge.tensor.missing import Marked, all_missing
 
 
 def save_plot(model: Any, path: PathLike) -> None:
@@ -48,5 +48,5 @@ def worst_cells(
         raise InputError("the model was fitted with a loss of your own; give the same loss again")
     unknown = all_missing(as_setting(missing, x.labels), x.missing_cells)
     chosen = checked_settings({"loss": loss})["loss"]
-    mask = Mask(Holes(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
+    mask = Mask(Marked(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
     return worst(model, x, chosen, mask, count)

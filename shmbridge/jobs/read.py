@@ -13,10 +13,7 @@ from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor import Box, DenseTensor, Fitted, SparseTensor, Tensor
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.runtime.threads import Threads, even_spans
-from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor import DensePart, Part
 
 
 class Watch:

@@ -20,8 +20,7 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.parallel import mpi_io
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.dense import Stored
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Stored
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart
 
 _CHUNK = 1 << 20  # values at a time, which bounds the buffers and keeps counts small
 

@@ -9,11 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box, Shape, hull
+from shmbridge.tensor import Box, Coords, DensePart, DenseTensor, Mask, Missing, Part, Shape, Tensor
+from shmbridge.tensor.boxes.box import hull
 from shmbridge.tensor.boxes.tiling import gaps
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.missing import Coords, Mask, Missing
-from shmbridge.tensor.part import DensePart, Part, Run, runs_of
+from shmbridge.tensor.part import Run, runs_of
 
 SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
 
@@ -97,8 +96,8 @@ class DistributedTensor:
         return self.cells - self.nnz
 
     @property
-    def has_unknowns(self) -> bool:
-        return bool(self.mask and self.mask.has_unknowns)
+    def has_missing(self) -> bool:
+        return bool(self.mask and self.mask.has_missing)
 
     def runs(self) -> list[Run]:
         """This proc's entries."""
@@ -107,7 +106,7 @@ class DistributedTensor:
 
     def reach(self) -> Box:
         """The rows that ALS and APR need. An empty slice's row is zero, unless it may be empty by being unknown."""
-        if not self.has_unknowns:
+        if not self.has_missing:
             return self.occupied
         return hull([*self.own_boxes, *self.own_gaps()], len(self.shape))
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box, Shape
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import Box, DensePart, Shape
 
 
 def in_slabs(team: Team, blocks: Sequence[DensePart], shape: Shape, mode: int) -> list[DensePart]:

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import PeerError, ShmBridgeError, describe
-from shmbridge.tensor.dense import Stored
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Stored
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.options import Options
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
 

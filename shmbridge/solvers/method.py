@@ -10,8 +10,7 @@ from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import Setting
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Model
 
 if TYPE_CHECKING:
     from shmbridge.solvers.engines.cpu import Engine

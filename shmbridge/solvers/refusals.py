@@ -8,9 +8,8 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import spelled
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.dense import Tensor
-from shmbridge.tensor.missing import Missing, all_missing
+from shmbridge.tensor import Box, Missing, Tensor
+from shmbridge.tensor.missing import all_missing
 
 
 def check_missing(method: Method, missing: Any) -> None:

@@ -5,8 +5,8 @@ from functools import cached_property
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.tensor.boxes.box import Box, hull
-from shmbridge.tensor.part import Part
+from shmbridge.tensor import Box, Part
+from shmbridge.tensor.boxes.box import hull
 
 
 class Region:

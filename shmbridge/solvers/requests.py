@@ -10,9 +10,7 @@ from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_missing
 from shmbridge.solvers.settings import Check, Setting, Settings, choice, only, spelled
-from shmbridge.tensor.boxes.box import Shape
-from shmbridge.tensor.missing import Missing
-from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor import Missing, Model, Shape
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
 _MISSING = Check(str, "", lambda value: value)  # checked against the tensor

@@ -17,9 +17,8 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.cp.factors import stack_shifts
 from shmbridge.solvers.regions import Region, duplicate_error
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.part import DensePart, Run
+from shmbridge.tensor import Box, DensePart, Mask
+from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
 
@@ -71,9 +70,7 @@ def survey(
         )
     scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
     own = own if scale == 1 else _tally(tensor, loss, scale, threads)
-    return Survey(
-        used, used | tensor.has_unknowns, scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist()
-    )
+    return Survey(used, used | tensor.has_missing, scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist())
 
 
 def _tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads) -> NDArray[np.float64]:

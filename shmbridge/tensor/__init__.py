@@ -1,1 +1,30 @@
-"""Plain data: tensors, labels, boxes, partitions and models."""
+"""Plain data: tensors, labels, boxes, partitions and models. The layers above take the common types from here."""
+
+from shmbridge.tensor.boxes.box import Box, Shape
+from shmbridge.tensor.dense import DenseTensor, Stored, Tensor
+from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.missing import Coords, Mask, Missing
+from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.models.fitted import Fitted, Matrix
+from shmbridge.tensor.models.hierarchical import HtModel
+from shmbridge.tensor.part import DensePart, Part
+from shmbridge.tensor.sparse import SparseTensor
+
+__all__ = [
+    "Box",
+    "Coords",
+    "DensePart",
+    "DenseTensor",
+    "Fitted",
+    "HtModel",
+    "Labels",
+    "Mask",
+    "Matrix",
+    "Missing",
+    "Model",
+    "Part",
+    "Shape",
+    "SparseTensor",
+    "Stored",
+    "Tensor",
+]

@@ -67,7 +67,7 @@ def all_missing(asked: Any, own_cells: Coords) -> Missing:
     return Missing(cells, missing.boxes, unlisted=missing.unlisted, nan=missing.nan)
 
 
-class Holes:
+class Marked:
     """The marked cells of a `Missing` ready to compute with: disjoint `boxes`, and distinct `cells` outside them."""
 
     def __init__(self, missing: Missing, shape: Shape) -> None:
@@ -126,19 +126,19 @@ class Fold:
 
 @dataclass(frozen=True)
 class Mask:
-    """A fit sees the cells of the `fold` that are not `holes`; if `only_listed`, just the stored ones among those."""
+    """A fit sees the cells of the `fold` that are not `marked`; if `only_listed`, just the stored ones among those."""
 
-    holes: Holes
+    marked: Marked
     only_listed: bool
     fold: Fold | None = None
 
     @property
-    def has_unknowns(self) -> bool:
-        return self.only_listed or self.holes.count > 0
+    def has_missing(self) -> bool:
+        return self.only_listed or self.marked.count > 0
 
     def hides(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
         """Of 0-based cells, whether they are stored or not."""
-        hidden = self.holes.contains(coords)
+        hidden = self.marked.contains(coords)
         return hidden | ~self.fold.contains(coords) if self.fold else hidden
 
 

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import toy_reader
-from helpers import mpiexec, program, random_model
+from helpers import TOYS, mpiexec, random_model
+from toys import reader as toy_reader
 
 import shmbridge as sb
 from shmbridge.formats import readers
-from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.formats.reading import Source
+from shmbridge.jobs.read import read_tensor
 from shmbridge.tensor import dense
 
 ARRAY = np.einsum("ir,jr,kr->ijk", *(np.random.default_rng(n).integers(-9, 10, (n, 2)) for n in (12, 5, 4)))
@@ -22,7 +23,7 @@ FIT = "--method", "als", "--rank", 2, "--tol", "1e-14", "--max-iters", 300
 
 @pytest.fixture(autouse=True)
 def toy(no_leaks, monkeypatch):
-    monkeypatch.setattr(readers, "READERS", [toy_reader.TOY, *readers.READERS])
+    monkeypatch.setattr(readers, "READERS", list(readers.READERS))
     monkeypatch.setattr(dense, "PIECE_CELLS", 20)
     toy_reader.write("x.toy", ARRAY, LABELS)
 
@@ -45,7 +46,7 @@ def test_read_gives_all_of_it():
 
 
 def test_run_has_each_proc_read_only_its_slab(processes):
-    processes.run(*program("with_toy_reader", "run", "x.toy", "-n", 2, *FIT, "-o", "m.npz"))
+    processes.run(*TOYS, "run", "x.toy", "-n", 2, *FIT, "-o", "m.npz")
     check(sb.load_model("m.npz"))
     looked_at, *slabs = cells_read_by_each_process()
     assert looked_at <= 20 and slabs == [ARRAY.size // 2] * 2
@@ -53,7 +54,7 @@ def test_run_has_each_proc_read_only_its_slab(processes):
 
 def test_two_procs_publish_uneven_numbers_of_parts(processes):
     words = "publish", "x.toy", "--meta", "x.meta", "--parts", 3, "--once", *FIT, "-o", "m.npz"
-    producer = processes.start(*mpiexec(2), *program("with_toy_reader", *words))
+    producer = processes.start(*mpiexec(2), *TOYS, *words)
     with sb.attach("x.meta") as x:
         assert np.array_equal(x[tuple(np.indices(x.shape))], ARRAY)
         x.reply(sb.decompose(x))
@@ -64,7 +65,7 @@ def test_two_procs_publish_uneven_numbers_of_parts(processes):
 
 def test_a_slab_that_one_proc_cannot_read_fails_the_run(processes):
     Path("x.toy").write_text(Path("x.toy").read_text()[:-9])
-    run = processes.run(*program("with_toy_reader", "run", "x.toy", "-n", 2, *FIT), status=2)
+    run = processes.run(*TOYS, "run", "x.toy", "-n", 2, *FIT, status=2)
     assert f"cannot read {Path('x.toy').absolute()}: Expecting" in run.stderr
 
 

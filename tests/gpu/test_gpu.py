@@ -109,7 +109,7 @@ def test_each_cell_gets_the_weight_that_makes_the_gradient_unbiased(sampler):
     np.add.at(totals, tuple(cells), weights)
     assert totals == pytest.approx(1 + (naive.dense(x) > 0) * (sampler == "semi-stratified"), abs=0.25)
 
-    factors = np.split(gcp.ground.factors.stack[:, :3], [2])
+    factors = np.split(gcp.work.factors.stack[:, :3], [2])
     model = naive.predict(factors, cells)
     slopes = weights * 2 * (model - data - model * (np.arange(data.size) < drawn.corrected))
     expected = np.vstack([naive.mttkrp(cells, slopes, factors, mode) for mode in range(2)])

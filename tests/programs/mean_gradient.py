@@ -10,12 +10,12 @@ import shmbridge as sb
 with sb.attach(sys.argv[1]) as x:
     while True:
         with solver_of(x.distributed, x.guess, **x.request, threads=1) as gcp:
-            factors, steps = gcp.ground.factors, x.request["epoch_iters"]
-        gcp.ground.magnitudes.refresh()
+            factors, steps = gcp.work.factors, x.request["epoch_iters"]
+        gcp.work.magnitudes.refresh()
         for step in range(steps):
             gcp.epochs.sampler.draw(step, slice(1))
             gcp.epochs.gradient.add(0)
-        gcp.ground.exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
+        gcp.work.exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
         total = gcp.epochs.gradient.sums.sum(axis=0)
         means = [np.zeros((length, factors.rank)) for length in x.shape]
         for mode, (start, stop) in enumerate(factors.window):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shmbridge as sb
 from shmbridge.tensor.boxes import union
-from shmbridge.tensor.missing import FOLDS, Fold, Holes
+from shmbridge.tensor.missing import FOLDS, Fold, Marked
 
 SHAPE = 5, 4, 6
 EVERY_CELL = np.indices(SHAPE).reshape(3, -1)
@@ -19,7 +19,7 @@ def test_holes_hold_each_marked_cell_once(boxes, cells, kept):
     missing = sb.Missing(np.array(cells, int).reshape(-1, 3).T, boxes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(union, "KEPT_BOXES", kept)
-        holes = Holes(missing, SHAPE)
+        holes = Marked(missing, SHAPE)
     expected, counts = ~naive.observed_cells(SHAPE, missing), np.zeros(SHAPE, int)
     np.add.at(counts, tuple(holes.cells), 1)
     for box in holes.boxes:
@@ -30,7 +30,7 @@ def test_holes_hold_each_marked_cell_once(boxes, cells, kept):
 
 def test_neighbouring_boxes_become_one():
     days = [[(day, day + 1), (3, 4), (0, 9)] for day in range(10, 5000)]
-    assert Holes(sb.Missing(boxes=days), (6000, 5, 9)).boxes == [sb.Box([(10, 5000), (3, 4), (0, 9)])]
+    assert Marked(sb.Missing(boxes=days), (6000, 5, 9)).boxes == [sb.Box([(10, 5000), (3, 4), (0, 9)])]
 
 
 def test_a_fold_takes_an_equal_share_of_every_slice():

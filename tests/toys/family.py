@@ -5,6 +5,7 @@ from functools import reduce
 
 import numpy as np
 
+from shmbridge.formats.models.families import FAMILIES
 from shmbridge.formats.models.family import Family
 from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.models.fitted import Fitted, finite_array, numbered
@@ -35,3 +36,6 @@ class MarginsModel(Fitted):
 
 class Margins(Family):
     name, model_type, code, mark = "margins", MarginsModel, 100, "mass"
+
+
+FAMILIES.append(Margins())

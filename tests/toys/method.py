@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 
 from shmbridge.solvers.method import Method, Solver
+from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
 from toys.family import MarginsModel
@@ -40,4 +41,4 @@ class Sums(Solver):
         return self._model
 
 
-SUMS = Method("sums", "each slice's share of the total", SumsOptions, Sums, unit=None)
+METHODS["sums"] = Method("sums", "each slice's share of the total", SumsOptions, Sums, unit=None)

@@ -11,11 +11,9 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import family_with
 from shmbridge.formats.reading import InputFile, Reader
-from shmbridge.tensor.boxes.box import Shape, checked_shape
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.labels.labels import Labels, default_names
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.sparse import SparseTensor
+from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
+from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.labels.labels import default_names
 
 FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
 MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own

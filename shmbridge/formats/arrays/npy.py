@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.reading import InputFile, Reader
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.dense import DenseTensor, Stored, order_of
+from shmbridge.tensor import Box, DenseTensor, Stored
+from shmbridge.tensor.dense import order_of
 
 
 @dataclass(frozen=True)

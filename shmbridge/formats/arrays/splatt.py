@@ -10,8 +10,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.reading import Reader
 from shmbridge.formats.sidecars import read_missing_cells
+from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
-from shmbridge.tensor.sparse import SparseTensor
 
 _WIDTHS = struct.Struct("=iQQ")  # 0 for coordinates, then the bytes of an index and of a value
 _STARTS = [_WIDTHS.pack(0, index, value) for index in (4, 8) for value in (4, 8)]

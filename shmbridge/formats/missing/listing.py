@@ -11,9 +11,8 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.tables.layout import layout_by_names
 from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import WORD, split_preamble
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.labels.labels import Labels, loosely
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor import Box, Labels, Missing
+from shmbridge.tensor.labels.labels import loosely
 
 log = logging.getLogger(__name__)
 

@@ -1,18 +1,15 @@
 """What ``missing=`` can be, and how it is carried over to the tensors of later rounds."""
 
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.missing.listing import read_listing
-from shmbridge.tensor.boxes.box import Box, format_shape
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor import Box, Labels, Missing, SparseTensor
+from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.alignment import moved, with_labels_kept
-from shmbridge.tensor.sparse import SparseTensor
 
 _WORDS = {"none": Missing(), "unlisted": Missing(unlisted=True), "nan": Missing(nan=True)}
 
@@ -45,11 +42,6 @@ def as_setting(given: Any, labels: Labels) -> Missing | str | None:
     if given is None or (isinstance(given, str) and given == "none"):
         return given
     return missing if (missing := as_missing(given, labels)).name != "none" else None
-
-
-def with_missing(settings: Mapping[str, Any], labels: Labels) -> dict[str, Any]:
-    """`settings`, with their ``missing`` ready for a fit."""
-    return {**settings, "missing": as_setting(settings.get("missing"), labels)}
 
 
 class CarriedMissing:

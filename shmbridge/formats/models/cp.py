@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.formats.models.family import Description, Family, Table, in_words, largest
-from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor import Model
 
 MOST_COMPONENTS = 32  # in a plot
 

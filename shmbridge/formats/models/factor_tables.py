@@ -9,15 +9,15 @@ from pathlib import Path
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.models.families import family_of
+from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.formats.sidecars import stem_for
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.labels.labels import MAX_LABEL
-from shmbridge.tensor.models.fitted import Fitted
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
 _TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights")
-_FACTOR_START = re.compile(r'\ufeff"((?:[^"]|"")*)","(?:component|vector) 1"')
+_FACTOR_START = re.compile(rf'\ufeff"((?:[^"]|"")*)","(?:{"|".join(family.column for family in FAMILIES)}) 1"')
 _WEIGHTS_START = '\ufeff"component","weight"\r\n'
 
 

@@ -7,7 +7,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.models.cp import Cp
 from shmbridge.formats.models.family import Family
 from shmbridge.formats.models.hierarchical import HierarchicalTucker
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted
 
 FAMILIES: list[Family[Any]] = [Cp(), HierarchicalTucker()]
 

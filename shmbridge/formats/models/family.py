@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmbridge.tensor.models.fitted import Fitted, leading
+from shmbridge.tensor import Fitted
+from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
 Table = Sequence[Sequence[object]]

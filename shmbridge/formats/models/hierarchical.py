@@ -1,7 +1,7 @@
 """The family of hierarchical Tucker models."""
 
 from shmbridge.formats.models.family import Chart, Description, Family, in_words, largest
-from shmbridge.tensor.models.hierarchical import HtModel
+from shmbridge.tensor import HtModel
 
 
 class HierarchicalTucker(Family[HtModel]):

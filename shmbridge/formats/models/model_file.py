@@ -12,10 +12,8 @@ from shmbridge.formats.readers import reader_for
 from shmbridge.formats.reading import InputFile, Source
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
-from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor import Fitted, Labels, Model
 from shmbridge.tensor.models.alignment import aligned
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
 
 
 def save_model(model: Fitted, path: PathLike) -> None:

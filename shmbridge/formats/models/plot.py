@@ -10,8 +10,9 @@ from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Chart
-from shmbridge.tensor.labels.labels import Labels, printable
-from shmbridge.tensor.models.fitted import Fitted, Matrix, leading
+from shmbridge.tensor import Fitted, Labels, Matrix
+from shmbridge.tensor.labels.labels import printable
+from shmbridge.tensor.models.fitted import leading
 
 BARS, TICKS = 5, 4
 _ROW_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 4.0, 1.9

@@ -17,8 +17,8 @@ from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
 from shmbridge.formats.text.blocks import NOT_TEXT, whole
 from shmbridge.formats.text.fields import Fields
+from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import loosely
-from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
 

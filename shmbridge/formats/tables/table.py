@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.tables.totals import Column, total_rows
-from shmbridge.tensor.boxes.box import Shape, checked_order
-from shmbridge.tensor.labels.labels import MIDNIGHT, Labels, as_text, checked_texts, column_names, composed, find_name
+from shmbridge.tensor import Labels, Shape, SparseTensor
+from shmbridge.tensor.boxes.box import checked_order
+from shmbridge.tensor.labels.labels import MIDNIGHT, as_text, checked_texts, column_names, composed, find_name
 from shmbridge.tensor.labels.order import naturally_sorted
-from shmbridge.tensor.sparse import SparseTensor, index_dtype, summed
+from shmbridge.tensor.sparse import index_dtype, summed
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,8 @@ from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect, find_dialect
 from shmbridge.formats.text.fields import NO_COMMA, Fields
-from shmbridge.tensor.boxes.box import MAX_INDEX, Shape
+from shmbridge.tensor import Shape
+from shmbridge.tensor.boxes.box import MAX_INDEX
 from shmbridge.tensor.labels.numerals import usual_mark
 
 Entries = tuple[NDArray[Any], NDArray[np.float64]]

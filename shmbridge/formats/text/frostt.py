@@ -13,10 +13,9 @@ from shmbridge.formats.sidecars import read_labels, read_missing_cells
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.formats.text.entries import Limits, read_entries
 from shmbridge.formats.text.preamble import Preamble
-from shmbridge.tensor.boxes.box import Shape
-from shmbridge.tensor.missing import Holes
+from shmbridge.tensor import Shape, SparseTensor
+from shmbridge.tensor.missing import Marked
 from shmbridge.tensor.sorting import sort_in_place
-from shmbridge.tensor.sparse import SparseTensor
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
         shape = preamble.shape or tuple(top + 1 - base for top in tops)
         labels = read_labels(file.path, source.labels, shape, base, may_grow=not preamble.shape)
         if source.missing is not None and (unknown := np.isnan(values)).any():
-            unknown &= Holes(as_missing(source.missing, labels), labels.shape).contains(coords)
+            unknown &= Marked(as_missing(source.missing, labels), labels.shape).contains(coords)
             coords, values = coords[:, ~unknown], values[~unknown]
         sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
         missing = None if team.proc else read_missing_cells(file.path, labels.shape)

@@ -11,11 +11,9 @@ from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.reading import InputFile, Reader
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.fields import Fields
+from shmbridge.tensor import DenseTensor, Labels, Model
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.dense import DenseTensor
-from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.labels.numerals import usual_mark
-from shmbridge.tensor.models.cp import Model
 
 _MATRIX = re.compile(rb"(?:fac)?matrix", re.IGNORECASE)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from shmbridge.errors import InputError
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.dialect import MAX_HEADINGS
-from shmbridge.tensor.boxes.box import MAX_MODES, Shape, checked_shape
+from shmbridge.tensor import Shape
+from shmbridge.tensor.boxes.box import MAX_MODES, checked_shape
 
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
 WORD = re.compile(r"""[^\s,;|"']+""")  # whatever the delimiter

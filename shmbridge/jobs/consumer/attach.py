@@ -19,12 +19,8 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Portion, Share, share_out
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
-from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor import DensePart, Fitted, Labels, Missing, Model, Part
 from shmbridge.tensor.lookup import look_up
-from shmbridge.tensor.missing import Missing
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.part import DensePart, Part
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Fitted)

@@ -15,9 +15,7 @@ import numpy as np
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
 from shmbridge.formats.models.model_file import as_guess, save_model
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Labels, Model
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,8 @@ from shmbridge.jobs.decompose import decompose
 from shmbridge.solvers.overrides import overridden
 from shmbridge.solvers.requests import can_start_from
 from shmbridge.solvers.settings import Settings
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor import Fitted, Missing, Model
 from shmbridge.tensor.models.alignment import aligned
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
 
 log = logging.getLogger(__name__)
 

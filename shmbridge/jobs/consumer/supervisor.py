@@ -16,10 +16,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
-from shmbridge.tensor.dense import Tensor
-from shmbridge.tensor.labels.labels import Labels
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Labels, Model, Tensor
 
 if TYPE_CHECKING:
     from shmbridge.solvers.selection.search import Search

@@ -24,8 +24,7 @@ from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
-from shmbridge.tensor.dense import Stored
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor import Fitted, Stored
 
 log = logging.getLogger(__name__)
 

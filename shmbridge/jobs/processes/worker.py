@@ -22,8 +22,7 @@ from shmbridge.jobs.processes.launcher import EVENT, Launch
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
-from shmbridge.tensor.dense import Stored
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Stored
 
 
 class _Relay(logging.Handler):

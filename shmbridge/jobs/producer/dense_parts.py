@@ -7,9 +7,8 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.jobs.producer.distribute import Boxes, callers_boxes
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box, checked_part_count
-from shmbridge.tensor.dense import DenseTensor, Stored
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import Box, DensePart, DenseTensor, Stored
+from shmbridge.tensor.boxes.box import checked_part_count
 
 
 def own_boxes(x: DenseTensor, team: Team, parts: int | None, boxes: Boxes | None) -> list[Box]:

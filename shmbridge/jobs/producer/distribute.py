@@ -8,12 +8,10 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box, Shape
+from shmbridge.tensor import Box, Part, Shape, SparseTensor
 from shmbridge.tensor.boxes.partition import check_partition, grid_boxes, sample, sample_size
 from shmbridge.tensor.boxes.tiling import check_boxes, locate
-from shmbridge.tensor.part import Part
 from shmbridge.tensor.sorting import narrowed, sorting_order
-from shmbridge.tensor.sparse import SparseTensor
 
 _CHUNK = 1 << 16
 

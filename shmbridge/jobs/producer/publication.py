@@ -34,14 +34,11 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.requests import as_request, checked_settings, rank_of_guess
-from shmbridge.tensor.boxes.box import MAX_INDEX, Box, checked_shape, format_shape
+from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Missing, Model
+from shmbridge.tensor.boxes.box import MAX_INDEX, checked_shape, format_shape
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.boxes.tiling import check_boxes
-from shmbridge.tensor.dense import DenseTensor
-from shmbridge.tensor.labels.labels import Labels, PerMode
-from shmbridge.tensor.missing import Missing
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
+from shmbridge.tensor.labels.labels import PerMode
 from shmbridge.tensor.sparse import index_dtype
 
 log = logging.getLogger(__name__)

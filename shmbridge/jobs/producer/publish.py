@@ -14,10 +14,9 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.requests import checked_settings
+from shmbridge.tensor import DenseTensor, Labels, Model, Stored, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
-from shmbridge.tensor.dense import DenseTensor, Stored, Tensor
-from shmbridge.tensor.labels.labels import Labels, PerMode
-from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor.labels.labels import PerMode
 from shmbridge.tensor.sparse import index_dtype
 
 

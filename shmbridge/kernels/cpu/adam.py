@@ -17,7 +17,7 @@ from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upc
 from shmbridge.kernels.cpu.rows import filled, if_less, prefetch, rows, square_root, total
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.runtime.compiler import Kernel, constant
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -8,7 +8,7 @@ from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, block_width, ze
 from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, total
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

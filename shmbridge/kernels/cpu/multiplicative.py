@@ -7,7 +7,7 @@ from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upc
 from shmbridge.kernels.cpu.rows import filled, if_less, magnitude, prefetch, rows, total
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 

@@ -11,7 +11,7 @@ from shmbridge.kernels.cpu.rows import filled, prefetch, rows
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.compiler import Kernel, constant
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

@@ -8,7 +8,7 @@ from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import filled, if_less, rows
 from shmbridge.kernels.runtime.compiler import Kernel, helper
 from shmbridge.kernels.thresholds import LEAST_SQUARE
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 LANES = 16
 SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours

@@ -7,7 +7,7 @@ import numpy as np
 
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
-from shmbridge.tensor.part import Part
+from shmbridge.tensor import Part
 
 CHUNK = 1 << 24  # entries
 

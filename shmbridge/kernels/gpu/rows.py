@@ -8,7 +8,7 @@ from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 WORKING_COPIES = 8  # of a factor, that the arithmetic below holds at once
 

@@ -12,8 +12,7 @@ from shmbridge.solvers.cp.balance import balancing_scales, penalty, ridge_of
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg, Tol
 from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix, Model
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
 

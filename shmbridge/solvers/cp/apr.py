@@ -11,8 +11,7 @@ from shmbridge.solvers.cp import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.missing.priors import WORKING_COPIES, as_if_all_seen
 from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix, Model
 
 MAX_MOMENTUM = 0.9
 MAX_RANK = 1024  # its kernels hold a whole row at once

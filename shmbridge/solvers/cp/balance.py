@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shmbridge.kernels.thresholds import LEAST_SQUARE
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 if TYPE_CHECKING:
     from shmbridge.solvers.survey import Survey

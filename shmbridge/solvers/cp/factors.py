@@ -17,9 +17,9 @@ from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.resources import Ledger, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.mttkrp.plan import LEAST_BUDGET
-from shmbridge.tensor.boxes.box import Box, format_shape
-from shmbridge.tensor.models.cp import Model, column_moments, standard_form
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Box, Matrix, Model
+from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.models.cp import column_moments, standard_form
 
 if TYPE_CHECKING:
     from shmbridge.solvers.engines.cpu import Engine

@@ -15,9 +15,7 @@ from shmbridge.kernels.thresholds import LIFT
 from shmbridge.solvers.cp.balance import column_lengths
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import Options
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Box, Matrix, Model
 
 if TYPE_CHECKING:
     from shmbridge.solvers.cp.factors import Factors

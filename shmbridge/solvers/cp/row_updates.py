@@ -17,7 +17,7 @@ from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.observed import ByRow
 from shmbridge.solvers.missing.priors import prior_for_squares
 from shmbridge.solvers.options import Options
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 # Eigenvalues below this share of the largest would only magnify the rounding of the MTTKRP.
 SINGULAR = {"float64": 1e-12, "float32": 1e-7}

@@ -9,8 +9,7 @@ from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.mttkrp.product import Product
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.survey import survey
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix, Model
 
 
 class Workspace:

@@ -16,13 +16,12 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.epochs import CpuEpochs
-from shmbridge.solvers.gcp.ground import Epochs, Ground
+from shmbridge.solvers.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.mttkrp.dense import DenseMttkrp
 from shmbridge.solvers.mttkrp.product import Mttkrp
 from shmbridge.solvers.mttkrp.sparse import SparseMttkrp
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Matrix
 
 RowSolver = Callable[[int, Matrix], Matrix]
 
@@ -74,9 +73,9 @@ class Engine:
         )
         return np.append(column_sums[:, 0].sum(axis=0), sum(violations))
 
-    def epochs(self, ground: Ground, rate: float) -> Epochs:
-        """From the guess in the `ground`'s factors. `rate` is the first."""
-        return CpuEpochs(ground, rate, self.threads)
+    def epochs(self, work: GcpWorkspace, rate: float) -> Epochs:
+        """From the guess in the workspace. `rate` is the first."""
+        return CpuEpochs(work, rate, self.threads)
 
 
 class _RowSolver:

@@ -17,11 +17,10 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.engines.cpu import Engine, RowSolver
-from shmbridge.solvers.gcp.ground import Epochs, Ground
+from shmbridge.solvers.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.mttkrp.product import Mttkrp
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Matrix
 
 TILE_ROOM = 1.25  # what a dense array needs on the GPU with its tiles, over its own size
 ENTRY_SHARE = 0.7  # of what the factors leave, for nonzeros
@@ -84,11 +83,11 @@ class GpuEngine(Engine):
     ) -> Matrix:
         return rows.update_rows(self.device, factor, sums, previous, scales, listed, momentum)
 
-    def epochs(self, ground: Ground, rate: float) -> Epochs:
+    def epochs(self, work: GcpWorkspace, rate: float) -> Epochs:
         from shmbridge.solvers.gcp.gpu_epochs import GpuEpochs
 
-        self.admit(ground.factors)
-        return GpuEpochs(self, ground)
+        self.admit(work.factors)
+        return GpuEpochs(self, work)
 
     def _room_after(self, size: float, purpose: str) -> float:
         """What `size` bytes leave of this proc's share of the GPU. If they do not fit on any, all procs fail."""

@@ -8,26 +8,26 @@ from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.gcp.adam import Adam
 from shmbridge.solvers.gcp.decay import Decay
 from shmbridge.solvers.gcp.gradient import SampledGradient
-from shmbridge.solvers.gcp.ground import Ground
 from shmbridge.solvers.gcp.objective import EntryLoss
 from shmbridge.solvers.gcp.sampler import Sampler
+from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 PULL = 0.02  # per step at the first rate: the prior's weight against the data
 
 
 class CpuEpochs:
-    def __init__(self, ground: Ground, first_rate: float, threads: Threads) -> None:
-        tensor, factors, options = ground.tensor, ground.factors, ground.options
-        self._ground, self._first_rate, self._threads = ground, first_rate, threads
+    def __init__(self, work: GcpWorkspace, first_rate: float, threads: Threads) -> None:
+        tensor, factors, options = work.tensor, work.factors, work.options
+        self._work, self._first_rate, self._threads = work, first_rate, threads
         # Steps enough to keep the threads drawing. Between batches the job sees if it is still wanted.
         drawing = min(max(tensor.team.gather_all(threads.count)) // 2, 16)
-        self._batch = max(2, min(50, 2**17 // ground.samples), drawing)
-        zeros, kind = (ground.regions, options.sampler) if tensor.zeros or not tensor.mask else ([], "stratified")
-        strata = tensor.shares, tensor.blocks, zeros, ground.own_samples, kind
-        self.sampler = Sampler(ground.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
+        self._batch = max(2, min(50, 2**17 // work.samples), drawing)
+        zeros, kind = (work.regions, options.sampler) if tensor.zeros or not tensor.mask else ([], "stratified")
+        strata = tensor.shares, tensor.blocks, zeros, work.own_samples, kind
+        self.sampler = Sampler(work.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
         stepping = threads.some(threads.count - threads.count // 2)
         self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
-        self.adam = Adam(factors, ground.exchange, self.gradient.sums, ground.bounds, self.sampler.size, stepping)
+        self.adam = Adam(factors, work.exchange, self.gradient.sums, work.bounds, self.sampler.size, stepping)
         self.over_entries = EntryLoss(tensor, factors, options.loss, threads)
         self._decay = Decay(tensor, factors, threads) if tensor.mask else None
         self._draws = 0
@@ -35,8 +35,8 @@ class CpuEpochs:
         self.words = [self.gradient.describe(), self.adam.describe()]
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
-        stack = self._ground.factors.stack
-        batch, steps, sampler = self._batch, self._ground.options.epoch_iters, self.sampler
+        stack = self._work.factors.stack
+        batch, steps, sampler = self._batch, self._work.options.epoch_iters, self.sampler
         # A snapshot reads every row, so it has to serve as many samples.
         snapshot_every = batch * max(1, 4 * len(stack) // (batch * max(sampler.size, 1)))
         decay_every = batch * -(-25 // batch)
@@ -46,12 +46,12 @@ class CpuEpochs:
             slot = first % (2 * batch)
             ready, drawn = drawn, range(slot, slot + min(batch, steps - first))
             if sampler.is_weighted and drawn and first % snapshot_every == 0:
-                self._ground.magnitudes.refresh()
+                self._work.magnitudes.refresh()
             self._step_and_draw(ready, drawn)
             if self._decay and ready and (first % decay_every == 0 or not drawn):
                 self.adam.bring_up_to_date()
                 self._decay(PULL * decay_every * rate / self._first_rate)
-                np.clip(stack, *self._ground.bounds, out=stack)
+                np.clip(stack, *self._work.bounds, out=stack)
             yield None
         self.adam.bring_up_to_date()
 

@@ -13,10 +13,10 @@ from shmbridge.solvers.cp import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions, Nonneg
 from shmbridge.solvers.settings import ABOVE_ZERO, Setting, choice, whole_number
-from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor import Model
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.gcp.ground import Ground
+    from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 DECAY = 0.1  # of the rate, after an epoch that fails or stalls
 MAX_STALLS = 3
@@ -43,19 +43,19 @@ class GcpOptions(CpOptions):
 
 class Gcp(Solver):
     def __init__(self, task: Task[GcpOptions]) -> None:
-        from shmbridge.solvers.gcp.ground import Ground
         from shmbridge.solvers.gcp.objective import Objective
+        from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
         self._options, self._device, options = task.options, task.engine.device, task.options
-        self.ground = ground = Ground(task)
-        self._rate = _start(ground, task)
-        self.epochs = task.engine.epochs(ground, self._rate)
-        ground.factors.reserve(sum(matrix.nbytes for matrix in self.epochs.state))
+        self.work = work = GcpWorkspace(task)
+        self._rate = _start(work, task)
+        self.epochs = task.engine.epochs(work, self._rate)
+        work.factors.reserve(sum(matrix.nbytes for matrix in self.epochs.state))
         self._accepted = [matrix.copy() for matrix in self.epochs.state]
-        estimate = ground.regions, options.loss, max(100_000, 10 * ground.samples), options.seed, task.engine.threads
-        self._loss = Objective(task.tensor, ground.magnitudes, ground.owned, self.epochs.over_entries, *estimate)
+        estimate = work.regions, options.loss, max(100_000, 10 * work.samples), options.seed, task.engine.threads
+        self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
 
-        self.plan, self.resolved = self.epochs.words, {"samples": ground.samples, "rate": self._rate}
+        self.plan, self.resolved = self.epochs.words, {"samples": work.samples, "rate": self._rate}
         self.figures = {"loss": (loss := self._loss()), "loss_is_exact": self._loss.is_exact}
         self.figures |= {"needs_mean": True} if options.loss.hides_its_mean else {}
         if not math.isfinite(loss):
@@ -81,14 +81,14 @@ class Gcp(Solver):
 
     def model(self) -> Model:
         """Of the last accepted epoch."""
-        return self.ground.factors.model(self._device.download(self._accepted[0]), self.ground.owned)
+        return self.work.factors.model(self._device.download(self._accepted[0]), self.work.owned)
 
 
-def _start(ground: "Ground", task: Task[GcpOptions]) -> float:
+def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
     """Fill in the guess, and return the rate to start at."""
-    factors, tensor, options, order = ground.factors, task.tensor, task.options, len(task.tensor.shape)
+    factors, tensor, options, order = work.factors, task.tensor, task.options, len(task.tensor.shape)
     # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
-    total = ground.data.sum_of_magnitudes / ground.data.scale
+    total = work.data.sum_of_magnitudes / work.data.scale
     _check_scale(total / tensor.nnz, options.loss, options.dtype)
     level = options.loss.link(total / tensor.cells)
     entry = (abs(level) / options.rank) ** (1 / order)

@@ -12,8 +12,8 @@ from shmbridge.kernels.gpu.device import Gpu, Launch
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.engines.gpu import GpuEngine
 from shmbridge.solvers.gcp.gpu_sampler import GpuSampler
-from shmbridge.solvers.gcp.ground import Ground
 from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 BATCH = 50  # steps between pauses, and between snapshots of the magnitudes
 
@@ -21,10 +21,10 @@ BATCH = 50  # steps between pauses, and between snapshots of the magnitudes
 class GpuEpochs:
     """The host's factors get a copy of the stack after each epoch."""
 
-    def __init__(self, engine: GpuEngine, ground: Ground) -> None:
-        gpu, tensor, factors, options = engine.device, ground.tensor, ground.factors, ground.options
+    def __init__(self, engine: GpuEngine, work: GcpWorkspace) -> None:
+        gpu, tensor, factors, options = engine.device, work.tensor, work.factors, work.options
         self._gpu, self._factors, self._options = gpu, factors, options
-        self._route = ground.exchange.whole._replace(device=gpu)
+        self._route = work.exchange.whole._replace(device=gpu)
         self._stack, self.gradient = gpu.upload(factors.stack), gpu.zeros((1, *factors.stack.shape), factors.dtype)
         self.state: tuple[Array, ...] = self._stack, gpu.zeros((2, *factors.stack.shape), factors.dtype)
         self._entries = engine.entries(tensor, factors, 1.0, np.dtype(np.float64))
@@ -35,9 +35,9 @@ class GpuEpochs:
                 )
             if not options.loss.built_in:
                 _check_compiles(gpu, options.loss)
-        self._ones, self.sampler = gpu.xp.ones(factors.rank), GpuSampler(gpu, ground, self._entries.resident)
+        self._ones, self.sampler = gpu.xp.ones(factors.rank), GpuSampler(gpu, work, self._entries.resident)
         self._summing = self._bind_gradient()
-        arguments = self._stack, self.gradient[0], self.state[1], gpu.upload(ground.bounds)
+        arguments = self._stack, self.gradient[0], self.state[1], gpu.upload(work.bounds)
         self._adam = gpu.bind(
             stochastic.adam, gpu.blocks_for(self._stack.size), *arguments, FLOOR_CEILING_EPSILON[options.dtype]
         )

@@ -11,17 +11,17 @@ from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu, Launch
 from shmbridge.kernels.gpu.entries import Chunk
 from shmbridge.kernels.gpu.stochastic import draw_entries, draw_zeros
-from shmbridge.solvers.gcp.ground import Ground
 from shmbridge.solvers.gcp.sampler import TRIES, allot, zero_strata
+from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 
 class GpuSampler:
     """`draw` fills in `rows` of the stack, `data` and `weights`. The first `corrected` also take back a zero."""
 
-    def __init__(self, gpu: Gpu, ground: Ground, chunks: Sequence[Chunk]) -> None:
-        factors, kind, order = ground.factors, ground.options.sampler, len(ground.factors.shape)
-        counts = allot([chunk.values.size for chunk in chunks], ground.own_samples)
-        strata = zero_strata(factors, ground.regions, ground.own_samples, kind)
+    def __init__(self, gpu: Gpu, work: GcpWorkspace, chunks: Sequence[Chunk]) -> None:
+        factors, kind, order = work.factors, work.options.sampler, len(work.factors.shape)
+        counts = allot([chunk.values.size for chunk in chunks], work.own_samples)
+        strata = zero_strata(factors, work.regions, work.own_samples, kind)
         firsts = list(accumulate([*counts, *(stratum.uniform + stratum.by_mass for stratum in strata)], initial=0))
         self.corrected = sum(counts) * (kind == "semi-stratified")
         # Until it is first drawn, a sample has no weight but must still name a row of each mode.
@@ -30,7 +30,7 @@ class GpuSampler:
         self._xp, self._running, self._draws = gpu.xp, gpu.xp.zeros((len(factors.stack) + 1, factors.rank)), 0
         self._masses: list[tuple[Array, Array]] = []  # each weighted region's box, and its components' running sums
         self._launches: list[Launch] = []
-        random = np.random.default_rng([ground.options.seed, 0, factors.team.proc])
+        random = np.random.default_rng([work.options.seed, 0, factors.team.proc])
         keys = iter(random.integers(2**62, size=len(firsts)).tolist())
 
         def bind(kernel: Any, count: int, *arguments: Any) -> None:

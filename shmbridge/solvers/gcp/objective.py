@@ -18,8 +18,8 @@ from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.sampler import Magnitudes, Sampler
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.regions import Region
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.part import DensePart, Run, read_only
+from shmbridge.tensor import DensePart, Matrix
+from shmbridge.tensor.part import Run, read_only
 
 # Where the sum of f(0, m) over all cells factorises: the statistic of a factor whose product over the modes gives it.
 _CLOSED_FORMS: dict[str, Callable[[Matrix], Matrix]] = {

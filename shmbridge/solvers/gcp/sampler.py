@@ -12,9 +12,7 @@ from shmbridge.kernels.cpu.matrices import in_blocks
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.regions import Region
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import Box, DensePart, Mask
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
 

@@ -19,10 +19,9 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
-from shmbridge.tensor.boxes.box import Box
+from shmbridge.tensor import Box, Mask, Matrix
 from shmbridge.tensor.boxes.tiling import holders
-from shmbridge.tensor.missing import FOLDS, Mask
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor.missing import FOLDS
 from shmbridge.tensor.part import read_only
 
 _NO_WEIGHTS = np.empty(0)
@@ -76,7 +75,7 @@ class Observed:
         longest = max(factors.window.lengths)
         self._listed = factors.allocate((longest * self._width,))
         factors.reserve(2 * self._listed.nbytes)  # the owned rows' sums, and those over their boxes
-        boxes = np.array([Box.whole(tensor.shape), *(() if tensor.mask.only_listed else tensor.mask.holes.boxes)])
+        boxes = np.array([Box.whole(tensor.shape), *(() if tensor.mask.only_listed else tensor.mask.marked.boxes)])
         self._rows = [
             _Rows(factors.exchange(mode, used, np.float64, self._width), mode, start, boxes[:, mode], tensor.mask)
             for mode, (start, _) in enumerate(factors.window)
@@ -167,9 +166,9 @@ def _listings(tensor: DistributedTensor, mask: Mask) -> tuple[Sequence[_Listing]
             _Listing(share.part.coords, share.part.base, share.entries) for share in tensor.shares if share.nnz
         ], True
     regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
-    marked = mask.holes.cells
+    marked = mask.marked.cells
     own = [positions for region, positions in holders(marked, regions, tensor.shape) if region is not None]
-    lists = [marked.take(np.concatenate([np.empty(0, int), *own]), axis=1), mask.holes.own_cells]
+    lists = [marked.take(np.concatenate([np.empty(0, int), *own]), axis=1), mask.marked.own_cells]
     if mask.fold:
         lists = [cells.compress(mask.fold.contains(cells), axis=1) for cells in lists]
     listings = [_Listing(read_only(cells), 0, (0, cells.shape[1])) for cells in lists if cells.size]

@@ -10,8 +10,7 @@ import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
-from shmbridge.tensor.boxes.box import Box
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Box, Matrix
 
 if TYPE_CHECKING:
     from shmbridge.solvers.cp.workspace import Workspace

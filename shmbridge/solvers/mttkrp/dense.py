@@ -16,8 +16,7 @@ from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import DensePart, Matrix
 
 
 class _Tree:

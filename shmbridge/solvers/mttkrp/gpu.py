@@ -15,7 +15,7 @@ from shmbridge.solvers.engines.gpu import GpuEngine
 from shmbridge.solvers.mttkrp.dense import DenseMttkrp
 from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 
 class GpuDenseMttkrp(DenseMttkrp):

@@ -13,7 +13,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.mttkrp.profile import Profile
 from shmbridge.solvers.options import Options
-from shmbridge.tensor.boxes.box import Box
+from shmbridge.tensor import Box
 
 FAR_ROW = 3  # a row from outside the core's cache
 STREAMED_ROW = 10  # a row of a fiber's sum or of a private output: written, read back and cleared
@@ -22,7 +22,6 @@ SCATTERED = 1.4  # how much more entries cost when picked from among others, sin
 ENTRY, PICK, NEW_FIBER = 1.5, 2, 16
 
 SORTING = 1.3  # a walk that needs the tensor sorted first counts as this much slower
-LONG_RUN = 8  # shorter runs lose more to mispredicted branches than they save
 LEAST_BUDGET = 128 << 20
 FEW_NONZEROS = 20_000  # an iteration then takes well under a millisecond, and compiling more kernels never pays
 
@@ -41,7 +40,6 @@ class Pass(NamedTuple):
     copies: int  # of the output
     ranges: int
     is_sorted: bool  # by this mode, so that a range of rows is a stretch, and a hub slice can be cut
-    has_runs: bool
     cost: float
 
     def describe(self) -> str:
@@ -110,29 +108,27 @@ class Planner:
         """Every way to do one mode."""
         profile, modes = self.profile, range(len(self.profile.window))
         if mode in heads:
-            yield from self._sharings(mode, Walk.SUMS, fibers, fibers * (self._entry(heads) + STREAMED_ROW), room)
+            yield from self.sharings(mode, Walk.SUMS, fibers, fibers * (self._entry(heads) + STREAMED_ROW), room)
             return
-        yield from self._sharings(mode, Walk.NONZEROS, profile.nnz, profile.nnz * self._entry(modes), room)
+        yield from self.sharings(mode, Walk.NONZEROS, profile.nnz, profile.nnz * self._entry(modes), room)
         if heads:
-            yield from self._sharings(mode, Walk.FIBERS, profile.nnz, self._fiber_cost(heads, fibers), room)
+            yield from self.sharings(mode, Walk.FIBERS, profile.nnz, self._fiber_cost(heads, fibers), room)
         if may_copy and mode != profile.leader and self._bytes(mode) > CACHED_BYTES:
             cost = SORTING * profile.nnz * self._entry(modes, mode)
-            yield from self._sharings(mode, Walk.COPY, profile.nnz, cost, room)
+            yield from self.sharings(mode, Walk.COPY, profile.nnz, cost, room)
 
-    def _sharings(self, mode: int, walk: Walk, entries: float, cost: float, room: int) -> Iterator[Pass]:
+    def sharings(self, mode: int, walk: Walk, entries: float, cost: float, room: int) -> Iterator[Pass]:
         profile, tasks = self.profile, self._tasks(cost)
-        has_runs = entries >= LONG_RUN * (profile.used[mode] if walk == Walk.COPY else profile.runs([mode]))
-        has_runs &= profile.nnz > FEW_NONZEROS
         if walk == Walk.COPY or (mode == profile.leader and walk != Walk.FIBERS):
-            yield Pass(walk, 1, tasks, True, has_runs, cost / tasks)
+            yield Pass(walk, 1, tasks, True, cost / tasks)
             return
         hub_share = profile.hub_share(mode) if tasks > 1 else 0
         for copies in range(1, min(tasks, 1 + room // max(self._bytes(mode), 1)) + 1):
             merging = (copies - 1) * profile.used[mode] * STREAMED_ROW / tasks
-            yield Pass(walk, copies, 1, False, has_runs, cost / copies + merging)
+            yield Pass(walk, copies, 1, False, cost / copies + merging)
             if (ranges := tasks // copies) > 1 and walk != Walk.FIBERS:
                 busiest = cost * SCATTERED * max(1 / ranges, hub_share) + entries * self._fixed(PICK)
-                yield Pass(walk, copies, ranges, False, has_runs, busiest / copies + merging)
+                yield Pass(walk, copies, ranges, False, busiest / copies + merging)
 
     def _fiber_cost(self, heads: Sequence[int], fibers: float) -> float:
         tail = [mode for mode in range(len(self.profile.window)) if mode not in heads]

@@ -8,7 +8,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.device import Array
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 
 NO_LOGS = np.zeros(2)
 

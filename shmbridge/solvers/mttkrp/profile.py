@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import BATCH
 from shmbridge.parallel.shares import Share
-from shmbridge.tensor.boxes.box import Box
+from shmbridge.tensor import Box
 
 SAMPLE = 1 << 14
 

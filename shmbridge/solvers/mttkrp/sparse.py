@@ -19,7 +19,7 @@ from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
 from shmbridge.solvers.mttkrp.profile import Profile
 from shmbridge.solvers.mttkrp.walks import EntryList, stretches
 from shmbridge.solvers.survey import Survey
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor import Matrix
 from shmbridge.tensor.part import read_only
 
 Call = Callable[[], tuple[float, float]]
@@ -138,8 +138,7 @@ class SparseMttkrp(Mttkrp):
         heads = others & set(plan.heads if in_fibers else ())
         tail = sorted(others - heads, key=lambda other: (other not in far, other))
 
-        block_bytes = REGISTER_BYTES // (4 if far and not in_fibers else 2)  # the caches hold more of narrower rows
-        blocks = in_blocks(self._weights, self._weights.nbytes if ratios else block_bytes)
+        blocks = in_blocks(self._weights, self._weights.nbytes if ratios else REGISTER_BYTES // 2)
         return (mode, *tail, *sorted(heads)), blocks | {
             "LOOKAHEAD": lookahead(blocks["WIDTH"] * self._factors.dtype.itemsize),
             "FAR": len(far.intersection(tail)),
@@ -148,7 +147,6 @@ class SparseMttkrp(Mttkrp):
             "FIBERS": in_fibers,
             "INTO_FIBERS": into_fibers,
             "FROM_FIBERS": of_sums,
-            "RUNS": chosen.has_runs and not into_fibers,
             "SCALED": self._data.scale != 1 and not of_sums,
             "RATIOS": ratios,
             "LOGS": ratios and mode == 0,

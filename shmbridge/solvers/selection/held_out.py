@@ -14,7 +14,7 @@ from shmbridge.solvers.gcp.sampler import Magnitudes
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.regions import regions_of
 from shmbridge.solvers.survey import survey
-from shmbridge.tensor.models.cp import Model
+from shmbridge.tensor import Model
 
 SAMPLES = 1_000_000  # of which the fold keeps its share
 

@@ -11,13 +11,9 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.gcp.objective import inlined
-from shmbridge.tensor.dense import DenseTensor, Tensor
-from shmbridge.tensor.missing import Mask
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted, Matrix
+from shmbridge.tensor import DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor
 from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.part import runs_of
-from shmbridge.tensor.sparse import SparseTensor
 
 CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
 

@@ -13,15 +13,14 @@ from shmbridge.errors import InputError
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.fit import Fit, Outcome, Pause
 from shmbridge.solvers.method import Task
-from shmbridge.solvers.missing.holes import holes_in
-from shmbridge.solvers.missing.visible import visible
+from shmbridge.solvers.missing.marked import marked_in
+from shmbridge.solvers.missing.masked import masked
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.report import REPORT_VERSION, Agreement, RankScore, Report, Sweep
 from shmbridge.solvers.selection import held_out
-from shmbridge.tensor.missing import Fold, Mask, all_missing
+from shmbridge.tensor import Fitted, Mask, Model
+from shmbridge.tensor.missing import Fold, all_missing
 from shmbridge.tensor.models.agreement import component_scores
-from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +36,12 @@ class Search:
         self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
         self._task, self._options, self._team, tensor = task, task.options, task.tensor.team, task.tensor
         missing = all_missing(task.options.missing, tensor.missing_cells)
-        self._mask = Mask(holes_in(tensor, missing), missing.unlisted or task.options.loss.needs_listed_cells)
+        self._mask = Mask(marked_in(tensor, missing), missing.unlisted or task.options.loss.needs_listed_cells)
         if tensor.is_dense and self._mask.only_listed:
             raise InputError(
                 "a dense tensor lists every cell; for unknown ones, write NaN and use missing nan (--missing nan)"
             )
-        self._tensor = visible(tensor, self._mask) if self._mask.has_unknowns else tensor
+        self._tensor = masked(tensor, self._mask) if self._mask.has_missing else tensor
         self._fit: Fit | None = None  # the one that is running
         self._finished: list[Outcome] = []  # the starts at the current rank
         self._sweep: Sweep | None = None
@@ -108,7 +107,7 @@ class Search:
         winners: list[Model] = []
         self._sweep = Sweep(ranks=scores, best=None, still_improving=None)
         sides = (replace(self._mask, fold=Fold(options.seed, is_held_out)) for is_held_out in (False, True))
-        training, testing = (visible(self._tensor, mask) for mask in sides)
+        training, testing = (masked(self._tensor, mask) for mask in sides)
         for rank in reversed(options.ranks):
             yield from self._starts(training, rank, self._truncated(winners[0], rank) if winners else None)
             best = max(self._finished, key=_merit)

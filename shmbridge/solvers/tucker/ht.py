@@ -14,8 +14,8 @@ from shmbridge.solvers.options import DEFAULT_RANK, Options
 from shmbridge.solvers.settings import RANKS, ZERO_OR_MORE, Setting
 from shmbridge.solvers.tucker.shrinking import ShrinkingTensor
 from shmbridge.solvers.tucker.unfolded import Spectrum, Unfolded, by_gram
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.models.hierarchical import HtModel, Node, children, tree
+from shmbridge.tensor import HtModel, Matrix
+from shmbridge.tensor.models.hierarchical import Node, children, tree
 
 LEAST_TOL = {"float64": 1e-13, "float32": 1e-5}
 RESOLVED = {"float64": 1e4, "float32": 1e2}  # times its rounding: a sum of a Gram matrix's eigenvalues that is trusted

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from shmbridge.parallel.slabs import in_slabs
-from shmbridge.tensor.boxes.box import Box, Shape
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import Box, DensePart, Shape
 
 if TYPE_CHECKING:
     from shmbridge.solvers.engines.cpu import Engine

@@ -12,9 +12,7 @@ from shmbridge.kernels.cpu.unfolding import Tile
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.resources import require_memory
 from shmbridge.solvers.tucker.shrinking import ShrinkingTensor
-from shmbridge.tensor.boxes.box import Box, Shape
-from shmbridge.tensor.models.fitted import Matrix
-from shmbridge.tensor.part import DensePart
+from shmbridge.tensor import Box, DensePart, Matrix, Shape
 
 T = TypeVar("T")
 

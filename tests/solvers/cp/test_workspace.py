@@ -11,17 +11,17 @@ import shmbridge as sb
 from shmbridge.kernels.device import Device
 from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.missing.visible import visible
-from shmbridge.tensor.missing import Holes, Mask
+from shmbridge.solvers.missing.masked import masked
+from shmbridge.tensor.missing import Marked, Mask
 
 SHAPE = 7, 6, 5
 COUNTS = random_tensor(SHAPE, 150, values=lambda n: 1.0 + np.arange(n) % 5)
 HOLES = sb.Missing(np.random.default_rng(0).integers(5, size=(3, 20)), [[(1, 4), (2, 4), (0, 5)]])
 
 
-def masked(x, missing):
+def hiding(x, missing):
     tensor = DistributedTensor.alone(sb.as_tensor(x))
-    return visible(tensor, Mask(Holes(missing, x.shape), missing.unlisted)) if missing else tensor
+    return masked(tensor, Mask(Marked(missing, x.shape), missing.unlisted)) if missing else tensor
 
 
 def naive_value_and_gradient(data, seen, factors, loss):
@@ -45,7 +45,7 @@ def naive_value_and_gradient(data, seen, factors, loss):
 )
 def test_the_value_and_gradient_are_exact_wherever_the_factors_are(is_dense, loss, missing):
     data, seen = naive.dense(COUNTS), naive.observed_cells(SHAPE, missing, COUNTS)
-    with solver_of(masked(data if is_dense else COUNTS, missing), rank=3, loss=loss) as solver:
+    with solver_of(hiding(data if is_dense else COUNTS, missing), rank=3, loss=loss) as solver:
         work = solver.work
         for seed in 1, 2:
             factors = random_model(SHAPE, 3, seed).factors
@@ -79,9 +79,9 @@ def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch
         with solver_of(tensor, rank=8, **fit) as solver:
             next(filter(None, solver.iterations()))
             solver.model()
-            return (solver.ground if "epoch_iters" in fit else solver.work).factors.ledger.total
+            return solver.work.factors.ledger.total
 
-    tensor = masked(x, missing)
+    tensor = hiding(x, missing)
     reserved()  # compiles
     tracemalloc.start()
     total, peak = reserved(), tracemalloc.get_traced_memory()[1]

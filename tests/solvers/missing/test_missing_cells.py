@@ -12,10 +12,10 @@ from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp import guess
 from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.missing.masked import masked
 from shmbridge.solvers.missing.observed import Observed
-from shmbridge.solvers.missing.visible import visible
 from shmbridge.solvers.selection import held_out
-from shmbridge.tensor.missing import Fold, Holes, Mask
+from shmbridge.tensor.missing import Fold, Marked, Mask
 
 SHAPE = 11, 9, 7
 BOXES = [[(2, 8), (3, 5), (0, 7)], [(0, 11), (4, 6), (2, 3)], [(10, 11), (0, 9), (0, 7)]]
@@ -29,11 +29,11 @@ KINDS = {
 COUNTS = random_tensor(SHAPE, 500, values=lambda n: 1.0 + np.arange(n) % 5)
 
 
-def masked(missing, fold):
-    mask = Mask(Holes(missing, SHAPE), missing.unlisted)
-    tensor, seen = visible(DistributedTensor.alone(COUNTS), mask), naive.observed_cells(SHAPE, missing, COUNTS)
+def hiding(missing, fold):
+    mask = Mask(Marked(missing, SHAPE), missing.unlisted)
+    tensor, seen = masked(DistributedTensor.alone(COUNTS), mask), naive.observed_cells(SHAPE, missing, COUNTS)
     if fold:
-        return visible(tensor, replace(mask, fold=fold)), seen & fold.contains(np.indices(SHAPE))
+        return masked(tensor, replace(mask, fold=fold)), seen & fold.contains(np.indices(SHAPE))
     assert tensor.cells == seen.sum()
     return tensor, seen
 
@@ -44,7 +44,7 @@ def masked(missing, fold):
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
     monkeypatch.setattr("shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0)  # 0 makes it prefetch
-    (tensor, seen), model = masked(missing, fold), planted(SHAPE, 3)
+    (tensor, seen), model = hiding(missing, fold), planted(SHAPE, 3)
     factors = Factors(tensor, sb.Box.whole(SHAPE), 3)
     guess.fill_with_weights(factors, model)
     held = [factors.of(mode)[:, :3] for mode in range(3)]
@@ -73,7 +73,7 @@ def test_figures_count_only_observed_cells_and_hidden_values_have_no_effect(miss
 
 @pytest.mark.parametrize(("loss", "tolerance"), [("gaussian", 1e-9), ("poisson", 1e-9), ("huber:0.5", 0.02)])
 def test_the_held_out_score(loss, tolerance):
-    (tensor, seen), model = masked(KINDS["both"], Fold(0, True)), random_model(SHAPE, 3)
+    (tensor, seen), model = hiding(KINDS["both"], Fold(0, True)), random_model(SHAPE, 3)
     x, m = naive.dense(COUNTS)[seen], naive.full(model)[seen]
     expected = np.vectorize(loss_named(loss).value)(x, m).sum()
     score = held_out.score(tensor, model, options_of(loss=loss), threading.Threads(1))

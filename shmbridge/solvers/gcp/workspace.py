@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shmbridge.solvers.gcp.gcp import GcpOptions
 
 
-class Ground:
+class GcpWorkspace:
     """The factors are on the host, with a row for every index that a sample can have. All modes travel as one."""
 
     def __init__(self, task: Task["GcpOptions"]) -> None:
@@ -49,7 +49,7 @@ class Epochs(Protocol):
     words: list[str]
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
-        """One epoch, with pauses. Afterwards the ground's factors hold its result."""
+        """One epoch, with pauses. Afterwards the workspace's factors hold its result."""
 
     def over_entries(self, corrected: bool) -> float:
         """The loss of this proc's stored entries, less that of as many zeros if `corrected`."""

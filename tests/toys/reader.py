@@ -1,4 +1,4 @@
-"""A reader from outside the package. Its format has a line of JSON for each slice, so no offset finds a cell."""
+"""A toy reader. Its format has a line of JSON for each slice, so no offset finds a cell."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import shmbridge as sb
+from shmbridge.formats.readers import READERS
 from shmbridge.formats.reading import Reader
 from shmbridge.tensor.dense import Stored
 
@@ -28,8 +29,8 @@ def read(file):
     return sb.DenseTensor(Slices(os.path.abspath(file.path), shape, np.dtype("i4"), "C"), labels)
 
 
-TOY = Reader(lambda file: file.start.startswith(b"TOY"), read)
-
-
 def write(path, array, labels):
     Path(path).write_text("TOY" + "\n".join(map(json.dumps, [labels, *array.tolist()])))
+
+
+READERS.insert(0, TOY := Reader(lambda file: file.start.startswith(b"TOY"), read))

@@ -8,23 +8,24 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.tensor import Missing
 from shmbridge.tensor.boxes.tiling import holders
-from shmbridge.tensor.missing import Holes, Missing
+from shmbridge.tensor.missing import Marked
 from shmbridge.tensor.part import runs_of
 from shmbridge.tensor.sparse import index_dtype
 
 
-def holes_in(tensor: DistributedTensor, missing: Missing) -> Holes:
+def marked_in(tensor: DistributedTensor, missing: Missing) -> Marked:
     if missing.nan and not tensor.is_dense:
         raise InputError("missing nan applies to dense tensors; in a sparse one, leave those entries out and mark them")
     with tensor.team.together():
-        holes = _NanHoles(missing, tensor) if missing.nan else Holes(missing, tensor.shape)
-    if isinstance(holes, _NanHoles):
-        holes.list_own_cells()
-    return holes
+        marked = _MarkedAndNan(missing, tensor) if missing.nan else Marked(missing, tensor.shape)
+    if isinstance(marked, _MarkedAndNan):
+        marked.list_own_cells()
+    return marked
 
 
-class _NanHoles(Holes):
+class _MarkedAndNan(Marked):
     """A proc knows only the NaN in its own blocks, and looks them up in place. `count` is of the whole tensor."""
 
     def __init__(self, missing: Missing, tensor: DistributedTensor) -> None:

@@ -8,13 +8,14 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.tensor.missing import FOLDS, Mask
-from shmbridge.tensor.part import DensePart, read_only, runs_of
+from shmbridge.tensor import DensePart, Mask
+from shmbridge.tensor.missing import FOLDS
+from shmbridge.tensor.part import read_only, runs_of
 
 _CHUNK = 1 << 16
 
 
-def visible(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
+def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     """A share with entries to hide is copied without them, and a block with zeros for them.
 
     What they hold, even NaN, has no effect.
@@ -30,7 +31,7 @@ def visible(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     if mask.fold:  # exact counts of its zeros are never needed, only whether there are any
         zeros = -(-tensor.zeros * (1 if mask.fold.is_held_out else FOLDS - 1) // FOLDS)
     else:
-        zeros = 0 if mask.only_listed else tensor.cells - mask.holes.count - nnz
+        zeros = 0 if mask.only_listed else tensor.cells - mask.marked.count - nnz
     return replace(
         tensor, nnz=nnz, shares=shares, blocks=[block for block, _ in cleared], mask=mask, observed=nnz + zeros
     )
@@ -52,7 +53,7 @@ def _kept(share: Share, mask: Mask) -> NDArray[np.bool_] | None:
     part, (first, last) = share.part, share.entries
     keep, hides_any = np.zeros(part.nnz, bool), False
     corners = np.array(share.cells)[:, :, None]
-    for start in range(0, part.nnz if mask.fold or mask.holes.count else 0, _CHUNK):
+    for start in range(0, part.nnz if mask.fold or mask.marked.count else 0, _CHUNK):
         coords = part.coords[:, start : start + _CHUNK].astype(np.int64) - part.base
         hidden = mask.hides(coords)
         hides_any |= bool(hidden.any())
