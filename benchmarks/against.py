@@ -20,11 +20,13 @@ FITS = {
 }
 WORKER = """
 import functools, json, sys, time
-import shmbridge as sb
+import numpy, shmbridge as sb
 read = functools.cache(sb.read)
 for line in sys.stdin:
     path, settings = json.loads(line)
-    x, began = read(path), time.perf_counter()
+    x = read(path)
+    numpy.ones(2**28)  # a virtual machine is slow to give pages that have not been used lately
+    began = time.perf_counter()
     model = sb.decompose(x, **settings)
     print(json.dumps([model.report["seconds"]["solve"], time.perf_counter() - began]), flush=True)
 """

@@ -38,17 +38,17 @@ def without_row_ranges(*arguments):
     return (option for option in _sharings(*arguments) if option.is_sorted or option.ranges == 1)
 
 
-NO_RANGES = plan.Planner, "sharings", without_row_ranges
-
 # The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
 CHANGES = [
     ("No fibers", 16, 1, (profile.Profile, "steadiest_first", lambda _: ())),
     ("No prefetch", 16, 1, (plan, "CACHED_BYTES", 1 << 60)),
     ("No huge pages", 128, 1, (matrices.mmap, "MADV_HUGEPAGE", matrices.mmap.MADV_NOHUGEPAGE)),
+    ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),
     ("Dense tiles one vector wide", 128, 1, (least_squares, "tile_width", lambda _: 8)),
     ("No private outputs", 16, 2, (plan.Planner, "sharings", without_private_outputs)),
     ("No private outputs", 16, SIMULATED, (plan.Planner, "sharings", without_private_outputs)),
-    *(("No ranges of rows", rank, count, NO_RANGES) for rank in (16, 128) for count in (2, SIMULATED)),
+    ("No ranges of rows", 16, SIMULATED, (plan.Planner, "sharings", without_row_ranges)),
+    ("No ranges of rows", 128, SIMULATED, (plan.Planner, "sharings", without_row_ranges)),
     ("`--memory 8G`", 16, 1, {"memory": "8G"}),
     ("`--memory 8G`", 16, 2, {"memory": "8G"}),
     ("`--memory 8G`", 16, SIMULATED, {"memory": "8G"}),

@@ -23,6 +23,7 @@ FIBERS: bool = constant()  # `span` counts the fibers of `starts`, whose heads a
 INTO_FIBERS: bool = constant()  # the output has a row per fiber, and leaves out the head's factors
 FROM_FIBERS: bool = constant()  # the values are such rows
 FILTERED: bool = constant()  # only entries whose output index is within `targets` count
+RUNS: bool = constant()  # neighbours that share an output row are summed in registers
 SCALED: bool = constant()
 RATIOS: bool = constant()  # each value is divided by the model's there; needs WIDTH == COLUMNS
 LOGS: bool = constant()
@@ -75,7 +76,7 @@ def mttkrp(
             for k in range(1 + TAIL, len(modes)):
                 head *= shifted(factors, shifts[k])[index(heads, modes[k], fiber)]
             run = other_run = zero
-            first = index(coords, modes[0], start)  # a fiber's one target, if the output has a row for each
+            current = index(coords, modes[0], picks[0] if FILTERED and count else start)
 
             for i in range(count):
                 n = picks[np.uint64(i)] if FILTERED else start + i
@@ -90,7 +91,7 @@ def mttkrp(
                 row = filled(sums, 1.0) if INTO_FIBERS else head
                 for k in range(1, 1 + TAIL):
                     row *= shifted(factors, shifts[k])[index(coords, modes[k], n)]
-                target = first if INTO_FIBERS else index(coords, modes[0], n)
+                target = current if INTO_FIBERS else index(coords, modes[0], n)
                 if FROM_FIBERS:
                     row *= rows(values, COLUMNS, WIDTH, block)[n]
                 else:
@@ -105,13 +106,18 @@ def mttkrp(
 
                 if INTO_FIBERS and WIDTH <= 32:  # two chains hide the latency of the additions
                     run, other_run = other_run + row, run
-                elif INTO_FIBERS:
+                elif INTO_FIBERS or RUNS:
+                    if target != current:
+                        sums[current] += run
+                        run, current = zero, target
                     run += row
                 else:
                     sums[target] += row
 
             if INTO_FIBERS:
                 sums[fiber] = (run + other_run) * unit
+            elif RUNS and count:
+                sums[current] += run
             waiting += count
             if LOGS and (waiting >= BATCH or fiber + (1 if FIBERS else BATCH) >= span[1]):
                 logs += sum_of_logs(data, model, waiting, 0.0)

@@ -22,6 +22,7 @@ SCATTERED = 1.4  # how much more entries cost when picked from among others, sin
 ENTRY, PICK, NEW_FIBER = 1.5, 2, 16
 
 SORTING = 1.3  # a walk that needs the tensor sorted first counts as this much slower
+LONG_RUN = 8  # shorter runs lose more to mispredicted branches than they save
 LEAST_BUDGET = 128 << 20
 FEW_NONZEROS = 20_000  # an iteration then takes well under a millisecond, and compiling more kernels never pays
 
@@ -40,6 +41,7 @@ class Pass(NamedTuple):
     copies: int  # of the output
     ranges: int
     is_sorted: bool  # by this mode, so that a range of rows is a stretch, and a hub slice can be cut
+    has_runs: bool
     cost: float
 
     def describe(self) -> str:
@@ -119,16 +121,18 @@ class Planner:
 
     def sharings(self, mode: int, walk: Walk, entries: float, cost: float, room: int) -> Iterator[Pass]:
         profile, tasks = self.profile, self._tasks(cost)
+        has_runs = entries >= LONG_RUN * (profile.used[mode] if walk == Walk.COPY else profile.runs([mode]))
+        has_runs &= profile.nnz > FEW_NONZEROS
         if walk == Walk.COPY or (mode == profile.leader and walk != Walk.FIBERS):
-            yield Pass(walk, 1, tasks, True, cost / tasks)
+            yield Pass(walk, 1, tasks, True, has_runs, cost / tasks)
             return
         hub_share = profile.hub_share(mode) if tasks > 1 else 0
         for copies in range(1, min(tasks, 1 + room // max(self._bytes(mode), 1)) + 1):
             merging = (copies - 1) * profile.used[mode] * STREAMED_ROW / tasks
-            yield Pass(walk, copies, 1, False, cost / copies + merging)
+            yield Pass(walk, copies, 1, False, has_runs, cost / copies + merging)
             if (ranges := tasks // copies) > 1 and walk != Walk.FIBERS:
                 busiest = cost * SCATTERED * max(1 / ranges, hub_share) + entries * self._fixed(PICK)
-                yield Pass(walk, copies, ranges, False, busiest / copies + merging)
+                yield Pass(walk, copies, ranges, False, has_runs, busiest / copies + merging)
 
     def _fiber_cost(self, heads: Sequence[int], fibers: float) -> float:
         tail = [mode for mode in range(len(self.profile.window)) if mode not in heads]

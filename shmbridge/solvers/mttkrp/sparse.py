@@ -147,6 +147,7 @@ class SparseMttkrp(Mttkrp):
             "FIBERS": in_fibers,
             "INTO_FIBERS": into_fibers,
             "FROM_FIBERS": of_sums,
+            "RUNS": chosen.has_runs and not into_fibers,
             "SCALED": self._data.scale != 1 and not of_sums,
             "RATIOS": ratios,
             "LOGS": ratios and mode == 0,

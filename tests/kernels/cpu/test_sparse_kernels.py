@@ -19,19 +19,19 @@ def test_padding_is_stable_and_small():
 
 
 @pytest.mark.parametrize(
-    ("shape", "rank", "index_type", "value_type", "layout", "filtered"),
+    ("shape", "rank", "index_type", "value_type", "layout", "filtered", "runs"),
     [
-        ((30, 20, 25), 10, np.uint64, np.float32, "F", True),
-        ((90, 70), 70, np.uint32, np.float64, "F", True),
-        ((3,) * 8, 3, np.int64, np.float64, "C", False),
+        ((30, 20, 25), 10, np.uint64, np.float32, "F", True, True),
+        ((90, 70), 70, np.uint32, np.float64, "F", True, False),
+        ((3,) * 8, 3, np.int64, np.float64, "C", False, True),
     ],
 )
-def test_mttkrp_and_predict(shape, rank, index_type, value_type, layout, filtered):
+def test_mttkrp_and_predict(shape, rank, index_type, value_type, layout, filtered, runs):
     x, (stack, factors, offsets) = random_tensor(shape, 6000), stacked(shape, rank)
     coords, values = read_only(np.array(x.coords + 1, index_type, order=layout)), read_only(x.values.astype(value_type))
     constants, others = in_blocks(stack) | {"LOOKAHEAD": 16}, len(shape) - 1
     variant = dict.fromkeys(["FIBERS", "INTO_FIBERS", "FROM_FIBERS", "RATIOS", "LOGS"], False)
-    variant |= {"FAR": others, "FAR_OUTPUT": True, "TAIL": others, "SCALED": True, "FILTERED": filtered}
+    variant |= {"FAR": others, "FAR_OUTPUT": True, "TAIL": others, "SCALED": True, "FILTERED": filtered, "RUNS": runs}
     for mode, length in enumerate(shape):
         modes = (mode, *(other for other in range(len(shape)) if other != mode))
         out, targets = np.ones_like(factors[mode]), (1 + length // 3, length)
