@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("other", type=Path)
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=4)
     args = parser.parse_args()
     print("| Method | Tensor | Solving, 1 thread | Whole call | Solving, 2 threads | Whole call |\n" + "|---" * 6 + "|")
     with worker(Path(__file__).resolve().parents[1]) as ours, worker(args.other.resolve()) as theirs:
@@ -57,8 +57,9 @@ def main() -> None:
                 ratios = []
                 for threads in 1, 2:
                     fit = args.data / file, settings | {"threads": threads}
-                    pairs = [(seconds(ours, *fit), seconds(theirs, *fit)) for _ in range(args.repeats + 1)][1:]
-                    ratios += [statistics.median(a[figure] / b[figure] for a, b in pairs) for figure in (0, 1)]
+                    turns = [(ours, theirs), (theirs, ours)] * args.repeats  # going first has a cost of its own
+                    runs = [{each: seconds(each, *fit) for each in turn} for turn in [turns[0], *turns]][1:]
+                    ratios += [statistics.median(run[ours][k] / run[theirs][k] for run in runs) for k in (0, 1)]
                 print(f"| {method} | {file.split('.')[0]} | {' | '.join(f'{r:.2f}' for r in ratios)} |", flush=True)
 
 
