@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+import naive
 import numpy as np
 import pytest
-from helpers import TOYS, mpiexec
+from helpers import TOYS, mpiexec, two_box_tensor
 from toys import reader
 
 import shmbridge as sb
@@ -49,9 +50,25 @@ def test_a_consumer_overrides_a_request_with_the_new_method(processes):
     assert json.loads(consumer.stdout)["seed"] == 5
 
 
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_a_method_on_the_shared_workspace_fits_each_of_its_losses(processes, loss):
+    x = two_box_tensor()
+    sb.write(x := sb.SparseTensor(x.coords, x.values * 1e9, x.shape), "y.tns")  # large enough to be scaled
+    fit = "--method", "descent", "--loss", loss, "--rank", 2, "--max-iters", 20, "--starts", 2, "--step", 0.5
+    assert "after 20 iterations" in processes.run(*TOYS, "run", "y.tns", "-n", 2, *fit, "-o", "m.npz").stdout
+    model = sb.load_model("m.npz")
+    if loss == "gaussian":
+        assert model.fit == pytest.approx(naive.fit(x, model)) and model.fit > model.history[0]["fit"]
+    else:
+        assert model.loss == pytest.approx(naive.poisson_loss(x, model)) and model.loss < model.history[0]["loss"]
+
+
 def test_the_help_follows_from_the_record(processes):
     words = " ".join(processes.run(*TOYS, "run", "--help").stdout.split())
-    assert "als|apr|gcp|ht|sums" in words and "--padding X sums: Add X to the sum of each slice. Default: 0.5." in words
+    assert (
+        "als|apr|gcp|ht|descent|sums" in words
+        and "--padding X sums: Add X to the sum of each slice. Default: 0.5." in words
+    )
 
 
 @pytest.mark.parametrize(

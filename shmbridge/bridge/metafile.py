@@ -13,6 +13,7 @@ from shmbridge.bridge.locks import LockFile
 from shmbridge.bridge.metadata import FIRST_LINES, MAX_METADATA_BYTES, Metadata, parse_metadata
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, check_writable, draft_beside
+from shmbridge.formats.text.blocks import blaming
 
 OWNER, REPLACER = range(2)  # the bytes that are locked
 
@@ -87,10 +88,8 @@ class MetadataReader:
         except FileNotFoundError:
             return None
         if not self._last or self._last[0] != text:
-            try:
+            with blaming(self.path):
                 self._last = text, parse_metadata(text)
-            except InputError as error:
-                raise InputError(f"{self.path}: {error}") from None
         return self._last[1]
 
     def is_held_by(self, run: str) -> bool:

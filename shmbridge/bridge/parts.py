@@ -8,16 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shmbridge.bridge import segment
-from shmbridge.bridge.layout import (
-    ELEMENT_TYPES,
-    TYPE_CODES,
-    Kind,
-    PartHeader,
-    Storage,
-    aligned,
-    decode,
-    new_header,
-)
+from shmbridge.bridge.layout import ELEMENT_TYPES, TYPE_CODES, Kind, PartHeader, Storage, aligned, decode, new_header
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.tensor import Box, DensePart, Part
@@ -82,12 +73,8 @@ def create_part(name: str, header: PartHeader) -> Part | DensePart:
     return wrap_part(memory, name)
 
 
-def attach_part(name: str) -> Part | DensePart:
-    """Read-only views of an existing segment. The checks take no longer for a larger part."""
-    return wrap_part(segment.attach(name), name)
-
-
 def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
+    """Views of a mapped segment. The checks take no longer for a larger part."""
     header = decode(PartHeader, memory[: sizeof(PartHeader)].tobytes(), Kind.PART, memory.size, name)
     order, nnz = header.order, header.nnz
     index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)

@@ -9,7 +9,7 @@ from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
 from shmbridge.bridge.layout import MESSAGE_BYTES, ControlRecord, Fault, State, expect
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import Home
-from shmbridge.bridge.parts import attach_part
+from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.tensor import Coords, DensePart, Fitted, Missing, Model, Part
@@ -76,7 +76,7 @@ class Reader:
             expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
 
     def attach(self, entry: PartEntry, base: int) -> Part | DensePart:
-        part = attach_part(entry.segment)
+        part = wrap_part(segment.attach(entry.segment), entry.segment)
         expect(entry.segment, "box", entry.box, part.box)
         expect(entry.segment, "a nonzero count of", entry.nnz, part.nnz)
         expect(entry.segment, "base", base, part.base)

@@ -9,20 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.bridge import segment
-from shmbridge.bridge.layout import (
-    ELEMENT_TYPES,
-    MAX_ARRAYS,
-    TYPE_CODES,
-    ArrayEntry,
-    Extra,
-    Kind,
-    ModelHeader,
-    aligned,
-    decode,
-    expect,
-    new_header,
-)
+from shmbridge.bridge import layout, segment
+from shmbridge.bridge.layout import ELEMENT_TYPES, MAX_ARRAYS, TYPE_CODES, ArrayEntry, Extra, Kind, ModelHeader
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
@@ -44,7 +32,7 @@ def read_model(name: str) -> Fitted:
 
 
 def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
-    header = decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
+    header = layout.decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
     family = next((family for family in FAMILIES if family.code == header.family), FAMILIES[0])
     arrays = _unwrap(memory, name, family.code)
     model_type: type[Fitted] = family.model_type
@@ -85,9 +73,9 @@ def read_missing(name: str) -> tuple[Missing, Coords]:
 def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]]) -> None:
     entries, size = [], sizeof(ModelHeader) + len(arrays) * sizeof(ArrayEntry)
     for key, array in arrays.items():
-        entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, aligned(size)))
-        size = aligned(size) + array.nbytes
-    header = ModelHeader(new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
+        entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, layout.aligned(size)))
+        size = layout.aligned(size) + array.nbytes
+    header = ModelHeader(layout.new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
     table = bytes(header) + b"".join(map(bytes, entries))
     memory = segment.create(name, size)
     memory[: len(table)] = np.frombuffer(table, np.uint8)
@@ -97,8 +85,8 @@ def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]]) -> None:
 
 def _unwrap(memory: segment.Memory, name: str, family: int) -> Arrays:
     table = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
-    header = decode(ModelHeader, table, Kind.MODEL, memory.size, name)
-    expect(name, "family", int(family), header.family)
+    header = layout.decode(ModelHeader, table, Kind.MODEL, memory.size, name)
+    layout.expect(name, "family", int(family), header.family)
     if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(table):
         raise InputError(f"segment {name}: expected at most {MAX_ARRAYS} arrays that fit, found {header.arrays}")
     entries = (ArrayEntry * header.arrays).from_buffer_copy(table, sizeof(header))

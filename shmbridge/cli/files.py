@@ -15,7 +15,7 @@ from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.factor_tables import save_factors, table_paths
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import load_model
-from shmbridge.formats.reading import Source
+from shmbridge.formats.reader import Source
 from shmbridge.jobs.explain import save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
 from shmbridge.parallel.team import Team

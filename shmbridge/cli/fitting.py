@@ -9,7 +9,7 @@ from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
 from shmbridge.formats.models.model_file import as_guess
-from shmbridge.formats.reading import Source
+from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies

@@ -16,7 +16,7 @@ from shmbridge.cli.display import say
 from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.model_file import save_model
-from shmbridge.formats.reading import Source
+from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.processes import pair
 from shmbridge.jobs.processes.child import die_with_launcher

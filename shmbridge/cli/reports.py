@@ -6,7 +6,7 @@ from typing import Any
 
 from shmbridge.cli.display import in_columns, show_result
 from shmbridge.formats.models.families import family_of
-from shmbridge.formats.models.family import Table
+from shmbridge.formats.models.family import TableRows
 from shmbridge.jobs.explain import unit_of
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
@@ -31,7 +31,7 @@ def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
     show_result(report, lines, as_json, in_sections(_sweep_table(model)))
 
 
-def in_sections(sections: Iterable[tuple[str, Table]]) -> list[str]:
+def in_sections(sections: Iterable[tuple[str, TableRows]]) -> list[str]:
     return [line for heading, rows in sections for line in ["", *[heading] * bool(heading), *in_columns(rows)]]
 
 
@@ -44,7 +44,7 @@ def quality(model: Fitted) -> dict[str, str]:
     if model.fit is not None:
         lines["fit"] = f"{model.fit:.8f}{ending}"
     else:
-        kind = f"{report['settings']['loss']}, {'exact' if report['loss_is_exact'] else 'estimated'}"
+        kind = f"{report['settings']['loss']}, {'exact' if report.get('loss_is_exact', True) else 'estimated'}"
         lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
     if (sweep := report.get("sweep")) and sweep["best"] is None:
         lines["rank"] = (
@@ -62,7 +62,7 @@ def quality(model: Fitted) -> dict[str, str]:
     return lines
 
 
-def _sweep_table(model: Fitted) -> list[tuple[str, Table]]:
+def _sweep_table(model: Fitted) -> list[tuple[str, TableRows]]:
     if not (sweep := model.report.get("sweep")):
         return []
     figure = "loss" if model.fit is None else "fit"
@@ -73,6 +73,6 @@ def _sweep_table(model: Fitted) -> list[tuple[str, Table]]:
     return [("", rows)]
 
 
-def misfit_table(model: Fitted, misfits: list[Any]) -> tuple[str, Table]:
+def misfit_table(model: Fitted, misfits: list[Any]) -> tuple[str, TableRows]:
     rows = [(*cell.labels, f"{cell.value:.6g}", f"{cell.predicted:.4g}", f"{cell.excess:.4g}") for cell in misfits]
     return "the cells explained worst", [(*model.labels.names, "value", "model", "excess loss"), *rows]

@@ -1,7 +1,7 @@
 """The table of readers."""
 
 from shmbridge.formats.arrays import archive, npy, splatt
-from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables import files
 from shmbridge.formats.text import frostt, number_lists
 
@@ -9,5 +9,5 @@ from shmbridge.formats.text import frostt, number_lists
 READERS = [files.TABLE, archive.NPZ, npy.NPY, splatt.SPLATT, number_lists.DENSE, number_lists.KTENSOR, frostt.ENTRIES]
 
 
-def reader_for(file: InputFile) -> Reader:
+def reader_for(file: InputFile) -> FileReader:
     return next(reader for reader in READERS if reader.recognises(file))

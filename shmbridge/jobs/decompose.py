@@ -11,11 +11,11 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.model_file import as_guess
-from shmbridge.formats.reading import Source
+from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.jobs.consumer.supervisor import Job, supervise
-from shmbridge.jobs.processes.launcher import Launch, consumer_command, run_consumers
+from shmbridge.jobs.processes.launcher import Assignment, consumer_command, run_consumers
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
@@ -88,8 +88,8 @@ def decompose_own(
         stored = load_for_own_consumers(shared, x, command.procs, partition, options)
         shared.ask(init=guess)
         del x  # of a file, this leaves one copy of the data
-        launch = Launch(job._replace(seconds=seconds | shared.seconds, guess=None, labels=None), command.procs, stored)
-        model = run_consumers(shared, command, launch)
+        job = Job(job.options, output, seconds | shared.seconds)
+        model = run_consumers(shared, command, Assignment(job, command.procs, stored))
     model.mean = options.loss.mean
     return model
 

@@ -1,6 +1,6 @@
 """The verbs that explain a model: a picture of it, and the cells of its data that it fits worst."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
@@ -9,11 +9,13 @@ from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.formats.models.plot import draw
 from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.method import Method
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor import Fitted, Mask
 from shmbridge.tensor.missing import Marked, all_missing
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.selection.misfits import Misfit
 
 
 def save_plot(model: Any, path: PathLike) -> None:
@@ -23,12 +25,14 @@ def save_plot(model: Any, path: PathLike) -> None:
 
 def unit_of(model: Fitted) -> str | None:
     """What the history of its fit counts, if that was ours and iterated."""
-    return METHODS.get(model.report["method"], Method).unit if model.is_ours else None
+    if not model.is_ours:
+        return None
+    return METHODS[name].unit if (name := model.report["method"]) in METHODS else "iteration"  # of a later release
 
 
 def worst_cells(
     model: Any, x: Any, count: int = 10, *, missing: Any = None, loss: Loss | str | None = None
-) -> list[Any]:
+) -> list["Misfit"]:
     """The cells of `x`, zeros included, where the model has the most loss beyond what their value makes unavoidable.
 
     Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.

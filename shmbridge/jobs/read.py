@@ -7,8 +7,8 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.reader import InputFile, Source
 from shmbridge.formats.readers import reader_for
-from shmbridge.formats.reading import InputFile, Source
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team

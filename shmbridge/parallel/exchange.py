@@ -54,10 +54,17 @@ class RowExchange:
     """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
 
     def __init__(
-        self, team: Team, names: Indices, rows: Indices, name_count: int, columns: int, dtype: DTypeLike
+        self,
+        team: Team,
+        names: Indices,
+        rows: Indices,
+        count: int,
+        columns: int,
+        dtype: DTypeLike,
+        device: Device = HOST,
     ) -> None:
-        """This proc keeps the row that all procs call ``names[j]`` (ascending, under `name_count`) at ``rows[j]``."""
-        owners = _elect_owners(team, names, name_count)
+        """This proc keeps the row that all procs call ``names[j]`` (ascending, under `count`) at ``rows[j]``."""
+        owners = _elect_owners(team, names, count)
         self.owned: Indices = rows[owners == team.proc]
 
         borrowed = np.flatnonzero(owners != team.proc)
@@ -69,6 +76,7 @@ class RowExchange:
             team if any(team.gather_all(borrowed.size)) else None,
             Traffic(rows[borrowed], counts, np.empty((borrowed.size, columns), dtype)),
             Traffic(rows[lent], [some.size for some in asked], np.empty((lent.size, columns), dtype)),
+            device,
         )
         self._row_count, self._places = int(rows.max(initial=0)) + 1, np.empty(0, np.int64)
 

@@ -23,13 +23,14 @@ from shmbridge.parallel.team import Team
 from shmbridge.tensor import DensePart, Stored
 
 T = TypeVar("T")
-Method = TypeVar("Method", bound=Callable[..., Any])
+Call = TypeVar("Call", bound=Callable[..., Any])
 
+WORLD = MPI.COMM_WORLD
 GRACE_SECONDS = 3.0  # for the other procs to fail as well, before they are taken to be stuck
 LEAVING, FAILING = "leave", "raise"  # no verb has these names
 
 
-def _timed(method: Method) -> Method:
+def _timed(method: Call) -> Call:
     @functools.wraps(method)
     def timed(team: Team, *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -37,7 +38,7 @@ def _timed(method: Method) -> Method:
         team.seconds_talking += time.perf_counter() - began
         return result
 
-    return cast(Method, timed)
+    return cast(Call, timed)
 
 
 class MpiTeam(Team):
@@ -162,10 +163,6 @@ class MpiTeam(Team):
             print(f"shmbridge: proc {self.proc} ends the job: {describe(error)!r}", file=sys.stderr, flush=True)
         finally:
             MPI.COMM_WORLD.Abort(2 if isinstance(error, InputError) else 1)
-
-
-def world() -> MPI.Intracomm:
-    return MPI.COMM_WORLD
 
 
 def library_name() -> str:

@@ -31,7 +31,7 @@ def place_on_host(team: Team) -> int:
 
 def require_memory(team: Team, size: float, purpose: str, available: float | None = None) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
-    host, available = os.uname().nodename, available or _available_memory()
+    host, available = os.uname().nodename, available or available_memory()
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
     with team.together():
         if needed > available:
@@ -41,29 +41,13 @@ def require_memory(team: Team, size: float, purpose: str, available: float | Non
             )
 
 
-class Ledger:
-    """Memory that is reserved piece by piece, by whatever allocates it.
-
-    Pages count as available until they are touched, so the total is judged against what there was at first.
-    """
-
-    def __init__(self, team: Team, purpose: str) -> None:
-        self._team, self._purpose, self._available = team, purpose, _available_memory()
-        self.total = 0.0
-
-    def reserve(self, size: float) -> None:
-        """Collective."""
-        self.total += size
-        require_memory(self._team, self.total, self._purpose, self._available)
-
-
 def spare_memory(team: Team) -> float:
     """This proc's share of half of the bytes that its host has available."""
     host = os.uname().nodename
-    return _available_memory() / 2 / team.gather_all(host).count(host)
+    return available_memory() / 2 / team.gather_all(host).count(host)
 
 
-def _available_memory() -> float:
+def available_memory() -> float:
     free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     limits = (words[0] for words in _cgroup_files(("memory.max",), ("memory.limit_in_bytes",)))
     return min([math.inf, *(int(kib) * 1024 for kib in free), *(int(limit) for limit in limits if limit.isdigit())])

@@ -105,7 +105,7 @@ class DistributedTensor:
         return sparse + [run for block in self.blocks for run in runs_of(block)]
 
     def reach(self) -> Box:
-        """The rows that ALS and APR need. An empty slice's row is zero, unless it may be empty by being unknown."""
+        """The rows that a `Workspace` needs. An empty slice's row is zero, unless it may be empty by being missing."""
         if not self.has_missing:
             return self.occupied
         return hull([*self.own_boxes, *self.own_gaps()], len(self.shape))

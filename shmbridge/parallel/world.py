@@ -49,10 +49,10 @@ def team_of(comm: Any) -> Team:
     """A team over an mpi4py communicator; None means this process alone."""
     if comm is None or comm.size == 1:
         return Team()
-    from shmbridge.parallel.mpi import MpiTeam, world
+    from shmbridge.parallel.mpi import WORLD, MpiTeam
 
     team = MpiTeam(comm)
-    if comm.size == world().size:
+    if comm.size == WORLD.size:
         _unlink_mpich_segments()
     return team
 
@@ -68,7 +68,7 @@ def world_comm() -> Any:
         from shmbridge.parallel import mpi
     except (ImportError, RuntimeError) as error:
         raise ShmBridgeError(NO_MPI) from error
-    comm = mpi.world()
+    comm = mpi.WORLD
     if comm.size == 1 < expected:
         raise InputError(
             f"the launcher started {expected} procs, but each is alone in its MPI world; "

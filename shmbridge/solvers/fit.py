@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
     @property
     def figure(self) -> float:
-        return float(self.figures[self.options.method.figure])
+        return float(self.figures[self.options.figure])
 
 
 class Fit:
@@ -73,6 +73,6 @@ class Fit:
     def _announce(self, number: int, entry: Figures) -> None:
         if (method := self._options.method).unit:
             stage, note = ", ".join([*self._stage, method.unit]), ", rolled back" if entry.get("rolled_back") else ""
-            figures = method.figure, entry[method.figure], entry["seconds"]
+            figures = self._options.figure, entry[self._options.figure], entry["seconds"]
             extra = {"transient": True, "done": number, "total": self._options.max_iters}
             log.info("%s %d: %s %.8g (%.2f s%s)", stage, number, *figures, note, extra=extra)

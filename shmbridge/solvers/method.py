@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_type_hints
 
 from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.parallel.shares import DistributedTensor
@@ -36,7 +36,7 @@ class Solver:
     Producers import a method's file for its settings, so the solver imports what needs Numba only when it is made.
     """
 
-    figures: Figures  # of `model()`, for the report: the method's `figure`, and any others
+    figures: Figures  # of `model()`, for the report: its fit or its loss, and any others
     resolved: Mapping[str, Any] = {}  # the defaults that depended on the data
     plan: Sequence[str] = ()  # the kernels that this proc chose, in words
 
@@ -59,7 +59,7 @@ class Method:
     solver: Callable[[Task[Any]], Solver]
 
     # What it reports.
-    figure: Literal["fit", "loss"] = "fit"
+    squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
     unit: str | None = "iteration"  # None if it does not iterate, and so has no checkpoints
 
     # What it takes.
@@ -73,12 +73,11 @@ class Method:
     most_cells: float = math.inf
     implied: tuple[str, ...] = ()  # settings that always hold for it, and are passed over
     rivals: tuple[str, ...] = ()  # settings of which only one can hold, so that a later one replaces the others
-    products: Literal["plain", "ratios"] | None = None  # its MTTKRP over all nonzeros, for which a producer can sort
+    walks_nonzeros: bool = False  # through a `Workspace`, so that a producer can sort them to suit
 
-    @cached_property
+    @property
     def settings(self) -> dict[str, Setting]:
-        annotated = (field for field in fields(self.options) if hasattr(field.type, "__metadata__"))
-        return {field.name: field.type.__metadata__[0] for field in annotated}  # type: ignore[union-attr]
+        return _declared(self.options)
 
     @property
     def default_loss(self) -> Loss:
@@ -92,6 +91,8 @@ class Method:
             return False
         return name in (*self.settings, *self.implied, "missing")
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the cached settings, whose checks do not pickle."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+@cache
+def _declared(options: Any) -> dict[str, Setting]:
+    hints = get_type_hints(options, localns={"Method": Method}, include_extras=True)
+    return {name: hint.__metadata__[0] for name, hint in hints.items() if hasattr(hint, "__metadata__")}

@@ -5,5 +5,6 @@ from shmbridge.solvers.cp.apr import APR
 from shmbridge.solvers.gcp.gcp import GCP
 from shmbridge.solvers.tucker.ht import HT
 
-# In order of preference, for a fit that names none. The first is the default for every loss that it takes.
+# In order of preference, for a fit that names none. Least squares goes to the first, and any other loss to the
+# first that takes it and the other settings.
 METHODS = {method.name: method for method in (ALS, APR, GCP, HT)}

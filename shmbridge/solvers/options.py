@@ -15,10 +15,10 @@ SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one loo
 MOST_CELLS_TO_DIVIDE = 1e150  # a model's values are near 1 / cells, so a method that divides by them has a limit
 
 Seed = Annotated[int, Setting(whole_number(0, 2**63 - 1), "S", "")]
-Threads = Annotated[
+ThreadCount = Annotated[
     int | None, Setting(whole_number(1, 4096), "T", "Per proc. Default: the usable cores, shared among the procs.")
 ]
-Device = Annotated[
+DeviceName = Annotated[
     str, Setting(choice("cpu", "gpu"), "cpu|gpu", "gpu needs the gpu extra. The procs of a node take its GPUs in turn.")
 ]
 Dtype = Annotated[str, Setting(FLOAT_TYPE, "float32|float64", "Of the factors while solving.")]
@@ -46,8 +46,8 @@ class Options:
     rank: int = DEFAULT_RANK
     seed: Seed = 0
     max_iters: int = 100
-    threads: Threads = None
-    device: Device = "cpu"
+    threads: ThreadCount = None
+    device: DeviceName = "cpu"
     dtype: Dtype = "float64"
     memory: int | None = None
     starts: int | None = None
@@ -63,6 +63,15 @@ class Options:
         return self.starts or (SWEEP_STARTS if self.ranks else 1)
 
     @property
+    def is_least_squares(self) -> bool:
+        return self.loss.built_in and self.loss.name == GAUSSIAN.name
+
+    @property
+    def figure(self) -> str:
+        """What the fit reports, and is judged by."""
+        return self.method.squares_as if self.is_least_squares else "loss"
+
+    @property
     def plain_rank(self) -> int | list[int] | None:
         """As data for a request or a report."""
         return self.rank if "rank" in self.method.settings else None
@@ -73,7 +82,7 @@ class Options:
         values = {"method": method.name} | {name: getattr(self, name) for name in method.settings}
         values["rank"] = self.plain_rank
         values |= {"missing": getattr(self.missing, "name", self.missing)} if method.takes_missing else {}
-        return values | ({"loss": self.loss.name} if method.figure == "loss" else {})
+        return values | ({"loss": self.loss.name} if self.figure == "loss" else {})
 
 
 @dataclass(frozen=True)

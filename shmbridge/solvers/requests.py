@@ -58,9 +58,8 @@ def method_for(values: Settings) -> Method:
     """The one that checked settings ask for, or else the best for their loss."""
     if "method" in values:
         return METHODS[values["method"]]
-    default, *_ = METHODS.values()
-    able = _takers("loss", values.get("loss", GAUSSIAN))
-    return default if default in able else min(able, key=lambda method: len(_refused(method, values)))
+    able = _takers("loss", loss := values.get("loss", GAUSSIAN))
+    return able[0] if loss.name == GAUSSIAN.name else min(able, key=lambda method: len(_refused(method, values)))
 
 
 def options_for(values: Settings) -> Options:

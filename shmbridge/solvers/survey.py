@@ -112,10 +112,8 @@ def _check_values(chunk: Run, loss: Loss, mask: Mask | None) -> None:
         return
     if mask and (good := good | mask.hides(chunk.coords - chunk.base)).all():  # a dense block has zeros there
         return
-    bad, hint = (
-        int(good.argmin()),
-        "; for CP, --missing nan takes such cells as unknown" * isinstance(chunk.part, DensePart),
-    )
+    bad = int(good.argmin())
+    hint = "; for CP, --missing nan takes such cells as unknown" * isinstance(chunk.part, DensePart)
     found = f"found {chunk.values[bad]:g} at {tuple(chunk.coords[:, bad].tolist())}, counting from {chunk.base}"
     if not finite:
         raise InputError(f"values must be finite, {found}{hint if np.isnan(chunk.values[bad]) else ''}")

@@ -9,22 +9,3 @@ from shmbridge.tensor.models.fitted import Fitted, Matrix
 from shmbridge.tensor.models.hierarchical import HtModel
 from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.sparse import SparseTensor
-
-__all__ = [
-    "Box",
-    "Coords",
-    "DensePart",
-    "DenseTensor",
-    "Fitted",
-    "HtModel",
-    "Labels",
-    "Mask",
-    "Matrix",
-    "Missing",
-    "Model",
-    "Part",
-    "Shape",
-    "SparseTensor",
-    "Stored",
-    "Tensor",
-]

@@ -12,7 +12,7 @@ from toys import reader as toy_reader
 
 import shmbridge as sb
 from shmbridge.formats import readers
-from shmbridge.formats.reading import Source
+from shmbridge.formats.reader import Source
 from shmbridge.jobs.read import read_tensor
 from shmbridge.tensor import dense
 

@@ -156,6 +156,7 @@ def test_the_exact_gradient_agrees_with_the_cpu(loss):
     found = []
     for device in "gpu", "cpu":
         with solver_of(X, rank=3, loss=loss, device=device) as solver:
+            solver.work.set_rows([2 * rows for rows in solver.work.rows()])
             value, gradient = solver.work.value_and_gradient()
         found.append(np.append(np.vstack(gradient), value))
     np.testing.assert_allclose(*found, rtol=1e-9)
@@ -206,6 +207,11 @@ def test_what_does_not_fit_on_the_gpu_is_refused(monkeypatch):
     for x, fit, purpose in (X, {}, "the factors"), (np.ones((5, 5)), {"method": "ht"}, "its dense parts"):
         with pytest.raises(sb.InputError, match=f"GiB for {purpose}"):
             sb.decompose(x, device="gpu", **fit)
+
+
+def test_too_many_samples_are_refused_before_they_are_made():
+    with pytest.raises(sb.InputError, match="GiB"):
+        sb.decompose(X, 2, method="gcp", samples=2**31 - 1, device="gpu")
 
 
 def test_two_procs_exchange_rows_through_the_host(processes):

@@ -12,11 +12,11 @@ with sb.attach(sys.argv[1]) as x:
         guess = x.team.broadcast(x.guess)
         with solver_of(x.distributed, **x.request) as solver:
             work, wholes = solver.work, [np.zeros_like(factor) for factor in guess.factors]
-            for mode, rows in enumerate(work.factors.window):
-                work.factors.of(mode)[:, : guess.rank] = guess.factors[mode][slice(*rows)]
+            owned = list(map(np.add, work.factors.window.starts, work.owned))
+            work.set_rows([factor[rows] for factor, rows in zip(guess.factors, owned, strict=True)])
             value, gradient = work.value_and_gradient()
-        for whole, start, owned, slopes in zip(wholes, work.factors.window.starts, work.owned, gradient, strict=True):
-            whole[start + owned] = slopes
+        for whole, rows, slopes in zip(wholes, owned, gradient, strict=True):
+            whole[rows] = slopes
         x.reply(sb.Model(np.ones(guess.rank), map(x.team.sum, wholes), report={"value": value}))
         if not x.next_round():
             break

@@ -123,3 +123,13 @@ def test_methods_that_share_a_setting_share_its_check():
     known = all_settings()
     for method in METHODS.values():
         assert all(setting.check == known[name].check for name, setting in method.settings.items())
+
+
+@pytest.mark.parametrize("procs", [None, 1])
+def test_a_guess_is_aligned_once_whatever_the_modes_are_called(procs):
+    """Modes without names are "mode 0" and so on, which are these names but for one place."""
+    truth, texts = random_model((4, 4, 4), 2), list("abcd")
+    names = "Mode 1", "Mode 2", "Mode 3"
+    guess = sb.Model(truth.weights, [f[::-1] for f in truth.factors], labels=dict.fromkeys(names, texts[::-1]))
+    x = sb.DenseTensor(truth[...], dict.fromkeys(names, texts))
+    assert sb.decompose(x, init=guess, procs=procs, max_iters=1).fit > 1 - 1e-6

@@ -1,1 +1,1 @@
-"""A method, a family and a reader from outside the package. Each is one file, whose last line puts it in a table."""
+"""Two methods, a family and a reader from outside the package. Each is one file, which ends by entering its table."""

@@ -1,5 +1,6 @@
 """The command, with the toys."""
 
+import toys.descent
 import toys.method
 import toys.reader  # noqa: F401
 from shmbridge.cli.main import main

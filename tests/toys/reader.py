@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import shmbridge as sb
+from shmbridge.formats.reader import FileReader
 from shmbridge.formats.readers import READERS
-from shmbridge.formats.reading import Reader
 from shmbridge.tensor.dense import Stored
 
 
@@ -33,4 +33,4 @@ def write(path, array, labels):
     Path(path).write_text("TOY" + "\n".join(map(json.dumps, [labels, *array.tolist()])))
 
 
-READERS.insert(0, TOY := Reader(lambda file: file.start.startswith(b"TOY"), read))
+READERS.insert(0, TOY := FileReader(lambda file: file.start.startswith(b"TOY"), read))

@@ -10,7 +10,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import family_with
-from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import default_names
@@ -82,4 +82,4 @@ def _texts(members: Mapping[str, Any], mode: int) -> Any:
     return members[name].tolist() if (name := f"labels_{mode}") in members else None
 
 
-NPZ = Reader(lambda file: file.start.startswith(b"PK\x03\x04"), _read, holds_models=True)
+NPZ = FileReader(lambda file: file.start.startswith(b"PK\x03\x04"), _read, holds_models=True, holds_labels=True)

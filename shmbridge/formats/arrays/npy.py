@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.tensor import Box, DenseTensor, Stored
 from shmbridge.tensor.dense import order_of
 
@@ -32,4 +32,4 @@ def _read(file: InputFile) -> DenseTensor:
     return DenseTensor(stored if file.source.in_place else np.load(file.path))  # a mapping would change with the file
 
 
-NPY = Reader(lambda file: file.start.startswith(np.lib.format.MAGIC_PREFIX), _read)
+NPY = FileReader(lambda file: file.start.startswith(np.lib.format.MAGIC_PREFIX), _read)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.reading import Reader
+from shmbridge.formats.reader import FileReader
 from shmbridge.formats.sidecars import read_missing_cells
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
@@ -41,4 +41,4 @@ def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
     file.write(tensor.values.data)
 
 
-SPLATT = Reader(lambda file: file.start in _STARTS, lambda file: _read(file.path))
+SPLATT = FileReader(lambda file: file.start in _STARTS, lambda file: _read(file.path))

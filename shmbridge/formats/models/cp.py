@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.models.family import Description, Family, Table, in_words, largest
+from shmbridge.formats.models.family import Description, Family, TableRows, in_words, largest
 from shmbridge.tensor import Model
 
 MOST_COMPONENTS = 32  # in a plot
@@ -43,5 +43,5 @@ class Cp(Family[Model]):
     def column_titles(self, model: Model) -> list[str]:
         return [f"{number}\nweight\n{weight:.4g}" for number, weight in enumerate(model.weights[:MOST_COMPONENTS], 1)]
 
-    def tables(self, model: Model) -> dict[str, Table]:
+    def tables(self, model: Model) -> dict[str, TableRows]:
         return {"weights": [("component", "weight"), *enumerate(model.weights.tolist(), start=1)]}

@@ -7,14 +7,14 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
-Table = Sequence[Sequence[object]]
+TableRows = Sequence[Sequence[object]]
 
 MOST_VECTORS = 5  # of each factor, in a plot
 
 
 class Description(NamedTuple):
     data: dict[str, Any]  # for programs
-    sections: list[tuple[str, Table]]  # for people, each with a heading that may be empty
+    sections: list[tuple[str, TableRows]]  # for people, each with a heading that may be empty
 
 
 class Chart(NamedTuple):
@@ -63,7 +63,7 @@ class Family(Generic[ModelT]):
         """Above the columns in a plot."""
         return []
 
-    def tables(self, model: ModelT) -> dict[str, Table]:
+    def tables(self, model: ModelT) -> dict[str, TableRows]:
         """For a spreadsheet, beside the factors: by the file's stem, with the header first."""
         return {}
 

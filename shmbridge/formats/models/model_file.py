@@ -8,8 +8,8 @@ from shmbridge.formats import interop
 from shmbridge.formats.arrays import archive
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.models.families import family_of
+from shmbridge.formats.reader import InputFile, Source
 from shmbridge.formats.readers import reader_for
-from shmbridge.formats.reading import InputFile, Source
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor import Fitted, Labels, Model
@@ -30,7 +30,7 @@ def load_model(path: PathLike) -> Fitted:
             raise InputError("expected a model: an .npz file, or ktensor text")
         if not isinstance(model := reader.read(file), Fitted):
             raise InputError("expected a model, found a tensor")
-    if reader is not archive.NPZ:  # which holds its own labels
+    if not reader.holds_labels:
         model.labels = read_labels(path, None, model.shape, model.labels.base)
     return model
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
-from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_by_names
 from shmbridge.formats.tables.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
@@ -158,4 +158,4 @@ def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
     return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))
 
 
-TABLE = Reader(lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read)
+TABLE = FileReader(lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read)

@@ -10,15 +10,13 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.tables.totals import Column, total_rows
-from shmbridge.tensor import Labels, Shape, SparseTensor
+from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
 from shmbridge.tensor.boxes.box import checked_order
 from shmbridge.tensor.labels.labels import MIDNIGHT, as_text, checked_texts, column_names, composed, find_name
 from shmbridge.tensor.labels.order import naturally_sorted
 from shmbridge.tensor.sparse import index_dtype, summed
 
 log = logging.getLogger(__name__)
-
-Floats = NDArray[np.float64]
 
 
 def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> SparseTensor:
@@ -64,7 +62,7 @@ def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None
     return places
 
 
-def tabulate(keys: Mapping[str, Any], values: Floats | None, others: Mapping[str, Any] | None = None) -> SparseTensor:
+def tabulate(keys: Mapping[str, Any], values: Matrix | None, others: Mapping[str, Any] | None = None) -> SparseTensor:
     """`keys` are Arrow columns by name. An empty one of the `values` is NaN. Text in `others` may mark totals."""
     encoded = {name: Column(*_encoded(name, column)) for name, column in keys.items()}
     lengths = {len(codes) for codes, _ in encoded.values()} | ({len(values)} if values is not None else set())
@@ -135,9 +133,9 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
     return codes[np.asarray(column.indices.cast(pa.int64()).fill_null(-1))], labels
 
 
-def _as_values(name: str, column: Any) -> Floats:
+def _as_values(name: str, column: Any) -> Matrix:
     try:
-        values: Floats = np.asarray(column.cast(pa.float64(), safe=False))
+        values: Matrix = np.asarray(column.cast(pa.float64(), safe=False))
     except pa.ArrowException as error:
         raise InputError(f"the column {name!r} must hold numbers: {error}") from None
     if (infinite := np.isinf(values)).any():

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.formats.libraries import pa, pc
+
 log = logging.getLogger(__name__)
 
 Flags = NDArray[np.bool_]
@@ -36,9 +38,6 @@ class Column(NamedTuple):
     texts: Any  # a list, or an Arrow array
 
     def sounds(self) -> NDArray[Any]:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
         texts = pa.array(self.texts, pa.string())
         sounds = np.zeros(len(texts) + 1, np.int8)
         places = np.flatnonzero(np.asarray(pc.match_substring_regex(texts, TOTAL_WORDS, ignore_case=True)))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.missing.setting import as_missing
-from shmbridge.formats.reading import InputFile, Procs, Reader
+from shmbridge.formats.reader import FileReader, InputFile, Procs
 from shmbridge.formats.sidecars import read_labels, read_missing_cells
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.formats.text.entries import Limits, read_entries
@@ -91,4 +91,4 @@ def _base(preamble: Preamble, asked: int | None, has_zero: bool, tops: Shape) ->
     return 1, "since none is 0"
 
 
-ENTRIES = Reader(lambda file: True, read_share=_read_share)
+ENTRIES = FileReader(lambda file: True, read_share=_read_share)

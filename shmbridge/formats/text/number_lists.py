@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
-from shmbridge.formats.reading import InputFile, Reader
+from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.text.blocks import Block
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import DenseTensor, Labels, Model
@@ -67,5 +67,5 @@ def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
     return values
 
 
-DENSE = Reader(lambda file: file.text[0].format in ("tensor", "matrix", "Matrix Market array"), _read_dense)
-KTENSOR = Reader(lambda file: file.text[0].format == "ktensor", _read_ktensor, holds_models=True)
+DENSE = FileReader(lambda file: file.text[0].format in ("tensor", "matrix", "Matrix Market array"), _read_dense)
+KTENSOR = FileReader(lambda file: file.text[0].format == "ktensor", _read_ktensor, holds_models=True)

@@ -3,9 +3,10 @@
 import logging
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Checkpoints, Output
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
 from shmbridge.kernels.runtime.blas import OneBlasThread
@@ -37,15 +38,7 @@ class Job(NamedTuple):
         check_suits(self.options, tensor, has_guess, bool(self.output and self.output.every))
 
 
-class Peer(Protocol):
-    """The producer of an attached tensor. Neither call is collective."""
-
-    def check_producer(self) -> None: ...
-
-    def check_unchanged(self) -> None: ...
-
-
-def supervise(tensor: DistributedTensor, job: Job, peer: Peer | None = None) -> Fitted:
+def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
     """Fit, and save the model."""
     log.info("preparing to fit by %s", job.options.method.name, extra={"transient": True})
     from shmbridge.solvers.engines import open_engine  # these load Numba
@@ -63,7 +56,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Peer | None = None) -> 
 
 
 class _Supervisor:
-    def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
+    def __init__(self, team: Team, job: Job, peer: Attachment | None) -> None:
         self._team, self._job, self._peer = team, job, peer
         self._checkpoints = Checkpoints(job.output, job.guess, job.labels) if job.output and team.proc == 0 else None
 

@@ -42,7 +42,7 @@ _OPEN_MPI = {
 }
 
 
-class Launch(NamedTuple):
+class Assignment(NamedTuple):
     """What launched consumers do. It travels by pickle, in a private segment that no metadata names."""
 
     job: Job  # without the guess and the labels, which come over the bridge
@@ -84,12 +84,12 @@ def _mpich_wheel_forker() -> str | None:
     return None
 
 
-def run_consumers(shared: Publication, command: Command, launch: Launch) -> Fitted:
+def run_consumers(shared: Publication, command: Command, assignment: Assignment) -> Fitted:
     """Closes `shared`, which also tells the consumers to end."""
-    pickled, name = pickle.dumps(launch), shared.home.name("job")
+    pickled, name = pickle.dumps(assignment), shared.home.name("job")
     segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
     log.info("starting the consumers", extra={"transient": True})
-    with deferring_stops(launch.job.output is not None):
+    with deferring_stops(assignment.job.output is not None):
         consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
         defer_ctrl_c()
         try:

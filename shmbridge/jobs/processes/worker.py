@@ -18,7 +18,7 @@ from shmbridge.errors import InputError, describe
 from shmbridge.jobs.consumer.attach import Attachment, attach
 from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
-from shmbridge.jobs.processes.launcher import EVENT, Launch
+from shmbridge.jobs.processes.launcher import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
@@ -67,17 +67,17 @@ def main(meta: str, job_segment: str) -> int:
         with attach(meta, timeout=0) as x:
             attached = True
             raise_on_signals()
-            launch: Launch = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-            with deferring_stops(launch.job.output is not None):
+            assignment: Assignment = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+            with deferring_stops(assignment.job.output is not None):
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
                 with x.verb("decompose"):
-                    _check_size(x, launch.procs)
-                    seconds = {**launch.job.seconds, **x.seconds}
-                    if launch.stored:
-                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, launch.stored)
-                    job = launch.job._replace(seconds=seconds, guess=x.guess, labels=None if x.team.proc else x.labels)
+                    _check_size(x, assignment.procs)
+                    seconds, labels = {**assignment.job.seconds, **x.seconds}, None if x.team.proc else x.labels
+                    if assignment.stored:
+                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, assignment.stored)
+                    job = assignment.job._replace(seconds=seconds, guess=x.guess, labels=labels)
                     model = supervise(x.distributed, job, x)
                 x.reply(model)
     except BaseException as error:

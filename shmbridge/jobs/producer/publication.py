@@ -162,7 +162,7 @@ class Publication(Endpoint):
             team.on_first(lambda: check_boxes([box for *_, theirs in everyone for box in theirs], shape, layout.base))
             with team.together():
                 layout.check(own)
-            named = team.on_first(lambda: _labels_for(shape, labels, layout.base))
+            named = team.on_first(lambda: Labels.of(shape, labels, layout.base))
             self._take_back()
             self.parts, self._metadata, self._layout = [], None, layout  # lets the old parts' space go first
             self._round = Round(self._round.number)
@@ -317,13 +317,6 @@ def _failures(statuses: Sequence[Status | None]) -> list[Status]:
     """Of the latest claim only."""
     ticket = statuses[0].ticket if statuses[0] else None
     return [status for status in statuses if status and status.state == State.FAILED and status.ticket == ticket]
-
-
-def _labels_for(shape: tuple[int, ...], given: Labels | PerMode | None, base: int) -> Labels:
-    """Procs that publish together may each know only their own share's shape."""
-    if isinstance(given, Labels):
-        return Labels.of(shape, given)
-    return Labels(shape, given, base)
 
 
 def _checked_counts(nnz: Sequence[int]) -> list[int]:

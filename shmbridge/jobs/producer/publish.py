@@ -91,7 +91,7 @@ def load_for_own_consumers(
         shared.reallocate(x.shape, own_boxes(x, shared.team, procs, None), None, layout, labels=x.labels)
         return x.stored
     order = None
-    if options.method.products and options.device == "cpu" and not x.is_dense:  # publishing copies the tensor anyway
+    if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway
         from shmbridge.solvers.mttkrp.plan import best_order  # loads LLVM
 
         order = best_order(DistributedTensor.alone(x), options)

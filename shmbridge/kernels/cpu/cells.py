@@ -29,18 +29,6 @@ def mix(bits: Any) -> Any:
 
 
 @helper
-def fraction(bits: Any) -> Any:
-    """Random bits to a number in [0, 1)."""
-    return np.int64(bits >> np.uint64(11)) * 2.0**-53
-
-
-@helper
-def below(bits: Any, limit: int) -> Any:
-    """Random bits to an integer under `limit`, without a division."""
-    return min(np.int64(fraction(bits) * limit), limit - 1)
-
-
-@helper
 def _inside(coords: NDArray[Any], position: int, starts: Corner, stops: Corner) -> bool:
     inside = True
     for k in range(len(starts)):

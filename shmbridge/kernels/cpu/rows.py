@@ -130,10 +130,8 @@ def prefetch(_: Any, source: Any, index: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if isinstance(source, RowsType):
-            address, size = (
-                _address(context, builder, signature, args),
-                source.row.width * source.row.lane.bitwidth // 8,
-            )
+            address = _address(context, builder, signature, args)
+            size = source.row.width * source.row.lane.bitwidth // 8
         else:
             address, size = builder.gep(context.make_array(source)(context, builder, args[0]).data, [args[1]]), 1
         start = builder.bitcast(address, cgutils.voidptr_t)

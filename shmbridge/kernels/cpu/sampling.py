@@ -11,18 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.cells import (
-    AHEAD,
-    GOLDEN,
-    Corner,
-    Table,
-    below,
-    fraction,
-    hash_of,
-    is_stored,
-    mix,
-    prefetch_bucket,
-)
+from shmbridge.kernels.cpu.cells import AHEAD, GOLDEN, Corner, Table, hash_of, is_stored, mix, prefetch_bucket
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import filled, magnitude, prefetch, rows, total
@@ -47,6 +36,18 @@ def _stream(key: int, step: int) -> Any:
 @helper
 def _random(stream: Any, number: int) -> Any:
     return mix(stream + np.uint64(number) * GOLDEN)
+
+
+@helper
+def fraction(bits: Any) -> Any:
+    """Random bits to a number in [0, 1)."""
+    return np.int64(bits >> np.uint64(11)) * 2.0**-53
+
+
+@helper
+def below(bits: Any, limit: int) -> Any:
+    """Random bits to an integer under `limit`, without a division."""
+    return min(np.int64(fraction(bits) * limit), limit - 1)
 
 
 @Kernel

@@ -8,7 +8,8 @@ from typing import Annotated
 import numpy as np
 
 from shmbridge.solvers.cp import guess
-from shmbridge.solvers.cp.balance import balancing_scales, penalty, ridge_of
+from shmbridge.solvers.cp.balance import balancing_scales
+from shmbridge.solvers.cp.ridge import penalty, ridge_of
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg, Tol
 from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
@@ -83,5 +84,5 @@ ALS = Method(
     cpu_settings=("nonneg",),
     takes_missing=True,
     takes_guess=True,
-    products="plain",
+    walks_nonzeros=True,
 )

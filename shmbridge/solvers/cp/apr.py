@@ -51,7 +51,7 @@ class Apr(Solver):
                     work.multiply(mode, self._weights)
                 violation = max(violation, self._update(mode, momentum))
                 work.share(mode)
-            logs = work.multiply(0, self._weights).logs  # the next iteration's first step also evaluates the model
+            logs = work.multiply(0, self._weights)  # the next iteration's first step also evaluates the model
             previous, (objective, loss, violation) = objective, work.team.broadcast((*self._losses(logs), violation))
             age = age + 1 if objective <= previous else 0
             self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
@@ -89,7 +89,7 @@ class Apr(Solver):
             work.observed(0, rates)
             mass = data.scale * float(work.team.sum(np.array([work.observed.truncated]))[0])
         logs, padded_logs = work.team.sum(own_logs).tolist()
-        return mass - logs, (mass - padded_logs + data.sum_of_magnitudes * math.log(data.scale)) / data.scale
+        return mass - logs, work.poisson_loss(mass - padded_logs)
 
 
 APR = Method(
@@ -97,12 +97,11 @@ APR = Method(
     "CP of counts",
     AprOptions,
     Apr,
-    figure="loss",
     losses=("poisson", "zero-truncated-poisson"),
     gpu_tensors=("sparse",),
     takes_missing=True,
     takes_guess=True,
     most_cells=MOST_CELLS_TO_DIVIDE,
     implied=("nonneg",),
-    products="ratios",
+    walks_nonzeros=True,
 )

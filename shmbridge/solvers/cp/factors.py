@@ -14,7 +14,7 @@ from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookah
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array
 from shmbridge.parallel.exchange import RowExchange
-from shmbridge.parallel.resources import Ledger, spare_memory
+from shmbridge.parallel.resources import available_memory, require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.mttkrp.plan import LEAST_BUDGET
 from shmbridge.tensor import Box, Matrix, Model
@@ -58,7 +58,8 @@ class Factors:
         self.float64_bytes, self.longest_bytes, self.gram_bytes = (
             8 * self.columns * rows for rows in (self.offsets[-1], max(window.lengths), self.columns)
         )
-        self.ledger = Ledger(self.team, f"a rank-{rank} model of a {format_shape(self.shape)} tensor")
+        # Pages count as available until they are touched, so the total is judged against what there was at first.
+        self.reserved, self._available = 0.0, available_memory()
         whole_model = 2 * sum(self.shape) * rank * 8 * (self.team.proc == 0)  # gathered, then handed back
         self.reserve(whole_model + ROW_LIST_BYTES * self.offsets[-1])
         if engine:
@@ -72,7 +73,9 @@ class Factors:
 
     def reserve(self, size: float) -> None:
         """Collective, as are `allocate` and `zeros`."""
-        self.ledger.reserve(size)
+        self.reserved += size
+        purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
+        require_memory(self.team, self.reserved, purpose, self._available)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
         """Zeros, on the factors' device."""
@@ -110,9 +113,7 @@ class Factors:
     def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike, columns: int | None = None) -> RowExchange:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
         rows, width = np.flatnonzero(used[self.span(mode)]), self.columns if columns is None else columns
-        exchange = RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype)
-        exchange.whole = exchange.whole._replace(device=self.device)
-        return exchange
+        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype, self.device)
 
     def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
         """Gather each mode's `owned` rows on proc 0, in the standard form. Other rows are zero."""

@@ -1,19 +1,21 @@
 """What the CP methods that pass over all of the data share: factors, survey, products and exchanges."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.observed import Observed
-from shmbridge.solvers.mttkrp.product import Product
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.survey import survey
 from shmbridge.tensor import Matrix, Model
 
 
 class Workspace:
-    """For least squares, or for Poisson if the method's products are ratios. Every call is collective.
+    """For least squares or the Poisson losses, whose products are of the data over the model. Every call is collective.
 
     The factors fit the data times `data.scale`. A proc updates the rows that it has `owned`, and then shares them.
     """
@@ -21,7 +23,8 @@ class Workspace:
     def __init__(self, task: Task[Options]) -> None:
         tensor, options, engine = task.tensor, task.options, task.engine
         self.team, self.modes, self._loss = tensor.team, range(len(tensor.shape)), options.loss
-        self._is_poisson = options.method.products == "ratios"
+        self._is_poisson = not options.is_least_squares
+        assert options.loss.built_in and options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
         self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
         self.data = data = survey(tensor, factors.window, options.loss, engine.threads)
         self.mttkrp = engine.mttkrp(tensor, factors, data, self._is_poisson)
@@ -31,14 +34,31 @@ class Workspace:
         if tensor.mask:
             self.observed = Observed(tensor, factors, factors.stack, data.solved, not self._is_poisson, engine.threads)
 
-    def multiply(self, mode: int, weights: Matrix | None = None) -> Product:
-        """The MTTKRP, with its totals at the rows' owners."""
-        product = self.mttkrp(mode, weights)
-        self._routes[mode].sum_at_owners(product.sums)
-        return product
+    def multiply(self, mode: int, weights: Matrix | None = None) -> Matrix:
+        """The MTTKRP, with its totals at the rows' owners. Returns as `Mttkrp` does."""
+        logs = self.mttkrp(mode, weights)
+        self._routes[mode].sum_at_owners(self.mttkrp.sums[mode])
+        return logs
 
     def share(self, mode: int) -> None:
         self._routes[mode].fetch(self.factors.of(mode))
+
+    def rows(self) -> list[Matrix]:
+        """A copy of each mode's owned rows."""
+        return [self.factors.rows_on_host(self.factors.of(mode)[None], self.owned[mode]) for mode in self.modes]
+
+    def set_rows(self, rows: Sequence[Matrix]) -> None:
+        """The inverse of `rows`. They are shared too."""
+        factors = self.factors
+        for mode, own in enumerate(rows):
+            padded = np.pad(own.astype(factors.dtype), [(0, 0), (0, factors.columns - factors.rank)])
+            factors.device.put_rows(factors.of(mode), padded, self.owned[mode], False)
+            self.share(mode)
+        self.refresh()
+
+    def poisson_loss(self, scaled: float) -> float:
+        """In the data's units, from that of the scaled data."""
+        return (scaled + self.data.sum_of_magnitudes * math.log(self.data.scale)) / self.data.scale
 
     def refresh(self) -> None:
         """After the factors were set, other than by an update of each mode in turn."""
@@ -59,13 +79,12 @@ class Workspace:
         The loss is Σ (m - x)², or Σ m - x log m, over the cells that count. It takes one pass over the data.
         """
         factors, ones, is_poisson = self.factors, np.ones(self.factors.rank), self._is_poisson
-        self.refresh()
-        rows = [factors.rows_on_host(factors.of(mode)[None], self.owned[mode]) for mode in self.modes]
+        rows = self.rows()
         moments = self.team.sum(np.array([own.sum(axis=0) if is_poisson else own.T @ own for own in rows]))
         gradient, value = [], 0.0
         for mode, own in enumerate(rows):
-            sums, logs = self.multiply(mode, ones if is_poisson else None)
-            from_data = factors.rows_on_host(sums, self.owned[mode], drain=True)
+            logs = self.multiply(mode, ones if is_poisson else None)
+            from_data = factors.rows_on_host(self.mttkrp.sums[mode], self.owned[mode], drain=True)
             others = np.delete(moments, mode, axis=0).prod(axis=0)
             if self.observed:
                 by_row = self.observed(mode, self.rates(ones))

@@ -27,6 +27,7 @@ class Adam:
         arguments = factors.stack, gradient, moments, self._owed_since, bounds, schedule(), limits
         self._settle_rows = partial(settle_rows, *arguments, **in_blocks(factors.stack))
         self.is_lazy = any(factors.team.gather_all(samples < SAMPLES_PER_ROW * rows))
+        self.words = f"a step updates {'the rows that it touches' if self.is_lazy else 'every row'}"
         self._seen, self._touched = np.zeros(rows, np.uint8), np.empty(samples * len(factors.shape) + 1, np.int64)
         self._rate, self._now = 0.0, 0
 
@@ -48,6 +49,3 @@ class Adam:
         self._threads.run([partial(self._settle_rows, self._rate, self._now, owned[slice(*span)]) for span in spans])
         route.fetch(self._factors.stack)
         return route
-
-    def describe(self) -> str:
-        return f"a step updates {'the rows that it touches' if self.is_lazy else 'every row'}"

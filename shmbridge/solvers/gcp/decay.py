@@ -6,7 +6,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.missing.observed import Observed
-from shmbridge.solvers.missing.priors import TINY, WORKING_COPIES, prior_for_shares
+from shmbridge.solvers.missing.priors import GUARD, WORKING_COPIES, prior_for_shares
 
 
 class Decay:
@@ -29,10 +29,10 @@ class Decay:
         observed.note_all()
         for mode, (own, route) in enumerate(zip(rows, self._routes, strict=True)):
             by_row, others = observed(mode), np.delete(sizes, mode, axis=0).prod(axis=0)
-            shares = np.abs(own) / (sizes[mode] + TINY)
+            shares = np.abs(own) / (sizes[mode] + GUARD)
             prior = prior_for_shares(
-                self._tensor, mode, by_row.sums[by_row.kinds] / (others + TINY), shares, sizes.prod(0)
+                self._tensor, mode, by_row.sums[by_row.kinds] / (others + GUARD), shares, sizes.prod(0)
             )
-            own += strength * prior.add / (prior.seen + strength * prior.add + TINY) * (prior.level * sums[mode] - own)
+            own += strength * prior.add / (prior.seen + strength * prior.add + GUARD) * (prior.level * sums[mode] - own)
             factors.of(mode)[observed.owned[mode], : factors.rank] = own
             route.fetch(factors.of(mode))

@@ -32,7 +32,7 @@ class CpuEpochs:
         self._decay = Decay(tensor, factors, threads) if tensor.mask else None
         self._draws = 0
         self.state = self.adam.state
-        self.words = [self.gradient.describe(), self.adam.describe()]
+        self.words = [self.gradient.words, self.adam.words]
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
         stack = self._work.factors.stack

@@ -121,7 +121,7 @@ GCP = Method(
     "CP with any loss, by sampling",
     GcpOptions,
     Gcp,
-    figure="loss",
+    squares_as="loss",
     unit="epoch",
     losses=None,
     gpu_tensors=("sparse",),

@@ -35,7 +35,7 @@ class GpuEpochs:
                 )
             if not options.loss.built_in:
                 _check_compiles(gpu, options.loss)
-        self._ones, self.sampler = gpu.xp.ones(factors.rank), GpuSampler(gpu, work, self._entries.resident)
+        self._ones, self.sampler = gpu.xp.ones(factors.rank), GpuSampler(engine, work, self._entries.resident)
         self._summing = self._bind_gradient()
         arguments = self._stack, self.gradient[0], self.state[1], gpu.upload(work.bounds)
         self._adam = gpu.bind(

@@ -8,9 +8,10 @@ import numpy as np
 
 from shmbridge.kernels.cpu.cells import new_table
 from shmbridge.kernels.device import Array
-from shmbridge.kernels.gpu.device import Gpu, Launch
+from shmbridge.kernels.gpu.device import Launch
 from shmbridge.kernels.gpu.entries import Chunk
 from shmbridge.kernels.gpu.stochastic import draw_entries, draw_zeros
+from shmbridge.solvers.engines.gpu import GpuEngine
 from shmbridge.solvers.gcp.sampler import TRIES, allot, zero_strata
 from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
@@ -18,12 +19,15 @@ from shmbridge.solvers.gcp.workspace import GcpWorkspace
 class GpuSampler:
     """`draw` fills in `rows` of the stack, `data` and `weights`. The first `corrected` also take back a zero."""
 
-    def __init__(self, gpu: Gpu, work: GcpWorkspace, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, engine: GpuEngine, work: GcpWorkspace, chunks: Sequence[Chunk]) -> None:
+        gpu = engine.device
         factors, kind, order = work.factors, work.options.sampler, len(work.factors.shape)
         counts = allot([chunk.values.size for chunk in chunks], work.own_samples)
         strata = zero_strata(factors, work.regions, work.own_samples, kind)
         firsts = list(accumulate([*counts, *(stratum.uniform + stratum.by_mass for stratum in strata)], initial=0))
         self.corrected = sum(counts) * (kind == "semi-stratified")
+        factors.reserve(4 * order * firsts[-1])
+        engine.require_room((4 * order + 3 * 8) * firsts[-1], "the samples")  # rows; data, weights and slopes
         # Until it is first drawn, a sample has no weight but must still name a row of each mode.
         self.rows = gpu.upload(np.repeat(np.array(factors.offsets[:-1], np.int32)[:, None], firsts[-1], axis=1))
         self.data, self.weights = gpu.xp.zeros(firsts[-1]), gpu.xp.zeros(firsts[-1])

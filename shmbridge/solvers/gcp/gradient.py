@@ -21,6 +21,7 @@ class SampledGradient:
         self.copies = min(tasks, 1 + sampler.size // max(2 * len(stack), 1), 1 + factors.budget // max(stack.nbytes, 1))
         # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
         self.ranges = tasks // self.copies if tasks // self.copies >= order else 1
+        self.words = f"the gradient has {describe_sharing(self.copies, self.ranges)}"
         self.sums = factors.allocate((self.copies, *stack.shape), stack.dtype)
 
         spans = [even_spans(rows.start, rows.stop, self.ranges) for rows in map(factors.span, range(order))]
@@ -41,6 +42,3 @@ class SampledGradient:
     def add(self, step: int) -> None:
         """To `sums`. `step` is a row of the sampler's arrays."""
         self._threads.run(self._steps[step])
-
-    def describe(self) -> str:
-        return f"the gradient has {describe_sharing(self.copies, self.ranges)}"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.cpu.sparse import predict
-from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.shares import DistributedTensor
@@ -54,6 +54,7 @@ class Objective:
         self.is_exact = self._closed_form is not None or tensor.zeros <= 0
         strata = [] if self.is_exact else regions, samples // tensor.team.size, "weighted"
         self._zeros = Sampler(magnitudes, [], [], *strata, 1, [seed, 1], tensor.mask)
+        factors.reserve(2 * len(factors.shape) * factors.gram_bytes * (loss.name == GAUSSIAN.name))  # its closed form
         self._observed = None
         if self._closed_form and tensor.mask:
             every_row = np.ones(len(factors.stack), bool)

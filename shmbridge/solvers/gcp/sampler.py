@@ -15,6 +15,7 @@ from shmbridge.solvers.regions import Region
 from shmbridge.tensor import Box, DensePart, Mask
 
 TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
+WORKING_COPIES = 2  # of the drawn cells, to look them up in a mask or a dense block
 
 
 class Magnitudes:
@@ -103,6 +104,7 @@ class Sampler:
 
         self.cells = factors.allocate((steps, len(factors.shape), self.size), np.int64)
         self.data, self.weights = factors.allocate((2, steps, self.size))
+        factors.reserve(WORKING_COPIES * self.cells.nbytes * bool(mask or blocks))
         for share, (start, stop), _ in self._entries:
             self.weights[:, start:stop] = share.nnz / (stop - start)
 

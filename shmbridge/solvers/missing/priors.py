@@ -21,7 +21,7 @@ LEAST_SEEN = 0.1  # of the share that is seen of its row: how far an entry's own
 LEAST_SEEN_IN_SQUARES = 0.25
 MOST_SHRUNK = 0.2  # of what the data say about a typical row
 FAINT = 1e-9  # of the observed share of all cells: a prior that decides only rows with no observed cell
-TINY = 1e-300
+GUARD = 1e-300  # against a division by zero
 
 
 class Prior(NamedTuple):
@@ -34,10 +34,10 @@ class Prior(NamedTuple):
 
 def prior_for_shares(tensor: DistributedTensor, mode: int, seen: Matrix, shares: Matrix, masses: Matrix) -> Prior:
     """For owned rows whose columns of `shares` sum to 1, in components of these `masses`."""
-    seen, masses = np.clip(seen, 0, 1), masses / (masses.sum() + TINY)
+    seen, masses = np.clip(seen, 0, 1), masses / (masses.sum() + GUARD)
     # The more alike the components are in this mode, the better one tells about another. 1 if they are all the same.
     profile = (shares @ masses)[:, None]
-    unlikeness = max(tensor.team.sum(np.array([(shares**2 / (profile + TINY) @ masses).sum()]))[0], 1)
+    unlikeness = max(tensor.team.sum(np.array([(shares**2 / (profile + GUARD) @ masses).sum()]))[0], 1)
     of_row, faint = (seen @ masses)[:, None], FAINT * tensor.cells / Box.whole(tensor.shape).cells
     is_scattered = tensor.mask and tensor.mask.only_listed  # then shares differ by chance, or with the values
     add = np.maximum((of_row - seen) / unlikeness**4 * (not is_scattered), LEAST_SEEN * of_row - seen).clip(0) + faint
@@ -53,16 +53,16 @@ def prior_for_squares(
     `whole` is the Gram matrix that a row would have with nothing missing, and `misfit` the unexplained share.
     """
     full = whole.diagonal()
-    seen = np.einsum("krr->kr", observed.sums) / (full + TINY)
+    seen = np.einsum("krr->kr", observed.sums) / (full + GUARD)
     moments = rows.sum(axis=0), np.einsum("ir,ir->r", rows, rows), np.bincount(observed.kinds, None, len(seen)) @ seen
     mean, square, usually_seen = team.sum(np.array(moments)) / length
     energies = full * square
-    of_row = (seen @ energies / (energies.sum() + TINY))[:, None]
+    of_row = (seen @ energies / (energies.sum() + GUARD))[:, None]
     top_up = (LEAST_SEEN_IN_SQUARES * of_row - seen).clip(0) * min(1, 10 * np.sqrt(misfit))
     # The first residuals are not noise. Unbounded, the prior would shrink the model and so keep them large.
-    usual = np.minimum(noise / (square + TINY), MOST_SHRUNK * usually_seen * full) * (1 - seen).clip(0, 1)
+    usual = np.minimum(noise / (square + GUARD), MOST_SHRUNK * usually_seen * full) * (1 - seen).clip(0, 1)
     ridges = (top_up + FAINT**1.5) * full + usual
-    weight = usual @ mean**2 + FAINT**1.5 * (full @ mean**2) + TINY
+    weight = usual @ mean**2 + FAINT**1.5 * (full @ mean**2) + GUARD
     typical = observed.sums.reshape(len(seen), mean.size**2) @ np.outer(mean, mean).ravel()
     level = (sides @ mean + weight[observed.kinds]) / (np.maximum(typical, 0) + weight)[observed.kinds]
     return ridges, level[:, None] * (ridges * mean)[observed.kinds]

@@ -14,7 +14,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.cp.factors import Factors
-from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp
 from shmbridge.solvers.survey import Survey
 from shmbridge.tensor import DensePart, Matrix
 
@@ -46,7 +46,7 @@ class DenseMttkrp(Mttkrp):
             f"a dimension tree of modes {sorted(a)} and {sorted(b)}" for a, b in (t.groups for t in self._trees[:1])
         ]
 
-    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Matrix:
         logs: list[Any] = [NO_LOGS]
         for tree in self._trees:
             side = int(mode in tree.groups[1])
@@ -59,13 +59,12 @@ class DenseMttkrp(Mttkrp):
                 tree.partial = self._contract(matrix, right, dtype, divided)
             elif mode == min(tree.groups[side]):
                 right = KhatriRao(others, self._factors.device.xp.full(rank, scale, dtype))
-                tree.partial = self._contract(
-                    matrix, right, dtype, None if matrix.dtype == dtype else partial(_as, dtype)
-                )
+                cast = None if matrix.dtype == dtype else lambda tile, *_, dtype=dtype: tile.astype(dtype)
+                tree.partial = self._contract(matrix, right, dtype, cast)
             result = dimension_tree.finish(tree.partial, own, tree.groups[side].index(mode))
             self.sums[mode][0, tree.rows[mode], :rank] += result
         exact_sums = [math.fsum(terms) for terms in zip(*logs, strict=True)]  # in any order the same
-        return Product(self.sums[mode], np.array(exact_sums))
+        return np.array(exact_sums)
 
     def _rows(self, tree: _Tree, modes: list[int]) -> list[Rows]:
         return [self._factors.of(mode)[tree.rows[mode], : self._factors.rank] for mode in modes]
@@ -100,7 +99,3 @@ class DenseMttkrp(Mttkrp):
             logs.append([np.einsum("ij,ij", values, np.log(model + offset)) for offset in (0, EPS * data.scale)])
         values /= model
         return np.asarray(values)
-
-
-def _as(dtype: np.dtype[Any], tile: NDArray[Any], _rows: Span, _columns: Span) -> NDArray[Any]:
-    return tile.astype(dtype)

@@ -13,7 +13,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.engines.gpu import GpuEngine
 from shmbridge.solvers.mttkrp.dense import DenseMttkrp
-from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp
 from shmbridge.solvers.survey import Survey
 from shmbridge.tensor import Matrix
 
@@ -42,7 +42,7 @@ class GpuMttkrp(Mttkrp):
             else:
                 self.words.append(f"mode {mode} walks the nonzeros")
 
-    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Matrix:
         gpu, factors, out = self._gpu, self._factors, self.sums[mode][0]
         padded = None if weights is None else gpu.upload(np.pad(weights, (0, factors.columns - factors.rank)))
         logs = gpu.xp.zeros(2) if self._ratios and mode == 0 else None
@@ -51,7 +51,7 @@ class GpuMttkrp(Mttkrp):
             sparse.bind_mttkrp(gpu, out, factors.stack, chunk.rows, values, mode, factors.offsets[mode])()
         if padded is not None:
             out *= padded
-        return Product(self.sums[mode], NO_LOGS if logs is None else gpu.download(logs))
+        return NO_LOGS if logs is None else gpu.download(logs)
 
     def _divided(self, chunk: Chunk, weights: Array, logs: Array | None) -> Array:
         gpu, data = self._gpu, self._data

@@ -158,6 +158,6 @@ def best_order(tensor: DistributedTensor, options: Options) -> tuple[int, ...]:
     """The order of modes in which the tensor is best sorted, for a producer that has the choice."""
     profile = Profile.of([share for share in tensor.shares if share.nnz], Box.whole(tensor.shape), tensor.shape)
     budget = 2 * profile.nbytes + LEAST_BUDGET
-    planner = Planner(profile, 8 * padded(options.rank), Threads(1), budget, True, options.method.products == "plain")
+    planner = Planner(profile, 8 * padded(options.rank), Threads(1), budget, True, options.is_least_squares)
     first = planner.best().profile.regrouping
     return (*first, *(mode for mode in range(len(tensor.shape)) if mode not in first))

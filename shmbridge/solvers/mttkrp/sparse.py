@@ -15,7 +15,7 @@ from shmbridge.parallel.shares import Share
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.mttkrp import walks
 from shmbridge.solvers.mttkrp.plan import Planner, Walk
-from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp, Product
+from shmbridge.solvers.mttkrp.product import NO_LOGS, Mttkrp
 from shmbridge.solvers.mttkrp.profile import Profile
 from shmbridge.solvers.mttkrp.walks import EntryList, stretches
 from shmbridge.solvers.survey import Survey
@@ -55,7 +55,7 @@ class SparseMttkrp(Mttkrp):
             walked = lists.get(chosen.walk) or [walks.sorted_copy(s, mode, factors.window[mode]) for s in nonzeros]
             self._tasks.append(self._by_stretches(mode, *walked) if chosen.is_sorted else self._by_grid(mode, walked))
 
-    def __call__(self, mode: int, weights: Matrix | None = None) -> Product:
+    def __call__(self, mode: int, weights: Matrix | None = None) -> Matrix:
         if weights is not None:
             self._weights[0, : weights.size] = weights
         logs = []
@@ -66,7 +66,7 @@ class SparseMttkrp(Mttkrp):
         for row, spill in self._spills[mode]:
             self.sums[mode][0, row] += spill[0]
             spill.fill(0)
-        return Product(self.sums[mode], np.sum(logs, axis=0) if self._ratios and mode == 0 else NO_LOGS)
+        return np.sum(logs, axis=0) if self._ratios and mode == 0 else NO_LOGS
 
     def refresh(self) -> None:
         self._sums_are_current = False

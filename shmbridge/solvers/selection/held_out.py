@@ -21,7 +21,7 @@ SAMPLES = 1_000_000  # of which the fold keeps its share
 
 def score(tensor: DistributedTensor, model: Model, options: Options, threads: Threads) -> float:
     """The method's figure for proc 0's `model` on `tensor`."""
-    loss, is_fit, (regions, window) = options.loss, options.method.figure == "fit", regions_of(tensor)
+    loss, is_fit, (regions, window) = options.loss, options.figure == "fit", regions_of(tensor)
     factors = Factors(tensor, window, model.rank)
     data = survey(tensor, window, loss, threads, regions)
     scale = data.scale if is_fit else 1.0  # so that squares of any size stay in range

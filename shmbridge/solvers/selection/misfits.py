@@ -5,19 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.gcp.objective import inlined
-from shmbridge.tensor import DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor
+from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor
 from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.part import runs_of
 
 CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
-
-Coords = NDArray[np.int64]
 
 
 class Misfit(NamedTuple):
@@ -39,11 +36,8 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
         modelled = predicted if judges_means else raw
         excess = np.nan_to_num(_evaluate(loss, "value", values, modelled) - _least(loss, values), nan=math.inf)
         for place in np.argsort(-excess, kind="stable")[:count]:
-            found[tuple(coords[:, place].tolist())] = (
-                float(values[place]),
-                float(predicted[place]),
-                float(excess[place]),
-            )
+            cell = tuple(coords[:, place].tolist())
+            found[cell] = float(values[place]), float(predicted[place]), float(excess[place])
     labels = x.labels if model.labels.are_plain else model.labels
     return [
         Misfit(cell, tuple(labels.text(*each) for each in enumerate(cell)), *found[cell])

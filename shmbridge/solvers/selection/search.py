@@ -102,7 +102,7 @@ class Search:
 
     def _choose_rank(self) -> Generator[Pause, None, tuple[int, Model]]:
         """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
-        options, figure = self._options, self._options.method.figure
+        options, figure = self._options, self._options.figure
         scores: list[RankScore] = []
         winners: list[Model] = []
         self._sweep = Sweep(ranks=scores, best=None, still_improving=None)
@@ -132,7 +132,7 @@ class Search:
 
 def _merit(outcome: Outcome) -> float:
     """Higher is better. With a ridge, least squares minimises the squared error and the penalty together."""
-    if outcome.options.method.figure == "loss":
+    if outcome.options.figure == "loss":
         return -outcome.figure
     return -((1 - outcome.figure) ** 2) - float(outcome.figures.get("penalty", 0))
 
@@ -144,7 +144,7 @@ def _agreement(best: Outcome, outcomes: list[Outcome]) -> Agreement:
     starts = [
         {
             "seed": outcome.options.seed,
-            outcome.options.method.figure: outcome.figure,
+            outcome.options.figure: outcome.figure,
             "iterations": len(outcome.history),
             "stop_reason": outcome.stop_reason,
             "match": 1.0 if row is None else float(row.mean()),

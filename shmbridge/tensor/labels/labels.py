@@ -41,9 +41,10 @@ class Labels:
                 raise InputError(f"{name} has {length:,} indices, but {len(texts):,} labels")
 
     @classmethod
-    def of(cls, shape: Shape, given: "Labels | PerMode | None") -> "Labels":
+    def of(cls, shape: Shape, given: "Labels | PerMode | None", base: int = 0) -> "Labels":
+        """Procs that publish together may each know only their own share's shape."""
         if not isinstance(given, Labels):
-            return cls(shape, given)
+            return cls(shape, given, base)
         return given if given.shape == shape else cls(shape, given.by_name(), given.base)
 
     @classmethod

@@ -45,11 +45,11 @@ def _keys(labels: Labels, mode: int) -> list[str]:
 
 
 def aligned(guess: Model, labels: Labels) -> Model:
-    """With the mean row for a new label."""
+    """With the mean row for a new label. It takes the `labels`, so that aligning it again changes nothing."""
     if guess.labels == labels or len(guess.labels) != len(labels):
         return guess
-    factors = (np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels))
-    return Model(guess.weights, factors)
+    factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
+    return Model(guess.weights, factors, labels=labels if tuple(map(len, factors)) == labels.shape else None)
 
 
 def in_common(a: Model, b: Model) -> tuple[Model, Model]:

@@ -59,12 +59,12 @@ class Fitted:
 
     @property
     def fit(self) -> float | None:
-        """One minus the relative error, after ALS or hierarchical Tucker."""
+        """One minus the relative error, if its method reports that."""
         return self.report.get("fit")
 
     @property
     def loss(self) -> float | None:
-        """The loss summed over every observed cell, after APR or GCP."""
+        """The loss summed over every observed cell, if its method reports that."""
         return self.report.get("loss")
 
     @property

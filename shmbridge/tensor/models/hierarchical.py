@@ -95,11 +95,8 @@ class HtModel(Fitted):
         values = (
             self._expanded(leaves, wide, flat) if flat.shape[1] < len(flat) else self._expanded(leaves, wide) @ flat
         )
-        return (
-            values.reshape(cells[wide], *folded.shape[1:])
-            .transpose(axes)
-            .reshape(math.prod(cells.values()), basis.shape[2])
-        )
+        values = values.reshape(cells[wide], *folded.shape[1:]).transpose(axes)
+        return values.reshape(math.prod(cells.values()), basis.shape[2])
 
     def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
         rows: dict[Node, Matrix] = {}

@@ -48,9 +48,7 @@ def test_the_value_and_gradient_are_exact_wherever_the_factors_are(is_dense, los
     with solver_of(hiding(data if is_dense else COUNTS, missing), rank=3, loss=loss) as solver:
         work = solver.work
         for seed in 1, 2:
-            factors = random_model(SHAPE, 3, seed).factors
-            for mode, factor in enumerate(factors):
-                work.factors.of(mode)[:, :3] = factor
+            work.set_rows(factors := random_model(SHAPE, 3, seed).factors)
             value, gradient = work.value_and_gradient()
             expected_value, expected_gradient = naive_value_and_gradient(data, seen, factors, loss)
             assert value == pytest.approx(expected_value, rel=1e-7)  # the naive loss has its ε
@@ -79,7 +77,7 @@ def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch
         with solver_of(tensor, rank=8, **fit) as solver:
             next(filter(None, solver.iterations()))
             solver.model()
-            return solver.work.factors.ledger.total
+            return solver.work.factors.reserved
 
     tensor = hiding(x, missing)
     reserved()  # compiles

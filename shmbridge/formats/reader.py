@@ -47,7 +47,7 @@ class Procs(Protocol):
     def together(self) -> AbstractContextManager[None]: ...
 
 
-class Reader(NamedTuple):
+class FileReader(NamedTuple):
     """One format. It gives `read` or `read_share`."""
 
     recognises: Callable[[InputFile], bool]
@@ -56,3 +56,4 @@ class Reader(NamedTuple):
     read: Callable[[InputFile], Tensor | Fitted] | None = None
     read_share: Callable[[InputFile, Procs], Tensor] | None = None  # collective, and does all of that itself
     holds_models: bool = False
+    holds_labels: bool = False  # so that `load_model` seeks none beside the file

@@ -1,0 +1,55 @@
+"""A toy CP method on the shared workspace: steps along the gradient, for least squares or Poisson."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+
+from shmbridge.solvers.cp import guess
+from shmbridge.solvers.method import Method, Solver
+from shmbridge.solvers.methods import METHODS
+from shmbridge.solvers.options import CpOptions
+from shmbridge.solvers.settings import ABOVE_ZERO, Setting
+
+
+@dataclass(frozen=True)
+class DescentOptions(CpOptions):
+    step: Annotated[float, Setting(ABOVE_ZERO, "X", "The first step.")] = 1.0
+
+
+class Descent(Solver):
+    """It descends in the logarithms of the factors, so that they stay positive."""
+
+    def __init__(self, task):
+        from shmbridge.solvers.cp.workspace import Workspace
+
+        self._options, self._work = task.options, Workspace(task)
+        weights = guess.for_counts(self._work, task) ** (1 / len(task.tensor.shape))
+        self._work.set_rows([rows * weights for rows in self._work.rows()])
+
+    def iterations(self):
+        work, step, (value, gradient) = self._work, self._options.step, self._work.value_and_gradient()
+        while True:
+            rows = work.rows()
+            while True:
+                work.set_rows([a * np.exp(-np.tanh(step * a * g)) for a, g in zip(rows, gradient, strict=True)])
+                if (found := work.value_and_gradient())[0] <= value:
+                    break
+                step /= 2
+            (value, gradient), step = found, 2 * step
+            if self._options.is_least_squares:
+                self.figures = {"fit": 1 - math.sqrt(value / work.data.sum_of_squares)}
+            else:
+                self.figures = {"loss": work.poisson_loss(value)}
+            yield self.figures
+
+    def model(self):
+        return self._work.model()
+
+
+METHODS["descent"] = Method(
+    "descent", "CP by its gradient", DescentOptions, Descent, losses=("gaussian", "poisson"), takes_guess=True
+)
