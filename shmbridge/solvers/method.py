@@ -1,10 +1,10 @@
 """What a method is: its record, the task that its solver is given, and what that solver must do."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, get_type_hints
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, get_type_hints
 
 from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.parallel.shares import DistributedTensor
@@ -77,7 +77,7 @@ class Method:
 
     @property
     def settings(self) -> dict[str, Setting]:
-        return _declared(self.options)
+        return _declared(cast(Hashable, self.options))
 
     @property
     def default_loss(self) -> Loss:
