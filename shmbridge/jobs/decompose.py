@@ -73,7 +73,7 @@ def decompose_own(
     options = options_for(values | {"rank": rank_of_guess(guess, None, values.get("rank"))} if guess else values)
     if command := None if procs is None else consumer_command(procs):
         check_partition(command.procs, partition)
-    check_device(options.device)
+        check_device(options.device)
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
         seconds["read"] = time.perf_counter() - began
