@@ -56,7 +56,7 @@ def one_run(path: Path, private_first: bool) -> None:
 
 
 def launched(path: Path, procs: int, private_first: bool) -> list[float]:
-    words, env, _ = consumer_command(procs)
+    words, env = consumer_command(procs)
     command = [*words[: words.index(sys.executable) + 1], __file__, path, "--one-run", str(int(private_first))]
     if procs > usable_cores():
         env["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"

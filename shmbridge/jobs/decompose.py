@@ -71,8 +71,9 @@ def decompose_own(
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
     values, guess, seconds = checked_settings(settings), as_guess(init), {}
     options = options_for(values | {"rank": rank_of_guess(guess, None, values.get("rank"))} if guess else values)
-    if command := None if procs is None else consumer_command(procs):
-        check_partition(command.procs, partition)
+    if procs is not None:
+        command = consumer_command(procs)
+        check_partition(procs, partition)
         check_device(options.device)
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
@@ -80,16 +81,16 @@ def decompose_own(
     if guess := as_guess(guess, x.labels):
         guess.check_shape(x.shape, "the initial guess")
     job = Job(replace(options, missing=as_setting(options.missing, x.labels)), output, seconds, guess, x.labels)
-    if not command:
+    if procs is None:
         with deferring_stops(output is not None):
             return supervise(DistributedTensor.alone(x, options.dtype), job)
     job.check_suits(x, guess is not None)
     with Publication(watched=False) as shared:
-        stored = load_for_own_consumers(shared, x, command.procs, partition, options)
+        stored = load_for_own_consumers(shared, x, procs, partition, options)
         shared.ask(init=guess)
         del x  # of a file, this leaves one copy of the data
         job = Job(job.options, output, seconds | shared.seconds)
-        model = run_consumers(shared, command, Assignment(job, command.procs, stored))
+        model = run_consumers(shared, command, Assignment(job, procs, stored))
     model.mean = options.loss.mean
     return model
 

@@ -49,7 +49,7 @@ class Fit:
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `outcome` may be called."""
         iterations = self._solver.iterations()
-        while len(self._history) < self._options.max_iters or not self._options.method.unit:
+        while len(self._history) < self._options.max_iters:
             began, talked = time.perf_counter() - Kernel.seconds_compiling, self._team.seconds_talking
             try:
                 entry = next(iterations)

@@ -53,7 +53,6 @@ class Assignment(NamedTuple):
 class Command(NamedTuple):
     words: list[str]
     env: dict[str, str]
-    procs: int
 
 
 def consumer_command(procs: int) -> Command:
@@ -66,13 +65,13 @@ def consumer_command(procs: int) -> Command:
         "OPENBLAS_NUM_THREADS": "1",
     }
     if procs == 1:
-        return Command(words, env, procs)
+        return Command(words, env)
     if chosen := os.environ.get("SHMBRIDGE_MPIEXEC"):
-        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env, procs)
+        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env)
     if forker := _mpich_wheel_forker():  # with this transport, the job opens no network port
-        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"}, procs)
+        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"})
     if found := shutil.which("mpiexec", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])):
-        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env, procs)
+        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env)
     raise InputError(NO_MPI)
 
 

@@ -19,6 +19,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array, Device
 from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of, renamed
+from shmbridge.tensor.dense import order_of
 
 Launch = Callable[..., None]
 
@@ -35,9 +36,9 @@ class Gpu(Device):
 
     def upload(self, array: NDArray[Any]) -> Array:
         """Straight from the array's own memory, if that is contiguous."""
-        order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        order = order_of(array)
         copy = self.xp.empty(array.shape, array.dtype, order)
-        copy.set(np.asarray(array, order=order))  # type: ignore[call-overload]
+        copy.set(np.asarray(array, order=order))
         return copy
 
     def download(self, array: Array) -> NDArray[Any]:

@@ -91,10 +91,14 @@ class Workspace:
                 others = by_row.sums[by_row.kinds[np.argsort(self.observed.owned[mode])]]
             from_model = others if is_poisson else (own[:, None] @ others)[:, 0]
             gradient.append(from_model - from_data if is_poisson else 2 * (from_model - from_data))
-            if mode == 0 and not is_poisson:
-                value = np.vdot(own, from_model - 2 * from_data) + self.data.sum_of_squares * (self.team.proc == 0)
-            elif mode == 0 and self.observed and self._loss.needs_listed_cells:
-                value = self.data.scale * self.observed.truncated - logs[0]
-            elif mode == 0:
-                value = (own * from_model).sum() - logs[0]
+            if mode == 0:
+                value = self._own_value(own, from_model, from_data, logs[0])
         return self.team.broadcast(float(self.team.sum(np.array([value]))[0])), gradient
+
+    def _own_value(self, rows: Matrix, from_model: Matrix, from_data: Matrix, logs: float) -> float:
+        """This proc's share of the loss, from the two terms of mode 0's gradient."""
+        if not self._is_poisson:
+            return float(np.vdot(rows, from_model - 2 * from_data)) + self.data.sum_of_squares * (self.team.proc == 0)
+        if self.observed and self._loss.needs_listed_cells:
+            return self.data.scale * self.observed.truncated - logs
+        return float((rows * from_model).sum()) - logs

@@ -83,7 +83,8 @@ class _RowSolver:
 
     def __init__(self, factors: Factors, sums: Sequence[Rows], owned: Sequence[Indices], threads: Threads) -> None:
         self._threads, columns = threads, factors.columns
-        self._grams, work = (factors.allocate((threads.count, *rows, columns)) for rows in ([columns], [2, CHUNK]))
+        self._grams = factors.allocate((threads.count, columns, columns))
+        work = factors.allocate((threads.count, 2, CHUNK, columns))
         self._inverse = new_panels(columns)
         constants = {"COLUMNS": columns, "WIDTH": self._inverse.shape[2]}
         self._solves: list[list[Callable[[], float]]] = []

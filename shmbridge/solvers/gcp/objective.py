@@ -54,11 +54,12 @@ class Objective:
         self.is_exact = self._closed_form is not None or tensor.zeros <= 0
         strata = [] if self.is_exact else regions, samples // tensor.team.size, "weighted"
         self._zeros = Sampler(magnitudes, [], [], *strata, 1, [seed, 1], tensor.mask)
-        factors.reserve(2 * len(factors.shape) * factors.gram_bytes * (loss.name == GAUSSIAN.name))  # its closed form
+        of_squares = loss.name == GAUSSIAN.name
+        factors.reserve(2 * len(factors.shape) * factors.gram_bytes * of_squares)  # its closed form
         self._observed = None
         if self._closed_form and tensor.mask:
             every_row = np.ones(len(factors.stack), bool)
-            self._observed = Observed(tensor, factors, factors.stack, every_row, loss.name == "gaussian", threads)
+            self._observed = Observed(tensor, factors, factors.stack, every_row, of_squares, threads)
 
     def __call__(self) -> float:
         """The same number on every proc."""

@@ -63,8 +63,9 @@ class DenseMttkrp(Mttkrp):
                 tree.partial = self._contract(matrix, right, dtype, cast)
             result = dimension_tree.finish(tree.partial, own, tree.groups[side].index(mode))
             self.sums[mode][0, tree.rows[mode], :rank] += result
-        exact_sums = [math.fsum(terms) for terms in zip(*logs, strict=True)]  # in any order the same
-        return np.array(exact_sums)
+        if not (self._ratios and mode == 0):
+            return NO_LOGS
+        return np.array([math.fsum(terms) for terms in zip(*logs, strict=True)])  # in any order the same
 
     def _rows(self, tree: _Tree, modes: list[int]) -> list[Rows]:
         return [self._factors.of(mode)[tree.rows[mode], : self._factors.rank] for mode in modes]

@@ -49,7 +49,8 @@ class HtOptions(Options):
         if not isinstance(self.node_ranks, dict):
             return None if self.tol else self.node_ranks or self.rank
         nodes = tree(len(self.node_ranks) // 2 + 1)
-        return [self.ranks_for(nodes)[node] for node in nodes[:-1]]
+        ranks = self.ranks_for(nodes)
+        return [ranks[node] for node in nodes[:-1]]
 
     def ranks_for(self, nodes: list[Node]) -> dict[Node, int]:
         """Of every node but the root, which is last; or of none, if they follow from `tol`."""
