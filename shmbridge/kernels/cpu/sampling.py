@@ -146,7 +146,7 @@ def draw_by_mass(
 
     `running` is from `sum_magnitudes`, and `components` sums the components' masses within the box.
     """
-    flat, count = running.reshape(-1), span[1] - span[0]
+    flat, count = running.flat, span[1] - span[0]
     chosen, places, targets = np.empty(count, np.int64), np.empty(GROUP, np.int64), np.empty(GROUP)
     for step in range(len(cells)):
         stream, r = _stream(key, first_step + step), 0

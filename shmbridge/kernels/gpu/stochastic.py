@@ -14,7 +14,7 @@ from shmbridge.kernels.runtime.compiler import constant
 
 ORDER: int = constant()
 
-_mix = cuda.jit(device=True)(cells.mix.py_func)
+_mix = cuda.jit(device=True)(cells.mix)
 
 
 @cuda.jit(device=True)

@@ -26,14 +26,12 @@ from numba.core.runtime import rtsys
 from shmbridge import kernels
 from shmbridge.errors import InputError
 from shmbridge.kernels.runtime.cache import CacheEntry
+from shmbridge.kernels.runtime.pipeline import INLINED_OPTIONS, KERNEL_OPTIONS
+from shmbridge.kernels.runtime.pipeline import helper as helper
 
 log = logging.getLogger(__name__)
 
-# No fastmath: the row operations allow fused multiply-adds and nothing else, so NaN still fails an epoch.
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
 _compiling = threading.Lock()
-
-helper = numba.njit(forceinline=True, **_OPTIONS)
 
 
 def constant() -> Any:
@@ -86,20 +84,22 @@ class Kernel:
         kernel = f"{self._function.__module__}.{self._function.__name__}"
         digest = hashlib.sha256(f"{_environment()} {kernel} {signature} {names}".encode()).hexdigest()[:20]
         values = {
-            name: helper(renamed(value.function, digest, {})) if isinstance(value, Inlined) else value
+            name: numba.njit(renamed(value.function, digest, {}), **INLINED_OPTIONS)
+            if isinstance(value, Inlined)
+            else value
             for name, value in constants.items()
         }
         variant = renamed(self._function, digest, values)
         # After an upgrade under this process, its code may be of either version, and must not pass for one.
         if None not in names.values() and kernels.source_digest() == kernels.DIGEST_AT_IMPORT:
             try:
-                dispatcher = numba.njit(variant, cache=True, **_OPTIONS)
+                dispatcher = numba.njit(variant, cache=True, **KERNEL_OPTIONS)
                 with CacheEntry(Path(dispatcher.stats.cache_path), digest).in_use():
                     return self._build(dispatcher, signature)
             except (RuntimeError, OSError):
                 log.debug("the kernel cache is read-only or full", exc_info=True)
         try:
-            return self._build(numba.njit(variant, **_OPTIONS), signature)
+            return self._build(numba.njit(variant, **KERNEL_OPTIONS), signature)
         except (numba.core.errors.NumbaError, numba.core.errors.UnsupportedBytecodeError, TypeError) as error:
             if None not in names.values():
                 raise
