@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -12,9 +12,9 @@ LONGEST_WAIT = 20.0  # seconds, for another proc to compile a kernel
 
 
 class CacheEntry:
-    def __init__(self, folder: Path, digest: str) -> None:
-        """`digest` is in the name of each of its files."""
-        self._folder, self._digest = folder, digest
+    def __init__(self, folder: Path, digest: str, meanwhile: Callable[[], None]) -> None:
+        """`digest` is in the name of each of its files. `meanwhile` is called while another proc compiles it."""
+        self._folder, self._digest, self._meanwhile = folder, digest, meanwhile
         self._checksum, self._lock = folder / f"{digest}.sum", folder / f"{digest}.lock"
 
     @contextmanager
@@ -44,7 +44,7 @@ class CacheEntry:
                 except BlockingIOError:
                     if time.monotonic() > deadline:
                         return False
-                    time.sleep(0.05)
+                    self._meanwhile()
             return True
         return False
 

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ import numba
 import numpy as np
 from llvmlite import binding
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from shmbridge import kernels
@@ -32,6 +34,8 @@ from shmbridge.kernels.runtime.pipeline import helper as helper
 log = logging.getLogger(__name__)
 
 _compiling = threading.Lock()
+_rehearsing = ContextVar("rehearsing", default=False)
+_foreseen: dict[tuple["Kernel", Hashable], Callable[[], object]] = {}  # variants to compile, which have no caller yet
 
 
 def constant() -> Any:
@@ -51,6 +55,30 @@ def key_of(constants: Iterable[tuple[str, Any]]) -> Hashable:
     return tuple((name, value.name or value if type(value) is Inlined else value) for name, value in constants)
 
 
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, this thread's calls of kernels do nothing, but are noted as soon to come.
+
+    Procs need the same kernels in the same order. One that would wait for another's compiles one of these meanwhile.
+    """
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def _work_ahead() -> None:
+    try:
+        _, compile_variant = _foreseen.popitem()  # the last is the least likely to be taken
+    except KeyError:
+        with global_compiler_lock:
+            cpu_target.target_context.refresh()  # the slow imports of a first compilation
+        time.sleep(0.005)
+    else:
+        compile_variant()
+
+
 class Kernel:
     """Call it as the function that it wraps. Keywords are compile-time constants, which replace its globals."""
 
@@ -58,9 +86,12 @@ class Kernel:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._variants: dict[Hashable, Callable[..., Any]] = {}
+        self._variants: dict[Hashable, Callable[..., Any]] = {}  # by fingerprint
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}  # by signature, which several fingerprints may share
 
     def __call__(self, *arguments: Any, **constants: Any) -> Any:
+        if _rehearsing.get():
+            return self._foresee(tuple(map(numba.typeof, arguments)), constants)
         return self._variant(arguments, constants)(*arguments)
 
     def bind(self, *arguments: Any, **constants: Any) -> Callable[[], Any]:
@@ -73,9 +104,19 @@ class Kernel:
             with _compiling, _without_collection():
                 if key not in self._variants:
                     began = time.perf_counter()
-                    self._variants[key] = self._compile(tuple(map(numba.typeof, arguments)), constants)
+                    self._variants[key] = self._compile_once(tuple(map(numba.typeof, arguments)), constants)
                     Kernel.seconds_compiling += time.perf_counter() - began
         return self._variants[key]
+
+    def _foresee(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> None:
+        if (key := (signature, key_of(constants.items()))) not in self._compiled:
+            _foreseen[self, key] = functools.partial(self._compile_once, signature, constants)
+
+    def _compile_once(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> Callable[..., Any]:
+        if (key := (signature, key_of(constants.items()))) not in self._compiled:
+            _foreseen.pop((self, key), None)
+            self._compiled[key] = self._compile(signature, constants)
+        return self._compiled[key]
 
     def _compile(self, signature: tuple[Any, ...], constants: dict[str, Any]) -> Any:
         if numba.config.DISABLE_JIT:
@@ -94,7 +135,7 @@ class Kernel:
         if None not in names.values() and kernels.source_digest() == kernels.DIGEST_AT_IMPORT:
             try:
                 dispatcher = numba.njit(variant, cache=True, **KERNEL_OPTIONS)
-                with CacheEntry(Path(dispatcher.stats.cache_path), digest).in_use():
+                with CacheEntry(Path(dispatcher.stats.cache_path), digest, _work_ahead).in_use():
                     return self._build(dispatcher, signature)
             except (RuntimeError, OSError):
                 log.debug("the kernel cache is read-only or full", exc_info=True)

@@ -7,6 +7,7 @@ import numpy as np
 from shmbridge.kernels.cpu.adam import FLOOR_CEILING_EPSILON, list_distinct, schedule, settle_rows
 from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
 from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import Route, RowExchange
 from shmbridge.solvers.cp.factors import Factors
@@ -30,6 +31,11 @@ class Adam:
         self.words = f"a step updates {'the rows that it touches' if self.is_lazy else 'every row'}"
         self._seen, self._touched = np.zeros(rows, np.uint8), np.empty(samples * len(factors.shape) + 1, np.int64)
         self._rate, self._now = 0.0, 0
+
+    def rehearse(self) -> None:
+        with rehearsal():
+            self._settle_rows(self._rate, self._now, self._exchange.owned)
+            self._exchange.whole.fetch(self._factors.stack)
 
     def begin(self, rate: float, steps_before: int) -> None:
         self._rate, self._now = rate, steps_before

@@ -25,9 +25,11 @@ class CpuEpochs:
         zeros, kind = (work.regions, options.sampler) if tensor.zeros or not tensor.mask else ([], "stratified")
         strata = tensor.shares, tensor.blocks, zeros, work.own_samples, kind
         self.sampler = Sampler(work.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
+        self.sampler.rehearse()
         stepping = threads.some(threads.count - threads.count // 2)
         self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
         self.adam = Adam(factors, work.exchange, self.gradient.sums, work.bounds, self.sampler.size, stepping)
+        self.adam.rehearse()
         self.over_entries = EntryLoss(tensor, factors, options.loss, threads)
         self._decay = Decay(tensor, factors, threads) if tensor.mask else None
         self._draws = 0

@@ -9,6 +9,7 @@ import numpy as np
 from shmbridge.kernels.cpu import sampling
 from shmbridge.kernels.cpu.cells import Table, new_table
 from shmbridge.kernels.cpu.matrices import in_blocks
+from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.regions import Region
@@ -122,6 +123,12 @@ class Sampler:
             rows = self.cells[slots, :, first:].transpose(1, 0, 2)
             hidden = self._mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
             self.weights[slots, first:][hidden.reshape(rows.shape[1:])] = 0
+
+    def rehearse(self) -> None:
+        if self.is_weighted:
+            self._magnitudes.refresh()
+        with rehearsal():
+            self.draw(0, slice(0))
 
     def _columns(self, count: int) -> tuple[int, int]:
         self.size += count
