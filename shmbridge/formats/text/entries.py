@@ -67,7 +67,8 @@ def _parse_blocks(blocks: Iterator[Block], limits: Limits, share: int, shares: i
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Entries]] = deque()
         for block in islice(chain([first], blocks), share, None, shares):
-            pending.append(pool.submit(_parse_block, block, dialect, limits))
+            if block.data:  # the last is usually empty, and taking it apart would load pandas
+                pending.append(pool.submit(_parse_block, block, dialect, limits))
             if len(pending) > threads:  # bounds the text in memory, and stops soon after a bad line
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -92,7 +93,7 @@ def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | No
         )
     except pa.ArrowInvalid:
         return None
-    *columns, values = (column.to_numpy() for column in table.columns)
+    *columns, values = (np.from_dlpack(column.combine_chunks()) for column in table.columns)  # to_numpy loads pandas
     coords = np.stack(columns)
     in_range = values.size and limits.lowest <= coords.min() and all(coords.max(1) <= (limits.highest or MAX_INDEX - 1))
     return (coords, values) if in_range and np.isfinite(values).all() else None
