@@ -108,6 +108,15 @@ class Control(LockFile):
             return record
 
 
+def is_writing_here(home: Home) -> bool:
+    """Whether this writer lives on this node, and has nothing on offer."""
+    control = Control.inspect(home)
+    if control is None:
+        return False
+    with control:
+        return control.owner_alive and control.read().state == State.WRITING
+
+
 def run_is_alive_here(run: str) -> bool:
     """Whether the deciding writer of `run` lives on this node."""
     control = Control.inspect(Home(run, 0))

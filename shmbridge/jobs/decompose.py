@@ -15,7 +15,7 @@ from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.jobs.consumer.supervisor import Job, supervise
-from shmbridge.jobs.processes.launcher import Assignment, consumer_command, run_consumers
+from shmbridge.jobs.processes.launcher import Assignment, Consumers, consumer_command
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
@@ -69,30 +69,36 @@ def decompose_own(
     partition: str = "balanced",
 ) -> Fitted:
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
-    values, guess, seconds = checked_settings(settings), as_guess(init), {}
+    values, guess = checked_settings(settings), as_guess(init)
     options = options_for(values | {"rank": rank_of_guess(guess, None, values.get("rank"))} if guess else values)
-    if procs is not None:
-        command = consumer_command(procs)
-        check_partition(procs, partition)
-        check_device(options.device)
+    if procs is None:
+        x, job = _with_tensor(x, Job(options, output, guess=guess))
+        with deferring_stops(output is not None):
+            return supervise(DistributedTensor.alone(x, options.dtype), job)
+    command = consumer_command(procs)
+    check_partition(procs, partition)
+    check_device(options.device)
+    with Publication(watched=False) as shared, Consumers(shared, command) as consumers:
+        x, job = _with_tensor(x, Job(options, output, guess=guess))
+        job.check_suits(x, job.guess is not None)
+        stored = load_for_own_consumers(shared, x, procs, partition, options)
+        del x  # of a file, this leaves one copy of the data
+        theirs = Job(job.options, output, {**job.seconds, **shared.seconds})
+        model = consumers.fit(Assignment(theirs, procs, stored), job.guess)
+    model.mean = options.loss.mean
+    return model
+
+
+def _with_tensor(x: Tensor | Source, job: Job) -> tuple[Tensor, Job]:
+    """The tensor, read if it is a file, and the job in terms of its labels."""
+    seconds = {}
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
         seconds["read"] = time.perf_counter() - began
-    if guess := as_guess(guess, x.labels):
+    if guess := as_guess(job.guess, x.labels):
         guess.check_shape(x.shape, "the initial guess")
-    job = Job(replace(options, missing=as_setting(options.missing, x.labels)), output, seconds, guess, x.labels)
-    if procs is None:
-        with deferring_stops(output is not None):
-            return supervise(DistributedTensor.alone(x, options.dtype), job)
-    job.check_suits(x, guess is not None)
-    with Publication(watched=False) as shared:
-        stored = load_for_own_consumers(shared, x, procs, partition, options)
-        shared.ask(init=guess)
-        del x  # of a file, this leaves one copy of the data
-        job = Job(job.options, output, seconds | shared.seconds)
-        model = run_consumers(shared, command, Assignment(job, procs, stored))
-    model.mean = options.loss.mean
-    return model
+    options = replace(job.options, missing=as_setting(job.options.missing, x.labels))
+    return x, Job(options, job.output, seconds, guess, x.labels)
 
 
 def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | None, output: Output | None) -> Job:

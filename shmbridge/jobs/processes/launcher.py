@@ -12,7 +12,7 @@ import signal
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
-from shmbridge.tensor import Fitted, Stored
+from shmbridge.tensor import Fitted, Model, Stored
 
 log = logging.getLogger(__name__)
 
@@ -83,26 +83,11 @@ def _mpich_wheel_forker() -> str | None:
     return None
 
 
-def run_consumers(shared: Publication, command: Command, assignment: Assignment) -> Fitted:
-    """Closes `shared`, which also tells the consumers to end."""
-    pickled, name = pickle.dumps(assignment), shared.home.name("job")
-    segment.create(name, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
-    log.info("starting the consumers", extra={"transient": True})
-    with deferring_stops(assignment.job.output is not None):
-        consumers = _Consumers([*command.words, str(shared.meta), name], command.env)
-        defer_ctrl_c()
-        try:
-            try:
-                return shared.wait(math.inf, give_up=consumers.reason_to_give_up)
-            finally:
-                shared.close()
-                consumers.child.stop(2, signal.SIGINT, 2)
-        except PeerError as error:
-            raise pending_stop() or PeerError(f"{error}{consumers.explanation()}") from None
+class Consumers:
+    """They start at once, and wait while `shared` is filled."""
 
-
-class _Consumers:
-    def __init__(self, words: list[str], env: dict[str, str]) -> None:
+    def __init__(self, shared: Publication, command: Command) -> None:
+        self._shared, self._job_segment, self._is_asked = shared, shared.home.name("job"), False
         self._first_proc: int | None = None  # its process id, if it is on this host
         self._saving: Patience | None = None
         self._noise: deque[str] = deque(maxlen=200)
@@ -110,9 +95,35 @@ class _Consumers:
         # save. So it starts with such signals blocked, and the workers unblock them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FATAL)
         try:
-            self.child = Child(words, env, self._on_line, self._on_line)
+            words = [*command.words, str(shared.meta), self._job_segment]
+            self._child = Child(words, command.env, self._on_line, self._on_line)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._is_asked:  # they are still waiting, and have nothing to tidy up
+            self._child.stop(0, signal.SIGINT, 2)
+
+    def fit(self, assignment: Assignment, guess: Model | None) -> Fitted:
+        """Closes the publication, which also tells the consumers to end."""
+        pickled = pickle.dumps(assignment)
+        segment.create(self._job_segment, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
+        with deferring_stops(assignment.job.output is not None):
+            try:
+                try:
+                    self._is_asked = True
+                    self._shared.ask(init=guess)
+                    log.info("starting the consumers", extra={"transient": True})
+                    defer_ctrl_c()
+                    return self._shared.wait(math.inf, give_up=self._reason_to_give_up)
+                finally:
+                    self._shared.close()
+                    self._child.stop(2, signal.SIGINT, 2)
+            except PeerError as error:
+                raise pending_stop() or PeerError(f"{error}{self._explanation()}") from None
 
     def _on_line(self, line: str) -> None:
         if not line.startswith(EVENT):
@@ -125,8 +136,8 @@ class _Consumers:
             else:
                 log.log(event.pop("level"), "%s", event.pop("text"), extra=event)
 
-    def reason_to_give_up(self) -> ShmBridgeError | None:
-        if (status := self.child.status) is not None:
+    def _reason_to_give_up(self) -> ShmBridgeError | None:
+        if (status := self._child.status) is not None:
             return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
         if (number := pending_signal()) and self._first_proc and not self._saving:
             self._saving = Patience(60)
@@ -136,7 +147,7 @@ class _Consumers:
             return PeerError("stopped by a signal")
         return None
 
-    def explanation(self) -> str:
+    def _explanation(self) -> str:
         """The line of the consumers' own output that best explains an end without a message."""
         lines = [line.strip() for line in list(self._noise) if any(c.isalpha() for c in line)]
         ours = [line.removeprefix("shmbridge: ") for line in lines if line.startswith("shmbridge: ")]

@@ -1,5 +1,6 @@
 """The consumer that `run` and ``decompose(procs=...)`` launch: its arguments are META and JOB_SEGMENT."""
 
+import importlib
 import json
 import logging
 import os
@@ -11,8 +12,10 @@ from contextlib import suppress
 from typing import Any, cast
 
 from shmbridge.bridge import segment
+from shmbridge.bridge.control import is_writing_here
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
+from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
 from shmbridge.jobs.consumer.attach import Attachment, attach
@@ -36,6 +39,16 @@ class _Relay(logging.Handler):
 def _send(event: dict[str, Any]) -> None:
     with suppress(OSError):  # the parent died, which the next pause will notice
         os.write(1, f"{EVENT}{json.dumps(event)}\n".encode())
+
+
+def _await_tensor(parent: Home) -> None:
+    """Load Numba while the parent reads. MPI starts only afterwards: a proc that is ended in its start-up leaks."""
+    if is_writing_here(parent):
+        with suppress(Exception):  # the fit imports it again, and can tell the parent what is wrong
+            importlib.import_module("shmbridge.solvers.engines")
+    patience = Patience()
+    while is_writing_here(parent):
+        patience.nap()
 
 
 def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
@@ -64,6 +77,7 @@ def main(meta: str, job_segment: str) -> int:
         logging.getLogger("shmbridge").setLevel(logging.INFO)
     attached = False
     try:
+        _await_tensor(Home.of(job_segment))
         with attach(meta, timeout=0) as x:
             attached = True
             raise_on_signals()
