@@ -95,9 +95,9 @@ def main(meta: str, job_segment: str) -> int:
                     model = supervise(x.distributed, job, x)
                 x.reply(model)
     except BaseException as error:
+        sweep()  # the parent may have been killed, and then printing fails
         if not attached:  # otherwise the producer has the message already
             print(f"shmbridge: {describe(error)}", file=sys.stderr)
-        sweep()  # the parent may have been killed
     return 0  # the state tells the outcome; any other status would make some launchers kill procs that are tidying up
 
 
