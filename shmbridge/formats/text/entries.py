@@ -93,7 +93,8 @@ def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | No
         )
     except pa.ArrowInvalid:
         return None
-    *columns, values = (np.from_dlpack(column.combine_chunks()) for column in table.columns)  # to_numpy loads pandas
+    arrays: list[NDArray[Any]] = [np.from_dlpack(c.combine_chunks()) for c in table.columns]  # to_numpy loads pandas
+    *columns, values = arrays
     coords = np.stack(columns)
     in_range = values.size and limits.lowest <= coords.min() and all(coords.max(1) <= (limits.highest or MAX_INDEX - 1))
     return (coords, values) if in_range and np.isfinite(values).all() else None
