@@ -1,11 +1,12 @@
 """The cache of compiled kernels, as new processes find it."""
 
+import fcntl
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SHMBRIDGE, in_own_mounts, two_box_tensor
+from helpers import ROOT, SHMBRIDGE, in_own_mounts, two_box_tensor, wait_until
 
 import shmbridge as sb
 
@@ -23,6 +24,26 @@ def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(
     cold, warm = (processes.run(*command, env=env) for _ in range(2))
     assert list(tmp_path.rglob("*.nbc")) and "compiling" not in warm.stderr and not list(tmp_path.rglob("*.lock"))
     assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
+
+
+def test_a_process_that_waits_for_a_kernel_compiles_those_that_it_has_rehearsed(processes, tmp_path):
+    script = """if True:
+        import numpy as np
+        from shmbridge.kernels.cpu import adam, cells
+        from shmbridge.kernels.runtime.compiler import rehearsal
+        coords, listed = np.ones((1, 3), np.int64), np.zeros(4, np.int64)
+        with rehearsal():
+            adam.list_distinct(listed, coords, np.zeros(2, np.uint8))
+        print(listed.any(), cells.count_inside(coords, (0,), (2,)))"""
+    command, env = (sys.executable, "-c", script), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    assert processes.run(*command, env=env).stdout == "False 3\n"
+    (checksum,) = tmp_path.rglob("*.sum")  # with no wait, only what is called gets compiled
+    checksum.unlink()
+    with checksum.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = processes.start(*command, env=env)
+        wait_until(lambda: list(tmp_path.rglob("*list_distinct*.nbc")), "the rehearsed kernel")
+    assert waiting.finish(0).stdout == "False 3\n"
 
 
 def test_cached_kernels_load_without_the_compiler_which_still_works_afterwards(processes):
