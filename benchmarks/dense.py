@@ -94,7 +94,7 @@ def anonymous_peaks(parent: subprocess.Popen, peaks: dict[int, int]) -> None:
         for pid in pending:
             with suppress(OSError, IndexError):
                 pending += map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
-                if Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")[3] == b"shmbridge.jobs.processes.worker":
+                if pid != parent.pid and Path(f"/proc/{pid}/exe").samefile(sys.executable):
                     kib = int(Path(f"/proc/{pid}/status").read_text().split("RssAnon:")[1].split()[0])
                     peaks[pid] = max(peaks.get(pid, 0), kib << 10)
         time.sleep(0.05)

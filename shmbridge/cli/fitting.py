@@ -40,7 +40,8 @@ def run(
         raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
     options.refuse_to_overwrite(output, source, fit.get("missing"))
     file = Source(source, missing=fit.get("missing"), in_place=True, **reading)
-    model = decompose_own(file, fit, procs, init, Output.checked(output, checkpoint_every), partition)
+    saving = Output.checked(output, checkpoint_every)
+    model = decompose_own(file, fit, procs, init, saving, partition, is_own_program=True)
     show_fit(model, output and named_for_round(output, 1), as_json)
 
 

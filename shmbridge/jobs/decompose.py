@@ -67,6 +67,7 @@ def decompose_own(
     init: Model | PathLike | None,
     output: Output | None,
     partition: str = "balanced",
+    is_own_program: bool = False,
 ) -> Fitted:
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
     values, guess = checked_settings(settings), as_guess(init)
@@ -78,7 +79,8 @@ def decompose_own(
     command = consumer_command(procs)
     check_partition(procs, partition)
     check_device(options.device)
-    with Publication(watched=False) as shared, Consumers(shared, command) as consumers:
+    may_fork = is_own_program and options.device == "cpu"
+    with Publication(watched=False) as shared, Consumers(shared, command, may_fork) as consumers:
         x, job = _with_tensor(x, Job(options, output, guess=guess))
         job.check_suits(x, job.guess is not None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)

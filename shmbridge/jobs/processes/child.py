@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from typing import IO
 
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError
+from shmbridge.jobs.processes.fork import Fork
 from shmbridge.parallel.world import launched_procs
 
 SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
@@ -69,30 +71,28 @@ class Child:
 
     def __init__(
         self,
-        command: Sequence[str],
+        command: Sequence[str] | Callable[[], int],
         env: Mapping[str, str],
         on_stdout: OnLine,
         on_stderr: OnLine,
         tether: float | None = None,
+        lingers: bool = False,
     ) -> None:
+        """A `command` that is a function runs in a copy of this process.
+
+        One that `lingers` is a launcher, which is not waited for once it has no children.
+        """
+        self._lingers = lingers
         script = "trap '' INT TERM; read child; read line" + ("" if tether is None else _END_GROUP % (10 * tether))
         quiet = subprocess.DEVNULL
         self._leader = subprocess.Popen(
             ["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
         )
         try:
-            self._process = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                errors="replace",
-                process_group=self._leader.pid,
-            )
-        except OSError as error:
+            self._process = _start(command, env, self._leader.pid)
+        except InputError:
             self._leader.communicate()
-            raise InputError(f"cannot start {command[0]}: {error.strerror}") from None
+            raise
         assert self._leader.stdin
         os.write(self._leader.stdin.fileno(), b"%d\n" % self._process.pid)
         streams = (self._process.stdout, on_stdout), (self._process.stderr, on_stderr)
@@ -107,7 +107,7 @@ class Child:
     def ends_within(self, seconds: float) -> bool:
         patience = Patience(seconds)
         while self.status is None and not patience.spent:
-            patience.nap()
+            self._nap(patience)
         return self.status is not None
 
     def signal(self, number: int) -> None:
@@ -138,7 +138,12 @@ class Child:
     def _await_group(self, seconds: float) -> None:
         patience = Patience(seconds)
         while (self.status is None or self._has_members()) and not patience.spent:
-            patience.nap()
+            self._nap(patience)
+
+    def _nap(self, patience: Patience) -> None:
+        if self._lingers and self.status is None and _is_childless(self._process.pid):
+            self.signal(signal.SIGKILL)
+        patience.nap()
 
     def _has_members(self) -> bool:
         """Whether any process but the leader still runs in the group."""
@@ -147,6 +152,27 @@ class Child:
                 if os.getpgid(pid) == self._leader.pid != pid and not _is_zombie(pid):
                     return True
         return False
+
+
+def _start(
+    command: Sequence[str] | Callable[[], int], env: Mapping[str, str], group: int
+) -> subprocess.Popen[str] | Fork:
+    try:
+        if callable(command):
+            return Fork(command, env, group)
+        pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+        return subprocess.Popen(
+            command, env=env, stdin=nothing, stdout=pipe, stderr=pipe, errors="replace", process_group=group
+        )
+    except OSError as error:
+        program = sys.executable if callable(command) else command[0]
+        raise InputError(f"cannot start {program}: {error.strerror}") from None
+
+
+def _is_childless(pid: int) -> bool:
+    with suppress(OSError):  # a kernel built without this file
+        return not Path(f"/proc/{pid}/task/{pid}/children").read_text()
+    return False
 
 
 def _is_zombie(pid: int) -> bool:

@@ -10,8 +10,10 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -30,6 +32,9 @@ log = logging.getLogger(__name__)
 
 MAX_PROCS = 4096
 EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
+
+_WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
+_FORKER = "mpiexec.gforker"  # it often spins for up to two seconds after its procs have ended
 
 # Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
 _OPEN_MPI = {
@@ -59,7 +64,7 @@ def consumer_command(procs: int) -> Command:
     """Fails now, before any data is read, if the procs cannot be started."""
     if not (isinstance(procs, int | np.integer) and 1 <= procs <= MAX_PROCS):
         raise InputError(f"procs (-n) is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
-    words = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
+    words = list(_WORKER)
     env = without_launcher_variables(os.environ) | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # a user's loss may be in their own module
         "OPENBLAS_NUM_THREADS": "1",
@@ -78,25 +83,36 @@ def consumer_command(procs: int) -> Command:
 def _mpich_wheel_forker() -> str | None:
     with suppress(importlib.metadata.PackageNotFoundError):
         for file in importlib.metadata.files("mpich") or ():
-            if file.name == "mpiexec.gforker":
+            if file.name == _FORKER:
                 return os.path.normpath(str(file.locate()))
     return None
+
+
+def _work_here(meta: str, job_segment: str) -> int:
+    from shmbridge.jobs.processes import worker
+
+    logging.getLogger("shmbridge").handlers.clear()  # the parent's
+    return worker.main(meta, job_segment)
 
 
 class Consumers:
     """They start at once, and wait while `shared` is filled."""
 
-    def __init__(self, shared: Publication, command: Command) -> None:
+    def __init__(self, shared: Publication, command: Command, may_fork: bool) -> None:
+        """`may_fork` if this process has started nothing that a copy of it would lack, such as MPI or CUDA."""
         self._shared, self._job_segment, self._is_asked = shared, shared.home.name("job"), False
         self._first_proc: int | None = None  # its process id, if it is on this host
         self._saving: Patience | None = None
         self._noise: deque[str] = deque(maxlen=200)
+        arguments = str(shared.meta), self._job_segment
+        forks = may_fork and command.words == _WORKER and threading.active_count() == 1
+        program = partial(_work_here, *arguments) if forks else [*command.words, *arguments]
         # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
         # save. So it starts with such signals blocked, and the workers unblock them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FATAL)
         try:
-            words = [*command.words, str(shared.meta), self._job_segment]
-            self._child = Child(words, command.env, self._on_line, self._on_line)
+            lingers = os.path.basename(command.words[0]) == _FORKER
+            self._child = Child(program, command.env, self._on_line, self._on_line, lingers=lingers)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
