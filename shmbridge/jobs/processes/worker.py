@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from shmbridge.bridge import segment
-from shmbridge.bridge.control import is_writing_here
+from shmbridge.bridge.control import is_writing_here, run_is_alive_here
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.polling import Patience
@@ -49,6 +49,8 @@ def _await_tensor(parent: Home) -> None:
     patience = Patience()
     while is_writing_here(parent):
         patience.nap()
+    if not run_is_alive_here(parent.run):  # now, since a launcher may end all procs when the first of them prints
+        sweep()
 
 
 def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
