@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from shmbridge.kernels.cpu.cells import fill_table, new_table
 from shmbridge.kernels.device import Array
+from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.sampler import Magnitudes
@@ -26,6 +28,9 @@ class GcpWorkspace:
         self.regions, window = regions_of(tensor)
         self.factors = factors = Factors(tensor, window, options.rank, options.dtype, options.memory)
         self.magnitudes = Magnitudes(factors)
+        with rehearsal():  # the sampler's table, while another proc compiles the survey
+            for part in (share.part for share in tensor.shares):
+                fill_table(new_table(0), part.coords, factors.shifts(part.base), part.box.starts, part.box.stops)
         self.data = survey(tensor, window, options.loss, task.engine.threads, self.regions)
 
         usual = min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
