@@ -69,14 +69,12 @@ def rehearsal() -> Iterator[None]:
 
 
 def _work_ahead() -> None:
-    try:
-        _, compile_variant = _foreseen.popitem()  # the last is the least likely to be taken
-    except KeyError:
-        with global_compiler_lock:
-            cpu_target.target_context.refresh()  # the slow imports of a first compilation
-        time.sleep(0.005)
-    else:
-        compile_variant()
+    if soon := list(_foreseen):
+        _foreseen.pop(soon[0])()
+        return
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()  # the slow imports of a first compilation
+    time.sleep(0.005)
 
 
 class Kernel:
