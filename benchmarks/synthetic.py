@@ -1,4 +1,4 @@
-"""Skewed count tensors with the sizes of three FROSTT tensors. Only their shapes and nonzero counts are real."""
+"""Skewed count tensors: three with the sizes of FROSTT tensors, and five with long modes beside short ones."""
 
 from pathlib import Path
 
@@ -12,6 +12,14 @@ SIZES = {
     "chicago-crime-comm": ((6186, 24, 77, 32), 5_330_673),
     "lbnl-network": ((1605, 4198, 1631, 4209, 868131), 1_698_825),
     "nell-2": ((12092, 9184, 28818), 76_879_419),
+}
+# The shape, about how many nonzeros, and the exponent of the long modes' power law.
+LONG_AND_SHORT = {
+    "long-last": ((140, 2, 100_000), 2_000_000, 1.0),
+    "long-first": ((100_000, 24, 7, 60), 1_500_000, 1.0),
+    "long-middle": ((40, 120_000, 100), 1_200_000, 0.8),
+    "two-long": ((100_000, 90_000, 30), 2_000_000, 1.0),
+    "two-long-5d": ((3, 80_000, 20, 110_000, 12), 1_000_000, 0.9),
 }
 
 
@@ -30,12 +38,27 @@ def skewed(shape: tuple[int, ...], nnz: int) -> sb.SparseTensor:
     return sb.SparseTensor(coords[:, kept], values[kept], shape)
 
 
+def long_and_short(shape: tuple[int, ...], nnz: int, exponent: float) -> sb.SparseTensor:
+    """The k-th most popular index is drawn in proportion to k^(-exponent) in a long mode, and k^(-1/2) in a short one.
+
+    The first draws visit every index, as in a table whose labels are those that occur.
+    """
+    random = np.random.default_rng(0)
+    weights = [(1.0 + random.permutation(length)) ** -(exponent if length > 1000 else 0.5) for length in shape]
+    x = sb.SparseTensor([random.permutation(max(shape)) % length for length in shape], np.ones(max(shape)), shape)
+    while x.nnz < nnz:
+        count = max(nnz - x.nnz, nnz // 20)
+        drawn = [random.choice(each.size, count, p=each / each.sum()) for each in weights]
+        x = sb.SparseTensor(np.hstack([x.coords, drawn]), np.append(x.values, np.ones(count)), shape)
+    return x
+
+
 def tensor_file(folder: Path, name: str, tenths: int = 10, shuffled: bool = False) -> Path:
     """FROSTT text with that many tenths of the nonzeros, written once."""
     path = folder / f"synthetic-{name}-{tenths}{'-shuffled' * shuffled}.tns"
     if not path.exists():
-        shape, nnz = SIZES[name]
-        x = skewed(shape, nnz * tenths // 10)
+        shape, nnz, *exponent = (SIZES | LONG_AND_SHORT)[name]
+        x = (long_and_short if exponent else skewed)(shape, nnz * tenths // 10, *exponent)
         lines = np.random.default_rng(0).permutation(x.nnz) if shuffled else slice(None)
         columns = [*(indices[lines] + 1 for indices in x.coords), x.values[lines]]
         table = pa.table(columns, names=list(map(str, range(len(columns)))))
