@@ -39,7 +39,7 @@ def in_blocks(matrix: Rows, limit: int = REGISTER_BYTES // 4) -> dict[str, int]:
 
 def lookahead(row_bytes: int) -> int:
     """How many rows ahead to prefetch, so that about 16 KiB of them are on their way."""
-    return max(min(2**14 // row_bytes, 64), 4)
+    return max(min(2**14 // row_bytes, 96), 4)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray[Any]:
