@@ -22,7 +22,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.als import Als
 from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.method import Task
-from shmbridge.solvers.mttkrp import plan, profile
+from shmbridge.solvers.mttkrp import plan
 from shmbridge.solvers.requests import checked_settings, options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-3m", "flights-5d")
@@ -40,7 +40,8 @@ def without_row_ranges(*arguments):
 
 # The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
 CHANGES = [
-    ("No fibers", 16, 1, (profile.Profile, "steadiest_first", lambda _: ())),
+    ("No fibers", 16, 1, (plan.Planner, "best", lambda planner: planner._with_heads(()))),
+    ("No numbered fibers", 16, 1, (plan, "MOST_NUMBERS", 0)),
     ("No prefetch", 16, 1, (plan, "CACHED_BYTES", 1 << 60)),
     ("No huge pages", 128, 1, (matrices.mmap, "MADV_HUGEPAGE", matrices.mmap.MADV_NOHUGEPAGE)),
     ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),

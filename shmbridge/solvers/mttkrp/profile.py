@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from shmbridge.parallel.shares import Share
 from shmbridge.tensor import Box
 
 SAMPLE = 1 << 14
+MIXER = 0x5851F42D4C957F2D  # hashes several indices to one, since numpy is slow to sort tuples
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,23 @@ class Profile:
         if not set(modes) <= set(self.regrouping):
             return self.nnz
         prefix = list(self.regrouping[: 1 + max(map(self.regrouping.index, modes))])
-        counts = np.unique(self.indices[prefix], axis=1, return_counts=True)[1]
+        keys = reduce(lambda key, mode: key * MIXER + self.indices[mode], prefix[1:], self.indices[prefix[0]])
+        counts = np.unique_counts(keys).counts
         unseen = self.nnz * int((counts == 1).sum()) / self.indices.shape[1]  # nonzeros, by Good and Turing's rule
         return min(counts.size + unseen, float(math.prod(self.used[mode] for mode in prefix))) + self.nnz / BATCH
 
-    def regrouped(self, depth: int) -> "Profile":
-        """Of a copy sorted by this many of the shortest modes, which has few and long fibers."""
-        modes = tuple(np.argsort(self.used, kind="stable")[:depth].tolist())
+    def shortest_first(self) -> tuple[int, ...]:
+        return tuple(np.argsort(self.used, kind="stable").tolist())
+
+    def combinations(self, modes: Sequence[int]) -> int:
+        return math.prod(self.window.lengths[mode] for mode in modes)
+
+    def regrouped(self, modes: tuple[int, ...]) -> "Profile":
+        """Of a copy sorted by these modes."""
         return replace(self, leader=modes[0], regrouping=modes)
 
     def has_gaps(self, mode: int) -> bool:
-        """Whether too many slices are empty for the processor to foresee the next row."""
+        """Whether too many slices are empty to foresee the next row."""
         return self.used[mode] < 0.9 * self.window.lengths[mode]
 
     def hub_share(self, mode: int) -> float:

@@ -3,12 +3,12 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from shmbridge.kernels.cpu import sparse
-from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, in_blocks, lookahead, zeros
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, in_blocks, lookahead, zeros
 from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import Share
@@ -44,10 +44,9 @@ class SparseMttkrp(Mttkrp):
         nonzeros = [walks.nonzeros(share) for share in shares]
         for mode in reversed(plan.profile.regrouping):
             nonzeros = [walks.sorted_copy(source, mode, factors.window[mode]) for source in nonzeros]
-        fibers = [walks.fibers(source, plan.heads) for source in nonzeros if plan.heads]
-        sums = [walks.fiber_sums(source, self._weights) for source in fibers]
-        lists = {Walk.NONZEROS: nonzeros, Walk.FIBERS: fibers, Walk.SUMS: sums}
-        self._summing = {mode: self._sum_fibers(mode, fibers, sums) for mode in plan.heads}
+        self._products = zeros((profile.combinations(plan.heads) * plan.is_numbered, factors.columns), dtype)
+        self._summing: dict[int, Tasks] = {}
+        lists = {Walk.NONZEROS: nonzeros} | (self._number_fibers if plan.is_numbered else self._find_fibers)(nonzeros)
         self._sums_are_current = False
         self._spills: list[list[tuple[int, Rows]]] = [[] for _ in modes]
         self._tasks = []
@@ -59,6 +58,8 @@ class SparseMttkrp(Mttkrp):
         if weights is not None:
             self._weights[0, : weights.size] = weights
         logs = []
+        if self.plan.passes[mode].walk == Walk.NUMBERED or (self.plan.is_numbered and self._ratios):
+            self._multiply_heads()
         if mode in self._summing and not self._sums_are_current:
             logs += self._threads.run(self._summing[mode])
         self._sums_are_current = mode in self._summing and not self._ratios
@@ -71,11 +72,33 @@ class SparseMttkrp(Mttkrp):
     def refresh(self) -> None:
         self._sums_are_current = False
 
-    def _sum_fibers(self, mode: int, fibers: list[EntryList], sums: list[EntryList]) -> Tasks:
-        return [
-            _in_turn([self._bind(mode, piece, sums[number].values, None) for number, piece in stretch])
-            for stretch in stretches(fibers, self.plan.summers)
-        ]
+    def _find_fibers(self, nonzeros: list[EntryList]) -> dict[Walk, list[EntryList]]:
+        fibers = [walks.fibers(source, self.plan.heads) for source in nonzeros if self.plan.heads]
+        sums = [walks.fiber_sums(source, self._weights) for source in fibers]
+        for mode in self.plan.heads:
+            self._summing[mode] = [
+                _in_turn([self._bind(mode, piece, sums[number].values, None) for number, piece in stretch])
+                for stretch in stretches(fibers, self.plan.summers)
+            ]
+        return {Walk.FIBERS: fibers, Walk.SUMS: sums}
+
+    def _number_fibers(self, nonzeros: list[EntryList]) -> dict[Walk, list[EntryList]]:
+        """Any stretch may have a piece of any fiber, so each has sums of its own."""
+        heads, window = self.plan.heads, self._factors.window
+        numbered = [walks.numbered(source, heads, window) for source in nonzeros]
+        sums = [walks.numbered_sums(heads, window, self._weights) for _ in range(self.plan.summers)]
+        for mode in heads:
+            self._summing[mode] = [
+                partial(_afresh, own.values, [self._bind(mode, piece, own.values, None) for _, piece in stretch])
+                for own, stretch in zip(sums, stretches(numbered, self.plan.summers), strict=True)
+            ]
+        return {Walk.NUMBERED: numbered, Walk.NUMBERED_SUMS: sums}
+
+    def _multiply_heads(self) -> None:
+        """The Khatri-Rao product of their factors, which has a row for each number."""
+        *others, last = (self._factors.of(mode).astype(self.dtype, copy=False) for mode in self.plan.heads)
+        left = reduce(lambda product, factor: product[..., None, :] * factor, others)
+        np.einsum("ir,jr->ijr", left.reshape(-1, last.shape[1]), last, out=self._products.reshape(-1, *last.shape))
 
     def _by_grid(self, mode: int, walked: list[EntryList]) -> Tasks:
         """A private output for each stretch of the entries, and a thread for each range of its rows."""
@@ -116,6 +139,8 @@ class SparseMttkrp(Mttkrp):
             source.values,
             source.starts,
             source.heads,
+            source.numbers,
+            read_only(self._products),
             modes,
             tuple(factors.shifts(base)[each] for each in modes),
             source.span,
@@ -131,10 +156,12 @@ class SparseMttkrp(Mttkrp):
         """The modes in the order that the kernel takes them, and its constants."""
         plan, chosen = self.plan, self.plan.passes[mode]
         in_fibers, of_sums = bool(source.starts.size), source.values.ndim == 2
-        ratios = self._ratios and not of_sums
-        leader = mode if chosen.walk == Walk.COPY else plan.profile.leader  # its rows come in order
-        far = {each for each in plan.far if each != leader or plan.profile.has_gaps(each)}
+        is_numbered, ratios = bool(source.numbers.size), self._ratios and not of_sums
+        far, has_runs = plan.far, chosen.has_runs and not into_fibers
+        in_order = has_runs and chosen.is_sorted and not plan.profile.has_gaps(mode)
         others = set(plan.heads if of_sums else range(len(plan.passes))) - {mode}
+        others -= set(plan.heads if is_numbered else ())
+        far_products = is_numbered and self._products.nbytes > CACHED_BYTES
         heads = others & set(plan.heads if in_fibers else ())
         tail = sorted(others - heads, key=lambda other: (other not in far, other))
 
@@ -142,12 +169,16 @@ class SparseMttkrp(Mttkrp):
         return (mode, *tail, *sorted(heads)), blocks | {
             "LOOKAHEAD": lookahead(blocks["WIDTH"] * self._factors.dtype.itemsize),
             "FAR": len(far.intersection(tail)),
-            "FAR_OUTPUT": mode in far and not into_fibers,
+            "FAR_OUTPUT": far_products if into_fibers else mode in far and not in_order,
+            "NEXT_OUTPUTS": mode in far and in_order,
+            "FAR_PRODUCTS": far_products and not into_fibers,
             "TAIL": len(tail),
             "FIBERS": in_fibers,
-            "INTO_FIBERS": into_fibers,
+            "INTO_FIBERS": into_fibers and not is_numbered,
+            "INTO_NUMBERS": into_fibers and is_numbered,
+            "BY_NUMBER": is_numbered and not into_fibers,
             "FROM_FIBERS": of_sums,
-            "RUNS": chosen.has_runs and not into_fibers,
+            "RUNS": has_runs,
             "SCALED": self._data.scale != 1 and not of_sums,
             "RATIOS": ratios,
             "LOGS": ratios and mode == 0,
@@ -156,6 +187,11 @@ class SparseMttkrp(Mttkrp):
 
 def _in_turn(calls: list[Call]) -> Call:
     return calls[0] if len(calls) == 1 else partial(_added, calls)
+
+
+def _afresh(out: Rows, calls: list[Call]) -> tuple[float, float]:
+    out.fill(0)
+    return _added(calls)
 
 
 def _added(calls: list[Call]) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """The lists of entries that an MTTKRP can walk: a share's nonzeros, its fibers, and a sorted copy."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,9 +11,11 @@ from shmbridge.kernels.cpu.ordering import find_fibers, sort_by_mode
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.shares import Share
+from shmbridge.tensor import Box
 from shmbridge.tensor.part import read_only
 
 NO_STARTS = np.empty(0, np.int64)
+NO_NUMBERS = np.empty(0, np.uint16)
 
 
 class EntryList(NamedTuple):
@@ -24,6 +27,7 @@ class EntryList(NamedTuple):
     span: tuple[int, int]
     heads: NDArray[Any]  # the coordinates at which each fiber starts
     starts: Indices = NO_STARTS
+    numbers: NDArray[np.uint16] = NO_NUMBERS  # of each entry's fiber, where fibers are not runs
 
     @property
     def entries(self) -> int:
@@ -57,6 +61,24 @@ def fiber_sums(source: EntryList, like: Rows) -> EntryList:
     return EntryList(
         source.heads, zeros((source.span[1], like.shape[1]), like.dtype), source.base, source.span, source.heads
     )
+
+
+def numbered(source: EntryList, head_modes: tuple[int, ...], window: Box) -> EntryList:
+    """The same entries, with the place of each one's head among all those of the window, in C order."""
+    numbers = zeros(source.values.shape, np.uint16)
+    for mode in head_modes:  # modulo 2^16, which spares wider temporaries
+        own = numbers[slice(*source.span)]
+        own *= np.uint16(window.lengths[mode] % 2**16)
+        np.add(own, source.coords[mode, slice(*source.span)], out=own, dtype=np.uint16, casting="unsafe")
+        own -= np.uint16((window.starts[mode] + source.base) % 2**16)
+    return source._replace(numbers=numbers)
+
+
+def numbered_sums(head_modes: tuple[int, ...], window: Box, like: Rows) -> EntryList:
+    """One entry for each of those places, whose value is a row."""
+    lengths = [length if mode in head_modes else 1 for mode, length in enumerate(window.lengths)]
+    heads = read_only(np.indices(lengths).reshape(len(lengths), -1) + np.array(window.starts)[:, None])
+    return fiber_sums(EntryList(heads, heads, 0, (0, math.prod(lengths)), heads), like)
 
 
 def sorted_copy(source: EntryList, mode: int, indices: tuple[int, int]) -> EntryList:

@@ -30,12 +30,14 @@ def test_mttkrp_and_predict(shape, rank, index_type, value_type, layout, filtere
     x, (stack, factors, offsets) = random_tensor(shape, 6000), stacked(shape, rank)
     coords, values = read_only(np.array(x.coords + 1, index_type, order=layout)), read_only(x.values.astype(value_type))
     constants, others = in_blocks(stack) | {"LOOKAHEAD": 16}, len(shape) - 1
-    variant = dict.fromkeys(["FIBERS", "INTO_FIBERS", "FROM_FIBERS", "RATIOS", "LOGS"], False)
+    variant = dict.fromkeys(["FIBERS", "INTO_FIBERS", "FROM_FIBERS", "RATIOS", "LOGS", "NEXT_OUTPUTS"], False)
+    variant |= dict.fromkeys(["BY_NUMBER", "INTO_NUMBERS", "FAR_PRODUCTS"], False)
     variant |= {"FAR": others, "FAR_OUTPUT": True, "TAIL": others, "SCALED": True, "FILTERED": filtered, "RUNS": runs}
     for mode, length in enumerate(shape):
         modes = (mode, *(other for other in range(len(shape)) if other != mode))
         out, targets = np.ones_like(factors[mode]), (1 + length // 3, length)
-        walk = coords, values, np.empty(0, int), coords, modes, tuple(offsets[k] - 1 for k in modes), (3, x.nnz - 2)
+        no_fibers = np.empty(0, int), coords, np.empty(0, np.uint16), stack
+        walk = coords, values, *no_fibers, modes, tuple(offsets[k] - 1 for k in modes), (3, x.nnz - 2)
         sparse.mttkrp(out, -1, stack, stack, *walk, targets, 0.5, 0.0, 0.0, **constants, **variant)
         expected = 0.5 * naive.mttkrp(x.coords[:, 3:-2], values[3:-2], factors, mode)
         if filtered:

@@ -12,7 +12,7 @@ from shmbridge.jobs.producer.publish import load_for_own_consumers
 from shmbridge.kernels.runtime import threads
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.mttkrp import plan
+from shmbridge.solvers.mttkrp import plan, sparse, walks
 from shmbridge.solvers.mttkrp.plan import Walk
 from shmbridge.solvers.mttkrp.profile import Profile
 from shmbridge.tensor.boxes.box import Box
@@ -26,6 +26,11 @@ def low_thresholds(monkeypatch):
     monkeypatch.setattr(plan, "CACHED_BYTES", 10_000)
 
 
+@pytest.fixture
+def cheap_numbers(low_thresholds, monkeypatch):
+    monkeypatch.setattr(plan, "NUMPY_CALLS", 0)
+
+
 def long_fibers():
     return random_tensor((5, 4, 150), 4000)
 
@@ -33,6 +38,17 @@ def long_fibers():
 def hub_in_the_first_mode():
     x = random_tensor((1500, 800, 900), 2000)
     return sb.SparseTensor(x.coords * [np.arange(x.nnz) % 3 == 0, *[np.ones(x.nnz)] * 2], x.values, x.shape)
+
+
+def in_two_parts(x, keys):
+    """Cut in mode 1, counted from 1, and sorted by `np.lexsort` of the modes `keys` without saying so."""
+    boxes, shares = [Box.whole(x.shape).narrowed(1, *rows) for rows in [(0, 70), (70, x.shape[1])]], []
+    for box in boxes:
+        inside = np.flatnonzero((box[1][0] <= x.coords[1]) & (x.coords[1] < box[1][1]))
+        inside = inside[np.lexsort(x.coords[keys][:, inside])]
+        part = Part(read_only(x.coords.take(inside, axis=1) + 1), read_only(x.values[inside]), box.shifted(1), 1)
+        shares.append(Share(part, (0, part.nnz), box))
+    return DistributedTensor(DistributedTensor.alone(x).team, x.shape, x.nnz, boxes, shares)
 
 
 def assert_like_the_naive_solver(x, method, tensor=None, **settings):
@@ -81,14 +97,56 @@ def test_the_tensor_is_copied_only_within_a_budget_that_was_set():
 def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so():
     x = long_fibers()
     x = sb.SparseTensor(x.coords[[1, 2, 0]], x.values)
-    boxes, shares = [Box.whole(x.shape).narrowed(1, *rows) for rows in [(0, 70), (70, 150)]], []
-    for box in boxes:
-        inside = np.flatnonzero((box[1][0] <= x.coords[1]) & (x.coords[1] < box[1][1]))
-        inside = inside[np.lexsort(x.coords[[1, 0, 2]][:, inside])]
-        part = Part(read_only(x.coords.take(inside, axis=1) + 1), read_only(x.values[inside]), box.shifted(1), 1)
-        shares.append(Share(part, (0, part.nnz), box))
-    tensor = DistributedTensor(DistributedTensor.alone(x).team, x.shape, x.nnz, boxes, shares)
-    assert assert_like_the_naive_solver(x, "als", tensor).heads == (0, 2)
+    assert assert_like_the_naive_solver(x, "als", in_two_parts(x, [1, 0, 2])).heads == (0, 2)
+
+
+@pytest.mark.usefixtures("cheap_numbers")
+@pytest.mark.parametrize("method", ["als", "apr"])
+@pytest.mark.parametrize(
+    ("shape", "heads", "memory", "passes"),
+    [
+        ((900, 6, 5), (1, 2), None, {0: (Walk.NUMBERED, 1, 3, True), 1: (Walk.NUMBERED_SUMS, 3, 1, False)}),
+        ((900, 3, 800, 4), (1, 3), None, {2: (Walk.NUMBERED, 3, 1, False)}),
+        ((3000, 3, 2800, 4), (1, 3), 70_000, {2: (Walk.NUMBERED, 1, 3, False)}),
+    ],
+)
+def test_numbered_fibers_give_the_naive_result(method, shape, heads, memory, passes, monkeypatch):
+    monkeypatch.setattr(sparse, "CACHED_BYTES", 500)  # so that the larger products are prefetched
+    chosen = assert_like_the_naive_solver(random_tensor(shape, 24_000), method, memory=memory)
+    assert chosen.is_numbered and chosen.heads == heads and {mode: chosen.passes[mode][:4] for mode in passes} == passes
+
+
+@pytest.mark.usefixtures("cheap_numbers")
+@pytest.mark.parametrize("method", ["als", "apr"])
+def test_numbered_fibers_span_parts_and_may_have_the_first_mode(method):
+    x = random_tensor((5, 300, 4), 6000)
+    chosen = assert_like_the_naive_solver(x, method, in_two_parts(x, [0, 2, 1]))
+    assert chosen.is_numbered and chosen.heads == (0, 2)
+
+
+@pytest.mark.usefixtures("cheap_numbers")
+def test_with_room_for_a_copy_the_longest_mode_may_lead_numbered_fibers():
+    chosen = assert_like_the_naive_solver(random_tensor((6, 5, 900), 24_000), "als", memory="1G")
+    assert chosen.is_numbered and chosen.profile.regrouping == (2,)
+
+
+@pytest.mark.usefixtures("cheap_numbers")
+@pytest.mark.parametrize("method", ["als", "apr"])
+def test_numbered_fibers_in_float32(method):
+    x = random_tensor((900, 6, 5), 24_000)
+    single, double = (sb.decompose(x, 3, max_iters=3, dtype=each, method=method) for each in ("float32", "float64"))
+    assert "numbers" in str(single.report["plan"]) and naive.match_score(single, double) > 0.999
+
+
+@pytest.mark.parametrize("index_type", [np.int32, np.uint64])
+@pytest.mark.parametrize("lengths", [(256, 256), (1, 65_536)])
+def test_a_number_leads_back_to_its_head(index_type, lengths):
+    window = Box([(70_000, 70_000 + lengths[0]), (0, 9), (2**30, 2**30 + lengths[1])])
+    coords = np.array([np.random.default_rng(0).integers(*rows, 500) for rows in window])
+    source = walks.EntryList((coords + 1).astype(index_type), np.ones(500), 1, (3, 498), coords)
+    numbers = walks.numbered(source, (0, 2), window).numbers[3:498]
+    heads = walks.numbered_sums((0, 2), window, np.zeros((1, 4))).coords
+    assert np.array_equal(heads[::2, numbers], coords[::2, 3:498])
 
 
 @pytest.mark.usefixtures("low_thresholds")
