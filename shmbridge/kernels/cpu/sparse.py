@@ -115,7 +115,7 @@ def mttkrp(
                     row *= shifted(factors, shifts[k])[index(coords, modes[k], n)]
                 if INTO_FIBERS:
                     target = current
-                elif TAIL or RUNS or FILTERED:
+                elif TAIL or RUNS or FILTERED or not FAR_OUTPUT:
                     target = _at(outputs, n)
                 else:  # so short a loop stalls on a processor whose loads wait for the last store's address
                     target, current = current, _at(outputs, min(n + 1, end - 1))
