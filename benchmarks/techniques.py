@@ -11,8 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pyarrow
-from pyarrow import compute, parquet
+from real import read
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
@@ -93,15 +92,6 @@ def ratio(x: sb.SparseTensor, rank: int, count: int, change, repeats: int) -> fl
         default, changed = (timer(x, rank, count, each, cleanup) for each in ({}, change))
         # Each runs twice in a row, so that the second finds its own data in the caches.
         return statistics.median((changed(), changed())[1] / (default(), default())[1] for _ in range(repeats))
-
-
-def read(folder: Path, name: str) -> sb.SparseTensor:
-    if name != "flights-3m":
-        return sb.read(folder / f"{name}.tns.gz")
-    flights = parquet.read_table(folder / f"{name}.parquet")
-    times = {"day": compute.day_of_year(flights["date"]), "hour": compute.hour(flights["date"])}
-    events = pyarrow.table(times | {end: flights[end] for end in ("origin", "destination")})
-    return sb.from_table(events, events.column_names)
 
 
 def main() -> None:

@@ -11,6 +11,10 @@ class InputError(ShmBridgeError, ValueError):
     """A file, tensor, setting or segment is not acceptable."""
 
 
+class NoRoomError(InputError):
+    """A fit needs more memory than there is."""
+
+
 class PeerError(ShmBridgeError):
     """The other side of the hand-off failed, died or left."""
 

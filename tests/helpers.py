@@ -97,7 +97,7 @@ def solver_of(x, guess=None, **settings):
     tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
     options = options_of(**{"rank": guess and guess.rank} | settings)
     with Threads(options.threads or 1) as threads, open_engine(options.device, tensor.team, threads) as engine:
-        yield options.method.solver(Task(tensor, options, engine, guess, tensor.team.broadcast(guess is not None)))
+        yield options.method.solver_for(Task(tensor, options, engine, guess, tensor.team.broadcast(guess is not None)))
 
 
 def two_box_tensor():

@@ -10,6 +10,7 @@ from shmbridge.formats.models.family import TableRows
 from shmbridge.jobs.explain import unit_of
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.models.cancelling import in_words
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story
@@ -19,9 +20,10 @@ def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
     report = model.report | {"seconds": dict.fromkeys(PHASES, 0.0) | model.report["seconds"]}
     entries = "dense" if report["kind"] == "dense" else f"{report['nnz']:,} nonzeros"
     seed = f", seed {report['seed']}" if unit_of(model) else ""
+    means = " with momentum" * report.get("momentum", False) + " from a wide start" * (report.get("start") == "wide")
     lines = {
         "tensor": f"{format_shape(report['shape'])}, {entries}",
-        "model": f"{family_of(model).size(model)} by {report['method']}{seed}",
+        "model": f"{family_of(model).size(model)} by {report['method']}{means}{seed}",
         "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each"
         + f", on {report['device']}" * (report["device"] != "cpu"),
         **quality(model),
@@ -46,6 +48,8 @@ def quality(model: Fitted) -> dict[str, str]:
     else:
         kind = f"{report['settings']['loss']}, {'exact' if report.get('loss_is_exact', True) else 'estimated'}"
         lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
+    if columns := report.get("cancelling"):
+        lines["beware"] = in_words(columns)
     if (sweep := report.get("sweep")) and sweep["best"] is None:
         lines["rank"] = (
             f"{report['rank']} was being tried when the sweep was stopped; the figure leaves out held-out cells"

@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
-from shmbridge.errors import InputError
+from shmbridge.errors import NoRoomError
 from shmbridge.parallel.team import Team
 
 
@@ -35,7 +36,7 @@ def require_memory(team: Team, size: float, purpose: str, available: float | Non
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
     with team.together():
         if needed > available:
-            raise InputError(
+            raise NoRoomError(
                 f"{purpose} needs {needed / 2**30:,.1f} GiB of memory on {host}, and {available / 2**30:,.1f} GiB "
                 "are available; lower the rank, or renumber the indices of long modes without gaps"
             )
@@ -61,10 +62,18 @@ def _cpu_quota() -> float:
 def _cgroup_files(*choices: tuple[str, ...]) -> Iterator[list[str]]:
     """The words in each choice of files, in this process's control groups and their ancestors."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            group = Path(path.lstrip("/"))
-            for folder in (Path("/sys/fs/cgroup", controllers, ancestor) for ancestor in (group, *group.parents)):
-                for names in choices:
-                    with suppress(OSError):
-                        yield [word for name in names for word in (folder / name).read_text().split()]
+        for paths in _cgroup_paths(Path("/proc/self/cgroup").read_text(), choices):
+            with suppress(OSError):
+                yield [word for path in paths for word in path.read_text().split()]
+
+
+@cache
+def _cgroup_paths(groups: str, choices: tuple[tuple[str, ...], ...]) -> list[list[Path]]:
+    """Those that exist. Looking for them takes as long as several iterations of a small fit."""
+    folders = []
+    for line in groups.splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        folders += [Path("/sys/fs/cgroup", controllers, ancestor) for ancestor in (group, *group.parents)]
+    files = [[folder / name for name in names] for folder in folders for names in choices]
+    return [paths for paths in files if all(map(os.path.exists, paths))]

@@ -3,9 +3,11 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shmbridge.kernels.runtime.compiler import Kernel
+from shmbridge.solvers.cp.starts.symmetry import untangled
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.options import Options
 from shmbridge.tensor import Fitted
@@ -28,6 +30,7 @@ class Outcome(NamedTuple):
     stop_reason: str
     resolved: Mapping[str, Any]
     plan: Sequence[str]
+    ran: Mapping[str, Any]
     seconds_talking: float
 
     @property
@@ -43,12 +46,14 @@ class Fit:
         self._team, self._options, self._stage = task.tensor.team, task.options, stage
         self._history: list[Figures] = []
         self._solving = self._talking = 0.0
-        self._stop_reason = "max_iters"
-        self._solver = task.options.method.solver(task)
+        self._start, self._stop_reason = "given" if task.has_guess else "random", "max_iters"
+        if task.guess and task.options.max_iters:
+            task = replace(task, guess=untangled(task.guess, task.options.seed))
+        self._solver = task.options.method.solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `outcome` may be called."""
-        iterations = self._solver.iterations()
+        iterations, was_starting = self._solver.iterations(), False
         while len(self._history) < self._options.max_iters:
             began, talked = time.perf_counter() - Kernel.seconds_compiling, self._team.seconds_talking
             try:
@@ -59,20 +64,25 @@ class Fit:
             seconds = max(time.perf_counter() - Kernel.seconds_compiling - began, 0)  # another thread may compile too
             self._solving += seconds
             self._talking += self._team.seconds_talking - talked
-            if entry is not None:
+            if entry:
                 self._history.append(entry | {"seconds": self._solving})
             yield Pause(seconds, entry is not None)
-            if entry is not None:  # after the pause, so that an iteration that is shown can be saved
+            if entry:  # after the pause, so that an iteration that is shown can be saved
                 self._announce(len(self._history), self._history[-1])
+            elif entry is not None and not was_starting:
+                log.info("%s", ", ".join([*self._stage, "looking for a start"]), extra={"transient": True})
+            was_starting = entry == {}
 
     def outcome(self) -> Outcome:
         solver, model = self._solver, self._solver.model()
         progress = dict(solver.figures), list(self._history), self._stop_reason
-        return Outcome(model, self._options, *progress, solver.resolved, solver.plan, self._talking)
+        ran = {"start": self._start, **solver.ran}
+        return Outcome(model, self._options, *progress, solver.resolved, solver.plan, ran, self._talking)
 
     def _announce(self, number: int, entry: Figures) -> None:
         if (method := self._options.method).unit:
             stage, note = ", ".join([*self._stage, method.unit]), ", rolled back" if entry.get("rolled_back") else ""
             figures = self._options.figure, entry[self._options.figure], entry["seconds"]
-            extra = {"transient": True, "done": number, "total": self._options.max_iters}
+            total = None if self._options.stops_when_settled else self._options.max_iters
+            extra = {"transient": True, "done": number, "total": total}
             log.info("%s %d: %s %.8g (%.2f s%s)", stage, number, *figures, note, extra=extra)

@@ -39,9 +39,13 @@ class Solver:
     figures: Figures  # of `model()`, for the report: its fit or its loss, and any others
     resolved: Mapping[str, Any] = {}  # the defaults that depended on the data
     plan: Sequence[str] = ()  # the kernels that this proc chose, in words
+    ran: Mapping[str, Any] = {}  # for the report, where it is not the plain method from the plain guess
 
     def iterations(self) -> Iterator[Figures | None]:
-        """A history entry after each iteration, or None at a pause inside one. Ends on convergence."""
+        """A history entry after each iteration, or None at a pause inside one. Ends on convergence.
+
+        An empty entry is a step in the search for a start.
+        """
         raise NotImplementedError
 
     def model(self) -> Fitted:
@@ -57,6 +61,7 @@ class Method:
     summary: str
     options: type[Options]
     solver: Callable[[Task[Any]], Solver]
+    best: Callable[[Task[Any]], Solver] | None = None  # if it was not asked for by name: to its goal by any means
 
     # What it reports.
     squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
@@ -82,6 +87,10 @@ class Method:
     @property
     def default_loss(self) -> Loss:
         return loss_named(self.losses[0]) if self.losses else GAUSSIAN
+
+    def solver_for(self, task: Task[Any]) -> Solver:
+        is_plain = task.options.is_named or task.options.device != "cpu"
+        return (self.solver if is_plain or not self.best else self.best)(task)
 
     def understands(self, name: str, value: Any) -> bool:
         """Of a checked setting. Missing cells belong to the data, so they are refused later, and never passed over."""

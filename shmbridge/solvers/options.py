@@ -10,6 +10,7 @@ from shmbridge.solvers.settings import FLAG, FLOAT_TYPE, RANKS, SIZE, ZERO_OR_MO
 if TYPE_CHECKING:
     from shmbridge.solvers.method import Method
 
+AUTO = "auto"  # in place of a method's name
 DEFAULT_RANK = 16
 SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
 MOST_CELLS_TO_DIVIDE = 1e150  # a model's values are near 1 / cells, so a method that divides by them has a limit
@@ -24,7 +25,7 @@ DeviceName = Annotated[
 Dtype = Annotated[str, Setting(FLOAT_TYPE, "float32|float64", "Of the factors while solving.")]
 Rank = Annotated[int, Setting(RANKS, "R", "The model's rank, or a list such as 2,4,8 to choose from.")]
 MaxIters = Annotated[int, Setting(whole_number(0, 2**63 - 1), "N", "Iterations, or epochs.")]
-Tol = Annotated[float, Setting(ZERO_OR_MORE, "X", "0 runs every iteration.")]
+Tol = Annotated[float, Setting(ZERO_OR_MORE, "X", "Stop when the components move less. 0 runs every iteration.")]
 Memory = Annotated[
     int | None,
     Setting(SIZE, "SIZE", "Per proc, such as 4G: what may be spent on speed, sorted copies of the tensor included."),
@@ -41,6 +42,7 @@ class Options:
     """What every fit has. A method takes the fields that are annotated with a `Setting`; the rest stay as they are."""
 
     method: "Method"
+    is_named: bool = True  # or the method was chosen for its loss
     loss: Loss = GAUSSIAN
     missing: Any = None  # by the time that a fit begins, a `Missing` or "none"
     rank: int = DEFAULT_RANK
@@ -63,6 +65,11 @@ class Options:
         return self.starts or (SWEEP_STARTS if self.ranks else 1)
 
     @property
+    def stops_when_settled(self) -> bool:
+        """And so at a time that nobody knows beforehand."""
+        return False
+
+    @property
     def is_least_squares(self) -> bool:
         return self.loss.built_in and self.loss.name == GAUSSIAN.name
 
@@ -79,7 +86,9 @@ class Options:
     def plain(self) -> dict[str, Any]:
         """As data for a report, with the loss and the missing cells by name."""
         method = self.method
-        values = {"method": method.name} | {name: getattr(self, name) for name in method.settings}
+        values = {"method": method.name if self.is_named else AUTO} | {
+            name: getattr(self, name) for name in method.settings
+        }
         values["rank"] = self.plain_rank
         values |= {"missing": getattr(self.missing, "name", self.missing)} if method.takes_missing else {}
         return values | ({"loss": self.loss.name} if self.figure == "loss" else {})
@@ -88,10 +97,14 @@ class Options:
 @dataclass(frozen=True)
 class CpOptions(Options):
     rank: Rank = DEFAULT_RANK
-    max_iters: MaxIters = 100
+    max_iters: MaxIters = 10_000
     tol: Tol = 1e-4
     memory: Memory = None
     starts: Starts = None
+
+    @property
+    def stops_when_settled(self) -> bool:
+        return self.tol > 0
 
     @classmethod
     def of(cls, **values: Any) -> Self:

@@ -45,4 +45,7 @@ class Report(TypedDict):
     seconds: dict[str, float]
     communication: float
     settings: dict[str, Any]
+    start: NotRequired[str]
+    momentum: NotRequired[bool]
+    cancelling: NotRequired[list[int]]
     sweep: NotRequired[Sweep]

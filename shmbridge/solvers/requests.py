@@ -7,7 +7,7 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.options import Options
+from shmbridge.solvers.options import AUTO, Options
 from shmbridge.solvers.refusals import check_missing
 from shmbridge.solvers.settings import Check, Setting, Settings, choice, only, spelled
 from shmbridge.tensor import Missing, Model, Shape
@@ -19,8 +19,11 @@ _MISSING = Check(str, "", lambda value: value)  # checked against the tensor
 def all_settings() -> dict[str, Setting]:
     """Those that choose a method, and then every method's own."""
     summaries = "; ".join(f"{method.name}: {method.summary}" for method in METHODS.values())
+    names = *METHODS, AUTO
     settings = {
-        "method": Setting(choice(*METHODS), "|".join(METHODS), f"{summaries}. Default: the best for --loss."),
+        "method": Setting(
+            choice(*names), "|".join(names), f"{summaries}. Default: {AUTO}, the best answer for --loss."
+        ),
         "loss": Setting(_LOSS, "NAME", f"One of {spellings()}."),
         "missing": Setting(
             _MISSING, "unlisted|nan|FILE|none", "Unknown cells: those not listed, those with NaN, or those in a file."
@@ -56,7 +59,7 @@ def checked_settings(settings: Settings) -> dict[str, Any]:
 
 def method_for(values: Settings) -> Method:
     """The one that checked settings ask for, or else the best for their loss."""
-    if "method" in values:
+    if values.get("method", AUTO) != AUTO:
         return METHODS[values["method"]]
     able = _takers("loss", loss := values.get("loss", GAUSSIAN))
     return able[0] if loss.name == GAUSSIAN.name else min(able, key=lambda method: len(_refused(method, values)))
@@ -69,7 +72,8 @@ def options_for(values: Settings) -> Options:
         raise InputError(_refusal(method, refused[0], values[refused[0]]))
     check_missing(method, values.get("missing"))
     own = {name: value for name, value in values.items() if name not in ("method", *method.implied)}
-    return method.options.of(**{"method": method, "loss": method.default_loss} | own)
+    is_named = values.get("method", AUTO) != AUTO
+    return method.options.of(**{"method": method, "is_named": is_named, "loss": method.default_loss} | own)
 
 
 def as_request(values: Settings) -> dict[str, Any]:

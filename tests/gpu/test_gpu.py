@@ -156,8 +156,7 @@ def test_the_exact_gradient_agrees_with_the_cpu(loss):
     found = []
     for device in "gpu", "cpu":
         with solver_of(X, rank=3, loss=loss, device=device) as solver:
-            solver.work.set_rows([2 * rows for rows in solver.work.rows()])
-            value, gradient = solver.work.value_and_gradient()
+            *_, value, gradient = solver.work.visit([2 * rows for rows in solver.work.rows()])
         found.append(np.append(np.vstack(gradient), value))
     np.testing.assert_allclose(*found, rtol=1e-9)
 

@@ -13,8 +13,7 @@ with sb.attach(sys.argv[1]) as x:
         with solver_of(x.distributed, **x.request) as solver:
             work, wholes = solver.work, [np.zeros_like(factor) for factor in guess.factors]
             owned = list(map(np.add, work.factors.window.starts, work.owned))
-            work.set_rows([factor[rows] for factor, rows in zip(guess.factors, owned, strict=True)])
-            value, gradient = work.value_and_gradient()
+            *_, value, gradient = work.visit([factor[rows] for factor, rows in zip(guess.factors, owned, strict=True)])
         for whole, rows, slopes in zip(wholes, owned, gradient, strict=True):
             whole[rows] = slopes
         x.reply(sb.Model(np.ones(guess.rank), map(x.team.sum, wholes), report={"value": value}))

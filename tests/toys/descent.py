@@ -8,7 +8,7 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.cp import guess
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Method, Solver
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.options import CpOptions
@@ -31,15 +31,14 @@ class Descent(Solver):
         self._work.set_rows([rows * weights for rows in self._work.rows()])
 
     def iterations(self):
-        work, step, (value, gradient) = self._work, self._options.step, self._work.value_and_gradient()
+        work, step, here = self._work, self._options.step, self._work.visit(self._work.rows())
         while True:
-            rows = work.rows()
             while True:
-                work.set_rows([a * np.exp(-np.tanh(step * a * g)) for a, g in zip(rows, gradient, strict=True)])
-                if (found := work.value_and_gradient())[0] <= value:
+                pairs = zip(here.rows, here.gradient, strict=True)
+                if (there := work.visit([a * np.exp(-np.tanh(step * a * g)) for a, g in pairs])).value <= here.value:
                     break
                 step /= 2
-            (value, gradient), step = found, 2 * step
+            here, value, step = there, there.value, 2 * step
             if self._options.is_least_squares:
                 self.figures = {"fit": 1 - math.sqrt(value / work.data.sum_of_squares)}
             else:

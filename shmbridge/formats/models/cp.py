@@ -6,6 +6,7 @@ import numpy as np
 
 from shmbridge.formats.models.family import Description, Family, TableRows, in_words, largest
 from shmbridge.tensor import Model
+from shmbridge.tensor.models import cancelling
 
 MOST_COMPONENTS = 32  # in a plot
 
@@ -31,12 +32,16 @@ class Cp(Family[Model]):
     def describe(self, model: Model, top: int) -> Description:
         """Each component's weight, and in each mode its largest entries by label."""
         agreements = (model.is_ours and model.report.get("component_agreement")) or [None] * model.rank
+        cancels = cancelling.cancelling(model)
         description = Description({"rank": model.rank, "components": []}, [])
         for column, (weight, agreement) in enumerate(zip(model.weights.tolist(), agreements, strict=False)):
             modes = {name: largest(model, mode, column, top) for mode, name in enumerate(model.labels.names)}
-            description.data["components"].append({"weight": weight, "agreement": agreement, "modes": modes})
+            description.data["components"].append(
+                {"weight": weight, "agreement": agreement, "cancels": column in cancels, "modes": modes}
+            )
             heading = f"component {column + 1}: weight {weight:.6g}"
             heading += "" if agreement is None else f", agreement {agreement:.2f}"
+            heading += ", mostly cancelled by others" * (column in cancels)
             description.sections.append((heading, [("", name, in_words(entries)) for name, entries in modes.items()]))
         return description
 

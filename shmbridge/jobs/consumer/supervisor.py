@@ -14,6 +14,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.caveats import caveats
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
@@ -40,7 +41,7 @@ class Job(NamedTuple):
 
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
     """Fit, and save the model."""
-    log.info("preparing to fit by %s", job.options.method.name, extra={"transient": True})
+    log.info("preparing to fit", extra={"transient": True})
     from shmbridge.solvers.engines import open_engine  # these load Numba
     from shmbridge.solvers.selection.search import Search
 
@@ -71,6 +72,8 @@ class _Supervisor:
             if self._checkpoints:
                 self._checkpoints.tell_how_to_resume(bool(self._job.options.ranks))
             raise
+        for caveat in caveats(model, self._job.options) if self._team.proc == 0 else ():
+            log.warning("%s", caveat)
         return model
 
     def _solve(self, search: "Search", blas: OneBlasThread) -> None:

@@ -4,39 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, Rows, block_width, zeros
+from shmbridge.kernels.cpu.matrices import Rows, zeros
 from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.rows import filled, prefetch, rows, total
-from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
+from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram, tile, tile_width
+from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
 
-CHUNK = 32  # rows that stay in the cache between their solve and their Gram matrix
-
-
-def tile_width(columns: int) -> int:
-    """Four rows of a tile fill three quarters of the vector registers at most."""
-    return block_width(columns, REGISTER_BYTES * 3 // 4 // (4 * 8))
-
 
 def new_panels(columns: int) -> Matrix:
     """A square matrix, kept as contiguous panels of columns: ``panels.transpose(1, 0, 2)`` has its rows."""
     return zeros((columns // tile_width(columns), columns, tile_width(columns)))
-
-
-@helper
-def _tile(left: Any, first: int, across: int, along: int, right: Any, depth: int) -> Any:
-    """Four rows of a matrix product. Entry k of the left row j is ``left[first + j * across + k * along]``."""
-    a = b = c = d = filled(right, 0.0)
-    for k in range(depth):
-        row, at = right[k], first + k * along
-        a += left[np.uint64(at)] * row
-        b += left[np.uint64(at + across)] * row
-        c += left[np.uint64(at + 2 * across)] * row
-        d += left[np.uint64(at + 3 * across)] * row
-    return a, b, c, d
 
 
 @Kernel
@@ -64,7 +45,7 @@ def solve_rows(
                 for later in range(first + CHUNK + j, min(first + CHUNK + j + 4, listed.size)):
                     prefetch_copies(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[np.uint64(later)])
                     prefetch(stored, listed[np.uint64(later)])
-                solved[j], solved[j + 1], solved[j + 2], solved[j + 3] = _tile(
+                solved[j], solved[j + 1], solved[j + 2], solved[j + 3] = tile(
                     sides, j * COLUMNS, COLUMNS, 1, panel, rank
                 )
             for j in range(count):
@@ -74,10 +55,5 @@ def solve_rows(
 
         for block in range(COLUMNS // WIDTH):
             products, solved = rows(gram, COLUMNS, WIDTH, block), rows(solutions, COLUMNS, WIDTH, block)
-            for r in range(0, min((block + 1) * WIDTH, rank), 4):
-                a, b, c, d = _tile(solutions, r, 1, COLUMNS, solved, count)
-                products[r] += a
-                products[r + 1] += b
-                products[r + 2] += c
-                products[r + 3] += d
+            add_to_gram(products, solutions, solved, COLUMNS, count, min((block + 1) * WIDTH, rank))
     return total(inner)

@@ -28,7 +28,7 @@ def update_rows(
 ) -> Matrix:
     """Returns the column sums, and after them the violation."""
     xp, places = gpu.xp, gpu.indices(listed)
-    to_ratio, to_entry, is_real = gpu.upload(scales)
+    to_ratio, to_entry, is_real, smoothing = gpu.upload(scales)
     ratio, before = to_ratio * _drained(sums, places), is_real / (to_ratio + TINY) * factor[places]
     after, last = before * ratio, previous[places]
     mass = after.sum(axis=1, keepdims=True)
@@ -37,6 +37,7 @@ def update_rows(
     both, change = after + last + TINY, momentum * (after - last)
     further = after * ((both + change) / (both - change))
     further *= mass / (further.sum(axis=1, keepdims=True) + TINY)
+    further += mass * smoothing
     entries = (to_entry * xp.maximum(further, mass * xp.where(is_real < ratio, LIFT, FLOOR))).astype(factor.dtype)
     factor[places] = entries
     return gpu.download(xp.concatenate([entries.sum(axis=0, dtype=np.float64), violation.reshape(1)]))

@@ -3,17 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
-from shmbridge.solvers.cp import guess
-from shmbridge.solvers.cp.balance import balancing_scales
+from shmbridge.solvers.cp.balance import all_but, balancing_scales
 from shmbridge.solvers.cp.ridge import penalty, ridge_of
+from shmbridge.solvers.cp.settling import Settling
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg, Tol
 from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
 from shmbridge.tensor import Matrix, Model
+
+if TYPE_CHECKING:
+    from shmbridge.solvers.cp.row_updates import Updated
+    from shmbridge.solvers.cp.workspace import Workspace
+
+EXACT = 1e-14  # of the data's sum of squares: the least residual that Gram matrices resolve
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
 
@@ -28,41 +35,49 @@ class AlsOptions(CpOptions):
 class Als(Solver):
     """Columns are normalised only in the model: each solve absorbs the other modes' scales, so they seldom drift."""
 
-    def __init__(self, task: Task[AlsOptions]) -> None:
+    def __init__(self, task: Task[AlsOptions], work: "Workspace | None" = None) -> None:
+        """Whoever gives the `work` also gives it the guess."""
         from shmbridge.solvers.cp.row_updates import OwnSystems, SharedSystem
         from shmbridge.solvers.cp.workspace import Workspace
 
         self._options = options = task.options
-        self.work = work = Workspace(task)
+        self.work = work or Workspace(task)
         is_plain = not (options.nonneg or task.tensor.mask)
-        self._solve = SharedSystem(work, task.engine) if is_plain else OwnSystems(work, task, options.nonneg)
-        self._grams = guess.for_least_squares(work, task, options.nonneg, bool(options.ridge) or not is_plain)
-        self.plan = work.mttkrp.words
+        self._solve = (
+            SharedSystem(self.work, task.engine)
+            if is_plain
+            else OwnSystems(self.work, task, options.nonneg, bool(options.ridge))
+        )
+        self._settling = Settling(self.work.factors, options.tol, EXACT)
+        self.work.factors.reserve(2 * len(self.work.modes) * self.work.factors.gram_bytes)  # its own, and the team's
+        if not work:
+            self._grams = guess.for_least_squares(self.work, task, options.nonneg, bool(options.ridge) or not is_plain)
+        self._total = self._residual = self.work.data.sum_of_squares
+        self.plan = self.work.mttkrp.words
 
     def iterations(self) -> Iterator[Figures | None]:
-        work, grams, options, total = self.work, self._grams, self._options, self.work.data.sum_of_squares
-        fit, last_gain, residual = 0.0, 0.0, total
         while True:
-            for mode in work.modes:
-                work.multiply(mode)
-                others = grams[:mode].prod(axis=0) * grams[mode + 1 :].prod(axis=0)
-                ridge = ridge_of(mode, grams, options.ridge, work.data)
-                grams[mode], inner, squares = self._solve(mode, others, ridge, residual)
-                work.share(mode)
-            scales = balancing_scales(grams, total, bool(options.ridge))
-            residual, scales = work.team.broadcast((max(total - 2 * inner + squares, 0), scales))
-            if scales is not None:
-                self._rescale(scales)
-            previous, fit = fit, 1 - math.sqrt(residual / total)
-            self.figures = {"fit": fit} | (
-                {"penalty": penalty(grams, options.ridge, work.data)} if options.ridge else {}
-            )
-            yield self.figures
-            # Gains that shrink on like the last two add up to gain / (1 - gain / last_gain). Growing ones do not.
-            gain = abs(fit - previous)
-            if options.tol and gain * last_gain <= options.tol * (last_gain - gain):
+            yield self._sweep()
+            if self._settling.is_finished(self._residual / self._total, self.work.rows):
                 return
-            last_gain = gain
+
+    def _sweep(self) -> Figures:
+        work, grams, strength = self.work, self._grams, self._options.ridge
+        for mode in work.modes:
+            work.multiply(mode)
+            ridge = ridge_of(mode, grams, strength, work.data)
+            grams[mode], inner, squares = self._update(mode, all_but(mode, grams), ridge)
+            work.share(mode)
+        scales = balancing_scales(grams, self._total, bool(strength))
+        self._residual, scales = work.team.broadcast((max(self._total - 2 * inner + squares, 0), scales))
+        if scales is not None:
+            self._rescale(scales)
+        self.figures = {"fit": 1 - math.sqrt(self._residual / self._total)}
+        self.figures |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
+        return self.figures
+
+    def _update(self, mode: int, others: Matrix, ridge: Matrix | None) -> "Updated":
+        return self._solve(mode, others, ridge, self._residual)
 
     def model(self) -> Model:
         return self.work.model()
@@ -75,11 +90,18 @@ class Als(Solver):
         self.work.refresh()
 
 
+def _best(task: Task[AlsOptions]) -> Solver:
+    from shmbridge.solvers.cp.auto import BestSquares
+
+    return BestSquares(task)
+
+
 ALS = Method(
     "als",
     "CP by least squares",
     AlsOptions,
     Als,
+    _best,
     gpu_tensors=("sparse", "dense"),
     cpu_settings=("nonneg",),
     takes_missing=True,

@@ -3,16 +3,24 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.cp import guess
+from shmbridge.solvers.cp.balance import all_but
+from shmbridge.solvers.cp.settling import Settling
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.missing.priors import WORKING_COPIES, as_if_all_seen
 from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions
 from shmbridge.tensor import Matrix, Model
 
+if TYPE_CHECKING:
+    from shmbridge.solvers.cp.workspace import Workspace
+
+EXACT = 1e-11  # of the data's sum: the least deviance that the floor under the entries allows
 MAX_MOMENTUM = 0.9
 MAX_RANK = 1024  # its kernels hold a whole row at once
 
@@ -27,37 +35,51 @@ class AprOptions(CpOptions):
 class Apr(Solver):
     """Columns sum to about 1, and the weights hold the rest of each component's mass."""
 
-    def __init__(self, task: Task[AprOptions]) -> None:
+    def __init__(self, task: Task[AprOptions], work: "Workspace | None" = None) -> None:
+        """Whoever gives the `work` also gives it the guess, and any momentum."""
         from shmbridge.solvers.cp.workspace import Workspace
 
-        self._task = task
-        self.work = work = Workspace(task)
-        self._previous = work.factors.zeros()  # each entry before its extrapolation
-        if work.observed:
-            work.factors.reserve(WORKING_COPIES * work.factors.longest_bytes)
-        self._weights = guess.for_counts(work, task)
-        self._column_sums = np.ones((len(work.modes), work.factors.rank))
+        self._task, self.work = task, work or Workspace(task)
+        factors = self.work.factors
+        self._previous = factors.stack[:0] if work else factors.zeros()  # each entry before its extrapolation
+        self._settling = Settling(factors, task.options.tol, EXACT)
+        if task.tensor.mask:
+            factors.reserve(WORKING_COPIES * factors.longest_bytes)
+        if not work:
+            self._weights = guess.for_counts(self.work, task)
+        self._column_sums = np.ones((len(self.work.modes), factors.rank))
+        self._smoothing = 0.0
         self._mass = 0.0  # of the model, in the cells that count
-        self.plan = work.mttkrp.words
+        self.plan = self.work.mttkrp.words
 
     def iterations(self) -> Iterator[Figures | None]:
-        """Ends when the conditions for a minimum hold to within `tol`."""
+        """Ends when the components have settled, and the conditions for a minimum hold to within `tol`."""
         work, objective, age = self.work, math.inf, 0
         work.multiply(0, self._weights)
         while True:
-            momentum, violation = min(age / (age + 3), MAX_MOMENTUM), 0.0
-            for mode in work.modes:
-                if mode:
-                    work.multiply(mode, self._weights)
-                violation = max(violation, self._update(mode, momentum))
-                work.share(mode)
+            violation = self._sweep(age)
             logs = work.multiply(0, self._weights)  # the next iteration's first step also evaluates the model
             previous, (objective, loss, violation) = objective, work.team.broadcast((*self._losses(logs), violation))
             age = age + 1 if objective <= previous else 0
             self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
             yield {"loss": loss, "kkt_violation": violation}
-            if violation < self._task.options.tol:
+            tol = self._task.options.tol
+            if (
+                tol
+                and self._settling.is_finished(self._misfit(objective), work.rows, self._weights)
+                and violation < tol
+            ):
                 return
+
+    def _sweep(self, age: int) -> float:
+        """`age` counts the iterations since the loss last rose. Returns the worst mode's violation."""
+        work, momentum, violation = self.work, min(age / (age + 3), MAX_MOMENTUM), 0.0
+        for mode in work.modes:
+            if mode:
+                work.multiply(mode, self._weights)
+            violation = max(violation, self._update(mode, momentum))
+            work.share(mode)
+        return violation
 
     def model(self) -> Model:
         return self.work.model(self._weights)
@@ -65,14 +87,15 @@ class Apr(Solver):
     def _update(self, mode: int, momentum: float) -> float:
         """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
         work, factors, rank, sums = self.work, self.work.factors, self.work.factors.rank, self._column_sums
-        others = np.delete(sums, mode, axis=0).prod(axis=0)
+        others = all_but(mode, sums)
         masses = self._weights * others * sums[mode]
         exposures = work.observed(mode, work.rates(self._weights)) if work.observed else None
         if exposures:
             as_if_all_seen(work, self._task.tensor, mode, exposures, others, sums[mode], masses)
         self._weights, before = masses / others, self._weights * others
-        scales = np.zeros((3, factors.columns))
-        scales[:, :rank] = 1 / before, 1 / (self._weights * others), np.ones(rank)
+        scales = np.zeros((4, factors.columns))
+        scales[:3, :rank] = 1 / before, 1 / (self._weights * others), np.ones(rank)
+        scales[3, :rank] = self._smoothing * masses / masses.sum()
         matrices = factors.of(mode), work.mttkrp.sums[mode], self._previous[factors.span(mode)], scales
         totals = work.team.sum(self._task.engine.update_rows(*matrices, work.owned[mode], momentum, rank))
         sums[mode] = totals[:rank]
@@ -91,12 +114,33 @@ class Apr(Solver):
         logs, padded_logs = work.team.sum(own_logs).tolist()
         return mass - logs, work.poisson_loss(mass - padded_logs)
 
+    def _misfit(self, objective: float) -> float:
+        """The deviance over the data's sum. A truncated count's loss can be up to 1 lower than a plain one's."""
+        slack = self._task.tensor.nnz * self.work.data.scale * self._task.options.loss.needs_listed_cells
+        return 2 * (objective - self._least_objective + slack) / self.work.data.sum_of_magnitudes
+
+    @cached_property
+    def _least_objective(self) -> float:
+        """Of a model that equals the data."""
+        work, logs = self.work, 0.0
+        for run in self._task.tensor.runs():
+            values = np.multiply(run.values, work.data.scale, dtype=float)
+            logs += values @ np.log(np.maximum(values, 1e-300))
+        return work.team.broadcast(work.data.sum_of_magnitudes - float(work.team.sum(np.array([logs]))[0]))
+
+
+def _best(task: Task[AprOptions]) -> Solver:
+    from shmbridge.solvers.cp.auto import BestCounts
+
+    return BestCounts(task)
+
 
 APR = Method(
     "apr",
     "CP of counts",
     AprOptions,
     Apr,
+    _best,
     losses=("poisson", "zero-truncated-poisson"),
     gpu_tensors=("sparse",),
     takes_missing=True,

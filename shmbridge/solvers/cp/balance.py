@@ -38,3 +38,8 @@ def column_lengths(gram: Matrix) -> Matrix:
     """With 1 for a zero column, so that it can divide."""
     squares = gram.diagonal()
     return np.sqrt(np.where(squares > LEAST_SQUARE, squares, 1))
+
+
+def all_but(mode: int, moments: Matrix) -> Matrix:
+    """The product, entry by entry, of the other modes' Gram matrices or column sums."""
+    return np.asarray(moments[:mode].prod(axis=0) * moments[mode + 1 :].prod(axis=0))

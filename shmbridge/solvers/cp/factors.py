@@ -99,6 +99,12 @@ class Factors:
         self.device.take_rows(rows, copies, listed, drain)
         return rows[:, : self.rank].astype(float, copy=False)
 
+    def put_rows(self, matrix: Rows, rows: Matrix, listed: Indices, add: bool = False) -> None:
+        """From the host into the `listed` rows of a factor, or of one copy of an MTTKRP's sums."""
+        if rows.shape[1] != self.columns:
+            rows = np.hstack([rows, np.zeros((len(rows), self.columns - self.rank))])
+        self.device.put_rows(matrix, np.ascontiguousarray(rows, matrix.dtype), listed, add)
+
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""
         return slice(self.offsets[mode], self.offsets[mode + 1])

@@ -9,8 +9,8 @@ import numpy as np
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.systems import LANES, solve_each
 from shmbridge.kernels.thresholds import LEAST_SQUARE
-from shmbridge.solvers.cp import guess
 from shmbridge.solvers.cp.balance import column_lengths
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.method import Task
@@ -56,9 +56,9 @@ class OwnSystems:
     WORKING_COPIES = 2  # of the mode's rows: their sums, and their values
     PRIOR_COPIES = 3  # their ridges, and the prior's pull alone and with the sums
 
-    def __init__(self, work: Workspace, task: Task[Options], nonneg: bool) -> None:
+    def __init__(self, work: Workspace, task: Task[Options], nonneg: bool, has_ridge: bool) -> None:
         self._work, self._factors, self._tensor, self._threads = work, work.factors, task.tensor, task.engine.threads
-        self._nonneg, self._redraws = nonneg, 0
+        self._nonneg, self._redraws_dead, self._redraws = nonneg, nonneg and not has_ridge, 0
         self._owned = work.observed.owned if work.observed else work.owned
         systems = (LANES + 1) * self._threads.count * work.factors.gram_bytes  # of the kernel
         copies = self.WORKING_COPIES + self.PRIOR_COPIES * bool(work.observed)
@@ -78,7 +78,7 @@ class OwnSystems:
             ridges, pull = prior_for_squares(factors.team, factors.shape[mode], systems, others, rows, sides, *noise)
             pulled = sides + pull
         ridges += 0 if ridge is None else ridge
-        if self._nonneg and ridge is None:
+        if self._redraws_dead:
             self._redraw(mode, rows, np.flatnonzero(others.diagonal() == 0))
         self._solve(rows, np.ascontiguousarray(pulled), systems, ridges)
         factors.of(mode)[owned, :rank] = rows

@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.survey import survey
+from shmbridge.solvers.survey import Survey, survey
 from shmbridge.tensor import Matrix, Model
+
+
+class Point(NamedTuple):
+    """Factors with weights of 1, by each mode's owned rows, and what one pass over the data says of them."""
+
+    rows: Sequence[Matrix]
+    moments: Matrix
+    value: float  # Σ (m - x)², or Σ m - x log m, over the cells that count
+    gradient: list[Matrix]
 
 
 class Workspace:
@@ -20,16 +31,18 @@ class Workspace:
     The factors fit the data times `data.scale`. A proc updates the rows that it has `owned`, and then shares them.
     """
 
-    def __init__(self, task: Task[Options]) -> None:
+    def __init__(self, task: Task[Options], data: Survey | None = None) -> None:
+        """`data` is from another workspace of the same tensor."""
         tensor, options, engine = task.tensor, task.options, task.engine
         self.team, self.modes, self._loss = tensor.team, range(len(tensor.shape)), options.loss
         self._is_poisson = not options.is_least_squares
         assert options.loss.built_in and options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
         self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
-        self.data = data = survey(tensor, factors.window, options.loss, engine.threads)
+        self.data = data = data or survey(tensor, factors.window, options.loss, engine.threads)
         self.mttkrp = engine.mttkrp(tensor, factors, data, self._is_poisson)
         exchanges = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
         self._routes, self.owned = [each.whole for each in exchanges], [each.owned for each in exchanges]
+        self.borrowed = [route.borrowed.rows for route in self._routes]  # the other rows that this proc uses
         self.observed = None
         if tensor.mask:
             self.observed = Observed(tensor, factors, factors.stack, data.solved, not self._is_poisson, engine.threads)
@@ -45,16 +58,21 @@ class Workspace:
 
     def rows(self) -> list[Matrix]:
         """A copy of each mode's owned rows."""
-        return [self.factors.rows_on_host(self.factors.of(mode)[None], self.owned[mode]) for mode in self.modes]
+        return list(map(self.rows_of, self.modes))
+
+    def rows_of(self, mode: int) -> Matrix:
+        return self.factors.rows_on_host(self.factors.of(mode)[None], self.owned[mode])
 
     def set_rows(self, rows: Sequence[Matrix]) -> None:
         """The inverse of `rows`. They are shared too."""
-        factors = self.factors
         for mode, own in enumerate(rows):
-            padded = np.pad(own.astype(factors.dtype), [(0, 0), (0, factors.columns - factors.rank)])
-            factors.device.put_rows(factors.of(mode), padded, self.owned[mode], False)
+            self.factors.put_rows(self.factors.of(mode), own, self.owned[mode])
             self.share(mode)
         self.refresh()
+
+    def add_to_sums(self, mode: int, rows: Matrix) -> None:
+        """To the owned rows of the MTTKRP, after `multiply`."""
+        self.factors.put_rows(self.mttkrp.sums[mode][0], rows, self.owned[mode], add=True)
 
     def poisson_loss(self, scaled: float) -> float:
         """In the data's units, from that of the scaled data."""
@@ -73,27 +91,28 @@ class Workspace:
         """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""
         return weights / self.data.scale if self._loss.needs_listed_cells else np.empty(0)
 
-    def value_and_gradient(self) -> tuple[float, list[Matrix]]:
-        """The exact loss of the factors with weights of 1, and its gradient in each mode's `owned` rows.
+    def moments(self, rows: Sequence[Matrix]) -> Matrix:
+        """Each mode's Gram matrix, or for the Poisson losses its column sums, from the owned `rows`."""
+        return self.team.sum(np.array([own.sum(axis=0) if self._is_poisson else own.T @ own for own in rows]))
 
-        The loss is Σ (m - x)², or Σ m - x log m, over the cells that count. It takes one pass over the data.
-        """
+    def visit(self, rows: Sequence[Matrix]) -> Point:
+        """Set the factors to these owned `rows`, and find the exact loss and its gradient."""
+        self.set_rows(rows)
         factors, ones, is_poisson = self.factors, np.ones(self.factors.rank), self._is_poisson
-        rows = self.rows()
-        moments = self.team.sum(np.array([own.sum(axis=0) if is_poisson else own.T @ own for own in rows]))
+        moments = self.moments(rows)
         gradient, value = [], 0.0
         for mode, own in enumerate(rows):
             logs = self.multiply(mode, ones if is_poisson else None)
             from_data = factors.rows_on_host(self.mttkrp.sums[mode], self.owned[mode], drain=True)
-            others = np.delete(moments, mode, axis=0).prod(axis=0)
+            others = all_but(mode, moments)
             if self.observed:
                 by_row = self.observed(mode, self.rates(ones))
                 others = by_row.sums[by_row.kinds[np.argsort(self.observed.owned[mode])]]
-            from_model = others if is_poisson else (own[:, None] @ others)[:, 0]
+            from_model = others if is_poisson else (own[:, None] @ others)[:, 0] if self.observed else own @ others
             gradient.append(from_model - from_data if is_poisson else 2 * (from_model - from_data))
             if mode == 0:
                 value = self._own_value(own, from_model, from_data, logs[0])
-        return self.team.broadcast(float(self.team.sum(np.array([value]))[0])), gradient
+        return Point(rows, moments, self.team.broadcast(float(self.team.sum(np.array([value]))[0])), gradient)
 
     def _own_value(self, rows: Matrix, from_model: Matrix, from_data: Matrix, logs: float) -> float:
         """This proc's share of the loss, from the two terms of mode 0's gradient."""

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.least_squares import CHUNK, new_panels, solve_rows
+from shmbridge.kernels.cpu.least_squares import new_panels, solve_rows
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.multiplicative import update_rows
 from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.tiles import CHUNK
 from shmbridge.kernels.device import HOST, Device
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
@@ -61,13 +62,16 @@ class Engine:
     def update_rows(
         self, factor: Rows, sums: Rows, previous: Rows, scales: Matrix, listed: Indices, momentum: float, rank: int
     ) -> Matrix:
-        """As the kernel of this name. Returns this proc's share of the column sums, and after them of the violation."""
+        """As the kernel of this name. Without `previous` rows, there is no momentum.
+
+        Returns this proc's share of the column sums, and after them of the violation.
+        """
         columns = factor.shape[1]
         spans = self.threads.spans(0, listed.size, 16 * rank)
         column_sums, task = np.empty((len(spans), 1, columns)), partial(update_rows, factor, sums, previous, scales)
         violations = self.threads.run(
             [
-                partial(task, out, listed[slice(*span)], momentum, COLUMNS=columns)
+                partial(task, out, listed[slice(*span)], momentum, COLUMNS=columns, EXTRAPOLATES=bool(previous.size))
                 for out, span in zip(column_sums, spans, strict=True)
             ]
         )

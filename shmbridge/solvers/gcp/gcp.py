@@ -1,24 +1,28 @@
 """Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import EPS, Loss
-from shmbridge.solvers.cp import guess
+from shmbridge.solvers.cp.settling import Settling
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
-from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions, Nonneg
+from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions, MaxIters, Nonneg, Tol
 from shmbridge.solvers.settings import ABOVE_ZERO, Setting, choice, whole_number
-from shmbridge.tensor import Model
+from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
+    from shmbridge.kernels.device import Array
     from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
-DECAY = 0.1  # of the rate, after an epoch that fails or stalls
+DECAY = 0.1  # of the rate, when it has done what it can
+PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
 MAX_STALLS = 3
 RELATIVE_RATE = 0.01  # of a typical factor entry
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
@@ -29,6 +33,8 @@ _SAMPLES = "Per stratum and step, over all procs. Default: 0.3% of the nonzeros,
 
 @dataclass(frozen=True)
 class GcpOptions(CpOptions):
+    max_iters: MaxIters = 2000
+    tol: Tol = 1e-2
     nonneg: Nonneg = False
     sampler: Annotated[str, Setting(choice(*SAMPLERS), "NAME", f"One of {', '.join(SAMPLERS)}.")] = "weighted"
     samples: Annotated[int | None, Setting(_COUNT, "N", _SAMPLES)] = None
@@ -51,7 +57,8 @@ class Gcp(Solver):
         self._rate = _start(work, task)
         self.epochs = task.engine.epochs(work, self._rate)
         work.factors.reserve(sum(matrix.nbytes for matrix in self.epochs.state))
-        self._accepted = [matrix.copy() for matrix in self.epochs.state]
+        self._best, self._best_steps = [matrix.copy() for matrix in self.epochs.state], 0
+        self._settling = Settling(work.factors, options.tol, 0.0)
         estimate = work.regions, options.loss, max(100_000, 10 * work.samples), options.seed, task.engine.threads
         self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
 
@@ -61,27 +68,57 @@ class Gcp(Solver):
         if not math.isfinite(loss):
             raise InputError(f"the {options.loss.name} loss of the initial guess is {loss}; rescale the data")
 
+    def _begin_at(self, model: Model | None, scale: float) -> None:
+        """Proc 0's `model` times `scale` replaces the guess, on the CPU."""
+        guess.fill_with_weights(self.work.factors, model, self._options.bounds[0] >= 0, scale)
+        guess.clip(self.work.factors, self._options.bounds, False)
+        _copy(self.epochs.state, self._best)
+        self.figures["loss"] = self._loss()
+
     def iterations(self) -> Iterator[Figures | None]:
-        """One entry per epoch, with None between its batches. Ends when the loss has converged."""
-        options, rate, steps, stalls, gain = self._options, self._rate, 0, 0, 0.0
+        """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
+        options, rate, stalls = self._options, self._rate, 0
         while stalls < MAX_STALLS or not options.tol:
+            yield from self._at_rate(rate)
+            rate *= DECAY
+            stalls += self._best_steps > 0  # until an epoch has gained, the rate is merely too high
+
+    def _at_rate(self, rate: float) -> Iterator[Figures | None]:
+        """A small rise is the samples' noise. Going back for it would end the fit in the first flat valley."""
+        first, steps, idle = self.figures["loss"], self._best_steps, 0
+        for epoch in count(1):
             yield from self.epochs.run(rate, steps)
-            loss, best = self._loss(), self.figures["loss"]
-            accepted = math.isfinite(loss) and loss <= best
-            for current, saved in zip(self.epochs.state, self._accepted, strict=True):
-                np.copyto(*((saved, current) if accepted else (current, saved)))
-            if accepted:
-                self.figures["loss"], steps = loss, steps + options.epoch_iters
-            yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": not accepted}
-            last_gain, gain = gain, best - self.figures["loss"]
-            # A very sparse fit starts with tiny gains that grow, which is not a stall.
-            if not accepted or (gain < options.tol * abs(loss) and gain <= last_gain):
-                rate *= DECAY
-                stalls += steps > 0  # until an epoch has been accepted, the rate is merely too high
+            loss, steps, idle = self._loss(), steps + self._options.epoch_iters, idle + 1
+            if math.isfinite(loss) and loss <= self.figures["loss"]:
+                self.figures["loss"], self._best_steps, idle = loss, steps, 0
+                _copy(self.epochs.state, self._best)
+            has_failed = not -math.inf < loss <= first or idle > max(LEAST_PATIENCE, PATIENCE * epoch)
+            is_over = has_failed or self._settling.is_finished(self._misfit(), self._rows)
+            if is_over and idle:
+                _copy(self._best, self.epochs.state)
+            yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": is_over and idle > 0}
+            if is_over:
+                return
+
+    def _misfit(self) -> float:
+        """Other losses have no residual to judge by."""
+        data = self.work.data
+        return (
+            max(self.figures["loss"] * data.scale**2 / data.sum_of_squares, 0) if self._options.is_least_squares else 1
+        )
+
+    def _rows(self) -> list[Matrix]:
+        factors = self.work.factors
+        return [factors.rows_on_host(factors.of(mode)[None], rows) for mode, rows in enumerate(self.work.owned)]
 
     def model(self) -> Model:
-        """Of the last accepted epoch."""
-        return self.work.factors.model(self._device.download(self._accepted[0]), self.work.owned)
+        """Of the best epoch."""
+        return self.work.factors.model(self._device.download(self._best[0]), self.work.owned)
+
+
+def _copy(sources: Sequence["Array"], targets: Sequence["Array"]) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        np.copyto(target, source)
 
 
 def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
@@ -116,11 +153,18 @@ def _check_scale(typical: float, loss: Loss, dtype: str) -> None:
         )
 
 
+def _best(task: Task[GcpOptions]) -> Solver:
+    from shmbridge.solvers.gcp.auto import BestGcp
+
+    return BestGcp(task)
+
+
 GCP = Method(
     "gcp",
     "CP with any loss, by sampling",
     GcpOptions,
     Gcp,
+    _best,
     squares_as="loss",
     unit="epoch",
     losses=None,

@@ -7,8 +7,8 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp import guess
 from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.gcp.objective import EntryLoss, Objective
 from shmbridge.solvers.gcp.sampler import Magnitudes
 from shmbridge.solvers.options import Options

@@ -21,6 +21,7 @@ from shmbridge.solvers.selection import held_out
 from shmbridge.tensor import Fitted, Mask, Model
 from shmbridge.tensor.missing import Fold, all_missing
 from shmbridge.tensor.models.agreement import component_scores
+from shmbridge.tensor.models.cancelling import cancelling
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,9 @@ class Search:
         best = max([*self._finished, *([self._fit.outcome()] if self._fit else [])], key=_merit)
         model = copy.copy(best.model)
         agreement = Agreement() if self._fit else self._agreement(best)
-        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.figures, **agreement}
+        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **best.figures, **agreement}
+        if isinstance(model, Model) and (columns := self._team.on_first(lambda: cancelling(model))):
+            model.report["cancelling"] = columns
         return model
 
     def _report(self, best: Outcome, stop_reason: str) -> Report:

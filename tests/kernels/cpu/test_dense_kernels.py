@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from helpers import stacked
 
-from shmbridge.kernels.cpu import adam, least_squares, multiplicative, row_moves
+from shmbridge.kernels.cpu import adam, least_squares, multiplicative, row_moves, tiles
 from shmbridge.kernels.cpu.matrices import in_blocks, padded
 from shmbridge.kernels.runtime.compiler import Inlined
 
@@ -17,7 +17,7 @@ def test_solve_rows(rank):
     panels[:] = np.split(inverse, len(panels), axis=1)
     expected, sums, right = factor.copy(), np.array(copies), sum(copies)
     expected[listed] = solved = right[listed] @ inverse
-    work, constants = np.zeros((2, least_squares.CHUNK, columns)), {"COLUMNS": columns, "WIDTH": panels.shape[2]}
+    work, constants = np.zeros((2, tiles.CHUNK, columns)), {"COLUMNS": columns, "WIDTH": panels.shape[2]}
     inner = least_squares.solve_rows(factor, sums, panels, gram, work, listed, rank, **constants)
     np.testing.assert_allclose(factor, expected, atol=1e-11)
     np.testing.assert_allclose(np.triu(gram), np.triu(solved.T @ solved), atol=1e-9)

@@ -48,8 +48,7 @@ def test_the_value_and_gradient_are_exact_wherever_the_factors_are(is_dense, los
     with solver_of(hiding(data if is_dense else COUNTS, missing), rank=3, loss=loss) as solver:
         work = solver.work
         for seed in 1, 2:
-            work.set_rows(factors := random_model(SHAPE, 3, seed).factors)
-            value, gradient = work.value_and_gradient()
+            *_, value, gradient = work.visit(factors := random_model(SHAPE, 3, seed).factors)
             expected_value, expected_gradient = naive_value_and_gradient(data, seen, factors, loss)
             assert value == pytest.approx(expected_value, rel=1e-7)  # the naive loss has its ε
             np.testing.assert_allclose(np.vstack(gradient), np.vstack(expected_gradient), rtol=1e-5, atol=1e-6)

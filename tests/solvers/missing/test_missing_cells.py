@@ -10,8 +10,8 @@ import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp import guess
 from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.missing.masked import masked
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.selection import held_out

@@ -20,6 +20,7 @@ from shmbridge.tensor import Box, Matrix, Model
 if TYPE_CHECKING:
     from shmbridge.solvers.cp.factors import Factors
     from shmbridge.solvers.cp.workspace import Workspace
+    from shmbridge.solvers.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +33,17 @@ def for_least_squares(work: Workspace, task: Task[Options], nonneg: bool, with_s
     `with_sizes` puts the components' sizes in mode 0. A plain first solve never reads that mode.
     """
     factors, data, seed = work.factors, work.data, task.options.seed
-    factors.reserve(2 * len(work.modes) * factors.gram_bytes)  # this proc's, and the team's
     with factors.on_host():
         if task.has_guess:
             grams, weights = _fill_from_model(factors, task.guess, nonneg)
             weights = weights * data.scale
         else:
-            # Positive columns are nearly parallel, which leads data of both signs into more local minima.
-            lowest = -0.5 * (abs(data.sum) < data.sum_of_magnitudes / 2 and not nonneg)
+            lowest = lowest_entry(data, nonneg)
             fill_random(factors, seed, lowest)
             grams = _random_grams(factors, seed, lowest)
         lengths = np.array([column_lengths(gram) for gram in grams])
         if not task.has_guess:
-            share = task.tensor.cells / Box.whole(factors.shape).cells
-            weights = np.sqrt(data.sum_of_squares / share) / factors.rank / lengths.prod(axis=0)
+            weights = typical_size(work, task) / lengths.prod(axis=0)
         if with_sizes:
             sizes = weights * lengths.prod(axis=0)
             lengths[0] /= np.where(sizes != 0, sizes, 1e-6 * math.sqrt(data.sum_of_squares))
@@ -54,6 +52,17 @@ def for_least_squares(work: Workspace, task: Task[Options], nonneg: bool, with_s
             gram /= np.outer(lengths[mode], lengths[mode])
     work.refresh()
     return grams
+
+
+def lowest_entry(data: Survey, nonneg: bool) -> float:
+    """Of a random guess. Positive columns are nearly parallel, which traps fits of data with both signs."""
+    return -0.5 * (abs(data.sum) < data.sum_of_magnitudes / 2 and not nonneg)
+
+
+def typical_size(work: Workspace, task: Task[Options]) -> float:
+    """The norm of each component of a random guess."""
+    share = task.tensor.cells / Box.whole(work.factors.shape).cells
+    return math.sqrt(work.data.sum_of_squares / share) / work.factors.rank
 
 
 def for_counts(work: Workspace, task: Task[Options]) -> Matrix:

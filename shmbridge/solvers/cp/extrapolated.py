@@ -1,0 +1,102 @@
+"""ALS and APR with momentum over whole sweeps. Their workspace gets its guess before the first iteration."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shmbridge.kernels.cpu.momentum import LEAST_KEPT
+from shmbridge.solvers.cp.als import Als, AlsOptions
+from shmbridge.solvers.cp.apr import Apr, AprOptions
+from shmbridge.solvers.cp.guard import guard_of, penalty_of
+from shmbridge.solvers.cp.momentum import Momentum
+from shmbridge.solvers.cp.row_updates import Updated
+from shmbridge.solvers.cp.workspace import Workspace
+from shmbridge.solvers.method import Figures, Task
+from shmbridge.tensor import Matrix
+
+FADING = 0.93  # of the smoothing, in each sweep
+
+
+class ExtrapolatedAls(Als):
+    def __init__(self, task: Task[AlsOptions], work: Workspace, is_guarded: bool = True) -> None:
+        super().__init__(task, work)
+        self._momentum = Momentum(work, task.engine.threads, lowest=0.0 if task.options.nonneg else -np.inf)
+        self._is_guarded = is_guarded and not task.options.nonneg
+        work.factors.reserve(3 * work.factors.longest_bytes * self._is_guarded)
+        self.ran = {"momentum": True}
+
+    def iterations(self) -> Iterator[Figures | None]:
+        work, last = self.work, np.inf
+        self._grams = work.moments(work.rows())
+        if work.observed:  # the residual weighs their prior, which would otherwise undo a good guess
+            self._residual = float(np.clip(work.visit(work.rows()).value, 0, self._total))
+        while True:
+            weighing = self._residual * self._is_guarded  # for the guard, on both sides of the comparison
+            yield self._sweep()
+            if self._settling.is_finished(self._residual / self._total, work.rows):
+                return
+            error = self._residual + self._total * self.figures.get("penalty", 0)
+            has_gained = work.team.broadcast(error + penalty_of(self._grams, weighing) < last)
+            last = error + penalty_of(self._grams, self._residual * self._is_guarded)
+            self._grams = self._momentum.push(self._evenly(), has_gained)
+
+    def _update(self, mode: int, others: Matrix, ridge: Matrix | None) -> Updated:
+        """The guard's gradient joins the MTTKRP, and a ridge towards the present rows stands in for its curvature."""
+        work, is_known = self.work, self._residual < self._total
+        guard = work.team.broadcast(guard_of(self._grams, self._residual)) if self._is_guarded and is_known else None
+        if not guard:
+            return super()._update(mode, others, ridge)
+        holding = guard.stiffness * others.diagonal()
+        pull = work.rows_of(mode) @ (np.diag(holding) - guard.slopes * others)
+        work.add_to_sums(mode, pull)
+        updated = super()._update(mode, others, holding + (0 if ridge is None else ridge))
+        if mode < work.modes[-1]:  # only the last one's inner product counts
+            return updated
+        return updated._replace(inner=updated.inner - work.team.sum(np.array([np.vdot(work.rows_of(mode), pull)]))[0])
+
+    def _evenly(self) -> Matrix:
+        """Scales that spread each component's size over the modes. One that is zero stays as it is."""
+        lengths = np.sqrt(np.einsum("krr->kr", self._grams))
+        lengths[:, ~lengths.all(axis=0)] = 1
+        return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
+
+    def rows(self) -> list[Matrix]:
+        return self.work.rows()
+
+
+class ExtrapolatedApr(Apr):
+    def __init__(self, task: Task[AprOptions], work: Workspace, smoothing: float = 0.0) -> None:
+        """`smoothing` is the share of each row's counts that the first sweep also deals out to all components."""
+        super().__init__(task, work)
+        self._smoothing = smoothing
+        self._momentum = Momentum(work, task.engine.threads, in_roots=True)
+        self._roots = np.zeros(work.factors.rank)  # of the components' masses, before the last push
+        self.ran = {"momentum": True}
+
+    def iterations(self) -> Iterator[Figures | None]:
+        self._weights, self._column_sums = np.ones(self.work.factors.rank), self.work.moments(self.work.rows())
+        self._push(False)
+        yield from super().iterations()
+
+    def _sweep(self, age: int) -> float:
+        violation = super()._sweep(0)
+        self._push(age > 0)
+        self._smoothing *= FADING
+        return violation
+
+    def _push(self, has_gained: bool) -> None:
+        """The columns move as shares of their sums, and the masses by themselves."""
+        work, roots = self.work, np.sqrt(self._weights * self._column_sums.prod(axis=0))
+        self._column_sums = self._momentum.push(1 / self._column_sums, has_gained)
+        masses = np.maximum(roots + self._momentum.strength * (roots - self._roots), LEAST_KEPT * roots) ** 2
+        self._roots, self._weights, self._mass = roots, masses / self._column_sums.prod(axis=0), float(masses.sum())
+        if work.observed and not work.rates(self._weights).size:
+            shortest = int(np.argmin(work.factors.shape))
+            exposures = work.observed(shortest)
+            self._mass = work.observed.total(shortest, exposures._replace(sums=exposures.sums * self._weights))
+
+    def rows(self) -> list[Matrix]:
+        """With the weights in mode 0."""
+        rows = self.work.rows()
+        rows[0] *= self._weights
+        return rows

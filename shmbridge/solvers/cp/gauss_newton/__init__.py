@@ -1,0 +1,1 @@
+"""Least squares by damped Gauss-Newton steps on all factors at once (Singh, Ma, Wang and Solomonik 2021)."""
