@@ -55,6 +55,16 @@ def gradient(tensor, factors, derivative):
     return [mttkrp(cells, slopes, factors, mode) for mode in range(len(factors))]
 
 
+def jacobian(factors):
+    """Of the cells by the factors' entries, both in C order."""
+    columns = []
+    for mode, factor in enumerate(factors):
+        for row, r in np.ndindex(factor.shape):
+            vectors = [np.eye(len(f))[row] if k == mode else f[:, r] for k, f in enumerate(factors)]
+            columns.append(math.prod(np.ix_(*vectors)).ravel())
+    return np.transpose(columns)
+
+
 def als(tensor, factors, iterations):
     factors = [np.array(factor) for factor in factors]
     for _ in range(iterations):

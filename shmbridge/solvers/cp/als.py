@@ -17,7 +17,7 @@ from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
 from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.cp.row_updates import Updated
+    from shmbridge.solvers.cp.row_updates import Brake
     from shmbridge.solvers.cp.workspace import Workspace
 
 EXACT = 1e-14  # of the data's sum of squares: the least residual that Gram matrices resolve
@@ -66,7 +66,8 @@ class Als(Solver):
         for mode in work.modes:
             work.multiply(mode)
             ridge = ridge_of(mode, grams, strength, work.data)
-            grams[mode], inner, squares = self._update(mode, all_but(mode, grams), ridge)
+            others = all_but(mode, grams)
+            grams[mode], inner, squares = self._solve(mode, others, ridge, self._brake(others), self._residual)
             work.share(mode)
         scales = balancing_scales(grams, self._total, bool(strength))
         self._residual, scales = work.team.broadcast((max(self._total - 2 * inner + squares, 0), scales))
@@ -76,8 +77,8 @@ class Als(Solver):
         self.figures |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
         return self.figures
 
-    def _update(self, mode: int, others: Matrix, ridge: Matrix | None) -> "Updated":
-        return self._solve(mode, others, ridge, self._residual)
+    def _brake(self, others: Matrix) -> "Brake | None":
+        return None
 
     def model(self) -> Model:
         return self.work.model()

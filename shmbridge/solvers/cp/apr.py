@@ -64,11 +64,8 @@ class Apr(Solver):
             self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
             yield {"loss": loss, "kkt_violation": violation}
             tol = self._task.options.tol
-            if (
-                tol
-                and self._settling.is_finished(self._misfit(objective), work.rows, self._weights)
-                and violation < tol
-            ):
+            is_optimal = violation < tol or work.observed  # the prior for missing cells keeps the ratios from 1
+            if tol and self._settling.is_finished(self._misfit(objective), work.rows, self._weights) and is_optimal:
                 return
 
     def _sweep(self, age: int) -> float:

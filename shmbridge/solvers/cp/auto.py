@@ -43,7 +43,8 @@ class FromWideStart(Solver, Generic[OptionsT]):
             wide_task = replace(task, options=replace(options, rank=width, tol=0))
             with suppress(NoRoomError):
                 sweeps = self._sweeps(wide_task, Workspace(wide_task))
-                sweeps.work.factors.reserve(sweeps.work.factors.reserved)  # for the narrow model, beside it
+                factors = sweeps.work.factors  # narrowing copies them, and a checkpoint needs a narrow fit beside them
+                factors.reserve(2 * factors.float64_bytes + factors.reserved * options.rank / width)
                 self._wide, self.work = sweeps, sweeps.work
         self._start: Mapping[str, Any] = {"start": "wide"} if self._wide else {}
         if not self._wide:

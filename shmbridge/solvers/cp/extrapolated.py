@@ -9,7 +9,7 @@ from shmbridge.solvers.cp.als import Als, AlsOptions
 from shmbridge.solvers.cp.apr import Apr, AprOptions
 from shmbridge.solvers.cp.guard import guard_of, penalty_of
 from shmbridge.solvers.cp.momentum import Momentum
-from shmbridge.solvers.cp.row_updates import Updated
+from shmbridge.solvers.cp.row_updates import Brake
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.tensor import Matrix
@@ -40,19 +40,14 @@ class ExtrapolatedAls(Als):
             last = error + penalty_of(self._grams, self._residual * self._is_guarded)
             self._grams = self._momentum.push(self._evenly(), has_gained)
 
-    def _update(self, mode: int, others: Matrix, ridge: Matrix | None) -> Updated:
+    def _brake(self, others: Matrix) -> Brake | None:
         """The guard's gradient joins the MTTKRP, and a ridge towards the present rows stands in for its curvature."""
-        work, is_known = self.work, self._residual < self._total
-        guard = work.team.broadcast(guard_of(self._grams, self._residual)) if self._is_guarded and is_known else None
-        if not guard:
-            return super()._update(mode, others, ridge)
+        if not (self._is_guarded and self._residual < self._total):  # at first, the residual is not known
+            return None
+        if not (guard := self.work.team.broadcast(guard_of(self._grams, self._residual))):
+            return None
         holding = guard.stiffness * others.diagonal()
-        pull = work.rows_of(mode) @ (np.diag(holding) - guard.slopes * others)
-        work.add_to_sums(mode, pull)
-        updated = super()._update(mode, others, holding + (0 if ridge is None else ridge))
-        if mode < work.modes[-1]:  # only the last one's inner product counts
-            return updated
-        return updated._replace(inner=updated.inner - work.team.sum(np.array([np.vdot(work.rows_of(mode), pull)]))[0])
+        return Brake(np.diag(holding) - guard.slopes * others, holding)
 
     def _evenly(self) -> Matrix:
         """Scales that spread each component's size over the modes. One that is zero stays as it is."""

@@ -4,6 +4,7 @@ Many tensors have no best model of a given rank: the error falls ever more slowl
 and cancel. The penalty vanishes with the residual, and is zero where nothing cancels. docs/fitting.md has its formula.
 """
 
+import math
 import operator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from shmbridge.tensor import Matrix
 STRENGTH = 1e-3
 OPPOSED = 0.3  # minus the cosine between two components, from which they count as cancelling
 OUTWEIGHED = 2  # the sum of the components' squared norms over the model's, from which they all do
+GIVES_WAY = 0.05  # of the residual: past it the penalty grows slowly, or it would keep a residual to live on
 _NEARLY_ONE = 1 + 1e-6  # keeps the penalty finite for a guess that cancels exactly
 
 
@@ -29,7 +31,10 @@ def guard_of(grams: Matrix, residual: float) -> Guard | None:
     if not residual > 0 or products.min() >= 0:
         return None
     pairs, whole = _of_pairs(products, residual), _of_all(products, residual)
-    return Guard(*map(operator.add, pairs, whole)) if pairs and whole else pairs or whole
+    if not (both := Guard(*map(operator.add, pairs, whole)) if pairs and whole else pairs or whole):
+        return None
+    strain = both.penalty / (GIVES_WAY * residual)
+    return Guard(GIVES_WAY * residual * math.log1p(strain), both.slopes / (1 + strain), both.stiffness / (1 + strain))
 
 
 def penalty_of(grams: Matrix, residual: float) -> float:

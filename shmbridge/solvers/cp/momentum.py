@@ -23,7 +23,7 @@ class Momentum:
         factors, columns, self._age = work.factors, work.factors.columns, -1
         self._previous = factors.zeros()
         self._moments = factors.allocate((len(work.modes), threads.count + 1, 1 if in_roots else columns, columns))
-        self._chunks = factors.allocate((threads.count + 1, CHUNK, columns))
+        self._chunks = factors.allocate((threads.count, CHUNK, columns))
         self._kernel = partial(extrapolate, COLUMNS=columns, WIDTH=tile_width(columns), ROOTS=in_roots)
 
     @property
@@ -44,10 +44,10 @@ class Momentum:
         for mode, owned in enumerate(work.owned):
             move = partial(self._kernel, factors.of(mode), self._previous[factors.span(mode)], padded[mode])
             spans = self._threads.spans(0, owned.size, factors.columns**2 // 2)
-            pieces = [*enumerate(owned[slice(*span)] for span in spans)]
-            pieces += [(-1, work.borrowed[mode])] * bool(work.borrowed[mode].size)  # their owners count them
-            tasks = [(self._moments[mode, i], self._chunks[i], rows, self.strength, self._lowest) for i, rows in pieces]
-            self._threads.run([partial(move, *task) for task in tasks])
+            pieces = [(self._moments[mode, i], self._chunks[i], owned[slice(*span)]) for i, span in enumerate(spans)]
+            self._threads.run([partial(move, *piece, self.strength, self._lowest) for piece in pieces])
+            if work.borrowed[mode].size:  # into spare moments, since their owners count them
+                move(self._moments[mode, -1], self._chunks[0], work.borrowed[mode], self.strength, self._lowest)
         work.refresh()
         moments = work.team.sum(self._moments[:, :-1, :rank, :rank].sum(axis=1))
         if self._in_roots:

@@ -29,22 +29,37 @@ class Updated(NamedTuple):
     squares: float  # and with itself, over the observed cells
 
 
+class Brake(NamedTuple):
+    """Adds ``row @ pull`` to a row's MTTKRP, and `holding` to the diagonal of its system."""
+
+    pull: Matrix
+    holding: Matrix
+
+
 class SharedSystem:
     """With no bounds and no missing cells, one inverse serves every row, in one fused pass."""
 
     WORKING_GRAMS = 8  # that an inverse takes
 
     def __init__(self, work: Workspace, engine: Engine) -> None:
-        self._factors = factors = work.factors
+        self._work, self._factors = work, (factors := work.factors)
         factors.reserve(self.WORKING_GRAMS * factors.gram_bytes)
         self._solve = engine.row_solver(factors, work.mttkrp.sums, work.owned)
         self._is_upper = np.tri(factors.rank, dtype=bool).T
 
-    def __call__(self, mode: int, others: Matrix, ridge: Matrix | None, _residual: float) -> Updated:
+    def __call__(
+        self, mode: int, others: Matrix, ridge: Matrix | None, brake: Brake | None, _residual: float
+    ) -> Updated:
         """`others` is the product of the other modes' Gram matrices, and `ridge` is added to its diagonal."""
-        factors, rank = self._factors, self._factors.rank
+        work, factors, rank = self._work, self._factors, self._factors.rank
+        if brake:
+            work.add_to_sums(mode, pulls := work.rows_of(mode) @ brake.pull)
+            ridge = brake.holding + (0 if ridge is None else ridge)
         inverse = pseudo_inverse(others if ridge is None else others + np.diag(ridge), SINGULAR[factors.dtype.name])
-        totals = factors.team.sum(self._solve(mode, inverse))
+        totals = self._solve(mode, inverse)
+        if brake and mode == work.modes[-1]:  # only the last one's inner product counts
+            totals[-1] -= np.vdot(work.rows_of(mode), pulls)
+        totals = factors.team.sum(totals)
         upper = totals[:-1].reshape(rank, rank)
         gram = np.where(self._is_upper, upper, upper.T)
         return Updated(gram, float(totals[-1]), float(np.vdot(gram, others)))
@@ -64,7 +79,9 @@ class OwnSystems:
         copies = self.WORKING_COPIES + self.PRIOR_COPIES * bool(work.observed)
         work.factors.reserve(copies * work.factors.longest_bytes + systems)
 
-    def __call__(self, mode: int, others: Matrix, ridge: Matrix | None, residual: float) -> Updated:
+    def __call__(
+        self, mode: int, others: Matrix, ridge: Matrix | None, brake: Brake | None, residual: float
+    ) -> Updated:
         """As `SharedSystem`. The last iteration's `residual` weighs the prior for missing cells."""
         factors, owned, observed, rank = self._factors, self._owned[mode], self._work.observed, self._factors.rank
         sums = self._work.mttkrp.sums[mode]
@@ -78,6 +95,9 @@ class OwnSystems:
             ridges, pull = prior_for_squares(factors.team, factors.shape[mode], systems, others, rows, sides, *noise)
             pulled = sides + pull
         ridges += 0 if ridge is None else ridge
+        if brake:  # as far as a row is seen, or nothing would oppose it
+            seen = np.einsum("krr->k", systems.sums)[:, None] / others.trace()
+            ridges, pulled = ridges + seen * brake.holding, pulled + seen[systems.kinds] * (rows @ brake.pull)
         if self._redraws_dead:
             self._redraw(mode, rows, np.flatnonzero(others.diagonal() == 0))
         self._solve(rows, np.ascontiguousarray(pulled), systems, ridges)

@@ -25,22 +25,25 @@ def test_solve_rows(rank):
     assert not sums[:, listed].any() and np.array_equal(sums[:, ::2], np.array(copies)[:, ::2])
 
 
-def test_update_rows():
-    random, momentum = np.random.default_rng(0), 0.7
+@pytest.mark.parametrize("momentum", [0.0, 0.7])
+def test_update_rows(momentum):
+    random = np.random.default_rng(0)
     factor, last, ratios = random.random((3, 20, 4)) * [1, 1, 1, 0] * [[[1]], [[1]], [[2]]]
     factor[:2, 0], ratios[:2, 0] = 0, [1.5, 0.5]  # one that wants to grow, and one that does not
-    scales = np.array([[2, 3, 4, 0], [5, 6, 7, 0], [1, 1, 1, 0]], float)
+    scales = np.array([[2, 3, 4, 0], [5, 6, 7, 0], [1, 1, 1, 0], [0, 0.1, 0.2, 0]], float)
     before = factor[:, :3] / scales[0, :3]
     after, mass = before * ratios[:, :3], (before * ratios[:, :3]).sum(axis=1, keepdims=True)
     turn = momentum * (after - last[:, :3]) / (after + last[:, :3])
     further = after * (1 + turn) / (1 - turn)
     further *= mass / further.sum(axis=1, keepdims=True)
+    further += mass * scales[3, :3]
     further[:2, 0] = mass[:2, 0] * [multiplicative.LIFT, multiplicative.FLOOR]
 
     sums, added = np.array([ratios / np.maximum(scales[0], 1) / 2] * 2), np.zeros((1, 4))
-    violation = multiplicative.update_rows(factor, sums, last, scales, added, np.arange(20), momentum, COLUMNS=4)
+    arguments = factor, sums, last, scales, added, np.arange(20), momentum
+    violation = multiplicative.update_rows(*arguments, COLUMNS=4, EXTRAPOLATES=bool(momentum))
     np.testing.assert_allclose(factor, np.pad(further, [(0, 0), (0, 1)]) * scales[1])
-    np.testing.assert_allclose(last[:, :3], after)
+    assert np.allclose(last[:, :3], after) == bool(momentum)
     np.testing.assert_allclose(added[0], factor.sum(axis=0))
     assert not sums.any() and violation == pytest.approx(
         (mass * abs(np.minimum(before / mass, 1 - ratios[:, :3]))).sum()

@@ -13,7 +13,9 @@ def test_five_iterations_give_pyttbs_fit(flights):
     theirs = pyttb.sptensor(flights.coords.T.astype(int), flights.values[:, None].copy(), flights.shape)
     start = pyttb.ktensor([factor.copy() for factor in guess.factors])
     *_, report = pyttb.cp_als(theirs, 16, init=start, maxiters=5, stoptol=0, printitn=0)
-    assert sb.decompose(flights, init=guess, max_iters=5, tol=0).fit == pytest.approx(report["fit"], abs=1e-8)
+    assert sb.decompose(flights, init=guess, method="als", max_iters=5, tol=0).fit == pytest.approx(
+        report["fit"], abs=1e-8
+    )
 
 
 @pytest.mark.parametrize(
@@ -21,7 +23,7 @@ def test_five_iterations_give_pyttbs_fit(flights):
 )
 def test_any_order_and_rank_match_the_naive_solver(shape, rank):
     x, guess = random_tensor(shape, 400), random_model(shape, rank)  # the long mode has empty slices
-    model = sb.decompose(x, init=guess, max_iters=3, tol=0)
+    model = sb.decompose(x, init=guess, method="als", max_iters=3, tol=0)
     expected = sb.Model(np.ones(rank), naive.als(x, guess.factors, 3))
     np.testing.assert_allclose(naive.full(model), naive.full(expected), atol=1e-7)
     assert model.fit == pytest.approx(naive.fit(x, model), abs=1e-7)
@@ -45,7 +47,9 @@ def test_a_seed_repeats_and_inputs_are_unchanged(flights):
 def test_it_converges_on_a_planted_model():
     random = np.random.default_rng(0)
     truth = sb.Model([3, 2, 1], [random.normal(size=(length, 3)) for length in (12, 11, 10)])
-    starts = (sb.decompose(from_dense(naive.full(truth)), 3, seed=seed) for seed in range(5))  # some find local minima
+    starts = (
+        sb.decompose(naive.full(truth), 3, method="als", seed=seed) for seed in range(5)
+    )  # some find local minima
     model = max(starts, key=lambda start: start.fit)
     assert model.stop_reason == "converged" and naive.match_score(model, truth) > 0.999
     assert (np.diff([entry["fit"] for entry in model.history]) > -1e-7).all()
@@ -57,7 +61,7 @@ def test_tol_zero_runs_every_iteration():
 
 
 def test_a_very_sparse_fit_is_not_stopped_by_its_slow_start():
-    model = sb.decompose(random_tensor((20_000,) * 3, 3000), 3)
+    model = sb.decompose(random_tensor((20_000,) * 3, 3000), 3, method="als")
     assert model.history[0]["fit"] < 1e-5 and model.fit > 1e-3
 
 
@@ -65,9 +69,10 @@ def test_a_very_sparse_fit_is_not_stopped_by_its_slow_start():
     ("array", "rank"),
     [(np.ones((3, 3, 3)), 2), (np.random.default_rng(0).random((2, 3, 2)), 16), (np.arange(6.0).reshape(2, 3), 4)],
 )
-def test_singular_systems(array, rank):
+@pytest.mark.parametrize("method", ["als", "auto"])
+def test_singular_systems(array, rank, method):
     x = from_dense(array)
-    model = sb.decompose(x, rank, tol=0, max_iters=50)
+    model = sb.decompose(x, rank, method=method, tol=0, max_iters=50)
     assert model.fit == pytest.approx(1, abs=1e-6) and naive.fit(x, model) == pytest.approx(1, abs=1e-6)
 
 

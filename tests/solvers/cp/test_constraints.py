@@ -14,8 +14,9 @@ def balanced(model):
 
 
 @pytest.mark.parametrize("fit", [{"ridge": 0.7}, {"nonneg": True}, {"nonneg": True, "ridge": 0.7}])
-def test_the_result_is_a_minimum_of_the_stated_objective(fit):
-    model, ridge = sb.decompose(X, 3, tol=0, max_iters=1500, **fit), fit.get("ridge", 0)
+@pytest.mark.parametrize("method", ["als", "auto"])
+def test_the_result_is_a_minimum_of_the_stated_objective(fit, method):
+    model, ridge = sb.decompose(X, 3, method=method, tol=0, max_iters=1500, **fit), fit.get("ridge", 0)
     factors = balanced(model)
     for factor, slope in zip(factors, naive.gradient(X, factors, lambda x, m: 2 * (m - x)), strict=True):
         slope += 2 * ridge * factor
@@ -43,6 +44,7 @@ def test_a_ridge_keeps_its_meaning_at_any_scale():
 
 @pytest.mark.parametrize("fit", [{"ridge": 0.7}, {"nonneg": True}])
 def test_a_fit_resumes_where_it_stopped(fit):
+    fit = fit | {"method": "als"}
     first, whole = (sb.decompose(X, 3, tol=0, max_iters=count, **fit) for count in (3, 7))
     assert sb.decompose(X, init=first, tol=0, max_iters=4, **fit).fit == pytest.approx(whole.fit, abs=1e-10)
 
@@ -55,7 +57,7 @@ def test_a_model_that_can_explain_nothing_is_zero(fit):
 
 def test_components_that_a_ridge_drives_out_end_at_zero():
     x = np.array([[0, np.nan], [0, 0], [np.nan, 0], [np.nan, 0], [0.9755202712926291, 0]])
-    model = sb.decompose(x, 7, nonneg=True, ridge=0.1, missing="nan")
+    model = sb.decompose(x, 7, nonneg=True, ridge=0.1, missing="nan", method="als", max_iters=100)
     assert model.predict((4, 0)) == pytest.approx(0.9755 - 0.1, abs=0.02) and model.weights[-1] == 0
 
 
@@ -82,6 +84,7 @@ def test_balancing_the_columns_leaves_the_fit_as_it_was(x, fit, monkeypatch):
         order = np.lexsort(x.coords[[1, 2, 0]])
         part = sb.Part(x.coords[:, order], x.values[order], sb.Box.whole(x.shape), sorted_by=(0, 2, 1))
         monkeypatch.setattr(x, "as_part", lambda: part)
+    fit = fit | {"method": "als"}
     plain = sb.decompose(x, 3, tol=0, max_iters=5, **fit)
     monkeypatch.setattr(balance, "MOST_DRIFT", -1000)
     np.testing.assert_allclose(sb.decompose(x, 3, tol=0, max_iters=5, **fit)[...], plain[...], atol=1e-9)

@@ -27,7 +27,7 @@ def small_tiles(monkeypatch):
 @pytest.mark.parametrize("count", [1, 3])
 def test_als_matches_the_naive_twin(shape, order, count, small_tiles):
     array, guess = np.random.default_rng(0).normal(size=shape).copy(order), planted(shape, min(len(shape), 3))
-    model = sb.decompose(array, init=guess, threads=count, **FEW)
+    model = sb.decompose(array, init=guess, method="als", threads=count, **FEW)
     expected = sb.Model(guess.weights, naive.als(from_dense(array), guess.factors, 3))
     np.testing.assert_allclose(naive.full(model), naive.full(expected), atol=1e-9)
     assert model.fit == pytest.approx(naive.fit(array, model), abs=1e-7) and model.report["kind"] == "dense"
@@ -60,7 +60,7 @@ def test_any_type_layout_and_scale_gives_the_same_fit(convert, small_tiles):
 
 
 def test_float32():
-    single, double = (sb.decompose(COUNTS, 3, dtype=dtype, **FEW).fit for dtype in ("float32", "float64"))
+    single, double = (sb.decompose(COUNTS, 3, method="als", dtype=dtype, **FEW).fit for dtype in ("float32", "float64"))
     assert single == pytest.approx(double, abs=1e-4) and single != double
 
 
@@ -71,7 +71,7 @@ def test_aminoacid_converges_and_follows_tensorly():
     guess = random_model(array.shape, 3)
     for count in 1, 2, 10:
         theirs = tensorly.decomposition.parafac(array, 3, n_iter_max=count, init=sb.to_tensorly(guess), tol=0)
-        ours = sb.decompose(array, init=guess, max_iters=count, tol=0)
+        ours = sb.decompose(array, init=guess, method="als", max_iters=count, tol=0)
         assert relative_error(tensorly.cp_to_tensor(theirs), naive.full(ours)) < 1e-9
 
 
@@ -82,7 +82,7 @@ def test_gcp_nears_the_exact_minimum(sampler):
     assert model.loss == pytest.approx(sb.decompose(COUNTS, init=model, loss="poisson").loss, rel=2e-3)
 
 
-@pytest.mark.parametrize("fit", [{}, {"nonneg": True}, {"loss": "poisson"}])
+@pytest.mark.parametrize("fit", [{"method": "als"}, {"method": "als", "nonneg": True}, {"method": "apr"}])
 def test_unknown_cells_count_as_in_a_sparse_tensor(fit):
     unknown = np.random.default_rng(1).random(COUNTS.shape) < 0.2
     holed, fit = np.where(unknown, np.nan, COUNTS), {"rank": 3} | FEW | fit

@@ -45,7 +45,9 @@ def naive_value_and_gradient(data, seen, factors, loss):
 )
 def test_the_value_and_gradient_are_exact_wherever_the_factors_are(is_dense, loss, missing):
     data, seen = naive.dense(COUNTS), naive.observed_cells(SHAPE, missing, COUNTS)
-    with solver_of(hiding(data if is_dense else COUNTS, missing), rank=3, loss=loss) as solver:
+    with solver_of(
+        hiding(data if is_dense else COUNTS, missing), rank=3, loss=loss, method="als" if loss == "gaussian" else "apr"
+    ) as solver:
         work = solver.work
         for seed in 1, 2:
             *_, value, gradient = work.visit(factors := random_model(SHAPE, 3, seed).factors)
@@ -57,15 +59,24 @@ def test_the_value_and_gradient_are_exact_wherever_the_factors_are(is_dense, los
 def test_procs_share_out_the_same_gradient(processes):
     guess = random_model(SHAPE, 3)
     with served(processes, 3, "exact_gradient") as fit:
-        for loss in "gaussian", "poisson":
-            found = fit(COUNTS, {"parts": 4}, loss=loss, init=guess)
+        for method, loss in ("als", "gaussian"), ("apr", "poisson"):
+            found = fit(COUNTS, {"parts": 4}, method=method, loss=loss, init=guess)
             value, gradient = naive_value_and_gradient(naive.dense(COUNTS), np.ones(SHAPE, bool), guess.factors, loss)
             assert found.report["value"] == pytest.approx(value, rel=1e-7)
             np.testing.assert_allclose(np.vstack(found.factors), np.vstack(gradient), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("missing", [None, sb.Missing(boxes=[[(0, 9), (0, 9), (0, 9)]]), sb.Missing(unlisted=True)])
-@pytest.mark.parametrize("fit", [{}, {"nonneg": True}, {"loss": "poisson"}, {"loss": "poisson", "epoch_iters": 2}])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        {},
+        {"nonneg": True},
+        {"loss": "poisson"},
+        {"method": "als"},
+        {"method": "gcp", "loss": "poisson", "epoch_iters": 2},
+    ],
+)
 def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch):
     """One long mode with every row in use, so that the factors outweigh all else."""
     length = 60_000
@@ -73,10 +84,13 @@ def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch
     monkeypatch.setattr(Device, "zeros", lambda _, shape, dtype: np.zeros(shape, dtype))  # which tracemalloc sees
 
     def reserved():
-        with solver_of(tensor, rank=8, **fit) as solver:
-            next(filter(None, solver.iterations()))
+        with solver_of(tensor, rank=8, max_iters=2, **fit) as solver:
+            at_first, iterations = solver.work.factors.reserved, solver.iterations()
+            next(iterations)
+            solver.model()  # as for a checkpoint during the start
+            next(filter(None, iterations))
             solver.model()
-            return solver.work.factors.reserved
+            return max(at_first, solver.work.factors.reserved)
 
     tensor = hiding(x, missing)
     reserved()  # compiles
