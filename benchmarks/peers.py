@@ -29,20 +29,38 @@ def per_iteration(clock: list[float]) -> float:
     return float(np.median(np.diff(clock)))
 
 
-def output_of(command: list[object], threads: int) -> str:
+def output_of(command: list[object], threads: int, timeout: float | None = None) -> str:
     """One BLAS thread, since more compete with these codes' own."""
     env = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, check=True, timeout=timeout
+    ).stdout
 
 
 def alto(programs: list[Path], text: Path, shape: tuple[int, ...], rank: int, iterations: int, threads: int) -> Timing:
-    """`programs` are its builds with 64-bit and 128-bit indices."""
-    program = programs[sum((length - 1).bit_length() for length in shape) > 64]
+    program = _alto_for(programs, shape)
     output = output_of(
         [program, "-i", text, "-l", "ALS", "-r", rank, "-m", iterations, "-e", "1e-30", "-x", 1], threads
     )
     fits, seconds = np.array(re.findall(r"^it: .* fit: (\S+).*MTTKRP\): (\S+)", output, re.MULTILINE), float).T
     return Timing(float(np.median(seconds[1:])), fits[-1])
+
+
+def alto_apr(
+    programs: list[Path], text: Path, shape: tuple[int, ...], threads: int, iterations: int, timeout: float
+) -> Timing:
+    """The seconds of all the iterations, at rank 16."""
+    command = [_alto_for(programs, shape), "-i", text, "-l", "APR", "-r", 16, "-m", iterations, "-x", 1]
+    output = output_of(command, threads, timeout)
+    likelihood, seconds = (
+        re.search(rf"{name} += (\S+)", output)[1] for name in ("log-likelihood", "main iteration time")
+    )
+    return Timing(float(seconds), -float(likelihood))
+
+
+def _alto_for(programs: list[Path], shape: tuple[int, ...]) -> Path:
+    """`programs` are its builds with 64-bit and 128-bit indices."""
+    return programs[sum((length - 1).bit_length() for length in shape) > 64]
 
 
 def splatt_command(program: Path, text: Path, rank: int, iterations: int, threads: int) -> list[object]:
@@ -62,9 +80,9 @@ def splatt_first_model(program: Path, text: Path, rank: int, order: int) -> sb.M
     return sb.Model(np.loadtxt(f"{text}.lambda.mat"), factors)
 
 
-def in_python(name: str, arrays: Path, threads: int, *arguments: object) -> Timing:
+def in_python(name: str, arrays: Path, threads: int, *arguments: object, timeout: float | None = None) -> Timing:
     """`name` is a function below, and `arrays` holds the tensor."""
-    output = output_of([sys.executable, __file__, name, arrays, json.dumps(arguments)], threads)
+    output = output_of([sys.executable, __file__, name, arrays, json.dumps(arguments)], threads, timeout)
     return Timing(*json.loads(output.splitlines()[-1]))
 
 
@@ -114,10 +132,34 @@ def genten_gcp(x: sb.SparseTensor, fused: bool, samples: int, epochs: int, steps
     return Timing(seconds, poisson_loss(x, np.array(model.weights), factors))
 
 
-def pyttb_als(x: sb.SparseTensor, rank: int, iterations: int) -> Timing:
+def pyttb_apr(x: sb.SparseTensor, iterations: int) -> Timing:
+    """The seconds of all the iterations, at rank 16."""
     import pyttb
 
-    tensor = pyttb.sptensor(x.coords.T.astype(int), x.values[:, None].copy(), x.shape)
+    np.random.seed(0)
+    tensor, began = sb.to_pyttb(x), time.perf_counter()
+    model, *_ = pyttb.cp_apr(tensor, 16, maxiters=iterations, printitn=0)
+    return Timing(time.perf_counter() - began, poisson_loss(x, model.weights, model.factor_matrices))
+
+
+def tensorly_fits(array: np.ndarray, rank: int, seed: int, goal: float, limit: float) -> list[Timing]:
+    """With its line search, after each iteration, until it has the fit `goal` or has run for `limit` seconds."""
+    from tensorly.decomposition import parafac
+
+    history, began = [], time.perf_counter()
+
+    def is_over(_model: object, error: float) -> bool:
+        history.append(Timing(time.perf_counter() - began, 1 - float(error)))
+        return bool(history[-1].quality >= goal or history[-1].seconds > limit)
+
+    parafac(array, rank, 10**6, init="random", random_state=seed, tol=1e-300, linesearch=True, callback=is_over)
+    return history[1:]
+
+
+def pyttb_als(x: sb.SparseTensor | np.ndarray, rank: int, iterations: int) -> Timing:
+    import pyttb
+
+    tensor = sb.to_pyttb(x)
     start = pyttb.ktensor([factor.copy() for factor in guess_for(x.shape, rank).factors])
     began = time.perf_counter()
     *_, report = pyttb.cp_als(tensor, rank, init=start, maxiters=iterations, stoptol=0, printitn=0)

@@ -1,4 +1,4 @@
-"""The comparison's tables, rewritten as each row arrives, and its plot."""
+"""A benchmark's tables, rewritten as each row arrives, and the comparison's plot."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,9 +13,9 @@ def cell(value: object) -> str:
 
 
 class Results:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stem: str = "comparison") -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._tables = folder, defaultdict(list)
+        self._path, self._tables = folder / stem, defaultdict(list)
 
     def add(self, title: str, row: dict[str, object]) -> None:
         print(title, {name: cell(value) for name, value in row.items()}, flush=True)
@@ -24,7 +24,7 @@ class Results:
         for heading, rows in self._tables.items():
             lines += [f"## {heading}", "", f"| {' | '.join(rows[0])} |", f"|{'---|' * len(rows[0])}"]
             lines += [*(f"| {' | '.join(map(cell, each.values()))} |" for each in rows), ""]
-        (self._folder / "comparison.md").write_text("\n".join(lines))
+        self._path.with_suffix(".md").write_text("\n".join(lines))
 
     def add_race(self, title: str, row: dict[str, object], times: dict[str, float | None]) -> None:
         """The speed-up is of the last of `times`, over the fastest peer."""
@@ -49,4 +49,4 @@ class Results:
             axes.set(title=tensor, xlabel="Rank", xticks=range(len(ranks)), xticklabels=ranks)
         panels[0].set_ylabel("ALS speed-up over the fastest peer")
         panels[0].legend()
-        figure.savefig(self._folder / "comparison.png", dpi=100)
+        figure.savefig(self._path.with_suffix(".png"), dpi=100)

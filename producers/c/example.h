@@ -33,7 +33,7 @@ static int parse_options(int argc, char **argv, options *o) {
     else if (!strcmp(argv[i], "--storage")) o->layout.storage = position_in(argv[i + 1], storages);
     else good = 0;
   }
-  snprintf(o->request, sizeof o->request, "rank: %d\nmax_iters: %d\ntol: 0\n", o->rank, o->iterations);
+  snprintf(o->request, sizeof o->request, "method: als\nrank: %d\nmax_iters: %d\ntol: 0\n", o->rank, o->iterations);
   if (!good)
     fprintf(stderr,
             "usage: %s TENSOR.tns META [--rank R] [--max-iters N] [--parts P] [--base B]\n"

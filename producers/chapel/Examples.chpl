@@ -10,7 +10,7 @@ module Examples {
     for mode in 0..<tensor.order do
       for (i, r) in {0..<tensor.shape[mode], 0..<rank} do
         guess.entry(mode, tensor.base + i, r) = 1 + sin(((i + 1) * (r + 1) + mode): real);
-    const model = tensor.decompose(guess.borrow(), "max_iters: " + maxIters: string + "\ntol: 0\n");
+    const model = tensor.decompose(guess.borrow(), "method: als\nmax_iters: " + maxIters: string + "\ntol: 0\n");
     writef("rank %i, fit %.12dr\n", model.rank, fit(tensor, model.borrow()));
     return model;
   }

@@ -72,7 +72,7 @@ def test_procs_refuse_to_share_a_pipe(processes):
 
 def test_a_server_survives_a_bad_round_and_starts_warm(processes, flights):
     server = processes.start(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta", "--serve", "--warm-start", "--json")
-    with sb.publish(flights, 2, "x.meta", rank=16, max_iters=2) as shared:
+    with sb.publish(flights, 2, "x.meta", method="als", rank=16, max_iters=2) as shared:
         shared.wait()
         shared.ask(loss="gamma")
         with pytest.raises(sb.InputError, match="gamma"):
@@ -80,7 +80,7 @@ def test_a_server_survives_a_bad_round_and_starts_warm(processes, flights):
         with pytest.raises(sb.InputError, match="gamma"):  # asking again reaches the same server
             shared.wait()
         shared.ask(method="als", max_iters=3)
-        assert shared.wait().fit == pytest.approx(sb.decompose(flights, max_iters=5).fit, abs=1e-8)
+        assert shared.wait().fit == pytest.approx(sb.decompose(flights, method="als", max_iters=5).fit, abs=1e-8)
         shared.ask(rank=3)
         assert shared.wait().rank == 3
         shared.load(sb.SparseTensor([[0, 1, 2]] * 2, [1, 2, 3], labels=[["a", "b", "c"], None]))

@@ -59,7 +59,8 @@ def test_mttkrp_matches_the_naive_twin(shape, columns, chip_bytes, monkeypatch):
 def test_als_and_apr_agree_with_the_cpu(fit, tolerance, sorted_copies, streamed_chunks, monkeypatch):
     monkeypatch.setattr(entries, "CHUNK", 10)
     monkeypatch.setattr(sparse, "CHIP_BYTES", 96 if "dtype" not in fit else 48)
-    ours, theirs = (sb.decompose(X, device=device, **FEW | fit) for device in ("gpu", "cpu"))
+    ours = sb.decompose(X, device="gpu", **FEW | fit)
+    theirs = sb.decompose(X, method=ours.report["method"], **FEW | fit)
     assert relative_error(naive.full(theirs), naive.full(ours)) < tolerance
     with solver_of(X, device="gpu", **FEW | fit) as solver:
         held = solver.work.mttkrp.entries  # mode 0 is in order, and mode 2 is summed on chip
@@ -75,7 +76,9 @@ def test_als_and_apr_agree_with_the_cpu(fit, tolerance, sorted_copies, streamed_
 def test_dense_als_agrees_with_the_cpu(order, kind, dtype, tolerance, monkeypatch):
     monkeypatch.setattr(Gpu, "tile_cells", 50)
     array = np.random.default_rng(0).random((6, 5, 4, 7)).astype(kind, order)
-    ours, theirs = (sb.decompose(array, device=device, dtype=dtype, **FEW).fit for device in ("gpu", "cpu"))
+    ours, theirs = (
+        sb.decompose(array, method="als", device=device, dtype=dtype, **FEW).fit for device in ("gpu", "cpu")
+    )
     assert ours == pytest.approx(theirs, abs=tolerance)
 
 
@@ -147,7 +150,9 @@ def test_starts_share_one_upload(x, monkeypatch):
     kind, uploaded = type(open_gpu()), []
     upload, values = kind.upload, sb.as_tensor(x).values
     monkeypatch.setattr(kind, "upload", lambda gpu, array: uploaded.append(array) or upload(gpu, array))
-    assert sb.decompose(x, device="gpu", starts=2, **FEW).fit == pytest.approx(sb.decompose(x, starts=2, **FEW).fit)
+    assert sb.decompose(x, device="gpu", starts=2, **FEW).fit == pytest.approx(
+        sb.decompose(x, method="als", starts=2, **FEW).fit
+    )
     assert sum(np.shares_memory(array, values) for array in uploaded) == 1
 
 
@@ -155,7 +160,7 @@ def test_starts_share_one_upload(x, monkeypatch):
 def test_the_exact_gradient_agrees_with_the_cpu(loss):
     found = []
     for device in "gpu", "cpu":
-        with solver_of(X, rank=3, loss=loss, device=device) as solver:
+        with solver_of(X, rank=3, method="als" if loss == "gaussian" else "apr", device=device) as solver:
             *_, value, gradient = solver.work.visit([2 * rows for rows in solver.work.rows()])
         found.append(np.append(np.vstack(gradient), value))
     np.testing.assert_allclose(*found, rtol=1e-9)

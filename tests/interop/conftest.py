@@ -71,4 +71,4 @@ def examples_guess():
 
 @pytest.fixture(scope="session")
 def flights_fit(flights, examples_guess):
-    return sb.decompose(flights, init=examples_guess(flights.shape), max_iters=20, tol=0).fit
+    return sb.decompose(flights, init=examples_guess(flights.shape), method="als", max_iters=20, tol=0).fit

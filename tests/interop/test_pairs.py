@@ -51,7 +51,7 @@ def test_each_job_file_with_the_python_producer(processes, tree, flights, flight
     model = sb.load_model("model.npz")
     fit = naive.fit(flights, model)
     assert model.rank == 16 and fit == pytest.approx(model.fit, abs=1e-8)
-    assert fit == pytest.approx(flights_fit, abs=0.01) and os.listdir() == ["model.npz"]
+    assert fit > flights_fit - 0.01 and os.listdir() == ["model.npz"]
 
 
 @pytest.mark.parametrize(

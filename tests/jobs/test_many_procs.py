@@ -47,7 +47,9 @@ def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, pr
         guess = random_model(small.shape, 3)
         model = fit(small, {"boxes": TWO_BOXES}, init=guess, method="als", max_iters=5, tol=0)
         assert model.report["corners"] == [[small[0, 0, 0], small[-1, -1, -1]]] * procs
-        assert model.fit == pytest.approx(sb.decompose(small, init=guess, max_iters=5, tol=0).fit, abs=1e-8)
+        assert model.fit == pytest.approx(
+            sb.decompose(small, init=guess, method="als", max_iters=5, tol=0).fit, abs=1e-8
+        )
         model = fit(small, {"boxes": TWO_BOXES}, init=guess, loss="poisson", max_iters=0)
         assert model.loss == pytest.approx(naive.poisson_loss(small, guess))
         first, again = (fit(small, {"boxes": TWO_BOXES}, rank=3, max_iters=2, epoch_iters=20) for _ in range(2))

@@ -121,11 +121,13 @@ class BestSquares(FromWideStart[AlsOptions]):
 
 class BestCounts(FromWideStart[AprOptions]):
     WIDE_ITERATIONS = 40
-    SMOOTHING = 0.2  # or rare rows would go for good to the first component that suits them
+    # Without smoothing, rare rows would go for good to the first component that suits them.
+    WIDE_SMOOTHING, NARROW_SMOOTHING, LAST_SMOOTHING, SMOOTHED_NARROW_ITERATIONS = 0.2, 0.1, 0.01, 20
     MOST_WIDTH = MAX_RANK
 
     def _sweeps(self, task: Task[AprOptions], work: Workspace) -> Sweeps:
-        return ExtrapolatedApr(task, work, self.SMOOTHING)
+        count = min(self.WIDE_ITERATIONS, task.options.max_iters)
+        return ExtrapolatedApr(task, work, np.geomspace(self.WIDE_SMOOTHING, self.LAST_SMOOTHING, count))
 
     def _fill_plainly(self, work: Workspace) -> None:
         weights = guess.for_counts(work, self._task)
@@ -135,7 +137,8 @@ class BestCounts(FromWideStart[AprOptions]):
         wide.for_counts(work, self._task)
 
     def _finisher(self, work: Workspace) -> Solver:
-        return ExtrapolatedApr(self._task, work)
+        count = min(self.SMOOTHED_NARROW_ITERATIONS, self._task.options.max_iters // 4) * bool(self._start)
+        return ExtrapolatedApr(self._task, work, np.geomspace(self.NARROW_SMOOTHING, self.LAST_SMOOTHING, count))
 
     def _narrowed(self, rows: Sequence[Matrix]) -> list[Matrix]:
         team = self.work.team

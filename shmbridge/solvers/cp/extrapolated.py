@@ -1,6 +1,6 @@
 """ALS and APR with momentum over whole sweeps. Their workspace gets its guess before the first iteration."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.tensor import Matrix
 
-FADING = 0.93  # of the smoothing, in each sweep
+PRIOR_SLACK = 1e-5  # of the error: a rise that may come from the prior for missing cells, and not from overshooting
+AGE_IN_DOUBT = 30  # of the momentum, after such a rise
 
 
 class ExtrapolatedAls(Als):
@@ -26,19 +27,20 @@ class ExtrapolatedAls(Als):
         self.ran = {"momentum": True}
 
     def iterations(self) -> Iterator[Figures | None]:
-        work, last = self.work, np.inf
+        work, last, slack = self.work, np.inf, PRIOR_SLACK * bool(self.work.observed)
         self._grams = work.moments(work.rows())
         if work.observed:  # the residual weighs their prior, which would otherwise undo a good guess
-            self._residual = float(np.clip(work.visit(work.rows()).value, 0, self._total))
+            self._residual = float(np.clip(work.squared_error(), 0, self._total))
         while True:
             weighing = self._residual * self._is_guarded  # for the guard, on both sides of the comparison
             yield self._sweep()
             if self._settling.is_finished(self._residual / self._total, work.rows):
                 return
             error = self._residual + self._total * self.figures.get("penalty", 0)
-            has_gained = work.team.broadcast(error + penalty_of(self._grams, weighing) < last)
+            rise = work.team.broadcast(error + penalty_of(self._grams, weighing) - last)
             last = error + penalty_of(self._grams, self._residual * self._is_guarded)
-            self._grams = self._momentum.push(self._evenly(), has_gained)
+            most_age = np.inf if rise < 0 else AGE_IN_DOUBT if rise < slack * error else 0
+            self._grams = self._momentum.push(self._evenly(), most_age)
 
     def _brake(self, others: Matrix) -> Brake | None:
         """The guard's gradient joins the MTTKRP, and a ridge towards the present rows stands in for its curvature."""
@@ -60,10 +62,10 @@ class ExtrapolatedAls(Als):
 
 
 class ExtrapolatedApr(Apr):
-    def __init__(self, task: Task[AprOptions], work: Workspace, smoothing: float = 0.0) -> None:
-        """`smoothing` is the share of each row's counts that the first sweep also deals out to all components."""
+    def __init__(self, task: Task[AprOptions], work: Workspace, smoothings: Iterable[float] = ()) -> None:
+        """Each of the first sweeps also deals out one of the `smoothings`, of every row's counts, to all components."""
         super().__init__(task, work)
-        self._smoothing = smoothing
+        self._smoothings = iter(smoothings)
         self._momentum = Momentum(work, task.engine.threads, in_roots=True)
         self._roots = np.zeros(work.factors.rank)  # of the components' masses, before the last push
         self.ran = {"momentum": True}
@@ -74,15 +76,15 @@ class ExtrapolatedApr(Apr):
         yield from super().iterations()
 
     def _sweep(self, age: int) -> float:
+        self._smoothing = next(self._smoothings, 0.0)
         violation = super()._sweep(0)
         self._push(age > 0)
-        self._smoothing *= FADING
         return violation
 
     def _push(self, has_gained: bool) -> None:
         """The columns move as shares of their sums, and the masses by themselves."""
         work, roots = self.work, np.sqrt(self._weights * self._column_sums.prod(axis=0))
-        self._column_sums = self._momentum.push(1 / self._column_sums, has_gained)
+        self._column_sums = self._momentum.push(1 / self._column_sums, np.inf if has_gained else 0)
         masses = np.maximum(roots + self._momentum.strength * (roots - self._roots), LEAST_KEPT * roots) ** 2
         self._roots, self._weights, self._mass = roots, masses / self._column_sums.prod(axis=0), float(masses.sum())
         if work.observed and not work.rates(self._weights).size:

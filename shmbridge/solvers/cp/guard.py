@@ -12,7 +12,7 @@ import numpy as np
 
 from shmbridge.tensor import Matrix
 
-STRENGTH = 1e-3
+STRENGTH = 2e-4
 OPPOSED = 0.3  # minus the cosine between two components, from which they count as cancelling
 OUTWEIGHED = 2  # the sum of the components' squared norms over the model's, from which they all do
 GIVES_WAY = 0.05  # of the residual: past it the penalty grows slowly, or it would keep a residual to live on

@@ -20,7 +20,7 @@ class Momentum:
     def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, lowest: float = -np.inf) -> None:
         """`in_roots` suits the Poisson loss, whose curvature is about even in the entries' square roots."""
         self._work, self._threads, self._in_roots, self._lowest = work, threads, in_roots, lowest
-        factors, columns, self._age = work.factors, work.factors.columns, -1
+        factors, columns, self._age = work.factors, work.factors.columns, -1.0
         self._previous = factors.zeros()
         self._moments = factors.allocate((len(work.modes), threads.count + 1, 1 if in_roots else columns, columns))
         self._chunks = factors.allocate((threads.count, CHUNK, columns))
@@ -31,13 +31,14 @@ class Momentum:
         """Of the last push."""
         return self._age / (self._age + 3)
 
-    def push(self, scales: Matrix, has_gained: bool) -> Matrix:
+    def push(self, scales: Matrix, most_age: float) -> Matrix:
         """After a sweep. Returns each mode's new Gram matrix, or with `in_roots` its column sums.
 
         Each mode's columns are first multiplied by their `scales`, which must make two sweeps' columns comparable.
+        The momentum grows with its age, in sweeps, so a `most_age` of 0 restarts it.
         """
         work, factors, rank = self._work, self._work.factors, self._work.factors.rank
-        self._age = self._age + 1 if has_gained else 0
+        self._age = min(self._age + 1, most_age)
         padded = np.zeros((len(scales), factors.columns))
         padded[:, :rank] = scales
         self._moments.fill(0)

@@ -95,6 +95,16 @@ class Workspace:
         """Each mode's Gram matrix, or for the Poisson losses its column sums, from the owned `rows`."""
         return self.team.sum(np.array([own.sum(axis=0) if self._is_poisson else own.T @ own for own in rows]))
 
+    def squared_error(self) -> float:
+        """Over the observed cells of a tensor that has missing ones."""
+        assert self.observed
+        self.multiply(0)
+        inner = np.vdot(self.rows_of(0), self.factors.rows_on_host(self.mttkrp.sums[0], self.owned[0], drain=True))
+        self.refresh()
+        shortest = int(np.argmin(self.factors.shape))
+        squares = self.observed.total(shortest, self.observed(shortest))
+        return self.team.broadcast(self.data.sum_of_squares - 2 * float(self.team.sum(np.array([inner]))[0]) + squares)
+
     def visit(self, rows: Sequence[Matrix]) -> Point:
         """Set the factors to these owned `rows`, and find the exact loss and its gradient."""
         self.set_rows(rows)

@@ -13,7 +13,18 @@ from types import SimpleNamespace
 import naive
 import numpy as np
 import pytest
-from helpers import BIN, FLIGHTS, FOREVER, PATIENCE, SHMBRIDGE, mpiexec, program, random_model, two_box_tensor
+from helpers import (
+    BIN,
+    FLIGHTS,
+    FOREVER,
+    PATIENCE,
+    SHMBRIDGE,
+    in_process,
+    mpiexec,
+    program,
+    random_model,
+    two_box_tensor,
+)
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
@@ -29,12 +40,25 @@ def is_checkpoint_of(x, path="m.npz"):
 
 @pytest.mark.parametrize(("number", "message"), STOPS)
 def test_a_signal_to_run_leaves_a_checkpoint_that_resumes(processes, flights, number, message):
-    run = processes.start(*SHMBRIDGE, "run", FLIGHTS, "-n", "2", "-o", "m.npz", *FOREVER).says("iteration 3:")
-    *_, advice, last = run.signal(number).finish(1).stderr.splitlines()
+    command = *SHMBRIDGE, "run", FLIGHTS, "--method", "als", "-n", "2", "-o", "m.npz", *FOREVER
+    *_, advice, last = processes.start(*command).says("iteration 3:").signal(number).finish(1).stderr.splitlines()
     assert advice.endswith(f"--init {Path('m.npz').absolute()}") and last == f"shmbridge: {message}"
     assert is_checkpoint_of(flights) and os.listdir() == ["m.npz"]
-    resumed, done = sb.decompose(flights, init="m.npz", max_iters=1), len(sb.load_model("m.npz").history)
-    assert resumed.fit == pytest.approx(sb.decompose(flights, tol=0, max_iters=done + 1).fit, abs=1e-8)
+    resumed, done = sb.decompose(flights, init="m.npz", method="als", max_iters=1), len(sb.load_model("m.npz").history)
+    assert resumed.fit == pytest.approx(sb.decompose(flights, method="als", tol=0, max_iters=done + 1).fit, abs=1e-8)
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson", "negative-binomial:2"])
+def test_a_stop_during_the_start_saves_a_model_of_the_rank_that_was_asked_for(processes, loss):
+    stopping = (
+        "logging.getLogger('shmbridge.solvers.fit').addFilter("
+        "lambda record: 'for a start' in record.getMessage() and signal.raise_signal(15))"
+    )
+    own_script(processes, stopping, method="auto", loss=loss).finish(-signal.SIGTERM)
+    saved = sb.load_model("m.npz")
+    assert (saved.rank, saved.stop_reason, saved.history) == (3, "interrupted", [])
+    assert "component 3" in in_process("show", "m.npz", "--plot", "m.png")
+    assert sb.decompose(two_box_tensor(), init=saved, loss=loss).stop_reason == "converged"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
@@ -105,7 +129,7 @@ def test_an_output_that_only_run_itself_can_name(processes):
 
 def own_script(processes, before="", **fit):
     """A user's program, in which every iteration is as slow as `before` makes it."""
-    fit = {"tol": 0, "max_iters": 10**8, "output": "m.npz"} | fit
+    fit = {"method": "als", "tol": 0, "max_iters": 10**8, "output": "m.npz"} | fit
     script = f"""if True:
         import logging, signal, time, helpers, numpy as np, shmbridge as sb
         from shmbridge.solvers.cp import row_updates

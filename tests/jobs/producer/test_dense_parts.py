@@ -57,7 +57,7 @@ def test_parts_filled_in_place_may_leave_zeros_between_them():
     with sb.allocate(whole.shape, boxes, meta="x.meta", order="F", base=1, value_type=np.float32) as shared:
         for part in shared.parts:
             part.values[...] = whole[part.box.slices([1, 1])] = np.random.default_rng(0).random(part.box.lengths)
-        for settings in {"rank": 2, "max_iters": 3}, {"method": "ht", "tol": 1e-9}:
+        for settings in {"method": "als", "rank": 2, "max_iters": 3}, {"method": "ht", "tol": 1e-9}:
             shared.ask(**settings)
             with sb.attach("x.meta") as x:
                 assert not x.parts[0].values.flags.writeable and np.array_equal(

@@ -128,7 +128,7 @@ def test_a_servers_own_file_follows_the_labels(processes, text):
 
 def test_a_producers_loss_survives_a_new_method_and_its_guess_yields_to_one(caplog):
     x = two_box_tensor()
-    with sb.publish(naive.dense(x), loss="poisson", rank=2, max_iters=1) as shared:
+    with sb.publish(naive.dense(x), loss="poisson", rank=2, max_iters=1, tol=0) as shared:
         shared.ask(method="gcp", epoch_iters=5)
         with sb.attach(shared.meta) as attached:
             attached.reply(sb.decompose(attached))

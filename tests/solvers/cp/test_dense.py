@@ -55,7 +55,9 @@ def test_apr_matches_the_sparse_one(order, count, small_tiles):
 )
 def test_any_type_layout_and_scale_gives_the_same_fit(convert, small_tiles):
     before = (array := convert(COUNTS)).copy()
-    assert sb.decompose(array, 3, **FEW).fit == pytest.approx(sb.decompose(COUNTS * 1.0, 3, **FEW).fit, abs=1e-12)
+    for method, rounding in ("als", 1e-12), ("auto", 1e-9):
+        found, expected = (sb.decompose(x, 3, method=method, **FEW).fit for x in (array, COUNTS * 1.0))
+        assert found == pytest.approx(expected, abs=rounding)
     assert np.array_equal(array, before)
 
 

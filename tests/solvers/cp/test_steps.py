@@ -61,9 +61,9 @@ def test_momentum(rank, in_roots, lowest, monkeypatch):
     first, second = (random_model(shape, rank, seed).factors for seed in (1, 2))
     with solver_of(np.ones(shape), rank=rank, method="als") as solver, threading.Threads(3) as threads:
         momentum = Momentum(solver.work, threads, in_roots, lowest)
-        for factors, has_gained in (first, False), (second, True):
+        for factors in first, second:
             solver.work.set_rows(factors)
-            moments = momentum.push(scales, has_gained)
+            moments = momentum.push(scales, np.inf)
         for old, new, scale, rows, moment in zip(first, second, scales, solver.work.rows(), moments, strict=True):
             old, new = ((each * scale) ** (0.5 if in_roots else 1) for each in (old, new))
             expected = np.maximum(new + (new - old) / 4, LEAST_KEPT * new if in_roots else lowest) ** (1 + in_roots)
