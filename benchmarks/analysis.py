@@ -17,7 +17,7 @@ HOLES = [
     {"carrier": "B6", "date": ("2013-01", "2013-04")},
     {"dest": "ATL", "date": ("2013-04", "2013-12")},
 ]
-FITS = {"apr": {"loss": "poisson"}, "als": {}, "gcp": {"loss": "poisson", "method": "gcp"}}
+FITS = {"poisson": {"loss": "poisson"}, "least squares": {}, "gcp": {"loss": "poisson", "method": "gcp"}}
 
 
 def holes(x: sb.SparseTensor) -> None:

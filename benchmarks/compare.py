@@ -79,7 +79,7 @@ class Comparison:
         self.samples = max(1000, 3 * self.x.nnz // 1000)
 
     def ours(self, procs: int | None = 1, steps: int = 1, **fit: object) -> Timing:
-        model = sb.decompose(self.x, procs=procs, tol=0, **fit)
+        model = sb.decompose(self.x, procs=procs, tol=0, **{"method": "als"} | fit)
         return Timing(per_iteration([entry["seconds"] for entry in model.history]) / steps, model.fit or model.loss)
 
     def als(self, rank: int, cores: int) -> None:
@@ -122,7 +122,7 @@ class Comparison:
         They are timed by the lower of that run's and the short runs' time per step.
         """
         steps, best = min(300, 10**7 // sum(self.x.shape)), (np.inf, 1, True)
-        ours = partial(self.ours, steps=1000, rank=16, loss="poisson", samples=self.samples, max_iters=2)
+        ours = partial(self.ours, steps=1000, rank=16, method="gcp", loss="poisson", samples=self.samples, max_iters=2)
         genten = partial(peers.in_python, "genten_gcp", self.arrays)
         for cores in CORE_COUNTS:
             modes = {f"GenTen {t} {fused}": (t, fused) for t in {1, cores} for fused in (True, False)}
@@ -150,8 +150,8 @@ class Comparison:
             self.results.add_race("Seconds to GenTen's Poisson loss", row, times)
 
     def seconds_to(self, loss: float) -> tuple[float, float]:
-        """Of preparing and of solving, with every default."""
-        model = sb.decompose(self.x, procs=1, loss="poisson", max_iters=30)
+        """Of preparing and of solving, by APR."""
+        model = sb.decompose(self.x, procs=1, method="apr", max_iters=30)
         reached = [entry["seconds"] for entry in model.history if entry["loss"] <= loss]
         require(bool(reached), f"APR to pass the loss {loss}")
         return model.report["seconds"]["prepare"], reached[0]
@@ -162,7 +162,7 @@ class Comparison:
             peers.output_of(command, cores)
             return Timing(time.perf_counter() - began, 0)
 
-        ours = [sys.executable, "-m", "shmbridge", "run", self.text, "--max-iters", 10, "--tol", 0]
+        ours = [sys.executable, "-m", "shmbridge", "run", self.text, "--method", "als", "--max-iters", 10, "--tol", 0]
         splatt = peers.splatt_command(self.args.splatt, self.text, 16, 10, cores)
         commands = {
             "SPLATT": [*splatt, "-s", self.text],
@@ -197,7 +197,7 @@ class Comparison:
         with sb.publish(self.x) as shared, sb.attach(shared.meta) as x, Threads(1) as threads, threadpool_limits(1):
             tensors, ratios = (x.distributed, DistributedTensor.alone(self.x)), []
             for _ in range(8):  # where the factors land in memory matters too
-                options = options_for({"tol": 0, "max_iters": 15})
+                options = options_for({"method": "als", "tol": 0, "max_iters": 15})
                 fits = [Fit(Task(tensor, options, Engine(tensor.team, threads))) for tensor in tensors]
                 list(zip(*(fit.pauses() for fit in fits), strict=True))
                 bridge, private = (np.diff([entry["seconds"] for entry in fit.outcome().history]) for fit in fits)

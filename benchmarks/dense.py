@@ -55,7 +55,7 @@ def als_row(array: np.ndarray, cores: int) -> dict[str, float]:
         "pyttb": lambda n: pyttb.cp_als(theirs, RANK, stoptol=0, maxiters=n, init=sb.to_pyttb(guess), printitn=0),
         "TensorLy": lambda n: tensorly.decomposition.parafac(array, RANK, n, init=sb.to_tensorly(guess), tol=0),
         "two products": lambda n: [(right.T @ matrix.T, left.T @ matrix) for _ in range(n)],
-        "shmbridge": lambda n: sb.decompose(array, init=guess, max_iters=n, tol=0, threads=cores),
+        "shmbridge": lambda n: sb.decompose(array, init=guess, method="als", max_iters=n, tol=0, threads=cores),
     }
     return race({name: per_iteration(fit) for name, fit in fits.items()})
 
@@ -106,7 +106,7 @@ def study() -> None:
         array = np.einsum("ir,jr,kr->ijk", *(random.random((length, 2)) for length in STUDY_SHAPE), optimize=True)
         np.save(path := f"{folder}/study.npy", np.ascontiguousarray(array) + random.normal(size=STUDY_SHAPE) / 100)
         for procs in 1, 2, 4:
-            fit = f"--rank 2 --max-iters 50 --tol 0 --threads 1 --json -n {procs}".split()
+            fit = f"--method als --rank 2 --max-iters 50 --tol 0 --threads 1 --json -n {procs}".split()
             rows, peaks = [], {}
             for _ in range(3):
                 command = [sys.executable, "-m", "shmbridge", "run", path, *fit]

@@ -9,7 +9,7 @@ import math
 import subprocess
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import geometric_mean, median
 from timeit import timeit
@@ -71,11 +71,23 @@ class Case:
         self.ours = list(map(curve_of, self.models))
         self.eight = self.fit(method=PLAIN[loss], starts=8, max_iters=100)
         self.is_moving = median(start["stop_reason"] == "max_iters" for start in self.eight.report["starts"]) >= 0.5
-        self.plain = [curve_of(self.fit(method=PLAIN[loss], seed=seed, max_iters=LONG, tol=0)) for seed in SEEDS]
-        self.goal = median(curve[-1].quality for curve in self.plain)
-        self.seconds = seconds_to(self.goal, self.ours)
-        self.limit = float(np.clip(PATIENCE * self.seconds, LEAST_LIMIT, MOST_LIMIT))
         self.tensorly: list[Curve] = []
+
+    @cached_property
+    def plain(self) -> list[Curve]:
+        return [curve_of(self.fit(method=PLAIN[self.loss], seed=seed, max_iters=LONG, tol=0)) for seed in SEEDS]
+
+    @cached_property
+    def goal(self) -> float:
+        return median(curve[-1].quality for curve in self.plain)
+
+    @property
+    def seconds(self) -> float:
+        return seconds_to(self.goal, self.ours)
+
+    @property
+    def limit(self) -> float:
+        return float(np.clip(PATIENCE * self.seconds, LEAST_LIMIT, MOST_LIMIT))
 
     def fit(self, **settings: object) -> sb.Model:
         return sb.decompose(self.x, self.rank, loss=self.loss, **settings)
@@ -176,6 +188,7 @@ def main() -> None:
     parser.add_argument("--splatt", type=Path, help="SPLATT's executable")
     parser.add_argument("--tensors", nargs="+", default=RANKS, choices=RANKS, metavar="NAME")
     parser.add_argument("--losses", nargs="+", default=PLAIN, choices=PLAIN)
+    parser.add_argument("--answers-only", action="store_true", help="leave out the races, and the plot")
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # the plain fits hit their caps
     results, figure = Results(args.output, "finished"), Figure(figsize=(10, 3.2), layout="constrained")
@@ -184,9 +197,11 @@ def main() -> None:
     for loss in args.losses:
         ratios = []
         for name in (name for name in args.tensors if loss == "gaussian" or name in COUNTS):
+            case = Case(args, name, read(args.data, name), loss)
+            results.add(f"Answers, {loss}", case.answer())
+            if args.answers_only:
+                continue
             with tempfile.TemporaryDirectory() as scratch:
-                case = Case(args, name, read(args.data, name), loss)
-                results.add(f"Answers, {loss}", case.answer())
                 theirs = case.race(Path(scratch))
             plain, best = median(curve[-1].seconds for curve in case.plain), min(filter(None, theirs.values()))
             gains = {"Sooner than plain": plain / case.seconds, "Than the best peer": type(best)(best / case.seconds)}
@@ -196,11 +211,13 @@ def main() -> None:
             ratios += [gains] * (case.is_moving and case.seconds < math.inf)
             if loss == "gaussian" and name in panels:
                 case.draw(panels[name])
-        means = {key: geometric_mean(gains[key] for gains in ratios) for key in (ratios[0] if ratios else ())}
-        results.add("Geometric means, where the goal was reached", {"Loss": loss, "Tensors": len(ratios)} | means)
-    panels["flights-3d"].set_ylabel("Fit")
-    panels["flights-3d"].legend(fontsize=8, loc="lower right")
-    figure.savefig(args.output / "finished.png", dpi=100)
+        if ratios:
+            means = {key: geometric_mean(gains[key] for gains in ratios) for key in ratios[0]}
+            results.add("Geometric means, where the goal was reached", {"Loss": loss, "Tensors": len(ratios)} | means)
+        if loss == "gaussian" and not args.answers_only:
+            panels["flights-3d"].set_ylabel("Fit")
+            panels["flights-3d"].legend(fontsize=8, loc="lower right")
+            figure.savefig(args.output / "finished.png", dpi=100)
 
 
 if __name__ == "__main__":

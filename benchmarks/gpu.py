@@ -56,9 +56,9 @@ def plain_mttkrp(out, stack, rows, values, mode, first_row):
 
 
 def agreement(x: sb.SparseTensor, array: np.ndarray, steps: int) -> None:
-    for name, tensor, fit in ("als", x, {}), ("apr", x, {"loss": "poisson"}), ("dense als", array, {}):
+    for name, tensor, method in ("als", x, "als"), ("apr", x, "apr"), ("dense als", array, "als"):
         for dtype in "float64", "float32":
-            settings = fit | {"max_iters": 5, "tol": 0, "dtype": dtype}
+            settings = {"method": method, "max_iters": 5, "tol": 0, "dtype": dtype}
             cpu, gpu = (sb.decompose(tensor, RANK, device=device, **settings) for device in ("cpu", "gpu"))
             gap = abs(gpu.fit - cpu.fit) if cpu.loss is None else abs(gpu.loss / cpu.loss - 1)
             print(f"{name}, {dtype}: the GPU's figure differs from the CPU's by {gap:.1e}")
@@ -73,7 +73,7 @@ def sparse_speed(x: sb.SparseTensor, shrink: int) -> None:
     bandwidth = 2 * source.nbytes / timed(source.copy)
     print(f"synthetic {x}; a copy on the card moves {bandwidth / 1e9:,.0f} GB/s")
     with Threads(usable_cores()) as threads:
-        tensor, options = DistributedTensor.alone(x), options_for({"tol": 0})
+        tensor, options = DistributedTensor.alone(x), options_for({"method": "als", "tol": 0})
         solvers = [Als(Task(tensor, options, engine(tensor.team, threads))) for engine in (Engine, GpuEngine)]
         ours, factors = solvers[1].work.mttkrp, solvers[1].work.factors
         for mode, first_row in enumerate(factors.offsets[:-1]):

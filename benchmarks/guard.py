@@ -16,7 +16,7 @@ REPEATS, ITERATIONS = 15, 6
 
 def milliseconds(x: sb.Attachment) -> tuple[float, float]:
     """Of both checksums, and of an iteration after the first."""
-    history = sb.decompose(x, 16, tol=0, max_iters=ITERATIONS).history
+    history = sb.decompose(x, 16, method="als", tol=0, max_iters=ITERATIONS).history
     began = time.perf_counter()
     with x.watching_parts():
         x.check_unchanged()

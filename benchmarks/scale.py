@@ -23,7 +23,7 @@ from shmbridge.parallel.team import Team
 
 REAL = ("gcide-trigrams", "retail-promotions", "retail-sales")
 FITS = {
-    "ALS": ["--max-iters", "6", "--tol", "0"],
+    "ALS": ["--method", "als", "--max-iters", "6", "--tol", "0"],
     "APR": ["--method", "apr", "--max-iters", "6", "--tol", "0"],
     "GCP": ["--method", "gcp", "--loss", "poisson", "--max-iters", "3", "--epoch-iters", "50"],
 }

@@ -22,7 +22,7 @@ import shmbridge as sb
 
 FLIGHTS = str(Path(__file__).resolve().parents[1] / "examples" / "data" / "flights-3d.tns.gz")
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
-FIT = ["--max-iters", "400", "--tol", "0", "-o", "model.npz"]
+FIT = ["--method", "als", "--max-iters", "400", "--tol", "0", "-o", "model.npz"]
 PAIR = {
     "producer": [*SHMBRIDGE, "publish", FLIGHTS, "--meta", "{meta}", "--parts", "2", "--once", *FIT],
     "consumer": ["mpiexec", "-n", "2", *SHMBRIDGE, "consume", "{meta}"],
@@ -81,7 +81,7 @@ def judged(path: Path, reference: sb.Model) -> str:
     with suppress(sb.InputError):
         model = sb.load_model(path)
         if is_checkpoint := model.stop_reason in ("checkpoint", "interrupted"):
-            reference = sb.decompose(sb.read(FLIGHTS), procs=2, tol=0, max_iters=len(model.history))
+            reference = sb.decompose(sb.read(FLIGHTS), procs=2, method="als", tol=0, max_iters=len(model.history))
         if all(np.array_equal(model.arrays().get(name), array) for name, array in reference.arrays().items()):
             return "checkpoints" if is_checkpoint else "models delivered"
     return "wrong models"

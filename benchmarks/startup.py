@@ -17,7 +17,6 @@ from statistics import median
 ROOT = Path(__file__).resolve().parents[1]
 RUN = ["-m", "shmbridge", "run", str(ROOT / "examples/data/flights-3d.tns.gz"), "-o", "model.npz", "--json"]
 IMPORTS = ["-c", "import numba, pyarrow.csv"]
-ALS = [*RUN, "--method", "als"]
 DEMO = [*RUN, "--rank", "16", "--method", "gcp", "--loss", "poisson", "-n", "2", "--max-iters", "1"]  # one epoch of it
 
 
@@ -61,11 +60,11 @@ def main() -> None:
         compileall.compile_dir(checkout / "shmbridge", quiet=2)
 
     if args.warm_repeats:
-        commands = {"imports": (IMPORTS, ROOT)} | {name: (ALS, checkout) for name, checkout in checkouts.items()}
+        commands = {"imports": (IMPORTS, ROOT)} | {name: (RUN, checkout) for name, checkout in checkouts.items()}
         with tempfile.TemporaryDirectory() as cache:
             turns = range(1 + args.warm_repeats)  # the first fills the cache
             runs = [{name: besides_solving(*command, cache) for name, command in commands.items()} for _ in turns][1:]
-        show("Warm: ALS, all but solving", runs, "imports")
+        show("Warm: all but solving", runs, "imports")
     if args.cold_repeats:
         runs = [{name: compiling(checkout) for name, checkout in checkouts.items()} for _ in range(args.cold_repeats)]
         show("Cold: the demo, compiling", runs, list(checkouts)[-1])

@@ -107,7 +107,7 @@ class Options:
 class CpOptions(Options):
     rank: Rank = DEFAULT_RANK
     max_iters: MaxIters = 10_000
-    tol: Tol = 1e-4
+    tol: Tol = 1e-5
     memory: Memory = None
     starts: Starts = None
 

@@ -71,6 +71,13 @@ def test_another_programs_report_may_hold_anything():
     assert "component 2: weight 1" in in_process("show", "m.npz", "--plot", "m.png")
 
 
+def test_components_that_cancel_are_marked():
+    columns = np.array([[1, 1, 1], [1, 1.1, -1], [1, 0.9, 0]])
+    sb.save_model(sb.Model([10, -10, 1], [columns] * 3), "m.npz")
+    headings = [line for line in in_process("show", "m.npz").splitlines() if line.startswith("component")]
+    assert ["cancelled" in heading for heading in headings] == [True, True, False]
+
+
 def test_the_tutorial(processes):
     """Each command is run, and each line of output that the page shows must begin as one that was printed."""
     os.symlink(ROOT / "examples", "examples")

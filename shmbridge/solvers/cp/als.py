@@ -12,7 +12,7 @@ from shmbridge.solvers.cp.ridge import penalty, ridge_of
 from shmbridge.solvers.cp.settling import Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
-from shmbridge.solvers.options import CpOptions, Nonneg, Tol
+from shmbridge.solvers.options import CpOptions, Nonneg
 from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
 from shmbridge.tensor import Matrix, Model
 
@@ -27,7 +27,6 @@ Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' sq
 
 @dataclass(frozen=True)
 class AlsOptions(CpOptions):
-    tol: Tol = 1e-5
     nonneg: Nonneg = False
     ridge: Ridge = 0.0
 

@@ -23,7 +23,7 @@ class ExtrapolatedAls(Als):
         super().__init__(task, work)
         self._momentum = Momentum(work, task.engine.threads, lowest=0.0 if task.options.nonneg else -np.inf)
         self._is_guarded = is_guarded and not task.options.nonneg
-        work.factors.reserve(3 * work.factors.longest_bytes * self._is_guarded)
+        work.factors.reserve(2 * work.factors.longest_bytes * self._is_guarded)
         self.ran = {"momentum": True}
 
     def iterations(self) -> Iterator[Figures | None]:

@@ -99,11 +99,11 @@ class Factors:
         self.device.take_rows(rows, copies, listed, drain)
         return rows[:, : self.rank].astype(float, copy=False)
 
-    def put_rows(self, matrix: Rows, rows: Matrix, listed: Indices, add: bool = False) -> None:
-        """From the host into the `listed` rows of a factor, or of one copy of an MTTKRP's sums."""
+    def put_rows(self, matrix: Rows, rows: Matrix, listed: Indices) -> None:
+        """From the host into the `listed` rows of a factor."""
         if rows.shape[1] != self.columns:
             rows = np.hstack([rows, np.zeros((len(rows), self.columns - self.rank))])
-        self.device.put_rows(matrix, np.ascontiguousarray(rows, matrix.dtype), listed, add)
+        self.device.put_rows(matrix, np.ascontiguousarray(rows, matrix.dtype), listed, False)
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.least_squares import add_pulls
+from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.systems import LANES, solve_each
+from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.cp.balance import column_lengths
 from shmbridge.solvers.cp.starts import guess
@@ -45,6 +48,7 @@ class SharedSystem:
         self._work, self._factors = work, (factors := work.factors)
         factors.reserve(self.WORKING_GRAMS * factors.gram_bytes)
         self._solve = engine.row_solver(factors, work.mttkrp.sums, work.owned)
+        self._threads, self._last_pulls = engine.threads, np.empty((0, factors.columns), factors.dtype)
         self._is_upper = np.tri(factors.rank, dtype=bool).T
 
     def __call__(
@@ -53,16 +57,26 @@ class SharedSystem:
         """`others` is the product of the other modes' Gram matrices, and `ridge` is added to its diagonal."""
         work, factors, rank = self._work, self._factors, self._factors.rank
         if brake:
-            work.add_to_sums(mode, pulls := work.rows_of(mode) @ brake.pull)
+            self._pull(mode, brake.pull)
             ridge = brake.holding + (0 if ridge is None else ridge)
         inverse = pseudo_inverse(others if ridge is None else others + np.diag(ridge), SINGULAR[factors.dtype.name])
         totals = self._solve(mode, inverse)
         if brake and mode == work.modes[-1]:  # only the last one's inner product counts
-            totals[-1] -= np.vdot(work.rows_of(mode), pulls)
+            totals[-1] -= np.vdot(factors.of(mode), self._last_pulls)
         totals = factors.team.sum(totals)
         upper = totals[:-1].reshape(rank, rank)
         gram = np.where(self._is_upper, upper, upper.T)
         return Updated(gram, float(totals[-1]), float(np.vdot(gram, others)))
+
+    def _pull(self, mode: int, pull: Matrix) -> None:
+        work, factor, columns = self._work, self._factors.of(mode), self._factors.columns
+        if (is_last := mode == work.modes[-1]) and not self._last_pulls.size:
+            self._last_pulls = zeros(factor.shape, factor.dtype)
+        padded, pulling = np.pad(pull, (0, columns - len(pull))), np.flatnonzero(pull.any(axis=1))
+        arguments = work.mttkrp.sums[mode][0], factor, padded, pulling, self._last_pulls[: None if is_last else 0]
+        task = partial(add_pulls, *arguments, COLUMNS=columns, WIDTH=tile_width(columns))
+        spans = self._threads.spans(0, work.owned[mode].size, columns * (2 + pulling.size))
+        self._threads.map(task, [work.owned[mode][slice(*span)] for span in spans])
 
 
 class OwnSystems:

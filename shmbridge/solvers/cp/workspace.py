@@ -70,10 +70,6 @@ class Workspace:
             self.share(mode)
         self.refresh()
 
-    def add_to_sums(self, mode: int, rows: Matrix) -> None:
-        """To the owned rows of the MTTKRP, after `multiply`."""
-        self.factors.put_rows(self.mttkrp.sums[mode][0], rows, self.owned[mode], add=True)
-
     def poisson_loss(self, scaled: float) -> float:
         """In the data's units, from that of the scaled data."""
         return (scaled + self.data.sum_of_magnitudes * math.log(self.data.scale)) / self.data.scale

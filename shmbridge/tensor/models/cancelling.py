@@ -6,11 +6,12 @@ from shmbridge.tensor.models.cp import Model
 
 CANCELS = -0.85  # the cosine, as tensors, between a component and another or the sum of the others
 NEGLIGIBLE = 1e-3  # of the largest weight
+MOST_COMPARED = 4096  # components; the pairs of more would fill the memory
 
 
 def cancelling(model: Model) -> list[int]:
     """Their columns. The model is in the standard form."""
-    if not model.weights[0] or all(factor.min() >= 0 for factor in model.factors):
+    if model.rank > MOST_COMPARED or not model.weights[0] or all(factor.min() >= 0 for factor in model.factors):
         return []
     sizes, cosines = model.weights / model.weights[0], np.ones((model.rank, model.rank))
     for factor in model.factors:

@@ -25,6 +25,20 @@ def test_solve_rows(rank):
     assert not sums[:, listed].any() and np.array_equal(sums[:, ::2], np.array(copies)[:, ::2])
 
 
+@pytest.mark.parametrize(("rank", "dtype"), [(3, "f4"), (70, "f8")])
+def test_add_pulls(rank, dtype):
+    random, columns, listed, pulling = np.random.default_rng(0), padded(rank), np.arange(1, 50, 2), np.array([0, 2])
+    sums, factor = random.normal(size=(2, 50, columns)).astype(dtype)
+    pull, kept, pulls = np.zeros((columns, columns)), np.zeros_like(factor), np.zeros_like(factor)
+    pull[pulling] = random.normal(size=(2, columns))
+    pulls[listed], before = factor[listed] @ pull, sums.copy()
+    for out in kept, kept[:0]:
+        least_squares.add_pulls(
+            sums, factor, pull, pulling, out, listed, COLUMNS=columns, WIDTH=tiles.tile_width(columns)
+        )
+    np.testing.assert_allclose([sums - before, kept], [2 * pulls, pulls], atol=1e-5)
+
+
 @pytest.mark.parametrize("momentum", [0.0, 0.7])
 def test_update_rows(momentum):
     random = np.random.default_rng(0)

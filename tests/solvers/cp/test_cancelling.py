@@ -34,6 +34,7 @@ def test_the_guard_keeps_components_within_the_datas_size(serology, entries_per_
     caplog.clear()
     model = sb.decompose(serology, init=plain)
     assert model.stop_reason == "converged" and model.weights[0] < 1.1 * np.linalg.norm(serology)
+    assert model.fit == pytest.approx(naive.fit(serology, model), abs=1e-10)
     assert model.fit > plain.fit - 1e-3 and "cancelling" not in model.report and not caplog.records
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shmbridge.tensor import Model
+from shmbridge.tensor.models.cancelling import MOST_COMPARED
 
 PARALLEL = 1 - 1e-10  # the product of two components' cosines
 NUDGE = 0.5  # of a twin's entries, at most
@@ -14,6 +15,8 @@ def untangled(guess: Model, seed: int) -> Model:
 
     Mode 0 does not tell twins apart, since ALS overwrites it first.
     """
+    if guess.rank > MOST_COMPARED:
+        return guess
     peaks = np.array([np.abs(factor).max(axis=0) for factor in guess.factors])
     cosines = np.triu(np.ones((guess.rank, guess.rank)), 1) * (len(peaks) > 1)
     for factor, peak in zip(guess.factors[1:], peaks[1:], strict=True):
