@@ -76,7 +76,8 @@ def test_a_server_with_two_options(pair, own_signals):
         assert {path.name for path in Path().glob("m*")} == saved.keys()
         assert all(np.array_equal(sb.load_model(name).weights, model.weights) for name, model in saved.items())
     if "--warm-start" in pair and "--starts 2" not in pair:
-        assert (models[1].fit or -models[1].loss) > (models[0].fit or -models[0].loss)
+        first, second = (model.fit or -model.loss for model in models[:2])
+        assert models[1].report["start"] == "given" and second > first - 1e-8 * (models[0].stop_reason == "converged")
 
 
 @pytest.mark.parametrize("pair", [*combinations(FIT, 2), *combinations(reversed(FIT), 2)], ids=" then ".join)

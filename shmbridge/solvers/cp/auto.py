@@ -42,10 +42,10 @@ class FromWideStart(Solver, Generic[OptionsT]):
         if not task.has_guess and width > options.rank:
             wide_task = replace(task, options=replace(options, rank=width, tol=0))
             with suppress(NoRoomError):
-                sweeps = self._sweeps(wide_task, Workspace(wide_task))
-                factors = sweeps.work.factors  # narrowing copies them, and a checkpoint needs a narrow fit beside them
-                factors.reserve(2 * factors.float64_bytes + factors.reserved * options.rank / width)
-                self._wide, self.work = sweeps, sweeps.work
+                sweeps = self._sweeps(wide_task, work := Workspace(wide_task))
+                if not work.observed:  # whose temporaries leave this room
+                    work.factors.reserve(2 * work.factors.float64_bytes)  # to narrow down, as a checkpoint does too
+                self._wide, self.work = sweeps, work
         self._start: Mapping[str, Any] = {"start": "wide"} if self._wide else {}
         if not self._wide:
             self.work = Workspace(task)

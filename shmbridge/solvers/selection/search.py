@@ -15,7 +15,7 @@ from shmbridge.solvers.fit import Fit, Outcome, Pause
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.marked import marked_in
 from shmbridge.solvers.missing.masked import masked
-from shmbridge.solvers.options import Options
+from shmbridge.solvers.options import CpOptions, Options
 from shmbridge.solvers.report import REPORT_VERSION, Agreement, RankScore, Report, Sweep
 from shmbridge.solvers.selection import held_out
 from shmbridge.tensor import Fitted, Mask, Model
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 # A smaller rank wins if its score is this close to the best: as a fit, and as a share of the losses' range.
 FIT_MARGIN, LOSS_MARGIN = 1e-3, 1e-5
+TRIAL_TOL = 1e-3  # for fits that are only scored: spare components drift for long, and change no prediction
 
 
 class Search:
@@ -96,6 +97,8 @@ class Search:
             name = f"start {start + 1} of {count}" if start < count else "warm start"
             stage = [f"rank {rank}"] * bool(options.ranks) + [name] * (count > 1 or start > 0)
             own = replace(options, rank=rank, seed=options.seed + start)
+            if tensor is not self._tensor and isinstance(own, CpOptions) and own.tol:
+                own = replace(own, tol=max(own.tol, TRIAL_TOL))
             self._fit = Fit(Task(tensor, own, task.engine, None if self._team.proc else guess, has_guess), stage)
             for pause in self._fit.pauses():
                 self._solving += pause.seconds

@@ -54,7 +54,7 @@ def test_a_stop_during_the_start_saves_a_model_of_the_rank_that_was_asked_for(pr
         "logging.getLogger('shmbridge.solvers.fit').addFilter("
         "lambda record: 'for a start' in record.getMessage() and signal.raise_signal(15))"
     )
-    own_script(processes, stopping, method="auto", loss=loss).finish(-signal.SIGTERM)
+    assert "resume from" in own_script(processes, stopping, method="auto", loss=loss).finish(1).stderr
     saved = sb.load_model("m.npz")
     assert (saved.rank, saved.stop_reason, saved.history) == (3, "interrupted", [])
     assert "component 3" in in_process("show", "m.npz", "--plot", "m.png")
