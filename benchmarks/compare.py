@@ -206,12 +206,17 @@ class Comparison:
         self.results.add("ALS iteration through the bridge", {"Tensor": self.name, "Against private arrays": ratio})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="the folder with the tensors, as NAME.tns.gz")
-    parser.add_argument("output", type=Path, help="the folder for comparison.md and comparison.png")
+def parser_for(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder with the tensors")
+    parser.add_argument("output", type=Path, help="the folder for the tables and the plot")
     parser.add_argument("--alto", type=Path, nargs=2, metavar=("CPD64", "CPD128"), help="ALTO's two executables")
     parser.add_argument("--splatt", type=Path, help="SPLATT's executable")
+    return parser
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
     parser.add_argument("--tensors", nargs="+", default=TENSORS, metavar="NAME")
     parser.add_argument("--rounds", type=int, default=2, help="headline figures get a few more")
     args = parser.parse_args()

@@ -16,7 +16,7 @@ from timeit import timeit
 
 import numpy as np
 import peers
-from compare import CORES, OURS
+from compare import CORES, OURS, parser_for
 from matplotlib.figure import Figure
 from peers import Timing
 from real import read
@@ -181,11 +181,7 @@ def exact_cases(folder: Path) -> dict[str, object]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="the folder with the tensors")
-    parser.add_argument("output", type=Path, help="the folder for finished.md and finished.png")
-    parser.add_argument("--alto", type=Path, nargs=2, metavar=("CPD64", "CPD128"), help="ALTO's two executables")
-    parser.add_argument("--splatt", type=Path, help="SPLATT's executable")
+    parser = parser_for(__doc__)
     parser.add_argument("--tensors", nargs="+", default=RANKS, choices=RANKS, metavar="NAME")
     parser.add_argument("--losses", nargs="+", default=PLAIN, choices=PLAIN)
     parser.add_argument("--answers-only", action="store_true", help="leave out the races, and the plot")

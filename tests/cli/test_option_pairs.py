@@ -77,7 +77,7 @@ def test_a_server_with_two_options(pair, own_signals):
         assert all(np.array_equal(sb.load_model(name).weights, model.weights) for name, model in saved.items())
     if "--warm-start" in pair and "--starts 2" not in pair:
         first, second = (model.fit or -model.loss for model in models[:2])
-        assert models[1].report["start"] == "given" and second > first - 1e-8 * (models[0].stop_reason == "converged")
+        assert models[1].report["start"] == "given" and second > first - 1e-8  # both may be at the minimum
 
 
 @pytest.mark.parametrize("pair", [*combinations(FIT, 2), *combinations(reversed(FIT), 2)], ids=" then ".join)

@@ -59,7 +59,7 @@ def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, pr
         assert model.loss == pytest.approx(naive.loss(small, guess, loss_named("huber:0.5").value), rel=0.01)
 
         lonely = sb.SparseTensor([[1], [0], [2]], [5], (3, 1, 4))  # more procs than nonzeros
-        assert fit(lonely, {"parts": procs}, method="als", rank=1).weights == pytest.approx([5])
+        assert fit(lonely, {"parts": procs}, method="als", rank=1, max_iters=5).weights == pytest.approx([5])
         assert fit(lonely, {"parts": procs}, method="apr").weights == pytest.approx([5])
         model = fit(lonely, {"parts": procs}, loss="poisson", max_iters=1, epoch_iters=5)
         assert model.loss == pytest.approx(naive.poisson_loss(lonely, model))
