@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from shmbridge.kernels.cpu.cells import GOLDEN
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.als import AlsOptions
@@ -18,7 +19,6 @@ SHARED_INDEX = 0.5  # what a value counts for, for each index that it shares wit
 LEAST_CENTRED = 1e-12  # of the sum of squares: what a baseline is taken to leave
 FLAT_BELOW = 1000  # entries in a slice, from which a guess for counts is flattened
 FLATTEST = 9  # what is then added at most, to draws from 0 to 1
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def for_counts(work: Workspace, task: Task[Options]) -> None:
@@ -86,7 +86,7 @@ def _leading(sizes: Matrix, cells: Indices, count: int) -> tuple[Matrix, Indices
     kept = np.flatnonzero(sizes >= np.partition(sizes, -count)[-count]) if sizes.size > count else np.arange(sizes.size)
     hashes = np.zeros(kept.size, np.uint64)
     for indices in cells:
-        hashes = (hashes + indices[kept].astype(np.uint64)) * _GOLDEN
+        hashes = (hashes + indices[kept].astype(np.uint64)) * GOLDEN
     if kept.size > 2 * count:  # sorting all ties would take longer than an iteration
         keys = np.where(sizes[kept] > sizes[kept].min(), 0, hashes)
         chosen = np.argpartition(keys, count)[:count]
