@@ -8,7 +8,7 @@ from shmbridge.formats.tables.table import from_table
 from shmbridge.formats.writers import write
 from shmbridge.jobs.consumer.attach import Attachment, attach
 from shmbridge.jobs.decompose import decompose
-from shmbridge.jobs.explain import save_plot, worst_cells
+from shmbridge.jobs.explain import diagnose, save_plot, worst_cells
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import allocate, publish
 from shmbridge.jobs.read import read
@@ -39,6 +39,7 @@ __all__ = [
     "as_tensor",
     "attach",
     "decompose",
+    "diagnose",
     "from_table",
     "load_model",
     "match_score",

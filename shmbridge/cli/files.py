@@ -16,10 +16,10 @@ from shmbridge.formats.models.factor_tables import save_factors, table_paths
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.formats.reader import Source
-from shmbridge.jobs.explain import save_plot, worst_cells
+from shmbridge.jobs.explain import diagnosed, save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, Labels, SparseTensor
+from shmbridge.tensor import Box, Labels, Model, SparseTensor
 from shmbridge.tensor.boxes.box import format_shape
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,8 @@ def show(
     top: Annotated[int, Option(metavar="N", min=1, help="Labels to list for each mode.")] = 5,
     plot: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the components and the convergence.")] = None,
     csv: Annotated[Path | None, Option(metavar="DIR", help="Write the labelled factors here.")] = None,
-    worst: Annotated[Path | None, Option(metavar="INPUT", help="List the cells of this data that fit worst.")] = None,
+    slices: Annotated[str | None, Option(metavar="MODE", help="List this mode's slices, the worst first.")] = None,
+    worst: Annotated[Path | None, Option(metavar="INPUT", help="Judge by this data, and list its worst cells.")] = None,
     missing: Annotated[str | None, Option(metavar="FILE", help="With --worst: the cells that were unknown.")] = None,
     as_json: options.Json = False,
     reading: dict[str, Any],
@@ -96,10 +97,21 @@ def show(
     for output in plot, *(table_paths(model, csv) if csv else ()):
         options.refuse_to_overwrite(output, path, worst, missing)
     family = family_of(model)
-    described, sections = family.describe(model := family.standard(model), top)
+    model, x = family.standard(model), read(worst, missing=missing, **reading) if worst else None
+    if x is not None and isinstance(model, Model):
+        model = diagnosed(model, x, missing)
+    described, sections = family.describe(model, top)
     result = {"shape": list(model.shape), **described}
-    if worst:
-        misfits = worst_cells(model, read(worst, missing=missing, **reading), missing=missing)
+    if slices is not None:
+        if not (isinstance(model, Model) and model.diagnostics):
+            raise InputError("--slices needs a CP model with diagnostics; give its data with --worst INPUT")
+        is_number = slices.isdecimal() and slices not in model.labels.names
+        mode = int(slices) if is_number else model.labels.mode(slices)
+        found, name = model.diagnostics.slices(mode), model.labels.names[mode]
+        result["slices"][name] = [each._asdict() for each in found]
+        sections = [reports.slice_table(name, found)]
+    if x is not None:
+        misfits = worst_cells(model, x, missing=missing)
         result["worst"] = [cell._asdict() for cell in misfits]
         sections.append(reports.misfit_table(model, misfits))
     if plot:

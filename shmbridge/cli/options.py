@@ -45,7 +45,8 @@ def _with_options(argument: str, table: dict[str, tuple[type, str, str]]) -> Cal
 
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != argument]
         for name, (kind, metavar, text) in table.items():
-            option = Option(f"--{name.replace('_', '-')}", metavar=metavar or None, help=text)
+            flag = name.replace("_", "-")
+            option = Option(f"--{flag}" + f"/--no-{flag}" * (kind is bool), metavar=metavar or None, help=text)
             typed = Annotated[kind | None, option]  # type: ignore[valid-type]
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed))
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,6 +1,6 @@
 """Fits and models, in words."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +8,11 @@ from shmbridge.cli.display import in_columns, show_result
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import TableRows
 from shmbridge.jobs.explain import unit_of
+from shmbridge.solvers.report import Sweep
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.cancelling import in_words
+from shmbridge.tensor.models.diagnostics import Slice, as_percent, core_in_words
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story
@@ -39,15 +41,16 @@ def in_sections(sections: Iterable[tuple[str, TableRows]]) -> list[str]:
 
 def quality(model: Fitted) -> dict[str, str]:
     """Whatever the report says about how far to trust the model. Another program's may say nothing."""
-    report, lines, unit = model.report, family_of(model).quality(model), unit_of(model)
-    if not model.is_ours or (lines and not unit):
-        return lines
-    ending = f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
+    report, own, unit = model.report, family_of(model).quality(model), unit_of(model)
+    if not model.is_ours or (own and not unit):
+        return own
+    lines, ending = {}, f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
     if model.fit is not None:
         lines["fit"] = f"{model.fit:.8f}{ending}"
     else:
         kind = f"{report['settings']['loss']}, {'exact' if report.get('loss_is_exact', True) else 'estimated'}"
         lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
+    lines |= own
     if columns := report.get("cancelling"):
         lines["beware"] = in_words(columns)
     if (sweep := report.get("sweep")) and sweep["best"] is None:
@@ -55,8 +58,7 @@ def quality(model: Fitted) -> dict[str, str]:
             f"{report['rank']} was being tried when the sweep was stopped; the figure leaves out held-out cells"
         )
     elif sweep:
-        verdict = "the score is still improving, so try higher ranks" if sweep["still_improving"] else "it is the best"
-        lines["rank"] = f"{sweep['best']}, chosen on held-out cells; {verdict}"
+        lines["rank"] = _choice_in_words(sweep)
     if starts := report.get("starts"):
         others = [start["match"] for start in starts if start["seed"] != report["seed"]]
         lines["starts"] = (
@@ -66,15 +68,45 @@ def quality(model: Fitted) -> dict[str, str]:
     return lines
 
 
+def _choice_in_words(sweep: Sweep) -> str:
+    best, reliable, highest = sweep["best"], sweep.get("reliable"), sweep["ranks"][-1]["rank"]
+    if sweep.get("saved") == "reliable":
+        words = f"{reliable}, the highest whose components are reliable; "
+        words += "it also predicts best" if best == reliable else f"{best} predicts best"
+        return words + ". Try higher ranks too" * (reliable == highest)
+    words = f"{best}, which predicts held-out cells best"
+    if reliable:
+        words += f", as completion needs; the highest whose components are reliable is {reliable}"
+    elif "reliable" in sweep:
+        words += "; no rank that was tried has reliable components"
+    return words + ". It is still improving, so try higher ranks" * (best == highest)
+
+
 def _sweep_table(model: Fitted) -> list[tuple[str, TableRows]]:
     if not (sweep := model.report.get("sweep")):
         return []
     figure = "loss" if model.fit is None else "fit"
-    rows = [("rank", f"held-out {figure}", f"training {figure}", "agreement")]
-    for entry in sweep["ranks"]:
-        agreement = "" if entry["agreement"] is None else f"{entry['agreement']:.2f}"
-        rows.append((entry["rank"], f"{entry['held_out']:.7g}", f"{entry['training']:.7g}", agreement))
-    return [("", rows)]
+    columns: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "rank": ("rank", str),
+        "training": (f"training {figure}", "{:.7g}".format),
+        "held_out": (f"held-out {figure}", "{:.7g}".format),
+        "held_out_explained": ("explained", as_percent),
+        "margin": ("margin", "{:.3%}".format),
+        "agreement": ("starts agree", "{:.2f}".format),
+        "halves": ("halves agree", "{:.2f}".format),
+        "core_consistency": ("core", core_in_words),
+    }
+    columns = {key: how for key, how in columns.items() if any(entry.get(key) is not None for entry in sweep["ranks"])}
+    rows = [
+        ["" if entry.get(key) is None else written(entry[key]) for key, (_, written) in columns.items()]
+        for entry in sweep["ranks"]
+    ]
+    return [("", [[title for title, _ in columns.values()], *rows])]
+
+
+def slice_table(name: str, slices: list[Slice]) -> tuple[str, TableRows]:
+    rows = [(each.label, f"{each.residual:.4g}", f"{each.leverage:.3f}") for each in slices]
+    return f"the slices of {name}, worst first", [(name, "residual", "leverage"), *rows]
 
 
 def misfit_table(model: Fitted, misfits: list[Any]) -> tuple[str, TableRows]:

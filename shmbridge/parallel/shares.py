@@ -104,6 +104,10 @@ class DistributedTensor:
         sparse = [run for share in self.shares for run in runs_of(share.part, share.entries)]
         return sparse + [run for block in self.blocks for run in runs_of(block)]
 
+    def count_nonzeros(self) -> int:
+        """Collective. `nnz` also counts the zeros that are stored."""
+        return sum(self.team.gather_all(sum(int(np.count_nonzero(run.values)) for run in self.runs())))
+
     def reach(self) -> Box:
         """The rows that a `Workspace` needs. An empty slice's row is zero, unless it may be empty by being missing."""
         if not self.has_missing:

@@ -1,11 +1,14 @@
 """What a user must hear about a model before trusting it."""
 
+import math
 from collections.abc import Iterator
 
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.cancelling import in_words
+
+FEW_CELLS, LITTLE = 0.1, 0.5  # the shares that are listed, and that are explained
 
 
 def caveats(model: Fitted, options: Options) -> Iterator[str]:
@@ -20,3 +23,16 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
             f"{in_words(columns)}, and cannot be read as separate patterns. "
             f"A lower rank, {spelled('nonneg')} or {spelled('ridge')} may avoid that"
         )
+    if _may_be_ratings(model, options):
+        yield (
+            f"this explains only {model.report['explained']:.0%} of the variance, since the many cells that are not "
+            f"listed count as zeros. If they are unknown, as in a table of ratings, set {spelled('missing')} to "
+            f"unlisted. For counts, set {spelled('loss')} to poisson"
+        )
+
+
+def _may_be_ratings(model: Fitted, options: Options) -> bool:
+    report = model.report
+    is_very_sparse = report["kind"] == "sparse" and report["nnz"] < FEW_CELLS * math.prod(report["shape"])
+    has_zeros = not getattr(options.missing, "unlisted", False)
+    return bool(options.is_least_squares and is_very_sparse and has_zeros and report.get("explained", 1) < LITTLE)

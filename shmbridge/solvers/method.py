@@ -29,6 +29,10 @@ class Task(Generic[OptionsT]):
     guess: Model | None = None  # on proc 0
     has_guess: bool = False
 
+    @property
+    def learns_prior(self) -> bool:
+        return bool(self.tensor.mask) and self.options.prior == "learned"
+
 
 class Solver:
     """It is made from a `Task`. That, and every call, is collective.

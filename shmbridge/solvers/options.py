@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.solvers.settings import FLAG, FLOAT_TYPE, RANKS, SIZE, ZERO_OR_MORE, Setting, choice, whole_number
-from shmbridge.tensor import Missing
 
 if TYPE_CHECKING:
     from shmbridge.solvers.method import Method
@@ -14,7 +13,6 @@ if TYPE_CHECKING:
 AUTO = "auto"  # in place of a method's name
 DEFAULT_RANK = 16
 SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
-COMPLETION_ITERS = 500  # few listed cells seldom pin the components down, and a longer fit only learns their noise
 MOST_CELLS_TO_DIVIDE = 1e150  # a model's values are near 1 / cells, so a method that divides by them has a limit
 
 Seed = Annotated[int, Setting(whole_number(0, 2**63 - 1), "S", "")]
@@ -26,14 +24,7 @@ DeviceName = Annotated[
 ]
 Dtype = Annotated[str, Setting(FLOAT_TYPE, "float32|float64", "Of the factors while solving.")]
 Rank = Annotated[int, Setting(RANKS, "R", "The model's rank, or a list such as 2,4,8 to choose from.")]
-MaxIters = Annotated[
-    int,
-    Setting(
-        whole_number(0, 2**63 - 1),
-        "N",
-        f"Iterations, or epochs; {COMPLETION_ITERS} by default if unlisted cells are missing.",
-    ),
-]
+MaxIters = Annotated[int, Setting(whole_number(0, 2**63 - 1), "N", "Iterations, or epochs.")]
 Tol = Annotated[float, Setting(ZERO_OR_MORE, "X", "Stop when the components move less. 0 runs every iteration.")]
 Memory = Annotated[
     int | None,
@@ -42,6 +33,9 @@ Memory = Annotated[
 Starts = Annotated[
     int | None,
     Setting(whole_number(1, 1000), "N", f"Keep the best of N. Default: 1, or {SWEEP_STARTS} with a list of ranks."),
+]
+Prior = Annotated[
+    str, Setting(choice("learned", "none"), "learned|none", "With missing cells: none fits the others plainly.")
 ]
 Nonneg = Annotated[bool, Setting(FLAG, "", "Keep the factors non-negative.")]
 
@@ -62,6 +56,8 @@ class Options:
     dtype: Dtype = "float64"
     memory: int | None = None
     starts: int | None = None
+    prior: str = "none"
+    diagnostics: bool = False
     ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
 
     @classmethod
@@ -110,6 +106,8 @@ class CpOptions(Options):
     tol: Tol = 1e-5
     memory: Memory = None
     starts: Starts = None
+    prior: Prior = "learned"
+    diagnostics: Annotated[bool, Setting(FLAG, "", "Measure what the model explains, in one more pass.")] = True
 
     @property
     def stops_when_settled(self) -> bool:
@@ -119,12 +117,6 @@ class CpOptions(Options):
     def of(cls, **values: Any) -> Self:
         if isinstance(ranks := values.get("rank"), dict):
             raise InputError(f"the method {values['method'].name} takes no rank for each node")
-        missing = values.get("missing")
-        is_unlisted = (
-            missing.unlisted if isinstance(missing, Missing) else isinstance(missing, str) and missing == "unlisted"
-        )
-        if is_unlisted or values.get("loss", GAUSSIAN).needs_listed_cells:
-            values.setdefault("max_iters", COMPLETION_ITERS)
         if isinstance(ranks, list):
             ranks = sorted(set(ranks))
             values |= {"rank": ranks[-1], "ranks": tuple(ranks) if len(ranks) > 1 else ()}

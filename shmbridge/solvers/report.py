@@ -1,6 +1,6 @@
 """A fit's report, as docs/commands.md describes it."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from shmbridge.solvers.method import Figures
 
@@ -10,13 +10,19 @@ REPORT_VERSION = 1
 class RankScore(TypedDict):
     rank: int
     held_out: float
+    held_out_explained: float
+    margin: float | None  # how far that may lie under the highest by chance
     training: float
     agreement: float | None
+    halves: float | None
+    core_consistency: float | None
 
 
 class Sweep(TypedDict):
     ranks: list[RankScore]
     best: int | None  # None until every rank has been tried
+    reliable: int | None
+    saved: Literal["best", "reliable"] | None
     still_improving: bool | None
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,16 @@ from shmbridge.tensor import Box, DensePart, Mask
 from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
+
+
+class Sums(NamedTuple):
+    """The last fields of a `Survey`."""
+
+    scale: float
+    largest: float
+    sum_of_squares: float
+    sum_of_magnitudes: float
+    sum: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,12 @@ def survey(
         for block in tensor.blocks:
             for first, (start, stop) in zip(stack_shifts(window, 0), block.box, strict=True):
                 used[first + start : first + stop] = True
+    return Survey(used, used | tensor.has_missing, *sums_of(tensor, loss, threads))
+
+
+def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
+    """Check the values too."""
+    with tensor.team.together():
         own = _tally(tensor, loss, 1.0, threads)
     largest = max(tensor.team.gather_all(float(own[:, 0].max())))
     if not largest:
@@ -70,7 +86,7 @@ def survey(
         )
     scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
     own = own if scale == 1 else _tally(tensor, loss, scale, threads)
-    return Survey(used, used | tensor.has_missing, scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist())
+    return Sums(scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist())
 
 
 def _tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads) -> NDArray[np.float64]:

@@ -1,6 +1,7 @@
 """The values at given coordinates, read from parts in place."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -42,12 +43,15 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
     for number, positions in holders(wanted, boxes, shape):
         if number is not None:
             part = part_of(number)
-            values.flat[positions] = _values_in(part, wanted[:, positions] + part.base)
+            values.flat[positions] = values_in(part, wanted[:, positions] + part.base)
     return values if values.ndim else float(values)
 
 
 def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coords:
-    """`cells` has indices or texts for each mode in turn, or is a table. There and `by_name`, all are labels."""
+    """`cells` has indices or texts for each mode in turn, or is a table. There and `by_name`, all are labels.
+
+    A label that is new gets the length of its mode.
+    """
     if isinstance(cells, Mapping) or hasattr(cells, "columns"):
         columns = column_names(cells)
         by_name = {name: cells[columns[find_name(name, map(str, columns), "column")]] for name in labels.names}
@@ -55,14 +59,14 @@ def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coord
         given = [unpadded(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
         are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
         key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
-        return checked_cells(tuple(key), labels.shape)
+        return checked_cells(tuple(key), tuple(map(sum, zip(labels.shape, chain(are_texts, repeat(0)), strict=False))))
     indices = {(mode := labels.mode(name)): labels.indices(mode, wanted) for name, wanted in by_name.items()}
     if absent := [name for mode, name in enumerate(labels.names) if mode not in indices]:
         raise BadIndexError(f"expected labels for every mode, found none for {absent[0]}")
-    return checked_cells(tuple(indices[mode] for mode in range(len(labels))), labels.shape)
+    return checked_cells(tuple(indices[mode] for mode in range(len(labels))), tuple(n + 1 for n in labels.shape))
 
 
-def _values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:
+def values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:
     """A sorted part is bisected. An unsorted one is read once, and its entries are looked for among the wanted."""
     if isinstance(part, DensePart):
         return np.asarray(part.values_at(wanted), float)

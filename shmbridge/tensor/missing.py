@@ -13,7 +13,9 @@ from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.boxes.union import Union
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
-FOLDS = 8  # one of which is held out
+FOLDS = 8
+HELD_OUT, TRAINING = range(1), range(1, FOLDS)
+HALVES = range(FOLDS // 2), range(FOLDS // 2, FOLDS)
 _FILTER_BITS, _CHUNK = 24, 1 << 16
 
 Coords = NDArray[np.int64]
@@ -85,7 +87,7 @@ class Marked:
         inside = self._union.contains(coords)
         if self.cells.size:
             known, may_be_known = self._index
-            keys = _keys(coords)
+            keys = keys_of(coords)
             likely = np.flatnonzero(may_be_known[keys >> np.uint64(64 - _FILTER_BITS)])
             inside[likely] |= known[np.minimum(np.searchsorted(known, keys[likely]), known.size - 1)] == keys[likely]
         return inside
@@ -93,20 +95,20 @@ class Marked:
     @cached_property
     def _index(self) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
         """The cells' sorted keys, and a filter that spares most other cells the search."""
-        known, may_be_known = np.sort(_keys(self.cells)), np.zeros(1 << _FILTER_BITS, bool)
+        known, may_be_known = np.sort(keys_of(self.cells)), np.zeros(1 << _FILTER_BITS, bool)
         may_be_known[known >> np.uint64(64 - _FILTER_BITS)] = True
         return known, may_be_known
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Every index is in one of `FOLDS` groups, and a cell is held out if its groups add up to a multiple of that.
+    """Every index is in one of `FOLDS` groups. A cell is in the fold if its groups add up to one of the `totals`.
 
     This takes an equal share of each slice, zeros included, and sums over such cells still factorise.
     """
 
     seed: int
-    is_held_out: bool  # whether these are the cells that are held out, or the rest
+    totals: range  # modulo `FOLDS`
 
     def groups(self, mode: int, indices: NDArray[Any]) -> Coords:
         """Each run of `FOLDS` indices has every group once. Each mode has its own step, so short ones mix well."""
@@ -120,7 +122,7 @@ class Fold:
         flat, inside = coords.reshape(len(coords), -1), np.empty(coords[0].size, bool)
         for start in range(0, inside.size, _CHUNK):
             total = sum(self.groups(mode, indices) for mode, indices in enumerate(flat[:, start : start + _CHUNK]))
-            inside[start : start + _CHUNK] = (total % FOLDS == 0) == self.is_held_out
+            inside[start : start + _CHUNK] = np.isin(np.arange(FOLDS), self.totals)[total % FOLDS]
         return inside.reshape(coords.shape[1:])
 
 
@@ -142,7 +144,7 @@ class Mask:
         return hidden | ~self.fold.contains(coords) if self.fold else hidden
 
 
-def _keys(coords: NDArray[Any]) -> NDArray[np.uint64]:
+def keys_of(coords: NDArray[Any]) -> NDArray[np.uint64]:
     """64 bits of hash for each cell, since the cells can number more than 2^64."""
     keys = np.zeros(coords.shape[1], np.uint64)
     for indices in coords:

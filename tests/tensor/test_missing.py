@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import shmbridge as sb
 from shmbridge.tensor.boxes import union
-from shmbridge.tensor.missing import FOLDS, Fold, Marked
+from shmbridge.tensor.missing import FOLDS, HELD_OUT, TRAINING, Fold, Marked
 
 SHAPE = 5, 4, 6
 EVERY_CELL = np.indices(SHAPE).reshape(3, -1)
@@ -35,6 +35,8 @@ def test_neighbouring_boxes_become_one():
 
 def test_a_fold_takes_an_equal_share_of_every_slice():
     shape = 3, 2 * FOLDS, 5 * FOLDS
-    held, rest = (Fold(7, side).contains(np.indices(shape).reshape(3, -1)).reshape(shape) for side in (True, False))
+    held, rest = (
+        Fold(7, side).contains(np.indices(shape).reshape(3, -1)).reshape(shape) for side in (HELD_OUT, TRAINING)
+    )
     assert (held != rest).all() and (held.sum(axis=2) == 5).all() and (held.sum(axis=1) == 2).all()
-    assert (held.ravel() != Fold(8, True).contains(np.indices(shape).reshape(3, -1))).any()
+    assert (held.ravel() != Fold(8, HELD_OUT).contains(np.indices(shape).reshape(3, -1))).any()

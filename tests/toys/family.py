@@ -27,8 +27,8 @@ class MarginsModel(Fitted):
     def factors(self):
         return tuple(some[:, None] for some in self.shares)
 
-    def _values_at(self, coords):
-        return self.mass * math.prod(map(np.take, self.shares, coords))
+    def _combined(self, rows):
+        return self.mass * math.prod(rows)[:, 0]
 
     def _expanded(self, rows):
         return self.mass * reduce(np.kron, rows)

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from shmbridge.formats.models.family import Description, Family, TableRows, in_words, largest
-from shmbridge.tensor import Model
+from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
+from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, leverages
 
 MOST_COMPONENTS = 32  # in a plot
 
@@ -29,24 +30,59 @@ class Cp(Family[Model]):
     def size(self, model: Model) -> str:
         return f"rank {model.rank}"
 
+    def quality(self, model: Model) -> dict[str, str]:
+        if not (found := model.diagnostics):
+            return {}
+        loss = model.report["settings"].get("loss", "gaussian") if model.is_ours else "gaussian"
+        lines = {"explains": f"{as_percent(found.explained)} of the {'variance' if loss == 'gaussian' else 'deviance'}"}
+        if faded := int(np.count_nonzero(model.weights == 0)):
+            lines["explains"] += f", with {model.rank - faded} of its components; the others have faded to zero"
+        if (core := found.core_consistency) is not None and len(model.shape) > 2:
+            lines["core"] = f"consistency {core_in_words(core)} of 100" + ", judged by least squares" * (
+                loss != "gaussian"
+            )
+        return lines
+
     def describe(self, model: Model, top: int) -> Description:
         """Each component's weight, and in each mode its largest entries by label."""
         agreements = (model.is_ours and model.report.get("component_agreement")) or [None] * model.rank
         cancels = cancelling.cancelling(model)
         description = Description({"rank": model.rank, "components": []}, [])
-        for column, (weight, agreement) in enumerate(zip(model.weights.tolist(), agreements, strict=False)):
+        shares = found.component_explained if (found := model.diagnostics) else [None] * model.rank
+        for column, (weight, share, agreement) in enumerate(
+            zip(model.weights.tolist(), shares, agreements, strict=False)
+        ):
             modes = {name: largest(model, mode, column, top) for mode, name in enumerate(model.labels.names)}
-            description.data["components"].append(
-                {"weight": weight, "agreement": agreement, "cancels": column in cancels, "modes": modes}
-            )
+            figures = {"weight": weight, "explained": share, "agreement": agreement, "cancels": column in cancels}
+            description.data["components"].append(figures | {"modes": modes})
             heading = f"component {column + 1}: weight {weight:.6g}"
+            heading += "" if share is None else f", explains {share:z.1%}"
             heading += "" if agreement is None else f", agreement {agreement:.2f}"
             heading += ", mostly cancelled by others" * (column in cancels)
-            description.sections.append((heading, [("", name, in_words(entries)) for name, entries in modes.items()]))
+            if weight:
+                description.sections.append((heading, [("", name, in_words(some)) for name, some in modes.items()]))
+        if found:
+            worst = {name: found.slices(mode)[:top] for mode, name in enumerate(model.labels.names)}
+            description.data.update(explained=found.explained, core_consistency=found.core_consistency)
+            description.data["slices"] = {name: [each._asdict() for each in some] for name, some in worst.items()}
+            rows = [
+                ("", name, ", ".join(f"{s.label} ({s.residual:.3g})" for s in some)) for name, some in worst.items()
+            ]
+            description.sections.append(("the slices explained worst, with their residuals over the average", rows))
         return description
 
     def column_titles(self, model: Model) -> list[str]:
-        return [f"{number}\nweight\n{weight:.4g}" for number, weight in enumerate(model.weights[:MOST_COMPONENTS], 1)]
+        weights = model.weights[: np.clip(np.count_nonzero(model.weights), 1, MOST_COMPONENTS)]
+        return [f"{number}\nweight\n{weight:.4g}" for number, weight in enumerate(weights, 1)]
+
+    def by_slice(self, model: Model) -> dict[str, list[Matrix]]:
+        if not (found := model.diagnostics):
+            return {}
+        residuals = [np.full(length, np.nan) for length in model.shape]
+        for mode, column in enumerate(residuals):
+            for each in found.slices(mode):
+                column[each.position] = each.residual
+        return {"residual": residuals, "leverage": list(map(leverages, model.factors))}
 
     def tables(self, model: Model) -> dict[str, TableRows]:
         return {"weights": [("component", "weight"), *enumerate(model.weights.tolist(), start=1)]}

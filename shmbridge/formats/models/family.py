@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmbridge.tensor import Fitted
+from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
@@ -58,6 +58,10 @@ class Family(Generic[ModelT]):
         """Of those that a plot shows."""
         count = min(max(factor.shape[1] for factor in model.factors), MOST_VECTORS)
         return [f"{self.column} {number + 1}" for number in range(count)]
+
+    def by_slice(self, model: ModelT) -> dict[str, list[Matrix]]:
+        """Below the columns in a plot: by title, a number for each index of each mode, or NaN."""
+        return {}
 
     def charts(self, model: ModelT) -> list[Chart]:
         """Above the columns in a plot."""

@@ -41,7 +41,8 @@ def draw(model: Fitted, path: PathLike, unit: str | None) -> None:
     family = family_of(model)
     titles = family.column_titles(model := family.standard(model))
     charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
-    rows, columns = len(titles), len(model.shape)
+    by_slice = family.by_slice(model)
+    rows, columns = len(titles) + len(by_slice), len(model.shape)
     heights = [_TOP_INCHES] * bool(charts) + [0.3 + _ROW_INCHES * rows]
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
@@ -49,7 +50,10 @@ def draw(model: Fitted, path: PathLike, unit: str | None) -> None:
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
         for axes, chart in zip(top[0].subplots(1, len(charts), squeeze=False).flat if top else (), charts, strict=True):
             _draw_chart(axes, chart)
-        _draw_components(bottom.subplots(rows, columns, squeeze=False), model, titles)
+        grid = bottom.subplots(rows, columns, squeeze=False)
+        _draw_components(grid[: len(titles)], model, titles)
+        for row, (title, by_mode) in zip(grid[len(titles) :], by_slice.items(), strict=True):
+            _draw_slices(row, by_mode, model.labels, title)
         with replacing(path) as file:
             figure.savefig(file, format=kind)
 
@@ -65,6 +69,22 @@ def _draw_components(grid: Any, model: Fitted, titles: list[str]) -> None:
                 axes.set(xticks=[], yticks=[], frame_on=False)
     for title, axes in zip(titles, grid[:, 0], strict=True):
         axes.set_ylabel(title, rotation=0, ha="right", va="center")
+
+
+def _draw_slices(row: Any, by_mode: list[Matrix], labels: Labels, title: str) -> None:
+    """Where neighbours are related, the highest is named."""
+    row[0].set_ylabel(title, rotation=0, ha="right", va="center")
+    for mode, (axes, column) in enumerate(zip(row, by_mode, strict=True)):
+        known = np.nan_to_num(column)
+        if labels.is_ordered(mode):
+            _draw_line(axes, column, labels, mode, "0.3")
+            side = "left" if (top := int(known.argmax())) < len(column) / 2 else "right"
+            axes.annotate(f"  {_short(labels.text(mode, top))}  ", (top, known[top]), ha=side, va="top")
+        else:
+            _draw_bars(axes, known, labels, mode, "0.5")
+            axes.set_xlim(0, 1.05 * known.max() or 1)
+        if np.isnan(column).any() and labels.is_ordered(mode):  # a line skips the points that have no neighbour
+            axes.plot(column, ".", color="0.3", markersize=2)
 
 
 def _draw_line(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str) -> None:
@@ -87,8 +107,15 @@ def _progress(model: Fitted, unit: str) -> list[Chart]:
     figure, counts = "loss" if model.fit is None else "fit", range(1, len(model.history) + 1)
     charts = [Chart("convergence", unit, figure, {"": (counts, [entry[figure] for entry in model.history])})]
     if sweep := model.report.get("sweep"):
-        line = [str(entry["rank"]) for entry in sweep["ranks"]], [entry["held_out"] for entry in sweep["ranks"]]
-        charts.append(Chart("choice of rank", "rank", f"held-out {figure}", {"": line}))
+        ranks = [str(entry["rank"]) for entry in sweep["ranks"]]
+
+        def line(key: str, scale: float = 1.0, least: float = -np.inf) -> tuple[list[str], list[float]]:
+            return ranks, (np.array([entry.get(key) for entry in sweep["ranks"]], float) * scale).clip(least).tolist()
+
+        charts.append(Chart("prediction", "rank", f"held-out {figure}", {"": line("held_out")}))
+        evidence = {"match of halves": line("halves"), "core consistency": line("core_consistency", 0.01, 0)}
+        if lines := {name: (x, y) for name, (x, y) in evidence.items() if not np.isnan(y).all()}:
+            charts.append(Chart("reliability", "rank", "", lines))
     return charts
 
 
@@ -103,7 +130,7 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
         axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter("")
     if any(chart.lines):
-        axes.legend(ncols=6, frameon=False)
+        axes.legend(ncols=6 if len(chart.lines) > 2 else 1, frameon=False)
 
 
 def _short(text: str, length: int = 26) -> str:

@@ -102,8 +102,8 @@ class Checkpoints:
         """By content, since a guess also comes as an object, or from the producer."""
         with suppress(InputError):
             if self._guess and path.is_file() and (held := as_guess(path, self._labels)):
-                ours, theirs = self._guess.arrays(), held.arrays()
-                return ours.keys() == theirs.keys() and all(map(np.array_equal, ours.values(), theirs.values()))
+                ours, theirs = ([model.weights, *model.factors] for model in (self._guess, held))
+                return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
         return False
 
 

@@ -70,6 +70,16 @@ def shifted(_: Any, view: Any, count: Any) -> Any:
 
 
 @intrinsic
+def beside(_: Any, view: Any, blocks: Any) -> Any:
+    """The view of the columns that lie this many `blocks` further on."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [builder.mul(args[1], _I64(view.row.width))])
+
+    return view(view, types.int64), emit
+
+
+@intrinsic
 def filled(_: Any, view: Any, value: Any) -> Any:
     """A row like those of `view`, from a scalar or from a row of the other type."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
-from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
+from shmbridge.kernels.thresholds import FLOOR, TINY
 from shmbridge.tensor import Matrix
 
 WORKING_COPIES = 8  # of a factor, that the arithmetic below holds at once
@@ -28,7 +28,7 @@ def update_rows(
 ) -> Matrix:
     """Returns the column sums, and after them the violation."""
     xp, places = gpu.xp, gpu.indices(listed)
-    to_ratio, to_entry, is_real, smoothing = gpu.upload(scales)
+    to_ratio, to_entry, is_real, smoothing, lift = gpu.upload(scales)
     ratio, before = to_ratio * _drained(sums, places), is_real / (to_ratio + TINY) * factor[places]
     after, last = before * ratio, previous[places]
     mass = after.sum(axis=1, keepdims=True)
@@ -38,7 +38,7 @@ def update_rows(
     further = after * ((both + change) / (both - change))
     further *= mass / (further.sum(axis=1, keepdims=True) + TINY)
     further += mass * smoothing
-    entries = (to_entry * xp.maximum(further, mass * xp.where(is_real < ratio, LIFT, FLOOR))).astype(factor.dtype)
+    entries = (to_entry * xp.maximum(further, mass * xp.where(is_real < ratio, lift, FLOOR))).astype(factor.dtype)
     factor[places] = entries
     return gpu.download(xp.concatenate([entries.sum(axis=0, dtype=np.float64), violation.reshape(1)]))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmbridge.solvers.cp.balance import all_but, balancing_scales
 from shmbridge.solvers.cp.ridge import penalty, ridge_of
-from shmbridge.solvers.cp.settling import Settling
+from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg
@@ -38,16 +38,18 @@ class Als(Solver):
         """Whoever gives the `work` also gives it the guess."""
         from shmbridge.solvers.cp.row_updates import OwnSystems, SharedSystem
         from shmbridge.solvers.cp.workspace import Workspace
+        from shmbridge.solvers.missing.posterior import Posterior
 
         self._options = options = task.options
         self.work = work or Workspace(task)
         is_plain = not (options.nonneg or task.tensor.mask)
+        self._posterior = Posterior(self.work, task.tensor, options.seed) if task.learns_prior else None
         self._solve = (
             SharedSystem(self.work, task.engine)
             if is_plain
-            else OwnSystems(self.work, task, options.nonneg, bool(options.ridge))
+            else OwnSystems(self.work, task, options.nonneg, bool(options.ridge), self._posterior)
         )
-        self._settling = Settling(self.work.factors, options.tol, EXACT)
+        self._settling, self._plateau = Settling(self.work.factors, options.tol, EXACT), Plateau(options.tol)
         self.work.factors.reserve(2 * len(self.work.modes) * self.work.factors.gram_bytes)  # its own, and the team's
         if not work:
             self._grams = guess.for_least_squares(self.work, task, options.nonneg, bool(options.ridge) or not is_plain)
@@ -55,38 +57,67 @@ class Als(Solver):
         self.plan = self.work.mttkrp.words
 
     def iterations(self) -> Iterator[Figures | None]:
+        self._begin()
         while True:
             yield self._sweep()
-            if self._settling.is_finished(self._residual / self._total, self.work.rows):
+            if self._is_finished():
                 return
+            self._reconsider()
+
+    def _is_finished(self) -> bool:
+        has_settled = self._settling.is_finished(self._residual / self._total, self.work.rows)
+        return has_settled or self._plateau.is_reached(self.figures)
+
+    def _reconsider(self) -> bool:
+        """Returns whether that has changed the factors."""
+        if has_changed := bool(self._posterior and self._posterior.reconsider(self._grams)):
+            self._grams = self.work.moments(self.work.rows())
+            self.work.refresh()
+        return has_changed
+
+    def _begin(self) -> None:
+        if self._posterior:
+            self._posterior.begin(self._grams, residual := max(self.work.squared_error(), 0))
+            self._residual = min(residual, self._total)
 
     def _sweep(self) -> Figures:
         work, grams, strength = self.work, self._grams, self._options.ridge
+        if self._posterior:
+            self._posterior.before_sweep(grams)
         for mode in work.modes:
             work.multiply(mode)
             ridge = ridge_of(mode, grams, strength, work.data)
             others = all_but(mode, grams)
-            grams[mode], inner, squares = self._solve(mode, others, ridge, self._brake(others), self._residual)
+            grams[mode], inner, squares = self._solve(mode, grams, others, ridge, self._brake(others))
             work.share(mode)
-        scales = balancing_scales(grams, self._total, bool(strength))
+        scales = balancing_scales(self._expected_grams(), self._total, bool(strength))
         self._residual, scales = work.team.broadcast((max(self._total - 2 * inner + squares, 0), scales))
+        if self._posterior:
+            self._posterior.after_sweep(grams, self._residual)
         if scales is not None:
             self._rescale(scales)
-        self.figures = {"fit": 1 - math.sqrt(self._residual / self._total)}
-        self.figures |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
-        return self.figures
+        entry = {"fit": 1 - math.sqrt(self._residual / self._total)}
+        entry |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
+        self.figures = entry | (self._posterior.figures() if self._posterior else {})
+        return entry
+
+    def _expected_grams(self) -> Matrix:
+        """A component that has faded keeps its variances, and so a size to scale it by."""
+        return self._posterior.expected(self._grams) if self._posterior else self._grams
 
     def _brake(self, others: Matrix) -> "Brake | None":
         return None
 
     def model(self) -> Model:
-        return self.work.model()
+        return self.work.model(~self._posterior.has_faded(self._grams) if self._posterior else 1.0, self.work.variances)
 
     def _rescale(self, scales: Matrix) -> None:
         factors = self.work.factors
         for mode, gram in enumerate(self._grams):
             factors.of(mode)[:, : factors.rank] *= factors.device.upload(scales[mode])
             gram[:] = gram * scales[mode] * scales[mode, :, np.newaxis]
+        if self._posterior:
+            self._posterior.rescale(scales)
         self.work.refresh()
 
 

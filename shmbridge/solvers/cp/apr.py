@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
 from shmbridge.solvers.cp.balance import all_but
-from shmbridge.solvers.cp.settling import Settling
+from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
-from shmbridge.solvers.missing.priors import WORKING_COPIES, as_if_all_seen
 from shmbridge.solvers.options import MOST_CELLS_TO_DIVIDE, CpOptions
 from shmbridge.tensor import Matrix, Model
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shmbridge.solvers.cp.workspace import Workspace
 
 EXACT = 1e-11  # of the data's sum: the least deviance that the floor under the entries allows
+WORKING_COPIES = 4  # of a mode's rows, with missing cells
 MAX_MOMENTUM = 0.9
 MAX_RANK = 1024  # its kernels hold a whole row at once
 
@@ -38,13 +39,14 @@ class Apr(Solver):
     def __init__(self, task: Task[AprOptions], work: "Workspace | None" = None) -> None:
         """Whoever gives the `work` also gives it the guess, and any momentum."""
         from shmbridge.solvers.cp.workspace import Workspace
+        from shmbridge.solvers.missing.gamma_prior import GammaPrior
 
         self._task, self.work = task, work or Workspace(task)
         factors = self.work.factors
         self._previous = factors.stack[:0] if work else factors.zeros()  # each entry before its extrapolation
         self._settling = Settling(factors, task.options.tol, EXACT)
-        if task.tensor.mask:
-            factors.reserve(WORKING_COPIES * factors.longest_bytes)
+        self._prior = GammaPrior(self.work, task.tensor) if task.learns_prior else None
+        factors.reserve(WORKING_COPIES * factors.longest_bytes * bool(task.tensor.mask))
         if not work:
             self._weights = guess.for_counts(self.work, task)
         self._column_sums = np.ones((len(self.work.modes), factors.rank))
@@ -54,18 +56,23 @@ class Apr(Solver):
 
     def iterations(self) -> Iterator[Figures | None]:
         """Ends when the components have settled, and the conditions for a minimum hold to within `tol`."""
-        work, objective, age = self.work, math.inf, 0
+        work, objective, age, plateau = self.work, math.inf, 0, Plateau(self._task.options.tol)
         work.multiply(0, self._weights)
         while True:
             violation = self._sweep(age)
             logs = work.multiply(0, self._weights)  # the next iteration's first step also evaluates the model
             previous, (objective, loss, violation) = objective, work.team.broadcast((*self._losses(logs), violation))
-            age = age + 1 if objective <= previous else 0
             self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
+            has_gained = objective <= previous
+            if self._prior:
+                has_gained = self._prior.has_gained(self._misfit(objective) * work.data.sum_of_magnitudes)
+                self.figures |= self._prior.figures()
+            age = age + 1 if has_gained else 0
             yield {"loss": loss, "kkt_violation": violation}
             tol = self._task.options.tol
-            is_optimal = violation < tol or work.observed  # the prior for missing cells keeps the ratios from 1
-            if tol and self._settling.is_finished(self._misfit(objective), work.rows, self._weights) and is_optimal:
+            has_settled = tol and self._settling.is_finished(self._misfit(objective), work.rows, self._weights)
+            is_optimal = violation < tol or work.observed  # entries that are hardly seen are slow, and matter little
+            if (has_settled and is_optimal) or plateau.is_reached(self.figures):
                 return
 
     def _sweep(self, age: int) -> float:
@@ -79,7 +86,7 @@ class Apr(Solver):
         return violation
 
     def model(self) -> Model:
-        return self.work.model(self._weights)
+        return self._prior.model(self._weights) if self._prior else self.work.model(self._weights)
 
     def _update(self, mode: int, momentum: float) -> float:
         """Of the owned rows. Returns how far they were from optimal, as a mean over entries weighted by the data."""
@@ -87,20 +94,31 @@ class Apr(Solver):
         others = all_but(mode, sums)
         masses = self._weights * others * sums[mode]
         exposures = work.observed(mode, work.rates(self._weights)) if work.observed else None
-        if exposures:
-            as_if_all_seen(work, self._task.tensor, mode, exposures, others, sums[mode], masses)
+        if exposures is not None:
+            self._as_if_all_seen(mode, masses, np.maximum(exposures / others, 0))
         self._weights, before = masses / others, self._weights * others
-        scales = np.zeros((4, factors.columns))
+        scales = np.zeros((5, factors.columns))
         scales[:3, :rank] = 1 / before, 1 / (self._weights * others), np.ones(rank)
         scales[3, :rank] = self._smoothing * masses / masses.sum()
+        scales[4, :rank] = FLOOR if self._prior else LIFT  # a prior keeps the entries from zero by itself
         matrices = factors.of(mode), work.mttkrp.sums[mode], self._previous[factors.span(mode)], scales
         totals = work.team.sum(self._task.engine.update_rows(*matrices, work.owned[mode], momentum, rank))
         sums[mode] = totals[:rank]
         self._mass = whole = float(self._weights @ sums.prod(axis=0))
-        if work.observed and exposures:
+        if work.observed and exposures is not None:
             work.observed.note(mode)
-            self._mass = work.observed.total(mode, exposures._replace(sums=exposures.sums * self._weights))
+            self._mass = float(work.team.sum(np.einsum("ir,ir->r", work.rows_of(mode), exposures)) @ self._weights)
         return float(totals[-1]) / (rank * whole)
+
+    def _as_if_all_seen(self, mode: int, masses: Matrix, seen: Matrix) -> None:
+        """Change the MTTKRP so that the update counts the hidden cells too. `seen` is each entry's observed share."""
+        work, sums, rows = self.work, self.work.mttkrp.sums[mode], self.work.rows_of(mode)
+        counts = rows * work.factors.rows_on_host(sums, work.owned[mode], drain=True)
+        if self._prior:
+            self._prior(mode, rows / self._column_sums[mode], masses, counts, seen, learns=not self._smoothing)
+        else:
+            counts /= np.maximum(seen, FLOOR)
+        work.factors.put_rows(sums[0], counts / np.maximum(rows, TINY), work.owned[mode])
 
     def _losses(self, own_logs: Matrix) -> tuple[float, float]:
         """What the updates minimise, and the loss as reported: with its ε, and in the data's units."""

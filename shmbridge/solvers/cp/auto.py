@@ -43,8 +43,7 @@ class FromWideStart(Solver, Generic[OptionsT]):
             wide_task = replace(task, options=replace(options, rank=width, tol=0))
             with suppress(NoRoomError):
                 sweeps = self._sweeps(wide_task, work := Workspace(wide_task))
-                if not work.observed:  # whose temporaries leave this room
-                    work.factors.reserve(2 * work.factors.float64_bytes)  # to narrow down, as a checkpoint does too
+                work.factors.reserve(2 * work.factors.float64_bytes)  # to narrow down, as a checkpoint does too
                 self._wide, self.work = sweeps, work
         self._start: Mapping[str, Any] = {"start": "wide"} if self._wide else {}
         if not self._wide:

@@ -14,9 +14,6 @@ from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.tensor import Matrix
 
-PRIOR_SLACK = 1e-5  # of the error: a rise that may come from the prior for missing cells, and not from overshooting
-AGE_IN_DOUBT = 30  # of the momentum, after such a rise
-
 
 class ExtrapolatedAls(Als):
     def __init__(self, task: Task[AlsOptions], work: Workspace, is_guarded: bool = True) -> None:
@@ -27,20 +24,26 @@ class ExtrapolatedAls(Als):
         self.ran = {"momentum": True}
 
     def iterations(self) -> Iterator[Figures | None]:
-        work, last, slack = self.work, np.inf, PRIOR_SLACK * bool(self.work.observed)
+        work, last = self.work, np.inf
         self._grams = work.moments(work.rows())
-        if work.observed:  # the residual weighs their prior, which would otherwise undo a good guess
-            self._residual = float(np.clip(work.squared_error(), 0, self._total))
+        self._begin()
         while True:
             weighing = self._residual * self._is_guarded  # for the guard, on both sides of the comparison
             yield self._sweep()
-            if self._settling.is_finished(self._residual / self._total, work.rows):
+            if self._is_finished():
                 return
-            error = self._residual + self._total * self.figures.get("penalty", 0)
-            rise = work.team.broadcast(error + penalty_of(self._grams, weighing) - last)
-            last = error + penalty_of(self._grams, self._residual * self._is_guarded)
-            most_age = np.inf if rise < 0 else AGE_IN_DOUBT if rise < slack * error else 0
-            self._grams = self._momentum.push(self._evenly(), most_age)
+            has_gained = work.team.broadcast(self._objective(weighing) < last)
+            has_gained &= not self._reconsider()
+            last, scales = self._objective(self._residual * self._is_guarded), self._evenly()
+            if self._posterior:
+                self._posterior.rescale(scales)
+            self._grams = self._momentum.push(scales, has_gained)
+            if self._posterior:
+                self._posterior.push(self._momentum.strength)
+
+    def _objective(self, weighing: float) -> float:
+        penalty = self._total * self.figures.get("penalty", 0.0) + penalty_of(self._grams, weighing)
+        return self._posterior.cost(penalty) if self._posterior else float(self._residual + penalty)
 
     def _brake(self, others: Matrix) -> Brake | None:
         """The guard's gradient joins the MTTKRP, and a ridge towards the present rows stands in for its curvature."""
@@ -53,7 +56,7 @@ class ExtrapolatedAls(Als):
 
     def _evenly(self) -> Matrix:
         """Scales that spread each component's size over the modes. One that is zero stays as it is."""
-        lengths = np.sqrt(np.einsum("krr->kr", self._grams))
+        lengths = np.sqrt(np.einsum("krr->kr", self._expected_grams()))
         lengths[:, ~lengths.all(axis=0)] = 1
         return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
 
@@ -84,13 +87,11 @@ class ExtrapolatedApr(Apr):
     def _push(self, has_gained: bool) -> None:
         """The columns move as shares of their sums, and the masses by themselves."""
         work, roots = self.work, np.sqrt(self._weights * self._column_sums.prod(axis=0))
-        self._column_sums = self._momentum.push(1 / self._column_sums, np.inf if has_gained else 0)
+        self._column_sums = self._momentum.push(1 / self._column_sums, has_gained)
         masses = np.maximum(roots + self._momentum.strength * (roots - self._roots), LEAST_KEPT * roots) ** 2
         self._roots, self._weights, self._mass = roots, masses / self._column_sums.prod(axis=0), float(masses.sum())
         if work.observed and not work.rates(self._weights).size:
-            shortest = int(np.argmin(work.factors.shape))
-            exposures = work.observed(shortest)
-            self._mass = work.observed.total(shortest, exposures._replace(sums=exposures.sums * self._weights))
+            self._mass = work.observed.total(self._weights)
 
     def rows(self) -> list[Matrix]:
         """With the weights in mode 0."""

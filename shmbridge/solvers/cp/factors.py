@@ -60,8 +60,8 @@ class Factors:
         )
         # Pages count as available until they are touched, so the total is judged against what there was at first.
         self.reserved, self._available = 0.0, available_memory()
-        whole_model = 2 * sum(self.shape) * rank * 8 * (self.team.proc == 0)  # gathered, then handed back
-        self.reserve(whole_model + ROW_LIST_BYTES * self.offsets[-1])
+        self._whole_model = 2 * sum(self.shape) * rank * 8 * (self.team.proc == 0)  # gathered, then handed back
+        self.reserve(self._whole_model + ROW_LIST_BYTES * self.offsets[-1])
         if engine:
             engine.admit(self)
         self.stack = self.zeros()
@@ -81,6 +81,11 @@ class Factors:
         """Zeros, on the factors' device."""
         self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
         return self.device.zeros(shape, np.dtype(dtype))
+
+    def variances(self, dtype: DTypeLike = np.float64) -> Array:
+        """Zeros like the stack, which a model will hold too."""
+        self.reserve(self._whole_model)
+        return self.allocate(self.stack.shape, dtype)
 
     def zeros(self) -> Rows:
         """Like the stack."""
@@ -116,24 +121,29 @@ class Factors:
         """What to add to each mode's indices, counted from `base`, to get rows of the stack."""
         return stack_shifts(self.window, base)
 
-    def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike, columns: int | None = None) -> RowExchange:
+    def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike) -> RowExchange:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
-        rows, width = np.flatnonzero(used[self.span(mode)]), self.columns if columns is None else columns
-        return RowExchange(self.team, rows + self.window[mode][0], rows, self.shape[mode], width, dtype, self.device)
+        rows = np.flatnonzero(used[self.span(mode)])
+        names = rows + self.window[mode][0]
+        return RowExchange(self.team, names, rows, self.shape[mode], self.columns, dtype, self.device)
 
-    def model(self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0) -> Model:
+    def model(
+        self, stack: Rows, owned: Sequence[Indices], scale: ArrayLike = 1.0, variances: Rows | None = None
+    ) -> Model:
         """Gather each mode's `owned` rows on proc 0, in the standard form. Other rows are zero."""
         stack = self.device.download(stack)
-        pieces = [
-            stack[self.span(mode)][rows, : self.rank].astype(float, copy=False) for mode, rows in enumerate(owned)
-        ]
-        moments = self.team.sum(np.array([column_moments(piece) for piece in pieces]))
+        pieces = (stack[self.span(mode)][rows, : self.rank] for mode, rows in enumerate(owned))
+        moments = self.team.sum(np.array([column_moments(piece.astype(float, copy=False)) for piece in pieces]))
         weights, order, scales = self.team.broadcast(standard_form(moments, scale))
-        factors = []
-        for length, start, rows, column_scales in zip(self.shape, self.window.starts, owned, scales, strict=True):
-            piece = pieces.pop(0).take(order, axis=1)
-            piece *= column_scales[order]
-            factors.append(np.zeros((length if self.team.proc == 0 else 0, self.rank)))
-            for indices, values in self.team.gather((rows + start, piece)):
-                factors[-1][indices] = values
-        return Model(weights[order], factors if self.team.proc == 0 else None)
+
+        def gathered(source: Rows, power: int) -> Iterator[Matrix]:
+            for mode, rows in enumerate(owned):
+                piece = source[self.span(mode)][rows].take(order, axis=1).astype(float, copy=False)
+                piece *= scales[mode, order] ** power
+                whole = np.zeros((self.shape[mode] if self.team.proc == 0 else 0, self.rank))
+                for indices, values in self.team.gather((rows + self.window.starts[mode], piece)):
+                    whole[indices] = values
+                yield whole
+
+        factors, doubts = list(gathered(stack, 1)), [] if variances is None else list(gathered(variances, 2))
+        return Model(weights[order], factors, variances=doubts) if self.team.proc == 0 else Model(weights[order], None)

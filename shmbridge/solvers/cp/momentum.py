@@ -31,14 +31,14 @@ class Momentum:
         """Of the last push."""
         return self._age / (self._age + 3)
 
-    def push(self, scales: Matrix, most_age: float) -> Matrix:
+    def push(self, scales: Matrix, has_gained: bool) -> Matrix:
         """After a sweep. Returns each mode's new Gram matrix, or with `in_roots` its column sums.
 
         Each mode's columns are first multiplied by their `scales`, which must make two sweeps' columns comparable.
-        The momentum grows with its age, in sweeps, so a `most_age` of 0 restarts it.
+        The momentum grows with the sweeps since the last one that had not gained.
         """
         work, factors, rank = self._work, self._work.factors, self._work.factors.rank
-        self._age = min(self._age + 1, most_age)
+        self._age = self._age + 1 if has_gained else 0
         padded = np.zeros((len(scales), factors.columns))
         padded[:, :rank] = scales
         self._moments.fill(0)

@@ -17,8 +17,9 @@ from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.method import Task
-from shmbridge.solvers.missing.observed import ByRow
-from shmbridge.solvers.missing.priors import prior_for_squares
+from shmbridge.solvers.missing.listed import Listed
+from shmbridge.solvers.missing.posterior import Posterior
+from shmbridge.solvers.missing.rounds import Rounds
 from shmbridge.solvers.options import Options
 from shmbridge.tensor import Matrix
 
@@ -51,9 +52,7 @@ class SharedSystem:
         self._threads, self._last_pulls = engine.threads, np.empty((0, factors.columns), factors.dtype)
         self._is_upper = np.tri(factors.rank, dtype=bool).T
 
-    def __call__(
-        self, mode: int, others: Matrix, ridge: Matrix | None, brake: Brake | None, _residual: float
-    ) -> Updated:
+    def __call__(self, mode: int, _grams: Matrix, others: Matrix, ridge: Matrix | None, brake: Brake | None) -> Updated:
         """`others` is the product of the other modes' Gram matrices, and `ridge` is added to its diagonal."""
         work, factors, rank = self._work, self._factors, self._factors.rank
         if brake:
@@ -80,69 +79,74 @@ class SharedSystem:
 
 
 class OwnSystems:
-    """Each row is solved by itself: within its bounds, and over the cells that are observed in it."""
+    """Each row is solved by itself: within its bounds, over the cells that are observed in it, and with the prior."""
 
-    WORKING_COPIES = 2  # of the mode's rows: their sums, and their values
-    PRIOR_COPIES = 3  # their ridges, and the prior's pull alone and with the sums
+    def __init__(
+        self, work: Workspace, task: Task[Options], nonneg: bool, has_ridge: bool, posterior: Posterior | None
+    ) -> None:
+        self._work, self._factors, self._threads = work, (factors := work.factors), task.engine.threads
+        self._nonneg, self._posterior = nonneg, posterior
+        self._redraws_dead, self._redraws = nonneg and not (has_ridge or posterior), 0
+        self._listed = work.observed.listed if work.observed else Listed(task.tensor, factors)
+        self._variances = np.empty((0, factors.columns)) if work.variances is None else work.variances
+        self._constants = factors.constants | {
+            "WIDTH": tile_width(factors.columns),
+            "OTHERS": len(work.modes) - 1,
+            "SPREADS": bool(posterior),
+        }
+        observed = work.observed
+        self._rounds = [Rounds(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
+        factors.reserve((2 * LANES + 2) * self._threads.count * factors.gram_bytes + 32 * len(factors.stack))
 
-    def __init__(self, work: Workspace, task: Task[Options], nonneg: bool, has_ridge: bool) -> None:
-        self._work, self._factors, self._tensor, self._threads = work, work.factors, task.tensor, task.engine.threads
-        self._nonneg, self._redraws_dead, self._redraws = nonneg, nonneg and not has_ridge, 0
-        self._owned = work.observed.owned if work.observed else work.owned
-        systems = (LANES + 1) * self._threads.count * work.factors.gram_bytes  # of the kernel
-        copies = self.WORKING_COPIES + self.PRIOR_COPIES * bool(work.observed)
-        work.factors.reserve(copies * work.factors.longest_bytes + systems)
-
-    def __call__(
-        self, mode: int, others: Matrix, ridge: Matrix | None, brake: Brake | None, residual: float
-    ) -> Updated:
-        """As `SharedSystem`. The last iteration's `residual` weighs the prior for missing cells."""
-        factors, owned, observed, rank = self._factors, self._owned[mode], self._work.observed, self._factors.rank
-        sums = self._work.mttkrp.sums[mode]
-        sides = sums[:, owned, :rank].sum(axis=0, dtype=float)
-        sums[:, owned] = 0
-        rows = np.ascontiguousarray(factors.of(mode)[owned, :rank], float)
-        systems = observed(mode) if observed else ByRow(others[None], np.zeros(owned.size, np.int64))
-        ridges, pulled = np.zeros(systems.sums.shape[:2]), sides
-        if observed:
-            noise = self._noise(residual)
-            ridges, pull = prior_for_squares(factors.team, factors.shape[mode], systems, others, rows, sides, *noise)
-            pulled = sides + pull
-        ridges += 0 if ridge is None else ridge
-        if brake:  # as far as a row is seen, or nothing would oppose it
-            seen = np.einsum("krr->k", systems.sums)[:, None] / others.trace()
-            ridges, pulled = ridges + seen * brake.holding, pulled + seen[systems.kinds] * (rows @ brake.pull)
+    def __call__(self, mode: int, grams: Matrix, others: Matrix, ridge: Matrix | None, brake: Brake | None) -> Updated:
+        """As `SharedSystem`."""
+        work, factors, rank, posterior = self._work, self._factors, self._factors.rank, self._posterior
+        shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
+        shared[range(rank), range(rank)] += 0 if ridge is None else ridge
+        # A row is braked as far as it is seen, or nothing would oppose the brake.
+        braking = np.vstack(brake) / others.trace() if brake else np.empty((0, rank))
         if self._redraws_dead:
-            self._redraw(mode, rows, np.flatnonzero(others.diagonal() == 0))
-        self._solve(rows, np.ascontiguousarray(pulled), systems, ridges)
-        factors.of(mode)[owned, :rank] = rows
-        rows = rows.astype(factors.dtype, copy=False).astype(float, copy=False)
-        totals = factors.team.sum(np.append(rows.T @ rows, np.vdot(rows, sides)))
-        gram, inner = totals[:-1].reshape(rank, rank), float(totals[-1])
-        if not observed:
-            return Updated(gram, inner, float(np.vdot(gram, others)))
-        observed.note(mode)
-        return Updated(gram, inner, observed.total(mode, systems))
+            self._redraw(mode, np.flatnonzero(others.diagonal() == 0))
+        sums = factors.team.sum(self._solve(mode, others, shared, braking))
+        totals, (inner, squares, doubt, logs) = sums[:-4].reshape(-1, rank), sums[-4:].tolist()
+        totals[:rank] += np.tril(totals[:rank], -1).T
+        if posterior:
+            work.share_variances(mode)
+            posterior.note(mode, totals, doubt, logs)
+        if work.observed:
+            work.observed.note(mode)
+        return Updated(totals[:rank], inner, squares)
 
-    def _noise(self, residual: float) -> tuple[float, float]:
-        """Per cell, and as a share. The residual understates it when the model has nearly as many entries as data."""
-        cells = float(self._tensor.cells)
-        spare = max(cells - self._factors.rank * sum(self._tensor.shape), cells / 4)
-        return residual / spare, residual / self._work.data.sum_of_squares
+    def _solve(self, mode: int, others: Matrix, shared: Matrix, brake: Matrix) -> Matrix:
+        """Returns this proc's share of the totals of `solve_each`, flat, and after them of its sums."""
+        work, factors, rank, sign = self._work, self._factors, self._factors.rank, self._listed.sign
+        moments = work.observed.over_boxes(mode) if work.observed else np.vstack([others, others.diagonal()])[None]
+        by_kind = np.zeros((len(moments), factors.columns + 1, factors.columns))
+        by_kind[:, :rank, :rank], by_kind[:, -1, :rank] = sign * moments[:, :rank], sign * moments[:, rank]
+        cells, noise = self._listed(mode), self._posterior.noise(mode) if self._posterior else 0.0
+        arrays = factors.stack, self._variances, factors.offsets[mode], work.mttkrp.sums[mode], *cells, sign
+        terms = shared, brake, noise, SINGULAR[factors.dtype.name]
 
-    def _redraw(self, mode: int, rows: Matrix, dead: Indices) -> None:
+        def solve(plan: Indices, received: Matrix) -> Matrix:
+            totals = np.zeros((rank + 2, rank))
+            sums = solve_each(*arrays, plan, by_kind, received, *terms, totals, **self._constants, NONNEG=self._nonneg)
+            return np.append(totals, sums)
+
+        alone = [(np.pad(work.owned[mode][:, None], ((0, 0), (0, 3))), np.empty((0, 0)))] if not self._rounds else []
+        result = np.zeros((rank + 2) * rank + 4)
+        for plan, received in alone or self._rounds[mode](*arrays[:2], cells, self._constants):
+            spans = cells.pieces(plan[:, 0], self._threads, factors.columns**2 // 2)
+            result += sum(self._threads.run([partial(solve, plan[slice(*span)], received) for span in spans]))
+        return result
+
+    def _redraw(self, mode: int, dead: Indices) -> None:
         """A component that is zero in another mode gets a new, peaked column here, from which it may come back."""
+        owned = self._work.owned[mode]
         for component in dead:
             self._redraws += 1
-            draws = guess.random_column(self._factors, self._redraws, mode)
-            rows[:, component] = draws[self._owned[mode]] ** 8
-
-    def _solve(self, rows: Matrix, sides: Matrix, systems: ByRow, ridges: Matrix) -> None:
-        pieces = (slice(*span) for span in self._threads.spans(0, len(rows), 4 * self._factors.rank**2))
-        options = SINGULAR[self._factors.dtype.name], self._nonneg
-        self._threads.run(
-            [partial(solve_each, rows[i], sides[i], systems.sums, ridges, systems.kinds[i], *options) for i in pieces]
-        )
+            self._factors.of(mode)[owned, component] = (
+                guess.random_column(self._factors, self._redraws, mode)[owned] ** 8
+            )
 
 
 def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:

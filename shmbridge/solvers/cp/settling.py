@@ -5,8 +5,9 @@ others.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +22,7 @@ SHORTEST_WINDOW, LONGEST_WINDOW = 2, 50  # iterations between two looks; within 
 SMALLEST = 1e-3  # of the model's size: a smaller component is judged as if it were this large
 STILL = 1e-2  # of the tolerance: a speed that is too low to ask whether it grows
 ROUNDINGS = 10  # a move of so many, in the factors' type, is none
+FEWEST_PARAMETERS = 1000  # a model with fewer is judged as if it had so many
 _CHUNK = 1 << 15  # entries that stay in the cache
 
 
@@ -56,6 +58,21 @@ class Settling:
         last, self._speed = self._speed, self._team.broadcast(float((speeds / (yardsticks + 1e-300)).max()))
         # A fit that leaves a saddle, or was just resumed, is slow but speeding up.
         return self._speed <= self._tol and self._speed <= max(last, STILL * self._tol)
+
+
+class Plateau:
+    """With a prior, a fit is also finished when its evidence stands still: the data cannot tell those models apart."""
+
+    def __init__(self, tol: float) -> None:
+        self._tol, self._recent = tol, deque[float](maxlen=2 * LONGEST_WINDOW)
+
+    def is_reached(self, figures: Mapping[str, Any]) -> bool:
+        """After each iteration, with figures that are the same on every proc."""
+        self._recent.append(figures.get("evidence", math.nan))
+        if "evidence" not in figures or len(self._recent) < 2 * LONGEST_WINDOW:
+            return False
+        before, after = np.reshape(self._recent, (2, -1))
+        return bool(abs(after.mean() - before.mean()) < 2 * self._tol * max(figures["parameters"], FEWEST_PARAMETERS))
 
 
 class Components:

@@ -43,9 +43,11 @@ class Workspace:
         exchanges = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
         self._routes, self.owned = [each.whole for each in exchanges], [each.owned for each in exchanges]
         self.borrowed = [route.borrowed.rows for route in self._routes]  # the other rows that this proc uses
+        # Of the entries in the stack, with the learned prior. Each proc has those of the rows that it owns.
+        self.variances = factors.variances() if task.learns_prior else None
         self.observed = None
         if tensor.mask:
-            self.observed = Observed(tensor, factors, factors.stack, data.solved, not self._is_poisson, engine.threads)
+            self.observed = Observed(tensor, factors, data.solved, not self._is_poisson, engine.threads, self.variances)
 
     def multiply(self, mode: int, weights: Matrix | None = None) -> Matrix:
         """The MTTKRP, with its totals at the rows' owners. Returns as `Mttkrp` does."""
@@ -55,6 +57,11 @@ class Workspace:
 
     def share(self, mode: int) -> None:
         self._routes[mode].fetch(self.factors.of(mode))
+
+    def share_variances(self, mode: int) -> None:
+        """Only listed cells read those of other procs' rows."""
+        if self.observed and self.observed.listed.exist and self.variances is not None:
+            self.observed.exchanges[mode].whole.fetch(self.variances[self.factors.span(mode)])
 
     def rows(self) -> list[Matrix]:
         """A copy of each mode's owned rows."""
@@ -80,8 +87,8 @@ class Workspace:
         if self.observed:
             self.observed.note_all()
 
-    def model(self, weights: ArrayLike = 1.0) -> Model:
-        return self.factors.model(self.factors.stack, self.owned, np.divide(weights, self.data.scale))
+    def model(self, weights: ArrayLike = 1.0, variances: Matrix | None = None) -> Model:
+        return self.factors.model(self.factors.stack, self.owned, np.divide(weights, self.data.scale), variances)
 
     def rates(self, weights: Matrix) -> Matrix:
         """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""
@@ -97,8 +104,7 @@ class Workspace:
         self.multiply(0)
         inner = np.vdot(self.rows_of(0), self.factors.rows_on_host(self.mttkrp.sums[0], self.owned[0], drain=True))
         self.refresh()
-        shortest = int(np.argmin(self.factors.shape))
-        squares = self.observed.total(shortest, self.observed(shortest))
+        squares = self.observed.total()
         return self.team.broadcast(self.data.sum_of_squares - 2 * float(self.team.sum(np.array([inner]))[0]) + squares)
 
     def visit(self, rows: Sequence[Matrix]) -> Point:
@@ -112,9 +118,9 @@ class Workspace:
             from_data = factors.rows_on_host(self.mttkrp.sums[mode], self.owned[mode], drain=True)
             others = all_but(mode, moments)
             if self.observed:
-                by_row = self.observed(mode, self.rates(ones))
-                others = by_row.sums[by_row.kinds[np.argsort(self.observed.owned[mode])]]
-            from_model = others if is_poisson else (own[:, None] @ others)[:, 0] if self.observed else own @ others
+                from_model = self.observed(mode, self.rates(ones))
+            else:
+                from_model = others if is_poisson else own @ others
             gradient.append(from_model - from_data if is_poisson else 2 * (from_model - from_data))
             if mode == 0:
                 value = self._own_value(own, from_model, from_data, logs[0])

@@ -77,9 +77,9 @@ class Engine:
         )
         return np.append(column_sums[:, 0].sum(axis=0), sum(violations))
 
-    def epochs(self, work: GcpWorkspace, rate: float) -> Epochs:
-        """From the guess in the workspace. `rate` is the first."""
-        return CpuEpochs(work, rate, self.threads)
+    def epochs(self, work: GcpWorkspace) -> Epochs:
+        """From the guess in the workspace."""
+        return CpuEpochs(work, self.threads)
 
 
 class _RowSolver:

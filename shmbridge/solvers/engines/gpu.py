@@ -83,7 +83,7 @@ class GpuEngine(Engine):
     ) -> Matrix:
         return rows.update_rows(self.device, factor, sums, previous, scales, listed, momentum)
 
-    def epochs(self, work: GcpWorkspace, rate: float) -> Epochs:
+    def epochs(self, work: GcpWorkspace) -> Epochs:
         from shmbridge.solvers.gcp.gpu_epochs import GpuEpochs
 
         self.admit(work.factors)

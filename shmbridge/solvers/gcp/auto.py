@@ -31,7 +31,10 @@ class BestGcp(Gcp):
 
     def _start_by_poisson(self) -> Iterator[Figures]:
         tensor, data, options = self._task.tensor, self.work.data, self._options
-        shared = {name: getattr(options, name) for name in ("rank", "seed", "dtype", "memory", "max_iters", "is_named")}
+        shared = {
+            name: getattr(options, name)
+            for name in ("rank", "seed", "dtype", "memory", "max_iters", "prior", "is_named")
+        }
         solver = APR.solver_for(Task(tensor, AprOptions(APR, loss=APR.default_loss, **shared), self._task.engine))
         for _ in islice(solver.iterations(), min(START_ITERATIONS, 2 * options.max_iters)):
             yield {}

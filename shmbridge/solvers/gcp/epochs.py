@@ -2,23 +2,20 @@
 
 from collections.abc import Iterator
 
-import numpy as np
-
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.gcp.adam import Adam
-from shmbridge.solvers.gcp.decay import Decay
 from shmbridge.solvers.gcp.gradient import SampledGradient
 from shmbridge.solvers.gcp.objective import EntryLoss
 from shmbridge.solvers.gcp.sampler import Sampler
 from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
-PULL = 0.02  # per step at the first rate: the prior's weight against the data
+STEPS_PER_PULL = 25  # of the prior, which touches every row
 
 
 class CpuEpochs:
-    def __init__(self, work: GcpWorkspace, first_rate: float, threads: Threads) -> None:
+    def __init__(self, work: GcpWorkspace, threads: Threads) -> None:
         tensor, factors, options = work.tensor, work.factors, work.options
-        self._work, self._first_rate, self._threads = work, first_rate, threads
+        self._work, self._threads = work, threads
         # Steps enough to keep the threads drawing. Between batches the job sees if it is still wanted.
         drawing = min(max(tensor.team.gather_all(threads.count)) // 2, 16)
         self._batch = max(2, min(50, 2**17 // work.samples), drawing)
@@ -31,7 +28,6 @@ class CpuEpochs:
         self.adam = Adam(factors, work.exchange, self.gradient.sums, work.bounds, self.sampler.size, stepping)
         self.adam.rehearse()
         self.over_entries = EntryLoss(tensor, factors, options.loss, threads)
-        self._decay = Decay(tensor, factors, threads) if tensor.mask else None
         self._draws = 0
         self.state = self.adam.state
         self.words = [self.gradient.words, self.adam.words]
@@ -41,7 +37,7 @@ class CpuEpochs:
         batch, steps, sampler = self._batch, self._work.options.epoch_iters, self.sampler
         # A snapshot reads every row, so it has to serve as many samples.
         snapshot_every = batch * max(1, 4 * len(stack) // (batch * max(sampler.size, 1)))
-        decay_every = batch * -(-25 // batch)
+        pull_every = batch * -(-STEPS_PER_PULL // batch)
         self.adam.begin(rate, steps_before)
         drawn = range(0)
         for first in range(0, steps + batch, batch):
@@ -50,10 +46,9 @@ class CpuEpochs:
             if sampler.is_weighted and drawn and first % snapshot_every == 0:
                 self._work.magnitudes.refresh()
             self._step_and_draw(ready, drawn)
-            if self._decay and ready and (first % decay_every == 0 or not drawn):
+            if self._work.pull and drawn and first % pull_every == 0:
                 self.adam.bring_up_to_date()
-                self._decay(PULL * decay_every * rate / self._first_rate)
-                np.clip(stack, *self._work.bounds, out=stack)
+                self._work.pull(self.gradient.sums[0], min(pull_every, steps - first))
             yield None
         self.adam.bring_up_to_date()
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 DECAY = 0.1  # of the rate, when it has done what it can
 PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
 MAX_STALLS = 3
+LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component that fades gains a little for ever
 RELATIVE_RATE = 0.01  # of a typical factor entry
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
 
@@ -50,16 +51,21 @@ class GcpOptions(CpOptions):
 class Gcp(Solver):
     def __init__(self, task: Task[GcpOptions]) -> None:
         from shmbridge.solvers.gcp.objective import Objective
+        from shmbridge.solvers.gcp.posterior import SampledPosterior
         from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
         self._options, self._device, options = task.options, task.engine.device, task.options
         self.work = work = GcpWorkspace(task)
         self._rate = _start(work, task)
-        self.epochs = task.engine.epochs(work, self._rate)
-        work.factors.reserve(sum(matrix.nbytes for matrix in self.epochs.state))
-        self._best, self._best_steps = [matrix.copy() for matrix in self.epochs.state], 0
+        self.epochs = task.engine.epochs(work)
+        samples, self._is_random = max(100_000, 10 * work.samples), not task.has_guess
+        self._posterior = SampledPosterior(work, samples) if task.learns_prior else None
+        self._state = [*self.epochs.state, *([self._posterior.variances] if self._posterior else [])]
+        work.pull = self._posterior.pull if self._posterior else None
+        work.factors.reserve(sum(matrix.nbytes for matrix in self._state))
+        self._best, self._best_steps, self._least_cost = [matrix.copy() for matrix in self._state], 0, math.inf
         self._settling = Settling(work.factors, options.tol, 0.0)
-        estimate = work.regions, options.loss, max(100_000, 10 * work.samples), options.seed, task.engine.threads
+        estimate = work.regions, options.loss, samples, options.seed, task.engine.threads
         self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
 
         self.plan, self.resolved = self.epochs.words, {"samples": work.samples, "rate": self._rate}
@@ -72,12 +78,13 @@ class Gcp(Solver):
         """Proc 0's `model` times `scale` replaces the guess, on the CPU."""
         guess.fill_with_weights(self.work.factors, model, self._options.bounds[0] >= 0, scale)
         guess.clip(self.work.factors, self._options.bounds, False)
-        _copy(self.epochs.state, self._best)
-        self.figures["loss"] = self._loss()
+        _copy(self._state, self._best)
+        self.figures["loss"], self._is_random = self._loss(), False
 
     def iterations(self) -> Iterator[Figures | None]:
         """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
         options, rate, stalls = self._options, self._rate, 0
+        self._least_cost = self._cost(self.figures["loss"], self._is_random)
         while stalls < MAX_STALLS or not options.tol:
             yield from self._at_rate(rate)
             rate *= DECAY
@@ -85,20 +92,28 @@ class Gcp(Solver):
 
     def _at_rate(self, rate: float) -> Iterator[Figures | None]:
         """A small rise is the samples' noise. Going back for it would end the fit in the first flat valley."""
-        first, steps, idle = self.figures["loss"], self._best_steps, 0
+        first, steps, idle = self._least_cost, self._best_steps, 0
         for epoch in count(1):
             yield from self.epochs.run(rate, steps)
-            loss, steps, idle = self._loss(), steps + self._options.epoch_iters, idle + 1
-            if math.isfinite(loss) and loss <= self.figures["loss"]:
-                self.figures["loss"], self._best_steps, idle = loss, steps, 0
-                _copy(self.epochs.state, self._best)
-            has_failed = not -math.inf < loss <= first or idle > max(LEAST_PATIENCE, PATIENCE * epoch)
+            cost, steps, idle = self._cost(loss := self._loss()), steps + self._options.epoch_iters, idle + 1
+            if math.isfinite(cost) and cost <= self._least_cost - LEAST_EVIDENCE * bool(
+                self._posterior and self._best_steps
+            ):
+                self.figures |= {"loss": loss} | (self._posterior.figures if self._posterior else {})
+                self._least_cost, self._best_steps, idle = cost, steps, 0
+                _copy(self._state, self._best)
+            has_failed = not -math.inf < cost <= first or idle > max(LEAST_PATIENCE, PATIENCE * epoch)
             is_over = has_failed or self._settling.is_finished(self._misfit(), self._rows)
             if is_over and idle:
-                _copy(self._best, self.epochs.state)
+                _copy(self._best, self._state)
+                self._cost(self.figures["loss"], self._is_random and not self._best_steps)
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": is_over and idle > 0}
             if is_over:
                 return
+
+    def _cost(self, loss: float, is_random: bool = False) -> float:
+        """What epochs are judged by. Any prior learns from the present factors, whose `loss` this is."""
+        return self._posterior.learn(loss, is_random) if self._posterior and math.isfinite(loss) else loss
 
     def _misfit(self) -> float:
         """Other losses have no residual to judge by."""
@@ -113,7 +128,8 @@ class Gcp(Solver):
 
     def model(self) -> Model:
         """Of the best epoch."""
-        return self.work.factors.model(self._device.download(self._best[0]), self.work.owned)
+        variances = self._best[-1] if self._posterior else None
+        return self.work.factors.model(self._device.download(self._best[0]), self.work.owned, 1.0, variances)
 
 
 def _copy(sources: Sequence["Array"], targets: Sequence["Array"]) -> None:

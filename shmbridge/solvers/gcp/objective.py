@@ -15,7 +15,8 @@ from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
-from shmbridge.solvers.gcp.sampler import Magnitudes, Sampler
+from shmbridge.solvers.gcp.cells import SomeZeros
+from shmbridge.solvers.gcp.sampler import Magnitudes
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.regions import Region
 from shmbridge.tensor import DensePart, Matrix
@@ -49,33 +50,28 @@ class Objective:
     ) -> None:
         """`over_entries` is as an `EntryLoss`. `samples` counts those of all procs."""
         self._factors = factors = magnitudes.factors
-        self._magnitudes, self._owned, self._over_entries, self._loss = magnitudes, owned, over_entries, loss
+        self._owned, self._over_entries, self._loss = owned, over_entries, loss
         self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and tensor.zeros > 0 else None
         self.is_exact = self._closed_form is not None or tensor.zeros <= 0
-        strata = [] if self.is_exact else regions, samples // tensor.team.size, "weighted"
-        self._zeros = Sampler(magnitudes, [], [], *strata, 1, [seed, 1], tensor.mask)
+        self._zeros = SomeZeros(tensor, magnitudes, [] if self.is_exact else regions, samples, seed)
         of_squares = loss.name == GAUSSIAN.name
         factors.reserve(2 * len(factors.shape) * factors.gram_bytes * of_squares)  # its closed form
         self._observed = None
         if self._closed_form and tensor.mask:
             every_row = np.ones(len(factors.stack), bool)
-            self._observed = Observed(tensor, factors, factors.stack, every_row, of_squares, threads)
+            self._observed = Observed(tensor, factors, every_row, of_squares, threads)
 
     def __call__(self) -> float:
         """The same number on every proc."""
-        factors, team, zeros = self._factors, self._factors.team, self._zeros
+        factors, team = self._factors, self._factors.team
         total = self._over_entries(self._closed_form is not None)
-        if zeros.size:
-            self._magnitudes.refresh()
-            zeros.draw(0, slice(1))  # the same random numbers every time, so that epochs compare well
-            cells = read_only(zeros.cells[0]), (0,) * len(factors.shape), 0
-            total += _weighted_sum(factors, self._loss, cells, zeros.data[0], zeros.weights[0], False)
+        for rows, values, weights in self._zeros:
+            total += _weighted_sum(factors, self._loss, (rows, (0,) * len(rows), 0), values, weights, False)
         with np.errstate(all="ignore"):  # a diverged epoch gives NaN, and is rolled back
             total = team.sum(np.array([total], float))[0]
             if self._observed:
                 self._observed.note_all()
-                shortest = int(np.argmin(factors.shape))
-                total += self._observed.total(shortest, self._observed(shortest))
+                total += self._observed.total()
             elif self._closed_form:
                 statistics = [
                     self._closed_form(np.asarray(factors.of(mode)[rows], float))
@@ -86,12 +82,10 @@ class Objective:
 
 
 class EntryLoss:
-    """The loss of this proc's stored entries, times `scale`, on the CPU."""
+    """The loss of this proc's stored entries, on the CPU."""
 
-    def __init__(
-        self, tensor: DistributedTensor, factors: Factors, loss: Loss, threads: Threads, scale: float = 1.0
-    ) -> None:
-        self._tensor, self._factors, self._loss, self._threads, self._scale = tensor, factors, loss, threads, scale
+    def __init__(self, tensor: DistributedTensor, factors: Factors, loss: Loss, threads: Threads) -> None:
+        self._tensor, self._factors, self._loss, self._threads = tensor, factors, loss, threads
 
     def __call__(self, corrected: bool) -> float:
         """Less that of as many zeros, if `corrected`."""
@@ -103,7 +97,7 @@ class EntryLoss:
     def _over_runs(self, corrected: bool, runs: list[Run]) -> float:
         total, mask = 0.0, self._tensor.mask
         for run in runs:
-            data, weights = np.multiply(run.values, self._scale, dtype=np.float64), np.ones(run.stop - run.start)
+            data, weights = run.values.astype(np.float64), np.ones(run.stop - run.start)
             if isinstance(run.part, DensePart):
                 coords, first = read_only(run.coords), 0
                 weights *= ~mask.hides(coords) if mask else 1

@@ -1,12 +1,13 @@
 """What GCP's epochs work on, on any device: this proc's cells, its factor rows, and their bounds."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
 from shmbridge.kernels.cpu.cells import fill_table, new_table
+from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.parallel.exchange import RowExchange
@@ -47,6 +48,7 @@ class GcpWorkspace:
 
         self.bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
         self.bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
+        self.pull: Callable[[Rows, int], None] | None = None  # adds a prior's gradient, for so many steps
 
 
 class Epochs(Protocol):

@@ -1,18 +1,32 @@
 """A tensor without the entries that a mask hides."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
+from shmbridge.solvers.missing.marked import marked_in
 from shmbridge.tensor import DensePart, Mask
-from shmbridge.tensor.missing import FOLDS
+from shmbridge.tensor.missing import FOLDS, all_missing
 from shmbridge.tensor.part import read_only, runs_of
 
 _CHUNK = 1 << 16
+
+
+def as_observed(tensor: DistributedTensor, asked: Any, loss: Loss) -> tuple[DistributedTensor, Mask]:
+    """Without its own missing cells, those that were `asked` for, and those that the loss implies."""
+    missing = all_missing(asked, tensor.missing_cells)
+    mask = Mask(marked_in(tensor, missing), missing.unlisted or loss.needs_listed_cells)
+    if tensor.is_dense and mask.only_listed:
+        raise InputError(
+            "a dense tensor lists every cell; for unknown ones, write NaN and use missing nan (--missing nan)"
+        )
+    return masked(tensor, mask) if mask.has_missing else tensor, mask
 
 
 def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
@@ -29,7 +43,7 @@ def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     if not (nnz := sum(team.gather_all(sum(share.nnz for share in shares) + sum(count for _, count in cleared)))):
         raise InputError("there are too few entries to hold some out" if mask.fold else "every stored entry is missing")
     if mask.fold:  # exact counts of its zeros are never needed, only whether there are any
-        zeros = -(-tensor.zeros * (1 if mask.fold.is_held_out else FOLDS - 1) // FOLDS)
+        zeros = -(-tensor.zeros * len(mask.fold.totals) // FOLDS)
     else:
         zeros = 0 if mask.only_listed else tensor.cells - mask.marked.count - nnz
     return replace(

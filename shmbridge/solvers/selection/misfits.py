@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.solvers.gcp.deviance import evaluate, least
 from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor
 from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.part import runs_of
@@ -34,7 +33,7 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
         coords, values = coords[:, seen], values[seen]
         predicted = mean(raw := model.values_at(coords))
         modelled = predicted if judges_means else raw
-        excess = np.nan_to_num(_evaluate(loss, "value", values, modelled) - _least(loss, values), nan=math.inf)
+        excess = np.nan_to_num(evaluate(loss, "value", values, modelled) - least(loss, values), nan=math.inf)
         for place in np.argsort(-excess, kind="stable")[:count]:
             cell = tuple(coords[:, place].tolist())
             found[cell] = float(values[place]), float(predicted[place]), float(excess[place])
@@ -85,20 +84,3 @@ def _likely_cells(model: Model) -> Iterator[Coords]:
             best = np.argsort(-(products := sizes[left] * column[right]))[:wanted]
             coords, sizes = np.vstack([coords[:, left[best]], right[best]]), products[best]
         yield coords
-
-
-def _evaluate(loss: Loss, which: str, values: Matrix, predicted: Matrix) -> Matrix:
-    terms = predicted.copy()
-    weigh(terms, values, np.ones(values.size), False, FUNCTION=inlined(loss, which))
-    return terms
-
-
-def _least(loss: Loss, values: Matrix) -> Matrix:
-    """Over all predictions, by bisecting the derivative."""
-    distinct, places = np.unique(values, return_inverse=True)
-    high = 1e3 * np.abs(distinct) + 50
-    low = np.zeros_like(high) if loss.bounds[0] >= 0 else -high
-    for _ in range(80):
-        rises = _evaluate(loss, "derivative", distinct, middle := (low + high) / 2) > 0
-        low, high = np.where(rises, low, middle), np.where(rises, middle, high)
-    return _evaluate(loss, "value", distinct, high)[places]

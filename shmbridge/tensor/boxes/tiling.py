@@ -95,3 +95,11 @@ def _corners(boxes: Sequence[Box], order: int) -> tuple[NDArray[np.intp], NDArra
     ranges = np.array(boxes, np.int64).reshape(len(boxes), order, 2)
     numbers = np.flatnonzero(np.all(ranges[..., 0] < ranges[..., 1], axis=1))
     return numbers, ranges[numbers, :, 0], ranges[numbers, :, 1]
+
+
+def tiles(box: Box, most_cells: int) -> Iterator[Box]:
+    if box.cells > most_cells:
+        for half in range(2):
+            yield from tiles(box.slab(half, half + 1, 2), most_cells)
+    elif box.cells:
+        yield box

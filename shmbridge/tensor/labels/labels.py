@@ -97,22 +97,33 @@ class Labels:
         return index
 
     def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
+        """One that is not there gets the mode's length. One that could mean several is refused."""
         is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
         array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
-        index = functools.cache(functools.partial(self.index, mode))
+
+        @functools.cache
+        def index(text: str) -> int:
+            places = self._places_in(mode)
+            is_new = self.find(mode, text) is None and text not in places and self.key(mode, text) not in places
+            return self.shape[mode] if is_new else self.index(mode, text)
+
         return np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size).reshape(array.shape)
 
     def find(self, mode: int, text: str) -> int | None:
-        if not (texts := self._texts[mode]):
+        if not self._texts[mode]:
             number = numerals.plain(text)
             index = int(number) - self.base if number is not None and number.is_integer() else -1
             return index if 0 <= index < self.shape[mode] else None
-        if mode not in self._places:
-            forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
-            self._places[mode] = dict(pair for form in forms for pair in _sole_places(form).items())  # the last wins
-        places = self._places[mode]
+        places = self._places_in(mode)
         index = places[text] if text in places else places.get(self.key(mode, text), -1)
         return index if index >= 0 else None
+
+    def _places_in(self, mode: int) -> dict[str, int]:
+        if mode not in self._places:
+            texts = self._texts[mode] or ()
+            forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
+            self._places[mode] = dict(pair for form in forms for pair in _sole_places(form).items())  # the last wins
+        return self._places[mode]
 
     def span(self, mode: int, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
         """The half-open indices from one label to another; None leaves an end open.

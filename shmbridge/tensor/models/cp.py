@@ -1,8 +1,8 @@
 """A CP model."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
-from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered
+from shmbridge.tensor.models.diagnostics import Diagnostics
+from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered, over_cells
 
 
 class Model(Fitted):
@@ -24,7 +25,9 @@ class Model(Fitted):
         *,
         report: Mapping[str, Any] | None = None,
         labels: Labels | PerMode | None = None,
+        variances: Iterable[ArrayLike] = (),
     ) -> None:
+        """`variances` are those of the factors' entries, from a fit with the prior for missing cells."""
         self.weights = finite_array(weights, "weights")
         if self.weights.ndim != 1 or not self.weights.size:
             raise InputError(f"a model's weights must be a non-empty vector, found shape {self.weights.shape}")
@@ -34,16 +37,23 @@ class Model(Fitted):
                 if factor.ndim != 2 or factor.shape[1] != self.rank:
                     raise InputError(f"factor {mode} needs one column per weight ({self.rank}), found {factor.shape}")
             self.labels = Labels.of(checked_shape(self.shape), labels)
-        self.report = dict(report or {})
+        self.variances = tuple(finite_array(matrix, "variances") for matrix in variances)
+        shapes = [[matrix.shape for matrix in each] for each in (self.variances, self._factors or ())]
+        if self.variances and (shapes[0] != shapes[1] or min(matrix.min() for matrix in self.variances) < 0):
+            raise InputError("a model's variances have the shapes of its factors, and are not negative")
+        self.report, self._diagnosis = dict(report or {}), dict[str, Any]()
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
         if "weights" not in arrays or not (factors := numbered(arrays, "factor")):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
-        return cls(arrays["weights"], factors, report=report)
+        return cls(arrays["weights"], factors, report=report, variances=numbered(arrays, "variance"))
 
     def arrays(self) -> dict[str, Matrix]:
-        return {"weights": self.weights} | {f"factor_{mode}": factor for mode, factor in enumerate(self.factors)}
+        by_mode = {"factor": self.factors, "variance": self.variances}.items()
+        return {"weights": self.weights} | {
+            f"{name}_{k}": each for name, some in by_mode for k, each in enumerate(some)
+        }
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -55,14 +65,41 @@ class Model(Fitted):
     def rank(self) -> int:
         return self.weights.size
 
-    def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
-        return np.asarray(math.prod(map(partial(np.take, axis=0), self.factors, coords)) @ self.weights)
+    @property
+    def diagnostics(self) -> Diagnostics | None:
+        """As its fit measured them."""
+        figures = self._diagnosis or (self.report if self.is_ours else {})
+        return Diagnostics(self, figures) if "explained" in figures else None
+
+    def diagnosed(self, figures: Mapping[str, Any]) -> "Model":
+        """With other `diagnostics` than its report has."""
+        model = copy.copy(self)
+        model._diagnosis = dict(figures)
+        return model
+
+    def _combined(self, rows: Sequence[Matrix], /) -> Matrix:
+        return np.asarray(math.prod(rows) @ self.weights)
+
+    def _deviation_at(self, coords: NDArray[np.int64]) -> Matrix:
+        """The entries are taken to be independent. Those of a new row vary as their column does."""
+        variances = self.variances or [np.zeros_like(factor) for factor in self.factors]
+        moments = [np.hstack([f * f, f * f + v]) for f, v in zip(self.factors, variances, strict=True)]
+        largest = np.abs(self.weights).max() or 1.0
+
+        def new_row(mode: int) -> Matrix:
+            return np.append(self.factors[mode].mean(axis=0) ** 2, moments[mode][:, self.rank :].mean(axis=0))
+
+        def variance(rows: Sequence[Matrix]) -> Matrix:
+            plain, expected = np.hsplit(np.prod(rows, axis=0), 2)
+            return np.asarray((expected - plain).clip(0) @ (self.weights / largest) ** 2)
+
+        return largest * np.sqrt(over_cells(coords, moments, new_row, variance))
 
     def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
         lengths = list(map(len, rows))
         split = min(range(len(rows)), key=lambda k: math.prod(lengths[:k]) + math.prod(lengths[k:]))
         values = np.empty((math.prod(lengths[:split]), math.prod(lengths[split:])))  # too many cells fail at once
-        left, right = _khatri_rao(rows[:split], self.weights), _khatri_rao(rows[split:], np.ones(self.rank))
+        left, right = khatri_rao(rows[:split], self.weights), khatri_rao(rows[split:], np.ones(self.rank))
         return np.matmul(left, right.T, out=values)
 
     def normalized(self) -> "Model":
@@ -73,8 +110,12 @@ class Model(Fitted):
             np.array(list(map(column_moments, peaked))), self.weights * peaks.prod(0)
         )
         factors = [(factor * scale)[:, order] for factor, scale in zip(peaked, scales, strict=True)]
-        model = Model(weights[order], factors, report=self.report, labels=self.labels)
-        model.mean = self.mean
+        stretches = scales / np.where(peaks > 0, peaks, 1)
+        variances = [
+            (matrix * stretch**2)[:, order] for matrix, stretch in zip(self.variances, stretches, strict=False)
+        ]
+        model = Model(weights[order], factors, report=self.report, labels=self.labels, variances=variances)
+        model.mean, model._diagnosis = self.mean, self._diagnosis
         return model
 
     def __repr__(self) -> str:
@@ -82,7 +123,7 @@ class Model(Fitted):
         return f"<Model of rank {self.rank}, {where}>"
 
 
-def _khatri_rao(factors: Sequence[Matrix], weights: Matrix) -> Matrix:
+def khatri_rao(factors: Iterable[NDArray[Any]], weights: Matrix) -> Matrix:
     product = weights[None]
     for factor in factors:
         product = (product[:, None] * factor).reshape(-1, weights.size)

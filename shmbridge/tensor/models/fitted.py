@@ -3,18 +3,20 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
-from shmbridge.tensor.boxes.tiling import check_boxes
-from shmbridge.tensor.labels.labels import Labels
+from shmbridge.tensor.boxes.tiling import check_boxes, tiles
+from shmbridge.tensor.labels.labels import Labels, loosely, printable
 from shmbridge.tensor.lookup import BadIndexError, cells_named
 from shmbridge.tensor.models.means import Mean, mean_under
+from shmbridge.tensor.models.noise import noise_under
 from shmbridge.tensor.part import read_only
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,12 @@ MAX_SUMMED_CELLS = 10**9  # where they must be visited one by one
 _TILE_CELLS = 1 << 20
 
 Matrix = NDArray[np.float64]
+
+
+class Prediction(NamedTuple):
+    value: Any
+    lower: Any
+    upper: Any
 
 
 class Fitted:
@@ -46,8 +54,13 @@ class Fitted:
         """The inverse of `arrays`."""
         raise NotImplementedError
 
-    def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
+    def _combined(self, rows: Sequence[Matrix], /) -> Matrix:
+        """The value at the first of these rows of each factor, at the second of each, and so on."""
         raise NotImplementedError
+
+    def _deviation_at(self, coords: NDArray[np.int64]) -> Matrix:
+        """The standard deviations of the model's values, at cells as `values_at` takes them."""
+        return np.zeros(coords.shape[1:])
 
     def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
         """The values at every combination of these rows of the factors, in C order."""
@@ -80,21 +93,42 @@ class Fitted:
     def stop_reason(self) -> str | None:
         return self.report.get("stop_reason")
 
-    def predict(self, cells: Any = None, /, **by_name: Any) -> Any:
+    def predict(self, cells: Any = None, /, *, interval: Any = None, **by_name: Any) -> Any:
         """The data's expected values at `cells`: an index, a label or an array of them for each mode.
 
-        Keywords, or a table with a column for each mode, always give labels.
+        Keywords, or a table with a column for each mode, always give labels. One that the model has not seen counts
+        as its mode's typical row. With an `interval` such as 0.9, this returns a `Prediction`, whose bounds hold that
+        share of the data.
         """
-        means = self.to_mean()(self.values_at(cells_named(self.labels, cells, by_name)))
-        return means if means.ndim else float(means)
+        if cells is None and interval is not None and "interval" in map(loosely, self.labels.names):
+            by_name, interval = by_name | {"interval": interval}, None
+        coords, mean = cells_named(self.labels, cells, by_name), self.to_mean()
+        self._tell_of_new_labels(coords)
+        means = mean(values := self.values_at(coords))
+        if interval is None:
+            return means if means.ndim else float(means)
+        if not (isinstance(interval, Real) and 0 < float(interval) < 1):
+            raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
+        if not self.is_ours or self.report.get("noise") is None:
+            raise InputError("an interval needs the noise, which a CP fit measures with its diagnostics; fit again")
+        noise, doubt = noise_under(self.report["settings"].get("loss", "")), self._deviation_at(coords)
+        deviations = np.hypot(self.report["noise"] * noise.shape(means), mean(values + doubt) - means)
+        bounds = np.array(noise.bounds(means, deviations, float(interval)))
+        bounds = bounds.round() if self.report.get("whole_numbers") else bounds
+        return Prediction(*(each if each.ndim else float(each) for each in (means, *bounds)))
+
+    def _tell_of_new_labels(self, coords: NDArray[np.int64]) -> None:
+        is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]
+        if count := np.count_nonzero(is_new.any(axis=0)):
+            names = " or ".join(printable(self.labels.names[mode]) for mode in np.flatnonzero(is_new.any(axis=1)))
+            log.warning(
+                "%s of %s rows have a label of %s that the model has not seen, and get the value for a typical one",
+                *(f"{count:,}", f"{is_new.shape[1]:,}", names),
+            )
 
     def values_at(self, coords: NDArray[np.int64]) -> Matrix:
-        """The model's own values, at 0-based cells whose modes come first."""
-        step = max(2**16 // max(factor.shape[1] for factor in self.factors), 1)
-        flat, values = coords.reshape(len(coords), -1), np.empty(coords.shape[1:])
-        for start in range(0, values.size, step):
-            values.reshape(-1)[start : start + step] = self._values_at(flat[:, start : start + step])
-        return values
+        """The model's own values, at 0-based cells whose modes come first. One past a mode's end is its mean row."""
+        return over_cells(coords, self.factors, lambda mode: self.factors[mode].mean(axis=0), self._combined)
 
     def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
         """The sum of the predictions over a box: by default everything, narrowed by keywords as for `Labels.box`."""
@@ -107,7 +141,7 @@ class Fitted:
                 f"under this model's loss a total visits every cell, up to {MAX_SUMMED_CELLS:,}, "
                 f"and this box has {cells.cells:,}; narrow it"
             )
-        return math.fsum(mean(self._expanded(self._rows_in(tile))).sum() for tile in _tiles(cells))
+        return math.fsum(mean(self._expanded(self._rows_in(tile))).sum() for tile in tiles(cells, _TILE_CELLS))
 
     def to_mean(self) -> Mean:
         if self.mean or not self.is_ours:
@@ -149,12 +183,23 @@ class Fitted:
             raise InputError(f"{role} has shape {format_shape(self.shape)}, but the tensor has {format_shape(shape)}")
 
 
-def _tiles(box: Box) -> Iterator[Box]:
-    if box.cells > _TILE_CELLS:
-        for half in range(2):
-            yield from _tiles(box.slab(half, half + 1, 2))
-    elif box.cells:
-        yield box
+def over_cells(
+    coords: NDArray[np.int64],
+    matrices: Sequence[Matrix],
+    new_row: Callable[[int], Matrix],
+    combined: Callable[[Sequence[Matrix]], Matrix],
+) -> Matrix:
+    """Of each cell's rows of the `matrices`, a few cells at a time. A matrix's `new_row` comes after its last."""
+    step = max(2**16 // max(matrix.shape[1] for matrix in matrices), 1)
+    flat, values = coords.reshape(len(coords), -1), np.empty(coords.shape[1:])
+    whole = [
+        np.vstack([matrix, new_row(k)]) if indices.max(initial=0) == len(matrix) else matrix
+        for k, (matrix, indices) in enumerate(zip(matrices, flat, strict=True))
+    ]
+    for start in range(0, values.size, step):
+        rows = [matrix.take(indices[start : start + step], axis=0) for matrix, indices in zip(whole, flat, strict=True)]
+        values.reshape(-1)[start : start + step] = combined(rows)
+    return values
 
 
 def _is_basic(index: object) -> bool:

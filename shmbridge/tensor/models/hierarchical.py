@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
@@ -98,11 +98,11 @@ class HtModel(Fitted):
         values = values.reshape(cells[wide], *folded.shape[1:]).transpose(axes)
         return values.reshape(math.prod(cells.values()), basis.shape[2])
 
-    def _values_at(self, coords: NDArray[np.int64]) -> Matrix:
+    def _combined(self, leaves: Sequence[Matrix], /) -> Matrix:
         rows: dict[Node, Matrix] = {}
         for node, basis in self.bases.items():
             if len(node) == 1:
-                rows[node] = basis[coords[node[0]]]
+                rows[node] = leaves[node[0]]
             else:
                 left, right = map(rows.pop, children(node))
                 rows[node] = np.einsum("cb,cbr->cr", right, np.tensordot(left, basis, 1))

@@ -44,7 +44,7 @@ def test_update_rows(momentum):
     random = np.random.default_rng(0)
     factor, last, ratios = random.random((3, 20, 4)) * [1, 1, 1, 0] * [[[1]], [[1]], [[2]]]
     factor[:2, 0], ratios[:2, 0] = 0, [1.5, 0.5]  # one that wants to grow, and one that does not
-    scales = np.array([[2, 3, 4, 0], [5, 6, 7, 0], [1, 1, 1, 0], [0, 0.1, 0.2, 0]], float)
+    scales = np.array([[2, 3, 4, 0], [5, 6, 7, 0], [1, 1, 1, 0], [0, 0.1, 0.2, 0], [1e-6] * 4], float)
     before = factor[:, :3] / scales[0, :3]
     after, mass = before * ratios[:, :3], (before * ratios[:, :3]).sum(axis=1, keepdims=True)
     turn = momentum * (after - last[:, :3]) / (after + last[:, :3])

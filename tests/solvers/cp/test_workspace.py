@@ -80,7 +80,8 @@ def test_procs_share_out_the_same_gradient(processes):
 def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch):
     """One long mode with every row in use, so that the factors outweigh all else."""
     length = 60_000
-    x = sb.SparseTensor([np.arange(length), *np.random.default_rng(0).integers(20, size=(2, length))], np.ones(length))
+    values = 1 + np.arange(length) % 3
+    x = sb.SparseTensor([np.arange(length), *np.random.default_rng(0).integers(20, size=(2, length))], values)
     monkeypatch.setattr(Device, "zeros", lambda _, shape, dtype: np.zeros(shape, dtype))  # which tracemalloc sees
 
     def reserved():

@@ -4,7 +4,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import FLIGHTS_TABLE, from_dense, listed, options_of, planted, random_model, random_tensor
+from helpers import FLIGHTS_TABLE, from_dense, listed, planted, random_model, random_tensor
 
 import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
@@ -14,8 +14,8 @@ from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.missing.masked import masked
 from shmbridge.solvers.missing.observed import Observed
-from shmbridge.solvers.selection import held_out
-from shmbridge.tensor.missing import Fold, Marked, Mask
+from shmbridge.solvers.selection.account import Accountant
+from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold, Marked, Mask
 
 SHAPE = 11, 9, 7
 BOXES = [[(2, 8), (3, 5), (0, 7)], [(0, 11), (4, 6), (2, 3)], [(10, 11), (0, 9), (0, 7)]]
@@ -39,7 +39,7 @@ def hiding(missing, fold):
 
 
 @pytest.mark.parametrize("missing", KINDS.values(), ids=KINDS)
-@pytest.mark.parametrize("fold", [None, Fold(0, True), Fold(0, False)])
+@pytest.mark.parametrize("fold", [None, Fold(0, HELD_OUT), Fold(0, TRAINING), Fold(1, HALVES[1])])
 @pytest.mark.parametrize("outer", [False, True])
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
@@ -49,12 +49,13 @@ def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     guess.fill_with_weights(factors, model)
     held = [factors.of(mode)[:, :3] for mode in range(3)]
     with threading.Threads(3) as threads:
-        observed = Observed(tensor, factors, factors.stack, np.ones(sum(SHAPE), bool), outer, threads)
+        observed = Observed(tensor, factors, np.ones(sum(SHAPE), bool), outer, threads)
         observed.note_all()
         for mode in range(3):
-            by_row, expected = observed(mode), naive.sums_by_row(seen, held, mode, outer)
-            np.testing.assert_allclose(by_row.sums[by_row.kinds], expected[observed.owned[mode]], atol=1e-10)
-            assert observed.total(mode, by_row) == pytest.approx((naive.full(model)[seen] ** (1 + outer)).sum())
+            expected = naive.sums_by_row(seen, held, mode, outer)
+            expected = np.einsum("ir,irs->is", held[mode], expected) if outer else expected
+            np.testing.assert_allclose(observed(mode), expected, atol=1e-10)
+        assert observed.total() == pytest.approx((naive.full(model)[seen] ** (1 + outer)).sum())
 
 
 @pytest.mark.parametrize("missing", KINDS.values(), ids=KINDS)
@@ -73,11 +74,12 @@ def test_figures_count_only_observed_cells_and_hidden_values_have_no_effect(miss
 
 @pytest.mark.parametrize(("loss", "tolerance"), [("gaussian", 1e-9), ("poisson", 1e-9), ("huber:0.5", 0.02)])
 def test_the_held_out_score(loss, tolerance):
-    (tensor, seen), model = hiding(KINDS["both"], Fold(0, True)), random_model(SHAPE, 3)
+    (tensor, seen), model = hiding(KINDS["both"], Fold(0, HELD_OUT)), random_model(SHAPE, 3)
     x, m = naive.dense(COUNTS)[seen], naive.full(model)[seen]
     expected = np.vectorize(loss_named(loss).value)(x, m).sum()
-    score = held_out.score(tensor, model, options_of(loss=loss), threading.Threads(1))
-    assert score == pytest.approx(1 - np.sqrt(expected / (x @ x)) if loss == "gaussian" else expected, rel=tolerance)
+    account = Accountant(tensor, model, loss_named(loss), threading.Threads(1)).account(0)
+    assert account.loss == pytest.approx(expected, rel=tolerance)
+    assert loss != "gaussian" or account.fit == pytest.approx(1 - np.sqrt(expected / (x @ x)))
 
 
 @pytest.mark.parametrize("scale", [1, 1e200])

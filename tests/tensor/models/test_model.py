@@ -35,7 +35,7 @@ def test_predictions_by_index_label_and_table(model):
         (lambda m: m.predict((3, 0, 0)), "outside mode 0"),
         (lambda m: m["a":"c"], "slice indices"),
         (lambda m: m.predict((0, 0)), "each of the 3 modes"),
-        (lambda m: m.predict(day="2013-01-03", hour=5, carrier="AA"), "day has no single label '2013-01-03'"),
+        (lambda m: m.total(carrier="DL"), "carrier has no single label 'DL'"),
         (lambda m: m.predict(day="2013-01-01", hour=5), "none for carrier"),
         (lambda m: m.total(dest="ATL"), "no mode is called 'dest'"),
         (lambda m: m.total(day=("2014-01-01", "2014-02-01")), "no labels from"),

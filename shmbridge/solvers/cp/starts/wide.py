@@ -42,7 +42,7 @@ def for_least_squares(work: Workspace, task: Task[AlsOptions]) -> None:
     factors, tensor, rank, nonneg = work.factors, task.tensor, work.factors.rank, task.options.nonneg
     guess.fill_random(factors, task.options.seed, guess.lowest_entry(work.data, nonneg))
     factors.stack[:, 0] = 1
-    peaks = np.empty((0, 0), int) if tensor.is_dense else _peaks(tensor, rank // 2)
+    peaks = np.empty((0, 0), int) if not tensor.zeros else _peaks(tensor, rank // 2)
     for mode, (start, stop) in enumerate(factors.window if peaks.size else ()):
         factors.of(mode)[:, rank - len(peaks) : rank] = np.arange(start, stop)[:, None] == peaks[:, mode]
     if nonneg or tensor.mask or task.options.ridge:  # a plain first solve never reads the sizes

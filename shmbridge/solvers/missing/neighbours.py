@@ -1,0 +1,77 @@
+"""How many cells are worth one independent observation, judged by how alike the residuals of neighbours are.
+
+A day that runs high does so all day. Taking its hours as independent would overrate what the data say, and a
+component's faint tail would then decide its size in a hole.
+"""
+
+import numpy as np
+
+from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.tensor import Coords, DensePart, Matrix, Part
+from shmbridge.tensor.boxes.tiling import holders
+from shmbridge.tensor.lookup import values_in
+from shmbridge.tensor.missing import keys_of
+from shmbridge.tensor.part import read_only
+
+STRETCHES, LENGTH = 2048, 16  # of neighbouring cells, in each mode
+CELLS_PER_PARAMETER = 4  # that always count as independent, or smooth data would lose components that they do show
+
+
+class Neighbours:
+    """A sample of the stored entries, each with the cells that follow it in every mode. Every call is collective."""
+
+    def __init__(self, tensor: DistributedTensor, factors: Factors, scale: float) -> None:
+        """The factors fit the data times `scale`."""
+        self._factors, order = factors, len(tensor.shape)
+        self._most = max(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), 1)
+        anchors = _sample(tensor) if self._most > 1 else np.empty((order, 0), np.int64)
+        steps = np.eye(order, dtype=int)[..., None, None] * np.arange(LENGTH)
+        cells = (anchors[:, None, :, None] + steps).reshape(order, -1)
+        places, values = _own_observed(tensor, cells)
+        self._cells, self._values = read_only(cells.take(places, axis=1)), values * scale
+        self._stretches, self._count = places // LENGTH, anchors.shape[1]
+
+    def cells_per_observation(self) -> float:
+        """How much more a stretch's sum varies than if its residuals were independent, less what chance could give.
+
+        The modes' ratios multiply.
+        """
+        factors, order, model = self._factors, len(self._cells), np.empty(self._values.size)
+        if not self._count:
+            return 1.0
+        predict(model, factors.stack, self._cells, factors.shifts(), 0, **factors.constants)
+        terms = (self._values - model) ** np.array([[1], [2]])
+        own = np.array([np.bincount(self._stretches, each, order * self._count) for each in terms], float)
+        sums, squares = factors.team.sum(own).reshape(2, order, -1)
+        ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + 1e-300) - 3 * np.sqrt(2 / self._count)
+        return factors.team.broadcast(min(float(ratios.clip(1).prod()), self._most))
+
+
+def _sample(tensor: DistributedTensor) -> Coords:
+    """The same cells however the procs share them out."""
+    assert tensor.mask
+    limit, found = min(2**64 * STRETCHES // tensor.nnz, 2**64 - 1), [np.empty((len(tensor.shape), 0), np.int64)]
+    for run in tensor.runs():
+        coords = run.coords.astype(np.int64) - run.base
+        found.append(coords.compress(keys_of(coords) <= limit, axis=1))
+    own = np.hstack(found)
+    return np.hstack(tensor.team.gather_all(own.compress(~tensor.mask.hides(own), axis=1)))
+
+
+def _own_observed(tensor: DistributedTensor, cells: Coords) -> tuple[Coords, Matrix]:
+    """The places and values of the `cells` that count, and that this proc answers for."""
+    assert tensor.mask
+    parts: list[Part | DensePart] = [*(share.part for share in tensor.shares), *tensor.blocks]
+    regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
+    inside = np.flatnonzero((cells < np.array(tensor.shape)[:, None]).all(axis=0))
+    is_own, values = np.zeros(cells.shape[1], bool), np.zeros(cells.shape[1])
+    for number, positions in holders(cells[:, inside], regions, tensor.shape):
+        if number is not None:
+            own = inside[positions]
+            if number < len(parts):
+                values[own] = values_in(parts[number], cells[:, own] + parts[number].base)
+            is_own[own] = ~tensor.mask.hides(cells[:, own])
+    places = np.flatnonzero(is_own & (values != 0) if tensor.mask.only_listed else is_own)
+    return places, values[places]

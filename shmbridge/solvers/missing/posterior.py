@@ -1,0 +1,132 @@
+"""What least squares with the learned prior knows beside the factors: their entries' variances, and the noise."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.cp.starts import guess
+from shmbridge.solvers.cp.workspace import Workspace
+from shmbridge.solvers.method import Figures
+from shmbridge.solvers.missing.neighbours import Neighbours
+from shmbridge.solvers.missing.normal_prior import Restraint, normal_for
+from shmbridge.tensor import Box, Matrix
+
+FIRST_NOISE = 0.1  # of the data's variance, after a guess that explains nothing. More would kill the components
+LEAST_NOISE = 1e-12  # of a slice's sum of squares, so that the prior outweighs rounding in a row with no cell
+SWEEPS_BETWEEN_LOOKS = 10  # at the residuals of neighbours
+SLOW, FADED = 1e-3, 1e-6  # of the squared error: a sweep's gain, and a component's squared norm
+SPARED_SWEEPS = 5  # in which a component that was drawn anew can find its pattern before it is judged
+
+
+class Posterior:
+    """Every call is collective, and leaves the same numbers on every proc."""
+
+    def __init__(self, work: Workspace, tensor: DistributedTensor, seed: int) -> None:
+        assert work.variances is not None
+        self._work, self._variances, self._tensor, self._seed = work, work.variances, tensor, seed
+        self._cells, self._restraint = float(tensor.cells), Restraint(tensor, work.data)
+        self._sums, self._variance_sums, self._last_variance_sums = np.zeros((3, len(work.modes), work.factors.rank))
+        self._costs = np.zeros(len(work.modes))
+        self._is_owned = np.zeros(len(work.factors.stack))
+        for mode, owned in enumerate(work.owned):
+            self._is_owned[work.factors.span(mode)][owned] = 1
+        self._neighbours: Neighbours | None = None
+        self._error = self._doubt = self._excess = self._held_excess = 0.0
+        self._cells_per_observation, self._sweeps = 1.0, 0
+        self._gain, self._error_at_redraw = math.inf, math.inf
+        self._is_spared, self._spared_until = np.zeros(work.factors.rank, bool), 0
+
+    def begin(self, grams: Matrix, residual: float) -> None:
+        """At a guess. Its columns may turn out to vary as much as it leaves unexplained."""
+        self._error = residual if residual < self._restraint.variation else FIRST_NOISE * self._restraint.variation
+        unexplained = min(residual, self._restraint.variation) / self._work.data.sum_of_squares
+        self._variance_sums[:] = np.einsum("krr->kr", grams) * unexplained
+
+    def before_sweep(self, grams: Matrix) -> None:
+        work, factors = self._work, self._work.factors
+        sums = [self._is_owned[factors.span(mode)] @ factors.of(mode) for mode in work.modes]
+        self._sums[:] = work.team.sum(np.array(sums))[:, : factors.rank]
+        excess = self._restraint.excess(grams, self._sums)
+        self._held_excess += (excess - self._held_excess) / 4  # all at once, it would overshoot
+
+    def noise(self, mode: int) -> float:
+        """The variance of a cell about the model, as if the cells were independent."""
+        least = LEAST_NOISE * self._work.data.sum_of_squares / self._work.factors.shape[mode]
+        return max(self._cells_per_observation * self._error / self._cells, least)
+
+    def pull(self, mode: int, grams: Matrix) -> Matrix:
+        """What the prior adds to every row's system, and below that to its right side."""
+        length, variance_sums = self._work.factors.shape[mode], self._variance_sums[mode]
+        variance_sums = np.where(self._is_spared, grams[mode].diagonal(), variance_sums)
+        centre, precision, _ = normal_for(length, grams[mode], self._sums[mode], variance_sums)
+        to_rows = self.noise(mode) * np.vstack([precision, centre @ precision])
+        to_mean = self._error / self._cells * self._restraint.pull(mode, grams, self._sums, self._held_excess)
+        return self._work.team.broadcast(np.asarray(to_rows + to_mean))
+
+    def note(self, mode: int, totals: Matrix, doubt: float, logs: float) -> None:
+        """After the mode's rows were solved. The arguments are as `solve_each` gives them."""
+        self._sums[mode], self._variance_sums[mode], self._doubt = totals[-2], totals[-1], max(doubt, 0)
+        self._costs[mode] = normal_for(self._work.factors.shape[mode], totals[:-2], *totals[-2:]).cost - logs / 2
+        if self._is_spared.any():
+            self._variances[self._work.factors.span(mode), np.flatnonzero(self._is_spared)] = 0
+
+    def after_sweep(self, grams: Matrix, residual: float) -> None:
+        self._gain, self._error = self._error - residual - self._doubt, residual + self._doubt
+        self._excess, self._sweeps = self._restraint.excess(grams, self._sums), self._sweeps + 1
+        self._is_spared &= self._sweeps < self._spared_until
+
+    def reconsider(self, grams: Matrix) -> bool:
+        """Between sweeps. Returns whether it has changed the factors.
+
+        A weak component fades while the strong ones still leave much unexplained. So it gets another chance when the
+        fit has slowed down, and again as long as that halves the error.
+        """
+        work, factors = self._work, self._work.factors
+        if self._sweeps % SWEEPS_BETWEEN_LOOKS == 0:
+            self._neighbours = self._neighbours or Neighbours(self._tensor, factors, work.data.scale)
+            self._cells_per_observation = self._neighbours.cells_per_observation()
+        has_faded = self.has_faded(grams)
+        is_due = abs(self._gain) < SLOW * self._error and self._error < self._error_at_redraw / 2
+        if not work.team.broadcast(is_due and has_faded.any()):
+            return False
+        self._is_spared, self._spared_until = has_faded, self._sweeps + SPARED_SWEEPS
+        self._error_at_redraw, entry = self._error, (self._error / self._cells / has_faded.sum()) ** (0.5 / len(grams))
+        for column in np.flatnonzero(self._is_spared).tolist():
+            for mode in work.modes:
+                draws = guess.random_column(factors, (self._seed + self._sweeps) * factors.rank + column, mode)
+                factors.of(mode)[:, column] = entry * (2 * draws - 1)
+            self._variances[:, column] = 0
+        return True
+
+    def has_faded(self, grams: Matrix) -> NDArray[np.bool_]:
+        squares = np.einsum("krr->kr", grams).prod(axis=0) * (self._tensor.cells / Box.whole(self._tensor.shape).cells)
+        return self._work.team.broadcast(np.asarray(squares < FADED * self._error))
+
+    def expected(self, grams: Matrix) -> Matrix:
+        """The Gram matrices, with the variances."""
+        return grams + self._variance_sums[:, None] * np.eye(grams.shape[1])
+
+    def rescale(self, scales: Matrix) -> None:
+        """As each mode's columns are."""
+        factors = self._work.factors
+        self._variance_sums *= scales**2
+        for mode, squares in enumerate(np.pad(scales**2, ((0, 0), (0, factors.columns - factors.rank)))):
+            self._variances[factors.span(mode)] *= squares
+
+    def push(self, momentum: float) -> None:
+        """Carry the columns' variances on, as the factors are. A spread that fades would otherwise do so as 1 / t."""
+        now, before = self._variance_sums.copy(), self._last_variance_sums
+        growth = np.divide(now, before, out=np.ones_like(now), where=before > 0).clip(0.5, 2)
+        self._variance_sums, self._last_variance_sums = now * growth**momentum, now
+
+    def cost(self, penalty: float = 0.0) -> float:
+        """What the sweeps minimise. `penalty` joins the squared error."""
+        noise = self.noise(self._work.modes[-1]) / self._cells_per_observation
+        misfit = self._cells * (math.log(noise) + self._excess**2) + (self._error + penalty) / noise
+        return float(misfit / 2 + self._cells_per_observation * self._costs.sum())
+
+    def figures(self) -> Figures:
+        figures = {"evidence": -self.cost(), "parameters": self._doubt / self.noise(self._work.modes[-1])}
+        return self._work.team.broadcast(figures)

@@ -1,0 +1,202 @@
+"""Where a CP model's deviance lies: in which slices, and how much of a constant's each component takes away."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.kernels.losses import EPS, GAUSSIAN, Loss
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.solvers.cp.starts import guess
+from shmbridge.solvers.gcp import deviance
+from shmbridge.solvers.gcp.cells import SomeZeros
+from shmbridge.solvers.gcp.sampler import Magnitudes
+from shmbridge.solvers.missing.observed import Observed
+from shmbridge.solvers.regions import regions_of
+from shmbridge.solvers.selection.batches import Batch, batches_of, in_pieces
+from shmbridge.solvers.survey import sums_of
+from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor.models.noise import noise_under
+
+SAMPLES = 1_000_000  # of the zeros, for a loss whose sum over them has no closed form
+ROUNDING = 1e-15  # of the sums that an excess is the difference of
+NEAR = 1e-6  # of a value: closer than this, a difference gives way to the derivative
+
+
+class Account(NamedTuple):
+    """Of the excess: the loss above the least that each value allows. It is in units of its own."""
+
+    by_slice: list[Matrix]  # for each mode, on proc 0, as are the `cells`
+    cells: list[Matrix]
+    excess: float
+    of_constant: float
+    rounding: float  # an excess that may be none
+    gains: Matrix  # of the components, which add up to the difference between those two
+    loss: float  # in the data's units
+    fit: float  # for least squares
+    scatter: float  # the noise level, as the residuals show it
+    is_whole: bool | None  # every count
+
+
+class _Terms:
+    """A loss on arrays. The two that the fastest methods fit need no compiling, and take data of any size."""
+
+    def __init__(self, loss: Loss, mean: float, scale: float) -> None:
+        """`mean` is of the data times `scale`."""
+        self._loss, self._epsilon = loss, min(EPS * scale, NEAR * abs(mean))
+        self.is_squares, self.is_poisson = (loss.built_in and loss.name == name for name in (GAUSSIAN.name, "poisson"))
+        self.constant = mean if self.is_squares or self.is_poisson else deviance.best_for(loss, np.array([mean]))[0]
+
+    def value(self, x: Matrix, m: Matrix) -> Matrix:
+        if self.is_squares or self.is_poisson:
+            return (m - x) ** 2 if self.is_squares else m - x * np.log(m + self._epsilon)
+        return deviance.evaluate(self._loss, "value", x, m)
+
+    def least(self, x: Matrix) -> Matrix:
+        return self.value(x, x) if self.is_squares or self.is_poisson else deviance.least(self._loss, x)
+
+    def fall(self, x: Matrix, m: Matrix, gain: Matrix) -> Matrix:
+        """The `gain` over the constant, for each unit of the way from there to m."""
+        way = m - self.constant
+        if self.is_squares:
+            return np.asarray(2 * (x - self.constant) - way)
+        is_near = np.abs(way) <= NEAR * abs(self.constant)
+        falls, middle = gain / np.where(is_near, 1, way), self.constant + way[is_near] / 2
+        if self.is_poisson:
+            falls[is_near] = x[is_near] / middle - 1
+        else:
+            falls[is_near] = -deviance.evaluate(self._loss, "derivative", x[is_near], middle)
+        return np.asarray(falls)
+
+
+class _Tally:
+    def __init__(self, factors: Factors) -> None:
+        self.by_row = np.zeros((2, len(factors.stack)))  # the excess, and the cells
+        self.by_component = np.zeros((2, factors.rank))  # their sums, times the loss's fall and alone
+        self.sums = np.zeros(6)  # the least loss, the constant's excess, the fall, two for the noise, and fractions
+
+
+class Accountant:
+    """Proc 0's `model` on a tensor. Every call is collective."""
+
+    def __init__(self, tensor: DistributedTensor, model: Model, loss: Loss, threads: Threads) -> None:
+        self.tensor, self.loss, self.threads, self._data = tensor, loss, threads, sums_of(tensor, loss, threads)
+        self._regions, window = regions_of(tensor)
+        self.factors = Factors(tensor, window, model.rank)
+        self.factors.reserve(16 * len(self.factors.stack) * threads.count)
+        self.scale = self._data.scale if loss.built_in and loss.name in (GAUSSIAN.name, "poisson") else 1.0
+        guess.fill_with_weights(self.factors, None if tensor.team.proc else model, scale=self.scale)
+        self._terms = _Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
+        self._noise = noise_under(loss.name if loss.built_in else "")
+        self._skips_zeros = not tensor.is_dense and tensor.zeros > 0
+        self._has_closed_form = self._skips_zeros and (self._terms.is_squares or self._terms.is_poisson)
+
+    def account(self, seed: int) -> Account:
+        tensor, factors, team = self.tensor, self.factors, self.tensor.team
+        batches = list(batches_of(tensor, factors))
+        if self._skips_zeros and not self._has_closed_form:
+            for zeros in SomeZeros(tensor, Magnitudes(factors), self._regions, SAMPLES, seed):
+                batches += in_pieces(zeros, factors)
+        tally, *others = self.threads.map(self._over, shared_out(batches, self.threads))
+        for other in others:
+            for name, sums in vars(other).items():
+                vars(tally)[name] += sums
+        if self._has_closed_form:
+            self._add_as_if_all_zero(tally)
+        own = np.concatenate([[tally.by_row[0, factors.span(0)].sum()], tally.sums, *tally.by_component])
+        totals = team.broadcast(team.sum(own))
+        excess, least, of_constant, fall, scatter, weight, fractions = totals[:7].tolist()
+        excess, (falls, sums) = max(excess, 0), totals[7:].reshape(2, -1)
+        # The constant is shared out, so that a component gains only by how it varies.
+        levels = sums / tensor.cells + (self._terms.constant - sums.sum() / tensor.cells) / factors.rank
+        by_slice, cells = ([self._whole(row, mode) for mode in range(len(tensor.shape))] for row in tally.by_row)
+        if self._terms.is_squares:
+            scatter, weight, loss = excess, tensor.cells, excess / self.scale / self.scale
+        else:
+            loss = (excess + least + self._data.sum * math.log(self.scale)) / self.scale
+        fit = 1 - math.sqrt(excess / self._data.sum_of_squares)
+        noise = math.sqrt(max(scatter, 0) / (weight or 1)) / self.scale ** (0.5 if self._terms.is_poisson else 1)
+        size = self._data.sum_of_squares if self._terms.is_squares else self._data.sum * self._terms.is_poisson
+        excesses = excess, max(of_constant, ROUNDING * size, 1e-300), ROUNDING * size, falls - fall * levels
+        return Account(by_slice, cells, *excesses, loss, fit, noise, not fractions if self._noise.of_counts else None)
+
+    def _over(self, batches: Sequence[Callable[[], Batch]]) -> _Tally:
+        tally, terms = _Tally(self.factors), self._terms
+        for batch in (make() for make in batches):
+            x, m, weights = batch.values * self.scale, batch.model, batch.weights
+            with np.errstate(all="ignore"):  # hidden cells may lie outside the loss's domain
+                least, own, constant = terms.least(x), terms.value(x, m), terms.value(x, np.array(terms.constant))
+                each = [own - least, least, constant - least, terms.fall(x, m, constant - own), *self._scatter(x, m)]
+            excess, *sums = each if (weights == 1).all() else [np.where(weights, term, 0) * weights for term in each]
+            if self._has_closed_form:  # which counts these cells as zeros
+                excess -= m * m if terms.is_squares else m
+                sums[1] -= terms.constant**2 if terms.is_squares else terms.constant
+                sums[2] += m + terms.constant if terms.is_squares else 1
+            else:
+                batch.add_by_slice(tally.by_row[1], weights)
+                tally.by_component[1] += batch.by_component(weights)
+            batch.add_by_slice(tally.by_row[0], excess)
+            tally.by_component[0] += batch.by_component(sums[2])
+            tally.sums[: len(sums)] += [term.sum() for term in sums]
+            tally.sums[-1] += self._noise.of_counts and (batch.values != np.rint(batch.values)).any()
+        return tally
+
+    def _scatter(self, x: Matrix, m: Matrix) -> tuple[Matrix, ...]:
+        """Terms of two sums, whose ratio is the square of the noise level."""
+        if self._terms.is_squares:
+            return ()
+        mean = self.loss.to_mean(m)
+        variance = self._noise.shape(mean) ** 2 + 1e-300
+        if self._noise.lowest < 0 or not (self._noise.of_counts or self._skips_zeros):
+            return (x - mean) ** 2 / variance, np.ones(x.shape)
+        # x (x - mean) has the variance as its mean too, and zeros add nothing to it.
+        above = np.maximum(mean - self._noise.lowest, 1e-300)
+        weights = (x - self._noise.lowest) / (above + self._data.sum * self.scale / self._data.scale / self.tensor.nnz)
+        return weights * (x - mean), weights * variance / above
+
+    def _add_as_if_all_zero(self, tally: _Tally) -> None:
+        """Sums over every cell that counts, which factorise."""
+        tensor, factors, terms = self.tensor, self.factors, self._terms
+        sums_by = partial(_sums_by_row, tensor, threads=self.threads)
+        ones = Factors(tensor, factors.window, 1)
+        ones.stack[:, 0] = 1
+        tally.by_row[1] = sums_by(ones, False)[0]
+        plain, tally.by_component[1] = sums_by(factors, False)
+        own_cells, own_sums = tally.by_row[1, factors.span(0)].sum(), tally.by_component[1]
+        if terms.is_squares:
+            squares, by_component = sums_by(factors, True)
+            tally.by_row[0] += squares
+            tally.by_component[0] -= by_component + terms.constant * own_sums
+            tally.sums[1:3] += terms.constant**2 * own_cells, -own_sums.sum() - terms.constant * own_cells
+        else:
+            tally.by_row[0] += plain
+            tally.by_component[0] -= own_sums
+            tally.sums[1:3] += terms.constant * own_cells, -own_cells
+
+    def _whole(self, by_row: Matrix, mode: int) -> Matrix:
+        factors = self.factors
+        whole = np.zeros(0 if factors.team.proc else factors.shape[mode])
+        for (start, stop), own in factors.team.gather((factors.window[mode], by_row[factors.span(mode)])):
+            whole[start:stop] += own
+        return whole
+
+
+def _sums_by_row(
+    tensor: DistributedTensor, factors: Factors, of_squares: bool, threads: Threads
+) -> tuple[Matrix, Matrix]:
+    """This proc's share of the sum of the model or its squares, over the cells that count: by row and by component."""
+    observed = Observed(tensor, factors, np.ones(len(factors.stack), bool), of_squares, threads)
+    observed.note_all()
+    by_row = np.zeros(len(factors.stack))
+    for mode, owned in enumerate(observed.owned):
+        terms = observed.rows(mode) * observed(mode)
+        by_row[factors.offsets[mode] + owned] = np.einsum("ir->i", terms)
+    return by_row, np.einsum("ir->r", terms)
+
+
+def shared_out(batches: Sequence[Callable[[], Batch]], threads: Threads) -> list[Sequence[Callable[[], Batch]]]:
+    return [batches[slice(*span)] for span in threads.spans(0, len(batches), 2**18)]

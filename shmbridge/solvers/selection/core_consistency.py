@@ -1,0 +1,69 @@
+"""Core consistency (Bro and Kiers 2003): whether the data want the components to interact, as in a Tucker model."""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+
+from shmbridge.solvers.gcp.cells import Cells
+from shmbridge.solvers.missing.listed import listings_of
+from shmbridge.solvers.selection.account import Accountant, shared_out
+from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Listed, batches_of
+from shmbridge.tensor import Box, Matrix
+from shmbridge.tensor.models.cp import khatri_rao
+from shmbridge.tensor.models.diagnostics import SINGULAR
+from shmbridge.tensor.models.means import Mean
+
+MOST_CORE_CELLS = 2**22
+MOST_WORK = 2**40  # multiplications, which take about a minute
+DENSE_CELLS = TILE_CELLS // 64  # that cost as much as one nonzero, about
+
+
+def core_consistency(accountant: Accountant, most_work: float = MOST_WORK) -> float | None:
+    """In percent. None if it would take more work, or has no meaning for the loss or the missing cells. Collective.
+
+    The best core for the factors is the model's own, plus that of the residuals, which are zero in missing cells.
+    """
+    tensor, factors, team, mask = accountant.tensor, accountant.factors, accountant.tensor.team, accountant.tensor.mask
+    order, rank = len(tensor.shape), factors.rank
+    work = rank**order * (Box.whole(tensor.shape).cells // DENSE_CELLS if tensor.is_dense else tensor.nnz)
+    is_too_large = rank**order > MOST_CORE_CELLS or work > min(most_work, MOST_WORK)
+    if is_too_large or accountant.loss.to_mean != Mean() or (mask and mask.only_listed):
+        return None
+    every_row, stack = np.ones(len(factors.stack), bool), factors.stack[:, :rank]
+    owned = [factors.offsets[k] + factors.exchange(k, every_row, float).owned for k in range(order)]
+    grams = team.sum(np.array([stack[rows].T @ stack[rows] for rows in owned]))
+    lengths = np.sqrt(np.einsum("krr->kr", grams))
+    weights, duals = lengths.prod(axis=0), np.zeros(stack.shape)
+    for mode, gram in enumerate(grams):
+        to_unit = np.divide(1, lengths[mode], out=np.zeros(rank), where=weights > 0)
+        inverse = np.linalg.pinv(gram * to_unit * to_unit[:, None], SINGULAR, True)
+        duals[factors.span(mode)] = stack[factors.span(mode)] @ (to_unit[:, None] * inverse)
+
+    def of_entries(batches: Sequence[Callable[[], Batch]]) -> Matrix:
+        core = np.zeros(rank**order)
+        for batch in (make() for make in batches):
+            core += batch.core(batch.weights * (batch.values * accountant.scale - batch.model * tensor.is_dense), duals)
+        return core
+
+    def of_box(box: Box) -> Matrix:
+        """Of the model within it. The sums over procs leave it to proc 0."""
+        places = zip(owned, box, factors.shifts(), strict=True)
+        inside = [rows[(start + by <= rows) & (rows < stop + by)] for rows, (start, stop), by in places]
+        products = team.sum(np.array([duals[rows].T @ stack[rows] for rows in inside]))
+        return np.asarray(khatri_rao(products[:-1], np.ones(rank)) @ products[-1].T * (team.proc == 0)).ravel()
+
+    core = reduce(
+        np.add, accountant.threads.map(of_entries, shared_out(batches_of(tensor, factors), accountant.threads))
+    )
+    if not tensor.is_dense:
+        core += sum(map(of_box, mask.marked.boxes if mask else ())) - of_box(Box.whole(tensor.shape))
+        for coords, *_ in listings_of(tensor):
+            for first in range(0, coords.shape[1], 4096):
+                rows = coords[:, first : first + 4096] + np.array(factors.shifts())[:, None]
+                hidden = Listed(Cells(rows, np.empty(0), np.empty(0)), factors)
+                core += hidden.core(hidden.model, duals)
+    is_alive = weights > 0
+    errors = team.sum(core).reshape(rank, -1)[is_alive] / weights[is_alive, None]
+    with np.errstate(over="ignore"):
+        return team.broadcast(max(float(100 - 100 * (errors**2).sum() / max(is_alive.sum(), 1)), -1e300))

@@ -1,0 +1,140 @@
+"""The choice among ranks: the one that predicts best, and the highest whose components are reliable."""
+
+import logging
+import math
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+from shmbridge.errors import InputError, NoRoomError
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.fit import Outcome, Pause
+from shmbridge.solvers.method import Task
+from shmbridge.solvers.missing.masked import masked
+from shmbridge.solvers.options import Options
+from shmbridge.solvers.report import RankScore, Sweep
+from shmbridge.solvers.selection.account import Account, Accountant
+from shmbridge.solvers.selection.core_consistency import core_consistency
+from shmbridge.solvers.selection.starts import Starts, merit
+from shmbridge.solvers.survey import survey
+from shmbridge.tensor import Mask, Model
+from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
+from shmbridge.tensor.models.agreement import component_scores
+
+log = logging.getLogger(__name__)
+
+STANDARD_ERRORS = 2  # of its difference from the best score, within which a smaller rank predicts as well
+RESOLUTION = 1e-6  # of a constant's deviance: what fits that are only scored can tell apart
+LEAST_SLICES = 8  # of a mode, to show how much a score varies
+RELIABLE_HALVES, RELIABLE_CORE = 0.8, 50  # the least match of any component, and the least core consistency
+
+
+class RankSweep:
+    """Every call is collective. Its `report` is complete only at the end."""
+
+    def __init__(self, task: Task[Options], mask: Mask, starts: Starts) -> None:
+        """The task's tensor is already without the cells that the `mask` hides."""
+        self._task, self._mask, self._starts, self._team = task, mask, starts, task.tensor.team
+        self._scores: list[RankScore] = []
+        self._winners: list[Model] = []
+        self.report = Sweep(ranks=self._scores, best=None, reliable=None, saved=None, still_improving=None)
+
+    def choose(self) -> Generator[Pause, None, Model]:
+        """Returns the model of the chosen rank, as fitted without the held-out cells."""
+        best = yield from self._predict()
+        yield from self._compare_halves()
+        reliable = max(
+            (entry["rank"] for entry in self._scores if entry["rank"] <= best and _is_reliable(entry)), default=None
+        )
+        saves_best, ranks = self._mask.only_listed or reliable is None, self._task.options.ranks
+        self.report["best"], self.report["reliable"], self.report["still_improving"] = best, reliable, best == ranks[-1]
+        self.report["saved"] = "best" if saves_best else "reliable"
+        return self._winners[ranks.index(best if saves_best or not reliable else reliable)]
+
+    def _predict(self) -> Generator[Pause, None, int]:
+        """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
+        options, threads = self._task.options, self._task.engine.threads
+        training, testing = self._fold(TRAINING), self._fold(HELD_OUT)
+        survey(testing, testing.occupied, options.loss, threads)
+        accounts: list[Account] = []
+        for rank in reversed(options.ranks):
+            heir = self._truncated(self._winners[0], rank) if self._winners else None
+            best = yield from self._starts.best(training, rank, heir, [f"rank {rank}"])
+            self._winners.insert(0, model := cast(Model, best.model))
+            accounts.insert(0, account := Accountant(testing, model, options.loss, threads).account(options.seed))
+            if not math.isfinite(score := account.fit if options.figure == "fit" else account.loss):
+                raise InputError(f"the {options.loss.name} loss of the held-out cells is {score}; rescale the data")
+            entry = RankScore(
+                rank=rank,
+                held_out=score,
+                held_out_explained=1 - account.excess / account.of_constant,
+                margin=None,
+                training=best.figure,
+                agreement=self._starts.agreement().get("agreement"),
+                halves=None,
+                core_consistency=self._core_consistency(model),
+            )
+            self._scores.insert(0, entry)
+            log.info("rank %d: held-out %s %.8g", rank, options.figure, score)
+        top = min(accounts, key=lambda account: account.excess)
+        margins = self._team.on_first(lambda: [_margin(account, top) for account in accounts])
+        for entry, margin in zip(self._scores, margins, strict=True):
+            entry["margin"] = margin / top.of_constant
+        return next(
+            r for r, a, margin in zip(options.ranks, accounts, margins, strict=True) if a.excess - top.excess <= margin
+        )
+
+    def _compare_halves(self) -> Generator[Pause, None, None]:
+        """A poor start can only make them differ, so more are tried until they agree."""
+        try:
+            halves = [self._fold(totals) for totals in HALVES]
+        except NoRoomError:
+            raise
+        except InputError:  # one has no entry
+            return
+        for entry in self._scores if all(half.count_nonzeros() for half in halves) else ():
+            tried: list[list[Outcome]] = [[] for _ in halves]
+            for start in range(self._task.options.start_count):
+                for number, (half, outcomes) in enumerate(zip(halves, tried, strict=True)):
+                    stage = [f"rank {entry['rank']}", f"half {number + 1}"]
+                    outcomes.append((yield from self._starts.one(half, entry["rank"], 2 * start + number, stage)))
+                models = [cast(Model, max(outcomes, key=merit).model) for outcomes in tried]
+                entry["halves"] = match = self._team.on_first(partial(_least_match, *models))
+                if match >= RELIABLE_HALVES:
+                    break
+            log.info("rank %d: the halves match by %.2f", entry["rank"], entry["halves"])
+
+    def _core_consistency(self, model: Model) -> float | None:
+        """It judges by least squares, so a good model under another loss can fail it."""
+        tensor, options = self._task.tensor, self._task.options
+        if not options.is_least_squares:
+            return None
+        return core_consistency(Accountant(tensor, model, options.loss, self._task.engine.threads))
+
+    def _fold(self, totals: range) -> DistributedTensor:
+        return masked(self._task.tensor, replace(self._mask, fold=Fold(self._task.options.seed, totals)))
+
+    def _truncated(self, model: Model, rank: int) -> Model:
+        return Model(model.weights[:rank], None if self._team.proc else [factor[:, :rank] for factor in model.factors])
+
+
+def _margin(account: Account, top: Account) -> float:
+    """How far its excess may lie above the `top` one by chance. Slices count as independent trials.
+
+    That they also differ in truth only widens the margin, so the mode that shows the least is the one to go by.
+    """
+    differences = [ours - theirs for ours, theirs in zip(account.by_slice, top.by_slice, strict=True)]
+    enough = min(LEAST_SLICES, max(map(len, differences)))
+    error = min(each.std() * math.sqrt(each.size) for each in differences if each.size >= enough)
+    return float(STANDARD_ERRORS * error + RESOLUTION * top.of_constant + top.rounding)
+
+
+def _least_match(a: Model, b: Model) -> float:
+    """A component that has faded in both is no evidence of anything."""
+    return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
+
+
+def _is_reliable(entry: RankScore) -> bool:
+    core = entry["core_consistency"]
+    return (entry["halves"] or 0) >= RELIABLE_HALVES and (core is None or core >= RELIABLE_CORE)
