@@ -1,4 +1,4 @@
-"""How well holes in real data are predicted, how often a sweep finds a planted rank, and how fast files load.
+"""How often a sweep finds the rank, what diagnostics cost, and how fast files load.
 
 python benchmarks/analysis.py DATA_FOLDER
 """
@@ -12,27 +12,9 @@ import numpy as np
 
 import shmbridge as sb
 
-HOLES = [
-    {"carrier": "UA", "date": ("2013-07", "2013-09")},
-    {"carrier": "B6", "date": ("2013-01", "2013-04")},
-    {"dest": "ATL", "date": ("2013-04", "2013-12")},
-]
-FITS = {"poisson": {"loss": "poisson"}, "least squares": {}, "gcp": {"loss": "poisson", "method": "gcp"}}
-
-
-def holes(x: sb.SparseTensor) -> None:
-    for hole in HOLES:
-        box = x.labels.box(hole)
-        inside = np.all([(start <= i) & (i < stop) for i, (start, stop) in zip(x.coords, box, strict=True)], axis=0)
-        print(hole, f"{x.values[inside].sum():,.0f} flights")
-        for name, fit in FITS.items() if hole is HOLES[0] else list(FITS.items())[:2]:
-            for rank in 4, 16:
-                totals = [sb.decompose(x, rank, missing=box, seed=seed, **fit).total(box) for seed in range(5)]
-                print(f"  {name}, rank {rank}: {min(totals):,.0f} to {max(totals):,.0f}", flush=True)
-
 
 def sweeps() -> None:
-    shape, found = (40, 30, 20), {"exact": 0, "noisy": 0, "counts": 0, "a fifth listed": 0}
+    shape, found = (40, 30, 20), {"exact": 0, "noisy": 0, "rank 3 plus 2,000": 0, "counts": 0, "a fifth listed": 0}
     for seed in range(10):
         random = np.random.default_rng(seed)
         signed = np.einsum("ir,jr,kr->ijk", *(random.normal(size=(n, 4)) for n in shape))
@@ -41,12 +23,29 @@ def sweeps() -> None:
         cases = [
             (signed, {}),
             (noisy, {}),
+            (2000 + np.einsum("ir,jr,kr->ijk", *(random.normal(size=(n, 3)) for n in shape)), {}),
             (random.poisson(rates), {"loss": "poisson"}),
             (sb.SparseTensor(np.nonzero(listed), noisy[listed], shape), {"missing": "unlisted"}),
         ]
         for name, (x, fit) in zip(found, cases, strict=True):
             found[name] += sb.decompose(x, [2, 3, 4, 5, 8], **fit).rank == 4
     print("sweeps that found rank 4, of 10:", found)
+
+
+def chemicals(x: np.ndarray) -> None:
+    sweeps = [sb.decompose(x, range(1, 7), seed=seed).report["sweep"] for seed in range(5)]
+    print("aminoacid's reliable and best ranks:", [(sweep["reliable"], sweep["best"]) for sweep in sweeps])
+
+
+def diagnostics(name: str, x: object) -> None:
+    def fit(wanted: bool) -> sb.Fitted:
+        return sb.decompose(x, method="als", max_iters=10, tol=0, diagnostics=wanted)
+
+    iteration = np.median(np.diff([entry["seconds"] for entry in fit(True).history]))
+    more = np.median(
+        [timeit.timeit(lambda: fit(True), number=1) - timeit.timeit(lambda: fit(False), number=1) for _ in range(5)]
+    )
+    print(f"{name}: diagnostics take {1e3 * more:.0f} ms, or {more / iteration:.0f} iterations of ALS")
 
 
 def loading(x: sb.SparseTensor) -> None:
@@ -62,11 +61,15 @@ def loading(x: sb.SparseTensor) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="a folder with flights.csv.gz and gcide-trigrams.tns.gz")
+    parser.add_argument(
+        "data", type=Path, help="a folder with gcide-trigrams.tns.gz, indian-pines.npy and aminoacid.npy"
+    )
     data = parser.parse_args().data
-    loading(sb.read(data / "gcide-trigrams.tns.gz"))
-    holes(sb.read(data / "flights.csv.gz", modes=["date", "carrier", "dest"]))
+    loading(gcide := sb.read(data / "gcide-trigrams.tns.gz"))
+    diagnostics("gcide-trigrams", gcide)
+    diagnostics("indian-pines", np.load(data / "indian-pines.npy").astype(float))
     sweeps()
+    chemicals(np.load(data / "aminoacid.npy"))
 
 
 if __name__ == "__main__":

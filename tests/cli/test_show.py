@@ -6,9 +6,10 @@ import shlex
 import shutil
 from pathlib import Path
 
+import naive
 import numpy as np
 import pytest
-from helpers import BIN, ROOT, in_process
+from helpers import BIN, ROOT, in_process, planted
 
 import shmbridge as sb
 
@@ -96,3 +97,26 @@ def test_the_tutorial(processes):
             assert {" ".join(line.split())[:11] for line in text.splitlines() if line} <= starts
     assert Path("flights.png").read_bytes().startswith(b"\x89PNG") and Path("factors/mode-2-carrier.csv").exists()
     assert scope["predicted"] == pytest.approx(14_884, rel=0.1)
+
+
+def test_a_sweep_and_the_diagnostics_are_shown_and_drawn():
+    random = np.random.default_rng(0)
+    data = naive.full(planted((len(HOSTILE), 15, 12), 2)) + random.normal(size=(6, 15, 12)) / 20
+    data[1] += random.normal(size=(15, 12)) / 5
+    sb.write(sb.DenseTensor(data, labels={"who": HOSTILE, "a": None, "b": None}), "x.npz")
+    model = sb.decompose(sb.read("x.npz"), [1, 2, 3], starts=1, output="m.npz")
+    shown = in_process("show", "m.npz", "--plot", "m.svg")
+    assert "2, the highest whose components are reliable; it also predicts best" in shown and "\x1b" not in shown
+    assert re.search(r"explains +99\.\d+% of the variance\ncore +consistency (99|100)", shown)
+    assert all(
+        f"<!-- {text} -->" in Path("m.svg").read_text() for text in ("prediction", "match of halves", "leverage")
+    )
+    table = in_process("show", "m.npz", "--slices", "WHO").splitlines()
+    assert table[-7].split() == ["who", "residual", "leverage"] and table[-6].startswith(r"\x1b[2J[bold]x")
+
+    sb.save_model(sb.Model(model.weights, model.factors), "bare.npz")
+    with pytest.raises(sb.InputError, match="give its data"):
+        in_process("show", "bare.npz", "--slices", "0")
+    result = json.loads(in_process("show", "bare.npz", "--worst", "x.npz", "--slices", "0", "--json"))
+    assert result["explained"] == pytest.approx(model.diagnostics.explained)
+    assert [each["label"] for each in result["slices"]["who"]] == [s.label for s in model.diagnostics.slices(0)]

@@ -59,9 +59,15 @@ def solve_each(
     """
     rank = shared.shape[1]
     size = rank * (rank + 1) // 2
-    moments, held = np.empty((COLUMNS + 1) * COLUMNS), np.empty(CHUNK * COLUMNS)
-    packed, system, added = np.zeros((size + rank, LANES)), np.zeros((rank * rank, LANES)), np.zeros((size, LANES))
-    lanes, places = np.zeros((8, rank, LANES)), np.empty(size + rank, np.uint64)
+    room = np.zeros((COLUMNS + 1 + CHUNK) * COLUMNS + (2 * size + rank * (rank + 8)) * LANES + 8)
+    room = room[-np.int64(room.ctypes.data) % 64 // 8 :]  # a vector across two cache lines takes twice as long
+    moments, held = room[: (COLUMNS + 1) * COLUMNS], room[(COLUMNS + 1) * COLUMNS : (COLUMNS + 1 + CHUNK) * COLUMNS]
+    table = room[moments.size + held.size :][: (2 * size + rank * (rank + 8)) * LANES].reshape(-1, LANES)
+    packed, added, system = table[: size + rank], table[size + rank :], table[2 * size + 8 * rank :]
+    lanes, places = (
+        table[2 * size + rank : 2 * size + 8 * rank].reshape(7, rank, LANES),
+        np.empty(size + rank, np.uint64),
+    )
     for r in range(rank):
         places[size + r] = COLUMNS * COLUMNS + r
         for s in range(r + 1):
@@ -115,7 +121,7 @@ def solve_each(
         if not is_current:
             trace = _assemble(e, g, sign, shared, brake)
             if not NONNEG:
-                _factorise(e, inverses, rank, singular)
+                _factorise(e, inverses, side, rank, singular)
         for r in range(rank):
             pull = filled(g, 0.0)
             for s in range(rank if brake.size else 0):
@@ -167,13 +173,13 @@ def solve_each(
 
 @helper
 def _assemble(e: Any, g: Any, sign: float, shared: Matrix, brake: Matrix) -> Any:
-    """The whole system, from the packed moments. Returns their trace."""
+    """The system's lower triangle, from the packed moments. Returns their trace."""
     rank, trace = shared.shape[1], filled(g, 0.0)
     for r in range(rank):
         trace += sign * g[r * (r + 3) // 2]
     for r in range(rank):
         for s in range(r):
-            e[r * rank + s] = e[s * rank + r] = sign * g[r * (r + 1) // 2 + s] + shared[np.uint64(r), np.uint64(s)]
+            e[r * rank + s] = sign * g[r * (r + 1) // 2 + s] + shared[np.uint64(r), np.uint64(s)]
         e[r * rank + r] = sign * g[rank * (rank + 1) // 2 + r] + shared[r, r]
         if brake.size:
             e[r * rank + r] += trace * brake[rank, r]
@@ -189,24 +195,29 @@ def _descend(g: Any, b: Any, a: Any, inverses: Any, rank: int) -> None:
         for r in range(rank):
             residual, other = b[r], filled(g, 0.0)
             for s in range(rank):  # two chains hide the latency of the additions
-                residual, other = other - g[r * rank + s] * a[s], residual
+                residual, other = other - g[max(r, s) * rank + min(r, s)] * a[s], residual
             moved = a[r] + (residual + other) * inverses[r]
             a[r] = if_less(moved, 0.0, 0.0, moved)
 
 
 @helper
-def _factorise(g: Any, inverses: Any, rank: int, singular: float) -> None:
-    """G = L D Lᵀ in place: L below the diagonal, and D Lᵀ above it. A component that depends on earlier ones gets 0."""
-    for r in range(rank):
-        whole = g[r * rank + r]
-        for s in range(r + 1):
-            rest = g[r * rank + s]
+def _factorise(g: Any, inverses: Any, scaled: Any, rank: int, singular: float) -> None:
+    """G = L D Lᵀ in place, with L D below the diagonal. A component that depends on earlier ones gets 0.
+
+    It goes by columns, two rows at a time, so that no sum waits for the one before.
+    """
+    for s in range(rank):
+        rest = whole = g[s * rank + s]
+        for k in range(s):
+            scaled[k] = g[s * rank + k] * inverses[k]
+            rest = rest - scaled[k] * g[s * rank + k]
+        inverses[s] = if_less(singular * whole + LEAST_SQUARE, rest, 1.0 / rest, 0.0)
+        for r in range(s + 1, rank, 2):
+            below = min(r + 1, rank - 1)
+            rest, other = g[r * rank + s], g[below * rank + s]
             for k in range(s):
-                rest = rest - g[k * rank + r] * g[s * rank + k]
-            g[s * rank + r] = rest
-            if s < r:
-                g[r * rank + s] = rest * inverses[s]
-        inverses[r] = if_less(singular * whole + LEAST_SQUARE, g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
+                rest, other = rest - g[r * rank + k] * scaled[k], other - g[below * rank + k] * scaled[k]
+            g[r * rank + s], g[below * rank + s] = rest, other
 
 
 @helper
@@ -214,10 +225,9 @@ def _substitute(g: Any, b: Any, a: Any, inverses: Any, rank: int) -> None:
     for r in range(rank):
         rest = b[r]
         for k in range(r):
-            rest = rest - g[r * rank + k] * b[k]
-        b[r] = rest
+            rest = rest - g[r * rank + k] * a[k]
+        a[r], b[r] = rest * inverses[r], rest
     for r in range(rank - 1, -1, -1):
-        rest = b[r] * inverses[r]
-        for k in range(r + 1, rank):
-            rest = rest - g[k * rank + r] * a[k]
-        a[r] = rest
+        a[r] = solved = b[r] * inverses[r]
+        for k in range(r):
+            b[k] = b[k] - g[r * rank + k] * solved

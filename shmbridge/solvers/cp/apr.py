@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.thresholds import FLOOR, LIFT, TINY
+from shmbridge.kernels.thresholds import FLOOR, LIFT
 from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
@@ -45,7 +45,7 @@ class Apr(Solver):
         factors = self.work.factors
         self._previous = factors.stack[:0] if work else factors.zeros()  # each entry before its extrapolation
         self._settling = Settling(factors, task.options.tol, EXACT)
-        self._prior = GammaPrior(self.work, task.tensor) if task.learns_prior else None
+        self._prior = GammaPrior(self.work, task.tensor, task.engine.threads) if task.learns_prior else None
         factors.reserve(WORKING_COPIES * factors.longest_bytes * bool(task.tensor.mask))
         if not work:
             self._weights = guess.for_counts(self.work, task)
@@ -95,7 +95,13 @@ class Apr(Solver):
         masses = self._weights * others * sums[mode]
         exposures = work.observed(mode, work.rates(self._weights)) if work.observed else None
         if exposures is not None:
-            self._as_if_all_seen(mode, masses, np.maximum(exposures / others, 0))
+            exposures /= others
+            np.maximum(exposures, 0, out=exposures)  # now each entry's share that lies in observed cells
+            if self._prior:
+                self._prior(mode, self._weights * others, masses, exposures, learns=not self._smoothing)
+            else:
+                ratios = factors.rows_on_host(work.mttkrp.sums[mode], work.owned[mode], drain=True)
+                factors.put_rows(work.mttkrp.sums[mode][0], ratios / np.maximum(exposures, FLOOR), work.owned[mode])
         self._weights, before = masses / others, self._weights * others
         scales = np.zeros((5, factors.columns))
         scales[:3, :rank] = 1 / before, 1 / (self._weights * others), np.ones(rank)
@@ -105,20 +111,11 @@ class Apr(Solver):
         totals = work.team.sum(self._task.engine.update_rows(*matrices, work.owned[mode], momentum, rank))
         sums[mode] = totals[:rank]
         self._mass = whole = float(self._weights @ sums.prod(axis=0))
-        if work.observed and exposures is not None:
+        if work.observed:
             work.observed.note(mode)
-            self._mass = float(work.team.sum(np.einsum("ir,ir->r", work.rows_of(mode), exposures)) @ self._weights)
+        if exposures is not None and mode == work.modes[-1]:
+            self._mass = float(work.team.sum(np.einsum("ir,ir->r", work.rows_of(mode), exposures)) @ masses)
         return float(totals[-1]) / (rank * whole)
-
-    def _as_if_all_seen(self, mode: int, masses: Matrix, seen: Matrix) -> None:
-        """Change the MTTKRP so that the update counts the hidden cells too. `seen` is each entry's observed share."""
-        work, sums, rows = self.work, self.work.mttkrp.sums[mode], self.work.rows_of(mode)
-        counts = rows * work.factors.rows_on_host(sums, work.owned[mode], drain=True)
-        if self._prior:
-            self._prior(mode, rows / self._column_sums[mode], masses, counts, seen, learns=not self._smoothing)
-        else:
-            counts /= np.maximum(seen, FLOOR)
-        work.factors.put_rows(sums[0], counts / np.maximum(rows, TINY), work.owned[mode])
 
     def _losses(self, own_logs: Matrix) -> tuple[float, float]:
         """What the updates minimise, and the loss as reported: with its ε, and in the data's units."""

@@ -106,9 +106,12 @@ class Factors:
 
     def put_rows(self, matrix: Rows, rows: Matrix, listed: Indices) -> None:
         """From the host into the `listed` rows of a factor."""
-        if rows.shape[1] != self.columns:
-            rows = np.hstack([rows, np.zeros((len(rows), self.columns - self.rank))])
-        self.device.put_rows(matrix, np.ascontiguousarray(rows, matrix.dtype), listed, False)
+        self.device.put_rows(matrix, self.padded(rows).astype(matrix.dtype, copy=False), listed, False)
+
+    def padded(self, rows: Matrix) -> Matrix:
+        """Contiguous, and as wide as the stack."""
+        spare = self.columns - rows.shape[1]
+        return np.ascontiguousarray(np.hstack([rows, np.zeros((len(rows), spare))]) if spare else rows)
 
     def span(self, mode: int) -> slice:
         """The mode's rows within the stack."""

@@ -64,7 +64,7 @@ class Plateau:
     """With a prior, a fit is also finished when its evidence stands still: the data cannot tell those models apart."""
 
     def __init__(self, tol: float) -> None:
-        self._tol, self._recent = tol, deque[float](maxlen=2 * LONGEST_WINDOW)
+        self._tol, self._recent, self._still = tol, deque[float](maxlen=2 * LONGEST_WINDOW), 0
 
     def is_reached(self, figures: Mapping[str, Any]) -> bool:
         """After each iteration, with figures that are the same on every proc."""
@@ -72,7 +72,9 @@ class Plateau:
         if "evidence" not in figures or len(self._recent) < 2 * LONGEST_WINDOW:
             return False
         before, after = np.reshape(self._recent, (2, -1))
-        return bool(abs(after.mean() - before.mean()) < 2 * self._tol * max(figures["parameters"], FEWEST_PARAMETERS))
+        is_still = abs(after.mean() - before.mean()) < 2 * self._tol * max(figures["parameters"], FEWEST_PARAMETERS)
+        self._still = self._still + 1 if is_still else 0
+        return self._still > LONGEST_WINDOW // 2  # where the evidence turns, the two agree for a moment
 
 
 class Components:

@@ -19,11 +19,13 @@ from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
     from shmbridge.kernels.device import Array
+    from shmbridge.solvers.gcp.posterior import SampledPosterior
     from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 DECAY = 0.1  # of the rate, when it has done what it can
 PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
 MAX_STALLS = 3
+WARM_STEPS, WARM_STRENGTH = 3000, 0.1
 LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component that fades gains a little for ever
 RELATIVE_RATE = 0.01  # of a typical factor entry
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
@@ -84,11 +86,26 @@ class Gcp(Solver):
     def iterations(self) -> Iterator[Figures | None]:
         """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
         options, rate, stalls = self._options, self._rate, 0
-        self._least_cost = self._cost(self.figures["loss"], self._is_random)
+        if self._posterior and self._is_random:
+            yield from self._warm_up(self._posterior)
+        self._least_cost = self._cost(self.figures["loss"])
         while stalls < MAX_STALLS or not options.tol:
             yield from self._at_rate(rate)
             rate *= DECAY
             stalls += self._best_steps > 0  # until an epoch has gained, the rate is merely too high
+
+    def _warm_up(self, posterior: "SampledPosterior") -> Iterator[Figures | None]:
+        """With a faint prior. At its full strength, it would take all that a random guess leaves for noise."""
+        options = self._options
+        for _ in range(min(-(-WARM_STEPS // options.epoch_iters), options.max_iters)):
+            posterior.learn(self.figures["loss"], WARM_STRENGTH)
+            yield from self.epochs.run(self._rate, self._best_steps)
+            if not -math.inf < (loss := self._loss()) <= self.figures["loss"]:
+                _copy(self._best, self._state)
+                return
+            self.figures["loss"], self._best_steps = loss, self._best_steps + options.epoch_iters
+            _copy(self._state, self._best)
+            yield {}
 
     def _at_rate(self, rate: float) -> Iterator[Figures | None]:
         """A small rise is the samples' noise. Going back for it would end the fit in the first flat valley."""
@@ -106,14 +123,14 @@ class Gcp(Solver):
             is_over = has_failed or self._settling.is_finished(self._misfit(), self._rows)
             if is_over and idle:
                 _copy(self._best, self._state)
-                self._cost(self.figures["loss"], self._is_random and not self._best_steps)
+                self._cost(self.figures["loss"])
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": is_over and idle > 0}
             if is_over:
                 return
 
-    def _cost(self, loss: float, is_random: bool = False) -> float:
+    def _cost(self, loss: float) -> float:
         """What epochs are judged by. Any prior learns from the present factors, whose `loss` this is."""
-        return self._posterior.learn(loss, is_random) if self._posterior and math.isfinite(loss) else loss
+        return self._posterior.learn(loss) if self._posterior and math.isfinite(loss) else loss
 
     def _misfit(self) -> float:
         """Other losses have no residual to judge by."""

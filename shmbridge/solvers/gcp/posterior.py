@@ -23,7 +23,6 @@ from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.models.noise import noise_under
 from shmbridge.tensor.part import read_only
 
-FIRST_NOISE = 0.1  # of what a random guess leaves, to weigh the prior. More would kill the components
 STEP = 0.1  # of the model's value, or of the typical residual: over which the curvature is taken
 _ONE = Inlined(lambda x, m: 1.0, "one")
 
@@ -48,11 +47,14 @@ class SampledPosterior:
         self._count = float(work.tensor.cells if self._loss.domain is REAL else work.tensor.count_nonzeros())
         self.figures: Figures = {}
 
-    def learn(self, loss: float, is_random: bool = False) -> float:
-        """From the present factors, whose `loss` that is. Returns minus the logarithm of their evidence."""
+    def learn(self, loss: float, strength: float = 1.0) -> float:
+        """From the present factors, whose `loss` that is. Returns minus the logarithm of their evidence.
+
+        Only the share `strength` of what they leave unexplained is taken for noise.
+        """
         if not self._precisions:  # the entries have no variances yet, and a guess says nothing of how columns vary
-            self._learn(loss, 1.0)
-        cost = self._learn(loss, FIRST_NOISE if is_random else 1.0)
+            self._learn(loss, strength)
+        cost = self._learn(loss, strength)
         self.figures["evidence"] = -cost
         return cost
 
@@ -61,7 +63,7 @@ class SampledPosterior:
         self._sum_curvatures()
         terms = self._curvatures[rows] * self.variances[rows] + self._ridges[rows] * factors.stack[rows] ** 2
         doubt = max(float(team.sum(np.array([terms.sum(dtype=float)]))[0]), 0)
-        noise = self._noise_for(deviance := 2 * max(loss - self._least, 0) + doubt)
+        noise = strength * self._noise_for(deviance := 2 * max(loss - self._least, 0) + doubt)
         cost, precisions = (self._count * math.log(noise) + deviance / noise) / 2, []
         for length, rows in zip(factors.shape, self._owned, strict=True):
             means, variances = self._take(factors.stack, rows), self._take(self.variances, rows)
@@ -70,7 +72,7 @@ class SampledPosterior:
             )
             normal = normal_for(length, sums[:rank], sums[rank], sums[-2] if self._precisions else sums.diagonal())
             self.variances[rows, :rank] = 1 / (self._take(self._curvatures, rows) / noise + normal.precision.diagonal())
-            precisions.append(strength * noise * normal.precision)
+            precisions.append(noise * normal.precision)
             cost += normal.cost - sums[-1].sum() / 2
         self._work.exchange.whole.fetch(self.variances)
         self._precisions, self._noise, self.figures["parameters"] = precisions, noise, doubt / noise

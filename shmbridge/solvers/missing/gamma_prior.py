@@ -6,6 +6,8 @@ Here an entry is the count that it puts on its whole slice, hidden cells include
 
 import numpy as np
 
+from shmbridge.kernels.cpu.gamma_rows import terms_of, update_by_prior
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.workspace import Workspace
@@ -17,77 +19,64 @@ GROWTH = 1.2  # of a shape in one sweep, at most. Components that are still alik
 ANCHOR = 3  # made-up counts that tie a component to its observed cells, or a small one could grow in a hidden cell
 COPIES = 0.9999  # the cosine between two components, as tensors
 LEAST_NOISE = 1e-14  # of the mean count
-_CHUNK = 1 << 14  # entries that stay in the cache
 
 
 class GammaPrior:
     """Every call is collective."""
 
-    def __init__(self, work: Workspace, tensor: DistributedTensor) -> None:
+    def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
         assert work.variances is not None
-        self._work, self._variances, self._nnz, rank = work, work.variances, tensor.count_nonzeros(), work.factors.rank
+        self._work, self._variances, self._threads, factors = work, work.variances, threads, work.factors
+        self._nnz = tensor.count_nonzeros()
         self._noise = self._mean_count = work.data.sum_of_magnitudes / self._nnz
-        self._shapes = np.ones((len(work.modes), rank + 1))  # of each column's entries, and of the levels
-        self._centres: dict[int, Matrix] = {}  # as shares of the components' masses
+        self._shapes = np.ones((len(work.modes), factors.rank + 1))  # of each column's entries, and of the levels
+        self._centres = np.ones((len(work.modes), factors.rank)) / np.array(factors.shape)[:, None]  # of the masses
+        self._masses = np.full_like(self._centres, np.inf)  # after each mode's last update
+        factors.reserve(factors.float64_bytes + 24 * len(factors.stack))
+        self._roots = [np.zeros((owned.size, factors.columns)) for owned in work.owned]
         self._levels: dict[int, Matrix] = {}
-        work.factors.reserve(work.factors.float64_bytes + 2 * work.factors.longest_bytes)
-        self._roots = [np.zeros((owned.size, rank)) for owned in work.owned]  # of the shares, as they were solved
         self._parameters, self._costs, self._gains = np.zeros((3, len(work.modes)))
         self._deviance = 0.0
 
-    def __call__(self, mode: int, shares: Matrix, masses: Matrix, counts: Matrix, seen: Matrix, learns: bool) -> None:
-        """Replace the `counts` that the data put on the owned entries by the entries' new values.
+    def __call__(self, mode: int, to_counts: Matrix, masses: Matrix, seen: Matrix, learns: bool) -> None:
+        """Change the mode's MTTKRP so that the plain update follows the prior, and counts the hidden cells too.
 
-        `shares` are their present ones, over the `masses`, and `seen` is how much of each lies in observed cells.
+        An entry times `to_counts` is its part of its component's mass. The share `seen` of that is in observed cells.
         """
-        work, length, rank = self._work, self._work.factors.shape[mode], masses.size
+        work, factors, owned, rows = self._work, self._work.factors, self._work.owned[mode], self._work.rows_of(mode)
         if mode not in self._levels:
-            self._centres[mode], self._levels[mode] = np.full(rank, 1 / length), length * shares @ masses / masses.sum()
-        centres, levels, strengths = self._centres[mode] * masses, self._levels[mode], self._noise * self._shapes[mode]
-        seen_masses = work.team.sum(np.einsum("ir,ir->r", shares, seen)) + TINY
-        counts += ANCHOR * self._noise * shares * seen / seen_masses
-        seen = seen + ANCHOR * self._noise / masses
-        sums, step = np.zeros((8, rank + 1)), max(_CHUNK // rank, 1)
-        for rows in (slice(first, first + step) for first in range(0, len(shares), step)):
-            own, exposures = counts[rows], seen[rows] * centres
-            trust = strengths[:-1] / (strengths[:-1] + exposures * levels[rows, None])  # in the prior
-            of_row, row_exposures = np.einsum("ir,ir->i", trust, own), np.einsum("ir,ir->i", trust, exposures)
-            levels[rows] = level = (strengths[-1] + of_row) / (strengths[-1] + row_exposures)
-            sums[:6, -1:] += self._tally(of_row[:, None], row_exposures[:, None], strengths[-1:])
-            sums[:6, :-1] += self._tally(own, exposures := exposures * level[:, None], strengths[:-1])
-            unsure = self._noise / (strengths[:-1] + own)
-            own[:] = (strengths[:-1] + own) / (strengths[:-1] + exposures) * centres * level[:, None]
-            unsure += trust**2 * (self._noise * own.sum(axis=1) / (strengths[-1] + of_row))[:, None] / own
-            self._variances[work.factors.offsets[mode] + work.owned[mode][rows], :rank] = unsure
-            before, after = np.sqrt(shares[rows]), np.sqrt(own / masses)
-            change = after - before
-            sums[6, :-1] += np.einsum("ir,ir->r", change, before - self._roots[mode][rows] + change / 100) * masses
-            sums[7, :-1] += own.sum(axis=0)
-            self._roots[mode][rows] = after
-        self._learn(mode, work.team.broadcast(work.team.sum(sums)), masses, learns)
+            self._levels[mode] = np.tile((factors.shape[mode] * rows @ to_counts / masses.sum())[:, None], 3)
+        anchor, strengths = ANCHOR * self._noise, self._noise * self._shapes[mode]
+        in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
+        given, exposures = np.zeros((6, factors.columns)), factors.padded(seen)
+        given[3] = 1  # a strength for the padding
+        scales = to_counts, np.sqrt(masses / self._masses[mode]), self._centres[mode] * masses, strengths[:-1]
+        given[:, : factors.rank] = *scales, anchor / (in_sight + TINY), anchor / masses
 
-    def _tally(self, counts: Matrix, expected: Matrix, strengths: Matrix) -> Matrix:
-        """By column, what `_learn` needs to know of counts beside those that the prior expects."""
-        weights = 1 / (strengths + expected)
-        found, due = weights * counts, weights * expected
-        ratios = found + weights * strengths
-        scatter, shapes = ratios - 1 - np.log(ratios), strengths / self._noise
-        narrowing = _log_gap(shapes) - _log_gap(shapes + counts / self._noise)
-        costs = shapes * scatter + np.log1p(counts / strengths) / 2
-        return np.array([np.einsum("ir->r", term) for term in (found, due, scatter, narrowing, costs, due)])
+        def update(span: tuple[int, int]) -> Matrix:
+            totals = np.zeros((8, factors.columns))
+            own = (each[slice(*span)] for each in (owned, exposures, self._roots[mode], self._levels[mode]))
+            matrices = factors.of(mode), work.mttkrp.sums[mode], self._variances[factors.span(mode)]
+            update_by_prior(*matrices, *own, given, strengths[-1], self._noise, totals, COLUMNS=factors.columns)
+            return totals[:, : factors.rank]
 
-    def _learn(self, mode: int, sums: Matrix, masses: Matrix, learns: bool) -> None:
-        found, due, scatter, narrowing, costs, _, gains, new_masses = sums
-        ratios = (found + 1) / (due + 1)
-        self._centres[mode] *= ratios[:-1] * masses / new_masses[:-1]
-        team, length = self._work.team, self._work.factors.shape[mode]
-        mean_level = team.broadcast(float(team.sum(self._levels[mode].sum(keepdims=True))[0]) / length)
-        self._levels[mode] /= mean_level
-        self._centres[mode] *= mean_level
-        self._roots[mode] *= np.sqrt(masses / new_masses[:-1])
-        self._parameters[mode], self._costs[mode], self._gains[mode] = due.sum(), costs.sum(), gains.sum()
+        totals = sum(self._threads.map(update, self._threads.spans(0, owned.size, 64 * factors.columns)))
+        levels, counts, expected = self._levels[mode].T
+        found, due, ratios, narrowing, sharpening = terms_of(counts, expected, strengths[-1], self._noise)
+        terms = found, due, ratios - 1, narrowing, np.log(ratios), np.log(sharpening), 0 * levels, levels
+        totals = work.team.sum(np.column_stack([totals, [term.sum() for term in terms]]))
+        self._learn(mode, work.team.broadcast(totals), masses, learns)
+
+    def _learn(self, mode: int, totals: Matrix, masses: Matrix, learns: bool) -> None:
+        """From the `totals` of `update_by_prior`, with one more column for the levels."""
+        found, due, excess, narrowing, logs, sharpening, gains, sizes = totals
+        scatter, mean_level = (excess - logs).clip(0), sizes[-1] / self._work.factors.shape[mode]
+        self._centres[mode] *= ((found + 1) / (due + 1))[:-1] * mean_level * masses / sizes[:-1]
+        self._levels[mode][:, 0] /= mean_level
+        self._masses[mode], self._parameters[mode], self._gains[mode] = sizes[:-1], due.sum(), gains.sum()
+        self._costs[mode] = self._shapes[mode] @ scatter + sharpening.sum() / 2
         if learns:
-            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter.clip(0) + TINY)).clip(1 / GROWTH, GROWTH)
+            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY)).clip(1 / GROWTH, GROWTH)
             self._shapes[mode] = (self._shapes[mode] * growth).clip(*SHAPES)
 
     def has_gained(self, deviance: float) -> bool:
@@ -111,8 +100,3 @@ class GammaPrior:
     def figures(self) -> Figures:
         cost = (self._nnz * np.log(self._noise) + self._deviance / self._noise) / 2 + self._costs.sum()
         return {"evidence": -float(cost), "parameters": float(self._parameters.sum())}
-
-
-def _log_gap(shapes: Matrix) -> Matrix:
-    """The logarithm of a Gamma variable's mean less the mean of its logarithm, to within 1.5% (Minka 2002)."""
-    return (1 + 3 * shapes) / (shapes * (1 + 6 * shapes))

@@ -15,9 +15,14 @@ from shmbridge.tensor import Box, Matrix
 
 FIRST_NOISE = 0.1  # of the data's variance, after a guess that explains nothing. More would kill the components
 LEAST_NOISE = 1e-12  # of a slice's sum of squares, so that the prior outweighs rounding in a row with no cell
+# The share of the noise that outlasts a sweep, where there are few cells for each parameter. If it fell at once,
+# spare components would stay, and exact data would be interpolated in one of many wrong ways.
+SLOWEST_COOLING = 0.95
 SWEEPS_BETWEEN_LOOKS = 10  # at the residuals of neighbours
 SLOW, FADED = 1e-3, 1e-6  # of the squared error: a sweep's gain, and a component's squared norm
-SPARED_SWEEPS = 5  # in which a component that was drawn anew can find its pattern before it is judged
+IDLE = 0.1  # of what a component could take from pure noise: one that is smaller has found no pattern
+SPARED_SWEEPS = 10  # in which a component that was drawn anew can find one before it is judged
+HELPED = 0.99  # of the error before it, under which a draw has found one
 
 
 class Posterior:
@@ -32,10 +37,11 @@ class Posterior:
         self._is_owned = np.zeros(len(work.factors.stack))
         for mode, owned in enumerate(work.owned):
             self._is_owned[work.factors.span(mode)][owned] = 1
+        self._cooling = min(2 * work.factors.rank * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
         self._neighbours: Neighbours | None = None
         self._error = self._doubt = self._excess = self._held_excess = 0.0
-        self._cells_per_observation, self._sweeps = 1.0, 0
-        self._gain, self._error_at_redraw = math.inf, math.inf
+        self._cells_per_observation, self._sweeps, self._draws = 1.0, 0, 0
+        self._gain, self._error_at_draw = math.inf, math.inf
         self._is_spared, self._spared_until = np.zeros(work.factors.rank, bool), 0
 
     def begin(self, grams: Matrix, residual: float) -> None:
@@ -73,26 +79,30 @@ class Posterior:
             self._variances[self._work.factors.span(mode), np.flatnonzero(self._is_spared)] = 0
 
     def after_sweep(self, grams: Matrix, residual: float) -> None:
-        self._gain, self._error = self._error - residual - self._doubt, residual + self._doubt
+        error = max(residual + self._doubt, self._cooling * self._error * bool(self._sweeps))
+        self._gain, self._error = self._error - error, error
         self._excess, self._sweeps = self._restraint.excess(grams, self._sums), self._sweeps + 1
         self._is_spared &= self._sweeps < self._spared_until
 
     def reconsider(self, grams: Matrix) -> bool:
         """Between sweeps. Returns whether it has changed the factors.
 
-        A weak component fades while the strong ones still leave much unexplained. So it gets another chance when the
-        fit has slowed down, and again as long as that halves the error.
+        A weak component fades while the strong ones still leave much unexplained. So idle ones are drawn anew when the
+        fit has slowed down, and again as long as that helps.
         """
         work, factors = self._work, self._work.factors
         if self._sweeps % SWEEPS_BETWEEN_LOOKS == 0:
             self._neighbours = self._neighbours or Neighbours(self._tensor, factors, work.data.scale)
             self._cells_per_observation = self._neighbours.cells_per_observation()
-        has_faded = self.has_faded(grams)
-        is_due = abs(self._gain) < SLOW * self._error and self._error < self._error_at_redraw / 2
-        if not work.team.broadcast(is_due and has_faded.any()):
+        is_idle = self._smaller_than(IDLE * sum(factors.shape) * self._error / self._cells, grams)
+        is_slow = (
+            abs(self._gain) < SLOW * self._error and self._sweeps > self._spared_until + SPARED_SWEEPS * self._draws
+        )
+        if not work.team.broadcast(is_slow and self._error < HELPED * self._error_at_draw and is_idle.any()):
             return False
-        self._is_spared, self._spared_until = has_faded, self._sweeps + SPARED_SWEEPS
-        self._error_at_redraw, entry = self._error, (self._error / self._cells / has_faded.sum()) ** (0.5 / len(grams))
+        self._is_spared, self._spared_until = is_idle, self._sweeps + SPARED_SWEEPS
+        self._error_at_draw, self._draws = self._error, self._draws + 1
+        entry = (self._error / self._cells / is_idle.sum()) ** (0.5 / len(grams))
         for column in np.flatnonzero(self._is_spared).tolist():
             for mode in work.modes:
                 draws = guess.random_column(factors, (self._seed + self._sweeps) * factors.rank + column, mode)
@@ -101,8 +111,12 @@ class Posterior:
         return True
 
     def has_faded(self, grams: Matrix) -> NDArray[np.bool_]:
+        return self._smaller_than(FADED * self._error, grams)
+
+    def _smaller_than(self, limit: float, grams: Matrix) -> NDArray[np.bool_]:
+        """The components whose sum of squares over the observed cells is, about."""
         squares = np.einsum("krr->kr", grams).prod(axis=0) * (self._tensor.cells / Box.whole(self._tensor.shape).cells)
-        return self._work.team.broadcast(np.asarray(squares < FADED * self._error))
+        return self._work.team.broadcast(np.asarray(squares < limit))
 
     def expected(self, grams: Matrix) -> Matrix:
         """The Gram matrices, with the variances."""
@@ -112,7 +126,7 @@ class Posterior:
         """As each mode's columns are."""
         factors = self._work.factors
         self._variance_sums *= scales**2
-        for mode, squares in enumerate(np.pad(scales**2, ((0, 0), (0, factors.columns - factors.rank)))):
+        for mode, squares in enumerate(factors.padded(scales**2)):
             self._variances[factors.span(mode)] *= squares
 
     def push(self, momentum: float) -> None:

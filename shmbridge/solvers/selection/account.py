@@ -41,6 +41,10 @@ class Account(NamedTuple):
     scatter: float  # the noise level, as the residuals show it
     is_whole: bool | None  # every count
 
+    @property
+    def explained(self) -> float:
+        return 1 - self.excess / self.of_constant if self.excess > self.rounding else 1.0
+
 
 class _Terms:
     """A loss on arrays. The two that the fastest methods fit need no compiling, and take data of any size."""

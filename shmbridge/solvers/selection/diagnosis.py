@@ -29,7 +29,7 @@ def diagnosis(
     free = model.rank * (sum(tensor.shape) - len(tensor.shape) + 1) if parameters is None else parameters
     modes = range(len(tensor.shape))
     figures = {
-        "explained": 1 - account.excess / account.of_constant if account.excess > account.rounding else 1.0,
+        "explained": account.explained,
         "component_explained": (account.gains / account.of_constant).tolist(),
         "core_consistency": core_consistency(accountant, most_work),
         "noise": account.scatter * math.sqrt(tensor.cells / (tensor.cells - free)) if free < tensor.cells else None,

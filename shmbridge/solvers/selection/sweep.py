@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 STANDARD_ERRORS = 2  # of its difference from the best score, within which a smaller rank predicts as well
 RESOLUTION = 1e-6  # of a constant's deviance: what fits that are only scored can tell apart
+ROUNDINGS = 1000  # that a fit of exact data may leave in the held-out cells
 LEAST_SLICES = 8  # of a mode, to show how much a score varies
 RELIABLE_HALVES, RELIABLE_CORE = 0.8, 50  # the least match of any component, and the least core consistency
 
@@ -68,7 +69,7 @@ class RankSweep:
             entry = RankScore(
                 rank=rank,
                 held_out=score,
-                held_out_explained=1 - account.excess / account.of_constant,
+                held_out_explained=account.explained,
                 margin=None,
                 training=best.figure,
                 agreement=self._starts.agreement().get("agreement"),
@@ -127,7 +128,7 @@ def _margin(account: Account, top: Account) -> float:
     differences = [ours - theirs for ours, theirs in zip(account.by_slice, top.by_slice, strict=True)]
     enough = min(LEAST_SLICES, max(map(len, differences)))
     error = min(each.std() * math.sqrt(each.size) for each in differences if each.size >= enough)
-    return float(STANDARD_ERRORS * error + RESOLUTION * top.of_constant + top.rounding)
+    return float(STANDARD_ERRORS * error + RESOLUTION * top.of_constant + ROUNDINGS * top.rounding)
 
 
 def _least_match(a: Model, b: Model) -> float:

@@ -57,8 +57,9 @@ def test_a_model_that_can_explain_nothing_is_zero(fit):
 
 def test_components_that_a_ridge_drives_out_end_at_zero():
     x = np.array([[0, np.nan], [0, 0], [np.nan, 0], [np.nan, 0], [0.9755202712926291, 0]])
-    model = sb.decompose(x, 7, nonneg=True, ridge=0.1, missing="nan", prior="none", method="als", max_iters=100)
-    assert model.predict((4, 0)) == pytest.approx(0.9755 - 0.1, abs=0.02) and model.weights[-1] == 0
+    fit = {"nonneg": True, "ridge": 0.1, "missing": "nan", "method": "als", "max_iters": 100}
+    assert sb.decompose(x, 7, prior="none", **fit).predict((4, 0)) == pytest.approx(0.9755 - 0.1, abs=0.02)
+    assert sb.decompose(x, 7, **fit).weights[-1] == 0
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,7 +1,7 @@
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, planted, random_model, random_tensor
+from helpers import from_dense, listed, planted, random_model, random_tensor, shared_file
 
 import shmbridge as sb
 
@@ -38,6 +38,7 @@ def test_a_sweep_finds_a_planted_rank(case):
     model = sb.decompose(x, [4, 1, 3, 2], **fit)
     sweep = model.report["sweep"]
     assert (model.rank, sweep["best"], sweep["still_improving"]) == (3, 3, False)
+    assert (sweep["reliable"], sweep["saved"]) == (3, "best" if case == "completion" else "reliable")
     assert [entry["rank"] for entry in sweep["ranks"]] == [1, 2, 3, 4] and model.report["nnz"] == x.nnz
     assert naive.match_score(model, sb.decompose(x, 3, starts=3, **fit)) > 0.99  # it was fitted to every cell
     assert sb.decompose(x, "1,2", starts=1, **fit).report["sweep"]["still_improving"]
@@ -56,3 +57,27 @@ def test_small_tensors_have_cells_to_hold_out(shape):
 def test_a_sweep_needs_entries_to_hold_out():
     with pytest.raises(sb.InputError, match="too few entries"):
         sb.decompose(sb.SparseTensor([[0], [0]], [1]), [1, 2])
+
+
+def test_three_chemicals_are_reliable_though_more_components_predict_better():
+    model = sb.decompose(np.load(shared_file("data/aminoacid.npy")), [2, 3, 4], starts=1)
+    assert (model.rank, model.report["sweep"]["reliable"], model.report["sweep"]["best"]) == (3, 3, 4)
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_baseline_is_one_more_component(noise):
+    data = 2000 + naive.full(planted(SHAPE, 3)) + noise * np.random.default_rng(0).normal(size=SHAPE)
+    model = sb.decompose(data, [1, 3, 4, 5], starts=1)
+    assert model.rank == model.report["sweep"]["best"] == 4
+
+
+def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated():
+    model = sb.decompose(naive.full(planted((60, 50), 6)), [5, 6, 7], starts=1)
+    sweep = model.report["sweep"]
+    assert (model.rank, sweep["reliable"], sweep["saved"]) == (6, None, "best")
+
+
+def test_a_gain_within_the_noise_does_not_win():
+    random = np.random.default_rng(0)
+    noise = [sb.decompose(5 + random.normal(size=SHAPE), [1, 2, 3], seed=seed, starts=1) for seed in range(3)]
+    assert [model.report["sweep"]["best"] for model in noise] == [1, 1, 1]

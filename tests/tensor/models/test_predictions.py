@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 from helpers import random_model
+from scipy import stats
 
 import shmbridge as sb
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
@@ -79,3 +80,45 @@ def test_another_loss_judges_the_predictions_and_text_says_what_it_loses(caplog)
     assert "no place for the loss" in caplog.text
     with pytest.raises(sb.InputError, match="takes an array"):
         sb.Loss(lambda x, m: m, lambda x, m: 1, mean=math.exp)
+
+
+def test_a_label_that_is_new_counts_as_the_typical_row(caplog):
+    factors = [[[1, 2], [3, 6], [5, 1]], [[1, 0], [2, 1]]]
+    model = sb.Model([1, 1], factors, labels={"who": ["Al Ash", "Al Birch", "Bo"], "when": None})
+    assert model.predict({"who": ["Bo", "Cy", "Cy", "Bo"], "when": [1, 1, 7, 0]}).tolist() == [11, 9, 6, 5]
+    assert "2 of 4 rows have a label of who or when" in caplog.text
+    assert model.predict(("Cy", -1)) == 9
+    with pytest.raises(sb.InputError, match="no single label 'Al'"):
+        model.predict(who="Al", when=0)
+    with pytest.raises(sb.InputError, match="outside mode 1"):
+        model.predict(("Cy", 2))
+
+
+def with_noise(loss, mean, **report):
+    return sb.Model([mean], [[[1]], [[1]]], report={"shmbridge": 1, "settings": {"loss": loss}, "noise": 1} | report)
+
+
+@pytest.mark.parametrize(
+    ("loss", "value", "report", "distribution"),
+    [
+        ("gaussian", 3, {"noise": 2}, stats.norm(3, 2)),
+        ("gamma", 3, {}, stats.expon(scale=3)),
+        *(("poisson", rate, {"whole_numbers": True}, stats.poisson(rate)) for rate in (0.02, 0.2, 1, 3, 100)),
+        ("negative-binomial:4", 2, {"whole_numbers": True}, stats.nbinom(4, 1 / 3)),
+        *(("bernoulli-odds", odds, {}, stats.bernoulli(odds / (1 + odds))) for odds in (0.01, 1, 99)),
+    ],
+)
+def test_an_interval_follows_the_noise_of_the_loss(loss, value, report, distribution):
+    found = with_noise(loss, value, **report).predict((0, 0), interval=0.9)
+    assert found == pytest.approx((distribution.mean(), *distribution.interval(0.9)))
+
+
+def test_an_interval_needs_a_share_and_a_noise_level():
+    with pytest.raises(sb.InputError, match="between 0 and 1"):
+        with_noise("gaussian", 1).predict((0, 0), interval=90)
+    with pytest.raises(sb.InputError, match="needs the noise"):
+        sb.Model([1], [[[1]]]).predict((0,), interval=0.9)
+
+
+def test_a_mode_may_be_called_interval():
+    assert sb.Model([2], [[[1], [3]]], labels={"interval": [0.5, 0.9]}).predict(interval=0.9) == 6
