@@ -12,7 +12,7 @@ from shmbridge.solvers.report import Sweep
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.cancelling import in_words
-from shmbridge.tensor.models.diagnostics import Slice, as_percent, core_in_words
+from shmbridge.tensor.models.diagnostics import RELIABLE_CORE, Slice, as_percent, core_in_words
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 AGREES = 0.9  # a match score from which two models tell the same story
@@ -71,8 +71,12 @@ def quality(model: Fitted) -> dict[str, str]:
 def _choice_in_words(sweep: Sweep) -> str:
     best, reliable, highest = sweep["best"], sweep.get("reliable"), sweep["ranks"][-1]["rank"]
     if sweep.get("saved") == "reliable":
-        words = f"{reliable}, the highest whose components are reliable; "
-        words += "it also predicts best" if best == reliable else f"{best} predicts best"
+        core = next(entry["core_consistency"] for entry in sweep["ranks"] if entry["rank"] == reliable)
+        words = f"{reliable}, the highest whose components are reliable"
+        words += " (by the halves alone, since core consistency is low throughout)" * (
+            core is not None and core < RELIABLE_CORE
+        )
+        words += "; it also predicts best" if best == reliable else f"; {best} predicts best"
         return words + ". Try higher ranks too" * (reliable == highest)
     words = f"{best}, which predicts held-out cells best"
     if reliable:

@@ -1,10 +1,11 @@
 """Small matrix products in registers, for the kernels that pass over a factor's rows."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import REGISTER_BYTES, block_width
+from shmbridge.kernels.cpu.matrices import REGISTER_BYTES
 from shmbridge.kernels.cpu.rows import filled
 from shmbridge.kernels.runtime.compiler import helper
 
@@ -12,8 +13,11 @@ CHUNK = 32  # rows that stay in the cache between their update and their Gram ma
 
 
 def tile_width(columns: int) -> int:
-    """Four rows of a tile fill three quarters of the vector registers at most."""
-    return block_width(columns, REGISTER_BYTES * 3 // 4 // (4 * 8))
+    """Four rows of a tile fill half of the vector registers at most.
+
+    It is a power of two, since LLVM makes code of other widths that is up to ten times slower.
+    """
+    return math.gcd(columns, REGISTER_BYTES // 2 // (4 * 8))
 
 
 @helper

@@ -25,6 +25,7 @@ from shmbridge.tensor import Matrix
 
 # Eigenvalues below this share of the largest would only magnify the rounding of the MTTKRP.
 SINGULAR = {"float64": 1e-12, "float32": 1e-7}
+HELD = 1000  # times that share: how firmly a row keeps to its values, where nothing else holds it
 
 
 class Updated(NamedTuple):
@@ -103,8 +104,11 @@ class OwnSystems:
         work, factors, rank, posterior = self._work, self._factors, self._factors.rank, self._posterior
         shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
+        if work.observed and not (posterior or brake):  # what a row's cells leave open stays as it is
+            holding = HELD * SINGULAR[factors.dtype.name] * others.diagonal()
+            brake = Brake(np.diag(holding), holding)
         # A row is braked as far as it is seen, or nothing would oppose the brake.
-        braking = np.vstack(brake) / others.trace() if brake else np.empty((0, rank))
+        braking = np.vstack(brake) / (others.trace() + LEAST_SQUARE) if brake else np.empty((0, rank))
         if self._redraws_dead:
             self._redraw(mode, np.flatnonzero(others.diagonal() == 0))
         sums = factors.team.sum(self._solve(mode, others, shared, braking))

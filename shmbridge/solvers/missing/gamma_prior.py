@@ -12,11 +12,11 @@ from shmbridge.kernels.thresholds import TINY
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures
-from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor import Box, Matrix, Model
 
 SHAPES = 1e-3, 1e6  # the least and the most
 GROWTH = 1.2  # of a shape in one sweep, at most. Components that are still alike would otherwise be held so
-ANCHOR = 3  # made-up counts that tie a component to its observed cells, or a small one could grow in a hidden cell
+LEAST_ANCHOR, WELL_SEEN = 3, 0.75  # counts; and of the tensor's observed share, from which a component needs no more
 COPIES = 0.9999  # the cosine between two components, as tensors
 LEAST_NOISE = 1e-14  # of the mean count
 
@@ -27,7 +27,7 @@ class GammaPrior:
     def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
         assert work.variances is not None
         self._work, self._variances, self._threads, factors = work, work.variances, threads, work.factors
-        self._nnz = tensor.count_nonzeros()
+        self._nnz, self._observed_share = tensor.count_nonzeros(), tensor.cells / Box.whole(tensor.shape).cells
         self._noise = self._mean_count = work.data.sum_of_magnitudes / self._nnz
         self._shapes = np.ones((len(work.modes), factors.rank + 1))  # of each column's entries, and of the levels
         self._centres = np.ones((len(work.modes), factors.rank)) / np.array(factors.shape)[:, None]  # of the masses
@@ -46,8 +46,8 @@ class GammaPrior:
         work, factors, owned, rows = self._work, self._work.factors, self._work.owned[mode], self._work.rows_of(mode)
         if mode not in self._levels:
             self._levels[mode] = np.tile((factors.shape[mode] * rows @ to_counts / masses.sum())[:, None], 3)
-        anchor, strengths = ANCHOR * self._noise, self._noise * self._shapes[mode]
         in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
+        anchor, strengths = self._anchor(in_sight * to_counts, masses), self._noise * self._shapes[mode]
         given, exposures = np.zeros((6, factors.columns)), factors.padded(seen)
         given[3] = 1  # a strength for the padding
         scales = to_counts, np.sqrt(masses / self._masses[mode]), self._centres[mode] * masses, strengths[:-1]
@@ -66,6 +66,15 @@ class GammaPrior:
         terms = found, due, ratios - 1, narrowing, np.log(ratios), np.log(sharpening), 0 * levels, levels
         totals = work.team.sum(np.column_stack([totals, [term.sum() for term in terms]]))
         self._learn(mode, work.team.broadcast(totals), masses, learns)
+
+    def _anchor(self, counts: Matrix, masses: Matrix) -> Matrix:
+        """Made-up counts that tie each component to its observed cells, where it has these `counts`.
+
+        One that grew in a hidden fiber could fit that fiber's row and its column at once. So the further it is hidden
+        beyond the tensor's own share, the more it gets, up to the noise in its cells.
+        """
+        unseen = (1 - counts / masses / (WELL_SEEN * self._observed_share)).clip(0)
+        return np.asarray(self._noise * (LEAST_ANCHOR + counts / self._mean_count * unseen**2))
 
     def _learn(self, mode: int, totals: Matrix, masses: Matrix, learns: bool) -> None:
         """From the `totals` of `update_by_prior`, with one more column for the levels."""

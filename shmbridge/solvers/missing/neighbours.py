@@ -16,7 +16,8 @@ from shmbridge.tensor.missing import keys_of
 from shmbridge.tensor.part import read_only
 
 STRETCHES, LENGTH = 2048, 16  # of neighbouring cells, in each mode
-CELLS_PER_PARAMETER = 4  # that always count as independent, or smooth data would lose components that they do show
+# Smooth data have residuals that are nearly all alike, and would lose components that they do show.
+MOST, CELLS_PER_PARAMETER = 6, 4  # the cells for one observation, and those that always count as independent
 
 
 class Neighbours:
@@ -25,7 +26,7 @@ class Neighbours:
     def __init__(self, tensor: DistributedTensor, factors: Factors, scale: float) -> None:
         """The factors fit the data times `scale`."""
         self._factors, order = factors, len(tensor.shape)
-        self._most = max(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), 1)
+        self._most = float(np.clip(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), 1, MOST))
         anchors = _sample(tensor) if self._most > 1 else np.empty((order, 0), np.int64)
         steps = np.eye(order, dtype=int)[..., None, None] * np.arange(LENGTH)
         cells = (anchors[:, None, :, None] + steps).reshape(order, -1)

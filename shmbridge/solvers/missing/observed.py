@@ -36,7 +36,9 @@ class Kinds:
         self.of_rows += fold.groups(mode, indices) if fold else 0
         self.order = np.argsort(self.of_rows, kind="stable")
         edges = [*np.flatnonzero(np.diff(self.of_rows[self.order], prepend=-1)).tolist(), indices.size]
-        self.members = {int(self.of_rows[self.order[a]]): self.order[a:b] for a, b in pairwise(edges)}
+        self.members: dict[int, Indices | slice] = {
+            int(self.of_rows[self.order[a]]): self.order[a:b] if fold else slice(a, b) for a, b in pairwise(edges)
+        }
 
 
 class Observed:
@@ -74,7 +76,7 @@ class Observed:
 
     def rows(self, mode: int) -> Matrix:
         """The owned ones."""
-        return np.asarray(self._factors.of(mode)[self.owned[mode], : self._factors.rank], float)
+        return np.asarray(self._factors.of(mode).take(self.owned[mode], axis=0)[:, : self._factors.rank], float)
 
     def note_all(self) -> None:
         for mode in range(len(self.kinds)):

@@ -21,6 +21,7 @@ from shmbridge.solvers.survey import survey
 from shmbridge.tensor import Mask, Model
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
 from shmbridge.tensor.models.agreement import component_scores
+from shmbridge.tensor.models.diagnostics import RELIABLE_CORE
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ STANDARD_ERRORS = 2  # of its difference from the best score, within which a sma
 RESOLUTION = 1e-6  # of a constant's deviance: what fits that are only scored can tell apart
 ROUNDINGS = 1000  # that a fit of exact data may leave in the held-out cells
 LEAST_SLICES = 8  # of a mode, to show how much a score varies
-RELIABLE_HALVES, RELIABLE_CORE = 0.8, 50  # the least match of any component, and the least core consistency
+RELIABLE_HALVES = 0.8  # the least match of any component
 
 
 class RankSweep:
@@ -45,9 +46,7 @@ class RankSweep:
         """Returns the model of the chosen rank, as fitted without the held-out cells."""
         best = yield from self._predict()
         yield from self._compare_halves()
-        reliable = max(
-            (entry["rank"] for entry in self._scores if entry["rank"] <= best and _is_reliable(entry)), default=None
-        )
+        reliable = max((rank for rank in _reliable(self._scores) if rank <= best), default=None)
         saves_best, ranks = self._mask.only_listed or reliable is None, self._task.options.ranks
         self.report["best"], self.report["reliable"], self.report["still_improving"] = best, reliable, best == ranks[-1]
         self.report["saved"] = "best" if saves_best else "reliable"
@@ -136,6 +135,9 @@ def _least_match(a: Model, b: Model) -> float:
     return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
 
 
-def _is_reliable(entry: RankScore) -> bool:
-    core = entry["core_consistency"]
-    return (entry["halves"] or 0) >= RELIABLE_HALVES and (core is None or core >= RELIABLE_CORE)
+def _reliable(scores: list[RankScore]) -> list[int]:
+    """Nearly parallel components fail core consistency at every rank but 1, and then it cannot tell ranks apart."""
+    cores = {entry["rank"]: core for entry in scores if (core := entry["core_consistency"]) is not None}
+    can_tell = any(core >= RELIABLE_CORE for rank, core in cores.items() if rank > 1)
+    agreeing = (entry["rank"] for entry in scores if (entry["halves"] or 0) >= RELIABLE_HALVES)
+    return [rank for rank in agreeing if not can_tell or cores.get(rank, math.inf) >= RELIABLE_CORE]

@@ -8,6 +8,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.tensor.models.fitted import Fitted, Matrix
 
+RELIABLE_CORE = 50  # the least core consistency
 SINGULAR = 1e-12  # of the largest eigenvalue of a factor's Gram matrix
 
 

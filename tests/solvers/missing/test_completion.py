@@ -3,7 +3,7 @@
 import naive
 import numpy as np
 import pytest
-from helpers import listed, planted, random_model, served
+from helpers import listed, planted, random_model, random_tensor, served
 
 import shmbridge as sb
 
@@ -88,6 +88,22 @@ def test_lost_days_are_predicted_though_each_day_has_its_own_wobble():
     assert (model[...] - data)[lost].std() < 1.15 * (truth - data).std()
 
 
+def test_a_component_of_counts_does_not_grow_in_a_hidden_fiber():
+    """A busy origin and a busy destination, which one component could serve by a peak where they cross."""
+    x = np.zeros((12, 12, 40))
+    x[0], x[:, 0] = np.random.default_rng(0).poisson(40, (2, 12, 40))
+    fit = {"loss": "poisson", "missing": sb.Box([(0, 1), (0, 1), (0, 40)]), "max_iters": 200}
+    learned, plain = (sb.decompose(x, 2, prior=prior, **fit)[0, 0].mean() for prior in ("learned", "none"))
+    assert learned == pytest.approx(80, rel=0.1) and plain > 10_000
+
+
+def test_plain_least_squares_never_loses_ground_where_rows_have_too_few_cells():
+    x = random_tensor((200, 150, 4), 1500)
+    model = sb.decompose(x, 16, missing="unlisted", prior="none", max_iters=30)
+    error = np.linalg.norm(model.predict(x.coords) - x.values) / x.norm
+    assert error < 1e-3 and np.abs(model.predict(np.indices((50, 50, 4)))).max() < 1e3
+
+
 def test_a_weak_component_is_not_lost_beside_strong_ones():
     exact = 0
     for seed in range(6):
@@ -116,7 +132,7 @@ def test_without_the_prior_it_is_plain_masked_least_squares(missing):
         factors[mode] = np.linalg.solve(naive.sums_by_row(seen, factors, mode, True), sides[..., None])[..., 0]
     x = listed(data, seen) if missing == "unlisted" else np.where(seen, data, np.nan)
     model = sb.decompose(x, init=guess, missing=missing, prior="none", method="als", max_iters=3, tol=0)
-    np.testing.assert_allclose(model[...], sb.Model(np.ones(3), factors)[...], atol=1e-9)
+    np.testing.assert_allclose(model[...], sb.Model(np.ones(3), factors)[...], atol=1e-6)
     assert not model.variances
 
 

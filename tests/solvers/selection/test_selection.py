@@ -77,6 +77,13 @@ def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated():
     assert (model.rank, sweep["reliable"], sweep["saved"]) == (6, None, "best")
 
 
+def test_the_halves_decide_alone_where_core_consistency_fails_throughout():
+    kinetic = pytest.importorskip("tensorly.datasets").load_kinetic()
+    x = np.where(kinetic.missing_values_position, np.nan, kinetic.tensor)[:, :, :, ::3]
+    sweep = sb.decompose(x, [3, 4, 6], missing="nan", starts=1, max_iters=300).report["sweep"]
+    assert sweep["reliable"] == 4 and all(entry["core_consistency"] < 0 for entry in sweep["ranks"])
+
+
 def test_a_gain_within_the_noise_does_not_win():
     random = np.random.default_rng(0)
     noise = [sb.decompose(5 + random.normal(size=SHAPE), [1, 2, 3], seed=seed, starts=1) for seed in range(3)]

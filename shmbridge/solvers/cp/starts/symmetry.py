@@ -24,7 +24,7 @@ def untangled(guess: Model, seed: int) -> Model:
         gram = peaked.T @ peaked
         lengths = np.sqrt(gram.diagonal().clip(1))
         cosines *= np.abs(gram) / lengths / lengths[:, None]
-    is_twin, is_dead = (cosines > PARALLEL).any(axis=0), ~peaks.all(axis=0)
+    is_twin, is_dead = (cosines > PARALLEL).any(axis=0), ~peaks.all(axis=0) | (guess.weights == 0)
     if not (is_twin | is_dead).any() or is_dead.all():
         return guess
     random, factors = np.random.default_rng(seed), [factor.copy() for factor in guess.factors]
