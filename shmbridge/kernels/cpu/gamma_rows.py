@@ -81,8 +81,9 @@ def update_by_prior(
         found, due, ratios, narrowing, sharpening = terms_of(counts, expected * level, strengths, noise)
         new = ratios * centres * level
         right[i] = new / (entry + TINY)
-        # The level's own doubt is common to a row's entries, so each bears more of it than its share.
-        of_level = trust * trust * (total(new) / (level_strength + of_row)) / (new + TINY)
+        # The level's doubt is common to a row's components, so it counts once for each that matters.
+        parts = new / (total(new) + TINY)
+        of_level = trust * trust / (total(parts * parts) * (level_strength + of_row) + TINY)
         unsure[i] = noise * (1.0 / (strengths + counts) + of_level)
         before, after = square_root(entry * to_counts), square_root(new)
         added[6] += (after - before) * (before - to_roots * earlier[j] + 0.01 * (after - before))

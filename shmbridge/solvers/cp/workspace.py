@@ -63,6 +63,10 @@ class Workspace:
         if self.observed and self.observed.listed.exist and self.variances is not None:
             self.observed.exchanges[mode].whole.fetch(self.variances[self.factors.span(mode)])
 
+    def lengths(self) -> list[int]:
+        """How many rows of each mode are solved for. Those of empty slices may stay zero."""
+        return list(map(sum, zip(*self.team.gather_all([own.size for own in self.owned]), strict=True)))
+
     def rows(self) -> list[Matrix]:
         """A copy of each mode's owned rows."""
         return list(map(self.rows_of, self.modes))

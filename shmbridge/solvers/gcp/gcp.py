@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 DECAY = 0.1  # of the rate, when it has done what it can
 PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
 MAX_STALLS = 3
-WARM_STEPS, WARM_STRENGTH = 3000, 0.1
+WARM_STEPS, WARM_STRENGTH = 3000, 0.1  # from a random guess, with that share of the prior
 LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component that fades gains a little for ever
 RELATIVE_RATE = 0.01  # of a typical factor entry
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
@@ -89,6 +89,7 @@ class Gcp(Solver):
         if self._posterior and self._is_random:
             yield from self._warm_up(self._posterior)
         self._least_cost = self._cost(self.figures["loss"])
+        _copy(self._state, self._best)
         while stalls < MAX_STALLS or not options.tol:
             yield from self._at_rate(rate)
             rate *= DECAY
@@ -113,9 +114,8 @@ class Gcp(Solver):
         for epoch in count(1):
             yield from self.epochs.run(rate, steps)
             cost, steps, idle = self._cost(loss := self._loss()), steps + self._options.epoch_iters, idle + 1
-            if math.isfinite(cost) and cost <= self._least_cost - LEAST_EVIDENCE * bool(
-                self._posterior and self._best_steps
-            ):
+            least_gain = LEAST_EVIDENCE if self._posterior and self._best_steps else 0
+            if -math.inf < cost <= self._least_cost - least_gain:
                 self.figures |= {"loss": loss} | (self._posterior.figures if self._posterior else {})
                 self._least_cost, self._best_steps, idle = cost, steps, 0
                 _copy(self._state, self._best)

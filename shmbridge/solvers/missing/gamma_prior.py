@@ -29,8 +29,9 @@ class GammaPrior:
         self._work, self._variances, self._threads, factors = work, work.variances, threads, work.factors
         self._nnz, self._observed_share = tensor.count_nonzeros(), tensor.cells / Box.whole(tensor.shape).cells
         self._noise = self._mean_count = work.data.sum_of_magnitudes / self._nnz
+        self._lengths = work.lengths()
         self._shapes = np.ones((len(work.modes), factors.rank + 1))  # of each column's entries, and of the levels
-        self._centres = np.ones((len(work.modes), factors.rank)) / np.array(factors.shape)[:, None]  # of the masses
+        self._centres = np.ones((len(work.modes), factors.rank)) / np.array(self._lengths)[:, None]  # of the masses
         self._masses = np.full_like(self._centres, np.inf)  # after each mode's last update
         factors.reserve(factors.float64_bytes + 24 * len(factors.stack))
         self._roots = [np.zeros((owned.size, factors.columns)) for owned in work.owned]
@@ -45,7 +46,7 @@ class GammaPrior:
         """
         work, factors, owned, rows = self._work, self._work.factors, self._work.owned[mode], self._work.rows_of(mode)
         if mode not in self._levels:
-            self._levels[mode] = np.tile((factors.shape[mode] * rows @ to_counts / masses.sum())[:, None], 3)
+            self._levels[mode] = np.tile((self._lengths[mode] * rows @ to_counts / masses.sum())[:, None], 3)
         in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
         anchor, strengths = self._anchor(in_sight * to_counts, masses), self._noise * self._shapes[mode]
         given, exposures = np.zeros((6, factors.columns)), factors.padded(seen)
@@ -79,7 +80,7 @@ class GammaPrior:
     def _learn(self, mode: int, totals: Matrix, masses: Matrix, learns: bool) -> None:
         """From the `totals` of `update_by_prior`, with one more column for the levels."""
         found, due, excess, narrowing, logs, sharpening, gains, sizes = totals
-        scatter, mean_level = (excess - logs).clip(0), sizes[-1] / self._work.factors.shape[mode]
+        scatter, mean_level = (excess - logs).clip(0), sizes[-1] / self._lengths[mode]
         self._centres[mode] *= ((found + 1) / (due + 1))[:-1] * mean_level * masses / sizes[:-1]
         self._levels[mode][:, 0] /= mean_level
         self._masses[mode], self._parameters[mode], self._gains[mode] = sizes[:-1], due.sum(), gains.sum()

@@ -25,17 +25,18 @@ class Normal(NamedTuple):
 def normal_for(length: int, gram: Matrix, sums: Matrix, variance_sums: Matrix) -> Normal:
     """The one that best explains a mode's rows, from their Gram matrix and the sums of its columns.
 
-    Few rows cannot show how components go together, so each column's spread counts once more on its own.
+    Few rows cannot show how components go together, so the columns' spreads count on their own for R more rows.
     """
     centre = sums / length
     covariance = (gram + np.diag(variance_sums + ROUNDING * gram.diagonal())) / length - np.outer(centre, centre)
     spreads = np.sqrt(np.where(covariance.diagonal() > 1e-280, covariance.diagonal(), 1))
     areas = np.outer(spreads, spreads)
     correlations = covariance / areas
-    np.fill_diagonal(correlations, 1 + 1 / length)
+    blur = len(gram) / length
+    np.fill_diagonal(correlations, 1 + blur)
     inverse = np.linalg.inv(correlations)
     cost = length * (np.linalg.slogdet(correlations)[1] / 2 + np.log(spreads).sum())
-    return Normal(centre, (inverse + np.diag(inverse.diagonal() / length)) / areas, float(cost))
+    return Normal(centre, (inverse + np.diag(inverse.diagonal() * blur)) / areas, float(cost))
 
 
 class Restraint:

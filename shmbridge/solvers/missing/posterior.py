@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures
@@ -19,7 +20,7 @@ LEAST_NOISE = 1e-12  # of a slice's sum of squares, so that the prior outweighs 
 # spare components would stay, and exact data would be interpolated in one of many wrong ways.
 SLOWEST_COOLING = 0.95
 SWEEPS_BETWEEN_LOOKS = 10  # at the residuals of neighbours
-SLOW, FADED = 1e-3, 1e-6  # of the squared error: a sweep's gain, and a component's squared norm
+SLOW, FADED = 1e-3, 1e-8  # of the squared error: a sweep's gain, and a component's squared norm
 IDLE = 0.1  # of what a component could take from pure noise: one that is smaller has found no pattern
 SPARED_SWEEPS = 10  # in which a component that was drawn anew can find one before it is judged
 HELPED = 0.99  # of the error before it, under which a draw has found one
@@ -33,10 +34,11 @@ class Posterior:
         self._work, self._variances, self._tensor, self._seed = work, work.variances, tensor, seed
         self._cells, self._restraint = float(tensor.cells), Restraint(tensor, work.data)
         self._sums, self._variance_sums, self._last_variance_sums = np.zeros((3, len(work.modes), work.factors.rank))
-        self._costs = np.zeros(len(work.modes))
+        self._costs, self._lengths = np.zeros(len(work.modes)), work.lengths()
         self._is_owned = np.zeros(len(work.factors.stack))
         for mode, owned in enumerate(work.owned):
             self._is_owned[work.factors.span(mode)][owned] = 1
+        self._observed_share = tensor.cells / Box.whole(tensor.shape).cells
         self._cooling = min(2 * work.factors.rank * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
         self._neighbours: Neighbours | None = None
         self._error = self._doubt = self._excess = self._held_excess = 0.0
@@ -59,13 +61,15 @@ class Posterior:
 
     def noise(self, mode: int) -> float:
         """The variance of a cell about the model, as if the cells were independent."""
-        least = LEAST_NOISE * self._work.data.sum_of_squares / self._work.factors.shape[mode]
+        least = LEAST_NOISE * self._work.data.sum_of_squares / self._lengths[mode]
         return max(self._cells_per_observation * self._error / self._cells, least)
 
     def pull(self, mode: int, grams: Matrix) -> Matrix:
         """What the prior adds to every row's system, and below that to its right side."""
-        length, variance_sums = self._work.factors.shape[mode], self._variance_sums[mode]
-        variance_sums = np.where(self._is_spared, grams[mode].diagonal(), variance_sums)
+        length, variance_sums = self._lengths[mode], self._variance_sums[mode]
+        if self._is_spared.any():  # with room to explain all that is left
+            room = self._error / self._observed_share / self._is_spared.sum()
+            variance_sums = np.where(self._is_spared, room / (all_but(mode, grams).diagonal() + 1e-150), variance_sums)
         centre, precision, _ = normal_for(length, grams[mode], self._sums[mode], variance_sums)
         to_rows = self.noise(mode) * np.vstack([precision, centre @ precision])
         to_mean = self._error / self._cells * self._restraint.pull(mode, grams, self._sums, self._held_excess)
@@ -74,7 +78,7 @@ class Posterior:
     def note(self, mode: int, totals: Matrix, doubt: float, logs: float) -> None:
         """After the mode's rows were solved. The arguments are as `solve_each` gives them."""
         self._sums[mode], self._variance_sums[mode], self._doubt = totals[-2], totals[-1], max(doubt, 0)
-        self._costs[mode] = normal_for(self._work.factors.shape[mode], totals[:-2], *totals[-2:]).cost - logs / 2
+        self._costs[mode] = normal_for(self._lengths[mode], totals[:-2], *totals[-2:]).cost - logs / 2
         if self._is_spared.any():
             self._variances[self._work.factors.span(mode), np.flatnonzero(self._is_spared)] = 0
 
@@ -94,7 +98,7 @@ class Posterior:
         if self._sweeps % SWEEPS_BETWEEN_LOOKS == 0:
             self._neighbours = self._neighbours or Neighbours(self._tensor, factors, work.data.scale)
             self._cells_per_observation = self._neighbours.cells_per_observation()
-        is_idle = self._smaller_than(IDLE * sum(factors.shape) * self._error / self._cells, grams)
+        is_idle = self._smaller_than(IDLE * sum(self._lengths) * self._error / self._cells, grams)
         is_slow = (
             abs(self._gain) < SLOW * self._error and self._sweeps > self._spared_until + SPARED_SWEEPS * self._draws
         )
@@ -115,7 +119,7 @@ class Posterior:
 
     def _smaller_than(self, limit: float, grams: Matrix) -> NDArray[np.bool_]:
         """The components whose sum of squares over the observed cells is, about."""
-        squares = np.einsum("krr->kr", grams).prod(axis=0) * (self._tensor.cells / Box.whole(self._tensor.shape).cells)
+        squares = np.einsum("krr->kr", grams).prod(axis=0) * self._observed_share
         return self._work.team.broadcast(np.asarray(squares < limit))
 
     def expected(self, grams: Matrix) -> Matrix:

@@ -155,12 +155,15 @@ class Accountant:
             return ()
         mean = self.loss.to_mean(m)
         variance = self._noise.shape(mean) ** 2 + 1e-300
-        if self._noise.lowest < 0 or not (self._noise.of_counts or self._skips_zeros):
-            return (x - mean) ** 2 / variance, np.ones(x.shape)
-        # x (x - mean) has the variance as its mean too, and zeros add nothing to it.
-        above = np.maximum(mean - self._noise.lowest, 1e-300)
-        weights = (x - self._noise.lowest) / (above + self._data.sum * self.scale / self._data.scale / self.tensor.nnz)
-        return weights * (x - mean), weights * variance / above
+        typical = self._data.sum * self.scale / self._data.scale / self.tensor.nnz
+        # Without the offset, one rare count would outweigh all others.
+        weights = 1 / (variance + self._noise.shape(np.array(typical)) ** 2 / 20 * self._noise.of_counts)
+        if not self._skips_zeros or self._noise.lowest < 0:
+            return weights * (x - mean) ** 2, weights * variance
+        # x (x - mean) has the variance as its mean too, and zeros add nothing to it. It is noisier, though.
+        may_be_zero = (mean < 5 * min(typical, self.scale)) | (x == 0)
+        stands_for = np.where(may_be_zero, x / (mean + 1e-300), 1)
+        return weights * (x - mean) * (x - mean * ~may_be_zero), weights * variance * stands_for
 
     def _add_as_if_all_zero(self, tally: _Tally) -> None:
         """Sums over every cell that counts, which factorise."""

@@ -51,7 +51,7 @@ def test_update_rows(momentum):
     further = after * (1 + turn) / (1 - turn)
     further *= mass / further.sum(axis=1, keepdims=True)
     further += mass * scales[3, :3]
-    further[:2, 0] = mass[:2, 0] * [multiplicative.LIFT, multiplicative.FLOOR]
+    further[:2, 0] = mass[:2, 0] * [1e-6, multiplicative.FLOOR]
 
     sums, added = np.array([ratios / np.maximum(scales[0], 1) / 2] * 2), np.zeros((1, 4))
     arguments = factor, sums, last, scales, added, np.arange(20), momentum

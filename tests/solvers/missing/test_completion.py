@@ -3,7 +3,7 @@
 import naive
 import numpy as np
 import pytest
-from helpers import listed, planted, random_model, random_tensor, served
+from helpers import from_dense, listed, planted, random_model, random_tensor, served
 
 import shmbridge as sb
 
@@ -49,6 +49,19 @@ def test_spare_components_do_no_harm_and_intervals_hold_their_share(kind, fit):
     assert np.array_equal(value, learned.predict(HIDDEN))
     assert 0.85 < ((lower <= data[HIDDEN]) & (data[HIDDEN] <= upper)).mean() < 0.95
     assert not fit.get("nonneg") or min(factor.min() for factor in learned.factors) >= 0
+
+
+@pytest.mark.parametrize("hidden", [FEW, np.zeros(SHAPE, bool)])
+@pytest.mark.parametrize(("level", "dispersion"), [(0.02, 1), (1, 1), (10, 1), (10, 3)])
+def test_the_noise_of_counts_is_measured_without_visiting_zeros(level, dispersion, hidden):
+    random = np.random.default_rng(0)
+    rates = level * RATES if dispersion == 1 else random.gamma(level * RATES / (dispersion - 1), dispersion - 1)
+    counts = random.poisson(rates)
+    for x in counts, from_dense(counts):
+        model = sb.decompose(x, 5, loss="poisson", missing=hidden, max_iters=60)
+        assert model.report["noise"] ** 2 == pytest.approx(dispersion, rel=0.15)
+        _, lower, upper = model.predict(HIDDEN, interval=0.9)
+        assert (upper - lower).mean() < 1.2 * 3.3 * np.sqrt(dispersion * level * RATES).mean() + 0.5
 
 
 def test_components_that_the_data_do_not_support_fade():
