@@ -24,7 +24,7 @@ import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
 from shmbridge.solvers.gcp.gcp import SAMPLERS
 
-FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0}
+FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0, "diagnostics": False}
 
 
 @pytest.mark.parametrize("procs", [1, 2, 3, 4, 7])
@@ -59,7 +59,8 @@ def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, pr
         assert model.loss == pytest.approx(naive.loss(small, guess, loss_named("huber:0.5").value), rel=0.01)
 
         lonely = sb.SparseTensor([[1], [0], [2]], [5], (3, 1, 4))  # more procs than nonzeros
-        assert fit(lonely, {"parts": procs}, method="als", rank=1, max_iters=5).weights == pytest.approx([5])
+        model = fit(lonely, {"parts": procs}, method="als", rank=1, max_iters=5, diagnostics=True)
+        assert model.weights == pytest.approx([5]) and model.diagnostics.explained == pytest.approx(1)
         assert fit(lonely, {"parts": procs}, method="apr").weights == pytest.approx([5])
         model = fit(lonely, {"parts": procs}, loss="poisson", max_iters=1, epoch_iters=5)
         assert model.loss == pytest.approx(naive.poisson_loss(lonely, model))

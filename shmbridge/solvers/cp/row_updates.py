@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
 from shmbridge.kernels.cpu.least_squares import add_pulls
 from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.systems import LANES, solve_each
 from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.cp.balance import column_lengths
@@ -19,7 +19,7 @@ from shmbridge.solvers.engines.cpu import Engine
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.listed import Listed
 from shmbridge.solvers.missing.posterior import Posterior
-from shmbridge.solvers.missing.rounds import Rounds
+from shmbridge.solvers.missing.turns import Turns
 from shmbridge.solvers.options import Options
 from shmbridge.tensor import Matrix
 
@@ -96,7 +96,7 @@ class OwnSystems:
             "SPREADS": bool(posterior),
         }
         observed = work.observed
-        self._rounds = [Rounds(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
+        self._turns = [Turns(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
         factors.reserve((2 * LANES + 2) * self._threads.count * factors.gram_bytes + 32 * len(factors.stack))
 
     def __call__(self, mode: int, grams: Matrix, others: Matrix, ridge: Matrix | None, brake: Brake | None) -> Updated:
@@ -129,16 +129,16 @@ class OwnSystems:
         by_kind[:, :rank, :rank], by_kind[:, -1, :rank] = sign * moments[:, :rank], sign * moments[:, rank]
         cells, noise = self._listed(mode), self._posterior.noise(mode) if self._posterior else 0.0
         arrays = factors.stack, self._variances, factors.offsets[mode], work.mttkrp.sums[mode], *cells, sign
-        terms = shared, brake, noise, SINGULAR[factors.dtype.name]
+        terms = shared, brake, noise, SINGULAR[factors.dtype.name], self._nonneg
 
         def solve(plan: Indices, received: Matrix) -> Matrix:
             totals = np.zeros((rank + 2, rank))
-            sums = solve_each(*arrays, plan, by_kind, received, *terms, totals, **self._constants, NONNEG=self._nonneg)
+            sums = solve_each(*arrays, plan, by_kind, received, *terms, totals, **self._constants)
             return np.append(totals, sums)
 
-        alone = [(np.pad(work.owned[mode][:, None], ((0, 0), (0, 3))), np.empty((0, 0)))] if not self._rounds else []
+        alone = [(np.pad(work.owned[mode][:, None], ((0, 0), (0, 3))), np.empty((0, 0)))] if not self._turns else []
         result = np.zeros((rank + 2) * rank + 4)
-        for plan, received in alone or self._rounds[mode](*arrays[:2], cells, self._constants):
+        for plan, received in alone or self._turns[mode](*arrays[:2], cells, self._constants):
             spans = cells.pieces(plan[:, 0], self._threads, factors.columns**2 // 2)
             result += sum(self._threads.run([partial(solve, plan[slice(*span)], received) for span in spans]))
         return result

@@ -6,7 +6,7 @@ Here an entry is the count that it puts on its whole slice, hidden cells include
 
 import numpy as np
 
-from shmbridge.kernels.cpu.gamma_rows import terms_of, update_by_prior
+from shmbridge.kernels.cpu.by_row.gamma_rows import terms_of, update_by_prior
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
 from shmbridge.parallel.shares import DistributedTensor

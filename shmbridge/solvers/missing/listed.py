@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.kernels.cpu.by_row.products import CellRows, count_cells, place_cells
 from shmbridge.kernels.cpu.matrices import zeros
-from shmbridge.kernels.cpu.products import Cells, count_cells, place_cells
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
@@ -27,7 +27,7 @@ class _Listing(NamedTuple):
 class ByRow(NamedTuple):
     """As the kernels in products.py take them."""
 
-    cells: Cells
+    cells: CellRows
     starts: Indices
 
     def pieces(self, rows: Indices, threads: Threads, work_each: int) -> list[tuple[int, int]]:

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import products
+from shmbridge.kernels.cpu.by_row import products
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import RowExchange

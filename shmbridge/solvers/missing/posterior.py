@@ -39,7 +39,7 @@ class Posterior:
         for mode, owned in enumerate(work.owned):
             self._is_owned[work.factors.span(mode)][owned] = 1
         self._observed_share = tensor.cells / Box.whole(tensor.shape).cells
-        self._cooling = min(2 * work.factors.rank * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
+        self._cooling = min(2 * (work.factors.rank - 1) * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
         self._neighbours: Neighbours | None = None
         self._error = self._doubt = self._excess = self._held_excess = 0.0
         self._cells_per_observation, self._sweeps, self._draws = 1.0, 0, 0
@@ -69,7 +69,8 @@ class Posterior:
         length, variance_sums = self._lengths[mode], self._variance_sums[mode]
         if self._is_spared.any():  # with room to explain all that is left
             room = self._error / self._observed_share / self._is_spared.sum()
-            variance_sums = np.where(self._is_spared, room / (all_but(mode, grams).diagonal() + 1e-150), variance_sums)
+            others = all_but(mode, np.einsum("krr->kr", grams) + 1e-3 * self._variance_sums)  # some may be zero
+            variance_sums = np.where(self._is_spared, room / (others + 1e-150), variance_sums)
         centre, precision, _ = normal_for(length, grams[mode], self._sums[mode], variance_sums)
         to_rows = self.noise(mode) * np.vstack([precision, centre @ precision])
         to_mean = self._error / self._cells * self._restraint.pull(mode, grams, self._sums, self._held_excess)

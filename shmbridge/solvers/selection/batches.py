@@ -37,7 +37,7 @@ class Batch:
         raise NotImplementedError
 
 
-class Listed(Batch):
+class Entries(Batch):
     def __init__(self, cells: Cells, factors: Factors) -> None:
         self._rows, self.values, self.weights = cells
         self._rank, self._components = factors.rank, factors.stack.take(cells.rows[0], axis=0)
@@ -99,11 +99,11 @@ def batches_of(tensor: DistributedTensor, factors: Factors) -> Sequence[Callable
         for share in tensor.shares
         for first in range(*share.entries, step)
     ]
-    of_entries = [partial(lambda run: Listed(Cells.of(run, factors, None), factors), run) for run in runs]
+    of_entries = [partial(lambda run: Entries(Cells.of(run, factors, None), factors), run) for run in runs]
     boxes = [(block, box) for block in tensor.blocks for box in tiles(block.box, TILE_CELLS)]
     return [*of_entries, *(partial(Tile, *each, factors, tensor.mask) for each in boxes)]
 
 
 def in_pieces(cells: Cells, factors: Factors) -> Iterator[Callable[[], Batch]]:
     for some in (slice(first, first + 4096) for first in range(0, cells.values.size, 4096)):
-        yield partial(Listed, Cells(cells.rows[:, some], cells.values[some], cells.weights[some]), factors)
+        yield partial(Entries, Cells(cells.rows[:, some], cells.values[some], cells.weights[some]), factors)

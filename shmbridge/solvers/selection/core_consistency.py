@@ -8,7 +8,7 @@ import numpy as np
 from shmbridge.solvers.gcp.cells import Cells
 from shmbridge.solvers.missing.listed import listings_of
 from shmbridge.solvers.selection.account import Accountant, shared_out
-from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Listed, batches_of
+from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Entries, batches_of
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 from shmbridge.tensor.models.diagnostics import SINGULAR
@@ -61,7 +61,7 @@ def core_consistency(accountant: Accountant, most_work: float = MOST_WORK) -> fl
         for coords, *_ in listings_of(tensor):
             for first in range(0, coords.shape[1], 4096):
                 rows = coords[:, first : first + 4096] + np.array(factors.shifts())[:, None]
-                hidden = Listed(Cells(rows, np.empty(0), np.empty(0)), factors)
+                hidden = Entries(Cells(rows, np.empty(0), np.empty(0)), factors)
                 core += hidden.core(hidden.model, duals)
     is_alive = weights > 0
     errors = team.sum(core).reshape(rank, -1)[is_alive] / weights[is_alive, None]

@@ -13,7 +13,7 @@ from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.report import REPORT_VERSION, Report
 from shmbridge.solvers.selection.diagnosis import diagnosis
-from shmbridge.solvers.selection.starts import Starts
+from shmbridge.solvers.selection.starts import StartPool
 from shmbridge.solvers.selection.sweep import RankSweep
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.models.cancelling import cancelling
@@ -30,7 +30,7 @@ class Search:
         self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
         self._task, self._options, self._team = task, task.options, task.tensor.team
         self._tensor, mask = as_observed(task.tensor, task.options.missing, task.options.loss)
-        self._starts = Starts(observed := replace(task, tensor=self._tensor))
+        self._starts = StartPool(observed := replace(task, tensor=self._tensor))
         self._sweep = RankSweep(observed, mask, self._starts) if task.options.ranks else None
         self._diagnosis: Figures = {}
 

@@ -18,7 +18,7 @@ TRIAL_TOL = 1e-3  # for fits that are only scored: spare components drift for lo
 Fitting = Generator[Pause, None, Outcome]
 
 
-class Starts:
+class StartPool:
     """Every call is collective. A fit to any tensor but the task's is a trial."""
 
     def __init__(self, task: Task[Options]) -> None:

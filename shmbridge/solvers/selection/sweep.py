@@ -16,7 +16,7 @@ from shmbridge.solvers.options import Options
 from shmbridge.solvers.report import RankScore, Sweep
 from shmbridge.solvers.selection.account import Account, Accountant
 from shmbridge.solvers.selection.core_consistency import core_consistency
-from shmbridge.solvers.selection.starts import Starts, merit
+from shmbridge.solvers.selection.starts import StartPool, merit
 from shmbridge.solvers.survey import survey
 from shmbridge.tensor import Mask, Model
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
@@ -35,7 +35,7 @@ RELIABLE_HALVES = 0.8  # the least match of any component
 class RankSweep:
     """Every call is collective. Its `report` is complete only at the end."""
 
-    def __init__(self, task: Task[Options], mask: Mask, starts: Starts) -> None:
+    def __init__(self, task: Task[Options], mask: Mask, starts: StartPool) -> None:
         """The task's tensor is already without the cells that the `mask` hides."""
         self._task, self._mask, self._starts, self._team = task, mask, starts, task.tensor.team
         self._scores: list[RankScore] = []

@@ -145,9 +145,8 @@ def test_two_consumers_race_for_one_round(processes):
     rivals = [consume(processes, 2, "--rank", "3", "--timeout", "100").says("waiting for a producer") for _ in range(2)]
     with sb.publish(two_box_tensor(), meta="x.meta", max_iters=3) as shared:
         shared.wait()
-        wait_until(lambda: any("iteration" in rival.stderr for rival in rivals), "the winner's progress")
         for rival in rivals:
-            rival.says("model    rank 3" if "iteration" in rival.stderr else "waiting for READY")
+            rival.says("rank 3 by" if "iteration" in rival.stderr else "waiting for READY")
     assert sorted(rival.finish().status for rival in rivals) == [0, 1]
 
 

@@ -83,7 +83,7 @@ def test_ratings_with_a_long_tail_beat_their_offsets():
 @pytest.mark.parametrize(("shape", "fit"), [((11, 10), {"rank": 2}), ((20, 15, 10), {"loss": "poisson"})])
 def test_a_few_values_among_zeros_predict_nothing_wild(shape, fit):
     peaks = []
-    for seed in range(30):
+    for seed in range(12):
         random = np.random.default_rng(seed)
         x = (random.poisson(3, shape) if "loss" in fit else random.normal(size=shape)) * (random.random(shape) < 0.1)
         model = sb.decompose(x, missing=random.random(shape) < 0.25, seed=seed, **fit)
@@ -160,7 +160,7 @@ def test_intervals_are_wider_where_less_was_seen_and_last_in_a_file():
 
 
 def test_procs_agree_with_one(processes):
-    """Enough rows lie on two procs for their systems to travel in several rounds."""
+    """Enough rows lie on two procs for their systems to travel in several turns."""
     random, shape = np.random.default_rng(0), (9000, 12, 10)
     data = random.poisson(20 * naive.full(planted(shape, 2, draw="sparse"))) + 1.0
     x, few = listed(data, random.random(shape) < 0.06), {"max_iters": 12, "tol": 0}

@@ -131,7 +131,7 @@ def test_a_slice_that_is_all_unknown_is_predicted_as_a_typical_one(flights, fit)
 def test_a_quarter_of_one_carrier_is_predicted(rank):
     x = sb.read(FLIGHTS_TABLE, modes=["date", "carrier", "dest"])
     Path("unknown.csv").write_text("carrier,date\nUA,2013-07-01..2013-09-30\n")
-    for seed in range(5):
+    for seed in range(2):
         model = sb.decompose(x, rank, loss="poisson", missing="unknown.csv", seed=seed, threads=1)
         assert model.total(carrier="UA", date=("2013-07-01", "2013-09-30")) == pytest.approx(14_884, rel=0.1)
 

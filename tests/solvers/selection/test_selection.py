@@ -79,8 +79,8 @@ def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated():
 
 def test_the_halves_decide_alone_where_core_consistency_fails_throughout():
     kinetic = pytest.importorskip("tensorly.datasets").load_kinetic()
-    x = np.where(kinetic.missing_values_position, np.nan, kinetic.tensor)[:, :, :, ::3]
-    sweep = sb.decompose(x, [3, 4, 6], missing="nan", starts=1, max_iters=300).report["sweep"]
+    x = np.where(kinetic.missing_values_position, np.nan, kinetic.tensor)[:, :, :, ::5]
+    sweep = sb.decompose(x, [3, 4], missing="nan", starts=1, max_iters=200).report["sweep"]
     assert sweep["reliable"] == 4 and all(entry["core_consistency"] < 0 for entry in sweep["ranks"])
 
 

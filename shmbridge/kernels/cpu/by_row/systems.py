@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from shmbridge.kernels.cpu.by_row.products import CellRows, add_moments
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.products import Cells, add_moments
 from shmbridge.kernels.cpu.row_moves import Indices, drain
 from shmbridge.kernels.cpu.rows import beside, filled, if_less, prefetch, rows, total
 from shmbridge.kernels.cpu.tiles import CHUNK
@@ -22,7 +22,6 @@ WIDTH: int = constant()
 OTHERS: int = constant()
 LOOKAHEAD: int = constant()
 SPREADS: bool = constant()  # the entries have variances
-NONNEG: bool = constant()
 
 LANES = 16
 SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours
@@ -35,7 +34,7 @@ def solve_each(
     variances: Matrix,
     first_row: int,
     sums: Rows,
-    cells: Cells,
+    cells: CellRows,
     starts: Indices,
     sign: float,
     plan: Indices,
@@ -45,9 +44,10 @@ def solve_each(
     brake: Matrix,
     noise: float,
     singular: float,
+    nonneg: bool,
     totals: Matrix,
 ) -> tuple[float, float, float, float]:
-    """Each row a of the `plan` minimises ``a (E + P) aᵀ - 2 a (b + c)``. With NONNEG, it descends from where it is.
+    """Each row a of the `plan` minimises ``a (E + P) aᵀ - 2 a (b + c)``. If `nonneg`, it descends from where it is.
 
     b is its row of `sums`, which is drained, and `shared` has P with c below it. The moments of its kind, of the
     `received` and of its cells add up, times `sign`, to G, and with the expected squares as the diagonal to E.
@@ -98,7 +98,7 @@ def solve_each(
                 beside(views[0], block)[0] = filled(own, drain(rows(sums, COLUMNS, WIDTH, block), sums.shape, i))
             for r in range(rank):
                 lanes[0, np.uint64(r), np.uint64(lane)] = held[np.uint64(r)]
-            for r in range(rank if NONNEG or brake.size else 0):
+            for r in range(rank if nonneg or brake.size else 0):
                 lanes[2, np.uint64(r), np.uint64(lane)] = stack[np.uint64(first_row + i), np.uint64(r)]
 
             is_of_its_kind = low == high and starts[i] == starts[i + 1]
@@ -120,14 +120,14 @@ def solve_each(
 
         if not is_current:
             trace = _assemble(e, g, sign, shared, brake)
-            if not NONNEG:
+            if not nonneg:
                 _factorise(e, inverses, side, rank, singular)
         for r in range(rank):
             pull = filled(g, 0.0)
             for s in range(rank if brake.size else 0):
                 pull += a[s] * brake[s, r]
             side[r] = b[r] + trace * pull + shared[rank, r]
-        if NONNEG:
+        if nonneg:
             _descend(e, side, a, inverses, rank)
         else:
             _substitute(e, side, a, inverses, rank)

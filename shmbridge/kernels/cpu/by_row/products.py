@@ -27,7 +27,7 @@ SPREADS: bool = constant()
 
 PLAIN, TIMES_MODEL, OVER_CHANCE = range(3)
 
-Cells = NDArray[np.unsignedinteger[Any]]
+CellRows = NDArray[np.unsignedinteger[Any]]
 
 
 @Kernel
@@ -38,7 +38,13 @@ def count_cells(counts: Indices, coords: NDArray[Any], mode: int, shift: int, sp
 
 @Kernel
 def place_cells(
-    cells: Cells, places: Indices, coords: NDArray[Any], mode: int, shift: int, shifts: Indices, span: tuple[int, int]
+    cells: CellRows,
+    places: Indices,
+    coords: NDArray[Any],
+    mode: int,
+    shift: int,
+    shifts: Indices,
+    span: tuple[int, int],
 ) -> None:
     """Each goes to its row's next place. `shift` leads to that row, and `shifts` to rows of the stack."""
     for n in range(span[0], span[1]):
@@ -51,7 +57,7 @@ def place_cells(
 
 @Kernel
 def sum_products(
-    out: Matrix, stack: Rows, first: int, cells: Cells, starts: Indices, span: tuple[int, int], weights: Matrix
+    out: Matrix, stack: Rows, first: int, cells: CellRows, starts: Indices, span: tuple[int, int], weights: Matrix
 ) -> float:
     """Set each row in `span` to the sum of p, the product of a cell's other rows. Row 0 is the stack's `first`.
 
@@ -80,7 +86,7 @@ def sum_products(
 
 
 @Kernel
-def sum_moments(out: Matrix, stack: Rows, variances: Matrix, cells: Cells, starts: Indices, listed: Indices) -> None:
+def sum_moments(out: Matrix, stack: Rows, variances: Matrix, cells: CellRows, starts: Indices, listed: Indices) -> None:
     """``out[j]`` becomes the moments of row ``listed[j]``, as `add_moments` has them."""
     held = np.empty(CHUNK * COLUMNS)
     views = rows(held, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
@@ -91,7 +97,7 @@ def sum_moments(out: Matrix, stack: Rows, variances: Matrix, cells: Cells, start
 
 
 @helper
-def add_moments(moments: Any, held: Matrix, views: Any, cells: Cells, start: int, stop: int, sizes: Any) -> None:
+def add_moments(moments: Any, held: Matrix, views: Any, cells: CellRows, start: int, stop: int, sizes: Any) -> None:
     """Add each cell's p pᵀ to the upper triangle of `moments`, and to the row below it the expected squares of p.
 
     `views` are the first blocks of `held`, which has room for CHUNK rows, of the stack, and of its variances.

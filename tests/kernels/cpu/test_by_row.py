@@ -4,9 +4,9 @@ import pytest
 from helpers import stacked
 from scipy.special import digamma
 
-from shmbridge.kernels.cpu import gamma_rows
-from shmbridge.kernels.cpu.products import sum_moments
-from shmbridge.kernels.cpu.systems import SWEEPS, solve_each
+from shmbridge.kernels.cpu.by_row import gamma_rows
+from shmbridge.kernels.cpu.by_row.products import sum_moments
+from shmbridge.kernels.cpu.by_row.systems import SWEEPS, solve_each
 from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.tensor.part import read_only
 
@@ -74,9 +74,7 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
         np.zeros((rank + 2, rank)),
         (plan, sign * by_kind, received.reshape(3, -1), shared, brake, NOISE),
     )
-    found = solve_each(
-        stack, variances, 0, sums, cells, starts, sign, *arguments, 1e-12, totals, **constants, NONNEG=nonneg
-    )
+    found = solve_each(stack, variances, 0, sums, cells, starts, sign, *arguments, 1e-12, nonneg, totals, **constants)
     np.testing.assert_allclose(stack[:50, :rank], expected, atol=1e-11)
     np.testing.assert_allclose(variances[:50, :rank], expected_variances)
     np.testing.assert_allclose(found, expected_sums, atol=1e-9)
@@ -90,8 +88,8 @@ def test_a_singular_system_gets_a_finite_solution():
     stack, variances, cells, starts, constants = problem(4, np.zeros(50, int))
     gram, sums = design.T @ design, (np.array([3.0, 4]) @ design).reshape(1, 1, 4)
     systems = np.zeros((1, 4), int), np.vstack([gram, gram.diagonal()])[None], np.empty((0, 0))
-    terms = np.zeros((5, 4)), np.empty((0, 4)), NOISE, 1e-12, np.zeros((6, 4))
-    solve_each(stack, variances, 0, sums, cells, starts, 1.0, *systems, *terms, **constants, NONNEG=False)
+    terms = np.zeros((5, 4)), np.empty((0, 4)), NOISE, 1e-12, False, np.zeros((6, 4))
+    solve_each(stack, variances, 0, sums, cells, starts, 1.0, *systems, *terms, **constants)
     np.testing.assert_allclose(design @ stack[0], [3, 4])
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu.products import sum_moments
+from shmbridge.kernels.cpu.by_row.products import sum_moments
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import Traffic
@@ -18,10 +18,10 @@ from shmbridge.solvers.missing.listed import ByRow
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.tensor import Matrix
 
-ROUND_BYTES = 1 << 23  # of the matrices that a proc sends or receives at once, about
+TURN_BYTES = 1 << 23  # of the matrices that a proc sends or receives at once, about
 
 
-class _Round(NamedTuple):
+class _Turn(NamedTuple):
     sent: Indices  # rows
     sent_counts: list[int]
     received_counts: list[int]
@@ -29,7 +29,7 @@ class _Round(NamedTuple):
     plan: Indices  # as `solve_each` takes it
 
 
-class Rounds:
+class Turns:
     """For one mode. Every call is collective."""
 
     def __init__(self, factors: Factors, observed: Observed, mode: int, threads: Threads) -> None:
@@ -37,25 +37,25 @@ class Rounds:
         route, kinds, first = observed.exchanges[mode].whole, observed.kinds[mode], factors.window[mode][0]
         self._travel = bool(route.team and observed.listed.exist)
         most = max(factors.team.gather_all(max(route.borrowed.rows.size, route.lent.rows.size))) * self._travel
-        count, owned = 1 + most * 8 * self._item // ROUND_BYTES, observed.owned[mode][kinds.order]
+        count, owned = 1 + most * 8 * self._item // TURN_BYTES, observed.owned[mode][kinds.order]
 
         def some(traffic: Traffic, turn: int) -> tuple[Indices, list[int]]:
             places = np.flatnonzero(((traffic.rows + first) % count == turn) & self._travel)
             return traffic.rows[places], np.diff(np.searchsorted(places, traffic.firsts)).tolist()
 
-        self._rounds = []
+        self._turns = []
         for turn in range(count):
             (lent, counts), own = some(route.lent, turn), np.flatnonzero((owned + first) % count == turn)
             by_row = np.argsort(lent, kind="stable")
             ends = np.searchsorted(lent[by_row], owned[own]), np.searchsorted(lent[by_row], owned[own], "right")
             plan = np.column_stack([owned[own], kinds.of_rows[kinds.order[own]], *ends])
-            self._rounds.append(_Round(*some(route.borrowed, turn), counts, by_row, plan))
+            self._turns.append(_Turn(*some(route.borrowed, turn), counts, by_row, plan))
 
     def __call__(
         self, stack: Any, variances: Matrix, cells: ByRow, constants: dict[str, Any]
     ) -> Iterator[tuple[Indices, Matrix]]:
-        """Each round's plan, and the moments that were received for it."""
-        for turn in self._rounds:
+        """Each turn's plan, and the moments that were received for it."""
+        for turn in self._turns:
             sent, received = np.empty((turn.sent.size, self._item)), np.empty((turn.by_row.size, self._item))
             if self._travel:
                 pieces = (slice(*span) for span in cells.pieces(turn.sent, self._threads, self._item // 4))
