@@ -23,7 +23,7 @@ from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models.noise import noise_under
 
 SAMPLES = 1_000_000  # of the zeros, for a loss whose sum over them has no closed form
-ROUNDING = 1e-15  # of the sums that an excess is the difference of
+ROUNDING = 1e-14  # of the sums that an excess is the difference of
 NEAR = 1e-6  # of a value: closer than this, a difference gives way to the derivative
 
 
@@ -43,7 +43,8 @@ class Account(NamedTuple):
 
     @property
     def explained(self) -> float:
-        return 1 - self.excess / self.of_constant if self.excess > self.rounding else 1.0
+        """Constant data leave nothing to explain."""
+        return 1 - self.excess / self.of_constant if min(self.excess, self.of_constant) > self.rounding else 1.0
 
 
 class _Terms:
@@ -124,8 +125,11 @@ class Accountant:
             loss = (excess + least + self._data.sum * math.log(self.scale)) / self.scale
         fit = 1 - math.sqrt(excess / self._data.sum_of_squares)
         noise = math.sqrt(max(scatter, 0) / (weight or 1)) / self.scale ** (0.5 if self._terms.is_poisson else 1)
-        size = self._data.sum_of_squares if self._terms.is_squares else self._data.sum * self._terms.is_poisson
-        excesses = excess, max(of_constant, ROUNDING * size, 1e-300), ROUNDING * size, falls - fall * levels
+        rounding = ROUNDING * (
+            self._data.sum_of_squares if self._terms.is_squares else abs(least) + abs(self._data.sum)
+        )
+        gains = (falls - fall * levels) * (of_constant > rounding)
+        excesses = excess, max(of_constant, rounding), rounding, gains
         return Account(by_slice, cells, *excesses, loss, fit, noise, not fractions if self._noise.of_counts else None)
 
     def _over(self, batches: Sequence[Callable[[], Batch]]) -> _Tally:

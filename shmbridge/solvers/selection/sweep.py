@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 STANDARD_ERRORS = 2  # of its difference from the best score, within which a smaller rank predicts as well
 RESOLUTION = 1e-6  # of a constant's deviance: what fits that are only scored can tell apart
-ROUNDINGS = 1000  # that a fit of exact data may leave in the held-out cells
+ROUNDINGS = 100  # that a fit of exact data may leave in the held-out cells
 LEAST_SLICES = 8  # of a mode, to show how much a score varies
 RELIABLE_HALVES = 0.8  # the least match of any component
 

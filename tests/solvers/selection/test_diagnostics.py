@@ -133,3 +133,9 @@ def test_ratings_that_were_fitted_as_mostly_zeros_get_a_hint(caplog):
 def test_what_cannot_be_diagnosed_is_refused(call, message):
     with pytest.raises(sb.InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson", "gamma"])
+def test_constant_data_leave_nothing_to_explain(loss):
+    found = sb.diagnose(RATES, np.full(SHAPE, 3.0), loss=loss)
+    assert (found.explained, found.component_explained) == (1, [0, 0, 0])
