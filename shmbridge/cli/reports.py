@@ -77,13 +77,21 @@ def _choice_in_words(sweep: Sweep) -> str:
             core is not None and core < RELIABLE_CORE
         )
         words += "; it also predicts best" if best == reliable else f"; {best} predicts best"
-        return words + ". Try higher ranks too" * (reliable == highest)
+        return words + _untried_above(reliable, sweep)
     words = f"{best}, which predicts held-out cells best"
     if reliable:
         words += f", as completion needs; the highest whose components are reliable is {reliable}"
     elif "reliable" in sweep:
         words += "; no rank that was tried has reliable components"
     return words + ". It is still improving, so try higher ranks" * (best == highest)
+
+
+def _untried_above(rank: Any, sweep: Sweep) -> str:
+    following = next((entry["rank"] for entry in sweep["ranks"] if entry["rank"] > rank), None)
+    if following is None:
+        return ". Try higher ranks too"
+    may_be_between = following > rank + 1 and sweep["best"] != rank
+    return f". Try the ranks between {rank} and {following} too" if may_be_between else ""
 
 
 def _sweep_table(model: Fitted) -> list[tuple[str, TableRows]]:

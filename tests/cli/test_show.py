@@ -120,3 +120,8 @@ def test_a_sweep_and_the_diagnostics_are_shown_and_drawn():
     result = json.loads(in_process("show", "bare.npz", "--worst", "x.npz", "--slices", "0", "--json"))
     assert result["explained"] == pytest.approx(model.diagnostics.explained)
     assert [each["label"] for each in result["slices"]["who"]] == [s.label for s in model.diagnostics.slices(0)]
+
+
+def test_a_sweep_that_skips_the_rank_says_where_to_look():
+    sb.decompose(naive.full(planted((20, 15, 12), 3)), [1, 5], starts=1, output="m.npz")
+    assert "; 5 predicts best. Try the ranks between 1 and 5 too" in in_process("show", "m.npz")

@@ -43,5 +43,7 @@ def _worst_slices(account: Account, mode: int, count: int | None) -> dict[str, l
     excess, cells = account.by_slice[mode].clip(0), account.cells[mode]
     seen = np.flatnonzero(cells > 0.5)
     residuals = excess[seen] / cells[seen] / (excess.sum() / cells.sum() + 1e-300)
+    if account.excess <= account.rounding:  # which says nothing of any slice
+        residuals[:] = 1
     order = np.argsort((1 - residuals) * np.sqrt(cells[seen]), kind="stable")[:count]
     return {"positions": seen[order].tolist(), "residuals": residuals[order].round(6).tolist()}

@@ -8,6 +8,7 @@ from functools import partial
 from typing import cast
 
 from shmbridge.errors import InputError, NoRoomError
+from shmbridge.kernels.losses import FREE
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.fit import Outcome, Pause
 from shmbridge.solvers.method import Task
@@ -45,7 +46,8 @@ class RankSweep:
     def choose(self) -> Generator[Pause, None, Model]:
         """Returns the model of the chosen rank, as fitted without the held-out cells."""
         best = yield from self._predict()
-        yield from self._compare_halves()
+        if not self._can_rotate():
+            yield from self._compare_halves()
         reliable = max((rank for rank in _reliable(self._scores) if rank <= best), default=None)
         saves_best, ranks = self._mask.only_listed or reliable is None, self._task.options.ranks
         self.report["best"], self.report["reliable"], self.report["still_improving"] = best, reliable, best == ranks[-1]
@@ -85,6 +87,11 @@ class RankSweep:
             r for r, a, margin in zip(options.ranks, accounts, margins, strict=True) if a.excess - top.excess <= margin
         )
 
+    def _can_rotate(self) -> bool:
+        """Any rotation of a matrix's free factors fits as well, so halves could only agree by chance, or at rank 1."""
+        options = self._task.options
+        return len(self._task.tensor.shape) == 2 and options.loss.bounds == FREE and not options.plain().get("nonneg")
+
     def _compare_halves(self) -> Generator[Pause, None, None]:
         """A poor start can only make them differ, so more are tried until they agree."""
         try:
@@ -106,9 +113,9 @@ class RankSweep:
             log.info("rank %d: the halves match by %.2f", entry["rank"], entry["halves"])
 
     def _core_consistency(self, model: Model) -> float | None:
-        """It judges by least squares, so a good model under another loss can fail it."""
+        """It judges by least squares, so a good model under another loss can fail it. A matrix cannot."""
         tensor, options = self._task.tensor, self._task.options
-        if not options.is_least_squares:
+        if not options.is_least_squares or len(tensor.shape) == 2:
             return None
         return core_consistency(Accountant(tensor, model, options.loss, self._task.engine.threads))
 

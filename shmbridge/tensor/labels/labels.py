@@ -97,7 +97,10 @@ class Labels:
         return index
 
     def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
-        """One that is not there gets the mode's length. One that could mean several is refused."""
+        """One that is not there gets the mode's length. One that could mean several is refused.
+
+        So is any stranger to a mode without labels, where it is an index out of range.
+        """
         is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
         array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
 
@@ -105,7 +108,7 @@ class Labels:
         def index(text: str) -> int:
             places = self._places_in(mode)
             is_new = self.find(mode, text) is None and text not in places and self.key(mode, text) not in places
-            return self.shape[mode] if is_new else self.index(mode, text)
+            return self.shape[mode] if is_new and self._texts[mode] else self.index(mode, text)
 
         return np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size).reshape(array.shape)
 

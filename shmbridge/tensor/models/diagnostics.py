@@ -1,6 +1,7 @@
 """How well a CP model describes its data. docs/diagnostics.md has the definitions."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +32,15 @@ class Diagnostics:
     def slices(self, mode: int | str) -> list[Slice]:
         """Of a mode, by its name or its number from 0: the worst first."""
         labels = self._model.labels
-        if not isinstance(mode := labels.mode(mode) if isinstance(mode, str) else mode, int) or mode not in range(
-            len(labels)
-        ):
+        mode = labels.mode(mode) if isinstance(mode, str) else mode
+        if not isinstance(mode, Integral) or mode not in range(len(labels)):
             raise InputError(f"expected a mode's name, or its number from 0 to {len(labels) - 1}; found {mode!r:.80}")
         found, pulls = self._slices[mode], leverages(self._model.factors[mode])
         pairs = zip(found["positions"], found["residuals"], strict=True)
         return [Slice(place, labels.text(mode, place), residual, float(pulls[place])) for place, residual in pairs]
 
     def __repr__(self) -> str:
-        core = "" if self.core_consistency is None else f", core consistency {self.core_consistency:.1f}"
+        core = "" if self.core_consistency is None else f", core consistency {core_in_words(self.core_consistency)}"
         return f"<Diagnostics: {as_percent(self.explained)} explained{core}>"
 
 

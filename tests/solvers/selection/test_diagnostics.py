@@ -139,3 +139,8 @@ def test_what_cannot_be_diagnosed_is_refused(call, message):
 def test_constant_data_leave_nothing_to_explain(loss):
     found = sb.diagnose(RATES, np.full(SHAPE, 3.0), loss=loss)
     assert (found.explained, found.component_explained) == (1, [0, 0, 0])
+
+
+def test_no_slice_of_an_exact_model_stands_out():
+    found = sb.diagnose(RATES, naive.full(RATES))
+    assert {each.residual for each in found.slices(np.int64(0))} == {1}

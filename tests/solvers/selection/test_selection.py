@@ -71,10 +71,11 @@ def test_a_baseline_is_one_more_component(noise):
     assert model.rank == model.report["sweep"]["best"] == 4
 
 
-def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated():
-    model = sb.decompose(naive.full(planted((60, 50), 6)), [5, 6, 7], starts=1)
+@pytest.mark.parametrize("draw", ["normal", "sparse"])
+def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated(draw):
+    model = sb.decompose(naive.full(planted((60, 50), 4, draw=draw)), [1, 4, 5], starts=1)
     sweep = model.report["sweep"]
-    assert (model.rank, sweep["reliable"], sweep["saved"]) == (6, None, "best")
+    assert (model.rank, sweep["reliable"], sweep["saved"]) == (4, None, "best")
 
 
 def test_the_halves_decide_alone_where_core_consistency_fails_throughout():

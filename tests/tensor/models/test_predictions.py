@@ -85,8 +85,11 @@ def test_another_loss_judges_the_predictions_and_text_says_what_it_loses(caplog)
 def test_a_label_that_is_new_counts_as_the_typical_row(caplog):
     factors = [[[1, 2], [3, 6], [5, 1]], [[1, 0], [2, 1]]]
     model = sb.Model([1, 1], factors, labels={"who": ["Al Ash", "Al Birch", "Bo"], "when": None})
-    assert model.predict({"who": ["Bo", "Cy", "Cy", "Bo"], "when": [1, 1, 7, 0]}).tolist() == [11, 9, 6, 5]
-    assert "2 of 4 rows have a label of who or when" in caplog.text
+    assert model.predict({"who": ["Bo", "Cy", "Cy", "Bo"], "when": [1, 1, 0, 0]}).tolist() == [11, 9, 3, 5]
+    assert "2 of 4 rows have a label of who that" in caplog.text
+    for stranger in 7, -1, None, math.nan:
+        with pytest.raises(sb.InputError, match="when has no single label"):
+            model.predict(who="Bo", when=stranger)
     assert model.predict(("Cy", -1)) == 9
     with pytest.raises(sb.InputError, match="no single label 'Al'"):
         model.predict(who="Al", when=0)
