@@ -62,7 +62,7 @@ def ratings(_: Path) -> None:
             model = sb.decompose(x, missing="unlisted", seed=seed, **fit)
             found.append((*judged(model, table[held], table.rating[held].to_numpy()), model.report["seconds"]["solve"]))
         errors, shares, seconds = np.transpose(found)
-        print(f"{name}: error {spread(errors)}, within {spread(shares)}, {spread(seconds, 1)} s", flush=True)
+        print(f"{name}: error {spread(errors, 4)}, within {spread(shares)}, {spread(seconds, 1)} s", flush=True)
 
 
 def planted(_: Path) -> None:

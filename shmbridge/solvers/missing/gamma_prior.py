@@ -18,6 +18,7 @@ SHAPES = 1e-3, 1e6  # the least and the most
 GROWTH = 1.2  # of a shape in one sweep, at most. Components that are still alike would otherwise be held so
 LEAST_ANCHOR, WELL_SEEN = 3, 0.75  # counts; and of the tensor's observed share, from which a component needs no more
 COPIES = 0.9999  # the cosine between two components, as tensors
+FADED = 0.01  # of the largest component's counts, at most
 LEAST_NOISE = 1e-14  # of the mean count
 
 
@@ -97,14 +98,19 @@ class GammaPrior:
         return bool(self._gains.sum() >= 0)
 
     def model(self, weights: Matrix) -> Model:
-        """Components that the data do not tell apart have become copies, and the first stands for them all."""
+        """Components that the data do not tell apart have become copies, and the first stands for them all.
+
+        One that holds little more than its made-up counts has faded, unless the others are hardly larger.
+        """
         work, rank = self._work, weights.size
         grams = work.team.sum(np.array([rows.T @ rows for rows in map(work.rows_of, work.modes)])).prod(axis=0)
         lengths = np.sqrt(grams.diagonal())
         firsts = work.team.broadcast((grams / lengths / lengths[:, None] > COPIES).argmax(axis=0))
         sizes, squares = (np.bincount(firsts, (weights * lengths / weights.max()) ** power, rank) for power in (1, 2))
+        masses = np.bincount(firsts, self._masses[-1], rank)
+        sizes[masses < min(2 * LEAST_ANCHOR * self._noise, FADED * masses.max())] = 0
         variances = np.square(work.factors.stack, dtype=float) * self._variances
-        variances[:, :rank] *= squares / (sizes**2 + TINY)
+        variances[:, :rank] *= np.divide(squares, sizes**2, out=np.zeros(rank), where=sizes > 0)
         return work.model(sizes / lengths * weights.max(), variances)
 
     def figures(self) -> Figures:

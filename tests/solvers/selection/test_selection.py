@@ -89,3 +89,11 @@ def test_a_gain_within_the_noise_does_not_win():
     random = np.random.default_rng(0)
     noise = [sb.decompose(5 + random.normal(size=SHAPE), [1, 2, 3], seed=seed, starts=1) for seed in range(3)]
     assert [model.report["sweep"]["best"] for model in noise] == [1, 1, 1]
+
+
+def test_a_spare_component_that_only_the_prior_holds_up_is_not_reliable():
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        rates = 3 * np.einsum("ir,jr,kr->ijk", *(random.gamma(0.5, size=(n, 2)) for n in (20, 15, 10)))
+        ranks = sb.decompose(random.poisson(rates), [2, 3], loss="poisson").report["sweep"]["ranks"]
+        assert [entry["halves"] >= 0.8 for entry in ranks] == [True, False]
