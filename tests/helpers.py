@@ -41,6 +41,10 @@ def mpiexec(procs):
     return [*shlex.split(os.environ.get("SHMBRIDGE_MPIEXEC", str(BIN / "mpiexec"))), "-n", str(procs)]
 
 
+def mpi_compiler(name):
+    return shutil.which(name, path=BIN) or shutil.which(name)
+
+
 def program(name, *arguments):
     return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
 
@@ -197,8 +201,11 @@ class Process:
 
     def procs(self):
         """Its descendants that are Python programs."""
-        python = os.path.realpath(sys.executable)
-        return [pid for pid in self.family() if pid != self.pid and os.path.realpath(f"/proc/{pid}/exe") == python]
+        found = []
+        for pid in self.family():
+            with suppress(OSError):  # it has just ended
+                found += [pid] * (pid != self.pid and os.path.samefile(f"/proc/{pid}/exe", sys.executable))
+        return found
 
     def signal(self, number):
         self.popen.send_signal(number)

@@ -14,7 +14,7 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError
 
-OWNER, USERS, MUTEX, CLAIM = range(4)  # the bytes that are locked
+OWNER, USERS, MUTEX, CLAIM, FENCE = range(5)  # the bytes that are locked
 MUTEX_PATIENCE = 0.5  # seconds; it is held for microseconds unless its holder is stopped
 
 
@@ -98,6 +98,11 @@ class Control(LockFile):
                     os.pwrite(self.fd, after[start:stop], start)
         finally:
             self.unlock(MUTEX)
+
+    def fence(self) -> None:
+        """Order memory without the mutex. The lock is shared, so nobody can hold this up."""
+        self.try_lock(FENCE, shared=True)
+        self.unlock(FENCE)
 
     def mark_closed(self) -> None:
         """Without the mutex, which a stopped consumer may hold. No edit writes this field back."""

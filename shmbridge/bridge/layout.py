@@ -15,7 +15,10 @@ VERSION = 1
 ALIGNMENT = 64
 MESSAGE_BYTES = 1024
 REQUEST_BYTES = 2048
+LABEL_BYTES = 4096
 MAX_ARRAYS = 1024
+MAX_BUFFERS = 256
+MAX_GHOSTS = 255
 ELEMENT_TYPES = {
     code: np.dtype(name)
     for code, name in enumerate(["int32", "uint32", "int64", "uint64", "float32", "float64", "uint8"], start=1)
@@ -27,6 +30,7 @@ class Kind(IntEnum):
     CONTROL = 1
     PART = 2
     MODEL = 3
+    STEPS = 4
 
 
 class State(IntEnum):
@@ -54,6 +58,8 @@ class Storage(IntEnum):
     NNZ_BY_MODES = 2
     DENSE_C = 3
     DENSE_FORTRAN = 4
+    PADDED_C = 5
+    PADDED_FORTRAN = 6
 
 
 class Header(Structure):
@@ -85,7 +91,7 @@ class ControlRecord(Structure):
         ("order", c_uint32),
         ("base", c_int64),
         ("has_labels", c_uint32),
-        ("reserved", c_uint32),
+        ("buffers", c_uint32),
         ("shape", c_int64 * MAX_MODES),
         ("message", c_char * MESSAGE_BYTES),
         ("request", c_char * REQUEST_BYTES),
@@ -108,6 +114,35 @@ class PartHeader(Structure):
         ("sorted_by", c_uint8 * MAX_MODES),
         ("starts", c_int64 * MAX_MODES),
         ("stops", c_int64 * MAX_MODES),
+        ("ghosts", c_uint8 * MAX_MODES),
+    )
+
+
+class QueueHeader(Structure):
+    _fields_ = (
+        ("header", Header),
+        ("entries", c_uint64),
+        ("pushed", c_uint64),
+        ("steps", c_uint64),
+        ("wanted", c_uint64),
+        ("taken", c_uint64),
+        ("modelled", c_uint64),
+        ("model", c_uint64),
+        ("model_writer", c_uint64),
+    )
+
+
+class StepEntry(Structure):
+    _fields_ = (
+        ("step", c_uint64),
+        ("generation", c_uint64),
+        ("labels", c_uint64),
+        ("parts", c_uint32),
+        ("order", c_uint32),
+        ("base", c_int64),
+        ("shape", c_int64 * MAX_MODES),
+        ("label", c_char * LABEL_BYTES),
+        ("refusal", c_char * MESSAGE_BYTES),
     )
 
 
@@ -134,6 +169,10 @@ def aligned(offset: int) -> int:
 
 def new_header(kind: Kind, size: int, home: Home) -> Header:
     return Header(MAGIC, VERSION, kind, size, home.run.encode(), home.writer)
+
+
+def as_message(text: str) -> bytes:
+    return text.replace("\0", " ").encode(errors="replace")[: MESSAGE_BYTES - 1]
 
 
 def expect(name: str, what: str, expected: object, found: object) -> None:

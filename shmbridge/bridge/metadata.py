@@ -28,6 +28,10 @@ class PartEntry:
     def writer(self) -> int:
         return Home.of(self.segment).writer
 
+    @property
+    def number(self) -> int:
+        return int(self.segment.rpartition("-")[2])
+
 
 @dataclass(frozen=True)
 class Metadata:

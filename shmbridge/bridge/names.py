@@ -44,3 +44,14 @@ class Home(NamedTuple):
 
     def result(self, ticket: int) -> str:
         return self.name(f"result-{ticket}")
+
+    @property
+    def steps(self) -> str:
+        return self.name("steps")
+
+    def latest(self, serial: int) -> str:
+        return self.name(f"latest-{serial}")
+
+    @property
+    def journal(self) -> str:
+        return self.name("journal")

@@ -1,5 +1,7 @@
 """Part segments: a header, any coordinates, and the values."""
 
+import math
+from collections.abc import Sequence
 from ctypes import sizeof
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +10,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shmbridge.bridge import segment
-from shmbridge.bridge.layout import ELEMENT_TYPES, TYPE_CODES, Kind, PartHeader, Storage, aligned, decode, new_header
+from shmbridge.bridge.layout import (
+    ELEMENT_TYPES,
+    TYPE_CODES,
+    Kind,
+    PartHeader,
+    Storage,
+    aligned,
+    decode,
+    new_header,
+)
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.tensor import Box, DensePart, Part
 from shmbridge.tensor.boxes.box import MAX_MODES
 
 _DENSE = {"C": Storage.DENSE_C, "F": Storage.DENSE_FORTRAN}
+_PADDED = {"C": Storage.PADDED_C, "F": Storage.PADDED_FORTRAN}
 
 
 @dataclass(frozen=True)
@@ -27,13 +39,14 @@ class PartLayout:
     interleaved: bool = False  # nnz x modes in memory
     sorted_by: tuple[int, ...] | None = None
     dense: str | None = None  # "C" or "F"; then there are no coordinates
+    ghosts: tuple[int, ...] = ()  # cells on each side of a dense part, by mode
 
     def header(self, box: Box, nnz: int) -> PartHeader:
         """Everything but the common header, of which only the size is set."""
         index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
         sparse = Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ
         header = PartHeader(
-            storage=_DENSE[self.dense] if self.dense else sparse,
+            storage=(_PADDED if any(self.ghosts) else _DENSE)[self.dense] if self.dense else sparse,
             index_type=TYPE_CODES.get(index, 0),
             value_type=TYPE_CODES.get(value, 0),
             order=len(box),
@@ -43,10 +56,12 @@ class PartLayout:
             nnz=nnz,
             starts=box.starts,
             stops=box.stops,
+            ghosts=self.ghosts,
             coords_offset=aligned(sizeof(PartHeader)),
         )
         header.values_offset = aligned(header.coords_offset + nnz * len(box) * index.itemsize * (not self.dense))
-        header.header.size = header.values_offset + nnz * value.itemsize
+        stored = math.prod(_padded(box, self.ghosts)) if any(self.ghosts) else nnz
+        header.header.size = header.values_offset + stored * value.itemsize
         return header
 
     def check(self, boxes: list[Box]) -> None:
@@ -57,10 +72,14 @@ class PartLayout:
             raise InputError(
                 f"dense parts are in order 'C' or 'F', and neither interleaved nor sorted; found {self.dense!r}"
             )
+        if any(self.ghosts) and not self.dense:
+            raise InputError("only dense parts have ghosts")
         limits = np.iinfo(index.name)
         for box in boxes:
             if box.cells and not limits.min <= min(box.starts) <= max(box.stops) - 1 <= limits.max:
                 raise InputError(f"{index} cannot hold the indices of box {box}")
+            if any(self.ghosts) and len(self.ghosts) != len(box):
+                raise InputError(f"ghosts is one number, or one for each of the {len(box)} modes; found {self.ghosts}")
             if self.sorted_by is not None and sorted(self.sorted_by) != list(range(len(box))):
                 raise InputError(f"sorted_by must list each of the {len(box)} modes once, found {self.sorted_by}")
 
@@ -79,11 +98,11 @@ def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
     order, nnz = header.order, header.nnz
     index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)
     if not min(Storage) <= header.storage <= max(Storage):
-        raise InputError(f"segment {name}: expected a storage from 1 to 4, found {header.storage}")
+        raise InputError(f"segment {name}: expected a storage from 1 to 6, found {header.storage}")
     if not 1 <= order <= MAX_MODES:
         raise InputError(f"segment {name}: expected 1 to {MAX_MODES} modes, found {order}")
     box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
-    if header.storage in _DENSE.values():
+    if header.storage >= Storage.DENSE_C:
         return _wrap_dense(memory, name, header, box)
     if index is None or value is None or not (_is_index_type(index) and _is_value_type(value)):
         found = f"{header.index_type} and {header.value_type}"
@@ -107,10 +126,16 @@ def _wrap_dense(memory: segment.Memory, name: str, header: PartHeader, box: Box)
         raise InputError(f"segment {name}: expected a value for each cell of the box {box}, found {header.nnz}")
     if header.values_offset < sizeof(PartHeader):
         raise InputError(f"segment {name}: expected the header and the values apart, found them overlapping")
-    values = segment.view(memory, name, "values", header.values_offset, value, header.nnz)
-    return DensePart(
-        values.reshape(box.lengths, order="C" if header.storage == Storage.DENSE_C else "F"), box, header.base
-    )
+    ghosts = header.ghosts[: len(box)] if header.storage in _PADDED.values() else [0] * len(box)
+    lengths, is_c = _padded(box, ghosts), header.storage in (_DENSE["C"], _PADDED["C"])
+    cells = segment.view(memory, name, "values", header.values_offset, value, math.prod(lengths))
+    cells = cells.reshape(lengths, order="C" if is_c else "F")
+    interior = tuple(slice(count, count + length) for count, length in zip(ghosts, box.lengths, strict=True))
+    return DensePart(cells[interior], box, header.base, cells if any(ghosts) else None)
+
+
+def _padded(box: Box, ghosts: Sequence[int]) -> list[int]:
+    return [length + 2 * count for length, count in zip(box.lengths, ghosts, strict=True)]
 
 
 def _is_index_type(dtype: np.dtype[Any]) -> bool:

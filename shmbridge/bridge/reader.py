@@ -1,12 +1,12 @@
 """One consumer process's hold on a run: its leases on this node, and its moves in the state machine."""
 
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml, segment
 from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
-from shmbridge.bridge.layout import MESSAGE_BYTES, ControlRecord, Fault, State, expect
+from shmbridge.bridge.layout import ControlRecord, Fault, State, as_message, expect
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
@@ -26,6 +26,11 @@ class Claim(NamedTuple):
     request: bytes
     has_guess: bool
     has_labels: bool
+    buffers: int
+
+    def is_of(self, metadata: Metadata) -> bool:
+        """The metadata describes the first of the buffers, whose generations follow each other."""
+        return 0 <= self.generation - metadata.generation < max(self.buffers, 1)
 
     def settings(self) -> dict[str, Any]:
         try:
@@ -57,12 +62,12 @@ class Reader:
             if not (is_open and control.try_lock(CLAIM)):
                 return State(record.state)
             record.state, record.ticket = State.RUNNING, record.ticket + 1
-            extras = bool(record.has_guess), bool(record.has_labels)
+            extras = bool(record.has_guess), bool(record.has_labels), record.buffers
             return Claim(record.round, record.ticket, record.generation, record.request, *extras)
         return None
 
-    def follow(self, claim: Claim, metadata: Metadata, writers: Collection[int]) -> None:
-        """Raise RUNNING for the other writers, and check that each agrees with the metadata."""
+    def follow(self, claim: Claim, metadata: Metadata | None, writers: Collection[int]) -> None:
+        """Raise RUNNING for the other writers, and check that each agrees with any metadata."""
         for writer in writers:
             name = self.controls[writer].home.control
             with self.controls[writer].edit() as record:
@@ -70,13 +75,19 @@ class Reader:
                     record.state, record.ticket = State.RUNNING, claim.ticket
             _require_running(record, claim)
             expect(name, "round", claim.round, record.round)
-            expect(name, "generation", metadata.generation, record.generation)
-            expect(name, "shape", metadata.shape, tuple(record.shape[: record.order]))
-            expect(name, "base", metadata.base, record.base)
-            expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
+            if metadata:
+                expect(name, "generation", claim.generation, record.generation)
+                expect(name, "shape", metadata.shape, tuple(record.shape[: record.order]))
+                expect(name, "base", metadata.base, record.base)
+                expect(name, "a part count of", sum(part.writer == writer for part in metadata.parts), record.parts)
 
-    def attach(self, entry: PartEntry, base: int) -> Part | DensePart:
-        part = wrap_part(segment.attach(entry.segment), entry.segment)
+    def map_part(self, writer: int, generation: int, number: int) -> Part | DensePart:
+        name = Home(self.run, writer).part(generation, number)
+        return wrap_part(segment.attach(name), name)
+
+    def attach(self, entry: PartEntry, generation: int, base: int) -> Part | DensePart:
+        """The `entry`'s part, or its twin in another buffer."""
+        part = self.map_part(entry.writer, generation, entry.number)
         expect(entry.segment, "box", entry.box, part.box)
         expect(entry.segment, "a nonzero count of", entry.nnz, part.nnz)
         expect(entry.segment, "base", base, part.base)
@@ -87,8 +98,8 @@ class Reader:
             raise InputError("the producer's guess must be a CP model")
         return guess
 
-    def read_labels(self, claim: Claim) -> bytes:
-        return read_labels(Home(self.run, 0).labels(claim.generation))
+    def read_labels(self, generation: int) -> bytes:
+        return read_labels(Home(self.run, 0).labels(generation))
 
     def read_missing(self, claim: Claim) -> tuple[Missing, Coords]:
         return read_missing(Home(self.run, 0).missing(claim.round))
@@ -121,6 +132,16 @@ class Reader:
             segment.unlink(name)  # nobody else is left to do it
             raise
 
+    @contextmanager
+    def publishing(self, writer: int, serial: int, model: Fitted) -> Iterator[None]:
+        """Inside, name a stream's new model to the producer. The earlier ones are removed afterwards."""
+        home, name = Home(self.run, writer), Home(self.run, writer).latest(serial)
+        write_model(name, model)
+        yield
+        for other in segment.own_segments(home.name("latest-")):
+            if other != name or not self.controls[writer].owner_alive:  # nobody else may be left to do it
+                segment.unlink(other)
+
     def finish(self, claim: Claim, writer: int, result_writer: int) -> None:
         """Raise DONE."""
         with self.controls[writer].edit() as record:
@@ -130,7 +151,7 @@ class Reader:
 
     def fail(self, claim: Claim, proc: int, error: BaseException) -> None:
         """Raise FAILED on this node. The first failure stands, and the claim lock tells the rest."""
-        message = describe(error).replace("\0", " ").encode(errors="replace")[: MESSAGE_BYTES - 1]
+        message = as_message(describe(error))
         if isinstance(error, ShmBridgeError) and error.proc is not None:
             proc = error.proc
         for control in self.controls.values():

@@ -6,7 +6,8 @@ import mmap
 import os
 import stat
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +82,15 @@ def require_space(size: int) -> None:
 def reserve(fd: int, size: int) -> None:
     """Take the pages now: on a full /dev/shm, ftruncate succeeds and the first touch is SIGBUS."""
     require_space(size)
-    try:
+    with growing_by(size):
         os.posix_fallocate(fd, 0, size)
+
+
+@contextmanager
+def growing_by(size: int) -> Iterator[None]:
+    """Says what to do if /dev/shm is full."""
+    try:
+        yield
     except OSError as error:
         raise _no_space(size) if error.errno in (errno.ENOSPC, errno.EDQUOT) else error from None
 

@@ -21,9 +21,10 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def write_model(name: str, model: Fitted) -> None:
-    _write(
-        name, family_of(model).code, {**model.arrays(), "report": np.frombuffer(model.report_json().encode(), np.uint8)}
-    )
+    """A stream's model has its labels with it, since no tensor has them all."""
+    texts = {"report": model.report_json().encode()}
+    texts |= {"labels": model.labels.json()} if "stream_state" in (arrays := model.arrays()) else {}
+    _write(name, family_of(model).code, arrays | {key: np.frombuffer(text, np.uint8) for key, text in texts.items()})
 
 
 def read_model(name: str) -> Fitted:
@@ -37,7 +38,10 @@ def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
     arrays = _unwrap(memory, name, family.code)
     model_type: type[Fitted] = family.model_type
     try:
-        return model_type.from_arrays(arrays, json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {})
+        model = model_type.from_arrays(arrays, json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {})
+        if "labels" in arrays:
+            model.labels = Labels.from_json(model.shape, arrays["labels"].tobytes())
+        return model
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"segment {name} holds no valid model: {error}") from None
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml, segment
-from shmbridge.bridge.control import CLAIM, OWNER, Control
+from shmbridge.bridge.control import CLAIM, OWNER, USERS, Control
 from shmbridge.bridge.layout import REQUEST_BYTES, ControlRecord, Fault, State, expect
-from shmbridge.bridge.metadata import PartEntry
 from shmbridge.bridge.metafile import MetadataFile
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import PartLayout, create_part
+from shmbridge.bridge.steps import Outbox, PartSet
 from shmbridge.bridge.sweep import remove_members, sweep
 from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.tensor import Box, Coords, DensePart, Fitted, Labels, Missing, Model, Part, Shape
+from shmbridge.tensor import Box, Coords, DensePart, Fitted, Labels, Missing, Model, Part
 
 CONSUMER_DIED = b"it was killed, or exited, before it replied"
 
@@ -49,25 +49,25 @@ class Writer:
             self.close()
             raise
 
-    def allocate(
-        self, generation: int, shape: Shape, boxes: Sequence[Box], counts: Sequence[int], layout: PartLayout
-    ) -> list[tuple[PartEntry, Part | DensePart]]:
-        """Replace this writer's parts with empty ones."""
-        remove_members(self.home, "part-")
+    def create_parts(
+        self, generation: int, boxes: Sequence[Box], counts: Sequence[int], layout: PartLayout
+    ) -> list[Part | DensePart]:
         headers = [layout.header(box, nnz) for box, nnz in zip(boxes, counts, strict=True)]
         segment.require_space(sum(header.header.size for header in headers))
-        names = [self.home.part(generation, number) for number in range(len(headers))]
-        parts = [create_part(name, header) for name, header in zip(names, headers, strict=True)]
-        with self._control.edit() as record:
-            record.generation, record.parts, record.has_labels = generation, len(parts), False
-            record.order, record.shape, record.base = len(shape), shape, layout.base
-        return [(PartEntry(name, part.box, part.nnz), part) for name, part in zip(names, parts, strict=True)]
+        return [create_part(self.home.part(generation, number), header) for number, header in enumerate(headers)]
+
+    def remove_parts(self, generation: int) -> None:
+        remove_members(self.home, f"part-{generation}-")
 
     def write_labels(self, generation: int, labels: Labels) -> None:
-        remove_members(self.home, "labels-")
         write_labels(self.home.labels(generation), labels)
-        with self._control.edit() as record:
-            record.has_labels = True
+
+    def remove_labels(self, generation: int) -> None:
+        segment.unlink(self.home.labels(generation))
+
+    def open_outbox(self, buffers: int) -> Outbox:
+        segment.unlink(self.home.steps)  # of a stream that could not begin
+        return Outbox(self._control, buffers)
 
     def write_round(self, round_number: int, guess: Model | None, marked: tuple[Missing | None, Coords] | None) -> None:
         """What a request has beyond its text."""
@@ -78,19 +78,25 @@ class Writer:
         if guess is not None:
             write_model(self.home.guess(round_number), guess)
 
-    def offer(self, round_number: int, request: dict[str, Any], has_guess: bool) -> None:
+    def offer(self, round_number: int, request: dict[str, Any], has_guess: bool, parts: PartSet, buffers: int) -> None:
         """Raise READY."""
         text = "".join(f"{plain_yaml.dump({name: value})[1:-1]}\n" for name, value in request.items()).encode()
         if len(text) >= REQUEST_BYTES:
             raise InputError(f"the fit settings take {len(text)} bytes, and the limit is {REQUEST_BYTES - 1}")
         with self._control.edit() as record:
             record.state, record.round, record.request, record.has_guess = State.READY, round_number, text, has_guess
+            record.generation, record.parts, record.has_labels = parts.generation, parts.parts, bool(parts.labels)
+            record.order, record.shape, record.base, record.buffers = len(parts.shape), parts.shape, parts.base, buffers
 
     def poll(self) -> Status:
         with self._control.edit(brief=True) as record:
             self._notice_death(record)
             message = record.message.decode(errors="replace")
             return Status(State(record.state), record.ticket, record.fault, record.failed_proc, message)
+
+    def has_consumer(self, status: Status | None) -> bool:
+        """Only writer 0 has the claim lock, so the others go by the lease."""
+        return (not status or status.state == State.RUNNING) and self._control.held_by_another(USERS)
 
     def withdraw(self, even_if_running: bool) -> bool:
         """Go back to WRITING. A consumer still at work finds out, and its reply is not taken."""

@@ -105,8 +105,7 @@ def show(
     if slices is not None:
         if not (isinstance(model, Model) and model.diagnostics):
             raise InputError("--slices needs a CP model with diagnostics; give its data with --worst INPUT")
-        is_number = slices.isdecimal() and slices not in model.labels.names
-        mode = int(slices) if is_number else model.labels.mode(slices)
+        mode = model.labels.mode_meant(slices)
         found, name = model.diagnostics.slices(mode), model.labels.names[mode]
         result["slices"][name] = [each._asdict() for each in found]
         sections = [reports.slice_table(name, found)]

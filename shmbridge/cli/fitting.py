@@ -79,4 +79,5 @@ def consume(
                 x, fit, serve=serve, warm_start=warm_start, init=guess, output=output, checkpoint_every=checkpoint_every
             ):
                 if team.proc == 0:  # the others hold no arrays
-                    show_fit(model, output and named_for_round(output, x.round), as_json)
+                    saved = output or x.saves_to
+                    show_fit(model, named_for_round(saved, x.round) if saved else None, as_json)

@@ -37,5 +37,5 @@ def clean(as_json: options.Json = False) -> None:
 
 
 def include_dir() -> None:
-    """Print the folder that holds shmbridge.h."""
+    """Print the folder that holds the C headers, the Fortran module, and the files for CMake and pkg-config."""
     say(str(Path(__file__).resolve().parents[1] / "include"))

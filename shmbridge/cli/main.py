@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shmbridge.cli import files, fitting, housekeeping, producing
+from shmbridge.cli import files, fitting, housekeeping, producing, scoring
 from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
 from shmbridge.jobs.processes.child import collect_seldom
@@ -28,6 +28,7 @@ for command in (
     files.info,
     files.convert,
     files.show,
+    scoring.score,
     housekeeping.ls,
     housekeeping.clean,
     housekeeping.include_dir,

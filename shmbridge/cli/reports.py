@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shmbridge.cli.display import in_columns, show_result
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import TableRows
@@ -47,10 +49,10 @@ def quality(model: Fitted) -> dict[str, str]:
     lines, ending = {}, f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
     if model.fit is not None:
         lines["fit"] = f"{model.fit:.8f}{ending}"
-    else:
+    elif model.loss is not None:
         kind = f"{report['settings']['loss']}, {'exact' if report.get('loss_is_exact', True) else 'estimated'}"
         lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
-    lines |= own
+    lines |= own | _scores_in_words(model)
     if columns := report.get("cancelling"):
         lines["beware"] = in_words(columns)
     if (sweep := report.get("sweep")) and sweep["best"] is None:
@@ -66,6 +68,26 @@ def quality(model: Fitted) -> dict[str, str]:
             f"(match score {AGREES} or more); the mean score is {report['agreement']:.2f}"
         )
     return lines
+
+
+def _scores_in_words(model: Fitted) -> dict[str, str]:
+    if model.scores is None:
+        return {}
+    lines, report = {}, model.report
+    if "skipped" in report:
+        lines["steps"] = f"{len(model.scores):,} taken, {len(report['skipped']):,} skipped ({model.stop_reason})"
+    if worst := worst_scores(model)[:3]:
+        lines["scores"] = f"median {np.nanmedian(model.scores):.3g}; the worst are " + ", ".join(
+            f"{label} ({score:.3g})" for label, score in worst
+        )
+    return lines
+
+
+def worst_scores(model: Fitted) -> list[tuple[str, float]]:
+    """Of a model that has scores."""
+    scores, mode = np.asarray(model.scores), model.report["scored_mode"]
+    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+    return [(model.labels.text(mode, index), float(scores[index])) for index in order.tolist()]
 
 
 def _choice_in_words(sweep: Sweep) -> str:

@@ -57,6 +57,8 @@ def decompose(
             x, settings, init, x.team.on_first(lambda: Output.checked(output, checkpoint_every, x.round))
         )
         with x.watching_parts(job.options.threads):
+            if not (job.options.method.solver or x.is_pushed):  # no step shows what is wrong between the shares
+                x.check_contents()
             return supervise(x.distributed, job, x)
 
 
@@ -85,8 +87,8 @@ def decompose_own(
         job.check_suits(x, job.guess is not None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)
         del x  # of a file, this leaves one copy of the data
-        theirs = Job(job.options, output, {**job.seconds, **shared.seconds})
-        model = consumers.fit(Assignment(theirs, procs, stored), job.guess)
+        theirs = Job(job.options, output, {**job.seconds, **shared.seconds}, stored=stored)
+        model = consumers.fit(Assignment(theirs, procs), job.guess)
     model.mean = options.loss.mean
     return model
 
@@ -97,7 +99,7 @@ def _with_tensor(x: Tensor | Source, job: Job) -> tuple[Tensor, Job]:
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
         seconds["read"] = time.perf_counter() - began
-    if guess := as_guess(job.guess, x.labels):
+    if (guess := job.guess) and job.options.method.solver and (guess := as_guess(guess, x.labels)):
         guess.check_shape(x.shape, "the initial guess")
     options = replace(job.options, missing=as_setting(job.options.missing, x.labels))
     return x, Job(options, job.output, seconds, guess, x.labels)
@@ -107,19 +109,25 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | No
     """The producer's request, with `settings` on top. `init` and ``missing`` count on proc 0 only."""
     team, labels = x.team, None if x.team.proc else x.labels
     with team.together():
-        x.check_producer()
-        chosen, guess = checked_settings(settings), None if team.proc else as_guess(init, labels)
+        if not x.is_pushed:  # whose steps outlast it
+            x.check_producer()
+        chosen = checked_settings(settings)
+        is_stream = "stream" in chosen | x.request  # whose model grows beyond the shape
+        guess = None if team.proc else as_guess(init, None if is_stream else labels)
         if x.guess and not guess:  # the consumer's own guess, rank or method comes first
             if can_start_from(x.guess, chosen):
                 guess = x.guess
             else:
                 log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
-    chosen |= team.on_first(lambda: {"rank": rank_of_guess(guess, x.shape, chosen.get("rank"))} if guess else {})
+    shape = None if is_stream else x.shape
+    chosen |= team.on_first(lambda: {"rank": rank_of_guess(guess, shape, chosen.get("rank"))} if guess else {})
     with team.together():
         values = overridden(x.request, chosen)
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
     with team.together():
         options = options_for(values | {"missing": missing})
+    if x.is_pushed and options.method.solver:
+        raise InputError(f"the producer pushes steps, which the method {options.method.name} cannot take")
     if len(set(map(str, team.gather_all(options.plain() | {"threads": None, "ranks": options.ranks})))) > 1:
         raise InputError("every proc must call decompose with the same settings")
     if team.proc == 0:

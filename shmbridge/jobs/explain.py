@@ -1,5 +1,6 @@
 """The verbs that explain a model: a picture of it, its diagnostics, and the cells of its data that it fits worst."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from shmbridge.errors import InputError
@@ -16,13 +17,17 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.requests import checked_settings
-from shmbridge.tensor import Fitted, Mask, Model, Tensor
+from shmbridge.tensor import Fitted, Mask, Missing, Model, Tensor
+from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.missing import Marked, all_missing
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.models.pairing import F, Pairing, with_rows
 
 if TYPE_CHECKING:
     from shmbridge.solvers.selection.misfits import Misfit
+
+log = logging.getLogger(__name__)
 
 
 def save_plot(model: Any, path: PathLike) -> None:
@@ -43,16 +48,19 @@ def worst_cells(
     """The cells of `x`, zeros included, where the model has the most loss beyond what their value makes unavoidable.
 
     Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.
+    Modes and labels are paired by name, only those in both count, and `cell` has the model's indices.
     """
     from shmbridge.solvers.selection.misfits import worst  # loads Numba
 
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
-    model, x = as_model(model), as_tensor(x)
-    asked, chosen = _as_fitted(model, x, missing, loss)
+    model, x, asked, chosen, rows = _paired(as_model(model), as_tensor(x), missing, loss)
     unknown = all_missing(asked, x.missing_cells)
     mask = Mask(Marked(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
-    return worst(model, x, chosen, mask, count)
+    return [
+        misfit._replace(cell=tuple(int(some[index]) for some, index in zip(rows, misfit.cell, strict=True)))
+        for misfit in worst(model, x, chosen, mask, count)
+    ]
 
 
 def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None = None) -> Diagnostics:
@@ -72,11 +80,8 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
 
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
-    asked, chosen = _as_fitted(model, x, missing, loss)
-    if chosen.to_mean == Mean() and model.to_mean() != Mean():
-        raise InputError(f"this model's values are not the data's means, so the {chosen.name} loss cannot judge it")
-    if chosen.bounds[0] >= 0 and min(factor.min() for factor in model.normalized().factors) < 0:
-        raise InputError(f"the {chosen.name} loss needs factors that are not negative, and this model has some")
+    model, x, asked, chosen, _ = _paired(model, x, missing, loss)
+    check_judges(chosen, model)
     model, (tensor, _) = model.normalized(), as_observed(DistributedTensor.alone(x), asked, chosen)
     if model.labels.are_plain:
         model.labels = x.labels
@@ -84,14 +89,41 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
         return model.diagnosed(diagnosis(tensor, model, chosen, threads))
 
 
-def _as_fitted(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
+def check_judges(loss: Loss, model: Model) -> None:
+    if loss.to_mean == Mean() and model.to_mean() != Mean():
+        raise InputError(f"this model's values are not the data's means, so the {loss.name} loss cannot judge it")
+    if loss.bounds[0] >= 0 and min(factor.min() for factor in model.normalized().factors) < 0:
+        raise InputError(f"the {loss.name} loss needs factors that are not negative, and this model has some")
+
+
+def tell_of_unseen(unseen: dict[str, int]) -> None:
+    if unseen:
+        counts = " and ".join(f"{count:,} of {printable(name)}" for name, count in unseen.items())
+        log.warning("left out the labels that the model has not seen: %s", counts)
+
+
+def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[F, Tensor, Any, Loss, list[Any]]:
+    """Both over the labels that they share, as `fitted_with` gives, and the model's rows that this leaves."""
+    asked, chosen = fitted_with(model, x, missing, loss)
+    if not (any(model.labels) and any(x.labels)):
+        model.check_shape(x.shape, "the model")
+    elif model.labels != x.labels:
+        pairing = Pairing.of(model.labels, x.labels, not x.is_dense)
+        tell_of_unseen(pairing.unseen(model.labels.names))
+        model, narrowed = with_rows(model, pairing.shared), pairing.narrowed()
+        asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
+        return model, narrowed.tensor(x, model.labels), asked, chosen, pairing.shared
+    return model, x, asked, chosen, [range(length) for length in x.shape]
+
+
+def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
     """The setting for missing cells, and the loss: as given, or else as in the model's report."""
-    model.check_shape(x.shape, "the model")
-    if any(ours and theirs and ours != theirs for ours, theirs in zip(model.labels, x.labels, strict=True)):
-        raise InputError("the model and the tensor have different labels")
     settings = model.report.get("settings", {}) if model.is_ours else {}
     if missing is None and (missing := settings.get("missing")) == "marked":
-        raise InputError("the model was fitted with cells marked as missing; give the same missing (--missing) again")
+        raise InputError(
+            "the model was fitted with cells marked as missing; give the same missing (--missing) again, or this data's"
+            " own, or none"
+        )
     if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
         raise InputError("the model was fitted with a loss of your own; give the same loss again")
     return as_setting(missing, x.labels), checked_settings({"loss": loss})["loss"]

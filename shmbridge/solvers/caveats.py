@@ -19,10 +19,8 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
             f"To go on, give this model as {spelled('init')}, or raise {spelled('max_iters')}"
         )
     if columns := model.report.get("cancelling"):
-        yield (
-            f"{in_words(columns)}, and cannot be read as separate patterns. "
-            f"A lower rank, {spelled('nonneg')} or {spelled('ridge')} may avoid that"
-        )
+        cures = ["A lower rank", *(spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings)]
+        yield f"{in_words(columns)}, and cannot be read as separate patterns. {' or '.join(cures)} may avoid that"
     if _may_be_ratings(model, options):
         yield (
             f"this explains only {model.report['explained']:.0%} of the variance, since the many cells that are not "

@@ -64,8 +64,9 @@ class Method:
     name: str
     summary: str
     options: type[Options]
-    solver: Callable[[Task[Any]], Solver]
+    solver: Callable[[Task[Any]], Solver] | None  # None if it takes its data step by step
     best: Callable[[Task[Any]], Solver] | None = None  # if it was not asked for by name: to its goal by any means
+    chosen_by: str | None = None  # a setting that asks for it
 
     # What it reports.
     squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
@@ -94,6 +95,7 @@ class Method:
 
     def solver_for(self, task: Task[Any]) -> Solver:
         is_plain = task.options.is_named or task.options.device != "cpu"
+        assert self.solver
         return (self.solver if is_plain or not self.best else self.best)(task)
 
     def understands(self, name: str, value: Any) -> bool:

@@ -55,3 +55,6 @@ class Report(TypedDict):
     momentum: NotRequired[bool]
     cancelling: NotRequired[list[int]]
     sweep: NotRequired[Sweep]
+    scored_mode: NotRequired[int]
+    scores: NotRequired[list[float | None]]  # of its slices; None for steps that came before there was a model
+    skipped: NotRequired[list[int]]  # steps, counting all from 0

@@ -61,6 +61,8 @@ def method_for(values: Settings) -> Method:
     """The one that checked settings ask for, or else the best for their loss."""
     if values.get("method", AUTO) != AUTO:
         return METHODS[values["method"]]
+    if chosen := [method for method in METHODS.values() if method.chosen_by in values]:
+        return chosen[0]
     able = _takers("loss", loss := values.get("loss", GAUSSIAN))
     return able[0] if loss.name == GAUSSIAN.name else min(able, key=lambda method: len(_refused(method, values)))
 
@@ -104,7 +106,9 @@ def can_start_from(guess: Model, values: Settings) -> bool:
 
 
 def _takers(name: str, value: Any) -> list[Method]:
-    return [method for method in METHODS.values() if method.understands(name, value)]
+    """A method that has to be asked for counts only if no other takes the setting."""
+    takers = [method for method in METHODS.values() if method.understands(name, value)]
+    return [method for method in takers if not method.chosen_by] or takers
 
 
 def _refused(method: Method, values: Settings) -> list[str]:

@@ -20,12 +20,16 @@ class Check(NamedTuple):
     convert: Callable[[Any], Any]
 
     def __call__(self, name: str, value: Any) -> Any:
+        return self.check(spelled(name), value)
+
+    def check(self, name: str, value: Any) -> Any:
+        """Of an argument that is no setting."""
         try:
             return self.convert(value)
         except InputError:
             raise
         except (TypeError, ValueError, OverflowError, SyntaxError):
-            raise InputError(f"{spelled(name)} must be {self.expected}, found {value!r:.80}") from None
+            raise InputError(f"{name} must be {self.expected}, found {value!r:.80}") from None
 
 
 class Setting(NamedTuple):

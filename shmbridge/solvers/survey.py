@@ -17,7 +17,7 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.cp.factors import stack_shifts
 from shmbridge.solvers.regions import Region, duplicate_error
-from shmbridge.tensor import Box, DensePart, Mask
+from shmbridge.tensor import Box, DensePart, Mask, Matrix
 from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
@@ -75,7 +75,7 @@ def survey(
 def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
     """Check the values too."""
     with tensor.team.together():
-        own = _tally(tensor, loss, 1.0, threads)
+        own = tally(tensor, loss, 1.0, threads)
     largest = max(tensor.team.gather_all(float(own[:, 0].max())))
     if not largest:
         raise InputError("the tensor is all zeros, so there is nothing to fit")
@@ -84,19 +84,26 @@ def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
             f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
             f"but {tensor.zeros:,} cells are not listed, and so are 0; --missing unlisted takes them as unknown"
         )
-    scale = 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
-    own = own if scale == 1 else _tally(tensor, loss, scale, threads)
+    scale = scale_for(largest)
+    own = own if scale == 1 else tally(tensor, loss, scale, threads)
     return Sums(scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist())
 
 
-def _tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads) -> NDArray[np.float64]:
-    """A row for each run of this proc's entries: its largest magnitude, and its sums as in `Survey`."""
+def scale_for(largest: float) -> float:
+    return 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
 
-    def tally(run: Run) -> list[Any]:
+
+def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads, hints: bool = True) -> Matrix:
+    """A row for each run of this proc's entries: its largest magnitude, and its sums as in `Survey`.
+
+    An error `hints` at the setting for missing cells.
+    """
+
+    def of_run(run: Run) -> list[Any]:
         values = run.values.astype(np.float64, copy=False)
         lowest, highest = float(values.min()), float(values.max())
         if not (math.isfinite(lowest) and math.isfinite(highest)) or loss.domain is not REAL:
-            _check_values(run, loss, tensor.mask)
+            _check_values(run, loss, tensor.mask, hints)
         values = values if scale == 1 else values * scale
         with np.errstate(all="ignore"):  # then they are tallied again, scaled
             total = values.sum()
@@ -104,7 +111,7 @@ def _tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads
 
     runs = tensor.runs()
     spans = threads.spans(0, len(runs), 2**18)
-    tallies = threads.map(lambda span: [tally(run) for run in runs[slice(*span)]], spans)
+    tallies = threads.map(lambda span: [of_run(run) for run in runs[slice(*span)]], spans)
     return np.array([[0.0] * 4, *chain.from_iterable(tallies)])
 
 
@@ -122,14 +129,14 @@ def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...
             raise InputError(f"expected a part sorted by modes {order}, as its header says, found {found}")
 
 
-def _check_values(chunk: Run, loss: Loss, mask: Mask | None) -> None:
+def _check_values(chunk: Run, loss: Loss, mask: Mask | None, hints: bool) -> None:
     finite = (good := np.isfinite(chunk.values)).all()
     if (good := loss.domain.contains(chunk.values) if finite else good).all():
         return
     if mask and (good := good | mask.hides(chunk.coords - chunk.base)).all():  # a dense block has zeros there
         return
     bad = int(good.argmin())
-    hint = "; for CP, --missing nan takes such cells as unknown" * isinstance(chunk.part, DensePart)
+    hint = "; for CP, --missing nan takes such cells as unknown" * (hints and isinstance(chunk.part, DensePart))
     found = f"found {chunk.values[bad]:g} at {tuple(chunk.coords[:, bad].tolist())}, counting from {chunk.base}"
     if not finite:
         raise InputError(f"values must be finite, {found}{hint if np.isnan(chunk.values[bad]) else ''}")

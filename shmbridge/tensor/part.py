@@ -47,6 +47,16 @@ class DensePart:
     values: NDArray[Any]
     box: Box
     base: int = 0
+    with_ghosts: NDArray[Any] | None = None  # then `values` is a view of this, and has gaps
+
+    @property
+    def padded(self) -> NDArray[Any]:
+        """With any ghost cells around it."""
+        return self.values if self.with_ghosts is None else self.with_ghosts
+
+    def packed(self) -> "DensePart":
+        """Contiguous, which takes a copy if it has ghosts."""
+        return DensePart(np.asarray(self.values, order=self.order), self.box, self.base)
 
     @property
     def nnz(self) -> int:
@@ -55,7 +65,7 @@ class DensePart:
 
     @property
     def order(self) -> Literal["C", "F"]:
-        return "C" if self.values.flags.c_contiguous else "F"
+        return "C" if self.padded.flags.c_contiguous else "F"
 
     @property
     def modes(self) -> range:

@@ -19,7 +19,9 @@ from shmbridge.bridge.metadata import parse_metadata
 TYPES = {"char": "c_char", "u8": "c_uint8", "u32": "c_uint32", "i32": "c_int32", "u64": "c_uint64", "i64": "c_int64"}
 
 
-@pytest.mark.parametrize("name", ["Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry"])
+@pytest.mark.parametrize(
+    "name", ["Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry", "QueueHeader", "StepEntry"]
+)
 def test_every_documented_offset_is_the_codes(name):
     record, documented = getattr(layout, name), []
     for offset, element, count, field in documented_fields(name):

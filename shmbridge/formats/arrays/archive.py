@@ -28,7 +28,9 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
     else:
         members |= {"shape": content.shape, "coords": content.coords, "values": content.values}
         members |= {"missing_cells": content.missing_cells} if content.missing_cells.size else {}
-    is_newer = any(name.startswith(("packed_labels_", "missing_cells", "variance_")) for name in members)
+    is_newer = any(
+        name.startswith(("packed_labels_", "missing_cells", "variance_", "stream_state")) for name in members
+    )
     np.savez(file, format_version=FORMAT_VERSION if is_newer else 1, **members)
 
 

@@ -41,6 +41,13 @@ def draw(model: Fitted, path: PathLike, unit: str | None) -> None:
     family = family_of(model)
     titles = family.column_titles(model := family.standard(model))
     charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
+    if (scores := model.scores) is not None:
+        line = {"": (range(len(scores)), scores.tolist())}
+        charts.append(
+            Chart(
+                "how badly each was explained", _short(model.labels.names[model.report["scored_mode"]]), "score", line
+            )
+        )
     by_slice = family.by_slice(model)
     rows, columns = len(titles) + len(by_slice), len(model.shape)
     heights = [_TOP_INCHES] * bool(charts) + [0.3 + _ROW_INCHES * rows]

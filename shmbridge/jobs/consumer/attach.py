@@ -1,7 +1,6 @@
 """The consumer's end of a hand-off, over one proc or many."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,13 +9,17 @@ from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.metafile import MetadataReader
 from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.reader import Claim, ProducerClosedError, Reader
+from shmbridge.bridge.steps import PUSHED
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.jobs.consumer.rendezvous import find_producer, unreachable, win_round
+from shmbridge.formats.models.model_file import save_model
+from shmbridge.jobs.consumer.holding import Holding, Node, Whole
+from shmbridge.jobs.consumer.output import producers_file
+from shmbridge.jobs.consumer.rendezvous import find_producer, win_round
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
-from shmbridge.parallel.shares import DistributedTensor, Portion, Share, share_out
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.tensor import DensePart, Fitted, Labels, Missing, Model, Part
@@ -46,8 +49,9 @@ class Attachment(Endpoint):
         self._file = MetadataReader(meta)
         self._reader: Reader | None = None
         self._claim: Claim | None = None  # until the reply
-        self._mapped: dict[str, Part | DensePart] = {}  # kept between rounds, even if the names are removed
-        self._leads: list[int] = []  # the writers whose state this proc changes
+        self._mapped: dict[tuple[int, str], Part | DensePart] = {}  # kept between rounds, even if the names go
+        self._holding: Holding | None = None
+        self.saves_to: str | None = None  # where the producer wants its model
         self._watch: Watch | None = None
         self.round = 0
         self.parts: list[Any] = []
@@ -73,27 +77,33 @@ class Attachment(Endpoint):
         """Hand proc 0's `model` back through each node's shared memory, and raise DONE."""
         team = self.team
         with self.verb("reply"):
-            reader, claim = self._current()
-            team.on_first(lambda: _check_reply(model, self.shape))
+            (reader, claim), leads = self.current(), self.node.leads
+            team.on_first(lambda: _check_reply(model, None if "stream" in self.request else self.shape))
             with team.together():
                 self.check_unchanged()
-            leaders = team.gather_all(bool(self._leads))
-            copy = team.scatter([model if leads and proc else None for proc, leads in enumerate(leaders)])
-            with team.together():
-                if self._leads:
-                    reader.write_result(claim, self._leads[0], copy or model)
-            for deciding in False, True:  # DONE is raised last where it decides
+            self.save_if_asked(model)
+            if not self.is_pushed:  # otherwise the producer has had the model, and gone
+                copy = self.node.for_leaders(model)
                 with team.together():
-                    for writer in self._leads:
-                        if deciding == (writer == 0):
-                            reader.finish(claim, writer, result_writer=self._leads[0])
+                    if leads:
+                        reader.write_result(claim, leads[0], copy)
+                for deciding in False, True:  # DONE is raised last where it decides
+                    with team.together():
+                        for writer in leads:
+                            if deciding == (writer == 0):
+                                reader.finish(claim, writer, result_writer=leads[0])
             self._claim = None
+
+    def save_if_asked(self, model: Fitted) -> None:
+        """Where the producer has asked for that."""
+        if path := self.saves_to:
+            self.team.on_first(lambda: save_model(model, producers_file(path, self.round)))
 
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""
         self._report(error)  # first, in case the other procs are not failing too
         with self.verb("fail"):
-            reader, _ = self._current()
+            reader, _ = self.current()
             reader.release_claim()
             self._claim = None
 
@@ -107,17 +117,20 @@ class Attachment(Endpoint):
 
         `reply` then also checks that the parts have not changed since.
         """
+        with self.verb("check"):
+            self.current()
+            self._watch = self._watch or Watch(self.parts, default_threads(self.team))
+            self.check_contents()
+
+    def check_contents(self) -> None:
         from shmbridge.solvers.survey import check_contents  # loads Numba
 
-        with self.verb("check"):
-            self._current()
-            self._watch = self._watch or Watch(self.parts, default_threads(self.team))
-            check_contents(self.distributed)
+        check_contents(self.distributed)
 
     @contextmanager
     def watching_parts(self, threads: int | None = None) -> Iterator[None]:
         """Inside, `check_unchanged` compares the parts with what they were before."""
-        self._current()
+        self.current()
         cores = default_threads(self.team)
         earlier, self._watch = self._watch, self._watch or Watch(self.parts, threads or cores)
         try:
@@ -130,6 +143,10 @@ class Attachment(Endpoint):
             raise change
 
     @property
+    def distributed(self) -> DistributedTensor:
+        return self._holding.distributed if self._holding else DistributedTensor(self.team, (), 0, [], [])
+
+    @property
     def labels(self) -> Labels:
         if not isinstance(self._labels, Labels):
             text = self._labels
@@ -138,25 +155,25 @@ class Attachment(Endpoint):
 
     def __getitem__(self, key: Any) -> Any:
         """The value at one 0-based index per mode, or the values at arrays of them, from any part on this node."""
-        self._current()
-        return look_up(key, self.shape, self.distributed.boxes, lambda number: self._part(self._metadata.parts[number]))
+        self.current()
+        return look_up(key, self.shape, self._boxes, lambda number: self._part(self._metadata.parts[number]))
 
     __iter__ = None  # or Python would iterate by `__getitem__`
 
     def _part(self, entry: PartEntry) -> Part | DensePart:
-        reader, _ = self._current()
+        reader, claim = self.current()
         if entry.writer not in reader.controls:
             raise InputError(f"the box {entry.box} is on {self._metadata.hosts[entry.writer]}, and not on this node")
-        if entry.segment not in self._mapped:
-            self._mapped[entry.segment] = reader.attach(entry, self._metadata.base)
-        return self._mapped[entry.segment]
+        if (key := (claim.generation, entry.segment)) not in self._mapped:
+            self._mapped[key] = reader.attach(entry, claim.generation, self._metadata.base)
+        return self._mapped[key]
 
     def check_producer(self) -> None:
         """Raise if this node's producer has died or withdrawn the round."""
-        reader, claim = self._current()
+        reader, claim = self.current()
         reader.check_producer(claim)
 
-    def _current(self) -> tuple[Reader, Claim]:
+    def current(self) -> tuple[Reader, Claim]:
         if self._closed or not (self._reader and self._claim):
             raise ShmBridgeError(f"round {self.round} is over, and the producer may be changing the tensor")
         return self._reader, self._claim
@@ -164,59 +181,52 @@ class Attachment(Endpoint):
     def _begin_round(self, reader: Reader, patience: Patience) -> None:
         team = self.team
         self._claim = claim = win_round(reader, team, self.round, patience)
-        began, self._watch = time.perf_counter(), None
-        if claim.generation != self._metadata.generation:
+        began, self._watch, self._holding, self.parts = time.perf_counter(), None, None, []
+        with team.together():
+            self.request = claim.settings()
+            self.is_pushed = PUSHED.items() <= self.request.items()  # then each step names its own parts
+        if not (self.is_pushed or claim.is_of(self._metadata)):
             self._mapped, self._labels = {}, None
             self._metadata = team.on_first(lambda: self._reread(claim))
         metadata = self._metadata
-        neighbours, writers = _my_node(reader, metadata, team)
-        self._leads = writers if team.proc == neighbours[0] else []
-        entries = [entry for entry in metadata.parts if entry.writer in writers]
-        portions = share_out([entry.nnz for entry in entries], len(neighbours))[neighbours.index(team.proc)]
+        self.node = node = Node.of(reader, metadata.hosts, team)
         with team.together():
-            reader.follow(claim, metadata, self._leads)
-            held = [(self._part(entries[portion.part]), portion) for portion in portions]
-            self.request = claim.settings()
-            guess = reader.read_guess(claim) if claim.has_guess and 0 in self._leads else None
+            reader.follow(claim, None if self.is_pushed else metadata, node.leads)
+            guess = reader.read_guess(claim) if claim.has_guess and 0 in node.leads else None
         self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
-        if claim.has_labels and self._labels is None:
-            self._labels = self._from_decider(lambda: reader.read_labels(claim))
+        self.round, self.shape, self.base, self.is_dense = claim.round, metadata.shape, metadata.base, False
+        if (name := self.request.pop("save", None)) is not None:  # found wanting now, and not after the fit
+            team.on_first(lambda: producers_file(name, claim.round))
+        self.saves_to = name
         self.missing_cells = Missing().cells  # the tensor's own, beside any in the request
         if self.request.get("missing") == "marked":
             self.request["missing"], self.missing_cells = self._from_decider(lambda: reader.read_missing(claim))
             if self.request["missing"].name == "none":
                 del self.request["missing"]
-        self.round, self.shape, self.base = claim.round, metadata.shape, metadata.base
         self.nnz = sum(entry.nnz for entry in metadata.parts)
-        self._share_out(held)
+        self._boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
+        if self.is_pushed:
+            self.request = {"stream": 0} | {key: value for key, value in self.request.items() if key not in PUSHED}
+        else:
+            self._hold(reader, claim)
         self.seconds = {"attach": time.perf_counter() - began}
 
-    def _share_out(self, held: list[tuple[Part | DensePart, Portion]]) -> None:
-        kinds = set().union(*self.team.gather_all({isinstance(part, DensePart) for part, _ in held}))
-        if len(kinds) > 1:
-            raise InputError("expected the parts to be all sparse or all dense, found both kinds")
-        self.is_dense = True in kinds
-        shares = [Share.of(part, portion) for part, portion in held if isinstance(part, Part)]
-        pieces = [
-            piece
-            for part, portion in held
-            if isinstance(part, DensePart)
-            for piece in part.pieces(*portion.entries, portion.slabs)
-        ]
-        self.parts = [*(share.part.entries(*share.entries) for share in shares), *pieces]
-        blocks = [DensePart(piece.values, piece.box.shifted(-self.base)) for piece in pieces]
-        boxes = [entry.box.shifted(-self.base) for entry in self._metadata.parts]
-        self.distributed = DistributedTensor(
-            self.team, self.shape, self.nnz, boxes, shares, blocks, self.is_dense, self.missing_cells
-        )
+    def _hold(self, reader: Reader, claim: Claim) -> None:
+        metadata = self._metadata
+        if claim.has_labels and self._labels is None:
+            self._labels = self._from_decider(lambda: reader.read_labels(metadata.generation))
+        entries = [entry for entry in metadata.parts if entry.writer in self.node.writers]
+        whole = Whole(self.shape, self.base, self.nnz, [entry.box for entry in metadata.parts], self.missing_cells)
+        self._holding = Holding(self.node, whole, [entry.nnz for entry in entries], lambda n: self._part(entries[n]))
+        self.parts, self.is_dense = self._holding.parts, self._holding.is_dense
 
     def _from_decider(self, read: Callable[[], T]) -> T:
         """What only writer 0 holds, for every proc."""
-        return self.team.on_first(read, self.team.gather_all(0 in self._leads).index(True))
+        return self.team.on_first(read, self.team.gather_all(0 in self.node.leads).index(True))
 
     def _reread(self, claim: Claim) -> Metadata:
         metadata = self._file.read()
-        if not metadata or (metadata.run, metadata.generation) != (self._metadata.run, claim.generation):
+        if not (metadata and metadata.run == self._metadata.run and claim.is_of(metadata)):
             raise InputError(f"{self._file.path} does not describe generation {claim.generation} of the run's parts")
         return metadata
 
@@ -234,26 +244,10 @@ class Attachment(Endpoint):
             if self._reader:
                 self._reader.close()
             self._watch = None
-            self.parts, self._mapped, self.distributed = [], {}, DistributedTensor(self.team, (), 0, [], [])
+            self.parts, self._mapped, self._holding = [], {}, None
 
 
-def _my_node(reader: Reader, metadata: Metadata, team: Team) -> tuple[list[int], list[int]]:
-    """The procs that see the same segments as this one, and the writers that they serve.
-
-    Host names would not do: containers can share a /dev/shm under different names, or hide it under the same one.
-    """
-    nodes = defaultdict(list)
-    for proc, seen in enumerate(team.gather_all(tuple(reader.controls))):
-        nodes[seen].append(proc)
-    server = {writer: procs for seen, procs in reversed(nodes.items()) for writer in seen}  # the first node wins
-    for writer, host in enumerate(metadata.hosts):
-        if writer not in server:
-            raise unreachable(host, team)
-    neighbours = nodes[tuple(reader.controls)]
-    return neighbours, [writer for writer in range(len(metadata.hosts)) if server[writer] is neighbours]
-
-
-def _check_reply(model: Fitted, shape: tuple[int, ...]) -> None:
+def _check_reply(model: Fitted, shape: tuple[int, ...] | None) -> None:
     if not isinstance(model, Fitted):
         raise InputError(f"expected a Model to reply with, found {type(model).__name__}")
-    model.check_shape(shape, "the model")
+    model.check_shape(shape or model.shape, "the model")

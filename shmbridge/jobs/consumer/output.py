@@ -14,7 +14,7 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
-from shmbridge.formats.models.model_file import as_guess, save_model
+from shmbridge.formats.models.model_file import as_guess, load_model, save_model
 from shmbridge.tensor import Fitted, Labels, Model
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,18 @@ def named_for_round(output: PathLike, round_number: int) -> Path:
     if "{round" in (name := _ROUND.sub(lambda place: format(round_number, place[1] or ""), os.fspath(output))):
         raise InputError(f"expected {{round}}, or a width after a zero as in {{round:04}}; found the output {output}")
     return Path(name)
+
+
+def producers_file(name: object, round_number: int) -> Path:
+    """Where a producer wants its model saved. A request is data, so it can replace nothing but a model."""
+    if not (isinstance(name, str) and name.endswith(".npz") and "\0" not in name):
+        raise InputError(f"the producer's save must name an .npz file, found {name!r:.200}")
+    if (path := check_writable(named_for_round(name, round_number))).exists():
+        try:
+            load_model(path)
+        except InputError:
+            raise InputError(f"the producer's save would replace {name}, which holds no model") from None
+    return path
 
 
 class Output(NamedTuple):

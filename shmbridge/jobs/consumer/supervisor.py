@@ -2,8 +2,9 @@
 
 import logging
 import time
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs.consumer.attach import Attachment
@@ -18,12 +19,25 @@ from shmbridge.solvers.caveats import caveats
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
-from shmbridge.tensor import Fitted, Labels, Model, Tensor
+from shmbridge.solvers.stream.options import StreamOptions
+from shmbridge.tensor import Fitted, Labels, Model, Stored, Tensor
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.selection.search import Search
+    from shmbridge.solvers.fit import Pause
 
 log = logging.getLogger(__name__)
+
+
+class Work(Protocol):
+    def pauses(self) -> Iterator["Pause"]: ...
+
+    def model(self, stop_reason: str | None) -> Fitted: ...
+
+
+class Peer(Protocol):
+    def check_producer(self) -> None: ...
+
+    def check_unchanged(self) -> None: ...
 
 
 class Job(NamedTuple):
@@ -34,6 +48,7 @@ class Job(NamedTuple):
     seconds: Mapping[str, float] = {}  # spent before the fit, by phase
     guess: Model | None = None  # on proc 0, as are the labels
     labels: Labels | None = None
+    stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
 
     def check_suits(self, tensor: Tensor | DistributedTensor, has_guess: bool) -> None:
         check_suits(self.options, tensor, has_guess, bool(self.output and self.output.every))
@@ -47,24 +62,45 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
 
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
     job.check_suits(tensor, has_guess := team.broadcast(job.guess is not None))
-    with (
-        Threads(options.threads or cores) as threads,
-        OneBlasThread() as blas,
-        open_engine(options.device, team, threads) as engine,
-    ):
-        task = Task(tensor, options, engine, job.guess, has_guess)
-        return _Supervisor(team, job, peer).run(Search(task, job.seconds), blas)
+    with Threads(options.threads or cores) as threads, OneBlasThread() as blas:
+        if isinstance(options, StreamOptions):
+            return _follow(tensor, job, peer, options, threads, blas)
+        with open_engine(options.device, team, threads) as engine:
+            task = Task(tensor, options, engine, job.guess, has_guess)
+            return _Supervisor(team, job, peer).run(Search(task, job.seconds), blas)
+
+
+def _follow(
+    tensor: DistributedTensor,
+    job: Job,
+    peer: Attachment | None,
+    options: StreamOptions,
+    threads: Threads,
+    blas: OneBlasThread,
+) -> Fitted:
+    from shmbridge.jobs.stream.following import Following  # these load Numba
+    from shmbridge.jobs.stream.pushed import Pushed
+    from shmbridge.jobs.stream.sliced import Sliced
+
+    def run(feed: Pushed | Sliced, watched: Peer | None) -> Fitted:
+        following = Following(feed, tensor.team, options, threads, job.guess, job.seconds)
+        return _Supervisor(tensor.team, job._replace(labels=None), watched).run(following, blas)  # it has its own
+
+    if peer and peer.is_pushed:
+        with closing(Pushed(peer, options.stream or 0)) as pushed:
+            return run(pushed, pushed)
+    return run(Sliced(tensor, job.labels, options.stream or 0, job.stored), peer)
 
 
 class _Supervisor:
-    def __init__(self, team: Team, job: Job, peer: Attachment | None) -> None:
+    def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
         self._team, self._job, self._peer = team, job, peer
         self._checkpoints = Checkpoints(job.output, job.guess, job.labels) if job.output and team.proc == 0 else None
 
-    def run(self, search: "Search", blas: OneBlasThread) -> Fitted:
+    def run(self, work: Work, blas: OneBlasThread) -> Fitted:
         try:
-            self._solve(search, blas)
-            model = self._model(search, None)
+            self._solve(work, blas)
+            model = self._model(work, None)
             with self._team.together():
                 if self._checkpoints:
                     self._checkpoints.finish(model)
@@ -76,9 +112,9 @@ class _Supervisor:
             log.warning("%s", caveat)
         return model
 
-    def _solve(self, search: "Search", blas: OneBlasThread) -> None:
+    def _solve(self, work: Work, blas: OneBlasThread) -> None:
         has_news, iterates = False, self._job.options.method.unit is not None
-        for pause in search.pauses():
+        for pause in work.pauses():
             defer_ctrl_c()
             blas.renew()
             if pause.ends_iteration and not iterates:
@@ -90,10 +126,10 @@ class _Supervisor:
             )
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
                 if self._job.output and iterates:
-                    self._last_checkpoint(search)
+                    self._last_checkpoint(work)
                 raise stop
             if dues[0]:
-                self._checkpoint(search, "checkpoint")
+                self._checkpoint(work, "checkpoint")
                 has_news = False
 
     def _failure(self) -> ShmBridgeError | None:
@@ -104,26 +140,26 @@ class _Supervisor:
             return error
         return None
 
-    def _checkpoint(self, search: "Search", stop_reason: str) -> None:
+    def _checkpoint(self, work: Work, stop_reason: str) -> None:
         began = time.monotonic()
-        model = self._model(search, stop_reason)
+        model = self._model(work, stop_reason)
         with self._team.together():
             if self._checkpoints:
                 self._checkpoints.save(model, began)
 
-    def _last_checkpoint(self, search: "Search") -> None:
+    def _last_checkpoint(self, work: Work) -> None:
         """A failure here must not hide why the fit stopped."""
         try:
-            self._checkpoint(search, "interrupted")
+            self._checkpoint(work, "interrupted")
         except InputError as error:
             if self._checkpoints:
                 log.warning("a checkpoint was not saved: %s", error)
 
-    def _model(self, search: "Search", stop_reason: str | None) -> Fitted:
+    def _model(self, work: Work, stop_reason: str | None) -> Fitted:
         if self._peer:
             with self._team.together():
                 self._peer.check_unchanged()
-        model = search.model(stop_reason)
+        model = work.model(stop_reason)
         model.mean = self._job.options.loss.mean
         if self._job.labels:
             model.labels = self._job.labels

@@ -26,7 +26,7 @@ from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
-from shmbridge.tensor import Fitted, Model, Stored
+from shmbridge.tensor import Fitted, Model
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,6 @@ class Assignment(NamedTuple):
 
     job: Job  # without the guess and the labels, which come over the bridge
     procs: int
-    stored: Stored | None  # if set, the parts are empty, and each proc first reads one from there
 
 
 class Command(NamedTuple):
@@ -131,7 +130,7 @@ class Consumers:
             try:
                 try:
                     self._is_asked = True
-                    self._shared.ask(init=guess)
+                    self._shared.ask(init=guess, stream=getattr(assignment.job.options, "stream", None))
                     log.info("starting the consumers", extra={"transient": True})
                     defer_ctrl_c()
                     return self._shared.wait(math.inf, give_up=self._reason_to_give_up)

@@ -91,8 +91,8 @@ def main(meta: str, job_segment: str) -> int:
                 with x.verb("decompose"):
                     _check_size(x, assignment.procs)
                     seconds, labels = {**assignment.job.seconds, **x.seconds}, None if x.team.proc else x.labels
-                    if assignment.stored:
-                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, assignment.stored)
+                    if (stored := assignment.job.stored) and assignment.job.options.method.solver:
+                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, stored)
                     job = assignment.job._replace(seconds=seconds, guess=x.guess, labels=labels)
                     model = supervise(x.distributed, job, x)
                 x.reply(model)

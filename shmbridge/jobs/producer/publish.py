@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shmbridge.bridge.layout import MAX_GHOSTS
 from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.dense_parts import own_boxes
@@ -14,6 +15,7 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.requests import checked_settings
+from shmbridge.solvers.settings import whole_number
 from shmbridge.tensor import DenseTensor, Labels, Model, Stored, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import PerMode
@@ -61,24 +63,31 @@ def allocate(
     interleaved: bool = False,
     sorted_by: Iterable[int] | None = None,
     order: str | None = None,
+    ghosts: int | Iterable[int] = 0,
+    buffers: int = 1,
+    when_full: str = "wait",
     labels: Labels | PerMode | None = None,
     comm: Any = None,
 ) -> Publication:
-    """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask` or `wait`.
+    """Create one empty part per box, of ``nnz[i]`` nonzeros. Fill `parts` in place, then `ask`, `wait` or `push`.
 
-    Without `nnz` the parts are dense, in the `order` "C" (the default) or "F".
+    Without `nnz` the parts are dense, in the `order` "C" (the default) or "F". Each one's `padded` has
+    `ghosts` more cells on every side: one number, or one for each mode.
+
+    There are `buffers` sets of parts. When none is free, `push` does as `when_full` says: "wait" or "skip".
 
     Boxes and coordinates count from `base`. `interleaved` stores coordinates as nnz x modes. `sorted_by` promises an
     order (slowest mode first), which consumers verify. With a `comm`, every proc passes its own boxes.
     """
-    shared = Publication(meta, comm)
+    shared = Publication(meta, comm, buffers=buffers, when_full=when_full)
     with shared.closing_on_error():
         shape = checked_shape(shape)
         modes, dense = None if sorted_by is None else tuple(sorted_by), order or ("C" if nnz is None else None)
         indices = index_dtype(shape, base) if index_type is None else index_type
-        shared.reallocate(
-            shape, boxes, nnz, PartLayout(indices, value_type, base, interleaved, modes, dense), labels=labels
-        )
+        widths = ghosts if isinstance(ghosts, Iterable) else [ghosts] * len(shape)
+        widths = tuple(whole_number(0, MAX_GHOSTS).check("ghosts", width) for width in widths)
+        layout = PartLayout(indices, value_type, base, interleaved, modes, dense, widths)
+        shared.reallocate(shape, boxes, nnz, layout, labels=labels)
     return shared
 
 
@@ -88,7 +97,9 @@ def load_for_own_consumers(
     """A part for each proc, sorted to suit the fit. Returns any file that they are to fill them from."""
     if isinstance(x, DenseTensor) and x.stored:
         layout = PartLayout(np.int64, x.value_type(options.dtype), dense=x.order)
-        shared.reallocate(x.shape, own_boxes(x, shared.team, procs, None), None, layout, labels=x.labels)
+        nothing = [[(0, 0)] * len(x.shape)]  # a stream reads a few steps at a time
+        boxes = own_boxes(x, shared.team, procs, None) if options.method.solver else nothing
+        shared.reallocate(x.shape, boxes, None, layout, labels=x.labels)
         return x.stored
     order = None
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway

@@ -7,24 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.losses import EPS, GAUSSIAN, Loss
+from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.cp.starts import guess
-from shmbridge.solvers.gcp import deviance
 from shmbridge.solvers.gcp.cells import SomeZeros
 from shmbridge.solvers.gcp.sampler import Magnitudes
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.regions import regions_of
 from shmbridge.solvers.selection.batches import Batch, batches_of, in_pieces
+from shmbridge.solvers.selection.terms import Terms
 from shmbridge.solvers.survey import sums_of
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models.noise import noise_under
 
 SAMPLES = 1_000_000  # of the zeros, for a loss whose sum over them has no closed form
 ROUNDING = 1e-14  # of the sums that an excess is the difference of
-NEAR = 1e-6  # of a value: closer than this, a difference gives way to the derivative
 
 
 class Account(NamedTuple):
@@ -47,37 +46,6 @@ class Account(NamedTuple):
         return 1 - self.excess / self.of_constant if min(self.excess, self.of_constant) > self.rounding else 1.0
 
 
-class _Terms:
-    """A loss on arrays. The two that the fastest methods fit need no compiling, and take data of any size."""
-
-    def __init__(self, loss: Loss, mean: float, scale: float) -> None:
-        """`mean` is of the data times `scale`."""
-        self._loss, self._epsilon = loss, min(EPS * scale, NEAR * abs(mean))
-        self.is_squares, self.is_poisson = (loss.built_in and loss.name == name for name in (GAUSSIAN.name, "poisson"))
-        self.constant = mean if self.is_squares or self.is_poisson else deviance.best_for(loss, np.array([mean]))[0]
-
-    def value(self, x: Matrix, m: Matrix) -> Matrix:
-        if self.is_squares or self.is_poisson:
-            return (m - x) ** 2 if self.is_squares else m - x * np.log(m + self._epsilon)
-        return deviance.evaluate(self._loss, "value", x, m)
-
-    def least(self, x: Matrix) -> Matrix:
-        return self.value(x, x) if self.is_squares or self.is_poisson else deviance.least(self._loss, x)
-
-    def fall(self, x: Matrix, m: Matrix, gain: Matrix) -> Matrix:
-        """The `gain` over the constant, for each unit of the way from there to m."""
-        way = m - self.constant
-        if self.is_squares:
-            return np.asarray(2 * (x - self.constant) - way)
-        is_near = np.abs(way) <= NEAR * abs(self.constant)
-        falls, middle = gain / np.where(is_near, 1, way), self.constant + way[is_near] / 2
-        if self.is_poisson:
-            falls[is_near] = x[is_near] / middle - 1
-        else:
-            falls[is_near] = -deviance.evaluate(self._loss, "derivative", x[is_near], middle)
-        return np.asarray(falls)
-
-
 class _Tally:
     def __init__(self, factors: Factors) -> None:
         self.by_row = np.zeros((2, len(factors.stack)))  # the excess, and the cells
@@ -95,7 +63,7 @@ class Accountant:
         self.factors.reserve(16 * len(self.factors.stack) * threads.count)
         self.scale = self._data.scale if loss.built_in and loss.name in (GAUSSIAN.name, "poisson") else 1.0
         guess.fill_with_weights(self.factors, None if tensor.team.proc else model, scale=self.scale)
-        self._terms = _Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
+        self._terms = Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
         self._noise = noise_under(loss.name if loss.built_in else "")
         self._skips_zeros = not tensor.is_dense and tensor.zeros > 0
         self._has_closed_form = self._skips_zeros and (self._terms.is_squares or self._terms.is_poisson)

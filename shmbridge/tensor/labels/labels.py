@@ -84,6 +84,14 @@ class Labels:
     def mode(self, name: str) -> int:
         return find_name(name, self.names, "mode")
 
+    def mode_meant(self, mode: int | str) -> int:
+        """By its name, or by its number from 0, which a command line gives as text."""
+        if isinstance(mode, str) and not (mode.isdecimal() and mode not in self.names):
+            return self.mode(mode)
+        if not (isinstance(mode, str | int | np.integer) and 0 <= int(mode) < len(self)):
+            raise InputError(f"a mode is a name, or a number from 0 to {len(self) - 1}; found {mode!r:.80}")
+        return int(mode)
+
     def text(self, mode: int, index: int) -> str:
         texts = self._texts[mode]
         return texts[index] if texts else str(index + self.base)

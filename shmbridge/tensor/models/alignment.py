@@ -21,8 +21,8 @@ def by_labels(model: Model, labels: Labels) -> list[tuple[Matrix, NDArray[np.int
     A mode with no label in common, or with a repeated one, goes by position.
     """
     pairs = []
-    for place, mode in enumerate(_modes_named(model.labels, labels)):
-        ours, theirs = _keys(model.labels, mode), _keys(labels, place)
+    for place, mode in enumerate(modes_named(model.labels, labels)):
+        ours, theirs = keys_of(model.labels, mode), keys_of(labels, place)
         rows = {key: row for row, key in enumerate(ours)}
         if len(rows) == len(ours) and len(set(theirs)) == len(theirs) and not rows.keys().isdisjoint(theirs):
             pairs.append((model.factors[mode], np.array([rows.get(key, NEW) for key in theirs])))
@@ -31,7 +31,7 @@ def by_labels(model: Model, labels: Labels) -> list[tuple[Matrix, NDArray[np.int
     return pairs
 
 
-def _modes_named(ours: Labels, theirs: Labels) -> list[int]:
+def modes_named(ours: Labels, theirs: Labels) -> list[int]:
     """Our mode for each of theirs. Those without a namesake keep their order."""
     key = loosely if len(set(map(loosely, ours.names))) == len(ours) else str
     free = {key(name): mode for mode, name in enumerate(ours.names)}
@@ -40,7 +40,7 @@ def _modes_named(ours: Labels, theirs: Labels) -> list[int]:
     return [next(rest) if mode is None else mode for mode in named]
 
 
-def _keys(labels: Labels, mode: int) -> list[str]:
+def keys_of(labels: Labels, mode: int) -> list[str]:
     return [labels.key(mode, text) for text in labels[mode] or ()]
 
 
@@ -65,7 +65,7 @@ def with_labels_kept(new: Labels, old: Labels) -> Labels:
     """Parts that were allocated without labels are taken to have the last ones, if their lengths allow."""
     if len(new) != len(old):
         raise InputError(f"the missing cells were given for {len(old)} modes, and there are {len(new)}; {_GIVE_AGAIN}")
-    modes, texts = _modes_named(old, new), list(new)
+    modes, texts = modes_named(old, new), list(new)
     for place, mode in enumerate(modes):
         if old[mode] and not texts[place]:
             if old.shape[mode] != new.shape[place]:
@@ -80,7 +80,7 @@ def with_labels_kept(new: Labels, old: Labels) -> Labels:
 
 def moved(missing: Missing, old: Labels, new: Labels) -> Missing:
     """To the same labels, or in a mode without labels to the same indices. A box over a whole mode stays so."""
-    modes = _modes_named(old, new)
+    modes = modes_named(old, new)
     cells, runs = missing.cells.reshape(len(old), -1)[modes], []
     for place, mode in enumerate(modes):
         length, spans = new.shape[place], missing.boxes.reshape(-1, len(old), 2)[:, mode].tolist()
@@ -96,7 +96,7 @@ def _places(old: Labels, mode: int, new: Labels, place: int) -> NDArray[np.intp]
     """Each old label's new index, or `NEW` if it has none. None if the mode goes by position."""
     if not old[mode] or old[mode] == new[place]:
         return None
-    ours, theirs = _keys(old, mode), {key: index for index, key in enumerate(_keys(new, place))}
+    ours, theirs = keys_of(old, mode), {key: index for index, key in enumerate(keys_of(new, place))}
     if len(set(ours)) < len(ours) or len(theirs) < new.shape[place]:
         raise InputError(f"the missing cells cannot follow labels of {old.names[mode]} that repeat; {_GIVE_AGAIN}")
     # Dates can read one way in one round and be in doubt in the next, and then only their text tells.
@@ -108,6 +108,11 @@ def _runs(span: list[int], places: NDArray[np.intp] | None, length: int) -> list
     """Where a range of indices has gone."""
     if places is None:
         return [(span[0], min(span[1], length))] if span[0] < length else []
-    indices = np.sort(places[slice(*span)])
+    return runs_at(places[slice(*span)])
+
+
+def runs_at(indices: NDArray[np.intp]) -> list[tuple[int, int]]:
+    """Ranges that cover those that are not `NEW`."""
+    indices = np.sort(indices)
     pieces = np.split(indices := indices[indices != NEW], np.flatnonzero(np.diff(indices) > 1) + 1)
     return [(int(piece[0]), int(piece[-1]) + 1) for piece in pieces if piece.size]

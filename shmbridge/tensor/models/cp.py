@@ -18,6 +18,8 @@ from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_el
 class Model(Fitted):
     """The sum over r of ``weights[r]`` times the outer product of column r of each factor. Its arrays are read-only."""
 
+    stream_state = b""  # with which the stream that made it can go on
+
     def __init__(
         self,
         weights: ArrayLike,
@@ -47,13 +49,15 @@ class Model(Fitted):
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
         if "weights" not in arrays or not (factors := numbered(arrays, "factor")):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
-        return cls(arrays["weights"], factors, report=report, variances=numbered(arrays, "variance"))
+        model = cls(arrays["weights"], factors, report=report, variances=numbered(arrays, "variance"))
+        model.stream_state = np.asarray(arrays["stream_state"]).tobytes() if "stream_state" in arrays else b""
+        return model
 
     def arrays(self) -> dict[str, Matrix]:
         by_mode = {"factor": self.factors, "variance": self.variances}.items()
-        return {"weights": self.weights} | {
-            f"{name}_{k}": each for name, some in by_mode for k, each in enumerate(some)
-        }
+        arrays: dict[str, Any] = {"weights": self.weights}
+        arrays |= {f"{name}_{mode}": each for name, some in by_mode for mode, each in enumerate(some)}
+        return arrays | ({"stream_state": np.frombuffer(self.stream_state, np.uint8)} if self.stream_state else {})
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -115,7 +119,7 @@ class Model(Fitted):
             (matrix * stretch**2)[:, order] for matrix, stretch in zip(self.variances, stretches, strict=False)
         ]
         model = Model(weights[order], factors, report=self.report, labels=self.labels, variances=variances)
-        model.mean, model._diagnosis = self.mean, self._diagnosis
+        model.mean, model._diagnosis, model.stream_state = self.mean, self._diagnosis, self.stream_state
         return model
 
     def __repr__(self) -> str:

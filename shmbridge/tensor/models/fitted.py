@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,6 +18,9 @@ from shmbridge.tensor.lookup import BadIndexError, cells_named
 from shmbridge.tensor.models.means import Mean, mean_under
 from shmbridge.tensor.models.noise import noise_under
 from shmbridge.tensor.part import read_only
+
+if TYPE_CHECKING:
+    from shmbridge.tensor.models.cp import Model
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +42,7 @@ class Fitted:
     report: dict[str, Any]
     labels: Labels
     mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
+    transformer: ClassVar[Callable[..., "Model"]]
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -81,6 +85,11 @@ class Fitted:
         return self.report.get("loss")
 
     @property
+    def scores(self) -> Matrix | None:
+        """How badly each step of a stream, or each slice that `transform` fitted, was explained. NaN if unknown."""
+        return np.array(self.report["scores"], float) if self.is_ours and "scores" in self.report else None
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         return list(self.report.get("history", ()))
 
@@ -116,6 +125,14 @@ class Fitted:
         bounds = np.array(noise.bounds(means, deviations, float(interval)))
         bounds = bounds.round() if self.report.get("whole_numbers") else bounds
         return Prediction(*(each if each.ndim else float(each) for each in (means, *bounds)))
+
+    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> "Model":
+        """A CP model of the new data `x`, with only the rows of `mode` fitted. Its `scores` rate those slices.
+
+        The other modes are paired by name and by label, and labels that this model lacks are left out. `x` may also
+        be one slice, without that mode. The loss and the kind of missing cells are by default those of the fit.
+        """
+        return self.transformer(x, mode, missing, loss)
 
     def _tell_of_new_labels(self, coords: NDArray[np.int64]) -> None:
         is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]

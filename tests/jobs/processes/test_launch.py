@@ -1,11 +1,10 @@
 import os
-import re
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import FLIGHTS, FOREVER, PROGRAMS, ROOT, SHMBRIDGE
+from helpers import FLIGHTS, FOREVER, PROGRAMS, SHMBRIDGE
 
 PUBLISH = f"shmbridge publish '{FLIGHTS}' --meta {{meta}}"
 
@@ -13,11 +12,6 @@ PUBLISH = f"shmbridge publish '{FLIGHTS}' --meta {{meta}}"
 def launch(processes, producer, consumer):
     Path("job.yaml").write_text(f"producer: {producer}\nconsumer: {consumer}\n")
     return processes.start(*SHMBRIDGE, "launch", "job.yaml")
-
-
-def test_the_time_stepping_example_tracks_its_plumes(processes):
-    run = processes.run(*SHMBRIDGE, "launch", ROOT / "examples" / "time-stepping.yaml")
-    assert re.search(r"step 5: fit 0\.99.* \[\(60, 160, 9\), \(70, 60, 2\), \(140, 135, 6\)\]", run.stdout)
 
 
 def test_publish_ends_after_its_consumer(processes):

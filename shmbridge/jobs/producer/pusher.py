@@ -1,0 +1,144 @@
+"""A producer's stream: handing over one step after another, and fetching the model of them all."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shmbridge.bridge.layout import State
+from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.bridge.steps import PUSHED
+from shmbridge.bridge.writer import Writer
+from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.jobs.producer.buffers import Buffers
+from shmbridge.jobs.producer.rounds import GiveUp, Rounds
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.requests import checked_settings
+from shmbridge.solvers.settings import spelled
+from shmbridge.tensor import Fitted, Model
+
+log = logging.getLogger(__name__)
+
+
+class Pusher:
+    """The whole stream is one round, which stays on offer whoever fails. `push` and `wait` are collective."""
+
+    def __init__(
+        self,
+        team: Team,
+        writer: Writer,
+        buffers: Buffers,
+        rounds: Rounds,
+        init: Model | PathLike | None,
+        fit: Mapping[str, Any],
+    ) -> None:
+        self._team, self._writer, self._buffers, self._rounds, self._pid = team, writer, buffers, rounds, os.getpid()
+        with team.together():
+            self._fit = {"stream": rounds.settings.get("stream", 0)} | checked_settings(fit)
+            self._outbox = writer.open_outbox(buffers.count)
+        rounds.ask(init, self._fit, PUSHED)
+        self._model: Fitted | None = None
+        self._refusals: list[str] = []
+        self._told = 0  # the last ticket whose failure was reported
+        self._is_handed = False  # the only buffer, whose push was cut short
+        self._expects_consumer = not buffers.skips
+
+    def held(self) -> list[int]:
+        self._refusals += self._outbox.refusals()
+        return self._outbox.held()
+
+    def push(self, label: bytes, fit: Mapping[str, Any], patience: Patience) -> bool:
+        buffers = self._buffers
+        with self._team.together():
+            self._check_same(checked_settings(fit))
+            parts = buffers.current
+            if buffers.contents.missing_cells.size and self._rounds.settings.get("missing") != "none":
+                raise InputError("a stream does not do missing cells; take this step's as zeros with missing='none'")
+        has_room = True
+        if buffers.skips:
+            has_room = self._agree(buffers.spare(self.held()) > 1)
+            if failure := self._new_failure():
+                log.warning("%s; steps are skipped until another consumer attaches", failure)
+        elif buffers.count > 1:
+            self._await(lambda: buffers.spare(self.held()) > 0, patience)
+        if not has_room:
+            self._outbox.skip()
+        elif not self._is_handed:
+            self._outbox.push(parts, label)
+        if buffers.count == 1:
+            self._is_handed = True
+            self._await(lambda: not self.held(), patience)
+            self._is_handed = False
+        buffers.rotate(self.held())
+        return has_room
+
+    def wait(self, patience: Patience, give_up: GiveUp) -> Fitted:
+        self._await(self._outbox.is_modelled, patience, give_up)
+        self._agree(not self.held())
+        with self._team.together():
+            if not (model := self.latest()):
+                raise InputError("no step of the stream was taken, so there is no model")
+        return model
+
+    def latest(self) -> Fitted | None:
+        self._model = self._outbox.newer_model() or self._model
+        return self._model
+
+    def drain(self, awaits_consumer: bool = True) -> None:
+        """Before the parts are removed, let a consumer take the steps that it was handed."""
+        if os.getpid() != self._pid:  # a forked child owns nothing
+            return
+        patience = Patience(DEFAULT_TIMEOUT if awaits_consumer and self._expects_consumer else 0)
+        while self.held():
+            status = self._rounds.poll()
+            is_awaited = bool(status and status.state == State.READY and not patience.spent)
+            if not (is_awaited or self._writer.has_consumer(status)):
+                break
+            patience.nap()
+        for refusal in self._refusals:
+            log.warning("%s", refusal)
+        if (left := len(self.held())) and self._team.proc == 0:
+            log.warning("the stream ends with %d step(s) that no consumer took", left)
+
+    def _check_same(self, fit: Mapping[str, Any]) -> None:
+        for name, value in fit.items():
+            if _plain(value) != _plain(self._fit.get(name)):
+                raise InputError(
+                    f"a stream keeps the settings of its first push, and {spelled(name)} differs from those"
+                )
+
+    def _agree(self, answer: bool) -> bool:
+        """Whether all procs have this answer. A step that the consumer refused is reported here, once."""
+        answers, refusals = zip(*self._team.gather_all((answer, self._refusals[:1])), strict=True)
+        if refusals[0]:
+            del self._refusals[:1]
+            self._is_handed = False
+            raise InputError(refusals[0][0])
+        return all(answers)
+
+    def _new_failure(self) -> ShmBridgeError | None:
+        statuses = self._team.gather_all(self._rounds.poll())
+        if statuses[0] and statuses[0].ticket > self._told and (failure := self._rounds.failure(statuses)):
+            self._told = statuses[0].ticket
+            return failure
+        return None
+
+    def _await(self, is_over: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
+        while not self._agree(is_over()):
+            if failure := self._new_failure():
+                raise failure
+            status = self._rounds.poll()
+            is_late = patience.spent and bool(status and status.state != State.RUNNING)
+            reasons, lates = zip(*self._team.gather_all((give_up(), is_late)), strict=True)
+            if any(reasons):
+                raise next(filter(None, reasons))
+            if lates[0]:
+                self._expects_consumer = False
+                raise self._rounds.timed_out(patience)
+            patience.nap()
+
+
+def _plain(setting: Any) -> Any:
+    """A loss goes by its name."""
+    return getattr(setting, "name", setting)

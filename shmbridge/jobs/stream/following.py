@@ -1,0 +1,136 @@
+"""Following a feed: each step goes into the stream once, with a pause after it at which the model may be saved."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+from shmbridge.bridge.polling import Patience
+from shmbridge.errors import InputError
+from shmbridge.jobs.stream.feed import Feed, Presence
+from shmbridge.kernels.runtime.compiler import Kernel
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.fit import Pause
+from shmbridge.solvers.report import REPORT_VERSION
+from shmbridge.solvers.settings import spelled
+from shmbridge.solvers.stream.options import StreamOptions
+from shmbridge.solvers.stream.result import model_of
+from shmbridge.solvers.stream.state import State
+from shmbridge.solvers.stream.stream import Stream
+from shmbridge.tensor import Model
+
+log = logging.getLogger(__name__)
+
+NEWS_EVERY = 0.5  # seconds
+
+
+class Following:
+    """Every call is collective."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        team: Team,
+        options: StreamOptions,
+        threads: Threads,
+        guess: Model | None,
+        seconds: Mapping[str, float],
+    ) -> None:
+        """The `guess` is on proc 0. `seconds` are those spent before, by phase."""
+        self._feed, self._team, self._threads = feed, team, threads
+        self._seconds, self._news_at = {**seconds, "prepare": 0.0, "solve": 0.0}, 0.0
+        recovered = feed.recovered()
+        with team.together():
+            if guess and not guess.stream_state:
+                raise InputError(f"a stream goes on only from a stream's model, and {spelled('init')} is another kind")
+            state = State.of(recovered or (guess.stream_state if guess else b""))
+            self._stream = Stream(replace(options, stream=feed.mode), team, threads, state)
+            if state.run != feed.run:
+                self._stream.note(run=feed.run, pushes=0, is_repeating=True)
+        self._earlier = set(state.labels) - {None} if state.is_repeating else set()
+        self._passed_over = 0
+
+    def pauses(self) -> Iterator[Pause]:
+        feed, stream, patience = self._feed, self._stream, Patience()
+        number = self._team.broadcast(stream.state.pushes)
+        feed.settle(number, stream)
+        while (presence := feed.find(number)) != Presence.NEVER:
+            if presence == Presence.NOT_YET:
+                patience.nap()
+                seconds = 0.0
+            else:
+                seconds = self._deal_with(number, presence)
+                stream.note(pushes=(number := number + 1))
+                feed.settle(number, stream)
+                patience = Patience()
+            feed.show(number, self._latest)
+            yield Pause(seconds, presence == Presence.HERE)
+        if feed.count:  # the same tensor again would be new steps
+            stream.note(run="")
+        if self._passed_over:
+            log.warning("passed over the first %d step(s), whose labels the model has already", self._passed_over)
+        yield Pause(0.0, False)
+
+    def _deal_with(self, number: int, presence: Presence) -> float:
+        """Returns the seconds of solving."""
+        began, compiling = time.perf_counter(), Kernel.seconds_compiling
+        if presence == Presence.SKIPPED or not self._take(number):
+            self._stream.note(skipped=[self._stream.state.count])
+        compiled = Kernel.seconds_compiling - compiling
+        self._seconds["prepare"] += compiled
+        self._seconds["solve"] += (seconds := max(time.perf_counter() - began - compiled, 0))
+        if began >= self._news_at and (scores := self._stream.state.scores) and scores[-1] is not None:
+            extra, self._news_at = (
+                {"transient": True, "done": number + 1, "total": self._feed.count},
+                began + NEWS_EVERY,
+            )
+            log.info("step %d: score %.3g (%.2f s)", number + 1, scores[-1], self._seconds["solve"], extra=extra)
+        return seconds
+
+    def _take(self, number: int) -> bool:
+        stream = self._stream
+        try:
+            step = self._feed.step(number)
+            # A producer that starts again from its own checkpoint repeats some steps.
+            if self._team.broadcast(stream.state.is_repeating and step.label in self._earlier):
+                self._passed_over += self._team.proc == 0
+                return True
+            stream.take(step, self._feed.check_unchanged)
+        except InputError as error:
+            self._feed.refuse(number, error)
+            return False
+        if stream.state.is_repeating:
+            stream.note(is_repeating=False)
+        return True
+
+    def _latest(self) -> Model | None:
+        return self.model("running") if self._team.broadcast(bool(self._stream.state.labels)) else None
+
+    def model(self, stop_reason: str | None = None) -> Model:
+        """With its arrays on proc 0."""
+        stream, options, model = self._stream, self._stream.options, None
+        report: dict[str, Any] = {
+            "shmbridge": REPORT_VERSION,
+            "procs": self._team.size,
+            "device": "cpu",
+            "method": options.method.name,
+            "rank": options.rank,
+            "seed": options.seed,
+            "stop_reason": stop_reason or "ended",
+            "plan": [],
+            "history": [],
+            "seconds": dict(self._seconds),
+            "communication": self._team.seconds_talking,
+            "settings": options.plain() | {"threads": self._threads.count},
+        }
+        with self._team.together():
+            if self._team.proc == 0:
+                if not stream.state.labels:
+                    raise InputError("no step of the stream was taken, so there is no model")
+                model = model_of(stream, self._feed.mode_name, report)
+        if self._team.size == 1:
+            return cast(Model, model)
+        weights, report = self._team.broadcast((model.weights, model.report) if model else cast(Any, None))
+        return model or Model(weights, None, report=report)

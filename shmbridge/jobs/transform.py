@@ -1,0 +1,76 @@
+"""The verb that sets new data against a fitted model."""
+
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.formats.interop import as_tensor
+from shmbridge.formats.models.families import family_of
+from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen
+from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.runtime.blas import OneBlasThread
+from shmbridge.solvers.report import REPORT_VERSION
+from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor
+from shmbridge.tensor.labels.labels import default_names
+from shmbridge.tensor.models.pairing import Pairing, with_rows
+
+
+def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Model:
+    from shmbridge.solvers.transform.transform import prior_for, rows_for  # loads Numba
+
+    if not isinstance(model, Model):
+        raise InputError(f"new data need a CP model, and this one is {family_of(model).name}")
+    if len(model.shape) < 2:
+        raise InputError("new data need a model of at least two modes")
+    free, x = model.labels.mode_meant(mode), as_tensor(x)
+    asked, chosen = fitted_with(model, x, missing, loss)
+    check_judges(chosen, model)
+    if len(x.shape) == len(model.shape) - 1:
+        x, asked = _as_one_slice(x, asked, free, model.labels.names[free])
+    pairing = Pairing.of(model.labels, x.labels, not x.is_dense, free)
+    unseen, own = pairing.unseen(model.labels.names), x.labels[pairing.modes[free]]
+    tell_of_unseen(unseen)
+    whole, part = _with_mode(model.labels, free, own, len(pairing.rows[free]), x.labels.base), model
+    if x.is_dense:  # which says nothing of the labels that it lacks, where a sparse tensor has zeros
+        shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
+        part, pairing = with_rows(model, shared), pairing.narrowed()
+    x = pairing.tensor(x, _with_mode(part.labels, free, own, whole.shape[free], x.labels.base))
+    asked = pairing.missing(asked) if isinstance(asked, Missing) else asked
+    settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
+    with OneBlasThread():
+        rows, figures = rows_for(
+            part, x, free, chosen, asked, prior_for(model, free, chosen), bool(settings.get("nonneg"))
+        )
+    report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": model.rank}
+    report |= {"settings": settings, "scored_mode": free, "unseen": unseen, **figures}
+    report |= {"needs_mean": True} if chosen.hides_its_mean else {}
+    result = Model(
+        model.weights, [*model.factors[:free], rows, *model.factors[free + 1 :]], report=report, labels=whole
+    )
+    result.mean = model.mean or chosen.mean
+    return result
+
+
+def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) -> Labels:
+    shape = (*labels.shape[:mode], length, *labels.shape[mode + 1 :])
+    return Labels(shape, labels.by_name() | {labels.names[mode]: texts}, base if labels.are_plain else labels.base)
+
+
+def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, Any]:
+    """Data that lack the mode get it, with one index."""
+    shape, named = (*x.shape[:mode], 1, *x.shape[mode:]), list(x.labels.by_name().items())
+    named.insert(mode, (name, None))
+    is_named = x.labels.names != default_names(len(x.shape)) and name not in x.labels.names
+    labels = Labels(shape, dict(named) if is_named else [texts for _, texts in named], x.labels.base)
+    if isinstance(asked, Missing):
+        cells = np.insert(asked.cells.reshape(len(x.shape), -1), mode, 0, axis=0)
+        boxes = np.insert(asked.boxes.reshape(-1, len(x.shape), 2), mode, (0, 1), axis=1)
+        asked = Missing(cells, boxes, unlisted=asked.unlisted, nan=asked.nan)
+    if isinstance(x, DenseTensor):
+        return DenseTensor(np.expand_dims(x.array, mode), labels), asked
+    coords, missing_cells = (np.insert(cells, mode, 0, axis=0) for cells in (x.coords, x.missing_cells))
+    return SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells), asked
+
+
+Fitted.transformer = transform  # a model cannot import the solvers

@@ -1,0 +1,1 @@
+"""CP of a stream of steps, each of which is seen once."""

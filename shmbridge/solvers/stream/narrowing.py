@@ -1,0 +1,101 @@
+"""The least-squares model of the rank that was asked for, fitted to a stream's wide one without any data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shmbridge.solvers.cp.balance import all_but
+from shmbridge.solvers.cp.starts.narrowing import by_dropping
+from shmbridge.solvers.stream.folding import Summary, grams_of
+from shmbridge.tensor import Matrix
+
+STARTS, TRIAL_SWEEPS, MOST_SWEEPS = 6, 12, 300
+SETTLED = 1e-4  # the share of its error that a sweep must take away
+MOMENTUM = 0.8
+BRAKE = 1e-10  # of a system's diagonal: what holds an entry in place when nothing else decides it
+GUARD = 1e-3  # times the share that is unexplained: the ridge against components that cancel
+NONNEG_PASSES, LAST_PASSES = 2, 200
+DEAD = 1e-290
+
+
+def solved(sums: Matrix, gram: Matrix, rows: Matrix, nonneg_passes: int = 0) -> Matrix:
+    """The rows whose product with `gram` is nearest to `sums`, from the `rows` as they are."""
+    is_alive = gram.diagonal() > DEAD
+    if nonneg_passes:
+        rows = np.array(rows.clip(0), order="F")
+        for r in np.flatnonzero(is_alive).tolist() * nonneg_passes:
+            np.maximum(rows[:, r] + (sums[:, r] - rows @ gram[r]) / gram[r, r], 0, out=rows[:, r])
+        return rows
+    scales = np.sqrt(np.where(is_alive, gram.diagonal(), 1))
+    areas = scales * scales[:, None]
+    system = gram / areas
+    system.flat[:: len(gram) + 1] = 1 + BRAKE
+    return np.asarray(rows + (sums - rows @ gram) @ (np.linalg.inv(system) / areas))
+
+
+def narrowed(
+    past: Summary, rows: Matrix, rank: int, nonneg: bool, forget: float, random: np.random.Generator
+) -> tuple[list[Matrix], float]:
+    """The factors, the step's first, and their squared distance from the wide model.
+
+    Free factors are fitted within the span of the wide ones, so that a sweep costs no more for long modes.
+    """
+    if nonneg:
+        bases, wide = None, [rows * (fading := forget ** (np.arange(len(rows))[::-1, None] / 2)), *past.factors]
+    else:
+        bases, (values, vectors) = [np.linalg.qr(factor)[0] for factor in past.factors], np.linalg.eigh(past.gram)
+        wide = [(vectors * np.sqrt(values.clip(0))).T, *(b.T @ f for b, f in zip(bases, past.factors, strict=True))]
+    fit = min(
+        (_Fit(wide, start, nonneg).run(TRIAL_SWEEPS) for start in _starts(wide, rank, nonneg, random)),
+        key=lambda fit: fit.error,
+    )
+    _, *factors = fit.run(MOST_SWEEPS).factors
+    sums, gram = rows @ fit.crosses[1:].prod(axis=0), fit.grams[1:].prod(axis=0)
+    first = fit.factors[0] / np.maximum(fading, 1e-8) if nonneg else np.zeros((len(rows), rank))
+    factors = list(map(np.matmul, bases, factors)) if bases else factors
+    return [solved(sums, gram + fit.ridge(gram), first, LAST_PASSES * nonneg), *factors], fit.error
+
+
+def _starts(wide: Sequence[Matrix], rank: int, nonneg: bool, random: np.random.Generator) -> list[list[Matrix]]:
+    """The wide components need not be the true ones, so dropping some of them is not always enough."""
+    starts = [list(map(np.matmul, wide, by_dropping(grams_of(wide), rank)))]
+    starts += [[factor @ random.normal(size=(factor.shape[1], rank)) for factor in wide] for _ in range(STARTS - 1)]
+    return [list(map(np.abs, start)) for start in starts] if nonneg else starts
+
+
+class _Fit:
+    """ALS with momentum, which begins anew whenever a sweep loses."""
+
+    def __init__(self, wide: Sequence[Matrix], factors: list[Matrix], nonneg: bool) -> None:
+        self._wide, self._passes, self._size = wide, NONNEG_PASSES * nonneg, float(grams_of(wide).prod(axis=0).sum())
+        self._take(factors)
+        share = (self._size / (self.grams.prod(axis=0).sum() + DEAD)) ** 0.5 / 10  # small, so that bounds cut none off
+        self._take([factors[0] * share, *factors[1:]])
+        self._before, self.error, self._age = self.factors, np.inf, 0
+
+    def _take(self, factors: list[Matrix]) -> None:
+        self.factors, self.grams = list(factors), grams_of(factors)
+        self.crosses = np.array([old.T @ new for old, new in zip(self._wide, factors, strict=True)])
+
+    def ridge(self, gram: Matrix) -> Matrix:
+        return np.diag(gram.diagonal() * GUARD * min(self.error / (self._size + DEAD), 1))
+
+    def run(self, sweeps: int) -> "_Fit":
+        for _ in range(sweeps):
+            now, push = self.factors, min(self._age / (self._age + 3), MOMENTUM)
+            self._take([new + push * (new - old) for new, old in zip(now, self._before, strict=True)])
+            if (error := self._sweep()) > self.error and push:
+                self._take(now)
+                self._age = 0
+                continue
+            gain, self.error, self._before, self._age = self.error - error, error, now, self._age + 1
+            if gain <= SETTLED * error + 1e-15 * self._size:
+                break
+        return self
+
+    def _sweep(self) -> float:
+        for mode, old in enumerate(self._wide):
+            sums, gram = old @ all_but(mode, self.crosses), all_but(mode, self.grams)
+            self.factors[mode] = new = solved(sums, gram + self.ridge(gram), self.factors[mode], self._passes)
+            self.grams[mode], self.crosses[mode] = new.T @ new, old.T @ new
+        return max(float(self._size - 2 * self.crosses.prod(axis=0).sum() + self.grams.prod(axis=0).sum()), 0)

@@ -1,0 +1,48 @@
+"""The settings of a stream, and its record among the methods."""
+
+import operator
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from shmbridge.errors import InputError
+from shmbridge.solvers.method import Method
+from shmbridge.solvers.options import DEFAULT_RANK, Nonneg, Options, Rank
+from shmbridge.solvers.settings import Check, Setting, only, spelled
+
+_MODE = Check(str, "a mode's name, or its number from 0", lambda v: v if isinstance(v, str) else operator.index(v))
+_SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
+
+StepMode = Annotated[int | str | None, Setting(_MODE, "MODE", "Take this mode's slices one at a time, each once.")]
+Forget = Annotated[float, Setting(_SHARE, "X", "Each step multiplies the weight of those before it by X.")]
+
+
+@dataclass(frozen=True)
+class StreamOptions(Options):
+    rank: Rank = DEFAULT_RANK
+    stream: StepMode = None  # by the time that a fit begins, the step's place among the model's modes
+    forget: Forget = 1.0
+    nonneg: Nonneg = False
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        if "stream" not in values:
+            raise InputError(f"a stream needs {spelled('stream')}, or a producer that pushes its steps")
+        if not isinstance(values.get("rank", 0), int):
+            raise InputError("a stream has one rank, since it sees each step once; choose it on some of the steps")
+        return cls(**values)
+
+    @property
+    def is_sampled(self) -> bool:
+        return not (self.is_least_squares or (self.loss.built_in and self.loss.name == "poisson"))
+
+
+STREAM = Method(
+    "stream",
+    "CP of steps that are each seen once",
+    StreamOptions,
+    None,
+    unit="step",
+    losses=None,
+    takes_guess=True,
+    chosen_by="stream",
+)

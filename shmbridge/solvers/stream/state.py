@@ -1,0 +1,111 @@
+"""All that a stream remembers. It changes only by records, so that replaying them gives the same state."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.solvers.stream.catalogue import Catalogue
+from shmbridge.solvers.stream.folding import Folded, Summary
+from shmbridge.solvers.stream.pieces import Listed
+from shmbridge.solvers.stream.records import Record, decoded
+from shmbridge.solvers.stream.step import Totals
+from shmbridge.solvers.stream.step_rows import StepRows
+from shmbridge.tensor import Matrix
+
+_FACTS = "settings", "base", "scale", "run", "pushes", "is_repeating", "weight", "loss", "entries", "is_dense"
+
+
+class State:
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {}  # that shape it
+        self.base, self.scale = 0, 0.0  # the scale is that of the first step that is not all zeros
+        self.run, self.pushes = "", 0  # the producer, and how many of its steps are dealt with
+        self.is_repeating = False  # while its steps are those that an earlier producer gave too
+        self.entries, self.is_dense = 0, False
+        self.weight, self.loss = 0.0, 0.0  # of the steps that were folded: their magnitudes as remembered
+        self.totals = Totals()
+        self.catalogues: list[Catalogue] = []
+        self.summary, self.rows = Summary.empty(0), StepRows()
+        self.labels: list[str | None] = []  # of the steps that were taken, as are the scores
+        self.scores: list[float | None] = []
+        self.skipped: list[int] = []
+        self.waiting: list[Record] = []  # small steps, until there are enough to fold
+        self.waiting_entries, self.waiting_weight = 0, 0.0
+
+    @classmethod
+    def of(cls, data: bytes) -> "State":
+        state = cls()
+        try:
+            for record in decoded(data):
+                state.apply(record)
+            coords = state.window()[0].coords if state.waiting else np.zeros((0, len(state.lengths) + 1))
+            if not ((coords >= 0) & (coords < [len(state.waiting), *state.lengths])).all():  # kernels check nothing
+                raise ValueError("a cell is out of range")
+        except (ValueError, TypeError, KeyError, IndexError) as error:
+            raise InputError(f"the state of the stream is not valid: {error}") from None
+        return state
+
+    @property
+    def lengths(self) -> list[int]:
+        return [catalogue.row_count for catalogue in self.catalogues]
+
+    @property
+    def count(self) -> int:
+        """Of the steps, skipped ones included."""
+        return len(self.labels) + len(self.skipped)
+
+    def window(self) -> tuple[Listed, Matrix]:
+        """The steps that wait, and their rows."""
+        steps = [Listed(step["coords"], step["values"], step.get("weights")) for step in self.waiting]
+        cells = Listed.joined(steps)
+        cells.coords[:, 0] = np.repeat(np.arange(len(steps)), [step.values.size for step in steps])
+        return cells, np.vstack([step["row"] for step in self.waiting])
+
+    def apply(self, record: Record) -> None:
+        vars(self).update((name, record[name]) for name in _FACTS if name in record)
+        if "names" in record:
+            self.catalogues = list(map(Catalogue, record["names"], record["have_labels"]))
+            self.summary = Summary.empty(len(self.catalogues))
+        for mode, (length, texts) in enumerate(record.get("growth", ())):
+            self.catalogues[mode].grow(length, texts, record[f"used_{mode}"])
+        if "turn" in record:
+            factors = [record[f"factor_{mode}"] for mode in range(len(self.catalogues))]
+            self.summary = Summary(factors, record["gram"], record["masses"])
+            self.rows.add(record["turn"], record["rows"])
+            self.waiting, self.waiting_entries, self.waiting_weight = [], 0, 0.0
+        if "coords" in record:
+            self.waiting.append(
+                {name: record[name] for name in ("coords", "values", "weights", "row", "magnitudes") if name in record}
+            )
+            self.waiting_entries += record["values"].size
+            self.waiting_weight += record["magnitudes"]
+        self.totals = Totals(*record.get("totals", self.totals))
+        for name in "labels", "scores", "skipped":
+            vars(self)[name] += record.get(name, ())
+
+    def records(self) -> list[Record]:
+        """The fewest that give this state."""
+        whole = {name: vars(self)[name] for name in (*_FACTS, "totals", "labels", "scores", "skipped")}
+        whole |= modes_record((c.name, c.texts is not None) for c in self.catalogues)
+        whole |= growth_record((c.length, c.texts or [], c.used) for c in self.catalogues)
+        rows = self.rows.whole()
+        return [whole | fold_record(Folded(self.summary, rows, np.zeros((0, rows.shape[1])), 0.0)), *self.waiting]
+
+
+def modes_record(modes: Iterable[tuple[str, bool]]) -> Record:
+    names, have_labels = zip(*listed, strict=True) if (listed := list(modes)) else ((), ())
+    return {"names": names, "have_labels": have_labels}
+
+
+def growth_record(modes: Iterable[tuple[int, list[str], Any]]) -> Record:
+    """From each mode's length, its new labels, and the indices that get rows."""
+    listed = list(modes)
+    return {"growth": [each[:2] for each in listed]} | {f"used_{mode}": each[2] for mode, each in enumerate(listed)}
+
+
+def fold_record(folded: Folded) -> Record:
+    summary = folded.summary
+    factors = {f"factor_{mode}": factor for mode, factor in enumerate(summary.factors)}
+    return factors | {"gram": summary.gram, "masses": summary.masses, "turn": folded.turn, "rows": folded.rows}

@@ -1,0 +1,236 @@
+"""Taking steps one at a time. Proc 0 has the state, and the others lend their shares of each step."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.losses import FREE
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.resources import require_memory
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.settings import spelled
+from shmbridge.solvers.stream.batch import Batch
+from shmbridge.solvers.stream.counts import Counts
+from shmbridge.solvers.stream.folding import Folded, Folding, Summary
+from shmbridge.solvers.stream.options import StreamOptions
+from shmbridge.solvers.stream.pieces import Listed, Stack
+from shmbridge.solvers.stream.records import Record
+from shmbridge.solvers.stream.scoring import Scorer
+from shmbridge.solvers.stream.squares import Squares
+from shmbridge.solvers.stream.state import State, fold_record, growth_record, modes_record
+from shmbridge.solvers.stream.step import Share, Step, Totals
+from shmbridge.tensor import Labels, Matrix
+from shmbridge.tensor.boxes.box import MAX_MODES
+from shmbridge.tensor.labels.labels import default_names, loosely
+
+MOST_EFFORT = 10  # for steps that outweigh all before them
+SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
+UNSCORED = 2  # steps at the start: one alone cannot tell components apart
+COPIES = 8  # of the wide factors, in a fold
+
+
+class _Plan(NamedTuple):
+    """What proc 0 tells each proc about a step."""
+
+    rows: list[list[Indices]]  # for the indices of its parts
+    lengths: list[int]  # of the factors
+    scale: float
+    seed: list[int]
+
+
+class Stream:
+    """`take` is collective. All else is for proc 0."""
+
+    def __init__(self, options: StreamOptions, team: Team, threads: Threads, state: State) -> None:
+        self.options, self.state, self._team, self._threads = options, state, team, threads
+        if options.loss.bounds not in (FREE, (0, math.inf)):
+            raise InputError("a stream's loss has no bounds on the factors, or keeps them at 0 or more")
+        self.folding: Folding = (Squares if options.loss.bounds == FREE else Counts)(options)
+        self._score = Scorer(self.folding, options.is_least_squares)
+        self._unsaved: list[Record] = []
+        self._stack: Stack | None = None  # of the summary, with a spare row for the step, and one in each mode
+        self._places: tuple[Labels, list[Indices | None]] | None = None  # of the latest labels
+        settings = {"rank": options.rank, "loss": options.loss.name}
+        for name, value in state.settings.items():
+            if settings[name] != value:
+                raise InputError(
+                    f"the stream so far has {spelled(name)} {value}, and cannot go on with {settings[name]}"
+                )
+        self.note(settings=settings)
+
+    def note(self, **record: Any) -> None:
+        self.state.apply(record)
+        self._unsaved.append(record)
+        self._stack = None if "turn" in record else self._stack
+
+    def unsaved(self) -> list[Record]:
+        """The changes since the last call."""
+        records, self._unsaved = self._unsaved, []
+        return records
+
+    def take(self, step: Step, verify: Callable[[], None] = lambda: None) -> None:
+        """Each proc calls `verify` when it has done reading. After an InputError, the step's values have no effect."""
+        team, options, state = self._team, self.options, self.state
+        share = Share(step.tensor, options.loss, self._threads)
+        indices, plans = team.gather(share.indices), []
+        with team.together():
+            if team.proc == 0:
+                rows, scale = (
+                    self._enter(step, indices),
+                    (state.scale or share.scale) if options.is_least_squares else 1.0,
+                )
+                plans = [_Plan(own, state.lengths, scale, [options.seed, len(state.labels)]) for own in rows]
+        plan = team.scatter(plans)
+        totals, enough = share.totals(plan.scale), options.rank * sum(plan.lengths)
+        is_small = step.tensor.nnz < enough or not totals.magnitudes
+        pieces, batch = share.pieces(plan.rows, plan.scale, is_small), None
+        if options.is_sampled:
+            cells = share.sample(pieces, plan.lengths, SAMPLES_PER_ENTRY * enough, plan.seed)
+        elif is_small:
+            cells = Listed.joined([Listed.none(len(plan.lengths) + 1), *(p for ps in team.gather(pieces) for p in ps)])
+        else:
+            cells, batch = None, Batch(pieces, totals.squares, team)
+        with team.together():  # the others serve until proc 0 lets them go, which it does even if it fails
+            if team.proc == 0:
+                count = (
+                    step.tensor.nnz
+                    if options.loss.needs_listed_cells
+                    else math.prod(c.length for c in state.catalogues)
+                )
+                with (batch := batch or Batch([cast(Listed, cells)], totals.squares)).leading():
+                    record = self._fit(
+                        batch, cells if is_small else None, totals._replace(cells=float(count)), plan.scale
+                    )
+            elif batch:
+                batch.serve()
+            verify()
+        if team.proc == 0:
+            self.note(
+                **record, labels=[step.label], entries=state.entries + step.tensor.nnz, is_dense=step.tensor.is_dense
+            )
+
+    def _enter(self, step: Step, indices: list[list[list[Indices]]]) -> list[list[list[Indices]]]:
+        """Give rows to a step's new indices. Both lists go by proc, part and mode."""
+        state, loss, shape = self.state, self.options.loss, step.tensor.shape
+        if not state.catalogues:
+            if len(shape) == MAX_MODES:
+                raise InputError(f"a step has up to {MAX_MODES - 1} modes")
+            modes = zip(step.labels.names, (texts is not None for texts in step.labels), strict=True)
+            self.note(base=step.labels.base, **modes_record(modes))
+        places, news = self._placed(step.labels)
+        parts = [
+            [own if at is None else at[own] for own, at in zip(part, places, strict=True)]
+            for some in indices
+            for part in some
+        ]
+        growth = []
+        for mode, (catalogue, texts) in enumerate(zip(state.catalogues, news, strict=True)):
+            length = catalogue.length + len(texts) if places[mode] is not None else max(catalogue.length, shape[mode])
+            if length > max(2**20, 2 * catalogue.length):
+                require_memory(Team(), 8 * length * self.options.rank * 3, f"a factor of {length:,} rows")
+            # Elsewhere a row of zeros is right for an index that has had only zeros.
+            needs_all = self.options.is_sampled and loss.bounds == FREE
+            fresh = np.arange(catalogue.length, length if needs_all else 1)
+            growth.append((length, texts, catalogue.unused(np.concatenate([fresh, *(part[mode] for part in parts)]))))
+        cells = math.prod(length for length, *_ in growth)
+        if cells > step.tensor.nnz and not (loss.needs_listed_cells or loss.domain.contains(np.zeros(1)).all()):
+            raise InputError(
+                f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
+                f"but {cells - step.tensor.nnz:,} cells are not listed, and so are 0"
+            )
+        if any(length > c.length or used.size for c, (length, _, used) in zip(state.catalogues, growth, strict=True)):
+            self.note(**growth_record(growth))
+        self._places = step.labels, places
+        rows = ([c.rows(own) for c, own in zip(state.catalogues, part, strict=True)] for part in parts)
+        return [[next(rows) for _ in some] for some in indices]
+
+    def _placed(self, labels: Labels) -> tuple[list[Indices | None], list[list[str]]]:
+        catalogues = self.state.catalogues
+        if self._places and self._places[0] is labels:
+            return self._places[1], [[] for _ in catalogues]
+        names = [catalogue.name for catalogue in catalogues]
+        is_named = labels.names != default_names(len(labels))
+        if len(labels) != len(names) or (is_named and list(map(loosely, labels.names)) != list(map(loosely, names))):
+            raise InputError(f"earlier steps have the modes {names!r:.200}, and this one {list(labels.names)!r:.200}")
+        pairs = [c.place(texts, length) for c, texts, length in zip(catalogues, labels, labels.shape, strict=True)]
+        return [places for places, _ in pairs], [news for _, news in pairs]
+
+    def _fit(self, batch: Batch, small: Listed | None, totals: Totals, scale: float) -> Record:
+        """A `small` step waits for others, so that the work on all rows is spread over as many entries."""
+        state = self.state
+        if state.waiting and (not small or self._is_due()) and (folded := self.window_folded()):
+            self.note(**self._record_of(folded, len(state.waiting), state.waiting_weight))
+        row, score, all_steps = np.zeros((1, len(state.summary.gram))), None, state.totals.plus(totals)
+        if row.size:
+            row, loss = self._project(batch, small, totals)
+            score = self._score(loss, totals, all_steps, batch.sample) if len(state.labels) >= UNSCORED else None
+        record: Record = {"scores": [score], "totals": all_steps}
+        record |= {"scale": scale} if totals.magnitudes and not state.scale else {}
+        if small:
+            record |= {"coords": small.coords, "values": small.values, "row": row, "magnitudes": totals.magnitudes}
+            record |= {"weights": small.weights} if batch.sample else {}
+        else:
+            folded = self._folded(batch, row, totals.magnitudes)
+            zeros = np.zeros((len(state.waiting), self.folding.width))  # steps of nothing but zeros, at the start
+            folded = folded._replace(rows=np.vstack([zeros, folded.rows]))
+            record |= self._record_of(folded, 1, totals.magnitudes)
+        return record
+
+    def _project(self, batch: Batch, small: Listed | None, totals: Totals) -> tuple[Matrix, float]:
+        """A small step costs no pass over the factors: rows that they do not have yet share their spare one."""
+        summary = self.state.summary
+        if not self._stack:
+            self._stack = Stack(
+                [summary.gram[:1], *self._grown(summary, [len(f) + 1 for f in summary.factors]).factors]
+            )
+            self.folding.prepare(summary)
+        stack = self._stack
+        if small:
+            coords = np.minimum(small.coords, [0, *map(len, summary.factors)])
+            batch = Batch([Listed(coords, small.values, small.weights if batch.sample else None)], totals.squares)
+        else:
+            stack = Stack([stack[0], *self._grown(summary, self.state.lengths).factors])
+        loss = self.folding.project(stack, batch, totals.sum)
+        return stack[0].copy(), loss
+
+    def _is_due(self) -> bool:
+        state, forget = self.state, self.options.forget
+        has_enough = state.waiting_entries >= self.options.rank * sum(state.lengths)
+        return has_enough or state.waiting_weight >= state.weight or forget ** len(state.waiting) < 0.7
+
+    def window_folded(self) -> Folded | None:
+        """It changes nothing. None while there is nothing to fold, or every step has been all zeros."""
+        if not (
+            self.state.waiting and (self.state.weight or self.state.waiting_weight or self.state.summary.gram.size)
+        ):
+            return None
+        cells, rows = self.state.window()
+        return self._folded(Batch([cells], float(cells.values @ cells.values)), rows, self.state.waiting_weight)
+
+    def _folded(self, batch: Batch, rows: Matrix, weight: float) -> Folded:
+        state, fading = self.state, self.options.forget ** len(rows)
+        if (size := 8 * COPIES * self.folding.width * (sum(state.lengths) + self.folding.width)) > 2**28:
+            require_memory(Team(), size, f"a rank-{self.options.rank} stream")
+        past = self._grown(state.summary, state.lengths).faded(fading)
+        effort = int(np.clip(MOST_EFFORT * weight / (weight + fading * state.weight + 1e-300), 1, MOST_EFFORT))
+        return self.folding.fold(past, batch, rows, self.random(), effort)
+
+    def _record_of(self, folded: Folded, steps: int, weight: float) -> Record:
+        weight += self.state.weight * self.options.forget**steps
+        return fold_record(folded) | {"weight": weight, "loss": self.state.loss + folded.loss}
+
+    def _grown(self, summary: Summary, lengths: Sequence[int]) -> Summary:
+        """A new index has had only zeros. Where the model's zero does not say so, it begins as the typical row."""
+        is_typical = self.options.is_sampled and self.options.loss.bounds == FREE
+        factors = []
+        for factor, length in zip(summary.factors, lengths, strict=True):
+            row = factor.mean(axis=0) if is_typical and factor.size else np.zeros(factor.shape[1])
+            factors.append(np.vstack([factor, np.broadcast_to(row, (length - len(factor), row.size))]))
+        return summary._replace(factors=factors)
+
+    def random(self) -> np.random.Generator:
+        return np.random.default_rng([self.options.seed, len(self.state.labels), 1])

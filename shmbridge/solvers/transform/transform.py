@@ -1,0 +1,68 @@
+"""Fitting one mode's rows to new data, and scoring each slice by what is left."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmbridge.kernels.losses import GAUSSIAN, Loss
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.missing.masked import as_observed
+from shmbridge.solvers.selection.scores import as_score
+from shmbridge.solvers.selection.terms import Terms
+from shmbridge.solvers.survey import sums_of
+from shmbridge.solvers.transform.cells import groups_of, is_exact
+from shmbridge.solvers.transform.rows import Prior, Rows
+from shmbridge.tensor import Matrix, Model, Tensor
+
+
+class Transformed(NamedTuple):
+    rows: Matrix
+    figures: dict[str, Any]  # for the report
+
+
+def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior: Prior, nonneg: bool) -> Transformed:
+    """`x` has the lengths of the model's other modes."""
+    tensor, mask = as_observed(DistributedTensor.alone(x), missing, loss)
+    sums_zeros = loss.built_in and loss.name in (GAUSSIAN.name, "poisson")
+    with Threads(1) as threads:
+        data = sums_of(tensor, loss, threads)
+    scale = data.scale if sums_zeros else 1.0
+    terms = Terms(loss, data.sum / tensor.cells * (scale / data.scale), scale)
+    others = [factor for k, factor in enumerate(model.factors) if k != mode]
+    others[0] = others[0] * (model.weights * scale)
+    prior = prior._replace(precision=prior.precision * scale * (scale if terms.is_squares else 1))
+    bounds = (max(loss.bounds[0], 0) if nonneg else loss.bounds[0], loss.bounds[1])
+    results, steps, has_settled = [], 0, True
+    with np.errstate(all="ignore"):  # a step that overflows is not taken
+        for group in groups_of(x, mode, mask, others, sums_zeros):
+            group.cells.values *= scale
+            rows, losses = (solver := Rows(group, others, terms, prior, bounds)).solve()
+            results.append((rows, losses, solver.least, solver.of_constant))
+            steps, has_settled = max(steps, solver.steps), has_settled and solver.has_settled
+    rows, losses, least, of_constant = map(np.concatenate, zip(*results, strict=True))
+    scores = as_score(losses - least, of_constant, 1e-13 * (np.abs(least) + of_constant))
+    figures = {
+        "iterations": steps,
+        "stop_reason": "converged" if has_settled else "max_iters",
+        "scores": scores.tolist(),
+    }
+    if terms.is_squares:
+        figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares)
+    else:
+        figures["loss"] = float(losses.sum() + data.sum * math.log(scale) * sums_zeros) / scale
+        figures["loss_is_exact"] = is_exact(x, mode, mask, sums_zeros)
+    return Transformed(rows, figures)
+
+
+def prior_for(model: Model, mode: int, loss: Loss) -> Prior:
+    """A fit with missing cells took the mode's rows for draws from one distribution, and so are the new ones."""
+    rows, rank = model.factors[mode], model.rank
+    centre, precision = rows.mean(axis=0), np.zeros((rank, rank))
+    if model.variances:
+        spread = (rows - centre).T @ (rows - centre) / len(rows) + np.diag(model.variances[mode].mean(axis=0))
+        spread += np.diag(spread.diagonal() * rank / len(rows) + 1e-12 * spread.diagonal().max() + 1e-300)
+        is_quadratic = loss.built_in and loss.name.partition(":")[0] in (GAUSSIAN.name, "huber")
+        precision = np.linalg.inv(spread) * (2 * (model.report.get("noise") or 0) ** 2 if is_quadratic else 1)
+    return Prior(centre, precision)

@@ -1,0 +1,123 @@
+"""A tensor's slices as steps, in one process."""
+
+import naive
+import numpy as np
+import pytest
+from helpers import from_dense, planted, random_model, random_tensor
+
+import shmbridge as sb
+from shmbridge.solvers.stream.step_rows import StepRows
+
+SHAPE = (40, 12, 10)
+SIGNED, RATES = naive.full(planted(SHAPE, 3)), 8 * naive.full(planted(SHAPE, 3, draw="sparse"))
+COUNTS = np.random.default_rng(0).poisson(RATES).astype(float)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, np.asfortranarray, from_dense])
+@pytest.mark.parametrize("mode", [0, 1, 2])
+def test_one_pass_finds_planted_components(kind, mode):
+    model = sb.decompose(kind(np.moveaxis(SIGNED, 0, mode)), 3, stream=mode)
+    error = np.linalg.norm(np.moveaxis(model[...], mode, 0) - SIGNED) / np.linalg.norm(SIGNED)
+    assert error < 0.01 and model.fit == pytest.approx(1 - error, abs=0.01)
+    assert (model.stop_reason, model.scores.size, model.report["scored_mode"]) == ("ended", 40, mode)
+
+
+@pytest.mark.parametrize("size", [1e-200, 1e200])
+def test_the_units_do_not_matter(size):
+    np.testing.assert_allclose(sb.decompose(size * SIGNED, 3, stream=0)[...] / size, SIGNED, atol=0.05)
+
+
+def test_a_matrix_streams_too():
+    matrix = naive.full(planted((50, 9), 2))
+    np.testing.assert_allclose(sb.decompose(matrix, 2, stream=0)[...], matrix, atol=0.02)
+
+
+def test_non_negative_factors_fit_as_well_as_a_batch():
+    model = sb.decompose(COUNTS, 3, stream=0, nonneg=True)
+    assert min(map(np.min, model.factors)) >= 0
+    assert naive.fit(from_dense(COUNTS), model) > sb.decompose(COUNTS, 3, nonneg=True).fit - 0.02
+
+
+@pytest.mark.parametrize("kind", [np.asarray, from_dense])
+@pytest.mark.parametrize("loss", ["poisson", "negative-binomial:2", "huber:1"])
+def test_other_losses_explain_about_what_the_truth_does(kind, loss):
+    model = sb.decompose(kind(COUNTS), 3, stream=0, loss=loss)
+    errors = [np.linalg.norm(each - RATES) for each in (model.to_mean()(model[...]), COUNTS)]
+    assert errors[0] < errors[1]  # nearer to the truth than the data are
+
+
+def test_steps_that_are_small_beside_the_modes_wait_to_be_folded_together():
+    random, truth = np.random.default_rng(0), planted((60, 300, 200), 2, draw="sparse")
+    counts = random.poisson(0.004 * naive.full(truth) ** 2)
+    x = from_dense(counts.astype(float))
+    streamed, batch = (sb.decompose(x, 3, loss="poisson", stream=mode) for mode in (0, None))
+    assert sb.diagnose(streamed, x).explained > batch.diagnostics.explained - 0.05
+
+
+def test_forgetting_follows_a_change():
+    array = np.concatenate([10 * naive.full(planted(SHAPE, 2, seed=1)), naive.full(planted(SHAPE, 2, seed=2))])
+    errors = [np.linalg.norm((sb.decompose(array, 2, stream=0, forget=f)[...] - array)[-5:]) for f in (1, 0.7)]
+    assert errors[1] < 0.05 * errors[0]
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_a_shuffled_step_scores_worst(loss):
+    array = COUNTS.copy()
+    array[25] = np.random.default_rng(0).permuted(array[25], axis=1)
+    scores = sb.decompose(array, 3, stream=0, loss=loss).scores
+    assert np.isnan(scores[:2]).all() and np.nanargmax(scores) == 25
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_a_saved_model_goes_on_as_if_it_had_never_stopped(loss, caplog):
+    def days(start, stop):
+        return sb.DenseTensor(COUNTS[start:stop], {"day": range(start, stop), "shop": None, "item": None})
+
+    whole = sb.decompose(days(0, 40), 3, stream="day", loss=loss)
+    sb.decompose(days(0, 25), 3, stream="day", loss=loss, output="m.npz")
+    resumed = sb.decompose(days(20, 40), stream="day", loss=loss, init="m.npz")
+    assert resumed.labels == whole.labels and "passed over the first 5" in caplog.text
+    np.testing.assert_allclose(resumed[...], whole[...], atol=1e-6)
+
+
+def test_steps_of_zeros_and_unused_indices_are_zeros():
+    x = random_tensor((12, 6, 5), 60)
+    x = sb.SparseTensor(x.coords + np.array([[3], [0], [10**6]]), x.values, (20, 6, 10**6 + 5))
+    for loss in "gaussian", "poisson":
+        factors = sb.decompose(x, 2, stream=0, loss=loss).factors
+        assert all(abs(rows).max() < 1e-9 for rows in (factors[0][:3], factors[0][15:], factors[2][: 10**6]))
+
+
+def test_old_rows_owe_their_turns_and_pay_them_in_the_end():
+    random, rows, plain = np.random.default_rng(0), StepRows(), np.zeros((0, 0))
+    for _ in range(30):
+        turn, new = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]], random.normal(size=(50, 3))
+        rows.add(turn, new)
+        plain = np.vstack([plain @ turn, new])
+    np.testing.assert_allclose(rows.whole(), plain, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("x", "fit", "message"),
+    [
+        (SIGNED, {"rank": [2, 3]}, "one rank"),
+        (SIGNED, {"stream": "day"}, "no mode is called 'day'"),
+        (SIGNED, {"stream": None, "forget": 0.5}, "needs the method stream"),
+        (SIGNED, {"forget": 0}, "above 0 and at most 1"),
+        (SIGNED, {"missing": "nan"}, "does not apply to the method stream"),
+        (SIGNED, {"max_iters": 3}, "does not apply to the method stream"),
+        (SIGNED, {"loss": "poisson"}, "in the step with mode 0 0: .*at least 0"),
+        (SIGNED, {"init": random_model(SHAPE, 2)}, "only from a stream's model"),
+        (SIGNED[0, 0], {}, "at least two modes"),
+    ],
+)
+def test_what_a_stream_cannot_do_is_refused(x, fit, message):
+    with pytest.raises(sb.InputError, match=message):
+        sb.decompose(x, **{"stream": 0} | fit)
+
+
+def test_a_damaged_state_is_refused():
+    model = sb.decompose(SIGNED[:5], 2, stream=0)
+    model.stream_state = model.stream_state[:-9]
+    with pytest.raises(sb.InputError, match="state of the stream is not valid"):
+        sb.decompose(SIGNED, stream=0, init=model)
