@@ -8,10 +8,11 @@ BUILD ?= build
 MPICC ?= $(BIN)/mpicc
 MPICXX ?= $(BIN)/mpicxx
 CHPL ?= chpl
+FORTRAN ?= gfortran
 STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
 HEADERS := $(wildcard shmbridge/include/*.h shmbridge/include/shmbridge/*.h)
 
-.PHONY: demo test gpu-kernels lint examples chapel-examples
+.PHONY: demo test gpu-kernels lint examples fortran-examples chapel-examples
 
 demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
@@ -42,8 +43,9 @@ $(BIN)/pip:
 	touch $@
 
 # The programs in other languages, which the job files in examples/ run.
-examples: $(addprefix $(BUILD)/,c-producer c-dense-producer c-mpi-producer cpp-consumer flights-3d.tns)
-chapel-examples: $(addprefix $(BUILD)/,chapel-frostt chapel-sparse chapel-fill chapel-dense flights-3d.tns)
+examples: $(addprefix $(BUILD)/,c-producer c-dense-producer c-mpi-producer cpp-consumer gray-scott flights-3d.tns)
+fortran-examples: $(BUILD)/gray-scott-fortran
+chapel-examples: $(addprefix $(BUILD)/,chapel-frostt chapel-sparse chapel-fill chapel-dense chapel-stream flights-3d.tns)
 
 $(BIN)/mpicc $(BIN)/mpicxx:
 	$(MAKE) .venv/for-demo
@@ -65,6 +67,15 @@ $(BUILD)/c-mpi-producer: producers/c/mpi_producer.c producers/c/*.h $(HEADERS) |
 
 $(BUILD)/cpp-consumer: consumers/cpp/consumer.cpp consumers/cpp/*.hpp $(HEADERS) | $(BUILD) $(filter $(BIN)/%,$(MPICXX))
 	$(MPICXX) -std=c++17 $(STRICT) -DOMPI_SKIP_MPICXX $< -o $@
+
+$(BUILD)/gray-scott: examples/gray-scott/gray_scott.c examples/gray-scott/physics.h $(HEADERS) | $(BUILD) $(filter $(BIN)/%,$(MPICC))
+	$(MPICC) -std=c11 $(STRICT) $(if $(SANITIZE),,-O3) $< -o $@
+
+$(BUILD)/shmbridge_fortran.o: shmbridge/include/shmbridge_fortran.c $(HEADERS) | $(BUILD)
+	$(CC) -std=c11 $(STRICT) -c $< -o $@
+
+$(BUILD)/gray-scott-fortran: shmbridge/include/shmbridge.f90 examples/gray-scott/gray_scott.f90 $(BUILD)/shmbridge_fortran.o
+	$(FORTRAN) -std=f2018 -O2 -g -Wall $(SANITIZE) -J$(BUILD) $^ -o $@
 
 $(BUILD)/chapel-%: producers/chapel/%Example.chpl producers/chapel/*.* producers/c/frostt.h $(HEADERS) | $(BUILD)
 	MAKEFLAGS= $(CHPL) $< -o $@ -Ishmbridge/include -Iproducers/c -Iproducers/chapel \

@@ -42,8 +42,8 @@ static int parse_options(int argc, char **argv, options *o) {
   return good;
 }
 
-/* Asks with a guess that is the same in every example, so that all consumers reach the same model. */
-static shmb_status ask_with_guess(shmb_producer *p, const options *o, const frostt_summary *tensor) {
+/* The same in every example, so that all consumers reach the same model. Free its `weights` afterwards. */
+static shmb_status make_guess(shmb_producer *p, const options *o, const frostt_summary *tensor, shmb_model *result) {
   shmb_model guess = {.order = tensor->order, .rank = o->rank};
   int64_t rows = 1;
   for (int k = 0; k < tensor->order; k++) rows += guess.shape[k] = tensor->shape[k];
@@ -56,9 +56,8 @@ static shmb_status ask_with_guess(shmb_producer *p, const options *o, const fros
     for (int64_t i = 0; i < tensor->shape[k]; i++)
       for (int r = 0; r < o->rank; r++) *next++ = 1 + sin((double)(i + 1) * (r + 1) + k);
   }
-  shmb_status status = shmb_ask(p, o->request, &guess);
-  free(entries);
-  return status;
+  *result = guess;
+  return SHMB_OK;
 }
 
 /* The fit, 1 - |X - M| / |X|, needs these sums over a writer's own entries: x squared, and x times the model. */

@@ -13,7 +13,10 @@ module ShmBridge {
   private extern proc shim_allocate(p: shim_writer, order: c_int, shape: c_ptr(int), base: int, sorted: c_int,
                                     starts: c_ptr(int), stops: c_ptr(int), nnz: int): c_int;
   private extern proc shim_allocate_dense(p: shim_writer, order: c_int, shape: c_ptr(int), base: int,
-                                          columnMajor: c_int, starts: c_ptr(int), stops: c_ptr(int)): c_int;
+                                          columnMajor: c_int, starts: c_ptr(int), stops: c_ptr(int),
+                                          ghosts: c_ptr(int)): c_int;
+  private extern proc shim_set_buffers(p: shim_writer, count: c_int, skips: c_int): c_int;
+  private extern proc shim_resize(p: shim_writer, shape: c_ptr(int), nnz: int): c_int;
   private extern proc shim_read(p: shim_writer, path: CText, order: c_int, slab: c_int, slabs: c_int,
                                 shape: c_ptr(int)): c_int;
   private extern proc shim_nnz(p: shim_writer): int;
@@ -22,10 +25,20 @@ module ShmBridge {
   private extern proc shim_stop(p: shim_writer, mode: c_int): int;
   private extern proc shim_coords(p: shim_writer): c_ptr(int);
   private extern proc shim_values(p: shim_writer): c_ptr(real);
+  private extern proc shim_stored(p: shim_writer): int;
+  private extern proc shim_padded(p: shim_writer): c_ptr(real);
+  private extern proc shim_previous_stored(p: shim_writer): int;
+  private extern proc shim_previous(p: shim_writer): c_ptr(real);
   private extern proc shim_find(p: shim_writer, coordinate: c_ptr(int)): int;
   private extern proc shim_publish(p: shim_writer, path: CText, writers: c_int, descriptions: CText): c_int;
   private extern proc shim_ask(p: shim_writer, request: CText, rank: int, shape: c_ptr(int), rows: c_ptr(real)): c_int;
   private extern proc shmb_wait(p: shim_writer, timeout: real): c_int;
+  private extern proc shmb_begin_stream(p: shim_writer, request: CText): c_int;
+  private extern proc shim_await_room(p: shim_writer, name: CText, timeout: real, ref hasRoom: c_int): c_int;
+  private extern proc shim_hand_over(p: shim_writer, name: CText, isHanded: c_int);
+  private extern proc shmb_latest(p: shim_writer): c_int;
+  private extern const SHMB_BAD_INPUT: c_int;
+  private extern proc shim_length(p: shim_writer, mode: c_int): int;
   private extern proc shim_rank(p: shim_writer): int;
   private extern proc shim_copy_model(p: shim_writer, rows: c_ptr(real));
 
@@ -139,7 +152,9 @@ module ShmBridge {
     const meta: string;
     var shape: order*int;
     var base: int;
-    var hasMetadata: bool;
+    var buffers = 1;
+    var hasMetadata, isStreaming: bool;
+    var isHanded: bool;  // the only buffer, whose push was cut short
     var boxes: [LocaleSpace] order*range;
     var writers: [LocaleSpace] owned Writer?;
 
@@ -148,9 +163,14 @@ module ShmBridge {
       return makeArrayFromPtr(shim_coords(handle()): CVoidPtr: c_ptr(order*int), shim_nnz(handle()): uint);
     }
 
-    /* This locale's values, likewise. They may be changed between decompositions. */
+    /* This locale's values and any ghosts, likewise. With several buffers, they move at each push or `ask`. */
     proc localValues() {
-      return makeArrayFromPtr(shim_values(handle()), shim_nnz(handle()): uint);
+      return makeArrayFromPtr(shim_padded(handle()), shim_stored(handle()): uint);
+    }
+
+    /* What `localValues` was before the last push or `ask`. Only its ghosts may be written to. */
+    proc localPrevious() {
+      return makeArrayFromPtr(shim_previous(handle()), shim_previous_stored(handle()): uint);
     }
 
     /* The value at any cell, from any locale; 0 if it is not stored. */
@@ -195,7 +215,8 @@ module ShmBridge {
     /* Ask for a hierarchical Tucker model of a dense tensor, with `settings` such as "tol: 1e-6\n" or "rank: 8\n". */
     proc tucker(settings: string, timeout = 600.0) throws {
       var noGuess: [0..0, 0..0] real, model: owned HtModel(order)?;
-      askAndWait("method: ht\n" + settings, noGuess, 0, timeout);
+      offer("method: ht\n" + settings, noGuess, 0);
+      waitFor(timeout);
       on Locales[0] do if shim_has_tucker(handle()) != 0 {
         const copy = shim_copy_tucker(handle());
         if shim_is_tucker(copy) != 0 then model = new HtModel(order, shape, base, copy);
@@ -204,20 +225,82 @@ module ShmBridge {
       return model: owned HtModel(order);
     }
 
-    /* The rest is private. */
+    /* Start a round without waiting for it. With several buffers, the next values can be filled in meanwhile. */
+    proc ask(settings: string) throws {
+      var noGuess: [0..0, 0..0] real;
+      offer(settings, noGuess, 0);
+    }
 
-    proc exchange(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
-      var model: owned Model(order)?;
-      askAndWait(request, guess, guessRank, timeout);
-      on Locales[0] do if shim_has_tucker(handle()) == 0 {
-        model = new Model(order, shape, base, shim_rank(handle()));
-        shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
-      }
+    /* The CP model that `ask` asked for. */
+    proc reply(timeout = 600.0) throws {
+      waitFor(timeout);
+      var model = copyOfModel(order);
       if model == nil then throw new Error("the reply is a hierarchical Tucker model; ask for those with tucker");
       return model: owned Model(order);
     }
 
-    proc askAndWait(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
+    /* Hand the values over as the next step of a stream, whose `settings` the first push gives. False if it was skipped.
+       After an error, the step is still there to be pushed again. */
+    proc push(settings = "", name = "", timeout = 600.0): bool throws {
+      if !isStreaming then beginStream(settings);
+      const hasRoom = awaitRoom(name, timeout);
+      if !isHanded then coforall id in LocaleSpace do on Locales[id] {
+        const text = name;
+        shim_hand_over(handle(), text.c_str(), hasRoom: c_int);
+      }
+      isHanded = buffers == 1;
+      if isHanded then awaitRoom(name, timeout);
+      isHanded = false;
+      return hasRoom;
+    }
+
+    /* Give the next step of a sparse stream these counts of entries, which are all to be filled. */
+    proc resize(counts: [] int) throws {
+      if counts.size != numLocales then throw new Error("expected one count for each locale");
+      const ownCounts: [LocaleSpace] int = counts;
+      var problems: [LocaleSpace] string;
+      coforall id in LocaleSpace with (ref problems) do on Locales[id] {
+        var lengths = shape;
+        problems[id] = problem(shim_resize(handle(), intsOf(lengths), ownCounts[id]));
+      }
+      check(problems);
+    }
+
+    /* The model of all steps so far. The step is its mode 0. */
+    proc wait(timeout = 600.0) throws {
+      if !isStreaming then throw new Error("no step has been pushed");
+      waitFor(timeout);
+      return copyOfModel(order + 1): owned Model(order + 1);
+    }
+
+    /* The stream's newest model, without waiting; nil while there is none. */
+    proc latest() throws {
+      var problems: [0..0] string, model: owned Model(order + 1)?;
+      on Locales[0] do problems[0] = problem(shmb_latest(handle()));
+      check(problems);
+      if isStreaming then model = copyOfModel(order + 1);
+      return model;
+    }
+
+    /* The rest is private. */
+
+    proc exchange(request: string, const ref guess: [] real, guessRank: int, timeout: real) throws {
+      offer(request, guess, guessRank);
+      return reply(timeout);
+    }
+
+    proc copyOfModel(param modes: int) {
+      var model: owned Model(modes)?;
+      on Locales[0] do if shim_rank(handle()) > 0 {
+        var lengths: modes*int;
+        for mode in 0..<modes do lengths[mode] = shim_length(handle(), mode: c_int);
+        model = new Model(modes, lengths, base, shim_rank(handle()));
+        shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
+      }
+      return model;
+    }
+
+    proc offer(request: string, const ref guess: [] real, guessRank: int) throws {
       if !hasMetadata then writeMetadata();
       var problems: [LocaleSpace] string;
       coforall id in 1..<numLocales with (ref problems) do on Locales[id] {  // READY is raised on locale 0 last
@@ -231,9 +314,42 @@ module ShmBridge {
         var lengths = shape, rows = guess;
         problems[0] = problem(shim_ask(handle(), text.c_str(), guessRank, intsOf(lengths),
                                        c_ptrTo(rows[0, 0])));
-        if problems[0] == "" then problems[0] = problem(shmb_wait(handle(), timeout));
       }
       check(problems);
+    }
+
+    proc waitFor(timeout: real) throws {
+      var problems: [0..0] string;
+      on Locales[0] do problems[0] = problem(shmb_wait(handle(), timeout));
+      check(problems);
+    }
+
+    proc beginStream(settings: string) throws {
+      if !hasMetadata then writeMetadata();
+      for ids in (1..<numLocales, 0..<1) {  // on locale 0 last
+        var problems: [LocaleSpace] string;
+        coforall id in ids with (ref problems) do on Locales[id] {
+          const text = settings;
+          problems[id] = problem(shmb_begin_stream(handle(), text.c_str()));
+        }
+        check(problems);
+      }
+      isStreaming = true;
+    }
+
+    /* Whether every locale can hand a step over. */
+    proc awaitRoom(name: string, timeout: real): bool throws {
+      var problems: [LocaleSpace] string, statuses, rooms: [LocaleSpace] c_int;
+      coforall id in LocaleSpace with (ref problems, ref statuses, ref rooms) do on Locales[id] {
+        const text = name;
+        var hasRoom: c_int;
+        statuses[id] = shim_await_room(handle(), text.c_str(), timeout, hasRoom);
+        problems[id] = problem(statuses[id]);
+        rooms[id] = hasRoom;
+      }
+      if statuses[0] == SHMB_BAD_INPUT then isHanded = false;  // if it was, then it has been refused
+      check(problems);
+      return (min reduce rooms) != 0;
     }
 
     proc handle() {
@@ -297,35 +413,41 @@ module ShmBridge {
   }
 
   /* Empty parts to fill in place: locale i gets `counts[i]` entries in `boxes[i]`. `sorted`: in row-major order. */
-  proc allocate(meta: string, shape, boxes: [], counts: [] int, base = 1, sorted = false) throws {
-    return makeParts(meta, shape, boxes, counts, base, sorted, dense=false, columnMajor=false);
+  proc allocate(meta: string, shape, boxes: [], counts: [] int, base = 1, sorted = false, buffers = 1,
+                skip = false) throws {
+    return makeParts(meta, shape, boxes, counts, base, sorted, dense=false, columnMajor=false, ghosts=0, buffers, skip);
   }
 
-  /* Dense parts to fill in place: `localValues()` on locale i has every cell of `boxes[i]`, by default row-major. */
-  proc allocateDense(meta: string, shape, boxes: [], base = 1, columnMajor = false) throws {
+  /* Dense parts to fill in place: `localValues()` on locale i has every cell of `boxes[i]`, by default row-major.
+     `ghosts` is one number of cells for every side, or a tuple with one for each mode. */
+  proc allocateDense(meta: string, shape, boxes: [], base = 1, columnMajor = false, ghosts: ?t = 0, buffers = 1,
+                     skip = false) throws {
     const noCounts: [LocaleSpace] int;
-    return makeParts(meta, shape, boxes, noCounts, base, sorted=false, dense=true, columnMajor);
+    return makeParts(meta, shape, boxes, noCounts, base, sorted=false, dense=true, columnMajor, ghosts, buffers, skip);
   }
 
   private proc makeParts(meta: string, shape, boxes: [], counts: [] int, base: int, sorted: bool, dense: bool,
-                         columnMajor: bool) throws {
+                         columnMajor: bool, ghosts, buffers: int, skip: bool) throws {
     param order = shape.size;
     if boxes.size != numLocales || counts.size != numLocales then
       throw new Error("expected one box and one count for each locale");
     const ownBoxes: [LocaleSpace] order*range = boxes, ownCounts: [LocaleSpace] int = counts;
-    var tensor = new SharedTensor(order, meta, shape), problems: [LocaleSpace] string;
+    var tensor = new SharedTensor(order, meta, shape, buffers=buffers), problems: [LocaleSpace] string;
     const view = tensor.borrow();
     view.open();
     coforall id in LocaleSpace with (ref problems) do on Locales[id] {
-      var lengths = shape, starts, stops: order*int;
+      var lengths = shape, starts, stops, widths: order*int;
       for mode in 0..<order {
         const indices = ownBoxes[id][mode];
         starts[mode] = if indices.size == 0 then base else indices.low;
         stops[mode] = starts[mode] + indices.size;
+        widths[mode] = if isTuple(ghosts) then ghosts[mode] else ghosts;
       }
       const whole = intsOf(lengths), low = intsOf(starts), high = intsOf(stops);
-      problems[id] = view.problem(
-        if dense then shim_allocate_dense(view.handle(), order: c_int, whole, base, columnMajor: c_int, low, high)
+      problems[id] = view.problem(shim_set_buffers(view.handle(), max(0, min(buffers, 1000)): c_int, skip: c_int));
+      if problems[id] == "" then problems[id] = view.problem(
+        if dense then shim_allocate_dense(view.handle(), order: c_int, whole, base, columnMajor: c_int, low, high,
+                                          intsOf(widths))
         else shim_allocate(view.handle(), order: c_int, whole, base, sorted: c_int, low, high, ownCounts[id]));
     }
     check(problems);

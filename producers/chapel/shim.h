@@ -14,6 +14,8 @@ static inline int shim_open(shim_writer p, const char *run, int writer) {
   return shmb_producer_open(p, writer ? run : NULL, writer);
 }
 
+static inline int shim_set_buffers(shim_writer p, int count, int skips) { return shmb_set_buffers(p, count, skips); }
+
 static inline const char *shim_describe(shim_writer p) {
   const char *text = shmb_describe(p);
   return text ? text : "";
@@ -34,10 +36,20 @@ static inline int shim_allocate(shim_writer p, int order, const int64_t *shape, 
 }
 
 static inline int shim_allocate_dense(shim_writer p, int order, const int64_t *shape, int64_t base, int column_major,
-                                      const int64_t *starts, const int64_t *stops) {
+                                      const int64_t *starts, const int64_t *stops, const int64_t *ghosts) {
   shmb_layout layout = {0, SHMB_F64, column_major ? SHMB_DENSE_FORTRAN : SHMB_DENSE_C, base, NULL};
-  shmb_status status = shmb_begin_parts(p, order, shape, layout);
-  return status ? status : shmb_add_dense_part(p, starts, stops);
+  int widths[SHMB_MAX_MODES];
+  SHMB_TRY_(shmb_begin_parts(p, order, shape, layout));
+  for (int k = 0; k < order; k++) widths[k] = 0 <= ghosts[k] && ghosts[k] <= UINT8_MAX ? (int)ghosts[k] : -1;
+  return shmb_add_padded_part(p, starts, stops, widths);
+}
+
+/* The same box with another count of entries. */
+static inline int shim_resize(shim_writer p, const int64_t *shape, int64_t nnz) {
+  if (!p->part_count || shmb_is_dense(&p->parts->info) || !shmb_queue_(p))
+    return shmb_say_(p->error, SHMB_BAD_INPUT, "only the steps of a sparse stream can be resized");
+  const shmb_part_header info = p->parts->info;
+  return shim_allocate(p, (int)info.order, shape, info.base, (int)info.sorted, info.starts, info.stops, nnz);
 }
 
 static inline int shim_read(shim_writer p, const char *path, int order, int slab, int slabs, int64_t *shape) {
@@ -56,7 +68,33 @@ static inline int64_t shim_start(shim_writer p, int mode) { return p->parts->inf
 static inline int64_t shim_stop(shim_writer p, int mode) { return p->parts->info.stops[mode]; }
 static inline int64_t *shim_coords(shim_writer p) { return (int64_t *)p->parts->coords; }
 static inline double *shim_values(shim_writer p) { return (double *)p->parts->values; }
-static inline int64_t shim_find(shim_writer p, const int64_t *coordinate) { return shmb_find(p->parts, coordinate); }
+static inline int64_t shim_stored(shim_writer p) { return (int64_t)shmb_stored_(&p->parts->info); }
+static inline double *shim_padded(shim_writer p) { return (double *)p->parts->padded; }
+static inline int64_t shim_previous_stored(shim_writer p) {
+  return p->previous ? (int64_t)shmb_stored_(&p->previous->info) : 0;
+}
+static inline double *shim_previous(shim_writer p) { return p->previous ? (double *)p->previous->padded : NULL; }
+
+/* The place in `values`, or -1. */
+static inline int64_t shim_find(shim_writer p, const int64_t *coordinate) {
+  const int64_t n = shmb_find(p->parts, coordinate);
+  return n < 0 ? n : shmb_offset(p->parts, n);
+}
+
+/* A push in pieces, so that all locales agree before any of them hands its part over. */
+static inline int shim_await_room(shim_writer p, const char *label, double timeout, int *has_room) {
+  p->stream_.patience = p->skips_ ? 0 : timeout;
+  for (const double began = shmb_now_();;) {
+    SHMB_TRY_(shmb_make_room_(p, label, has_room));
+    if (*has_room || p->skips_) return SHMB_OK;
+    SHMB_TRY_(shmb_keep_waiting_(p, NULL, began, timeout));
+  }
+}
+
+static inline void shim_hand_over(shim_writer p, const char *label, int is_handed) {
+  shmb_count_step_(p, label, is_handed);
+  shmb_rotate_(p, shmb_free_slot_(p));
+}
 
 /* `descriptions` are joined by form feeds. */
 static inline int shim_publish(shim_writer p, const char *path, int writers, const char *descriptions) {
@@ -77,6 +115,7 @@ static inline int shim_ask(shim_writer p, const char *request, int64_t rank, con
 }
 
 static inline int64_t shim_rank(shim_writer p) { return p->model.rank; }
+static inline int64_t shim_length(shim_writer p, int mode) { return p->model.shape[mode]; }
 
 static inline void shim_copy_model(shim_writer p, double *rows) {
   for (int k = -1; k < p->model.order; k++) {

@@ -44,13 +44,14 @@
 
 #define SHMB_MAX_MODES 32                 /* of a tensor */
 #define SHMB_MAX_PARTS 65536              /* of a run, and the limit on its writers too */
+#define SHMB_MAX_BUFFERS 256              /* sets of parts, of one writer */
 #define SHMB_MAX_INDEX (INT64_C(1) << 62) /* bounds a mode's length, and the size of the base */
 
 /* Kinds of segment, states of a writer, types of element, storages of a part, and families of model. */
-enum { SHMB_CONTROL = 1, SHMB_PART, SHMB_MODEL };
+enum { SHMB_CONTROL = 1, SHMB_PART, SHMB_MODEL, SHMB_STEPS };
 enum { SHMB_WRITING = 1, SHMB_READY, SHMB_RUNNING, SHMB_DONE, SHMB_FAILED };
 enum { SHMB_I32 = 1, SHMB_U32, SHMB_I64, SHMB_U64, SHMB_F32, SHMB_F64, SHMB_U8 };
-enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES, SHMB_DENSE_C, SHMB_DENSE_FORTRAN };
+enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES, SHMB_DENSE_C, SHMB_DENSE_FORTRAN, SHMB_PADDED_C, SHMB_PADDED_FORTRAN };
 enum { SHMB_FAMILY_CP = 1, SHMB_FAMILY_HIERARCHICAL_TUCKER, SHMB_FAMILY_LABELS, SHMB_FAMILY_MISSING_CELLS };
 /* The bytes of a control segment that carry its four locks. */
 enum { SHMB_OWNER_BYTE, SHMB_USERS_BYTE, SHMB_MUTEX_BYTE, SHMB_CLAIM_BYTE };
@@ -59,7 +60,7 @@ enum { SHMB_OWNER_BYTE, SHMB_USERS_BYTE, SHMB_MUTEX_BYTE, SHMB_CLAIM_BYTE };
 typedef struct {
   char magic[8];     /* SHMBRIDG */
   uint32_t version;  /* SHMB_VERSION */
-  uint32_t kind;     /* SHMB_CONTROL, SHMB_PART or SHMB_MODEL: which struct this one begins */
+  uint32_t kind;     /* SHMB_CONTROL, SHMB_PART, SHMB_MODEL or SHMB_STEPS: which struct this one begins */
   uint64_t size;     /* of the whole segment, in bytes */
   char run[32];      /* RUN in the name: random lower-case hexadecimal digits */
   uint32_t writer;   /* WRITER in the name, from 0 */
@@ -84,7 +85,7 @@ typedef struct {
   uint32_t order;                /* producer: the number of modes */
   int64_t base;                  /* producer: the first index of every mode */
   uint32_t has_labels;           /* producer, on writer 0: 1 if the member labels-GENERATION exists */
-  uint32_t reserved;             /* producer: 0 */
+  uint32_t buffers;              /* producer: how many sets of parts it has; 0 means 1 */
   int64_t shape[SHMB_MAX_MODES]; /* producer: how many indices each mode of the whole tensor has */
   char message[1024];            /* whoever sets FAILED: why, for people to read */
   char request[2048];            /* producer: the fit wanted, as lines of "name: value" */
@@ -93,7 +94,7 @@ typedef struct {
 /* The start of a part: the entries of one box. Its writer writes it once, and consumers only read the segment. */
 typedef struct {
   shmb_header header;                /* of kind SHMB_PART */
-  uint32_t storage;                  /* indices as SHMB_MODES_BY_NNZ or SHMB_NNZ_BY_MODES; or none, as SHMB_DENSE_* */
+  uint32_t storage;                  /* SHMB_MODES_BY_NNZ or SHMB_NNZ_BY_MODES; or SHMB_DENSE_* or SHMB_PADDED_* */
   uint32_t reserved;                 /* 0 */
   uint32_t index_type;               /* SHMB_I32, SHMB_U32, SHMB_I64 or SHMB_U64; not read if dense */
   uint32_t value_type;               /* SHMB_F32 or SHMB_F64 */
@@ -102,11 +103,39 @@ typedef struct {
   int64_t base;                      /* the first index of every mode, as in the control record */
   uint64_t nnz;                      /* how many entries; may be 0. If dense, how many cells the box has */
   uint64_t coords_offset;            /* bytes to order x nnz indices into the whole tensor; not read if dense */
-  uint64_t values_offset;            /* bytes to nnz values */
+  uint64_t values_offset;            /* bytes to nnz values, or if padded to the first ghost cell */
   uint8_t sorted_by[SHMB_MAX_MODES]; /* the sort's modes, from 0, the slowest first */
   int64_t starts[SHMB_MAX_MODES];    /* the box's first index in each mode, counting from `base` */
   int64_t stops[SHMB_MAX_MODES];     /* one past its last index in each mode */
+  uint8_t ghosts[SHMB_MAX_MODES];    /* if padded: how many more cells each mode has, on either side of the box */
 } shmb_part_header;
+
+/* The start of a writer's queue of steps. Each comment starts with who writes the field. A counter is stored with
+ * release order, and loaded with acquire order. */
+typedef struct {
+  shmb_header header;    /* producer: of kind SHMB_STEPS */
+  uint64_t entries;      /* producer: how many shmb_step_entry follow. Push n, from 0, uses entry n % entries */
+  uint64_t pushed;       /* producer: how many steps it has handed over */
+  uint64_t steps;        /* producer: how many it has handed over or skipped; stored after `pushed` */
+  uint64_t wanted;       /* producer: it waits for a model of so many steps */
+  uint64_t taken;        /* consumer: how many of those that were handed over it has given back */
+  uint64_t modelled;     /* consumer: the model has met a `wanted` of up to so many steps */
+  uint64_t model;        /* consumer: SERIAL of the newest member latest-SERIAL, or 0 */
+  uint64_t model_writer; /* consumer: the writer whose member that is */
+} shmb_queue_header;
+
+/* One step, which the producer writes before it counts it as pushed. */
+typedef struct {
+  uint64_t step;                 /* its number from 0, among skipped steps too */
+  uint64_t generation;           /* of its parts */
+  uint64_t labels;               /* on writer 0: GENERATION of its member labels-GENERATION, or 0 */
+  uint32_t parts;                /* how many this writer has */
+  uint32_t order;                /* the number of the step's modes */
+  int64_t base;                  /* the first index of every mode */
+  int64_t shape[SHMB_MAX_MODES]; /* how many indices each mode of the whole step has */
+  char label[4096];              /* the step's own; may be empty */
+  char refusal[1024];            /* consumer, on writer 0: why it left the step out, if it did */
+} shmb_step_entry;
 
 /* The start of a table of arrays. Its creator writes it once: a consumer for a result, and otherwise writer 0. */
 typedef struct {
@@ -124,7 +153,7 @@ typedef struct {
   uint64_t offset;     /* bytes from the start of the segment to the first element */
 } shmb_array_entry;
 
-static_assert(sizeof(shmb_control_record) == 3472 && sizeof(shmb_part_header) == 664, "unexpected padding");
+static_assert(sizeof(shmb_control_record) == 3472 && sizeof(shmb_part_header) == 696, "unexpected padding");
 
 /* ---- What callers hold ---- */
 
@@ -154,7 +183,8 @@ typedef struct {
   int64_t nnz;
   void *coords; /* index k of entry n is element k * mode_stride + n * entry_stride */
   int64_t mode_stride, entry_stride;
-  void *values;
+  void *values; /* with ghosts, the first cell inside them; see shmb_stride */
+  void *padded; /* the first ghost cell, or without ghosts the same as `values` */
   shmb_mapping_ mapping_;
 } shmb_part;
 
@@ -186,18 +216,54 @@ typedef struct {
   pid_t pid;
 } shmb_lease_;
 
+/* What shmb_push does when no buffer is free. */
+enum { SHMB_WAIT, SHMB_SKIP };
+
+/* One box of a tensor, for shmb_open. Whatever is left 0 or NULL has its default. */
+typedef struct {
+  int order;
+  int64_t shape[SHMB_MAX_MODES];                         /* of the whole tensor, or of one whole step */
+  int64_t starts[SHMB_MAX_MODES], stops[SHMB_MAX_MODES]; /* this process's half-open box; shmb_open takes everything */
+  int ghosts[SHMB_MAX_MODES];                            /* cells on either side, in each mode */
+  const char *names[SHMB_MAX_MODES];                     /* of the modes: all or none */
+  shmb_layout layout;                                    /* SHMB_I64, SHMB_F64 and SHMB_DENSE_C */
+  int64_t nnz;                                           /* if the storage is sparse */
+  int buffers, when_full;                                /* 1, and SHMB_WAIT */
+  const char *stream;                                    /* the request of a stream to begin; NULL for rounds */
+} shmb_field;
+
+typedef struct {
+  shmb_part *parts;
+  int count;
+  uint64_t generation;
+} shmb_set_;
+
+typedef struct {
+  shmb_mapping_ queue;
+  uint64_t pushed, returned, labels, serial, told; /* `told`: the last ticket whose failure was reported */
+  double patience;                                 /* for a consumer to appear, when closing */
+  int is_handed;                                   /* the only buffer, whose push was cut short */
+} shmb_stream_;
+
 typedef struct {
   char error[1280], run[33];
   shmb_part *parts; /* this writer's; the array moves when one is added, the data does not */
   int part_count;
-  shmb_model model; /* after shmb_wait, until the next shmb_ask or shmb_begin_parts */
-  shmb_ht_model ht; /* in its place after "method: ht"; then `model` has only the report */
+  const shmb_part *previous; /* those that the last push or ask moved on from. Only their ghosts may be written to */
+  int previous_count;
+  uint64_t steps, skipped; /* how many steps were pushed or skipped, and how many of those were skipped */
+  shmb_model model;        /* after shmb_wait or shmb_latest, until the next of those, or until the next round */
+  shmb_ht_model ht;        /* in its place after "method: ht"; then `model` has only the report */
   shmb_mapping_ model_mapping_;
   shmb_part_header layout_;
   shmb_lease_ control_, metadata_;
   char *path_, *description_;
   pid_t pid_;
   uint64_t checksum_; /* of the parts, as shmb_ask offered them */
+  shmb_set_ *sets_;   /* that of `slot_` is in `parts`. A set's generation is `first_generation_` plus its slot */
+  int buffers_, slot_, skips_, is_adding_;
+  uint64_t first_generation_;
+  shmb_stream_ stream_;
 } shmb_producer;
 
 /* A claimed round. Plain bytes, to be broadcast to the consumer's other processes. */
@@ -236,23 +302,47 @@ SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t
 SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, const int64_t *stops, int64_t nnz);
 /* The same for dense storage, with a value for every cell of the box. */
 SHMB_API shmb_status shmb_add_dense_part(shmb_producer *p, const int64_t *starts, const int64_t *stops);
+/* The same, with ghosts[k] more cells, from 0 to 255, on either side in mode k. No consumer reads those. */
+SHMB_API shmb_status shmb_add_padded_part(shmb_producer *p, const int64_t *starts, const int64_t *stops,
+                                          const int *ghosts);
+/* After shmb_begin_parts, and before a stream begins: gives each mode a name, for the model. Only writer 0's count. */
+SHMB_API shmb_status shmb_name_modes(shmb_producer *p, const char *const *names);
 /* Text about this writer's parts, to send to writer 0. It lasts until the next describe or publish. NULL on failure. */
 SHMB_API const char *shmb_describe(shmb_producer *p);
 /* Writer 0 writes the metadata file, given every writer's description in order; a lone writer passes 1 and NULL.
  * BAD_INPUT if there is no part, or `path` cannot be written, is a live run's, or holds something else. */
 SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writers, const char *const *descriptions);
 /* Raises READY, on writer 0 last. `request` is lines such as "rank: 16\n". `guess` may be NULL; writer 0's is copied.
- * BAD_INPUT before shmb_publish, while a consumer works, for a request over 2,047 bytes, or for an unsuitable guess. */
+ * BAD_INPUT before shmb_publish, while a consumer works, for a request over 2,047 bytes, or for an unsuitable guess.
+ * With several buffers it moves p->parts to another set, and the round before must have been waited for. */
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess);
 /* Sets p->model or p->ht. Whatever the outcome, the parts are yours again. With several writers, writer 0 waits, and
  * if it succeeds the others call this too. TIMEOUT if no consumer appears within `timeout` seconds; one that does has
- * as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after shmb_ask. */
+ * as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after shmb_ask.
+ * In a stream, any writer calls it at any time for the model of all steps so far, and the stream goes on. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
 SHMB_API int shmb_state(shmb_producer *p);
-/* Removes everything that this writer made. Its parts and model are gone afterwards. */
+/* Removes everything that this writer made. Its parts and model are gone afterwards.
+ * It first lets a consumer take the steps that were pushed. */
 SHMB_API void shmb_producer_close(shmb_producer *p);
+
+/* ---- Streaming: open, then fill and push each step. shmbridge_mpi.h has the same for an MPI program ---- */
+
+/* All that a lone writer of one part does before it fills it: from shmb_producer_open to shmb_begin_stream. */
+SHMB_API shmb_status shmb_open(shmb_producer *p, const char *path, const shmb_field *field);
+/* Before the first shmb_begin_parts: have `count` sets of parts. `when_full` is SHMB_WAIT, or SHMB_SKIP with 3 or more.
+ * A set holds what was last written to it, so sparse ones need their coordinates too. */
+SHMB_API shmb_status shmb_set_buffers(shmb_producer *p, int count, int when_full);
+/* In place of shmb_ask, and like it on writer 0 last. Between steps, shmb_begin_parts needs no new shmb_publish. */
+SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request);
+/* Hands p->parts over as the next step, under a `label` that may be NULL, and moves p->parts to a free set.
+ * It fails as shmb_wait does, once for each consumer, but only if it has to wait. BAD_INPUT if an earlier step was
+ * left out. After any status but OK the step is still in p->parts, and this writer goes on by pushing it again. */
+SHMB_API shmb_status shmb_push(shmb_producer *p, const char *label, double timeout);
+/* Sets p->model to the stream's newest, without waiting. The step is its mode 0. Its rank is 0 while there is none. */
+SHMB_API shmb_status shmb_latest(shmb_producer *p);
 
 /* ---- Consuming: attach, then for each round claim, join, check the parts, and reply or fail ----
  * Once the producer has gone, claim, join, check_producer and reply return CLOSED, or FAILURE if it died. */
@@ -264,7 +354,8 @@ SHMB_API shmb_status shmb_attach(shmb_consumer *c, const char *path, double time
  * TIMEOUT after `timeout` seconds, which may be INFINITY. */
 SHMB_API shmb_status shmb_claim(shmb_consumer *c, double timeout, shmb_round *round);
 /* Every process maps its node's parts, read-only. Headers and sizes are checked, in time that does not grow with the
- * data. BAD_INPUT if boxes overlap or writers disagree, and FAILURE if the round has ended. */
+ * data. BAD_INPUT if boxes overlap or writers disagree, and FAILURE if the round has ended.
+ * A stream of pushed steps is BAD_INPUT too: only the Python consumer takes those. */
 SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round);
 /* One pass over a part. BAD_INPUT unless indices are in the box, in order and distinct, and values are finite. */
 SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part);
@@ -285,8 +376,10 @@ SHMB_API const char *shmb_setting(const shmb_round *round, const char *name);
 
 /* Whether a part has a value for every cell of its box, and no coordinates. */
 SHMB_API int shmb_is_dense(const shmb_part_header *info);
-/* Of a dense part: how many values lie between neighbours along `mode`. */
+/* Of a dense part: how many values lie between neighbours along `mode`, ghosts included. */
 SHMB_API int64_t shmb_stride(const shmb_part *part, int mode);
+/* Where entry n is in `values`. That is n, unless the part has ghosts. */
+SHMB_API int64_t shmb_offset(const shmb_part *part, int64_t n);
 /* Entry n's index in `mode`, counting from the base. */
 SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n);
 /* Entry n's value, whichever type it is stored in. */
@@ -309,7 +402,10 @@ SHMB_API double shmb_ht_value(const shmb_ht_model *model, const int64_t *cell);
 #include "shmbridge/model_ht.h"
 #include "shmbridge/models.h"
 #include "shmbridge/metadata.h"
+#include "shmbridge/buffers.h"
+#include "shmbridge/steps.h"
 #include "shmbridge/producer.h"
+#include "shmbridge/field.h"
 #include "shmbridge/consumer.h"
 
 #endif

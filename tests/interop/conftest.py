@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import BIN, ROOT, SHMBRIDGE
+from helpers import ROOT, SHMBRIDGE, mpi_compiler
 
 import shmbridge as sb
 
@@ -19,7 +19,7 @@ def tree(tmp_path_factory):
         pytest.skip("needs C and C++ compilers")
     base = tmp_path_factory.getbasetemp()
     root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "tree"  # one build serves every worker
-    compilers = [shutil.which(name, path=BIN) or shutil.which(name) for name in ("mpicc", "mpicxx")]
+    compilers = [mpi_compiler(name) for name in ("mpicc", "mpicxx")]
     settings = f"BUILD={root}/build", f"SANITIZE={' '.join(SANITIZE)}", f"MPICC={compilers[0]}"
     with root.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -34,12 +34,24 @@ def include():
     return "-I" + subprocess.check_output([*SHMBRIDGE, "include-dir"], text=True).strip()
 
 
-@pytest.fixture(scope="session")
-def driver(tmp_path_factory, tree, include):
-    program = tmp_path_factory.mktemp("driver") / "driver"
-    strict = "-std=c11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-g", *SANITIZE
-    subprocess.run(["cc", *strict, include, ROOT / "tests/interop/driver.c", "-o", program], check=True)
+def built(tree, name):
+    program = tree / "build" / name
+    strict = "-std=c11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-g", *SANITIZE, f"-I{ROOT}/shmbridge/include"
+    with program.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not program.exists():
+            subprocess.run(["cc", *strict, ROOT / f"tests/interop/{name}.c", "-o", program], check=True)
     return program
+
+
+@pytest.fixture(scope="session")
+def driver(tree):
+    return built(tree, "driver")
+
+
+@pytest.fixture(scope="session")
+def pusher(tree):
+    return built(tree, "pusher")
 
 
 @pytest.fixture(scope="session")

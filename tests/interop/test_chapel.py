@@ -59,3 +59,12 @@ def test_a_dense_array_gets_both_kinds_of_model(processes, chapel, locales):
     producer = processes.start(chapel / "chapel-dense", "-nl", locales, "--meta=x.meta")
     ranks = answer_dense_example(producer).ranks
     assert f"ranks {ranks[0,]} and {ranks[0, 1]}, cell 0.030303" in producer.stdout
+
+
+@pytest.mark.parametrize("buffers", [1, 3])
+def test_a_stream_with_ghosts(processes, chapel, locales, buffers):
+    producer = processes.start(chapel / "chapel-stream", "-nl", locales, "--meta=x.meta", f"--buffers={buffers}")
+    processes.run(*SHMBRIDGE, "consume", "x.meta")
+    assert f"20 steps, last cell {144 * 0.9**19:.4f}" in producer.finish(0).stdout
+    steps = np.einsum("t,i,j->tij", 0.9 ** np.arange(20), *[np.arange(1, 13)] * 2)
+    np.testing.assert_allclose(sb.load_model("decay.npz")[...], steps, rtol=1e-5)

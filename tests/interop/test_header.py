@@ -16,6 +16,7 @@ from helpers import (
     TWO_BOXES,
     documented_fields,
     is_same_tensor,
+    mpi_compiler,
     program,
     random_model,
     two_box_tensor,
@@ -28,13 +29,13 @@ from shmbridge.bridge.sweep import sweep
 C_TYPES = {"char": "char", "u8": "uint8_t", "u32": "uint32_t", "i32": "int32_t", "u64": "uint64_t", "i64": "int64_t"}
 STRUCTS = {
     record: "shmb" + re.sub("([A-Z])", r"_\1", record).lower()
-    for record in ("Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry")
+    for record in ("Header", "ControlRecord", "PartHeader", "ModelHeader", "ArrayEntry", "QueueHeader", "StepEntry")
 }
 CONTRACT = (ROOT / "shmbridge/include/shmbridge.h").read_text()
 
 
 def test_the_header_has_the_documented_offsets_and_types_in_cpp(tree, include):
-    checks = ['#include "shmbridge.h"', "#include <type_traits>"]
+    checks = ['#include "shmbridge_mpi.h"', "#include <type_traits>"]
     for record, struct in STRUCTS.items():
         checks.append(f"static_assert(sizeof({struct}) == {sizeof(getattr(layout, record))});")
         for offset, element, count, field in documented_fields(record):
@@ -47,7 +48,8 @@ def test_the_header_has_the_documented_offsets_and_types_in_cpp(tree, include):
         checks.append(f"static_assert(SHMB_{dtype.kind.upper()}{8 * dtype.itemsize} == {code});")
     for code, family in re.findall(r"(\d+) ([\w ]+\w)", re.search(r"`family` \|(.*)", PROTOCOL)[1]):
         checks.append(f"static_assert(SHMB_FAMILY_{family.upper().replace(' ', '_')} == {code});")
-    command = "c++", "-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", include, "-fsyntax-only", "-xc++", "-"
+    strict = "-std=c++17", "-pedantic", "-Wall", "-Wextra", "-Werror", "-DOMPI_SKIP_MPICXX"
+    command = mpi_compiler("mpicxx"), *strict, include, "-fsyntax-only", "-xc++", "-"
     assert len(checks) > 100 and subprocess.run(command, input="\n".join(checks), text=True).returncode == 0
 
 
@@ -62,7 +64,8 @@ def test_the_contract_declares_every_public_function_with_a_comment():
     implementation = "".join(path.read_text() for path in (ROOT / "shmbridge/include/shmbridge").glob("*.h"))
     function = r"SHMB_API [^(\n]*\b(shmb_\w*[a-z])\("
     defined = re.findall(function, implementation)
-    assert defined and sorted(re.findall(r"\*/\n" + function, CONTRACT)) == sorted(defined)
+    contracts = CONTRACT + (ROOT / "shmbridge/include/shmbridge_mpi.h").read_text()
+    assert defined and sorted(re.findall(r"\*/\n" + function, contracts)) == sorted(defined)
 
 
 def test_c_and_cpp_units_share_a_handle_with_nothing_to_link(processes, tree, include):

@@ -26,9 +26,7 @@ import shmbridge as sb
 pytestmark = pytest.mark.usefixtures("mpi_keeps_memory")
 
 GENTEN = [sys.executable, ROOT / "consumers/genten/consumer.py", "x.meta"]
-PAIRS = sorted(
-    path.name for path in (ROOT / "examples").glob("*.yaml") if path.stem not in ("time-stepping", "c-dense")
-)
+PAIRS = sorted(p.name for p in (ROOT / "examples").glob("*.yaml") if not p.stem.startswith(("gray-scott", "c-dense")))
 PYTHON_PAIRS = [job for job in PAIRS if job.startswith("python")]
 
 

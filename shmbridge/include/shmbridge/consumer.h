@@ -11,7 +11,7 @@ SHMB_API void shmb_consumer_close(shmb_consumer *c) {
 /* Takes the users lease on every writer of this node, in order. */
 SHMB_API shmb_status shmb_open_controls_(shmb_consumer *c) {
   if (!(c->controls_ = (shmb_lease_ *)calloc((size_t)c->writers, sizeof *c->controls_)))
-    return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
+    return shmb_out_of_memory_(c->error);
   c->node = c->writers;
   for (int writer = 0; writer < c->writers; writer++) {
     shmb_lease_ *control = &c->controls_[c->writers_here];
@@ -105,12 +105,12 @@ SHMB_API shmb_status shmb_map_part_(shmb_consumer *c, const shmb_control_record 
   SHMB_TRY_(shmb_map_(c->error, &part.mapping_, name, SHMB_PART, &part.info, sizeof part.info));
   const char *fault = shmb_part_fault_(info, record);
   uint64_t entry = shmb_coords_width_(info), value = shmb_width_(info->value_type);
-  if (!fault &&
-      !(shmb_fits_(&part.mapping_, info->values_offset, info->nnz, value) && info->values_offset >= sizeof *info &&
-        (!entry ||
-         (shmb_fits_(&part.mapping_, info->coords_offset, info->nnz, entry) && info->coords_offset >= sizeof *info &&
-          (info->coords_offset + info->nnz * entry <= info->values_offset ||
-           info->values_offset + info->nnz * value <= info->coords_offset)))))
+  if (!fault && !(shmb_fits_(&part.mapping_, info->values_offset, (uint64_t)shmb_stored_(info), value) &&
+                  info->values_offset >= sizeof *info &&
+                  (!entry || (shmb_fits_(&part.mapping_, info->coords_offset, info->nnz, entry) &&
+                              info->coords_offset >= sizeof *info &&
+                              (info->coords_offset + info->nnz * entry <= info->values_offset ||
+                               info->values_offset + info->nnz * value <= info->coords_offset)))))
     fault = "aligned arrays that lie inside the segment, and apart";
   if (!fault) return shmb_append_(c->error, &c->parts, &c->part_count, part);
   shmb_unmap_(&part.mapping_);
@@ -129,6 +129,8 @@ SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round) {
   if (strcmp(round->run, c->run))
     return shmb_say_(c->error, SHMB_BAD_INPUT, "the processes attached to different runs");
   c->round = *round;
+  if (shmb_setting(round, "steps"))
+    return shmb_say_(c->error, SHMB_BAD_INPUT, "this consumer takes no pushed steps; shmbridge consume does");
   shmb_free_parts_(&c->parts, &c->part_count);
   shmb_unmap_(&c->guess_mapping_);
   memset(&c->guess, 0, sizeof c->guess);

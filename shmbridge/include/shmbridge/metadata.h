@@ -46,12 +46,11 @@ SHMB_API void shmb_remove_metadata_(shmb_producer *p) {
 
 /* The host on the first line, then the metadata's line for each part. */
 SHMB_API const char *shmb_describe(shmb_producer *p) {
-  shmb_control_record record;
   char host[256] = {0};
   size_t size;
   free(p->description_);
   p->description_ = NULL;
-  if (shmb_peek_(p, &record)) return NULL;
+  if (!shmb_is_open_(&p->control_)) return strcpy(p->error, "the handle is not open in this process"), (char *)NULL;
   FILE *text = open_memstream(&p->description_, &size);
   if (!text) return NULL;
   gethostname(host, sizeof host - 1);
@@ -60,7 +59,7 @@ SHMB_API const char *shmb_describe(shmb_producer *p) {
   fprintf(text, "\"%s\"\n", host);
   for (int n = 0; n < p->part_count; n++) {
     const shmb_part_header *info = &p->parts[n].info;
-    shmb_name_ name = shmb_name_of_(p->run, p->control_.writer, "part-%" PRIu64 "-%d", record.generation, n);
+    shmb_name_ name = shmb_name_of_(p->run, p->control_.writer, "part-%" PRIu64 "-%d", p->first_generation_, n);
     fprintf(text, "- {host: \"%s\", segment: %s, box: [", host, name.path + strlen("/dev/shm/"));
     for (uint32_t k = 0; k < info->order; k++)
       fprintf(text, "%s[%" PRId64 ", %" PRId64 "]", k ? ", " : "", info->starts[k], info->stops[k]);
@@ -94,6 +93,7 @@ SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writer
     return shmb_say_(p->error, SHMB_BAD_INPUT, "writer 0 publishes, with a description of each writer and some part");
   SHMB_TRY_(shmb_peek_(p, &record));
   SHMB_TRY_(shmb_check_shape_(p->error, record.order, record.shape, record.base));
+  record.generation = p->first_generation_;
 
   shmb_status status;
   snprintf(draft, sizeof draft, "%s.%.8s.tmp", path, p->run);

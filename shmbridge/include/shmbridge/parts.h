@@ -2,16 +2,45 @@
 
 SHMB_API int shmb_is_dense(const shmb_part_header *info) { return info->storage >= SHMB_DENSE_C; }
 
-SHMB_API int64_t shmb_stride(const shmb_part *part, int mode) {
+SHMB_API int shmb_ghosts_(const shmb_part_header *info, int mode) {
+  return info->storage >= SHMB_PADDED_C ? info->ghosts[mode] : 0;
+}
+
+SHMB_API int shmb_is_c_order_(const shmb_part_header *info) {
+  return info->storage == SHMB_DENSE_C || info->storage == SHMB_PADDED_C;
+}
+
+/* The stride of `mode` among the entries, or if `padded` in memory. */
+SHMB_API int64_t shmb_step_(const shmb_part_header *info, int mode, int padded) {
   int64_t stride = 1;
-  for (int k = 0; k < (int)part->info.order; k++)
-    if (part->info.storage == SHMB_DENSE_C ? k > mode : k < mode) stride *= part->info.stops[k] - part->info.starts[k];
+  for (int k = 0; k < (int)info->order; k++)
+    if (shmb_is_c_order_(info) ? k > mode : k < mode)
+      stride *= info->stops[k] - info->starts[k] + 2 * padded * shmb_ghosts_(info, k);
   return stride;
 }
 
+/* How many values a part holds, ghosts included. A double cannot overflow, and is exact within the limit. */
+SHMB_API double shmb_stored_(const shmb_part_header *info) {
+  double cells = 1;
+  for (int k = 0; k < (int)info->order; k++)
+    cells *= (double)info->stops[k] - (double)info->starts[k] + 2 * shmb_ghosts_(info, k);
+  return info->storage >= SHMB_PADDED_C ? cells : (double)info->nnz;
+}
+
+SHMB_API int64_t shmb_stride(const shmb_part *part, int mode) { return shmb_step_(&part->info, mode, 1); }
+
+SHMB_API int64_t shmb_offset(const shmb_part *part, int64_t n) {
+  int64_t offset = 0;
+  if (part->info.storage < SHMB_PADDED_C) return n;
+  for (int k = 0; k < (int)part->info.order; k++)
+    offset += (shmb_index(part, k, n) - part->info.starts[k]) * shmb_stride(part, k);
+  return offset;
+}
+
 SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n) {
-  if (shmb_is_dense(&part->info))
-    return part->info.starts[mode] + n / shmb_stride(part, mode) % (part->info.stops[mode] - part->info.starts[mode]);
+  const shmb_part_header *info = &part->info;
+  if (shmb_is_dense(info))
+    return info->starts[mode] + n / shmb_step_(info, mode, 0) % (info->stops[mode] - info->starts[mode]);
   int64_t at = mode * part->mode_stride + n * part->entry_stride;
   if (part->info.index_type == SHMB_I32) return ((const int32_t *)part->coords)[at];
   if (part->info.index_type == SHMB_U32) return ((const uint32_t *)part->coords)[at];
@@ -19,6 +48,7 @@ SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n) {
 }
 
 SHMB_API double shmb_value(const shmb_part *part, int64_t n) {
+  n = shmb_offset(part, n);
   return part->info.value_type == SHMB_F32 ? ((const float *)part->values)[n] : ((const double *)part->values)[n];
 }
 
@@ -27,6 +57,7 @@ SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *co
     if (part->info.index_type <= SHMB_U32) ((uint32_t *)part->coords)[at] = (uint32_t)coordinate[k];
     else ((int64_t *)part->coords)[at] = coordinate[k];
   }
+  n = shmb_offset(part, n);
   if (part->info.value_type == SHMB_F32) ((float *)part->values)[n] = (float)value;
   else ((double *)part->values)[n] = value;
 }
@@ -45,7 +76,7 @@ SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate) {
     int64_t n = part->nnz ? 0 : -1;
     for (int k = 0; n >= 0 && k < (int)part->info.order; k++) {
       if (coordinate[k] < part->info.starts[k] || coordinate[k] >= part->info.stops[k]) return -1;
-      n += (coordinate[k] - part->info.starts[k]) * shmb_stride(part, k);
+      n += (coordinate[k] - part->info.starts[k]) * shmb_step_(&part->info, k, 0);
     }
     return n;
   }
@@ -71,7 +102,7 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
   uint64_t seen = 0;
   double cells = 1;
   if (info->order != record->order || info->base != record->base) return "the order and base of the whole tensor";
-  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_DENSE_FORTRAN) return "a storage from 1 to 4";
+  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_PADDED_FORTRAN) return "a storage from 1 to 6";
   if (!shmb_is_dense(info) && (info->index_type < SHMB_I32 || info->index_type > SHMB_U64))
     return "an index type from 1 to 4";
   if (info->value_type != SHMB_F32 && info->value_type != SHMB_F64) return "value type 5 or 6";
@@ -83,7 +114,8 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
     if (info->sorted_by[k] < info->order) seen |= UINT64_C(1) << info->sorted_by[k];
   }
   if (shmb_is_dense(info))
-    return info->nnz >> 48 || (double)info->nnz != cells ? "a value for each cell, and under 2^48 cells" : NULL;
+    return (double)info->nnz == cells && shmb_stored_(info) < 0x1p48 ? NULL
+                                                                     : "a value for each cell, and under 2^48 cells";
   if (info->sorted && seen != (UINT64_C(1) << info->order) - 1) return "each mode once in the sort order";
   return info->nnz >> 48 || (info->nnz && !((double)info->nnz <= cells)) ? "no more nonzeros than cells" : NULL;
 }
@@ -107,11 +139,14 @@ SHMB_API shmb_status shmb_append_(char *error, shmb_part **parts, int *count, sh
   if (!grown) {
     shmb_unmap_(&part.mapping_);
     return other < *count ? shmb_say_(error, SHMB_BAD_INPUT, "boxes %d and %d overlap", other, *count)
-                          : shmb_say_(error, SHMB_FAILURE, "out of memory");
+                          : shmb_out_of_memory_(error);
   }
   part.nnz = (int64_t)part.info.nnz;
   part.coords = shmb_is_dense(&part.info) ? NULL : part.mapping_.start + part.info.coords_offset;
-  part.values = part.mapping_.start + part.info.values_offset;
+  char *first = (char *)(part.padded = part.mapping_.start + part.info.values_offset);
+  for (int k = 0; part.nnz && part.info.storage >= SHMB_PADDED_C && k < (int)part.info.order; k++)
+    first += (uint64_t)(part.info.ghosts[k] * shmb_stride(&part, k)) * shmb_width_(part.info.value_type);
+  part.values = first;
   part.mode_stride = interleaved ? 1 : part.nnz, part.entry_stride = interleaved ? part.info.order : 1;
   (*parts = grown)[(*count)++] = part;
   return SHMB_OK;
@@ -128,17 +163,28 @@ SHMB_API uint64_t shmb_mix_(uint64_t hash, uint64_t word) {
   return hash ^ hash >> 32;
 }
 
-/* Notices writes to a writer's parts. It has four chains, so that their multiplications overlap. */
-SHMB_API uint64_t shmb_checksum_(const shmb_producer *p) {
+/* It has four chains, so that their multiplications overlap. */
+SHMB_API void shmb_add_to_sums_(uint64_t sums[4], const char *bytes, size_t size) {
+  for (size_t at = 0; at < size; at += 32) {
+    uint64_t words[4] = {0, 0, 0, 0};
+    if (size - at >= sizeof words) memcpy(words, bytes + at, sizeof words);
+    else memcpy(words, bytes + at, size - at);
+    for (int k = 0; k < 4; k++) sums[k] = shmb_mix_(sums[k], words[k]);
+  }
+}
+
+/* Notices writes to a writer's parts, but not to their ghosts. */
+SHMB_API uint64_t shmb_checksum_(const shmb_part *parts, int count) {
   uint64_t sums[4] = {0, 0, 0, 0};
-  for (int n = 0; n < p->part_count; n++) {
-    const shmb_mapping_ part = p->parts[n].mapping_;
-    for (size_t at = 0; at < part.size; at += sizeof sums) {
-      uint64_t words[4] = {0, 0, 0, 0};
-      if (part.size - at >= sizeof words) memcpy(words, part.start + at, sizeof words);
-      else memcpy(words, part.start + at, part.size - at);
-      for (int k = 0; k < 4; k++) sums[k] = shmb_mix_(sums[k], words[k]);
-    }
+  for (int number = 0; number < count; number++) {
+    const shmb_part *part = &parts[number];
+    const int fastest = shmb_is_c_order_(&part->info) ? (int)part->info.order - 1 : 0;
+    const int64_t row = part->info.stops[fastest] - part->info.starts[fastest];
+    const int64_t width = (int64_t)shmb_width_(part->info.value_type);
+    if (part->info.storage < SHMB_PADDED_C) shmb_add_to_sums_(sums, part->mapping_.start, part->mapping_.size);
+    else
+      for (int64_t n = 0; n < part->nnz; n += row)
+        shmb_add_to_sums_(sums, (const char *)part->values + shmb_offset(part, n) * width, (size_t)(row * width));
   }
   return sums[0] + 3 * sums[1] + 5 * sums[2] + 7 * sums[3];
 }
@@ -159,7 +205,7 @@ SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
   int is_dense = shmb_is_dense(info), needs_table = !info->sorted && !is_dense;
   int64_t coordinate[SHMB_MAX_MODES] = {0}, *table = needs_table ? (int64_t *)calloc(slots, sizeof *table) : NULL;
   const char *fault = NULL;
-  if (needs_table && !table) return shmb_say_(c->error, SHMB_FAILURE, "out of memory");
+  if (needs_table && !table) return shmb_out_of_memory_(c->error);
   for (int64_t n = 0; n < part->nnz && !fault; n++) {
     if (is_dense && isfinite(shmb_value(part, n))) continue;
     for (int k = 0; k < (int)info->order; k++) {

@@ -101,6 +101,8 @@ SHMB_API shmb_status shmb_map_(char *error, shmb_mapping_ *mapping, shmb_name_ n
   return status;
 }
 
+SHMB_API shmb_status shmb_out_of_memory_(char *error) { return shmb_say_(error, SHMB_FAILURE, "out of memory"); }
+
 SHMB_API uint64_t shmb_align_(uint64_t offset) { return (offset + 63) / 64 * 64; }
 SHMB_API uint64_t shmb_width_(uint32_t type) { return type <= SHMB_U32 || type == SHMB_F32 ? 4 : 8; }
 

@@ -1,0 +1,188 @@
+"""Buffers, ghosts and pushed steps from C and Fortran."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, random_model
+
+import shmbridge as sb
+
+STEPS = np.einsum("t,i,j->tij", np.arange(1, 9), np.arange(1, 5), np.arange(2, 5)).astype(float)
+INCLUDE = ROOT / "shmbridge/include"
+
+
+def needs(*programs):
+    if absent := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"needs {absent[0]}")
+
+
+def serve():
+    with sb.attach("x.meta", timeout=60) as x:
+        while True:
+            x.reply(sb.decompose(x))
+            if not x.next_round():
+                return
+
+
+@pytest.mark.parametrize("buffers", [1, 2, 5])
+def test_c_pushes_steps_with_ghosts(processes, pusher, buffers):
+    producer = processes.start(pusher, "dense", buffers)
+    serve()
+    model = sb.load_model("saved.npz")
+    assert producer.finish(0).stdout == "8 rows\n" and model.labels.names == ("step", 'row "a"\n', "column")
+    assert model.labels[0] == tuple(f"t{n}" for n in range(8))
+    np.testing.assert_allclose(model[...], STEPS, rtol=1e-4)
+
+
+@pytest.mark.parametrize("buffers", [1, 3])
+def test_each_sparse_step_has_its_own_count(processes, pusher, buffers):
+    producer = processes.start(pusher, "sparse", buffers)
+    serve()
+    rows = sb.load_model("saved.npz")[...]
+    assert producer.finish(0).stdout == "8 rows\n" and abs(rows[5]).max() < 1e-6
+    np.testing.assert_allclose(rows[[1, 7]], STEPS[[1, 7]], rtol=0.01)
+
+
+def test_c_skips_and_never_waits(processes, pusher):
+    producer = processes.start(pusher, "skip", 4).says("skipped 6")
+    serve()
+    assert "2 rows" in producer.finish(0).stdout and sb.load_model("saved.npz").report["skipped"] == [2, 3, 4, 5, 6, 7]
+
+
+def test_c_hears_of_a_bad_step_once(processes, pusher):
+    producer = processes.start(pusher, "bad", 2)
+    serve()
+    told, result = producer.finish(0).stdout.splitlines()
+    assert told.startswith("1 step 3 was left out: values must be finite") and result == "7 rows"
+
+
+@pytest.mark.parametrize("buffers", [1, 2])
+def test_c_goes_on_with_the_next_consumer(processes, pusher, driver, buffers):
+    producer = processes.start(pusher, "dense", buffers)
+    assert "takes no pushed steps" in processes.run(driver, "dump", "x.meta", status=1).stdout
+    producer.says("takes no pushed steps")
+    with sb.attach("x.meta"):
+        pass
+    producer.says("left without a reply")
+    serve()
+    assert len(producer.finish(0).stdout.splitlines()) == 3
+    np.testing.assert_allclose(sb.load_model("saved.npz")[...], STEPS, rtol=1e-4)
+
+
+def test_c_rounds_use_the_buffers_and_have_their_models_saved(processes, pusher):
+    producer = processes.start(pusher, "rounds", 2)
+    serve()
+    weights = list(map(float, producer.finish(0).stdout.splitlines()[:7]))
+    assert weights == pytest.approx(np.linalg.norm(STEPS[:7], axis=(1, 2)), abs=1e-3)
+    assert sb.load_model("round-8.npz").labels.names[1] == "column"
+    np.testing.assert_allclose(sb.load_model("round-8.npz")[...], STEPS[7])
+
+
+def test_a_producers_save_replaces_nothing_but_a_model(processes, pusher):
+    Path("saved.npz").write_text("mine")
+    producer = processes.start(pusher, "dense", 2)
+    with pytest.raises(sb.InputError, match="holds no model"):
+        serve()
+    producer.says("holds no model")
+    assert Path("saved.npz").read_text() == "mine"
+    sb.save_model(random_model((2, 2), 1), "saved.npz")
+    serve()
+    assert producer.finish(0) and sb.load_model("saved.npz").shape == STEPS.shape
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_c_consumer_reads_inside_the_ghosts(processes, driver, order):
+    with sb.allocate(
+        STEPS.shape, [sb.Box.whole(STEPS.shape)], meta="x.meta", ghosts=(1, 0, 2), order=order, buffers=2
+    ) as shared:
+        for _ in range(2):
+            shared.parts[0].padded[...] = np.nan
+            shared.parts[0].values[...] = STEPS
+            shared.ask(init=random_model(STEPS.shape, 1))
+            *coords, values, found = np.loadtxt(processes.run(driver, "dump", "x.meta").stdout.splitlines()).T
+            assert np.array_equal(STEPS[tuple(np.array(coords, int))], values) and found.all() and found.size == 96
+
+
+def gray_scott(n, steps):
+    """In numpy."""
+    u, v = state = np.stack([np.ones((n, n, n)), np.zeros((n, n, n))])
+    block = tuple(slice(n // 2 - half, n // 2 + half + 1) for half in (3, 4, 5))
+    u[block], v[block] = 0.25, 0.33
+    for _ in range(steps):
+        yield state.copy()
+        for _ in range(20):
+            du, dv = sum(np.roll(state, shift, axis) for shift in (-1, 1) for axis in (1, 2, 3)) / 6 - state
+            state += [0.2 * du - u * v * v + 0.02 * (1 - u), 0.1 * dv + u * v * v - 0.068 * v]
+
+
+def assert_is_the_simulation(rebuilt):
+    truth = np.array(list(gray_scott(16, 10)))
+    best = sb.decompose(truth, 8, nonneg=True, method="als", max_iters=100, tol=0).fit
+    assert 1 - np.linalg.norm(rebuilt - truth) / np.linalg.norm(truth) > best - 0.02
+
+
+@pytest.mark.usefixtures("mpi_keeps_memory")
+def test_the_simulation_streams_from_three_procs(processes, tree):
+    producer = processes.start(*mpiexec(3), tree / "build/gray-scott", "x.meta", 16, 10)
+    serve()
+    assert "10 steps" in producer.finish(0).stdout and os.listdir() == ["gray-scott.npz"]
+    assert_is_the_simulation(sb.load_model("gray-scott.npz")[...])
+
+
+def test_cmake_finds_the_package_and_builds_the_fortran_twin(processes, monkeypatch):
+    needs("cmake", "gfortran")
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    subprocess.run(["cmake", "-S", ROOT / "examples/gray-scott", "-B", "build"], check=True)
+    subprocess.run(["cmake", "--build", "build"], check=True)
+    producer = processes.start("build/gray-scott-fortran", "x.meta", 16, 10)
+    serve()
+    model = sb.load_model("gray-scott.npz")
+    assert float(producer.finish(0).stdout.split()[-1]) == pytest.approx(model.weights[0], rel=1e-5)
+    assert_is_the_simulation(np.moveaxis(model[...], 4, 1))
+
+
+def test_pkg_config_names_the_folder(include):
+    needs("pkg-config")
+    flags = subprocess.check_output(
+        ["pkg-config", "--cflags", "shmbridge"], env=os.environ | {"PKG_CONFIG_PATH": include[2:]}
+    )
+    assert flags.decode().strip() == include
+
+
+def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
+    needs("gfortran")
+    Path("mpi.c").write_text("""#include <mpi.h>
+        int start(int *proc) {
+          MPI_Init(0, 0), MPI_Comm_rank(MPI_COMM_WORLD, proc);
+          return MPI_Comm_c2f(MPI_COMM_WORLD);
+        }
+    """)
+    strict = "-Wall", "-Werror", "-c"
+    subprocess.run([mpi_compiler("mpicc"), *strict, "-DSHMB_MPI", INCLUDE / "shmbridge_fortran.c", "mpi.c"], check=True)
+    sources = INCLUDE / "shmbridge.f90", ROOT / "tests/interop/writers.f90"
+    subprocess.run(["gfortran", "-std=f2018", "-fcheck=all", *strict, *sources], check=True)
+    subprocess.run([mpi_compiler("mpicc"), *Path().glob("*.o"), "-lgfortran", "-lm", "-o", "writers"], check=True)
+    producer = processes.start(*mpiexec(2), "./writers")
+    serve()
+    producer.says("streamed")
+    serve()
+    lines = set(producer.finish(0).stdout.splitlines())
+    assert lines == {
+        "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",
+        "streamed 96.0",
+        "asked 12.0",
+    }
+    np.testing.assert_allclose(sb.load_model("saved.npz")[...], STEPS, rtol=1e-4)
+
+
+def test_the_manuals_fortran_example(processes):
+    needs("gfortran")
+    Path("example.f90").write_text((ROOT / "docs/fortran.md").read_text().split("```fortran\n")[1].split("```")[0])
+    subprocess.run(["gfortran", INCLUDE / "shmbridge.f90", INCLUDE / "shmbridge_fortran.c", "example.f90"], check=True)
+    producer = processes.start("./a.out")
+    processes.run(*SHMBRIDGE, "consume", "x.meta")
+    assert producer.finish(0).stdout.split() == ["50", "2"] and sb.load_model("waves.npz").fit > 0.99

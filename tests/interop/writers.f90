@@ -1,0 +1,50 @@
+! Two procs, with two rows of a 4 x 3 tensor each. Step t holds t i (j + 1).
+program writers
+  use, intrinsic :: iso_c_binding
+  use shmbridge
+  implicit none
+  interface
+    integer(c_int) function start(proc) bind(c)
+      import
+      integer(c_int) :: proc
+    end function
+    subroutine finalize() bind(c, name="MPI_Finalize")
+    end subroutine
+  end interface
+  type(shmb_producer) :: shared
+  real(c_double), allocatable :: steps(:, :), rows(:, :), columns(:, :)
+  integer(c_int) :: proc, comm
+  integer :: step, n, stat, lower(2), upper(2)
+
+  comm = start(proc)
+  lower = [2*proc + 1, 1]; upper = [2*proc + 2, 3]
+  call shared%open("x.meta", [4, 3], lower, upper, buffers=2 + proc, skip=.true., comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+
+  call shared%open("x.meta", [4, 3], lower, upper, nnz=0, buffers=2, stream=["rank: 1        ", "save: saved.npz"], comm=comm)
+  do step = 1, 8
+    call shared%resize(6)
+    do n = 1, 6
+      shared%coords(:, n) = [lower(1) + (n - 1)/3, 1 + mod(n - 1, 3)]
+      shared%values(n) = real(step*shared%coords(1, n)*(shared%coords(2, n) + 1), c_double)
+    end do
+    call shared%push()
+    call shared%latest()
+  end do
+  call shared%wait()
+  allocate (steps, source=shared%factor(1)); allocate (rows, source=shared%factor(2))
+  allocate (columns, source=shared%factor(3))
+  n = size(steps, 1)
+  step = nint(sum(shared%weights()*steps(n, :)*rows(3, :)*columns(3, :)))
+  call shared%close()
+  print "(a, f0.1)", "streamed ", real(step)
+  flush (6)
+
+  call shared%open("x.meta", [4, 3], lower, upper, single=.true., comm=comm)
+  shared%values32 = 1
+  call shared%ask(["rank: 1"])
+  call shared%wait()
+  print "(a, f0.1)", "asked ", sum(shared%weights()**2)
+  call shared%close()
+  call finalize()
+end program
