@@ -166,6 +166,46 @@ def pyttb_als(x: sb.SparseTensor | np.ndarray, rank: int, iterations: int) -> Ti
     return Timing((time.perf_counter() - began) / iterations, report["fit"])
 
 
+def genten_online(x: sb.SparseTensor, loss: str, rate: float, warm: int = 10) -> Timing:
+    """The seconds of a rank-16 step along mode 0, and the share that the last model explains.
+
+    Each step gets as much work as in GenTen's own sparse example.
+    """
+    import pygenten
+    import pyttb
+
+    np.ascontiguousnarray = np.ascontiguousarray  # as pygenten 0.1.5 spells it
+    last = [*range(1, len(x.shape)), 0]
+
+    def steps(start: int, stop: int) -> sb.SparseTensor:
+        some, coords = (start <= x.coords[0]) & (x.coords[0] < stop), x.coords.copy()
+        coords[0] -= start
+        return sb.SparseTensor(coords[last][:, some], x.values[some], (*x.shape[1:], stop - start))
+
+    start = sb.decompose(steps(0, warm), loss=loss)
+    factors = [*start.factors[:-1], start.factors[-1] * start.weights]
+    work = {
+        "sampling": "stratified",
+        "fnzs": 10_000,
+        "fzs": 10_000,
+        "gnzs": 1000,
+        "gzs": 1000,
+        "hash": True,
+        "fuse": True,
+    }
+    work |= {"maxiters": 5, "fails": 3, "epochiters": 100, "gcp-tol": 1e-5}
+    solvers = work | {"rate": float(np.abs(factors[-1]).mean() / 100)}, work | {"rate": rate}
+    window = {"streaming-solver": "sgd", "window-size": 50, "window-penalty": 1, "window-method": "reservoir"}
+    slices = [sb.to_pyttb(steps(step, step + 1)) for step in range(warm, x.shape[0])]
+    given = slices, sb.to_pyttb(steps(0, warm)), pyttb.ktensor([np.array(factor, order="F") for factor in factors])
+    began = time.perf_counter()
+    model, *_ = pygenten.online_gcp(*given, *solvers, type=loss, rank=16, printitn=0, **window)
+    seconds = (time.perf_counter() - began) / len(slices)
+    *others, rows = map(np.array, model.factor_matrices)
+    found = sb.Model(np.ones(16), [np.vstack([factors[-1], rows * model.weights]), *others])
+    return Timing(seconds, sb.diagnose(found, x, loss=loss).explained)
+
+
 if __name__ == "__main__":
     timing = globals()[sys.argv[1]](sb.SparseTensor(**np.load(sys.argv[2])), *json.loads(sys.argv[3]))
     print(json.dumps(timing), flush=True)

@@ -1,6 +1,6 @@
 """Run whole jobs, and SIGKILL one of each job's processes at a random moment. Count hangs, wrong models and leaks.
 
-python benchmarks/soak.py [--runs 500]      (run nothing else of shmbridge's meanwhile)
+python benchmarks/soak.py [--runs 500] [--streams 200]      (run nothing else of shmbridge's meanwhile)
 """
 
 import argparse
@@ -13,10 +13,12 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import soak_pusher
 
 import shmbridge as sb
 
@@ -28,6 +30,8 @@ PAIR = {
     "consumer": ["mpiexec", "-n", "2", *SHMBRIDGE, "consume", "{meta}"],
 }
 JOBS = {"run": [*SHMBRIDGE, "run", FLIGHTS, "-n", "2", *FIT], "launch": [*SHMBRIDGE, "launch", "job.yaml"]}
+PUSHER = ["mpiexec", "-n", "2", sys.executable, str(Path(__file__).with_name("soak_pusher.py"))]
+SERVER = ["mpiexec", "-n", "2", *SHMBRIDGE, "consume", "x.meta", "-o", "model.npz", "--timeout", "5"]
 HANG_SECONDS = 60
 
 
@@ -96,28 +100,74 @@ def disturbed(command: list[str], delay: float, reference: sb.Model, chance: ran
         hung = not job.ends()
         outcome = judged(job.model, reference) if job.model.exists() else "no model"
         wrong = outcome == "wrong models" or (job.process.returncode == 0 and outcome != "models delivered")
+    return tallied(before, victim, delay, outcome, hung, wrong)
+
+
+def disturbed_stream(delay: float, chance: random.Random) -> Counter[str]:
+    """A consumer that has gone is replaced, and the model must be that of every step that a push returned from."""
+    before = set(os.listdir("/dev/shm"))
+    with tempfile.TemporaryDirectory() as folder:
+        producer, consumer = Job(PUSHER, folder), Job(SERVER, folder)
+        time.sleep(delay)
+        victim = chance.choice(alive) if (alive := producer.processes() + consumer.processes()) else None
+        is_consumers, victim = victim in consumer.processes(), victim and kill(victim)
+        hung = not consumer.ends()
+        if is_consumers and producer.process.poll() is None:
+            hung |= not Job([*SERVER, *["--init", "model.npz"] * consumer.model.exists()], folder).ends()
+        hung |= not producer.ends()
+        pushed = len(log.read_text()) if (log := Path(folder, "pushed")).exists() else 0
+        path = Path(folder, "got.npz") if is_consumers else consumer.model
+        if path.exists():
+            model = sb.load_model(path)
+            count, outcome = model.shape[0], "streams that went on" if is_consumers else "checkpoints"
+            reference = sb.decompose(soak_pusher.STEPS[:count], soak_pusher.RANK, stream=0)
+            wrong = count not in (pushed, pushed + 1) or not np.allclose(model[...], reference[...], atol=1e-5)
+        else:  # steps count from when a consumer holds them
+            outcome, wrong = "no model", is_consumers or Path(folder, "attached").exists()
+    return tallied(before, victim, delay, outcome, hung, wrong)
+
+
+def tallied(before: set[str], victim: str | None, delay: float, outcome: str, hung: bool, wrong: bool) -> Counter[str]:
     subprocess.run([*SHMBRIDGE, "clean"], stdout=subprocess.DEVNULL, check=True)
     left = set(os.listdir("/dev/shm")) - before
     ours = {name for name in left if name.startswith("shmbridge-")}
     if hung or wrong or left:
-        print(f"killed {victim!r} at {delay:.2f} s: {hung=} {wrong=} {left=}", file=sys.stderr)
+        print(f"killed {victim!r} at {delay:.2f} s: {outcome}, {hung=} {wrong=} {left=}", file=sys.stderr)
     counts = {"runs": victim is not None, outcome: victim is not None, "hangs": hung}
     return Counter(counts | {"wrong models": wrong, "segments left": len(ours), "MPI files left": len(left - ours)})
+
+
+def repeated(runs: int, disturb: Callable[[], Counter[str]]) -> bool:
+    """Whether all went well."""
+    totals = Counter()
+    while totals["runs"] < runs:
+        totals.update(disturb())
+    print(", ".join(f"{name}: {int(count)}" for name, count in totals.items()), flush=True)
+    return not (totals["hangs"] or totals["wrong models"] or totals["segments left"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--runs", type=int, default=500, help="a job that ends before its kill does not count")
+    parser.add_argument("--streams", type=int, default=200, help="likewise")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     undisturbed(JOBS["run"])  # fills the kernel cache
     baselines = [(command, *undisturbed(command)) for command in JOBS.values()]
-    chance, totals = random.Random(args.seed), Counter()
-    while totals["runs"] < args.runs:
+    chance, began = random.Random(args.seed), time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        all(job.ends() for job in [Job(PUSHER, folder), Job(SERVER, folder)])
+    streaming = time.monotonic() - began
+
+    def job() -> Counter[str]:
         command, duration, reference = chance.choice(baselines)
-        totals.update(disturbed(command, chance.uniform(0, duration), reference, chance))
-    print(", ".join(f"{name}: {int(count)}" for name, count in totals.items()))
-    sys.exit(bool(totals["hangs"] or totals["wrong models"] or totals["segments left"]))
+        return disturbed(command, chance.uniform(0, duration), reference, chance)
+
+    results = (
+        repeated(args.runs, job),
+        repeated(args.streams, lambda: disturbed_stream(chance.uniform(0, streaming), chance)),
+    )
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

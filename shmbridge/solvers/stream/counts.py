@@ -19,6 +19,7 @@ WIDTH_PER_DRAW = 32  # more new components would force merges that blur the old 
 LIFT = 0.03  # of the data's own profile, added to each column: multiplying never brings an entry back from zero
 SAMPLES_PER_ENTRY, SAMPLES = 20, (30_000, 2_000_000)  # of the wide model, to narrow it: and the least and the most
 FLATTENING = 0.7  # the power of its entries by which those are drawn, so that rare rows are met too
+LEAST_EXPLAINED = 1e-6
 TINY = 1e-300
 
 
@@ -54,7 +55,8 @@ class Counts(Folding):
     def _start(self, past: Summary, batch: Batch, rows: Matrix, draws: int, random: np.random.Generator) -> Stack:
         flat = Stack([np.ones((len(factor), 1)) for factor in (rows, *past.factors)])
         totals, *profiles = flat.split(batch.allocation(flat, len(past.factors) + 1)[0])
-        totals = rows.sum(axis=1, keepdims=True) if rows.size else totals
+        explained = rows.sum(axis=1, keepdims=True)  # nothing, if a step shares no index with the model
+        totals = np.where(explained > LEAST_EXPLAINED * totals, explained, totals)
         lifts = totals / self.width * (LIFT if rows.size else 1)
         factors = [np.hstack([rows + lifts, lifts * random.gamma(4, 1 / 4, (len(rows), draws))])]
         for factor, profile in zip(past.factors, map(_shares, profiles), strict=True):

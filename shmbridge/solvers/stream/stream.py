@@ -28,6 +28,7 @@ from shmbridge.tensor.boxes.box import MAX_MODES
 from shmbridge.tensor.labels.labels import default_names, loosely
 
 MOST_EFFORT = 10  # for steps that outweigh all before them
+FEW = 10_000  # entries or rows, whose cost does not matter
 SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
 UNSCORED = 2  # steps at the start: one alone cannot tell components apart
 COPIES = 8  # of the wide factors, in a fold
@@ -174,7 +175,7 @@ class Stream:
             record |= {"coords": small.coords, "values": small.values, "row": row, "magnitudes": totals.magnitudes}
             record |= {"weights": small.weights} if batch.sample else {}
         else:
-            folded = self._folded(batch, row, totals.magnitudes)
+            folded = self._folded(batch, row, totals.magnitudes, math.inf)
             zeros = np.zeros((len(state.waiting), self.folding.width))  # steps of nothing but zeros, at the start
             folded = folded._replace(rows=np.vstack([zeros, folded.rows]))
             record |= self._record_of(folded, 1, totals.magnitudes)
@@ -209,14 +210,17 @@ class Stream:
         ):
             return None
         cells, rows = self.state.window()
-        return self._folded(Batch([cells], float(cells.values @ cells.values)), rows, self.state.waiting_weight)
+        return self._folded(
+            Batch([cells], float(cells.values @ cells.values)), rows, self.state.waiting_weight, cells.values.size
+        )
 
-    def _folded(self, batch: Batch, rows: Matrix, weight: float) -> Folded:
+    def _folded(self, batch: Batch, rows: Matrix, weight: float, entries: float) -> Folded:
         state, fading = self.state, self.options.forget ** len(rows)
         if (size := 8 * COPIES * self.folding.width * (sum(state.lengths) + self.folding.width)) > 2**28:
             require_memory(Team(), size, f"a rank-{self.options.rank} stream")
         past = self._grown(state.summary, state.lengths).faded(fading)
-        effort = int(np.clip(MOST_EFFORT * weight / (weight + fading * state.weight + 1e-300), 1, MOST_EFFORT))
+        most = min(MOST_EFFORT, (entries + FEW) / sum(state.lengths))  # or the rows would cost more than the data
+        effort = max(int(most * weight / (weight + fading * state.weight + 1e-300)), 1)
         return self.folding.fold(past, batch, rows, self.random(), effort)
 
     def _record_of(self, folded: Folded, steps: int, weight: float) -> Record:

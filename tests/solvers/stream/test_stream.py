@@ -121,3 +121,10 @@ def test_a_damaged_state_is_refused():
     model.stream_state = model.stream_state[:-9]
     with pytest.raises(sb.InputError, match="state of the stream is not valid"):
         sb.decompose(SIGNED, stream=0, init=model)
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson", "negative-binomial:2"])
+def test_steps_that_share_no_index_with_the_past_are_fitted(loss):
+    array = np.einsum("ts,ij->tsij", np.eye(4), np.full((3, 12), 5.0)).reshape(4, 12, 12)
+    model = sb.decompose(from_dense(array), 4, stream=0, loss=loss)
+    np.testing.assert_allclose(model.to_mean()(model[...]), array, atol=1.5)

@@ -1,0 +1,132 @@
+"""How good one pass is, how it compares with GenTen's, what a step costs, and whether an odd step is noticed.
+
+python benchmarks/streams.py DATA_FOLDER [quality] [genten] [steady] [odd]
+"""
+
+import argparse
+import json
+import logging
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import peers
+import real
+
+import shmbridge as sb
+from shmbridge.kernels.runtime.blas import OneBlasThread
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.requests import checked_settings, options_for
+from shmbridge.solvers.stream.records import encoded
+from shmbridge.solvers.stream.state import State
+from shmbridge.solvers.stream.step import Step
+from shmbridge.solvers.stream.stream import Stream
+
+SEEDS = range(3)
+MODES = {"flights-3d": 0, "flights-3m": 0, "navy-winds": 0, "indian-pines": 2}
+COUNTS = "flights-3d", "flights-3m"
+
+
+def exact_fit(model: sb.Model, x: sb.SparseTensor) -> float:
+    return sb.decompose(x, init=model, method="als", max_iters=0, diagnostics=False).fit
+
+
+def quality(data: Path) -> None:
+    for name, mode in MODES.items():
+        x = real.read(data, name)
+        for loss, method in [("gaussian", "als"), ("poisson", "apr")][: 1 + (name in COUNTS)]:
+            models = [sb.decompose(x, stream=mode, loss=loss, seed=seed) for seed in SEEDS]
+            plain = [sb.decompose(x, method=method, max_iters=100, tol=0, seed=seed) for seed in SEEDS]
+            models += [*plain, sb.decompose(x, loss=loss)]
+            found = [exact_fit(m, x) if loss == "gaussian" else sb.diagnose(m, x).explained for m in models]
+            step = 1e3 * np.median([model.report["seconds"]["solve"] for model in models[:3]]) / x.shape[mode]
+            print(
+                f"{name}, {loss}: {min(found[:3]):.4f} to {max(found[:3]):.4f}, at {step:.2f} ms a step; "
+                f"{method} {np.median(found[3:6]):.4f}; the default {found[6]:.4f}",
+                flush=True,
+            )
+
+
+def genten(data: Path) -> None:
+    """It gets the best of several rates, and a start that was fitted to the first steps."""
+    for name in COUNTS:
+        x = real.read(data, name)
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(path := Path(folder, "x.npz"), coords=x.coords, values=x.values, shape=x.shape)
+            for loss in "gaussian", "poisson":
+                ours = [sb.decompose(x, stream=0, loss=loss, seed=seed, threads=1) for seed in SEEDS]
+                seconds = np.median([model.report["seconds"]["solve"] for model in ours]) / x.shape[0]
+                explained = np.median([sb.diagnose(model, x).explained for model in ours])
+                theirs = [
+                    peers.Timing(*json.loads(peers.output_of(command, 1).splitlines()[-1]))
+                    for rate in (1e-3, 1e-4, 1e-5)
+                    for command in [[sys.executable, peers.__file__, "genten_online", path, json.dumps([loss, rate])]]
+                ]
+                best = max(theirs, key=lambda timing: timing.quality)
+                print(
+                    f"{name}, {loss}: explains {explained:.4f} at {1e3 * seconds:.2f} ms a step; GenTen "
+                    f"{best.quality:.4f} at {1e3 * best.seconds:.1f} ms, or {best.seconds / seconds:.1f} times as long",
+                    flush=True,
+                )
+
+
+def step_costs(shape: tuple[int, ...], nnz: int, count: int, loss: str) -> tuple[np.ndarray, list[int]]:
+    """Each step's seconds, and the state's size after a tenth of the steps and after all. Rows follow a power law."""
+    options, random = options_for(checked_settings({"stream": 0, "loss": loss})), np.random.default_rng(0)
+    seconds, sizes, labels = np.zeros(count), [], sb.Labels(shape)
+    with Threads(1) as threads, OneBlasThread():
+        stream = Stream(options, Team(), threads, State())
+        for number in range(count):
+            coords = np.unique([(length ** random.random(nnz)).astype(int) - 1 for length in shape], axis=1)
+            x = DistributedTensor.alone(sb.SparseTensor(coords, 1.0 + random.poisson(1, coords.shape[1]), shape))
+            began = time.perf_counter()
+            stream.take(Step(x, labels))
+            encoded(stream.unsaved())
+            seconds[number] = time.perf_counter() - began
+            if number + 1 in (count // 10, count):
+                sizes.append(len(encoded(stream.state.records()[:1])))
+    return seconds, sizes
+
+
+def steady(_: Path) -> None:
+    for loss in "gaussian", "poisson":
+        seconds, sizes = step_costs((100, 100), 2000, 10_000, loss)
+        early, late = 1e3 * seconds[50:250].mean(), 1e3 * seconds[-200:].mean()
+        print(
+            f"{loss}: {early:.2f} ms near step 100, {late:.2f} near 10,000; {np.diff(sizes)[0] / 9000:.0f} bytes each"
+        )
+        for length, nnz in (10**3, 10**3), (10**5, 10**3), (10**7, 10**3), (10**5, 10**4):
+            seconds = step_costs((length, length), nnz, 400, loss)[0][100:]
+            print(f"  {nnz:,} draws in {length:,} x {length:,}: {1e3 * seconds.mean():.2f} ms", flush=True)
+
+
+def odd(data: Path) -> None:
+    x = real.read(data, "flights-3d")
+    for loss in "gaussian", "poisson":
+        model, found = sb.decompose(x, loss=loss), []
+        for day in 30, 120, 200, 330:
+            coords, is_day = x.coords.copy(), x.coords[0] == day
+            coords[2, is_day] = np.random.default_rng(day).permutation(x.shape[2])[coords[2, is_day]]
+            shuffled = sb.SparseTensor(coords, x.values, x.shape, x.labels)
+            both = sb.decompose(shuffled, stream=0, loss=loss).scores, model.transform(shuffled, 0).scores
+            found.append([scores[day] / np.nanmax(np.delete(scores, day)) for scores in both])
+        print(f"{loss}: its score over the next worst is at least", *np.min(found, axis=0).round(1), "(stream, score)")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (quality, genten, steady, odd)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path, help=f"a folder with {', '.join(MODES)}")
+    parser.add_argument("parts", nargs="*", default=parts)
+    arguments = parser.parse_args()
+    logging.getLogger("shmbridge").setLevel(logging.ERROR)
+    for name in arguments.parts:
+        parts[name](arguments.data)
+
+
+if __name__ == "__main__":
+    main()
