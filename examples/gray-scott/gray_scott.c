@@ -27,8 +27,8 @@ int main(int argc, char **argv) {
   }
   if (!status) status = shmb_mpi_wait(&p, MPI_COMM_WORLD, 600);
 
-  if (s.first == 0 && status) fprintf(stderr, "gray-scott: %s\n", p.error);
-  else if (s.first == 0) printf("%" PRId64 " steps, largest weight %.6g\n", p.model.shape[0], p.model.weights[0]);
+  if (s.proc == 0 && status) fprintf(stderr, "gray-scott: %s\n", p.error);
+  else if (s.proc == 0) printf("%" PRId64 " steps, largest weight %.6g\n", p.model.shape[0], p.model.weights[0]);
   shmb_mpi_close(&p, MPI_COMM_WORLD);
   free(s.scratch);
   MPI_Finalize();

@@ -4,11 +4,12 @@
  */
 #include <mpi.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 typedef struct {
-  int n, first, planes, below, above; /* the last two are the neighbouring procs */
+  int proc, n, first, planes, below, above; /* the last two are the neighbouring procs */
   size_t row, plane, size;            /* in values, ghosts included. `size` is of one chemical */
   double *scratch;
 } slab;
@@ -17,8 +18,10 @@ static slab own_slab(int n) {
   int proc, procs;
   MPI_Comm_rank(MPI_COMM_WORLD, &proc);
   MPI_Comm_size(MPI_COMM_WORLD, &procs);
-  slab s = {.n = n, .first = n * proc / procs, .below = (proc + procs - 1) % procs, .above = (proc + 1) % procs};
+  slab s = {.proc = proc, .n = n, .first = n * proc / procs};
+  s.below = (proc + procs - 1) % procs, s.above = (proc + 1) % procs;
   s.planes = n * (proc + 1) / procs - s.first;
+  if (n < procs) fputs("every proc needs a plane\n", stderr), MPI_Abort(MPI_COMM_WORLD, 2);
   s.row = (size_t)n + 2, s.plane = s.row * s.row, s.size = ((size_t)s.planes + 2) * s.plane;
   if (!(s.scratch = calloc(2 * s.size, sizeof *s.scratch))) MPI_Abort(MPI_COMM_WORLD, 1);
   return s;

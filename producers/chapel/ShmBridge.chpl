@@ -37,7 +37,6 @@ module ShmBridge {
   private extern proc shim_await_room(p: shim_writer, name: CText, timeout: real, ref hasRoom: c_int): c_int;
   private extern proc shim_hand_over(p: shim_writer, name: CText, isHanded: c_int);
   private extern proc shmb_latest(p: shim_writer): c_int;
-  private extern const SHMB_BAD_INPUT: c_int;
   private extern proc shim_length(p: shim_writer, mode: c_int): int;
   private extern proc shim_rank(p: shim_writer): int;
   private extern proc shim_copy_model(p: shim_writer, rows: c_ptr(real));
@@ -256,6 +255,7 @@ module ShmBridge {
 
     /* Give the next step of a sparse stream these counts of entries, which are all to be filled. */
     proc resize(counts: [] int) throws {
+      checkPushed();
       if counts.size != numLocales then throw new Error("expected one count for each locale");
       const ownCounts: [LocaleSpace] int = counts;
       var problems: [LocaleSpace] string;
@@ -263,12 +263,14 @@ module ShmBridge {
         var lengths = shape;
         problems[id] = problem(shim_resize(handle(), intsOf(lengths), ownCounts[id]));
       }
+      hasMetadata = isStreaming;
       check(problems);
     }
 
     /* The model of all steps so far. The step is its mode 0. */
     proc wait(timeout = 600.0) throws {
       if !isStreaming then throw new Error("no step has been pushed");
+      checkPushed();
       waitFor(timeout);
       return copyOfModel(order + 1): owned Model(order + 1);
     }
@@ -337,17 +339,19 @@ module ShmBridge {
       isStreaming = true;
     }
 
+    proc checkPushed() throws {
+      if isHanded then throw new Error("the last push failed; push that step again first");
+    }
+
     /* Whether every locale can hand a step over. */
     proc awaitRoom(name: string, timeout: real): bool throws {
-      var problems: [LocaleSpace] string, statuses, rooms: [LocaleSpace] c_int;
-      coforall id in LocaleSpace with (ref problems, ref statuses, ref rooms) do on Locales[id] {
+      var problems: [LocaleSpace] string, rooms: [LocaleSpace] c_int;
+      coforall id in LocaleSpace with (ref problems, ref rooms) do on Locales[id] {
         const text = name;
         var hasRoom: c_int;
-        statuses[id] = shim_await_room(handle(), text.c_str(), timeout, hasRoom);
-        problems[id] = problem(statuses[id]);
+        problems[id] = problem(shim_await_room(handle(), text.c_str(), timeout, hasRoom));
         rooms[id] = hasRoom;
       }
-      if statuses[0] == SHMB_BAD_INPUT then isHanded = false;  // if it was, then it has been refused
       check(problems);
       return (min reduce rooms) != 0;
     }

@@ -7,7 +7,10 @@
 typedef shmb_producer *shim_writer;
 
 static inline shim_writer shim_new(void) { return (shim_writer)(calloc)(1, sizeof(shmb_producer)); }
-static inline void shim_delete(shim_writer p) { shmb_producer_close(p), (free)(p); }
+static inline void shim_delete(shim_writer p) { /* which cannot throw */
+  if (shmb_producer_close(p) && !p->control_.writer) (void)!dprintf(STDERR_FILENO, "shmbridge: %s\n", p->error);
+  (free)(p);
+}
 static inline const char *shim_error(shim_writer p) { return p->error; }
 static inline const char *shim_run(shim_writer p) { return p->run; }
 static inline int shim_open(shim_writer p, const char *run, int writer) {
@@ -46,8 +49,8 @@ static inline int shim_allocate_dense(shim_writer p, int order, const int64_t *s
 
 /* The same box with another count of entries. */
 static inline int shim_resize(shim_writer p, const int64_t *shape, int64_t nnz) {
-  if (!p->part_count || shmb_is_dense(&p->parts->info) || !shmb_queue_(p))
-    return shmb_say_(p->error, SHMB_BAD_INPUT, "only the steps of a sparse stream can be resized");
+  if (!p->part_count || shmb_is_dense(&p->parts->info))
+    return shmb_say_(p->error, SHMB_BAD_INPUT, "only a sparse tensor can be resized");
   const shmb_part_header info = p->parts->info;
   return shim_allocate(p, (int)info.order, shape, info.base, (int)info.sorted, info.starts, info.stops, nnz);
 }

@@ -97,6 +97,10 @@ class Outbox(_Queue):
         self._store("wanted", self.steps)
         return self._load("modelled") >= self.steps
 
+    def unmodelled(self) -> int:
+        """How many steps have come since the last model that was waited for."""
+        return max(self.steps - self._load("modelled"), 0)
+
     def newer_model(self) -> Fitted | None:
         """The consumer removes a model when it has named the next."""
         while (serial := self._load("model")) != self._serial:

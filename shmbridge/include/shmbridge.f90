@@ -40,7 +40,7 @@ module shmbridge
       type(c_ptr), value :: handle
       character(kind=c_char), intent(in) :: path(*), names(*), stream(*)
       integer(c_int), value :: order, is_single, buffers, skips
-      integer(c_int64_t), intent(in) :: bounds(*)
+      integer(c_int64_t), intent(in), optional :: bounds(*)
       integer(c_int64_t), value :: nnz
       integer(c_int), intent(in), optional :: comm
     end function
@@ -69,7 +69,11 @@ module shmbridge
       import
       type(c_ptr), value :: handle
     end function
-    subroutine shmb_fortran_close(handle) bind(c)
+    integer(c_int) function shmb_fortran_close(handle) bind(c)
+      import
+      type(c_ptr), value :: handle
+    end function
+    subroutine shmb_fortran_free(handle) bind(c)
       import
       type(c_ptr), value :: handle
     end subroutine
@@ -99,21 +103,25 @@ contains
     class(shmb_producer), intent(inout) :: self
     character(*), intent(in) :: meta
     integer, intent(in) :: shape(:)
-    integer, intent(in), optional :: lower(size(shape)), upper(size(shape)), ghosts(size(shape)), nnz, buffers
-    character(*), intent(in), optional :: names(size(shape)), stream(:)
+    integer, intent(in), optional :: lower(:), upper(:), ghosts(:), nnz, buffers
+    character(*), intent(in), optional :: names(:), stream(:)
     logical, intent(in), optional :: single, skip
     integer(c_int), intent(in), optional :: comm
     integer, intent(out), optional :: stat
-    integer(c_int64_t) :: bounds(size(shape), 4), entries
+    integer(c_int64_t), allocatable :: bounds(:, :)
+    integer(c_int64_t) :: entries
+    logical :: lengths_agree
     integer(c_int) :: sets, skips
     character(:), allocatable :: all_names, request
 
-    call self%close()
+    call discard(self)
+    allocate (bounds(size(shape), 4))
+    lengths_agree = .true.
     bounds(:, 1) = shape; bounds(:, 2) = 1; bounds(:, 3) = shape; bounds(:, 4) = 0
     entries = -1; sets = 1; skips = 0; all_names = c_null_char; request = c_null_char; self%is_single = .false.
-    if (present(lower)) bounds(:, 2) = lower
-    if (present(upper)) bounds(:, 3) = upper
-    if (present(ghosts)) bounds(:, 4) = ghosts
+    call set_bounds(2, lower); call set_bounds(3, upper); call set_bounds(4, ghosts)
+    if (present(names)) lengths_agree = lengths_agree .and. size(names) == size(shape)
+    if (.not. lengths_agree) deallocate (bounds)
     if (present(names)) all_names = joined(names, c_null_char)
     if (present(nnz)) entries = nnz
     if (present(single)) self%is_single = single
@@ -124,6 +132,14 @@ contains
     if (.not. c_associated(self%handle)) error stop "shmbridge: out of memory"
     call conclude(self, shmb_fortran_open(self%handle, trim(meta)//c_null_char, size(shape), bounds, entries, &
                                           merge(1, 0, self%is_single), sets, skips, all_names, request, comm), stat)
+  contains
+    subroutine set_bounds(column, given)
+      integer, intent(in) :: column
+      integer, intent(in), optional :: given(:)
+      if (.not. present(given)) return
+      lengths_agree = lengths_agree .and. size(given) == size(shape)
+      if (lengths_agree) bounds(:, column) = given
+    end subroutine
   end subroutine
 
   ! Gives the next step of a sparse stream so many entries, which are all to be filled.
@@ -167,9 +183,21 @@ contains
     call conclude(self, shmb_fortran_latest(opened(self)), stat)
   end subroutine
 
-  subroutine close_producer(self)
+  ! It fails if steps of a stream are lost.
+  subroutine close_producer(self, stat)
     class(shmb_producer), intent(inout) :: self
-    if (c_associated(self%handle)) call shmb_fortran_close(self%handle)
+    integer, intent(out), optional :: stat
+    if (present(stat)) stat = shmb_ok
+    if (c_associated(self%handle)) call conclude(self, shmb_fortran_close(self%handle), stat)
+    call discard(self)
+  end subroutine
+
+  subroutine discard(self)
+    class(shmb_producer), intent(inout) :: self
+    integer(c_int) :: ignored
+    if (.not. c_associated(self%handle)) return
+    ignored = shmb_fortran_close(self%handle)
+    call shmb_fortran_free(self%handle)
     self%handle = c_null_ptr
     nullify (self%values, self%previous, self%values32, self%previous32, self%coords)
   end subroutine
@@ -225,7 +253,7 @@ contains
     if (present(stat)) return
     write (error_unit, "(2a)") "shmbridge: ", self%error
     flush (error_unit)
-    call self%close()
+    call discard(self)
     stop 1
   end subroutine
 

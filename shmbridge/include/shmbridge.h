@@ -242,6 +242,8 @@ typedef struct {
   shmb_mapping_ queue;
   uint64_t pushed, returned, labels, serial, told; /* `told`: the last ticket whose failure was reported */
   double patience;                                 /* for a consumer to appear, when closing */
+  uint64_t refused;                                /* steps, since that was last reported */
+  char refusal[1024];                              /* of the first of those */
   int is_handed;                                   /* the only buffer, whose push was cut short */
 } shmb_stream_;
 
@@ -261,7 +263,7 @@ typedef struct {
   pid_t pid_;
   uint64_t checksum_; /* of the parts, as shmb_ask offered them */
   shmb_set_ *sets_;   /* that of `slot_` is in `parts`. A set's generation is `first_generation_` plus its slot */
-  int buffers_, slot_, skips_, is_adding_;
+  int buffers_, slot_, skips_, is_adding_, needs_wait_;
   uint64_t first_generation_;
   shmb_stream_ stream_;
 } shmb_producer;
@@ -319,14 +321,16 @@ SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_
 /* Sets p->model or p->ht. Whatever the outcome, the parts are yours again. With several writers, writer 0 waits, and
  * if it succeeds the others call this too. TIMEOUT if no consumer appears within `timeout` seconds; one that does has
  * as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after shmb_ask.
- * In a stream, any writer calls it at any time for the model of all steps so far, and the stream goes on. */
+ * In a stream, any writer calls it for the model of all steps so far, and the stream goes on. If steps were left out
+ * as not valid, it sets p->model all the same, and returns BAD_INPUT once. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
 SHMB_API int shmb_state(shmb_producer *p);
 /* Removes everything that this writer made. Its parts and model are gone afterwards.
- * It first lets a consumer take the steps that were pushed. */
-SHMB_API void shmb_producer_close(shmb_producer *p);
+ * In a stream it first lets a consumer take the last steps, and waits as long for one to appear as the last push would.
+ * Then FAILURE means that steps are lost for want of a consumer, and BAD_INPUT is as from shmb_wait. */
+SHMB_API shmb_status shmb_producer_close(shmb_producer *p);
 
 /* ---- Streaming: open, then fill and push each step. shmbridge_mpi.h has the same for an MPI program ---- */
 
@@ -338,8 +342,8 @@ SHMB_API shmb_status shmb_set_buffers(shmb_producer *p, int count, int when_full
 /* In place of shmb_ask, and like it on writer 0 last. Between steps, shmb_begin_parts needs no new shmb_publish. */
 SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request);
 /* Hands p->parts over as the next step, under a `label` that may be NULL, and moves p->parts to a free set.
- * It fails as shmb_wait does, once for each consumer, but only if it has to wait. BAD_INPUT if an earlier step was
- * left out. After any status but OK the step is still in p->parts, and this writer goes on by pushing it again. */
+ * It fails as shmb_wait does, once for each consumer, but only if it has to wait. Then the step is still in p->parts,
+ * and this writer goes on by pushing it again. */
 SHMB_API shmb_status shmb_push(shmb_producer *p, const char *label, double timeout);
 /* Sets p->model to the stream's newest, without waiting. The step is its mode 0. Its rank is 0 while there is none. */
 SHMB_API shmb_status shmb_latest(shmb_producer *p);

@@ -24,18 +24,22 @@ typedef struct {
 
 writer *shmb_fortran_new(void) { return (writer *)calloc(1, sizeof(writer)); }
 
-/* `bounds` has a row each for the shape, the box's first indices, its last ones, and the ghosts. `names` follow each
- * other, each with its NUL. A negative `nnz` means dense. An empty `stream` means rounds, and `comm` may be NULL. */
+/* `bounds` has a row each for the shape, the box's first indices, its last ones, and the ghosts, or is NULL if their
+ * lengths differ. `names` follow each other, each with its NUL. A negative `nnz` means dense. An empty `stream` means
+ * rounds, and `comm` may be NULL. */
 int shmb_fortran_open(writer *w, const char *path, int order, const int64_t *bounds, int64_t nnz, int is_single,
                       int buffers, int skips, const char *names, const char *stream, const int *comm) {
   shmb_field *field = &w->field;
+  if (!bounds)
+    return shmb_say_(w->p.error, SHMB_BAD_INPUT, "lower, upper, ghosts and names need one entry for each mode");
   SHMB_TRY_(shmb_check_shape_(w->p.error, order, bounds, 1));
   for (int k = 0; k < order; k++) {
     field->shape[k] = bounds[k], field->starts[k] = bounds[order + k], field->stops[k] = bounds[2 * order + k] + 1;
     field->ghosts[k] = (int)bounds[3 * order + k];
     if (*names) field->names[k] = names, names += strlen(names) + 1;
   }
-  field->order = order, field->nnz = nnz, field->buffers = buffers, field->when_full = skips, field->stream = *stream ? stream : NULL;
+  field->order = order, field->nnz = nnz, field->buffers = buffers, field->when_full = skips,
+  field->stream = *stream ? stream : NULL;
   field->layout.storage = nnz < 0 ? SHMB_DENSE_FORTRAN : SHMB_NNZ_BY_MODES;
   field->layout.value_type = is_single ? SHMB_F32 : SHMB_F64, field->layout.index_type = SHMB_I64,
   field->layout.base = 1;
@@ -76,10 +80,9 @@ int shmb_fortran_wait(writer *w, double timeout) {
 
 int shmb_fortran_latest(writer *w) { return shmb_latest(&w->p); }
 
-void shmb_fortran_close(writer *w) {
-  EITHER(w, shmb_producer_close(&w->p), shmb_mpi_close(&w->p, w->comm));
-  free(w);
-}
+int shmb_fortran_close(writer *w) { return EITHER(w, shmb_producer_close(&w->p), shmb_mpi_close(&w->p, w->comm)); }
+
+void shmb_fortran_free(writer *w) { free(w); }
 
 void shmb_fortran_view(const writer *w, view *result) {
   const shmb_producer *p = &w->p;

@@ -19,7 +19,7 @@ SHMB_API shmb_status shmb_mpi_ask(shmb_producer *p, MPI_Comm comm, const char *r
 /* As shmb_wait, for a round or a stream. Every proc gets the model. */
 SHMB_API shmb_status shmb_mpi_wait(shmb_producer *p, MPI_Comm comm, double timeout);
 /* As shmb_producer_close. */
-SHMB_API void shmb_mpi_close(shmb_producer *p, MPI_Comm comm);
+SHMB_API shmb_status shmb_mpi_close(shmb_producer *p, MPI_Comm comm);
 
 /* ---- In place of shmb_mpi_open, for parts that each proc begins and adds by itself ---- */
 

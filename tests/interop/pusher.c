@@ -2,6 +2,7 @@
 #include "shmbridge.h"
 
 static shmb_producer p;
+static double patience = 60;
 
 static void fill(int step) {
   for (int64_t n = 0; n < p.parts->nnz; n++) {
@@ -19,7 +20,7 @@ static shmb_status told(shmb_status status) {
 static void push(int step) {
   char label[20];
   snprintf(label, sizeof label, "t%d", step);
-  while (told(shmb_push(&p, label, 60))) continue;
+  while (told(shmb_push(&p, label, patience))) continue;
   if (p.previous_count && shmb_is_dense(&p.previous->info)) *(double *)p.previous->padded = NAN;
 }
 
@@ -38,23 +39,26 @@ int main(int argc, char **argv) {
                             .when_full = !strcmp(mode, "skip"),
                             .stream = has_rounds ? NULL : "rank: 1\nsave: saved.npz\n"};
   shmb_status status = told(shmb_open(&p, "x.meta", &field));
+  if (!strcmp(mode, "alone")) return patience = 0, push(0), push(1), (int)told(shmb_producer_close(&p));
   for (int step = 0; !status && step < 8; step++) {
     if (is_sparse && step)
       status = shmb_begin_parts(&p, 2, field.shape, (shmb_layout){SHMB_I32, SHMB_F32, SHMB_NNZ_BY_MODES, 0, NULL});
     if (is_sparse && step && !status) status = shmb_add_part(&p, (int64_t[]){0, 0}, field.shape, step == 5 ? 0 : 12);
     fill(step);
-    if (!strcmp(mode, "bad") && step == 3) *(double *)p.parts->values = INFINITY;
+    if (!strcmp(mode, "bad") && step % 3 == 2) *(double *)p.parts->values = INFINITY;
     if (!has_rounds) {
       push(step);
       continue;
     }
+    while (step == 1 && shmb_state(&p) != SHMB_DONE) usleep(1000);
+    if (step == 1 && !shmb_ask(&p, "rank: 1\n", NULL)) return 8; /* it would drop the reply */
     if (step && !(status = shmb_wait(&p, 60))) printf("%.3f\n", p.model.weights[0]);
     if (!status) status = shmb_ask(&p, "rank: 1\nsave: round-{round}.npz\n", NULL);
   }
   if (!strcmp(mode, "skip")) printf("skipped %d\n", (int)p.skipped);
+  if (!strcmp(mode, "bad")) told(shmb_wait(&p, 60));
   if (!status && !(status = shmb_wait(&p, 60)) && !(status = shmb_latest(&p)))
     printf("%d rows\n", (int)p.model.shape[0]);
   told(status);
-  shmb_producer_close(&p);
-  return (int)status;
+  return (int)(told(shmb_producer_close(&p)) | status);
 }

@@ -53,11 +53,17 @@ def test_c_skips_and_never_waits(processes, pusher):
     assert "2 rows" in producer.finish(0).stdout and sb.load_model("saved.npz").report["skipped"] == [2, 3, 4, 5, 6, 7]
 
 
-def test_c_hears_of_a_bad_step_once(processes, pusher):
-    producer = processes.start(pusher, "bad", 2)
+@pytest.mark.parametrize("buffers", [1, 2])
+def test_c_hears_of_bad_steps_once(processes, pusher, buffers):
+    producer = processes.start(pusher, "bad", buffers)
     serve()
     told, result = producer.finish(0).stdout.splitlines()
-    assert told.startswith("1 step 3 was left out: values must be finite") and result == "7 rows"
+    assert told.startswith("1 step 2 was left out: values must be finite") and told.endswith("so were 1 more")
+    assert result == "6 rows" and sb.load_model("saved.npz").report["skipped"] == [2, 5]
+
+
+def test_closing_in_c_says_that_steps_are_lost(processes, pusher):
+    assert "no model has its last 2 step(s)" in processes.run(pusher, "alone", 3, status=2).stdout
 
 
 @pytest.mark.parametrize("buffers", [1, 2])
@@ -173,6 +179,10 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
     lines = set(producer.finish(0).stdout.splitlines())
     assert lines == {
         "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",
+        "1 lower, upper, ghosts and names need one entry for each mode",
+        "1 two modes have the same name",
+        "1 every proc's box is empty; set the field's starts and stops",
+        "2 the stream ends with no consumer, and no model has its last 1 step(s)",
         "streamed 96.0",
         "asked 12.0",
     }

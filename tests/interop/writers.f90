@@ -20,6 +20,16 @@ program writers
   lower = [2*proc + 1, 1]; upper = [2*proc + 2, 3]
   call shared%open("x.meta", [4, 3], lower, upper, buffers=2 + proc, skip=.true., comm=comm, stat=stat)
   print "(i0, 1x, a)", stat, shared%error
+  call shared%open("x.meta", [4, 3], lower, upper, ghosts=[1], comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+  call shared%open("x.meta", [4, 3], lower, upper, names=["a", "a"], comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+  call shared%open("x.meta", [4, 3], lower, lower - 1, comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+  call shared%open("alone.meta", [4, 3], lower, upper, buffers=2, stream=["rank: 1"], comm=comm)
+  call shared%push(timeout=0.0)
+  call shared%close(stat)
+  print "(i0, 1x, a)", stat, shared%error
 
   call shared%open("x.meta", [4, 3], lower, upper, nnz=0, buffers=2, stream=["rank: 1        ", "save: saved.npz"], comm=comm)
   do step = 1, 8

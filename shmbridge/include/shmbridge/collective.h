@@ -71,11 +71,15 @@ SHMB_API shmb_status shmb_mpi_ask(shmb_producer *p, MPI_Comm comm, const char *r
 SHMB_API shmb_status shmb_mpi_open(shmb_producer *p, MPI_Comm comm, const char *path, const shmb_field *field) {
   SHMB_TRY_(shmb_mpi_start(p, comm));
   SHMB_TRY_(shmb_mpi_agree(p, comm, shmb_make_field_(p, field, 0)));
-  int own[2] = {p->buffers_, p->skips_}, first[2] = {p->buffers_, p->skips_};
-  MPI_Bcast(first, 2, MPI_INT, 0, comm);
-  const char *differing = "every proc must give the same buffers and the same when_full";
-  SHMB_TRY_(shmb_mpi_agree(
-      p, comm, memcmp(own, first, sizeof own) ? shmb_say_(p->error, SHMB_BAD_INPUT, "%s", differing) : SHMB_OK));
+  int own[3] = {p->buffers_, p->skips_, !field->stream}, least[3], is_empty = 0;
+  const char *fault = NULL;
+  MPI_Allreduce(own, least, 3, MPI_INT, MPI_MIN, comm);
+  for (int k = 0; k < field->order; k++) is_empty |= field->starts[k] == field->stops[k];
+  MPI_Allreduce(MPI_IN_PLACE, &is_empty, 1, MPI_INT, MPI_MIN, comm);
+  if (is_empty) fault = "every proc's box is empty; set the field's starts and stops";
+  if (memcmp(own, least, sizeof own))
+    fault = "every proc must give the same buffers and when_full, and all or none a stream";
+  SHMB_TRY_(shmb_mpi_agree(p, comm, fault ? shmb_say_(p->error, SHMB_BAD_INPUT, "%s", fault) : SHMB_OK));
   SHMB_TRY_(shmb_mpi_publish(p, comm, path));
   return field->stream ? shmb_mpi_begin_stream(p, comm, field->stream) : SHMB_OK;
 }
@@ -103,9 +107,9 @@ SHMB_API shmb_status shmb_mpi_wait(shmb_producer *p, MPI_Comm comm, double timeo
 }
 
 /* No writer leaves before all have had their steps taken. */
-SHMB_API void shmb_mpi_close(shmb_producer *p, MPI_Comm comm) {
-  shmb_drain_(p);
-  MPI_Barrier(comm);
-  p->stream_.patience = 0;
+SHMB_API shmb_status shmb_mpi_close(shmb_producer *p, MPI_Comm comm) {
+  const shmb_status status = shmb_mpi_agree(p, comm, shmb_drain_(p));
+  shmb_unmap_(&p->stream_.queue);
   shmb_producer_close(p);
+  return status;
 }

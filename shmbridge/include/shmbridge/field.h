@@ -7,8 +7,11 @@ SHMB_API shmb_status shmb_name_modes(shmb_producer *p, const char *const *names)
   size_t size;
   if (!p->is_adding_ || shmb_queue_(p))
     return shmb_say_(p->error, SHMB_BAD_INPUT, "name the modes after shmb_begin_parts, and before a stream begins");
-  for (uint32_t k = 0; k < p->layout_.order; k++)
+  for (uint32_t k = 0; k < p->layout_.order; k++) {
     if (!names[k]) return shmb_say_(p->error, SHMB_BAD_INPUT, "expected a name for every mode, or for none");
+    for (uint32_t earlier = 0; earlier < k; earlier++)
+      if (!strcmp(names[earlier], names[k])) return shmb_say_(p->error, SHMB_BAD_INPUT, "two modes have the same name");
+  }
   if (p->control_.writer) return SHMB_OK;
   FILE *text = open_memstream(&json, &size);
   if (!text) return shmb_out_of_memory_(p->error);

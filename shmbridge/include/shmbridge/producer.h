@@ -33,8 +33,8 @@ SHMB_API shmb_status shmb_producer_open(shmb_producer *p, const char *run, int w
 /* Returns to WRITING, and keeps the mutex. */
 SHMB_API shmb_status shmb_take_back_(shmb_producer *p, shmb_control_record *record) {
   SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, record, INFINITY));
-  if ((record->state == SHMB_RUNNING && shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE)) ||
-      (record->state == SHMB_READY && p->buffers_ > 1 && !p->control_.writer)) { /* whose data would be lost */
+  const int would_be_lost = p->needs_wait_ && (record->state == SHMB_READY || record->state == SHMB_DONE);
+  if (would_be_lost || (record->state == SHMB_RUNNING && shmb_is_held_(p->control_.fd, SHMB_CLAIM_BYTE))) {
     shmb_leave_(&p->control_);
     return shmb_say_(p->error, SHMB_BAD_INPUT, "a consumer is working on this round; wait for it first");
   }
@@ -55,9 +55,8 @@ SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t
     shmb_remove_members_(p->run, p->control_.writer, "result-");
     shmb_remove_members_(p->run, p->control_.writer, "labels-");
     p->stream_.labels = 0;
-  } else if (p->stream_.is_handed) {
-    return shmb_say_(p->error, SHMB_BAD_INPUT, "the last push failed; push that step again first");
   }
+  SHMB_TRY_(shmb_check_pushed_(p));
   if (p->previous == p->parts) p->previous = NULL, p->previous_count = 0;
   shmb_remove_parts_(p, shmb_generation_(p, p->slot_), &p->parts, &p->part_count);
   p->first_generation_ += p->first_generation_ ? (uint64_t)p->buffers_ : 1, p->is_adding_ = 1;
@@ -146,14 +145,20 @@ SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_
   if (shmb_queue_(p)) return shmb_say_(p->error, SHMB_BAD_INPUT, "a stream has no rounds; shmb_wait gives its model");
   SHMB_TRY_(shmb_offer_(p, request, guess));
   shmb_rotate_(p, (p->slot_ + 1) % p->buffers_);
+  p->needs_wait_ = p->buffers_ > 1 && !p->control_.writer;
   p->checksum_ = shmb_checksum_(p->previous, p->previous_count); /* while the consumer begins */
   return SHMB_OK;
 }
 
 SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request) {
-  char lines[sizeof(((shmb_control_record *)0)->request) + 1]; /* one more, so that a request that is cut is refused */
+  shmb_control_record record;
+  char lines[sizeof record.request + 1]; /* one more, so that a request that is cut is refused */
   if (shmb_queue_(p) || !p->first_generation_)
     return shmb_say_(p->error, SHMB_BAD_INPUT, "a stream begins once, and after shmb_begin_parts");
+  if (p->layout_.order == SHMB_MAX_MODES)
+    return shmb_say_(p->error, SHMB_BAD_INPUT, "a step has at most 31 modes, since its model has one more");
+  SHMB_TRY_(shmb_peek_(p, &record));
+  p->stream_.told = record.ticket; /* of earlier rounds */
   snprintf(lines, sizeof lines, "steps: pushed\n%s", request ? request : "");
   SHMB_TRY_(shmb_open_queue_(p));
   shmb_status status = shmb_offer_(p, lines, NULL);
@@ -173,6 +178,7 @@ SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
   shmb_control_record record;
   shmb_status status = SHMB_OK;
   if (shmb_queue_(p)) return shmb_wait_for_steps_(p, NULL, timeout);
+  p->needs_wait_ = 0;
   const int has_changed = !p->model_mapping_.start && p->checksum_ != shmb_checksum_(p->previous, p->previous_count);
   for (double began = shmb_now_(); !status; shmb_nap_(began, INFINITY)) {
     SHMB_TRY_(shmb_enter_(p->error, p->run, &p->control_, &record, INFINITY));
@@ -196,11 +202,12 @@ SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout) {
   return status;
 }
 
-SHMB_API void shmb_producer_close(shmb_producer *p) {
+SHMB_API shmb_status shmb_producer_close(shmb_producer *p) {
   const uint32_t closed = 1;
+  shmb_status status = SHMB_OK;
   if (p->pid_ == getpid()) { /* a forked child owns nothing */
     shmb_name_ control = shmb_name_of_(p->run, p->control_.writer, "control");
-    shmb_drain_(p);
+    status = shmb_drain_(p);
     shmb_remove_metadata_(p);
     if (shmb_is_open_(&p->control_)) /* without the mutex, which a stopped consumer may hold */
       (void)!pwrite(p->control_.fd, &closed, sizeof closed, offsetof(shmb_control_record, closed));
@@ -213,4 +220,5 @@ SHMB_API void shmb_producer_close(shmb_producer *p) {
   shmb_free_sets_(p);
   free(p->path_), free(p->description_);
   p->path_ = p->description_ = NULL, p->pid_ = 0;
+  return status;
 }

@@ -1,4 +1,4 @@
-/* A writer's end of a stream. Each counter has one author, so a push takes no lock and makes no system call. */
+/* A writer's end of a stream. Each counter has one author, so a push takes no lock. */
 
 /* How the writers of a run decide together: it gives each of them the first failure, and whether `*yes` for all. */
 typedef struct shmb_team_ {
@@ -30,15 +30,27 @@ SHMB_API shmb_status shmb_open_queue_(shmb_producer *p) {
   return SHMB_OK;
 }
 
-/* Takes back what the consumer is done with, up to a step that it refused. */
-SHMB_API shmb_status shmb_collect_(shmb_producer *p) {
+/* Takes back what the consumer is done with, and notes what it refused. */
+SHMB_API void shmb_collect_(shmb_producer *p) {
   shmb_stream_ *stream = &p->stream_;
-  if (!shmb_queue_(p)) return shmb_say_(p->error, SHMB_BAD_INPUT, "no stream has begun; see shmb_begin_stream");
   for (uint64_t taken = shmb_load_(&shmb_queue_(p)->taken); stream->returned < taken && taken <= stream->pushed;) {
     const char *refusal = shmb_entry_of_(p, stream->returned++)->refusal;
-    if (*refusal) return shmb_say_(p->error, SHMB_BAD_INPUT, "%.1024s", refusal);
+    if (*refusal && !stream->refused++) memcpy(stream->refusal, refusal, sizeof stream->refusal);
   }
-  return SHMB_OK;
+}
+
+/* Each refusal is told once. */
+SHMB_API shmb_status shmb_say_refusals_(shmb_producer *p) {
+  shmb_collect_(p);
+  const uint64_t count = p->stream_.refused;
+  p->stream_.refused = 0;
+  if (count < 2) return count ? shmb_say_(p->error, SHMB_BAD_INPUT, "%.1024s", p->stream_.refusal) : SHMB_OK;
+  return shmb_say_(p->error, SHMB_BAD_INPUT, "%.1024s; so were %" PRIu64 " more", p->stream_.refusal, count - 1);
+}
+
+SHMB_API shmb_status shmb_check_pushed_(shmb_producer *p) {
+  if (!p->stream_.is_handed) return SHMB_OK;
+  return shmb_say_(p->error, SHMB_BAD_INPUT, "the last push failed; push that step again first");
 }
 
 /* The first set that is neither held nor being filled. A set in `sets_` keeps the generation that it was pushed with.
@@ -56,7 +68,8 @@ SHMB_API int shmb_free_slot_(const shmb_producer *p) {
 /* Sets `*has_room` if the step can be handed over now, and makes the set that comes after it. */
 SHMB_API shmb_status shmb_make_room_(shmb_producer *p, const char *label, int *has_room) {
   *has_room = 0;
-  SHMB_TRY_(shmb_collect_(p));
+  if (!shmb_queue_(p)) return shmb_say_(p->error, SHMB_BAD_INPUT, "no stream has begun; see shmb_begin_stream");
+  shmb_collect_(p);
   if (label && strlen(label) > 1024) return shmb_say_(p->error, SHMB_BAD_INPUT, "a label has at most 1,024 bytes");
   const int held = (int)(p->stream_.pushed - p->stream_.returned);
   *has_room = p->buffers_ == 1 ? !held : p->buffers_ - held - 1 > p->skips_; /* to skip takes a set for the next step */
@@ -122,8 +135,7 @@ SHMB_API shmb_status shmb_push_as_(shmb_producer *p, const shmb_team_ *team, con
   int has_room;
   p->stream_.patience = p->skips_ ? 0 : timeout;
   for (const double began = shmb_now_();;) {
-    const shmb_status status = shmb_agree_(p, team, shmb_make_room_(p, label, &has_room), &has_room);
-    if (status) return p->stream_.is_handed = 0, status; /* if it was, then it has been refused */
+    SHMB_TRY_(shmb_agree_(p, team, shmb_make_room_(p, label, &has_room), &has_room));
     if ((has_room || p->skips_) && !p->stream_.is_handed) {
       shmb_count_step_(p, label, has_room);
       if (!(p->stream_.is_handed = p->buffers_ == 1)) break;
@@ -160,31 +172,39 @@ SHMB_API shmb_status shmb_latest(shmb_producer *p) {
 }
 
 SHMB_API shmb_status shmb_wait_for_steps_(shmb_producer *p, const shmb_team_ *team, double timeout) {
+  SHMB_TRY_(shmb_check_pushed_(p));
   shmb_store_(&shmb_queue_(p)->wanted, p->steps);
   for (const double began = shmb_now_();;) {
     int is_over = shmb_load_(&shmb_queue_(p)->modelled) >= p->steps;
-    SHMB_TRY_(shmb_agree_(p, team, shmb_collect_(p), &is_over));
+    SHMB_TRY_(shmb_agree_(p, team, SHMB_OK, &is_over));
     if (is_over) break;
     SHMB_TRY_(shmb_keep_waiting_(p, team, began, timeout));
   }
   int has_model = 0;
   shmb_status status = shmb_latest(p);
+  if (!status) status = shmb_say_refusals_(p);
   if (!status && !(has_model = p->model.rank > 0))
     status = shmb_say_(p->error, SHMB_BAD_INPUT, "no step of the stream was taken, so there is no model");
   return shmb_agree_(p, team, status, &has_model);
 }
 
-/* Before the parts are removed, lets a consumer take the steps that it was handed. */
-SHMB_API void shmb_drain_(shmb_producer *p) {
+/* Before the parts are removed, lets a consumer take the steps that it was handed. Fails if steps are lost. */
+SHMB_API shmb_status shmb_drain_(shmb_producer *p) {
   shmb_control_record record;
-  char ignored[sizeof p->error];
   const shmb_queue_header *queue = shmb_queue_(p);
-  for (double began = shmb_now_(); queue && shmb_load_(&queue->taken) < p->stream_.pushed; shmb_nap_(began, INFINITY)) {
-    shmb_status status = shmb_enter_(ignored, p->run, &p->control_, &record, 0.5);
-    if (status == SHMB_TIMEOUT) continue;
-    if (status) return;
-    shmb_leave_(&p->control_);
-    const int is_awaited = record.state == SHMB_READY && shmb_now_() - began < p->stream_.patience;
-    if (!is_awaited && !shmb_has_consumer_(p, &record)) return;
+  if (!queue) return SHMB_OK;
+  for (double began = shmb_now_(); shmb_load_(&queue->modelled) < p->steps; shmb_nap_(began, INFINITY)) {
+    const int is_taken = shmb_load_(&queue->taken) >= p->stream_.pushed;
+    const shmb_status status = shmb_enter_(p->error, p->run, &p->control_, &record, 0.5);
+    if (status && status != SHMB_TIMEOUT) return status;
+    if (!status) shmb_leave_(&p->control_);
+    const int has_consumer = status || shmb_has_consumer_(p, &record); /* one that holds the mutex is alive */
+    if (has_consumer && is_taken) break;
+    if (has_consumer || (record.state == SHMB_READY && shmb_now_() - began < p->stream_.patience)) continue;
+    if (p->skips_) break;
+    return shmb_say_(p->error, SHMB_FAILURE,
+                     "the stream ends with no consumer, and no model has its last %" PRIu64 " step(s)",
+                     p->steps - shmb_load_(&queue->modelled));
   }
+  return shmb_say_refusals_(p);
 }

@@ -162,6 +162,8 @@ class Publication(Endpoint):
     ) -> None:
         team, buffers, began = self.team, self._buffers, time.perf_counter()
         with self.verb("allocate"):
+            if self._pusher:
+                self._pusher.check_pushed()
             with team.together():
                 shape, own = checked_shape(shape), [Box(box) for box in boxes]
                 if (nnz is None) != bool(layout.dense):
@@ -223,7 +225,7 @@ class Publication(Endpoint):
                 text = b"" if label is None else checked_texts([label])[0].encode(errors="replace")
             if not self._pusher:
                 self._pusher = Pusher(self.team, self._writer, self._buffers, self._rounds, init, fit)
-                self._drain_at_exit = weakref.finalize(self, self._pusher.drain, awaits_consumer=False)
+                self._drain_at_exit = weakref.finalize(self, self._pusher.drain, may_fail=False)
             return self._pusher.push(text, fit, patience)
 
     def latest(self) -> Fitted | None:
@@ -266,9 +268,10 @@ class Publication(Endpoint):
             cancel_before_fatal_signal(self._writer.close)
 
     def _release(self, error: BaseException | None) -> None:
+        loss = None
         try:
             if self._pusher and self._drain_at_exit.detach() and isinstance(error, Exception | None):
-                self._pusher.drain(awaits_consumer=not error)
+                loss = self._pusher.drain(may_fail=not error)
             if error:  # at once, since the other procs may be about to end the job
                 self._close_writer()
             self.team.leave(error)
@@ -277,6 +280,8 @@ class Publication(Endpoint):
             if hasattr(self, "_rounds"):
                 self._buffers.clear()
                 self._rounds.watch = None
+        if loss:
+            raise loss
 
 
 def _checked_counts(nnz: Sequence[int]) -> list[int]:

@@ -9,7 +9,7 @@ from shmbridge.bridge.layout import State
 from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.steps import PUSHED
 from shmbridge.bridge.writer import Writer
-from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.buffers import Buffers
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
@@ -37,15 +37,17 @@ class Pusher:
         with team.together():
             self._fit = {"stream": rounds.settings.get("stream", 0)} | checked_settings(fit)
             self._outbox = writer.open_outbox(buffers.count)
+        self._told = team.on_first(lambda: writer.poll().ticket)  # the last ticket that needs no report of a failure
         rounds.ask(init, self._fit, PUSHED)
         self._model: Fitted | None = None
-        self._refusals: list[str] = []
-        self._told = 0  # the last ticket whose failure was reported
+        self._refusals: list[str] = []  # since the last wait
         self._is_handed = False  # the only buffer, whose push was cut short
-        self._expects_consumer = not buffers.skips
+        self._needs_consumer = not buffers.skips  # and has not just been told that there is none
 
     def held(self) -> list[int]:
-        self._refusals += self._outbox.refusals()
+        for refusal in self._outbox.refusals():
+            log.warning("%s", refusal)
+            self._refusals.append(refusal)
         return self._outbox.held()
 
     def push(self, label: bytes, fit: Mapping[str, Any], patience: Patience) -> bool:
@@ -71,12 +73,17 @@ class Pusher:
             self._await(lambda: not self.held(), patience)
             self._is_handed = False
         buffers.rotate(self.held())
+        self._needs_consumer = not buffers.skips
         return has_room
 
     def wait(self, patience: Patience, give_up: GiveUp) -> Fitted:
+        self.check_pushed()
         self._await(self._outbox.is_modelled, patience, give_up)
-        self._agree(not self.held())
         with self._team.together():
+            self.held()
+            refusals, self._refusals = self._refusals, []
+            if refusals:
+                raise InputError(refusals[0] + f"; so were {len(refusals) - 1} more" * (len(refusals) > 1))
             if not (model := self.latest()):
                 raise InputError("no step of the stream was taken, so there is no model")
         return model
@@ -85,21 +92,29 @@ class Pusher:
         self._model = self._outbox.newer_model() or self._model
         return self._model
 
-    def drain(self, awaits_consumer: bool = True) -> None:
-        """Before the parts are removed, let a consumer take the steps that it was handed."""
+    def check_pushed(self) -> None:
+        if self._is_handed:
+            raise ShmBridgeError("the last push failed; push that step again first")
+
+    def drain(self, may_fail: bool) -> PeerError | None:
+        """Before the parts are removed, let a consumer take the steps that it was handed. Not collective."""
         if os.getpid() != self._pid:  # a forked child owns nothing
-            return
-        patience = Patience(DEFAULT_TIMEOUT if awaits_consumer and self._expects_consumer else 0)
-        while self.held():
-            status = self._rounds.poll()
-            is_awaited = bool(status and status.state == State.READY and not patience.spent)
-            if not (is_awaited or self._writer.has_consumer(status)):
-                break
+            return None
+        may_fail = may_fail and self._needs_consumer
+        patience = Patience(DEFAULT_TIMEOUT if may_fail else 0)
+        while left := self._outbox.unmodelled():
+            held, status = self.held(), self._rounds.poll()
+            if self._writer.has_consumer(status):
+                if not held:
+                    break
+            elif patience.spent or not (status and status.state == State.READY):
+                loss = PeerError(f"the stream ends with no consumer, and no model has its last {left} step(s)")
+                if not may_fail and self._team.proc == 0:
+                    log.warning("%s", loss)
+                return loss if may_fail else None
             patience.nap()
-        for refusal in self._refusals:
-            log.warning("%s", refusal)
-        if (left := len(self.held())) and self._team.proc == 0:
-            log.warning("the stream ends with %d step(s) that no consumer took", left)
+        self.held()
+        return None
 
     def _check_same(self, fit: Mapping[str, Any]) -> None:
         for name, value in fit.items():
@@ -109,13 +124,7 @@ class Pusher:
                 )
 
     def _agree(self, answer: bool) -> bool:
-        """Whether all procs have this answer. A step that the consumer refused is reported here, once."""
-        answers, refusals = zip(*self._team.gather_all((answer, self._refusals[:1])), strict=True)
-        if refusals[0]:
-            del self._refusals[:1]
-            self._is_handed = False
-            raise InputError(refusals[0][0])
-        return all(answers)
+        return all(self._team.gather_all(answer))
 
     def _new_failure(self) -> ShmBridgeError | None:
         statuses = self._team.gather_all(self._rounds.poll())
@@ -127,6 +136,7 @@ class Pusher:
     def _await(self, is_over: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
         while not self._agree(is_over()):
             if failure := self._new_failure():
+                self._needs_consumer = False
                 raise failure
             status = self._rounds.poll()
             is_late = patience.spent and bool(status and status.state != State.RUNNING)
@@ -134,7 +144,7 @@ class Pusher:
             if any(reasons):
                 raise next(filter(None, reasons))
             if lates[0]:
-                self._expects_consumer = False
+                self._needs_consumer = False
                 raise self._rounds.timed_out(patience)
             patience.nap()
 

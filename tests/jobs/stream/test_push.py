@@ -96,6 +96,34 @@ def test_a_full_queue_times_out_and_loses_nothing(expected):
     np.testing.assert_allclose(model[...], expected, atol=1e-6)
 
 
+def test_closing_after_the_consumer_has_gone_says_what_is_lost():
+    with pytest.raises(sb.PeerError, match="no model has its last 2 step"), allocated(buffers=3) as shared:
+        push(shared, STEPS[:2])
+        sb.attach("x.meta").close()
+    assert not segments()
+
+
+def test_the_only_buffer_is_pushed_again_before_anything_else():
+    with allocated() as shared:
+        with pytest.raises(sb.WaitTimeoutError):
+            push(shared, STEPS[:1], timeout=0)
+        with pytest.raises(sb.ShmBridgeError, match="push that step again"):
+            shared.wait()
+        with consumer():
+            shared.push()
+            assert shared.wait().shape[0] == 1
+            shared.close()
+
+
+def test_a_stream_follows_a_round():
+    with consumer(), allocated(buffers=2) as shared:
+        fill(shared, STEPS[0])
+        shared.ask(rank=3)
+        shared.wait()
+        push(shared, STEPS[:4])
+        assert shared.wait().shape[0] == 4
+
+
 def test_skipped_steps_are_on_record_and_the_last_step_stays_readable():
     with allocated(buffers=4, when_full="skip") as shared:
         taken = []
@@ -128,12 +156,12 @@ def test_sparse_steps_bring_their_own_patterns_and_labels():
     assert np.linalg.norm((ordered - rates)[5:]) < 0.25 * np.linalg.norm(rates[5:])
 
 
-def test_a_bad_step_is_reported_once_and_left_out():
-    with consumer(), allocated(buffers=2) as shared:
-        push(shared, [*STEPS[:3], STEPS[3] * np.nan])
+@pytest.mark.parametrize("buffers", [1, 2])
+def test_a_bad_step_is_reported_once_and_left_out(buffers):
+    with consumer(), allocated(buffers=buffers) as shared:
+        push(shared, [*STEPS[:3], STEPS[3] * np.nan, *STEPS[4:6]])
         with pytest.raises(sb.InputError, match="step 3 was left out: values must be finite"):
             shared.wait()
-        push(shared, STEPS[4:6])
         assert shared.wait().report["skipped"] == [3]
         with pytest.raises(sb.InputError, match="keeps the settings of its first push"):
             shared.push(rank=4)
