@@ -42,6 +42,8 @@ def score(
     result |= {"mode": name, "slices": [{"label": label, "score": value} for label, value in worst]}
     lines = {"data": format_shape(new.shape), **reports.quality(new)}
     lines |= {"unseen": ", ".join(f"{count:,} label(s) of {of}" for of, count in unseen.items())} if unseen else {}
+    if count := new.report["scores"].count(None):
+        lines["unscored"] = f"{count:,} slice(s), whose cells are all missing or at unseen labels"
     table = [(name, "score"), *((label, f"{value:.4g}") for label, value in worst[:top])]
-    heading = "the worst first; a score of 0 is exact, and 1 is no better than the data's mean"
+    heading = "the worst first; a score of 0 is exact, and 1 is no better than the slice's mean"
     show_result(result, lines, as_json, reports.in_sections([(heading, table)]))

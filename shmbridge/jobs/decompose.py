@@ -23,7 +23,7 @@ from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device
-from shmbridge.solvers.requests import can_start_from, checked_settings, options_for, rank_of_guess
+from shmbridge.solvers.requests import can_start_from, checked_settings, kept_by_stream, options_for, rank_of_guess
 from shmbridge.solvers.settings import Settings
 from shmbridge.tensor import Fitted, Model, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
@@ -73,6 +73,7 @@ def decompose_own(
 ) -> Fitted:
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
     values, guess = checked_settings(settings), as_guess(init)
+    values |= kept_by_stream(guess, values)
     options = options_for(values | {"rank": rank_of_guess(guess, None, values.get("rank"))} if guess else values)
     if procs is None:
         x, job = _with_tensor(x, Job(options, output, guess=guess))
@@ -123,6 +124,7 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | No
     chosen |= team.on_first(lambda: {"rank": rank_of_guess(guess, shape, chosen.get("rank"))} if guess else {})
     with team.together():
         values = overridden(x.request, chosen)
+    values |= team.on_first(lambda: kept_by_stream(guess, values))
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
     with team.together():
         options = options_for(values | {"missing": missing})

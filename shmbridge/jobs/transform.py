@@ -35,6 +35,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     if x.is_dense:  # which says nothing of the labels that it lacks, where a sparse tensor has zeros
         shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
         part, pairing = with_rows(model, shared), pairing.narrowed()
+    had_entries = _slices_with_entries(x, pairing.modes[free])
     x = pairing.tensor(x, _with_mode(part.labels, free, own, whole.shape[free], x.labels.base))
     asked = pairing.missing(asked) if isinstance(asked, Missing) else asked
     settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
@@ -42,6 +43,8 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
         rows, figures = rows_for(
             part, x, free, chosen, asked, prior_for(model, free, chosen), bool(settings.get("nonneg"))
         )
+    for index in had_entries - _slices_with_entries(x, free):  # all of them at unseen labels
+        figures["scores"][index] = None
     report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": model.rank}
     report |= {"settings": settings, "scored_mode": free, "unseen": unseen, **figures}
     report |= {"needs_mean": True} if chosen.hides_its_mean else {}
@@ -50,6 +53,10 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     )
     result.mean = model.mean or chosen.mean
     return result
+
+
+def _slices_with_entries(x: Tensor, mode: int) -> set[int]:
+    return set(np.unique(x.coords[mode]).tolist()) if isinstance(x, SparseTensor) else set()
 
 
 def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) -> Labels:

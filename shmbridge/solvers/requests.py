@@ -1,6 +1,7 @@
 """From keywords, a command line or a producer's request to one method's options."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 from shmbridge.errors import InputError
@@ -99,6 +100,16 @@ def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
     if asked not in (None, guess.rank):
         raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
     return guess.rank
+
+
+def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:
+    """The settings that a stream goes on with, where `values` do not give them. A loss of one's own has no name."""
+    earlier = guess.report.get("settings", {}) if guess and guess.stream_state and "stream" in values else {}
+    kept: dict[str, Any] = {}
+    for name in {"loss", "forget", "nonneg"} & set(earlier) - set(values):
+        with suppress(InputError):
+            kept |= checked_settings({name: earlier[name]})
+    return kept
 
 
 def can_start_from(guess: Model, values: Settings) -> bool:

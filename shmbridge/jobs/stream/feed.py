@@ -25,6 +25,9 @@ class Feed:
         """On proc 0, the state that an earlier consumer left."""
         return b""
 
+    def check_follows(self, earlier: Model) -> None:
+        """Refuse a model that these steps cannot be meant to go on from. Not collective."""
+
     def find(self, number: int) -> Presence:
         raise NotImplementedError
 

@@ -18,8 +18,10 @@ from shmbridge.solvers.settings import spelled
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.result import model_of
 from shmbridge.solvers.stream.state import State
+from shmbridge.solvers.stream.step import Step
 from shmbridge.solvers.stream.stream import Stream
 from shmbridge.tensor import Model
+from shmbridge.tensor.labels.labels import MIDNIGHT, composed
 
 log = logging.getLogger(__name__)
 
@@ -47,10 +49,24 @@ class Following:
                 raise InputError(f"a stream goes on only from a stream's model, and {spelled('init')} is another kind")
             state = State.of(recovered or (guess.stream_state if guess else b""))
             self._stream = Stream(replace(options, stream=feed.mode), team, threads, state)
-            if state.run != feed.run:
-                self._stream.note(run=feed.run, pushes=0, is_repeating=True)
-        self._earlier = set(state.labels) - {None} if state.is_repeating else set()
+            if guess and not recovered:
+                feed.check_follows(guess)
+            self._stream.note(step_name=feed.mode_name or state.step_name)
+        if not self._is_same_source():
+            self._stream.note(run=feed.run, pushes=0, is_repeating=True)
+        self._earlier = {_key(label): row for row, label in enumerate(state.labels) if label is not None}
         self._passed_over = 0
+
+    def _is_same_source(self) -> bool:
+        """As that of the state. A file is known by its shape, and by the last step with data that was taken from it."""
+        feed, state = self._feed, self._stream.state
+        is_same, marks = self._team.broadcast(
+            (state.run == feed.run, state.marks[::-1][: state.pushes] if feed.count else [])
+        )
+        back = next((back for back, mark in enumerate(marks) if mark), None)
+        if not is_same or back is None:
+            return is_same
+        return self._stream.is_repeated_by(feed.step(len(marks) - 1 - back), -1 - back)
 
     def pauses(self) -> Iterator[Pause]:
         feed, stream, patience = self._feed, self._stream, Patience()
@@ -70,7 +86,7 @@ class Following:
         if feed.count:  # the same tensor again would be new steps
             stream.note(run="")
         if self._passed_over:
-            log.warning("passed over the first %d step(s), whose labels the model has already", self._passed_over)
+            log.warning("passed over %d step(s), whose labels the model has already", self._passed_over)
         yield Pause(0.0, False)
 
     def _deal_with(self, number: int, presence: Presence) -> float:
@@ -93,8 +109,7 @@ class Following:
         stream = self._stream
         try:
             step = self._feed.step(number)
-            # A producer that starts again from its own checkpoint repeats some steps.
-            if self._team.broadcast(stream.state.is_repeating and step.label in self._earlier):
+            if self._is_repeated(step):
                 self._passed_over += self._team.proc == 0
                 return True
             stream.take(step, self._feed.check_unchanged)
@@ -104,6 +119,15 @@ class Following:
         if stream.state.is_repeating:
             stream.note(is_repeating=False)
         return True
+
+    def _is_repeated(self, step: Step) -> bool:
+        """A producer that starts again from its own checkpoint repeats its first steps. Files may overlap anywhere."""
+        stream, is_file = self._stream, bool(self._feed.count)
+        may_repeat = step.label is not None and (is_file or stream.state.is_repeating)
+        row = self._team.broadcast(self._earlier.get(_key(step.label or "")) if may_repeat else None)
+        if row is not None and is_file and not stream.is_repeated_by(step, row):
+            raise InputError("the model has a step of this label already, with other data; give new steps new labels")
+        return row is not None
 
     def _latest(self) -> Model | None:
         return self.model("running") if self._team.broadcast(bool(self._stream.state.labels)) else None
@@ -129,8 +153,13 @@ class Following:
             if self._team.proc == 0:
                 if not stream.state.labels:
                     raise InputError("no step of the stream was taken, so there is no model")
-                model = model_of(stream, self._feed.mode_name, report)
+                model = model_of(stream, report)
         if self._team.size == 1:
             return cast(Model, model)
         weights, report = self._team.broadcast((model.weights, model.report) if model else cast(Any, None))
         return model or Model(weights, None, report=report)
+
+
+def _key(label: str) -> str:
+    """A date is one label with its midnight or without."""
+    return composed(label).removesuffix(MIDNIGHT)

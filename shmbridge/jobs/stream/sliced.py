@@ -1,5 +1,6 @@
 """The slices of one mode of a whole tensor, as steps. Each proc cuts them from its own share, or from the file."""
 
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from shmbridge.errors import InputError
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.stream.step import Step
-from shmbridge.tensor import Box, DensePart, Labels, Part, Stored
+from shmbridge.tensor import Box, DensePart, Labels, Model, Part, Stored
 from shmbridge.tensor.labels.labels import default_names
 
 BATCH_BYTES = 32 << 20  # of a file's steps, read at once
@@ -24,7 +25,10 @@ class Sliced(Feed):
         self.mode = tensor.team.on_first(lambda: self._all.mode_meant(mode))
         if len(tensor.shape) < 2:
             raise InputError("a stream needs a tensor of at least two modes")
-        self.run, self.count = f"mode {self.mode} of {list(tensor.shape)}", tensor.shape[self.mode]
+        self.count, has_labels = tensor.shape[self.mode], tensor.team.broadcast(bool(self._all[self.mode]))
+        self.run = (
+            secrets.token_hex() if has_labels else f"mode {self.mode} of {list(tensor.shape)}"
+        )  # labels tell more
         self.mode_name, self._shape = self._all.names[self.mode], self._without(tensor.shape)
         texts, is_named = self._without(self._all), self._all.names != default_names(len(self._all))
         names = self._without(self._all.names) if is_named else default_names(len(texts))
@@ -33,7 +37,12 @@ class Sliced(Feed):
         self._orders = [np.argsort(part.coords[self.mode], kind="stable") for part in self._parts]
         self._keys = [part.coords[self.mode][order] for part, order in zip(self._parts, self._orders, strict=True)]
         self._blocks = [] if stored else tensor.blocks
-        self._read_until = 0
+        self._in_memory = range(0)
+
+    def check_follows(self, earlier: Model) -> None:
+        is_named = self._all.names != default_names(len(self._all))
+        if not is_named and (before := earlier.report.get("scored_mode", self.mode)) != self.mode:
+            raise InputError(f"the stream so far took the slices of mode {before}, and these are of mode {self.mode}")
 
     def find(self, number: int) -> Presence:
         return Presence.HERE if number < self._tensor.shape[self.mode] else Presence.NEVER
@@ -41,7 +50,7 @@ class Sliced(Feed):
     def step(self, number: int) -> Step:
         team, whole = self._tensor.team, Box.whole(self._shape)
         with team.together():
-            if self._stored and number >= self._read_until:
+            if self._stored and number not in self._in_memory:
                 self._read(self._stored, number)
             shares, blocks = list(self._shares_at(number)), list(self._blocks_at(number))
         nnz = sum(team.gather_all(sum(each.nnz for each in shares) + sum(each.nnz for each in blocks)))
@@ -82,8 +91,8 @@ class Sliced(Feed):
         own = Box.whole(stored.shape).slab(team.proc, team.proc + 1, team.size, longest + (longest >= self.mode))
         dtype = np.dtype("f4" if stored.dtype.kind == "f" and stored.dtype.itemsize <= 4 else "f8")
         count = max(BATCH_BYTES // (dtype.itemsize * own.narrowed(self.mode, 0, 1).cells or 1), 1)
-        self._read_until, self._blocks = min(first + count, stored.shape[self.mode]), []
-        box = own.narrowed(self.mode, first, self._read_until)
+        self._in_memory, self._blocks = range(first, min(first + count, stored.shape[self.mode])), []
+        box = own.narrowed(self.mode, first, self._in_memory.stop)
         batch = DensePart(np.empty(box.lengths, dtype, stored.order), box)
         for piece, values in stored.pieces(box):
             batch.within(piece).values[...] = values

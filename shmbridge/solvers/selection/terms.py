@@ -16,7 +16,10 @@ class Terms:
         """`mean` is of the data times `scale`."""
         self._loss, self._epsilon = loss, min(EPS * scale, NEAR * abs(mean))
         self.is_squares, self.is_poisson = (loss.built_in and loss.name == name for name in (GAUSSIAN.name, "poisson"))
-        self.constant = mean if self.is_squares or self.is_poisson else deviance.best_for(loss, np.array([mean]))[0]
+        self.constant = self.best_for(np.array([mean]))[0]
+
+    def best_for(self, x: Matrix) -> Matrix:
+        return x if self.is_squares or self.is_poisson else deviance.best_for(self._loss, x)
 
     def value(self, x: Matrix, m: Matrix) -> Matrix:
         if self.is_squares or self.is_poisson:

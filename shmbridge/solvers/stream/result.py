@@ -14,7 +14,7 @@ from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.models.cancelling import cancelling
 
 
-def model_of(stream: Stream, step_name: str | None, report: Mapping[str, Any]) -> Model:
+def model_of(stream: Stream, report: Mapping[str, Any]) -> Model:
     """Of at least one step. It leaves the stream as it is, so that the answer does not depend on who asked when."""
     state, options = stream.state, stream.options
     (rows, *factors), loss = _narrowed(stream)
@@ -23,7 +23,7 @@ def model_of(stream: Stream, step_name: str | None, report: Mapping[str, Any]) -
         whole[catalogue.used] = factor
     wholes.insert(place := int(options.stream or 0), rows)
     weights = np.full(options.rank, 1 / (state.scale or 1))
-    model = Model(weights, wholes, labels=_labels(state, place, step_name)).normalized()
+    model = Model(weights, wholes, labels=_labels(state, place)).normalized()
     kind = "dense" if state.is_dense else "sparse"
     model.report = {**report, "kind": kind, "shape": list(model.shape), "nnz": state.entries, "iterations": len(rows)}
     model.report |= {"scored_mode": place, "scores": list(state.scores), "skipped": list(state.skipped)}
@@ -46,7 +46,7 @@ def _narrowed(stream: Stream) -> tuple[list[Matrix], float]:
     return factors, loss + more
 
 
-def _labels(state: State, place: int, step_name: str | None) -> Labels:
+def _labels(state: State, place: int) -> Labels:
     """Steps without labels of their own go by their numbers, so that a gap shows."""
     numbers = np.delete(np.arange(state.count), state.skipped).tolist()
     steps = None
@@ -55,7 +55,7 @@ def _labels(state: State, place: int, step_name: str | None) -> Labels:
     names = [catalogue.name for catalogue in state.catalogues]
     if tuple(names) == default_names(len(names)):
         names = [name for mode, name in enumerate(default_names(len(names) + 1)) if mode != place]
-    step_name = step_name or "step"
+    step_name = state.step_name or "step"
     while step_name in names:
         step_name += "s"
     texts, shape = [c.texts for c in state.catalogues], [c.length for c in state.catalogues]

@@ -1,4 +1,4 @@
-"""A step's score: the deviance that a model leaves in it, over what the mean of all steps so far would leave."""
+"""A step's score: the deviance that a model leaves in it, over what its own mean would leave."""
 
 import math
 
@@ -17,9 +17,9 @@ class Scorer:
     def __init__(self, folding: Folding, is_least_squares: bool) -> None:
         self._folding, self._is_least_squares, self._least = folding, is_least_squares, dict[float, float]()
 
-    def __call__(self, loss: float, step: Totals, all_steps: Totals, sample: Listed | None) -> float:
+    def __call__(self, loss: float, step: Totals, sample: Listed | None) -> float:
         """The `loss` is as a `Folding` gives it."""
-        mean = all_steps.sum / all_steps.cells if all_steps.cells else 0.0
+        mean = step.sum / step.cells if step.cells else 0.0
         if sample:
             level = self._folding.loss.link(mean or 1e-10)
             least, of_mean = self._least_loss(sample), self._folding.loss_of(sample, np.array(level))

@@ -14,13 +14,27 @@ from shmbridge.solvers.stream.step import Totals
 from shmbridge.solvers.stream.step_rows import StepRows
 from shmbridge.tensor import Matrix
 
-_FACTS = "settings", "base", "scale", "run", "pushes", "is_repeating", "weight", "loss", "entries", "is_dense"
+_FACTS = (
+    "settings",
+    "base",
+    "scale",
+    "step_name",
+    "run",
+    "pushes",
+    "is_repeating",
+    "weight",
+    "loss",
+    "entries",
+    "is_dense",
+)
+_BY_STEP = "labels", "marks", "scores", "skipped"
 
 
 class State:
     def __init__(self) -> None:
         self.settings: dict[str, Any] = {}  # that shape it
-        self.base, self.scale = 0, 0.0  # the scale is that of the first step that is not all zeros
+        self.base, self.scale = 0, 0.0  # the scale is 0 until a step is not all zeros
+        self.step_name: str | None = None
         self.run, self.pushes = "", 0  # the producer, and how many of its steps are dealt with
         self.is_repeating = False  # while its steps are those that an earlier producer gave too
         self.entries, self.is_dense = 0, False
@@ -28,7 +42,8 @@ class State:
         self.totals = Totals()
         self.catalogues: list[Catalogue] = []
         self.summary, self.rows = Summary.empty(0), StepRows()
-        self.labels: list[str | None] = []  # of the steps that were taken, as are the scores
+        self.labels: list[str | None] = []  # of the steps that were taken, as are the next two
+        self.marks: list[float] = []
         self.scores: list[float | None] = []
         self.skipped: list[int] = []
         self.waiting: list[Record] = []  # small steps, until there are enough to fold
@@ -65,6 +80,8 @@ class State:
 
     def apply(self, record: Record) -> None:
         vars(self).update((name, record[name]) for name in _FACTS if name in record)
+        if "rescale" in record:
+            self._rescale(record["rescale"])
         if "names" in record:
             self.catalogues = list(map(Catalogue, record["names"], record["have_labels"]))
             self.summary = Summary.empty(len(self.catalogues))
@@ -82,12 +99,23 @@ class State:
             self.waiting_entries += record["values"].size
             self.waiting_weight += record["magnitudes"]
         self.totals = Totals(*record.get("totals", self.totals))
-        for name in "labels", "scores", "skipped":
+        for name in _BY_STEP:
             vars(self)[name] += record.get(name, ())
+
+    def _rescale(self, scale: float) -> None:
+        """Of least squares."""
+        by, self.scale, width = scale / self.scale, scale, len(self.summary.gram)
+        self.summary = self.summary.faded(by * by)
+        self.rows.add(by * np.eye(width), np.zeros((0, width)))
+        self.weight, self.waiting_weight, self.loss = by * self.weight, by * self.waiting_weight, by * by * self.loss
+        self.totals = Totals(*np.multiply(self.totals, [1, by * by, by, by, 0]).tolist())
+        self.waiting = [
+            step | {name: by * step[name] for name in ("values", "row", "magnitudes")} for step in self.waiting
+        ]
 
     def records(self) -> list[Record]:
         """The fewest that give this state."""
-        whole = {name: vars(self)[name] for name in (*_FACTS, "totals", "labels", "scores", "skipped")}
+        whole = {name: vars(self)[name] for name in (*_FACTS, "totals", *_BY_STEP)}
         whole |= modes_record((c.name, c.texts is not None) for c in self.catalogues)
         whole |= growth_record((c.length, c.texts or [], c.used) for c in self.catalogues)
         rows = self.rows.whole()

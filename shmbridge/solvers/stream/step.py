@@ -13,7 +13,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.regions import duplicate_error
 from shmbridge.solvers.stream.pieces import Block, Listed
-from shmbridge.solvers.survey import scale_for, tally
+from shmbridge.solvers.survey import tally
 from shmbridge.tensor import Coords, DensePart, Labels, Part
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
@@ -49,7 +49,8 @@ class Share:
                 if share.nnz and not share.entries[0]:
                     _check_indices(share.part)
             self._tally = tally(tensor, loss, 1.0, threads, hints=False)
-        self.scale = scale_for(max(self._team.gather_all(float(self._tally[:, 0].max()))))
+        self.largest = max(self._team.gather_all(float(self._tally[:, 0].max())))
+        self._sums = self._team.sum(self._tally[:, 1:].sum(axis=0))
         self._parts: list[Part | DensePart] = [share.part.entries(*share.entries) for share in tensor.shares]
         self._parts += tensor.blocks
         self._inverses: list[list[Indices]] = []
@@ -61,6 +62,11 @@ class Share:
             else:
                 self.indices.append([np.arange(*span) for span in part.box])
             self._inverses.append(list(inverses) if isinstance(part, Part) else [])
+
+    def mark(self) -> float:
+        """One number that tells most steps apart, in whatever order their labels come."""
+        squares, magnitudes, total = self._sums.tolist()
+        return float(magnitudes + total / 2 + (math.sqrt(squares) if squares < math.inf else 0))
 
     def totals(self, scale: float) -> Totals:
         own = self._tally if scale == 1 else tally(self._tensor, self._loss, scale, self._threads, hints=False)

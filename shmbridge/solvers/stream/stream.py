@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.losses import FREE
+from shmbridge.kernels.losses import BINARY, FREE
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
@@ -23,6 +23,7 @@ from shmbridge.solvers.stream.scoring import Scorer
 from shmbridge.solvers.stream.squares import Squares
 from shmbridge.solvers.stream.state import State, fold_record, growth_record, modes_record
 from shmbridge.solvers.stream.step import Share, Step, Totals
+from shmbridge.solvers.survey import scale_for
 from shmbridge.tensor import Labels, Matrix
 from shmbridge.tensor.boxes.box import MAX_MODES
 from shmbridge.tensor.labels.labels import default_names, loosely
@@ -31,6 +32,8 @@ MOST_EFFORT = 10  # for steps that outweigh all before them
 FEW = 10_000  # entries or rows, whose cost does not matter
 SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
 UNSCORED = 2  # steps at the start: one alone cannot tell components apart
+OUTGROWN = 2.0**60  # a scaled value at which the scale is chosen anew
+SMOOTHING, RECENT = 4, 10  # of binary data, and the steps whose scores say how noisy they are
 COPIES = 8  # of the wide factors, in a fold
 
 
@@ -66,7 +69,7 @@ class Stream:
     def note(self, **record: Any) -> None:
         self.state.apply(record)
         self._unsaved.append(record)
-        self._stack = None if "turn" in record else self._stack
+        self._stack = None if "turn" in record or "rescale" in record else self._stack
 
     def unsaved(self) -> list[Record]:
         """The changes since the last call."""
@@ -80,10 +83,7 @@ class Stream:
         indices, plans = team.gather(share.indices), []
         with team.together():
             if team.proc == 0:
-                rows, scale = (
-                    self._enter(step, indices),
-                    (state.scale or share.scale) if options.is_least_squares else 1.0,
-                )
+                rows, scale = self._enter(step, indices), self._scale_for(share.largest)
                 plans = [_Plan(own, state.lengths, scale, [options.seed, len(state.labels)]) for own in rows]
         plan = team.scatter(plans)
         totals, enough = share.totals(plan.scale), options.rank * sum(plan.lengths)
@@ -110,9 +110,20 @@ class Stream:
                 batch.serve()
             verify()
         if team.proc == 0:
-            self.note(
-                **record, labels=[step.label], entries=state.entries + step.tensor.nnz, is_dense=step.tensor.is_dense
-            )
+            record |= {"labels": [step.label], "marks": [share.mark()], "is_dense": step.tensor.is_dense}
+            self.note(**record, entries=state.entries + step.tensor.nnz)
+
+    def is_repeated_by(self, step: Step, row: int) -> bool:
+        """Collective. Whether it seems to have the data of the step in that row."""
+        mark = Share(step.tensor, self.options.loss, self._threads).mark()
+        return self._team.broadcast(not self._team.proc and math.isclose(mark, self.state.marks[row], rel_tol=1e-7))
+
+    def _scale_for(self, largest: float) -> float:
+        if not self.options.is_least_squares:
+            return 1.0
+        if largest * self.state.scale > OUTGROWN:
+            self.note(rescale=scale_for(largest))
+        return self.state.scale or scale_for(largest)
 
     def _enter(self, step: Step, indices: list[list[list[Indices]]]) -> list[list[list[Indices]]]:
         """Give rows to a step's new indices. Both lists go by proc, part and mode."""
@@ -168,7 +179,7 @@ class Stream:
         row, score, all_steps = np.zeros((1, len(state.summary.gram))), None, state.totals.plus(totals)
         if row.size:
             row, loss = self._project(batch, small, totals)
-            score = self._score(loss, totals, all_steps, batch.sample) if len(state.labels) >= UNSCORED else None
+            score = self._score(loss, totals, batch.sample) if len(state.labels) >= UNSCORED else None
         record: Record = {"scores": [score], "totals": all_steps}
         record |= {"scale": scale} if totals.magnitudes and not state.scale else {}
         if small:
@@ -221,7 +232,17 @@ class Stream:
         past = self._grown(state.summary, state.lengths).faded(fading)
         most = min(MOST_EFFORT, (entries + FEW) / sum(state.lengths))  # or the rows would cost more than the data
         effort = max(int(most * weight / (weight + fading * state.weight + 1e-300)), 1)
+        batch = self._smoothed(batch) if self.options.loss.domain is BINARY else batch
         return self.folding.fold(past, batch, rows, self.random(), effort)
+
+    def _smoothed(self, batch: Batch) -> Batch:
+        """A few noisy steps of 0 and 1 can be fitted exactly, at infinite odds. So they move towards their mean."""
+        state, sample = self.state, cast(Listed, batch.sample)
+        cells, recent = sample.weights.sum(), [score for score in state.scores[-RECENT:] if score is not None]
+        freedom = self.folding.width * sum(state.lengths) / max(state.totals.cells, cells)
+        share = SMOOTHING * math.sqrt(freedom) * min(float(np.mean(recent or [0.5])), 1) ** 3
+        values = (sample.values + share * (sample.weights @ sample.values) / cells) / (1 + share)
+        return Batch([Listed(sample.coords, values, sample.weights)], batch.squares)
 
     def _record_of(self, folded: Folded, steps: int, weight: float) -> Record:
         weight += self.state.weight * self.options.forget**steps

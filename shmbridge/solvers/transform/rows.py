@@ -33,10 +33,18 @@ class Rows:
         self._stack = Stack([np.tile(prior.centre, (len(group.slices), 1)), *others])
         rank, x = prior.centre.size, group.cells.values
         self._gram, self._sums, self._is_closed = np.zeros((rank, rank)), np.zeros(rank), group.has_more_zeros
-        self.least, constant = self._by_slice(terms.least(x)), np.full(x.size, terms.constant)
-        self.of_constant = self._by_slice(self._losses(constant)) - self.least
+        self.cells = (
+            np.full(len(group.slices), float(math.prod(map(len, others))))
+            if self._is_closed
+            else self._by_slice(np.ones(x.size))
+        )
+        self.least, constants = (
+            self._by_slice(terms.least(x)),
+            terms.best_for(self._by_slice(x) / (self.cells + 1e-300)),
+        )
+        self.of_constant = self._by_slice(self._losses(constants[group.cells.coords[:, 0]])) - self.least
         if self._is_closed:
-            self.of_constant += math.prod(map(len, others)) * terms.constant ** (2 if terms.is_squares else 1)
+            self.of_constant += self.cells * constants ** (2 if terms.is_squares else 1)
             if terms.is_squares:
                 self._gram = 2 * grams_of(others).prod(axis=0)
             else:
@@ -47,7 +55,10 @@ class Rows:
         """The rows, and each one's loss."""
         rows = self._stack[0].copy()
         losses, damping = self._loss_at(rows), np.full(len(rows), LEAST_DAMPING)
-        enough, is_moving = SETTLED * np.abs(self.of_constant) + 1e-14 * np.abs(self.least), np.ones(len(rows), bool)
+        enough, is_moving = (
+            SETTLED * np.abs(self.of_constant) + 1e-14 * np.abs([self.least, losses]).max(axis=0),
+            np.ones(len(rows), bool),
+        )
         while is_moving.any() and self.steps < MOST_STEPS:
             if not (self.steps and self._terms.is_squares and self._is_closed):
                 slopes, systems = self._derivatives(rows)

@@ -39,14 +39,18 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
         for group in groups_of(x, mode, mask, others, sums_zeros):
             group.cells.values *= scale
             rows, losses = (solver := Rows(group, others, terms, prior, bounds)).solve()
-            results.append((rows, losses, solver.least, solver.of_constant))
+            results.append((rows, losses, solver.least, solver.of_constant, solver.cells))
             steps, has_settled = max(steps, solver.steps), has_settled and solver.has_settled
-    rows, losses, least, of_constant = map(np.concatenate, zip(*results, strict=True))
-    scores = as_score(losses - least, of_constant, 1e-13 * (np.abs(least) + of_constant))
-    figures = {
+    rows, losses, least, of_constant, cells = map(np.concatenate, zip(*results, strict=True))
+    scores = as_score(
+        losses - least,
+        of_constant,
+        1e-13 * (np.abs(least) + of_constant + cells * terms.is_squares * terms.constant**2),
+    )
+    figures: dict[str, Any] = {
         "iterations": steps,
         "stop_reason": "converged" if has_settled else "max_iters",
-        "scores": scores.tolist(),
+        "scores": [score if count else None for score, count in zip(scores.tolist(), cells, strict=True)],
     }
     if terms.is_squares:
         figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares)

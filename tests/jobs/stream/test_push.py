@@ -240,7 +240,7 @@ def test_a_producer_that_is_killed_leaves_a_checkpoint_for_the_next(processes, e
     assert "the producer died" in served.finish(1).stderr and sb.load_model("m.npz").shape[0] == 20
     served = processes.start(*SERVE, "-o", "m.npz", "--init", "m.npz")
     processes.run(sys.executable, "-c", script, 15, 30)  # which ends without closing
-    assert "passed over the first 5" in served.finish(0).stderr
+    assert "passed over 5" in served.finish(0).stderr
     np.testing.assert_allclose(sb.load_model("m.npz")[...], expected, atol=1e-6)
 
 

@@ -6,6 +6,7 @@ import pytest
 from helpers import from_dense, planted, random_model, random_tensor
 
 import shmbridge as sb
+from shmbridge.solvers.stream.records import encoded
 from shmbridge.solvers.stream.step_rows import StepRows
 
 SHAPE = (40, 12, 10)
@@ -76,8 +77,59 @@ def test_a_saved_model_goes_on_as_if_it_had_never_stopped(loss, caplog):
     whole = sb.decompose(days(0, 40), 3, stream="day", loss=loss)
     sb.decompose(days(0, 25), 3, stream="day", loss=loss, output="m.npz")
     resumed = sb.decompose(days(20, 40), stream="day", loss=loss, init="m.npz")
-    assert resumed.labels == whole.labels and "passed over the first 5" in caplog.text
+    assert resumed.labels == whole.labels and "passed over 5" in caplog.text
     np.testing.assert_allclose(resumed[...], whole[...], atol=1e-6)
+
+
+def test_steps_that_overlap_count_once_and_others_under_their_labels_are_refused():
+    def days(array, first, time=""):
+        dates = [f"2020-01-{day + 1:02}{time}" for day in range(first, first + len(array))]
+        return sb.DenseTensor(array, {"day": dates, "shop": None, "item": None})
+
+    later = sb.decompose(days(COUNTS[10:20], 10), 3, stream="day")
+    assert sb.decompose(days(COUNTS[:25], 0, " 00:00:00"), stream="day", init=later).shape[0] == 25
+    with pytest.raises(sb.InputError, match=r"2020-01-11: the model has a step of this label already, with other data"):
+        sb.decompose(days(COUNTS[20:], 10), stream="day", init=later)
+
+
+def test_a_checkpoint_resumes_only_its_own_file():
+    checkpoint = sb.decompose(SIGNED[:15], 3, stream=0)
+    checkpoint.stream_state += encoded([{"run": f"mode 0 of {list(SHAPE)}"}])
+    assert [sb.decompose(x, stream=0, init=checkpoint).shape[0] for x in (SIGNED, SIGNED[::-1])] == [40, 55]
+    with pytest.raises(sb.InputError, match="took the slices of mode 0"):
+        sb.decompose(SIGNED, stream=1, init=checkpoint)
+
+
+@pytest.mark.parametrize("fit", [{"forget": 0.8, "nonneg": True}, {"loss": "poisson"}])
+def test_a_stream_goes_on_with_its_settings(fit):
+    resumed = sb.decompose(COUNTS[20:], stream=0, init=sb.decompose(COUNTS[:20], 3, stream=0, **fit))
+    np.testing.assert_allclose(resumed[...], sb.decompose(COUNTS, 3, stream=0, **fit)[...], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, from_dense])
+@pytest.mark.parametrize("steepness", [0.1, 1.5])
+def test_a_pulse_may_rise_from_almost_nothing(kind, steepness):
+    pulse = np.exp(-steepness * (np.arange(40) - 21.0) ** 2)[:, None, None] * SIGNED
+    assert np.linalg.norm(sb.decompose(kind(pulse), 3, stream=0)[...] - pulse) < 0.1 * np.linalg.norm(pulse)
+
+
+@pytest.mark.parametrize("loss", ["bernoulli-logit", "bernoulli-odds"])
+def test_noisy_binary_steps_beat_a_constant(loss):
+    chances = 1 / (1 + np.exp(-SIGNED)) if loss == "bernoulli-logit" else RATES / (4 + RATES)
+    ones = np.random.default_rng(0).random(SHAPE) < chances
+    model = sb.decompose(ones.astype(float), 3, stream=0, loss=loss)
+    truth, ours, constant = (
+        -np.log(np.where(ones, p, 1 - p)).mean() for p in (chances, model.to_mean()(model[...]), ones.mean())
+    )
+    assert ours < (truth + constant) / 2
+
+
+def test_one_wild_value_hides_no_later_step():
+    array = COUNTS.copy()
+    array[35], model = np.random.default_rng(0).permuted(array[35], axis=1), sb.decompose(COUNTS, 3)
+    calm, array[5, 0, 0] = model.transform(array, 0).scores[35], -1e7
+    assert model.transform(array, 0).scores[35] == pytest.approx(calm)
+    assert sb.decompose(array, 3, stream=0, forget=0.8).scores[35] > calm / 2
 
 
 def test_steps_of_zeros_and_unused_indices_are_zeros():

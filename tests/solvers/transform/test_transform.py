@@ -33,7 +33,9 @@ def test_least_squares_rows_are_those_of_lstsq(kind, mode, size):
     )
     rows, errors, *_ = np.linalg.lstsq(design, slices.T)
     np.testing.assert_allclose(new.factors[mode], rows.T, atol=1e-7)
-    np.testing.assert_allclose(new.scores, errors / ((slices - COUNTS.mean()) ** 2).sum(axis=1), rtol=1e-7)
+    np.testing.assert_allclose(
+        new.scores, errors / ((slices - slices.mean(axis=1, keepdims=True)) ** 2).sum(axis=1), rtol=1e-7
+    )
     assert new.fit == pytest.approx(1 - np.sqrt(errors.sum()) / np.linalg.norm(COUNTS))
     assert np.array_equal(new.weights, model.weights) and np.array_equal(new.factors[1], model.factors[1])
 
@@ -143,3 +145,13 @@ def test_score_lists_the_worst_slice_first():
     printed = in_process("score", "m.npz", "x.npz", "--mode", "0")
     assert "the worst are E (" in printed and "\x1b" not in printed
     assert "the worst are E (" in in_process("show", "new.npz", "--plot", "new.png")
+
+
+def test_a_slice_with_nothing_to_judge_has_no_score():
+    array = np.random.default_rng(0).random((3, 4, 2))
+    model = sb.decompose(sb.DenseTensor(array, {"day": None, "shop": list("abcd"), "item": None}), 2)
+    labels = {"day": None, "shop": ["a", "new"], "item": None}
+    scores = model.transform(sb.SparseTensor([[0, 2], [0, 1], [0, 0]], [1.0, 1.0], (3, 2, 2), labels), "day").scores
+    assert scores[0] > 0 and scores[1] == 0 and np.isnan(scores[2])
+    array[1] = np.nan
+    assert np.isnan(model.transform(array, 0, missing="nan").scores).tolist() == [False, True, False]
