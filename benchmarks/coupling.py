@@ -1,6 +1,6 @@
 """How much a simulation is slowed by handing its steps to a reader on another core: by push, by SST, or by files.
 
-python benchmarks/coupling.py [--sizes 64 128] [--every 20] [--runs 5]
+python benchmarks/coupling.py [--sizes 64 128] [--every 50] [--runs 5]
 """
 
 import argparse
@@ -43,8 +43,8 @@ def read(route: str, steps: int) -> None:
         path.unlink()
 
 
-def simulate(library: ctypes.CDLL, route: str, n: int, steps: int, every: int, core: int) -> tuple[float, float]:
-    """The seconds of the run, and of the median hand-off."""
+def simulate(library: ctypes.CDLL, route: str, n: int, steps: int, every: int, core: int) -> tuple[float, ...]:
+    """The seconds of the run and of the median hand-off, and the share of the run that all hand-offs take."""
     readers = {"push": ["-m", "shmbridge", "consume", "x.meta"]} | {
         r: [__file__, "--read", r, "--steps", steps] for r in ROUTES[2:]
     }
@@ -67,14 +67,14 @@ def simulate(library: ctypes.CDLL, route: str, n: int, steps: int, every: int, c
         stream = stack.enter_context(sst("w")) if route == "ADIOS2 SST" else None
         how = b"x.meta" if route == "push" else None, Deliver(deliver) if route in ROUTES[2:] else None
         spent = library.simulate(n, steps, every, *how, ctypes.c_void_p(seconds.ctypes.data))
-    return spent, float(np.median(seconds))
+    return spent, np.median(seconds), seconds[1:].sum() / spent
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sizes", type=int, nargs="+", default=[64, 128], help="cells along each edge")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--every", type=int, default=20, help="time steps between two hand-offs")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--every", type=int, default=50, help="time steps between two hand-offs")
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--read", choices=ROUTES[2:], help="be that reader")
     args = parser.parse_args()
@@ -94,9 +94,13 @@ def main() -> None:
             found = defaultdict(list)
             for route in ROUTES * args.runs:
                 found[route].append(simulate(library, route, n, args.steps, args.every, other))
-            for route, (spent, hand_offs) in zip(found, map(np.transpose, found.values()), strict=True):
+            for route, (spent, hand_offs, shares) in zip(found, map(np.transpose, found.values()), strict=True):
                 ratio, each = np.median(spent / np.transpose(found[ROUTES[0]])[0]), 1e6 * np.median(hand_offs)
-                print(f"{n}^3, {route}: {np.median(spent):.2f} s, ratio {ratio:.2f}; {each:,.1f} us each", flush=True)
+                print(
+                    f"{n}^3, {route}: {np.median(spent):.2f} s, ratio {ratio:.2f}; "
+                    f"{each:,.1f} us each, {np.median(shares):.1%} in all",
+                    flush=True,
+                )
     return None
 
 

@@ -31,8 +31,11 @@ MODES = {"flights-3d": 0, "flights-3m": 0, "navy-winds": 0, "indian-pines": 2}
 COUNTS = "flights-3d", "flights-3m"
 
 
-def exact_fit(model: sb.Model, x: sb.SparseTensor) -> float:
-    return sb.decompose(x, init=model, method="als", max_iters=0, diagnostics=False).fit
+def exact_fit(model: sb.Model, x: sb.SparseTensor | np.ndarray) -> float:
+    if isinstance(x, np.ndarray):
+        return 1 - np.linalg.norm(model[...] - x) / np.linalg.norm(x.astype(float))
+    squares = model.weights @ np.prod([factor.T @ factor for factor in model.factors], axis=0) @ model.weights
+    return 1 - np.sqrt(1 + (squares - 2 * x.values @ model.predict(tuple(x.coords))) / (x.values @ x.values))
 
 
 def quality(data: Path) -> None:
@@ -53,25 +56,24 @@ def quality(data: Path) -> None:
 
 def genten(data: Path) -> None:
     """It gets the best of several rates, and a start that was fitted to the first steps."""
-    for name in COUNTS:
-        x = real.read(data, name)
-        with tempfile.TemporaryDirectory() as folder:
-            np.savez(path := Path(folder, "x.npz"), coords=x.coords, values=x.values, shape=x.shape)
-            for loss in "gaussian", "poisson":
-                ours = [sb.decompose(x, stream=0, loss=loss, seed=seed, threads=1) for seed in SEEDS]
-                seconds = np.median([model.report["seconds"]["solve"] for model in ours]) / x.shape[0]
-                explained = np.median([sb.diagnose(model, x).explained for model in ours])
-                theirs = [
-                    peers.Timing(*json.loads(peers.output_of(command, 1).splitlines()[-1]))
-                    for rate in (1e-3, 1e-4, 1e-5)
-                    for command in [[sys.executable, peers.__file__, "genten_online", path, json.dumps([loss, rate])]]
-                ]
-                best = max(theirs, key=lambda timing: timing.quality)
-                print(
-                    f"{name}, {loss}: explains {explained:.4f} at {1e3 * seconds:.2f} ms a step; GenTen "
-                    f"{best.quality:.4f} at {1e3 * best.seconds:.1f} ms, or {best.seconds / seconds:.1f} times as long",
-                    flush=True,
-                )
+    x = real.read(data, "flights-3d")
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "x.npz"), coords=x.coords, values=x.values, shape=x.shape)
+        for loss in "gaussian", "poisson":
+            ours = [sb.decompose(x, stream=0, loss=loss, seed=seed, threads=1) for seed in SEEDS]
+            seconds = np.median([model.report["seconds"]["solve"] for model in ours]) / x.shape[0]
+            explained = np.median([sb.diagnose(model, x).explained for model in ours])
+            theirs = [
+                peers.Timing(*json.loads(peers.output_of(command, 1).splitlines()[-1]))
+                for rate in (1e-3, 1e-4, 1e-5)
+                for command in [[sys.executable, peers.__file__, "genten_online", path, json.dumps([loss, rate])]]
+            ]
+            best = max(theirs, key=lambda timing: timing.quality)
+            print(
+                f"{loss}: explains {explained:.4f} at {1e3 * seconds:.2f} ms a step; GenTen "
+                f"{best.quality:.4f} at {1e3 * best.seconds:.1f} ms, or {best.seconds / seconds:.1f} times as long",
+                flush=True,
+            )
 
 
 def step_costs(shape: tuple[int, ...], nnz: int, count: int, loss: str) -> tuple[np.ndarray, list[int]]:
