@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import shmbridge as sb
+from shmbridge.jobs.processes.child import die_with_launcher
 
 RANK, _random = 3, np.random.default_rng(0)
 STEPS = np.einsum("ir,jr,kr->ijk", *(_random.normal(size=(n, RANK)) for n in (400, 12, 10)))
@@ -20,6 +21,7 @@ def insisting(call: Callable[[], object]) -> object:
 
 
 def main() -> None:
+    die_with_launcher()  # or MPICH would wait in MPI_Init for ever
     from mpi4py.MPI import COMM_WORLD as comm
 
     box = sb.Box.whole(STEPS.shape[1:]).slab(comm.rank, comm.rank + 1, comm.size)
