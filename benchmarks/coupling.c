@@ -6,7 +6,7 @@
 /* Pushes to `meta`; or else computes in private arrays, and passes each step to `deliver` unless that is NULL.
  * Returns the seconds of all steps but the first, and puts those of each hand-off into `seconds`. */
 double simulate(int n, int steps, int every, const char *meta, void (*deliver)(double *), double *seconds) {
-  const slab s = own_slab(n);
+  const slab s = own_slab(MPI_COMM_WORLD, n);
   const shmb_field field = {
       .order = 4, .shape = {2, n, n, n}, .ghosts = {0, 1, 1, 1}, .buffers = 4, .stream = "rank: 8\nnonneg: true\n"};
   double *private = calloc(4 * s.size, sizeof *private), *before = NULL, began = 0;

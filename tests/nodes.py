@@ -35,3 +35,13 @@ def on_two_nodes(processes, script):
     run = processes.run(TWO_NODES, "bash", "-c", PRELUDE + script + EPILOGUE)
     assert Path("left").read_text() == "", run.stderr
     return run
+
+
+def with_mount(option):
+    """The start of a command to which this folder seems to be on Lustre."""
+    device = os.stat(".").st_dev
+    Path("mounts").write_text(f"1 0 {os.major(device)}:{os.minor(device)} / / rw - lustre fs rw,{option}\n")
+    script = 'mount --bind mounts /proc/$$/mountinfo && exec "$@"'
+    if subprocess.run(["unshare", "--mount", "sh", "-c", script, "sh", "true"]).returncode:
+        pytest.skip("mount namespaces cannot be made here")
+    return ["unshare", "--mount", "sh", "-c", script, "sh"]

@@ -12,18 +12,19 @@ typedef struct {
   int proc, n, first, planes, below, above; /* the last two are the neighbouring procs */
   size_t row, plane, size;            /* in values, ghosts included. `size` is of one chemical */
   double *scratch;
+  MPI_Comm comm;
 } slab;
 
-static slab own_slab(int n) {
+static slab own_slab(MPI_Comm comm, int n) {
   int proc, procs;
-  MPI_Comm_rank(MPI_COMM_WORLD, &proc);
-  MPI_Comm_size(MPI_COMM_WORLD, &procs);
-  slab s = {.proc = proc, .n = n, .first = n * proc / procs};
+  MPI_Comm_rank(comm, &proc);
+  MPI_Comm_size(comm, &procs);
+  slab s = {.comm = comm, .proc = proc, .n = n, .first = n * proc / procs};
   s.below = (proc + procs - 1) % procs, s.above = (proc + 1) % procs;
   s.planes = n * (proc + 1) / procs - s.first;
-  if (n < procs) fputs("every proc needs a plane\n", stderr), MPI_Abort(MPI_COMM_WORLD, 2);
+  if (n < procs) fputs("every proc needs a plane\n", stderr), MPI_Abort(comm, 2);
   s.row = (size_t)n + 2, s.plane = s.row * s.row, s.size = ((size_t)s.planes + 2) * s.plane;
-  if (!(s.scratch = calloc(2 * s.size, sizeof *s.scratch))) MPI_Abort(MPI_COMM_WORLD, 1);
+  if (!(s.scratch = calloc(2 * s.size, sizeof *s.scratch))) MPI_Abort(comm, 1);
   return s;
 }
 
@@ -46,9 +47,9 @@ static void fill_ghosts(const slab *s, double *c) {
     memcpy(plane + (n + 1) * s->row, plane + s->row, s->row * sizeof *c);
   }
   MPI_Sendrecv(c + s->plane, (int)s->plane, MPI_DOUBLE, s->below, 0, c + (last + 1) * s->plane, (int)s->plane,
-               MPI_DOUBLE, s->above, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+               MPI_DOUBLE, s->above, 0, s->comm, MPI_STATUS_IGNORE);
   MPI_Sendrecv(c + last * s->plane, (int)s->plane, MPI_DOUBLE, s->above, 1, c, (int)s->plane, MPI_DOUBLE, s->below, 1,
-               MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+               s->comm, MPI_STATUS_IGNORE);
 }
 
 static inline double laplacian(const slab *s, const double *c) {

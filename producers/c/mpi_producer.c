@@ -26,18 +26,20 @@ int main(int argc, char **argv) {
   double sums[2];
   if (!parse_options(argc, argv, &o)) return 2;
   MPI_Init(&argc, &argv);
-  MPI_Comm_rank(MPI_COMM_WORLD, &proc);
-  MPI_Comm_size(MPI_COMM_WORLD, &procs);
+  MPI_Comm comm; /* without any consumers of the same launch */
+  MPI_Comm_split(MPI_COMM_WORLD, 0, 0, &comm);
+  MPI_Comm_rank(comm, &proc);
+  MPI_Comm_size(comm, &procs);
 
-  shmb_status status = produce(&p, MPI_COMM_WORLD, &o, proc, procs);
+  shmb_status status = produce(&p, comm, &o, proc, procs);
   if (!status) {
     sum_entries(&p, sums);
-    MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+    MPI_Allreduce(MPI_IN_PLACE, sums, 2, MPI_DOUBLE, MPI_SUM, comm);
     if (!proc) show_model(&p.model, sums);
   } else if (!proc) {
     fprintf(stderr, "producer: %s\n", p.error);
   }
-  shmb_mpi_close(&p, MPI_COMM_WORLD);
+  shmb_mpi_close(&p, comm);
   MPI_Finalize();
   return exit_status(status);
 }

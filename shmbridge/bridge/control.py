@@ -11,8 +11,8 @@ from shmbridge.bridge import segment
 from shmbridge.bridge.layout import ControlRecord, Kind, State, decode, new_header
 from shmbridge.bridge.locks import LockFile
 from shmbridge.bridge.names import Home
-from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError
+from shmbridge.polling import Patience
 
 OWNER, USERS, MUTEX, CLAIM, FENCE = range(5)  # the bytes that are locked
 MUTEX_PATIENCE = 0.5  # seconds; it is held for microseconds unless its holder is stopped

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,9 @@ from shmbridge.formats.atomic import PathLike, check_writable, draft_beside
 from shmbridge.formats.text.blocks import blaming
 
 OWNER, REPLACER = range(2)  # the bytes that are locked
+
+_FIRST_HOST = re.compile(rb'\nhosts: \["?([^",\]]*)')
+_LOCAL_LOCKS = {"localflock", "noflock", "nolock", "local_lock=all", "local_lock=posix"}  # of Lustre and NFS
 
 
 class MetadataFile:
@@ -107,12 +111,31 @@ def remove_if_dead(path: Path) -> None:
 
 
 def _check_replaceable(path: Path, existing: LockFile, own_run: str | None) -> None:
-    first_lines = FIRST_LINES.match(os.pread(existing.fd, 128, 0))
+    first_lines = FIRST_LINES.match(start := os.pread(existing.fd, 512, 0))
     if not first_lines:
         raise InputError(f"{path} exists and is not shmbridge metadata; choose another name")
     run = first_lines[2].decode()
     if run != own_run and (_is_held(existing) or run_is_alive_here(run)):
         raise InputError(f"{path} belongs to a producer that is still running; choose another name")
+    host = (found := _FIRST_HOST.search(start)) and found[1].decode(errors="replace")
+    if run != own_run and host not in (None, os.uname().nodename) and not _locks_reach_other_hosts(existing):
+        raise InputError(
+            f"{path} was written on {host}, and the locks of this file system cannot tell whether that producer "
+            "is still running; choose another name, or remove the file if it has ended"
+        )
+
+
+def _locks_reach_other_hosts(file: LockFile) -> bool:
+    """Under some mount options, locks succeed, but only this node sees them."""
+    device = os.fstat(file.fd).st_dev
+    mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines())
+    options = {
+        option
+        for words in mounts
+        if words[2] == f"{os.major(device)}:{os.minor(device)}"
+        for option in words[-1].split(",")
+    }
+    return not options & _LOCAL_LOCKS and _if_locks_work(lambda byte: file.held_by_another(byte) or True, OWNER, False)
 
 
 def _open(path: Path, mode: int = os.O_RDONLY) -> LockFile:

@@ -54,6 +54,13 @@ class Reader:
     def sees_live_decider(self) -> bool:
         return 0 in self.controls and self.controls[0].owner_alive
 
+    def offer(self) -> object:
+        """Something that changes whenever `try_claim` may have another answer."""
+        with suppress(ControlBusyError):
+            record = self.controls[0].read(brief=True)
+            return record.state, record.round, record.ticket, self.controls[0].held_by_another(CLAIM)
+        return object()
+
     def try_claim(self, after_round: int) -> Claim | State | None:
         """Take the round on offer, or say what state it is in. A round that another consumer failed is on offer."""
         control = self.controls[0]
@@ -123,9 +130,10 @@ class Reader:
             if claim:
                 _require_running(record, claim)
 
-    def write_result(self, claim: Claim, writer: int, model: Fitted) -> None:
-        name = Home(self.run, writer).result(claim.ticket)
-        write_model(name, model)
+    @contextmanager
+    def making_result(self, claim: Claim, writer: int) -> Iterator[str]:
+        """Inside, create the segment of this name."""
+        yield (name := Home(self.run, writer).result(claim.ticket))
         try:
             self.check_producer(claim)
         except PeerError:

@@ -20,6 +20,7 @@ from shmbridge.bridge.names import SEGMENT_NAME
 from shmbridge.errors import InputError, ShmBridgeError
 
 SHM_DIR = Path("/dev/shm")
+WORTH_MAPPING = 1 << 20  # bytes; a process can have only so many mappings
 
 Memory = NDArray[np.uint8]
 
@@ -77,6 +78,15 @@ def require_space(size: int) -> None:
     space = os.statvfs(SHM_DIR)
     if space.f_blocks and space.f_bavail * space.f_frsize < size:  # no blocks means no limit
         raise _no_space(size)
+
+
+def can_spare(size: int) -> bool:
+    """Whether a segment is large enough to keep mapped, and leaves ample room."""
+    space = os.statvfs(SHM_DIR)
+    has_room = not space.f_blocks or space.f_bavail * space.f_frsize >= max(
+        2 * size, space.f_blocks * space.f_frsize / 4
+    )
+    return size >= WORTH_MAPPING and has_room
 
 
 def reserve(fd: int, size: int) -> None:

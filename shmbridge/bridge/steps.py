@@ -117,6 +117,10 @@ class Inbox(_Queue):
         super().__init__(control, segment.attach(control.home.steps, writable=True))
         self._next = self._load("taken")
 
+    def counters(self) -> tuple[int, int]:
+        """They change when the producer has anything new to say."""
+        return self._counters.steps, self._counters.wanted
+
     def is_wanted(self, steps: int) -> bool:
         """Whether the producer waits for a model, and one of so many steps would do."""
         return bool(self._counters.modelled < self._load("wanted") <= steps)

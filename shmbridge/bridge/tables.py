@@ -14,7 +14,7 @@ from shmbridge.bridge.layout import ELEMENT_TYPES, MAX_ARRAYS, TYPE_CODES, Array
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
-from shmbridge.tensor import Coords, Fitted, Labels, Missing
+from shmbridge.tensor import Coords, Fitted, Labels, Matrix, Missing, Shape
 from shmbridge.tensor.missing import all_missing
 
 Arrays = dict[str, NDArray[Any]]
@@ -27,15 +27,25 @@ def write_model(name: str, model: Fitted) -> None:
     _write(name, family_of(model).code, arrays | {key: np.frombuffer(text, np.uint8) for key, text in texts.items()})
 
 
+def begin_model(name: str, model: Fitted, weights: Matrix, shapes: Mapping[str, Shape]) -> None:
+    """With room for matrices of these `shapes`, which several procs then fill in."""
+    arrays: Arrays = {"weights": weights, "report": np.frombuffer(model.report_json().encode(), np.uint8)}
+    _write(name, family_of(model).code, arrays, shapes)
+
+
+def to_fill(name: str, model: Fitted) -> Arrays:
+    return _views(segment.attach(name, writable=True), name, family_of(model).code)
+
+
 def read_model(name: str) -> Fitted:
-    """A private copy, so that the segment's space can be given back."""
     return unwrap_model(segment.attach(name), name)
 
 
 def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
     header = layout.decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
     family = next((family for family in FAMILIES if family.code == header.family), FAMILIES[0])
-    arrays = _unwrap(memory, name, family.code)
+    # Mapped, it keeps its space for as long as the model lives. So where that is scarce, it is copied.
+    arrays = (_views if segment.can_spare(memory.size) else _unwrap)(memory, name, family.code)
     model_type: type[Fitted] = family.model_type
     try:
         model = model_type.from_arrays(arrays, json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {})
@@ -74,27 +84,33 @@ def read_missing(name: str) -> tuple[Missing, Coords]:
     return Missing(asked_cells, arrays.get("boxes", ()), **flags), own_cells
 
 
-def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]]) -> None:
-    entries, size = [], sizeof(ModelHeader) + len(arrays) * sizeof(ArrayEntry)
-    for key, array in arrays.items():
-        entries.append(ArrayEntry(key.encode(), TYPE_CODES[array.dtype], array.ndim, array.shape, layout.aligned(size)))
-        size = layout.aligned(size) + array.nbytes
+def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]], blanks: Mapping[str, Shape] = {}) -> None:
+    described = [(key, array.dtype, array.shape) for key, array in arrays.items()]
+    described += [(key, np.dtype(float), shape) for key, shape in blanks.items()]
+    entries, size = [], sizeof(ModelHeader) + len(described) * sizeof(ArrayEntry)
+    for key, dtype, shape in described:
+        entries.append(ArrayEntry(key.encode(), TYPE_CODES[dtype], len(shape), shape, layout.aligned(size)))
+        size = layout.aligned(size) + dtype.itemsize * math.prod(shape)
     header = ModelHeader(layout.new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
     table = bytes(header) + b"".join(map(bytes, entries))
     memory = segment.create(name, size)
     memory[: len(table)] = np.frombuffer(table, np.uint8)
-    for entry, array in zip(entries, arrays.values(), strict=True):
+    for entry, array in zip(entries, arrays.values(), strict=False):
         _array(memory, name, entry)[...] = array
 
 
 def _unwrap(memory: segment.Memory, name: str, family: int) -> Arrays:
+    return {key: array.copy() for key, array in _views(memory, name, family).items()}
+
+
+def _views(memory: segment.Memory, name: str, family: int) -> Arrays:
     table = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
     header = layout.decode(ModelHeader, table, Kind.MODEL, memory.size, name)
     layout.expect(name, "family", int(family), header.family)
     if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(table):
         raise InputError(f"segment {name}: expected at most {MAX_ARRAYS} arrays that fit, found {header.arrays}")
     entries = (ArrayEntry * header.arrays).from_buffer_copy(table, sizeof(header))
-    return {entry.name.decode(errors="replace"): _array(memory, name, entry).copy() for entry in entries}
+    return {entry.name.decode(errors="replace"): _array(memory, name, entry) for entry in entries}
 
 
 def _array(memory: segment.Memory, name: str, entry: ArrayEntry) -> NDArray[Any]:

@@ -81,8 +81,7 @@ class _Live(_Progress):
 @contextmanager
 def progress_display() -> Iterator[None]:
     handler = _Live() if sys.stderr.isatty() else _Lines()
-    if launched_proc():
-        handler.addFilter(lambda record: bool(vars(record).get("every_proc")))
+    handler.addFilter(lambda record: launched_proc() == 0 or bool(vars(record).get("every_proc")))
     logger = logging.getLogger("shmbridge")
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

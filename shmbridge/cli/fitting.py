@@ -8,7 +8,6 @@ from typer import Argument, Option
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError
-from shmbridge.formats.models.model_file import as_guess
 from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
@@ -16,6 +15,7 @@ from shmbridge.jobs.consumer.serve import replies
 from shmbridge.jobs.decompose import decompose_own
 from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.processes.signals import raise_on_signals
+from shmbridge.parallel.striped_files import guess_in_stripes
 from shmbridge.parallel.world import launched_procs, team_of, world_comm
 from shmbridge.solvers.refusals import check_device
 from shmbridge.solvers.requests import checked_settings
@@ -72,8 +72,7 @@ def consume(
             check_device(fit.get("device"))
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Output.checked(output, checkpoint_every))
-        with team.together():
-            guess = as_guess(init) if team.proc == 0 else None
+        guess = guess_in_stripes(init, team)
         with Attachment(meta, team, timeout) as x:
             for model in replies(
                 x, fit, serve=serve, warm_start=warm_start, init=guess, output=output, checkpoint_every=checkpoint_every

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import sys
+from contextlib import suppress
 from typing import Annotated, NoReturn
 
 import typer
@@ -12,7 +13,7 @@ from shmbridge.cli.display import progress_display, say
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
 from shmbridge.jobs.processes.child import collect_seldom
 from shmbridge.jobs.processes.signals import die_on_signals, raise_on_signals
-from shmbridge.parallel.world import launched_proc, launched_procs
+from shmbridge.parallel.world import CONSUMERS, PUBLISHERS, launched_proc, launched_procs, world_comm
 
 app = typer.Typer(
     add_completion=False,
@@ -69,6 +70,12 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    if launched_proc() == 0:  # procs fail together, so one speaks for all
+    """Procs fail together, so one speaks for all. If that is not known yet, the other side of a launch waits for it."""
+    if has_spoken := launched_proc() == 0:
+        say(f"shmbridge: {message}", error=True)
+    if colour := {"consume": CONSUMERS, "publish": PUBLISHERS}.get("".join(sys.argv[1:2])):
+        with suppress(ShmBridgeError):
+            world_comm(colour)
+    if launched_proc() == 0 and not has_spoken:
         say(f"shmbridge: {message}", error=True)
     sys.exit(status)

@@ -1,7 +1,6 @@
 """The commands on the producer's side: publish and launch."""
 
 import logging
-import math
 import os
 import signal
 from functools import partial
@@ -23,7 +22,8 @@ from shmbridge.jobs.processes.child import die_with_launcher
 from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import read_tensor
-from shmbridge.parallel.world import world_comm
+from shmbridge.parallel.world import PUBLISHERS, world_comm
+from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.solvers.requests import as_request, checked_settings
 from shmbridge.tensor.boxes.partition import check_partition
 
@@ -43,6 +43,10 @@ def publish(
     parts: Annotated[int | None, Option(metavar="P", help="Default: one per producer proc.")] = None,
     output: options.Output = None,
     once: Annotated[bool, Option("--once", help="End after the first consumer, with its outcome.")] = False,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="S", help="Wait this long for a consumer. Default: 600 with --once, else for ever."),
+    ] = None,
     init: options.Init = None,
     partition: options.Partition = "balanced",
     reading: dict[str, Any],
@@ -54,7 +58,8 @@ def publish(
     """
     die_with_launcher(signal.SIGTERM)
     once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
-    comm = world_comm()
+    comm = world_comm(PUBLISHERS)
+    timeout = Patience(DEFAULT_TIMEOUT if once and timeout is None else timeout).seconds
     request = as_request(checked_settings(fit))
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
@@ -66,15 +71,15 @@ def publish(
         del tensor  # leaves one copy of the data
         with noting_signals([signal.SIGINT, signal.SIGTERM]) as signals:
             shared.ask(init=init, **fit)
-            _hold(shared, signals, output, once)
+            _hold(shared, signals, output, once, timeout)
 
 
-def _hold(shared: Publication, signals: list[int], output: Path | None, once: bool) -> None:
+def _hold(shared: Publication, signals: list[int], output: Path | None, once: bool, timeout: float) -> None:
     replies = count(1)  # each is a round, as the name of the output counts them
     while True:
         log.info("holding %s for a consumer; Ctrl-C ends it", shared.meta, extra={"transient": True})
         try:
-            model = shared.wait(math.inf, give_up=lambda: _StopHoldingError() if signals else None)
+            model = shared.wait(timeout, give_up=lambda: _StopHoldingError() if signals else None)
         except _StopHoldingError:
             if once:
                 raise PeerError("stopped by a signal before a consumer replied") from None

@@ -29,6 +29,7 @@ def show_fit(model: Fitted, output: Path | None, as_json: bool) -> None:
         "tensor": f"{format_shape(report['shape'])}, {entries}",
         "model": f"{family_of(model).size(model)} by {report['method']}{means}{seed}",
         "procs": f"{report['procs']}, with {report['settings']['threads']} thread(s) each"
+        + f", balance {report.get('balance', 1):.2f}" * (report["procs"] > 1 and "balance" in report)
         + f", on {report['device']}" * (report["device"] != "cpu"),
         **quality(model),
         "seconds": ", ".join(f"{phase} {spent:.2f}" for phase, spent in report["seconds"].items() if spent),

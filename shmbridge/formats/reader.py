@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.text.blocks import Block, blocks, first_bytes
 from shmbridge.formats.text.preamble import Preamble, split_preamble
-from shmbridge.tensor import Fitted, Tensor
+from shmbridge.tensor import Fitted, Matrix, SparseTensor, Tensor
 
 T = TypeVar("T")
 
@@ -42,9 +42,24 @@ class Procs(Protocol):
     proc: int
     size: int
 
+    def any(self, flag: object) -> bool: ...
+
+    def sum(self, array: Matrix) -> Matrix: ...
+
+    def broadcast(self, value: T) -> T: ...
+
+    def gather(self, value: T) -> list[T]: ...
+
     def gather_all(self, value: T) -> list[T]: ...
 
+    def on_first(self, action: Callable[[], T]) -> T: ...
+
     def together(self) -> AbstractContextManager[None]: ...
+
+
+def own_span(count: int, team: Procs) -> tuple[int, int]:
+    """This proc's equal run of so many things. The first proc's is not empty, unless all are."""
+    return -(-count * team.proc // team.size), -(-count * (team.proc + 1) // team.size)
 
 
 class FileReader(NamedTuple):
@@ -55,5 +70,7 @@ class FileReader(NamedTuple):
     # Of a dense tensor that is `Stored`, each proc later reads only its own boxes.
     read: Callable[[InputFile], Tensor | Fitted] | None = None
     read_share: Callable[[InputFile, Procs], Tensor] | None = None  # collective, and does all of that itself
+    # Beside `read`, for several procs: each one's share of a sparse tensor, or None if this file is not made for that.
+    read_slices: Callable[[InputFile, Procs], SparseTensor | None] | None = None
     holds_models: bool = False
     holds_labels: bool = False  # so that `load_model` seeks none beside the file

@@ -21,6 +21,8 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
 from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
+from shmbridge.parallel.stripes import gathered
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device
 from shmbridge.solvers.requests import can_start_from, checked_settings, kept_by_stream, options_for, rank_of_guess
@@ -52,10 +54,17 @@ def decompose(
         return decompose_own(as_tensor(x), settings, procs, init, Output.checked(output, checkpoint_every))
     if procs is not None:
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
+    model = decompose_attached(x, settings, init, output, checkpoint_every)
+    with x.verb("decompose"):
+        return gathered(model)
+
+
+def decompose_attached(
+    x: Attachment, settings: Settings, init: Model | PathLike | None, output: PathLike | None, every: float | None
+) -> Fitted:
+    """It leaves a CP model in stripes, as `init` may be too."""
     with deferring_stops(output is not None), x.verb("decompose"):
-        job = _agree_on_job(
-            x, settings, init, x.team.on_first(lambda: Output.checked(output, checkpoint_every, x.round))
-        )
+        job = _agree_on_job(x, settings, init, x.team.on_first(lambda: Output.checked(output, every, x.round)))
         with x.watching_parts(job.options.threads):
             if not (job.options.method.solver or x.is_pushed):  # no step shows what is wrong between the shares
                 x.check_contents()
@@ -114,12 +123,12 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | No
             x.check_producer()
         chosen = checked_settings(settings)
         is_stream = "stream" in chosen | x.request  # whose model grows beyond the shape
-        guess = None if team.proc else as_guess(init, None if is_stream else labels)
-        if x.guess and not guess:  # the consumer's own guess, rank or method comes first
-            if can_start_from(x.guess, chosen):
-                guess = x.guess
-            else:
-                log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
+    guess: Model | None = aligned_together(guess_in_stripes(init, team), None if is_stream else labels)
+    if x.guess and not guess:  # the consumer's own guess, rank or method comes first
+        if can_start_from(x.guess, chosen):
+            guess = x.guess
+        else:
+            log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
     shape = None if is_stream else x.shape
     chosen |= team.on_first(lambda: {"rank": rank_of_guess(guess, shape, chosen.get("rank"))} if guess else {})
     with team.together():

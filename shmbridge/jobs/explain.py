@@ -1,7 +1,7 @@
 """The verbs that explain a model: a picture of it, its diagnostics, and the cells of its data that it fits worst."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
@@ -15,6 +15,7 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor import Fitted, Mask, Missing, Model, Tensor
@@ -86,7 +87,7 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
     if model.labels.are_plain:
         model.labels = x.labels
     with Threads(default_threads(tensor.team)) as threads, OneBlasThread():
-        return model.diagnosed(diagnosis(tensor, model, chosen, threads))
+        return model.diagnosed(diagnosis(tensor, cast(Striped, Striped.of(model, tensor.team)), chosen, threads))
 
 
 def check_judges(loss: Loss, model: Model) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.reader import InputFile, Source
-from shmbridge.formats.readers import reader_for
+from shmbridge.formats.reader import FileReader, InputFile, Source
+from shmbridge.formats.readers import READERS, reader_for
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.team import Team
@@ -58,19 +58,41 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
     with team.together(), blaming(path):
         if team.size > 1 and os.path.exists(path) and not os.path.isfile(path):
             raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-        reader = reader_for(file := InputFile(source))
-        if reader.read:
-            content = reader.read(file)
-            if isinstance(content, DenseTensor) and content.stored and not source.in_place:
-                content = DenseTensor(content.array, content.labels)
+        file = InputFile(source)
+        number = 0 if team.proc else READERS.index(reader_for(file))
+    reader = READERS[team.broadcast(number)]
     if reader.read_share:
         return reader.read_share(file, team)
+    content = (team.size > 1 and reader.read_slices and reader.read_slices(file, team)) or _read_and_share(
+        reader, file, team
+    )
+    if source.index_base is not None:
+        raise InputError(f"{path} is not text with indices, so index_base (--index-base) does not apply")
+    if source.labels is not None or content.labels.are_plain:
+        content.labels = team.on_first(lambda: read_labels(path, source.labels, content.shape, content.labels.base))
+    return content
+
+
+def _read_and_share(reader: FileReader, file: InputFile, team: Team) -> Tensor | Fitted:
+    """Proc 0 reads a sparse tensor for all. Anything else, each reads for itself."""
     with team.together():
-        if source.index_base is not None:
-            raise InputError(f"{path} is not text with indices, so index_base (--index-base) does not apply")
-        if source.labels is not None or content.labels.are_plain:
-            content.labels = read_labels(path, source.labels, content.shape, content.labels.base)
-    return _share_of(content, team) if isinstance(content, SparseTensor) and team.size > 1 else content
+        content = None if team.proc else _read_whole(reader, file)
+    if team.size > 1 and team.broadcast(isinstance(content, SparseTensor)):
+        return team.scatter(
+            [_share_of(content, proc, team.size) for proc in range(team.size)]
+            if isinstance(content, SparseTensor)
+            else []
+        )
+    with team.together():
+        return content or _read_whole(reader, file)
+
+
+def _read_whole(reader: FileReader, file: InputFile) -> Tensor | Fitted:
+    assert reader.read
+    with blaming(file.path):
+        if isinstance(content := reader.read(file), DenseTensor) and content.stored and not file.source.in_place:
+            return DenseTensor(content.array, content.labels)
+    return content
 
 
 def _has_nonzero(x: Tensor) -> bool:
@@ -79,7 +101,7 @@ def _has_nonzero(x: Tensor) -> bool:
     return bool(x.values.any())
 
 
-def _share_of(tensor: SparseTensor, team: Team) -> SparseTensor:
-    some = slice(tensor.nnz * team.proc // team.size, tensor.nnz * (team.proc + 1) // team.size)
-    entries, missing = (tensor.coords[:, some].copy(), tensor.values[some].copy()), tensor.missing_cells
-    return SparseTensor(*entries, tensor.shape, tensor.labels, missing_cells=None if team.proc else missing)
+def _share_of(tensor: SparseTensor, proc: int, procs: int) -> SparseTensor:
+    some, missing = slice(tensor.nnz * proc // procs, tensor.nnz * (proc + 1) // procs), tensor.missing_cells
+    entries = tensor.coords[:, some], tensor.values[some]
+    return SparseTensor(*entries, tensor.shape, tensor.labels, missing_cells=None if proc else missing)

@@ -1,119 +1,166 @@
-"""MPI as two verbs: sum the rows that I touched at their owners, and fetch the rows that I need."""
+"""MPI as two verbs: sum the rows that I touched at their owners, and fetch the rows that I need.
+
+A node's procs share one copy of the rows. So sums first meet at the row's agent on each node, and only agents talk to
+other nodes. The owner is one of the agents.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Device
 from shmbridge.parallel.team import Team
 
+BUFFER_BYTES = 1 << 20  # of the rows that a proc sends at once, about
+LONGEST_TURN = 64  # neighbouring rows with one owner, so that procs seldom write to the same cache line
+
 
 class Traffic(NamedTuple):
-    """Rows grouped by the proc at the other end, and a buffer for them."""
+    """Rows, grouped by the proc at the other end."""
 
     rows: Indices
     counts: list[int]
-    buffer: Rows
-
-    def some(self, places: Indices, counts: Sequence[int]) -> "Traffic":
-        return Traffic(self.rows[places], list(counts), self.buffer[: places.size])
 
     @property
     def firsts(self) -> Indices:
         return np.cumsum([0, *self.counts])
 
+    def in_rounds(self, each: int, rounds: int) -> list["Traffic"]:
+        """With up to `each` rows for a proc in every round."""
+        if rounds == 1:
+            return [self]
+        groups = np.split(self.rows, self.firsts[1:-1])
+        pieces = ([group[start : start + each] for group in groups] for start in range(0, rounds * each, each))
+        return [Traffic(np.concatenate(some), list(map(len, some))) for some in pieces]
 
-class Route(NamedTuple):
-    """The rows that this proc borrows from their owners, and those that it lends. No `team` if none ever travel."""
+    def only(self, procs: Sequence[bool]) -> "Traffic":
+        return Traffic(self.rows[np.repeat(procs, self.counts)], np.multiply(self.counts, procs).tolist())
 
-    team: Team | None
-    borrowed: Traffic
-    lent: Traffic
-    device: Device = HOST  # that holds the matrices
 
-    def sum_at_owners(self, sums: Rows) -> None:
-        """`sums` is copies x rows x columns. Afterwards owned rows hold the totals, and the others are zero."""
-        if self.team:
-            self._move(self.team, sums, self.borrowed, self.lent, True)
+class Hop:
+    """The rows that this proc borrows from others of a team, and those that it lends them."""
 
-    def fetch(self, factor: Rows) -> None:
-        if self.team:
-            self._move(self.team, factor[None], self.lent, self.borrowed, False)
+    def __init__(self, team: Team, borrowed: Traffic, lent: Traffic, each: int = 1 << 62) -> None:
+        """A message has up to `each` rows, on which the procs agree."""
+        self.team, self.borrowed, self.lent = team, borrowed, lent
+        rounds = -(-max(*borrowed.counts, *lent.counts) // each)
+        self._rounds = list(zip(borrowed.in_rounds(each, rounds), lent.in_rounds(each, rounds), strict=True))
 
-    def _move(self, team: Team, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool) -> None:
-        self.device.take_rows(sent.buffer, matrix, sent.rows, are_sums)
-        team.swap_rows(sent.buffer, sent.counts, received.buffer, received.counts)
-        self.device.put_rows(matrix[0], received.buffer, received.rows, are_sums)
+    def sum(self, sums: Rows, device: Device = HOST) -> None:
+        """`sums` is copies x rows x columns. The borrowed rows are added to the lenders', and become zero."""
+        for borrowed, lent in self._rounds:
+            self._move(sums, borrowed, lent, True, device)
+
+    def fetch(self, factor: Rows, device: Device = HOST) -> None:
+        for borrowed, lent in self._rounds:
+            self._move(factor[None], lent, borrowed, False, device)
+
+    def _move(self, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool, device: Device) -> None:
+        out, into = (np.empty((some.rows.size, matrix.shape[-1]), matrix.dtype) for some in (sent, received))
+        device.take_rows(out, matrix, sent.rows, are_sums)
+        self.team.swap_rows(out, sent.counts, into, received.counts)
+        device.put_rows(matrix[0], into, received.rows, are_sums)
+
+    def narrowed(self, wanted: Indices) -> tuple[Traffic, Traffic]:
+        """What is borrowed and lent, if each proc wants only these ascending places among its borrowed rows."""
+        (firsts, lent_firsts, asks, answers), swap = self._groups, self.team.swap_rows
+        counts, asked_counts = np.diff(np.searchsorted(wanted, firsts)), np.zeros(self.team.size, np.int64)
+        swap(counts[asks > 0], asks.tolist(), heard := np.empty(answers.sum(), np.int64), answers.tolist())
+        asked_counts[answers > 0] = heard
+        asked = np.empty(asked_counts.sum(), np.int64)  # as places within what each proc borrows from this one
+        swap(wanted - np.repeat(firsts[:-1], counts), counts.tolist(), asked, asked_counts.tolist())
+        asked += np.repeat(lent_firsts[:-1], asked_counts)
+        return Traffic(self.borrowed.rows[wanted], counts.tolist()), Traffic(
+            self.lent.rows[asked], asked_counts.tolist()
+        )
+
+    @cached_property
+    def _groups(self) -> tuple[Indices, Indices, Indices, Indices]:
+        return self.borrowed.firsts, self.lent.firsts, np.sign(self.borrowed.counts), np.sign(self.lent.counts)
 
 
 class RowExchange:
     """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
 
     def __init__(
-        self,
-        team: Team,
-        names: Indices,
-        rows: Indices,
-        count: int,
-        columns: int,
-        dtype: DTypeLike,
-        device: Device = HOST,
+        self, team: Team, node: Team, names: Indices, rows: Indices, count: int, row_bytes: int, device: Device = HOST
     ) -> None:
         """This proc keeps the row that all procs call ``names[j]`` (ascending, under `count`) at ``rows[j]``."""
-        owners = _elect_owners(team, names, count)
-        self.owned: Indices = rows[owners == team.proc]
+        self._team, self._node, self._row_bytes, self.device = team, node, row_bytes, device
+        turn = int(np.clip(count // (256 * team.size), 1, LONGEST_TURN))
+        agents = _elect(node, names, count, turn, 0)
+        self._local, is_agent = self._hop(node, names, rows, agents), agents == node.proc
+        owners = np.full(np.count_nonzero(is_agent), team.proc)
+        if node.size < team.size:  # on every proc, or on none
+            owners = _elect(team, names[is_agent], count, turn, 1)
+        self._remote = self._hop(team, names[is_agent], rows[is_agent], owners)
+        self.owned: Indices = rows[is_agent][owners == team.proc]
+        self.guests: Indices = self._remote.borrowed.rows  # of other nodes, for which this proc is the agent
+        self._names = names if team.size > 1 else names[:0].copy()
 
-        borrowed = np.flatnonzero(owners != team.proc)
-        borrowed = borrowed[np.argsort(owners[borrowed], kind="stable")]
-        counts: list[int] = np.bincount(owners[borrowed], minlength=team.size).tolist()
-        asked = team.swap(np.split(names[borrowed], np.cumsum(counts)[:-1]))
-        lent = np.searchsorted(names, np.concatenate(asked))
-        self.whole = Route(
-            team if any(team.gather_all(borrowed.size)) else None,
-            Traffic(rows[borrowed], counts, np.empty((borrowed.size, columns), dtype)),
-            Traffic(rows[lent], [some.size for some in asked], np.empty((lent.size, columns), dtype)),
-            device,
-        )
-        self._row_count, self._places = int(rows.max(initial=0)) + 1, np.empty(0, np.int64)
+    def sum_at_owners(self, sums: Rows) -> None:
+        """`sums` is this proc's own, as copies x rows x columns. Owned rows get the totals, and the others zero.
 
-    def route_for(self, touched: Indices) -> tuple[Route, Indices]:
-        """The route of only the distinct rows that each proc has `touched`, and those of them that it owns."""
-        team, borrowed, lent, _ = self.whole
-        if not team:
-            return self.whole, touched
-        if not self._places.size:
-            self._places = np.full(self._row_count, -1)
-            self._places[borrowed.rows] = np.arange(borrowed.rows.size)
-        places = self._places.take(touched)
-        wanted, firsts = np.sort(places.compress(places >= 0)), borrowed.firsts
-        counts, each = np.diff(np.searchsorted(wanted, firsts)), [1] * team.size
-        asked_counts = np.empty_like(counts)
-        team.swap_rows(counts[:, None], each, asked_counts[:, None], each)
-        asked = np.empty(asked_counts.sum(), np.int64)  # as places within what each proc borrows from this one
-        within = wanted - np.repeat(firsts[:-1], counts)
-        team.swap_rows(within[:, None], counts.tolist(), asked[:, None], asked_counts.tolist())
-        asked += np.repeat(lent.firsts[:-1], asked_counts)
-        route = Route(team, borrowed.some(wanted, counts.tolist()), lent.some(asked, asked_counts.tolist()))
-        return route, touched.compress(places < 0)
+        Afterwards, no proc of the node is still reading what it made its sums from.
+        """
+        self._local.sum(sums, self.device)
+        self._remote.sum(sums, self.device)
+        self._node.barrier()
+
+    def fetch(self, factor: Rows) -> None:
+        """Of a matrix that the node shares, once its owners have written their rows."""
+        self._remote.fetch(factor, self.device)
+        self._node.barrier()
+
+    def direct(self) -> Hop:
+        """Straight between each user and the owner."""
+        borrowed, lent, guests = self._local.borrowed, self._local.lent, self._remote.borrowed
+        if not self._team.any(self._node.size > 1):
+            return self._remote
+        by_row, owners = np.argsort(guests.rows), np.repeat(np.arange(self._team.size), guests.counts)
+        of_lent, is_guest = np.full(lent.rows.size, self._team.proc), np.isin(lent.rows, guests.rows)
+        of_lent[is_guest] = owners[by_row[np.searchsorted(guests.rows, lent.rows[is_guest], sorter=by_row)]]
+        self._node.swap_rows(of_lent, lent.counts, of_borrowed := np.empty_like(borrowed.rows), borrowed.counts)
+        rows = np.concatenate([self.owned, guests.rows, borrowed.rows])
+        owners = np.concatenate([np.full(self.owned.size, self._team.proc), owners, of_borrowed])[
+            order := rows.argsort()
+        ]
+        return self._hop(self._team, self._names, rows[order], owners)
+
+    def _hop(self, team: Team, names: Indices, rows: Indices, holders: Indices) -> Hop:
+        borrowed = np.flatnonzero(holders != team.proc)
+        borrowed = borrowed[np.argsort(holders[borrowed], kind="stable")]
+        counts = np.bincount(holders[borrowed], minlength=team.size)
+        asked = team.swap(_filled(np.split(names[borrowed], counts.cumsum()[:-1])))
+        lent = np.searchsorted(names, np.concatenate([names[:0], *asked.values()]))
+        lent_counts = [len(asked.get(proc, ())) for proc in range(team.size)]
+        peers = max(1, *team.gather_all(max(len(asked), int(np.count_nonzero(counts)))))
+        each = max(BUFFER_BYTES // (peers * self._row_bytes), 64)
+        return Hop(team, Traffic(rows[borrowed], counts.tolist()), Traffic(rows[lent], lent_counts), each)
 
 
-def _elect_owners(team: Team, names: Indices, name_count: int) -> Indices:
-    """Each proc holds the election for an equal range of names, so none needs a table of all rows."""
+def _elect(team: Team, names: Indices, count: int, turn: int, level: int) -> Indices:
+    """One of its users for each name. Each proc holds the election for a range, so none needs a table of all rows."""
     if team.size == 1:
         return np.zeros_like(names)
-    edges = [name_count * proc // team.size for proc in range(1, team.size)]
-    asked = team.swap(np.split(names, np.searchsorted(names, edges)))
-    sizes = [ballots.size for ballots in asked]
-    ballots = np.concatenate(asked)
+    edges = [count * proc // team.size for proc in range(1, team.size)]
+    asked = team.swap(_filled(np.split(names, np.searchsorted(names, edges))))
+    sizes, ballots = list(map(len, asked.values())), np.concatenate([names[:0], *asked.values()])
     by_name = np.argsort(ballots, kind="stable")
-    users = np.repeat(np.arange(team.size), sizes)[by_name]
+    users = np.repeat(np.array(list(asked), np.int64), sizes)[by_name]
     firsts = np.flatnonzero(np.diff(ballots[by_name], prepend=-1))
-    user_counts = np.diff(firsts, append=ballots.size)
-    turns = ballots[by_name[firsts]] % user_counts  # spreads shared rows evenly
-    owners = np.empty_like(ballots)
-    owners[by_name] = np.repeat(users[firsts + turns], user_counts)
-    return np.concatenate(team.swap(np.split(owners, np.cumsum(sizes)[:-1])))
+    user_counts, turns = np.diff(firsts, append=ballots.size), ballots[by_name[firsts]] // turn
+    if level:  # unrelated to the first, or some agents would win all
+        turns = (turns % 2**31 * 0x9E3779B1) >> 16
+    winners = np.empty_like(ballots)
+    winners[by_name] = np.repeat(users[firsts + turns % user_counts], user_counts)
+    answers = team.swap(dict(zip(asked, np.split(winners, np.cumsum(sizes)[:-1]), strict=False)))
+    return np.concatenate([names[:0], *answers.values()])
+
+
+def _filled(by_proc: Sequence[Indices]) -> dict[int, Indices]:
+    return {proc: some for proc, some in enumerate(by_proc) if some.size}

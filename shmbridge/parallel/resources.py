@@ -1,5 +1,6 @@
 """The cores and memory that this job may use, and each proc's share of them."""
 
+import logging
 import math
 import os
 import re
@@ -10,6 +11,8 @@ from pathlib import Path
 
 from shmbridge.errors import NoRoomError
 from shmbridge.parallel.team import Team
+
+log = logging.getLogger(__name__)
 
 
 def usable_cores() -> int:
@@ -24,6 +27,21 @@ def default_threads(team: Team) -> int:
     return int(max(1, min(len(cores) / rivals, _cpu_quota() / len(neighbours))))
 
 
+def warn_of_binding(team: Team) -> None:
+    """If the launcher keeps a host's procs off cores that it may use itself."""
+    host, offered = os.uname().nodename, set[int]()
+    with suppress(OSError):
+        if {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & set(os.environ):
+            offered = os.sched_getaffinity(os.getppid())
+    everyones = team.gather((host, os.sched_getaffinity(0)))
+    used = set().union(*(cores for where, cores in everyones if where == host))
+    if team.proc == 0 and 2 * len(used) <= len(offered):
+        log.warning(
+            "the launcher has bound the procs on %s to %d of its %d cores; to use all, give mpiexec --bind-to none",
+            *(host, len(used), len(offered)),
+        )
+
+
 def place_on_host(team: Team) -> int:
     """How many procs before this one share its host."""
     host = os.uname().nodename
@@ -33,6 +51,8 @@ def place_on_host(team: Team) -> int:
 def require_memory(team: Team, size: float, purpose: str, available: float | None = None) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
     host, available = os.uname().nodename, available or available_memory()
+    if not team.any(size * team.size > available):
+        return
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
     with team.together():
         if needed > available:
@@ -50,8 +70,19 @@ def spare_memory(team: Team) -> float:
 
 def available_memory() -> float:
     free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    limits = (words[0] for words in _cgroup_files(("memory.max",), ("memory.limit_in_bytes",)))
-    return min([math.inf, *(int(kib) * 1024 for kib in free), *(int(limit) for limit in limits if limit.isdigit())])
+    groups = _cgroup_files(
+        ("memory.max", "memory.current", "memory.stat"),
+        ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
+    )
+    return min([math.inf, *(int(kib) * 1024 for kib in free), *map(_room_in_group, groups)])
+
+
+def _room_in_group(words: list[str]) -> float:
+    """The cache of files can be dropped. /dev/shm is not counted among that."""
+    limit, used, *pairs = words
+    figures = dict(zip(pairs[::2], map(int, pairs[1::2]), strict=True))
+    cached = sum(figures.get(f"total_{name}", figures.get(name, 0)) for name in ("active_file", "inactive_file"))
+    return max(int(limit) - int(used) + cached, 1) if limit.isdigit() else math.inf
 
 
 def _cpu_quota() -> float:

@@ -1,5 +1,7 @@
 """Who holds which nonzeros, and who answers for which cells."""
 
+import logging
+import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +16,9 @@ from shmbridge.tensor.boxes.box import hull
 from shmbridge.tensor.boxes.tiling import gaps
 from shmbridge.tensor.part import Run, runs_of
 
+log = logging.getLogger(__name__)
+
+UNEVEN = 0.7  # a balance that is worth a warning
 SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
 
 
@@ -148,3 +153,19 @@ def _snapped(cut: int, edges: list[int], slack: float) -> int:
     after = bisect_left(edges, cut)
     nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - cut))
     return nearest if abs(nearest - cut) <= slack else cut
+
+
+def balance_of(tensor: DistributedTensor) -> float:
+    """The mean proc's entries over the busiest one's. It warns if some hosts have far fewer than others. Collective."""
+    own = sum(share.nnz for share in tensor.shares) + sum(block.nnz for block in tensor.blocks)
+    hosts, counts = zip(*tensor.team.gather_all((os.uname().nodename, own)), strict=True)
+    balance = sum(counts) / len(counts) / max(counts) if any(counts) else 1.0
+    if balance < UNEVEN and len(set(hosts)) > 1 and tensor.team.proc == 0:
+        idle = set(hosts) - {host for host, count in zip(hosts, counts, strict=True) if count}
+        log.warning(
+            "the procs are only %.0f%% busy, since each takes only its own node's parts%s; "
+            "publish from every node, in proportion to its consumer procs",
+            100 * balance,
+            f", and {len(idle)} of {len(set(hosts))} nodes have none" * bool(idle),
+        )
+    return float(balance)

@@ -15,10 +15,9 @@ def in_slabs(team: Team, blocks: Sequence[DensePart], shape: Shape, mode: int) -
     own = slabs[team.proc]
     require_memory(team, 8 * own.cells * (1 if team.size == 1 else 3), "moving the tensor into slabs")
     sent = [[block.within(box) for block in blocks if (box := block.box.meet(slab)).cells] for slab in slabs]
-    kept, sent[team.proc] = sent[team.proc], []
     dtypes = team.gather_all(np.result_type(np.float32, *(block.values for block in blocks)))
     values = np.zeros(own.lengths, np.result_type(*dtypes))
-    for pieces in kept, *team.swap(sent):
+    for pieces in team.swap({proc: some for proc, some in enumerate(sent) if some}).values():
         for piece in pieces:
             values[piece.box.slices(own.starts)] = piece.values
     return [DensePart(values, own)] if own.cells else []

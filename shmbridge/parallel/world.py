@@ -1,11 +1,13 @@
 """Finding the team that this process belongs to. MPI starts only under a launcher, or if the caller has started it."""
 
+import logging
 import os
 import re
 import signal
 import sys
-from collections.abc import Mapping
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,18 @@ MPI_BYTES_PER_PROC = 5 << 20  # of /dev/shm, which MPICH does not reserve
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _LOCAL_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _PROC_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+CONSUMERS, PUBLISHERS = 0x53484D, 0x53484E  # their colours when the world is split
+LONG_SPLIT = 10.0  # seconds
+
+
+class _Side:
+    """The procs that run the same kind of program as this one."""
+
+    comm: Any = None
+    proc = 0
+
+
+_side, log = _Side(), logging.getLogger(__name__)
 
 
 def launched_procs() -> int:
@@ -31,7 +45,9 @@ def launched_procs() -> int:
 
 
 def launched_proc() -> int:
-    """This proc's number, known before MPI starts."""
+    """This proc's number among those of its side. Until MPI has started, it counts those of any other side too."""
+    if _side.comm:
+        return _side.proc
     return _first_number(_PROC_VARIABLES) if launched_procs() > 1 else 0
 
 
@@ -57,8 +73,8 @@ def team_of(comm: Any) -> Team:
     return team
 
 
-def world_comm() -> Any:
-    """``COMM_WORLD``, or None for a process on its own."""
+def world_comm(colour: int = CONSUMERS) -> Any:
+    """``COMM_WORLD``, without any other programs of the same launch; or None for a process on its own."""
     expected, started = launched_procs(), "mpi4py.MPI" in sys.modules
     if expected == 1 and not started:
         return None
@@ -74,8 +90,24 @@ def world_comm() -> Any:
             f"the launcher started {expected} procs, but each is alone in its MPI world; "
             f"use the launcher that belongs to the library that mpi4py loads ({mpi.library_name()})"
         )
-    team_of(comm).leave()  # a barrier that Ctrl-C can interrupt
-    return comm
+    if not _side.comm:
+        with _warning_if_slow(comm.rank in (0, comm.size - 1)):
+            _side.comm = mpi.split_world(colour)
+        _side.proc = _side.comm.rank
+        _unlink_mpich_segments()
+    return _side.comm
+
+
+@contextmanager
+def _warning_if_slow(speaks: bool) -> Iterator[None]:
+    advice = "still waiting for the other procs of this launch; a producer among them must begin with MPI_Comm_split"
+    timer = threading.Timer(LONG_SPLIT, log.warning, [advice], {"extra": {"every_proc": True}})
+    if speaks:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _prepare_for_mpi(procs: int) -> None:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, get_type
 
 from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import Setting
-from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor import Fitted
 
 if TYPE_CHECKING:
     from shmbridge.solvers.engines.cpu import Engine
@@ -26,8 +27,11 @@ class Task(Generic[OptionsT]):
     tensor: DistributedTensor
     options: OptionsT
     engine: "Engine"
-    guess: Model | None = None  # on proc 0
-    has_guess: bool = False
+    guess: Striped | None = None
+
+    @property
+    def has_guess(self) -> bool:
+        return self.guess is not None
 
     @property
     def learns_prior(self) -> bool:
@@ -53,7 +57,7 @@ class Solver:
         raise NotImplementedError
 
     def model(self) -> Fitted:
-        """With its arrays on proc 0."""
+        """In stripes, or with its arrays on proc 0."""
         raise NotImplementedError
 
 

@@ -40,6 +40,7 @@ class Report(TypedDict):
     shape: list[int]
     nnz: int
     procs: int
+    balance: NotRequired[float]
     device: str
     method: str
     rank: int | list[int] | None

@@ -15,9 +15,9 @@ from shmbridge.kernels.losses import GAUSSIAN, REAL, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.cp.factors import stack_shifts
+from shmbridge.solvers.cp.layout import Layout
 from shmbridge.solvers.regions import Region, duplicate_error
-from shmbridge.tensor import Box, DensePart, Mask, Matrix
+from shmbridge.tensor import DensePart, Mask, Matrix
 from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
@@ -48,26 +48,26 @@ class Survey:
 
 def check_contents(tensor: DistributedTensor) -> None:
     with Threads(default_threads(tensor.team)) as threads:
-        survey(tensor, tensor.occupied, GAUSSIAN, threads)
+        survey(tensor, Layout(tensor.occupied), GAUSSIAN, threads)
 
 
 def survey(
-    tensor: DistributedTensor, window: Box, loss: Loss, threads: Threads, regions: Sequence[Region] = ()
+    tensor: DistributedTensor, layout: Layout, loss: Loss, threads: Threads, regions: Sequence[Region] = ()
 ) -> Survey:
     """Check indices, duplicates and values; if any proc finds a fault, all raise it.
 
     An unsorted part is checked by entering it in a table. A caller that needs those passes its `regions` to keep them.
     """
-    used = np.zeros(sum(window.lengths), bool)
+    used = np.zeros(layout.count, bool)
     shares = [share for share in tensor.shares if share.nnz]
     with tensor.team.together():
         for share in shares:
-            _check_indices(share, used, stack_shifts(window, share.part.base), threads)
+            _check_indices(share, used, layout.shifts(share.part.base), threads)
         for region in regions or (Region(share.cells, share) for share in tensor.shares):
             if region.share and region.share.part.sorted_by is None:
-                region.table(stack_shifts(window, region.share.part.base))
+                region.table(layout.shifts(region.share.part.base))
         for block in tensor.blocks:
-            for first, (start, stop) in zip(stack_shifts(window, 0), block.box, strict=True):
+            for first, (start, stop) in zip(layout.shifts(0), block.box, strict=True):
                 used[first + start : first + stop] = True
     return Survey(used, used | tensor.has_missing, *sums_of(tensor, loss, threads))
 

@@ -39,7 +39,7 @@ int main(int argc, char **argv) {
                             .when_full = !strcmp(mode, "skip"),
                             .stream = has_rounds ? NULL : "rank: 1\nsave: saved.npz\n"};
   shmb_status status = told(shmb_open(&p, "x.meta", &field));
-  if (!strcmp(mode, "alone")) return patience = 0, push(0), push(1), (int)told(shmb_producer_close(&p));
+  if (!status && !strcmp(mode, "alone")) return patience = 0, push(0), push(1), (int)told(shmb_producer_close(&p));
   for (int step = 0; !status && step < 8; step++) {
     if (is_sparse && step)
       status = shmb_begin_parts(&p, 2, field.shape, (shmb_layout){SHMB_I32, SHMB_F32, SHMB_NNZ_BY_MODES, 0, NULL});

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, random_model
+from nodes import with_mount
 
 import shmbridge as sb
 
@@ -196,3 +197,16 @@ def test_the_manuals_fortran_example(processes):
     producer = processes.start("./a.out")
     processes.run(*SHMBRIDGE, "consume", "x.meta")
     assert producer.finish(0).stdout.split() == ["50", "2"] and sb.load_model("waves.npz").fit > 0.99
+
+
+@pytest.mark.parametrize(("option", "said"), [("localflock", "written on another node"), ("flock", "no consumer")])
+def test_c_keeps_another_nodes_metadata_where_locks_are_local(processes, pusher, as_root, option, said):
+    Path("x.meta").write_text(f'shmbridge: 1\nrun: "{"0" * 32}"\nwriters: 1\nhosts: ["elsewhere"]\n')
+    assert said in processes.start(*with_mount(option), pusher, "alone", 3).finish().stdout
+
+
+@pytest.mark.usefixtures("mpi_keeps_memory")
+def test_one_launch_starts_the_simulation_and_its_consumer(processes, tree):
+    simulation = tree / "build/gray-scott", "x.meta", 16, 10
+    run = processes.run(*mpiexec(2), *simulation, ":", "-n", 1, *SHMBRIDGE, "consume", "x.meta")
+    assert "10 steps" in run.stdout and sb.load_model("gray-scott.npz").shape[0] == 10

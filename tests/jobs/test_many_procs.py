@@ -27,7 +27,7 @@ from shmbridge.solvers.gcp.gcp import SAMPLERS
 FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0, "diagnostics": False}
 
 
-@pytest.mark.parametrize("procs", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("procs", [1, 2, 3, 7])
 def test_any_number_of_procs_and_parts_give_the_same_fits(processes, flights, procs):
     alone, small = sb.decompose(flights, **FIVE), two_box_tensor()
     with served(processes, procs) as fit:

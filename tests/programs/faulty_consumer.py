@@ -19,7 +19,7 @@ def go_wrong(*_):
     raise SystemExit(3) if fault == "exit" else RuntimeError("boom")
 
 
-hooks = {"attaching": (Reader, "attach"), "solving": (SharedSystem, "__call__"), "replying": (Reader, "write_result")}
+hooks = {"attaching": (Reader, "attach"), "solving": (SharedSystem, "__call__"), "replying": (Reader, "making_result")}
 if stage in hooks and (is_faulty or stage == "replying"):  # only a node's first proc writes the result
     setattr(*hooks[stage], go_wrong)
 

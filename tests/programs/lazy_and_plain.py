@@ -5,17 +5,18 @@ import sys
 import numpy as np
 
 import shmbridge as sb
-from shmbridge.solvers.gcp import adam
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.gcp import routes
 
 with sb.attach(sys.argv[1]) as x:
-    swap_rows, sent, models = x.team.swap_rows, [], []
+    swap_rows, sent, models = Team.swap_rows, [], []
 
-    def counted(rows, *others):
+    def counted(team, rows, *others):
         sent[-1] += len(rows) * (rows.dtype == float)
-        swap_rows(rows, *others)
+        swap_rows(team, rows, *others)
 
-    x.team.swap_rows = counted
-    for adam.SAMPLES_PER_ROW in 1, 0:
+    Team.swap_rows = counted
+    for routes.SAMPLES_PER_ROW in 1, 0:
         sent.append(0)
         fit = sb.decompose(x, 3, loss="poisson", sampler="stratified", samples=60, epoch_iters=50, max_iters=2)
         models.append(x.broadcast(fit))

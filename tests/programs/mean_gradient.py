@@ -15,7 +15,7 @@ with sb.attach(sys.argv[1]) as x:
         for step in range(steps):
             gcp.epochs.sampler.draw(step, slice(1))
             gcp.epochs.gradient.add(0)
-        gcp.work.exchange.whole.sum_at_owners(gcp.epochs.gradient.sums)
+        gcp.work.exchange.sum_at_owners(gcp.epochs.gradient.sums)
         total = gcp.epochs.gradient.sums.sum(axis=0)
         means = [np.zeros((length, factors.rank)) for length in x.shape]
         for mode, (start, stop) in enumerate(factors.window):

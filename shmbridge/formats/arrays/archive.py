@@ -3,14 +3,18 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.formats.arrays.members import members_for_all, read_spans
+from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.models.families import family_with
-from shmbridge.formats.reader import FileReader, InputFile
+from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
+from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import default_names
@@ -20,31 +24,65 @@ MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
 
 
 def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
-    members: dict[str, Any] = _label_members(content.labels)
+    members: dict[str, Any]
     if isinstance(content, Fitted):
-        members |= {"report": content.report_json(), **content.arrays()}
+        members = {"report": content.report_json(), **content.arrays()}
     elif isinstance(content, DenseTensor):
-        members["array"] = content.array
+        members = {"array": content.array}
     else:
-        members |= {"shape": content.shape, "coords": content.coords, "values": content.values}
+        members = {"shape": content.shape, "coords": content.coords, "values": content.values}
         members |= {"missing_cells": content.missing_cells} if content.missing_cells.size else {}
-    is_newer = any(
-        name.startswith(("packed_labels_", "missing_cells", "variance_", "stream_state")) for name in members
-    )
-    np.savez(file, format_version=FORMAT_VERSION if is_newer else 1, **members)
+    np.savez(file, **beside(members, content.labels), **members)
+
+
+def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
+    """What an archive with these arrays has too: the labels, and its version."""
+    members, newer = _label_members(labels), ("packed_labels_", "missing_cells", "variance_", "stream_state")
+    is_newer = any(name.startswith(newer) for name in (*names, *members))
+    return {"format_version": FORMAT_VERSION if is_newer else 1, **members}
+
+
+@contextmanager
+def opened(path: PathLike) -> Iterator[Mapping[str, Any]]:
+    """Its arrays, each read when it is wanted."""
+    try:
+        with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as members:
+            if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
+                raise InputError(f"it has format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
+            yield members
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(str(error)) from None
 
 
 def _read(file: InputFile) -> Tensor | Fitted:
     """Only the arrays are required, so that any program can write a guess or a tensor."""
-    try:
-        with open(file.path, "rb") as stream, np.lib.npyio.NpzFile(stream) as members:
-            if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
-                raise InputError(f"it has format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
-            content = _content(members)
-            content.labels = _labels(members, content.shape)
-            return content
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(str(error)) from None
+    with opened(file.path) as members:
+        content = _content(members)
+        content.labels = labels_in(members, content.shape)
+        return content
+
+
+def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
+    found = members_for_all(file.path, team)
+    if not ({"coords", "values", "shape"} <= set(found) and len(sizes := found["coords"].array.shape) == 2):
+        return None
+    if found["values"].array.shape != sizes[1:]:
+        return None
+
+    def head() -> tuple[Labels, Any]:
+        with blaming(file.path), opened(file.path) as members:
+            return labels_in(members, checked_shape(members["shape"].tolist())), members.get("missing_cells")
+
+    (labels, missing), (order, nnz), (start, stop) = team.on_first(head), sizes, own_span(sizes[1], team)
+    by_mode = [(mode * nnz + start, mode * nnz + stop) for mode in range(order)]
+    layout = found["coords"].array.order
+    coords = read_spans(found["coords"], by_mode if layout == "C" else [(start * order, stop * order)], team)
+    coords, values = (
+        coords.reshape(order, stop - start, order=layout),
+        read_spans(found["values"], [(start, stop)], team),
+    )
+    with team.together(), blaming(file.path):
+        return SparseTensor(coords, values, labels.shape, labels, missing_cells=None if team.proc else missing)
 
 
 def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
@@ -72,7 +110,7 @@ def _label_members(labels: Labels) -> dict[str, Any]:
     return members
 
 
-def _labels(members: Mapping[str, Any], shape: Shape) -> Labels:
+def labels_in(members: Mapping[str, Any], shape: Shape) -> Labels:
     names = members["mode_names"].tolist() if "mode_names" in members else default_names(len(shape))
     texts = (_texts(members, mode) for mode in range(len(names)))
     return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)))
@@ -84,4 +122,10 @@ def _texts(members: Mapping[str, Any], mode: int) -> Any:
     return members[name].tolist() if (name := f"labels_{mode}") in members else None
 
 
-NPZ = FileReader(lambda file: file.start.startswith(b"PK\x03\x04"), _read, holds_models=True, holds_labels=True)
+NPZ = FileReader(
+    lambda file: file.start.startswith(b"PK\x03\x04"),
+    _read,
+    read_slices=_read_slices,
+    holds_models=True,
+    holds_labels=True,
+)

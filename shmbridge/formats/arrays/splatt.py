@@ -8,8 +8,9 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.reader import FileReader
+from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.sidecars import read_missing_cells
+from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
 
@@ -17,7 +18,8 @@ _WIDTHS = struct.Struct("=iQQ")  # 0 for coordinates, then the bytes of an index
 _STARTS = [_WIDTHS.pack(0, index, value) for index in (4, 8) for value in (4, 8)]
 
 
-def _read(path: PathLike) -> SparseTensor:
+def _read(path: PathLike, team: Procs | None = None) -> SparseTensor:
+    """All of it, or this proc's slice."""
     with open(path, "rb") as file:
         _, index_bytes, value_bytes = _WIDTHS.unpack(file.read(_WIDTHS.size))
         index = np.dtype(f"u{index_bytes}")
@@ -28,9 +30,21 @@ def _read(path: PathLike) -> SparseTensor:
         expected, size = file.tell() + nnz * (order * index_bytes + value_bytes), os.fstat(file.fileno()).st_size
         if size != expected:
             raise InputError(f"its {nnz:,} entries take {expected:,} bytes, but the file has {size:,}")
-        coords = np.fromfile(file, index, order * nnz).reshape(order, nnz)
-        values = np.fromfile(file, f"f{value_bytes}", nnz)
-    return SparseTensor(coords, values, shape, missing_cells=read_missing_cells(path, shape))
+        first, (start, stop) = file.tell(), own_span(nnz, team) if team else (0, nnz)
+        coords = np.empty((order, stop - start), index)
+        for mode, indices in enumerate(coords):
+            file.seek(first + (mode * nnz + start) * index_bytes)
+            file.readinto(indices.data)
+        file.seek(first + order * nnz * index_bytes + start * value_bytes)
+        values = np.fromfile(file, f"f{value_bytes}", stop - start)
+    return SparseTensor(
+        coords, values, shape, missing_cells=None if team and team.proc else read_missing_cells(path, shape)
+    )
+
+
+def _read_slices(file: InputFile, team: Procs) -> SparseTensor:
+    with team.together(), blaming(file.path):
+        return _read(file.path, team)
 
 
 def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
@@ -41,4 +55,4 @@ def write_splatt(tensor: SparseTensor, file: BinaryIO) -> None:
     file.write(tensor.values.data)
 
 
-SPLATT = FileReader(lambda file: file.start in _STARTS, lambda file: _read(file.path))
+SPLATT = FileReader(lambda file: file.start in _STARTS, lambda file: _read(file.path), read_slices=_read_slices)

@@ -3,6 +3,8 @@
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,12 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, parquet, pc
-from shmbridge.formats.reader import FileReader, InputFile
+from shmbridge.formats.reader import FileReader, InputFile, Procs, Source, own_span
 from shmbridge.formats.tables.layout import NO_VALUE, Layout, layout_by_names
 from shmbridge.formats.tables.numbered_columns import layout_by_numbers
-from shmbridge.formats.tables.table import chosen_columns, from_table, tabulate
+from shmbridge.formats.tables.table import NeedsAllRowsError, as_values, chosen_columns, from_table, tabulate
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.text.blocks import NOT_TEXT, whole
+from shmbridge.formats.text.blocks import NOT_TEXT, blaming, whole
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import loosely
@@ -25,12 +27,15 @@ log = logging.getLogger(__name__)
 PARQUET_MAGIC = b"PAR1"
 
 
-def _read(file: InputFile) -> SparseTensor:
-    path, asked = file.path, file.source
+def _columns_asked(asked: Source) -> tuple[list[str], str | None]:
     if asked.modes is None:
         raise InputError("this is a table: name the columns that make the modes, with modes (--modes a,b,c)")
     modes = asked.modes.split(",") if isinstance(asked.modes, str) else list(map(str, asked.modes))
-    value = None if asked.value is None else str(asked.value)
+    return modes, None if asked.value is None else str(asked.value)
+
+
+def _read(file: InputFile) -> SparseTensor:
+    path, (modes, value) = file.path, _columns_asked(file.source)
     if file.start.startswith(PARQUET_MAGIC):  # even in x.parquet.gz, where only its pages may be gzipped
         with open(path, "rb") as stream:
             return _read_parquet(stream, modes, value)
@@ -72,15 +77,48 @@ def _mentions_totals(body: memoryview) -> bool:
 
 
 def _read_parquet(source: Any, modes: list[str], value: str | None) -> SparseTensor:
+    with _arrows_errors():
+        table = _row_groups(file := parquet.ParquetFile(source), range(file.num_row_groups), modes, value)
+    return from_table(table, modes, value)
+
+
+def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
+    """Of Parquet: the row groups whose middles are in this proc's share of the rows."""
+    if not file.start.startswith(PARQUET_MAGIC):
+        return None
+
+    def footer() -> Any:
+        with blaming(file.path), _arrows_errors(), open(file.path, "rb") as stream:
+            return parquet.read_metadata(stream)
+
+    metadata = team.on_first(footer)
+    firsts = np.cumsum([0, *(metadata.row_group(group).num_rows for group in range(metadata.num_row_groups))])
+    groups = range(*np.searchsorted((firsts[:-1] + firsts[1:]) // 2, own_span(firsts[-1], team)))
+    with team.together(), blaming(file.path), _arrows_errors(), open(file.path, "rb") as stream:
+        modes, value = _columns_asked(file.source)
+        table = _row_groups(parquet.ParquetFile(stream, metadata=metadata), groups, modes, value)
+        columns = {name: table[name] if groups else pa.array([], table[name].type) for name in table.column_names}
+        values = None if value is None else as_values(*columns.popitem(), firsts[groups.start])
+    with suppress(NeedsAllRowsError), blaming(file.path):
+        return tabulate(columns, values, team=team)
+    return None
+
+
+def _row_groups(file: Any, groups: range, modes: list[str], value: str | None) -> Any:
+    names = file.schema_arrow.names
+    wanted = [names[place] for place in chosen_columns(names, modes, value)]
+    table = file.read_row_groups(groups, wanted).select(wanted)
+    if odd := [field.name for field in table.schema if b"ARROW:extension:name" in (field.metadata or {})]:
+        raise InputError(f"the column {odd[0]!r} has a type that only its writer knows; convert it to text")
+    return table
+
+
+@contextmanager
+def _arrows_errors() -> Iterator[None]:
     try:
-        file = parquet.ParquetFile(source)
-        names = file.schema_arrow.names
-        table = file.read([names[place] for place in chosen_columns(names, modes, value)])
-        if odd := [field.name for field in table.schema if b"ARROW:extension:name" in (field.metadata or {})]:
-            raise InputError(f"the column {odd[0]!r} has a type that only its writer knows; convert it to text")
+        yield
     except pa.ArrowException as error:
         raise InputError(str(error)) from None
-    return from_table(table, modes, value)
 
 
 def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[Any] | None:
@@ -158,4 +196,6 @@ def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
     return is_set_off and (layout.delimiter == " " or (is_alone and len(layout.names) > 1))
 
 
-TABLE = FileReader(lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read)
+TABLE = FileReader(
+    lambda file: file.source.modes is not None or file.start.startswith(PARQUET_MAGIC), _read, read_slices=_read_slices
+)

@@ -1,7 +1,7 @@
 """From a table's rows to a labelled tensor: a mode for each key column, and the rows counted or summed."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
-from shmbridge.formats.tables.totals import Column, total_rows
+from shmbridge.formats.reader import Procs
+from shmbridge.formats.tables.totals import Column, Sound, total_rows
 from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
 from shmbridge.tensor.boxes.box import checked_order
 from shmbridge.tensor.labels.labels import MIDNIGHT, as_text, checked_texts, column_names, composed, find_name
@@ -17,6 +18,10 @@ from shmbridge.tensor.labels.order import naturally_sorted
 from shmbridge.tensor.sparse import index_dtype, summed
 
 log = logging.getLogger(__name__)
+
+
+class NeedsAllRowsError(Exception):
+    """Some rows may be totals of others, which no proc can tell from its share."""
 
 
 def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> SparseTensor:
@@ -42,7 +47,7 @@ def from_table(table: Any, modes: Iterable[str], value: str | None = None) -> Sp
             columns[str(name)] = column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
         except (pa.ArrowException, OverflowError) as error:
             raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
-    return tabulate(columns, _as_values(*columns.popitem()) if value is not None else None)
+    return tabulate(columns, as_values(*columns.popitem()) if value is not None else None)
 
 
 def _is_pandas_only(column: Any) -> bool:
@@ -62,18 +67,35 @@ def chosen_columns(names: Sequence[str], modes: Iterable[str], value: str | None
     return places
 
 
-def tabulate(keys: Mapping[str, Any], values: Matrix | None, others: Mapping[str, Any] | None = None) -> SparseTensor:
-    """`keys` are Arrow columns by name. An empty one of the `values` is NaN. Text in `others` may mark totals."""
-    encoded = {name: Column(*_encoded(name, column)) for name, column in keys.items()}
+def tabulate(
+    keys: Mapping[str, Any], values: Matrix | None, others: Mapping[str, Any] | None = None, team: Procs | None = None
+) -> SparseTensor:
+    """`keys` are Arrow columns by name. An empty one of the `values` is NaN. Text in `others` may mark totals.
+
+    With a `team`, each proc has some of the rows, and gets a share of the tensor.
+    """
+    everyones: Callable[[Any], list[Any]] = team.gather_all if team else lambda own: [own]
+    encoded = {name: Column(*_encoded(name, column, team)) for name, column in keys.items()}
     lengths = {len(codes) for codes, _ in encoded.values()} | ({len(values)} if values is not None else set())
     if len(lengths) > 1:
         raise InputError("the columns differ in length")
     rows, has_keys = lengths.pop(), np.logical_and.reduce([codes >= 0 for codes, _ in encoded.values()])
     lacks_value = np.zeros(rows, bool) if values is None else np.isnan(values)
-    if not (kept := has_keys & ~lacks_value).all():
-        log.warning("left out %s of %s rows, which have an empty key or value", f"{rows - kept.sum():,}", f"{rows:,}")
-    if not kept.any():
-        raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
+    kept = has_keys & ~lacks_value
+    all_rows, all_kept = np.sum(everyones((rows, kept.sum())), axis=0).tolist()
+    if team and team.any(
+        any(
+            column.sounds().max(initial=0) >= (Sound.SURELY if values is None else Sound.FAINTLY)
+            for column in encoded.values()
+        )
+    ):
+        raise NeedsAllRowsError
+    if all_kept < all_rows:
+        log.warning(
+            "left out %s of %s rows, which have an empty key or value", f"{all_rows - all_kept:,}", f"{all_rows:,}"
+        )
+    if not all_kept:
+        raise InputError("the table has no rows" + " with every key and a value" * bool(all_rows))
     unused = {name: column.dictionary_encode().combine_chunks() for name, column in (others or {}).items()}
     notes = {name: Column(np.asarray(column.indices), column.dictionary) for name, column in unused.items()}
     if (parts := kept & ~total_rows(encoded, notes, values, kept)).any():
@@ -81,7 +103,8 @@ def tabulate(keys: Mapping[str, Any], values: Matrix | None, others: Mapping[str
     per_mode, indices, gaps = {}, [], []
     for name, (codes, texts) in encoded.items():
         used = codes[kept]
-        labels = checked_texts(texts[code] for code in np.flatnonzero(np.bincount(used)).tolist())
+        uses = np.bincount(used, minlength=len(texts)).astype(float)
+        labels = checked_texts(texts[code] for code in np.flatnonzero(team.sum(uses) if team else uses).tolist())
         if not getattr(keys[name].type, "ordered", False):
             labels, doubt = naturally_sorted(labels)
             if doubt:
@@ -93,22 +116,25 @@ def tabulate(keys: Mapping[str, Any], values: Matrix | None, others: Mapping[str
     shape = tuple(map(len, per_mode.values()))
     amounts = np.ones(kept.sum()) if values is None else values[kept]
     entries = summed(np.array(indices, index_dtype(shape)), amounts, shape)
-    missing = _without_a_value(np.array(gaps), entries[0], shape)
-    return SparseTensor(*entries, shape, Labels(shape, per_mode, base=1), missing_cells=missing)
+    missing = _without_a_value(np.hstack(everyones(np.array(gaps))), entries[0], shape, team)
+    return SparseTensor(
+        *entries, shape, Labels(shape, per_mode, base=1), missing_cells=None if team and team.proc else missing
+    )
 
 
-def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape) -> NDArray[Any] | None:
+def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None) -> NDArray[Any] | None:
     """The cells of `gaps` that the tensor has, and in which no other row is `stored`."""
     if not (gaps := gaps[:, (gaps >= 0).all(axis=0)]).size:
         return None
     cells = summed(gaps, np.zeros(gaps.shape[1]), shape)[0]
-    cells = cells[:, SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)] == 0]
+    found = SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)]
+    cells = cells[:, (team.sum(found) if team else found) == 0]
     if cells.size:
         log.warning("%s cell(s) have only rows without a value, and count as missing", f"{cells.shape[1]:,}")
     return cells
 
 
-def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
+def _encoded(name: str, column: Any, team: Procs | None) -> tuple[NDArray[np.int64], list[str]]:
     """Each row's place among the labels, or -1 if it has none; and those labels."""
     is_category = pa.types.is_dictionary(column.type)
     kind = column.type.value_type if is_category else column.type
@@ -119,7 +145,11 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
         column = pa.chunked_array(column if is_category else pc.dictionary_encode(column)).combine_chunks()
     except pa.ArrowException:
         raise refusal from None
-    distinct = column.dictionary
+    distinct, indices = column.dictionary, column.indices
+    if team:
+        theirs = team.gather(distinct)
+        distinct = team.on_first(lambda: pc.unique(pa.chunked_array(theirs)))
+        indices = pc.index_in(column.dictionary, distinct).take(indices)
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
@@ -130,14 +160,15 @@ def _encoded(name: str, column: Any) -> tuple[NDArray[np.int64], list[str]]:
     labels = list(filter(None, spellings.values()))
     places = {text: place for place, text in enumerate(labels)}
     codes = np.array([*(places.get(text, -1) for text in texts), -1])
-    return codes[np.asarray(column.indices.cast(pa.int64()).fill_null(-1))], labels
+    return codes[np.asarray(indices.cast(pa.int64()).fill_null(-1))], labels
 
 
-def _as_values(name: str, column: Any) -> Matrix:
+def as_values(name: str, column: Any, first_row: int = 0) -> Matrix:
     try:
         values: Matrix = np.asarray(column.cast(pa.float64(), safe=False))
     except pa.ArrowException as error:
         raise InputError(f"the column {name!r} must hold numbers: {error}") from None
     if (infinite := np.isinf(values)).any():
-        raise InputError(f"the column {name!r} must be finite, found {values[infinite][0]} in row {infinite.argmax()}")
+        row = first_row + infinite.argmax()
+        raise InputError(f"the column {name!r} must be finite, found {values[infinite][0]} in row {row}")
     return values

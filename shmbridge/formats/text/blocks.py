@@ -1,6 +1,7 @@
 """Opening a user's file, and taking its text a block of whole lines at a time."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -13,6 +14,8 @@ FIRST_BYTES = 20  # enough to tell a format by
 BLOCK_BYTES = 4 << 20  # also the longest line
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
 NOT_TEXT = "this is not UTF-8 text (only text may be compressed, and its name must end in .gz or .bz2)"
+
+_LINE_END, _LOOK = re.compile(rb"\r\n|\r|\n"), 4096  # and the bytes in which one is sought at a time
 
 
 class Block(NamedTuple):
@@ -57,14 +60,32 @@ def _chunks(path: PathLike) -> Iterator[bytes]:
         yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 
+def _chunks_between(path: PathLike, start: int, stop: int) -> Iterator[bytes]:
+    with open(path, "rb", buffering=0) as file:
+        for place in range(start, stop, BLOCK_BYTES):
+            yield os.pread(file.fileno(), min(BLOCK_BYTES, stop - place), place)
+
+
+def line_start(path: PathLike, place: int, lines: int = 1) -> int:
+    """Of a file that is not compressed: where the next line begins, at or after `place`; or the one so many on."""
+    with open(path, "rb", buffering=0) as file:
+        while lines and len(data := os.pread(file.fileno(), _LOOK + 1, max(place - 1, 0))) > 1:
+            ends = [found.end() for found in _LINE_END.finditer(data) if found.start() < _LOOK]
+            if len(ends) >= lines:
+                return max(place - 1, 0) + ends[lines - 1]
+            is_split = data[_LOOK - 1 :] == b"\r\n"
+            place, lines = max(place - 1, 0) + _LOOK + is_split + 1, lines - len(ends)
+        return os.fstat(file.fileno()).st_size if lines else place
+
+
 def whole(path: PathLike) -> bytes:
     return b"".join(_chunks(path))
 
 
-def blocks(path: PathLike) -> Iterator[Block]:
-    """About `BLOCK_BYTES` at a time, with every line end as LF."""
-    line, rest = 1, b""
-    for chunk in _chunks(path):
+def blocks(path: PathLike, span: tuple[int, int] | None = None, line: int = 1) -> Iterator[Block]:
+    """About `BLOCK_BYTES` at a time, with every line end as LF. A `span` of plain bytes begins with that `line`."""
+    rest = b""
+    for chunk in _chunks_between(path, *span) if span else _chunks(path):
         data = rest + chunk
         # A final CR may be half of a CRLF, so it waits for the next block.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
@@ -76,3 +97,9 @@ def blocks(path: PathLike) -> Iterator[Block]:
         yield Block(text, line)
         line += text.count(b"\n")
     yield Block(rest.rstrip(b"\r"), line)
+
+
+def line_at(path: PathLike, start: int) -> int:
+    """The number of the line that begins there."""
+    *_, line = (block.first_line for block in blocks(path, (0, start)))
+    return line + (b"".join(_chunks_between(path, max(start - 1, 0), start)) == b"\r")

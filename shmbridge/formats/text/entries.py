@@ -5,7 +5,6 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.text.blocks import Block
-from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect, find_dialect
+from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect
 from shmbridge.formats.text.fields import NO_COMMA, Fields
 from shmbridge.tensor import Shape
 from shmbridge.tensor.boxes.box import MAX_INDEX
@@ -31,9 +30,9 @@ class Limits(NamedTuple):
     allows_nan: bool = False
 
 
-def read_entries(blocks: Iterator[Block], limits: Limits, share: int, shares: int) -> Entries:
-    """The entries as they are written. Of every `shares` blocks, only one is parsed."""
-    pieces = [(_paged(coords), _paged(values)) for coords, values in _parse_blocks(blocks, limits, share, shares)]
+def read_entries(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Entries:
+    """The entries as they are written."""
+    pieces = [(_paged(coords), _paged(values)) for coords, values in _parse_blocks(blocks, dialect, limits)]
     pa.default_memory_pool().release_unused()
     return _joined(pieces)
 
@@ -57,8 +56,7 @@ def _joined(pieces: list[Entries]) -> Entries:
     return coords, values
 
 
-def _parse_blocks(blocks: Iterator[Block], limits: Limits, share: int, shares: int) -> Iterator[Entries]:
-    dialect, first = find_dialect(blocks)
+def _parse_blocks(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Iterator[Entries]:
     if limits.highest and len(limits.highest) != dialect.order:
         expected = f"{len(limits.highest)} indices, as declared, and a value"
         raise InputError(f"line {dialect.line}: expected {expected}, found {dialect.order + 1} fields")
@@ -66,7 +64,7 @@ def _parse_blocks(blocks: Iterator[Block], limits: Limits, share: int, shares: i
     threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Entries]] = deque()
-        for block in islice(chain([first], blocks), share, None, shares):
+        for block in blocks:
             if block.data:  # the last is usually empty, and taking it apart would load pandas
                 pending.append(pool.submit(_parse_block, block, dialect, limits))
             if len(pending) > threads:  # bounds the text in memory, and stops soon after a bad line

@@ -1,6 +1,8 @@
 """A tensor from text with one line per nonzero, as in FROSTT: each proc's share of it, and its index base."""
 
 import logging
+import os
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,11 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.missing.setting import as_missing
-from shmbridge.formats.reader import FileReader, InputFile, Procs
+from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.sidecars import read_labels, read_missing_cells
-from shmbridge.formats.text.blocks import blaming
-from shmbridge.formats.text.entries import Limits, read_entries
+from shmbridge.formats.text.blocks import blaming, blocks, line_at, line_start, split_name
+from shmbridge.formats.text.dialect import Dialect, find_dialect
+from shmbridge.formats.text.entries import Entries, Limits, read_entries
 from shmbridge.formats.text.preamble import Preamble
 from shmbridge.tensor import Shape, SparseTensor
 from shmbridge.tensor.missing import Marked
@@ -21,12 +24,11 @@ log = logging.getLogger(__name__)
 
 
 def _read_share(file: InputFile, team: Procs) -> SparseTensor:
-    source, (preamble, blocks) = file.source, file.text
+    source, preamble = file.source, team.on_first(lambda: file.text[0])
     given = preamble.base if source.index_base is None else source.index_base
     highest = preamble.shape and tuple(length - (given == 0) for length in preamble.shape)
-    with team.together(), blaming(file.path):
-        limits = Limits(given or 0, highest, allows_nan=source.missing is not None)
-        coords, values = read_entries(blocks, limits, team.proc, team.size)
+    read = _in_ranges if team.size > 1 and not split_name(file.path)[2] else _in_turns
+    coords, values = read(file, Limits(given or 0, highest, allows_nan=source.missing is not None), team)
     entries = sum(team.gather_all(values.size))
     tops: Shape = tuple(np.max(team.gather_all(coords.max(axis=1, initial=0)), axis=0).tolist())
     has_zero = any(team.gather_all(coords.min(initial=1) == 0))
@@ -44,9 +46,9 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
         base, why = _base(preamble, source.index_base, has_zero, tops)
     log.info("read %s as %s text whose indices count from %d, %s", file.path, preamble.format, base, why)
     coords -= base
+    shape = preamble.shape or tuple(top + 1 - base for top in tops)
+    labels = team.on_first(lambda: read_labels(file.path, source.labels, shape, base, may_grow=not preamble.shape))
     with team.together():
-        shape = preamble.shape or tuple(top + 1 - base for top in tops)
-        labels = read_labels(file.path, source.labels, shape, base, may_grow=not preamble.shape)
         if source.missing is not None and (unknown := np.isnan(values)).any():
             unknown &= Marked(as_missing(source.missing, labels), labels.shape).contains(coords)
             coords, values = coords[:, ~unknown], values[~unknown]
@@ -54,6 +56,31 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
         missing = None if team.proc else read_missing_cells(file.path, labels.shape)
         with blaming(file.path):
             return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
+
+
+def _in_turns(file: InputFile, limits: Limits, team: Procs) -> Entries:
+    """Compressed text can only be read from its start, so every proc reads it all, and parses some of its blocks."""
+    with team.together(), blaming(file.path):
+        dialect, first = find_dialect(rest := file.text[1])
+        return read_entries(islice(chain([first], rest), team.proc, None, team.size), dialect, limits)
+
+
+def _in_ranges(file: InputFile, limits: Limits, team: Procs) -> Entries:
+    """Each proc reads the lines that begin in its share of the bytes."""
+    path = file.path
+
+    def head() -> tuple[Dialect, int, int]:
+        with blaming(path):
+            dialect, first = find_dialect(file.text[1])
+            return dialect, line_start(path, 0, first.first_line - 1), os.path.getsize(path)
+
+    dialect, offset, size = team.on_first(head)
+    with team.together(), blaming(path):
+        start, stop = (line_start(path, offset + edge) if edge else offset for edge in own_span(size - offset, team))
+        try:
+            return read_entries(blocks(path, (start, stop)), dialect, limits)
+        except InputError:  # only now is it worth counting the lines before
+            return read_entries(blocks(path, (start, stop), line_at(path, start)), dialect, limits)
 
 
 def are_unix_times(values: NDArray[Any]) -> bool:

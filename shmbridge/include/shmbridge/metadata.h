@@ -16,6 +16,29 @@ SHMB_API int shmb_alive_here_(const char *run) {
   return alive;
 }
 
+/* Under some mount options of Lustre and NFS, locks succeed, but only this node sees them. */
+SHMB_API int shmb_locks_are_local_(int fd) {
+  static const char *const local[] = {",localflock", ",noflock", ",nolock", ",local_lock=all", ",local_lock=posix"};
+  struct stat file;
+  char line[4096];
+  unsigned high, low;
+  int is_local = !shmb_lock_(fd, F_WRLCK, 1);
+  FILE *mounts = fstat(fd, &file) ? NULL : fopen("/proc/self/mountinfo", "re");
+  while (mounts && fgets(line, sizeof line, mounts))
+    if (sscanf(line, "%*u %*u %u:%u", &high, &low) == 2 && makedev(high, low) == file.st_dev)
+      for (size_t n = 0; n < sizeof local / sizeof *local; n++) is_local |= strstr(line, local[n]) != NULL;
+  if (mounts) fclose(mounts);
+  return is_local;
+}
+
+SHMB_API int shmb_is_from_elsewhere_(int fd) {
+  char text[512] = {0}, here[256] = {0};
+  const char *host = pread(fd, text, sizeof text - 1, 0) > 0 ? strstr(text, "\nhosts: [") : NULL;
+  if (!host || gethostname(here, sizeof here - 1)) return 0;
+  host += strlen("\nhosts: ["), host += *host == '"';
+  return strcspn(host, "\",]") != strlen(here) || strncmp(host, here, strlen(here));
+}
+
 /* Moves the draft to `path`, unless a live run's file, or a file that is not metadata, is there. */
 SHMB_API shmb_status shmb_install_(shmb_producer *p, const char *draft, const char *path) {
   for (int attempt = 0; attempt < 100; attempt++) {
@@ -32,6 +55,8 @@ SHMB_API shmb_status shmb_install_(shmb_producer *p, const char *draft, const ch
     else if ((strcmp(run, p->run) && (shmb_is_held_(fd, 0) || shmb_alive_here_(run))) ||
              (!shmb_lock_(fd, F_WRLCK, 1) && (errno == EAGAIN || errno == EACCES)))
       refusal = "belongs to a producer that is still running";
+    else if (strcmp(run, p->run) && shmb_is_from_elsewhere_(fd) && shmb_locks_are_local_(fd))
+      refusal = "was written on another node, and the locks of this file system cannot tell whether it is in use";
     else moved = shmb_is_at_(fd, path) && !rename(draft, path);
     if (fd >= 0) close(fd);
     if (refusal) return shmb_say_(p->error, SHMB_BAD_INPUT, "%s %s; choose another name", path, refusal);

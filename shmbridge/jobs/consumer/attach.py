@@ -7,21 +7,22 @@ from typing import Any, TypeVar
 
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.metafile import MetadataReader
-from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.reader import Claim, ProducerClosedError, Reader
 from shmbridge.bridge.steps import PUSHED
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.models.model_file import save_model
 from shmbridge.jobs.consumer.holding import Holding, Node, Whole
 from shmbridge.jobs.consumer.output import producers_file
 from shmbridge.jobs.consumer.rendezvous import find_producer, win_round
+from shmbridge.jobs.consumer.result import write_result
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.striped_files import save_together
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
+from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.tensor import DensePart, Fitted, Labels, Missing, Model, Part
 from shmbridge.tensor.lookup import look_up
 
@@ -83,10 +84,7 @@ class Attachment(Endpoint):
                 self.check_unchanged()
             self.save_if_asked(model)
             if not self.is_pushed:  # otherwise the producer has had the model, and gone
-                copy = self.node.for_leaders(model)
-                with team.together():
-                    if leads:
-                        reader.write_result(claim, leads[0], copy)
+                write_result(model, self.node, reader, claim)
                 for deciding in False, True:  # DONE is raised last where it decides
                     with team.together():
                         for writer in leads:
@@ -97,7 +95,7 @@ class Attachment(Endpoint):
     def save_if_asked(self, model: Fitted) -> None:
         """Where the producer has asked for that."""
         if path := self.saves_to:
-            self.team.on_first(lambda: save_model(model, producers_file(path, self.round)))
+            save_together(model, self.team.on_first(lambda: producers_file(path, self.round)), self.team)
 
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""

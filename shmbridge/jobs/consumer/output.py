@@ -14,8 +14,11 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
-from shmbridge.formats.models.model_file import as_guess, load_model, save_model
-from shmbridge.tensor import Fitted, Labels, Model
+from shmbridge.formats.models.model_file import load_model
+from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes, save_together
+from shmbridge.parallel.stripes import Striped
+from shmbridge.parallel.team import Team
+from shmbridge.tensor import Fitted, Labels
 
 log = logging.getLogger(__name__)
 
@@ -59,15 +62,15 @@ class Output(NamedTuple):
 
 
 class Checkpoints:
-    """Proc 0's. One replaces only an earlier one of this fit, or the model that the fit resumed from."""
+    """One replaces only an earlier one of this fit, or the model that the fit resumed from. Saving is collective."""
 
-    def __init__(self, output: Output, guess: Model | None, labels: Labels | None) -> None:
-        self._output, self._guess, self._labels = output, guess, labels
+    def __init__(self, output: Output, guess: Striped | None, labels: Labels | None, team: Team) -> None:
+        self._output, self._guess, self._labels, self._team = output, guess, labels, team
         self._began = self._saved_at = time.monotonic()
         self._cost = 0.0  # seconds that the last one took
-        self._latest: tuple[Path, tuple[int, ...]] | None = None  # with the file's identity
+        self._latest: tuple[Path, tuple[int, ...]] | None = None  # with the file's identity, on proc 0
         self._made_beside: Path | None = None
-        for path in output.path, _beside(output.path, 1):
+        for path in () if team.proc else (output.path, _beside(output.path, 1)):
             remove_stale_drafts(path)
 
     def is_due(self, seconds_between_pauses: float) -> bool:
@@ -84,20 +87,26 @@ class Checkpoints:
         try:
             path = next(filter(self._may_replace, chain([output], (_beside(output, number) for number in count(1)))))
             is_new = not path.exists()
-            save_model(model, path)
-            if path != output and not (self._latest and self._latest[0] == path):
-                log.warning("%s holds another model, so checkpoints go to %s", output, path)
-            self._latest = path, _identity(path)
-            self._made_beside = path if is_new and path != output else self._made_beside
+            save_together(model, path, self._team)
+            self._team.on_first(lambda: self._note(path, is_new))
         except (ShmBridgeError, OSError) as error:
-            log.warning("a checkpoint was not saved: %s", error)
+            if self._team.proc == 0:
+                log.warning("a checkpoint was not saved: %s", error)
         self._saved_at = time.monotonic()
         self._cost = self._saved_at - began
 
+    def _note(self, path: Path, is_new: bool) -> None:
+        output = self._output.path
+        if path != output and not (self._latest and self._latest[0] == path):
+            log.warning("%s holds another model, so checkpoints go to %s", output, path)
+        self._latest = path, _identity(path)
+        self._made_beside = path if is_new and path != output else self._made_beside
+
     def finish(self, model: Fitted) -> None:
-        save_model(model, self._output.path)
-        if self._made_beside and self._is_latest(self._made_beside):
-            self._made_beside.unlink()
+        save_together(model, self._output.path, self._team)
+        with self._team.together():
+            if self._made_beside and self._is_latest(self._made_beside):
+                self._made_beside.unlink()
 
     def tell_how_to_resume(self, is_sweep: bool) -> None:
         if self._latest:
@@ -105,17 +114,22 @@ class Checkpoints:
             log.warning("the fit was stopped; resume from the checkpoint with %s", how)
 
     def _may_replace(self, path: Path) -> bool:
-        return not path.exists() or self._is_latest(path) or self._holds_the_guess(path)
+        return self._team.on_first(lambda: not path.exists() or self._is_latest(path)) or self._holds_the_guess(path)
 
     def _is_latest(self, path: Path) -> bool:
         return path.exists() and self._latest == (path, _identity(path))
 
     def _holds_the_guess(self, path: Path) -> bool:
         """By content, since a guess also comes as an object, or from the producer."""
+        guess, team = self._guess, self._team
         with suppress(InputError):
-            if self._guess and path.is_file() and (held := as_guess(path, self._labels)):
-                ours, theirs = ([model.weights, *model.factors] for model in (self._guess, held))
-                return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+            if (
+                guess
+                and team.on_first(path.is_file)
+                and (held := aligned_together(guess_in_stripes(path, team), self._labels))
+            ):
+                ours, theirs = ([model.weights, *model.stripes] for model in (guess, held))
+                return not team.any(len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs)))
         return False
 
 

@@ -6,10 +6,10 @@ import os
 from shmbridge.bridge.layout import State
 from shmbridge.bridge.metadata import Metadata
 from shmbridge.bridge.metafile import MetadataReader
-from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.reader import Claim, Reader
 from shmbridge.errors import InputError, PeerError, WaitTimeoutError
 from shmbridge.parallel.team import Team
+from shmbridge.polling import Patience
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,13 @@ _WHY_NOT_READY = {
 def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple[Metadata, Reader]:
     """Wait until the metadata names a producer that is alive, and take leases on its segments."""
     announced = False
+
+    def look() -> object:
+        return team.proc or (file.read(), patience.spent)
+
     while True:
+        with team.together():
+            seen = look()
         metadata = team.on_first(file.read)
         if metadata and (reader := _reach(metadata, file, team)):
             return metadata, reader
@@ -33,7 +39,7 @@ def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple
         if not announced:
             log.info("waiting for a producer to publish %s: %s", file.path, why, extra={"transient": True})
             announced = True
-        patience.nap()
+        team.await_change(look, seen)
 
 
 def _reach(metadata: Metadata, file: MetadataReader, team: Team) -> Reader | None:
@@ -63,10 +69,15 @@ def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) 
     """Wait for a round later than `after_round`, and claim it. Of several teams, one wins."""
     claimer = team.gather_all(0 in reader.controls).index(True)
     why, announced = "it had not raised READY", after_round > 0
+
+    def look() -> object:
+        reader.check_producer()
+        return team.proc == claimer and reader.offer(), team.proc or patience.spent
+
     while True:
         try:
             with team.together():
-                reader.check_producer()
+                seen = look()
         except PeerError as error:
             raise type(error)(f"{error} while this consumer waited for READY: {why}") from None
         outcome = team.on_first(lambda: reader.try_claim(after_round), claimer)
@@ -78,4 +89,4 @@ def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) 
         if not announced:
             log.info("waiting for READY: %s", why, extra={"transient": True})
             announced = True
-        patience.nap()
+        team.await_change(look, seen)

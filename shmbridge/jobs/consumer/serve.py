@@ -10,12 +10,13 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.missing.setting import CarriedMissing, is_file
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import named_for_round
-from shmbridge.jobs.decompose import decompose
+from shmbridge.jobs.decompose import decompose_attached
+from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.overrides import overridden
 from shmbridge.solvers.requests import can_start_from
 from shmbridge.solvers.settings import Settings
 from shmbridge.tensor import Fitted, Missing, Model
-from shmbridge.tensor.models.alignment import aligned
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def replies(
 
     A server fails a round with bad input and waits for the next. If there is none, it ends with that error.
     """
-    last: Any = None
+    last: Fitted | None = None
     answered = 0
     file = _MissingFile(fit["missing"]) if is_file(fit.get("missing")) else None
     while True:
@@ -43,9 +44,8 @@ def replies(
             log.warning("each round replaces %s; to keep them all, put {round} in the name", output)
         try:
             settings = {**fit, "missing": x.team.on_first(partial(file.at, x))} if file else fit
-            warm = warm_start and x.team.on_first(partial(_can_start_from, last, x, fit))
-            guess = last if warm else init
-            last = decompose(x, init=guess, output=output, checkpoint_every=checkpoint_every, **settings)
+            guess = _warm_guess(last, x, fit) if warm_start else None
+            last = decompose_attached(x, {"rank": None, **settings}, guess or init, output, checkpoint_every)
         except InputError as error:
             if not serve:
                 raise
@@ -77,8 +77,12 @@ class _MissingFile:
         return self._carried.at(x.labels) or Missing()  # None would let the request's own count
 
 
-def _can_start_from(model: Any, x: Attachment, fit: Settings) -> bool:
-    """The producer's own guess comes first."""
-    if not isinstance(model, Model) or x.guess is not None or aligned(model, x.labels).shape != x.shape:
-        return False
-    return can_start_from(model, overridden(x.request, fit))
+def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Striped | None:
+    """The last model, if it suits this round. The producer's own guess comes first."""
+    team = x.team
+    if not team.on_first(
+        lambda: isinstance(last, Model) and not x.guess and can_start_from(last, overridden(x.request, fit))
+    ):
+        return None
+    guess = aligned_together(guess_in_stripes(last, team), None if team.proc else x.labels)
+    return guess if guess and guess.shape == x.shape else None

@@ -12,8 +12,9 @@ from shmbridge.jobs.consumer.output import Checkpoints, Output
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.parallel.resources import default_threads
+from shmbridge.parallel.resources import default_threads, warn_of_binding
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.caveats import caveats
 from shmbridge.solvers.method import Task
@@ -46,8 +47,8 @@ class Job(NamedTuple):
     options: Options
     output: Output | None = None
     seconds: Mapping[str, float] = {}  # spent before the fit, by phase
-    guess: Model | None = None  # on proc 0, as are the labels
-    labels: Labels | None = None
+    guess: Model | None = None  # in stripes, or on proc 0
+    labels: Labels | None = None  # on proc 0
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
 
     def check_suits(self, tensor: Tensor | DistributedTensor, has_guess: bool) -> None:
@@ -55,18 +56,21 @@ class Job(NamedTuple):
 
 
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
-    """Fit, and save the model."""
+    """Fit, and save the model. With several procs, a CP model stays in stripes."""
     log.info("preparing to fit", extra={"transient": True})
     from shmbridge.solvers.engines import open_engine  # these load Numba
     from shmbridge.solvers.selection.search import Search
 
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
-    job.check_suits(tensor, has_guess := team.broadcast(job.guess is not None))
+    job = job._replace(guess=(guess := Striped.of(job.guess, team)))
+    job.check_suits(tensor, guess is not None)
+    if not options.threads:
+        warn_of_binding(team)
     with Threads(options.threads or cores) as threads, OneBlasThread() as blas:
         if isinstance(options, StreamOptions):
             return _follow(tensor, job, peer, options, threads, blas)
         with open_engine(options.device, team, threads) as engine:
-            task = Task(tensor, options, engine, job.guess, has_guess)
+            task = Task(tensor, options, engine, guess)
             return _Supervisor(team, job, peer).run(Search(task, job.seconds), blas)
 
 
@@ -83,7 +87,7 @@ def _follow(
     from shmbridge.jobs.stream.sliced import Sliced
 
     def run(feed: Pushed | Sliced, watched: Peer | None) -> Fitted:
-        following = Following(feed, tensor.team, options, threads, job.guess, job.seconds)
+        following = Following(feed, tensor.team, options, threads, None if tensor.team.proc else job.guess, job.seconds)
         return _Supervisor(tensor.team, job._replace(labels=None), watched).run(following, blas)  # it has its own
 
     if peer and peer.is_pushed:
@@ -95,15 +99,14 @@ def _follow(
 class _Supervisor:
     def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
         self._team, self._job, self._peer = team, job, peer
-        self._checkpoints = Checkpoints(job.output, job.guess, job.labels) if job.output and team.proc == 0 else None
+        self._checkpoints = job.output and Checkpoints(job.output, Striped.of(job.guess, team), job.labels, team)
 
     def run(self, work: Work, blas: OneBlasThread) -> Fitted:
         try:
             self._solve(work, blas)
             model = self._model(work, None)
-            with self._team.together():
-                if self._checkpoints:
-                    self._checkpoints.finish(model)
+            if self._checkpoints:
+                self._checkpoints.finish(model)
         except BaseException:
             if self._checkpoints:
                 self._checkpoints.tell_how_to_resume(bool(self._job.options.ranks))
@@ -120,10 +123,10 @@ class _Supervisor:
             if pause.ends_iteration and not iterates:
                 continue  # it is finished
             has_news |= pause.ends_iteration
-            is_due = bool(has_news and self._checkpoints and self._checkpoints.is_due(pause.seconds))
-            signals, failures, dues = zip(
-                *self._team.gather_all((pending_stop(), self._failure(), is_due)), strict=True
-            )
+            is_due = has_news and not self._team.proc and self._checkpoints and self._checkpoints.is_due(pause.seconds)
+            if not self._team.any(any(own := (pending_stop(), self._failure(), bool(is_due)))):
+                continue
+            signals, failures, dues = zip(*self._team.gather_all(own), strict=True)
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
                 if self._job.output and iterates:
                     self._last_checkpoint(work)
@@ -143,16 +146,15 @@ class _Supervisor:
     def _checkpoint(self, work: Work, stop_reason: str) -> None:
         began = time.monotonic()
         model = self._model(work, stop_reason)
-        with self._team.together():
-            if self._checkpoints:
-                self._checkpoints.save(model, began)
+        if self._checkpoints:
+            self._checkpoints.save(model, began)
 
     def _last_checkpoint(self, work: Work) -> None:
         """A failure here must not hide why the fit stopped."""
         try:
             self._checkpoint(work, "interrupted")
         except InputError as error:
-            if self._checkpoints:
+            if self._team.proc == 0:
                 log.warning("a checkpoint was not saved: %s", error)
 
     def _model(self, work: Work, stop_reason: str | None) -> Fitted:
@@ -160,6 +162,7 @@ class _Supervisor:
             with self._team.together():
                 self._peer.check_unchanged()
         model = work.model(stop_reason)
+        model = gathered(model) if self._team.size == 1 else model
         model.mean = self._job.options.loss.mean
         if self._job.labels:
             model.labels = self._job.labels

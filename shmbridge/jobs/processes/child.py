@@ -14,10 +14,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError
 from shmbridge.jobs.processes.fork import Fork
 from shmbridge.parallel.world import launched_procs
+from shmbridge.polling import Patience
 
 SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
 

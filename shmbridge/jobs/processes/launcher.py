@@ -19,18 +19,19 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shmbridge.bridge import segment
-from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.consumer.supervisor import Job
 from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.world import NO_MPI, without_launcher_variables
+from shmbridge.polling import Patience
 from shmbridge.tensor import Fitted, Model
 
 log = logging.getLogger(__name__)
 
 MAX_PROCS = 4096
+SHOWN = 8  # lines from either end of what a launcher printed before it failed
 EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
 _WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
@@ -45,6 +46,9 @@ _OPEN_MPI = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
 }
+
+# By these, launchers find a batch job's other nodes. The procs must stay here, where the parts are.
+_ALLOCATIONS = ("SLURM_", "PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "SGE_ROOT", "LOADL_", "COBALT_", "FLUX_URI")
 
 
 class Assignment(NamedTuple):
@@ -70,8 +74,13 @@ def consumer_command(procs: int) -> Command:
     }
     if procs == 1:
         return Command(words, env)
-    if chosen := os.environ.get("SHMBRIDGE_MPIEXEC"):
-        return Command([*shlex.split(chosen), "-n", str(procs), *words], _OPEN_MPI | env)
+    chosen = shlex.split(os.environ.get("SHMBRIDGE_MPIEXEC", ""))
+    if chosen and os.path.basename(chosen[0]) == "srun":
+        here = [f"--nodelist={node}" for node in [os.environ.get("SLURMD_NODENAME")] if node]
+        return Command([*chosen, "--nodes=1", *here, "-n", str(procs), *words], env)
+    env = {name: value for name, value in env.items() if not name.startswith(_ALLOCATIONS)}
+    if chosen:
+        return Command([*chosen, "-n", str(procs), *words], _OPEN_MPI | env)
     if forker := _mpich_wheel_forker():  # with this transport, the job opens no network port
         return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"})
     if found := shutil.which("mpiexec", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])):
@@ -163,7 +172,8 @@ class Consumers:
         return None
 
     def _explanation(self) -> str:
-        """The line of the consumers' own output that best explains an end without a message."""
+        """The part of the consumers' own output that best explains an end without a message."""
         lines = [line.strip() for line in list(self._noise) if any(c.isalpha() for c in line)]
         ours = [line.removeprefix("shmbridge: ") for line in lines if line.startswith("shmbridge: ")]
-        return f" ({(ours[:1] or lines[-1:])[0]})" if lines else ""
+        shown = ours[:1] or (lines if len(lines) <= 2 * SHOWN else [*lines[:SHOWN], "...", *lines[-SHOWN:]])
+        return f" ({' '.join(shown)})" if lines else ""

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml
 from shmbridge.bridge.metafile import MetadataReader, remove_if_dead
-from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.sweep import list_runs, sweep
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.processes.child import SAVE_SECONDS, Child, describe_status
+from shmbridge.polling import Patience
 
 SIDES = ("producer", "consumer")
 MAX_JOB_BYTES = 1 << 20

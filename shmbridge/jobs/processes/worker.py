@@ -15,7 +15,6 @@ from shmbridge.bridge import segment
 from shmbridge.bridge.control import is_writing_here, run_is_alive_here
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
-from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
 from shmbridge.jobs.consumer.attach import Attachment, attach
@@ -25,6 +24,7 @@ from shmbridge.jobs.processes.launcher import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
+from shmbridge.polling import Patience
 from shmbridge.tensor import DensePart, Stored
 
 

@@ -66,9 +66,12 @@ def distribute(
         return shape, [Selection(box, tensor, positions) for box, positions in zip(chosen, located, strict=True)]
 
     writes = np.array_split(np.arange(len(chosen)), team.size)
-    pieces = team.swap([[(tensor.coords[:, located[i]], tensor.values[located[i]]) for i in own] for own in writes])
+    wanted = {proc: own for proc, own in enumerate(writes) if proc == team.proc or any(located[i].size for i in own)}
+    pieces = team.swap(
+        {proc: [(tensor.coords[:, located[i]], tensor.values[located[i]]) for i in own] for proc, own in wanted.items()}
+    )
     with team.together():
-        merged = [_merged([sent.pop(0) for sent in pieces], shape) for _ in writes[team.proc]]
+        merged = [_merged([sent.pop(0) for sent in pieces.values()], shape) for _ in writes[team.proc]]
     return shape, [Selection(chosen[i], source, None) for i, source in zip(writes[team.proc], merged, strict=True)]
 
 

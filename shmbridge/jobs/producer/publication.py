@@ -15,7 +15,6 @@ from numpy.typing import DTypeLike
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import Home, new_run_id
 from shmbridge.bridge.parts import PartLayout
-from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.writer import Writer
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
@@ -30,6 +29,7 @@ from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
+from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.tensor import Box, Coords, DenseTensor, Fitted, Labels, Missing, Model
 from shmbridge.tensor.boxes.box import MAX_INDEX, checked_shape
 from shmbridge.tensor.boxes.partition import check_partition

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shmbridge.bridge.layout import State
-from shmbridge.bridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.bridge.steps import PUSHED
-from shmbridge.bridge.writer import Writer
+from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.buffers import Buffers
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.parallel.team import Team
+from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.solvers.requests import checked_settings
 from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Fitted, Model
@@ -124,7 +124,7 @@ class Pusher:
                 )
 
     def _agree(self, answer: bool) -> bool:
-        return all(self._team.gather_all(answer))
+        return not self._team.any(not answer)
 
     def _new_failure(self) -> ShmBridgeError | None:
         statuses = self._team.gather_all(self._rounds.poll())
@@ -134,19 +134,24 @@ class Pusher:
         return None
 
     def _await(self, is_over: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
+        def look() -> tuple[bool, Status | None, Exception | None, bool]:
+            return is_over(), self._rounds.poll(), give_up(), patience.spent
+
         while not self._agree(is_over()):
+            seen = _, status, reason, is_spent = look()
+            if self._agree(seen[0]):
+                return
             if failure := self._new_failure():
                 self._needs_consumer = False
                 raise failure
-            status = self._rounds.poll()
-            is_late = patience.spent and bool(status and status.state != State.RUNNING)
-            reasons, lates = zip(*self._team.gather_all((give_up(), is_late)), strict=True)
+            is_late = is_spent and bool(status and status.state != State.RUNNING)
+            reasons, lates = zip(*self._team.gather_all((reason, is_late)), strict=True)
             if any(reasons):
                 raise next(filter(None, reasons))
             if lates[0]:
                 self._needs_consumer = False
                 raise self._rounds.timed_out(patience)
-            patience.nap()
+            self._team.await_change(look, seen)
 
 
 def _plain(setting: Any) -> Any:

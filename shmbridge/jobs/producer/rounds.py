@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from shmbridge.bridge.control import ControlBusyError
 from shmbridge.bridge.layout import Fault, State
 from shmbridge.bridge.metadata import Metadata
-from shmbridge.bridge.polling import Patience
 from shmbridge.bridge.steps import PartSet
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
@@ -19,6 +18,7 @@ from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
+from shmbridge.polling import Patience
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.requests import as_request, checked_settings, rank_of_guess
 from shmbridge.tensor import Fitted, Model
@@ -111,7 +111,8 @@ class Rounds:
         unclaimed = False  # as last seen; a stopped process can hide the state
         while True:
             reason = give_up()  # before the state is read, so that a reply made in time counts
-            statuses, reasons, spent = zip(*self._team.gather_all((self.poll(), reason, patience.spent)), strict=True)
+            own = self.poll(), reason, patience.spent
+            statuses, reasons, spent = zip(*self._team.gather_all(own), strict=True)
             if statuses[0] and statuses[0].state == State.DONE:
                 return self._collect(change)
             if failure := self.failure(statuses):
@@ -122,7 +123,7 @@ class Rounds:
             unclaimed = statuses[0].state != State.RUNNING if statuses[0] else unclaimed
             if spent[0] and unclaimed:
                 raise self.timed_out(patience)
-            patience.nap()
+            self._team.await_change(lambda: (self.poll(), give_up(), patience.spent), own)
 
     def poll(self) -> Status | None:
         """Not collective."""

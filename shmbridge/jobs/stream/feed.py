@@ -31,6 +31,9 @@ class Feed:
     def find(self, number: int) -> Presence:
         raise NotImplementedError
 
+    def await_news(self) -> None:
+        """After a step was not there yet."""
+
     def step(self, number: int) -> Step:
         """Once it was found to be here."""
         raise NotImplementedError

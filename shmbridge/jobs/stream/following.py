@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from shmbridge.bridge.polling import Patience
 from shmbridge.errors import InputError
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.kernels.runtime.compiler import Kernel
@@ -69,20 +68,20 @@ class Following:
         return self._stream.is_repeated_by(feed.step(len(marks) - 1 - back), -1 - back)
 
     def pauses(self) -> Iterator[Pause]:
-        feed, stream, patience = self._feed, self._stream, Patience()
+        feed, stream = self._feed, self._stream
         number = self._team.broadcast(stream.state.pushes)
         feed.settle(number, stream)
         while (presence := feed.find(number)) != Presence.NEVER:
             if presence == Presence.NOT_YET:
-                patience.nap()
                 seconds = 0.0
             else:
                 seconds = self._deal_with(number, presence)
                 stream.note(pushes=(number := number + 1))
                 feed.settle(number, stream)
-                patience = Patience()
             feed.show(number, self._latest)
             yield Pause(seconds, presence == Presence.HERE)
+            if presence == Presence.NOT_YET:
+                feed.await_news()
         if feed.count:  # the same tensor again would be new steps
             stream.note(run="")
         if self._passed_over:

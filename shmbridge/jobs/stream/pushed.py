@@ -12,8 +12,10 @@ from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.holding import Holding, Whole
 from shmbridge.jobs.consumer.output import WORK_PER_SAVE
+from shmbridge.jobs.processes.signals import pending_signal
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.watch import Watch
+from shmbridge.polling import Patience
 from shmbridge.solvers.settings import spelled
 from shmbridge.solvers.stream.records import encoded
 from shmbridge.solvers.stream.step import Step
@@ -41,6 +43,7 @@ class Pushed(Feed):
         self._watch: Watch | None = None
         self._shown, self._next_show = -1, 0.0
         self._end: ShmBridgeError | None = None
+        self._seen: object = None
 
     def recovered(self) -> bytes:
         with self._team.together():
@@ -50,6 +53,7 @@ class Pushed(Feed):
     def find(self, number: int) -> Presence:
         """A step counts only if every writer handed it over. Those that were handed outlast their producer."""
         with self._team.together():
+            self._seen = self._look()
             end = self._producers_end()  # first, so that nothing can have come after it
             own = {writer: inbox.find(number) for writer, inbox in self._inboxes.items()}
         ends, everyones = zip(*self._team.gather_all((end, own)), strict=True)
@@ -63,6 +67,14 @@ class Pushed(Feed):
             return Presence.NOT_YET
         self._end = next((end for end in ends if end and not isinstance(end, ProducerClosedError)), None)
         return Presence.NEVER
+
+    def await_news(self) -> None:
+        """Or a second, after which a model or a checkpoint may be due."""
+        patience, seen = Patience(1), self._seen
+        self._team.await_change(lambda: (self._look(), patience.spent, pending_signal() or None), (seen, False, None))
+
+    def _look(self) -> object:
+        return [inbox.counters() for inbox in self._inboxes.values()], self._producers_end() is None
 
     def check_producer(self) -> None:
         """Raises once the last step of a producer that died has been taken."""

@@ -59,15 +59,17 @@ def settle_rows(
     rate: float,
     now: int,
     listed: Indices,
+    slots: Indices,
 ) -> None:
     """Make each listed row's steps before `now`. The first has the row's sums in `gradient`, and the others have none.
 
-    `moments` has two rows for each of the stack's. `bounds` has the lower and the upper.
+    The `slots` are the listed rows' places in `gradient` and `owed_since`, and `moments` has two rows for each.
+    `bounds` has the lower and the upper.
     """
     floor, ceiling, epsilon = limits
     reach_now = table[min(now, HORIZON - 1), REACH]
-    for j, i in enumerate(listed):
-        later, since = upcoming(listed, j), owed_since[np.uint64(i)]
+    for j, i in enumerate(slots):
+        row, later, since = listed[j], upcoming(slots, j), owed_since[np.uint64(i)]
         prefetch(owed_since, later)
         owed_since[np.uint64(i)] = now
         gap = np.uint64(min(now - since, HORIZON - 1))
@@ -78,7 +80,7 @@ def settle_rows(
         for block in range(COLUMNS // WIDTH):
             factors, slopes = rows(stack, COLUMNS, WIDTH, block), rows(gradient, COLUMNS, WIDTH, block)
             both, ends = rows(moments, COLUMNS, WIDTH, block), rows(bounds, COLUMNS, WIDTH, block)
-            prefetch(factors, later)
+            prefetch(factors, upcoming(listed, j))
             prefetch(both, 2 * later)
             prefetch(both, 2 * later + 1)
             prefetch_copies(slopes, gradient.shape, later)
@@ -88,8 +90,8 @@ def settle_rows(
             mean = BETA1 * both[2 * i] + (1 - BETA1) * slope
             square = BETA2 * both[2 * i + 1] + (1 - BETA2) * slope * slope
             both[2 * i], both[2 * i + 1] = mean_decay * mean, square_decay * square
-            moved = factors[i] - reach * mean / (square_root(square) + epsilon)
-            factors[i] = if_less(moved, ends[0], ends[0], if_less(ends[1], moved, ends[1], moved))  # NaN stays
+            moved = factors[row] - reach * mean / (square_root(square) + epsilon)
+            factors[row] = if_less(moved, ends[0], ends[0], if_less(ends[1], moved, ends[1], moved))  # NaN stays
 
 
 @Kernel
@@ -97,6 +99,7 @@ def add_gradient(
     out: Rows,
     stack: Rows,
     cells: Indices,
+    slots: Indices,
     data: Matrix,
     weights: Matrix,
     corrected: int,
@@ -105,6 +108,7 @@ def add_gradient(
 ) -> None:
     """Add to `out` the gradient of the samples in `span`, in every mode. The first `corrected` lose that of a zero.
 
+    `slots` has the place in `out` of each row in `cells`.
     If FILTERED, only rows from ``owned[mode, 0]`` up to ``owned[mode, 1]`` are written.
     """
     for s in range(span[0], span[1]):
@@ -115,7 +119,7 @@ def add_gradient(
                 later = index(cells, k, min(s + LOOKAHEAD, span[1] - 1))
                 prefetch(rows(stack, COLUMNS, WIDTH, block), later)
                 if not FILTERED:
-                    prefetch(rows(out, COLUMNS, WIDTH, block), later)
+                    prefetch(rows(out, COLUMNS, WIDTH, block), index(slots, k, min(s + LOOKAHEAD, span[1] - 1)))
         if not (wanted and weights[np.uint64(s)]):
             continue
 
@@ -138,7 +142,7 @@ def add_gradient(
                 for other in range(ORDER - 1, k, -1):
                     after *= factors[index(cells, other, s)]
                 if not FILTERED or owned[k, 0] <= i < owned[k, 1]:
-                    sums[i] += before * after
+                    sums[index(slots, k, s)] += before * after
                 before *= factors[i]
 
 

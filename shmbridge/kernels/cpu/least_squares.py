@@ -61,17 +61,17 @@ def solve_rows(
 
 @Kernel
 def add_pulls(sums: Rows, factor: Rows, pull: Matrix, pulling: Indices, kept: Rows, listed: Indices) -> None:
-    """Add ``factor[i] @ pull`` to the listed sums, and put it in `kept` too, if that has rows.
+    """Add ``factor[i] @ pull`` to the listed sums, and put it in `kept` too, row after row, if that has any.
 
     Only the rows `pulling` of `pull` are not zero.
     """
     for block in range(COLUMNS // WIDTH):
         out, right = rows(sums, COLUMNS, WIDTH, block), rows(pull, COLUMNS, WIDTH, block)
         copy = rows(kept, COLUMNS, WIDTH, block)
-        for i in listed:
+        for j, i in enumerate(listed):
             row = filled(right, 0.0)
             for r in pulling:
                 row += factor[np.uint64(i), np.uint64(r)] * right[r]
             out[i] += filled(out, row)
             if kept.size:
-                copy[i] = filled(copy, row)
+                copy[j] = filled(copy, row)

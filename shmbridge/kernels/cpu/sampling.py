@@ -124,11 +124,11 @@ def keep_zeros(
 
 @Kernel
 def sum_magnitudes(running: Floats, stack: Rows) -> None:
-    """Row i of `running` becomes the sum of the magnitudes of the stack's rows before i."""
+    """Row i of `running` becomes the sum of the magnitudes of the stack's rows up to i."""
     for i in range(len(stack)):
         for block in range(COLUMNS // WIDTH):
-            sums = rows(running, COLUMNS, WIDTH, block)
-            sums[i + 1] = sums[i] + magnitude(rows(stack, COLUMNS, WIDTH, block)[i])
+            sums, size = rows(running, COLUMNS, WIDTH, block), magnitude(rows(stack, COLUMNS, WIDTH, block)[i])
+            sums[i] = sums[i - 1] + size if i else filled(sums, size)
 
 
 @Kernel

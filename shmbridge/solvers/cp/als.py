@@ -109,12 +109,13 @@ class Als(Solver):
         return None
 
     def model(self) -> Model:
-        return self.work.model(~self._posterior.has_faded(self._grams) if self._posterior else 1.0, self.work.variances)
+        return self.work.model(
+            ~self._posterior.has_faded(self._grams) if self._posterior else 1.0, self.work.own_variances()
+        )
 
     def _rescale(self, scales: Matrix) -> None:
-        factors = self.work.factors
+        self.work.factors.rescale(scales)
         for mode, gram in enumerate(self._grams):
-            factors.of(mode)[:, : factors.rank] *= factors.device.upload(scales[mode])
             gram[:] = gram * scales[mode] * scales[mode, :, np.newaxis]
         if self._posterior:
             self._posterior.rescale(scales)

@@ -11,6 +11,7 @@ import numpy as np
 from shmbridge.errors import NoRoomError
 from shmbridge.solvers.cp.als import AlsOptions
 from shmbridge.solvers.cp.apr import MAX_RANK, AprOptions
+from shmbridge.solvers.cp.balance import in_first_mode
 from shmbridge.solvers.cp.extrapolated import ExtrapolatedAls, ExtrapolatedApr
 from shmbridge.solvers.cp.gauss_newton.steps import WORKING_COPIES, GaussNewton
 from shmbridge.solvers.cp.starts import guess, wide
@@ -130,7 +131,7 @@ class BestCounts(FromWideStart[AprOptions]):
 
     def _fill_plainly(self, work: Workspace) -> None:
         weights = guess.for_counts(work, self._task)
-        work.factors.of(0)[:, : weights.size] *= weights
+        work.factors.rescale(in_first_mode(weights, len(work.modes)))
 
     def _fill_widely(self, work: Workspace) -> None:
         wide.for_counts(work, self._task)

@@ -43,3 +43,8 @@ def column_lengths(gram: Matrix) -> Matrix:
 def all_but(mode: int, moments: Matrix) -> Matrix:
     """The product, entry by entry, of the other modes' Gram matrices or column sums."""
     return np.asarray(moments[:mode].prod(axis=0) * moments[mode + 1 :].prod(axis=0))
+
+
+def in_first_mode(scales: Matrix, order: int) -> Matrix:
+    """Scales for every mode, which leave the others as they are."""
+    return np.vstack([scales, np.ones((order - 1, scales.size))])

@@ -15,7 +15,7 @@ from shmbridge.tensor import Matrix
 
 
 class Momentum:
-    """Each proc moves all the rows that it uses, so that none need travel. Every call is collective."""
+    """Each node moves all the rows that it uses, so that none need travel. Every call is collective."""
 
     def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, lowest: float = -np.inf) -> None:
         """`in_roots` suits the Poisson loss, whose curvature is about even in the entries' square roots."""
@@ -42,13 +42,15 @@ class Momentum:
         padded = np.zeros((len(scales), factors.columns))
         padded[:, :rank] = scales
         self._moments.fill(0)
+        factors.node.barrier()
         for mode, owned in enumerate(work.owned):
             move = partial(self._kernel, factors.of(mode), self._previous[factors.span(mode)], padded[mode])
             spans = self._threads.spans(0, owned.size, factors.columns**2 // 2)
             pieces = [(self._moments[mode, i], self._chunks[i], owned[slice(*span)]) for i, span in enumerate(spans)]
             self._threads.run([partial(move, *piece, self.strength, self._lowest) for piece in pieces])
-            if work.borrowed[mode].size:  # into spare moments, since their owners count them
-                move(self._moments[mode, -1], self._chunks[0], work.borrowed[mode], self.strength, self._lowest)
+            if work.guests[mode].size:  # into spare moments, since their owners count them
+                move(self._moments[mode, -1], self._chunks[0], work.guests[mode], self.strength, self._lowest)
+        factors.node.barrier()
         work.refresh()
         moments = work.team.sum(self._moments[:, :-1, :rank, :rank].sum(axis=1))
         if self._in_roots:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
 from shmbridge.kernels.cpu.least_squares import add_pulls
-from shmbridge.kernels.cpu.matrices import zeros
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
@@ -62,7 +62,9 @@ class SharedSystem:
         inverse = pseudo_inverse(others if ridge is None else others + np.diag(ridge), SINGULAR[factors.dtype.name])
         totals = self._solve(mode, inverse)
         if brake and mode == work.modes[-1]:  # only the last one's inner product counts
-            totals[-1] -= np.vdot(factors.of(mode), self._last_pulls)
+            owned, step = work.owned[mode], max(CACHED_BYTES // factors.of(mode).strides[0], 1)
+            for some in (slice(first, first + step) for first in range(0, owned.size, step)):
+                totals[-1] -= np.vdot(factors.of(mode).take(owned[some], axis=0), self._last_pulls[some])
         totals = factors.team.sum(totals)
         upper = totals[:-1].reshape(rank, rank)
         gram = np.where(self._is_upper, upper, upper.T)
@@ -71,12 +73,14 @@ class SharedSystem:
     def _pull(self, mode: int, pull: Matrix) -> None:
         work, factor, columns = self._work, self._factors.of(mode), self._factors.columns
         if (is_last := mode == work.modes[-1]) and not self._last_pulls.size:
-            self._last_pulls = zeros(factor.shape, factor.dtype)
+            self._last_pulls = zeros((work.owned[mode].size, columns), factor.dtype)
         padded, pulling = np.pad(pull, (0, columns - len(pull))), np.flatnonzero(pull.any(axis=1))
-        arguments = work.mttkrp.sums[mode][0], factor, padded, pulling, self._last_pulls[: None if is_last else 0]
-        task = partial(add_pulls, *arguments, COLUMNS=columns, WIDTH=tile_width(columns))
-        spans = self._threads.spans(0, work.owned[mode].size, columns * (2 + pulling.size))
-        self._threads.map(task, [work.owned[mode][slice(*span)] for span in spans])
+        task = partial(
+            add_pulls, work.mttkrp.sums[mode][0], factor, padded, pulling, COLUMNS=columns, WIDTH=tile_width(columns)
+        )
+        kept, owned = self._last_pulls[: None if is_last else 0], work.owned[mode]
+        spans = self._threads.spans(0, owned.size, columns * (2 + pulling.size))
+        self._threads.run([partial(task, kept[slice(*span)], owned[slice(*span)]) for span in spans])
 
 
 class OwnSystems:
@@ -97,7 +101,7 @@ class OwnSystems:
         }
         observed = work.observed
         self._turns = [Turns(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
-        factors.reserve((2 * LANES + 2) * self._threads.count * factors.gram_bytes + 32 * len(factors.stack))
+        factors.reserve((2 * LANES + 2) * self._threads.count * factors.gram_bytes + 32 * sum(factors.window.lengths))
 
     def __call__(self, mode: int, grams: Matrix, others: Matrix, ridge: Matrix | None, brake: Brake | None) -> Updated:
         """As `SharedSystem`."""
@@ -148,9 +152,8 @@ class OwnSystems:
         owned = self._work.owned[mode]
         for component in dead:
             self._redraws += 1
-            self._factors.of(mode)[owned, component] = (
-                guess.random_column(self._factors, self._redraws, mode)[owned] ** 8
-            )
+            draws = guess.random_column(self._redraws, mode, self._factors.window[mode])
+            self._factors.of(mode)[owned, component] = draws[owned] ** 8
 
 
 def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:

@@ -1,8 +1,8 @@
 """What the CP methods that pass over all of the data share: factors, survey, products and exchanges."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,13 +38,12 @@ class Workspace:
         self._is_poisson = not options.is_least_squares
         assert options.loss.built_in and options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
         self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
-        self.data = data = data or survey(tensor, factors.window, options.loss, engine.threads)
+        self.data = data = data or survey(tensor, factors.layout, options.loss, engine.threads)
         self.mttkrp = engine.mttkrp(tensor, factors, data, self._is_poisson)
-        exchanges = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
-        self._routes, self.owned = [each.whole for each in exchanges], [each.owned for each in exchanges]
-        self.borrowed = [route.borrowed.rows for route in self._routes]  # the other rows that this proc uses
+        self._routes = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
+        self.owned, self.guests = [each.owned for each in self._routes], [each.guests for each in self._routes]
         # Of the entries in the stack, with the learned prior. Each proc has those of the rows that it owns.
-        self.variances = factors.variances() if task.learns_prior else None
+        self.variances: Any = factors.variances() if task.learns_prior else None
         self.observed = None
         if tensor.mask:
             self.observed = Observed(tensor, factors, data.solved, not self._is_poisson, engine.threads, self.variances)
@@ -61,7 +60,7 @@ class Workspace:
     def share_variances(self, mode: int) -> None:
         """Only listed cells read those of other procs' rows."""
         if self.observed and self.observed.listed.exist and self.variances is not None:
-            self.observed.exchanges[mode].whole.fetch(self.variances[self.factors.span(mode)])
+            self.observed.exchanges[mode].fetch(self.variances[self.factors.span(mode)])
 
     def lengths(self) -> list[int]:
         """How many rows of each mode are solved for. Those of empty slices may stay zero."""
@@ -76,6 +75,7 @@ class Workspace:
 
     def set_rows(self, rows: Sequence[Matrix]) -> None:
         """The inverse of `rows`. They are shared too."""
+        self.factors.node.barrier()
         for mode, own in enumerate(rows):
             self.factors.put_rows(self.factors.of(mode), own, self.owned[mode])
             self.share(mode)
@@ -91,8 +91,15 @@ class Workspace:
         if self.observed:
             self.observed.note_all()
 
-    def model(self, weights: ArrayLike = 1.0, variances: Matrix | None = None) -> Model:
-        return self.factors.model(self.factors.stack, self.owned, np.divide(weights, self.data.scale), variances)
+    def model(self, weights: ArrayLike = 1.0, variances: Iterable[Matrix] = ()) -> Model:
+        """`variances` are those of each mode's owned rows."""
+        return self.factors.model(
+            self.owned, map(self.rows_of, self.modes), np.divide(weights, self.data.scale), variances
+        )
+
+    def own_variances(self) -> Iterator[Matrix]:
+        for mode, owned in enumerate(self.owned) if self.variances is not None else ():
+            yield self.factors.rows_on_host(self.variances[self.factors.span(mode)][None], owned)
 
     def rates(self, weights: Matrix) -> Matrix:
         """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""

@@ -49,7 +49,7 @@ class GpuEngine(Engine):
 
     def admit(self, factors: Factors) -> None:
         with self.team.together():
-            if (count := factors.offsets[-1]) >= 2**31:
+            if (count := factors.layout.count) >= 2**31:
                 raise InputError(f"on a GPU, a proc holds under 2^31 factor rows; this one has {count:,}")
         self._room_after((1 + rows.WORKING_COPIES) * factors.float64_bytes, "the factors")
 

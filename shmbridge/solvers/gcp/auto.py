@@ -6,10 +6,10 @@ from itertools import islice
 from typing import cast
 
 from shmbridge.errors import NoRoomError
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.cp.apr import APR, MAX_RANK, AprOptions
 from shmbridge.solvers.gcp.gcp import Gcp, GcpOptions
 from shmbridge.solvers.method import Figures, Task
-from shmbridge.tensor import Model
 
 START_ITERATIONS = 150  # wide ones included; they cost about as much as a few epochs
 
@@ -38,6 +38,6 @@ class BestGcp(Gcp):
         solver = APR.solver_for(Task(tensor, AprOptions(APR, loss=APR.default_loss, **shared), self._task.engine))
         for _ in islice(solver.iterations(), min(START_ITERATIONS, 2 * options.max_iters)):
             yield {}
-        model, mean = cast(Model, solver.model()), data.sum_of_magnitudes / data.scale / tensor.cells
-        self._begin_at(None if tensor.team.proc else model, options.loss.link(mean) / mean)
+        model, mean = cast(Striped, solver.model()), data.sum_of_magnitudes / data.scale / tensor.cells
+        self._begin_at(model, options.loss.link(mean) / mean)
         self.ran = {"start": "poisson"}

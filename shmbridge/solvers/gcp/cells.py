@@ -36,9 +36,12 @@ class SomeZeros:
         """Collective. `samples` counts those of all procs."""
         strata = regions if tensor.zeros > 0 else [], samples // tensor.team.size, "weighted"
         self._magnitudes, self._sampler = magnitudes, Sampler(magnitudes, [], [], *strata, 1, [seed, 1], tensor.mask)
+        self._are_any = tensor.team.any(self._sampler.size)
 
     def __iter__(self) -> Iterator[Cells]:
-        if (sampler := self._sampler).size:
+        """Collective."""
+        if self._are_any:
             self._magnitudes.refresh()
+        if (sampler := self._sampler).size:
             sampler.draw(0, slice(1))
             yield Cells(read_only(sampler.cells[0]), sampler.data[0], sampler.weights[0])

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.gcp.adam import Adam
 from shmbridge.solvers.gcp.gradient import SampledGradient
 from shmbridge.solvers.gcp.objective import EntryLoss
+from shmbridge.solvers.gcp.routes import routes_for
 from shmbridge.solvers.gcp.sampler import Sampler
 from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
@@ -24,31 +26,33 @@ class CpuEpochs:
         self.sampler = Sampler(work.magnitudes, *strata, 2 * self._batch, [options.seed, 0], tensor.mask)
         self.sampler.rehearse()
         stepping = threads.some(threads.count - threads.count // 2)
-        self.gradient = SampledGradient(factors, self.sampler, options.loss, stepping)
-        self.adam = Adam(factors, work.exchange, self.gradient.sums, work.bounds, self.sampler.size, stepping)
+        self.routes = routes_for(factors, work.exchange, self.sampler.size)
+        self.gradient = SampledGradient(factors, self.routes, self.sampler, options.loss, stepping)
+        self.adam = Adam(factors, self.routes, self.gradient.sums, work.bounds, stepping)
         self.adam.rehearse()
         self.over_entries = EntryLoss(tensor, factors, options.loss, threads)
         self._draws = 0
-        self.state = self.adam.state
-        self.words = [self.gradient.words, self.adam.words]
+        self.state: tuple[Array, ...] = (self.adam.moments,)
+        self.words = [self.gradient.words, self.routes.words]
+        # A snapshot reads every row, so it has to serve as many samples.
+        batches = 4 * len(factors.stack) // factors.node.size // (self._batch * max(self.sampler.size, 1))
+        wanted = factors.node.gather_all(max(1, batches) if self.sampler.is_weighted else 0)
+        self._snapshot_every = self._batch * min(filter(None, wanted), default=0)
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
-        stack = self._work.factors.stack
-        batch, steps, sampler = self._batch, self._work.options.epoch_iters, self.sampler
-        # A snapshot reads every row, so it has to serve as many samples.
-        snapshot_every = batch * max(1, 4 * len(stack) // (batch * max(sampler.size, 1)))
+        batch, steps, snapshot_every = self._batch, self._work.options.epoch_iters, self._snapshot_every
         pull_every = batch * -(-STEPS_PER_PULL // batch)
         self.adam.begin(rate, steps_before)
         drawn = range(0)
         for first in range(0, steps + batch, batch):
             slot = first % (2 * batch)
             ready, drawn = drawn, range(slot, slot + min(batch, steps - first))
-            if sampler.is_weighted and drawn and first % snapshot_every == 0:
+            if snapshot_every and drawn and first % snapshot_every == 0:
                 self._work.magnitudes.refresh()
             self._step_and_draw(ready, drawn)
             if self._work.pull and drawn and first % pull_every == 0:
                 self.adam.bring_up_to_date()
-                self._work.pull(self.gradient.sums[0], min(pull_every, steps - first))
+                self._work.pull(self.gradient.sums[0], self.routes.owned_slots, min(pull_every, steps - first))
             yield None
         self.adam.bring_up_to_date()
 
@@ -65,9 +69,9 @@ class CpuEpochs:
 
         def step_then_draw() -> None:
             for slot in ready:
-                route = self.adam.bring_up_to_date(self.sampler.cells[slot])
+                self.adam.bring_up_to_date(self.sampler.cells[slot])
                 self.gradient.add(slot)
-                route.sum_at_owners(self.gradient.sums)
+                self.routes.sum_at_owners(self.gradient.sums)
             draw()
 
         self._threads.run([step_then_draw, *[draw] * helpers])

@@ -1,7 +1,7 @@
 """Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +10,8 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import EPS, Loss
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.cp.balance import in_first_mode
 from shmbridge.solvers.cp.settling import Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
@@ -18,7 +20,6 @@ from shmbridge.solvers.settings import ABOVE_ZERO, Setting, choice, whole_number
 from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
-    from shmbridge.kernels.device import Array
     from shmbridge.solvers.gcp.posterior import SampledPosterior
     from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
@@ -54,18 +55,18 @@ class Gcp(Solver):
     def __init__(self, task: Task[GcpOptions]) -> None:
         from shmbridge.solvers.gcp.objective import Objective
         from shmbridge.solvers.gcp.posterior import SampledPosterior
+        from shmbridge.solvers.gcp.snapshot import Snapshot
         from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
-        self._options, self._device, options = task.options, task.engine.device, task.options
+        self._options = options = task.options
         self.work = work = GcpWorkspace(task)
         self._rate = _start(work, task)
         self.epochs = task.engine.epochs(work)
         samples, self._is_random = max(100_000, 10 * work.samples), not task.has_guess
         self._posterior = SampledPosterior(work, samples) if task.learns_prior else None
-        self._state = [*self.epochs.state, *([self._posterior.variances] if self._posterior else [])]
         work.pull = self._posterior.pull if self._posterior else None
-        work.factors.reserve(sum(matrix.nbytes for matrix in self._state))
-        self._best, self._best_steps, self._least_cost = [matrix.copy() for matrix in self._state], 0, math.inf
+        self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
+        self._best_steps, self._least_cost = 0, math.inf
         self._settling = Settling(work.factors, options.tol, 0.0)
         estimate = work.regions, options.loss, samples, options.seed, task.engine.threads
         self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
@@ -76,11 +77,11 @@ class Gcp(Solver):
         if not math.isfinite(loss):
             raise InputError(f"the {options.loss.name} loss of the initial guess is {loss}; rescale the data")
 
-    def _begin_at(self, model: Model | None, scale: float) -> None:
-        """Proc 0's `model` times `scale` replaces the guess, on the CPU."""
+    def _begin_at(self, model: Striped, scale: float) -> None:
+        """The `model` times `scale` replaces the guess, on the CPU."""
         guess.fill_with_weights(self.work.factors, model, self._options.bounds[0] >= 0, scale)
         guess.clip(self.work.factors, self._options.bounds, False)
-        _copy(self._state, self._best)
+        self._best.save()
         self.figures["loss"], self._is_random = self._loss(), False
 
     def iterations(self) -> Iterator[Figures | None]:
@@ -89,7 +90,7 @@ class Gcp(Solver):
         if self._posterior and self._is_random:
             yield from self._warm_up(self._posterior)
         self._least_cost = self._cost(self.figures["loss"])
-        _copy(self._state, self._best)
+        self._best.save()
         while stalls < MAX_STALLS or not options.tol:
             yield from self._at_rate(rate)
             rate *= DECAY
@@ -102,10 +103,10 @@ class Gcp(Solver):
             posterior.learn(self.figures["loss"], WARM_STRENGTH)
             yield from self.epochs.run(self._rate, self._best_steps)
             if not -math.inf < (loss := self._loss()) <= self.figures["loss"]:
-                _copy(self._best, self._state)
+                self._best.restore()
                 return
             self.figures["loss"], self._best_steps = loss, self._best_steps + options.epoch_iters
-            _copy(self._state, self._best)
+            self._best.save()
             yield {}
 
     def _at_rate(self, rate: float) -> Iterator[Figures | None]:
@@ -118,11 +119,11 @@ class Gcp(Solver):
             if -math.inf < cost <= self._least_cost - least_gain:
                 self.figures |= {"loss": loss} | (self._posterior.figures if self._posterior else {})
                 self._least_cost, self._best_steps, idle = cost, steps, 0
-                _copy(self._state, self._best)
+                self._best.save()
             has_failed = not -math.inf < cost <= first or idle > max(LEAST_PATIENCE, PATIENCE * epoch)
             is_over = has_failed or self._settling.is_finished(self._misfit(), self._rows)
             if is_over and idle:
-                _copy(self._best, self._state)
+                self._best.restore()
                 self._cost(self.figures["loss"])
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": is_over and idle > 0}
             if is_over:
@@ -145,13 +146,7 @@ class Gcp(Solver):
 
     def model(self) -> Model:
         """Of the best epoch."""
-        variances = self._best[-1] if self._posterior else None
-        return self.work.factors.model(self._device.download(self._best[0]), self.work.owned, 1.0, variances)
-
-
-def _copy(sources: Sequence["Array"], targets: Sequence["Array"]) -> None:
-    for source, target in zip(sources, targets, strict=True):
-        np.copyto(target, source)
+        return self._best.model()
 
 
 def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
@@ -162,13 +157,12 @@ def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
     _check_scale(total / tensor.nnz, options.loss, options.dtype)
     level = options.loss.link(total / tensor.cells)
     entry = (abs(level) / options.rank) ** (1 / order)
-    if task.has_guess:
+    if task.guess:
         guess.fill_with_weights(factors, task.guess, upright=options.bounds[0] >= 0)
     else:
         guess.fill_random(factors, options.seed)
-        factors.stack *= 2 * entry
-        if level < 0 and options.bounds[0] < 0:
-            factors.of(0)[:] *= -1
+        signs = np.full(options.rank, -1.0 if level < 0 and options.bounds[0] < 0 else 1.0)
+        factors.rescale(2 * entry * in_first_mode(signs, order))
     guess.clip(factors, options.bounds, task.has_guess)
     # In a sparse tensor, entries must grow from fitting the mean cell to fitting a stored one: aim between.
     stored_entry = (abs(options.loss.link(total / tensor.nnz)) / options.rank) ** (1 / order)

@@ -1,5 +1,6 @@
 """GCP's epochs on a GPU. With one proc, the host only queues work until an epoch's end."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -24,7 +25,8 @@ class GpuEpochs:
     def __init__(self, engine: GpuEngine, work: GcpWorkspace) -> None:
         gpu, tensor, factors, options = engine.device, work.tensor, work.factors, work.options
         self._gpu, self._factors, self._options = gpu, factors, options
-        self._route = work.exchange.whole._replace(device=gpu)
+        self._route = copy.copy(work.exchange)
+        self._route.device = gpu
         self._stack, self.gradient = gpu.upload(factors.stack), gpu.zeros((1, *factors.stack.shape), factors.dtype)
         self.state: tuple[Array, ...] = self._stack, gpu.zeros((2, *factors.stack.shape), factors.dtype)
         self._entries = engine.entries(tensor, factors, 1.0, np.dtype(np.float64))
@@ -75,7 +77,7 @@ class GpuEpochs:
         if not slopes.size:
             return []
         launches = self._bind_terms(slopes, drawn.rows, drawn.data, drawn.weights, drawn.corrected, "derivative")
-        for mode, first_row in enumerate(factors.offsets[:-1]):
+        for mode, first_row in enumerate(factors.offsets):
             out = self.gradient[0][factors.span(mode)]
             launches.append(sparse.bind_mttkrp(gpu, out, self._stack, drawn.rows, slopes, mode, first_row))
         return launches

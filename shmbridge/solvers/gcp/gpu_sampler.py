@@ -29,7 +29,7 @@ class GpuSampler:
         factors.reserve(4 * order * firsts[-1])
         engine.require_room((4 * order + 3 * 8) * firsts[-1], "the samples")  # rows; data, weights and slopes
         # Until it is first drawn, a sample has no weight but must still name a row of each mode.
-        self.rows = gpu.upload(np.repeat(np.array(factors.offsets[:-1], np.int32)[:, None], firsts[-1], axis=1))
+        self.rows = gpu.upload(np.repeat(np.array(factors.offsets, np.int32)[:, None], firsts[-1], axis=1))
         self.data, self.weights = gpu.xp.zeros(firsts[-1]), gpu.xp.zeros(firsts[-1])
         self._xp, self._running, self._draws = gpu.xp, gpu.xp.zeros((len(factors.stack) + 1, factors.rank)), 0
         self._masses: list[tuple[Array, Array]] = []  # each weighted region's box, and its components' running sums

@@ -7,6 +7,7 @@ from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.solvers.gcp.routes import EveryRow
 from shmbridge.solvers.gcp.sampler import Sampler
 from shmbridge.solvers.mttkrp.plan import describe_sharing
 from shmbridge.tensor.part import read_only
@@ -15,14 +16,15 @@ from shmbridge.tensor.part import read_only
 class SampledGradient:
     """Threads split the samples where there are few rows, each with a private output, and otherwise the rows."""
 
-    def __init__(self, factors: Factors, sampler: Sampler, loss: Loss, threads: Threads) -> None:
+    def __init__(self, factors: Factors, routes: EveryRow, sampler: Sampler, loss: Loss, threads: Threads) -> None:
         self._threads, order, stack = threads, len(factors.shape), factors.stack
+        size = routes.count * factors.columns * stack.itemsize
         tasks = threads.worth(4 * sampler.size * factors.columns * order)
-        self.copies = min(tasks, 1 + sampler.size // max(2 * len(stack), 1), 1 + factors.budget // max(stack.nbytes, 1))
+        self.copies = min(tasks, 1 + sampler.size // max(2 * routes.count, 1), 1 + factors.budget // max(size, 1))
         # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
         self.ranges = tasks // self.copies if tasks // self.copies >= order else 1
         self.words = f"the gradient has {describe_sharing(self.copies, self.ranges)}"
-        self.sums = factors.allocate((self.copies, *stack.shape), stack.dtype)
+        self.sums = factors.allocate((self.copies, routes.count, factors.columns), stack.dtype)
 
         spans = [even_spans(rows.start, rows.stop, self.ranges) for rows in map(factors.span, range(order))]
         owned_rows = [np.array(owned) for owned in zip(*spans, strict=True)]
@@ -31,12 +33,21 @@ class SampledGradient:
         self._steps = [
             [
                 add_gradient.bind(
-                    out, read_only(stack), *drawn, sampler.corrected, span, owned, **constants, DERIVATIVE=derivative
+                    out,
+                    read_only(stack),
+                    cells,
+                    read_only(routes.slots_for(cells)),
+                    *drawn,
+                    sampler.corrected,
+                    span,
+                    owned,
+                    **constants,
+                    DERIVATIVE=derivative,
                 )
                 for out, span in zip(self.sums, even_spans(0, sampler.size, self.copies), strict=True)
                 for owned in owned_rows
             ]
-            for drawn in zip(*map(read_only, (sampler.cells, sampler.data, sampler.weights)), strict=True)
+            for cells, *drawn in zip(*map(read_only, (sampler.cells, sampler.data, sampler.weights)), strict=True)
         ]
 
     def add(self, step: int) -> None:

@@ -34,7 +34,8 @@ class SampledPosterior:
         self._work, self._factors, self._loss = work, (factors := work.factors), work.options.loss
         self._zeros = SomeZeros(work.tensor, work.magnitudes, work.regions, samples, work.options.seed)
         self.variances = factors.variances(factors.dtype)
-        self._squares, self._curvatures, self._ridges = (factors.zeros() for _ in range(3))
+        self._squares, self._expected = factors.zeros(), factors.zeros()
+        self._curvatures, self._ridges = factors.own_zeros(), factors.own_zeros()
         factors.reserve(3 * factors.longest_bytes)
         self._owned = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]
         self._noise, models_the_mean = 0.0, self._loss.to_mean == Mean() and not self._loss.hides_its_mean
@@ -74,22 +75,23 @@ class SampledPosterior:
             self.variances[rows, :rank] = 1 / (self._take(self._curvatures, rows) / noise + normal.precision.diagonal())
             precisions.append(noise * normal.precision)
             cost += normal.cost - sums[-1].sum() / 2
-        self._work.exchange.whole.fetch(self.variances)
+        self._work.exchange.fetch(self.variances)
         self._precisions, self._noise, self.figures["parameters"] = precisions, noise, doubt / noise
         return team.broadcast(float(cost))
 
-    def pull(self, gradient: Rows, steps: int) -> None:
-        """Add the prior's `gradient` for so many steps. The owned rows must be up to date."""
+    def pull(self, gradient: Rows, slots: Indices, steps: int) -> None:
+        """Add the prior's `gradient` for so many steps, at the owned rows' `slots`. Those must be up to date."""
         factors = self._factors
         means = [self._take(factors.stack, rows) for rows in self._owned]
         moments = factors.team.sum(np.array([np.vstack([own.T @ own, own.sum(axis=0)]) for own in means]))
         grams, sums = moments[:, :-1], moments[:, -1]
+        by_mode = np.split(slots, np.cumsum([rows.size for rows in self._owned[:-1]], dtype=int))
         for mode, (rows, own, precision) in enumerate(zip(self._owned, means, self._precisions, strict=True)):
             pull = np.vstack([precision, sums[mode] / factors.shape[mode] @ precision])
             if self._restraint:
                 pull += self._noise * self._restraint.pull(mode, grams, sums, self._restraint.excess(grams, sums))
             slopes = own @ pull[:-1] - pull[-1] + self._take(self._ridges, rows) * own
-            gradient[rows, : factors.rank] += steps * slopes
+            gradient[by_mode[mode], : factors.rank] += steps * slopes
 
     def _noise_for(self, deviance: float) -> float:
         data, noise = self._work.data, max(deviance / self._count, 1e-150)
@@ -101,19 +103,26 @@ class SampledPosterior:
     def _sum_curvatures(self) -> None:
         """The loss's second derivative by each owned entry, and the ridges: what the others' variances add to that."""
         factors = self._factors
-        self._curvatures.fill(0)
-        self._ridges.fill(0)
-        np.square(factors.stack, out=self._squares)
-        expected, everywhere = self._squares + self.variances, np.zeros((len(factors.shape), 2), np.int64)
+        spans, everywhere = (
+            list(map(factors.span, range(len(factors.shape)))),
+            np.zeros((len(factors.shape), 2), np.int64),
+        )
+        for span in spans:
+            self._curvatures[span] = self._ridges[span] = 0
+        with factors.editing() as stretches:
+            for _, _, rows in stretches:
+                np.square(factors.stack[rows], out=self._squares[rows])
+                np.add(self._squares[rows], self.variances[rows], out=self._expected[rows])
         add = partial(add_gradient, **factors.constants, ORDER=len(factors.shape), FILTERED=False, DERIVATIVE=_ONE)
         for source in self._entries(), self._zeros:
             for cells in source:
-                weights, span = cells.weights * self._curvature(cells), (0, cells.values.size)
-                for out, squares in (self._curvatures, expected), (self._ridges, self._squares):
-                    add(out, read_only(squares), cells.rows, cells.values, weights, 0, span, everywhere)
-        np.subtract(self._curvatures, self._ridges, out=self._ridges)
+                weights, some = cells.weights * self._curvature(cells), (0, cells.values.size)
+                for out, squares in (self._curvatures, self._expected), (self._ridges, self._squares):
+                    add(out, read_only(squares), cells.rows, cells.rows, cells.values, weights, 0, some, everywhere)
+        for span in spans:
+            np.subtract(self._curvatures[span], self._ridges[span], out=self._ridges[span])
         for sums in self._curvatures, self._ridges:
-            self._work.exchange.whole.sum_at_owners(sums[None])
+            self._work.exchange.sum_at_owners(sums[None])
 
     def _curvature(self, cells: Cells) -> Matrix:
         """By differences that are wide enough to see a kink, and keep within the loss's bounds."""

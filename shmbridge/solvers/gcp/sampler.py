@@ -11,6 +11,7 @@ from shmbridge.kernels.cpu.cells import Table, new_table
 from shmbridge.kernels.cpu.matrices import in_blocks
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.parallel.shares import Share
+from shmbridge.parallel.stripes import stripe_of
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.regions import Region
 from shmbridge.tensor import Box, DensePart, Mask
@@ -24,10 +25,19 @@ class Magnitudes:
 
     def __init__(self, factors: Factors) -> None:
         self.factors = factors
-        self.running = factors.allocate((factors.offsets[-1] + 1, factors.columns))  # row i sums the rows before it
+        self.running = factors.shared(len(factors.stack) + 1, np.float64)  # row i sums the rows before it
 
     def refresh(self) -> None:
-        sampling.sum_magnitudes(self.running, self.factors.stack, **in_blocks(self.running))
+        """Collective."""
+        stack, node = self.factors.stack, self.factors.node
+        start, stop = stripe_of(len(stack), node)
+        node.barrier()
+        own = self.running[start + 1 : stop + 1]
+        sampling.sum_magnitudes(own, stack[start:stop], **in_blocks(own))
+        totals = node.gather_all(own[-1:].sum(axis=0))
+        if node.proc:
+            own += np.cumsum(totals, axis=0)[node.proc - 1]
+        node.barrier()
 
 
 class Zeros(NamedTuple):
@@ -125,7 +135,8 @@ class Sampler:
             self.weights[slots, first:][hidden.reshape(rows.shape[1:])] = 0
 
     def rehearse(self) -> None:
-        if self.is_weighted:
+        """Collective."""
+        if self._factors.node.any(self.is_weighted):
             self._magnitudes.refresh()
         with rehearsal():
             self.draw(0, slice(0))

@@ -8,7 +8,8 @@ import numpy as np
 
 from shmbridge.kernels.cpu.cells import fill_table, new_table
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.device import Array
+from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.device import HOST, Array
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.solvers.cp.factors import Factors
@@ -27,12 +28,14 @@ class GcpWorkspace:
     def __init__(self, task: Task["GcpOptions"]) -> None:
         self.tensor, self.options = tensor, options = task.tensor, task.options
         self.regions, window = regions_of(tensor)
-        self.factors = factors = Factors(tensor, window, options.rank, options.dtype, options.memory)
+        self.factors = factors = Factors(
+            tensor, window, options.rank, options.dtype, options.memory, is_private=task.engine.device is not HOST
+        )
         self.magnitudes = Magnitudes(factors)
         with rehearsal():  # the sampler's table, while another proc compiles the survey
             for part in (share.part for share in tensor.shares):
                 fill_table(new_table(0), part.coords, factors.shifts(part.base), part.box.starts, part.box.stops)
-        self.data = survey(tensor, window, options.loss, task.engine.threads, self.regions)
+        self.data = survey(tensor, factors.layout, options.loss, task.engine.threads, self.regions)
 
         usual = min(3 * tensor.nnz // 1000, 10 * sum(tensor.shape) if tensor.is_dense else tensor.nnz)
         self.samples = options.samples or max(1000, usual)  # per stratum and step
@@ -40,19 +43,20 @@ class GcpWorkspace:
 
         firsts = accumulate(tensor.shape, initial=0)
         names = np.concatenate([first + np.arange(*rows) for first, rows in zip(firsts, window, strict=False)])
+        rows = np.concatenate([np.arange(span.start, span.stop) for span in map(factors.span, range(len(window)))])
         self.exchange = RowExchange(
-            tensor.team, names, np.arange(names.size), sum(tensor.shape), factors.columns, factors.dtype
+            tensor.team, factors.node, names, rows, sum(tensor.shape), factors.columns * factors.dtype.itemsize
         )
-        by_mode = np.split(self.exchange.owned, np.searchsorted(self.exchange.owned, factors.offsets[1:-1]))
-        self.owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=False)]
+        by_mode = np.split(self.exchange.owned, np.searchsorted(self.exchange.owned, factors.offsets[1:]))
+        self.owned = [rows - offset for rows, offset in zip(by_mode, factors.offsets, strict=True)]
 
         self.bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
         self.bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
-        self.pull: Callable[[Rows, int], None] | None = None  # adds a prior's gradient, for so many steps
+        self.pull: Callable[[Rows, Indices, int], None] | None = None  # as `SampledPosterior.pull`
 
 
 class Epochs(Protocol):
-    state: tuple[Array, ...]  # on the device: all that there is to save between epochs, the stack first
+    state: tuple[Array, ...]  # on the device: all that there is to save between epochs, beside the workspace's factors
     words: list[str]
 
     def run(self, rate: float, steps_before: int) -> Iterator[None]:

@@ -34,7 +34,7 @@ class GammaPrior:
         self._shapes = np.ones((len(work.modes), factors.rank + 1))  # of each column's entries, and of the levels
         self._centres = np.ones((len(work.modes), factors.rank)) / np.array(self._lengths)[:, None]  # of the masses
         self._masses = np.full_like(self._centres, np.inf)  # after each mode's last update
-        factors.reserve(factors.float64_bytes + 24 * len(factors.stack))
+        factors.reserve(factors.float64_bytes + 24 * sum(factors.window.lengths))
         self._roots = [np.zeros((owned.size, factors.columns)) for owned in work.owned]
         self._levels: dict[int, Matrix] = {}
         self._parameters, self._costs, self._gains = np.zeros((3, len(work.modes)))
@@ -109,8 +109,8 @@ class GammaPrior:
         sizes, squares = (np.bincount(firsts, (weights * lengths / weights.max()) ** power, rank) for power in (1, 2))
         masses = np.bincount(firsts, self._masses[-1], rank)
         sizes[masses < min(2 * LEAST_ANCHOR * self._noise, FADED * masses.max())] = 0
-        variances = np.square(work.factors.stack, dtype=float) * self._variances
-        variances[:, :rank] *= np.divide(squares, sizes**2, out=np.zeros(rank), where=sizes > 0)
+        merging = np.divide(squares, sizes**2, out=np.zeros(rank), where=sizes > 0)
+        variances = (work.rows_of(mode) ** 2 * own * merging for mode, own in enumerate(work.own_variances()))
         return work.model(sizes / lengths * weights.max(), variances)
 
     def figures(self) -> Figures:

@@ -50,7 +50,7 @@ class Listed:
         self._count = sum(stop - start for _, _, (start, stop) in self._listings)
         self._dtype = np.min_scalar_type(max(len(factors.stack), 2**8))
         order = len(factors.shape)
-        factors.reserve(order * (order - 1) * self._count * self._dtype.itemsize + 8 * len(factors.stack))
+        factors.reserve(order * (order - 1) * self._count * self._dtype.itemsize + 8 * sum(factors.window.lengths))
 
     def __call__(self, mode: int) -> ByRow:
         if mode not in self._by_row:

@@ -152,5 +152,5 @@ class Observed:
         spans = by_row.pieces(np.arange(length), self._threads, factors.columns * len(factors.shape))
         calls = [partial(task, span, weights, **constants, OTHERS=len(factors.shape) - 1, TERM=term) for span in spans]
         self.truncated = sum(self._threads.run(calls))
-        self.exchanges[mode].whole.sum_at_owners(out[None])
+        self.exchanges[mode].sum_at_owners(out[None])
         return np.asarray(out.take(self.owned[mode], axis=0)[:, : factors.rank])

@@ -1,6 +1,7 @@
 """What least squares with the learned prior knows beside the factors: their entries' variances, and the noise."""
 
 import math
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,7 +82,9 @@ class Posterior:
         self._sums[mode], self._variance_sums[mode], self._doubt = totals[-2], totals[-1], max(doubt, 0)
         self._costs[mode] = normal_for(self._lengths[mode], totals[:-2], *totals[-2:]).cost - logs / 2
         if self._is_spared.any():
-            self._variances[self._work.factors.span(mode), np.flatnonzero(self._is_spared)] = 0
+            with self._work.factors.editing() as stretches:
+                for rows in (stretch.rows for stretch in stretches if stretch.mode == mode):
+                    self._variances[rows, np.flatnonzero(self._is_spared)] = 0
 
     def after_sweep(self, grams: Matrix, residual: float) -> None:
         error = max(residual + self._doubt, self._cooling * self._error * bool(self._sweeps))
@@ -108,11 +111,10 @@ class Posterior:
         self._is_spared, self._spared_until = is_idle, self._sweeps + SPARED_SWEEPS
         self._error_at_draw, self._draws = self._error, self._draws + 1
         entry = (self._error / self._cells / is_idle.sum()) ** (0.5 / len(grams))
-        for column in np.flatnonzero(self._is_spared).tolist():
-            for mode in work.modes:
-                draws = guess.random_column(factors, (self._seed + self._sweeps) * factors.rank + column, mode)
-                factors.of(mode)[:, column] = entry * (2 * draws - 1)
-            self._variances[:, column] = 0
+        with factors.editing() as stretches:
+            for column, (mode, indices, rows) in product(np.flatnonzero(self._is_spared).tolist(), stretches):
+                draws = guess.random_column((self._seed + self._sweeps) * factors.rank + column, mode, indices)
+                factors.stack[rows, column], self._variances[rows, column] = entry * (2 * draws - 1), 0
         return True
 
     def has_faded(self, grams: Matrix) -> NDArray[np.bool_]:
@@ -131,8 +133,9 @@ class Posterior:
         """As each mode's columns are."""
         factors = self._work.factors
         self._variance_sums *= scales**2
-        for mode, squares in enumerate(factors.padded(scales**2)):
-            self._variances[factors.span(mode)] *= squares
+        with factors.editing() as stretches:
+            for mode, _, rows in stretches:
+                self._variances[rows, : factors.rank] *= scales[mode] ** 2
 
     def push(self, momentum: float) -> None:
         """Carry the columns' variances on, as the factors are. A spread that fades would otherwise do so as 1 / t."""

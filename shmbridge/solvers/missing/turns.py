@@ -34,8 +34,8 @@ class Turns:
 
     def __init__(self, factors: Factors, observed: Observed, mode: int, threads: Threads) -> None:
         self._team, self._threads, self._item = factors.team, threads, (factors.columns + 1) * factors.columns
-        route, kinds, first = observed.exchanges[mode].whole, observed.kinds[mode], factors.window[mode][0]
-        self._travel = bool(route.team and observed.listed.exist)
+        route, kinds, first = observed.exchanges[mode].direct(), observed.kinds[mode], factors.window[mode][0]
+        self._travel = bool(factors.team.size > 1 and observed.listed.exist)
         most = max(factors.team.gather_all(max(route.borrowed.rows.size, route.lent.rows.size))) * self._travel
         count, owned = 1 + most * 8 * self._item // TURN_BYTES, observed.owned[mode][kinds.order]
 

@@ -10,6 +10,7 @@ import numpy as np
 from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped, summed_in_stripes
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.gcp.cells import SomeZeros
@@ -19,7 +20,7 @@ from shmbridge.solvers.regions import regions_of
 from shmbridge.solvers.selection.batches import Batch, batches_of, in_pieces
 from shmbridge.solvers.selection.terms import Terms
 from shmbridge.solvers.survey import sums_of
-from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor import Matrix
 from shmbridge.tensor.models.noise import noise_under
 
 SAMPLES = 1_000_000  # of the zeros, for a loss whose sum over them has no closed form
@@ -29,7 +30,7 @@ ROUNDING = 1e-14  # of the sums that an excess is the difference of
 class Account(NamedTuple):
     """Of the excess: the loss above the least that each value allows. It is in units of its own."""
 
-    by_slice: list[Matrix]  # for each mode, on proc 0, as are the `cells`
+    by_slice: list[Matrix]  # for each mode, this proc's stripe, as are the `cells`
     cells: list[Matrix]
     excess: float
     of_constant: float
@@ -54,15 +55,15 @@ class _Tally:
 
 
 class Accountant:
-    """Proc 0's `model` on a tensor. Every call is collective."""
+    """A `model` on a tensor. Every call is collective."""
 
-    def __init__(self, tensor: DistributedTensor, model: Model, loss: Loss, threads: Threads) -> None:
+    def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads) -> None:
         self.tensor, self.loss, self.threads, self._data = tensor, loss, threads, sums_of(tensor, loss, threads)
         self._regions, window = regions_of(tensor)
         self.factors = Factors(tensor, window, model.rank)
-        self.factors.reserve(16 * len(self.factors.stack) * threads.count)
+        self.factors.reserve(16 * sum(window.lengths) * threads.count)
         self.scale = self._data.scale if loss.built_in and loss.name in (GAUSSIAN.name, "poisson") else 1.0
-        guess.fill_with_weights(self.factors, None if tensor.team.proc else model, scale=self.scale)
+        guess.fill_with_weights(self.factors, model, scale=self.scale)
         self._terms = Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
         self._noise = noise_under(loss.name if loss.built_in else "")
         self._skips_zeros = not tensor.is_dense and tensor.zeros > 0
@@ -86,7 +87,7 @@ class Accountant:
         excess, (falls, sums) = max(excess, 0), totals[7:].reshape(2, -1)
         # The constant is shared out, so that a component gains only by how it varies.
         levels = sums / tensor.cells + (self._terms.constant - sums.sum() / tensor.cells) / factors.rank
-        by_slice, cells = ([self._whole(row, mode) for mode in range(len(tensor.shape))] for row in tally.by_row)
+        by_slice, cells = ([self._in_stripes(row, mode) for mode in range(len(tensor.shape))] for row in tally.by_row)
         if self._terms.is_squares:
             scatter, weight, loss = excess, tensor.cells, excess / self.scale / self.scale
         else:
@@ -142,7 +143,9 @@ class Accountant:
         tensor, factors, terms = self.tensor, self.factors, self._terms
         sums_by = partial(_sums_by_row, tensor, threads=self.threads)
         ones = Factors(tensor, factors.window, 1)
-        ones.stack[:, 0] = 1
+        with ones.editing() as stretches:
+            for stretch in stretches:
+                ones.stack[stretch.rows, 0] = 1
         tally.by_row[1] = sums_by(ones, False)[0]
         plain, tally.by_component[1] = sums_by(factors, False)
         own_cells, own_sums = tally.by_row[1, factors.span(0)].sum(), tally.by_component[1]
@@ -156,12 +159,10 @@ class Accountant:
             tally.by_component[0] -= own_sums
             tally.sums[1:3] += terms.constant * own_cells, -own_cells
 
-    def _whole(self, by_row: Matrix, mode: int) -> Matrix:
+    def _in_stripes(self, by_row: Matrix, mode: int) -> Matrix:
         factors = self.factors
-        whole = np.zeros(0 if factors.team.proc else factors.shape[mode])
-        for (start, stop), own in factors.team.gather((factors.window[mode], by_row[factors.span(mode)])):
-            whole[start:stop] += own
-        return whole
+        indices = np.arange(*factors.window[mode])
+        return summed_in_stripes(factors.team, factors.shape[mode], indices, by_row[factors.span(mode)])
 
 
 def _sums_by_row(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import cast
 
 import numpy as np
 
@@ -34,11 +35,13 @@ def core_consistency(accountant: Accountant, most_work: float = MOST_WORK) -> fl
     owned = [factors.offsets[k] + factors.exchange(k, every_row, float).owned for k in range(order)]
     grams = team.sum(np.array([stack[rows].T @ stack[rows] for rows in owned]))
     lengths = np.sqrt(np.einsum("krr->kr", grams))
-    weights, duals = lengths.prod(axis=0), np.zeros(stack.shape)
+    weights, duals = lengths.prod(axis=0), cast(Matrix, factors.zeros()[:, :rank])
     for mode, gram in enumerate(grams):
         to_unit = np.divide(1, lengths[mode], out=np.zeros(rank), where=weights > 0)
         inverse = np.linalg.pinv(gram * to_unit * to_unit[:, None], SINGULAR, True)
-        duals[factors.span(mode)] = stack[factors.span(mode)] @ (to_unit[:, None] * inverse)
+        with factors.editing() as stretches:
+            for rows in (stretch.rows for stretch in stretches if stretch.mode == mode):
+                duals[rows] = stack[rows] @ (to_unit[:, None] * inverse)
 
     def of_entries(batches: Sequence[Callable[[], Batch]]) -> Matrix:
         core = np.zeros(rank**order)

@@ -8,24 +8,24 @@ import numpy as np
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.method import Figures
 from shmbridge.solvers.selection.account import Account, Accountant
 from shmbridge.solvers.selection.core_consistency import core_consistency
-from shmbridge.tensor import Model
 
 
 def diagnosis(
     tensor: DistributedTensor,
-    model: Model,
+    model: Striped,
     loss: Loss,
     threads: Threads,
     parameters: float | None = None,
     most_slices: int | None = None,
     most_work: float = math.inf,
 ) -> Figures:
-    """Of proc 0's `model`, in which a prior has left so many `parameters` free. Collective."""
+    """Of a `model`, in which a prior has left so many `parameters` free. Collective."""
     accountant = Accountant(tensor, model, loss, threads)
-    account, team = accountant.account(0), tensor.team
+    account = accountant.account(0)
     free = model.rank * (sum(tensor.shape) - len(tensor.shape) + 1) if parameters is None else parameters
     modes = range(len(tensor.shape))
     figures = {
@@ -33,17 +33,27 @@ def diagnosis(
         "component_explained": (account.gains / account.of_constant).tolist(),
         "core_consistency": core_consistency(accountant, most_work),
         "noise": account.scatter * math.sqrt(tensor.cells / (tensor.cells - free)) if free < tensor.cells else None,
-        "slices": team.on_first(lambda: [_worst_slices(account, mode, most_slices) for mode in modes]),
+        "slices": [_worst_slices(account, tensor, mode, most_slices) for mode in modes],
     }
     return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
 
 
-def _worst_slices(account: Account, mode: int, count: int | None) -> dict[str, list[Any]]:
+def _worst_slices(account: Account, tensor: DistributedTensor, mode: int, count: int | None) -> dict[str, list[Any]]:
     """A slice of few cells can be far off by chance, so the order also goes by the root of their number."""
     excess, cells = account.by_slice[mode].clip(0), account.cells[mode]
     seen = np.flatnonzero(cells > 0.5)
-    residuals = excess[seen] / cells[seen] / (excess.sum() / cells.sum() + 1e-300)
+    team, first = tensor.team, stripe_of(tensor.shape[mode], tensor.team)[0]
+    all_excess, all_cells = team.sum(np.array([excess.sum(), cells.sum()]))
+    residuals = excess[seen] / cells[seen] / (all_excess / all_cells + 1e-300)
     if account.excess <= account.rounding:  # which says nothing of any slice
         residuals[:] = 1
-    order = np.argsort((1 - residuals) * np.sqrt(cells[seen]), kind="stable")[:count]
-    return {"positions": seen[order].tolist(), "residuals": residuals[order].round(6).tolist()}
+    keys = (1 - residuals) * np.sqrt(cells[seen])
+    own = np.argsort(keys, kind="stable")[:count]
+    candidates = team.gather((keys[own], first + seen[own], residuals[own]))
+
+    def leading() -> dict[str, list[Any]]:
+        keys, positions, residuals = map(np.concatenate, zip(*candidates, strict=True))
+        order = np.argsort(keys, kind="stable")[:count]
+        return {"positions": positions[order].tolist(), "residuals": residuals[order].round(6).tolist()}
+
+    return team.on_first(leading)

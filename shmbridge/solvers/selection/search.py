@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shmbridge.errors import NoRoomError
+from shmbridge.parallel.shares import balance_of
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.fit import Outcome, Pause
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.missing.masked import as_observed
@@ -15,7 +17,7 @@ from shmbridge.solvers.report import REPORT_VERSION, Report
 from shmbridge.solvers.selection.diagnosis import diagnosis
 from shmbridge.solvers.selection.starts import StartPool
 from shmbridge.solvers.selection.sweep import RankSweep
-from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.cancelling import cancelling
 
 MOST_SLICES = 1000  # of each mode, in a report
@@ -33,6 +35,7 @@ class Search:
         self._starts = StartPool(observed := replace(task, tensor=self._tensor))
         self._sweep = RankSweep(observed, mask, self._starts) if task.options.ranks else None
         self._diagnosis: Figures = {}
+        self._balance = balance_of(task.tensor)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `model` may be called."""
@@ -44,7 +47,7 @@ class Search:
         heir = (yield from self._sweep.choose()) if self._sweep else None
         rank = heir.rank if heir else self._options.rank
         best = yield from self._starts.best(self._tensor, rank, heir, [f"rank {rank}"] * bool(heir))
-        if self._options.diagnostics and isinstance(best.model, Model):
+        if self._options.diagnostics and isinstance(best.model, Striped):
             passes = len(best.history) * len(self._tensor.shape) * self._tensor.nnz * rank
             limits = best.figures.get("parameters"), MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes)
             with suppress(NoRoomError):  # the model matters more
@@ -57,7 +60,7 @@ class Search:
         best = self._starts.best_so_far()
         model, figures = copy.copy(best.model), {**best.figures, **self._diagnosis, **self._starts.agreement()}
         model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
-        if isinstance(model, Model) and (columns := self._team.on_first(lambda: cancelling(model))):
+        if isinstance(model, Striped) and (columns := cancelling(model)):
             model.report["cancelling"] = columns
         return model
 
@@ -71,6 +74,7 @@ class Search:
             shape=list(tensor.shape),
             nnz=tensor.nnz,
             procs=self._team.size,
+            balance=self._balance,
             device=engine.device.name,
             method=options.method.name,
             rank=best.options.plain_rank,

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.fit import Fit, Outcome, Pause
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import CpOptions, Options
 from shmbridge.solvers.report import Agreement
-from shmbridge.tensor import Model
 from shmbridge.tensor.models.agreement import component_scores
 
 TRIAL_TOL = 1e-3  # for fits that are only scored: spare components drift for long, and change no prediction
@@ -22,22 +22,22 @@ class StartPool:
     """Every call is collective. A fit to any tensor but the task's is a trial."""
 
     def __init__(self, task: Task[Options]) -> None:
-        self._task, self._team = task, task.tensor.team
+        self._task = task
         self._fit: Fit | None = None  # the one that is running
         self._finished: list[Outcome] = []  # before it, at the same rank
 
-    def best(self, tensor: DistributedTensor, rank: int, heir: Model | None, stage: Sequence[str]) -> Fitting:
+    def best(self, tensor: DistributedTensor, rank: int, heir: Striped | None, stage: Sequence[str]) -> Fitting:
         """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
         task, count, self._finished = self._task, self._task.options.start_count, []
-        guesses = [(task.guess, task.has_guess), *[(None, False)] * (count - 1), *[(heir, True)] * bool(heir)]
+        guesses = [task.guess, *[None] * (count - 1), *[heir] * bool(heir)]
         for start, guess in enumerate(guesses):
             name = [f"start {start + 1} of {count}" if start < count else "warm start"] * (len(guesses) > 1)
-            yield from self._run(tensor, rank, start, [*stage, *name], *guess)
+            yield from self._run(tensor, rank, start, [*stage, *name], guess)
         return self.best_so_far()
 
     def one(self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str]) -> Fitting:
         self._finished = []
-        yield from self._run(tensor, rank, start, stage, None, False)
+        yield from self._run(tensor, rank, start, stage, None)
         return self.best_so_far()
 
     def best_so_far(self) -> Outcome:
@@ -45,21 +45,15 @@ class StartPool:
 
     def agreement(self) -> Agreement:
         starts = [] if self._fit else self._finished[: self._task.options.start_count]
-        return self._team.on_first(lambda: _agreement(self.best_so_far(), starts)) if len(starts) > 1 else Agreement()
+        return _agreement(self.best_so_far(), starts) if len(starts) > 1 else Agreement()
 
     def _run(
-        self,
-        tensor: DistributedTensor,
-        rank: int,
-        start: int,
-        stage: Sequence[str],
-        guess: Model | None,
-        has_guess: bool,
+        self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Striped | None
     ) -> Generator[Pause, None, None]:
         options = replace(self._task.options, rank=rank, seed=self._task.options.seed + start)
         if tensor is not self._task.tensor and isinstance(options, CpOptions) and options.tol:
             options = replace(options, tol=max(options.tol, TRIAL_TOL))
-        self._fit = Fit(Task(tensor, options, self._task.engine, None if self._team.proc else guess, has_guess), stage)
+        self._fit = Fit(Task(tensor, options, self._task.engine, guess), stage)
         yield from self._fit.pauses()
         self._finished.append(self._fit.outcome())
         self._fit = None

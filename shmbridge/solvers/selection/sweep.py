@@ -4,12 +4,15 @@ import logging
 import math
 from collections.abc import Generator
 from dataclasses import replace
-from functools import partial
 from typing import cast
+
+import numpy as np
 
 from shmbridge.errors import InputError, NoRoomError
 from shmbridge.kernels.losses import FREE
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.cp.layout import Layout
 from shmbridge.solvers.fit import Outcome, Pause
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.masked import masked
@@ -40,10 +43,10 @@ class RankSweep:
         """The task's tensor is already without the cells that the `mask` hides."""
         self._task, self._mask, self._starts, self._team = task, mask, starts, task.tensor.team
         self._scores: list[RankScore] = []
-        self._winners: list[Model] = []
+        self._winners: list[Striped] = []
         self.report = Sweep(ranks=self._scores, best=None, reliable=None, saved=None, still_improving=None)
 
-    def choose(self) -> Generator[Pause, None, Model]:
+    def choose(self) -> Generator[Pause, None, Striped]:
         """Returns the model of the chosen rank, as fitted without the held-out cells."""
         best = yield from self._predict()
         if not self._can_rotate():
@@ -58,12 +61,12 @@ class RankSweep:
         """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
         options, threads = self._task.options, self._task.engine.threads
         training, testing = self._fold(TRAINING), self._fold(HELD_OUT)
-        survey(testing, testing.occupied, options.loss, threads)
+        survey(testing, Layout(testing.occupied), options.loss, threads)
         accounts: list[Account] = []
         for rank in reversed(options.ranks):
-            heir = self._truncated(self._winners[0], rank) if self._winners else None
+            heir = self._winners[0].first(rank) if self._winners else None
             best = yield from self._starts.best(training, rank, heir, [f"rank {rank}"])
-            self._winners.insert(0, model := cast(Model, best.model))
+            self._winners.insert(0, model := cast(Striped, best.model))
             accounts.insert(0, account := Accountant(testing, model, options.loss, threads).account(options.seed))
             if not math.isfinite(score := account.fit if options.figure == "fit" else account.loss):
                 raise InputError(f"the {options.loss.name} loss of the held-out cells is {score}; rescale the data")
@@ -80,7 +83,7 @@ class RankSweep:
             self._scores.insert(0, entry)
             log.info("rank %d: held-out %s %.8g", rank, options.figure, score)
         top = min(accounts, key=lambda account: account.excess)
-        margins = self._team.on_first(lambda: [_margin(account, top) for account in accounts])
+        margins = self._team.broadcast([_margin(account, top, testing) for account in accounts])
         for entry, margin in zip(self._scores, margins, strict=True):
             entry["margin"] = margin / top.of_constant
         return next(
@@ -106,13 +109,13 @@ class RankSweep:
                 for number, (half, outcomes) in enumerate(zip(halves, tried, strict=True)):
                     stage = [f"rank {entry['rank']}", f"half {number + 1}"]
                     outcomes.append((yield from self._starts.one(half, entry["rank"], 2 * start + number, stage)))
-                models = [cast(Model, max(outcomes, key=merit).model) for outcomes in tried]
-                entry["halves"] = match = self._team.on_first(partial(_least_match, *models))
+                models = [cast(Striped, max(outcomes, key=merit).model) for outcomes in tried]
+                entry["halves"] = match = _least_match(*models)
                 if match >= RELIABLE_HALVES:
                     break
             log.info("rank %d: the halves match by %.2f", entry["rank"], entry["halves"])
 
-    def _core_consistency(self, model: Model) -> float | None:
+    def _core_consistency(self, model: Striped) -> float | None:
         """It judges by least squares, so a good model under another loss can fail it. A matrix cannot."""
         tensor, options = self._task.tensor, self._task.options
         if not options.is_least_squares or len(tensor.shape) == 2:
@@ -122,18 +125,18 @@ class RankSweep:
     def _fold(self, totals: range) -> DistributedTensor:
         return masked(self._task.tensor, replace(self._mask, fold=Fold(self._task.options.seed, totals)))
 
-    def _truncated(self, model: Model, rank: int) -> Model:
-        return Model(model.weights[:rank], None if self._team.proc else [factor[:, :rank] for factor in model.factors])
 
-
-def _margin(account: Account, top: Account) -> float:
+def _margin(account: Account, top: Account, tensor: DistributedTensor) -> float:
     """How far its excess may lie above the `top` one by chance. Slices count as independent trials.
 
     That they also differ in truth only widens the margin, so the mode that shows the least is the one to go by.
     """
     differences = [ours - theirs for ours, theirs in zip(account.by_slice, top.by_slice, strict=True)]
-    enough = min(LEAST_SLICES, max(map(len, differences)))
-    error = min(each.std() * math.sqrt(each.size) for each in differences if each.size >= enough)
+    means = tensor.team.sum(np.array([each.sum() for each in differences])) / tensor.shape
+    squares = tensor.team.sum(
+        np.array([((each - mean) ** 2).sum() for each, mean in zip(differences, means, strict=True)])
+    )
+    error = math.sqrt(squares[np.array(tensor.shape) >= min(LEAST_SLICES, max(tensor.shape))].min())
     return float(STANDARD_ERRORS * error + RESOLUTION * top.of_constant + ROUNDINGS * top.rounding)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN
+from shmbridge.solvers.cp.layout import Layout
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import DEFAULT_RANK, Options
 from shmbridge.solvers.settings import RANKS, ZERO_OR_MORE, Setting
@@ -171,7 +172,7 @@ def _scale(task: Task[HtOptions]) -> float:
     with np.errstate(all="ignore"):
         own = sum(float(np.vdot(block.flat, block.flat)) for block in tensor.blocks)
     is_tame = tensor.team.broadcast(bool(1e-12 < tensor.team.sum(np.array([own], float))[0] < 1e24))
-    return 1.0 if is_tame else survey(tensor, tensor.occupied, GAUSSIAN, threads).scale
+    return 1.0 if is_tame else survey(tensor, Layout(tensor.occupied), GAUSSIAN, threads).scale
 
 
 HT = Method(

@@ -25,8 +25,7 @@ def component_scores(a: Fitted, b: Fitted) -> Matrix:
     a, b = a.normalized(), b.normalized()
     larger = np.maximum(a.weights[:, None], b.weights)
     scores = np.minimum(a.weights[:, None], b.weights) / np.where(larger > 0, larger, 1)
-    for ours, theirs in zip(a.factors, b.factors, strict=True):
-        scores *= np.abs(ours.T @ theirs)
+    scores *= np.abs(a.products(b)).prod(axis=0)
     scores[larger == 0] = 1
     partners, result = linear_sum_assignment(scores, maximize=True), np.zeros(a.rank)
     result[partners[0]] = np.minimum(scores[partners], 1)

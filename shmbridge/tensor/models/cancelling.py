@@ -11,11 +11,9 @@ MOST_COMPARED = 4096  # components; the pairs of more would fill the memory
 
 def cancelling(model: Model) -> list[int]:
     """Their columns. The model is in the standard form."""
-    if model.rank > MOST_COMPARED or not model.weights[0] or all(factor.min() >= 0 for factor in model.factors):
+    if model.rank > MOST_COMPARED or not model.weights[0]:
         return []
-    sizes, cosines = model.weights / model.weights[0], np.ones((model.rank, model.rank))
-    for factor in model.factors:
-        cosines *= factor.T @ factor
+    sizes, cosines = model.weights / model.weights[0], model.products(model).prod(axis=0)
     counts = sizes > NEGLIGIBLE
     with_rest = cosines @ sizes - sizes
     rests = np.sqrt((sizes @ cosines @ sizes - 2 * sizes * with_rest - sizes**2).clip(NEGLIGIBLE**2))

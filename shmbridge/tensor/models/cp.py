@@ -106,6 +106,10 @@ class Model(Fitted):
         left, right = khatri_rao(rows[:split], self.weights), khatri_rao(rows[split:], np.ones(self.rank))
         return np.matmul(left, right.T, out=values)
 
+    def products(self, other: "Model") -> Matrix:
+        """For each mode, the inner products of this model's columns with the other's."""
+        return np.array([ours.T @ theirs for ours, theirs in zip(self.factors, other.factors, strict=True)])
+
     def normalized(self) -> "Model":
         """The same tensor as the solvers return it: unit columns, fixed signs, and the largest weight first."""
         peaks = np.array([np.abs(factor).max(axis=0) for factor in self.factors])

@@ -225,7 +225,7 @@ def _is_basic(index: object) -> bool:
 
 def finite_array(values: ArrayLike, name: str) -> Matrix:
     array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+    if array.dtype.kind not in "biuf" or not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         raise InputError(f"a model's {name} must be finite real numbers")
     return read_only(array.astype(np.float64, copy=False))
 

@@ -36,7 +36,8 @@ def test_add_pulls(rank, dtype):
         least_squares.add_pulls(
             sums, factor, pull, pulling, out, listed, COLUMNS=columns, WIDTH=tiles.tile_width(columns)
         )
-    np.testing.assert_allclose([sums - before, kept], [2 * pulls, pulls], atol=1e-5)
+    np.testing.assert_allclose(sums - before, 2 * pulls, atol=1e-5)
+    np.testing.assert_allclose(kept[: listed.size], pulls[listed], atol=1e-5)
 
 
 @pytest.mark.parametrize("momentum", [0.0, 0.7])
@@ -80,9 +81,9 @@ def test_rows_that_catch_up_are_where_adam_takes_them_step_by_step(columns, step
     )
     for step in np.flatnonzero(touched.any(axis=1)).tolist():
         listed = np.repeat(np.flatnonzero(touched[step]), 2)  # a row that two procs ask for comes twice
-        adam.settle_rows(stack, sums, *state, rate, step + 1, listed, **in_blocks(stack))
+        adam.settle_rows(stack, sums, *state, rate, step + 1, listed, listed, **in_blocks(stack))
         sums += gradients[step] / 2
-    adam.settle_rows(stack, sums, *state, rate, steps + 1, np.arange(6), **in_blocks(stack))
+    adam.settle_rows(stack, sums, *state, rate, steps + 1, *[np.arange(6)] * 2, **in_blocks(stack))
     np.testing.assert_allclose(stack, naive.adam(start, gradients, rate, 0, 1), atol=1e-11)
     assert not sums.any() and np.array_equal(stack[0], start[0]) and np.isin(stack, [0, 1]).any()
 
@@ -94,7 +95,7 @@ def test_add_gradient(rank, filtered):
     (data, weights), owned = random.random((2, 100)), np.array([[0, 4], [11, 17], [17, 18]])
     out, cells = np.zeros_like(stack), np.ascontiguousarray(coords + np.c_[list(offsets)])
     variant = {"LOOKAHEAD": 8, "ORDER": 3, "FILTERED": filtered, "DERIVATIVE": Inlined(lambda x, m: m * m - x, "test")}
-    adam.add_gradient(out, stack, cells, data, weights, 20, (5, 100), owned, **in_blocks(stack), **variant)
+    adam.add_gradient(out, stack, cells, cells, data, weights, 20, (5, 100), owned, **in_blocks(stack), **variant)
     slopes = weights * (naive.predict(factors, coords) ** 2 * (np.arange(100) >= 20) - data)
     expected = np.vstack([naive.mttkrp(coords[:, 5:], slopes[5:], factors, mode) for mode in range(3)])
     if filtered:

@@ -61,7 +61,7 @@ def test_draws_are_uniform_over_entries_and_over_zeros():
 def test_draws_by_mass_and_their_weights(rank):
     stack, factors, _ = stacked((4, 3, 5), rank)
     running, starts, stops = np.zeros((13, stack.shape[1])), (1, 4, 9), (4, 7, 12)
-    sampling.sum_magnitudes(running, stack, **in_blocks(stack))
+    sampling.sum_magnitudes(running[1:], stack, **in_blocks(stack))
     inner = [np.abs(factors[0][1:]), np.abs(factors[1]), np.abs(factors[2][2:])]
     components = np.cumsum(np.prod([factor.sum(axis=0) for factor in inner], axis=0))
     drawn, are_zeros = np.zeros((50, 3, 400), np.int64), np.random.default_rng(0).random((50, 400)) < 0.8

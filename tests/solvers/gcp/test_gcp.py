@@ -8,7 +8,7 @@ from helpers import from_dense, random_model, random_tensor, solver_of, two_box_
 import shmbridge as sb
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.gcp import adam
+from shmbridge.solvers.gcp import routes
 from shmbridge.solvers.gcp.gcp import SAMPLERS
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
@@ -120,9 +120,9 @@ def test_catching_up_is_plain_adam(monkeypatch):
     x = random_tensor((3000, 20, 500), 2000)
     models, fit = [], {"rank": 3, "loss": "poisson", "sampler": "stratified", **QUICK}  # its draws ignore the factors
     for is_lazy in True, False:
-        monkeypatch.setattr(adam, "SAMPLES_PER_ROW", int(is_lazy))
+        monkeypatch.setattr(routes, "SAMPLES_PER_ROW", int(is_lazy))
         with solver_of(x, **fit) as gcp:
-            assert gcp.epochs.adam.is_lazy == is_lazy
+            assert isinstance(gcp.epochs.routes, routes.TouchedRows) == is_lazy
         models.append(sb.decompose(x, **fit))
     lazy, plain = models
     assert not lazy.history[-1]["rolled_back"] and lazy.loss == pytest.approx(plain.loss, rel=1e-9)

@@ -56,7 +56,7 @@ def assert_like_the_naive_solver(x, method, tensor=None, **settings):
     guess, iterations = random_model(x.shape, 3), 1 if method == "apr" else 2  # APR's first has no momentum
     with solver_of(tensor or x, guess, method=method, tol=0, threads=3, **settings) as solver:
         *_, figures = islice(solver.iterations(), iterations)
-        model = solver.model()
+        model = solver.model().gathered()
     if method == "als":
         expected = sb.Model(np.ones(3), naive.als(x, guess.factors, iterations))
     else:

@@ -8,6 +8,7 @@ from shmbridge.kernels.cpu.cells import GOLDEN
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.als import AlsOptions
+from shmbridge.solvers.cp.balance import in_first_mode
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Task
@@ -41,16 +42,19 @@ def for_least_squares(work: Workspace, task: Task[AlsOptions]) -> None:
     """
     factors, tensor, rank, nonneg = work.factors, task.tensor, work.factors.rank, task.options.nonneg
     guess.fill_random(factors, task.options.seed, guess.lowest_entry(work.data, nonneg))
-    factors.stack[:, 0] = 1
     peaks = np.empty((0, 0), int) if not tensor.zeros else _peaks(tensor, rank // 2)
-    for mode, (start, stop) in enumerate(factors.window if peaks.size else ()):
-        factors.of(mode)[:, rank - len(peaks) : rank] = np.arange(start, stop)[:, None] == peaks[:, mode]
+    with factors.editing() as stretches:
+        for mode, indices, rows in stretches:
+            factors.stack[rows, 0] = 1
+            if peaks.size:
+                factors.stack[rows, rank - len(peaks) : rank] = np.arange(*indices)[:, None] == peaks[:, mode]
     if nonneg or tensor.mask or task.options.ridge:  # a plain first solve never reads the sizes
         lengths = np.sqrt(np.einsum("krr->kr", work.moments(work.rows())))
         mean = work.data.sum / tensor.cells
         centred = max(1 - mean * work.data.sum / work.data.sum_of_squares, LEAST_CENTRED)
         scales = math.sqrt(centred) * guess.typical_size(work, task) / np.where(lengths > 0, lengths, 1).prod(axis=0)
-        factors.of(0)[:, :rank] *= [mean if mean > 0 or not nonneg else scales[0], *scales[1:]]
+        scales[0] = mean if mean > 0 or not nonneg else scales[0]
+        factors.rescale(in_first_mode(scales, len(work.modes)))
     work.refresh()
 
 
