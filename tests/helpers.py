@@ -19,6 +19,7 @@ import pytest
 import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.requests import checked_settings, options_for
 
@@ -101,7 +102,7 @@ def solver_of(x, guess=None, **settings):
     tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
     options = options_of(**{"rank": guess and guess.rank} | settings)
     with Threads(options.threads or 1) as threads, open_engine(options.device, tensor.team, threads) as engine:
-        yield options.method.solver_for(Task(tensor, options, engine, guess, tensor.team.broadcast(guess is not None)))
+        yield options.method.solver_for(Task(tensor, options, engine, Striped.of(guess, tensor.team)))
 
 
 def two_box_tensor():

@@ -11,6 +11,7 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.libraries import pa
 
 FIRST_BYTES = 20  # enough to tell a format by
+HEAD_BYTES = 1 << 18  # in which any preamble lies
 BLOCK_BYTES = 4 << 20  # also the longest line
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
 NOT_TEXT = "this is not UTF-8 text (only text may be compressed, and its name must end in .gz or .bz2)"
@@ -57,6 +58,7 @@ def first_bytes(path: PathLike) -> bytes:
 
 def _chunks(path: PathLike) -> Iterator[bytes]:
     with open(path, "rb") as file, pa.input_stream(file, split_name(path)[2]) as stream:
+        yield stream.read(min(HEAD_BYTES, BLOCK_BYTES))  # all that some callers want
         yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 

@@ -13,7 +13,6 @@ from shmbridge.tensor.boxes.box import MAX_MODES, checked_shape
 
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
 WORD = re.compile(r"""[^\s,;|"']+""")  # whatever the delimiter
-_HEAD_BYTES = 1 << 18
 _BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
 
 
@@ -47,7 +46,7 @@ def split_preamble(blocks: Iterator[Block]) -> tuple[Preamble, Iterator[Block]]:
 
 def _lines(block: Block) -> Iterator[_Line]:
     end = 0
-    for number, raw in enumerate(block.data[:_HEAD_BYTES].split(b"\n"), block.first_line):
+    for number, raw in enumerate(block.data.split(b"\n"), block.first_line):
         end += len(raw) + 1
         text = raw.decode("utf-8-sig", errors="replace").lower().replace("%%matrixmarket", "matrixmarket")
         if words := WORD.findall(re.split("#|//|%", text)[0]):

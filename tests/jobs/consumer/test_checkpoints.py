@@ -29,6 +29,7 @@ from helpers import (
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
 from shmbridge.jobs.consumer import output
+from shmbridge.parallel.team import Team
 
 STOPS = [(signal.SIGTERM, "stopped by SIGTERM"), (signal.SIGHUP, "stopped by SIGHUP"), (signal.SIGINT, "interrupted")]
 
@@ -204,7 +205,10 @@ def test_a_finished_fit_takes_the_name_and_removes_its_own_checkpoint(caplog):
 
 
 def test_a_model_that_another_run_finishes_meanwhile_stays():
-    checkpoints, theirs = output.Checkpoints(output.Output.checked("m.npz", None), None, None), random_model((2, 2), 2)
+    checkpoints, theirs = (
+        output.Checkpoints(output.Output.checked("m.npz", None), None, None, Team()),
+        random_model((2, 2), 2),
+    )
     checkpoints.save(random_model((2, 2), 1), 0)
     sb.save_model(theirs, "m.npz")
     checkpoints.save(random_model((2, 2), 3), 0)
@@ -236,7 +240,7 @@ def test_a_checkpoint_that_cannot_be_written_does_not_end_the_fit(monkeypatch, c
 def test_when_checkpoints_are_due(monkeypatch, step, cost, every, expected):
     clock, times = SimpleNamespace(now=0, monotonic=lambda: clock.now), []
     monkeypatch.setattr(output, "time", clock)
-    checkpoints = output.Checkpoints(output.Output.checked("m.npz", every), None, None)
+    checkpoints = output.Checkpoints(output.Output.checked("m.npz", every), None, None, Team())
     while clock.now < 600:
         clock.now += step
         if checkpoints.is_due(step):

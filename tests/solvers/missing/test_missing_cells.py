@@ -10,6 +10,7 @@ import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.missing.masked import masked
@@ -46,7 +47,7 @@ def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr("shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0)  # 0 makes it prefetch
     (tensor, seen), model = hiding(missing, fold), planted(SHAPE, 3)
     factors = Factors(tensor, sb.Box.whole(SHAPE), 3)
-    guess.fill_with_weights(factors, model)
+    guess.fill_with_weights(factors, Striped.of(model, tensor.team))
     held = [factors.of(mode)[:, :3] for mode in range(3)]
     with threading.Threads(3) as threads:
         observed = Observed(tensor, factors, np.ones(sum(SHAPE), bool), outer, threads)
@@ -77,7 +78,7 @@ def test_the_held_out_score(loss, tolerance):
     (tensor, seen), model = hiding(KINDS["both"], Fold(0, HELD_OUT)), random_model(SHAPE, 3)
     x, m = naive.dense(COUNTS)[seen], naive.full(model)[seen]
     expected = np.vectorize(loss_named(loss).value)(x, m).sum()
-    account = Accountant(tensor, model, loss_named(loss), threading.Threads(1)).account(0)
+    account = Accountant(tensor, Striped.of(model, tensor.team), loss_named(loss), threading.Threads(1)).account(0)
     assert account.loss == pytest.approx(expected, rel=tolerance)
     assert loss != "gaussian" or account.fit == pytest.approx(1 - np.sqrt(expected / (x @ x)))
 
