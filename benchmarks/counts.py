@@ -59,13 +59,13 @@ def main(path: str, output: str) -> None:
     own, totals = {"bytes read": figure("io", "rchar") - before}, []
     with sb.publish(share, meta=f"{output}.meta", comm=comm) as shared, sb.attach(shared.meta, comm=comm) as x:
         del share
-        for iterations in FEW, MORE:
+        for iterations in FEW, FEW, MORE:  # the first also sets the node up
             counts.clear()
             model = decompose_attached(x, FIT | {"max_iters": iterations}, None, output, None)
             totals.append(counts.copy())
         x.reply(model)
         fit = shared.wait().fit
-    own |= {name: (totals[1][name] - totals[0][name]) / (MORE - FEW) for name in totals[1]}
+    own |= {name: (totals[2][name] - totals[1][name]) / (MORE - FEW) for name in totals[2]}
     own |= {"peak bytes": 1024 * figure("status", "VmHWM"), "of them new": 1024 * (figure("status", "VmHWM") - at_rest)}
     if everyones := comm.gather(own):
         for name in own:

@@ -81,7 +81,10 @@ def _room_in_group(words: list[str]) -> float:
     """The cache of files can be dropped. /dev/shm is not counted among that."""
     limit, used, *pairs = words
     figures = dict(zip(pairs[::2], map(int, pairs[1::2]), strict=True))
-    cached = sum(figures.get(f"total_{name}", figures.get(name, 0)) for name in ("active_file", "inactive_file"))
+    cached = sum(
+        figures.get(f"total_{name}", figures.get(name, 0))
+        for name in ("active_file", "inactive_file", "slab_reclaimable")
+    )
     return max(int(limit) - int(used) + cached, 1) if limit.isdigit() else math.inf
 
 
