@@ -3,8 +3,6 @@
 python benchmarks/procs.py DATA_FOLDER [memory] [speed]
 """
 
-import argparse
-import logging
 import subprocess
 import sys
 import tempfile
@@ -79,16 +77,5 @@ def speed(data: Path, rounds: int = 5) -> None:
                 print(f"{tensor}, {name}: {threads:.1f} ms on threads, {procs:.1f} on procs, {ratio:.2f}", flush=True)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (memory, speed)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path)
-    parser.add_argument("parts", nargs="*", default=parts)
-    arguments = parser.parse_args()
-    logging.getLogger("shmbridge").setLevel(logging.ERROR)
-    for name in arguments.parts:
-        parts[name](arguments.data)
-
-
 if __name__ == "__main__":
-    main()
+    real.run_parts(__doc__, memory, speed)

@@ -1,5 +1,8 @@
 """The real tensors that the benchmarks use."""
 
+import argparse
+import logging
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -24,3 +27,15 @@ def read(folder: Path, name: str) -> sb.SparseTensor | np.ndarray:
     times = {"day": compute.day_of_year(flights["date"]), "hour": compute.hour(flights["date"])}
     events = pyarrow.table(times | {end: flights[end] for end in ("origin", "destination")})
     return sb.from_table(events, events.column_names)
+
+
+def run_parts(description: str, *parts: Callable[[Path], None]) -> None:
+    """The main function of a benchmark whose parts each take the data folder."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("data", type=Path, help="the folder with the tensors")
+    parser.add_argument("parts", nargs="*", default=by_name)
+    arguments = parser.parse_args()
+    logging.getLogger("shmbridge").setLevel(logging.ERROR)
+    for name in arguments.parts:
+        by_name[name](arguments.data)

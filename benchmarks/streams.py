@@ -3,9 +3,7 @@
 python benchmarks/streams.py DATA_FOLDER [quality] [genten] [steady] [odd]
 """
 
-import argparse
 import json
-import logging
 import sys
 import tempfile
 import time
@@ -119,16 +117,5 @@ def odd(data: Path) -> None:
         print(f"{loss}: its score over the next worst is at least", *np.min(found, axis=0).round(1), "(stream, score)")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (quality, genten, steady, odd)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help=f"a folder with {', '.join(MODES)}")
-    parser.add_argument("parts", nargs="*", default=parts)
-    arguments = parser.parse_args()
-    logging.getLogger("shmbridge").setLevel(logging.ERROR)
-    for name in arguments.parts:
-        parts[name](arguments.data)
-
-
 if __name__ == "__main__":
-    main()
+    real.run_parts(__doc__, quality, genten, steady, odd)
