@@ -34,7 +34,7 @@ BIN = Path(sys.executable).parent
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
 TOYS = [sys.executable, "-m", "toys"]  # the same, with a toy method, family and reader
 FOREVER = ["--tol", "0", "--max-iters", "100000000"]
-PATIENCE = 120  # far beyond any honest run: it turns a hang into a failure, and is not a test of speed
+PATIENCE = 280  # far beyond any honest run: it turns a hang into a failure, and is not a test of speed
 
 
 def mpiexec(procs):

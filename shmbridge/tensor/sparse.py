@@ -30,6 +30,7 @@ class SparseTensor:
     """
 
     is_dense = False
+    is_tally = False  # of some of a table's rows, so that other procs' shares may have the same cells
 
     def __init__(
         self,

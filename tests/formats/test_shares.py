@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
-from helpers import mpiexec, program, random_tensor
+from helpers import SHMBRIDGE, mpiexec, program, random_tensor
 
 import shmbridge as sb
 from shmbridge.formats.arrays.members import Checked, Member
@@ -81,3 +81,13 @@ def test_the_checksums_of_pieces_give_that_of_the_whole():
     data, edges = np.random.default_rng(0).bytes(5000), [0, 1, 1, 777, 5000]
     pieces = [Checked(a, b - a, zlib.crc32(data[a:b])) for a, b in pairwise(edges)]
     assert Member(None, b"head", None).crc_of(pieces[::-1]) == zlib.crc32(b"head" + data)
+
+
+def test_rows_of_one_cell_on_several_procs_add_up_without_a_warning(processes):
+    parquet.write_table(pa.table({"a": [1, 2, 1, 2], "b": [1, 1, 1, 1]}), "x.parquet", row_group_size=2)
+    command = "publish", "x.parquet", "--modes", "a,b", "--meta", "x.meta", "--once"
+    producer = processes.start(*mpiexec(2), *SHMBRIDGE, *command)
+    with sb.attach("x.meta") as x:
+        assert (x[0, 0], x[1, 0]) == (2, 2)
+        x.reply(sb.decompose(x, 1))
+    assert "duplicates" not in producer.finish(0).stderr

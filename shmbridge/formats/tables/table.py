@@ -117,9 +117,11 @@ def tabulate(
     amounts = np.ones(kept.sum()) if values is None else values[kept]
     entries = summed(np.array(indices, index_dtype(shape)), amounts, shape)
     missing = _without_a_value(np.hstack(everyones(np.array(gaps))), entries[0], shape, team)
-    return SparseTensor(
+    tensor = SparseTensor(
         *entries, shape, Labels(shape, per_mode, base=1), missing_cells=None if team and team.proc else missing
     )
+    tensor.is_tally = team is not None
+    return tensor
 
 
 def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None) -> NDArray[Any] | None:
