@@ -14,7 +14,7 @@ from shmbridge.bridge.layout import ELEMENT_TYPES, MAX_ARRAYS, TYPE_CODES, Array
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
-from shmbridge.tensor import Coords, Fitted, Labels, Matrix, Missing, Shape
+from shmbridge.tensor import Coords, Fitted, Labels, Missing, Model, Shape
 from shmbridge.tensor.missing import all_missing
 
 Arrays = dict[str, NDArray[Any]]
@@ -27,9 +27,9 @@ def write_model(name: str, model: Fitted) -> None:
     _write(name, family_of(model).code, arrays | {key: np.frombuffer(text, np.uint8) for key, text in texts.items()})
 
 
-def begin_model(name: str, model: Fitted, weights: Matrix, shapes: Mapping[str, Shape]) -> None:
+def begin_model(name: str, model: Model, shapes: Mapping[str, Shape]) -> None:
     """With room for matrices of these `shapes`, which several procs then fill in."""
-    arrays: Arrays = {"weights": weights, "report": np.frombuffer(model.report_json().encode(), np.uint8)}
+    arrays: Arrays = {"weights": model.weights, "report": np.frombuffer(model.report_json().encode(), np.uint8)}
     _write(name, family_of(model).code, arrays, shapes)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Device
+from shmbridge.parallel.stripes import stripe_of
 from shmbridge.parallel.team import Team
 
 BUFFER_BYTES = 1 << 20  # of the rows that a proc sends at once, about
@@ -147,7 +148,7 @@ def _elect(team: Team, names: Indices, count: int, turn: int, level: int) -> Ind
     """One of its users for each name. Each proc holds the election for a range, so none needs a table of all rows."""
     if team.size == 1:
         return np.zeros_like(names)
-    edges = [count * proc // team.size for proc in range(1, team.size)]
+    edges = [stripe_of(count, team, proc)[0] for proc in range(1, team.size)]
     asked = team.swap(_filled(np.split(names, np.searchsorted(names, edges))))
     sizes, ballots = list(map(len, asked.values())), np.concatenate([names[:0], *asked.values()])
     by_name = np.argsort(ballots, kind="stable")

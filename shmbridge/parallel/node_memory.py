@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from shmbridge.errors import NoRoomError
+from shmbridge.parallel.stripes import stripe_of
 from shmbridge.parallel.team import Team
 
 HUGE_PAGE = 2 << 20
@@ -61,7 +62,7 @@ def _shared_bytes(node: Team, size: int) -> NDArray[np.uint8]:
             skip, access = -memory.ctypes.data % unit, mmap.PROT_READ | mmap.PROT_WRITE
             if _libc.mmap(memory.ctypes.data + skip, pages * unit, access, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
                 raise OSError(code := ctypes.get_errno(), os.strerror(code))
-            start, stop = (pages * proc // node.size * unit for proc in (node.proc, node.proc + 1))
+            start, stop = (page * unit for page in stripe_of(pages, node))
             if start < stop:
                 os.posix_fallocate(fd, start, stop - start)  # or a lack of memory could be a SIGBUS
                 with suppress(OSError):  # rows are read at random, so small pages would miss the TLB

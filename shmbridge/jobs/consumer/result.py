@@ -1,5 +1,7 @@
 """Putting a model into the shared memory of every node that has a writer."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shmbridge.bridge import tables
@@ -12,19 +14,21 @@ from shmbridge.tensor import Fitted
 
 def write_result(model: Fitted, node: Node, reader: Reader, claim: Claim) -> None:
     """Collective. The model is in stripes, or else on proc 0."""
-    copy = model if isinstance(model, Striped) else node.for_leaders(model)
     if isinstance(model, Striped):
         model.report = node.team.broadcast(model.report)
-    with node.team.together():
-        for writer in node.leads[:1]:
-            with reader.making_result(claim, writer) as name:
-                if isinstance(copy, Striped):
-                    shapes = {key: (length, copy.rank) for key, (length, _) in copy.by_name().items()}
-                    tables.begin_model(name, copy, copy.weights, shapes)
-                else:
-                    tables.write_model(name, copy)
-    if isinstance(model, Striped):
+        shapes = {key: (length, model.rank) for key, (length, _) in model.by_name().items()}
+        _create(node, reader, claim, lambda name: tables.begin_model(name, model, shapes))
         _fill(model, node, [Home(reader.run, writer).result(claim.ticket) for writer in node.writers[:1]])
+    else:
+        copy = node.for_leaders(model)
+        _create(node, reader, claim, lambda name: tables.write_model(name, copy))
+
+
+def _create(node: Node, reader: Reader, claim: Claim, write: Callable[[str], None]) -> None:
+    with node.team.together():
+        if node.leads:
+            with reader.making_result(claim, node.leads[0]) as name:
+                write(name)
 
 
 def _fill(model: Striped, node: Node, names: list[str]) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs.consumer.attach import Attachment
@@ -99,7 +99,7 @@ def _follow(
 class _Supervisor:
     def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
         self._team, self._job, self._peer = team, job, peer
-        self._checkpoints = job.output and Checkpoints(job.output, Striped.of(job.guess, team), job.labels, team)
+        self._checkpoints = job.output and Checkpoints(job.output, cast(Striped | None, job.guess), job.labels, team)
 
     def run(self, work: Work, blas: OneBlasThread) -> Fitted:
         try:

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.kernels.thresholds import LIFT
-from shmbridge.parallel.stripes import Striped, rows_from_stripes
+from shmbridge.parallel.stripes import Striped, rows_from_stripes, stripe_of
 from shmbridge.solvers.cp.balance import column_lengths
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.options import Options
@@ -114,7 +113,7 @@ def _random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
     team, rank = factors.team, factors.rank
     grams = np.zeros((len(factors.shape), rank, rank))
     for mode, (length, (start, stop)) in enumerate(zip(factors.shape, factors.window, strict=True)):
-        first, last = even_spans(0, length, team.size)[team.proc]
+        first, last = stripe_of(length, team)
         if start <= first and last <= stop and factors.dtype == np.float64:
             chunks: Iterable[Matrix] = [np.asarray(factors.of(mode)[first - start : last - start, :rank], float)]
         else:
