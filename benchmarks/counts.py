@@ -1,6 +1,6 @@
 """Count what a few cores cannot time: each proc's traffic, bytes read and peak memory, from a file to a saved model.
 
-tests/slurm-cluster srun --mpi=pmix -N 4 -n 64 python benchmarks/counts.py FILE.tns MODEL.npz
+tests/slurm-cluster srun --mpi=pmix -N 4 -n 64 python benchmarks/counts.py FILE.tns MODEL.npz [RANK_GROUPS]
 """
 
 import logging
@@ -47,7 +47,7 @@ def count_traffic() -> None:
         setattr(MpiGroup, name, counting(getattr(MpiGroup, name)))
 
 
-def main(path: str, output: str) -> None:
+def main(path: str, output: str, groups: str = "1") -> None:
     logging.getLogger("shmbridge").setLevel(logging.ERROR)
     count_traffic()
     if not comm.rank:
@@ -61,7 +61,9 @@ def main(path: str, output: str) -> None:
         del share
         for iterations in FEW, FEW, MORE:  # the first also sets the node up
             counts.clear()
-            model = decompose_attached(x, FIT | {"max_iters": iterations}, None, output, None)
+            model = decompose_attached(
+                x, FIT | {"max_iters": iterations, "rank_groups": int(groups)}, None, output, None
+            )
             totals.append(counts.copy())
         x.reply(model)
         fit = shared.wait().fit

@@ -13,6 +13,7 @@ import numpy as np
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Device
+from shmbridge.parallel.shares import RankGroups
 from shmbridge.parallel.stripes import stripe_of
 from shmbridge.parallel.team import Team
 
@@ -45,9 +46,14 @@ class Traffic(NamedTuple):
 class Hop:
     """The rows that this proc borrows from others of a team, and those that it lends them."""
 
-    def __init__(self, team: Team, borrowed: Traffic, lent: Traffic, each: int = 1 << 62) -> None:
-        """A message has up to `each` rows, on which the procs agree."""
-        self.team, self.borrowed, self.lent = team, borrowed, lent
+    def __init__(
+        self, team: Team, borrowed: Traffic, lent: Traffic, each: int = 1 << 62, groups: RankGroups | None = None
+    ) -> None:
+        """A message has up to `each` rows, on which the procs agree. Of a row, only the borrower's columns travel."""
+        self.team, self.borrowed, self.lent, self._pieces = team, borrowed, lent, groups.pieces if groups else 1
+        if groups and groups.pieces > 1:
+            borrowed = Traffic(borrowed.rows * groups.pieces + groups.of(team.proc), borrowed.counts)
+            lent = Traffic(lent.rows * groups.pieces + np.repeat(groups.of_procs, lent.counts), lent.counts)
         rounds = -(-max(*borrowed.counts, *lent.counts) // each)
         self._rounds = list(zip(borrowed.in_rounds(each, rounds), lent.in_rounds(each, rounds), strict=True))
 
@@ -61,6 +67,7 @@ class Hop:
             self._move(factor[None], lent, borrowed, False, device)
 
     def _move(self, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool, device: Device) -> None:
+        matrix = matrix.reshape(len(matrix), matrix.shape[1] * self._pieces, matrix.shape[2] // self._pieces)
         out, into = (np.empty((some.rows.size, matrix.shape[-1]), matrix.dtype) for some in (sent, received))
         device.take_rows(out, matrix, sent.rows, are_sums)
         self.team.swap_rows(out, sent.counts, into, received.counts)
@@ -88,17 +95,26 @@ class RowExchange:
     """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
 
     def __init__(
-        self, team: Team, node: Team, names: Indices, rows: Indices, count: int, row_bytes: int, device: Device = HOST
+        self,
+        team: Team,
+        node: Team,
+        names: Indices,
+        rows: Indices,
+        count: int,
+        row_bytes: int,
+        device: Device = HOST,
+        groups: RankGroups | None = None,
     ) -> None:
         """This proc keeps the row that all procs call ``names[j]`` (ascending, under `count`) at ``rows[j]``."""
         self._team, self._node, self._row_bytes, self.device = team, node, row_bytes, device
         turn = int(np.clip(count // (256 * team.size), 1, LONGEST_TURN))
         agents = _elect(node, names, count, turn, 0)
-        self._local, is_agent = self._hop(node, names, rows, agents), agents == node.proc
+        alike = groups and groups._replace(of_procs=[groups.of(team.proc)] * node.size)
+        self._local, is_agent = self._hop(node, names, rows, agents, alike), agents == node.proc
         owners = np.full(np.count_nonzero(is_agent), team.proc)
         if node.size < team.size:  # on every proc, or on none
             owners = _elect(team, names[is_agent], count, turn, 1)
-        self._remote = self._hop(team, names[is_agent], rows[is_agent], owners)
+        self._remote = self._hop(team, names[is_agent], rows[is_agent], owners, groups)
         self.owned: Indices = rows[is_agent][owners == team.proc]
         self.guests: Indices = self._remote.borrowed.rows  # of other nodes, for which this proc is the agent
         self._names = names if team.size > 1 else names[:0].copy()
@@ -132,7 +148,9 @@ class RowExchange:
         ]
         return self._hop(self._team, self._names, rows[order], owners)
 
-    def _hop(self, team: Team, names: Indices, rows: Indices, holders: Indices) -> Hop:
+    def _hop(
+        self, team: Team, names: Indices, rows: Indices, holders: Indices, groups: RankGroups | None = None
+    ) -> Hop:
         borrowed = np.flatnonzero(holders != team.proc)
         borrowed = borrowed[np.argsort(holders[borrowed], kind="stable")]
         counts = np.bincount(holders[borrowed], minlength=team.size)
@@ -141,7 +159,7 @@ class RowExchange:
         lent_counts = [len(asked.get(proc, ())) for proc in range(team.size)]
         peers = max(1, *team.gather_all(max(len(asked), int(np.count_nonzero(counts)))))
         each = max(BUFFER_BYTES // (peers * self._row_bytes), 64)
-        return Hop(team, Traffic(rows[borrowed], counts.tolist()), Traffic(rows[lent], lent_counts), each)
+        return Hop(team, Traffic(rows[borrowed], counts.tolist()), Traffic(rows[lent], lent_counts), each, groups)
 
 
 def _elect(team: Team, names: Indices, count: int, turn: int, level: int) -> Indices:

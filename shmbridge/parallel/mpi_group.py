@@ -140,6 +140,12 @@ class MpiGroup(Team):
         else:
             super().read_part(stored, part)
 
+    def write_at(self, path: str, pieces: Sequence[tuple[int, NDArray[Any]]]) -> str | None:
+        chunks = [
+            (offset + n * LONGEST_MESSAGE, each) for offset, array in pieces for n, each in enumerate(_pieces(array))
+        ]
+        return mpi_io.write_at(self, self._comm, path, chunks)
+
 
 _pending: list[MPI.Request] = []  # a request that is abandoned must keep its buffer
 

@@ -1,11 +1,14 @@
-"""Each proc's box of a raw array in a file, by collective MPI-IO. Importing this module starts MPI."""
+"""Each proc's piece of a file, by MPI-IO. Importing this module starts MPI."""
 
 import math
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import IO
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays.npy import RawArray
@@ -27,11 +30,9 @@ def read_part(team: Team, comm: MPI.Intracomm, stored: RawArray, part: DensePart
                 raise InputError("the file has been cut short")
             if max(stored.shape) >= 2**31:
                 raise InputError("several procs can read only modes shorter than 2^31")
-        has_colon = ":" in stored.path  # which MPI takes to end the name of a file system
-        name = f"/proc/self/fd/{plain.fileno()}" if has_colon else stored.path
         hints = MPI.Info.Create(_DIRECT if min(team.gather_all(_run_bytes(stored, part))) >= LONG_RUN else None)
         held.callback(hints.Free)
-        file = MPI.File.Open(comm, name, MPI.MODE_RDONLY, hints)
+        file = MPI.File.Open(comm, _name_of(plain), MPI.MODE_RDONLY, hints)
         value = view = MPI.BYTE.Create_contiguous(stored.dtype.itemsize).Commit()
         held.callback(value.Free)
         if part.nnz:
@@ -45,6 +46,30 @@ def read_part(team: Team, comm: MPI.Intracomm, stored: RawArray, part: DensePart
             file.Read_all([buffer.view(np.uint8), target.size, value])
             target[:] = buffer[: target.size]
         file.Close()
+
+
+def write_at(team: Team, comm: MPI.Intracomm, path: str, pieces: Sequence[tuple[int, NDArray[np.uint8]]]) -> str | None:
+    with ExitStack() as held:
+        with team.together(), blaming(path):
+            plain = held.enter_context(open(path, "r+b"))
+        file = MPI.File.Open(comm, _name_of(plain), MPI.MODE_RDWR)
+        held.callback(file.Close)
+        try:
+            for offset, data in pieces:
+                file.Write_at(offset, data, status := MPI.Status())
+                if status.Get_count() != data.size:
+                    return "the file system is full, or has failed"
+            os.fsync(plain.fileno())
+        except MPI.Exception as error:
+            return MPI.Get_error_string(error.Get_error_class())
+        except OSError as error:
+            return error.strerror
+    return None
+
+
+def _name_of(file: IO[bytes]) -> str:
+    """MPI takes a colon to end the name of a file system."""
+    return f"/proc/self/fd/{file.fileno()}" if ":" in file.name else file.name
 
 
 def _run_bytes(stored: RawArray, part: DensePart) -> float:

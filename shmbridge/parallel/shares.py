@@ -57,6 +57,16 @@ class Share:
         return cls(part, portion.entries, cells)
 
 
+class RankGroups(NamedTuple):
+    """Into how many runs the factors' columns are cut, and which run each proc multiplies by."""
+
+    pieces: int = 1
+    of_procs: Sequence[int] = ()
+
+    def of(self, proc: int) -> int:
+        return self.of_procs[proc] if self.of_procs else 0
+
+
 @dataclass(frozen=True)
 class DistributedTensor:
     team: Team
@@ -69,6 +79,8 @@ class DistributedTensor:
     missing_cells: Coords = field(default_factory=lambda: Missing().cells)  # the whole tensor's own
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
+    groups: RankGroups = field(default_factory=RankGroups)
+    copies: Sequence[Share] = ()  # of the other rank groups' shares, which only a product walks
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
@@ -84,11 +96,13 @@ class DistributedTensor:
         return [*(share.box for share in self.shares), *(block.box for block in self.blocks)]
 
     @property
+    def walked(self) -> list[Share]:
+        return [share for share in (*self.shares, *self.copies) if share.nnz]
+
+    @property
     def occupied(self) -> Box:
         """Around the boxes in which this proc has nonzeros."""
-        return hull(
-            [*(share.box for share in self.shares if share.nnz), *(block.box for block in self.blocks)], len(self.shape)
-        )
+        return hull([each.box for some in (self.walked, self.blocks) for each in some], len(self.shape))
 
     @property
     def cells(self) -> int:

@@ -3,9 +3,8 @@
 import json
 import os
 import zlib
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +24,8 @@ SMALL = 1 << 20  # bytes of factors that are not worth every proc's opening the 
 
 def save_together(model: Fitted, path: PathLike, team: Team) -> None:
     """As `save_model`. If only proc 0 can reach the folder, it gathers the model."""
-    if not (isinstance(model, Striped) and 8 * model.rank * sum(model.shape) > SMALL and _wrote(model, path, team)):
+    is_large = isinstance(model, Striped) and team.size > 1 and 8 * model.rank * sum(model.shape) > SMALL
+    if not (is_large and _wrote(cast(Striped, model), path, team)):
         whole = gathered(model)
         team.on_first(lambda: save_model(whole, path))
 
@@ -39,11 +39,15 @@ def _wrote(model: Striped, path: PathLike, team: Team) -> bool:
         if team.any(not os.access(draft, os.W_OK)):
             raise _UnreachableError
         planned = members.planned(draft, {name: (length, model.rank) for name, (length, _) in stripes.items()})
+        pieces, writes = [], []
+        for member, (length, stripe) in zip(planned, stripes.values(), strict=True):
+            data, start = np.ascontiguousarray(stripe), 8 * model.rank * stripe_of(length, team)[0]
+            pieces.append(Checked(start, data.nbytes, zlib.crc32(data.data)))
+            writes.append((member.array.offset + start, data))
+        failure = team.write_at(draft, writes)
         with team.together():
-            try:
-                pieces = _write_stripes(draft, planned, [stripe for _, stripe in stripes.values()], team)
-            except OSError as error:
-                raise ShmBridgeError(f"cannot write {path}: {error.strerror}") from None
+            if failure:
+                raise ShmBridgeError(f"cannot write {path}: {failure}")
         by_member = zip(*team.gather(pieces), strict=True)
         with team.together(), held:
             if file:
@@ -58,20 +62,6 @@ def _wrote(model: Striped, path: PathLike, team: Team) -> bool:
 
 class _UnreachableError(Exception):
     pass
-
-
-def _write_stripes(draft: str, planned: Sequence[Member], stripes: Sequence[NDArray[Any]], team: Team) -> list[Checked]:
-    pieces = []
-    with open(draft, "r+b") as file:
-        for member, stripe in zip(planned, stripes, strict=True):
-            data = np.ascontiguousarray(stripe).reshape(-1).data
-            start = 8 * stripe.shape[1] * stripe_of(member.array.shape[0], team)[0]
-            file.seek(member.array.offset + start)
-            file.write(data)
-            pieces.append(Checked(start, data.nbytes, zlib.crc32(data)))
-        file.flush()
-        os.fsync(file.fileno())
-    return pieces
 
 
 def guess_in_stripes(source: Any, team: Team) -> Striped | None:

@@ -90,6 +90,10 @@ class Team:
             for box, values in stored.pieces(part.box):
                 part.within(box).values[...] = values
 
+    def write_at(self, path: str, pieces: Sequence[tuple[int, NDArray[Any]]]) -> str | None:
+        """Contiguous arrays at their offsets in a file that exists. Returns why this proc failed, if it did."""
+        raise NotImplementedError("one process writes its files whole")
+
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:
         """A block with collective calls in it. No proc is left hanging if another raises or does something else."""

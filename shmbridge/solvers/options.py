@@ -55,6 +55,7 @@ class Options:
     device: DeviceName = "cpu"
     dtype: Dtype = "float64"
     memory: int | None = None
+    rank_groups: int = 1
     starts: int | None = None
     prior: str = "none"
     diagnostics: bool = False

@@ -59,9 +59,8 @@ def survey(
     An unsorted part is checked by entering it in a table. A caller that needs those passes its `regions` to keep them.
     """
     used = np.zeros(layout.count, bool)
-    shares = [share for share in tensor.shares if share.nnz]
     with tensor.team.together():
-        for share in shares:
+        for share in tensor.walked:
             _check_indices(share, used, layout.shifts(share.part.base), threads)
         for region in regions or (Region(share.cells, share) for share in tensor.shares):
             if region.share and region.share.part.sorted_by is None:

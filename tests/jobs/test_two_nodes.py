@@ -49,3 +49,12 @@ def test_a_node_without_parts_may_have_procs(processes, flights):
         on node1:1,node2:1 -n 2 shmbridge consume x.meta; wait""",
     )
     assert sb.load_model("m.npz").fit == pytest.approx(sb.decompose(flights, max_iters=5).fit, abs=1e-8)
+
+
+def test_rank_groups_give_the_same_models(processes, flights):
+    on_two_nodes(processes, "on node1:2,node2:2 -n 4 python $programs/rank_groups.py $data >fits")
+    plain, best, bounded, refusal = json.loads(Path("fits").read_text())
+    for found, settings in (plain, {"method": "als"}), (best, {}), (bounded, {"nonneg": True}):
+        alone = sb.decompose(flights, 16, max_iters=4, tol=0, **settings)
+        assert found == pytest.approx([alone.fit, alone.diagnostics.explained], abs=1e-8)
+    assert "multiple of 4 nodes with equally many procs, found 2 with 2" in refusal

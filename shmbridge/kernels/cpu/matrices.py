@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 BATCH = 2048  # entries that a sparse kernel takes at a time, and so the longest fiber
 CACHED_BYTES = 1 << 19  # what stays in a core's own cache; rows of a larger matrix are prefetched
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
 REGISTER_BYTES = 2048 if _HAS_AVX512 else 512  # of all vector registers
 
@@ -45,9 +45,9 @@ def lookahead(row_bytes: int) -> int:
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray[Any]:
     """Pages cost nothing until touched."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    slack = _HUGE_PAGE if size >= _HUGE_PAGE else 1
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 1
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= _HUGE_PAGE:  # rows are read at random, so small pages would miss the TLB
+    if size >= HUGE_PAGE:  # rows are read at random, so small pages would miss the TLB
         with suppress(OSError):  # a kernel built without them
             memory.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(memory, np.uint8)

@@ -18,6 +18,7 @@ NEXT_ROWS = 16  # runs between a prefetch and its use
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
+BLOCKS: int = constant()  # of that width, from `first_block` on
 LOOKAHEAD: int = constant()  # entries between a prefetch and its use
 FAR: int = constant()  # how many of the modes after the first are prefetched
 FAR_OUTPUT: bool = constant()
@@ -66,6 +67,7 @@ def mttkrp(
     scale: float,
     guard: float,
     epsilon: float,
+    first_block: int,
 ) -> tuple[float, float]:
     """Add to `out` the MTTKRP of `span`, for the mode ``modes[0]``. The module's constants choose how.
 
@@ -77,7 +79,8 @@ def mttkrp(
     waiting, logs, padded_logs = 0, 0.0, 0.0
     end = starts[span[1]] if FIBERS else span[1]
     outputs = numbers if INTO_NUMBERS else coords[modes[0]]
-    for block in range(COLUMNS // WIDTH):
+    for step in range(BLOCKS):
+        block = first_block + step
         sums, factors = shifted(rows(out, COLUMNS, WIDTH, block), out_shift), rows(stack, COLUMNS, WIDTH, block)
         numbered, zero = rows(products, COLUMNS, WIDTH, block), filled(sums, 0.0)
         own = numbered if INTO_NUMBERS else shifted(factors, shifts[0])

@@ -1,19 +1,21 @@
 """CP by alternating least squares (Kolda and Bader 2009, figure 3.3)."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 
+from shmbridge.errors import InputError
 from shmbridge.solvers.cp.balance import all_but, balancing_scales
 from shmbridge.solvers.cp.ridge import penalty, ridge_of
 from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg
-from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
+from shmbridge.solvers.settings import ZERO_OR_MORE, Check, Setting, only
 from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
@@ -23,12 +25,25 @@ if TYPE_CHECKING:
 EXACT = 1e-14  # of the data's sum of squares: the least residual that Gram matrices resolve
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
+_RANK_GROUPS = Setting(
+    Check(int, "1, 2, 4 or 8", lambda value: only(operator.index(value), value in (1, 2, 4, 8))),
+    "G",
+    "On many nodes: less traffic, for G copies of the nonzeros.",
+)
 
 
 @dataclass(frozen=True)
 class AlsOptions(CpOptions):
     nonneg: Nonneg = False
     ridge: Ridge = 0.0
+    rank_groups: Annotated[int, _RANK_GROUPS] = 1
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        options = super().of(**values)
+        if options.rank_groups > 1 and (options.ranks or options.device != "cpu"):
+            raise InputError("rank_groups (--rank-groups) needs the cpu, and one rank")
+        return options
 
 
 class Als(Solver):

@@ -52,7 +52,9 @@ class Factors:
         `memory` is what the user allows for speed.
         """
         self.team, self.shape, self.window, self.rank, self.memory = tensor.team, tensor.shape, window, rank, memory
-        self.columns, self.dtype, self.device = padded(rank), np.dtype(dtype), engine.device if engine else HOST
+        self.groups = groups = tensor.groups  # of another node's rows, only this group's columns are kept up to date
+        self.columns = groups.pieces * padded(-(-rank // groups.pieces))
+        self.dtype, self.device = np.dtype(dtype), engine.device if engine else HOST
         if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:
             raise InputError(f"float32 has no range for a tensor of over {MAX_FLOAT32_CELLS:g} cells; use float64")
         self.node = Team() if is_private or self.device is not HOST else self.team.node
@@ -155,9 +157,8 @@ class Factors:
         """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
         rows = np.flatnonzero(used[self.span(mode)])
         names = rows + self.window[mode][0]
-        return RowExchange(
-            self.team, self.node, names, rows, self.shape[mode], self.columns * np.dtype(dtype).itemsize, self.device
-        )
+        row_bytes = self.columns * np.dtype(dtype).itemsize
+        return RowExchange(self.team, self.node, names, rows, self.shape[mode], row_bytes, self.device, self.groups)
 
     def model(
         self, owned: Sequence[Indices], rows: Iterable[Matrix], scale: ArrayLike = 1.0, variances: Iterable[Matrix] = ()

@@ -50,7 +50,7 @@ class Engine:
     def mttkrp(self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool) -> Mttkrp:
         if tensor.is_dense:
             return DenseMttkrp(tensor.blocks, factors, data, ratios, self.threads)
-        return SparseMttkrp(tensor.shares, factors, data, ratios, self.threads)
+        return SparseMttkrp(tensor.walked, factors, data, ratios, self.threads)
 
     def row_solver(self, factors: Factors, sums: Sequence[Rows], owned: Sequence[Indices]) -> RowSolver:
         """It sets a mode's owned rows to their sums times an inverse, and drains the sums.

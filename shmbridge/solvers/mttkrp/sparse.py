@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from shmbridge.kernels.cpu import sparse
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, in_blocks, lookahead, zeros
+from shmbridge.kernels.cpu.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, block_width, lookahead, zeros
 from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import Share
@@ -28,10 +28,12 @@ Tasks = list[Call]  # one for each thread
 
 class SparseMttkrp(Mttkrp):
     def __init__(self, shares: Sequence[Share], factors: Factors, data: Survey, ratios: bool, threads: Threads) -> None:
+        """`shares` are not empty."""
         super().__init__(factors, data, ratios)
         self._threads, dtype, may_copy = threads, self.dtype, factors.memory is not None
-        shares, modes = [share for share in shares if share.nnz], range(len(factors.shape))
+        modes = range(len(factors.shape))
         profile = Profile.of(shares, factors.window, [int(data.used[factors.span(mode)].sum()) for mode in modes])
+        self._own_columns = factors.columns // factors.groups.pieces
         planner = Planner(profile, factors.columns * dtype.itemsize, threads, factors.budget, may_copy, not ratios)
         self.plan = plan = planner.best()
         self.words = plan.describe()
@@ -148,6 +150,7 @@ class SparseMttkrp(Mttkrp):
             data.scale,
             data.largest * 1e-305,  # so that no ratio overflows
             EPS * data.scale,
+            factors.groups.of(factors.team.proc) * self._own_columns // variant["WIDTH"],
             **variant,
             FILTERED=rows is not None,
         )
@@ -165,9 +168,14 @@ class SparseMttkrp(Mttkrp):
         heads = others & set(plan.heads if in_fibers else ())
         tail = sorted(others - heads, key=lambda other: (other not in far, other))
 
-        blocks = in_blocks(self._weights, self._weights.nbytes if ratios else REGISTER_BYTES // 2)
-        return (mode, *tail, *sorted(heads)), blocks | {
-            "LOOKAHEAD": lookahead(blocks["WIDTH"] * self._factors.dtype.itemsize),
+        width = block_width(
+            self._own_columns, self._own_columns if ratios else REGISTER_BYTES // 2 // self.dtype.itemsize
+        )
+        return (mode, *tail, *sorted(heads)), {
+            "COLUMNS": self._factors.columns,
+            "WIDTH": width,
+            "BLOCKS": self._own_columns // width,
+            "LOOKAHEAD": lookahead(width * self._factors.dtype.itemsize),
             "FAR": len(far.intersection(tail)),
             "FAR_OUTPUT": far_products if into_fibers else mode in far and not in_order,
             "NEXT_OUTPUTS": mode in far and in_order,

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shmbridge.errors import NoRoomError
+from shmbridge.parallel.rank_groups import in_rank_groups
 from shmbridge.parallel.shares import balance_of
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.fit import Outcome, Pause
@@ -31,7 +32,8 @@ class Search:
         """`seconds` are those spent before, by phase."""
         self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
         self._task, self._options, self._team = task, task.options, task.tensor.team
-        self._tensor, mask = as_observed(task.tensor, task.options.missing, task.options.loss)
+        tensor, mask = as_observed(task.tensor, task.options.missing, task.options.loss)
+        self._tensor = in_rank_groups(tensor, task.options.rank_groups)
         self._starts = StartPool(observed := replace(task, tensor=self._tensor))
         self._sweep = RankSweep(observed, mask, self._starts) if task.options.ranks else None
         self._diagnosis: Figures = {}

@@ -1,5 +1,6 @@
 """The medium-grained partition: cut the index space into a grid of boxes."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -33,15 +34,18 @@ def grid_boxes(coords: NDArray[Any], shape: Shape, parts: int, partition: str = 
     """Exactly `parts` boxes that tile the index space, with equal shares of `coords` or equal widths.
 
     A balanced grid cuts each layer by that layer's own counts, so that correlated modes stay balanced too.
+    Neighbours in the list make a compact block, so that a node's procs reach few factor rows between them.
     """
     check_partition(parts, partition)
     balanced = partition == "balanced"
     layers = [(Box.whole(shape), coords)]
-    if parts > 1:
-        for mode, pieces in enumerate(_balanced_grid(coords, parts) if balanced else _uniform_grid(shape, parts)):
-            if pieces > 1:
-                layers = [piece for layer in layers for piece in _cut(*layer, mode, pieces, balanced)]
-    return [box for box, _ in layers]
+    splits = _balanced_splits(coords, parts) if balanced and parts > 1 else _uniform_splits(shape, parts)
+    for mode in range(len(shape)):
+        if (pieces := math.prod(prime for prime, cut in splits if cut == mode)) > 1:
+            layers = [piece for layer in layers for piece in _cut(*layer, mode, pieces, balanced)]
+    by_mode = sorted(range(len(splits)), key=lambda split: splits[split][1])
+    order = np.arange(parts).reshape([splits[split][0] for split in by_mode]).transpose(np.argsort(by_mode).tolist())
+    return [layers[place][0] for place in order.flat]
 
 
 def _cut(box: Box, coords: NDArray[Any], mode: int, pieces: int, balanced: bool) -> list[tuple[Box, NDArray[Any]]]:
@@ -69,24 +73,26 @@ def _balanced_cuts(indices: NDArray[np.int64], pieces: int) -> list[int]:
     return cuts
 
 
-def _uniform_grid(shape: Shape, parts: int) -> list[int]:
-    grid = [1] * len(shape)
+def _uniform_splits(shape: Shape, parts: int) -> list[tuple[int, int]]:
+    lengths, splits = np.array(shape, float), []
     for prime in _prime_factors(parts):
-        grid[np.argmax(np.divide(shape, grid))] *= prime
-    return grid
+        splits.append((prime, mode := int(lengths.argmax())))
+        lengths[mode] /= prime
+    return splits
 
 
-def _balanced_grid(coords: NDArray[Any], parts: int) -> list[int]:
+def _balanced_splits(coords: NDArray[Any], parts: int) -> list[tuple[int, int]]:
     """Hand each prime factor to the mode with the most used slices per layer, unless a hub there spoils the balance."""
     counts = [np.unique(indices, return_counts=True)[1] for indices in coords]
     used = np.array([slices.size for slices in counts])
     hub_share = np.array([slices.max(initial=0) for slices in counts]) / max(coords.shape[1], 1)
-    grid = np.ones(len(counts), int)
+    grid, splits = np.ones(len(counts), int), []
     for prime in _prime_factors(parts):
         hub_load = hub_share * grid * prime  # the largest slice, in fair shares of one layer
         fits = hub_load <= 0.25
-        grid[np.argmax(fits * used / grid) if fits.any() else np.argmin(hub_load)] *= prime
-    return [int(pieces) for pieces in grid]
+        splits.append((prime, mode := int(np.argmax(fits * used / grid) if fits.any() else np.argmin(hub_load))))
+        grid[mode] *= prime
+    return splits
 
 
 def _prime_factors(number: int) -> list[int]:

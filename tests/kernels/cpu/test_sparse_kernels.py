@@ -38,7 +38,21 @@ def test_mttkrp_and_predict(shape, rank, index_type, value_type, layout, filtere
         out, targets = np.ones_like(factors[mode]), (1 + length // 3, length)
         no_fibers = np.empty(0, int), coords, np.empty(0, np.uint16), stack
         walk = coords, values, *no_fibers, modes, tuple(offsets[k] - 1 for k in modes), (3, x.nnz - 2)
-        sparse.mttkrp(out, -1, stack, stack, *walk, targets, 0.5, 0.0, 0.0, **constants, **variant)
+        sparse.mttkrp(
+            out,
+            -1,
+            stack,
+            stack,
+            *walk,
+            targets,
+            0.5,
+            0.0,
+            0.0,
+            0,
+            **constants,
+            **variant,
+            BLOCKS=constants["COLUMNS"] // constants["WIDTH"],
+        )
         expected = 0.5 * naive.mttkrp(x.coords[:, 3:-2], values[3:-2], factors, mode)
         if filtered:
             expected[: targets[0] - 1] = expected[targets[1] - 1 :] = 0

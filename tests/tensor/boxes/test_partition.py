@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import shmbridge as sb
 from shmbridge.parallel.shares import share_out
+from shmbridge.tensor.boxes.box import hull
 from shmbridge.tensor.boxes.partition import PARTITIONS, grid_boxes, sample, sample_size
 from shmbridge.tensor.boxes.tiling import check_boxes, gaps, locate
 
@@ -100,3 +101,11 @@ def test_procs_share_every_entry_and_every_box_once(counts, procs):
 
 def test_nearly_equal_parts_are_kept_whole():
     assert [[p.entries for p in proc] for proc in share_out([105, 95, 100], 3)] == [[(0, 105)], [(0, 95)], [(0, 100)]]
+
+
+@pytest.mark.parametrize("partition", ["balanced", "uniform"])
+def test_a_run_of_boxes_is_a_compact_block(partition):
+    coords = np.random.default_rng(0).integers(800, size=(3, 100_000))
+    boxes = grid_boxes(coords, (800,) * 3, 64, partition)
+    for first in range(0, 64, 8):
+        assert hull(boxes[first : first + 8], 3).lengths == pytest.approx([400] * 3, rel=0.1)
