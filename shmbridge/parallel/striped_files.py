@@ -84,7 +84,9 @@ def _head(path: PathLike, found: dict[str, Member]) -> tuple[NDArray[Any], tuple
         if not names or "stream_state" in arrays or not {"weights", *names} <= set(found):
             return None
         weights, factors = arrays["weights"], [found[name].array for name in names]
-    is_plain = all(each.order == "C" and each.shape[1:] == weights.shape == (weights.size,) for each in factors)
+    is_plain = weights.size and all(
+        each.order == "C" and each.shape[1:] == weights.shape == (weights.size,) for each in factors
+    )
     return (weights, tuple(each.shape[0] for each in factors)) if is_plain else None
 
 
@@ -95,7 +97,8 @@ def _read_stripes(
     for mode, length in enumerate(shape):
         start, stop = stripe_of(length, team)
         stripes.append(read_spans(found[f"factor_{mode}"], [(start * rank, stop * rank)], team).reshape(-1, rank))
-    model = Striped(team, shape, weights, stripes)
+    with blaming(path):
+        model = Striped(team, shape, weights, stripes)
     with team.together():
         if not team.proc:
             with blaming(path), archive.opened(path) as arrays:

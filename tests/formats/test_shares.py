@@ -28,6 +28,7 @@ def write_files():
     np.savez("fortran.npz", **arrays)
     np.savez_compressed("packed.npz", **arrays)
     Path("damaged.npz").write_bytes((data := Path("x.npz").read_bytes())[:3_000_000] + b"\1\2" + data[3_000_002:])
+    Path("damaged-header.npz").write_bytes(data.replace(b"'shape': (3, ", b"'shape': [3, "))
     lines = [f"{n % 7 + 1} {n + 1} 1.5" for n in range(3000)]
     for name, end in ("lf", "\n"), ("crlf", "\r\n"), ("cr", "\r"):
         Path(f"{name}.tns").write_bytes(end.join(["\ufeff# made by hand", "", "i j value", *lines]).encode())
@@ -42,6 +43,8 @@ def write_files():
     }
     parquet.write_table(table := pa.table(table), "x.parquet", row_group_size=20_000)
     parquet.write_table(table[:50], "one-group.parquet")
+    rare = {"day": np.float16([1, 2, 1]), "shop": pa.array(["b", None, "a"], pa.string_view()), "size": [True] * 3}
+    parquet.write_table(pa.table(rare | {"sold": [1.0, 2, 3]}), "rare-types.parquet", row_group_size=1)
     totals = {"day": ["1", "2", "Total"], "shop": ["a"] * 3, "size": ["S"] * 3, "sold": [1.0, 2, 3]}
     parquet.write_table(pa.table(totals), "totals.parquet", row_group_size=1)
     Path("x.csv").write_text("day,shop,size,sold\n1,a,S,2\n2,b,S,\n2,a,M,4\n")
@@ -54,7 +57,8 @@ def test_the_shares_add_up_to_the_file_and_little_is_read_twice(processes):
     for name, results in pickle.loads(Path("shares.pickle").read_bytes()).items():
         shares, sizes = zip(*results, strict=True)
         if name.startswith(("bad", "damaged")):
-            assert all(("line 2501" if name.startswith("bad") else "Bad CRC-32") in share for share in shares), name
+            cause = "line 2501" if name.startswith("bad") else "header" if "header" in name else "Bad CRC-32"
+            assert all(cause in share.removeprefix(name) for share in shares), shares
             continue
         whole = sb.read(name, **files[name])
         entries = np.hstack([share.coords for share in shares]), np.hstack([share.values for share in shares])

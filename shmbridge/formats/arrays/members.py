@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from tokenize import TokenError
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -51,7 +52,7 @@ def _raw_members(path: str) -> dict[str, Member]:
     found = {}
     with open(path, "rb", buffering=0) as file, zipfile.ZipFile(file) as archive:
         for info in archive.infolist():
-            with suppress(ValueError, struct.error):
+            with suppress(ValueError, SyntaxError, TokenError, struct.error):
                 file.seek(info.header_offset)
                 start = file.seek(sum(_NAME_LENGTHS.unpack(file.read(_NAME_LENGTHS.size))), os.SEEK_CUR)
                 if info.compress_type == zipfile.ZIP_STORED and npy.read_magic(file) == (1, 0):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -115,7 +116,8 @@ def tabulate(
         gaps.append(index_of[codes[has_keys & lacks_value]])
     shape = tuple(map(len, per_mode.values()))
     amounts = np.ones(kept.sum()) if values is None else values[kept]
-    entries = summed(np.array(indices, index_dtype(shape)), amounts, shape)
+    with team.together() if team else nullcontext():
+        entries = summed(np.array(indices, index_dtype(shape)), amounts, shape)
     missing = _without_a_value(np.hstack(everyones(np.array(gaps))), entries[0], shape, team)
     tensor = SparseTensor(
         *entries, shape, Labels(shape, per_mode, base=1), missing_cells=None if team and team.proc else missing
@@ -150,8 +152,9 @@ def _encoded(name: str, column: Any, team: Procs | None) -> tuple[NDArray[np.int
     distinct, indices = column.dictionary, column.indices
     if team:
         theirs = team.gather(distinct)
-        distinct = team.on_first(lambda: pc.unique(pa.chunked_array(theirs)))
-        indices = pc.index_in(column.dictionary, distinct).take(indices)
+        united = team.on_first(lambda: pc.dictionary_encode(pa.concat_arrays(theirs), null_encoding="encode"))
+        first = sum(team.gather_all(len(distinct))[: team.proc])
+        distinct, indices = united.dictionary, united.indices[first:].take(indices)
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
