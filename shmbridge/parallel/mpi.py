@@ -3,8 +3,10 @@
 import atexit
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import NoReturn, cast
 
 import numpy as np
@@ -82,20 +84,32 @@ class MpiTeam(MpiGroup):
             raise next((failure for _, failure in answers if failure), mismatch)
 
     def _abort(self, error: BaseException) -> NoReturn:
-        try:
-            if self.last_words:
-                self.last_words(error)
-            if isinstance(error, Exception) and not isinstance(error, ShmBridgeError):
-                traceback.print_exception(error)
-            print(f"shmbridge: proc {self.proc} ends the job: {describe(error)!r}", file=sys.stderr, flush=True)
-        finally:
-            _programs[-1].Abort(2 if isinstance(error, InputError) else 1)
+        _abort(error, self.proc, self.last_words)
+
+
+def _abort(error: BaseException, proc: int, last_words: Callable[[BaseException], None] | None = None) -> NoReturn:
+    try:
+        if last_words:
+            last_words(error)
+        if isinstance(error, Exception) and not isinstance(error, ShmBridgeError):
+            traceback.print_exception(error)
+        print(f"shmbridge: proc {proc} ends the job: {describe(error)!r}", file=sys.stderr, flush=True)
+    finally:
+        _programs[-1].Abort(2 if isinstance(error, InputError) else 1)
 
 
 def split_world(colour: int) -> MPI.Intracomm:
-    """Every proc of the launch splits it, in whatever language."""
-    own = cast(MPI.Intracomm, WORLD.Split(colour, WORLD.rank))
-    _programs.append(own if own.size < WORLD.size else WORLD)
+    """Every proc of the launch splits it, in whatever language.
+
+    That call always blocks. So it gets a thread where MPI allows one, and Ctrl-C still works if a proc never comes.
+    """
+    split = partial(WORLD.Split, colour, WORLD.rank)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            result = thread.submit(split).result() if MPI.Query_thread() == MPI.THREAD_MULTIPLE else split()
+        except BaseException as interruption:
+            _abort(interruption, WORLD.rank)
+    _programs.append(cast(MPI.Intracomm, result) if result.size < WORLD.size else WORLD)
     return _programs[-1]
 
 

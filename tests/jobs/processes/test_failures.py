@@ -231,3 +231,16 @@ def test_run_opens_no_network_port(processes):
     network = {f"socket:[{line.split()[9]}]" for table in tables for line in table.read_text().splitlines()[1:]}
     assert len(run.procs()) == 2 and any(name.startswith("socket:") for name in held) and not held & network
     run.signal(signal.SIGINT).finish(1)
+
+
+def test_ctrl_c_ends_a_wait_for_a_proc_that_never_attaches(processes):
+    script = """
+import os, signal, threading, time, shmbridge as sb
+from mpi4py.MPI import COMM_WORLD as comm
+time.sleep(1000 * comm.rank)
+threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+sb.attach("none")
+"""
+    private = in_own_mounts("mount -t tmpfs tmpfs /dev/shm")  # MPICH leaves its own file after so early an end
+    run = processes.start(*private, *mpiexec(2), sys.executable, "-c", script).finish()
+    assert run.status and "proc 0 ends the job" in run.stderr
