@@ -93,13 +93,17 @@ def as_request(values: Settings) -> dict[str, Any]:
     return request
 
 
-def rank_of_guess(guess: Model, shape: Shape | None, asked: object) -> int:
-    """A guess sets the rank, if it suits the tensor and the checked rank that was asked for."""
+def rank_of_guess(guess: Model, shape: Shape | None, asked: Any) -> Any:
+    """A guess sets the rank, if it suits the tensor and the checked rank that was asked for. A list of ranks stays."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
-    if asked not in (None, guess.rank):
+    if not _allows(asked, guess.rank):
         raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
-    return guess.rank
+    return asked or guess.rank
+
+
+def _allows(asked: Any, rank: int) -> bool:
+    return rank in asked if isinstance(asked, list) else asked in (None, rank)
 
 
 def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:

@@ -108,10 +108,10 @@ class Checkpoints:
             if self._made_beside and self._is_latest(self._made_beside):
                 self._made_beside.unlink()
 
-    def tell_how_to_resume(self, is_sweep: bool) -> None:
+    def tell_how_to_resume(self) -> None:
         if self._latest:
-            how = f"--init {shlex.quote(str(self._latest[0]))}" + " and no --rank" * is_sweep
-            log.warning("the fit was stopped; resume from the checkpoint with %s", how)
+            path = shlex.quote(str(self._latest[0]))
+            log.warning("the fit was stopped; resume from the checkpoint with --init %s", path)
 
     def _may_replace(self, path: Path) -> bool:
         return self._team.on_first(lambda: not path.exists() or self._is_latest(path)) or self._holds_the_guess(path)

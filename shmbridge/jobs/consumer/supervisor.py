@@ -109,7 +109,7 @@ class _Supervisor:
                 self._checkpoints.finish(model)
         except BaseException:
             if self._checkpoints:
-                self._checkpoints.tell_how_to_resume(bool(self._job.options.ranks))
+                self._checkpoints.tell_how_to_resume()
             raise
         for caveat in caveats(model, self._job.options) if self._team.proc == 0 else ():
             log.warning("%s", caveat)

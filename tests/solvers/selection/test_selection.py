@@ -97,3 +97,13 @@ def test_a_spare_component_that_only_the_prior_holds_up_is_not_reliable():
         rates = 3 * np.einsum("ir,jr,kr->ijk", *(random.gamma(0.5, size=(n, 2)) for n in (20, 15, 10)))
         ranks = sb.decompose(random.poisson(rates), [2, 3], loss="poisson").report["sweep"]["ranks"]
         assert [entry["halves"] >= 0.8 for entry in ranks] == [True, False]
+
+
+@pytest.mark.parametrize("rank", [2, 4])
+def test_a_guess_beside_a_list_of_ranks_starts_only_the_last_fit(rank):
+    data = naive.full(planted(SHAPE, 2)) + np.random.default_rng(0).normal(size=SHAPE) / 10
+    plain = sb.decompose(data, [1, 2, 4], starts=1)
+    resumed = sb.decompose(data, [1, 2, 4], starts=1, init=sb.decompose(data, rank, max_iters=3))
+    assert resumed.report["sweep"] == plain.report["sweep"] and resumed.fit == pytest.approx(plain.fit)
+    with pytest.raises(sb.InputError, match="has rank 2, but rank"):
+        sb.decompose(data, [1, 3], init=plain)
