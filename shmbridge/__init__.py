@@ -14,7 +14,19 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import allocate, publish
 from shmbridge.jobs.read import read
 from shmbridge.kernels.losses import Loss
-from shmbridge.tensor import Box, DensePart, DenseTensor, Fitted, HtModel, Labels, Missing, Model, Part, SparseTensor
+from shmbridge.tensor import (
+    Box,
+    DensePart,
+    DenseTensor,
+    Fitted,
+    HtModel,
+    Labels,
+    Missing,
+    Model,
+    Part,
+    SparseTensor,
+    TuckerModel,
+)
 from shmbridge.tensor.models.agreement import match_score
 
 __all__ = [
@@ -34,6 +46,7 @@ __all__ = [
     "Publication",
     "ShmBridgeError",
     "SparseTensor",
+    "TuckerModel",
     "WaitTimeoutError",
     "allocate",
     "as_model",

@@ -276,6 +276,15 @@ def planted_tucker(shape, rank, seed=0, decay=1.0):
     return basis(shape, 1).reshape(shape)
 
 
+def random_tucker(shape, ranks, seed=0, filled=1.0):
+    """Only about the share `filled` of each factor's rows is not zero."""
+    random = np.random.default_rng(seed)
+    factors = [
+        random.normal(size=size) * (random.random((size[0], 1)) < filled) for size in zip(shape, ranks, strict=True)
+    ]
+    return sb.TuckerModel(random.normal(size=ranks), factors)
+
+
 def relative_error(array, rebuilt):
     return np.linalg.norm(array - rebuilt) / np.linalg.norm(array)
 
@@ -288,8 +297,11 @@ def answer_dense_example(producer):
         x.reply(cp := sb.decompose(x))
         x.next_round()
         x.reply(ht := sb.decompose(x))
-    errors = [float(error) for error in re.findall(r"(?:cp|ht): error (\S+)", producer.finish(0).stdout)]
-    assert errors == pytest.approx([1 - cp.fit, ht.error], rel=1e-4) and ht.error < 1e-8
+        x.next_round()
+        x.reply(tucker := sb.decompose(x))
+    errors = [float(error) for error in re.findall(r"(?:cp|ht|tucker): error (\S+)", producer.finish(0).stdout)]
+    assert errors == pytest.approx([1 - cp.fit, ht.error, tucker.error], rel=1e-4)
+    assert ht.error < 1e-8 and tucker.ranks == (4, 2, 3)
     return ht
 
 

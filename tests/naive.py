@@ -147,3 +147,23 @@ def hierarchical_tucker(array, ranks):
         basis = np.linalg.svd(unfolding, full_matrices=False)[0][:, : ranks[node]]
         result = (basis @ (basis.T @ result.reshape(shape))).reshape(array.shape)
     return result
+
+
+def times(array, matrices):
+    """Along each mode by its matrix, or not at all where that is None."""
+    for mode, matrix in enumerate(matrices):
+        array = array if matrix is None else np.moveaxis(np.tensordot(matrix, array, (1, mode)), 0, mode)
+    return array
+
+
+def unfolding(array, mode):
+    return np.moveaxis(array, mode, 0).reshape(array.shape[mode], -1)
+
+
+def hooi(array, factors, sweeps):
+    """The relative error after so many."""
+    factors = list(factors)
+    for mode in list(range(array.ndim)) * sweeps:
+        rest = times(array, [None if k == mode else factor.T for k, factor in enumerate(factors)])
+        factors[mode] = np.linalg.svd(unfolding(rest, mode), full_matrices=False)[0][:, : factors[mode].shape[1]]
+    return np.linalg.norm(array - times(array, [factor @ factor.T for factor in factors])) / np.linalg.norm(array)

@@ -1,4 +1,4 @@
-/* Computes a smooth field straight into two dense parts, and asks for a CP and a hierarchical Tucker model of it.
+/* Computes a smooth field straight into two dense parts, and asks for a model of each family.
  *
  *   c-dense-producer META [fortran]
  */
@@ -24,6 +24,11 @@ static double cp_value(const shmb_model *model, const int64_t *cell) {
 }
 
 /* Of the last reply, whichever kind it is. */
+static double model_value(const shmb_producer *p, const int64_t *cell) {
+  if (p->tucker.order) return shmb_tucker_value(&p->tucker, cell);
+  return p->ht.count ? shmb_ht_value(&p->ht, cell) : cp_value(&p->model, cell);
+}
+
 static double relative_error(const shmb_producer *p) {
   double data = 0, residual = 0;
   int64_t cell[3];
@@ -31,13 +36,15 @@ static double relative_error(const shmb_producer *p) {
     for (int64_t n = 0; n < part->nnz; n++) {
       double value = field(part, n, cell);
       data += value * value;
-      residual += pow(value - (p->ht.count ? shmb_ht_value(&p->ht, cell) : cp_value(&p->model, cell)), 2);
+      residual += pow(value - model_value(p, cell), 2);
     }
   return sqrt(residual / data);
 }
 
 static shmb_status produce(shmb_producer *p, const char *meta, int storage) {
-  const char *requests[] = {"rank: 3\nmax_iters: 20\ntol: 0\n", "method: ht\ntol: 1e-8\n"};
+  const char *requests[] = {"rank: 3\nmax_iters: 20\ntol: 0\n", "method: ht\ntol: 1e-8\n",
+                            "method: tucker\nrank: [4, 2, 3]\n"};
+  const char *names[] = {"cp", "ht", "tucker"};
   const int64_t starts[2][3] = {{0, 0, 0}, {17, 0, 0}}, stops[2][3] = {{17, 12, 20}, {30, 12, 20}};
   shmb_layout layout = {0, SHMB_F64, storage, 0, NULL};
   int64_t cell[3];
@@ -49,10 +56,10 @@ static shmb_status produce(shmb_producer *p, const char *meta, int storage) {
       ((double *)p->parts[i].values)[n] = field(&p->parts[i], n, cell);
   }
   if (!status) status = shmb_publish(p, meta, 1, NULL);
-  for (int i = 0; !status && i < 2; i++) {
+  for (int i = 0; !status && i < 3; i++) {
     status = shmb_ask(p, requests[i], NULL);
     if (!status) status = shmb_wait(p, 600);
-    if (!status) printf("%s: error %.12g\n", p->ht.count ? "ht" : "cp", relative_error(p));
+    if (!status) printf("%s: error %.12g\n", names[i], relative_error(p));
   }
   return status;
 }

@@ -1,9 +1,9 @@
 /* Put a tensor into shared memory, one part per locale, and get models back. See docs/chapel.md. */
 module ShmBridge {
-  use ShmBridgeCompat;
+  use ShmBridgeCompat, ShmBridgeBasics;
+  public use ShmBridgeModels;
   require "shim.h";
 
-  extern type shim_writer;
   private extern proc shim_new(): shim_writer;
   private extern proc shim_delete(p: shim_writer);
   private extern proc shim_error(p: shim_writer): CText;
@@ -37,100 +37,6 @@ module ShmBridge {
   private extern proc shim_await_room(p: shim_writer, name: CText, timeout: real, ref hasRoom: c_int): c_int;
   private extern proc shim_hand_over(p: shim_writer, name: CText, isHanded: c_int);
   private extern proc shmb_latest(p: shim_writer): c_int;
-  private extern proc shim_length(p: shim_writer, mode: c_int): int;
-  private extern proc shim_rank(p: shim_writer): int;
-  private extern proc shim_copy_model(p: shim_writer, rows: c_ptr(real));
-
-  extern type shim_tucker;
-  private extern proc shim_has_tucker(p: shim_writer): c_int;
-  private extern proc shim_copy_tucker(p: shim_writer): shim_tucker;
-  private extern proc shim_is_tucker(model: shim_tucker): c_int;
-  private extern proc shim_delete_tucker(model: shim_tucker);
-  private extern proc shim_node_rank(model: shim_tucker, first: c_int, last: c_int): int;
-  private extern proc shim_copy_leaf(model: shim_tucker, mode: c_int, length: int, rows: c_ptr(real));
-  private extern proc shmb_ht_value(model: shim_tucker, cell: c_ptr(int)): real;
-
-  /* A hierarchical Tucker model, which lives on locale 0. Indices count from the tensor's base, and modes from 0. */
-  class HtModel {
-    param order: int;
-    const shape: order*int;
-    const base: int;
-    const handle: shim_tucker;
-
-    proc deinit() {
-      on this do shim_delete_tucker(handle);
-    }
-
-    /* Of the node over the modes `first..last`, or 0 if there is none. */
-    proc rank(first: int, last: int): int {
-      var result: int;
-      on this do result = shim_node_rank(handle, first: c_int, last: c_int);
-      return result;
-    }
-
-    proc leaf(mode: int) {
-      var result: [base..#shape[mode], 0..<rank(mode, mode)] real;
-      on this {
-        var rows: [0..<shape[mode], 0..<rank(mode, mode)] real;
-        shim_copy_leaf(handle, mode: c_int, shape[mode], c_ptrTo(rows[0, 0]));
-        result = rows;
-      }
-      return result;
-    }
-
-    /* The model's value at a cell. */
-    proc this(cell: order*int): real {
-      var value: real;
-      for mode in 0..<order do
-        if !(base..#shape[mode]).contains(cell[mode]) then halt(describe(cell), " is outside the model");
-      on this {
-        var fromZero = cell;
-        for mode in 0..<order do fromZero[mode] -= base;
-        value = shmb_ht_value(handle, intsOf(fromZero));
-      }
-      return value;
-    }
-  }
-
-  /* A CP model. Rows count from the tensor's base, and components from 0. */
-  class Model {
-    param order: int;
-    const shape: order*int;
-    const base, rank: int;
-    var rows: [0..sumOf(shape), 0..<rank] real;  // the weights, then each factor
-
-    proc weights() {
-      const copy: [0..<rank] real = rows[0, ..];
-      return copy;
-    }
-
-    proc factor(mode: int) {
-      const copy: [base..#shape[mode], 0..<rank] real = rows[rowOf(mode, base)..#shape[mode], ..];
-      return copy;
-    }
-
-    /* One entry of a factor; assign to it to make a guess. */
-    proc entry(mode: int, i: int, r: int) ref {
-      return rows[rowOf(mode, i), r];
-    }
-
-    /* The model's value at a cell. */
-    proc this(cell: order*int): real {
-      var sum = 0.0;
-      for r in 0..<rank {
-        var term = rows[0, r];
-        for mode in 0..<order do term *= rows[rowOf(mode, cell[mode]), r];
-        sum += term;
-      }
-      return sum;
-    }
-
-    proc rowOf(mode: int, i: int): int {
-      var row = 1 + i - base;
-      for earlier in 0..<mode do row += shape[earlier];
-      return row;
-    }
-  }
 
   /* One locale's handle, which lives on that locale. */
   class Writer {
@@ -211,15 +117,22 @@ module ShmBridge {
       return exchange("rank: " + guess.rank: string + "\n" + settings, guess.rows, guess.rank, timeout);
     }
 
+    /* Ask for a Tucker model, with `settings` such as "rank: [8, 4, 4]\n" or "tol: 1e-6\n". */
+    proc decomposeTucker(settings: string, timeout = 600.0) throws {
+      var noGuess: [0..0, 0..0] real, model: owned TuckerModel(order)?;
+      offer("method: tucker\n" + settings, noGuess, 0);
+      waitFor(timeout);
+      on Locales[0] do model = copyOfTucker(handle(), shape, base);
+      if model == nil then throw new Error("the reply is no Tucker model");
+      return model: owned TuckerModel(order);
+    }
+
     /* Ask for a hierarchical Tucker model of a dense tensor, with `settings` such as "tol: 1e-6\n" or "rank: 8\n". */
     proc tucker(settings: string, timeout = 600.0) throws {
       var noGuess: [0..0, 0..0] real, model: owned HtModel(order)?;
       offer("method: ht\n" + settings, noGuess, 0);
       waitFor(timeout);
-      on Locales[0] do if shim_has_tucker(handle()) != 0 {
-        const copy = shim_copy_tucker(handle());
-        if shim_is_tucker(copy) != 0 then model = new HtModel(order, shape, base, copy);
-      }
+      on Locales[0] do model = copyOfHt(handle(), shape, base);
       if model == nil then throw new Error("the reply is no hierarchical Tucker model, or memory ran out");
       return model: owned HtModel(order);
     }
@@ -234,7 +147,7 @@ module ShmBridge {
     proc reply(timeout = 600.0) throws {
       waitFor(timeout);
       var model = copyOfModel(order);
-      if model == nil then throw new Error("the reply is a hierarchical Tucker model; ask for those with tucker");
+      if model == nil then throw new Error("the reply is no CP model; ask for others with decomposeTucker or tucker");
       return model: owned Model(order);
     }
 
@@ -293,12 +206,7 @@ module ShmBridge {
 
     proc copyOfModel(param modes: int) {
       var model: owned Model(modes)?;
-      on Locales[0] do if shim_rank(handle()) > 0 {
-        var lengths: modes*int;
-        for mode in 0..<modes do lengths[mode] = shim_length(handle(), mode: c_int);
-        model = new Model(modes, lengths, base, shim_rank(handle()));
-        shim_copy_model(handle(), c_ptrTo(model!.rows[0, 0]));
-      }
+      on Locales[0] do model = copyOfCp(handle(), modes, base);
       return model;
     }
 
@@ -517,22 +425,5 @@ module ShmBridge {
 
   private proc check(const ref problems: [] string) throws {
     for problem in problems do if problem != "" then throw new Error(problem);
-  }
-
-  /* A tuple's integers, for C. Chapel 2 warns of a direct cast between the two pointers. */
-  private proc intsOf(ref values): c_ptr(int) {
-    return c_ptrTo(values): CVoidPtr: c_ptr(int);
-  }
-
-  private proc sumOf(lengths): int {
-    var sum = 0;
-    for length in lengths do sum += length;
-    return sum;
-  }
-
-  private proc describe(cell): string {
-    var text = "";
-    for i in cell do text += (if text == "" then "(" else ", ") + i: string;
-    return text + ")";
   }
 }

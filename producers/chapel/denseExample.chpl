@@ -1,4 +1,4 @@
-/* Publish a dense Block-distributed array, and ask for a CP and a hierarchical Tucker model of it. */
+/* Publish a dense Block-distributed array, and ask for a model of each family. */
 use ShmBridge, ShmBridgeCompat, Examples, Math;
 
 const space = blockDomain({1..30, 1..12, 1..20});
@@ -21,6 +21,9 @@ try {
   const ht = tensor.tucker("tol: 1e-8\n");
   writef("ht: error %.12er\n", relativeError(ht.borrow()));
   writeln("ranks ", ht.leaf(0).shape[1], " and ", ht.rank(0, 1), ", cell ", tensor[(30, 1, 2)]);
+  const tucker = tensor.decomposeTucker("rank: [4, 2, 3]\n");
+  writef("tucker: error %.12er\n", relativeError(tucker.borrow()));
+  writeln("core ", tucker.core.shape, ", factor ", tucker.factor(1).shape);
 } catch error {
   giveUp(error.borrow());
 }

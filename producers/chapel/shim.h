@@ -128,13 +128,24 @@ static inline void shim_copy_model(shim_writer p, double *rows) {
   }
 }
 
+static inline int64_t shim_tucker_rank(shim_writer p, int mode) { return p->tucker.order ? p->tucker.ranks[mode] : 0; }
+
+/* The factors follow each other in `rows`, each of which has this `width`. */
+static inline void shim_copy_tucker(shim_writer p, double *core, double *rows, int64_t width) {
+  const shmb_tucker_model *model = &p->tucker;
+  memcpy(core, model->core, sizeof *core * (size_t)shmb_core_cells_(model));
+  for (int k = 0; k < model->order; k++)
+    for (int64_t i = 0; i < model->shape[k]; i++, rows += width)
+      memcpy(rows, model->factors[k] + i * model->ranks[k], sizeof *rows * (size_t)model->ranks[k]);
+}
+
 /* A hierarchical Tucker model that outlives its segment: the nodes, and after them their bases. */
-typedef shmb_ht_model *shim_tucker;
+typedef shmb_ht_model *shim_ht;
 
-static inline int shim_has_tucker(shim_writer p) { return p->ht.count > 0; }
+static inline int shim_has_ht(shim_writer p) { return p->ht.count > 0; }
 
-static inline shim_tucker shim_copy_tucker(shim_writer p) {
-  shim_tucker copy = (shim_tucker)(malloc)(sizeof *copy + p->model_mapping_.size);
+static inline shim_ht shim_copy_ht(shim_writer p) {
+  shim_ht copy = (shim_ht)(malloc)(sizeof *copy + p->model_mapping_.size);
   if (!copy) return NULL;
   const char *bytes = (const char *)memcpy(copy + 1, p->model_mapping_.start, p->model_mapping_.size);
   *copy = p->ht;
@@ -144,17 +155,17 @@ static inline shim_tucker shim_copy_tucker(shim_writer p) {
   return copy;
 }
 
-static inline int shim_is_tucker(shim_tucker model) { return model != NULL; }
-static inline void shim_delete_tucker(shim_tucker model) { (free)(model); }
+static inline int shim_is_ht(shim_ht model) { return model != NULL; }
+static inline void shim_delete_ht(shim_ht model) { (free)(model); }
 
 /* 0 if no node has exactly these modes. */
-static inline int64_t shim_node_rank(shim_tucker model, int first, int last) {
+static inline int64_t shim_node_rank(shim_ht model, int first, int last) {
   for (int n = 0; n < model->count; n++)
     if (model->nodes[n].first == first && model->nodes[n].last == last) return model->nodes[n].rank;
   return 0;
 }
 
-static inline void shim_copy_leaf(shim_tucker model, int mode, int64_t length, double *rows) {
+static inline void shim_copy_leaf(shim_ht model, int mode, int64_t length, double *rows) {
   for (int n = 0; n < model->count; n++)
     if (model->nodes[n].first == mode && model->nodes[n].last == mode)
       memcpy(rows, model->nodes[n].basis, sizeof *rows * (size_t)(length * model->nodes[n].rank));

@@ -16,6 +16,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.tensor import Coords, Fitted, Labels, Missing, Model, Shape
 from shmbridge.tensor.missing import all_missing
+from shmbridge.tensor.models.tucker import in_three_dimensions
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -85,6 +86,7 @@ def read_missing(name: str) -> tuple[Missing, Coords]:
 
 
 def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]], blanks: Mapping[str, Shape] = {}) -> None:
+    arrays = {key: array.reshape(in_three_dimensions(array.shape)) for key, array in arrays.items()}
     described = [(key, array.dtype, array.shape) for key, array in arrays.items()]
     described += [(key, np.dtype(float), shape) for key, shape in blanks.items()]
     entries, size = [], sizeof(ModelHeader) + len(described) * sizeof(ArrayEntry)

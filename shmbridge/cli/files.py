@@ -19,8 +19,9 @@ from shmbridge.formats.reader import Source
 from shmbridge.jobs.explain import diagnosed, save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, Labels, Model, SparseTensor
+from shmbridge.tensor import Box, Fitted, Labels, Model, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.models.rebuilt import Rebuilt
 
 log = logging.getLogger(__name__)
 
@@ -64,17 +65,42 @@ def _label_lines(labels: Labels) -> dict[str, str]:
 @options.with_input_options
 def convert(
     source: Annotated[Path, Argument(metavar="IN", help="A tensor, a table with --modes, or a model.")],
-    target: Annotated[Path, Argument(metavar="OUT", help=".tns: FROSTT, .txt: Tensor Toolbox, .npz: binary.")],
+    target: Annotated[Path, Argument(metavar="OUT", help=".tns: FROSTT, .txt: Tensor Toolbox, .npz or .npy: binary.")],
     *,
     to: Annotated[str | None, Option(metavar="FORMAT", help=f"One of {', '.join(writers.WRITERS)}.")] = None,
+    part: Annotated[
+        str | None, Option("--slice", metavar="3,:,10:20", help="Of a model: rebuild only these cells, as in numpy.")
+    ] = None,
     reading: dict[str, Any],
 ) -> None:
-    """Write a tensor or a model in another format."""
+    """Write a tensor or a model in another format. As .npy, a model is the data that it predicts."""
     options.refuse_to_overwrite(target, source)
-    writers.format_for(target, to)
+    if writers.format_for(target, to) != "npy" and part is not None:
+        raise InputError(f"--slice rebuilds a model's data as .npy, and {target} is not that")
     check_writable(target)
-    writers.write(read_content(Source(source, **reading), Team()), target, to)
+    content = read_content(Source(source, **reading), Team())
+    writers.write(content if part is None else _rebuilt(content, part), target, to)
     log.info("wrote %s", target)
+
+
+def _rebuilt(model: Tensor | Fitted, part: str) -> Tensor:
+    if not isinstance(model, Fitted):
+        raise InputError("--slice applies to a model, and this file holds a tensor")
+    try:
+        key = tuple(_index(word.strip()) for word in part.strip("[] ").split(","))
+    except (ValueError, TypeError):
+        raise InputError(
+            f"--slice takes an index or a range for each mode, as in 3,:,10:20; found {part!r:.80}"
+        ) from None
+    if not all((rebuilt := Rebuilt.of(model, key)).shape):
+        raise InputError(f"--slice {part} has no cell of a {format_shape(model.shape)} model")
+    return rebuilt.as_tensor()
+
+
+def _index(word: str) -> object:
+    if ":" in word:
+        return slice(*(int(end) if end.strip() else None for end in word.split(":")))
+    return ... if word == "..." else int(word)
 
 
 @options.with_input_options

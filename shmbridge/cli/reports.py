@@ -45,6 +45,8 @@ def in_sections(sections: Iterable[tuple[str, TableRows]]) -> list[str]:
 def quality(model: Fitted) -> dict[str, str]:
     """Whatever the report says about how far to trust the model. Another program's may say nothing."""
     report, own, unit = model.report, family_of(model).quality(model), unit_of(model)
+    if scale := model.scale:
+        own["scaled"] = f"each slice of {model.labels.names[scale.mode]} to one size, for the fit and its figures"
     if not model.is_ours or (own and not unit):
         return own
     lines, ending = {}, f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""

@@ -15,7 +15,7 @@ from shmbridge.tensor.boxes.box import format_shape
 
 @options.with_input_options
 def score(
-    path: Annotated[Path, Argument(metavar="MODEL", help="A CP model file, or ktensor text.")],
+    path: Annotated[Path, Argument(metavar="MODEL", help="A CP or Tucker model file, or ktensor text.")],
     source: options.Input,
     *,
     mode: Annotated[str, Option("--mode", metavar="MODE", help="The mode whose slices are new: a name, or from 0.")],

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.models.families import family_of
-from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor, TuckerModel
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,11 @@ def as_tensor(x: Any) -> Tensor:
 def model_from(source: Any) -> Fitted:
     if isinstance(source, Fitted):
         return source
+    if _is_from(source, "pyttb") and hasattr(source, "core"):
+        matrices = (each.toarray() if hasattr(each, "toarray") else each for each in source.factor_matrices)
+        return TuckerModel(np.array(source.core.double()), map(np.array, matrices))
+    if _is_from(source, "tensorly") and hasattr(source, "core"):
+        return TuckerModel(np.array(source.core), map(np.array, source.factors))
     if hasattr(source, "factor_matrices") and hasattr(source, "weights"):
         weights, factors = source.weights, source.factor_matrices
     elif (_is_from(source, "tensorly") and hasattr(source, "weights")) or (type(source) is tuple and len(source) == 2):
@@ -59,7 +64,7 @@ def to_pydata(x: Tensor) -> Any:
 
 
 def to_pyttb(x: Tensor | Fitted) -> Any:
-    """An ``sptensor``, a ``tensor`` or a ``ktensor``."""
+    """An ``sptensor``, a ``tensor``, a ``ktensor`` or a ``ttensor``."""
     pyttb = _library("pyttb")
     if isinstance(x, Fitted):
         return _exported(x, pyttb)
@@ -70,7 +75,7 @@ def to_pyttb(x: Tensor | Fitted) -> Any:
 
 
 def to_tensorly(x: Tensor | Fitted) -> Any:
-    """A ``CPTensor``, a tensor of the current backend, or the ``sparse.COO`` that its sparse module takes."""
+    """A ``CPTensor``, a ``TuckerTensor``, a tensor of the current backend, or its sparse module's ``sparse.COO``."""
     tensorly = _library("tensorly")
     if isinstance(x, Fitted):
         return _exported(x, tensorly)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -76,9 +77,10 @@ def _read_lines(path: Path, name: str, length: int) -> list[str]:
 def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     """The files that put `labels` beside `path`. Labels that are there already may be another file's, and must stay."""
     if (folder := _labels_folder(path)).exists():
-        if read_labels(path, None, labels.shape, labels.base) != labels:
-            raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
-        return {}
+        with suppress(InputError):
+            if read_labels(path, None, labels.shape, labels.base) == labels:
+                return {}
+        raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
     files = {}
     for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
         if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):

@@ -11,6 +11,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays.archive import write_archive
+from shmbridge.formats.arrays.npy import write_npy
 from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor
@@ -22,6 +23,7 @@ from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
 from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.models.rebuilt import Rebuilt
 
 log = logging.getLogger(__name__)
 
@@ -38,9 +40,11 @@ _COMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
 def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> None:
     """Atomically. A format that has no place for labels gets them as ``.map`` files in a folder beside it.
 
-    A tensor's missing cells go beside it too.
+    A tensor's missing cells go beside it too. As ``.npy``, a model is the data that it predicts.
     """
     content, name = content if isinstance(content, Fitted) else as_tensor(content), format_for(path, to)
+    if name == "npy" and isinstance(content, Fitted):
+        content = Rebuilt.of(content).as_tensor()
     if name != "npz":
         name = _text_or_binary(content, name, was_named=to is not None)
     label_files = {} if name == "npz" else labels_to_write(path, content.labels)
@@ -71,7 +75,7 @@ def _text_or_binary(content: Tensor | Fitted, name: str, was_named: bool) -> str
     """The writer that `name` means for this content."""
     if isinstance(content, Fitted):
         if not (own := family_of(content).text_format):
-            raise InputError(f"a {family_of(content).name} model can be written only as npz")
+            raise InputError(f"a {family_of(content).name} model can be written only as npz, or rebuilt as npy")
         if name in (own, "toolbox") or (name == "frostt" and not was_named):
             return own
         raise InputError(f"a model cannot be written as {name}")
@@ -130,6 +134,6 @@ WRITERS: dict[str, Callable[[Any, BinaryIO], None]] = {
     "tensor": _tensor,
     "ktensor": _ktensor,
     "npz": write_archive,
-    "npy": lambda x, file: np.save(file, x.array),
+    "npy": write_npy,
     "splatt": lambda x, file: write_splatt(as_sparse(x), file),
 }

@@ -22,7 +22,7 @@ module shmbridge
     logical, private :: is_single = .false.
   contains
     procedure :: open => open_producer, resize, push, ask, wait => wait_for_model, latest, close => close_producer
-    procedure :: weights, factor
+    procedure :: weights, factor, core
   end type
 
   type, bind(c) :: view
@@ -92,6 +92,11 @@ module shmbridge
       type(c_ptr), value :: handle
       integer(c_int), value :: mode
       integer(c_int64_t), intent(out) :: lengths(2)
+    end function
+    integer(c_int64_t) function shmb_fortran_core(handle, cells) bind(c)
+      import
+      type(c_ptr), value :: handle
+      real(c_double), intent(out), optional :: cells(*)
     end function
   end interface
 
@@ -222,6 +227,16 @@ contains
     if (.not. c_associated(start)) return
     call c_f_pointer(start, rows, lengths)
     factor = transpose(rows)
+  end function
+
+  ! Of a Tucker model, as a flat copy to reshape by the factors' ranks. It is empty for any other.
+  function core(self)
+    class(shmb_producer), intent(in) :: self
+    real(c_double), allocatable :: core(:)
+    integer(c_int64_t) :: cells
+    cells = shmb_fortran_core(opened(self))
+    allocate (core(cells))
+    cells = shmb_fortran_core(opened(self), core)
   end function
 
   ! After each call: follows the buffers, and reports a failure.

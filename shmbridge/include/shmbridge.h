@@ -53,7 +53,13 @@ enum { SHMB_CONTROL = 1, SHMB_PART, SHMB_MODEL, SHMB_STEPS };
 enum { SHMB_WRITING = 1, SHMB_READY, SHMB_RUNNING, SHMB_DONE, SHMB_FAILED };
 enum { SHMB_I32 = 1, SHMB_U32, SHMB_I64, SHMB_U64, SHMB_F32, SHMB_F64, SHMB_U8 };
 enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES, SHMB_DENSE_C, SHMB_DENSE_FORTRAN, SHMB_PADDED_C, SHMB_PADDED_FORTRAN };
-enum { SHMB_FAMILY_CP = 1, SHMB_FAMILY_HIERARCHICAL_TUCKER, SHMB_FAMILY_LABELS, SHMB_FAMILY_MISSING_CELLS };
+enum {
+  SHMB_FAMILY_CP = 1,
+  SHMB_FAMILY_HIERARCHICAL_TUCKER,
+  SHMB_FAMILY_LABELS,
+  SHMB_FAMILY_MISSING_CELLS,
+  SHMB_FAMILY_TUCKER
+};
 /* The bytes of a control segment that carry its four locks. */
 enum { SHMB_OWNER_BYTE, SHMB_USERS_BYTE, SHMB_MUTEX_BYTE, SHMB_CLAIM_BYTE };
 
@@ -198,6 +204,13 @@ typedef struct {
   size_t report_size;
 } shmb_model;
 
+/* A Tucker model. Factor k is shape[k] x ranks[k], and the core has those ranks. The last index is fastest. */
+typedef struct {
+  int order; /* 0 if the reply is of another family */
+  int64_t shape[SHMB_MAX_MODES], ranks[SHMB_MAX_MODES];
+  const double *core, *factors[SHMB_MAX_MODES];
+} shmb_tucker_model;
+
 /* A node of a hierarchical Tucker model, over the modes from `first` to `last`. A leaf's basis is its mode's length x
  * rank, and an inner node's is the left child's rank x the right child's x its own. The last index is fastest. */
 typedef struct {
@@ -254,9 +267,10 @@ typedef struct {
   int part_count;
   const shmb_part *previous; /* those that the last push or ask moved on from. Only their ghosts may be written to */
   int previous_count;
-  uint64_t steps, skipped; /* how many steps were pushed or skipped, and how many of those were skipped */
-  shmb_model model;        /* after shmb_wait or shmb_latest, until the next of those, or until the next round */
-  shmb_ht_model ht;        /* in its place after "method: ht"; then `model` has only the report */
+  uint64_t steps, skipped;  /* how many steps were pushed or skipped, and how many of those were skipped */
+  shmb_model model;         /* after shmb_wait or shmb_latest, until the next of those, or until the next round */
+  shmb_ht_model ht;         /* in its place after "method: ht"; then `model` has only the report */
+  shmb_tucker_model tucker; /* likewise after "method: tucker" */
   shmb_mapping_ model_mapping_;
   shmb_part_header layout_;
   shmb_lease_ control_, metadata_;
@@ -319,11 +333,11 @@ SHMB_API shmb_status shmb_publish(shmb_producer *p, const char *path, int writer
  * BAD_INPUT before shmb_publish, while a consumer works, for a request over 2,047 bytes, or for an unsuitable guess.
  * With several buffers it moves p->parts to another set, and the round before must have been waited for. */
 SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_model *guess);
-/* Sets p->model or p->ht. Whatever the outcome, the parts are yours again. With several writers, writer 0 waits, and
- * if it succeeds the others call this too. TIMEOUT if no consumer appears within `timeout` seconds; one that does has
- * as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after shmb_ask.
- * In a stream, any writer calls it for the model of all steps so far, and the stream goes on. If steps were left out
- * as not valid, it sets p->model all the same, and returns BAD_INPUT once. */
+/* Sets p->model, p->tucker or p->ht. Whatever the outcome, the parts are yours again. With several writers, writer 0
+ * waits, and if it succeeds the others call this too. TIMEOUT if no consumer appears within `timeout` seconds; one that
+ * does has as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after
+ * shmb_ask. In a stream, any writer calls it for the model of all steps so far, and the stream goes on. If steps were
+ * left out as not valid, it sets p->model all the same, and returns BAD_INPUT once. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
@@ -393,7 +407,9 @@ SHMB_API double shmb_value(const shmb_part *part, int64_t n);
 SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *coordinate, double value);
 /* The position of the entry at `coordinate`, or -1. A sparse part is bisected if sorted, and otherwise scanned. */
 SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate);
-/* The value of a hierarchical Tucker model at a cell, whose indices count from 0. NaN if memory ran out. */
+/* The value of a Tucker model at a cell, whose indices count from 0. NaN if there is no such model. */
+SHMB_API double shmb_tucker_value(const shmb_tucker_model *model, const int64_t *cell);
+/* The same of a hierarchical Tucker model. NaN also if memory ran out. */
 SHMB_API double shmb_ht_value(const shmb_ht_model *model, const int64_t *cell);
 
 /* The implementation. Each file uses only those above it. */
@@ -405,6 +421,7 @@ SHMB_API double shmb_ht_value(const shmb_ht_model *model, const int64_t *cell);
 #include "shmbridge/arrays.h"
 #include "shmbridge/model_cp.h"
 #include "shmbridge/model_ht.h"
+#include "shmbridge/model_tucker.h"
 #include "shmbridge/models.h"
 #include "shmbridge/metadata.h"
 #include "shmbridge/buffers.h"

@@ -103,7 +103,25 @@ const char *shmb_fortran_error(const writer *w, int64_t *length) {
 /* Mode 0 is the weights. `shape` gets the rank and the rows, which are 0 if there is no such matrix. */
 const double *shmb_fortran_matrix(const writer *w, int mode, int64_t *shape) {
   const shmb_model *model = &w->p.model;
+  const shmb_tucker_model *tucker = &w->p.tucker;
+  if (1 <= mode && mode <= tucker->order) {
+    shape[0] = tucker->ranks[mode - 1], shape[1] = tucker->shape[mode - 1];
+    return tucker->factors[mode - 1];
+  }
   const int exists = 0 <= mode && mode <= model->order && model->rank;
   shape[0] = model->rank, shape[1] = !exists ? 0 : mode ? model->shape[mode - 1] : 1;
   return !exists ? NULL : mode ? model->factors[mode - 1] : model->weights;
+}
+
+/* Returns how many cells a Tucker model's core has, and copies them in Fortran's order, unless `cells` is NULL. */
+int64_t shmb_fortran_core(const writer *w, double *cells) {
+  const shmb_tucker_model *model = &w->p.tucker;
+  const int64_t count = shmb_core_cells_(model);
+  for (int64_t n = 0; cells && n < count; n++) {
+    int64_t place = 0, rest = n;
+    for (int k = 0; k < model->order; k++)
+      place = place * model->ranks[k] + rest % model->ranks[k], rest /= model->ranks[k];
+    cells[n] = model->core[place];
+  }
+  return count;
 }

@@ -25,10 +25,11 @@ from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
 from shmbridge.parallel.stripes import gathered
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device
-from shmbridge.solvers.requests import can_start_from, checked_settings, kept_by_stream, options_for, rank_of_guess
+from shmbridge.solvers.requests import can_start_from, checked_settings, kept_by_stream, options_for, settings_of_guess
 from shmbridge.solvers.settings import Settings
 from shmbridge.tensor import Fitted, Model, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
+from shmbridge.tensor.models.stand_in import family_behind
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def decompose(
     rank: int | Iterable[Any] | None = None,
     *,
     procs: int | None = None,
-    init: Model | PathLike | None = None,
+    init: Fitted | PathLike | None = None,
     output: PathLike | None = None,
     checkpoint_every: float | None = None,
     **fit: Any,
@@ -60,7 +61,7 @@ def decompose(
 
 
 def decompose_attached(
-    x: Attachment, settings: Settings, init: Model | PathLike | None, output: PathLike | None, every: float | None
+    x: Attachment, settings: Settings, init: Fitted | PathLike | None, output: PathLike | None, every: float | None
 ) -> Fitted:
     """It leaves a CP model in stripes, as `init` may be too."""
     with deferring_stops(output is not None), x.verb("decompose"):
@@ -75,7 +76,7 @@ def decompose_own(
     x: Tensor | Source,
     settings: Settings,
     procs: int | None,
-    init: Model | PathLike | None,
+    init: Fitted | PathLike | None,
     output: Output | None,
     partition: str = "balanced",
     is_own_program: bool = False,
@@ -83,9 +84,9 @@ def decompose_own(
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
     values, guess = checked_settings(settings), as_guess(init)
     values |= kept_by_stream(guess, values)
-    options = options_for(values | {"rank": rank_of_guess(guess, None, values.get("rank"))} if guess else values)
+    options = options_for(values | settings_of_guess(guess, None, values) if guess else values)
     if procs is None:
-        x, job = _with_tensor(x, Job(options, output, guess=guess))
+        x, job = _with_tensor(x, values, guess, output)
         with deferring_stops(output is not None):
             return supervise(DistributedTensor.alone(x, options.dtype), job)
     command = consumer_command(procs)
@@ -93,8 +94,8 @@ def decompose_own(
     check_device(options.device)
     may_fork = is_own_program and options.device == "cpu"
     with Publication(watched=False) as shared, Consumers(shared, command, may_fork) as consumers:
-        x, job = _with_tensor(x, Job(options, output, guess=guess))
-        job.check_suits(x, job.guess is not None)
+        x, job = _with_tensor(x, values, guess, output)
+        job.check_suits(x, family_behind(job.guess) if job.guess else None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)
         del x  # of a file, this leaves one copy of the data
         theirs = Job(job.options, output, {**job.seconds, **shared.seconds}, stored=stored)
@@ -103,19 +104,24 @@ def decompose_own(
     return model
 
 
-def _with_tensor(x: Tensor | Source, job: Job) -> tuple[Tensor, Job]:
+def _with_tensor(
+    x: Tensor | Source, values: Settings, guess: Model | None, output: Output | None
+) -> tuple[Tensor, Job]:
     """The tensor, read if it is a file, and the job in terms of its labels."""
-    seconds = {}
+    seconds, values = {}, dict(values)
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
         seconds["read"] = time.perf_counter() - began
-    if (guess := job.guess) and job.options.method.solver and (guess := as_guess(guess, x.labels)):
-        guess.check_shape(x.shape, "the initial guess")
-    options = replace(job.options, missing=as_setting(job.options.missing, x.labels))
-    return x, Job(options, job.output, seconds, guess, x.labels)
+    is_stream = "stream" in values  # whose model grows beyond the shape
+    if guess := guess if is_stream else as_guess(guess, x.labels):
+        values |= settings_of_guess(guess, None if is_stream else x.shape, values)
+    if "scale" in values:
+        values["scale"] = x.labels.mode_meant(values["scale"])
+    options = options_for(values)
+    return x, Job(replace(options, missing=as_setting(options.missing, x.labels)), output, seconds, guess, x.labels)
 
 
-def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | None, output: Output | None) -> Job:
+def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | None, output: Output | None) -> Job:
     """The producer's request, with `settings` on top. `init` and ``missing`` count on proc 0 only."""
     team, labels = x.team, None if x.team.proc else x.labels
     with team.together():
@@ -130,11 +136,13 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Model | PathLike | No
         else:
             log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
     shape = None if is_stream else x.shape
-    chosen |= team.on_first(lambda: {"rank": rank_of_guess(guess, shape, chosen.get("rank"))} if guess else {})
+    chosen |= team.on_first(lambda: settings_of_guess(guess, shape, chosen) if guess else {})
     with team.together():
         values = overridden(x.request, chosen)
     values |= team.on_first(lambda: kept_by_stream(guess, values))
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
+    if "scale" in values:
+        values["scale"] = team.on_first(lambda: x.labels.mode_meant(values["scale"]))
     with team.together():
         options = options_for(values | {"missing": missing})
     if x.is_pushed and options.method.solver:

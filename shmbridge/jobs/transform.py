@@ -11,21 +11,22 @@ from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.solvers.report import REPORT_VERSION
-from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.models.pairing import Pairing, with_rows
 
 
-def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Model:
-    from shmbridge.solvers.transform.transform import prior_for, rows_for  # loads Numba
+def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
+    from shmbridge.solvers.transform.weighed import transformed  # loads Numba
 
-    if not isinstance(model, Model):
-        raise InputError(f"new data need a CP model, and this one is {family_of(model).name}")
+    if not isinstance(model, Model | TuckerModel):
+        raise InputError(f"new data need a CP or a Tucker model, and this one is {family_of(model).name}")
     if len(model.shape) < 2:
         raise InputError("new data need a model of at least two modes")
     free, x = model.labels.mode_meant(mode), as_tensor(x)
     asked, chosen = fitted_with(model, x, missing, loss)
-    check_judges(chosen, model)
+    if isinstance(model, Model):
+        check_judges(chosen, model)
     if len(x.shape) == len(model.shape) - 1:
         x, asked = _as_one_slice(x, asked, free, model.labels.names[free])
     pairing = Pairing.of(model.labels, x.labels, not x.is_dense, free)
@@ -40,18 +41,16 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     asked = pairing.missing(asked) if isinstance(asked, Missing) else asked
     settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
     with OneBlasThread():
-        rows, figures = rows_for(
-            part, x, free, chosen, asked, prior_for(model, free, chosen), bool(settings.get("nonneg"))
-        )
+        rows, figures = transformed(part, x, free, chosen, asked, bool(settings.get("nonneg")))
     for index in had_entries - _slices_with_entries(x, free):  # all of them at unseen labels
         figures["scores"][index] = None
-    report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": model.rank}
+    rank = model.rank if isinstance(model, Model) else list(model.ranks)
+    report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": rank}
     report |= {"settings": settings, "scored_mode": free, "unseen": unseen, **figures}
     report |= {"needs_mean": True} if chosen.hides_its_mean else {}
-    result = Model(
-        model.weights, [*model.factors[:free], rows, *model.factors[free + 1 :]], report=report, labels=whole
-    )
-    result.mean = model.mean or chosen.mean
+    report |= {"scale": scale.as_data()} if (scale := model.scale) and scale.mode != free else {}
+    result = model.with_factors([*model.factors[:free], rows, *model.factors[free + 1 :]])
+    result.report, result.labels, result.mean = report, whole, model.mean or chosen.mean
     return result
 
 

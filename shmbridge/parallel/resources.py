@@ -19,6 +19,9 @@ def usable_cores() -> int:
     return int(max(1, min(len(os.sched_getaffinity(0)), _cpu_quota())))
 
 
+SLIGHT = 16 << 20  # bytes that take less time to fill than it takes to find what is available
+
+
 def default_threads(team: Team) -> int:
     """This proc's cores, divided among the procs that may run on them."""
     host, cores = os.uname().nodename, os.sched_getaffinity(0)
@@ -50,7 +53,7 @@ def place_on_host(team: Team) -> int:
 
 def require_memory(team: Team, size: float, purpose: str, available: float | None = None) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
-    host, available = os.uname().nodename, available or available_memory()
+    host, available = os.uname().nodename, available or (available_memory() if size * team.size > SLIGHT else math.inf)
     if not team.any(size * team.size > available):
         return
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)

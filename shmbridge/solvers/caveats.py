@@ -3,10 +3,13 @@
 import math
 from collections.abc import Iterator
 
+from shmbridge.formats.models.compressed import far_off_in_words
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
+from shmbridge.tensor.models.compressed import Compressed
 
 FEW_CELLS, LITTLE = 0.1, 0.5  # the shares that are listed, and that are explained
 
@@ -21,11 +24,24 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
     if columns := model.report.get("cancelling"):
         cures = ["A lower rank", *(spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings)]
         yield f"{in_words(columns)}, and cannot be read as separate patterns. {' or '.join(cures)} may avoid that"
+    if isinstance(model, Compressed):
+        yield from _of_compression(model, options)
     if _may_be_ratings(model, options):
         yield (
             f"this explains only {model.report['explained']:.0%} of the variance, since the many cells that are not "
             f"listed count as zeros. If they are unknown, as in a table of ratings, set {spelled('missing')} to "
             f"unlisted. For counts, set {spelled('loss')} to poisson"
+        )
+
+
+def _of_compression(model: Compressed, options: Options) -> Iterator[str]:
+    if (sizes := model.report["bytes"])["model"] > sizes["data"]:
+        cure = f"A larger {spelled('tol')}" if options.error_bound else f"A lower {spelled('rank')}"
+        yield f"the model has {sizes['model']:,} bytes, and its data only {sizes['data']:,}. {cure} makes it smaller"
+    if (words := far_off_in_words(model)) and options.scale is None:
+        yield (
+            f"the whole tensor meets the tolerance, but {printable(words)}. To give that mode's slices equal weight, "
+            f"set {spelled('scale')} to {model.report['far_off_mode']}"
         )
 
 

@@ -11,6 +11,7 @@ from shmbridge.solvers.cp.starts.symmetry import untangled
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.options import Options
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.models.stand_in import CP
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Fit:
         self._history: list[Figures] = []
         self._solving = self._talking = 0.0
         self._start, self._stop_reason = "given" if task.has_guess else "random", "max_iters"
-        if task.guess and task.options.max_iters:
+        if task.guess and task.options.max_iters and task.options.method.family == CP:
             task = replace(task, guess=untangled(task.guess, task.options.seed))
         self._solver = task.options.method.solver_for(task)
 

@@ -12,6 +12,7 @@ from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.settings import Setting
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.models.stand_in import CP
 
 if TYPE_CHECKING:
     from shmbridge.solvers.engines.cpu import Engine
@@ -73,6 +74,7 @@ class Method:
     chosen_by: str | None = None  # a setting that asks for it
 
     # What it reports.
+    family: str = CP  # of its models, and so of its guesses
     squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
     unit: str | None = "iteration"  # None if it does not iterate, and so has no checkpoints
 

@@ -5,7 +5,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN, Loss
-from shmbridge.solvers.settings import FLAG, FLOAT_TYPE, RANKS, SIZE, ZERO_OR_MORE, Setting, choice, whole_number
+from shmbridge.solvers.settings import (
+    FLAG,
+    FLOAT_TYPE,
+    MODE,
+    RANKS,
+    SIZE,
+    ZERO_OR_MORE,
+    Setting,
+    Settings,
+    choice,
+    whole_number,
+)
+from shmbridge.tensor import Shape
 
 if TYPE_CHECKING:
     from shmbridge.solvers.method import Method
@@ -37,6 +49,7 @@ Starts = Annotated[
 Prior = Annotated[
     str, Setting(choice("learned", "none"), "learned|none", "With missing cells: none fits the others plainly.")
 ]
+ScaledMode = Annotated[int | str | None, Setting(MODE, "MODE", "Give each of this mode's slices equal weight.")]
 Nonneg = Annotated[bool, Setting(FLAG, "", "Keep the factors non-negative.")]
 
 
@@ -58,6 +71,7 @@ class Options:
     rank_groups: int = 1
     starts: int | None = None
     prior: str = "none"
+    scale: int | str | None = None  # by the time that a fit begins, the mode's number
     diagnostics: bool = False
     ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
 
@@ -65,6 +79,22 @@ class Options:
     def of(cls, **values: Any) -> Self:
         """From settings that were each checked alone. This is the place for rules between them."""
         return cls(**values)
+
+    @staticmethod
+    def rank_beside_guess(ranks: object, values: Settings) -> Any:
+        """A guess of these `ranks` sets the rank, if it suits the checked settings. A list to choose from stays."""
+        asked = values.get("rank")
+        if ranks not in (asked if isinstance(asked, list) else [asked or ranks]):
+            raise InputError(f"the initial guess has rank {ranks}, but rank {asked} was asked for")
+        return asked or ranks
+
+    def check_suits(self, shape: Shape, is_dense: bool) -> None:
+        """Refuse settings that do not go with such a tensor."""
+
+    @property
+    def error_bound(self) -> float:
+        """The relative error that the model is promised to meet, or 0."""
+        return 0.0
 
     @property
     def start_count(self) -> int:

@@ -18,7 +18,15 @@ def check_missing(method: Method, missing: Any) -> None:
         raise InputError(f"{spelled('missing')} does not apply to the method {method.name}")
 
 
-def check_suits(options: Options, tensor: Tensor | DistributedTensor, has_guess: bool, has_checkpoints: bool) -> None:
+def check_guess(method: Method, family: str) -> None:
+    if not method.takes_guess:
+        raise InputError(f"the method {method.name} takes no guess (--init)")
+    if family != method.family:
+        raise InputError(f"the initial guess must be a {method.family} model for this method, and it is {family:.40}")
+
+
+def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str | None, has_checkpoints: bool) -> None:
+    """`guess` is the family of any."""
     method, kind, on_gpu = options.method, "dense" if tensor.is_dense else "sparse", options.device == "gpu"
     check_missing(method, options.missing)
     if kind not in method.tensors:
@@ -32,8 +40,9 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, has_guess:
             f"{who} does not do missing cells, and this tensor has some of its own; "
             f"{'use the cpu, or ' * method.takes_missing}take them as zeros with missing none (--missing none)"
         )
-    if has_guess and not method.takes_guess:
-        raise InputError(f"the method {method.name} takes no guess (--init)")
+    if guess:
+        check_guess(method, guess)
+    options.check_suits(tensor.shape, tensor.is_dense)
     if has_checkpoints and not method.unit:
         raise InputError(f"the method {method.name} does not iterate, so it has no checkpoints")
     if Box.whole(tensor.shape).cells > method.most_cells:

@@ -9,9 +9,10 @@ from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.options import AUTO, Options
-from shmbridge.solvers.refusals import check_missing
+from shmbridge.solvers.refusals import check_guess, check_missing
 from shmbridge.solvers.settings import Check, Setting, Settings, choice, only, spelled
 from shmbridge.tensor import Missing, Model, Shape
+from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
 _MISSING = Check(str, "", lambda value: value)  # checked against the tensor
@@ -93,17 +94,16 @@ def as_request(values: Settings) -> dict[str, Any]:
     return request
 
 
-def rank_of_guess(guess: Model, shape: Shape | None, asked: Any) -> Any:
-    """A guess sets the rank, if it suits the tensor and the checked rank that was asked for. A list of ranks stays."""
+def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> dict[str, Any]:
+    """What it adds to the checked settings: its rank, and the method for its family."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
-    if not _allows(asked, guess.rank):
-        raise InputError(f"the initial guess has rank {guess.rank}, but rank {asked} was asked for")
-    return asked or guess.rank
-
-
-def _allows(asked: Any, rank: int) -> bool:
-    return rank in asked if isinstance(asked, list) else asked in (None, rank)
+    family, method = family_behind(guess), method_for(values)
+    takers = [each for each in METHODS.values() if each.takes_guess and each.family == family]
+    named = {"method": takers[0].name} if takers and method.family != family and "method" not in values else {}
+    check_guess(method := method_for({**values, **named}), family)
+    rank = method.options.rank_beside_guess(ranks_behind(guess), values)
+    return named | ({"rank": rank} if rank else {})
 
 
 def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:
@@ -117,7 +117,11 @@ def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:
 
 
 def can_start_from(guess: Model, values: Settings) -> bool:
-    return method_for(values).takes_guess and values.get("rank") in (None, guess.rank)
+    try:
+        added = settings_of_guess(guess, None, values)
+    except InputError:
+        return False
+    return "method" not in added or not _refused(method_for(added), values)
 
 
 def _takers(name: str, value: Any) -> list[Method]:

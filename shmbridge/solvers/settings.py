@@ -81,6 +81,7 @@ def _size(value: Any) -> int:
 
 
 RANKS = Check(str, "a whole number from 1 to 100,000, or a list of up to 100 such as 2,4,8", _ranks)
+MODE = Check(str, "a mode's name, or its number from 0", lambda v: v if isinstance(v, str) else operator.index(v))
 SIZE = Check(str, "a size such as 500M or 4G", _size)
 FLAG = Check(bool, "true or false", lambda value: only(bool(value), value in (True, False)))
 FLOAT_TYPE = Check(str, "float32 or float64", lambda value: only(np.dtype(value).name, np.dtype(value).char in "fd"))

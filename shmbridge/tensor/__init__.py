@@ -7,5 +7,6 @@ from shmbridge.tensor.missing import Coords, Mask, Missing
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted, Matrix
 from shmbridge.tensor.models.hierarchical import HtModel
+from shmbridge.tensor.models.tucker import TuckerModel
 from shmbridge.tensor.part import DensePart, Part
 from shmbridge.tensor.sparse import SparseTensor

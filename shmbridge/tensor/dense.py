@@ -33,15 +33,21 @@ class Stored(ABC):
 
     def pieces(self, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Read `box` a little at a time, in the file's order."""
-        if box.cells > PIECE_CELLS:
-            long_modes = [mode for mode, length in enumerate(box.lengths) if length > 1]
-            for half in 0, 1:
-                yield from self.pieces(box.slab(half, half + 1, 2, long_modes[0 if self.order == "C" else -1]))
-        elif box.cells:
+        for piece in pieces_of(box, self.order):
             try:
-                yield box, self.read(box)
+                yield piece, self.read(piece)
             except (OSError, ValueError) as error:
                 raise InputError(f"cannot read {self.path}: {error}") from None
+
+
+def pieces_of(box: Box, order: Literal["C", "F"]) -> Iterator[Box]:
+    """Small ones, which follow each other in an array of that order."""
+    if box.cells > PIECE_CELLS:
+        long_modes = [mode for mode, length in enumerate(box.lengths) if length > 1]
+        for half in 0, 1:
+            yield from pieces_of(box.slab(half, half + 1, 2, long_modes[0 if order == "C" else -1]), order)
+    elif box.cells:
+        yield box
 
 
 def order_of(array: NDArray[Any]) -> Literal["C", "F"]:

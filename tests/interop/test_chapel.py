@@ -55,10 +55,11 @@ def test_a_sparse_array_is_published_read_and_updated(processes, chapel, locales
     assert "stored 45.0, not stored 0.0" in producer.stdout and "stored 90.0" in producer.stdout
 
 
-def test_a_dense_array_gets_both_kinds_of_model(processes, chapel, locales):
+def test_a_dense_array_gets_every_kind_of_model(processes, chapel, locales):
     producer = processes.start(chapel / "chapel-dense", "-nl", locales, "--meta=x.meta")
     ranks = answer_dense_example(producer).ranks
     assert f"ranks {ranks[0,]} and {ranks[0, 1]}, cell 0.030303" in producer.stdout
+    assert "core (4, 2, 3), factor (12, 2)" in producer.stdout
 
 
 @pytest.mark.parametrize("buffers", [1, 3])

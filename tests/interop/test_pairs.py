@@ -143,7 +143,7 @@ def test_the_c_producers_reader(processes, tree, text, status, message):
 
 
 @pytest.mark.parametrize("order", ["", "fortran"])
-def test_a_dense_c_producer_gets_both_kinds_of_model(processes, tree, order):
+def test_a_dense_c_producer_gets_every_kind_of_model(processes, tree, order):
     answer_dense_example(processes.start(tree / "build/c-dense-producer", "x.meta", *order.split()))
 
 

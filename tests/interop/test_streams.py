@@ -175,8 +175,9 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
     subprocess.run([mpi_compiler("mpicc"), *Path().glob("*.o"), "-lgfortran", "-lm", "-o", "writers"], check=True)
     producer = processes.start(*mpiexec(2), "./writers")
     serve()
-    producer.says("streamed")
-    serve()
+    for word in "streamed", "asked":
+        producer.says(word)
+        serve()
     lines = set(producer.finish(0).stdout.splitlines())
     assert lines == {
         "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",
@@ -186,6 +187,7 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
         "2 the stream ends with no consumer, and no model has its last 1 step(s)",
         "streamed 96.0",
         "asked 12.0",
+        "rebuilt 1 4 8 11 9 16 16 23 25 36 32 43",
     }
     np.testing.assert_allclose(sb.load_model("saved.npz")[...], STEPS, rtol=1e-4)
 

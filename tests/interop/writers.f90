@@ -54,7 +54,16 @@ program writers
   shared%values32 = 1
   call shared%ask(["rank: 1"])
   call shared%wait()
-  print "(a, f0.1)", "asked ", sum(shared%weights()**2)
+  print "(a, f0.1)", "asked ", sum(shared%weights()**2) + size(shared%core())
+  flush (6)
+  call shared%close()
+
+  call shared%open("x.meta", [4, 3], lower, upper, comm=comm)
+  shared%values = [(real(n**2 + 7*proc, c_double), n=1, 6)]
+  call shared%ask([character(16) :: "method: tucker", "rank: 3"])
+  call shared%wait()
+  rows = matmul(matmul(shared%factor(1), reshape(shared%core(), [3, 3])), transpose(shared%factor(2)))
+  print "(a, 12(1x, i0))", "rebuilt", nint(rows)
   call shared%close()
   call finalize()
 end program

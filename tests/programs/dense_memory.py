@@ -6,10 +6,13 @@ import tracemalloc
 import numpy as np
 
 import shmbridge as sb
+from shmbridge.parallel import regrouping
+
+regrouping.PIECE_CELLS = 1 << 16  # as small beside these parts as it is beside real ones
 
 with sb.attach(sys.argv[1]) as x:
     shares = []
-    for fit in {"max_iters": 2}, {"method": "ht"}:
+    for fit in {"max_iters": 2}, {"method": "ht"}, {"method": "tucker", "max_iters": 2}:
         sb.decompose(np.ones((2, 2, 2)), 2, **fit)  # loads the libraries
         tracemalloc.start()
         model = sb.decompose(x, 2, **fit)

@@ -37,7 +37,7 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
 
 def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     """What an archive with these arrays has too: the labels, and its version."""
-    members, newer = _label_members(labels), ("packed_labels_", "missing_cells", "variance_", "stream_state")
+    members, newer = _label_members(labels), ("packed_labels_", "missing_cells", "variance_", "stream_state", "core")
     is_newer = any(name.startswith(newer) for name in (*names, *members))
     return {"format_version": FORMAT_VERSION if is_newer else 1, **members}
 

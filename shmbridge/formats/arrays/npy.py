@@ -2,7 +2,8 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from decimal import Decimal
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.tensor import Box, DenseTensor, Stored
+from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import order_of
 
 
@@ -30,6 +32,23 @@ def _read(file: InputFile) -> DenseTensor:
         raise InputError(f"this .npy file is cut short, or holds no real numbers: {error}") from None
     stored = RawArray(os.path.abspath(file.path), mapped.shape, mapped.dtype, order_of(mapped), mapped.offset)
     return DenseTensor(stored if file.source.in_place else np.load(file.path))  # a mapping would change with the file
+
+
+def write_npy(x: DenseTensor, file: BinaryIO) -> None:
+    """One that is `stored` goes a piece at a time."""
+    if not x.stored:
+        np.save(file, x.array)
+        return
+    whole, room = Box.whole(x.shape), os.fstatvfs(file.fileno())
+    if room.f_blocks and (size := whole.cells * x.dtype.itemsize) > (free := room.f_bavail * room.f_frsize):
+        raise InputError(
+            f"{format_shape(x.shape)} cells take {Decimal(size) / 10**9:.3g} GB, and the disk has {free / 1e9:.3g} GB "
+            "free; write a part of them (--slice)"
+        )
+    header = {"descr": np.lib.format.dtype_to_descr(x.dtype), "fortran_order": x.order == "F", "shape": x.shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    for _, values in x.stored.pieces(whole):
+        file.write(np.ravel(values, x.order).data)
 
 
 NPY = FileReader(lambda file: file.start.startswith(np.lib.format.MAGIC_PREFIX), _read)

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.models.family import Description, Family, TableRows, in_words, largest
+from shmbridge.formats.models.family import Description, Family, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
 from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, leverages
+from shmbridge.tensor.models.stand_in import CP
 
 MOST_COMPONENTS = 32  # in a plot
 
@@ -21,11 +22,14 @@ def _cp_tensor(tensorly: Any, model: Model) -> Any:
 
 
 class Cp(Family[Model]):
-    name, model_type, code, mark = "CP", Model, 1, "weights"
+    name, model_type, code, mark = CP, Model, 1, "weights"
     column, text_format, exports = "component", "ktensor", {"pyttb": _ktensor, "tensorly": _cp_tensor}
 
     def standard(self, model: Model) -> Model:
         return model.normalized()
+
+    def as_guess(self, model: Model) -> Model:
+        return model
 
     def size(self, model: Model) -> str:
         return f"rank {model.rank}"
@@ -84,5 +88,5 @@ class Cp(Family[Model]):
                 column[each.position] = each.residual
         return {"residual": residuals, "leverage": list(map(leverages, model.factors))}
 
-    def tables(self, model: Model) -> dict[str, TableRows]:
+    def tables(self, model: Model) -> Tables:
         return {"weights": [("component", "weight"), *enumerate(model.weights.tolist(), start=1)]}

@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from shmbridge.errors import InputError
@@ -16,9 +17,9 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.labels.labels import MAX_LABEL
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
-_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights")
+_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights|core")
 _FACTOR_START = re.compile(rf'\ufeff"((?:[^"]|"")*)","(?:{"|".join(family.column for family in FAMILIES)}) 1"')
-_WEIGHTS_START = '\ufeff"component","weight"\r\n'
+_OTHER_STARTS = {"weights": '\ufeff"component","weight"\r\n', "core": '\ufeff"vector of mode 1",'}
 
 
 def save_factors(model: Fitted, folder: PathLike) -> None:
@@ -33,12 +34,12 @@ def save_factors(model: Fitted, folder: PathLike) -> None:
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     labels, family = model.labels, family_of(model)
-    for path, (header, *values) in zip(tables[len(labels) :], family.tables(model).values(), strict=True):
-        _save(path, header, values)
+    for path, table in zip(tables[len(labels) :], family.tables(model).values(), strict=True):
+        _save(path, table)
     for mode, factor in enumerate(model.factors):
         names = [_inert(labels.names[mode]), *(f"{family.column} {column + 1}" for column in range(factor.shape[1]))]
         rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))
-        _save(tables[mode], names, rows)
+        _save(tables[mode], chain([names], rows))
     for earlier in set(filter(_is_our_table, Path(folder).glob("*.csv"))).difference(tables):
         earlier.unlink()
 
@@ -55,7 +56,7 @@ def _is_our_table(path: Path) -> bool:
             with path.open("rb") as file:
                 start = file.read(8 * MAX_LABEL).decode(errors="replace")
             if not place[1]:
-                return start.startswith(_WEIGHTS_START)
+                return start.startswith(_OTHER_STARTS[path.stem])
             if match := _FACTOR_START.match(start):
                 name = match[1].replace('""', '"')
                 return path.stem in (stem_for(text, int(place[1]) - 1) for text in (name, name.removeprefix("'")))
@@ -67,10 +68,8 @@ def _inert(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _save(path: Path, names: Iterable[object], rows: Iterable[Iterable[object]]) -> None:
+def _save(path: Path, rows: Iterable[Iterable[object]]) -> None:
     with replacing(path) as file:
         stream = io.TextIOWrapper(file, "utf-8-sig", newline="")  # the mark tells Excel that this is UTF-8
-        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerow(names)
-        writer.writerows(rows)
+        csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC).writerows(rows)
         stream.detach()

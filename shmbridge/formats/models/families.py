@@ -7,9 +7,10 @@ from shmbridge.errors import InputError
 from shmbridge.formats.models.cp import Cp
 from shmbridge.formats.models.family import Family
 from shmbridge.formats.models.hierarchical import HierarchicalTucker
+from shmbridge.formats.models.tucker import Tucker
 from shmbridge.tensor import Fitted
 
-FAMILIES: list[Family[Any]] = [Cp(), HierarchicalTucker()]
+FAMILIES: list[Family[Any]] = [Cp(), HierarchicalTucker(), Tucker()]
 
 
 def family_of(model: Fitted) -> Family[Any]:

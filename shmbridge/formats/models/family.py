@@ -1,13 +1,14 @@
 """What a family of models is, to the code that stores, describes, plots and exports them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmbridge.tensor import Fitted, Matrix
+from shmbridge.tensor import Fitted, Matrix, Model
 from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
 TableRows = Sequence[Sequence[object]]
+Tables = dict[str, Iterable[Sequence[object]]]
 
 MOST_VECTORS = 5  # of each factor, in a plot
 
@@ -41,6 +42,10 @@ class Family(Generic[ModelT]):
         """The form in which it is shown."""
         return model
 
+    def as_guess(self, model: ModelT) -> Model | None:
+        """If a fit can start from it."""
+        return None
+
     def size(self, model: ModelT) -> str:
         return f"ranks {', '.join(str(factor.shape[1]) for factor in model.factors)}"
 
@@ -67,7 +72,7 @@ class Family(Generic[ModelT]):
         """Above the columns in a plot."""
         return []
 
-    def tables(self, model: ModelT) -> dict[str, TableRows]:
+    def tables(self, model: ModelT) -> Tables:
         """For a spreadsheet, beside the factors: by the file's stem, with the header first."""
         return {}
 

@@ -1,18 +1,15 @@
 """The family of hierarchical Tucker models."""
 
-from shmbridge.formats.models.family import Chart, Description, Family, in_words, largest
+from shmbridge.formats.models.compressed import CompressedFamily
+from shmbridge.formats.models.family import Chart, Description, in_words, largest
 from shmbridge.tensor import HtModel
 
 
-class HierarchicalTucker(Family[HtModel]):
+class HierarchicalTucker(CompressedFamily[HtModel]):
     name, model_type, code, mark = "hierarchical Tucker", HtModel, 2, "leaf_0"
 
     def size(self, model: HtModel) -> str:
         return f"ranks {', '.join(map(str, model.ranks.values())) or 1}"
-
-    def quality(self, model: HtModel) -> dict[str, str]:
-        lines = {"compression": f"{model.compression:,.1f} cells for each number"}
-        return lines | ({"error": f"{model.error:.6g}, relative to the norm"} if model.is_ours else {})
 
     def describe(self, model: HtModel, top: int) -> Description:
         """Each node's rank and error, and for a leaf the largest entries of its first vector."""

@@ -36,12 +36,15 @@ def load_model(path: PathLike) -> Fitted:
 
 
 def as_model(source: Any) -> Fitted:
-    """From a file, pyttb's ktensor, TensorLy's CPTensor, or a pair of weights and factors."""
+    """From a file, a CP or Tucker model of pyttb or TensorLy, or a pair of weights and factors."""
     return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
 
 
 def as_guess(source: Any, labels: Labels | None = None) -> Model | None:
     """With its rows in the order of the tensor's `labels`."""
-    if source is not None and not isinstance(source := as_model(source), Model):
-        raise InputError(f"an initial guess must be a CP model, and this one is {family_of(source).name}")
-    return aligned(source, labels) if source and labels else source
+    if source is None:
+        return None
+    family = family_of(model := as_model(source))
+    if not (guess := family.as_guess(model)):
+        raise InputError(f"an initial guess must be a CP or a Tucker model, and this one is {family.name}")
+    return aligned(guess, labels) if labels else guess

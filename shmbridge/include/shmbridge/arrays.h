@@ -26,6 +26,16 @@ SHMB_API shmb_array_entry shmb_entry_(const shmb_table_ *table, uint32_t a) {
   return ((const shmb_array_entry *)(const void *)(table->mapping->start + sizeof table->info))[a];
 }
 
+/* One without a type if the table has none of that name. */
+SHMB_API shmb_array_entry shmb_entry_named_(const shmb_table_ *table, const char *name) {
+  const shmb_array_entry none = {"", 0, 0, {0}, 0};
+  for (uint32_t a = 0; a < table->info.arrays; a++) {
+    const shmb_array_entry entry = shmb_entry_(table, a);
+    if (!strncmp(entry.name, name, sizeof entry.name)) return entry;
+  }
+  return none;
+}
+
 /* The array, if it is `rows` rows of doubles inside the segment; or NULL. Its last dimension is a rank. */
 SHMB_API const double *shmb_doubles_(const shmb_table_ *table, shmb_array_entry entry, uint32_t axes, uint64_t rows) {
   uint64_t rank = entry.shape[axes - 1];
@@ -34,9 +44,10 @@ SHMB_API const double *shmb_doubles_(const shmb_table_ *table, shmb_array_entry 
   return good ? (const double *)(const void *)(table->mapping->start + entry.offset) : NULL;
 }
 
-/* Returns 0 if the entry is the report, and is malformed. */
-SHMB_API int shmb_take_report_(const shmb_table_ *table, shmb_array_entry entry, shmb_model *model) {
-  if (strncmp(entry.name, "report", sizeof entry.name)) return 1;
+/* Returns 0 if the table has a report that is malformed. */
+SHMB_API int shmb_take_report_(const shmb_table_ *table, shmb_model *model) {
+  const shmb_array_entry entry = shmb_entry_named_(table, "report");
+  if (!entry.name[0]) return 1;
   if (entry.type != SHMB_U8 || !shmb_fits_(table->mapping, entry.offset, entry.shape[0], 1)) return 0;
   model->report = table->mapping->start + entry.offset, model->report_size = entry.shape[0];
   return 1;

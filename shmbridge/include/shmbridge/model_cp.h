@@ -46,13 +46,11 @@ SHMB_API int shmb_take_cp_array_(const shmb_table_ *table, shmb_array_entry entr
 
 /* Points an empty `model` at whichever of its arrays the table has. */
 SHMB_API shmb_status shmb_take_arrays_(const shmb_table_ *table, shmb_model *model) {
-  for (uint32_t a = 0; a < table->info.arrays; a++) {
-    shmb_array_entry entry = shmb_entry_(table, a);
-    if (!shmb_take_report_(table, entry, model) || !shmb_take_cp_array_(table, entry, model))
-      return shmb_say_(table->error, SHMB_BAD_INPUT, "%s: array %" PRIu32 " has the wrong type, shape or place",
-                       table->name.path, a);
-  }
-  return SHMB_OK;
+  int good = shmb_take_report_(table, model);
+  for (uint32_t a = 0; good && a < table->info.arrays; a++)
+    good = shmb_take_cp_array_(table, shmb_entry_(table, a), model);
+  if (good) return SHMB_OK;
+  return shmb_say_(table->error, SHMB_BAD_INPUT, "%s: an array has the wrong type, shape or place", table->name.path);
 }
 
 SHMB_API shmb_status shmb_read_cp_(const shmb_table_ *table, const shmb_control_record *record, shmb_model *model) {

@@ -34,15 +34,12 @@ SHMB_API int shmb_read_node_(const shmb_table_ *table, shmb_ht_model *model, con
     lengths[0] = (uint64_t)model->nodes[node.left].rank, lengths[1] = (uint64_t)model->nodes[node.right].rank;
     snprintf(name, sizeof name, "transfer_%d_%d", first, last);
   }
-  for (uint32_t a = 0, axes = first < last ? 3 : 2; a < table->info.arrays; a++) {
-    shmb_array_entry entry = shmb_entry_(table, a);
-    if (strncmp(entry.name, name, sizeof entry.name)) continue;
-    node.basis = shmb_doubles_(table, entry, axes, lengths[0] * lengths[1]), node.rank = (int64_t)entry.shape[axes - 1];
-    if (!node.basis || entry.shape[0] != lengths[0] || (axes == 3 && entry.shape[1] != lengths[1])) break;
-    model->nodes[model->count] = node;
-    return model->count++;
-  }
-  return -1;
+  const shmb_array_entry entry = shmb_entry_named_(table, name);
+  const uint32_t axes = first < last ? 3 : 2;
+  node.basis = shmb_doubles_(table, entry, axes, lengths[0] * lengths[1]), node.rank = (int64_t)entry.shape[axes - 1];
+  if (!node.basis || entry.shape[0] != lengths[0] || (axes == 3 && entry.shape[1] != lengths[1])) return -1;
+  model->nodes[model->count] = node;
+  return model->count++;
 }
 
 SHMB_API shmb_status shmb_read_ht_(const shmb_table_ *table, const shmb_control_record *record, shmb_producer *p) {

@@ -3,7 +3,7 @@
 SHMB_API void shmb_forget_reply_(shmb_producer *p) {
   shmb_unmap_(&p->model_mapping_);
   memset(&p->model, 0, sizeof p->model);
-  p->ht.count = 0;
+  p->ht.count = p->tucker.order = 0;
 }
 
 SHMB_API shmb_status shmb_read_reply_(shmb_producer *p, const shmb_control_record *record) {
@@ -14,5 +14,6 @@ SHMB_API shmb_status shmb_read_reply_(shmb_producer *p, const shmb_control_recor
   SHMB_TRY_(shmb_map_table_(p->error, &table, &p->model_mapping_, name));
   if (table.info.family == SHMB_FAMILY_CP) return shmb_read_cp_(&table, record, &p->model);
   if (table.info.family == SHMB_FAMILY_HIERARCHICAL_TUCKER) return shmb_read_ht_(&table, record, p);
+  if (table.info.family == SHMB_FAMILY_TUCKER) return shmb_read_tucker_(&table, record, p);
   return shmb_refuse_table_(&table);
 }

@@ -8,11 +8,13 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.missing.setting import CarriedMissing, is_file
+from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.decompose import decompose_attached
 from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
 from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.options import AUTO
 from shmbridge.solvers.overrides import overridden
 from shmbridge.solvers.requests import can_start_from
 from shmbridge.solvers.settings import Settings
@@ -80,9 +82,12 @@ class _MissingFile:
 def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Striped | None:
     """The last model, if it suits this round. The producer's own guess comes first."""
     team = x.team
-    if not team.on_first(
-        lambda: isinstance(last, Model) and not x.guess and can_start_from(last, overridden(x.request, fit))
-    ):
+
+    def suits() -> bool:
+        held = None if last is None or x.guess else family_of(last).as_guess(last)
+        return bool(held and can_start_from(held, {"method": AUTO} | overridden(x.request, fit)))
+
+    if not team.on_first(suits):
         return None
     guess = aligned_together(guess_in_stripes(last, team), None if team.proc else x.labels)
     return guess if guess and guess.shape == x.shape else None

@@ -22,6 +22,7 @@ from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.tensor import Fitted, Labels, Model, Stored, Tensor
+from shmbridge.tensor.models.stand_in import family_behind
 
 if TYPE_CHECKING:
     from shmbridge.solvers.fit import Pause
@@ -51,8 +52,8 @@ class Job(NamedTuple):
     labels: Labels | None = None  # on proc 0
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
 
-    def check_suits(self, tensor: Tensor | DistributedTensor, has_guess: bool) -> None:
-        check_suits(self.options, tensor, has_guess, bool(self.output and self.output.every))
+    def check_suits(self, tensor: Tensor | DistributedTensor, guess: str | None) -> None:
+        check_suits(self.options, tensor, guess, bool(self.output and self.output.every))
 
 
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
@@ -63,7 +64,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
 
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
     job = job._replace(guess=(guess := Striped.of(job.guess, team)))
-    job.check_suits(tensor, guess is not None)
+    job.check_suits(tensor, team.broadcast(family_behind(guess) if guess else None))
     if not options.threads:
         warn_of_binding(team)
     with Threads(options.threads or cores) as threads, OneBlasThread() as blas:

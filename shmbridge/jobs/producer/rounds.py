@@ -20,7 +20,7 @@ from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Patience
 from shmbridge.solvers.overrides import name_dropped, overridden
-from shmbridge.solvers.requests import as_request, checked_settings, rank_of_guess
+from shmbridge.solvers.requests import as_request, checked_settings, settings_of_guess
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 
@@ -61,7 +61,7 @@ class Rounds:
             fit, parts = checked_settings(fit), self._buffers.current
             is_stream = "stream" in fit | self.settings  # whose model grows beyond the shape
             if guess := None if team.proc else as_guess(init, None if is_stream else contents.labels):
-                fit["rank"] = rank_of_guess(guess, None if is_stream else parts.shape, fit.get("rank"))
+                fit |= settings_of_guess(guess, None if is_stream else parts.shape, fit)
             carried, given = self._missing, fit.pop("missing", None)
             if team.proc == 0 and given is not None:
                 carried = CarriedMissing(given, contents.labels)

@@ -44,7 +44,7 @@ def index(coords: NDArray[Any], mode: int, position: int) -> Any:
 
 
 @helper
-def _at(indices: NDArray[Any], position: int) -> Any:
+def at(indices: NDArray[Any], position: int) -> Any:
     return np.int64(indices[np.uint64(position)])
 
 
@@ -95,7 +95,7 @@ def mttkrp(
             for k in range(1 + TAIL, len(modes)):
                 head *= shifted(factors, shifts[k])[index(heads, modes[k], fiber)]
             run = other_run = zero
-            current = _at(outputs, picks[0] if FILTERED and count else start)
+            current = at(outputs, picks[0] if FILTERED and count else start)
 
             for i in range(count):
                 n = picks[np.uint64(i)] if FILTERED else start + i
@@ -103,25 +103,25 @@ def mttkrp(
                 if (FAR or FAR_OUTPUT or NEXT_OUTPUTS) and not FROM_FIBERS:
                     prefetch(values, n + NEXT_VALUES)
                 if FAR_OUTPUT:
-                    prefetch(sums, _at(outputs, ahead))
+                    prefetch(sums, at(outputs, ahead))
                     if RATIOS:
-                        prefetch(own, _at(outputs, ahead))
+                        prefetch(own, at(outputs, ahead))
                 for k in range(1, 1 + FAR):
                     prefetch(shifted(factors, shifts[k]), index(coords, modes[k], ahead))
                 if FAR_PRODUCTS:
-                    prefetch(numbered, _at(numbers, ahead))
+                    prefetch(numbered, at(numbers, ahead))
 
                 row = filled(sums, 1.0) if INTO_FIBERS else head
                 if BY_NUMBER:
-                    row *= numbered[_at(numbers, n)]
+                    row *= numbered[at(numbers, n)]
                 for k in range(1, 1 + TAIL):
                     row *= shifted(factors, shifts[k])[index(coords, modes[k], n)]
                 if INTO_FIBERS:
                     target = current
                 elif TAIL or RUNS or FILTERED or not FAR_OUTPUT:
-                    target = _at(outputs, n)
+                    target = at(outputs, n)
                 else:  # so short a loop stalls on a processor whose loads wait for the last store's address
-                    target, current = current, _at(outputs, min(n + 1, end - 1))
+                    target, current = current, at(outputs, min(n + 1, end - 1))
                 if FROM_FIBERS:
                     row *= rows(values, COLUMNS, WIDTH, block)[n]
                 else:
@@ -166,7 +166,7 @@ def _pick(picks: Any, outputs: NDArray[Any], start: int, count: int, targets: tu
     found = 0
     for n in range(start, start + count):
         picks[np.uint64(found)] = n
-        found += int(np.uint64(_at(outputs, n) - targets[0]) < np.uint64(targets[1] - targets[0]))
+        found += int(np.uint64(at(outputs, n) - targets[0]) < np.uint64(targets[1] - targets[0]))
     for spare in range(found, found + picks.size - BATCH):
         picks[spare] = picks[0]
     return found

@@ -14,7 +14,7 @@ from shmbridge.solvers.cp.ridge import penalty, ridge_of
 from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
-from shmbridge.solvers.options import CpOptions, Nonneg
+from shmbridge.solvers.options import CpOptions, Nonneg, ScaledMode
 from shmbridge.solvers.settings import ZERO_OR_MORE, Check, Setting, only
 from shmbridge.tensor import Matrix, Model
 
@@ -36,6 +36,7 @@ _RANK_GROUPS = Setting(
 class AlsOptions(CpOptions):
     nonneg: Nonneg = False
     ridge: Ridge = 0.0
+    scale: ScaledMode = None
     rank_groups: Annotated[int, _RANK_GROUPS] = 1
 
     @classmethod

@@ -9,11 +9,13 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.gcp.deviance import evaluate, least
-from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor
+from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.models.tucker import multiplied
 from shmbridge.tensor.part import runs_of
 
 CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
+CORE_TERMS = 64
 
 
 class Misfit(NamedTuple):
@@ -49,8 +51,8 @@ def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tu
         yield run.coords.astype(np.int64), run.values.astype(float)
     if isinstance(x, DenseTensor) or mask.only_listed:
         return
-    if not isinstance(model, Model):
-        raise InputError("only a CP model can be set beside a sparse tensor; this one needs a dense one")
+    if not isinstance(model, Model | TuckerModel):
+        raise InputError("a hierarchical Tucker model cannot be set beside a sparse tensor; it needs a dense one")
     for cells in _likely_cells(model):
         cells = cells[:, ~mask.hides(cells)]
         order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other
@@ -66,15 +68,20 @@ def _first_zeros(x: SparseTensor, cells: Coords, count: int) -> tuple[Coords, Ma
     return zeros, np.zeros(zeros.shape[1])
 
 
-def _likely_cells(model: Model) -> Iterator[Coords]:
-    """All of a small tensor's; otherwise those where each component is largest."""
+def _likely_cells(model: Model | TuckerModel) -> Iterator[Coords]:
+    """All of a small tensor's; otherwise those where each component is largest, or each of a core's largest terms."""
     if (cells := math.prod(model.shape)) <= CANDIDATES:
         yield np.array(np.unravel_index(np.arange(cells), model.shape))
         return
-    wanted = max(CANDIDATES // model.rank // 8, 1000)
-    for component in range(model.rank):
+    if isinstance(model, Model):
+        terms = [(component,) * len(model.shape) for component in range(model.rank)]
+    else:
+        peaks = multiplied(np.abs(model.core), {k: np.diag(np.abs(f).max(axis=0)) for k, f in enumerate(model.factors)})
+        terms = list(zip(*np.unravel_index(np.argsort(-peaks, axis=None)[:CORE_TERMS], model.ranks), strict=True))
+    wanted = max(CANDIDATES // len(terms) // 8, 1000)
+    for term in terms:
         coords, sizes = np.empty((0, 1), np.int64), np.ones(1)
-        for factor in model.factors:
+        for factor, component in zip(model.factors, term, strict=True):
             column = np.abs(factor[:, component])
             rows = np.argsort(-column)[:wanted]
             # The pair of the i-th and the j-th largest is beaten by i * j - 1 others.

@@ -15,11 +15,15 @@ from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.report import REPORT_VERSION, Report
+from shmbridge.solvers.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.selection.diagnosis import diagnosis
 from shmbridge.solvers.selection.starts import StartPool
 from shmbridge.solvers.selection.sweep import RankSweep
+from shmbridge.solvers.selection.worst_slices import worst_slices
+from shmbridge.solvers.survey import check_contents
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.cancelling import cancelling
+from shmbridge.tensor.models.compressed import Compressed
 
 MOST_SLICES = 1000  # of each mode, in a report
 FREE_WORK, WORK_PER_PASS = 2**31, 8  # multiplications for the core: in any case, and for each that the fit made
@@ -33,8 +37,16 @@ class Search:
         self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
         self._task, self._options, self._team = task, task.options, task.tensor.team
         tensor, mask = as_observed(task.tensor, task.options.missing, task.options.loss)
+        guess, self._scale = task.guess, None
+        if task.options.scale is not None:
+            check_contents(tensor)
+            self._scale = scale_of(tensor, int(task.options.scale))
+            tensor, guess = (
+                divided(tensor, self._scale, task.options.dtype),
+                guess and guess_divided(guess, self._scale),
+            )
         self._tensor = in_rank_groups(tensor, task.options.rank_groups)
-        self._starts = StartPool(observed := replace(task, tensor=self._tensor))
+        self._starts = StartPool(observed := replace(task, tensor=self._tensor, guess=guess))
         self._sweep = RankSweep(observed, mask, self._starts) if task.options.ranks else None
         self._diagnosis: Figures = {}
         self._balance = balance_of(task.tensor)
@@ -49,22 +61,37 @@ class Search:
         heir = (yield from self._sweep.choose()) if self._sweep else None
         rank = heir.rank if heir else self._options.rank
         best = yield from self._starts.best(self._tensor, rank, heir, [f"rank {rank}"] * bool(heir))
-        if self._options.diagnostics and isinstance(best.model, Striped):
-            passes = len(best.history) * len(self._tensor.shape) * self._tensor.nnz * rank
-            limits = best.figures.get("parameters"), MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes)
+        if self._options.diagnostics:
             with suppress(NoRoomError):  # the model matters more
-                self._diagnosis = diagnosis(
-                    self._tensor, best.model, self._options.loss, self._task.engine.threads, *limits
-                )
+                self._diagnosis = self._diagnosed(best)
+
+    def _diagnosed(self, best: Outcome) -> Figures:
+        tensor, model, threads, tol = self._tensor, best.model, self._task.engine.threads, self._options.error_bound
+        if not isinstance(model, Striped):
+            return worst_slices(tensor, model, tol, threads) if tol else {}
+        passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
+        limits = best.figures.get("parameters"), MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes)
+        return diagnosis(tensor, model, self._options.loss, threads, *limits)
 
     def model(self, stop_reason: str | None = None) -> Fitted:
         """The best so far, with its report."""
         best = self._starts.best_so_far()
         model, figures = copy.copy(best.model), {**best.figures, **self._diagnosis, **self._starts.agreement()}
         model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
+        if isinstance(model, Compressed):
+            model.report |= self._sizes(model)
+        if self._scale:
+            model = multiplied_back(model, self._scale, self._team)
         if isinstance(model, Striped) and (columns := cancelling(model)):
             model.report["cancelling"] = columns
         return model
+
+    def _sizes(self, model: Compressed) -> Figures:
+        tensor, team = self._task.tensor, self._team
+        data = sum(team.gather_all(sum(s.nbytes for s in tensor.shares) + sum(b.values.nbytes for b in tensor.blocks)))
+        return team.on_first(
+            lambda: {"compression": model.compression, "bytes": {"data": data, "model": 8 * model.numbers}}
+        )
 
     def _report(self, best: Outcome, stop_reason: str) -> Report:
         tensor, options, engine = self._task.tensor, self._options, self._task.engine

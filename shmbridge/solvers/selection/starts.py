@@ -29,7 +29,7 @@ class StartPool:
     def best(self, tensor: DistributedTensor, rank: int, heir: Striped | None, stage: Sequence[str]) -> Fitting:
         """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
         task, count, self._finished = self._task, self._task.options.start_count, []
-        is_for_guess = task.guess and tensor is task.tensor and rank == task.guess.rank  # it has seen every cell
+        is_for_guess = task.guess and tensor is task.tensor and (not heir or rank == task.guess.rank)  # never a trial
         guesses = [task.guess if is_for_guess else None, *[None] * (count - 1), *[heir] * bool(heir)]
         for start, guess in enumerate(guesses):
             name = [f"start {start + 1} of {count}" if start < count else "warm start"] * (len(guesses) > 1)

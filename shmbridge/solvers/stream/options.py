@@ -1,18 +1,16 @@
 """The settings of a stream, and its record among the methods."""
 
-import operator
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.options import DEFAULT_RANK, Nonneg, Options, Rank
-from shmbridge.solvers.settings import Check, Setting, only, spelled
+from shmbridge.solvers.settings import MODE, Check, Setting, only, spelled
 
-_MODE = Check(str, "a mode's name, or its number from 0", lambda v: v if isinstance(v, str) else operator.index(v))
 _SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
 
-StepMode = Annotated[int | str | None, Setting(_MODE, "MODE", "Take this mode's slices one at a time, each once.")]
+StepMode = Annotated[int | str | None, Setting(MODE, "MODE", "Take this mode's slices one at a time, each once.")]
 Forget = Annotated[float, Setting(_SHARE, "X", "Each step multiplies the weight of those before it by X.")]
 
 

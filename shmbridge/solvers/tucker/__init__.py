@@ -1,1 +1,1 @@
-"""Tucker forms of dense tensors."""
+"""Tucker forms: the plain one of any tensor, and the hierarchical one of a dense tensor."""

@@ -10,6 +10,7 @@ from shmbridge.tensor.labels.labels import Labels, default_names, loosely
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor.models.stand_in import CP, family_behind, stand_in
 
 NEW = -1
 _GIVE_AGAIN = 'give missing again, or missing="none"'
@@ -49,7 +50,8 @@ def aligned(guess: Model, labels: Labels) -> Model:
     if guess.labels == labels or len(guess.labels) != len(labels):
         return guess
     factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
-    return Model(guess.weights, factors, labels=labels if tuple(map(len, factors)) == labels.shape else None)
+    taken, family = labels if tuple(map(len, factors)) == labels.shape else None, family_behind(guess)
+    return Model(guess.weights, factors, labels=taken) if family == CP else stand_in(family, factors, taken)
 
 
 def in_common(a: Model, b: Model) -> tuple[Model, Model]:

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -18,9 +18,6 @@ from shmbridge.tensor.lookup import BadIndexError, cells_named
 from shmbridge.tensor.models.means import Mean, mean_under
 from shmbridge.tensor.models.noise import noise_under
 from shmbridge.tensor.part import read_only
-
-if TYPE_CHECKING:
-    from shmbridge.tensor.models.cp import Model
 
 log = logging.getLogger(__name__)
 
@@ -36,13 +33,25 @@ class Prediction(NamedTuple):
     upper: Any
 
 
+class Scale(NamedTuple):
+    mode: int
+    sizes: Matrix  # of its slices
+
+    def as_data(self) -> dict[str, Any]:
+        return {"mode": self.mode, "sizes": self.sizes.tolist()}
+
+    def at(self, coords: NDArray[np.int64]) -> Matrix:
+        """Of cells as `Fitted.values_at` takes them."""
+        return np.asarray(np.append(self.sizes, self.sizes.mean())[coords[self.mode]])
+
+
 class Fitted:
     """`report` holds what ``--json`` prints. After a fit on several procs, only proc 0 has the arrays and labels."""
 
     report: dict[str, Any]
     labels: Labels
     mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
-    transformer: ClassVar[Callable[..., "Model"]]
+    transformer: ClassVar[Callable[..., Any]]
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -90,6 +99,12 @@ class Fitted:
         return np.array(self.report["scores"], float) if self.is_ours and "scores" in self.report else None
 
     @property
+    def scale(self) -> Scale | None:
+        """By which the fit divided the slices of a mode. The factors have it multiplied in again."""
+        found = self.report.get("scale") if self.is_ours else None
+        return Scale(found["mode"], np.array(found["sizes"], float)) if found else None
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         return list(self.report.get("history", ()))
 
@@ -121,18 +136,19 @@ class Fitted:
         if not self.is_ours or self.report.get("noise") is None:
             raise InputError("an interval needs the noise, which a CP fit measures with its diagnostics; fit again")
         noise, doubt = noise_under(self.report["settings"].get("loss", "")), self._deviation_at(coords)
-        deviations = np.hypot(self.report["noise"] * noise.shape(means), mean(values + doubt) - means)
+        level = self.report["noise"] * (scale.at(coords) if (scale := self.scale) else 1)
+        deviations = np.hypot(level * noise.shape(means), mean(values + doubt) - means)
         bounds = np.array(noise.bounds(means, deviations, float(interval)))
         bounds = bounds.round() if self.report.get("whole_numbers") else bounds
         return Prediction(*(each if each.ndim else float(each) for each in (means, *bounds)))
 
-    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> "Model":
-        """A CP model of the new data `x`, with only the rows of `mode` fitted. Its `scores` rate those slices.
+    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> Self:
+        """A model of the new data `x`, with only the rows of `mode` fitted. Its `scores` rate those slices.
 
         The other modes are paired by name and by label, and labels that this model lacks are left out. `x` may also
         be one slice, without that mode. The loss and the kind of missing cells are by default those of the fit.
         """
-        return self.transformer(x, mode, missing, loss)
+        return cast(Self, self.transformer(x, mode, missing, loss))
 
     def _tell_of_new_labels(self, coords: NDArray[np.int64]) -> None:
         is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]
@@ -175,6 +191,15 @@ class Fitted:
 
     def __getitem__(self, key: Any) -> Any:
         """The model's own values, by numpy's basic indexing. It needs room for the slice, not the tensor."""
+        rows = [factor[index] for factor, index in zip(self.factors, self._for_each_mode(key), strict=True)]
+        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
+        return values if values.ndim else float(values)
+
+    def indices_in(self, key: Any) -> tuple[range | int, ...]:
+        """Those of each mode that ``model[key]`` has."""
+        return tuple(range(length)[index] for length, index in zip(self.shape, self._for_each_mode(key), strict=True))
+
+    def _for_each_mode(self, key: Any) -> list[Any]:
         given = list(key) if isinstance(key, tuple) else [key]
         gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
         given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
@@ -182,12 +207,20 @@ class Fitted:
             raise BadIndexError(
                 f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
             )
-        try:
-            rows = [factor[index] for factor, index in zip(self.factors, given, strict=True)]
-        except (IndexError, TypeError) as error:
-            raise BadIndexError(str(error)) from None
-        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
-        return values if values.ndim else float(values)
+        for mode, (length, index) in enumerate(zip(self.shape, given, strict=True)):
+            try:
+                range(length)[index]
+            except (IndexError, TypeError, ValueError):
+                raise BadIndexError(f"cannot take {index} of mode {mode}, whose length is {length:,}") from None
+        return given
+
+    def with_factors(self, factors: Sequence[Matrix]) -> Self:
+        """With its report and its `mean`, but with no labels, variances or state of a stream."""
+        new = {id(old): factor for old, factor in zip(self.factors, factors, strict=True)}
+        kept = {name: array for name, array in self.arrays().items() if not name.startswith(("variance", "stream"))}
+        model = self.from_arrays({name: new.get(id(array), array) for name, array in kept.items()}, self.report)
+        model.mean = self.mean
+        return model
 
     __iter__ = None  # or Python would iterate by `__getitem__`
 

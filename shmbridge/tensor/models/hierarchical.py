@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
-from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered
+from shmbridge.tensor.models.compressed import Compressed
+from shmbridge.tensor.models.fitted import Matrix, finite_array, held_elsewhere, numbered
 
 Node = tuple[int, ...]  # its modes
 
@@ -28,7 +29,7 @@ def tree(order: int) -> list[Node]:
     return sorted(nodes, key=lambda node: (len(node), node))
 
 
-class HtModel(Fitted):
+class HtModel(Compressed):
     """A leaf's basis is a matrix: mode length x rank. An inner node's is its transfer tensor, left rank x right rank x
     rank, over its children's. The root has rank 1, and its basis is the tensor. The arrays are read-only.
     """
@@ -68,16 +69,6 @@ class HtModel(Fitted):
     def ranks(self) -> dict[Node, int]:
         """Of every node but the root."""
         return {node: basis.shape[-1] for node, basis in list(self.bases.items())[:-1]}
-
-    @property
-    def error(self) -> float | None:
-        """Relative to the tensor's norm."""
-        return self.report.get("error")
-
-    @property
-    def compression(self) -> float:
-        """The tensor's cells for each number in the model."""
-        return math.prod(self.shape) / sum(basis.size for basis in self.bases.values())
 
     def _expanded(self, leaves: Sequence[Matrix], node: Node = (), weights: Matrix | None = None) -> Matrix:
         """The basis of `node`, or the root, at every combination of these rows of the leaves, times `weights`."""

@@ -107,9 +107,9 @@ def with_rows(model: F, rows: Sequence[Indices]) -> F:
     """The model of some of its slices, with its report."""
     if all(np.array_equal(some, np.arange(length)) for some, length in zip(rows, model.shape, strict=True)):
         return model
-    taken = {id(factor): factor[some] for factor, some in zip(model.factors, rows, strict=True)}
-    arrays = {name: taken.get(id(array), array) for name, array in model.arrays().items() if "variance" not in name}
-    result, labels = model.from_arrays(arrays, model.report), model.labels
+    result, labels = model.with_factors([f[some] for f, some in zip(model.factors, rows, strict=True)]), model.labels
+    if scale := model.scale:
+        result.report["scale"] = scale._replace(sizes=scale.sizes[rows[scale.mode]]).as_data()
     texts = [[labels.text(mode, row) for row in some.tolist()] for mode, some in enumerate(rows)]
-    result.labels, result.mean = Labels(result.shape, dict(zip(labels.names, texts, strict=True))), model.mean
+    result.labels = Labels(result.shape, dict(zip(labels.names, texts, strict=True)))
     return result

@@ -10,7 +10,7 @@ from helpers import from_dense, in_process, planted_tucker, random_model, relati
 import shmbridge as sb
 from shmbridge.kernels.device import Device
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.tucker.unfolded import Unfolded
+from shmbridge.solvers.tucker.dense.unfolded import Unfolded
 
 SMOOTH = 1 / (1 + np.indices((14, 11, 13, 12)).T @ [1, 1.5, 0.7, 2.2])  # in Fortran order; its spectra fall steadily
 
@@ -128,7 +128,7 @@ def test_it_is_saved_and_shown():
     assert shown["error"] == model.error and shown["nodes"][0]["first_vector"][0]["label"] == "a"
     assert shown["worst"][0]["excess"] == pytest.approx(((SMOOTH - model[...]) ** 2).max())
     assert len(os.listdir("out")) == 4 and "compression" in in_process("show", "m.npz")
-    with pytest.raises(sb.InputError, match="must be a CP model"):
+    with pytest.raises(sb.InputError, match="must be a CP or a Tucker model"):
         sb.decompose(SMOOTH, init="m.npz")
 
 

@@ -1,0 +1,53 @@
+"""New data for a model of either family, with the slices weighed as they were in its fit."""
+
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.losses import GAUSSIAN, Loss
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.missing.masked import as_observed
+from shmbridge.solvers.scaling import scale_of
+from shmbridge.solvers.survey import check_contents
+from shmbridge.solvers.transform.transform import Transformed, prior_for, rows_for
+from shmbridge.solvers.transform.tucker import tucker_rows_for
+from shmbridge.tensor import DenseTensor, Model, SparseTensor, Tensor, TuckerModel
+from shmbridge.tensor.models.fitted import Scale
+
+
+def transformed(
+    model: Model | TuckerModel, x: Tensor, mode: int, loss: Loss, missing: Any, nonneg: bool
+) -> Transformed:
+    """`x` has the lengths of the model's other modes. Its own slices of `mode` get their own sizes."""
+    is_squares = loss.built_in and loss.name == GAUSSIAN.name
+    scale, tensor = model.scale if is_squares else None, DistributedTensor.alone(x)
+    if isinstance(model, TuckerModel) and (not is_squares or as_observed(tensor, missing, loss)[0].mask):
+        raise InputError("a Tucker model takes new data by least squares only, and without missing cells")
+    if scale:
+        model = _model_divided(model, scale)
+        if scale.mode == mode:
+            check_contents(observed := as_observed(tensor, missing, loss)[0])
+            scale = scale_of(observed, mode)
+        x = _tensor_divided(x, scale)
+    if isinstance(model, TuckerModel):
+        rows, figures = tucker_rows_for(model, x, mode)
+    else:
+        rows, figures = rows_for(model, x, mode, loss, missing, prior_for(model, mode, loss), nonneg)
+    if scale and scale.mode == mode:
+        return Transformed(rows * scale.sizes[:, None], figures | {"scale": scale.as_data()})
+    return Transformed(rows, figures)
+
+
+def _model_divided(model: Model | TuckerModel, scale: Scale) -> Model | TuckerModel:
+    sizes = [scale.sizes[:, None] if mode == scale.mode else 1.0 for mode in range(len(model.shape))]
+    result = model.with_factors([factor / size for factor, size in zip(model.factors, sizes, strict=True)])
+    if isinstance(model, Model) and isinstance(result, Model):
+        result.variances = tuple(each / size / size for each, size in zip(model.variances, sizes, strict=False))
+    return result
+
+
+def _tensor_divided(x: Tensor, scale: Scale) -> Tensor:
+    if isinstance(x, DenseTensor):
+        return DenseTensor(x.array / np.expand_dims(scale.sizes, [k for k in range(len(x.shape)) if k != scale.mode]))
+    return SparseTensor(x.coords, x.values / scale.sizes[x.coords[scale.mode]], x.shape, missing_cells=x.missing_cells)

@@ -1,0 +1,1 @@
+"""HOOI on nonzeros in place."""
