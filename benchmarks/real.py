@@ -6,11 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import pyarrow
-from pyarrow import compute, parquet
 
 import shmbridge as sb
 
+FLIGHTS = "date:day,date:hour,origin,destination"
 FROM_TENSORLY = {"kinetic": "load_kinetic", "covid-19": "load_covid19_serology"}
 
 
@@ -21,12 +20,9 @@ def read(folder: Path, name: str) -> sb.SparseTensor | np.ndarray:
         return np.ascontiguousarray(getattr(tensorly.datasets, FROM_TENSORLY[name])().tensor, float)
     if (dense := folder / f"{name}.npy").exists():
         return np.ascontiguousarray(np.load(dense), float)
-    if name != "flights-3m":
-        return sb.read(folder / f"{name}.tns.gz")
-    flights = parquet.read_table(folder / f"{name}.parquet")
-    times = {"day": compute.day_of_year(flights["date"]), "hour": compute.hour(flights["date"])}
-    events = pyarrow.table(times | {end: flights[end] for end in ("origin", "destination")})
-    return sb.from_table(events, events.column_names)
+    if name == "flights-3m":
+        return sb.read(folder / f"{name}.parquet", modes=FLIGHTS)
+    return sb.read(folder / f"{name}.tns.gz")
 
 
 def run_parts(description: str, *parts: Callable[[Path], None]) -> None:

@@ -34,3 +34,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, KeyboardInterrupt):
         return "interrupted"
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def spelled(name: str, value: object = None) -> str:
+    """A keyword in a message, which may also be written out. The command line shows it as its option."""
+    return f"`{name}`" if value is None else f"`{name}={value!r}`"

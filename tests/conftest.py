@@ -20,6 +20,16 @@ hypothesis.settings.load_profile("quick")
 
 
 CLONE_NEWNS = 0x20000
+SYSTEM = (  # those of `make test-system`
+    "tests/interop/",
+    "tests/jobs/processes/",
+    "tests/jobs/test_at_scale.py",
+    "tests/jobs/test_many_procs.py",
+    "tests/jobs/test_slurm.py",
+    "tests/jobs/test_two_nodes.py",
+    "tests/kernels/runtime/test_cache.py",
+    "tests/solvers/tucker/test_across_procs.py",
+)
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -38,6 +48,11 @@ def pytest_configure(config):
             raise pytest.UsageError("parallel workers need mount namespaces; use -n auto")
         subprocess.run("mount --make-rprivate / && mount -t tmpfs tmpfs /dev/shm", shell=True, check=True)
         os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # the workers share the cores
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.startswith(SYSTEM):
+        item.add_marker("system")
 
 
 def pytest_collection_modifyitems(items):

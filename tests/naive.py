@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from scipy.optimize import linear_sum_assignment, nnls
 
 
 def dense(tensor):
@@ -167,3 +167,14 @@ def hooi(array, factors, sweeps):
         rest = times(array, [None if k == mode else factor.T for k, factor in enumerate(factors)])
         factors[mode] = np.linalg.svd(unfolding(rest, mode), full_matrices=False)[0][:, : factors[mode].shape[1]]
     return np.linalg.norm(array - times(array, [factor @ factor.T for factor in factors])) / np.linalg.norm(array)
+
+
+def one_peak(target, weights):
+    """Tries every place for the peak, with non-negative least squares over the steps up to it and down from it."""
+    length, roots, fits = len(target), np.sqrt(weights), []
+    for split in range(length + 1):
+        steps = np.zeros((length, length))
+        steps[:split, :split], steps[split:, split:] = np.tri(split), np.tri(length - split).T
+        sizes, residual = nnls(roots[:, None] * steps, roots * target)
+        fits.append((residual, steps @ sizes))
+    return min(fits, key=lambda fit: fit[0])[1]

@@ -46,7 +46,7 @@ def test_a_consumer_overrides_a_request_with_the_new_method(processes):
     consumer = processes.run(*mpiexec(2), *TOYS, "consume", "x.meta", "--method", "sums", "--padding", 0, "--json")
     producer.finish(0)
     assert_holds_the_shares("m.npz")
-    assert "dropped loss (--loss) poisson, rank (--rank) 2, to fit by sums" in consumer.stderr
+    assert "dropped --loss poisson, --rank 2, to fit by sums" in consumer.stderr
     assert json.loads(consumer.stdout)["seed"] == 5
 
 
@@ -66,7 +66,7 @@ def test_a_method_on_the_shared_workspace_fits_each_of_its_losses(processes, los
 def test_the_help_follows_from_the_record(processes):
     words = " ".join(processes.run(*TOYS, "run", "--help").stdout.split())
     assert (
-        "als|apr|gcp|ht|stream|descent|sums" in words
+        "als|apr|gcp|tucker|ht|stream|descent|sums" in words
         and "--padding X sums: Add X to the sum of each slice. Default: 0.5." in words
     )
 
@@ -74,7 +74,7 @@ def test_the_help_follows_from_the_record(processes):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--method sums --padding -1", "padding (--padding) must be 0 or more"),
+        ("--method sums --padding -1", "--padding must be 0 or more"),
         ("--padding 1", "does not apply to the method als; it needs the method sums"),
         ("--method sums --loss poisson", "fits only the gaussian loss"),
         ("--method sums --missing unlisted", "does not apply to the method sums"),

@@ -1,22 +1,47 @@
 """What the user sees: progress on standard error, results on standard output."""
 
+import ast
 import json
 import logging
+import re
+import shlex
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from shmbridge.formats.reader import Source
 from shmbridge.parallel.world import launched_proc
+from shmbridge.solvers.requests import all_settings
 from shmbridge.tensor.labels.labels import printable
 
+FIRST_COUNTS, SECONDS_BETWEEN = 3, 10  # of the lines of progress, where they are not replaced
+
+_KEYWORDS = {*all_settings(), *Source._fields, "init", "output", "procs", "checkpoint_every"}
 _printing = threading.Lock()
 
 
 def say(text: str, error: bool = False) -> None:
     with _printing:
         print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def with_options(message: str) -> str:
+    """Its keywords, as `errors.spelled` has them, become the options of the command line."""
+
+    def option(keyword: re.Match[str]) -> str:
+        if keyword[1] not in _KEYWORDS:
+            return keyword[0]
+        with suppress(ValueError, SyntaxError):
+            value = keyword[2] and ast.literal_eval(keyword[2])
+            flag = f"--{'no-' * (value is False)}{keyword[1].replace('_', '-')}"
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            return flag if isinstance(value, bool | None) else shlex.join([flag, text])
+        return keyword[0]
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", option, message)
 
 
 def show_result(
@@ -44,8 +69,23 @@ class _Progress(logging.Handler):
 
 
 class _Lines(_Progress):
+    """For a log, which should show that a fit is alive without a line for each iteration."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._counts, self._shown_at, self._said = 0, 0.0, set[str]()
+
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage(), error=True)
+        fields, text = vars(record), with_options(record.getMessage())
+        if fields.get("transient"):
+            self._counts += "done" in fields
+            kind = text.rpartition(", ")[2]  # without the stage of a search
+            is_new = self._counts <= FIRST_COUNTS if "done" in fields else kind not in self._said
+            if not is_new and time.monotonic() - self._shown_at < SECONDS_BETWEEN:
+                return
+            self._said |= set() if "done" in fields else {kind}
+            self._shown_at = time.monotonic()
+        say(text, error=True)
 
 
 class _Live(_Progress):
@@ -64,7 +104,7 @@ class _Live(_Progress):
         _Live.active = self
 
     def emit(self, record: logging.LogRecord) -> None:
-        text, fields = printable(record.getMessage()), vars(record)
+        text, fields = printable(with_options(record.getMessage())), vars(record)
         if fields.get("transient"):
             self._progress.update(self._task, description=text, completed=fields.get("done"), total=fields.get("total"))
             self._progress.start()

@@ -18,10 +18,12 @@ from shmbridge.formats.models.model_file import load_model
 from shmbridge.formats.reader import Source
 from shmbridge.jobs.explain import diagnosed, save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
+from shmbridge.jobs.summary import quality
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, Fitted, Labels, Model, SparseTensor, Tensor
+from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Model, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.rebuilt import Rebuilt
+from shmbridge.tensor.sparse import euclidean_norm
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,13 @@ log = logging.getLogger(__name__)
 def info(source: options.Input, *, as_json: options.Json = False, reading: dict[str, Any]) -> None:
     """Describe a tensor file or a table."""
     tensor = read(source, **reading)
+    values, missing = tensor.values, tensor.missing_cells.shape[1]
+    if isinstance(tensor, DenseTensor) and tensor.has_unknown:
+        values = values[~np.isnan(values)]
+        missing = tensor.array.size - values.size
     with np.errstate(over="ignore", invalid="ignore"):
-        total, norm, nnz = float(tensor.values.sum(dtype=np.float64)), tensor.norm, tensor.nnz
+        total, norm = float(values.sum(dtype=np.float64)), euclidean_norm(values)
+    nnz = int(np.count_nonzero(values)) if tensor.is_dense else tensor.nnz
     is_sparse = isinstance(tensor, SparseTensor)
     result: dict[str, Any] = {
         "kind": "sparse" if is_sparse else "dense",
@@ -48,7 +55,7 @@ def info(source: options.Input, *, as_json: options.Json = False, reading: dict[
         "sum": f"{total:.10g}",
         "norm": f"{norm:.10g}",
     }
-    if missing := tensor.missing_cells.shape[1]:
+    if missing:
         result["missing"], lines["missing"] = missing, f"{missing:,} cells"
     lines |= {} if result["index_base"] is None else {"index base": result["index_base"]}
     show_result(result, lines | _label_lines(tensor.labels), as_json)
@@ -109,6 +116,7 @@ def show(
     *,
     top: Annotated[int, Option(metavar="N", min=1, help="Labels to list for each mode.")] = 5,
     plot: Annotated[Path | None, Option(metavar="OUT.png", help="Draw the components and the convergence.")] = None,
+    overlay: Annotated[bool, Option("--overlay", help="With --plot: one panel for each mode's components.")] = False,
     csv: Annotated[Path | None, Option(metavar="DIR", help="Write the labelled factors here.")] = None,
     slices: Annotated[str | None, Option(metavar="MODE", help="List this mode's slices, the worst first.")] = None,
     worst: Annotated[Path | None, Option(metavar="INPUT", help="Judge by this data, and list its worst cells.")] = None,
@@ -119,6 +127,8 @@ def show(
     """Print a model's components by their labels."""
     if not worst and (reading or missing):
         raise InputError(f"--{next(iter(reading), 'missing').replace('_', '-')} applies only with --worst INPUT")
+    if overlay and not plot:
+        raise InputError("--overlay applies only with --plot")
     model = load_model(path)
     for output in plot, *(table_paths(model, csv) if csv else ()):
         options.refuse_to_overwrite(output, path, worst, missing)
@@ -140,11 +150,11 @@ def show(
         result["worst"] = [cell._asdict() for cell in misfits]
         sections.append(reports.misfit_table(model, misfits))
     if plot:
-        save_plot(model, plot)
+        save_plot(model, plot, overlay=overlay)
         drawn, held = len(family.column_titles(model)), max(factor.shape[1] for factor in model.factors)
         log.info("drew %s", f"the {drawn} largest {family.column}s in {plot}" if drawn < held else plot)
     if csv:
         save_factors(model, csv)
         log.info("wrote the factors to %s", csv)
-    lines = {"model": f"{format_shape(model.shape)}, {family.size(model)}", **reports.quality(model)}
+    lines = {"model": f"{format_shape(model.shape)}, {family.size(model)}", **quality(model)}
     show_result(result, lines, as_json, reports.in_sections(sections))

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from shmbridge.cli import files, fitting, housekeeping, producing, scoring
-from shmbridge.cli.display import progress_display, say
+from shmbridge.cli.display import progress_display, say, with_options
 from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
 from shmbridge.jobs.processes.child import collect_seldom
 from shmbridge.jobs.processes.signals import die_on_signals, raise_on_signals
@@ -72,10 +72,10 @@ def main() -> NoReturn:
 def _fail(message: str, status: int) -> NoReturn:
     """Procs fail together, so one speaks for all. If that is not known yet, the other side of a launch waits for it."""
     if has_spoken := launched_proc() == 0:
-        say(f"shmbridge: {message}", error=True)
+        say(f"shmbridge: {with_options(message)}", error=True)
     if colour := {"consume": CONSUMERS, "publish": PUBLISHERS}.get("".join(sys.argv[1:2])):
         with suppress(ShmBridgeError):
             world_comm(colour)
     if launched_proc() == 0 and not has_spoken:
-        say(f"shmbridge: {message}", error=True)
+        say(f"shmbridge: {with_options(message)}", error=True)
     sys.exit(status)

@@ -9,11 +9,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from shmbridge.cli.display import with_options
 from shmbridge.errors import InputError
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.solvers.requests import all_settings, help_for
 
-Input = Annotated[Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes.")]
+Input = Annotated[
+    Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes. - is standard input.")
+]
 Partition = Annotated[str, Option(metavar="balanced|uniform", help="Boxes of equal nonzeros, or of equal widths.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Output = Annotated[
@@ -26,15 +29,22 @@ Init = Annotated[Path | None, Option(metavar="MODEL", help="Start from this mode
 _FIT = {name: (setting.check.kind, setting.metavar, help_for(name)) for name, setting in all_settings().items()}
 _INPUT: dict[str, tuple[type, str, str]] = {
     "index_base": (int, "0|1", "Default: as the header or the indices show."),
-    "modes": (str, "A,B,C", "For a table: the columns that make the modes, by name or from 1."),
+    "modes": (
+        str,
+        "A,B,C",
+        "For a table: the columns that make the modes, by name or from 1. A time takes a bin, as in date:day.",
+    ),
     "value": (str, "COLUMN", "For a table: the column to sum. Default: count the rows."),
+    "timezone": (str, "ZONE", "For bins of times: the clock that they follow, such as Europe/Zurich."),
+    "variable": (str, "NAME", "The array or the sheet to read, if the file has several."),
+    "encoding": (str, "NAME", "Of text that is not UTF-8, such as cp1252 or utf-16."),
     "labels": (Path, "DIR", "A folder of .map files. Default: NAME.labels beside the input."),
 }
 
 Command = Callable[..., None]
 
 
-def _with_options(argument: str, table: dict[str, tuple[type, str, str]]) -> Callable[[Command], Command]:
+def _adding(argument: str, table: dict[str, tuple[type, str, str]]) -> Callable[[Command], Command]:
     """Adds the options of `table` to a command, which gets those that were given as one `argument`."""
 
     def decorate(command: Command) -> Command:
@@ -46,7 +56,9 @@ def _with_options(argument: str, table: dict[str, tuple[type, str, str]]) -> Cal
         parameters = [p for p in inspect.signature(command).parameters.values() if p.name != argument]
         for name, (kind, metavar, text) in table.items():
             flag = name.replace("_", "-")
-            option = Option(f"--{flag}" + f"/--no-{flag}" * (kind is bool), metavar=metavar or None, help=text)
+            option = Option(
+                f"--{flag}" + f"/--no-{flag}" * (kind is bool), metavar=metavar or None, help=with_options(text)
+            )
             typed = Annotated[kind | None, option]  # type: ignore[valid-type]
             parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=typed))
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -56,7 +68,7 @@ def _with_options(argument: str, table: dict[str, tuple[type, str, str]]) -> Cal
     return decorate
 
 
-with_fit_options, with_input_options = _with_options("fit", _FIT), _with_options("reading", _INPUT)
+with_fit_options, with_input_options = _adding("fit", _FIT), _adding("reading", _INPUT)
 
 
 def refuse_to_overwrite(output: Path | None, *others: Path | str | None) -> None:

@@ -10,6 +10,7 @@ from shmbridge.cli.display import show_result
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.model_file import load_model, save_model
 from shmbridge.jobs.read import read
+from shmbridge.jobs.summary import quality, worst_scores
 from shmbridge.tensor.boxes.box import format_shape
 
 
@@ -37,10 +38,10 @@ def score(
     new = model.transform(x, mode, missing=missing, loss=loss)
     if output:
         save_model(new, output)
-    worst, unseen = reports.worst_scores(new), new.report["unseen"]
+    worst, unseen = worst_scores(new), new.report["unseen"]
     result: dict[str, Any] = {key: new.report[key] for key in ("shape", "fit", "loss", "unseen") if key in new.report}
     result |= {"mode": name, "slices": [{"label": label, "score": value} for label, value in worst]}
-    lines = {"data": format_shape(new.shape), **reports.quality(new)}
+    lines = {"data": format_shape(new.shape), **quality(new)}
     lines |= {"unseen": ", ".join(f"{count:,} label(s) of {of}" for of, count in unseen.items())} if unseen else {}
     if count := new.report["scores"].count(None):
         lines["unscored"] = f"{count:,} slice(s), whose cells are all missing or at unseen labels"

@@ -1,12 +1,13 @@
-"""To and from scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
+"""To and from xarray, scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
 
-import importlib
 import logging
 from typing import Any
 
 import numpy as np
 
-from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.errors import InputError
+from shmbridge.formats.arrays.labelled import from_xarray
+from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor, TuckerModel
 
@@ -19,6 +20,8 @@ def as_tensor(x: Any) -> Tensor:
         return x
     if isinstance(x, np.ndarray):
         return DenseTensor(x)
+    if _is_from(x, "xarray"):
+        return from_xarray(x)
     if _is_from(x, "scipy") and hasattr(x, "tocoo"):
         return SparseTensor((entries := x.tocoo()).coords, entries.data, x.shape)
     if _is_from(x, "sparse"):
@@ -54,18 +57,18 @@ def model_from(source: Any) -> Fitted:
 def to_scipy(x: Tensor) -> Any:
     """A ``coo_array``."""
     x = _for_export(x)
-    return _library("scipy.sparse").coo_array((x.values, tuple(x.coords)), shape=x.shape, copy=True)
+    return library("scipy.sparse").coo_array((x.values, tuple(x.coords)), shape=x.shape, copy=True)
 
 
 def to_pydata(x: Tensor) -> Any:
     """A ``sparse.COO``."""
     x = _for_export(x)
-    return _library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
+    return library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
 
 
 def to_pyttb(x: Tensor | Fitted) -> Any:
     """An ``sptensor``, a ``tensor``, a ``ktensor`` or a ``ttensor``."""
-    pyttb = _library("pyttb")
+    pyttb = library("pyttb")
     if isinstance(x, Fitted):
         return _exported(x, pyttb)
     if isinstance(x := as_tensor(x), DenseTensor):
@@ -76,7 +79,7 @@ def to_pyttb(x: Tensor | Fitted) -> Any:
 
 def to_tensorly(x: Tensor | Fitted) -> Any:
     """A ``CPTensor``, a ``TuckerTensor``, a tensor of the current backend, or its sparse module's ``sparse.COO``."""
-    tensorly = _library("tensorly")
+    tensorly = library("tensorly")
     if isinstance(x, Fitted):
         return _exported(x, tensorly)
     return tensorly.tensor(x.array) if isinstance(x := as_tensor(x), DenseTensor) else to_pydata(x)
@@ -87,10 +90,16 @@ def as_sparse(x: Any) -> SparseTensor:
     return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
 
 
-def _exported(model: Fitted, library: Any) -> Any:
-    if library.__name__ not in (family := family_of(model)).exports:
-        raise InputError(f"{library.__name__} has no {family.name} models")
-    return family.exports[library.__name__](library, model)
+def _exported(model: Fitted, module: Any) -> Any:
+    if module.__name__ not in (family := family_of(model)).exports:
+        raise InputError(f"{module.__name__} has no {family.name} models")
+    tell_of_lost_offsets(model)
+    return family.exports[module.__name__](module, model)
+
+
+def tell_of_lost_offsets(content: object) -> None:
+    if isinstance(content, Model) and content.offsets is not None:
+        log.warning("that form has no place for the model's offsets, so it stands for the centred data")
 
 
 def _for_export(x: Any) -> SparseTensor:
@@ -101,10 +110,3 @@ def _for_export(x: Any) -> SparseTensor:
 
 def _is_from(x: Any, package: str) -> bool:
     return any(kind.__module__.partition(".")[0] == package for kind in type(x).__mro__)
-
-
-def _library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise ShmBridgeError(f"this conversion needs the package {name}: {error}") from error

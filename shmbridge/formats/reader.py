@@ -1,16 +1,20 @@
 """What a reader is, and what it is given."""
 
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.text.blocks import Block, blocks, first_bytes
+from shmbridge.formats.opening import first_bytes, members_of
+from shmbridge.formats.text.blocks import Block, blocks
 from shmbridge.formats.text.preamble import Preamble, split_preamble
 from shmbridge.tensor import Fitted, Matrix, SparseTensor, Tensor
 
 T = TypeVar("T")
+
+ZIP = b"PK\x03\x04"
 
 
 class Source(NamedTuple):
@@ -23,6 +27,9 @@ class Source(NamedTuple):
     labels: PathLike | None = None
     missing: Any = None
     in_place: bool = False  # a dense tensor stays in its file if it can, to be read into parts later
+    variable: str | None = None
+    encoding: str | None = None
+    timezone: str | None = None
 
 
 class InputFile:
@@ -32,8 +39,16 @@ class InputFile:
         self.source, self.path, self.start = source, source.path, first_bytes(source.path)
 
     @cached_property
+    def members(self) -> list[str]:
+        """If it is a zip archive, as NumPy's, Excel's and PyTorch's files are."""
+        if self.start.startswith(ZIP):
+            with suppress(zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+                return members_of(archive)
+        return []
+
+    @cached_property
     def text(self) -> tuple[Preamble, Iterator[Block]]:
-        return split_preamble(blocks(self.path))
+        return split_preamble(blocks(self.path, encoding=self.source.encoding))
 
 
 class Procs(Protocol):
@@ -74,3 +89,8 @@ class FileReader(NamedTuple):
     read_slices: Callable[[InputFile, Procs], SparseTensor | None] | None = None
     holds_models: bool = False
     holds_labels: bool = False  # so that `load_model` seeks none beside the file
+    takes: tuple[str, ...] = ()  # of `OPTIONS`; the others are refused
+    reads_once: bool = False  # and through `InputFile.text`, so that a pipe needs no copy
+
+
+OPTIONS = "index_base", "modes", "variable", "encoding", "timezone"

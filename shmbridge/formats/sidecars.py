@@ -12,14 +12,15 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.missing.listing import read_listing
-from shmbridge.formats.text.blocks import FIRST_BYTES, NOT_TEXT, blaming, first_bytes, split_name, whole
+from shmbridge.formats.opening import FIRST_BYTES, first_bytes, split_name
+from shmbridge.formats.text.blocks import NOT_TEXT, blaming, whole
 from shmbridge.tensor import Coords, Labels, Shape
 from shmbridge.tensor.labels.labels import default_names, loosely
 
 log = logging.getLogger(__name__)
 
 _MISSING_MARK = "# shmbridge: the missing cells, counted from 1"
-_FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2)?", re.IGNORECASE)
+_FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2|\.zst|\.xz)?", re.IGNORECASE)
 
 
 def _labels_folder(path: PathLike) -> Path:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import logging
+import lzma
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, BinaryIO
@@ -14,11 +15,11 @@ from shmbridge.formats.arrays.archive import write_archive
 from shmbridge.formats.arrays.npy import write_npy
 from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.interop import as_sparse, as_tensor
+from shmbridge.formats.interop import as_sparse, as_tensor, tell_of_lost_offsets
 from shmbridge.formats.libraries import arrow_csv, pa
 from shmbridge.formats.models.families import FAMILIES, family_of
+from shmbridge.formats.opening import split_name
 from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_missing_cells
-from shmbridge.formats.text.blocks import split_name
 from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
@@ -34,6 +35,7 @@ _COMPRESSORS: dict[str | None, Callable[[BinaryIO], Any]] = {
     None: nullcontext,
     "gzip": lambda file: gzip.GzipFile("", "wb", 4, file, mtime=0),
     "bz2": lambda file: bz2.BZ2File(file, "wb"),
+    "xz": lambda file: lzma.LZMAFile(file, "wb", preset=1),  # noqa: SIM115
 }
 
 
@@ -55,6 +57,8 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
         log.warning(
             "%s text has no place for the loss, so a model read from it predicts m and not the data's mean", name
         )
+    if name != "npz":
+        tell_of_lost_offsets(content)
     write_missing_cells(path, content.missing_cells if name != "npz" and isinstance(content, SparseTensor) else None)
 
 
@@ -66,6 +70,8 @@ def format_for(path: PathLike, to: str | None) -> str:
         raise InputError(
             f"{asked} tells no format; end the name in .tns, .txt or .npz, or choose from {', '.join(WRITERS)}"
         )
+    if compression not in _COMPRESSORS:
+        raise InputError(f"text can be written as .gz, .bz2 or .xz, but not as {path}")
     if compression and name in _BINARY:
         raise InputError(f"the binary format {name} is not compressed, but the name {path} says that it is")
     return name

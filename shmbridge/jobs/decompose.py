@@ -1,5 +1,6 @@
 """The verb that fits a model: in this process, on attached procs, or on procs that it launches."""
 
+import inspect
 import logging
 import time
 from collections.abc import Iterable
@@ -9,9 +10,10 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing.setting import as_setting
+from shmbridge.formats.missing.setting import as_setting, with_nan
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.formats.reader import Source
+from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.jobs.consumer.supervisor import Job, supervise
@@ -25,9 +27,17 @@ from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
 from shmbridge.parallel.stripes import gathered
 from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.refusals import check_device
-from shmbridge.solvers.requests import can_start_from, checked_settings, kept_by_stream, options_for, settings_of_guess
+from shmbridge.solvers.requests import (
+    can_start_from,
+    checked_settings,
+    kept_by_stream,
+    modes_by_number,
+    options_for,
+    settings_in_words,
+    settings_of_guess,
+)
 from shmbridge.solvers.settings import Settings
-from shmbridge.tensor import Fitted, Model, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Model, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.models.stand_in import family_behind
 
@@ -44,7 +54,7 @@ def decompose(
     checkpoint_every: float | None = None,
     **fit: Any,
 ) -> Fitted:
-    """Fit a model to `x`. `fit` takes the command line's settings.
+    """Fit a model to `x`. `fit` takes the settings below.
 
     With `procs`, the tensor goes through shared memory to that many MPI procs. On an attached tensor the call is
     collective, overrides the producer's request, and leaves the factors on proc 0. `output` names a file for the
@@ -52,12 +62,22 @@ def decompose(
     """
     settings = fit | {"rank": rank}
     if not isinstance(x, Attachment):
-        return decompose_own(as_tensor(x), settings, procs, init, Output.checked(output, checkpoint_every))
+        interactive.kept.clear()
+        try:
+            with interactive.notebook_progress():
+                return decompose_own(as_tensor(x), settings, procs, init, Output.checked(output, checkpoint_every))
+        except KeyboardInterrupt as interruption:
+            if interactive.kept:
+                interruption.add_note("shmbridge.interrupted_model() returns the best model so far")
+            raise
     if procs is not None:
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
     model = decompose_attached(x, settings, init, output, checkpoint_every)
     with x.verb("decompose"):
         return gathered(model)
+
+
+decompose.__doc__ = f"{inspect.cleandoc(decompose.__doc__ or '')}\n\n{settings_in_words()}"
 
 
 def decompose_attached(
@@ -87,8 +107,8 @@ def decompose_own(
     options = options_for(values | settings_of_guess(guess, None, values) if guess else values)
     if procs is None:
         x, job = _with_tensor(x, values, guess, output)
-        with deferring_stops(output is not None):
-            return supervise(DistributedTensor.alone(x, options.dtype), job)
+        with deferring_stops(output is not None, keeps=True):
+            return supervise(DistributedTensor.alone(x, options.dtype), job._replace(keeps=True))
     command = consumer_command(procs)
     check_partition(procs, partition)
     check_device(options.device)
@@ -97,9 +117,10 @@ def decompose_own(
         x, job = _with_tensor(x, values, guess, output)
         job.check_suits(x, family_behind(job.guess) if job.guess else None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)
+        nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
         del x  # of a file, this leaves one copy of the data
-        theirs = Job(job.options, output, {**job.seconds, **shared.seconds}, stored=stored)
-        model = consumers.fit(Assignment(theirs, procs), job.guess)
+        theirs = Job(job.options, output, {**job.seconds, **shared.seconds}, stored=stored, keeps=not is_own_program)
+        model = consumers.fit(Assignment(theirs, procs, nan_is_missing), job.guess)
     model.mean = options.loss.mean
     return model
 
@@ -115,10 +136,11 @@ def _with_tensor(
     is_stream = "stream" in values  # whose model grows beyond the shape
     if guess := guess if is_stream else as_guess(guess, x.labels):
         values |= settings_of_guess(guess, None if is_stream else x.shape, values)
-    if "scale" in values:
-        values["scale"] = x.labels.mode_meant(values["scale"])
-    options = options_for(values)
-    return x, Job(replace(options, missing=as_setting(options.missing, x.labels)), output, seconds, guess, x.labels)
+    options = options_for(values | modes_by_number(values, x.labels))
+    missing = as_setting(options.missing, x.labels)
+    if isinstance(x, DenseTensor) and not x.stored and x.has_unknown:
+        missing = with_nan(missing)
+    return x, Job(replace(options, missing=missing), output, seconds, guess, x.labels)
 
 
 def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | None, output: Output | None) -> Job:
@@ -141,10 +163,9 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | N
         values = overridden(x.request, chosen)
     values |= team.on_first(lambda: kept_by_stream(guess, values))
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
-    if "scale" in values:
-        values["scale"] = team.on_first(lambda: x.labels.mode_meant(values["scale"]))
+    numbered = team.on_first(lambda: modes_by_number(values, x.labels))
     with team.together():
-        options = options_for(values | {"missing": missing})
+        options = options_for(values | numbered | {"missing": missing})
     if x.is_pushed and options.method.solver:
         raise InputError(f"the producer pushes steps, which the method {options.method.name} cannot take")
     if len(set(map(str, team.gather_all(options.plain() | {"threads": None, "ranks": options.ranks})))) > 1:

@@ -4,12 +4,12 @@ import logging
 from typing import TYPE_CHECKING, Any, cast
 
 from shmbridge.errors import InputError
-from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.missing.setting import as_setting
+from shmbridge.formats.missing.setting import as_setting, with_nan
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import as_model
-from shmbridge.formats.models.plot import draw
+from shmbridge.formats.models.plot import figure_of, picture_format
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
@@ -18,7 +18,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.requests import checked_settings
-from shmbridge.tensor import Fitted, Mask, Missing, Model, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, Tensor
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.missing import Marked, all_missing
 from shmbridge.tensor.models.diagnostics import Diagnostics
@@ -31,9 +31,15 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def save_plot(model: Any, path: PathLike) -> None:
-    """Of the largest components, or the factors' first vectors, as PNG, SVG or PDF by the name's suffix."""
-    draw(model := as_model(model), path, unit_of(model))
+def save_plot(model: Any, path: PathLike, *, overlay: bool = False) -> None:
+    """`Fitted.plot` as PNG, SVG or PDF, by the name's suffix."""
+    kind = picture_format(path)
+    with replacing(path) as file:
+        plot(as_model(model), overlay).savefig(file, format=kind)
+
+
+def plot(model: Fitted, overlay: bool) -> Any:
+    return figure_of(model, unit_of(model), overlay)
 
 
 def unit_of(model: Fitted) -> str | None:
@@ -83,11 +89,22 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
     model, x, asked, chosen, _ = _paired(model, x, missing, loss)
     check_judges(chosen, model)
-    model, (tensor, _) = model.normalized(), as_observed(DistributedTensor.alone(x), asked, chosen)
+    centred, asked = without_offsets(model, x, asked)
+    model, (tensor, _) = model.normalized(), as_observed(DistributedTensor.alone(centred), asked, chosen)
     if model.labels.are_plain:
         model.labels = x.labels
     with Threads(default_threads(tensor.team)) as threads, OneBlasThread():
         return model.diagnosed(diagnosis(tensor, cast(Striped, Striped.of(model, tensor.team)), chosen, threads))
+
+
+def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
+    """What the components are to explain, with the setting for its missing cells."""
+    from shmbridge.solvers.preparation.centring import as_dense
+
+    if not isinstance(model, Model) or model.offsets is None:
+        return x, asked
+    dense, asked = as_dense(DistributedTensor.alone(x), asked)
+    return DenseTensor(dense.blocks[0].values - model.offsets, x.labels), asked
 
 
 def check_judges(loss: Loss, model: Model) -> None:
@@ -122,9 +139,12 @@ def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None)
     settings = model.report.get("settings", {}) if model.is_ours else {}
     if missing is None and (missing := settings.get("missing")) == "marked":
         raise InputError(
-            "the model was fitted with cells marked as missing; give the same missing (--missing) again, or this data's"
+            "the model was fitted with cells marked as missing; give the same `missing` again, or this data's"
             " own, or none"
         )
     if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
         raise InputError("the model was fitted with a loss of your own; give the same loss again")
-    return as_setting(missing, x.labels), checked_settings({"loss": loss})["loss"]
+    asked = as_setting(missing, x.labels)
+    return with_nan(asked) if isinstance(x, DenseTensor) and x.has_unknown else asked, checked_settings({"loss": loss})[
+        "loss"
+    ]

@@ -3,11 +3,14 @@
 import logging
 import os
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.reader import FileReader, InputFile, Source
+from shmbridge.formats.foreign import FOREIGN
+from shmbridge.formats.opening import Pipe, located
+from shmbridge.formats.reader import OPTIONS, ZIP, FileReader, InputFile, Source
 from shmbridge.formats.readers import READERS, reader_for
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
@@ -24,17 +27,22 @@ def read(
     *,
     modes: Iterable[str | int] | None = None,
     value: str | int | None = None,
+    timezone: str | None = None,
+    variable: str | None = None,
+    encoding: str | None = None,
     labels: PathLike | None = None,
     missing: Any = None,
     comm: Any = None,
 ) -> Tensor:
     """Read a tensor, in the format that its content shows, or a table whose columns `modes` and `value` make one.
 
-    In a text table without a header, columns go by number, from 1.
+    In a text table without a header, columns go by number, from 1. A column of times takes a bin, as in
+    ``date:day``, which follows the clock of `timezone`. `variable` picks one of a file's arrays or sheets.
     `index_base` overrides the file's header and evidence. `labels` is a folder of ``.map`` files. Cells that are
     `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to ``publish(share, comm=comm)``.
     """
-    return read_tensor(Source(path, index_base, modes, value, labels, missing, comm is not None), comm)
+    source = Source(path, index_base, modes, value, labels, missing, comm is not None, variable, encoding, timezone)
+    return read_tensor(source, comm)
 
 
 def read_tensor(source: Source, comm: Any = None) -> Tensor:
@@ -54,20 +62,41 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
     if source.index_base not in (None, 0, 1):
         raise InputError(f"the index base is 0 or 1, found {source.index_base!r}")
     if source.value is not None and source.modes is None:
-        raise InputError("value (--value) names a table's column, so it needs modes (--modes) too")
-    with team.together(), blaming(path):
-        if team.size > 1 and os.path.exists(path) and not os.path.isfile(path):
-            raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-        file = InputFile(source)
-        number = 0 if team.proc else READERS.index(reader_for(file))
-    reader = READERS[team.broadcast(number)]
+        raise InputError("`value` names a table's column, so it needs `modes` too")
+    with ExitStack() as held:
+        with team.together(), blaming(path):
+            if team.size > 1 and (str(path) == "-" or (os.path.exists(path) and not _is_in_place(path))):
+                raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
+            path = held.enter_context(located(path))
+            file = InputFile(source._replace(path=path, in_place=source.in_place and not isinstance(path, Pipe)))
+            number = 0 if team.proc else READERS.index(_reader_for(file))
+        return _read_by(READERS[team.broadcast(number)], file, team)
+
+
+def _is_in_place(path: PathLike) -> bool:
+    return os.path.isfile(path) or os.path.isdir(path)
+
+
+def _reader_for(file: InputFile) -> FileReader:
+    pipe = file.path if isinstance(file.path, Pipe) else None
+    if pipe and file.start.startswith(ZIP):  # whose contents are listed at its end
+        pipe.keep()
+    reader = reader_for(file)
+    if pipe and not reader.reads_once:
+        pipe.keep()
+    given = (name for name in OPTIONS if getattr(file.source, name) is not None)
+    if reader is not FOREIGN and (refused := next((name for name in given if name not in reader.takes), None)):
+        raise InputError(f"{spelled(refused)} does not apply to this kind of file")
+    return reader
+
+
+def _read_by(reader: FileReader, file: InputFile, team: Team) -> Tensor | Fitted:
+    source, path = file.source, file.path
     if reader.read_share:
         return reader.read_share(file, team)
     content = (team.size > 1 and reader.read_slices and reader.read_slices(file, team)) or _read_and_share(
         reader, file, team
     )
-    if source.index_base is not None:
-        raise InputError(f"{path} is not text with indices, so index_base (--index-base) does not apply")
     if source.labels is not None or content.labels.are_plain:
         content.labels = team.on_first(lambda: read_labels(path, source.labels, content.shape, content.labels.base))
     return content
@@ -91,7 +120,7 @@ def _read_whole(reader: FileReader, file: InputFile) -> Tensor | Fitted:
     assert reader.read
     with blaming(file.path):
         if isinstance(content := reader.read(file), DenseTensor) and content.stored and not file.source.in_place:
-            return DenseTensor(content.array, content.labels)
+            return DenseTensor(content.array, content.labels, nan_is_missing=content.nan_is_missing)
     return content
 
 

@@ -7,12 +7,13 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
-from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen
+from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen, without_offsets
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
+from shmbridge.solvers.cp.constraints.setting import is_bounded
 from shmbridge.solvers.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
-from shmbridge.tensor.labels.labels import default_names
+from shmbridge.tensor.labels.labels import default_names, printable
 from shmbridge.tensor.models.pairing import Pairing, with_rows
 
 
@@ -39,9 +40,16 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     had_entries = _slices_with_entries(x, pairing.modes[free])
     x = pairing.tensor(x, _with_mode(part.labels, free, own, whole.shape[free], x.labels.base))
     asked = pairing.missing(asked) if isinstance(asked, Missing) else asked
+    if isinstance(model, Model) and model.centred_mode not in (None, free):
+        raise InputError(
+            f"this model has offsets for each slice of {printable(model.labels.names[free])}, and none for new ones"
+        )
+    centred, asked = without_offsets(part, x, asked)
     settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
+    constraints = {str(mode): text for mode, text in (settings.get("constraints") or {}).items()}
+    nonneg = bool(settings.get("nonneg")) or is_bounded(constraints.get(str(free)))
     with OneBlasThread():
-        rows, figures = transformed(part, x, free, chosen, asked, bool(settings.get("nonneg")))
+        rows, figures = transformed(part, centred, free, chosen, asked, nonneg)
     for index in had_entries - _slices_with_entries(x, free):  # all of them at unseen labels
         figures["scores"][index] = None
     rank = model.rank if isinstance(model, Model) else list(model.ranks)
@@ -51,6 +59,8 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     report |= {"scale": scale.as_data()} if (scale := model.scale) and scale.mode != free else {}
     result = model.with_factors([*model.factors[:free], rows, *model.factors[free + 1 :]])
     result.report, result.labels, result.mean = report, whole, model.mean or chosen.mean
+    if isinstance(model, Model) and isinstance(result, Model):
+        result.offsets = model.offsets
     return result
 
 
@@ -77,6 +87,3 @@ def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, 
         return DenseTensor(np.expand_dims(x.array, mode), labels), asked
     coords, missing_cells = (np.insert(cells, mode, 0, axis=0) for cells in (x.coords, x.missing_cells))
     return SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells), asked
-
-
-Fitted.transformer = transform  # a model cannot import the solvers

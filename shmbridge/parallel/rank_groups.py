@@ -19,13 +19,13 @@ def in_rank_groups(tensor: DistributedTensor, count: int) -> DistributedTensor:
     if count == 1:
         return tensor
     if tensor.is_dense or tensor.mask:
-        raise InputError("rank_groups (--rank-groups) needs a sparse tensor without missing cells")
+        raise InputError("`rank_groups` needs a sparse tensor without missing cells")
     team = tensor.team
     firsts = np.array(team.gather_all(team.node.broadcast(team.proc)))
     nodes = [np.flatnonzero(firsts == first).tolist() for first in np.unique(firsts)]
     if len(nodes) % count or len(set(map(len, nodes))) > 1:
         raise InputError(
-            f"rank_groups (--rank-groups) {count} needs a multiple of {count} nodes with equally many procs, "
+            f"`rank_groups` {count} needs a multiple of {count} nodes with equally many procs, "
             f"found {len(nodes)} with {' or '.join(map(str, sorted(set(map(len, nodes)))))}"
         )
     places = np.unique(firsts, return_inverse=True)[1]

@@ -81,6 +81,7 @@ class DistributedTensor:
     observed: int | None = None  # how many cells it leaves
     groups: RankGroups = field(default_factory=RankGroups)
     copies: Sequence[Share] = ()  # of the other rank groups' shares, which only a product walks
+    keeps_empty_rows: bool = False  # since a constraint can give an empty slice a row that is not zero
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
@@ -118,6 +119,11 @@ class DistributedTensor:
     def has_missing(self) -> bool:
         return bool(self.mask and self.mask.has_missing)
 
+    @property
+    def needs_every_row(self) -> bool:
+        """Otherwise an empty slice's row is zero."""
+        return self.has_missing or self.keeps_empty_rows
+
     def runs(self) -> list[Run]:
         """This proc's entries."""
         sparse = [run for share in self.shares for run in runs_of(share.part, share.entries)]
@@ -128,8 +134,8 @@ class DistributedTensor:
         return sum(self.team.gather_all(sum(int(np.count_nonzero(run.values)) for run in self.runs())))
 
     def reach(self) -> Box:
-        """The rows that a `Workspace` needs. An empty slice's row is zero, unless it may be empty by being missing."""
-        if not self.has_missing:
+        """The rows that a `Workspace` needs."""
+        if not self.needs_every_row:
             return self.occupied
         return hull([*self.own_boxes, *self.own_gaps()], len(self.shape))
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from shmbridge.errors import spelled
 from shmbridge.formats.models.compressed import far_off_in_words
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
@@ -29,8 +29,8 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
     if _may_be_ratings(model, options):
         yield (
             f"this explains only {model.report['explained']:.0%} of the variance, since the many cells that are not "
-            f"listed count as zeros. If they are unknown, as in a table of ratings, set {spelled('missing')} to "
-            f"unlisted. For counts, set {spelled('loss')} to poisson"
+            "listed count as zeros. If they are unknown, as in a table of ratings, use `missing='unlisted'`. "
+            "For counts, use `loss='poisson'`"
         )
 
 
@@ -41,7 +41,7 @@ def _of_compression(model: Compressed, options: Options) -> Iterator[str]:
     if (words := far_off_in_words(model)) and options.scale is None:
         yield (
             f"the whole tensor meets the tolerance, but {printable(words)}. To give that mode's slices equal weight, "
-            f"set {spelled('scale')} to {model.report['far_off_mode']}"
+            f"use {spelled('scale', model.report['far_off_mode'])}"
         )
 
 

@@ -42,14 +42,16 @@ class Outcome(NamedTuple):
 class Fit:
     """Every call is collective."""
 
-    def __init__(self, task: Task[Options], stage: Sequence[str] = ()) -> None:
-        """`stage` tells this fit from others in its progress."""
+    def __init__(self, task: Task[Options], stage: Sequence[str] = (), earlier: Outcome | None = None) -> None:
+        """`stage` tells this fit from others in its progress. It goes on with the history of an `earlier` one."""
         self._team, self._options, self._stage = task.tensor.team, task.options, stage
-        self._history: list[Figures] = []
-        self._solving = self._talking = 0.0
-        self._start, self._stop_reason = "given" if task.has_guess else "random", "max_iters"
-        if task.guess and task.options.max_iters and task.options.method.family == CP:
-            task = replace(task, guess=untangled(task.guess, task.options.seed))
+        self._history: list[Figures] = list(earlier.history) if earlier else []
+        self._solving: float = earlier.history[-1]["seconds"] if earlier else 0.0
+        self._talking = earlier.seconds_talking if earlier else 0.0
+        self._start = earlier.ran["start"] if earlier else "given" if task.has_guess else "random"
+        self._stop_reason = "max_iters"
+        if task.guess and not earlier and task.options.max_iters and task.options.method.family == CP:
+            task = replace(task, guess=untangled(task.guess, task.options.seed, task.options.fixed_modes))
         self._solver = task.options.method.solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:

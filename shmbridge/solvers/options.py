@@ -27,7 +27,7 @@ DEFAULT_RANK = 16
 SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
 MOST_CELLS_TO_DIVIDE = 1e150  # a model's values are near 1 / cells, so a method that divides by them has a limit
 
-Seed = Annotated[int, Setting(whole_number(0, 2**63 - 1), "S", "")]
+Seed = Annotated[int, Setting(whole_number(0, 2**63 - 1), "S", "Of the random numbers.")]
 ThreadCount = Annotated[
     int | None, Setting(whole_number(1, 4096), "T", "Per proc. Default: the usable cores, shared among the procs.")
 ]
@@ -71,7 +71,9 @@ class Options:
     rank_groups: int = 1
     starts: int | None = None
     prior: str = "none"
-    scale: int | str | None = None  # by the time that a fit begins, the mode's number
+    constraints: Any = None
+    center: int | str | None = None  # by the time that a fit begins, the mode's number, as for `scale`
+    scale: int | str | None = None
     diagnostics: bool = False
     ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
 
@@ -95,6 +97,11 @@ class Options:
     def error_bound(self) -> float:
         """The relative error that the model is promised to meet, or 0."""
         return 0.0
+
+    @property
+    def fixed_modes(self) -> list[Any]:
+        """Those whose factors a guess gives for good."""
+        return [mode for mode, text in (self.constraints or {}).items() if text == "fixed"]
 
     @property
     def start_count(self) -> int:

@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
+from shmbridge.errors import spelled
 from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.requests import checked_settings, method_for
-from shmbridge.solvers.settings import Settings, spelled
+from shmbridge.solvers.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,7 @@ def overridden(request: Settings, chosen: Settings) -> dict[str, Any]:
 def name_dropped(request: Settings, values: Settings) -> None:
     """Warn of what `overridden` left out of `request`."""
     if dropped := [name for name, value in request.items() if value is not None and name not in values]:
-        listed = ", ".join(f"{spelled(name)} {request[name]}" for name in dropped)
+        listed = ", ".join(spelled(name, request[name]) for name in dropped)
         log.warning("dropped %s, to fit by %s as now asked", listed, method_for(values).name)
 
 

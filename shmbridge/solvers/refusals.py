@@ -3,11 +3,10 @@
 import os
 from typing import Any
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.options import Options
-from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Box, Missing, Tensor
 from shmbridge.tensor.missing import all_missing
 
@@ -15,12 +14,14 @@ from shmbridge.tensor.missing import all_missing
 def check_missing(method: Method, missing: Any) -> None:
     """Cells that are not given by name may turn out to be none, once there is a tensor to read them against."""
     if isinstance(missing, str | os.PathLike | Missing) and not method.takes_missing and _names_cells(missing):
-        raise InputError(f"{spelled('missing')} does not apply to the method {method.name}")
+        raise InputError(
+            f"{spelled('missing')} does not apply to the method {method.name}, which needs every cell to be known"
+        )
 
 
 def check_guess(method: Method, family: str) -> None:
     if not method.takes_guess:
-        raise InputError(f"the method {method.name} takes no guess (--init)")
+        raise InputError(f"the method {method.name} takes no guess as `init`")
     if family != method.family:
         raise InputError(f"the initial guess must be a {method.family} model for this method, and it is {family:.40}")
 
@@ -33,12 +34,12 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str
         needs = f"the method {method.name} needs a {method.tensors[0]} tensor"
         raise InputError(f"{needs}, and this one is {kind}" + "; it is never densified" * (kind == "sparse"))
     if on_gpu and (lacking := _lacking_on_gpu(options, kind)):
-        raise InputError(f"device gpu (--device gpu) does not do {lacking}; the cpu does")
+        raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
     if (on_gpu or not method.takes_missing) and all_missing(options.missing, tensor.missing_cells).cells.size:
-        who = "device gpu (--device gpu)" if method.takes_missing else f"the method {method.name}"
+        who = "`device='gpu'`" if method.takes_missing else f"the method {method.name}"
         raise InputError(
             f"{who} does not do missing cells, and this tensor has some of its own; "
-            f"{'use the cpu, or ' * method.takes_missing}take them as zeros with missing none (--missing none)"
+            f"{'use the cpu, or ' * method.takes_missing}take them as zeros with `missing='none'`"
         )
     if guess:
         check_guess(method, guess)

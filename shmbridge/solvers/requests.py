@@ -1,17 +1,20 @@
 """From keywords, a command line or a producer's request to one method's options."""
 
+import textwrap
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
+from shmbridge.solvers.cp.constraints.setting import by_number
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.methods import METHODS
 from shmbridge.solvers.options import AUTO, Options
 from shmbridge.solvers.refusals import check_guess, check_missing
-from shmbridge.solvers.settings import Check, Setting, Settings, choice, only, spelled
-from shmbridge.tensor import Missing, Model, Shape
+from shmbridge.solvers.settings import Check, Setting, Settings, choice, only
+from shmbridge.tensor import Labels, Missing, Model, Shape
+from shmbridge.tensor.models.alignment import center_behind
 from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
@@ -24,7 +27,7 @@ def all_settings() -> dict[str, Setting]:
     names = *METHODS, AUTO
     settings = {
         "method": Setting(
-            choice(*names), "|".join(names), f"{summaries}. Default: {AUTO}, the best answer for --loss."
+            choice(*names), "|".join(names), f"{summaries}. Default: {AUTO}, the best answer for `loss`."
         ),
         "loss": Setting(_LOSS, "NAME", f"One of {spellings()}."),
         "missing": Setting(
@@ -47,8 +50,16 @@ def help_for(name: str) -> str:
         takers = [taker for some in defaults.values() for taker in some]
         shown = [f"{value}" + f" ({', '.join(some)})" * (some != takers) for value, some in defaults.items()]
         sentences += [f"{', '.join(takers)}:"] * (len(takers) < len(METHODS)) + [meaning]
-        sentences += [f"Default: {', '.join(shown)}."] * (any(defaults) or not meaning)
+        sentences += [f"Default: {', '.join(shown)}."] * any(v is not None and v is not False for v in defaults)
     return " ".join(sentences).strip() or all_settings()[name].help
+
+
+def settings_in_words() -> str:
+    """For a docstring."""
+    return "\n".join(
+        f"{name}: {setting.metavar or 'bool'}\n{textwrap.indent(textwrap.fill(help_for(name), 96), '    ')}"
+        for name, setting in all_settings().items()
+    )
 
 
 def checked_settings(settings: Settings) -> dict[str, Any]:
@@ -95,7 +106,7 @@ def as_request(values: Settings) -> dict[str, Any]:
 
 
 def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> dict[str, Any]:
-    """What it adds to the checked settings: its rank, and the method for its family."""
+    """What it adds to the checked settings: its rank, the method for its family, and any centring."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
     family, method = family_behind(guess), method_for(values)
@@ -103,7 +114,16 @@ def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> di
     named = {"method": takers[0].name} if takers and method.family != family and "method" not in values else {}
     check_guess(method := method_for({**values, **named}), family)
     rank = method.options.rank_beside_guess(ranks_behind(guess), values)
-    return named | ({"rank": rank} if rank else {})
+    centred = {} if "center" in values or (mode := center_behind(guess)) is None else {"center": mode}
+    return named | ({"rank": rank} if rank else {}) | ({} if _refused(method, centred) else centred)
+
+
+def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
+    """The checked settings that name modes, with the numbers of those."""
+    numbered = {name: labels.mode_meant(values[name]) for name in ("center", "scale") if name in values}
+    constraints, nonneg, centred = values.get("constraints") or {}, values.get("nonneg", False), numbered.get("center")
+    is_by_mode = constraints or (nonneg and centred is not None)
+    return numbered | (by_number(constraints, nonneg, centred, labels) if is_by_mode else {})
 
 
 def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:

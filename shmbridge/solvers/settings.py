@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 
 Settings = Mapping[str, Any]
 
@@ -39,10 +39,6 @@ class Setting(NamedTuple):
     metavar: str
     help: str
     carries: Callable[[Any], bool] = lambda _: True  # whether this value means the same to another method
-
-
-def spelled(name: str) -> str:
-    return f"{name} (--{name.replace('_', '-')})"
 
 
 def only(value: Any, acceptable: bool) -> Any:

@@ -68,7 +68,7 @@ def survey(
         for block in tensor.blocks:
             for first, (start, stop) in zip(layout.shifts(0), block.box, strict=True):
                 used[first + start : first + stop] = True
-    return Survey(used, used | tensor.has_missing, *sums_of(tensor, loss, threads))
+    return Survey(used, used | tensor.needs_every_row, *sums_of(tensor, loss, threads))
 
 
 def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
@@ -81,7 +81,7 @@ def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
     if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
         raise InputError(
             f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
-            f"but {tensor.zeros:,} cells are not listed, and so are 0; --missing unlisted takes them as unknown"
+            f"but {tensor.zeros:,} cells are not listed, and so are 0; `missing='unlisted'` takes them as unknown"
         )
     scale = scale_for(largest)
     own = own if scale == 1 else tally(tensor, loss, scale, threads)
@@ -135,7 +135,7 @@ def _check_values(chunk: Run, loss: Loss, mask: Mask | None, hints: bool) -> Non
     if mask and (good := good | mask.hides(chunk.coords - chunk.base)).all():  # a dense block has zeros there
         return
     bad = int(good.argmin())
-    hint = "; for CP, --missing nan takes such cells as unknown" * (hints and isinstance(chunk.part, DensePart))
+    hint = "; for CP, `missing='nan'` takes such cells as unknown" * (hints and isinstance(chunk.part, DensePart))
     found = f"found {chunk.values[bad]:g} at {tuple(chunk.coords[:, bad].tolist())}, counting from {chunk.base}"
     if not finite:
         raise InputError(f"values must be finite, {found}{hint if np.isnan(chunk.values[bad]) else ''}")

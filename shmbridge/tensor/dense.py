@@ -50,18 +50,28 @@ def pieces_of(box: Box, order: Literal["C", "F"]) -> Iterator[Box]:
         yield box
 
 
+def has_nan(values: NDArray[Any]) -> bool:
+    return bool(values.size and np.isnan(values.min()))
+
+
 def order_of(array: NDArray[Any]) -> Literal["C", "F"]:
     return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
 
 class DenseTensor:
-    """A read-only view of an `array` of any real type and order, with its labels."""
+    """A read-only view of an `array` of any real type and order, with its labels.
+
+    With `nan_is_missing`, or for the masked cells of a masked array, no fit needs to be told that those are unknown.
+    """
 
     is_dense = True
 
-    def __init__(self, array: ArrayLike | Stored, labels: Labels | PerMode | None = None) -> None:
-        if np.ma.is_masked(array):
-            raise InputError("some entries are masked; pass x.astype(float).filled(numpy.nan), and missing='nan'")
+    def __init__(
+        self, array: ArrayLike | Stored, labels: Labels | PerMode | None = None, *, nan_is_missing: bool = False
+    ) -> None:
+        self.nan_is_missing = nan_is_missing or bool(np.ma.is_masked(array))
+        if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
+            array = np.where(array.mask, np.nan, array.data)
         self._cells = cells = array if isinstance(array, Stored) else read_only(np.asarray(array))
         if cells.dtype.kind not in "biuf":
             raise InputError(f"a dense tensor holds real numbers, found {cells.dtype}")
@@ -99,8 +109,14 @@ class DenseTensor:
         return euclidean_norm(self.values)
 
     def to_sparse(self) -> SparseTensor:
-        cells = np.nonzero(self.array)
-        return SparseTensor(cells, self.array[cells], self.shape, self.labels)
+        unknown = np.isnan(self.array) & self.nan_is_missing
+        cells = np.nonzero((self.array != 0) & ~unknown)
+        return SparseTensor(cells, self.array[cells], self.shape, self.labels, missing_cells=np.nonzero(unknown))
+
+    @property
+    def has_unknown(self) -> bool:
+        """Whether it says so itself of some cells. If it is `stored`, this reads all of it."""
+        return self.nan_is_missing and has_nan(self.array)
 
     def __getitem__(self, key: Any) -> Any:
         return self.array[key]

@@ -26,7 +26,7 @@ def test_the_headline_command(processes, flights):
     assert report.items() >= (expected | {"stop_reason": "max_iters", "loss_is_exact": True}).items()
     assert list(report["seconds"]) == ["read", "partition", "publish", "attach", "prepare", "solve"]
     assert min(report["seconds"].values()) > 0 and report["history"][-1]["seconds"] == report["seconds"]["solve"]
-    assert "epoch 5: loss" in run.stderr and "\x1b" not in run.stderr and os.listdir() == ["model.npz"]
+    assert "epoch 3: loss" in run.stderr and "\x1b" not in run.stderr and os.listdir() == ["model.npz"]
 
 
 def test_run_from_a_guess_without_any_mpi(processes, flights):

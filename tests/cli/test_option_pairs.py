@@ -111,7 +111,7 @@ def test_a_consumer_keeps_the_requested_loss_and_each_reply_has_its_file(process
     request = "--loss", "poisson", "--nonneg", "--max-iters", 2, "--rank", 2, "-o", "reply{round}.npz"
     producer = processes.start(*SHMBRIDGE, "publish", "x.tns", "--meta", "x.meta", *request)
     assert "dropped" not in processes.run(*SHMBRIDGE, "consume", "x.meta", "--method", "gcp").stderr
-    assert "dropped loss (--loss) poisson" in processes.run(*SHMBRIDGE, "consume", "x.meta", "--method", "als").stderr
+    assert "dropped --loss poisson" in processes.run(*SHMBRIDGE, "consume", "x.meta", "--method", "als").stderr
     producer.signal(signal.SIGINT).finish(0)
     first, second = map(sb.load_model, ["reply1.npz", "reply2.npz"])
     assert first.loss == pytest.approx(naive.poisson_loss(X, first)) and second.report["method"] == "als"

@@ -99,6 +99,18 @@ def test_the_tutorial(processes):
     assert scope["predicted"] == pytest.approx(14_884, rel=0.1)
 
 
+def test_the_example_of_spectra():
+    page, scope = (ROOT / "docs" / "spectra.md").read_text(), {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)
+    _, excitations, emissions, _, samples = zip(
+        *re.findall(r"\| (\d) \| (\d+) \| (\d+) \| (\w+) \| (\w) \|", page), strict=True
+    )
+    assert scope["peaks"]["excitation"] == pytest.approx(list(map(int, excitations)), abs=1)
+    assert scope["peaks"]["emission"] == pytest.approx(list(map(int, emissions)), abs=1)
+    pure = scope["amounts"].loc[list(samples)].to_numpy()
+    assert (pure.diagonal() > 0.9 * pure.sum(axis=1)).all() and Path("spectra.png").exists()
+
+
 def test_a_sweep_and_the_diagnostics_are_shown_and_drawn():
     random = np.random.default_rng(0)
     data = naive.full(planted((len(HOSTILE), 15, 12), 2)) + random.normal(size=(6, 15, 12)) / 20

@@ -47,7 +47,7 @@ def test_pyttb_reads_what_is_written():
         ("x.npz y --to ktensor", "a tensor cannot be written as ktensor"),
         ("x.npz other.tns", "holds other labels"),
         ("x.npz y.tns --index-base 0", "does not apply"),
-        ("x.npz y.tns --value v", "needs modes"),
+        ("x.npz y.tns --value v", "needs `modes`"),
     ],
 )
 def test_conversions_that_are_refused_write_nothing(words, message):

@@ -236,7 +236,7 @@ def test_two_procs_exchange_rows_through_the_host(processes):
     [
         (X, {"missing": "unlisted"}, "does not do missing cells"),
         (X, {"rank": [1, 2]}, "rank sweeps"),
-        (X, {"nonneg": True}, "als with nonneg"),
+        (X, {"nonneg": True}, "als with `nonneg`"),
         (np.ones((2, 2)), {"loss": "poisson"}, "apr of dense tensors"),
         (X, {"method": "gcp", "memory": 0}, "do not fit on the GPU"),
     ],
@@ -250,4 +250,4 @@ def test_what_a_gpu_does_not_do_is_refused(x, fit, message):
 def test_without_a_gpu_it_fails_before_anything_is_read(processes, words):
     hidden = {"NUMBA_ENABLE_CUDASIM": "0", "CUDA_VISIBLE_DEVICES": ""}
     run = processes.run(*SHMBRIDGE, *words.split(), "--device", "gpu", status=2, env=hidden)
-    assert run.stderr.startswith("shmbridge: device gpu (--device gpu) ") and run.stderr.count("\n") == 1
+    assert run.stderr.startswith("shmbridge: --device gpu ") and run.stderr.count("\n") == 1

@@ -30,12 +30,12 @@ def test_the_method_follows_the_loss(settings, method):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rank": 0}, "rank .* must be a whole number"),
+        ({"rank": 0}, "`rank` must be a whole number"),
         ({"rank": 2.5}, "whole number"),
         ({"rank": "2,,4"}, "a list of up to 100"),
         ({"rank": range(1, 10**12)}, "a list of up to 100"),
-        ({"loss": "poisson", "ridge": 1}, "--ridge.* needs the method als"),
-        ({"init": random_model((8, 6, 7), 2), "rank": [2, 3]}, "guess has rank 2"),
+        ({"loss": "poisson", "ridge": 1}, "`ridge`.* needs the method als"),
+        ({"init": random_model((8, 6, 7), 2), "rank": [1, 3]}, "guess has rank 2"),
         ({"rnak": 2}, "unknown setting 'rnak'"),
         ({"tol": float("nan")}, "0 or more"),
         ({"method": "svd"}, "als or apr or gcp"),
@@ -43,17 +43,17 @@ def test_the_method_follows_the_loss(settings, method):
             {"method": "apr", "loss": "gamma"},
             "only the poisson or zero-truncated-poisson loss; gamma needs the method gcp",
         ),
-        ({"method": "apr", "rate": 1}, "--rate.* does not apply to the method apr"),
+        ({"method": "apr", "rate": 1}, "`rate` does not apply to the method apr"),
         ({"loss": "poisson", "rank": 2000}, "ranks up to 1,024"),
         ({"dtype": "float16"}, "float32 or float64"),
         ({"memory": "-1"}, "a size such as"),
         ({"memory": "1,5G"}, "a size such as"),
-        ({"samples": 10}, "--samples.* does not apply to the method als"),
+        ({"samples": 10}, "`samples` does not apply to the method als"),
         ({"method": "als", "loss": "poisson"}, "needs the method apr or gcp"),
         ({"max_iters": 0}, "at least one iteration"),
         ({"init": random_model((8, 6, 7), 2), "rank": 3}, "guess has rank 2"),
         ({"init": random_model((8, 6, 6), 2)}, "shape 8 x 6 x 6, but the tensor has 8 x 6 x 7"),
-        ({"checkpoint_every": 5}, "an output file"),
+        ({"checkpoint_every": 5}, "an `output` file"),
         ({"output": "absent/model.npz"}, "cannot write"),
         ({"output": "m{round:4}.npz"}, "as in {round:04}"),
         ({"procs": 0}, "procs"),
@@ -96,20 +96,20 @@ def test_an_override_keeps_what_still_applies_and_names_the_rest(earlier, later,
     expected = {name: value for name, value in (earlier | later).items() if name not in dropped.split()}
     assert as_request(values) == as_request(checked_settings(expected))
     assert options_for(values).method.name == method
-    assert re.findall(r"(\w+) \(--", caplog.text) == dropped.split()
+    assert re.findall(r"`(\w+)=", caplog.text) == dropped.split()
 
 
 def test_an_override_keeps_the_loss_that_a_method_implied_and_never_drops_missing_cells():
     assert options_for(overridden({"method": "apr"}, {"method": "gcp"})).loss.name == "poisson"
     assert options_for(overridden({"method": "apr"}, {"method": "als"})).method.name == "als"
-    with pytest.raises(sb.InputError, match=r"missing .* does not apply to the method ht"):
+    with pytest.raises(sb.InputError, match="`missing` does not apply to the method ht"):
         options_for(overridden({"missing": "nan"}, {"method": "ht"}))
 
 
 def test_a_mask_is_refused_by_a_method_without_missing_cells_only_if_it_marks_some():
     array = np.arange(24.0).reshape(2, 3, 4)
     assert sb.decompose(array, 2, method="ht", missing=array < 0).error < 1e-9
-    with pytest.raises(sb.InputError, match=r"missing .* does not apply to the method ht"):
+    with pytest.raises(sb.InputError, match="`missing` does not apply to the method ht"):
         sb.decompose(array, 2, method="ht", missing=array < 1)
 
 

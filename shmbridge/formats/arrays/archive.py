@@ -13,7 +13,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrays.members import members_for_all, read_spans
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.models.families import family_with
-from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
+from shmbridge.formats.opening import split_name
+from shmbridge.formats.reader import ZIP, FileReader, InputFile, Procs, own_span
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
@@ -28,7 +29,7 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
     if isinstance(content, Fitted):
         members = {"report": content.report_json(), **content.arrays()}
     elif isinstance(content, DenseTensor):
-        members = {"array": content.array}
+        members = {"array": content.array} | ({"nan_is_missing": True} if content.nan_is_missing else {})
     else:
         members = {"shape": content.shape, "coords": content.coords, "values": content.values}
         members |= {"missing_cells": content.missing_cells} if content.missing_cells.size else {}
@@ -37,7 +38,10 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
 
 def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     """What an archive with these arrays has too: the labels, and its version."""
-    members, newer = _label_members(labels), ("packed_labels_", "missing_cells", "variance_", "stream_state", "core")
+    members, newer = (
+        _label_members(labels),
+        ("packed_labels_", "missing_cells", "variance_", "stream_state", "core", "nan_is", "offsets"),
+    )
     is_newer = any(name.startswith(newer) for name in (*names, *members))
     return {"format_version": FORMAT_VERSION if is_newer else 1, **members}
 
@@ -91,7 +95,7 @@ def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
         shape, missing = checked_shape(members["shape"].tolist()), members.get("missing_cells")
         return SparseTensor(members["coords"], members["values"], shape, missing_cells=missing)
     if "array" in names:
-        return DenseTensor(members["array"])
+        return DenseTensor(members["array"], nan_is_missing="nan_is_missing" in names)
     model_type: type[Fitted] = family_with(names).model_type
     return model_type.from_arrays(members, json.loads(str(members.get("report", "{}"))))
 
@@ -122,8 +126,15 @@ def _texts(members: Mapping[str, Any], mode: int) -> Any:
     return members[name].tolist() if (name := f"labels_{mode}") in members else None
 
 
+def _is_archive(file: InputFile) -> bool:
+    """One that is damaged shows no members."""
+    if not file.members:
+        return file.start.startswith(ZIP) and not split_name(file.path)[2] and file.source.modes is None
+    return any(name.endswith(".npy") for name in file.members) and split_name(file.path)[1] != ".npy"
+
+
 NPZ = FileReader(
-    lambda file: file.start.startswith(b"PK\x03\x04"),
+    _is_archive,
     _read,
     read_slices=_read_slices,
     holds_models=True,

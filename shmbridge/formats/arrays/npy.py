@@ -43,7 +43,7 @@ def write_npy(x: DenseTensor, file: BinaryIO) -> None:
     if room.f_blocks and (size := whole.cells * x.dtype.itemsize) > (free := room.f_bavail * room.f_frsize):
         raise InputError(
             f"{format_shape(x.shape)} cells take {Decimal(size) / 10**9:.3g} GB, and the disk has {free / 1e9:.3g} GB "
-            "free; write a part of them (--slice)"
+            "free; write a part of them, as a slice of the model"
         )
     header = {"descr": np.lib.format.dtype_to_descr(x.dtype), "fortran_order": x.order == "F", "shape": x.shape}
     np.lib.format.write_array_header_1_0(file, header)

@@ -44,6 +44,12 @@ def as_setting(given: Any, labels: Labels) -> Missing | str | None:
     return missing if (missing := as_missing(given, labels)).name != "none" else None
 
 
+def with_nan(setting: Any) -> Any:
+    """As `as_setting` gives it, for a tensor whose own NaN are missing too."""
+    asked = Missing() if setting is None else setting
+    return asked if isinstance(asked, str) else Missing(asked.cells, asked.boxes, unlisted=asked.unlisted, nan=True)
+
+
 class CarriedMissing:
     """Cells given once follow their labels, and come back with them. A file's ranges also take in new labels."""
 

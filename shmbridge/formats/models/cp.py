@@ -1,10 +1,11 @@
 """The family of CP models."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.models.family import Description, Family, Tables, in_words, largest
+from shmbridge.formats.models.family import Axes, Description, Family, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
 from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, leverages
@@ -88,5 +89,19 @@ class Cp(Family[Model]):
                 column[each.position] = each.residual
         return {"residual": residuals, "leverage": list(map(leverages, model.factors))}
 
+    def axes(self, model: Model) -> Axes:
+        names = model.labels.names
+        component = self.column + "_" * (self.column in names)
+        axes: Axes = {"weights": ("weights", [component])}
+        for kind in "factor", "variance":
+            axes |= {f"{kind}_{k}": (f"{kind}_{name}", [name, component]) for k, name in enumerate(names)}
+        axes["offsets"] = "offsets", [None if k == model.centred_mode else name for k, name in enumerate(names)]
+        return {key: each for key, each in axes.items() if key in model.arrays()}
+
     def tables(self, model: Model) -> Tables:
-        return {"weights": [("component", "weight"), *enumerate(model.weights.tolist(), start=1)]}
+        tables: Tables = {"weights": [("component", "weight"), *enumerate(model.weights.tolist(), start=1)]}
+        if model.offsets is not None:
+            labels, modes = model.labels, [mode for mode in range(len(model.shape)) if mode != model.centred_mode]
+            rows = ((float(x), *(labels.text(k, cell[k]) for k in modes)) for cell, x in np.ndenumerate(model.offsets))
+            tables["offsets"] = chain([("offset", *(labels.names[mode] for mode in modes))], rows)
+        return tables

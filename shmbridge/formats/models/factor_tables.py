@@ -17,9 +17,13 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.labels.labels import MAX_LABEL
 
 _FORMULA = re.compile(r"(?![-+]?[\d.]+(e[-+]?\d+)?\Z)\s*[-+=@\uff0b\uff0d\uff1d\uff20]|[\t\r\n]", re.IGNORECASE)
-_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights|core")
+_TABLE_NAME = re.compile(r"mode-([1-9]\d?)(?:-.*)?|weights|core|offsets")
 _FACTOR_START = re.compile(rf'\ufeff"((?:[^"]|"")*)","(?:{"|".join(family.column for family in FAMILIES)}) 1"')
-_OTHER_STARTS = {"weights": '\ufeff"component","weight"\r\n', "core": '\ufeff"vector of mode 1",'}
+_OTHER_STARTS = {
+    "weights": '\ufeff"component","weight"\r\n',
+    "core": '\ufeff"vector of mode 1",',
+    "offsets": '\ufeff"offset",',
+}
 
 
 def save_factors(model: Fitted, folder: PathLike) -> None:
@@ -35,7 +39,7 @@ def save_factors(model: Fitted, folder: PathLike) -> None:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
     labels, family = model.labels, family_of(model)
     for path, table in zip(tables[len(labels) :], family.tables(model).values(), strict=True):
-        _save(path, table)
+        _save(path, ([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in table))
     for mode, factor in enumerate(model.factors):
         names = [_inert(labels.names[mode]), *(f"{family.column} {column + 1}" for column in range(factor.shape[1]))]
         rows = ([_inert(labels.text(mode, index)), *row.tolist()] for index, row in enumerate(factor))

@@ -8,6 +8,7 @@ from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
 TableRows = Sequence[Sequence[object]]
+Axes = dict[str, tuple[str, list[str | None]]]
 Tables = dict[str, Iterable[Sequence[object]]]
 
 MOST_VECTORS = 5  # of each factor, in a plot
@@ -71,6 +72,16 @@ class Family(Generic[ModelT]):
     def charts(self, model: ModelT) -> list[Chart]:
         """Above the columns in a plot."""
         return []
+
+    def axes(self, model: ModelT) -> Axes:
+        """For xarray, by the model's arrays: a name, and one for each axis, or None to leave that out."""
+        names, axes = {id(factor): name for name, factor in zip(model.labels.names, model.factors, strict=True)}, Axes()
+        for key, array in model.arrays().items():
+            if name := names.get(id(array)):
+                axes[key] = f"factor_{name}", [name, f"{name}_{self.column}"]
+            else:
+                axes[key] = key, [f"{key}_axis_{axis}" for axis in range(array.ndim)]
+        return axes
 
     def tables(self, model: ModelT) -> Tables:
         """For a spreadsheet, beside the factors: by the file's stem, with the header first."""

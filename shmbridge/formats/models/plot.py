@@ -1,21 +1,24 @@
 """A picture of a model: a row for each component, a column for each mode, and above them how the fit went."""
 
+import functools
+import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shmbridge.errors import InputError, ShmBridgeError
-from shmbridge.formats.atomic import PathLike, replacing
+from shmbridge.errors import InputError
+from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Chart
-from shmbridge.tensor import Fitted, Labels, Matrix
-from shmbridge.tensor.labels.labels import printable
-from shmbridge.tensor.models.fitted import leading
+from shmbridge.formats.models.panels import ModeAxis, short
+from shmbridge.tensor import Fitted, Matrix
 
-BARS, TICKS = 5, 4
-_ROW_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 4.0, 1.9
+_ROW_INCHES, _OVERLAY_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 2.8, 4.0, 1.9
 _STYLE = {
     "text.parse_math": False,  # labels stay text
     "text.usetex": False,
@@ -29,90 +32,91 @@ _STYLE = {
 }
 
 
-def draw(model: Fitted, path: PathLike, unit: str | None) -> None:
-    """`unit` is what the model's history counts, if it is to be drawn."""
+def picture_format(path: PathLike) -> str:
     if (kind := Path(path).suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise InputError(f"a plot's name ends in .png, .svg or .pdf, found {path}")
-    try:
-        import matplotlib
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ShmBridgeError("a plot needs matplotlib: install it, or shmbridge's plot extra") from None
+    return kind
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with library("matplotlib").rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
+        yield
+
+
+@functools.cache
+def _figure_type() -> Any:
+    class Figure(library("matplotlib.figure").Figure):  # type: ignore[misc]
+        """Ticks are made as it is drawn, so that needs the style too. A notebook shows it without pyplot."""
+
+        def savefig(self, *arguments: Any, **settings: Any) -> None:
+            with _styled():
+                super().savefig(*arguments, **settings)
+
+        def _repr_png_(self) -> bytes:
+            self.savefig(file := io.BytesIO(), format="png")
+            return file.getvalue()
+
+    return Figure
+
+
+def figure_of(model: Fitted, unit: str | None, overlay: bool) -> Any:
+    """`unit` is what the model's history counts, if it is to be drawn."""
     family = family_of(model)
     titles = family.column_titles(model := family.standard(model))
     charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
     if (scores := model.scores) is not None:
-        line = {"": (range(len(scores)), scores.tolist())}
-        charts.append(
-            Chart(
-                "how badly each was explained", _short(model.labels.names[model.report["scored_mode"]]), "score", line
-            )
-        )
-    by_slice = family.by_slice(model)
-    rows, columns = len(titles) + len(by_slice), len(model.shape)
-    heights = [_TOP_INCHES] * bool(charts) + [0.3 + _ROW_INCHES * rows]
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # it is drawn as a box
-        figure = Figure((_COLUMN_INCHES * max(columns, 2), sum(heights)), dpi=110, layout="constrained")
+        line, name = {"": (range(len(scores)), scores.tolist())}, model.labels.names[model.report["scored_mode"]]
+        charts.append(Chart("how badly each was explained", short(name), "score", line))
+    by_slice, modes = family.by_slice(model), [ModeAxis(model, mode) for mode in range(len(model.shape))]
+    rows = ([_OVERLAY_INCHES] if overlay else [_ROW_INCHES] * len(titles)) + [_ROW_INCHES] * len(by_slice)
+    heights = [_TOP_INCHES] * bool(charts) + [0.3 + sum(rows)]
+    with _styled():
+        figure = _figure_type()((_COLUMN_INCHES * max(len(modes), 2), sum(heights)), dpi=110, layout="constrained")
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
         for axes, chart in zip(top[0].subplots(1, len(charts), squeeze=False).flat if top else (), charts, strict=True):
             _draw_chart(axes, chart)
-        grid = bottom.subplots(rows, columns, squeeze=False)
-        _draw_components(grid[: len(titles)], model, titles)
-        for row, (title, by_mode) in zip(grid[len(titles) :], by_slice.items(), strict=True):
-            _draw_slices(row, by_mode, model.labels, title)
-        with replacing(path) as file:
-            figure.savefig(file, format=kind)
+        grid = bottom.subplots(len(rows), len(modes), squeeze=False, height_ratios=rows)
+        for axes, name in zip(grid[0], model.labels.names, strict=True):
+            axes.set_title(short(name), fontweight="bold")
+        if overlay:
+            _draw_together(grid[0], modes, model.factors, titles)
+        else:
+            _draw_apart(grid[: len(titles)], modes, model.factors, titles)
+        for row, (title, by_mode) in zip(grid[len(rows) - len(by_slice) :], by_slice.items(), strict=True):
+            row[0].set_ylabel(title, rotation=0, ha="right", va="center")
+            for axes, mode, column in zip(row, modes, by_mode, strict=True):
+                mode.draw_slices(axes, column)
+    return figure
 
 
-def _draw_components(grid: Any, model: Fitted, titles: list[str]) -> None:
-    for mode, factor in enumerate(model.factors):
-        grid[0, mode].set_title(_short(model.labels.names[mode]), fontweight="bold")
-        draw = _draw_line if model.labels.is_ordered(mode) else _draw_bars
-        for component, axes in enumerate(grid[:, mode]):
+def _draw_apart(grid: Any, modes: list[ModeAxis], factors: tuple[Matrix, ...], titles: list[str]) -> None:
+    for component, (row, title) in enumerate(zip(grid, titles, strict=True)):
+        row[0].set_ylabel(title, rotation=0, ha="right", va="center")
+        for axes, mode, factor in zip(row, modes, factors, strict=True):
             if component < factor.shape[1]:
-                draw(axes, factor[:, component], model.labels, mode, f"C{component % 10}")
+                mode.draw(axes, factor[:, [component]], component)
             else:
                 axes.set(xticks=[], yticks=[], frame_on=False)
-    for title, axes in zip(titles, grid[:, 0], strict=True):
-        axes.set_ylabel(title, rotation=0, ha="right", va="center")
 
 
-def _draw_slices(row: Any, by_mode: list[Matrix], labels: Labels, title: str) -> None:
-    """Where neighbours are related, the highest is named."""
-    row[0].set_ylabel(title, rotation=0, ha="right", va="center")
-    for mode, (axes, column) in enumerate(zip(row, by_mode, strict=True)):
-        known = np.nan_to_num(column)
-        if labels.is_ordered(mode):
-            _draw_line(axes, column, labels, mode, "0.3")
-            side = "left" if (top := int(known.argmax())) < len(column) / 2 else "right"
-            axes.annotate(f"  {_short(labels.text(mode, top))}  ", (top, known[top]), ha=side, va="top")
-        else:
-            _draw_bars(axes, known, labels, mode, "0.5")
-            axes.set_xlim(0, 1.05 * known.max() or 1)
-        if np.isnan(column).any() and labels.is_ordered(mode):  # a line skips the points that have no neighbour
-            axes.plot(column, ".", color="0.3", markersize=2)
-
-
-def _draw_line(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str) -> None:
-    axes.axhline(0, color="0.8", linewidth=0.6)
-    axes.plot(column, color=colour, linewidth=0.9, marker="." if len(column) <= 30 else "")
-    is_long = len(labels.text(mode, 0)) > 12
-    ticks = np.unique(np.linspace(0, len(column) - 1, TICKS - is_long).round().astype(int)).tolist()
-    axes.set_xticks(ticks, [_short(labels.text(mode, index), 19) for index in ticks])
-
-
-def _draw_bars(axes: Any, column: Matrix, labels: Labels, mode: int, colour: str) -> None:
-    largest = leading(column, BARS)
-    axes.barh(range(len(largest)), column[largest], color=colour)
-    axes.set_yticks(range(len(largest)), [_short(labels.text(mode, index)) for index in largest])
-    axes.set_ylim(min(BARS, len(column)) - 0.4, -0.6)
-    axes.set_xlim(-1 if column.min() < -0.01 else 0, 1)
+def _draw_together(row: Any, modes: list[ModeAxis], factors: tuple[Matrix, ...], titles: list[str]) -> None:
+    for axes, mode, factor in zip(row, modes, factors, strict=True):
+        mode.draw(axes, factor[:, : len(titles)], 0)
+    marks = [library("matplotlib.patches").Patch(color=f"C{component % 10}") for component in range(len(titles))]
+    names = [title.partition("\n")[0] for title in titles]
+    row[-1].legend(marks, names, frameon=False, ncols=1 + len(titles) // 12, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _progress(model: Fitted, unit: str) -> list[Chart]:
-    figure, counts = "loss" if model.fit is None else "fit", range(1, len(model.history) + 1)
-    charts = [Chart("convergence", unit, figure, {"": (counts, [entry[figure] for entry in model.history])})]
+    """The distance from the best figure, on a logarithmic scale, shows a slow tail."""
+    figure = "loss" if model.fit is None else "fit"
+    values = np.array([entry[figure] for entry in model.history], float)
+    gaps = np.abs(values - (np.nanmax if figure == "fit" else np.nanmin)(values))
+    counts = np.flatnonzero(gaps > 0)
+    tail = {"": ((counts + 1).tolist(), gaps[counts].tolist())}
+    charts = [Chart("convergence", unit, f"distance from the best {figure}", tail, True)] if counts.size else []
     if sweep := model.report.get("sweep"):
         ranks = [str(entry["rank"]) for entry in sweep["ranks"]]
 
@@ -129,7 +133,9 @@ def _progress(model: Fitted, unit: str) -> list[Chart]:
 def _draw_chart(axes: Any, chart: Chart) -> None:
     axes.xaxis.get_major_locator().set_params(integer=True)
     for name, (x, y) in chart.lines.items():
-        axes.plot(x, y, color=None if name else "0.2", marker="o", markersize=4 if len(x) <= 30 else 1.5, label=name)
+        axes.plot(
+            x, y, color=None if name else "0.2", marker="o", markersize=4 if len(x) <= 30 else 1.5, label=short(name)
+        )
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     axes.set_title(chart.title, fontweight="bold")
     if chart.is_logarithmic:
@@ -138,8 +144,3 @@ def _draw_chart(axes: Any, chart: Chart) -> None:
         axes.yaxis.set_minor_formatter("")
     if any(chart.lines):
         axes.legend(ncols=6 if len(chart.lines) > 2 else 1, frameon=False)
-
-
-def _short(text: str, length: int = 26) -> str:
-    text = printable(text)
-    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.formats.models.compressed import CompressedFamily
-from shmbridge.formats.models.family import Chart, Description, Tables, in_words, largest
+from shmbridge.formats.models.family import Axes, Chart, Description, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model, TuckerModel
 from shmbridge.tensor.models.stand_in import stand_in
 from shmbridge.tensor.models.tucker import unfolded
@@ -53,6 +53,9 @@ class Tucker(CompressedFamily[TuckerModel]):
             for mode, (name, rank) in enumerate(zip(model.labels.names, model.ranks, strict=True))
         }
         return [Chart("the core's slices", "vector", "share of the norm", lines, bool(squares.any()))]
+
+    def axes(self, model: TuckerModel) -> Axes:
+        return super().axes(model) | {"core": ("core", [f"{name}_{self.column}" for name in model.labels.names])}
 
     def tables(self, model: TuckerModel) -> Tables:
         def rows() -> Iterator[tuple[object, ...]]:

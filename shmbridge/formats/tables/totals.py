@@ -14,7 +14,7 @@ from shmbridge.formats.libraries import pa, pc
 log = logging.getLogger(__name__)
 
 Flags = NDArray[np.bool_]
-Codes = NDArray[np.int64]
+Codes = NDArray[np.signedinteger[Any]]
 
 _TOTAL = (
     "(?:grand |sub-? ?)?total(?:s|e|es|t)?|totaal|total général|(?:ins)?gesamt(?:ergebnis|summe)?|summe"
@@ -22,6 +22,18 @@ _TOTAL = (
 )
 TOTAL_WORDS = rf"{_TOTAL}|\b(?:sum|all|overall)\b"
 ROUNDING = 0.005  # of the parts' magnitudes: how far a printed total may be from their sum
+
+
+class NeedsAllRowsError(Exception):
+    """No proc can tell from its share of the rows which are totals, or how dates are written."""
+
+
+class Amounts(NamedTuple):
+    """Of rows that may each stand for several."""
+
+    values: NDArray[Any]
+    sizes: NDArray[Any]  # the sums of their magnitudes
+    nonzeros: NDArray[Any]
 
 
 class Sound(IntEnum):
@@ -37,12 +49,23 @@ class Column(NamedTuple):
     codes: Codes  # each row's place among the texts, or -1
     texts: Any  # a list, or an Arrow array
 
+    @classmethod
+    def of(cls, texts: Any) -> "Column":
+        encoded = texts.dictionary_encode().combine_chunks()
+        return cls(np.asarray(encoded.indices), encoded.dictionary)
+
+    def telling_texts(self) -> list[str]:
+        """Of an Arrow array: those that `sounds` depends on."""
+        some = self.texts.filter(pc.match_substring_regex(self.texts, TOTAL_WORDS, ignore_case=True))
+        rest = _without_the_word(pa.array(named := decoded(some), pa.string()))
+        return named + decoded(rest.filter(pc.is_in(rest, self.texts)))
+
     def sounds(self) -> NDArray[Any]:
         texts = pa.array(self.texts, pa.string())
         sounds = np.zeros(len(texts) + 1, np.int8)
         places = np.flatnonzero(np.asarray(pc.match_substring_regex(texts, TOTAL_WORDS, ignore_case=True)))
         some = pc.utf8_trim(texts.take(places), " :()")
-        rest = pc.replace_substring_regex(some, f"(?i) (?:{_TOTAL})$|^(?:{_TOTAL}) (?:for )?", "")
+        rest = _without_the_word(some)
 
         def match(pattern: str) -> Flags:
             return np.asarray(pc.match_substring_regex(some, f"^(?:{pattern})$", ignore_case=True))
@@ -54,19 +77,28 @@ class Column(NamedTuple):
         return sounds[self.codes]
 
 
-def total_rows(keys: Mapping[str, Column], others: Mapping[str, Column], values: Any, kept: Flags) -> Flags:
-    """Those of the `kept` rows that are named as totals, and add up. `values` is None where rows are counted."""
+def decoded(texts: Any) -> list[str]:
+    """A column that is not used need not be UTF-8."""
+    return [text.decode(errors="replace") for text in texts.cast(pa.binary()).to_pylist()]
+
+
+def _without_the_word(texts: Any) -> Any:
+    return pc.replace_substring_regex(pc.utf8_trim(texts, " :()"), f"(?i) (?:{_TOTAL})$|^(?:{_TOTAL}) (?:for )?", "")
+
+
+def total_rows(keys: Mapping[str, Column], others: Mapping[str, Column], amounts: Amounts | None, kept: Flags) -> Flags:
+    """Those of the `kept` rows that are named as totals, and add up. `amounts` is None where rows are counted."""
     columns = [*keys.items(), *others.items()]
     sounds, totals = [column.sounds() for _, column in columns], np.zeros_like(kept)
     if not any(map(np.any, sounds)):
         return totals
-    if values is not None:
-        counts, codes = ~np.isnan(values), [column.codes for column in keys.values()]  # with an empty key too
+    if amounts:
+        counts, codes = ~np.isnan(amounts.values), [column.codes for column in keys.values()]  # with an empty key too
         for some in sounds, sounds[: len(keys)]:  # a word in another column need not mean a total
             flags = [sound >= Sound.LIKELY for sound in some]
             parts = counts & ~totals & ~np.logical_or.reduce(flags)
-            totals |= _subtotals(codes, values, parts, [flag & counts & ~totals for flag in flags])
-            totals |= _grand_totals(values, parts, np.logical_or.reduce(some) & kept)
+            totals |= _subtotals(codes, amounts, parts, [flag & counts & ~totals for flag in flags])
+            totals |= _grand_totals(amounts, parts, np.logical_or.reduce(some) & kept)
     corners = [(sound == Sound.SURELY) & kept for sound in sounds[: len(keys)]]
     if len(keys) > 1 and all(np.count_nonzero(flags) == 1 for flags in corners):  # a mean, or a count of the rows
         totals |= np.logical_and.reduce(corners)
@@ -86,15 +118,15 @@ def _examples(columns: Iterable[tuple[str, Column]], flags: Iterable[Flags]) -> 
     ]
 
 
-def _grand_totals(values: NDArray[Any], parts: Flags, named: Flags) -> Flags:
+def _grand_totals(amounts: Amounts, parts: Flags, named: Flags) -> Flags:
     """Whatever their other fields say. One that is named only faintly is among the `parts` itself."""
-    own = np.where(parts, values, 0)
-    others, size = own.sum() - own, np.abs(own).sum() - np.abs(own)
-    has_parts = np.count_nonzero(own) - (own != 0) > 1
-    return np.asarray(named & has_parts & (values != 0) & (np.abs(values - others) <= ROUNDING * size))
+    others, size, count = (own.sum(dtype=float) - own for own in (np.where(parts, each, 0) for each in amounts))
+    return np.asarray(
+        named & (count > 1) & (amounts.values != 0) & (np.abs(amounts.values - others) <= ROUNDING * size)
+    )
 
 
-def _subtotals(codes: Sequence[Codes], values: NDArray[Any], parts: Flags, flags: Sequence[Flags]) -> Flags:
+def _subtotals(codes: Sequence[Codes], amounts: Amounts, parts: Flags, flags: Sequence[Flags]) -> Flags:
     """Rows that are flagged in the same columns go together. Each is set against the parts with its other keys.
 
     Published totals also cover parts that were withheld, so half of them must add up. Sums of one part
@@ -111,9 +143,8 @@ def _subtotals(codes: Sequence[Codes], values: NDArray[Any], parts: Flags, flags
             if not is_summed:
                 groups = np.unique(groups * (column.max() + 2) + column, return_inverse=True)[1]
         by_group = partial(np.bincount, minlength=groups.max() + 1)
-        said, sayings = by_group(groups[rows], values[rows]), by_group(groups[rows])
-        summed, size = by_group(groups[parts], values[parts]), by_group(groups[parts], np.abs(values[parts]))
-        count = by_group(groups[parts & (values != 0)])
+        said, sayings = by_group(groups[rows], amounts.values[rows]), by_group(groups[rows])
+        summed, size, count = (by_group(groups[parts], each[parts]) for each in amounts)
         # Subtotals and their grand total may share a column, and then say the sum several times.
         agrees = np.any([(np.abs(said / n - summed) <= ROUNDING * size) & (n <= sayings) for n in (1, 2, 3)], axis=0)
         is_telling = (sayings > 0) & (count > 1)

@@ -1,4 +1,4 @@
-"""Opening a user's file, and taking its text a block of whole lines at a time."""
+"""Taking the text of a user's file a block of whole lines at a time."""
 
 import os
 import re
@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.libraries import pa
+from shmbridge.formats.opening import chunks
 
-FIRST_BYTES = 20  # enough to tell a format by
 HEAD_BYTES = 1 << 18  # in which any preamble lies
 BLOCK_BYTES = 4 << 20  # also the longest line
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2"}
-NOT_TEXT = "this is not UTF-8 text (only text may be compressed, and its name must end in .gz or .bz2)"
+NOT_TEXT = "this is not UTF-8 text"
+OTHER_TEXT = f"{NOT_TEXT}; name its `encoding`, which for a Windows spreadsheet is often `encoding='cp1252'`"
 
 _LINE_END, _LOOK = re.compile(rb"\r\n|\r|\n"), 4096  # and the bytes in which one is sought at a time
 
@@ -40,26 +39,8 @@ def blaming(path: PathLike) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {os.strerror(error.errno) if error.errno else error}") from None
 
 
-def split_name(path: PathLike) -> tuple[str, str, str | None]:
-    """``a/x.TNS.gz`` gives ``a/x``, ``.tns`` and ``gzip``."""
-    rest, last = os.path.splitext(path)
-    compression = COMPRESSIONS.get(last.lower())
-    stem, suffix = os.path.splitext(rest) if compression else (rest, last)
-    return stem, suffix.lower(), compression
-
-
-def first_bytes(path: PathLike) -> bytes:
-    """Nothing for a pipe, where looking would take them away."""
-    if not os.path.isfile(path):
-        return b""
-    with open(path, "rb") as file:
-        return file.read(FIRST_BYTES)
-
-
-def _chunks(path: PathLike) -> Iterator[bytes]:
-    with open(path, "rb") as file, pa.input_stream(file, split_name(path)[2]) as stream:
-        yield stream.read(min(HEAD_BYTES, BLOCK_BYTES))  # all that some callers want
-        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
+def _chunks(path: PathLike, encoding: str | None) -> Iterator[bytes]:
+    return chunks(path, min(HEAD_BYTES, BLOCK_BYTES), BLOCK_BYTES, encoding)
 
 
 def _chunks_between(path: PathLike, start: int, stop: int) -> Iterator[bytes]:
@@ -81,13 +62,15 @@ def line_start(path: PathLike, place: int, lines: int = 1) -> int:
 
 
 def whole(path: PathLike) -> bytes:
-    return b"".join(_chunks(path))
+    return b"".join(_chunks(path, None))
 
 
-def blocks(path: PathLike, span: tuple[int, int] | None = None, line: int = 1) -> Iterator[Block]:
+def blocks(
+    path: PathLike, span: tuple[int, int] | None = None, line: int = 1, encoding: str | None = None
+) -> Iterator[Block]:
     """About `BLOCK_BYTES` at a time, with every line end as LF. A `span` of plain bytes begins with that `line`."""
     rest = b""
-    for chunk in _chunks_between(path, *span) if span else _chunks(path):
+    for chunk in _chunks_between(path, *span) if span else _chunks(path, encoding):
         data = rest + chunk
         # A final CR may be half of a CRLF, so it waits for the next block.
         end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text.blocks import NOT_TEXT, Block
+from shmbridge.formats.text.blocks import OTHER_TEXT, Block
 from shmbridge.tensor.boxes.box import MAX_MODES
 
 log = logging.getLogger(__name__)
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 MAX_HEADINGS = 10
 BLANKS = " \t"
 PADDING = " \t\xa0\"'"  # around a field, and no part of it
-TABLE_HINT = "if this is a table, pick its columns by name or by number from 1, as in --modes 1,2 --value 3"
+TABLE_HINT = "if this is a table, pick its columns by name or by number from 1, as in `modes='1,2'` `value=3`"
 NUMERAL = re.compile(r"[-+\u2212]?([\d.,]*\d[\d.,]*(e[-+]?\d+)?|nan|inf|infinity)", re.IGNORECASE)
 
 
@@ -32,7 +32,7 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
         for offset, line in enumerate(lines):
             number, text = block.first_line + offset, line.partition("#")[0].strip(" ")
             if "\0" in text:
-                raise InputError(NOT_TEXT)
+                raise InputError(OTHER_TEXT)
             delimiter = _delimiter(text)
             fields = _fields(text, delimiter)
             if not any(fields):
@@ -55,7 +55,7 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
 
 
 def _delimiter(text: str) -> str:
-    for mark in ";|":
+    for mark in "::", ";", "|":
         if mark in text:
             return mark
     if "," in text and len(text.partition(",")[0].split()) <= 1:  # otherwise the comma is inside the value

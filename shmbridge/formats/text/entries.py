@@ -81,12 +81,13 @@ def _parse_block(block: Block, dialect: Dialect, limits: Limits) -> Entries:
 def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | None:
     if not dialect.delimiter.isascii():
         return None
+    data = block.data.replace(b"::", b":") if dialect.delimiter == "::" else block.data
     types = {f"i{mode}": pa.int64() for mode in range(dialect.order)} | {"value": pa.float64()}
     try:
         table = arrow_csv.read_csv(
-            pa.py_buffer(block.data),
+            pa.py_buffer(data),
             arrow_csv.ReadOptions(column_names=list(types), use_threads=False, block_size=len(block.data) + 1),
-            arrow_csv.ParseOptions(delimiter=dialect.delimiter, quote_char=False),
+            arrow_csv.ParseOptions(delimiter=dialect.delimiter[0], quote_char=False),
             arrow_csv.ConvertOptions(column_types=types, null_values=[]),
         )
     except pa.ArrowInvalid:
@@ -115,7 +116,7 @@ def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
     *columns, last = (Fields(pc.utf8_trim(pc.list_element(split, k), PADDING), rows.line_of) for k in range(width))
     coords = np.stack([_indices(column, mode, dialect, limits) for mode, column in enumerate(columns)])
     expected = "a number as the value"
-    values = last.with_points(dialect.delimiter, expected, is_whole_column=False).numbers(expected)
+    values = last.with_points(dialect.delimiter, expected).numbers(expected)
     last.require(np.isfinite(values) | (np.isnan(values) & limits.allows_nan), "a finite value")
     return coords, values
 

@@ -35,9 +35,14 @@ class Fields(NamedTuple):
             self.require(_are_numbers(texts, unsigned(".")), expected, hint)
             raise
 
-    def with_points(self, delimiter: str, expected: str, is_whole_column: bool) -> "Fields":
-        """With a point as the decimal mark, and no thousands separators."""
-        marks = decimal_marks(lambda *way: _are_numbers(self.texts, unsigned(*way)).all(), delimiter, is_whole_column)
+    def fit(self, mark: str, thousands: str) -> bool:
+        """Whether all are numbers that are written so."""
+        return bool(_are_numbers(self.texts, unsigned(mark, thousands)).all())
+
+    def with_points(self, delimiter: str, expected: str, of_column: list[str] | None = None) -> "Fields":
+        """With a point as the decimal mark, and no thousands separators. Only the marks `of_column` can show those."""
+        is_whole_column = of_column is not None
+        marks = decimal_marks(self.fit, delimiter, False) if of_column is None else of_column
         usual = usual_mark(delimiter)
         odd = OTHER_MARK[usual]
         if len(marks) == 2:
@@ -49,7 +54,7 @@ class Fields(NamedTuple):
                 self.refuse("[.,].*[.,]" + "|," * (odd == ","), NO_COMMA)
             one_mark = f"one decimal mark, and others have a {'point' if usual == '.' else 'comma'}"
             self.require(_are_numbers(self.texts, unsigned(usual, odd * is_whole_column)), one_mark)
-        ungrouped = pc.replace_substring(self.texts, OTHER_MARK[marks[0]], "")
+        ungrouped = pc.replace_substring(self.texts, OTHER_MARK[marks[0] if marks else usual], "")
         return self._replace(texts=pc.replace_substring(ungrouped, ",", "."))
 
 

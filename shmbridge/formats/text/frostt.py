@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.formats.missing.setting import as_missing
+from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.sidecars import read_labels, read_missing_cells
-from shmbridge.formats.text.blocks import blaming, blocks, line_at, line_start, split_name
+from shmbridge.formats.tables.times import unix_unit
+from shmbridge.formats.text.blocks import blaming, blocks, line_at, line_start
 from shmbridge.formats.text.dialect import Dialect, find_dialect
 from shmbridge.formats.text.entries import Entries, Limits, read_entries
 from shmbridge.formats.text.preamble import Preamble
@@ -27,7 +29,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
     source, preamble = file.source, team.on_first(lambda: file.text[0])
     given = preamble.base if source.index_base is None else source.index_base
     highest = preamble.shape and tuple(length - (given == 0) for length in preamble.shape)
-    read = _in_ranges if team.size > 1 and not split_name(file.path)[2] else _in_turns
+    read = _in_ranges if team.size > 1 and not (split_name(file.path)[2] or source.encoding) else _in_turns
     coords, values = read(file, Limits(given or 0, highest, allows_nan=source.missing is not None), team)
     entries = sum(team.gather_all(values.size))
     tops: Shape = tuple(np.max(team.gather_all(coords.max(axis=1, initial=0)), axis=0).tolist())
@@ -86,17 +88,17 @@ def _in_ranges(file: InputFile, limits: Limits, team: Procs) -> Entries:
 def are_unix_times(values: NDArray[Any]) -> bool:
     """Whether they vary, and all lie from 1990 to 2040 in seconds or in a finer unit."""
     lowest, highest = values.min(initial=np.inf), values.max(initial=0)
-    return any(6.3e8 * unit < lowest < highest < 2.2e9 * unit for unit in (1, 1e3, 1e6, 1e9))
+    return bool(lowest < highest and unix_unit(lowest) and unix_unit(lowest) == unix_unit(highest))
 
 
 def _refuse_unix_times(values: NDArray[Any], order: int, team: Procs) -> None:
     """Rows such as ``user item rating time`` look like entries."""
     extremes = np.concatenate(team.gather_all(np.array([values.min(), values.max()]) if values.size else values))
     if are_unix_times(extremes) and all(team.gather_all(bool((values % 1 == 0).all()))):
-        columns = ",".join(map(str, range(1, max(order, 3)))) + f" --value {order}" * (order > 2)
+        columns = spelled("modes", ",".join(map(str, range(1, max(order, 3))))) + f" `value={order}`" * (order > 2)
         raise InputError(
             "its last column looks like Unix times, and not like a tensor's values; "
-            f"pick the columns by number, as in --modes {columns}, or give --index-base if they are the values"
+            f"pick the columns by number, as in {columns}, or give `index_base` if they are the values"
         )
 
 
@@ -113,9 +115,9 @@ def _base(preamble: Preamble, asked: int | None, has_zero: bool, tops: Shape) ->
         return (0, "since one is 0") if has_zero else (1, "since one equals its mode's length")
     if preamble.format == "sptensor":
         raise InputError(
-            "its indices could count from 0, as GenTen's do, or from 1, as pyttb's do; say which with --index-base"
+            "its indices could count from 0, as GenTen's do, or from 1, as pyttb's do; say which with `index_base`"
         )
     return 1, "since none is 0"
 
 
-ENTRIES = FileReader(lambda file: True, read_share=_read_share)
+ENTRIES = FileReader(lambda file: True, read_share=_read_share, takes=("index_base", "encoding"), reads_once=True)

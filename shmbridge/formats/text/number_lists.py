@@ -67,5 +67,16 @@ def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
     return values
 
 
-DENSE = FileReader(lambda file: file.text[0].format in ("tensor", "matrix", "Matrix Market array"), _read_dense)
-KTENSOR = FileReader(lambda file: file.text[0].format == "ktensor", _read_ktensor, holds_models=True)
+DENSE = FileReader(
+    lambda file: file.text[0].format in ("tensor", "matrix", "Matrix Market array"),
+    _read_dense,
+    takes=("encoding",),
+    reads_once=True,
+)
+KTENSOR = FileReader(
+    lambda file: file.text[0].format == "ktensor",
+    _read_ktensor,
+    holds_models=True,
+    takes=("encoding",),
+    reads_once=True,
+)

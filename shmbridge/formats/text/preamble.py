@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from copy import copy
+from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
@@ -13,6 +14,7 @@ from shmbridge.tensor.boxes.box import MAX_MODES, checked_shape
 
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
 WORD = re.compile(r"""[^\s,;|"']+""")  # whatever the delimiter
+_MATRIX_MARKET = r"(matrix|tensor(?=.* (real|integer) general$)) (coordinate|array) (real|integer|pattern) [\w-]+"
 _BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
 
 
@@ -32,7 +34,7 @@ class _Line(NamedTuple):
 def split_preamble(blocks: Iterator[Block]) -> tuple[Preamble, Iterator[Block]]:
     """And the text after it."""
     first = next(blocks)
-    lines = _lines(first)
+    (lines,) = tee(_lines(first), 1)  # which can be copied, to look ahead
     for line in islice(lines, MAX_HEADINGS + 1):  # titles may come first
         if parsed := _parse(line, lines):
             preamble, last = parsed
@@ -64,17 +66,29 @@ def _parse(line: _Line, rest: Iterator[_Line]) -> tuple[Preamble, _Line] | None:
         case ["tensor" | "ktensor" | "matrix" as kind]:
             shape, last = _shape(rest)
             return Preamble(kind, shape), last
-        case ["matrixmarket", "matrix" | "tensor", "coordinate" | "array" as kind, "real" | "integer", "general"]:
-            sizes, last = _integers(rest, None, "the shape")
-            if kind == "array":
-                return Preamble("Matrix Market array", checked_shape(sizes)), last
-            return Preamble("Matrix Market", checked_shape(sizes[:-1]), sizes[-1]), last
         case ["matrixmarket", *said]:
-            raise InputError(f"Matrix Market text must be real or integer, and general; found {' '.join(said)!r:.80}")
+            if not re.fullmatch(_MATRIX_MARKET, banner := " ".join(said)):
+                raise InputError(f"this kind of Matrix Market text has no real tensor that we can read: {banner!r:.80}")
+            sizes, last = _integers(rest, None, "the shape")
+            name = "Matrix Market array" if (is_array := "array" in said) else "Matrix Market"
+            name = name if said[-1] == "general" and "pattern" not in said else f"MatrixMarket {banner}"
+            return Preamble(
+                name, checked_shape(sizes[: None if is_array else -1]), None if is_array else sizes[-1]
+            ), last
+        case [order, entries] if _is_sized(order, entries, list(islice(copy(rest), 2))):
+            lengths, last = _integers(rest, None, "the shape")
+            return Preamble("FROSTT", checked_shape(lengths), int(entries)), last
         case [word] if word.isdecimal() and len(word) < 3 and 1 <= int(word) <= MAX_MODES:
             shape, last = _shape(chain([line], rest))
             return Preamble("ParTI", shape), last
     return None
+
+
+def _is_sized(order: str, entries: str, following: list[_Line]) -> bool:
+    """Whether ``order nnz`` comes before a shape and an entry, and is not itself an entry of one mode."""
+    return (order + entries).isdecimal() and [str(len(line.words) - k) for k, line in enumerate(following)] == [
+        order
+    ] * 2
 
 
 def _shape(lines: Iterator[_Line]) -> tuple[Shape, _Line]:

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import shlex
 import time
 from contextlib import suppress
 from itertools import chain, count
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.errors import InputError, ShmBridgeError, spelled
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes, save_together
@@ -55,7 +54,7 @@ class Output(NamedTuple):
     @classmethod
     def checked(cls, output: PathLike | None, every: float | None, round_number: int = 1) -> "Output | None":
         if every is not None and (output is None or not every > 0):
-            raise InputError("checkpoint_every (--checkpoint-every) needs seconds above 0, and an output file (-o)")
+            raise InputError("`checkpoint_every` needs seconds above 0, and an `output` file")
         if output is None:
             return None
         return cls(check_writable(named_for_round(output, round_number)), every)
@@ -110,8 +109,8 @@ class Checkpoints:
 
     def tell_how_to_resume(self) -> None:
         if self._latest:
-            path = shlex.quote(str(self._latest[0]))
-            log.warning("the fit was stopped; resume from the checkpoint with --init %s", path)
+            how = spelled("init", str(self._latest[0]))
+            log.warning("the fit was stopped; resume from the checkpoint with %s", how)
 
     def _may_replace(self, path: Path) -> bool:
         return self._team.on_first(lambda: not path.exists() or self._is_latest(path)) or self._holds_the_guess(path)

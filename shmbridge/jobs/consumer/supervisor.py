@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from shmbridge.errors import InputError, ShmBridgeError
+from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Checkpoints, Output
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
@@ -51,6 +52,7 @@ class Job(NamedTuple):
     guess: Model | None = None  # in stripes, or on proc 0
     labels: Labels | None = None  # on proc 0
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
+    keeps: bool = False  # its model for the caller, after Ctrl-C
 
     def check_suits(self, tensor: Tensor | DistributedTensor, guess: str | None) -> None:
         check_suits(self.options, tensor, guess, bool(self.output and self.output.every))
@@ -131,6 +133,8 @@ class _Supervisor:
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
                 if self._job.output and iterates:
                     self._last_checkpoint(work)
+                if self._job.keeps and iterates and isinstance(stop, KeyboardInterrupt):
+                    interactive.kept.append(self._model(work, "interrupted"))
                 raise stop
             if dues[0]:
                 self._checkpoint(work, "checkpoint")

@@ -20,6 +20,7 @@ import numpy as np
 
 from shmbridge.bridge import segment
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.supervisor import Job
 from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
@@ -56,6 +57,7 @@ class Assignment(NamedTuple):
 
     job: Job  # without the guess and the labels, which come over the bridge
     procs: int
+    nan_is_missing: bool  # in what the consumers read from a file
 
 
 class Command(NamedTuple):
@@ -66,7 +68,7 @@ class Command(NamedTuple):
 def consumer_command(procs: int) -> Command:
     """Fails now, before any data is read, if the procs cannot be started."""
     if not (isinstance(procs, int | np.integer) and 1 <= procs <= MAX_PROCS):
-        raise InputError(f"procs (-n) is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
+        raise InputError(f"`procs` is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
     words = list(_WORKER)
     env = without_launcher_variables(os.environ) | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # a user's loss may be in their own module
@@ -135,14 +137,18 @@ class Consumers:
         """Closes the publication, which also tells the consumers to end."""
         pickled = pickle.dumps(assignment)
         segment.create(self._job_segment, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
-        with deferring_stops(assignment.job.output is not None):
+        with deferring_stops(assignment.job.output is not None, assignment.job.keeps):
             try:
                 try:
                     self._is_asked = True
                     self._shared.ask(init=guess, stream=getattr(assignment.job.options, "stream", None))
                     log.info("starting the consumers", extra={"transient": True})
                     defer_ctrl_c()
-                    return self._shared.wait(math.inf, give_up=self._reason_to_give_up)
+                    model = self._shared.wait(math.inf, give_up=self._reason_to_give_up)
+                    if model.stop_reason != "interrupted":
+                        return model
+                    interactive.kept.append(model)
+                    raise KeyboardInterrupt
                 finally:
                     self._shared.close()
                     self._child.stop(2, signal.SIGINT, 2)

@@ -36,16 +36,17 @@ _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
 
 
 @contextmanager
-def deferring_stops(enabled: bool) -> Iterator[None]:
-    """For work with a model to save first. A signal that nothing inside acts on is delivered at the end.
+def deferring_stops(saves: bool, keeps: bool = False) -> Iterator[None]:
+    """For work that `saves` a model first, or only `keeps` it after Ctrl-C.
 
+    A signal that nothing inside acts on is delivered at the end.
     SIGHUP and Ctrl-C are left alone if the program ignores them, or has a use of its own for them.
     """
     stopping = signal.SIG_DFL, signal.default_int_handler, _terminate, _act_and_die
     numbers = [signal.SIGTERM, *(n for n in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(n) in stopping)]
     token = _deferral.set(deferral := _Deferral())
     try:
-        with _handling(numbers if enabled else [], deferral.note):
+        with _handling([n for n in numbers if saves or (keeps and n == signal.SIGINT)], deferral.note):
             yield
     except (Terminated, KeyboardInterrupt):
         deferral.number = None
@@ -60,6 +61,12 @@ def defer_ctrl_c() -> None:
     """Until there is something to save, it acts at once. So does a second one."""
     if deferral := _deferral.get():
         deferral.takes_ctrl_c = True
+
+
+def forget_stop() -> None:
+    """It has been acted on."""
+    if deferral := _deferral.get():
+        deferral.number = None
 
 
 def pending_signal() -> int | None:

@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, cast
 
 from shmbridge.bridge import segment
@@ -17,15 +18,18 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
+from shmbridge.formats.missing.setting import with_nan
+from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment, attach
-from shmbridge.jobs.consumer.supervisor import supervise
+from shmbridge.jobs.consumer.supervisor import Job, supervise
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.processes.launcher import EVENT, Assignment
-from shmbridge.jobs.processes.signals import FATAL, deferring_stops, raise_on_signals
+from shmbridge.jobs.processes.signals import FATAL, deferring_stops, forget_stop, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
 from shmbridge.polling import Patience
-from shmbridge.tensor import DensePart, Stored
+from shmbridge.tensor import DensePart, Fitted, Stored
+from shmbridge.tensor.dense import has_nan
 
 
 class _Relay(logging.Handler):
@@ -71,6 +75,16 @@ def _check_size(x: Attachment, procs: int) -> None:
         )
 
 
+def _fitted(x: Attachment, job: Job) -> Fitted:
+    try:
+        return supervise(x.distributed, job, x)
+    except KeyboardInterrupt:
+        if not interactive.kept:
+            raise
+        forget_stop()
+        return interactive.kept.pop()
+
+
 def main(meta: str, job_segment: str) -> int:
     die_with_launcher()
     collect_seldom()
@@ -84,7 +98,7 @@ def main(meta: str, job_segment: str) -> int:
             attached = True
             raise_on_signals()
             assignment: Assignment = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-            with deferring_stops(assignment.job.output is not None):
+            with deferring_stops(assignment.job.output is not None, assignment.job.keeps):
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
                 if x.team.proc == 0:
                     _send({"pid": os.getpid(), "host": os.uname().nodename})
@@ -94,7 +108,9 @@ def main(meta: str, job_segment: str) -> int:
                     if (stored := assignment.job.stored) and assignment.job.options.method.solver:
                         seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, stored)
                     job = assignment.job._replace(seconds=seconds, guess=x.guess, labels=labels)
-                    model = supervise(x.distributed, job, x)
+                    if assignment.nan_is_missing and x.team.any(any(has_nan(b.values) for b in x.distributed.blocks)):
+                        job = job._replace(options=replace(job.options, missing=with_nan(job.options.missing)))
+                    model = _fitted(x, job)
                 x.reply(model)
     except BaseException as error:
         sweep()  # the parent may have been killed, and then printing fails

@@ -24,6 +24,7 @@ class Contents(NamedTuple):
     layout: PartLayout
     labels: Labels
     missing_cells: Coords  # on proc 0
+    nan_is_missing: bool = False
 
 
 class Buffers:

@@ -16,7 +16,8 @@ def own_boxes(x: DenseTensor, team: Team, parts: int | None, boxes: Boxes | None
     with team.together():
         if team.size > 1 and not x.stored:
             raise InputError(
-                "several procs publish a dense tensor from a .npy file, or fill their own boxes with allocate"
+                "several procs publish a dense tensor from a .npy, NetCDF, HDF5 or Zarr file, "
+                "or fill their own boxes with allocate"
             )
     whole, count = Box.whole(x.shape), checked_part_count(team.size if parts is None else parts)
     if boxes is None:

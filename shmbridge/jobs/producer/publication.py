@@ -130,7 +130,15 @@ class Publication(Endpoint):
                     (layout := PartLayout(indices, values, 0, interleaved, order)).check(own)
                     selections = [selection.sorted_by(order) for selection in selections]
         partitioned = time.perf_counter()
-        self._allocate(shape, own, counts, layout, x.labels, np.hstack(missing_cells or [Missing().cells]))
+        self._allocate(
+            shape,
+            own,
+            counts,
+            layout,
+            x.labels,
+            np.hstack(missing_cells or [Missing().cells]),
+            isinstance(x, DenseTensor) and x.nan_is_missing,
+        )
         if isinstance(x, DenseTensor):
             with self.verb("fill"):
                 fill(self.parts, x, self.team)
@@ -159,6 +167,7 @@ class Publication(Endpoint):
         layout: PartLayout,
         labels: Labels | PerMode | None,
         missing_cells: Coords,
+        nan_is_missing: bool = False,
     ) -> None:
         team, buffers, began = self.team, self._buffers, time.perf_counter()
         with self.verb("allocate"):
@@ -189,7 +198,7 @@ class Publication(Endpoint):
             parts = tuple(entry for theirs in by_proc for entry in theirs)
             metadata = Metadata(self.home.run, hosts, generation, shape, layout.base, parts)
             with team.together():
-                contents = Contents(metadata, layout, self.labels, missing_cells)
+                contents = Contents(metadata, layout, self.labels, missing_cells, nan_is_missing)
                 buffers.replace(contents, (self._pusher or self._rounds).held(), bool(self._pusher))
             self.seconds = {"publish": time.perf_counter() - began}
 

@@ -8,14 +8,13 @@ from typing import Any
 from shmbridge.bridge.layout import State
 from shmbridge.bridge.steps import PUSHED
 from shmbridge.bridge.writer import Status, Writer
-from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, spelled
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.buffers import Buffers
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.parallel.team import Team
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.solvers.requests import checked_settings
-from shmbridge.solvers.settings import spelled
 from shmbridge.tensor import Fitted, Model
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from shmbridge.bridge.steps import PartSet
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.missing.setting import CarriedMissing
+from shmbridge.formats.missing.setting import CarriedMissing, with_nan
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
@@ -23,6 +23,7 @@ from shmbridge.solvers.overrides import name_dropped, overridden
 from shmbridge.solvers.requests import as_request, checked_settings, settings_of_guess
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.dense import has_nan
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,8 @@ class Rounds:
             if team.proc == 0 and given is not None:
                 carried = CarriedMissing(given, contents.labels)
             missing: Any = carried.at(contents.labels) if carried else None
+        if contents.nan_is_missing and team.any(any(has_nan(part.values) for part in self._buffers.parts)):
+            missing = with_nan(missing)
         settings = team.on_first(lambda: self._with_earlier(fit, missing, bool(contents.missing_cells.size)))
         self.take_back()
         self.settings, self._missing, self.watch = settings, carried, None

@@ -6,14 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.fit import Pause
 from shmbridge.solvers.report import REPORT_VERSION
-from shmbridge.solvers.settings import spelled
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.result import model_of
 from shmbridge.solvers.stream.state import State

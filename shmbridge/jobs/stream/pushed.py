@@ -8,7 +8,7 @@ from shmbridge.bridge.journal import Journal
 from shmbridge.bridge.layout import MAX_BUFFERS
 from shmbridge.bridge.reader import ProducerClosedError
 from shmbridge.bridge.steps import Inbox, PartSet
-from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, spelled
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.holding import Holding, Whole
 from shmbridge.jobs.consumer.output import WORK_PER_SAVE
@@ -16,7 +16,6 @@ from shmbridge.jobs.processes.signals import pending_signal
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.watch import Watch
 from shmbridge.polling import Patience
-from shmbridge.solvers.settings import spelled
 from shmbridge.solvers.stream.records import encoded
 from shmbridge.solvers.stream.step import Step
 from shmbridge.solvers.stream.stream import Stream

@@ -152,9 +152,7 @@ def gpu_count() -> int:
         import cupy
         import numba_cuda  # noqa: F401 (it takes the place of numba.cuda)
     except ImportError as error:
-        raise InputError(
-            f"device gpu (--device gpu) needs shmbridge's gpu extra, with CuPy and numba-cuda: {error}"
-        ) from None
+        raise InputError(f"`device='gpu'` needs shmbridge's gpu extra, with CuPy and numba-cuda: {error}") from None
     with _finding_a_gpu():
         return int(cupy.cuda.runtime.getDeviceCount())  # raises if there is none
 
@@ -188,4 +186,4 @@ def _finding_a_gpu() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each library has its own for a missing driver or device
-        raise InputError(f"device gpu (--device gpu) found no GPU that it can use: {error}") from None
+        raise InputError(f"`device='gpu'` found no GPU that it can use: {error}") from None

@@ -3,19 +3,20 @@
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.cp.balance import all_but, balancing_scales
+from shmbridge.solvers.cp.constraints.setting import BY_MODE, SPELLINGS, ByMode, is_bounded
 from shmbridge.solvers.cp.ridge import penalty, ridge_of
 from shmbridge.solvers.cp.settling import Plateau, Settling
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import CpOptions, Nonneg, ScaledMode
-from shmbridge.solvers.settings import ZERO_OR_MORE, Check, Setting, only
+from shmbridge.solvers.settings import MODE, ZERO_OR_MORE, Check, Setting, only
 from shmbridge.tensor import Matrix, Model
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 EXACT = 1e-14  # of the data's sum of squares: the least residual that Gram matrices resolve
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
+_CONSTRAINTS = Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {SPELLINGS}.")
 _RANK_GROUPS = Setting(
     Check(int, "1, 2, 4 or 8", lambda value: only(operator.index(value), value in (1, 2, 4, 8))),
     "G",
@@ -36,15 +38,23 @@ _RANK_GROUPS = Setting(
 class AlsOptions(CpOptions):
     nonneg: Nonneg = False
     ridge: Ridge = 0.0
+    constraints: Annotated[ByMode | None, _CONSTRAINTS] = None  # by the time that a fit begins, by the modes' numbers
+    center: Annotated[int | str | None, Setting(MODE, "MODE", "Take out the means across this mode first.")] = None
     scale: ScaledMode = None
     rank_groups: Annotated[int, _RANK_GROUPS] = 1
 
     @classmethod
     def of(cls, **values: Any) -> Self:
         options = super().of(**values)
-        if options.rank_groups > 1 and (options.ranks or options.device != "cpu"):
-            raise InputError("rank_groups (--rank-groups) needs the cpu, and one rank")
-        return options
+        if options.rank_groups > 1 and (options.ranks or options.constraints or options.device != "cpu"):
+            raise InputError("`rank_groups` needs the cpu, one rank, and no `constraints`")
+        if options.fixed_modes and options.start_count > 1:
+            raise InputError("a fixed mode comes from the guess, so there can be only one rank and one start")
+        return replace(options, prior="none") if options.fixed_modes else options
+
+    def bounds(self, order: int) -> list[bool]:
+        """Whether each mode's factor stays at zero or above."""
+        return [self.nonneg or is_bounded((self.constraints or {}).get(mode)) for mode in range(order)]
 
 
 class Als(Solver):
@@ -52,11 +62,14 @@ class Als(Solver):
 
     def __init__(self, task: Task[AlsOptions], work: "Workspace | None" = None) -> None:
         """Whoever gives the `work` also gives it the guess."""
+        from shmbridge.solvers.cp.constraints.updates import Constrained
         from shmbridge.solvers.cp.row_updates import OwnSystems, SharedSystem
         from shmbridge.solvers.cp.workspace import Workspace
         from shmbridge.solvers.missing.posterior import Posterior
 
         self._options = options = task.options
+        if options.fixed_modes and not task.has_guess:
+            raise InputError("a fixed mode keeps its factor from a guess, so give one as `init`")
         self.work = work or Workspace(task)
         is_plain = not (options.nonneg or task.tensor.mask)
         self._posterior = Posterior(self.work, task.tensor, options.seed) if task.learns_prior else None
@@ -65,10 +78,14 @@ class Als(Solver):
             if is_plain
             else OwnSystems(self.work, task, options.nonneg, bool(options.ridge), self._posterior)
         )
+        self._constrained = None
+        if options.constraints:
+            self._constrained = Constrained(self.work, task, options.constraints, bool(options.ridge), self._posterior)
         self._settling, self._plateau = Settling(self.work.factors, options.tol, EXACT), Plateau(options.tol)
         self.work.factors.reserve(2 * len(self.work.modes) * self.work.factors.gram_bytes)  # its own, and the team's
         if not work:
-            self._grams = guess.for_least_squares(self.work, task, options.nonneg, bool(options.ridge) or not is_plain)
+            with_sizes = bool(options.ridge or options.constraints) or not is_plain
+            self._grams = guess.for_least_squares(self.work, task, options.nonneg, with_sizes)
         self._total = self._residual = self.work.data.sum_of_squares
         self.plan = self.work.mttkrp.words
 
@@ -92,19 +109,25 @@ class Als(Solver):
         return has_changed
 
     def _begin(self) -> None:
+        if self._constrained:
+            self._constrained.turn_upright()
+            self._grams = self.work.moments(self.work.rows())
         if self._posterior:
             self._posterior.begin(self._grams, residual := max(self.work.squared_error(), 0))
             self._residual = min(residual, self._total)
 
     def _sweep(self) -> Figures:
-        work, grams, strength = self.work, self._grams, self._options.ridge
+        work, grams, strength, constrained = self.work, self._grams, self._options.ridge, self._constrained
         if self._posterior:
             self._posterior.before_sweep(grams)
         for mode in work.modes:
             work.multiply(mode)
             ridge = ridge_of(mode, grams, strength, work.data)
+            if constrained:
+                ridge = constrained.ridge(mode, grams) + (0 if ridge is None else ridge)
             others = all_but(mode, grams)
-            grams[mode], inner, squares = self._solve(mode, grams, others, ridge, self._brake(others))
+            solve = constrained if constrained and mode in constrained.definitions else self._solve
+            grams[mode], inner, squares = solve(mode, grams, others, ridge, self._brake(others))
             work.share(mode)
         scales = balancing_scales(self._expected_grams(), self._total, bool(strength))
         self._residual, scales = work.team.broadcast((max(self._total - 2 * inner + squares, 0), scales))
@@ -114,6 +137,8 @@ class Als(Solver):
             self._rescale(scales)
         entry = {"fit": 1 - math.sqrt(self._residual / self._total)}
         entry |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
+        if constrained and (more := constrained.penalty(grams) / self._total):
+            entry["penalty"] = entry.get("penalty", 0.0) + more
         self.figures = entry | (self._posterior.figures() if self._posterior else {})
         return entry
 
@@ -151,7 +176,7 @@ ALS = Method(
     Als,
     _best,
     gpu_tensors=("sparse", "dense"),
-    cpu_settings=("nonneg",),
+    cpu_settings=("nonneg", "constraints"),
     takes_missing=True,
     takes_guess=True,
     walks_nonzeros=True,

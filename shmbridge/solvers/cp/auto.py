@@ -41,7 +41,7 @@ class FromWideStart(Solver, Generic[OptionsT]):
         self._wide: Sweeps | None = None
         width = int(min(options.rank + np.clip(options.rank, FEWEST_EXTRA, MOST_EXTRA), self.MOST_WIDTH))
         if not task.has_guess and width > options.rank:
-            wide_task = replace(task, options=replace(options, rank=width, tol=0))
+            wide_task = replace(task, options=self._loosened(replace(options, rank=width, tol=0)))
             with suppress(NoRoomError):
                 sweeps = self._sweeps(wide_task, work := Workspace(wide_task))
                 work.factors.reserve(2 * work.factors.float64_bytes)  # to narrow down, as a checkpoint does too
@@ -81,6 +81,10 @@ class FromWideStart(Solver, Generic[OptionsT]):
     def _take_up(self, solver: Solver) -> None:
         self._solver, self.plan, self.ran = solver, solver.plan, {**solver.ran, **self._start}
 
+    def _loosened(self, options: OptionsT) -> OptionsT:
+        """For the wide model."""
+        return options
+
     def _sweeps(self, task: Task[OptionsT], work: Workspace) -> Sweeps:
         raise NotImplementedError
 
@@ -99,6 +103,10 @@ class FromWideStart(Solver, Generic[OptionsT]):
 
 class BestSquares(FromWideStart[AlsOptions]):
     WIDE_ITERATIONS = 6
+
+    def _loosened(self, options: AlsOptions) -> AlsOptions:
+        """Narrowing down mixes columns, which would break their constraints anyway."""
+        return replace(options, constraints=None, nonneg=all(options.bounds(len(self._task.tensor.shape))))
 
     def _sweeps(self, task: Task[AlsOptions], work: Workspace) -> Sweeps:
         return ExtrapolatedAls(task, work, is_guarded=False)
@@ -150,7 +158,7 @@ class BestCounts(FromWideStart[AprOptions]):
 def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
     """Whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
     options, tensor = task.options, task.tensor
-    if options.nonneg or options.ridge or tensor.mask or options.dtype != "float64":
+    if options.nonneg or options.constraints or options.ridge or tensor.mask or options.dtype != "float64":
         return False
     rows = work.team.sum(np.array([sum(own.size for own in work.owned)], float))[0]
     entries = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)

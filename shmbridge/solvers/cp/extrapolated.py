@@ -18,8 +18,9 @@ from shmbridge.tensor import Matrix
 class ExtrapolatedAls(Als):
     def __init__(self, task: Task[AlsOptions], work: Workspace, is_guarded: bool = True) -> None:
         super().__init__(task, work)
-        self._momentum = Momentum(work, task.engine.threads, lowest=0.0 if task.options.nonneg else -np.inf)
-        self._is_guarded = is_guarded and not task.options.nonneg
+        bounds = task.options.bounds(len(work.modes))
+        self._momentum = Momentum(work, task.engine.threads, bounds=bounds)
+        self._is_guarded = is_guarded and not all(bounds)
         work.factors.reserve(2 * work.factors.longest_bytes * self._is_guarded)
         self.ran = {"momentum": True}
 

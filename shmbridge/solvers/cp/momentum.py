@@ -3,6 +3,7 @@
 Momentum within each mode's update is less stable: every mode would repeat the same change in a component's size.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -17,9 +18,13 @@ from shmbridge.tensor import Matrix
 class Momentum:
     """Each node moves all the rows that it uses, so that none need travel. Every call is collective."""
 
-    def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, lowest: float = -np.inf) -> None:
-        """`in_roots` suits the Poisson loss, whose curvature is about even in the entries' square roots."""
-        self._work, self._threads, self._in_roots, self._lowest = work, threads, in_roots, lowest
+    def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, bounds: Sequence[bool] = ()) -> None:
+        """`in_roots` suits the Poisson loss, whose curvature is about even in the entries' square roots.
+
+        `bounds` say of each mode whether its entries stay at zero or above.
+        """
+        self._work, self._threads, self._in_roots = work, threads, in_roots
+        self._lowest = [0.0 if bound else -np.inf for bound in bounds or [False] * len(work.modes)]
         factors, columns, self._age = work.factors, work.factors.columns, -1.0
         self._previous = factors.zeros()
         self._moments = factors.allocate((len(work.modes), threads.count + 1, 1 if in_roots else columns, columns))
@@ -47,9 +52,9 @@ class Momentum:
             move = partial(self._kernel, factors.of(mode), self._previous[factors.span(mode)], padded[mode])
             spans = self._threads.spans(0, owned.size, factors.columns**2 // 2)
             pieces = [(self._moments[mode, i], self._chunks[i], owned[slice(*span)]) for i, span in enumerate(spans)]
-            self._threads.run([partial(move, *piece, self.strength, self._lowest) for piece in pieces])
+            self._threads.run([partial(move, *piece, self.strength, self._lowest[mode]) for piece in pieces])
             if work.guests[mode].size:  # into spare moments, since their owners count them
-                move(self._moments[mode, -1], self._chunks[0], work.guests[mode], self.strength, self._lowest)
+                move(self._moments[mode, -1], self._chunks[0], work.guests[mode], self.strength, self._lowest[mode])
         factors.node.barrier()
         work.refresh()
         moments = work.team.sum(self._moments[:, :-1, :rank, :rank].sum(axis=1))

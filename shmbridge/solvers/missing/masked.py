@@ -23,9 +23,7 @@ def as_observed(tensor: DistributedTensor, asked: Any, loss: Loss) -> tuple[Dist
     missing = all_missing(asked, tensor.missing_cells)
     mask = Mask(marked_in(tensor, missing), missing.unlisted or loss.needs_listed_cells)
     if tensor.is_dense and mask.only_listed:
-        raise InputError(
-            "a dense tensor lists every cell; for unknown ones, write NaN and use missing nan (--missing nan)"
-        )
+        raise InputError("a dense tensor lists every cell; for unknown ones, write NaN and use `missing='nan'`")
     return masked(tensor, mask) if mask.has_missing else tensor, mask
 
 

@@ -7,22 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 
 from shmbridge.errors import NoRoomError
-from shmbridge.parallel.rank_groups import in_rank_groups
 from shmbridge.parallel.shares import balance_of
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.fit import Outcome, Pause
 from shmbridge.solvers.method import Figures, Task
-from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
+from shmbridge.solvers.preparation.prepared import Prepared
 from shmbridge.solvers.report import REPORT_VERSION, Report
-from shmbridge.solvers.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.selection.diagnosis import diagnosis
 from shmbridge.solvers.selection.starts import StartPool
 from shmbridge.solvers.selection.sweep import RankSweep
 from shmbridge.solvers.selection.worst_slices import worst_slices
-from shmbridge.solvers.survey import check_contents
 from shmbridge.tensor import Fitted
-from shmbridge.tensor.models.cancelling import cancelling
 from shmbridge.tensor.models.compressed import Compressed
 
 MOST_SLICES = 1000  # of each mode, in a report
@@ -36,18 +32,9 @@ class Search:
         """`seconds` are those spent before, by phase."""
         self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
         self._task, self._options, self._team = task, task.options, task.tensor.team
-        tensor, mask = as_observed(task.tensor, task.options.missing, task.options.loss)
-        guess, self._scale = task.guess, None
-        if task.options.scale is not None:
-            check_contents(tensor)
-            self._scale = scale_of(tensor, int(task.options.scale))
-            tensor, guess = (
-                divided(tensor, self._scale, task.options.dtype),
-                guess and guess_divided(guess, self._scale),
-            )
-        self._tensor = in_rank_groups(tensor, task.options.rank_groups)
-        self._starts = StartPool(observed := replace(task, tensor=self._tensor, guess=guess))
-        self._sweep = RankSweep(observed, mask, self._starts) if task.options.ranks else None
+        self._prepared = prepared = Prepared(task)
+        self._starts = StartPool(observed := replace(task, tensor=prepared.tensor, guess=prepared.guess))
+        self._sweep = RankSweep(observed, prepared.mask, self._starts) if task.options.ranks else None
         self._diagnosis: Figures = {}
         self._balance = balance_of(task.tensor)
 
@@ -60,13 +47,20 @@ class Search:
     def _stages(self) -> Iterator[Pause]:
         heir = (yield from self._sweep.choose()) if self._sweep else None
         rank = heir.rank if heir else self._options.rank
-        best = yield from self._starts.best(self._tensor, rank, heir, [f"rank {rank}"] * bool(heir))
+        best = yield from self._starts.best(self._prepared.tensor, rank, heir, [f"rank {rank}"] * bool(heir))
+        while best.stop_reason == "converged" and self._prepared.has_moved(best.model):
+            best = yield from self._starts.continued(self._prepared.tensor)
         if self._options.diagnostics:
             with suppress(NoRoomError):  # the model matters more
                 self._diagnosis = self._diagnosed(best)
 
     def _diagnosed(self, best: Outcome) -> Figures:
-        tensor, model, threads, tol = self._tensor, best.model, self._task.engine.threads, self._options.error_bound
+        tensor, model, threads, tol = (
+            self._prepared.tensor,
+            best.model,
+            self._task.engine.threads,
+            self._options.error_bound,
+        )
         if not isinstance(model, Striped):
             return worst_slices(tensor, model, tol, threads) if tol else {}
         passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
@@ -80,11 +74,7 @@ class Search:
         model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
         if isinstance(model, Compressed):
             model.report |= self._sizes(model)
-        if self._scale:
-            model = multiplied_back(model, self._scale, self._team)
-        if isinstance(model, Striped) and (columns := cancelling(model)):
-            model.report["cancelling"] = columns
-        return model
+        return self._prepared.restored(model)
 
     def _sizes(self, model: Compressed) -> Figures:
         tensor, team = self._task.tensor, self._team

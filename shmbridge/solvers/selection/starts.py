@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +26,7 @@ class StartPool:
         self._task = task
         self._fit: Fit | None = None  # the one that is running
         self._finished: list[Outcome] = []  # before it, at the same rank
+        self._agreement = Agreement()  # of starts that are no longer held
 
     def best(self, tensor: DistributedTensor, rank: int, heir: Striped | None, stage: Sequence[str]) -> Fitting:
         """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
@@ -41,12 +43,20 @@ class StartPool:
         yield from self._run(tensor, rank, start, stage, None)
         return self.best_so_far()
 
+    def continued(self, tensor: DistributedTensor) -> Fitting:
+        """The best so far goes on alone, on a tensor that has changed a little, within the iterations that are left."""
+        best, self._agreement, self._finished = self.best_so_far(), self.agreement(), []
+        self._fit = Fit(Task(tensor, best.options, self._task.engine, cast(Striped, best.model)), [], best)
+        yield from self._fit.pauses()
+        self._finished, self._fit = [self._fit.outcome()], None
+        return self._finished[0]
+
     def best_so_far(self) -> Outcome:
         return max([*self._finished, *([self._fit.outcome()] if self._fit else [])], key=merit)
 
     def agreement(self) -> Agreement:
         starts = [] if self._fit else self._finished[: self._task.options.start_count]
-        return _agreement(self.best_so_far(), starts) if len(starts) > 1 else Agreement()
+        return _agreement(self.best_so_far(), starts) if len(starts) > 1 else self._agreement
 
     def _run(
         self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Striped | None

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.options import DEFAULT_RANK, Nonneg, Options, Rank
-from shmbridge.solvers.settings import MODE, Check, Setting, only, spelled
+from shmbridge.solvers.settings import MODE, Check, Setting, only
 
 _SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.losses import BINARY, FREE
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.settings import spelled
 from shmbridge.solvers.stream.batch import Batch
 from shmbridge.solvers.stream.counts import Counts
 from shmbridge.solvers.stream.folding import Folded, Folding, Summary

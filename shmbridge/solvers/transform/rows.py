@@ -23,6 +23,7 @@ class Prior(NamedTuple):
 
     centre: Matrix
     precision: Matrix
+    size: float  # of the model's own rows
 
 
 class Rows:
@@ -79,7 +80,8 @@ class Rows:
         """And the gain that its slope promises. An entry that is pressed against a bound stays there."""
         low, high = self._bounds
         is_free = ~(((rows <= low) & (slopes > 0)) | ((rows >= high) & (slopes < 0)))
-        flat = np.abs(slopes) / (np.abs(rows).max(axis=1, keepdims=True) + 1e-300)  # where the loss is a straight line
+        reach = np.abs(rows).max(axis=1, keepdims=True) + 1e-3 * self._prior.size + 1e-300  # a row may start at zero
+        flat = np.abs(slopes) / reach  # where the loss is a straight line
         scales = is_free / np.sqrt(np.maximum(np.einsum("irr->ir", systems), 1e-3 * flat) + 1e-300)
         scaled = systems * scales[:, None] * scales[..., None]
         np.einsum("irr->ir", scaled)[...] = 1 + damping[:, None]

@@ -69,4 +69,4 @@ def prior_for(model: Model, mode: int, loss: Loss) -> Prior:
         spread += np.diag(spread.diagonal() * rank / len(rows) + 1e-12 * spread.diagonal().max() + 1e-300)
         is_quadratic = loss.built_in and loss.name.partition(":")[0] in (GAUSSIAN.name, "huber")
         precision = np.linalg.inv(spread) * (2 * (model.report.get("noise") or 0) ** 2 if is_quadratic else 1)
-    return Prior(centre, precision)
+    return Prior(centre, precision, float(np.abs(rows).mean()))

@@ -8,7 +8,7 @@ from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.scaling import sums_by_slice
+from shmbridge.solvers.preparation.scaling import sums_by_slice
 from shmbridge.solvers.selection.scores import as_score
 from shmbridge.solvers.survey import sums_of
 from shmbridge.solvers.transform.transform import Transformed

@@ -8,7 +8,7 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.missing.masked import as_observed
-from shmbridge.solvers.scaling import scale_of
+from shmbridge.solvers.preparation.scaling import scale_of
 from shmbridge.solvers.survey import check_contents
 from shmbridge.solvers.transform.transform import Transformed, prior_for, rows_for
 from shmbridge.solvers.transform.tucker import tucker_rows_for

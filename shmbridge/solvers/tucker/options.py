@@ -16,7 +16,7 @@ _TOL = Setting(ZERO_OR_MORE, "X", "The relative error to meet, in place of a ran
 class TruncationOptions(Options):
     tol: Annotated[float | None, _TOL] = None  # if above 0, it decides the ranks
     scale: ScaledMode = None
-    diagnostics: Annotated[bool, Setting(FLAG, "", "With --tol: find the worst slices, in one more pass.")] = True
+    diagnostics: Annotated[bool, Setting(FLAG, "", "With `tol`: find the worst slices, in one more pass.")] = True
 
     @property
     def error_bound(self) -> float:
@@ -26,10 +26,8 @@ class TruncationOptions(Options):
     def check_tol(values: dict[str, Any]) -> None:
         least, name = LEAST_TOL[values.get("dtype", "float64")], values["method"].name
         if values.get("tol") and "rank" in values:
-            raise InputError(
-                f"the method {name} takes either rank (--rank) or tol (--tol), since ranks decide the error"
-            )
+            raise InputError(f"the method {name} takes either `rank` or `tol`, since ranks decide the error")
         if "tol" in values and "rank" not in values and not least <= values["tol"] < 1:
             raise InputError(
-                f"for the method {name}, tol (--tol) is a relative error from {least:g} to under 1, in this dtype"
+                f"for the method {name}, `tol` is a relative error from {least:g} to under 1, in this dtype"
             )

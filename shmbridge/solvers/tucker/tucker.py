@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol, Self
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.solvers.method import Figures, Method, Solver, Task
 from shmbridge.solvers.options import DEFAULT_RANK, MaxIters, Memory
-from shmbridge.solvers.settings import RANKS, Setting, Settings, spelled
+from shmbridge.solvers.settings import RANKS, Setting, Settings
 from shmbridge.solvers.tucker.options import TruncationOptions
 from shmbridge.tensor import Matrix, Shape, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape

@@ -37,15 +37,15 @@ def readings(texts: Sequence[str]) -> list[Reading]:
 
     ISO's own form needs none, unless it has time zones or parts of seconds, which do not sort as they are written.
     """
-    dated, iso = list(filter(DIGIT.search, texts)) or texts, functools.partial(_in_iso, "%Y-%m-%d", 0)
+    dated, iso = list(filter(DIGIT.search, texts)) or texts, functools.partial(in_iso, "%Y-%m-%d", 0)
     if all(ISO.match(text) and text[-1] not in "Mm" for text in dated):
         needs_one = any(map(_UNSORTABLE.search, dated)) and not _are_spans(dated)
         return [iso] if needs_one and all(map(iso, dated)) else []
     if all(map(iso, dated)):  # every format would read these
         return [iso]
     sample = dated[:: -(-len(dated) // _SAMPLE)]
-    days = [day for day in _DAYS if 2 * sum(bool(_in_iso(day, 0, text)) for text in sample) > len(sample)]
-    return [functools.partial(_in_iso, day, year) for day in days for year in _first_years(day, dated)]
+    days = [day for day in _DAYS if 2 * sum(bool(in_iso(day, 0, text)) for text in sample) > len(sample)]
+    return [functools.partial(in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
 def offset(iso: str) -> str:
@@ -74,7 +74,7 @@ def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
     """
     if "%y" not in day_format:
         return [0]
-    isos = (_in_iso(day_format, 0, text) or "" for text in texts)
+    isos = (in_iso(day_format, 0, text) or "" for text in texts)
     years = sorted({int(iso[:4]) for iso in isos if re.match(r"00\d\d", iso)}) or [0]
     gaps = sorted((after - year, year) for year, after in pairwise([*years, years[0] + 100]))
     rivals = [(width, latest) for width, latest in gaps if 2 * width > gaps[-1][0]]
@@ -82,7 +82,7 @@ def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
     return [_LAST_YEAR - (_LAST_YEAR - latest) % 100 + width // 2 - 99 for width, latest in usual or rivals[-2:]]
 
 
-def _in_iso(day_format: str, first_year: int, text: str) -> str | None:
+def in_iso(day_format: str, first_year: int, text: str) -> str | None:
     """Whatever the format, a day may also be ISO's, or absent before a time."""
     text = " ".join(re.sub(r"(:\d\d:\d\d),(?=\d)", r"\1.", text.lower()).replace(",", "").split())
     if not (clock := _TIME.search(text)):

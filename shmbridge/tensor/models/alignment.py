@@ -51,7 +51,18 @@ def aligned(guess: Model, labels: Labels) -> Model:
         return guess
     factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
     taken, family = labels if tuple(map(len, factors)) == labels.shape else None, family_behind(guess)
-    return Model(guess.weights, factors, labels=taken) if family == CP else stand_in(family, factors, taken)
+    if family != CP:
+        return stand_in(family, factors, taken)
+    mode = center_behind(guess)
+    report = None if mode is None else {"settings": {"center": modes_named(guess.labels, labels).index(mode)}}
+    return Model(guess.weights, factors, labels=taken, report=report)
+
+
+def center_behind(guess: Model) -> int | None:
+    """The mode across which its data were centred. The report tells, since a guess can travel without its offsets."""
+    settings = guess.report.get("settings")
+    mode = settings.get("center") if isinstance(settings, dict) else None
+    return mode if type(mode) is int and 0 <= mode < len(guess.shape) else None
 
 
 def in_common(a: Model, b: Model) -> tuple[Model, Model]:

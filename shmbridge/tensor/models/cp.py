@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.boxes.box import checked_shape, format_shape
+from shmbridge.tensor.boxes.box import Box, checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered, over_cells
@@ -19,6 +19,7 @@ class Model(Fitted):
     """The sum over r of ``weights[r]`` times the outer product of column r of each factor. Its arrays are read-only."""
 
     stream_state = b""  # with which the stream that made it can go on
+    offsets: Matrix | None = None  # added to every value. They have the tensor's shape, but 1 for the centred mode
 
     def __init__(
         self,
@@ -51,12 +52,17 @@ class Model(Fitted):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
         model = cls(arrays["weights"], factors, report=report, variances=numbered(arrays, "variance"))
         model.stream_state = np.asarray(arrays["stream_state"]).tobytes() if "stream_state" in arrays else b""
+        if "offsets" in arrays:
+            shape = Box.whole(model.shape).narrowed(int(np.ravel(arrays.get("offsets_mode", 0))[0]), 0, 1).lengths
+            model.offsets = finite_array(np.reshape(arrays["offsets"], shape), "offsets")
         return model
 
     def arrays(self) -> dict[str, Matrix]:
         by_mode = {"factor": self.factors, "variance": self.variances}.items()
         arrays: dict[str, Any] = {"weights": self.weights}
         arrays |= {f"{name}_{mode}": each for name, some in by_mode for mode, each in enumerate(some)}
+        if self.offsets is not None:
+            arrays |= {"offsets": self.offsets, "offsets_mode": np.array([self.centred_mode])}
         return arrays | ({"stream_state": np.frombuffer(self.stream_state, np.uint8)} if self.stream_state else {})
 
     @property
@@ -68,6 +74,22 @@ class Model(Fitted):
     @property
     def rank(self) -> int:
         return self.weights.size
+
+    @property
+    def centred_mode(self) -> int | None:
+        return None if self.offsets is None else int(np.argmax(np.not_equal(self.offsets.shape, self.shape)))
+
+    def values_at(self, coords: NDArray[np.int64]) -> Matrix:
+        if (offsets := self.offsets) is None:
+            return super().values_at(coords)
+        for mode, (indices, length) in enumerate(zip(coords, self.shape, strict=True)):
+            if offsets.shape[mode] > 1 and indices.max(initial=0) == length:
+                offsets = np.concatenate([offsets, offsets.mean(axis=mode, keepdims=True)], axis=mode)
+        places = (indices * (length > 1) for indices, length in zip(coords, offsets.shape, strict=True))
+        return np.asarray(super().values_at(coords) + offsets[tuple(places)])
+
+    def _baseline(self, key: Any) -> Any:
+        return 0.0 if self.offsets is None else np.broadcast_to(self.offsets, self.shape)[key]
 
     @property
     def diagnostics(self) -> Diagnostics | None:
@@ -124,11 +146,12 @@ class Model(Fitted):
         ]
         model = Model(weights[order], factors, report=self.report, labels=self.labels, variances=variances)
         model.mean, model._diagnosis, model.stream_state = self.mean, self._diagnosis, self.stream_state
+        model.offsets = self.offsets
         return model
 
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)
-        return f"<Model of rank {self.rank}, {where}>"
+        return f"<Model of rank {self.rank}, {where}{self._outcome()}>"
 
 
 def khatri_rao(factors: Iterable[NDArray[Any]], weights: Matrix) -> Matrix:
@@ -147,10 +170,13 @@ def standard_form(moments: Matrix, weights: ArrayLike) -> tuple[Matrix, NDArray[
     """From each mode's `column_moments`: the new weights, their descending order, and each mode's column scales.
 
     Every column is turned to lean positive. Signs flip in pairs, so the one that leans least may have to stay negative.
+    Of equals, that is one which was negative, so a factor without negative entries gets none.
     """
     squares = np.where(moments[:, 0] > 0, moments[:, 0], 1)
     leanings = moments[:, 1] / squares
     signs = np.where(leanings < 0, -1, 1)
     weights = np.sqrt(moments[:, 0]).prod(axis=0) * weights * signs.prod(axis=0)
-    signs[np.abs(leanings).round(9).argmin(axis=0), np.arange(weights.size)] *= np.where(weights < 0, -1, 1)
+    signs[(np.abs(leanings).round(9) - 1e-10 * (leanings < 0)).argmin(axis=0), np.arange(weights.size)] *= np.where(
+        weights < 0, -1, 1
+    )
     return np.abs(weights), np.argsort(-np.abs(weights), kind="stable"), signs / np.sqrt(squares)

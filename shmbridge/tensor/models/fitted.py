@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 MAX_SUMMED_CELLS = 10**9  # where they must be visited one by one
 _TILE_CELLS = 1 << 20
+_ENDINGS = {"max_iters": "stopped at max_iters"}
 
 Matrix = NDArray[np.float64]
 
@@ -51,7 +52,7 @@ class Fitted:
     report: dict[str, Any]
     labels: Labels
     mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
-    transformer: ClassVar[Callable[..., Any]]
+    verbs: ClassVar[dict[str, Callable[..., Any]]] = {}  # that need the layers above, which fill this in
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -148,7 +149,29 @@ class Fitted:
         The other modes are paired by name and by label, and labels that this model lacks are left out. `x` may also
         be one slice, without that mode. The loss and the kind of missing cells are by default those of the fit.
         """
-        return cast(Self, self.transformer(x, mode, missing, loss))
+        return cast(Self, self.verbs["transform"](self, x, mode, missing, loss))
+
+    def plot(self, *, overlay: bool = False) -> Any:
+        """A matplotlib figure of the factors and the fit. With `overlay`, each mode's components share one panel."""
+        return self.verbs["plot"](self, overlay)
+
+    def to_pandas(self, mode: int | str) -> Any:
+        """That mode's factor as a DataFrame, with its labels as the index and a column for each component."""
+        return self.verbs["to_pandas"](self, mode)
+
+    def to_xarray(self) -> Any:
+        """A Dataset of all its arrays, with the labels as coordinates."""
+        return self.verbs["to_xarray"](self)
+
+    def _repr_html_(self) -> str | None:
+        return cast(str | None, self.verbs["html"](self))
+
+    def _outcome(self) -> str:
+        """For a repr."""
+        if not self.is_ours or (self.fit is None and self.loss is None):
+            return ""
+        figure = f"loss {self.loss:.8g}" if self.fit is None else f"fit {self.fit:.6g}"
+        return f", {figure}, {_ENDINGS.get(self.stop_reason or '', self.stop_reason)}"
 
     def _tell_of_new_labels(self, coords: NDArray[np.int64]) -> None:
         is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]
@@ -168,7 +191,8 @@ class Fitted:
         check_boxes([cells := Box.whole(self.shape) if box is None else Box(box)], self.shape)
         cells, mean = cells.meet(self.labels.box(by_name)), self.to_mean()
         if not mean.curve:
-            return mean.scale * self._expanded([rows.sum(axis=0)[None] for rows in self._rows_in(cells)]).item()
+            own = self._expanded([rows.sum(axis=0)[None] for rows in self._rows_in(cells)]).item()
+            return mean.scale * (own + float(np.sum(self._baseline(cells.slices()))))
         if cells.cells > MAX_SUMMED_CELLS:
             raise InputError(
                 f"under this model's loss a total visits every cell, up to {MAX_SUMMED_CELLS:,}, "
@@ -193,7 +217,13 @@ class Fitted:
         """The model's own values, by numpy's basic indexing. It needs room for the slice, not the tensor."""
         rows = [factor[index] for factor, index in zip(self.factors, self._for_each_mode(key), strict=True)]
         values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
+        if np.any(baseline := self._baseline(key)):
+            values = values + baseline
         return values if values.ndim else float(values)
+
+    def _baseline(self, key: Any) -> Any:
+        """What is added to the values that the factors give at ``model[key]``."""
+        return 0.0
 
     def indices_in(self, key: Any) -> tuple[range | int, ...]:
         """Those of each mode that ``model[key]`` has."""
@@ -215,9 +245,13 @@ class Fitted:
         return given
 
     def with_factors(self, factors: Sequence[Matrix]) -> Self:
-        """With its report and its `mean`, but with no labels, variances or state of a stream."""
+        """With its report and its `mean`, but with no labels, variances, offsets or state of a stream."""
         new = {id(old): factor for old, factor in zip(self.factors, factors, strict=True)}
-        kept = {name: array for name, array in self.arrays().items() if not name.startswith(("variance", "stream"))}
+        kept = {
+            name: array
+            for name, array in self.arrays().items()
+            if not name.startswith(("variance", "stream", "offsets"))
+        }
         model = self.from_arrays({name: new.get(id(array), array) for name, array in kept.items()}, self.report)
         model.mean = self.mean
         return model

@@ -102,7 +102,8 @@ class HtModel(Compressed):
     def __repr__(self) -> str:
         if self._bases is None:
             return "<HtModel, held by proc 0>"
-        return f"<HtModel of ranks {', '.join(map(str, self.ranks.values())) or 1}, {format_shape(self.shape)}>"
+        ranks = ", ".join(map(str, self.ranks.values())) or 1
+        return f"<HtModel of ranks {ranks}, {format_shape(self.shape)}{self._outcome()}>"
 
 
 def _name(node: Node) -> str:

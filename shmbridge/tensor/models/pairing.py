@@ -13,6 +13,7 @@ from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.labels.labels import Labels, printable
 from shmbridge.tensor.missing import Coords, Missing
 from shmbridge.tensor.models.alignment import NEW, keys_of, modes_named, runs_at
+from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.sparse import SparseTensor
 
@@ -108,6 +109,8 @@ def with_rows(model: F, rows: Sequence[Indices]) -> F:
     if all(np.array_equal(some, np.arange(length)) for some, length in zip(rows, model.shape, strict=True)):
         return model
     result, labels = model.with_factors([f[some] for f, some in zip(model.factors, rows, strict=True)]), model.labels
+    if isinstance(model, Model) and isinstance(result, Model) and model.offsets is not None:
+        result.offsets = model.offsets[np.ix_(*([0] if k == model.centred_mode else r for k, r in enumerate(rows)))]
     if scale := model.scale:
         result.report["scale"] = scale._replace(sizes=scale.sizes[rows[scale.mode]]).as_data()
     texts = [[labels.text(mode, row) for row in some.tolist()] for mode, some in enumerate(rows)]

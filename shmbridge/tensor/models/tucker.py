@@ -82,7 +82,7 @@ class TuckerModel(Compressed):
     def __repr__(self) -> str:
         if self._core is None:
             return "<TuckerModel, held by proc 0>"
-        return f"<TuckerModel of ranks {', '.join(map(str, self.ranks))}, {format_shape(self.shape)}>"
+        return f"<TuckerModel of ranks {', '.join(map(str, self.ranks))}, {format_shape(self.shape)}{self._outcome()}>"
 
 
 def in_three_dimensions(shape: Shape) -> Shape:

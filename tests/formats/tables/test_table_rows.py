@@ -116,7 +116,7 @@ def test_tables_whose_header_is_in_doubt(text, modes, message):
     ],
 )
 def test_ratings_with_times_are_not_read_as_a_tensor(text):
-    with pytest.raises(sb.InputError, match="--modes 1,2 --value 3"):
+    with pytest.raises(sb.InputError, match="`modes='1,2'` `value=3`"):
         read(text)
     assert read(text, "1,2", "3").values.sum() == 7
 
@@ -226,7 +226,7 @@ def test_none_takes_such_cells_as_zeros_and_an_empty_mask_does_not():
     model = sb.decompose(x, 1, missing="none")
     assert model.fit == pytest.approx(naive.fit(x, model)) and sb.worst_cells(model, x)[0].cell == (2, 1)
     assert fills_the_gap(sb.decompose(x, 1, missing=np.zeros(x.shape, bool)))
-    with pytest.raises(sb.InputError, match="--missing none"):
+    with pytest.raises(sb.InputError, match="`missing='none'`"):
         sb.decompose(x, 1, device="gpu")
 
 

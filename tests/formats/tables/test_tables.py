@@ -74,7 +74,7 @@ def test_tables_as_people_save_them(text):
         ('id,code,amount\n1,a,"1,234"\n2,b,5\n', "line 2: expected no thousands separator"),
         ("id;code;amount\n1;a;5\n2;b;1.234\n", "line 3: expected no thousands separator"),
         (CLEAN.replace("w9", "wé").encode("latin-1"), "not UTF-8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "`encoding='utf-16'`"),
     ],
     ids=lambda value: repr(value)[-30:],
 )
@@ -172,5 +172,5 @@ def test_times_periods_and_bins_are_labels_that_predict():
 def test_a_table_without_modes_says_what_to_add():
     parquet.write_table(pa.table(COLUMNS), "t.parquet")
     for path in "t.parquet", FLIGHTS_TABLE:
-        with pytest.raises(sb.InputError, match="--modes"):
+        with pytest.raises(sb.InputError, match="`modes="):
             sb.read(path)

@@ -115,8 +115,8 @@ def test_a_bad_line_is_named(line, before, monkeypatch):
         ("words\n" * 100, "line 1: expected numbers"),
         ("1 " * 34, "1 to 32 indices"),
         (",i,j,value\n0,1,1,2\n1,2,2,3\n", "row numbers"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(CLEAN.encode(), mtime=0), "must end in .gz"),
+        (CLEAN.encode("utf-16"), "`encoding='utf-16'`"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "end its name in .gz"),
         ("1" * (9 << 20), "longer than 4 MiB"),
     ],
     ids=lambda value: repr(value)[:30],
@@ -136,7 +136,7 @@ def test_concatenated_gzip_members_are_all_read():
     assert read(gzip.compress(b"1 1 1\n") + gzip.compress(b"2 2 2\n"), "x.GZ").nnz == 2
 
 
-@pytest.mark.parametrize(("path", "message"), [("absent.tns", "No such file"), (".", "Is a directory")])
+@pytest.mark.parametrize(("path", "message"), [("absent.tns", "No such file"), (".", "a folder that holds neither")])
 def test_what_cannot_be_opened(path, message):
     with pytest.raises(sb.InputError, match=message):
         sb.read(path)

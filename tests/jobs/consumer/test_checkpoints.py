@@ -148,7 +148,7 @@ SLOW = "solve = row_updates.pseudo_inverse; row_updates.pseudo_inverse = lambda 
 )
 def test_a_users_own_script_saves(processes, number, last):
     fit = own_script(processes).says("iteration 1:").signal(number).finish()
-    assert fit.status and fit.stderr.endswith(f"{last}\n") and is_checkpoint_of(two_box_tensor())
+    assert fit.status and f"{last}\n" in fit.stderr and is_checkpoint_of(two_box_tensor())
 
 
 def test_a_signal_that_the_program_has_a_use_for_is_left_to_it(processes):

@@ -138,7 +138,7 @@ def test_a_producers_loss_survives_a_new_method_and_its_guess_yields_to_one(capl
         shared.ask(init=model)
         with sb.attach(shared.meta) as attached:
             attached.reply(sb.decompose(attached, method="ht"))
-    assert "dropped the producer's guess" in caplog.text and "dropped loss (--loss) poisson" in caplog.text
+    assert "dropped the producer's guess" in caplog.text and "dropped `loss='poisson'`" in caplog.text
 
 
 class Meddler(logging.Handler):

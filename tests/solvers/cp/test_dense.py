@@ -116,8 +116,8 @@ def test_nan_costs_little_more_than_one_copy():
 
 def test_a_mask_is_never_dropped():
     for make in sb.as_tensor, sb.DenseTensor:
-        with pytest.raises(sb.InputError, match="masked"):
-            make(np.ma.masked_equal([[1, -999]], -999))
+        x = make(np.ma.masked_equal([[1, -999]], -999))
+        assert x.nan_is_missing and np.array_equal(x.array, [[1, np.nan]], equal_nan=True)
 
 
 def test_starts_and_sweeps_find_a_planted_model():
@@ -138,7 +138,7 @@ def test_gcp_leaves_unknown_cells_out_of_its_loss_and_its_domain():
 @pytest.mark.parametrize(
     ("array", "fit", "message"),
     [
-        (np.array([[1, 2], [np.nan, 4]]), {}, r"found nan at \(1, 0\).*--missing nan"),
+        (np.array([[1, 2], [np.nan, 4]]), {}, r"found nan at \(1, 0\).*missing='nan'"),
         (np.asfortranarray([[1, -2], [3, 4]]), {"loss": "poisson"}, r"at least 0, found -2 at \(0, 1\)"),
         (np.array([[1, np.inf]]), {"missing": "nan"}, "must be finite"),
         (np.zeros((2, 2)), {}, "all zeros"),

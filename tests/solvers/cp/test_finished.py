@@ -96,7 +96,7 @@ def test_a_guess_is_continued_and_not_replaced():
 def test_the_cap_warns_and_says_how_to_go_on(fit, caplog):
     model = sb.decompose(counts(), 3, max_iters=2, **fit)
     (record,) = caplog.records
-    assert record.levelno == logging.WARNING and "not finished" in record.message and "--init" in record.message
+    assert record.levelno == logging.WARNING and "not finished" in record.message and "`init`" in record.message
     assert (len(model.history), model.stop_reason) == (2, "max_iters")
     sb.decompose(counts(), 3, max_iters=2, tol=0, **fit)
     assert len(caplog.records) == 1

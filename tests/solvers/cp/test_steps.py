@@ -60,7 +60,7 @@ def test_momentum(rank, in_roots, lowest, monkeypatch):
     shape, scales = (70, 5, 9), 1 + np.random.default_rng(0).random((3, rank))
     first, second = (random_model(shape, rank, seed).factors for seed in (1, 2))
     with solver_of(np.ones(shape), rank=rank, method="als") as solver, threading.Threads(3) as threads:
-        momentum = Momentum(solver.work, threads, in_roots, lowest)
+        momentum = Momentum(solver.work, threads, in_roots, [lowest == 0] * 3)
         for factors in first, second:
             solver.work.set_rows(factors)
             moments = momentum.push(scales, np.inf)

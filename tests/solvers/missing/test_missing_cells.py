@@ -117,7 +117,7 @@ def test_the_prior_does_not_shrink_signed_data_away(shape, rank, share):
 
 
 def test_gamma_takes_a_sparse_tensor_only_if_the_rest_is_unknown():
-    with pytest.raises(sb.InputError, match="--missing unlisted"):
+    with pytest.raises(sb.InputError, match="`missing='unlisted'`"):
         sb.decompose(COUNTS, 3, loss="gamma")
     assert sb.decompose(COUNTS, 3, loss="gamma", missing="unlisted", max_iters=0).report["loss_is_exact"]
 

@@ -117,7 +117,7 @@ def test_ratings_that_were_fitted_as_mostly_zeros_get_a_hint(caplog):
         sb.decompose(from_dense(COUNTS), 2)
         assert not caplog.text
         sb.decompose(x, 2)
-    assert "table of ratings" in caplog.text and "--missing" in caplog.text
+    assert "table of ratings" in caplog.text and "missing='unlisted'" in caplog.text
 
 
 @pytest.mark.parametrize(

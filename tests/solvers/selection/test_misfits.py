@@ -32,5 +32,5 @@ def test_unknown_cells_are_never_listed():
     x, hole = from_dense(COUNTS), sb.Missing(np.array(PEAK)[:, None])
     assert PEAK not in [cell.cell for cell in sb.worst_cells(MODEL, x, missing=hole)]
     assert all(cell.value for cell in sb.worst_cells(MODEL, x, 100, missing="unlisted"))
-    with pytest.raises(sb.InputError, match="give the same missing"):
+    with pytest.raises(sb.InputError, match="give the same `missing`"):
         sb.worst_cells(sb.decompose(x, 3, missing=hole, max_iters=1), x)

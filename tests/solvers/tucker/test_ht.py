@@ -136,7 +136,7 @@ def test_it_is_saved_and_shown():
     ("x", "fit", "message"),
     [
         (from_dense(SMOOTH), {}, "sparse; it is never densified"),
-        (SMOOTH, {"rank": 3, "tol": 0.1}, "either rank"),
+        (SMOOTH, {"rank": 3, "tol": 0.1}, "either `rank`"),
         (SMOOTH, {"tol": 1e-15}, "from 1e-13"),
         (SMOOTH, {"tol": 1e-6, "dtype": "float32"}, "from 1e-05"),
         (SMOOTH, {"rank": [1, 2]}, r"one for each of the nodes \(0,\), .*\(2, 3\)"),

@@ -129,8 +129,8 @@ def test_a_small_variable_is_named_and_scale_mends_it(caplog):
 
 def test_a_model_that_is_larger_than_its_data_says_so(caplog):
     for x, fit, cure in (
-        (NOISY, {"tol": 1e-3}, "larger tol"),
-        (random_tensor((90, 80, 70), 99), {"rank": 4}, "lower rank"),
+        (NOISY, {"tol": 1e-3}, "larger `tol`"),
+        (random_tensor((90, 80, 70), 99), {"rank": 4}, "lower `rank`"),
     ):
         assert tucker(x, **fit).compression < 1 and f"A {cure}" in caplog.text
 
@@ -146,7 +146,7 @@ def test_indian_pines():
         (from_dense(SMOOTH), {"dtype": "float32"}, "float64 only"),
         (random_tensor((20,) * 6, 50), {}, "at most 4,194,304 cells, and 16 x 16 x 16 x 16 x 16 x 16 is 16,777,216"),
         (sb.SparseTensor([[0], [0]], [1.0], (2**50, 2)), {}, "GiB of memory"),
-        (SMOOTH, {"rank": 3, "tol": 0.1}, "either rank"),
+        (SMOOTH, {"rank": 3, "tol": 0.1}, "either `rank`"),
         (SMOOTH, {"rank": [1, 2]}, "each of the 4 modes; found 1,2"),
         (SMOOTH, {"rank": {(0,): 1}}, "one for each mode"),
         (SMOOTH, {"starts": 2}, "does not apply to the method tucker"),

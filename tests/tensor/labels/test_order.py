@@ -25,7 +25,7 @@ def labels_of(texts):
 def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog):
     texts = [moment.strftime(form) for moment in MOMENTS]
     labels = labels_of(texts + more)
-    assert labels[0] == (*texts, *more) and labels.is_ordered(0) and not caplog.records
+    assert labels[0] == (*texts, *more) and labels.is_ordered(0) and "order" not in caplog.text
 
     summer = [place for place, moment in enumerate(MOMENTS) if date(2013, 7, 1) <= moment.date() <= date(2013, 9, 30)]
     ends = [datetime(2013, 7, 1).strftime(form), datetime(2013, 9, 30, 23).strftime(form)]

@@ -33,7 +33,7 @@ def test_predictions_by_index_label_and_table(model):
     ("call", "message"),
     [
         (lambda m: m.predict((3, 0, 0)), "outside mode 0"),
-        (lambda m: m["a":"c"], "slice indices"),
+        (lambda m: m["a":"c"], "cannot take slice"),
         (lambda m: m.predict((0, 0)), "each of the 3 modes"),
         (lambda m: m.total(carrier="DL"), "carrier has no single label 'DL'"),
         (lambda m: m.predict(day="2013-01-01", hour=5), "none for carrier"),

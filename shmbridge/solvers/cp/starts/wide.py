@@ -18,6 +18,7 @@ from shmbridge.tensor import Matrix
 CANDIDATES = 100  # of the largest values, for each peak
 SHARED_INDEX = 0.5  # what a value counts for, for each index that it shares with a peak
 LEAST_CENTRED = 1e-12  # of the sum of squares: what a baseline is taken to leave
+LEAST_BASELINE = 1e-6  # of the other components' size. The mean of centred data is only rounding
 FLAT_BELOW = 1000  # entries in a slice, from which a guess for counts is flattened
 FLATTEST = 9  # what is then added at most, to draws from 0 to 1
 
@@ -53,7 +54,8 @@ def for_least_squares(work: Workspace, task: Task[AlsOptions]) -> None:
         mean = work.data.sum / tensor.cells
         centred = max(1 - mean * work.data.sum / work.data.sum_of_squares, LEAST_CENTRED)
         scales = math.sqrt(centred) * guess.typical_size(work, task) / np.where(lengths > 0, lengths, 1).prod(axis=0)
-        scales[0] = mean if mean > 0 or not nonneg else scales[0]
+        has_baseline = (mean if nonneg else abs(mean)) > LEAST_BASELINE * scales[0]
+        scales[0] = mean if has_baseline else scales[0]
         factors.rescale(in_first_mode(scales, len(work.modes)))
     work.refresh()
 

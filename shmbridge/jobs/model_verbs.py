@@ -1,0 +1,9 @@
+"""The methods of models that need more than a model can import."""
+
+from shmbridge.formats.models.labelled import to_pandas, to_xarray
+from shmbridge.jobs.explain import plot
+from shmbridge.jobs.summary import as_html
+from shmbridge.jobs.transform import transform
+from shmbridge.tensor import Fitted
+
+Fitted.verbs.update(transform=transform, plot=plot, html=as_html, to_pandas=to_pandas, to_xarray=to_xarray)

@@ -1,0 +1,1 @@
+"""Constraints and penalties on the columns of chosen modes."""

@@ -1,0 +1,1 @@
+"""What is done to the data before a fit, and undone in its model: centring and scaling."""
