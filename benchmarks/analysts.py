@@ -20,34 +20,36 @@ import shmbridge as sb
 
 RANKS, SEEDS = {"aminoacid": 3, "kinetic": 4}, range(3)
 CASES = {  # ours, and TensorLy's, which takes one constraint for each mode
-    "nonneg in mode 0": ({0: "nonneg"}, {"non_negative": {0: True}}),
-    "nonneg in two modes": ({0: "nonneg", 1: "nonneg"}, {"non_negative": {0: True, 1: True}}),
-    "unimodal": ({0: "nonneg", 1: "unimodal"}, {"non_negative": {0: True}, "unimodality": {1: True}}),
-    "smooth": ({1: "smooth:0.01"}, {"smoothness": {1: 0.01}}),
-    "l1": ({0: "l1:0.001"}, {"l1_reg": {0: 0.001}}),
+    "`nonneg` in all": (None, {"non_negative": True}),
+    "`0=nonneg`": ({0: "nonneg"}, {"non_negative": {0: True}}),
+    "`0=nonneg,1=nonneg`": ({0: "nonneg", 1: "nonneg"}, {"non_negative": {0: True, 1: True}}),
+    "`0=nonneg,1=unimodal`": ({0: "nonneg", 1: "unimodal"}, {"non_negative": {0: True}, "unimodality": {1: True}}),
+    "`1=smooth:0.01`": ({1: "smooth:0.01"}, {"smoothness": {1: 0.01}}),
+    "`0=l1:0.001`": ({0: "l1:0.001"}, {"l1_reg": {0: 0.001}}),
 }
 PEAK = "import sys, shmbridge as sb; sb.read(sys.argv[1], modes=sys.argv[2]); print(open('/proc/self/status').read())"
 
 
 def constraints(data: Path) -> None:
-    """Whole fits, each with its own rule for stopping. Fits are medians over the seeds."""
+    """Whole fits, each with its own rule for stopping, and our seconds of solving until we pass TensorLy's fit."""
+    print("| Tensor | Constraints | TensorLy's fit | Seconds | Our fit | Seconds | Seconds to its fit | Speed-up |")
     for name, rank in RANKS.items():
         array = real.read(data, name)
-        for case, (ours, theirs) in CASES.items():
-            fits = {
-                "shmbridge": lambda seed, a=array, r=rank, c=ours: sb.decompose(a, r, constraints=c, seed=seed),
-                "TensorLy": lambda seed, a=array, r=rank, c=theirs: constrained_parafac(a, r, random_state=seed, **c),
-            }
-            fits["shmbridge"](0)  # compiles
-            figures = {who: np.median([_judged(fit, seed, array) for seed in SEEDS], 0) for who, fit in fits.items()}
-            shown = ", ".join(f"{who} {fit:.5f} in {time:.3f} s" for who, (fit, time) in figures.items())
-            print(f"{name}, {case}: {shown}: {figures['TensorLy'][1] / figures['shmbridge'][1]:.1f} times", flush=True)
+        for case, (some, theirs) in CASES.items():
+            ours = some or dict.fromkeys(range(array.ndim), "nonneg")
+            sb.decompose(array, rank, constraints=ours, max_iters=6)  # compiles
+            goal, time, fit, whole, sooner = np.median([_duel(array, rank, ours, theirs, seed) for seed in SEEDS], 0)
+            figures = f"{goal:.5f} | {time:.3g} | {fit:.5f} | {whole:.3g} | {sooner:.2g} | {time / sooner:.1f}"
+            print(f"| {name} | {case} | {figures} |", flush=True)
 
 
-def _judged(fit, seed: int, array: np.ndarray) -> tuple[float, float]:
+def _duel(array: np.ndarray, rank: int, ours: dict, theirs: dict, seed: int) -> tuple[float, ...]:
     models = []
-    time = seconds(lambda: models.append(fit(seed)))
-    return 1 - np.linalg.norm(array - sb.as_model(models[0])[...]) / np.linalg.norm(array), time
+    time = seconds(lambda: models.append(constrained_parafac(array, rank, random_state=seed, **theirs)))
+    whole = seconds(lambda: models.append(sb.decompose(array, rank, constraints=ours, seed=seed)))
+    goal = 1 - np.linalg.norm(array - sb.as_model(models[0])[...]) / np.linalg.norm(array)
+    passed = (entry["seconds"] for entry in models[1].history if entry["fit"] > goal - 1e-6)
+    return goal, time, models[1].fit, whole, next(passed, np.inf)
 
 
 def bins(data: Path) -> None:

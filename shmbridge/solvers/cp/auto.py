@@ -105,8 +105,10 @@ class BestSquares(FromWideStart[AlsOptions]):
     WIDE_ITERATIONS = 6
 
     def _loosened(self, options: AlsOptions) -> AlsOptions:
-        """Narrowing down mixes columns, which would break their constraints anyway."""
-        return replace(options, constraints=None, nonneg=all(options.bounds(len(self._task.tensor.shape))))
+        """Only the bounds stay. Without them, columns could take both signs, which no later step mends."""
+        bounds = options.bounds(len(self._task.tensor.shape))
+        by_mode = {mode: "nonneg" for mode, is_bounded in enumerate(bounds) if is_bounded and not all(bounds)}
+        return replace(options, constraints=by_mode, nonneg=all(bounds))
 
     def _sweeps(self, task: Task[AlsOptions], work: Workspace) -> Sweeps:
         return ExtrapolatedAls(task, work, is_guarded=False)

@@ -1,7 +1,7 @@
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, relative_error, served
+from helpers import from_dense, listed, relative_error, served, shared_file
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
@@ -115,6 +115,12 @@ def test_a_bounded_mode_leaves_the_sign_to_a_free_one(method):
     data = -np.abs(TRUTH.factors[0][:, :1, None]) * PEAKS[:, :1] * np.arange(1, 10)
     model = sb.decompose(sb.DenseTensor(data, NAMES), 1, method=method, constraints="sample=nonneg,time=nonneg")
     assert model.fit > 0.99999 and [factor.min() >= 0 for factor in model.normalized().factors] == [True, True, False]
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_bounds_on_some_modes_do_not_trap_the_start(sign):
+    spectra = sign * np.load(shared_file("data/aminoacid.npy"))
+    assert min(sb.decompose(spectra, 3, constraints="0=nonneg,1=nonneg", seed=seed).fit for seed in range(3)) > 0.974
 
 
 def test_nonneg_joins_the_constraints_and_new_rows_keep_it():
