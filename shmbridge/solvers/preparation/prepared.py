@@ -1,12 +1,13 @@
 """The tensor as a solver sees it, and the way back from its model to one of the data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
 from shmbridge.parallel.rank_groups import in_rank_groups
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
-from shmbridge.solvers.method import Task
+from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.preparation.centring import Centring, as_dense
@@ -16,6 +17,7 @@ from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.models.cancelling import cancelling
 
 STILL = 1e-5  # a move of the offsets, over the largest component, that is not worth another fit
+SHARE_OF_ERROR = 0.01  # nor is one that is this small beside what the model leaves
 
 
 class Prepared:
@@ -35,13 +37,15 @@ class Prepared:
         self.guess = guess_divided(task.guess, self._scale) if task.guess and self._scale else task.guess
         self.tensor = self._finished(tensor)
 
-    def has_moved(self, model: Fitted) -> bool:
+    def has_moved(self, model: Fitted, history: Sequence[Figures]) -> bool:
         """Whether `tensor` is now another, since this model of it has shown better offsets."""
         if not self._centring or self._centring.is_exact:
             return False
         team, before = self.tensor.team, self._centring.offsets
         whole = cast(Model, gathered(multiplied_back(model, self._scale, team) if self._scale else model))
-        if self._centring.refine(team.broadcast(whole)) <= STILL:
+        if self._centring.refine(team.broadcast(whole)) <= team.broadcast(
+            max(STILL, SHARE_OF_ERROR * (1 - history[-1]["fit"]))
+        ):
             self._centring.offsets = before
             return False
         self.tensor = self._finished(self._centring.centred())

@@ -48,7 +48,7 @@ class Search:
         heir = (yield from self._sweep.choose()) if self._sweep else None
         rank = heir.rank if heir else self._options.rank
         best = yield from self._starts.best(self._prepared.tensor, rank, heir, [f"rank {rank}"] * bool(heir))
-        while best.stop_reason == "converged" and self._prepared.has_moved(best.model):
+        while best.stop_reason == "converged" and self._prepared.has_moved(best.model, best.history):
             best = yield from self._starts.continued(self._prepared.tensor)
         if self._options.diagnostics:
             with suppress(NoRoomError):  # the model matters more

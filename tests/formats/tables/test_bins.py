@@ -99,7 +99,7 @@ def test_raw_times_get_a_suggestion(caplog):
         (["1/2/2024", "1/3/2024"], {"modes": "when:day"}, "do not show which number is the day"),
         (["2024-01-02", "2024-02-30"], {"modes": "when:day"}, "2024-02-30"),
         (["17:05"], {"modes": "when:day"}, "no date"),
-        (["20240102"], {"modes": "when:day"}, "neither a date"),
+        (["20231350"], {"modes": "when:day"}, "neither a date"),
         (["1024-01-02", "2024-01-02"], {"modes": "when:15min"}, "over 1,000,000 bins"),
         (["2024-01-02"], {"modes": "when:fortnight"}, "a bin of times is minute"),
         (["2024-01-02"], {"modes": "when:day,when:day"}, "only one mode"),

@@ -162,6 +162,13 @@ def test_centring_finds_the_offsets_and_predicts_in_the_datas_units(x, fit):
         model.transform(data, 1, missing="none")
 
 
+def test_offsets_are_not_refined_far_below_the_noise():
+    random = np.random.default_rng(1)
+    seen = random.random(NOISY.shape) < random.random((40, 9))  # some fibers have a single cell
+    model = sb.decompose(np.where(seen, NOISY + OFFSETS, np.nan), 2, center=0, missing="nan", max_iters=2000)
+    assert model.stop_reason == "converged"
+
+
 def test_a_centred_model_resumes_and_exports_as_one():
     x = sb.DenseTensor(CLEAN + OFFSETS, NAMES)
     model = sb.decompose(x, 3, center="sample", nonneg=True)
