@@ -1,7 +1,7 @@
 """A dense tensor in one process's memory, or still in its file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -48,6 +48,10 @@ def pieces_of(box: Box, order: Literal["C", "F"]) -> Iterator[Box]:
             yield from pieces_of(box.slab(half, half + 1, 2, long_modes[0 if order == "C" else -1]), order)
     elif box.cells:
         yield box
+
+
+def in_pieces(blocks: Iterable[DensePart]) -> Iterator[DensePart]:
+    return (block.within(box) for block in blocks for box in pieces_of(block.box, block.order))
 
 
 def has_nan(values: NDArray[Any]) -> bool:

@@ -22,6 +22,7 @@ from shmbridge.tensor.labels.labels import default_names
 
 FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
 MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
+_SINCE_VERSION_2 = "packed_labels_", "missing_cells", "variance_", "stream_state", "core", "nan_is", "offsets"
 
 
 def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
@@ -38,11 +39,8 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
 
 def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     """What an archive with these arrays has too: the labels, and its version."""
-    members, newer = (
-        _label_members(labels),
-        ("packed_labels_", "missing_cells", "variance_", "stream_state", "core", "nan_is", "offsets"),
-    )
-    is_newer = any(name.startswith(newer) for name in (*names, *members))
+    members = _label_members(labels)
+    is_newer = any(name.startswith(_SINCE_VERSION_2) for name in (*names, *members))
     return {"format_version": FORMAT_VERSION if is_newer else 1, **members}
 
 

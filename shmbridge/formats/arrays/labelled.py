@@ -6,7 +6,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.tensor import DenseTensor, Labels
-from shmbridge.tensor.labels.labels import MIDNIGHT, as_text, default_names
+from shmbridge.tensor.labels.labels import as_text, default_names, without_midnights
 
 
 def from_xarray(x: Any) -> DenseTensor:
@@ -28,4 +28,4 @@ def labels_of(x: Any) -> Labels:
 
 def _texts(values: np.ndarray[Any, Any]) -> list[str]:
     texts = [value.decode(errors="replace") if isinstance(value, bytes) else as_text(value) for value in values]
-    return [text.removesuffix(MIDNIGHT) for text in texts] if all(text.endswith(MIDNIGHT) for text in texts) else texts
+    return without_midnights(texts)

@@ -16,7 +16,7 @@ from shmbridge.formats.tables import times
 from shmbridge.formats.tables.bins import Bin, bin_named
 from shmbridge.formats.tables.totals import Column, NeedsAllRowsError
 from shmbridge.tensor.boxes.box import checked_order
-from shmbridge.tensor.labels.labels import MIDNIGHT, as_text, checked_texts, composed, find_name, loosely
+from shmbridge.tensor.labels.labels import as_text, checked_texts, composed, find_name, loosely, without_midnights
 from shmbridge.tensor.labels.order import Texts, naturally_sorted
 
 log = logging.getLogger(__name__)
@@ -190,8 +190,8 @@ def _texts_of(distinct: Any) -> tuple[NDArray[Any], list[str]]:
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]
-    if pa.types.is_timestamp(distinct.type) and all(text.endswith(MIDNIGHT) for text in texts if text):
-        texts = [text.removesuffix(MIDNIGHT) for text in texts]
+    if pa.types.is_timestamp(distinct.type):
+        texts = without_midnights(texts)
     spellings: dict[str, str] = {}
     texts = [spellings.setdefault(composed(text), text) for text in texts]
     labels = list(filter(None, spellings.values()))

@@ -11,7 +11,7 @@ from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Box, DensePart, Matrix, Missing, Model
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.dense import pieces_of
+from shmbridge.tensor.dense import in_pieces
 from shmbridge.tensor.missing import all_missing
 from shmbridge.tensor.part import read_only, runs_of
 
@@ -70,10 +70,7 @@ class Centring:
     def refine(self, model: Model) -> float:
         """The hidden cells count as the centred `model` has them. Returns the move, over the size of the model."""
         factors = [f - f.mean(axis=0) * (mode == self._mode) for mode, f in enumerate(model.factors)]
-        centred, pieces = (
-            Model(model.weights, factors),
-            (h.within(b) for h in self._hidden for b in pieces_of(h.box, h.order)),
-        )
+        centred, pieces = Model(model.weights, factors), in_pieces(self._hidden)
         unseen = self._across(DensePart(centred[piece.box.slices()] * piece.values, piece.box) for piece in pieces)
         before, self.offsets = self.offsets, self._means(self._sums + unseen)
         size = float(np.abs(model.weights).max()) or 1.0

@@ -55,12 +55,8 @@ class Search:
                 self._diagnosis = self._diagnosed(best)
 
     def _diagnosed(self, best: Outcome) -> Figures:
-        tensor, model, threads, tol = (
-            self._prepared.tensor,
-            best.model,
-            self._task.engine.threads,
-            self._options.error_bound,
-        )
+        tensor, model, threads = self._prepared.tensor, best.model, self._task.engine.threads
+        tol = self._options.error_bound
         if not isinstance(model, Striped):
             return worst_slices(tensor, model, tol, threads) if tol else {}
         passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank

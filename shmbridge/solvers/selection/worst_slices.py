@@ -8,7 +8,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.method import Figures
 from shmbridge.solvers.survey import scale_for
 from shmbridge.tensor import DensePart, Fitted, Matrix
-from shmbridge.tensor.dense import pieces_of
+from shmbridge.tensor.dense import in_pieces
 
 FAR = 5  # times the tolerance
 
@@ -36,7 +36,7 @@ def worst_slices(tensor: DistributedTensor, model: Fitted, tol: float, threads: 
     def over(pieces: list[DensePart]) -> Matrix:
         return np.asarray(sum(map(sums, pieces), np.zeros((2, ends[-1]))))
 
-    pieces = [block.within(box) for block in tensor.blocks for box in pieces_of(block.box, block.order)]
+    pieces = list(in_pieces(tensor.blocks))
     own = threads.map(over, [pieces[slice(*span)] for span in threads.spans(0, len(pieces), 2**22)])
     lost, held = team.broadcast(team.sum(np.sum(own, axis=0)))
     errors = np.split(np.sqrt(np.divide(lost, held, out=np.zeros_like(lost), where=held > 0)), ends[:-1])

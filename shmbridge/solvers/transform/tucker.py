@@ -15,7 +15,7 @@ from shmbridge.solvers.transform.transform import Transformed
 from shmbridge.solvers.tucker.sparse.bases import Bases, require_room
 from shmbridge.solvers.tucker.sparse.chains import Chains
 from shmbridge.tensor import Matrix, Tensor, TuckerModel
-from shmbridge.tensor.dense import pieces_of
+from shmbridge.tensor.dense import in_pieces
 from shmbridge.tensor.models.tucker import folded, multiplied, unfolded
 
 ROUNDING = 1e-13
@@ -52,7 +52,7 @@ def _coefficients(
         for k, basis in bases.items():
             factors.of(k)[:, : ranks[k]] = basis
         return result + Chains(tensor, factors, scale, threads, 0).rows(mode, directions)[0, :, : ranks[mode]]
-    for piece in (block.within(box) for block in tensor.blocks for box in pieces_of(block.box, block.order)):
+    for piece in in_pieces(tensor.blocks):
         rows = piece.box.slices()
         within = multiplied(np.multiply(piece.values, scale, dtype=float), {k: b[rows[k]].T for k, b in bases.items()})
         result[rows[mode]] += unfolded(within, mode) @ unfolded(directions, mode).T

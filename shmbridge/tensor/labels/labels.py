@@ -228,6 +228,12 @@ def column_names(table: Any) -> list[Any]:
     return list(table.column_names if hasattr(type(table), "column_names") else table.columns)
 
 
+def without_midnights(texts: list[str]) -> list[str]:
+    """Times that are all at midnight are dates. An empty text is no time."""
+    are_dates = all(text.endswith(MIDNIGHT) for text in texts if text)
+    return [text.removesuffix(MIDNIGHT) for text in texts] if are_dates else texts
+
+
 def as_text(value: Any) -> str:
     """As a table would show it: 5.0, which pandas makes of 5 beside a gap, is ``5``."""
     if isinstance(value, np.datetime64):
