@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from shmbridge.tensor.labels.labels import loosely
 log = logging.getLogger(__name__)
 
 Row = tuple[int, dict[str, str]]  # a line's number, and its fields by the modes' names
+FullLabels = Mapping[tuple[str, str], str]  # by a mode's name and the label's first word
 
 
 class Listing(NamedTuple):
@@ -26,11 +28,26 @@ class Listing(NamedTuple):
     rows: list[Row]
     base: int | None = None
 
-    def missing(self, labels: Labels, partly: bool = False) -> Missing:
-        """With `partly`, a row may name what the tensor does not have."""
+    def full_labels(self, labels: Labels) -> dict[tuple[str, str], str]:
+        """Return the label for each mode's name and field that gives only the label's first word."""
+        fields = {field for _, row in self.rows for field in row.items()} if self.base is None else set()
+        found = {}
+        for name, text in fields:
+            mode = labels.mode(name)
+            label = labels.in_full(mode, text)
+            if label != text and text != "*":
+                found[name, text] = label
+        return found
+
+    def missing(self, labels: Labels, full_labels: FullLabels | None = None) -> Missing:
+        """Return the cells that the rows name among these `labels`.
+
+        A later round gives the `full_labels` of the first. Its rows may name what the tensor does not have, so no
+        other first word finds a label.
+        """
         by_index = self.base is not None and Labels(labels.shape, dict.fromkeys(labels.names), self.base)
         with blaming(self.path):
-            return _from_rows(self.rows, by_index or labels, partly)
+            return _from_rows(self.rows, by_index or labels, full_labels)
 
 
 def read_listing(path: PathLike, labels: Labels) -> Listing:
@@ -100,14 +117,14 @@ def _a_header(labels: Labels) -> str:
     return f"a header that names some of {', '.join(labels.names)}"
 
 
-def _from_rows(rows: list[Row], labels: Labels, partly: bool) -> Missing:
+def _from_rows(rows: list[Row], labels: Labels, full_labels: FullLabels | None) -> Missing:
     ranges = np.tile(np.array(Box.whole(labels.shape)), (len(rows), 1, 1))
     for name in rows[0][1]:
         mode, spans = labels.mode(name), dict[str, tuple[int, int]]()
         for number, fields in rows:
             if fields[name] not in spans:
                 try:
-                    spans[fields[name]] = _span(labels, mode, fields[name], partly)
+                    spans[fields[name]] = _span(labels, mode, fields[name], full_labels)
                 except InputError as error:
                     raise InputError(f"line {number}: {error}") from None
         ranges[:, mode] = [spans[fields[name]] for _, fields in rows]
@@ -117,7 +134,10 @@ def _from_rows(rows: list[Row], labels: Labels, partly: bool) -> Missing:
     return Missing(ranges[is_cell, :, 0].T, ranges[is_here & ~is_cell])
 
 
-def _span(labels: Labels, mode: int, text: str, partly: bool) -> tuple[int, int]:
+def _span(labels: Labels, mode: int, text: str, full_labels: FullLabels | None) -> tuple[int, int]:
+    partly = full_labels is not None
+    if full_labels and not labels.is_date(mode, text):
+        text = full_labels.get((labels.names[mode], text), text)
     if labels.find(mode, text) is None:
         if text == "*":
             return 0, labels.shape[mode]
@@ -129,7 +149,7 @@ def _span(labels: Labels, mode: int, text: str, partly: bool) -> tuple[int, int]
                 log.info("missing %s %s: %s to %s", labels.names[mode], text, *ends, extra={"transient": True})
             return start, stop
     try:
-        return labels.matching(mode, text)
+        return labels.matching(mode, text, may_be_absent=partly)
     except InputError:
         if partly:
             return 0, 0

@@ -57,12 +57,14 @@ class CarriedMissing:
         self._listing = read_listing(given, labels) if is_file(given) else None
         self._first = as_setting(self._listing.missing(labels) if self._listing else given, labels)
         self._first_labels = self._last_labels = labels
+        self._full_labels = self._listing.full_labels(labels) if self._listing else {}
 
     def read_again(self, labels: Labels) -> None:
         """If the file has changed, it now speaks of this tensor, and may name labels that have gone."""
         labels = with_labels_kept(labels, self._last_labels)
         if self._listing and (listing := read_listing(self._listing.path, labels)) != self._listing:
-            self._first = as_setting(listing.missing(labels, partly=listing.base is None), labels)
+            full_labels = self._full_labels if listing.base is None else None
+            self._first = as_setting(listing.missing(labels, full_labels), labels)
             self._listing, self._first_labels = listing, labels
 
     def at(self, labels: Labels) -> Missing | str | None:
@@ -74,7 +76,7 @@ class CarriedMissing:
         if (labels, labels.shape) == (self._first_labels, self._first_labels.shape):
             missing = first
         elif self._listing and self._listing.base is None:
-            missing = self._listing.missing(labels, partly=True)
+            missing = self._listing.missing(labels, self._full_labels)
         else:
             missing = moved(first, self._first_labels, labels) if isinstance(first, Missing) else first
         self._last_labels = labels

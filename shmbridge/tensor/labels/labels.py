@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -13,6 +14,8 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.labels import dates, numerals
 from shmbridge.tensor.labels.order import Order, Texts
+
+log = logging.getLogger(__name__)
 
 MAX_LABEL = 1024  # characters
 MIDNIGHT = " 00:00:00"
@@ -33,6 +36,7 @@ class Labels:
         self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
         self._texts = tuple(None if texts is None else checked_texts(texts) for texts in lists)
         self._places: dict[int, dict[str, int]] = {}
+        self._first_words: dict[int, dict[str, int]] = {}
         self._orders: dict[int, Order] = {}
         if len(lists) != len(shape):
             raise InputError(f"there are labels for {len(lists)} modes, but the shape is {format_shape(shape)}")
@@ -97,30 +101,41 @@ class Labels:
         return texts[index] if texts else str(index + self.base)
 
     def index(self, mode: int, label: Any) -> int:
-        """Of the label, or of the only one that begins with it as a word: ``UA`` finds ``UA United Air Lines``."""
+        """Return the index of the label, or of the only one whose first word it is. Anything else is an error.
+
+        So ``UA`` finds ``UA United Air Lines``. Where a miss is no error, use `find`: ``Guinea`` is not
+        ``Guinea Bissau``.
+        """
         text = as_text(label)
-        if (index := self.find(mode, text)) is None:
+        index = self.find(mode, self.in_full(mode, text))
+        if index is None:
             shown = f"{self.text(mode, 0)!r:.40} to {self.text(mode, self.shape[mode] - 1)!r:.40}"
             raise InputError(f"{self.names[mode]} has no single label {text!r:.80}; its labels run from {shown}")
         return index
 
     def indices(self, mode: int, labels: Any) -> NDArray[np.int64]:
-        """One that is not there gets the mode's length. One that could mean several is refused.
+        """Return the indices of exactly these labels. One that is not there gets the mode's length.
 
-        So is any stranger to a mode without labels, where it is an index out of range.
+        A label that occurs twice is refused. So is any stranger to a mode without labels, where it is an index out of
+        range.
         """
         is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
         array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
+        unseen: list[str] = []
 
         @functools.cache
         def index(text: str) -> int:
-            places = self._places_in(mode)
-            is_new = self.find(mode, text) is None and text not in places and self.key(mode, text) not in places
-            return self.shape[mode] if is_new and self._texts[mode] else self.index(mode, text)
+            if self._texts[mode] and not self._has(mode, text):
+                unseen.append(text)
+                return self.shape[mode]
+            return self.index(mode, text)
 
-        return np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size).reshape(array.shape)
+        found = np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size)
+        self._warn_of_first_words(mode, unseen)
+        return found.reshape(array.shape)
 
     def find(self, mode: int, text: str) -> int | None:
+        """Return the index of exactly this label, or None if it does not occur once."""
         if not self._texts[mode]:
             number = numerals.plain(text)
             index = int(number) - self.base if number is not None and number.is_integer() else -1
@@ -129,12 +144,34 @@ class Labels:
         index = places[text] if text in places else places.get(self.key(mode, text), -1)
         return index if index >= 0 else None
 
+    def in_full(self, mode: int, text: str) -> str:
+        """Return the only label whose first word is `text`. A label, and any other text, stays as it is."""
+        if self._has(mode, text):
+            return text
+        if mode not in self._first_words:
+            self._first_words[mode] = _sole_places(label.partition(" ")[0] for label in self._texts[mode] or ())
+        places = self._first_words[mode]
+        index = places[text] if text in places else places.get(self.key(mode, text), -1)
+        return self.text(mode, index) if index >= 0 else text
+
+    def _has(self, mode: int, text: str) -> bool:
+        places = self._places_in(mode)
+        return text in places or self.key(mode, text) in places
+
     def _places_in(self, mode: int) -> dict[str, int]:
         if mode not in self._places:
             texts = self._texts[mode] or ()
-            forms = (label.partition(" ")[0] for label in texts), (self.key(mode, label) for label in texts), texts
-            self._places[mode] = dict(pair for form in forms for pair in _sole_places(form).items())  # the last wins
+            self._places[mode] = _sole_places(self.key(mode, label) for label in texts) | _sole_places(texts)
         return self._places[mode]
+
+    def _warn_of_first_words(self, mode: int, unseen: Iterable[str]) -> None:
+        """Name one of the `unseen` texts that may have been meant as short for a label."""
+        for text in unseen:
+            label = self.in_full(mode, text)
+            if label != text:
+                name = printable(self.names[mode])
+                log.warning("%s has no label %.80r; if %.80r is meant, give it in full", name, text, label)
+                return
 
     def span(self, mode: int, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
         """The half-open indices from one label to another; None leaves an end open.
@@ -149,20 +186,27 @@ class Labels:
             raise InputError(f"{self.names[mode]} has no labels from {first!r:.80} to {last!r:.80}")
         return start, stop
 
-    def matching(self, mode: int, label: Any) -> tuple[int, int]:
-        """The half-open indices of one label, or of the dates and times within the one that it names."""
+    def matching(self, mode: int, label: Any, may_be_absent: bool = False) -> tuple[int, int]:
+        """Return the half-open indices of one label, or of the dates and times within the one that it names.
+
+        A label that `may_be_absent` must match exactly, and otherwise has no indices.
+        """
         text = as_text(label)
-        start, stop = self._place(mode, text) if self._is_date(mode, text) else (0, 0)
-        return (start, stop) if start < stop else (index := self.index(mode, text), index + 1)
+        if self.is_date(mode, text):
+            start, stop = self._place(mode, text)
+            if start < stop:
+                return start, stop
+        index = self.find(mode, text) if may_be_absent else self.index(mode, text)
+        return (0, 0) if index is None else (index, index + 1)
 
     def _place(self, mode: int, text: str) -> tuple[int, int]:
         """A date stands for the times within it, even if it is a label too."""
-        index = self.find(mode, text)
-        if (index is None or self._is_date(mode, text)) and (span := self.order(mode).span(text)):
+        index = self.find(mode, self.in_full(mode, text))
+        if (index is None or self.is_date(mode, text)) and (span := self.order(mode).span(text)):
             return span if index is None or span[0] <= index < span[1] else (index, index + 1)
         return (index := self.index(mode, text)), index + 1
 
-    def _is_date(self, mode: int, text: str) -> bool:
+    def is_date(self, mode: int, text: str) -> bool:
         return bool(dates.ISO.match(self.order(mode).in_iso(text)))
 
     def order(self, mode: int) -> Order:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import shmbridge as sb
-from shmbridge.formats.missing.setting import as_missing
+from shmbridge.formats.missing.setting import CarriedMissing, as_missing
 
 LABELS = sb.Labels((4, 3), {"day": ["2013-01-01", "2013-01-02", "2013-01-04", "2013-01-05"], "who": ["a", "b", "c"]}, 1)
 
@@ -82,3 +82,22 @@ def test_a_tensor_file_may_hold_nan_only_where_it_is_marked():
     assert (x.shape, x.values.tolist()) == ((2, 2), [2])
     with pytest.raises(sb.InputError, match="must be finite"):
         sb.read("x.tns", missing=sb.Missing([[0], [1]]))
+
+
+def missing_in_a_later_round(carried, countries):
+    cells = carried.at(sb.Labels((len(countries),), {"country": countries}))
+    return [countries[index] for index in cells.cells[0]] if cells else []
+
+
+def test_a_later_round_does_not_take_another_label_for_one_that_has_gone():
+    Path("m.csv").write_text("country\nGuinea\n")
+    carried = CarriedMissing("m.csv", sb.Labels((2,), {"country": ["Guinea", "Mali"]}))
+    assert missing_in_a_later_round(carried, ["Guinea Bissau", "Mali"]) == []
+    assert missing_in_a_later_round(carried, ["Guinea Bissau", "Guinea"]) == ["Guinea"]
+
+
+def test_a_first_word_keeps_to_the_label_that_it_found_in_the_first_round():
+    Path("m.csv").write_text("country\nSierra\n")
+    carried = CarriedMissing("m.csv", sb.Labels((2,), {"country": ["Mali", "Sierra Leone"]}))
+    assert missing_in_a_later_round(carried, ["Sierra Nevada", "Sierra Leone"]) == ["Sierra Leone"]
+    assert missing_in_a_later_round(carried, ["Sierra Nevada", "Mali"]) == []

@@ -20,9 +20,11 @@ def test_predictions_by_index_label_and_table(model):
     full = naive.full(model)
     assert model.predict((2, 0, -1)) == pytest.approx(full[2, 0, 1])
     assert model.predict(np.indices(model.shape)) == pytest.approx(full)
-    assert model.predict(("2013-01-05", 0, ["UA", "AA American"])) == pytest.approx(full[2, 0, ::-1])
-    assert model.predict(day=datetime.date(2013, 1, 2), Hour=0, carrier="UA") == pytest.approx(full[1, 1, 1])
-    table = pd.DataFrame({"carrier": ["AA", "UA"], "hour": [5.0, 0.0], "day": pd.to_datetime(["2013-01-01"] * 2)})
+    assert model.predict(("2013-01-05", 0, ["UA United", "AA American"])) == pytest.approx(full[2, 0, ::-1])
+    assert model.predict(day=datetime.date(2013, 1, 2), Hour=0, carrier="UA United") == pytest.approx(full[1, 1, 1])
+    table = pd.DataFrame(
+        {"carrier": ["AA American", "UA United"], "hour": [5.0, 0.0], "day": pd.to_datetime(["2013-01-01"] * 2)}
+    )
     assert model.predict(table) == pytest.approx([full[0, 0, 0], full[0, 1, 1]])
     assert model.total(carrier="UA", day=("2013-01-02", "2013-01-31")) == pytest.approx(full[1:, :, 1].sum())
     assert model.total([(0, 1), (0, 2), (0, 2)], carrier="UA") == pytest.approx(full[0, :, 1].sum())

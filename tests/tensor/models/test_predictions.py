@@ -8,6 +8,7 @@ from helpers import random_model
 from scipy import stats
 
 import shmbridge as sb
+from shmbridge.formats.models.model_file import as_guess
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.tensor.models import fitted
 
@@ -91,10 +92,29 @@ def test_a_label_that_is_new_counts_as_the_typical_row(caplog):
         with pytest.raises(sb.InputError, match="when has no single label"):
             model.predict(who="Bo", when=stranger)
     assert model.predict(("Cy", -1)) == 9
-    with pytest.raises(sb.InputError, match="no single label 'Al'"):
-        model.predict(who="Al", when=0)
+    assert model.predict(who="Al", when=0) == 3
     with pytest.raises(sb.InputError, match="outside mode 1"):
         model.predict(("Cy", 2))
+
+
+def test_a_first_word_finds_a_label_only_where_a_miss_is_an_error(caplog):
+    labels = {"country": ["Guinea Bissau", "Mali"], "year": ["2000"]}
+    model = sb.Model([1], [[[1], [3]], [[1]]], labels=labels)
+    assert model.predict(country="Guinea", year="2000") == 2
+    assert "country has no label 'Guinea'; if 'Guinea Bissau' is meant" in caplog.text
+    assert model.predict((["Guinea", "Guinea Bissau"], "2000")).tolist() == [2, 1]
+    assert model.total(country="Guinea") == 1
+    assert model.labels.index(0, "Guinea") == 0
+
+    new = sb.DenseTensor([[50.0], [6.0]], {"country": ["Guinea", "Mali"], "year": ["2001"]})
+    assert model.transform(new, "year").report["unseen"] == {"country": 1}
+    assert as_guess(model, new.labels).factors[0].tolist() == [[2], [3]]
+
+
+def test_a_label_that_occurs_twice_is_refused():
+    model = sb.Model([1], [[[1], [3]]], labels={"who": ["Al", "Al"]})
+    with pytest.raises(sb.InputError, match="no single label 'Al'"):
+        model.predict(who="Al")
 
 
 def with_noise(loss, mean, **report):
