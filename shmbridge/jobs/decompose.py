@@ -33,6 +33,7 @@ from shmbridge.solvers.requests import (
     kept_by_stream,
     modes_by_number,
     options_for,
+    preparation_kept,
     settings_in_words,
     settings_of_guess,
 )
@@ -136,6 +137,7 @@ def _with_tensor(
     is_stream = "stream" in values  # whose model grows beyond the shape
     if guess := guess if is_stream else as_guess(guess, x.labels):
         values |= settings_of_guess(guess, None if is_stream else x.shape, values)
+        values |= preparation_kept(guess, values)
     options = options_for(values | modes_by_number(values, x.labels))
     missing = as_setting(options.missing, x.labels)
     if isinstance(x, DenseTensor) and not x.stored and x.has_unknown:
@@ -161,7 +163,7 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | N
     chosen |= team.on_first(lambda: settings_of_guess(guess, shape, chosen) if guess else {})
     with team.together():
         values = overridden(x.request, chosen)
-    values |= team.on_first(lambda: kept_by_stream(guess, values))
+    values |= team.on_first(lambda: kept_by_stream(guess, values) | preparation_kept(guess, values))
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
     numbered = team.on_first(lambda: modes_by_number(values, x.labels))
     with team.together():

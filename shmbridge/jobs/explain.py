@@ -73,7 +73,7 @@ def worst_cells(
 def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None = None) -> Diagnostics:
     """How much of `x` a CP model explains, whoever fitted it, and which slices it explains worst.
 
-    The loss is by default that of the fit. The components are in the order of ``model.normalized()``.
+    The loss is by default that of the fit, with any `scale`. The components are in the order of ``model.normalized()``.
     """
     diagnostics = diagnosed(as_model(model), as_tensor(x), missing, loss).diagnostics
     assert diagnostics
@@ -83,18 +83,24 @@ def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None
 def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None) -> Model:
     """In the standard form, with the diagnostics for `x`."""
     from shmbridge.solvers.missing.masked import as_observed  # these load Numba
-    from shmbridge.solvers.selection.diagnosis import diagnosis
+    from shmbridge.solvers.selection.diagnosis import LastPass
+    from shmbridge.solvers.transform.weighed import model_divided, scale_under, tensor_divided
 
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
     model, x, asked, chosen, _ = _paired(model, x, missing, loss)
     check_judges(chosen, model)
     centred, asked = without_offsets(model, x, asked)
-    model, (tensor, _) = model.normalized(), as_observed(DistributedTensor.alone(centred), asked, chosen)
+    model = judged = model.normalized()
+    if scale := scale_under(model, chosen):
+        judged = model_divided(model, scale)
+        centred = tensor_divided(centred, scale)
+    tensor, _ = as_observed(DistributedTensor.alone(centred), asked, chosen)
     if model.labels.are_plain:
         model.labels = x.labels
     with Threads(default_threads(tensor.team)) as threads, OneBlasThread():
-        return model.diagnosed(diagnosis(tensor, cast(Striped, Striped.of(model, tensor.team)), chosen, threads))
+        last_pass = LastPass(tensor, cast(Striped, Striped.of(judged, tensor.team)), chosen, threads)
+        return model.diagnosed(last_pass.diagnostics())
 
 
 def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:

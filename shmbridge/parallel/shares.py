@@ -14,6 +14,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, Coords, DensePart, DenseTensor, Mask, Missing, Part, Shape, Tensor
 from shmbridge.tensor.boxes.box import hull
 from shmbridge.tensor.boxes.tiling import gaps
+from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import Run, runs_of
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ class DistributedTensor:
     groups: RankGroups = field(default_factory=RankGroups)
     copies: Sequence[Share] = ()  # of the other rank groups' shares, which only a product walks
     keeps_empty_rows: bool = False  # since a constraint can give an empty slice a row that is not zero
+    scale: Scale | None = None  # by which the slices of a mode have been divided
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":

@@ -21,6 +21,11 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
             f"the fit is not finished: its components still moved at {options.method.unit} {options.max_iters:,}. "
             f"To go on, give this model as {spelled('init')}, or raise {spelled('max_iters')}"
         )
+    if model.stop_reason == "diverged":
+        yield (
+            f"the fit ended worse than it began, so this is its best model, of {options.method.unit} "
+            f"{len(model.history):,}. Another {spelled('seed')} or a lower rank may finish"
+        )
     if columns := model.report.get("cancelling"):
         cures = ["A lower rank", *(spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings)]
         yield f"{in_words(columns)}, and cannot be read as separate patterns. {' or '.join(cures)} may avoid that"

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.solvers.cp.starts.symmetry import untangled
 from shmbridge.solvers.method import Figures, Task
@@ -14,6 +16,9 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.stand_in import CP
 
 log = logging.getLogger(__name__)
+
+WORSE = 1e-3  # of the first iteration's objective: a smaller rise is within what a fit settles to
+ROUNDINGS = 100  # in the factors' type, that an objective near zero may be off by
 
 
 class Pause(NamedTuple):
@@ -52,12 +57,28 @@ class Fit:
         self._stop_reason = "max_iters"
         if task.guess and not earlier and task.options.max_iters and task.options.method.family == CP:
             task = replace(task, guess=untangled(task.guess, task.options.seed, task.options.fixed_modes))
+        self._task = task
         self._solver = task.options.method.solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `outcome` may be called."""
+        before = len(self._history)
+        objectives: list[float | None] = []
+        yield from self._iterate(self._options.max_iters, objectives)
+        best = self._team.broadcast(_best_before_divergence(objectives, self._options.dtype))
+        if best is None or not self._options.stops_when_settled:
+            return
+        # A fit takes the same steps every time, so it need not keep a copy of the factors for this rare case.
+        del self._history[before:]
+        self._solver = self._options.method.solver_for(self._task)
+        yield from self._iterate(before + best + 1, [])
+        self._stop_reason = "diverged"
+
+    def _iterate(self, limit: int, objectives: list[float | None]) -> Iterator[Pause]:
+        """Go on until the history has `limit` entries, or the solver ends. Each entry's objective is noted."""
         iterations, was_starting = self._solver.iterations(), False
-        while len(self._history) < self._options.max_iters:
+        self._stop_reason = "max_iters"
+        while len(self._history) < limit:
             began, talked = time.perf_counter() - Kernel.seconds_compiling, self._team.seconds_talking
             try:
                 entry = next(iterations)
@@ -69,6 +90,7 @@ class Fit:
             self._talking += self._team.seconds_talking - talked
             if entry:
                 self._history.append(entry | {"seconds": self._solving})
+                objectives.append(self._solver.objective())
             yield Pause(seconds, entry is not None)
             if entry:  # after the pause, so that an iteration that is shown can be saved
                 self._announce(len(self._history), self._history[-1])
@@ -89,3 +111,12 @@ class Fit:
             total = None if self._options.stops_when_settled else self._options.max_iters
             extra = {"transient": True, "done": number, "total": total}
             log.info("%s %d: %s %.8g (%.2f s%s)", stage, number, *figures, note, extra=extra)
+
+
+def _best_before_divergence(objectives: Sequence[float | None], dtype: str) -> int | None:
+    """Return the iteration with the lowest objective, if the last is worse than the first. Otherwise return None."""
+    known = [objective for objective in objectives if objective is not None]
+    if not known or len(known) < len(objectives):
+        return None
+    allowed = known[0] + WORSE * abs(known[0]) + ROUNDINGS * float(np.finfo(dtype).eps)
+    return None if known[-1] <= allowed else int(np.nan_to_num(known, nan=np.inf).argmin())

@@ -57,6 +57,16 @@ class Solver:
         """
         raise NotImplementedError
 
+    def objective(self) -> float | None:
+        """Return what the iterations lower, as of the last one. It is None with a prior, which changes as they go."""
+        if "evidence" in self.figures:
+            return None
+        return float(self.figures["loss"]) if "loss" in self.figures else self._penalised_error()
+
+    def _penalised_error(self) -> float:
+        """Return the squared error with its penalties, as a share of ‖X‖²."""
+        return float((1 - self.figures["fit"]) ** 2 + self.figures.get("penalty", 0.0))
+
     def model(self) -> Fitted:
         """In stripes, or with its arrays on proc 0."""
         raise NotImplementedError

@@ -14,7 +14,7 @@ from shmbridge.solvers.options import AUTO, Options
 from shmbridge.solvers.refusals import check_guess, check_missing
 from shmbridge.solvers.settings import Check, Setting, Settings, choice, only
 from shmbridge.tensor import Labels, Missing, Model, Shape
-from shmbridge.tensor.models.alignment import center_behind
+from shmbridge.tensor.models.alignment import preparation_behind
 from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
@@ -106,7 +106,7 @@ def as_request(values: Settings) -> dict[str, Any]:
 
 
 def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> dict[str, Any]:
-    """What it adds to the checked settings: its rank, the method for its family, and any centring."""
+    """What it adds to the checked settings: its rank, and the method for its family."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
     family, method = family_behind(guess), method_for(values)
@@ -114,8 +114,16 @@ def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> di
     named = {"method": takers[0].name} if takers and method.family != family and "method" not in values else {}
     check_guess(method := method_for({**values, **named}), family)
     rank = method.options.rank_beside_guess(ranks_behind(guess), values)
-    centred = {} if "center" in values or (mode := center_behind(guess)) is None else {"center": mode}
-    return named | ({"rank": rank} if rank else {}) | ({} if _refused(method, centred) else centred)
+    return named | ({"rank": rank} if rank else {})
+
+
+def preparation_kept(guess: Model | None, values: Settings) -> dict[str, int]:
+    """Return the centring and scaling of the guess, where the method takes them and `values` give no others."""
+    if not guess:
+        return {}
+    method = method_for(values)
+    earlier = preparation_behind(guess)
+    return {name: mode for name, mode in earlier.items() if name not in values and method.understands(name, mode)}
 
 
 def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:

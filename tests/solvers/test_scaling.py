@@ -15,7 +15,7 @@ IN_BOX = (np.indices(SHAPE)[0] < 6) & np.isin(np.indices(SHAPE)[1], [1, 2])
 
 def sizes_over(is_seen):
     sizes = np.sqrt((DATA**2 * is_seen).sum(axis=(0, 2)) / is_seen.sum(axis=(0, 2)))
-    return np.where(sizes > 0, sizes, 1)[:, None]
+    return np.where(sizes > 0, sizes, sizes[sizes > 0].min())[:, None]
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from shmbridge.solvers.cp.row_updates import Brake
     from shmbridge.solvers.cp.workspace import Workspace
 
-EXACT = 1e-14  # of the data's sum of squares: the least residual that Gram matrices resolve
-
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
 _CONSTRAINTS = Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {SPELLINGS}.")
 _RANK_GROUPS = Setting(
@@ -63,6 +61,7 @@ class Als(Solver):
     def __init__(self, task: Task[AlsOptions], work: "Workspace | None" = None) -> None:
         """Whoever gives the `work` also gives it the guess."""
         from shmbridge.solvers.cp.constraints.updates import Constrained
+        from shmbridge.solvers.cp.residual import EXACT, Residual
         from shmbridge.solvers.cp.row_updates import OwnSystems, SharedSystem
         from shmbridge.solvers.cp.workspace import Workspace
         from shmbridge.solvers.missing.posterior import Posterior
@@ -87,19 +86,43 @@ class Als(Solver):
             with_sizes = bool(options.ridge or options.constraints) or not is_plain
             self._grams = guess.for_least_squares(self.work, task, options.nonneg, with_sizes)
         self._total = self._residual = self.work.data.sum_of_squares
+        self._residuals = Residual(task, self.work)
+        self._has_guess = task.has_guess
         self.plan = self.work.mttkrp.words
 
     def iterations(self) -> Iterator[Figures | None]:
         self._begin()
+        if self._has_guess:  # the components of a random one are of one size
+            self._sort_components()
         while True:
             yield self._sweep()
             if self._is_finished():
                 return
             self._reconsider()
+            self._sort_components()
 
     def _is_finished(self) -> bool:
-        has_settled = self._settling.is_finished(self._residual / self._total, self.work.rows)
-        return has_settled or self._plateau.is_reached(self.figures)
+        return self._has_settled(self._residual) or self._plateau.is_reached(self.figures)
+
+    def _has_settled(self, residual: float) -> bool:
+        self._settling.exact = self._residuals.exact_share
+        return self._settling.is_finished(residual / self._total, self.work.rows)
+
+    def _sort_components(self) -> None:
+        """Put the largest first, where the updates take one column after another.
+
+        A saved model has its components sorted, so only then does a resumed fit take the same steps.
+        """
+        if self._posterior or not (self._options.nonneg or self._constrained):
+            return
+        squares = np.einsum("krr->kr", self._grams).prod(axis=0)
+        order = self.work.team.broadcast(np.argsort(-squares, kind="stable"))
+        if (np.diff(order) > 0).all():
+            return
+        self.work.set_rows([own[:, order] for own in self.work.rows()])
+        self._grams = self._grams[:, order][:, :, order]
+        if self._constrained:
+            self._constrained.reorder(order)
 
     def _reconsider(self) -> bool:
         """Returns whether that has changed the factors."""
@@ -110,7 +133,7 @@ class Als(Solver):
 
     def _begin(self) -> None:
         if self._constrained:
-            self._constrained.turn_upright()
+            self._constrained.begin()
             self._grams = self.work.moments(self.work.rows())
         if self._posterior:
             self._posterior.begin(self._grams, residual := max(self.work.squared_error(), 0))
@@ -129,8 +152,8 @@ class Als(Solver):
             solve = constrained if constrained and mode in constrained.definitions else self._solve
             grams[mode], inner, squares = solve(mode, grams, others, ridge, self._brake(others))
             work.share(mode)
-        scales = balancing_scales(self._expected_grams(), self._total, bool(strength))
-        self._residual, scales = work.team.broadcast((max(self._total - 2 * inner + squares, 0), scales))
+        self._residual = self._residuals.refined(self._total - 2 * inner + squares, grams)
+        scales = work.team.broadcast(balancing_scales(self._expected_grams(), self._total, bool(strength)))
         if self._posterior:
             self._posterior.after_sweep(grams, self._residual)
         if scales is not None:

@@ -68,6 +68,9 @@ class FromWideStart(Solver, Generic[OptionsT]):
             self.figures = self._solver.figures
             yield entry
 
+    def objective(self) -> float | None:
+        return self._solver.objective()
+
     def model(self) -> Fitted:
         """During the start, that is what its next iteration would be if it ended now."""
         if not self._wide:

@@ -42,6 +42,11 @@ class ExtrapolatedAls(Als):
             if self._posterior:
                 self._posterior.push(self._momentum.strength)
 
+    def objective(self) -> float | None:
+        if self._posterior:
+            return None
+        return self._objective(self._residual * self._is_guarded) / self._total
+
     def _objective(self, weighing: float) -> float:
         penalty = self._total * self.figures.get("penalty", 0.0) + penalty_of(self._grams, weighing)
         return self._posterior.cost(penalty) if self._posterior else float(self._residual + penalty)

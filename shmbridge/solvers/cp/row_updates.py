@@ -108,9 +108,9 @@ class OwnSystems:
         work, factors, rank, posterior = self._work, self._factors, self._factors.rank, self._posterior
         shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
-        if work.observed and not (posterior or brake):  # what a row's cells leave open stays as it is
-            holding = HELD * SINGULAR[factors.dtype.name] * others.diagonal()
-            brake = Brake(np.diag(holding), holding)
+        if work.observed and not posterior:
+            shared[range(rank), range(rank)] += rounding_ridge(work, others)
+            brake = brake or proximal_term(work, others)
         # A row is braked as far as it is seen, or nothing would oppose the brake.
         braking = np.vstack(brake) / (others.trace() + LEAST_SQUARE) if brake else np.empty((0, rank))
         if self._redraws_dead:
@@ -154,6 +154,22 @@ class OwnSystems:
             self._redraws += 1
             draws = guess.random_column(self._redraws, mode, self._factors.window[mode])
             self._factors.of(mode)[owned, component] = draws[owned] ** 8
+
+
+def proximal_term(work: Workspace, others: Matrix) -> Brake:
+    """Return a term that keeps as it is whatever a row's observed cells leave open."""
+    holding = HELD * SINGULAR[work.factors.dtype.name] * others.diagonal()
+    return Brake(np.diag(holding), holding)
+
+
+def rounding_ridge(work: Workspace, others: Matrix) -> Matrix:
+    """Return a ridge that outweighs the rounding in a row's system, so that a row without observed cells is zero.
+
+    The system is the one over all cells less the one over the missing cells. If those are the same, what is left is
+    rounding of either sign, and a descent on that has no end.
+    """
+    is_difference = work.observed is not None and work.observed.listed.sign < 0
+    return SINGULAR[work.factors.dtype.name] * others.diagonal() * is_difference
 
 
 def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:

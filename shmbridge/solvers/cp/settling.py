@@ -31,7 +31,8 @@ class Settling:
 
     def __init__(self, factors: "Factors", tol: float, exact: float) -> None:
         """At a misfit of `exact`, nothing is left to fit."""
-        self._team, self._tol, self._exact = factors.team, tol, exact
+        self._team, self._tol = factors.team, tol
+        self.exact = exact
         self._rounding = ROUNDINGS * float(np.finfo(factors.dtype).eps)
         factors.reserve(2 * factors.float64_bytes * bool(tol))
         self._iterations = self._seen_at = 0
@@ -42,7 +43,7 @@ class Settling:
         """After each iteration. `misfit` is the share of the data left unexplained, and `rows` copies this proc's."""
         self._iterations += 1
         gain, self._misfit = self._misfit - misfit, misfit
-        if not self._tol or misfit <= self._exact:
+        if not self._tol or misfit <= self.exact:
             return bool(self._tol)
         window = self._iterations - self._seen_at
         wanted = min(max(self._iterations // 8, SHORTEST_WINDOW), LONGEST_WINDOW)

@@ -1,6 +1,6 @@
 """Taking out of each fiber along one mode its mean. With missing cells, those offsets are fitted with the model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from shmbridge.tensor.missing import all_missing
 from shmbridge.tensor.part import read_only, runs_of
 
 MOST_CELLS = 1 << 24  # of a sparse tensor, whose zeros centring fills in
+ROUNDING = 4 * float(np.finfo(np.float64).eps)  # of an offset: a value that is no further from it is the same
 
 
 def as_dense(tensor: DistributedTensor, asked: Any) -> tuple[DistributedTensor, Any]:
@@ -50,8 +51,10 @@ class Centring:
             tensor.team, 48 * np.prod(self._shape, dtype=float) + 9 * sum(b.nnz for b in tensor.blocks), "centring"
         )
         self._hidden = list(map(self._hidden_in, tensor.blocks))
-        self._sums = self._across(tensor.blocks)
         self._counts = tensor.shape[mode] - self._across(self._hidden)
+        # The rounding of a sum grows with its length. A second sum, of what the first leaves, takes that back.
+        self._rough_means = self._across(tensor.blocks) / self._counts.clip(1)
+        self._sums = self._across(self._less(self._rough_means))
         self.offsets = self._means(self._sums)
 
     @property
@@ -60,12 +63,22 @@ class Centring:
         return bool(np.isin(self._counts, (0, self._tensor.shape[self._mode])).all())
 
     def centred(self) -> DistributedTensor:
+        """Return the tensor less its offsets. What is only their rounding is zero, or scaling would magnify it."""
         blocks = []
-        for block, hidden in zip(self._tensor.blocks, self._hidden, strict=True):
-            values = np.subtract(block.values, self.offsets[self._fibers(block.box)], order=block.order)
-            values[hidden.values] = 0
-            blocks.append(DensePart(read_only(values), block.box))
+        for block in self._less(self.offsets):
+            rounding = ROUNDING * np.abs(self.offsets[self._fibers(block.box)])
+            block.values[(-rounding <= block.values) & (block.values <= rounding)] = 0
+            blocks.append(DensePart(read_only(block.values), block.box))
+        if not self._tensor.team.any(any(block.values.any() for block in blocks)):
+            raise InputError("the tensor does not vary across the mode of `center`, so there is nothing left to fit")
         return replace(self._tensor, blocks=blocks)
+
+    def _less(self, offsets: Matrix) -> Iterator[DensePart]:
+        """Yield a copy of each block less the `offsets`, with zeros in its hidden cells."""
+        for block, hidden in zip(self._tensor.blocks, self._hidden, strict=True):
+            values = np.subtract(block.values, offsets[self._fibers(block.box)], order=block.order)
+            values[hidden.values] = 0
+            yield DensePart(values, block.box)
 
     def refine(self, model: Model) -> float:
         """The hidden cells count as the centred `model` has them. Returns the move, over the size of the model."""
@@ -92,11 +105,16 @@ class Centring:
         return self._tensor.team.broadcast(self._tensor.team.sum(sums))
 
     def _means(self, sums: Matrix) -> Matrix:
-        """A fiber with no known cell gets a line between its neighbours in a smooth mode, or else the mean of all."""
-        means = np.where(self._counts > 0, sums / self._counts.clip(1), np.nan)
+        """Return each fiber's mean, from the `sums` of its values less its rough mean.
+
+        A fiber with no known cell gets a line between its neighbours in a smooth mode, or else the mean of all.
+        """
+        means = self._rough_means + sums / self._counts.clip(1)
+        mean_of_all = np.average(means, weights=self._counts)
+        means[self._counts == 0] = np.nan
         for mode in self._smooth_modes if not self._counts.all() else ():
             means = np.apply_along_axis(_bridged, mode, means)
-        return np.asarray(np.where(np.isnan(means), sums.sum() / self._counts.sum(), means))
+        return np.asarray(np.where(np.isnan(means), mean_of_all, means))
 
 
 def _bridged(line: Matrix) -> Matrix:

@@ -14,6 +14,7 @@ from shmbridge.solvers.preparation.centring import Centring, as_dense
 from shmbridge.solvers.preparation.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.survey import check_contents
 from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor.models.alignment import preparation_behind
 from shmbridge.tensor.models.cancelling import cancelling
 
 STILL = 1e-5  # a move of the offsets, over the largest component, that is not worth another fit
@@ -34,6 +35,9 @@ class Prepared:
         self._centring = None if options.center is None else Centring(tensor, int(options.center), smooth)
         tensor = self._centring.centred() if self._centring else tensor
         self._scale = None if options.scale is None else scale_of(tensor, int(options.scale))
+        if self._centring and not self._centring.is_exact and task.guess and _is_centred(task.guess, options):
+            self._centring.refine(tensor.team.broadcast(gathered(task.guess)))  # it was fitted with such offsets
+            tensor = self._centring.centred()
         self.guess = guess_divided(task.guess, self._scale) if task.guess and self._scale else task.guess
         self.tensor = self._finished(tensor)
 
@@ -66,3 +70,8 @@ class Prepared:
         options = self._options
         tensor = divided(tensor, self._scale, options.dtype) if self._scale else tensor
         return in_rank_groups(replace(tensor, keeps_empty_rows=bool(options.constraints)), options.rank_groups)
+
+
+def _is_centred(guess: Striped, options: Options) -> bool:
+    """Return whether the guess is of data that were centred as these are. Collective."""
+    return guess.team.broadcast(preparation_behind(guess).get("center") == options.center)

@@ -21,13 +21,20 @@ _TILE_CELLS = 1 << 16
 
 
 def scale_of(tensor: DistributedTensor, mode: int) -> Scale:
-    """Over the cells that count. A slice of zeros has the size 1. Collective, for a tensor that has been checked."""
+    """Return each slice's root mean square over the cells that count. Collective, for a tensor that has been checked.
+
+    A slice that has none takes its size from the others, so that the model does not depend on the data's units. One of
+    zeros gets the least, which keeps its predictions near zero. One that is wholly missing gets the mean.
+    """
     require_memory(tensor.team, 64 * tensor.shape[mode], "the sizes of the slices")
     rough = sums_by_slice(tensor, mode, lambda values, _: np.abs(values) / 2**32)  # so that any values can be squared
     rough = np.where(rough > 0, rough, 1)
     squares = sums_by_slice(tensor, mode, lambda values, indices: np.square(values / rough[indices]))
-    sizes = rough * np.sqrt(squares / _cells_by_slice(tensor, mode).clip(1))
-    return tensor.team.broadcast(Scale(mode, np.where(sizes > 0, sizes, 1)))
+    cells = _cells_by_slice(tensor, mode)
+    sizes = rough * np.sqrt(squares / cells.clip(1))
+    known = sizes[sizes > 0] if sizes.any() else np.ones(1)
+    borrowed = np.where(cells > 0, known.min(), known.mean())
+    return tensor.team.broadcast(Scale(mode, np.where(sizes > 0, sizes, borrowed)))
 
 
 def sums_by_slice(tensor: DistributedTensor, mode: int, term: Callable[[Matrix, NDArray[Any]], Matrix]) -> Matrix:
@@ -72,7 +79,7 @@ def divided(tensor: DistributedTensor, scale: Scale, dtype: str = "float64") -> 
     for block, copy in zip(tensor.blocks, blocks, strict=True):
         np.divide(block.values, scale.sizes[_indices(block.box, scale.mode)], out=copy.values, casting="same_kind")
     blocks = [replace(block, values=read_only(block.values)) for block in blocks]
-    return replace(tensor, shares=[_divided(share, scale) for share in tensor.shares], blocks=blocks)
+    return replace(tensor, shares=[_divided(share, scale) for share in tensor.shares], blocks=blocks, scale=scale)
 
 
 def _divided(share: Share, scale: Scale) -> Share:

@@ -17,7 +17,7 @@ from shmbridge.solvers.gcp.cells import SomeZeros
 from shmbridge.solvers.gcp.sampler import Magnitudes
 from shmbridge.solvers.missing.observed import Observed
 from shmbridge.solvers.regions import regions_of
-from shmbridge.solvers.selection.batches import Batch, batches_of, in_pieces
+from shmbridge.solvers.selection.batches import Batch, batches_of, in_pieces, shared_out
 from shmbridge.solvers.selection.terms import Terms
 from shmbridge.solvers.survey import sums_of
 from shmbridge.tensor import Matrix
@@ -52,6 +52,7 @@ class _Tally:
         self.by_row = np.zeros((2, len(factors.stack)))  # the excess, and the cells
         self.by_component = np.zeros((2, factors.rank))  # their sums, times the loss's fall and alone
         self.sums = np.zeros(6)  # the least loss, the constant's excess, the fall, two for the noise, and fractions
+        self.shortfall = np.zeros(1)  # of the terms' loss, under the one that reports give
 
 
 class Accountant:
@@ -68,11 +69,12 @@ class Accountant:
         self._noise = noise_under(loss.name if loss.built_in else "")
         self._skips_zeros = not tensor.is_dense and tensor.zeros > 0
         self._has_closed_form = self._skips_zeros and (self._terms.is_squares or self._terms.is_poisson)
+        self.is_exact = self._has_closed_form or not self._skips_zeros  # or the zeros are sampled
 
     def account(self, seed: int) -> Account:
         tensor, factors, team = self.tensor, self.factors, self.tensor.team
         batches = list(batches_of(tensor, factors))
-        if self._skips_zeros and not self._has_closed_form:
+        if not self.is_exact:
             for zeros in SomeZeros(tensor, Magnitudes(factors), self._regions, SAMPLES, seed):
                 batches += in_pieces(zeros, factors)
         tally, *others = self.threads.map(self._over, shared_out(batches, self.threads))
@@ -81,25 +83,33 @@ class Accountant:
                 vars(tally)[name] += sums
         if self._has_closed_form:
             self._add_as_if_all_zero(tally)
-        own = np.concatenate([[tally.by_row[0, factors.span(0)].sum()], tally.sums, *tally.by_component])
+        own_excess = tally.by_row[0, factors.span(0)].sum()
+        own = np.concatenate([[own_excess], tally.sums, tally.shortfall, *tally.by_component])
         totals = team.broadcast(team.sum(own))
-        excess, least, of_constant, fall, scatter, weight, fractions = totals[:7].tolist()
-        excess, (falls, sums) = max(excess, 0), totals[7:].reshape(2, -1)
+        excess, least, of_constant, fall, scatter, weight, fractions, shortfall = totals[:8].tolist()
+        excess, (falls, sums) = max(excess, 0), totals[8:].reshape(2, -1)
         # The constant is shared out, so that a component gains only by how it varies.
         levels = sums / tensor.cells + (self._terms.constant - sums.sum() / tensor.cells) / factors.rank
         by_slice, cells = ([self._in_stripes(row, mode) for mode in range(len(tensor.shape))] for row in tally.by_row)
         if self._terms.is_squares:
             scatter, weight, loss = excess, tensor.cells, excess / self.scale / self.scale
         else:
-            loss = (excess + least + self._data.sum * math.log(self.scale)) / self.scale
+            loss = (excess + least + shortfall + self._data.sum * math.log(self.scale)) / self.scale
         fit = 1 - math.sqrt(excess / self._data.sum_of_squares)
         noise = math.sqrt(max(scatter, 0) / (weight or 1)) / self.scale ** (0.5 if self._terms.is_poisson else 1)
-        rounding = ROUNDING * (
-            self._data.sum_of_squares if self._terms.is_squares else abs(least) + abs(self._data.sum)
-        )
+        rounding = self._rounding(least, of_constant)
         gains = (falls - fall * levels) * (of_constant > rounding)
         excesses = excess, max(of_constant, rounding), rounding, gains
         return Account(by_slice, cells, *excesses, loss, fit, noise, not fractions if self._noise.of_counts else None)
+
+    def _rounding(self, least: float, of_constant: float) -> float:
+        """Return an excess that may be none."""
+        if not self._terms.is_squares:
+            return ROUNDING * (abs(least) + abs(self._data.sum))
+        if self._has_closed_form:
+            return ROUNDING * self._data.sum_of_squares
+        # Each cell's error was squared by itself, so a baseline costs only the rounding of the values.
+        return ROUNDING * of_constant + ROUNDING**2 * self._data.sum_of_squares
 
     def _over(self, batches: Sequence[Callable[[], Batch]]) -> _Tally:
         tally, terms = _Tally(self.factors), self._terms
@@ -117,6 +127,7 @@ class Accountant:
                 batch.add_by_slice(tally.by_row[1], weights)
                 tally.by_component[1] += batch.by_component(weights)
             batch.add_by_slice(tally.by_row[0], excess)
+            tally.shortfall += terms.shortfall(x, m)
             tally.by_component[0] += batch.by_component(sums[2])
             tally.sums[: len(sums)] += [term.sum() for term in sums]
             tally.sums[-1] += self._noise.of_counts and (batch.values != np.rint(batch.values)).any()
@@ -176,7 +187,3 @@ def _sums_by_row(
         terms = observed.rows(mode) * observed(mode)
         by_row[factors.offsets[mode] + owned] = np.einsum("ir->i", terms)
     return by_row, np.einsum("ir->r", terms)
-
-
-def shared_out(batches: Sequence[Callable[[], Batch]], threads: Threads) -> list[Sequence[Callable[[], Batch]]]:
-    return [batches[slice(*span)] for span in threads.spans(0, len(batches), 2**18)]

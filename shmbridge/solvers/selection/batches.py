@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.cells import Cells
@@ -107,3 +108,8 @@ def batches_of(tensor: DistributedTensor, factors: Factors) -> Sequence[Callable
 def in_pieces(cells: Cells, factors: Factors) -> Iterator[Callable[[], Batch]]:
     for some in (slice(first, first + 4096) for first in range(0, cells.values.size, 4096)):
         yield partial(Entries, Cells(cells.rows[:, some], cells.values[some], cells.weights[some]), factors)
+
+
+def shared_out(batches: Sequence[Callable[[], Batch]], threads: Threads) -> list[Sequence[Callable[[], Batch]]]:
+    """Split the batches into one run for each thread that is worth waking."""
+    return [batches[slice(*span)] for span in threads.spans(0, len(batches), 2**18)]

@@ -8,8 +8,8 @@ import numpy as np
 
 from shmbridge.solvers.gcp.cells import Cells
 from shmbridge.solvers.missing.listed import listings_of
-from shmbridge.solvers.selection.account import Accountant, shared_out
-from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Entries, batches_of
+from shmbridge.solvers.selection.account import Accountant
+from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Entries, batches_of, shared_out
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 from shmbridge.tensor.models.diagnostics import SINGULAR

@@ -14,28 +14,37 @@ from shmbridge.solvers.selection.account import Account, Accountant
 from shmbridge.solvers.selection.core_consistency import core_consistency
 
 
-def diagnosis(
-    tensor: DistributedTensor,
-    model: Striped,
-    loss: Loss,
-    threads: Threads,
-    parameters: float | None = None,
-    most_slices: int | None = None,
-    most_work: float = math.inf,
-) -> Figures:
-    """Of a `model`, in which a prior has left so many `parameters` free. Collective."""
-    accountant = Accountant(tensor, model, loss, threads)
-    account = accountant.account(0)
-    free = model.rank * (sum(tensor.shape) - len(tensor.shape) + 1) if parameters is None else parameters
-    modes = range(len(tensor.shape))
-    figures = {
-        "explained": account.explained,
-        "component_explained": (account.gains / account.of_constant).tolist(),
-        "core_consistency": core_consistency(accountant, most_work),
-        "noise": account.scatter * math.sqrt(tensor.cells / (tensor.cells - free)) if free < tensor.cells else None,
-        "slices": [_worst_slices(account, tensor, mode, most_slices) for mode in modes],
-    }
-    return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
+class LastPass:
+    """One pass over the data with a finished model. Every call is collective."""
+
+    def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads) -> None:
+        self._tensor = tensor
+        self._rank = model.rank
+        self._accountant = Accountant(tensor, model, loss, threads)
+        self._account = self._accountant.account(0)
+
+    def figure(self, name: str) -> Figures:
+        """Return the model's `fit` or its `loss`, or nothing if the pass only estimates that."""
+        if not self._accountant.is_exact:
+            return {}
+        return {name: self._account.fit if name == "fit" else self._account.loss}
+
+    def noise(self, parameters: float | None = None) -> Figures:
+        """Return the noise level, for a fit whose prior has left so many `parameters` free, or else all."""
+        shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
+        free = self._rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
+        figures = {"noise": account.scatter * math.sqrt(cells / (cells - free)) if free < cells else None}
+        return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
+
+    def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
+        """Return what `Diagnostics` reads. The core consistency is left out if it takes over `most_work`."""
+        tensor, account = self._tensor, self._account
+        return {
+            "explained": account.explained,
+            "component_explained": (account.gains / account.of_constant).tolist(),
+            "core_consistency": core_consistency(self._accountant, most_work),
+            "slices": [_worst_slices(account, tensor, mode, most_slices) for mode in range(len(tensor.shape))],
+        }
 
 
 def _worst_slices(account: Account, tensor: DistributedTensor, mode: int, count: int | None) -> dict[str, list[Any]]:

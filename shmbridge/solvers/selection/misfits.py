@@ -9,6 +9,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.gcp.deviance import evaluate, least
+from shmbridge.solvers.transform.weighed import scale_under
 from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.models.tucker import multiplied
@@ -23,12 +24,13 @@ class Misfit(NamedTuple):
     labels: tuple[str, ...]
     value: float
     predicted: float  # in the data's units
-    excess: float  # for the Gaussian loss, the squared error
+    excess: float  # for the Gaussian loss, the squared error, over the squared size of a scaled slice
 
 
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
     judges_means = loss.built_in and loss.to_mean == Mean()  # whatever loss the model was fitted with
     mean = model.to_mean() if loss.to_mean == Mean() else loss.to_mean
+    scale = scale_under(model, loss)
     found: dict[tuple[int, ...], tuple[float, float, float]] = {}
     for coords, values in _candidates(model, x, mask, count):
         seen = ~(mask.hides(coords) | np.isnan(values))
@@ -36,6 +38,8 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
         predicted = mean(raw := model.values_at(coords))
         modelled = predicted if judges_means else raw
         excess = np.nan_to_num(evaluate(loss, "value", values, modelled) - least(loss, values), nan=math.inf)
+        if scale:
+            excess /= scale.at(coords) ** 2
         for place in np.argsort(-excess, kind="stable")[:count]:
             cell = tuple(coords[:, place].tolist())
             found[cell] = float(values[place]), float(predicted[place]), float(excess[place])

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from shmbridge.errors import NoRoomError
 from shmbridge.parallel.shares import balance_of
@@ -14,7 +15,7 @@ from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.preparation.prepared import Prepared
 from shmbridge.solvers.report import REPORT_VERSION, Report
-from shmbridge.solvers.selection.diagnosis import diagnosis
+from shmbridge.solvers.selection.diagnosis import LastPass
 from shmbridge.solvers.selection.starts import StartPool
 from shmbridge.solvers.selection.sweep import RankSweep
 from shmbridge.solvers.selection.worst_slices import worst_slices
@@ -35,7 +36,7 @@ class Search:
         self._prepared = prepared = Prepared(task)
         self._starts = StartPool(observed := replace(task, tensor=prepared.tensor, guess=prepared.guess))
         self._sweep = RankSweep(observed, prepared.mask, self._starts) if task.options.ranks else None
-        self._diagnosis: Figures = {}
+        self._measured: Figures = {}  # by the last pass
         self._balance = balance_of(task.tensor)
 
     def pauses(self) -> Iterator[Pause]:
@@ -50,24 +51,32 @@ class Search:
         best = yield from self._starts.best(self._prepared.tensor, rank, heir, [f"rank {rank}"] * bool(heir))
         while best.stop_reason == "converged" and self._prepared.has_moved(best.model, best.history):
             best = yield from self._starts.continued(self._prepared.tensor)
-        if self._options.diagnostics:
-            with suppress(NoRoomError):  # the model matters more
-                self._diagnosis = self._diagnosed(best)
+        with suppress(NoRoomError):  # the model matters more
+            self._measured = self._last_pass(best)
 
-    def _diagnosed(self, best: Outcome) -> Figures:
+    def _last_pass(self, best: Outcome) -> Figures:
+        """Return the figures that a pass over the data gives of the finished model. They overrule the solver's."""
         tensor, model, threads = self._prepared.tensor, best.model, self._task.engine.threads
-        tol = self._options.error_bound
+        options = self._options
         if not isinstance(model, Striped):
-            return worst_slices(tensor, model, tol, threads) if tol else {}
-        passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
-        limits = best.figures.get("parameters"), MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes)
-        return diagnosis(tensor, model, self._options.loss, threads, *limits)
+            tol = options.error_bound
+            return worst_slices(tensor, model, tol, threads) if tol and options.diagnostics else {}
+        if not (options.diagnostics or model.variance_stripes):  # new data weigh the prior against the noise
+            return {}
+        last_pass = LastPass(tensor, model, options.loss, threads)
+        figures = last_pass.figure(options.figure) | last_pass.noise(best.figures.get("parameters"))
+        if options.diagnostics:
+            passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
+            figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes))
+        return figures
 
     def model(self, stop_reason: str | None = None) -> Fitted:
         """The best so far, with its report."""
         best = self._starts.best_so_far()
-        model, figures = copy.copy(best.model), {**best.figures, **self._diagnosis, **self._starts.agreement()}
+        model = copy.copy(best.model)
+        figures = {**best.figures, **self._measured, **self._starts.agreement()}
         model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
+        _repeat_figure(model.report, self._options.figure, best.figure)
         if isinstance(model, Compressed):
             model.report |= self._sizes(model)
         return self._prepared.restored(model)
@@ -105,3 +114,14 @@ class Search:
         if self._sweep:
             report["sweep"] = self._sweep.report
         return report
+
+
+def _repeat_figure(report: dict[str, Any], name: str, solvers: float) -> None:
+    """Put the report's fit or loss where its last iteration and its best start have the `solvers` own."""
+
+    def mended(entry: Figures) -> Figures:
+        return entry | {name: report[name]} if entry[name] == solvers else entry
+
+    report["history"] = [*report["history"][:-1], *map(mended, report["history"][-1:])]
+    if "starts" in report:
+        report["starts"] = list(map(mended, report["starts"]))

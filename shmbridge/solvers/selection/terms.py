@@ -14,7 +14,9 @@ class Terms:
 
     def __init__(self, loss: Loss, mean: float, scale: float) -> None:
         """`mean` is of the data times `scale`."""
-        self._loss, self._epsilon = loss, min(EPS * scale, NEAR * abs(mean))
+        self._loss = loss
+        self._stated_epsilon = EPS * scale
+        self._epsilon = min(self._stated_epsilon, NEAR * abs(mean))  # or it would swamp a very sparse model
         self.is_squares, self.is_poisson = (loss.built_in and loss.name == name for name in (GAUSSIAN.name, "poisson"))
         self.constant = self.best_for(np.array([mean]))[0]
 
@@ -25,6 +27,12 @@ class Terms:
         if self.is_squares or self.is_poisson:
             return (m - x) ** 2 if self.is_squares else m - x * np.log(m + self._epsilon)
         return deviance.evaluate(self._loss, "value", x, m)
+
+    def shortfall(self, x: Matrix, m: Matrix) -> float:
+        """Return the sum of the loss with its stated ε, less that of `value`."""
+        if not self.is_poisson or self._epsilon == self._stated_epsilon:
+            return 0.0
+        return float(np.vdot(x, np.log((m + self._epsilon) / (m + self._stated_epsilon))))
 
     def least(self, x: Matrix) -> Matrix:
         return self.value(x, x) if self.is_squares or self.is_poisson else deviance.least(self._loss, x)

@@ -13,7 +13,8 @@ from shmbridge.solvers.survey import check_contents
 from shmbridge.solvers.transform.transform import Transformed, prior_for, rows_for
 from shmbridge.solvers.transform.tucker import tucker_rows_for
 from shmbridge.tensor import DenseTensor, Model, SparseTensor, Tensor, TuckerModel
-from shmbridge.tensor.models.fitted import Scale
+from shmbridge.tensor.models.fitted import Fitted, Scale
+from shmbridge.tensor.models.pairing import F
 
 
 def transformed(
@@ -21,15 +22,16 @@ def transformed(
 ) -> Transformed:
     """`x` has the lengths of the model's other modes. Its own slices of `mode` get their own sizes."""
     is_squares = loss.built_in and loss.name == GAUSSIAN.name
-    scale, tensor = model.scale if is_squares else None, DistributedTensor.alone(x)
+    scale = scale_under(model, loss)
+    tensor = DistributedTensor.alone(x)
     if isinstance(model, TuckerModel) and (not is_squares or as_observed(tensor, missing, loss)[0].mask):
         raise InputError("a Tucker model takes new data by least squares only, and without missing cells")
     if scale:
-        model = _model_divided(model, scale)
+        model = model_divided(model, scale)
         if scale.mode == mode:
             check_contents(observed := as_observed(tensor, missing, loss)[0])
             scale = scale_of(observed, mode)
-        x = _tensor_divided(x, scale)
+        x = tensor_divided(x, scale)
     if isinstance(model, TuckerModel):
         rows, figures = tucker_rows_for(model, x, mode)
     else:
@@ -39,7 +41,13 @@ def transformed(
     return Transformed(rows, figures)
 
 
-def _model_divided(model: Model | TuckerModel, scale: Scale) -> Model | TuckerModel:
+def scale_under(model: Fitted, loss: Loss) -> Scale | None:
+    """Return the sizes that the model's fit divided the slices by, if it is to be judged by least squares again."""
+    return model.scale if loss.built_in and loss.name == GAUSSIAN.name else None
+
+
+def model_divided(model: F, scale: Scale) -> F:
+    """Return the model of the divided data, without labels or offsets."""
     sizes = [scale.sizes[:, None] if mode == scale.mode else 1.0 for mode in range(len(model.shape))]
     result = model.with_factors([factor / size for factor, size in zip(model.factors, sizes, strict=True)])
     if isinstance(model, Model) and isinstance(result, Model):
@@ -47,7 +55,8 @@ def _model_divided(model: Model | TuckerModel, scale: Scale) -> Model | TuckerMo
     return result
 
 
-def _tensor_divided(x: Tensor, scale: Scale) -> Tensor:
+def tensor_divided(x: Tensor, scale: Scale) -> Tensor:
+    """Return the tensor with its slices divided by their sizes, and without labels."""
     if isinstance(x, DenseTensor):
         return DenseTensor(x.array / np.expand_dims(scale.sizes, [k for k in range(len(x.shape)) if k != scale.mode]))
     return SparseTensor(x.coords, x.values / scale.sizes[x.coords[scale.mode]], x.shape, missing_cells=x.missing_cells)

@@ -9,7 +9,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.labels.labels import Labels, default_names, loosely
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.models.cp import Model
-from shmbridge.tensor.models.fitted import Matrix
+from shmbridge.tensor.models.fitted import Fitted, Matrix
 from shmbridge.tensor.models.stand_in import CP, family_behind, stand_in
 
 NEW = -1
@@ -51,18 +51,23 @@ def aligned(guess: Model, labels: Labels) -> Model:
         return guess
     factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
     taken, family = labels if tuple(map(len, factors)) == labels.shape else None, family_behind(guess)
-    if family != CP:
-        return stand_in(family, factors, taken)
-    mode = center_behind(guess)
-    report = None if mode is None else {"settings": {"center": modes_named(guess.labels, labels).index(mode)}}
-    return Model(guess.weights, factors, labels=taken, report=report)
+    result = Model(guess.weights, factors, labels=taken) if family == CP else stand_in(family, factors, taken)
+    modes = modes_named(guess.labels, labels)
+    if preparation := preparation_behind(guess):
+        result.report["settings"] = {name: modes.index(mode) for name, mode in preparation.items()}
+    return result
 
 
-def center_behind(guess: Model) -> int | None:
-    """The mode across which its data were centred. The report tells, since a guess can travel without its offsets."""
+def preparation_behind(guess: Fitted) -> dict[str, int]:
+    """Return the modes in which its data were centred and scaled, by the names of those settings.
+
+    The report tells, since a guess can travel without its offsets.
+    """
     settings = guess.report.get("settings")
-    mode = settings.get("center") if isinstance(settings, dict) else None
-    return mode if type(mode) is int and 0 <= mode < len(guess.shape) else None
+    if not isinstance(settings, dict):
+        return {}
+    modes = {name: settings.get(name) for name in ("center", "scale")}
+    return {name: mode for name, mode in modes.items() if type(mode) is int and 0 <= mode < len(guess.shape)}
 
 
 def in_common(a: Model, b: Model) -> tuple[Model, Model]:

@@ -105,12 +105,15 @@ def _rows(ours: Labels, mode: int, theirs: Labels, place: int, is_sparse: bool) 
 
 
 def with_rows(model: F, rows: Sequence[Indices]) -> F:
-    """The model of some of its slices, with its report."""
+    """Return the model of some of its slices, with its report, and their variances, offsets and sizes."""
     if all(np.array_equal(some, np.arange(length)) for some, length in zip(rows, model.shape, strict=True)):
         return model
     result, labels = model.with_factors([f[some] for f, some in zip(model.factors, rows, strict=True)]), model.labels
-    if isinstance(model, Model) and isinstance(result, Model) and model.offsets is not None:
-        result.offsets = model.offsets[np.ix_(*([0] if k == model.centred_mode else r for k, r in enumerate(rows)))]
+    if isinstance(model, Model) and isinstance(result, Model):
+        result.variances = tuple(each[some] for each, some in zip(model.variances, rows, strict=False))
+        if model.offsets is not None:
+            fibers = [[0] if mode == model.centred_mode else some for mode, some in enumerate(rows)]
+            result.offsets = model.offsets[np.ix_(*fibers)]
     if scale := model.scale:
         result.report["scale"] = scale._replace(sizes=scale.sizes[rows[scale.mode]]).as_data()
     texts = [[labels.text(mode, row) for row in some.tolist()] for mode, some in enumerate(rows)]

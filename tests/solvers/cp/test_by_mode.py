@@ -56,7 +56,7 @@ def test_a_column_settles_where_an_optimiser_does(text):
 
     column = np.ones(15)
     for _ in range(300):
-        column = best_column(Column(target, weights, column, is_bounded(text)), strengths)
+        column = best_column(Column(target, weights, column, is_bounded(text), np.ones(15)), strengths)
     bounds = [(0, None)] * 15 + [(0, 0 if is_bounded(text) else None)] * 15
     assert cost(column) <= minimize(lambda z: cost(z[:15] - z[15:]), np.ones(30), bounds=bounds).fun + 1e-7
 

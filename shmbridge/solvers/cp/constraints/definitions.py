@@ -18,6 +18,7 @@ class Column(NamedTuple):
     weights: Matrix
     old: Matrix
     is_bounded: bool  # by zero, through some constraint
+    units: Matrix  # the model will have `units` times a, and its shape is what counts. They are 1 but in a scaled mode
 
 
 class Rest(NamedTuple):
@@ -32,7 +33,7 @@ class Constraint(NamedTuple):
 
     best: Callable[[Column, float, Rest], Matrix]  # at this strength
     is_bounded: bool = False
-    spans_rows: bool = False  # so that one proc has to see the whole column
+    spans_rows: bool = False  # it is on the shape of the column in its `units`, which one proc has to see whole
     strength: float | None = None  # the default, for a penalty
     measure: Callable[[Matrix], Matrix] = lambda columns: np.zeros(columns.shape[1:])
     degree: int = 2
@@ -49,8 +50,9 @@ def _nonneg(column: Column, _strength: float, _rest: Rest) -> Matrix:
 def _unimodal(column: Column, _strength: float, _rest: Rest) -> Matrix:
     from shmbridge.kernels.cpu.unimodal import one_peak  # loads Numba
 
-    one_peak(result := np.empty(column.old.size), np.array(column.target), np.array(column.weights))
-    return result
+    result = np.empty(column.old.size)
+    one_peak(result, column.target * column.units, column.weights / column.units**2)
+    return result / column.units
 
 
 def _l1(column: Column, strength: float, rest: Rest) -> Matrix:
@@ -66,23 +68,22 @@ def _roughness(columns: Matrix) -> Matrix:
 
 def _smooth(column: Column, strength: float, rest: Rest) -> Matrix:
     """A gradient step always gains. A banded solve, with that step's zeros held, usually gains far more."""
-    target, weights, old, _ = column
+    target, weights, old, _, units = column
     if old.size < 3:
         return rest.best(column)
 
     def step_from(a: Matrix) -> Matrix:
-        slope, stiff = (
-            weights * (a - target) + strength * np.convolve(np.diff(a, 2), [1, -2, 1]),
-            weights + ROUGHEST * strength,
-        )
+        slope = weights * (a - target) + strength * units * np.convolve(np.diff(units * a, 2), [1, -2, 1])
+        stiff = weights + ROUGHEST * strength * units**2
         return rest.best(column._replace(target=a - slope / stiff, weights=stiff))
 
     def cost(a: Matrix) -> float:
-        return float(weights @ (a - target) ** 2 + strength * _roughness(a) + rest.penalty(a))
+        return float(weights @ (a - target) ** 2 + strength * _roughness(units * a) + rest.penalty(a))
 
     safe, ones = step_from(old), np.ones(old.size - 2)
     bands = strength * np.array([np.convolve(ones, band) for band in ([1, 4, 1], [-2, -2, 0], [1, 0, 0])])
-    bands[0] += weights + 1e-13 * strength + 1e8 * (weights + strength) * (safe == 0)
+    bands *= units * np.array([np.roll(units, -distance) for distance in range(3)])
+    bands[0] += weights + 1e-13 * strength * units**2 + 1e8 * (weights + strength * units**2) * (safe == 0)
     solved = library("scipy.linalg").solveh_banded(bands, weights * target, lower=True, check_finite=False)
     return min(safe, step_from(solved), key=cost)
 

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.by_row.products import sum_moments
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.tiles import tile_width
+from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.constraints.definitions import Column, Constraint, best_column
 from shmbridge.solvers.cp.constraints.setting import ByMode, definitions_in, is_bounded
-from shmbridge.solvers.cp.row_updates import HELD, SINGULAR, Brake, Updated
+from shmbridge.solvers.cp.row_updates import Brake, Updated, proximal_term, rounding_ridge
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.posterior import Posterior
@@ -24,6 +26,7 @@ from shmbridge.tensor.models.cp import column_moments
 
 SWEEPS = 4  # over the columns, in one update
 EMBER = 1e-6  # of its last size: what a column that falls to zero keeps, so that another mode can turn its sign
+LEAST_UNIT = 1e-50  # of the largest slice of a scaled mode, so that weights can be divided by its square
 
 
 class Systems(NamedTuple):
@@ -41,6 +44,7 @@ class Constrained:
         self, work: Workspace, task: Task[Options], by_mode: ByMode, has_ridge: bool, posterior: Posterior | None
     ) -> None:
         self._work, self._factors, self._by_mode, self._posterior = work, (factors := work.factors), by_mode, posterior
+        self._scale = task.tensor.scale
         self.definitions = {mode: definitions_in(text) for mode, text in by_mode.items()}
         observed, share = work.observed, task.tensor.cells / Box.whole(factors.shape).cells
         self._turns = (
@@ -59,7 +63,17 @@ class Constrained:
         longest = max(factors.shape[mode] if self._spans(mode) else work.owned[mode].size for mode in by_mode)
         factors.reserve(8 * longest * factors.columns * (8 + 4 * factors.columns * bool(observed)))
 
-    def turn_upright(self) -> None:
+    def begin(self) -> None:
+        """Take up the guess. Its penalties count from the first update, as they do in a fit that was never stopped."""
+        self._turn_upright()
+        for mode in self.definitions:
+            self._note_rates(mode, self._work.rows_of(mode))
+
+    def reorder(self, order: Indices) -> None:
+        """Follow the components into a new order."""
+        self._rates = {mode: rates[:, order] for mode, rates in self._rates.items()}
+
+    def _turn_upright(self) -> None:
         """Flip the columns of a guess in pairs, so that those with a bound lean positive."""
         work, rows = self._work, self._work.rows()
         squares, leanings = work.team.sum(np.array(list(map(column_moments, rows)))).transpose(1, 0, 2)
@@ -87,23 +101,23 @@ class Constrained:
         moments, expected = self._moments(mode, others)
         shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
-        holding = HELD * SINGULAR[factors.dtype.name] * others.diagonal() * bool(work.observed) + 1e-300
-        sides, diagonals = products + shared[rank] + old * holding, expected + shared.diagonal() + holding
+        if work.observed and not posterior:
+            shared[range(rank), range(rank)] += rounding_ridge(work, others)
+            brake = brake or proximal_term(work, others)
+        sides = products + shared[rank]
+        diagonals = expected + shared.diagonal() + LEAST_SQUARE
         if brake:  # as far as the row is seen
             seen = np.einsum("irr->i", moments)[:, None] / (others.trace() + 1e-300)
             sides, diagonals = sides + seen * (old @ brake.pull), diagonals + seen * brake.holding
         matrices = moments + shared[:rank]
         matrices[:, range(rank), range(rank)] = diagonals
-        rows, measures = self._solved(
-            mode, Systems(matrices, sides, old), np.sqrt(all_but(mode, np.einsum("krr->kr", grams)))
-        )
-        squares = work.team.broadcast(work.team.sum(np.square(rows).sum(axis=0)))
-        degrees = np.array([[each.degree / 2] for each, _ in self.definitions[mode]])
-        self._rates[mode] = (
-            np.array(self._strengths[mode])[:, None] * measures / np.where(squares > 0, squares, 1) ** degrees
-        )
+        sizes = np.sqrt(all_but(mode, np.einsum("krr->kr", grams)))
+        rows = self._solved(mode, Systems(matrices, sides, old), sizes)
+        squares = self._note_rates(mode, rows)
         if not (posterior or self._lets_fade):
-            rows += (squares == 0) * EMBER * np.sqrt(grams[mode].diagonal() / factors.shape[mode])
+            units = self._units(mode)
+            level = units.min() / units[work.owned[mode] + factors.window[mode][0], None]  # in the data's units
+            rows += (squares == 0) * EMBER * np.sqrt(grams[mode].diagonal() / factors.shape[mode]) * level
         rows = rows.astype(factors.dtype).astype(float)
         factors.put_rows(factors.of(mode), rows, work.owned[mode])
         pulled = rows @ moments[0] if not self._turns else np.einsum("ir,irs->is", rows, moments)
@@ -126,6 +140,34 @@ class Constrained:
 
     def _spans(self, mode: int) -> bool:
         return any(each.spans_rows for each, _ in self.definitions[mode])
+
+    def _units(self, mode: int) -> Matrix:
+        """Return what the model will multiply each of the mode's rows by, with a root mean square of 1."""
+        if not (self._scale and self._scale.mode == mode):
+            return np.ones(self._factors.shape[mode])
+        units = np.maximum(self._scale.sizes / self._scale.sizes.max(), LEAST_UNIT)
+        return np.asarray(units / np.sqrt(np.mean(units**2)))
+
+    def _note_rates(self, mode: int, rows: Matrix) -> Matrix:
+        """Keep the penalties of the unit columns, and return the squared lengths of the present ones."""
+        team = self._work.team
+        squares = team.broadcast(team.sum(np.square(rows).sum(axis=0)))
+        degrees = np.array([[each.degree / 2] for each, _ in self.definitions[mode]])
+        strengths = np.array(self._strengths[mode])[:, None]
+        measures = team.broadcast(self._measures(mode, rows))
+        self._rates[mode] = strengths * measures / np.where(squares > 0, squares, 1) ** degrees
+        return squares
+
+    def _measures(self, mode: int, rows: Matrix) -> Matrix:
+        """Return each constraint's measures of the whole columns, of which this proc owns the `rows`."""
+        team, definitions = self._work.team, [each for each, _ in self.definitions[mode]]
+        if not self._spans(mode):
+            return team.sum(np.array([each.measure(rows) for each in definitions]))
+        whole = np.zeros((self._factors.shape[mode], rows.shape[1]))
+        whole[self._work.owned[mode] + self._factors.window[mode][0]] = rows
+        whole = team.sum(whole)
+        in_units = whole * self._units(mode)[:, None]
+        return np.array([each.measure(in_units if each.spans_rows else whole) for each in definitions])
 
     def _moments(self, mode: int, others: Matrix) -> tuple[Matrix, Matrix]:
         """For each owned row, or once for all: the sum of p pᵀ over its cells, and the expected squares of p."""
@@ -153,24 +195,24 @@ class Constrained:
         moments = boxes[:, :rank] + sign * (upper + np.triu(upper, 1).transpose(0, 2, 1))
         return moments, (boxes[:, rank] + sign * listed[:, columns, :rank]).clip(0)
 
-    def _solved(self, mode: int, systems: Systems, sizes: Matrix) -> tuple[Matrix, Matrix]:
-        """The new owned rows, and each constraint's measures of the whole columns. `sizes` are the other modes'."""
+    def _solved(self, mode: int, systems: Systems, sizes: Matrix) -> Matrix:
+        """Return the new owned rows. `sizes` are the products of the other modes' column lengths."""
         team, definitions = self._work.team, [each for each, _ in self.definitions[mode]]
         strengths = np.array(
             [s * sizes**each.degree for each, s in zip(definitions, self._strengths[mode], strict=True)]
         )
+        owned = self._work.owned[mode] + self._factors.window[mode][0]
+        units = self._units(mode)
         if not self._spans(mode) or team.size == 1:
-            rows = _by_columns(systems, definitions, strengths, sizes > 0)
-            return rows, team.sum(np.array([each.measure(rows) for each in definitions]))
-        everyones = team.gather((self._work.owned[mode] + self._factors.window[mode][0], *systems))
+            return _by_columns(systems, definitions, strengths, sizes > 0, units[owned])
+        everyones = team.gather((owned, *systems))
         rows = np.empty((0, sizes.size))
         if everyones:
             indices, matrices, *rest = map(np.concatenate, zip(*everyones, strict=True))
             order = np.argsort(indices)
             whole = Systems(matrices[order] if self._turns else systems.matrices, *(each[order] for each in rest))
-            rows = _by_columns(whole, definitions, strengths, sizes > 0)
-        measures = team.broadcast(np.array([each.measure(rows) for each in definitions]))
-        return team.scatter([rows[theirs[0]] for theirs in everyones]), measures
+            rows = _by_columns(whole, definitions, strengths, sizes > 0, units)
+        return team.scatter([rows[theirs[0]] for theirs in everyones])
 
     def _note_doubts(
         self,
@@ -192,7 +234,7 @@ class Constrained:
 
 
 def _by_columns(
-    systems: Systems, definitions: list[Constraint], strengths: Matrix, is_alive: NDArray[np.bool_]
+    systems: Systems, definitions: list[Constraint], strengths: Matrix, is_alive: NDArray[np.bool_], units: Matrix
 ) -> Matrix:
     """A column that has no effect is only made to meet its constraints."""
     matrices, sides, rows = systems.matrices, systems.sides, np.array(systems.rows, order="F")
@@ -201,6 +243,6 @@ def _by_columns(
         pulled = rows @ matrices[0, r] if len(matrices) == 1 else np.einsum("is,is->i", rows, matrices[:, r])
         weights = ones * matrices[:, r, r] if is_alive[r] else ones
         target = rows[:, r] + is_alive[r] * (sides[:, r] - pulled) / weights
-        column = Column(target, weights, rows[:, r], bounded)
+        column = Column(target, weights, rows[:, r], bounded, units)
         rows[:, r] = best_column(column, list(zip(definitions, strengths[:, r].tolist(), strict=True)))
     return np.ascontiguousarray(rows)

@@ -1,7 +1,7 @@
 """The loop: propose a step, keep it if the error falls, and damp the next one accordingly."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from shmbridge.solvers.cp.als import Als, AlsOptions
 from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.gauss_newton.secants import REMEMBERED, Secants
 from shmbridge.solvers.cp.gauss_newton.system import System
-from shmbridge.solvers.cp.guard import Guard, guard_of
+from shmbridge.solvers.cp.guard import Guard, guard_of, penalty_of
 from shmbridge.solvers.cp.workspace import Point, Workspace
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.tensor import Matrix, Model
@@ -35,21 +35,21 @@ class GaussNewton(Als):
         self._grams = self.work.moments(self.work.rows())
         for _ in range(SWEEPS):
             yield self._sweep()
-            if self._settling.is_finished(self._residual / self._total, self.work.rows):
+            if self._has_settled(self._residual):
                 return
         yield from self._steps()
 
     def _steps(self) -> Iterator[Figures]:
         """One that does not lower the error is taken back, and still counts."""
         work, system, secants = self.work, self._system, Secants(self._system)
-        self._best = here = work.visit(work.rows())
+        self._best = here = self._visit(work.rows())
         damping, jump, guard = FIRST_DAMPING, FIRST_JUMP, guard_of(here.moments, here.value)
         while damping < MOST_DAMPING or not self._options.tol:  # past that, rounding hides every gain
             system.prepare(here.rows, here.moments, guard.stiffness if guard else 0.0, damping)
             step = secants.solve(descent := _descent(here, guard), damping)
             slope, square = system.dots((step, descent), (step, step * system.diagonal))
             with np.errstate(all="ignore"):  # a wild step overflows, and fails like any other
-                there = work.visit(system.moved(step))
+                there = self._visit(system.moved(step))
                 their_guard = guard_of(there.moments, here.value)  # with the same residual, so that the two compare
             gain = work.team.broadcast(_objective(here, guard) - _objective(there, their_guard))
             has_gained, is_flat = 0 < gain < math.inf and slope > 0, gain < NEARLY_FLAT * here.value
@@ -66,11 +66,18 @@ class GaussNewton(Als):
                 damping = min(2 * damping + jump * (slope / square if slope > 0 else 1), MOST_DAMPING)
                 jump = min(3 * jump, MOST_DAMPING)
 
-            misfit = max(here.value, 0) / self._total
-            self.figures = {"fit": 1 - math.sqrt(misfit)}
+            self._grams, self._residual = here.moments, here.value
+            self.figures = {"fit": 1 - math.sqrt(here.value / self._total)}
             yield self.figures
-            if has_gained and self._settling.is_finished(misfit, work.rows):
+            if has_gained and self._has_settled(here.value):
                 return
+
+    def _visit(self, rows: Sequence[Matrix]) -> Point:
+        point = self.work.visit(rows)
+        return point._replace(value=self._residuals.refined(point.value, point.moments))
+
+    def objective(self) -> float:
+        return self._penalised_error() + penalty_of(self._grams, self._residual) / self._total
 
     def model(self) -> Model:
         if self._best:
