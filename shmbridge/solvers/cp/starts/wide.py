@@ -17,7 +17,7 @@ from shmbridge.tensor import Matrix
 
 CANDIDATES = 100  # of the largest values, for each peak
 SHARED_INDEX = 0.5  # what a value counts for, for each index that it shares with a peak
-LEAST_CENTRED = 1e-12  # of the sum of squares: what a baseline is taken to leave
+LEAST_CENTRED = 1e-20  # of the sum of squares: what a baseline is taken to leave
 LEAST_BASELINE = 1e-6  # of the other components' size. The mean of centred data is only rounding
 FLAT_BELOW = 1000  # entries in a slice, from which a guess for counts is flattened
 FLATTEST = 9  # what is then added at most, to draws from 0 to 1
@@ -49,7 +49,7 @@ def for_least_squares(work: Workspace, task: Task[AlsOptions]) -> None:
             factors.stack[rows, 0] = 1
             if peaks.size:
                 factors.stack[rows, rank - len(peaks) : rank] = np.arange(*indices)[:, None] == peaks[:, mode]
-    if nonneg or tensor.mask or task.options.ridge:  # a plain first solve never reads the sizes
+    if nonneg or tensor.mask or task.options.ridge or task.options.constraints:  # a plain first solve reads no sizes
         lengths = np.sqrt(np.einsum("krr->kr", work.moments(work.rows())))
         mean = work.data.sum / tensor.cells
         centred = max(1 - mean * work.data.sum / work.data.sum_of_squares, LEAST_CENTRED)
