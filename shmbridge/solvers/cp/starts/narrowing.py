@@ -26,7 +26,9 @@ def by_dropping(grams: Matrix, rank: int) -> Matrix:
         cosines = np.where(is_other, grams / lengths[:, None] / lengths[..., None], 1).prod(axis=1)
         cosines[:, range(count), range(count)] = 1 + _REGULAR
         inverses = np.linalg.inv(cosines)
-        mode, r = divmod(int((squares.prod(axis=0) / np.einsum("krr->kr", inverses)).argmin()), count)
+        # The cosines of a component that is only rounding need not be consistent, and can make a cost negative.
+        costs = squares.prod(axis=0) / np.abs(np.einsum("krr->kr", inverses))
+        mode, r = divmod(int(costs.argmin()), count)
         sizes, mix = all_but(mode, lengths), np.eye(count)
         mix[r] -= inverses[mode, r] / inverses[mode, r, r] * sizes[r] / sizes * squares.all(axis=0)
         grams[mode], mixes[mode] = mix.T @ grams[mode] @ mix, mixes[mode] @ mix
