@@ -71,12 +71,12 @@ def survey(
     return Survey(used, used | tensor.needs_every_row, *sums_of(tensor, loss, threads))
 
 
-def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads) -> Sums:
+def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads, may_be_zeros: bool = False) -> Sums:
     """Check the values too."""
     with tensor.team.together():
         own = tally(tensor, loss, 1.0, threads)
     largest = max(tensor.team.gather_all(float(own[:, 0].max())))
-    if not largest:
+    if not (largest or may_be_zeros):
         raise InputError("the tensor is all zeros, so there is nothing to fit")
     if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
         raise InputError(

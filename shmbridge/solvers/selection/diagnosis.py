@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
@@ -34,6 +34,8 @@ class LastPass:
         shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
         free = self._rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
         figures = {"noise": account.scatter * math.sqrt(cells / (cells - free)) if free < cells else None}
+        if self._accountant.loss.name != GAUSSIAN.name:  # whose fit says the same
+            figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
         return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
 
     def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
