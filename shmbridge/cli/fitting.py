@@ -74,6 +74,8 @@ def consume(
         team.on_first(lambda: Output.checked(output, checkpoint_every))
         guess = guess_in_stripes(init, team)
         with Attachment(meta, team, timeout) as x:
+            if x.saves_to and not output:
+                stop_with_launcher()
             for model in replies(
                 x, fit, serve=serve, warm_start=warm_start, init=guess, output=output, checkpoint_every=checkpoint_every
             ):

@@ -85,7 +85,7 @@ def decompose_attached(
     x: Attachment, settings: Settings, init: Fitted | PathLike | None, output: PathLike | None, every: float | None
 ) -> Fitted:
     """It leaves a CP model in stripes, as `init` may be too."""
-    with deferring_stops(output is not None), x.verb("decompose"):
+    with deferring_stops(output is not None or x.saves_to is not None), x.verb("decompose"):
         job = _agree_on_job(x, settings, init, x.team.on_first(lambda: Output.checked(output, every, x.round)))
         with x.watching_parts(job.options.threads):
             if not (job.options.method.solver or x.is_pushed):  # no step shows what is wrong between the shares
