@@ -35,6 +35,7 @@ module ShmBridge {
   private extern proc shmb_wait(p: shim_writer, timeout: real): c_int;
   private extern proc shmb_begin_stream(p: shim_writer, request: CText): c_int;
   private extern proc shim_await_room(p: shim_writer, name: CText, timeout: real, ref hasRoom: c_int): c_int;
+  private extern proc shim_say_refusals(p: shim_writer): c_int;
   private extern proc shim_hand_over(p: shim_writer, name: CText, isHanded: c_int);
   private extern proc shmb_latest(p: shim_writer): c_int;
 
@@ -152,10 +153,12 @@ module ShmBridge {
     }
 
     /* Hand the values over as the next step of a stream, whose `settings` the first push gives. False if it was skipped.
-       After an error, the step is still there to be pushed again. */
+       It throws, once, if the consumer has left out earlier steps. After any error, the step is still there to be
+       pushed again. */
     proc push(settings = "", name = "", timeout = 600.0): bool throws {
       if !isStreaming then beginStream(settings);
       const hasRoom = awaitRoom(name, timeout);
+      if !isHanded then checkRefusals();
       if !isHanded then coforall id in LocaleSpace do on Locales[id] {
         const text = name;
         shim_hand_over(handle(), text.c_str(), hasRoom: c_int);
@@ -249,6 +252,13 @@ module ShmBridge {
 
     proc checkPushed() throws {
       if isHanded then throw new Error("the last push failed; push that step again first");
+    }
+
+    /* The consumer tells only locale 0 of the steps that it left out. */
+    proc checkRefusals() throws {
+      var problems: [0..0] string;
+      on Locales[0] do problems[0] = problem(shim_say_refusals(handle()));
+      check(problems);
     }
 
     /* Whether every locale can hand a step over. */

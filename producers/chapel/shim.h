@@ -94,6 +94,8 @@ static inline int shim_await_room(shim_writer p, const char *label, double timeo
   }
 }
 
+static inline int shim_say_refusals(shim_writer p) { return shmb_say_refusals_(p); }
+
 static inline void shim_hand_over(shim_writer p, const char *label, int is_handed) {
   shmb_count_step_(p, label, is_handed);
   shmb_rotate_(p, shmb_free_slot_(p));

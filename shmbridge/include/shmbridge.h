@@ -337,7 +337,7 @@ SHMB_API shmb_status shmb_ask(shmb_producer *p, const char *request, const shmb_
  * waits, and if it succeeds the others call this too. TIMEOUT if no consumer appears within `timeout` seconds; one that
  * does has as long as it lives. FAILURE if it fails or dies. BAD_INPUT if it refuses, or the parts changed after
  * shmb_ask. In a stream, any writer calls it for the model of all steps so far, and the stream goes on. If steps were
- * left out as not valid, it sets p->model all the same, and returns BAD_INPUT once. */
+ * left out as not valid, and no push has said so, it sets p->model all the same, and returns BAD_INPUT once. */
 SHMB_API shmb_status shmb_wait(shmb_producer *p, double timeout);
 /* This writer's state now, without waiting; a dead consumer shows as SHMB_FAILED on writer 0. Several writers poll it
  * together, since a consumer reports a failure only on its own node. shmb_wait then gives that writer's outcome. */
@@ -357,8 +357,9 @@ SHMB_API shmb_status shmb_set_buffers(shmb_producer *p, int count, int when_full
 /* In place of shmb_ask, and like it on writer 0 last. Between steps, shmb_begin_parts needs no new shmb_publish. */
 SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request);
 /* Hands p->parts over as the next step, under a `label` that may be NULL, and moves p->parts to a free set.
- * It fails as shmb_wait does, once for each consumer, but only if it has to wait. Then the step is still in p->parts,
- * and this writer goes on by pushing it again. */
+ * It fails as shmb_wait does, once for each consumer, but only if it has to wait. It returns BAD_INPUT, once, if the
+ * consumer has left out earlier steps as not valid. After any failure the step is still in p->parts, and this writer
+ * goes on by pushing it again. */
 SHMB_API shmb_status shmb_push(shmb_producer *p, const char *label, double timeout);
 /* Sets p->model to the stream's newest, without waiting. The step is its mode 0. Its rank is 0 while there is none. */
 SHMB_API shmb_status shmb_latest(shmb_producer *p);

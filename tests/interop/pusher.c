@@ -24,11 +24,27 @@ static void push(int step) {
   if (p.previous_count && shmb_is_dense(&p.previous->info)) *(double *)p.previous->padded = NAN;
 }
 
+/* The fit goes on until somebody stops it. */
+static int ask_without_end(void) {
+  fill(0);
+  shmb_status status = told(shmb_ask(&p, "rank: 1\ntol: 0\nmax_iters: 1000000000\nsave: saved.npz\n", NULL));
+  if (!status) status = told(shmb_wait(&p, 60));
+  return (int)(shmb_producer_close(&p) | status);
+}
+
+/* With one buffer, a push returns only once its step is taken. */
+static void push_and_idle(void) {
+  for (int step = 0; step < 4; step++) fill(step), push(step);
+  puts("idle");
+  pause();
+}
+
 int main(int argc, char **argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (argc != 3) return 9;
   const char *mode = argv[1];
-  const int is_sparse = !strcmp(mode, "sparse"), has_rounds = !strcmp(mode, "rounds");
+  const int is_sparse = !strcmp(mode, "sparse"), is_endless = !strcmp(mode, "endless");
+  const int has_rounds = is_endless || !strcmp(mode, "rounds");
   const shmb_field field = {.order = 2,
                             .shape = {4, 3},
                             .ghosts = {!is_sparse, 2 * !is_sparse},
@@ -40,6 +56,8 @@ int main(int argc, char **argv) {
                             .stream = has_rounds ? NULL : "rank: 1\nsave: saved.npz\n"};
   shmb_status status = told(shmb_open(&p, "x.meta", &field));
   if (!status && !strcmp(mode, "alone")) return patience = 0, push(0), push(1), (int)told(shmb_producer_close(&p));
+  if (!status && is_endless) return ask_without_end();
+  if (!status && !strcmp(mode, "idle")) push_and_idle();
   for (int step = 0; !status && step < 8; step++) {
     if (is_sparse && step)
       status = shmb_begin_parts(&p, 2, field.shape, (shmb_layout){SHMB_I32, SHMB_F32, SHMB_NNZ_BY_MODES, 0, NULL});
@@ -56,7 +74,7 @@ int main(int argc, char **argv) {
     if (!status) status = shmb_ask(&p, "rank: 1\nsave: round-{round}.npz\n", NULL);
   }
   if (!strcmp(mode, "skip")) printf("skipped %d\n", (int)p.skipped);
-  if (!strcmp(mode, "bad")) told(shmb_wait(&p, 60));
+  if (!strcmp(mode, "bad")) puts("pushed all");
   if (!status && !(status = shmb_wait(&p, 60)) && !(status = shmb_latest(&p)))
     printf("%d rows\n", (int)p.model.shape[0]);
   told(status);

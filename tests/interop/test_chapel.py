@@ -69,3 +69,11 @@ def test_a_stream_with_ghosts(processes, chapel, locales, buffers):
     assert f"20 steps, last cell {144 * 0.9**19:.4f}" in producer.finish(0).stdout
     steps = np.einsum("t,i,j->tij", 0.9 ** np.arange(20), *[np.arange(1, 13)] * 2)
     np.testing.assert_allclose(sb.load_model("decay.npz")[...], steps, rtol=1e-5)
+
+
+def test_the_next_push_throws_for_a_refused_step(processes, chapel, locales):
+    producer = processes.start(chapel / "chapel-stream", "-nl", locales, "--meta=x.meta", "--buffers=1", "--decay=inf")
+    processes.run(*SHMBRIDGE, "consume", "x.meta")
+    assert "step 1 was left out: values must be finite" in producer.finish().stderr
+    assert producer.status != 0
+    assert sb.load_model("decay.npz").report["skipped"] == [1]

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, random_model
 from nodes import with_mount
 
 import shmbridge as sb
+from shmbridge.bridge.sweep import sweep
 
 STEPS = np.einsum("t,i,j->tij", np.arange(1, 9), np.arange(1, 5), np.arange(2, 5)).astype(float)
 INCLUDE = ROOT / "shmbridge/include"
@@ -55,12 +57,46 @@ def test_c_skips_and_never_waits(processes, pusher):
 
 
 @pytest.mark.parametrize("buffers", [1, 2])
-def test_c_hears_of_bad_steps_once(processes, pusher, buffers):
+def test_c_hears_of_each_bad_step_from_a_later_push(processes, pusher, buffers):
     producer = processes.start(pusher, "bad", buffers)
     serve()
-    told, result = producer.finish(0).stdout.splitlines()
-    assert told.startswith("1 step 2 was left out: values must be finite") and told.endswith("so were 1 more")
-    assert result == "6 rows" and sb.load_model("saved.npz").report["skipped"] == [2, 5]
+    first, second, last_push, result = producer.finish(0).stdout.splitlines()
+    assert first.startswith("1 step 2 was left out: values must be finite")
+    assert second.startswith("1 step 5 was left out")
+    assert (last_push, result) == ("pushed all", "6 rows")
+    assert sb.load_model("saved.npz").report["skipped"] == [2, 5]
+
+
+@pytest.mark.parametrize("mode", ["idle", "endless"])
+@pytest.mark.parametrize("victim", ["consumer", "producer"])
+def test_a_producers_save_gets_a_checkpoint_when_either_side_ends(processes, pusher, mode, victim):
+    producer = processes.start(pusher, mode, 1)
+    consumer = processes.start(*SHMBRIDGE, "consume", "x.meta")
+    if mode == "idle":
+        producer.says("idle")
+    else:
+        consumer.says("iteration")
+    if victim == "consumer":
+        consumer.signal(signal.SIGTERM)
+    else:
+        producer.signal(signal.SIGKILL)
+    assert "resume from the checkpoint" in consumer.finish().stderr
+    producer.end()
+    sweep()
+    model = sb.load_model("saved.npz")
+    assert model.stop_reason == "interrupted"
+    np.testing.assert_allclose(model[...], STEPS[:4] if mode == "idle" else STEPS[0], rtol=1e-4)
+
+
+@pytest.mark.parametrize("output", ["other.npz", "saved.npz"])
+def test_an_output_and_a_producers_save_both_get_the_checkpoint(processes, pusher, output):
+    producer = processes.start(pusher, "idle", 1)
+    consumer = processes.start(*SHMBRIDGE, "consume", "x.meta", "-o", output)
+    producer.says("idle").signal(signal.SIGKILL)
+    consumer.finish(1)
+    sweep()
+    assert {path.name for path in Path().glob("*.npz")} == {output, "saved.npz"}
+    assert sb.load_model(output).shape == sb.load_model("saved.npz").shape == (4, 4, 3)
 
 
 def test_closing_in_c_says_that_steps_are_lost(processes, pusher):
@@ -175,7 +211,7 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
     subprocess.run([mpi_compiler("mpicc"), *Path().glob("*.o"), "-lgfortran", "-lm", "-o", "writers"], check=True)
     producer = processes.start(*mpiexec(2), "./writers")
     serve()
-    for word in "streamed", "asked":
+    for word in "streamed", "refused", "asked":
         producer.says(word)
         serve()
     lines = set(producer.finish(0).stdout.splitlines())
@@ -186,6 +222,8 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
         "1 every proc's box is empty; set the field's starts and stops",
         "2 the stream ends with no consumer, and no model has its last 1 step(s)",
         "streamed 96.0",
+        "1 step 0 was left out",
+        "refused one, and took 1",
         "asked 12.0",
         "rebuilt 1 4 8 11 9 16 16 23 25 36 32 43",
     }

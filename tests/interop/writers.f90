@@ -1,6 +1,7 @@
 ! Two procs, with two rows of a 4 x 3 tensor each. Step t holds t i (j + 1).
 program writers
   use, intrinsic :: iso_c_binding
+  use, intrinsic :: ieee_arithmetic
   use shmbridge
   implicit none
   interface
@@ -49,6 +50,18 @@ program writers
   call shared%close()
   print "(a, f0.1)", "streamed ", real(step)
   flush (6)
+
+  call shared%open("x.meta", [4, 3], lower, upper, stream=["rank: 1"], comm=comm)
+  shared%values = ieee_value(0d0, ieee_positive_inf)
+  call shared%push()
+  shared%values = 1
+  call shared%push(stat=stat)
+  print "(i0, 1x, a)", stat, shared%error(1:19)
+  call shared%push()
+  call shared%wait()
+  print "(a, i0)", "refused one, and took ", size(shared%factor(1))
+  flush (6)
+  call shared%close()
 
   call shared%open("x.meta", [4, 3], lower, upper, single=.true., comm=comm)
   shared%values32 = 1

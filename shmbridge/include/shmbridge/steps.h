@@ -135,7 +135,9 @@ SHMB_API shmb_status shmb_push_as_(shmb_producer *p, const shmb_team_ *team, con
   int has_room;
   p->stream_.patience = p->skips_ ? 0 : timeout;
   for (const double began = shmb_now_();;) {
-    SHMB_TRY_(shmb_agree_(p, team, shmb_make_room_(p, label, &has_room), &has_room));
+    shmb_status status = shmb_make_room_(p, label, &has_room);
+    if (!status && !p->stream_.is_handed) status = shmb_say_refusals_(p); /* before this step goes, so it can again */
+    SHMB_TRY_(shmb_agree_(p, team, status, &has_room));
     if ((has_room || p->skips_) && !p->stream_.is_handed) {
       shmb_count_step_(p, label, has_room);
       if (!(p->stream_.is_handed = p->buffers_ == 1)) break;

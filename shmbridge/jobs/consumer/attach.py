@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from shmbridge.bridge.metadata import Metadata, PartEntry
@@ -12,7 +13,7 @@ from shmbridge.bridge.steps import PUSHED
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.consumer.holding import Holding, Node, Whole
-from shmbridge.jobs.consumer.output import producers_file
+from shmbridge.jobs.consumer.output import Checkpoints, producers_file
 from shmbridge.jobs.consumer.rendezvous import find_producer, win_round
 from shmbridge.jobs.consumer.result import write_result
 from shmbridge.jobs.endpoint import Endpoint
@@ -53,6 +54,7 @@ class Attachment(Endpoint):
         self._mapped: dict[tuple[int, str], Part | DensePart] = {}  # kept between rounds, even if the names go
         self._holding: Holding | None = None
         self.saves_to: str | None = None  # where the producer wants its model
+        self.checkpoints: Checkpoints | None = None  # of that file, once a fit of this round has begun
         self._watch: Watch | None = None
         self.round = 0
         self.parts: list[Any] = []
@@ -74,15 +76,19 @@ class Attachment(Endpoint):
                 return False
         return True
 
-    def reply(self, model: Fitted) -> None:
-        """Hand proc 0's `model` back through each node's shared memory, and raise DONE."""
+    def reply(self, model: Fitted, *, is_saved: bool = False) -> None:
+        """Hand proc 0's `model` back through each node's shared memory, and raise DONE.
+
+        If the producer asked for a file, the model goes there too, unless it `is_saved` there by `decompose` already.
+        """
         team = self.team
         with self.verb("reply"):
             (reader, claim), leads = self.current(), self.node.leads
             team.on_first(lambda: _check_reply(model, None if "stream" in self.request else self.shape))
             with team.together():
                 self.check_unchanged()
-            self.save_if_asked(model)
+            if not is_saved:
+                self.save_if_asked(model)
             if not self.is_pushed:  # otherwise the producer has had the model, and gone
                 write_result(model, self.node, reader, claim)
                 for deciding in False, True:  # DONE is raised last where it decides
@@ -92,10 +98,19 @@ class Attachment(Endpoint):
                                 reader.finish(claim, writer, result_writer=leads[0])
             self._claim = None
 
+    def producers_path(self) -> Path | None:
+        """Return the file in which the producer wants its model, once it is known to be one that may be replaced."""
+        name = self.saves_to
+        return self.team.on_first(lambda: producers_file(name, self.round)) if name else None
+
     def save_if_asked(self, model: Fitted) -> None:
-        """Where the producer has asked for that."""
-        if path := self.saves_to:
-            save_together(model, self.team.on_first(lambda: producers_file(path, self.round)), self.team)
+        """Save `model` where the producer has asked for that, in place of any checkpoint of this round."""
+        if not (path := self.producers_path()):
+            return
+        if self.checkpoints:
+            self.checkpoints.finish(model)
+        else:
+            save_together(model, path, self.team)
 
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""
@@ -196,6 +211,7 @@ class Attachment(Endpoint):
         if (name := self.request.pop("save", None)) is not None:  # found wanting now, and not after the fit
             team.on_first(lambda: producers_file(name, claim.round))
         self.saves_to = name
+        self.checkpoints = None
         self.missing_cells = Missing().cells  # the tensor's own, beside any in the request
         if self.request.get("missing") == "marked":
             self.request["missing"], self.missing_cells = self._from_decider(lambda: reader.read_missing(claim))

@@ -102,10 +102,13 @@ class Checkpoints:
         self._made_beside = path if is_new and path != output else self._made_beside
 
     def finish(self, model: Fitted) -> None:
+        """Save `model` as the output itself. If the fit goes on, as a stream may, its checkpoints replace that."""
         save_together(model, self._output.path, self._team)
         with self._team.together():
             if self._made_beside and self._is_latest(self._made_beside):
                 self._made_beside.unlink()
+            if self._team.proc == 0:
+                self._latest = self._output.path, _identity(self._output.path)
 
     def tell_how_to_resume(self) -> None:
         if self._latest:

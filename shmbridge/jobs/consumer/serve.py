@@ -55,7 +55,7 @@ def replies(
             x.fail(error)
             failure = InputError(f"the producer closed after round {x.round} had failed: {error}")
         else:
-            x.reply(last)
+            x.reply(last, is_saved=True)
             answered += 1
             yield last
         if not (serve and x.next_round()):

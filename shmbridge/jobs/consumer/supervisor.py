@@ -74,7 +74,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
             return _follow(tensor, job, peer, options, threads, blas)
         with open_engine(options.device, team, threads) as engine:
             task = Task(tensor, options, engine, guess)
-            return _Supervisor(team, job, peer).run(Search(task, job.seconds), blas)
+            return _Supervisor(team, job, peer, _checkpoints_for(job, peer, team)).run(Search(task, job.seconds), blas)
 
 
 def _follow(
@@ -89,30 +89,44 @@ def _follow(
     from shmbridge.jobs.stream.pushed import Pushed
     from shmbridge.jobs.stream.sliced import Sliced
 
+    labels, job = job.labels, job._replace(labels=None)  # the stream's model has its own
+
     def run(feed: Pushed | Sliced, watched: Peer | None) -> Fitted:
         following = Following(feed, tensor.team, options, threads, None if tensor.team.proc else job.guess, job.seconds)
-        return _Supervisor(tensor.team, job._replace(labels=None), watched).run(following, blas)  # it has its own
+        return _Supervisor(tensor.team, job, watched, _checkpoints_for(job, peer, tensor.team)).run(following, blas)
 
     if peer and peer.is_pushed:
         with closing(Pushed(peer, options.stream or 0)) as pushed:
             return run(pushed, pushed)
-    return run(Sliced(tensor, job.labels, options.stream or 0, job.stored), peer)
+    return run(Sliced(tensor, labels, options.stream or 0, job.stored), peer)
+
+
+def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Checkpoints]:
+    """Return those of the job's output, and of the file that the producer asked for if that is another."""
+    guess = cast(Striped | None, job.guess)
+    own = [Checkpoints(job.output, guess, job.labels, team)] if job.output else []
+    if not (peer and (path := peer.producers_path())):
+        return own
+    if not (job.output and job.output.path == path):
+        own.append(Checkpoints(Output(path, job.output.every if job.output else None), guess, job.labels, team))
+    peer.checkpoints = own[-1]
+    return own
 
 
 class _Supervisor:
-    def __init__(self, team: Team, job: Job, peer: Peer | None) -> None:
+    def __init__(self, team: Team, job: Job, peer: Peer | None, checkpoints: list[Checkpoints]) -> None:
         self._team, self._job, self._peer = team, job, peer
-        self._checkpoints = job.output and Checkpoints(job.output, cast(Striped | None, job.guess), job.labels, team)
+        self._checkpoints = checkpoints  # for each file that is to get the model
 
     def run(self, work: Work, blas: OneBlasThread) -> Fitted:
         try:
             self._solve(work, blas)
             model = self._model(work, None)
-            if self._checkpoints:
-                self._checkpoints.finish(model)
+            for checkpoints in self._checkpoints:
+                checkpoints.finish(model)
         except BaseException:
-            if self._checkpoints:
-                self._checkpoints.tell_how_to_resume()
+            for checkpoints in self._checkpoints[:1]:
+                checkpoints.tell_how_to_resume()
             raise
         for caveat in caveats(model, self._job.options) if self._team.proc == 0 else ():
             log.warning("%s", caveat)
@@ -126,12 +140,12 @@ class _Supervisor:
             if pause.ends_iteration and not iterates:
                 continue  # it is finished
             has_news |= pause.ends_iteration
-            is_due = has_news and not self._team.proc and self._checkpoints and self._checkpoints.is_due(pause.seconds)
+            is_due = has_news and not self._team.proc and any(each.is_due(pause.seconds) for each in self._checkpoints)
             if not self._team.any(any(own := (pending_stop(), self._failure(), bool(is_due)))):
                 continue
             signals, failures, dues = zip(*self._team.gather_all(own), strict=True)
             if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
-                if self._job.output and iterates:
+                if self._checkpoints and iterates:
                     self._last_checkpoint(work)
                 if self._job.keeps and iterates and isinstance(stop, KeyboardInterrupt):
                     interactive.kept.append(self._model(work, "interrupted"))
@@ -151,8 +165,8 @@ class _Supervisor:
     def _checkpoint(self, work: Work, stop_reason: str) -> None:
         began = time.monotonic()
         model = self._model(work, stop_reason)
-        if self._checkpoints:
-            self._checkpoints.save(model, began)
+        for checkpoints in self._checkpoints:
+            checkpoints.save(model, began)
 
     def _last_checkpoint(self, work: Work) -> None:
         """A failure here must not hide why the fit stopped."""

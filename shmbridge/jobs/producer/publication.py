@@ -226,7 +226,8 @@ class Publication(Endpoint):
         """Hand the parts over as the next step of a stream, and move `parts` to a free set. False if it was skipped.
 
         The first push gives the stream's settings, and any earlier stream's model to go on from. `timeout` is as for
-        `wait`. After an error, the step is still in `parts`, to be pushed again.
+        `wait`. If the consumer has left out an earlier step as not valid, this raises InputError, once. After any
+        error, the step is still in `parts`, to be pushed again.
         """
         patience = Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
         with self.verb("push"):
@@ -235,7 +236,7 @@ class Publication(Endpoint):
             if not self._pusher:
                 self._pusher = Pusher(self.team, self._writer, self._buffers, self._rounds, init, fit)
                 self._drain_at_exit = weakref.finalize(self, self._pusher.drain, may_fail=False)
-            return self._pusher.push(text, fit, patience)
+            return self._pusher.push(text, init, fit, patience)
 
     def latest(self) -> Fitted | None:
         """The newest model that this proc can have without waiting, if there is one yet."""

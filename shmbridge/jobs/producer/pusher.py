@@ -38,8 +38,9 @@ class Pusher:
             self._outbox = writer.open_outbox(buffers.count)
         self._told = team.on_first(lambda: writer.poll().ticket)  # the last ticket that needs no report of a failure
         rounds.ask(init, self._fit, PUSHED)
+        self._init = init
         self._model: Fitted | None = None
-        self._refusals: list[str] = []  # since the last wait
+        self._refusals: list[str] = []  # that have not been raised yet
         self._is_handed = False  # the only buffer, whose push was cut short
         self._needs_consumer = not buffers.skips  # and has not just been told that there is none
 
@@ -49,10 +50,10 @@ class Pusher:
             self._refusals.append(refusal)
         return self._outbox.held()
 
-    def push(self, label: bytes, fit: Mapping[str, Any], patience: Patience) -> bool:
+    def push(self, label: bytes, init: Model | PathLike | None, fit: Mapping[str, Any], patience: Patience) -> bool:
         buffers = self._buffers
         with self._team.together():
-            self._check_same(checked_settings(fit))
+            self._check_same(init, checked_settings(fit))
             parts = buffers.current
             if buffers.contents.missing_cells.size and self._rounds.settings.get("missing") != "none":
                 raise InputError("a stream does not do missing cells; take this step's as zeros with missing='none'")
@@ -63,6 +64,9 @@ class Pusher:
                 log.warning("%s; steps are skipped until another consumer attaches", failure)
         elif buffers.count > 1:
             self._await(lambda: buffers.spare(self.held()) > 0, patience)
+        if not self._is_handed:
+            with self._team.together():
+                self._raise_refusals()
         if not has_room:
             self._outbox.skip()
         elif not self._is_handed:
@@ -79,10 +83,7 @@ class Pusher:
         self.check_pushed()
         self._await(self._outbox.is_modelled, patience, give_up)
         with self._team.together():
-            self.held()
-            refusals, self._refusals = self._refusals, []
-            if refusals:
-                raise InputError(refusals[0] + f"; so were {len(refusals) - 1} more" * (len(refusals) > 1))
+            self._raise_refusals()
             if not (model := self.latest()):
                 raise InputError("no step of the stream was taken, so there is no model")
         return model
@@ -95,12 +96,15 @@ class Pusher:
         if self._is_handed:
             raise ShmBridgeError("the last push failed; push that step again first")
 
-    def drain(self, may_fail: bool) -> PeerError | None:
-        """Before the parts are removed, let a consumer take the steps that it was handed. Not collective."""
+    def drain(self, may_fail: bool) -> ShmBridgeError | None:
+        """Before the parts are removed, let a consumer take the steps that it was handed. Not collective.
+
+        If it `may_fail`, this returns the error to raise for steps that were lost or refused.
+        """
         if os.getpid() != self._pid:  # a forked child owns nothing
             return None
-        may_fail = may_fail and self._needs_consumer
-        patience = Patience(DEFAULT_TIMEOUT if may_fail else 0)
+        must_wait = may_fail and self._needs_consumer
+        patience = Patience(DEFAULT_TIMEOUT if must_wait else 0)
         while left := self._outbox.unmodelled():
             held, status = self.held(), self._rounds.poll()
             if self._writer.has_consumer(status):
@@ -108,14 +112,28 @@ class Pusher:
                     break
             elif patience.spent or not (status and status.state == State.READY):
                 loss = PeerError(f"the stream ends with no consumer, and no model has its last {left} step(s)")
-                if not may_fail and self._team.proc == 0:
+                if not must_wait and self._team.proc == 0:
                     log.warning("%s", loss)
-                return loss if may_fail else None
+                return loss if must_wait else None
             patience.nap()
-        self.held()
-        return None
+        refusal = self._new_refusal()
+        return refusal if may_fail else None
 
-    def _check_same(self, fit: Mapping[str, Any]) -> None:
+    def _raise_refusals(self) -> None:
+        if refusal := self._new_refusal():
+            raise refusal
+
+    def _new_refusal(self) -> InputError | None:
+        """Return one error for the steps that the consumer has left out since the last call."""
+        self.held()
+        refusals, self._refusals = self._refusals, []
+        if len(refusals) > 1:
+            return InputError(f"{refusals[0]}; so were {len(refusals) - 1} more")
+        return InputError(refusals[0]) if refusals else None
+
+    def _check_same(self, init: Model | PathLike | None, fit: Mapping[str, Any]) -> None:
+        if init is not None and self._init is None:
+            raise InputError(f"only the first push can give {spelled('init')}, since the stream has begun without it")
         for name, value in fit.items():
             if _plain(value) != _plain(self._fit.get(name)):
                 raise InputError(
