@@ -1,6 +1,6 @@
 """How good one pass is, how it compares with GenTen's, what a step costs, and whether an odd step is noticed.
 
-python benchmarks/streams.py DATA_FOLDER [quality] [genten] [steady] [odd]
+python benchmarks/streams.py DATA_FOLDER [quality] [dominant] [binary] [genten] [steady] [odd] [taxi]
 """
 
 import json
@@ -50,6 +50,35 @@ def quality(data: Path) -> None:
                 f"{method} {np.median(found[3:6]):.4f}; the default {found[6]:.4f}",
                 flush=True,
             )
+
+
+def dominant(data: Path) -> None:
+    """Real tensors with a baseline or a wild cell, and one more component for it. Errors are over the data's spread."""
+    for name, mode, rank in ("navy-winds", 0, 8), ("aminoacid", 1, 3), ("grape-hplc", 1, 6):
+        plain = real.read(data, name)
+        wild = plain.copy()
+        wild[tuple(length // 10 for length in plain.shape)] = 1e5 * plain.std()
+        cases = {"plain": (plain, rank), "baseline": (plain + 1e3 * plain.std(), rank + 1), "wild": (wild, rank + 1)}
+        for case, (x, own_rank) in cases.items():
+            models = [sb.decompose(x, own_rank, stream=mode, seed=seed) for seed in SEEDS]
+            errors = [(model[...] - x).std() / plain.std() for model in models]
+            said = np.median([(1 - model.fit) / (1 - exact_fit(model, x)) for model in models])
+            print(
+                f"{name}, {case}: {min(errors):.4f} to {max(errors):.4f}; reported as {said:.2f} times that", flush=True
+            )
+
+
+def binary(data: Path) -> None:
+    """The share of the default whole fit's gain over a constant that one pass gets. A count over 0 is taken as 1."""
+    for name, rank in ("contacts", 8), ("kinship", 10), ("flights-3d", 8), ("flights-5d", 8):
+        counts = real.read(data, name)
+        x = sb.SparseTensor(counts.coords, np.ones(counts.nnz), counts.shape)
+        for loss in "bernoulli-odds", "bernoulli-logit":
+            whole = sb.diagnose(sb.decompose(x, rank, loss=loss), x).explained
+            models = [sb.decompose(x, rank, loss=loss, stream=0, seed=seed) for seed in SEEDS]
+            shares = [sb.diagnose(model, x).explained / whole for model in models]
+            step = 1e3 * np.median([model.report["seconds"]["solve"] for model in models]) / x.shape[0]
+            print(f"{name}, {loss}: {min(shares):.2f} to {max(shares):.2f} of {whole:.3f}, at {step:.1f} ms a step")
 
 
 def genten(data: Path) -> None:
@@ -117,5 +146,15 @@ def odd(data: Path) -> None:
         print(f"{loss}: its score over the next worst is at least", *np.min(found, axis=0).round(1), "(stream, score)")
 
 
+def taxi(data: Path) -> None:
+    """Its labelled events are the marathon, Thanksgiving, Christmas, New Year and the blizzard of 2015-01-27."""
+    x = sb.read(data / "taxi.csv.gz", modes=["timestamp:day", "timestamp:hour"], value="value")
+    for loss in "gaussian", "poisson":
+        for rank in 3, 6, 16:
+            scores = sb.decompose(x, rank, loss=loss, stream=0).scores
+            worst = (f"{x.labels.text(0, day)} ({scores[day]:.0f})" for day in np.argsort(-scores)[:5])
+            print(f"{loss}, rank {rank}:", *worst)
+
+
 if __name__ == "__main__":
-    real.run_parts(__doc__, quality, genten, steady, odd)
+    real.run_parts(__doc__, quality, dominant, binary, genten, steady, odd, taxi)

@@ -27,7 +27,7 @@ def score(
     as_json: options.Json = False,
     reading: dict[str, Any],
 ) -> None:
-    """List how well a model explains each slice of new data, the worst first."""
+    """List how surprising each slice of new data is to a model, the worst first."""
     options.refuse_to_overwrite(output, path, source, missing)
     model = load_model(path)
     name = model.labels.names[model.labels.mode_meant(mode)]
@@ -46,5 +46,5 @@ def score(
     if count := new.report["scores"].count(None):
         lines["unscored"] = f"{count:,} slice(s), whose cells are all missing or at unseen labels"
     table = [(name, "score"), *((label, f"{value:.4g}") for label, value in worst[:top])]
-    heading = "the worst first; a score of 0 is exact, and 1 is no better than the slice's mean"
+    heading = "the worst first; a score counts standard deviations from what is usual"
     show_result(result, lines, as_json, reports.in_sections([(heading, table)]))

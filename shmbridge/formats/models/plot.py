@@ -68,7 +68,7 @@ def figure_of(model: Fitted, unit: str | None, overlay: bool) -> Any:
     charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
     if (scores := model.scores) is not None:
         line, name = {"": (range(len(scores)), scores.tolist())}, model.labels.names[model.report["scored_mode"]]
-        charts.append(Chart("how badly each was explained", short(name), "score", line))
+        charts.append(Chart("how surprising each was", short(name), "score", line))
     by_slice, modes = family.by_slice(model), [ModeAxis(model, mode) for mode in range(len(model.shape))]
     rows = ([_OVERLAY_INCHES] if overlay else [_ROW_INCHES] * len(titles)) + [_ROW_INCHES] * len(by_slice)
     heights = [_TOP_INCHES] * bool(charts) + [0.3 + sum(rows)]

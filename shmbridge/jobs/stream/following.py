@@ -19,7 +19,7 @@ from shmbridge.solvers.stream.state import State
 from shmbridge.solvers.stream.step import Step
 from shmbridge.solvers.stream.stream import Stream
 from shmbridge.tensor import Model
-from shmbridge.tensor.labels.labels import MIDNIGHT, composed
+from shmbridge.tensor.labels.labels import MIDNIGHT, composed, printable
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,10 @@ class Following:
             self._stream.note(step_name=feed.mode_name or state.step_name)
         if not self._is_same_source():
             self._stream.note(run=feed.run, pushes=0, is_repeating=True)
-        self._earlier = {_key(label): row for row, label in enumerate(state.labels) if label is not None}
+        self._earlier: dict[str, list[int]] = {}  # the numbers of the steps that the model came with, by label
+        for number, label in enumerate(state.labels):
+            if label is not None:
+                self._earlier.setdefault(_key(label), []).append(number)
         self._passed_over = 0
 
     def _is_same_source(self) -> bool:
@@ -64,7 +67,7 @@ class Following:
         back = next((back for back, mark in enumerate(marks) if mark), None)
         if not is_same or back is None:
             return is_same
-        return self._stream.is_repeated_by(feed.step(len(marks) - 1 - back), -1 - back)
+        return self._stream.repeats_any(feed.step(len(marks) - 1 - back), [-1 - back])
 
     def pauses(self) -> Iterator[Pause]:
         feed, stream = self._feed, self._stream
@@ -84,7 +87,7 @@ class Following:
         if feed.count:  # the same tensor again would be new steps
             stream.note(run="")
         if self._passed_over:
-            log.warning("passed over %d step(s), whose labels the model has already", self._passed_over)
+            log.warning("passed over %d step(s), which the model has already", self._passed_over)
         yield Pause(0.0, False)
 
     def _deal_with(self, number: int, presence: Presence) -> float:
@@ -119,13 +122,25 @@ class Following:
         return True
 
     def _is_repeated(self, step: Step) -> bool:
-        """A producer that starts again from its own checkpoint repeats its first steps. Files may overlap anywhere."""
+        """Say whether the model has this step already, under the same label and with the same data.
+
+        A producer that starts again from its own checkpoint repeats its first steps. Files may overlap anywhere.
+        """
         stream, is_file = self._stream, bool(self._feed.count)
         may_repeat = step.label is not None and (is_file or stream.state.is_repeating)
-        row = self._team.broadcast(self._earlier.get(_key(step.label or "")) if may_repeat else None)
-        if row is not None and is_file and not stream.is_repeated_by(step, row):
+        numbers = self._team.broadcast(self._earlier.get(_key(step.label or "")) if may_repeat else None)
+        if not numbers:
+            return False
+        if stream.repeats_any(step, numbers):
+            return True
+        if is_file:
             raise InputError("the model has a step of this label already, with other data; give new steps new labels")
-        return row is not None
+        if self._team.proc == 0:  # a file can be labelled anew and read again, but a pushed step would be gone
+            log.warning(
+                "the model has a step %s already, with other data; this step and all after it are taken as new",
+                printable(step.label or ""),
+            )
+        return False
 
     def _latest(self) -> Model | None:
         return self.model("running") if self._team.broadcast(bool(self._stream.state.labels)) else None

@@ -1,12 +1,55 @@
-"""How badly a model explains each slice of a mode, beside a constant."""
+"""How surprising a slice is: its misfit and its row, each against those of other slices.
+
+A score is in robust standard deviations. docs/streams.md has the formulas.
+"""
 
 import numpy as np
 
 from shmbridge.tensor import Matrix
 
-WORST = 1000.0  # where the constant is exact
+NEIGHBOURS = 3  # a row is familiar once so many are near it, so that one odd slice does not excuse the next
+MOST_MAGNIFIED = 10  # the distance of a row that is far smaller than its neighbour
+ORDINARY = 0.8  # the share of departures that give the spread. A median would leave out all weekends
+DEVIATIONS_OF_ORDINARY = 1.2816  # that share of a normal distribution lies within so many standard deviations
+RESOLUTION = 1e-6  # of a slice's norm. Misfits and distances come from differences of squares, and lose half the digits
 
 
-def as_score(excess: Matrix, of_constant: Matrix, rounding: Matrix | float) -> Matrix:
-    """0 is exact, and 1 is no better than the constant."""
-    return np.where(excess > rounding, excess / np.maximum(of_constant, np.abs(excess) / WORST + 1e-300), 0)
+def median(values: Matrix) -> float:
+    """Return the median. For a few values this is much faster than numpy's, and a stream needs several in each step."""
+    ordered = np.sort(values)
+    return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
+def distances_to_familiar(rows: Matrix, known: Matrix, gram: Matrix, neighbours: int = NEIGHBOURS) -> Matrix:
+    """Return each row's distance from its third nearest among the `known` ones, or from the farthest if they are fewer.
+
+    The distance between rows a and b is that between the slices which they stand for: √((a - b)ᵀ `gram` (a - b)).
+    If a is the smaller, this is multiplied by |b| / |a|, so that a tenth of the usual is as far off as ten times.
+    """
+    weighted = known @ gram
+    known_squares = np.abs(np.einsum("ir,ir->i", weighted, known))
+    own_squares = np.abs(np.einsum("ir,ir->i", rows @ gram, rows))
+    squares = own_squares[:, None] + known_squares - 2 * rows @ weighted.T
+    place = min(neighbours, len(known)) - 1
+    nearest = np.argpartition(squares, place, axis=1)[:, place]
+    ratios = known_squares[nearest] / np.maximum(own_squares, known_squares[nearest] / MOST_MAGNIFIED**2 + 1e-300)
+    return np.asarray(np.sqrt(np.abs(squares[np.arange(len(rows)), nearest]) * np.maximum(ratios, 1)))
+
+
+def departures(values: Matrix, usual: Matrix | float, rounding: Matrix | float) -> Matrix:
+    """Return how far `values` lie above the `usual` one, as √(2 + 2 value / usual) - 2.
+
+    The root shortens the long upper tail that misfits have. Differences within `rounding` count for little.
+    """
+    return np.asarray(2 * np.sqrt(1 + (values - usual) / (2 * usual + rounding + 1e-150)) - 2)
+
+
+def spread_of(known: Matrix) -> float:
+    """Return the standard deviation of the `known` departures, robustly. It is made wider the fewer they are."""
+    ordinary = float(np.sort(np.abs(known))[int(ORDINARY * (len(known) - 1))]) if len(known) else 0.0
+    return ordinary / DEVIATIONS_OF_ORDINARY + 1 / (len(known) + 1)
+
+
+def score_of(misfits: Matrix, distances: Matrix) -> Matrix:
+    """Join two standardised departures. A misfit can be too small, as when sensors die, but no row is too familiar."""
+    return np.asarray(np.hypot(misfits, np.maximum(distances, 0)))

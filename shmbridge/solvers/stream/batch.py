@@ -21,6 +21,13 @@ class Batch:
         """Weighted cells that stand for all, if that is how it is given."""
         return next((p for p in self._pieces if isinstance(p, Listed) and p.is_sample), None)
 
+    @property
+    def cells(self) -> Listed:
+        """The one list that holds all of the steps, if they have waited on proc 0."""
+        (cells,) = self._pieces
+        assert isinstance(cells, Listed)
+        return cells
+
     def products(self, stack: Stack, mode: int) -> Matrix:
         """The MTTKRP."""
         return self._call("products", stack, mode, stack.offsets[mode + 1])[0][stack.offsets[mode] :]

@@ -45,6 +45,8 @@ class Catalogue:
     def unused(self, indices: Indices) -> Indices:
         is_known = indices < self.length
         is_known[is_known] = self._rows[indices[is_known]] > 0
+        if is_known.all():  # as in most steps
+            return indices[:0]
         return np.unique(indices[~is_known])
 
     def grow(self, length: int, texts: Sequence[str], indices: Indices) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shmbridge.solvers.cp.starts.narrowing import by_merging
 from shmbridge.solvers.stream.batch import Batch
-from shmbridge.solvers.stream.folding import Folded, Folding, Summary, grams_of, widened
+from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, grams_of, widened
 from shmbridge.solvers.stream.pieces import Listed, Stack
 from shmbridge.tensor import Matrix
 
@@ -24,7 +24,7 @@ TINY = 1e-300
 
 
 class Counts(Folding):
-    def project(self, stack: Stack, batch: Batch, total: float) -> float:
+    def project(self, stack: Stack, gram: Matrix, batch: Batch, total: float) -> float:
         previous = np.full((1, self.width), total / self.width)
         stack[0] = previous
         for age in range(PROJECTIONS * (2 if batch.sample else 1)):
@@ -33,12 +33,13 @@ class Counts(Folding):
             stack[0], previous = _as_large(_pushed(counts, previous, age), counts), counts
         return loss
 
-    def fold(self, past: Summary, batch: Batch, rows: Matrix, random: np.random.Generator, effort: int) -> Folded:
+    def fold(self, past: Summary, batch: Batch, rows: Matrix, background: Background) -> Folded:
         width = len(past.gram)
         draws = self.width - width + -(-self.width // WIDTH_PER_DRAW)
-        stack = self._start(past, batch, rows, draws, random)
+        stack = self._start(past, batch, rows, draws, background.random)
         held = widened(np.concatenate([0 * rows, *(factor * past.masses for factor in past.factors)]), draws)
-        previous, sweeps = stack.matrix.copy(), effort * SWEEPS * (2 if batch.sample else 1)
+        previous = stack.matrix.copy()
+        sweeps = background.effort * SWEEPS * (2 if batch.sample else 1)
         for age in [*range(sweeps - 1), 0]:  # the last step is a plain one, since it is what the summary keeps
             counts, loss = self._allocation(stack, batch, len(past.factors) + 1)
             counts += held

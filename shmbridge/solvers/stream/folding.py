@@ -9,9 +9,13 @@ from shmbridge.solvers.gcp import deviance
 from shmbridge.solvers.stream.batch import Batch
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.pieces import Listed, Stack
+from shmbridge.solvers.stream.step import Totals
+from shmbridge.solvers.stream.step_rows import StepRows
 from shmbridge.tensor import Matrix
 
 LEAST_SPARE = 4  # components beyond the model's rank
+COPIES = 8  # of the wide factors, in a fold
+FEW_VALUES = 256  # whose least loss is kept, since finding one can take longer than the step
 
 
 class Summary(NamedTuple):
@@ -36,27 +40,63 @@ class Folded(NamedTuple):
     loss: float  # of the new steps, plus about what the earlier ones have lost
 
 
+class Background(NamedTuple):
+    """What a fold needs to know of the stream, beside its summary."""
+
+    random: np.random.Generator
+    effort: int  # multiplies the sweeps
+    earlier_rows: StepRows
+    ordinary_excess: float  # new steps whose loss lies further above its least hold something that the model lacks
+
+
 class Folding:
     """Runs on proc 0. Unless it is of a sample, a loss leaves out the term that only the data decide."""
+
+    starts_from_typical_row = False  # in a projection. Otherwise it chooses its own start
 
     def __init__(self, options: StreamOptions) -> None:
         self.options, self.loss, self.rank = options, options.loss, options.rank
         self.width = self.rank + max(self.rank, LEAST_SPARE)
+        self._least_by_value: dict[float, float] = {}
 
-    def prepare(self, summary: Summary) -> None:
-        """For many calls of `project`, none of which should visit every row."""
+    def entries_per_fold(self, lengths: Sequence[int]) -> int:
+        """Return how many entries are worth the work on all rows of factors of these `lengths`."""
+        return self.rank * sum(lengths)
 
-    def project(self, stack: Stack, batch: Batch, total: float) -> float:
-        """Fit only the row of one step, whose data add up to `total`, in place. Returns its loss."""
+    def bytes_per_fold(self, lengths: Sequence[int]) -> int:
+        return 8 * COPIES * self.width * (sum(lengths) + self.width)
+
+    def project(self, stack: Stack, gram: Matrix, batch: Batch, total: float) -> float:
+        """Fit only the row of one step, whose data add up to `total`, in place, and return its loss.
+
+        `gram` is the product of the other modes' Gram matrices.
+        """
         raise NotImplementedError
 
-    def fold(self, past: Summary, batch: Batch, rows: Matrix, random: np.random.Generator, effort: int) -> Folded:
-        """The `rows` are the steps' projections. `effort` multiplies the sweeps."""
+    def fold(self, past: Summary, batch: Batch, rows: Matrix, background: Background) -> Folded:
+        """Fit one model to the `past` and to new steps, whose `rows` are their projections."""
         raise NotImplementedError
 
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
         """Factors of the rank that was asked for, the step's first, and about how much they add to the loss."""
         raise NotImplementedError
+
+    def least_loss(self, batch: Batch, totals: Totals) -> float:
+        """Return the loss of the steps in `batch` under a model that suits every cell."""
+        if batch.sample:
+            return self.least_loss_of(batch.sample)
+        return -totals.squares if self.options.is_least_squares else totals.sum - totals.logs
+
+    def least_loss_of(self, sample: Listed) -> float:
+        values, places = np.unique(sample.values, return_inverse=True)
+        if values.size > FEW_VALUES:
+            return float(sample.weights @ deviance.least(self.loss, values)[places])
+        known = self._least_by_value
+        if len(known) > FEW_VALUES:
+            known.clear()
+        if unknown := [value for value in values.tolist() if value not in known]:
+            known.update(zip(unknown, deviance.least(self.loss, np.array(unknown)).tolist(), strict=True))
+        return float(sample.weights @ np.array([known[value] for value in values.tolist()])[places])
 
     def loss_of(self, sample: Listed, model: Matrix) -> float:
         with np.errstate(all="ignore"):

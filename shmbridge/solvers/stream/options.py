@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError, spelled
+from shmbridge.kernels.losses import BINARY
 from shmbridge.solvers.method import Method
 from shmbridge.solvers.options import DEFAULT_RANK, Nonneg, Options, Rank
 from shmbridge.solvers.settings import MODE, Check, Setting, only
@@ -27,7 +28,16 @@ class StreamOptions(Options):
             raise InputError(f"a stream needs {spelled('stream')}, or a producer that pushes its steps")
         if not isinstance(values.get("rank", 0), int):
             raise InputError("a stream has one rank, since it sees each step once; choose it on some of the steps")
+        if values.get("dtype", cls.dtype) != "float64":
+            raise InputError(
+                f"a stream solves in float64, so {spelled('dtype', values['dtype'])} does not apply. "
+                "Its steps may be float32 all the same"
+            )
         return cls(**values)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.loss.built_in and self.loss.domain is BINARY
 
     @property
     def is_sampled(self) -> bool:

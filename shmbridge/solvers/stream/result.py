@@ -27,12 +27,21 @@ def model_of(stream: Stream, report: Mapping[str, Any]) -> Model:
     kind = "dense" if state.is_dense else "sparse"
     model.report = {**report, "kind": kind, "shape": list(model.shape), "nnz": state.entries, "iterations": len(rows)}
     model.report |= {"scored_mode": place, "scores": list(state.scores), "skipped": list(state.skipped)}
-    if options.forget == 1 and options.is_least_squares and state.totals.squares:
-        model.report["fit"] = 1 - math.sqrt(max(1 + loss / state.totals.squares, 0))
+    model.report |= _figures(stream, loss, math.prod(model.shape))
     if columns := cancelling(model):
         model.report["cancelling"] = columns
     model.stream_state = encoded(state.records())
     return model
+
+
+def _figures(stream: Stream, loss: float, cells: int) -> dict[str, float]:
+    """Estimate how well the model explains all steps, where the stream's sums allow that."""
+    options, totals = stream.options, stream.state.totals
+    if options.forget < 1 or options.is_sampled or not totals.squares:
+        return {}
+    if options.is_least_squares:
+        return {"fit": 1 - math.sqrt(max(1 + loss / totals.squares, 0))}
+    return {"misfit": math.sqrt(max(loss - totals.sum + totals.logs, 0) / cells)}
 
 
 def _narrowed(stream: Stream) -> tuple[list[Matrix], float]:

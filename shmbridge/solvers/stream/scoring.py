@@ -1,40 +1,57 @@
-"""A step's score: the deviance that a model leaves in it, over what its own mean would leave."""
+"""A step's score: how far its misfit and its row lie from those of the steps before it."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.solvers.gcp import deviance
-from shmbridge.solvers.selection.scores import as_score
-from shmbridge.solvers.stream.folding import Folding
-from shmbridge.solvers.stream.pieces import Listed
-from shmbridge.solvers.stream.step import Totals
+from shmbridge.solvers.selection.scores import (
+    RESOLUTION,
+    departures,
+    distances_to_familiar,
+    median,
+    score_of,
+    spread_of,
+)
+from shmbridge.tensor import Matrix
 
-FEW_VALUES = 256  # whose least loss is kept, since finding one can take longer than the step
+RECENT = 100  # the steps whose rows are familiar, and whose departures give the spread
+LATEST = 7  # the steps that say what is usual. They are few, since a model's misfit drifts as it learns
 
 
-class Scorer:
-    def __init__(self, folding: Folding, is_least_squares: bool) -> None:
-        self._folding, self._is_least_squares, self._least = folding, is_least_squares, dict[float, float]()
+class Measures(NamedTuple):
+    """What the model before a step made of it. A table of them has one row for each step."""
 
-    def __call__(self, loss: float, step: Totals, sample: Listed | None) -> float:
-        """The `loss` is as a `Folding` gives it."""
-        mean = step.sum / step.cells if step.cells else 0.0
-        if sample:
-            level = self._folding.loss.link(mean or 1e-10)
-            least, of_mean = self._least_loss(sample), self._folding.loss_of(sample, np.array(level))
-        elif self._is_least_squares:
-            least, of_mean = -step.squares, mean * (mean * step.cells - 2 * step.sum)
-        else:
-            least, of_mean = step.sum - step.logs, mean * step.cells - step.sum * math.log(mean or 1)
-        return float(as_score(np.array(loss - least), np.array(of_mean - least), 1e-13 * abs(least)))
+    misfit: float  # the root of the loss that its row leaves, above the least that its values allow
+    distance: float  # of that row from the familiar ones
+    misfit_departure: float  # from what was usual
+    distance_departure: float
 
-    def _least_loss(self, sample: Listed) -> float:
-        loss, (values, places) = self._folding.loss, np.unique(sample.values, return_inverse=True)
-        if values.size > FEW_VALUES:
-            return float(sample.weights @ deviance.least(loss, values)[places])
-        if len(self._least) > FEW_VALUES:
-            self._least.clear()
-        if news := [value for value in values.tolist() if value not in self._least]:
-            self._least.update(zip(news, deviance.least(loss, np.array(news)).tolist(), strict=True))
-        return float(sample.weights @ np.array([self._least[value] for value in values.tolist()])[places])
+
+def scored(
+    excess: float, row: Matrix, recent_rows: Matrix, gram: Matrix, earlier: Matrix
+) -> tuple[Measures, float | None]:
+    """Measure a step whose `row` leaves an `excess` loss, and score it against the table of `earlier` measures.
+
+    `gram` is the product of the other modes' Gram matrices. The first step to be measured has no score.
+    """
+    misfit = math.sqrt(max(excess, 0))
+    distance = float(distances_to_familiar(row, recent_rows, gram)[0])
+    if not len(earlier):
+        return Measures(misfit, distance, 0.0, 0.0), None
+    misfits, distances, misfit_departures, distance_departures = earlier.T
+    usual = np.array([median(misfits[-LATEST:]), median(distances[-LATEST:])])
+    size = math.sqrt(abs(np.vdot(row @ gram, row))) + misfit + distance
+    own = departures(np.array([misfit, distance]), usual, RESOLUTION * size)
+    score = score_of(own[0] / spread_of(misfit_departures), own[1] / spread_of(distance_departures))
+    maturity = len(earlier) / (len(earlier) + LATEST)  # a young model has too few steps to know what is usual
+    return Measures(misfit, distance, *own.tolist()), maturity * float(score)
+
+
+def misfits_in(table: Matrix) -> Matrix:
+    return table[:, Measures._fields.index("misfit")]
+
+
+def rescaled(table: Matrix, by: float) -> Matrix:
+    """Return the measures that steps would have had under least squares, if their values were multiplied `by` this."""
+    return np.asarray(table * Measures(by, by, 1, 1))

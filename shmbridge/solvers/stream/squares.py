@@ -3,44 +3,48 @@
 Another loss with free factors is fitted through quadratics that lie above it.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.starts.narrowing import by_dropping
 from shmbridge.solvers.stream.batch import Batch
-from shmbridge.solvers.stream.folding import Folded, Folding, Summary, grams_of, widened
-from shmbridge.solvers.stream.narrowing import DEAD, GUARD, narrowed, solved
+from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, grams_of, widened
+from shmbridge.solvers.stream.narrowing import DEAD, GUARD, ROUNDING, WORTHWHILE, narrowed, solved
 from shmbridge.solvers.stream.pieces import Stack
 from shmbridge.tensor import Matrix
 
 SWEEPS, SAMPLED_SWEEPS, SAMPLED_PROJECTIONS = 2, 5, 6
 WIDTH_PER_DRAW = 8
-EXACT = 1e-6  # of the data's squares: a gain that is not worth a sweep
-MORE_SWEEPS, WORTHWHILE = 4, 0.1  # times the least, while each takes away this share of the error
+MORE_SWEEPS = 4  # times the least, while each is worthwhile
+MOST_LONE_SWEEPS = 30  # for dominant components, while the others stay still
+
+Solve = Callable[[Matrix, Matrix, Matrix], Matrix]
 
 
 class Squares(Folding):
-    def prepare(self, summary: Summary) -> None:
-        self._gram = grams_of(summary.factors).prod(axis=0)
-
-    def project(self, stack: Stack, batch: Batch, total: float) -> float:
+    def project(self, stack: Stack, gram: Matrix, batch: Batch, total: float) -> float:
         stack[0] = np.zeros(1)
         data = _Data(self, batch, stack)
         for _ in range(SAMPLED_PROJECTIONS if batch.sample else 1):
-            data.update(0, self._gram, 0.0, 0.0)
-        return data.loss(self._gram)
+            data.update(0, gram, 0.0, 0.0)
+        return data.loss(gram)
 
-    def fold(self, past: Summary, batch: Batch, rows: Matrix, random: np.random.Generator, effort: int) -> Folded:
-        width = len(past.gram)
-        draws = self.width - width + -(-self.width // WIDTH_PER_DRAW)
-        stack = Stack([widened(rows, draws), *(np.hstack([f, _drawn(f, draws, random)]) for f in past.factors)])
-        fit = _Joint(past, stack, np.eye(width, width + draws), _Data(self, batch, stack))
-        fit.update_steps()
-        least = effort * (SAMPLED_SWEEPS if batch.sample else SWEEPS)
-        for sweep in range(1, least * (1 if batch.sample else MORE_SWEEPS) + 1):
-            error = fit.error
+    def fold(self, past: Summary, batch: Batch, rows: Matrix, background: Background) -> Folded:
+        stack = Stack([rows, *past.factors])
+        turn = np.eye(len(past.gram))
+        if background.ordinary_excess < math.inf:
+            stack, turn = self._with_dominant(past, batch, stack, turn, background)
+        draws = max(self.width - turn.shape[1], 0) + math.ceil(self.width / WIDTH_PER_DRAW)
+        fit = self._with_drawn(past, batch, stack, turn, draws, background.random)
+        fewest = background.effort * (SAMPLED_SWEEPS if batch.sample else SWEEPS)
+        for sweep in range(1, fewest * (1 if batch.sample else MORE_SWEEPS) + 1):
+            error = fit.loss + batch.squares
             fit.sweep()
-            if sweep >= least and fit.error > (1 - WORTHWHILE) * error - EXACT * batch.squares:
+            if sweep >= fewest and not fit.has_gained(error, fit.loss + batch.squares):
                 break
         (fit := fit.narrowed(self.width)).sweep()
         lengths = np.sqrt(np.einsum("krr->kr", fit.grams[1:]))
@@ -49,8 +53,48 @@ class Squares(Folding):
         summary = Summary(factors, fit.step_gram() * sizes * sizes[:, None], np.zeros(0))
         return Folded(summary, fit.stack[0] * sizes, fit.turn * sizes, fit.loss)
 
+    def _with_dominant(
+        self, past: Summary, batch: Batch, stack: Stack, turn: Matrix, background: Background
+    ) -> tuple[Stack, Matrix]:
+        """Give each pattern that dominates the residual a component of its own, while those of the past stay still.
+
+        ALS would turn all components towards such a pattern, be it a baseline or one wild cell. They would then lose
+        what they held, and be too nearly parallel to learn anything else.
+        """
+        least = self.least_loss_of(batch.sample) if batch.sample else -batch.squares
+        for _ in range(self.rank):
+            fit = self._with_drawn(past, batch, stack, turn, 1, background.random)
+            without = fit.loss - least
+            if without <= background.ordinary_excess:
+                break
+            for sweep in range(MOST_LONE_SWEEPS):
+                before = fit.loss - least
+                fit.sweep(only_new=True)
+                if sweep and not fit.has_gained(before, fit.loss - least):  # the first may only find the direction
+                    break
+            stack, turn = fit.stack, fit.turn
+            if not fit.has_gained(without, fit.loss - least):
+                break
+        return stack, turn
+
+    def _with_drawn(
+        self, past: Summary, batch: Batch, stack: Stack, turn: Matrix, count: int, random: np.random.Generator
+    ) -> "_Joint":
+        """Begin a fit with `count` random components beside those in `stack`."""
+        rows, *factors = stack.factors
+        wider = Stack([widened(rows, count), *(np.hstack([f, _drawn(f, count, random)]) for f in factors)])
+        fit = _Joint(past, wider, widened(turn, count), _Data(self, batch, wider))
+        fit.update_steps()
+        return fit
+
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
         return narrowed(past, rows, self.rank, self.options.nonneg, self.options.forget, random)
+
+
+def _solved_from(first: int, sums: Matrix, gram: Matrix, rows: Matrix) -> Matrix:
+    """Do as `solved` does, but leave the columns before the `first` as they are."""
+    rest = sums[:, first:] - rows[:, :first] @ gram[:first, first:]
+    return np.hstack([rows[:, :first], solved(rest, gram[first:, first:], rows[:, first:])])
 
 
 def _drawn(factor: Matrix, count: int, random: np.random.Generator) -> Matrix:
@@ -71,12 +115,14 @@ class _Data:
     def with_stack(self, stack: Stack) -> "_Data":
         return _Data(self._squares, self.batch, stack, self.weight)
 
-    def update(self, mode: int, gram: Matrix, other_gram: Matrix | float, other_sums: Matrix | float) -> None:
+    def update(
+        self, mode: int, gram: Matrix, other_gram: Matrix | float, other_sums: Matrix | float, solve: Solve = solved
+    ) -> None:
         """Solve for a mode. `gram` is that of the other modes on these steps, and the rest is from other terms."""
         stack, sample = self._stack, self._sample
         if not sample:
             products = self.batch.products(stack, mode)
-            stack[mode] = solved(products + other_sums, gram + other_gram, stack[mode])
+            stack[mode] = solve(products + other_sums, gram + other_gram, stack[mode])
             self._inner = float(np.vdot(products, stack[mode]))
             return
         before, sums = stack[mode].copy(), np.zeros((stack.offsets[mode + 1], len(gram)))
@@ -84,7 +130,7 @@ class _Data:
         gradient = sums[stack.offsets[mode] :]
         for _ in range(60):  # until the quadratic is steep enough
             pull = self.weight * before @ gram - gradient / 2 + other_sums
-            stack[mode] = solved(pull, self.weight * gram + other_gram, before)
+            stack[mode] = solve(pull, self.weight * gram + other_gram, before)
             step, model = stack[mode] - before, sample.model(stack)
             loss, moved = self._squares.loss_of(sample, model), float(np.vdot(step @ gram, step))
             if (bend := loss - self._loss - float(np.vdot(gradient, step))) <= 1.5 * self.weight * moved:
@@ -110,18 +156,24 @@ class _Joint:
         self.grams = grams_of(stack.factors)
         self._crosses = np.array([old.T @ new for old, new in zip(past.factors, stack.factors[1:], strict=True)])
         self._past_size = float(np.vdot(past.gram, grams_of(past.factors).prod(axis=0)))
-        self.loss = self.error = 0.0  # the error has the data's squares too
+        self.loss = 0.0
+
+    def has_gained(self, before: float, after: float) -> bool:
+        """Say whether an error fell by a worthwhile share, and by more than rounding could explain."""
+        return after < (1 - WORTHWHILE) * before - ROUNDING * (self._past_size + abs(self.loss))
 
     def step_gram(self) -> Matrix:
         return np.asarray(self.turn.T @ self._past.gram @ self.turn + self._data.weight * self.grams[0])
 
-    def sweep(self) -> None:
+    def sweep(self, only_new: bool = False) -> None:
+        """Update every mode once. With `only_new`, the components of the past change only their step rows."""
+        solve: Solve = partial(_solved_from, len(self._past.gram)) if only_new else solved
         stack, grams, weighted = self.stack, self.grams, self._past.gram @ self.turn
         for mode, old in enumerate(self._past.factors, 1):
             others, past_sums = all_but(mode - 1, grams[1:]), old @ (weighted * all_but(mode - 1, self._crosses))
             past_gram, gram = self.turn.T @ weighted * others, grams[0] * others
             # A ridge on the past would shrink it again in every fold.
-            self._data.update(mode, gram, past_gram + self._ridge(gram), past_sums)
+            self._data.update(mode, gram, past_gram + self._ridge(gram), past_sums, solve)
             grams[mode], self._crosses[mode - 1] = stack[mode].T @ stack[mode], old.T @ stack[mode]
         self.update_steps()
 
@@ -132,7 +184,6 @@ class _Joint:
         self.grams[0], squares, own = self.stack[0].T @ self.stack[0], data.batch.squares, data.loss(gram)
         moved = self._past_size + np.vdot(self._past.gram @ self.turn, self.turn @ gram - 2 * crosses)
         self.loss = max(float(moved), 0) + own
-        self.error = self.loss + squares
         self._guard = GUARD if data.batch.sample else GUARD * min(max(own + squares, 0) / (squares + DEAD), 1)
 
     def _ridge(self, gram: Matrix) -> Matrix:

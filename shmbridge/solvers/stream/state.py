@@ -10,8 +10,10 @@ from shmbridge.solvers.stream.catalogue import Catalogue
 from shmbridge.solvers.stream.folding import Folded, Summary
 from shmbridge.solvers.stream.pieces import Listed
 from shmbridge.solvers.stream.records import Record, decoded
+from shmbridge.solvers.stream.scoring import RECENT, Measures, rescaled
 from shmbridge.solvers.stream.step import Totals
 from shmbridge.solvers.stream.step_rows import StepRows
+from shmbridge.solvers.stream.versions import VERSION, migrated
 from shmbridge.tensor import Matrix
 
 _FACTS = (
@@ -27,7 +29,7 @@ _FACTS = (
     "entries",
     "is_dense",
 )
-_BY_STEP = "labels", "marks", "scores", "skipped"
+_BY_STEP = "labels", "marks", "fingerprints", "scores", "skipped"
 
 
 class State:
@@ -42,10 +44,13 @@ class State:
         self.totals = Totals()
         self.catalogues: list[Catalogue] = []
         self.summary, self.rows = Summary.empty(0), StepRows()
-        self.labels: list[str | None] = []  # of the steps that were taken, as are the next two
+        self.labels: list[str | None] = []  # of the steps that were taken, as are the next three
         self.marks: list[float] = []
+        self.fingerprints: list[float | None] = []
         self.scores: list[float | None] = []
         self.skipped: list[int] = []
+        self.measures = np.zeros((0, len(Measures._fields)))  # of the recent steps that met a model
+        self.recent_rows = np.zeros((0, 0))  # of the recent steps, waiting or not. They follow from the rest
         self.waiting: list[Record] = []  # small steps, until there are enough to fold
         self.waiting_entries, self.waiting_weight = 0, 0.0
 
@@ -53,7 +58,7 @@ class State:
     def of(cls, data: bytes) -> "State":
         state = cls()
         try:
-            for record in decoded(data):
+            for record in migrated(decoded(data)):
                 state.apply(record)
             coords = state.window()[0].coords if state.waiting else np.zeros((0, len(state.lengths) + 1))
             if not ((coords >= 0) & (coords < [len(state.waiting), *state.lengths])).all():  # kernels check nothing
@@ -92,12 +97,16 @@ class State:
             self.summary = Summary(factors, record["gram"], record["masses"])
             self.rows.add(record["turn"], record["rows"])
             self.waiting, self.waiting_entries, self.waiting_weight = [], 0, 0.0
+            self.recent_rows = self.rows.latest(RECENT)
         if "coords" in record:
             self.waiting.append(
                 {name: record[name] for name in ("coords", "values", "weights", "row", "magnitudes") if name in record}
             )
             self.waiting_entries += record["values"].size
             self.waiting_weight += record["magnitudes"]
+            self.recent_rows = np.vstack([self.recent_rows, record["row"]])[-RECENT:]
+        if "measures" in record:
+            self.measures = np.vstack([self.measures, record["measures"]])[-RECENT:]
         self.totals = Totals(*record.get("totals", self.totals))
         for name in _BY_STEP:
             vars(self)[name] += record.get(name, ())
@@ -106,6 +115,8 @@ class State:
         """Of least squares."""
         by, self.scale, width = scale / self.scale, scale, len(self.summary.gram)
         self.summary = self.summary.faded(by * by)
+        self.measures = rescaled(self.measures, by)
+        self.recent_rows = by * self.recent_rows
         self.rows.add(by * np.eye(width), np.zeros((0, width)))
         self.weight, self.waiting_weight, self.loss = by * self.weight, by * self.waiting_weight, by * by * self.loss
         self.totals = Totals(*np.multiply(self.totals, [1, by * by, by, by, 0]).tolist())
@@ -115,7 +126,8 @@ class State:
 
     def records(self) -> list[Record]:
         """The fewest that give this state."""
-        whole = {name: vars(self)[name] for name in (*_FACTS, "totals", *_BY_STEP)}
+        whole: Record = {"version": VERSION}
+        whole |= {name: vars(self)[name] for name in (*_FACTS, "totals", "measures", *_BY_STEP)}
         whole |= modes_record((c.name, c.texts is not None) for c in self.catalogues)
         whole |= growth_record((c.length, c.texts or [], c.used) for c in self.catalogues)
         rows = self.rows.whole()

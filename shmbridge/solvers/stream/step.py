@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,12 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.regions import duplicate_error
 from shmbridge.solvers.stream.pieces import Block, Listed
 from shmbridge.solvers.survey import tally
-from shmbridge.tensor import Coords, DensePart, Labels, Part
+from shmbridge.tensor import Coords, DensePart, Labels, Matrix, Part
+from shmbridge.tensor.boxes.box import MAX_MODES
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
 ZEROS_PER_ENTRY, LEAST_ZEROS = 4, 256  # in a sample
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, which spreads consecutive numbers well
 
 
 class Step(NamedTuple):
@@ -40,7 +43,7 @@ class Totals(NamedTuple):
 
 
 class Share:
-    """This proc's share of a step. Making it is collective, and so are `totals` and `sample`."""
+    """This proc's share of a step. Making it is collective, and so are `totals`, `fingerprint` and `sample`."""
 
     def __init__(self, tensor: DistributedTensor, loss: Loss, threads: Threads) -> None:
         self._tensor, self._team, self._loss, self._threads = tensor, tensor.team, loss, threads
@@ -67,6 +70,21 @@ class Share:
         """One number that tells most steps apart, in whatever order their labels come."""
         squares, magnitudes, total = self._sums.tolist()
         return float(magnitudes + total / 2 + (math.sqrt(squares) if squares < math.inf else 0))
+
+    def fingerprint(self, rows: Sequence[Sequence[Indices]], scale: float) -> float:
+        """Return the sum of the scaled values under fixed random weights. Unlike a `mark`, it changes if values move.
+
+        `rows` are the factor rows of the `indices`, so the order of a step's labels does not matter.
+        """
+        total = 0.0
+        for part, own, inverses in zip(self._parts, rows, self._inverses, strict=True):
+            weights = [_weights_of(some, mode) for mode, some in enumerate(own)]
+            weights[-1] *= scale
+            if isinstance(part, Part):
+                total += math.prod(map(np.take, weights, inverses)) @ part.values
+            else:
+                total += reduce(partial(np.einsum, "...i,i"), reversed(weights), part.values)
+        return float(self._team.sum(np.array([total]))[0])
 
     def totals(self, scale: float) -> Totals:
         own = self._tally if scale == 1 else tally(self._tensor, self._loss, scale, self._threads, hints=False)
@@ -113,6 +131,12 @@ class Share:
         gathered = team.gather([Listed(p.coords[some], p.values[some], 1 / share) for p, some in chosen])
         rest = Listed(drawn, values, (cells - entries) / max(len(drawn), 1))
         return Listed.joined([rest, *(each for theirs in gathered for each in theirs)])
+
+
+def _weights_of(rows: Indices, mode: int) -> Matrix:
+    """Return a hash of each row's number, with mean 0 and variance 1. Saved streams rely on it, so it cannot change."""
+    keys = (rows.astype(np.uint64) * np.uint64(MAX_MODES) + np.uint64(mode + 1)) * GOLDEN
+    return np.asarray((keys * (keys >> np.uint64(32)) * 2.0**-64 - 0.5) * math.sqrt(12))
 
 
 def _cells_among(lengths: Sequence[int], count: int, random: np.random.Generator) -> Coords:

@@ -24,6 +24,13 @@ class StepRows:
             self._turns.append(np.eye(rows.shape[1]))
             self._newest = np.zeros((0, rows.shape[1]))
 
+    def latest(self, count: int) -> Matrix:
+        """Return the last `count` rows, or all if they are fewer. The `count` is from 1 to that of a block."""
+        lacking = count - len(self._newest)
+        if lacking <= 0 or not self._blocks:
+            return self._newest[-count:]
+        return np.vstack([self._blocks[-1][-lacking:] @ self._turns[-1], self._newest])
+
     def whole(self) -> Matrix:
         blocks, turn = [self._newest], np.eye(self._newest.shape[1])
         for block, own in zip(reversed(self._blocks), reversed(self._turns), strict=True):

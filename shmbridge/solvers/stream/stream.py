@@ -8,17 +8,19 @@ import numpy as np
 
 from shmbridge.errors import InputError, spelled
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.losses import BINARY, FREE
+from shmbridge.kernels.losses import FREE
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.selection.scores import median
 from shmbridge.solvers.stream.batch import Batch
 from shmbridge.solvers.stream.counts import Counts
-from shmbridge.solvers.stream.folding import Folded, Folding, Summary
+from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, grams_of
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.pieces import Listed, Stack
 from shmbridge.solvers.stream.records import Record
-from shmbridge.solvers.stream.scoring import Scorer
+from shmbridge.solvers.stream.replay import Replay
+from shmbridge.solvers.stream.scoring import LATEST, misfits_in, scored
 from shmbridge.solvers.stream.squares import Squares
 from shmbridge.solvers.stream.state import State, fold_record, growth_record, modes_record
 from shmbridge.solvers.stream.step import Share, Step, Totals
@@ -30,10 +32,8 @@ from shmbridge.tensor.labels.labels import default_names, loosely
 MOST_EFFORT = 10  # for steps that outweigh all before them
 FEW = 10_000  # entries or rows, whose cost does not matter
 SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
-UNSCORED = 2  # steps at the start: one alone cannot tell components apart
 OUTGROWN = 2.0**60  # a scaled value at which the scale is chosen anew
-SMOOTHING, RECENT = 4, 10  # of binary data, and the steps whose scores say how noisy they are
-COPIES = 8  # of the wide factors, in a fold
+SAME = 1e-7  # the relative difference up to which two steps have the same data. It allows for rounding to float32
 
 
 class _Plan(NamedTuple):
@@ -45,17 +45,21 @@ class _Plan(NamedTuple):
     seed: list[int]
 
 
+class _Projector(NamedTuple):
+    """The summary in the form that projections need, so that none of them has to visit every row."""
+
+    stack: Stack  # with a spare row for the step, and one in each mode
+    gram: Matrix  # the product of the Gram matrices of all modes but the step's
+
+
 class Stream:
-    """`take` is collective. All else is for proc 0."""
+    """`take` and `repeats_any` are collective. All else is for proc 0."""
 
     def __init__(self, options: StreamOptions, team: Team, threads: Threads, state: State) -> None:
         self.options, self.state, self._team, self._threads = options, state, team, threads
-        if options.loss.bounds not in (FREE, (0, math.inf)):
-            raise InputError("a stream's loss has no bounds on the factors, or keeps them at 0 or more")
-        self.folding: Folding = (Squares if options.loss.bounds == FREE else Counts)(options)
-        self._score = Scorer(self.folding, options.is_least_squares)
+        self.folding = _folding_for(options)
         self._unsaved: list[Record] = []
-        self._stack: Stack | None = None  # of the summary, with a spare row for the step, and one in each mode
+        self._projector: _Projector | None = None
         self._places: tuple[Labels, list[Indices | None]] | None = None  # of the latest labels
         settings = {"rank": options.rank, "loss": options.loss.name}
         for name, value in state.settings.items():
@@ -68,7 +72,8 @@ class Stream:
     def note(self, **record: Any) -> None:
         self.state.apply(record)
         self._unsaved.append(record)
-        self._stack = None if "turn" in record or "rescale" in record else self._stack
+        if "turn" in record or "rescale" in record:
+            self._projector = None
 
     def unsaved(self) -> list[Record]:
         """The changes since the last call."""
@@ -78,22 +83,18 @@ class Stream:
     def take(self, step: Step, verify: Callable[[], None] = lambda: None) -> None:
         """Each proc calls `verify` when it has done reading. After an InputError, the step's values have no effect."""
         team, options, state = self._team, self.options, self.state
-        share = Share(step.tensor, options.loss, self._threads)
-        indices, plans = team.gather(share.indices), []
-        with team.together():
-            if team.proc == 0:
-                rows, scale = self._enter(step, indices), self._scale_for(share.largest)
-                plans = [_Plan(own, state.lengths, scale, [options.seed, len(state.labels)]) for own in rows]
-        plan = team.scatter(plans)
-        totals, enough = share.totals(plan.scale), options.rank * sum(plan.lengths)
-        is_small = step.tensor.nnz < enough or not totals.magnitudes
-        pieces, batch = share.pieces(plan.rows, plan.scale, is_small), None
-        if options.is_sampled:
+        share, plan, totals = self._surveyed(step)
+        fingerprint = _fingerprint(share, plan, totals)
+        enough = self.folding.entries_per_fold(plan.lengths)
+        is_small = options.is_binary or step.tensor.nnz < enough or not totals.magnitudes
+        pieces = share.pieces(plan.rows, plan.scale, is_small)
+        cells = batch = None
+        if options.is_sampled and not options.is_binary:  # whose zeros are drawn only once they are fitted
             cells = share.sample(pieces, plan.lengths, SAMPLES_PER_ENTRY * enough, plan.seed)
         elif is_small:
             cells = Listed.joined([Listed.none(len(plan.lengths) + 1), *(p for ps in team.gather(pieces) for p in ps)])
         else:
-            cells, batch = None, Batch(pieces, totals.squares, team)
+            batch = Batch(pieces, totals.squares, team)
         with team.together():  # the others serve until proc 0 lets them go, which it does even if it fails
             if team.proc == 0:
                 count = (
@@ -109,13 +110,34 @@ class Stream:
                 batch.serve()
             verify()
         if team.proc == 0:
-            record |= {"labels": [step.label], "marks": [share.mark()], "is_dense": step.tensor.is_dense}
-            self.note(**record, entries=state.entries + step.tensor.nnz)
+            record |= {"labels": [step.label], "marks": [share.mark()], "fingerprints": [fingerprint]}
+            self.note(**record, is_dense=step.tensor.is_dense, entries=state.entries + step.tensor.nnz)
 
-    def is_repeated_by(self, step: Step, row: int) -> bool:
-        """Collective. Whether it seems to have the data of the step in that row."""
-        mark = Share(step.tensor, self.options.loss, self._threads).mark()
-        return self._team.broadcast(not self._team.proc and math.isclose(mark, self.state.marks[row], rel_tol=1e-7))
+    def repeats_any(self, step: Step, numbers: Sequence[int]) -> bool:
+        """Say whether `step` has the data of one of the steps taken. Their `numbers` count on proc 0."""
+        share, plan, totals = self._surveyed(step)
+        fingerprint = _fingerprint(share, plan, totals)
+
+        def is_same_as(number: int) -> bool:
+            theirs = self.state.fingerprints[number]
+            is_arranged_alike = theirs is None or abs(fingerprint - theirs) <= SAME
+            return is_arranged_alike and math.isclose(share.mark(), self.state.marks[number], rel_tol=SAME)
+
+        return self._team.on_first(lambda: any(map(is_same_as, numbers)))
+
+    def _surveyed(self, step: Step) -> tuple[Share, _Plan, Totals]:
+        """Check a step, give rows to its new indices, and add it up. This is collective."""
+        team, state = self._team, self.state
+        share = Share(step.tensor, self.options.loss, self._threads)
+        indices = team.gather(share.indices)
+        plans = []
+        with team.together():
+            if team.proc == 0:
+                rows = self._enter(step, indices)
+                scale = self._scale_for(share.largest)
+                plans = [_Plan(own, state.lengths, scale, [self.options.seed, len(state.labels)]) for own in rows]
+        plan = team.scatter(plans)
+        return share, plan, share.totals(plan.scale)
 
     def _scale_for(self, largest: float) -> float:
         if not self.options.is_least_squares:
@@ -175,73 +197,73 @@ class Stream:
         state = self.state
         if state.waiting and (not small or self._is_due()) and (folded := self.window_folded()):
             self.note(**self._record_of(folded, len(state.waiting), state.waiting_weight))
-        row, score, all_steps = np.zeros((1, len(state.summary.gram))), None, state.totals.plus(totals)
-        if row.size:
-            row, loss = self._project(batch, small, totals)
-            score = self._score(loss, totals, batch.sample) if len(state.labels) >= UNSCORED else None
-        record: Record = {"scores": [score], "totals": all_steps}
-        record |= {"scale": scale} if totals.magnitudes and not state.scale else {}
+        record: Record = {"scores": [None], "totals": state.totals.plus(totals)}
+        row = np.zeros((1, 0))
+        misfits = np.zeros(0)
+        if state.summary.gram.size:
+            row, excess, gram = self._project(batch, small, totals)
+            measures, score = scored(excess, row, state.recent_rows, gram, state.measures)
+            record |= {"scores": [score], "measures": np.array([measures])}
+            misfits = np.array([measures.misfit])
+        if totals.magnitudes and not state.scale:
+            record["scale"] = scale
         if small:
             record |= {"coords": small.coords, "values": small.values, "row": row, "magnitudes": totals.magnitudes}
             record |= {"weights": small.weights} if batch.sample else {}
         else:
-            folded = self._folded(batch, row, totals.magnitudes, math.inf)
+            ordinary = _ordinary_excess(misfits, misfits_in(state.measures))
+            folded = self._folded(batch, row, totals.magnitudes, math.inf, ordinary)
             zeros = np.zeros((len(state.waiting), self.folding.width))  # steps of nothing but zeros, at the start
             folded = folded._replace(rows=np.vstack([zeros, folded.rows]))
             record |= self._record_of(folded, 1, totals.magnitudes)
         return record
 
-    def _project(self, batch: Batch, small: Listed | None, totals: Totals) -> tuple[Matrix, float]:
-        """A small step costs no pass over the factors: rows that they do not have yet share their spare one."""
+    def _project(self, batch: Batch, small: Listed | None, totals: Totals) -> tuple[Matrix, float, Matrix]:
+        """Return a step's best row under the model so far, the excess loss that it leaves, and the rows' metric.
+
+        A small step costs no pass over the factors: rows that they do not have yet share their spare one.
+        """
         summary = self.state.summary
-        if not self._stack:
-            self._stack = Stack(
-                [summary.gram[:1], *self._grown(summary, [len(f) + 1 for f in summary.factors]).factors]
-            )
-            self.folding.prepare(summary)
-        stack = self._stack
+        if not self._projector:
+            spare = self._grown(summary, [len(factor) + 1 for factor in summary.factors])
+            stack = Stack([summary.gram[:1], *spare.factors])
+            self._projector = _Projector(stack, grams_of(summary.factors).prod(axis=0))
+        stack, gram = self._projector
+        least = self.folding.least_loss(batch, totals)
         if small:
             coords = np.minimum(small.coords, [0, *map(len, summary.factors)])
             batch = Batch([Listed(coords, small.values, small.weights if batch.sample else None)], totals.squares)
         else:
             stack = Stack([stack[0], *self._grown(summary, self.state.lengths).factors])
-        loss = self.folding.project(stack, batch, totals.sum)
-        return stack[0].copy(), loss
+        if self.folding.starts_from_typical_row:
+            stack[0] = self.state.recent_rows.mean(axis=0)
+        loss = self.folding.project(stack, gram, batch, totals.sum)
+        return stack[0].copy(), loss - least, gram
 
     def _is_due(self) -> bool:
         state, forget = self.state, self.options.forget
-        has_enough = state.waiting_entries >= self.options.rank * sum(state.lengths)
+        has_enough = state.waiting_entries >= self.folding.entries_per_fold(state.lengths)
         return has_enough or state.waiting_weight >= state.weight or forget ** len(state.waiting) < 0.7
 
     def window_folded(self) -> Folded | None:
         """It changes nothing. None while there is nothing to fold, or every step has been all zeros."""
-        if not (
-            self.state.waiting and (self.state.weight or self.state.waiting_weight or self.state.summary.gram.size)
-        ):
+        state = self.state
+        if not (state.waiting and (state.weight or state.waiting_weight or state.summary.gram.size)):
             return None
-        cells, rows = self.state.window()
-        return self._folded(
-            Batch([cells], float(cells.values @ cells.values)), rows, self.state.waiting_weight, cells.values.size
-        )
+        cells, rows = state.window()
+        misfits = misfits_in(state.measures)
+        ordinary = _ordinary_excess(misfits[-len(rows) :], misfits[: -len(rows)])
+        batch = Batch([cells], float(cells.values @ cells.values))
+        return self._folded(batch, rows, state.waiting_weight, cells.values.size, ordinary)
 
-    def _folded(self, batch: Batch, rows: Matrix, weight: float, entries: float) -> Folded:
+    def _folded(self, batch: Batch, rows: Matrix, weight: float, entries: float, ordinary_excess: float) -> Folded:
         state, fading = self.state, self.options.forget ** len(rows)
-        if (size := 8 * COPIES * self.folding.width * (sum(state.lengths) + self.folding.width)) > 2**28:
+        if (size := self.folding.bytes_per_fold(state.lengths)) > 2**28:
             require_memory(Team(), size, f"a rank-{self.options.rank} stream")
         past = self._grown(state.summary, state.lengths).faded(fading)
         most = min(MOST_EFFORT, (entries + FEW) / sum(state.lengths))  # or the rows would cost more than the data
         effort = max(int(most * weight / (weight + fading * state.weight + 1e-300)), 1)
-        batch = self._smoothed(batch) if self.options.loss.domain is BINARY else batch
-        return self.folding.fold(past, batch, rows, self.random(), effort)
-
-    def _smoothed(self, batch: Batch) -> Batch:
-        """A few noisy steps of 0 and 1 can be fitted exactly, at infinite odds. So they move towards their mean."""
-        state, sample = self.state, cast(Listed, batch.sample)
-        cells, recent = sample.weights.sum(), [score for score in state.scores[-RECENT:] if score is not None]
-        freedom = self.folding.width * sum(state.lengths) / max(state.totals.cells, cells)
-        share = SMOOTHING * math.sqrt(freedom) * min(float(np.mean(recent or [0.5])), 1) ** 3
-        values = (sample.values + share * (sample.weights @ sample.values) / cells) / (1 + share)
-        return Batch([Listed(sample.coords, values, sample.weights)], batch.squares)
+        return self.folding.fold(past, batch, rows, Background(self.random(), effort, state.rows, ordinary_excess))
 
     def _record_of(self, folded: Folded, steps: int, weight: float) -> Record:
         weight += self.state.weight * self.options.forget**steps
@@ -258,3 +280,30 @@ class Stream:
 
     def random(self) -> np.random.Generator:
         return np.random.default_rng([self.options.seed, len(self.state.labels), 1])
+
+
+def _folding_for(options: StreamOptions) -> Folding:
+    if options.is_binary:
+        return Replay(options)
+    if options.loss.bounds == FREE:
+        return Squares(options)
+    if options.loss.bounds == (0, math.inf):
+        return Counts(options)
+    raise InputError("a stream's loss has no bounds on the factors, or keeps them at 0 or more")
+
+
+def _fingerprint(share: Share, plan: _Plan, totals: Totals) -> float:
+    """Return a step's fingerprint over its norm, which does not depend on the stream's scale. This is collective."""
+    fingerprint = share.fingerprint(plan.rows, plan.scale)
+    return fingerprint / math.sqrt(totals.squares) if 0 < totals.squares < math.inf else 0.0
+
+
+def _ordinary_excess(misfits: Matrix, earlier: Matrix) -> float:
+    """Return the excess loss that new steps may have before one pattern could make up most of it.
+
+    That is twice what is usual among the `earlier` misfits. If the new `misfits` stay under it, this is infinite.
+    """
+    if not (misfits.size and earlier.size):
+        return 0.0
+    ordinary = 2 * median(earlier[-LATEST:]) ** 2 * misfits.size
+    return ordinary if misfits @ misfits > ordinary else math.inf

@@ -43,9 +43,9 @@ class Rows:
             self._by_slice(terms.least(x)),
             terms.best_for(self._by_slice(x) / (self.cells + 1e-300)),
         )
-        self.of_constant = self._by_slice(self._losses(constants[group.cells.coords[:, 0]])) - self.least
+        self._of_constant = self._by_slice(self._losses(constants[group.cells.coords[:, 0]])) - self.least
         if self._is_closed:
-            self.of_constant += self.cells * constants ** (2 if terms.is_squares else 1)
+            self._of_constant += self.cells * constants ** (2 if terms.is_squares else 1)
             if terms.is_squares:
                 self._gram = 2 * grams_of(others).prod(axis=0)
             else:
@@ -57,7 +57,7 @@ class Rows:
         rows = self._stack[0].copy()
         losses, damping = self._loss_at(rows), np.full(len(rows), LEAST_DAMPING)
         enough, is_moving = (
-            SETTLED * np.abs(self.of_constant) + 1e-14 * np.abs([self.least, losses]).max(axis=0),
+            SETTLED * np.abs(self._of_constant) + 1e-14 * np.abs([self.least, losses]).max(axis=0),
             np.ones(len(rows), bool),
         )
         while is_moving.any() and self.steps < MOST_STEPS:
@@ -75,6 +75,11 @@ class Rows:
             self.steps += 1
         self.has_settled = not is_moving.any()
         return rows, losses
+
+    def shortfall(self, rows: Matrix) -> float:
+        """Return what the losses of `solve` lack, in all, of those with the loss's stated ε."""
+        self._stack[0] = rows
+        return self._terms.shortfall(self._cells.values, self._cells.model(self._stack))
 
     def _step(self, rows: Matrix, slopes: Matrix, systems: Matrix, damping: Matrix) -> tuple[Matrix, Matrix]:
         """And the gain that its slope promises. An entry that is pressed against a bound stays there."""

@@ -9,11 +9,12 @@ from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.missing.masked import as_observed
-from shmbridge.solvers.selection.scores import as_score
 from shmbridge.solvers.selection.terms import Terms
+from shmbridge.solvers.stream.folding import grams_of
 from shmbridge.solvers.survey import sums_of
 from shmbridge.solvers.transform.cells import groups_of, is_exact
 from shmbridge.solvers.transform.rows import Prior, Rows
+from shmbridge.solvers.transform.scoring import misfit_of_squares, scores_for
 from shmbridge.tensor import Matrix, Model, Tensor
 
 
@@ -27,37 +28,47 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
     tensor, mask = as_observed(DistributedTensor.alone(x), missing, loss)
     sums_zeros = loss.built_in and loss.name in (GAUSSIAN.name, "poisson")
     with Threads(1) as threads:
-        data = sums_of(tensor, loss, threads)
+        data = sums_of(tensor, loss, threads, may_be_zeros=True)  # a day that was lost is to be scored too
     scale = data.scale if sums_zeros else 1.0
-    terms = Terms(loss, data.sum / tensor.cells * (scale / data.scale), scale)
+    mean = data.sum / tensor.cells * (scale / data.scale) if data.largest else 1.0
+    terms = Terms(loss, mean, scale)
     others = [factor for k, factor in enumerate(model.factors) if k != mode]
     others[0] = others[0] * (model.weights * scale)
     prior = prior._replace(precision=prior.precision * scale * (scale if terms.is_squares else 1))
     bounds = (max(loss.bounds[0], 0) if nonneg else loss.bounds[0], loss.bounds[1])
     results, steps, has_settled = [], 0, True
+    shortfall = 0.0
     with np.errstate(all="ignore"):  # a step that overflows is not taken
         for group in groups_of(x, mode, mask, others, sums_zeros):
             group.cells.values *= scale
             rows, losses = (solver := Rows(group, others, terms, prior, bounds)).solve()
-            results.append((rows, losses, solver.least, solver.of_constant, solver.cells))
+            results.append((rows, losses, solver.least, solver.cells))
+            shortfall += solver.shortfall(rows) if terms.is_poisson else 0
             steps, has_settled = max(steps, solver.steps), has_settled and solver.has_settled
-    rows, losses, least, of_constant, cells = map(np.concatenate, zip(*results, strict=True))
-    scores = as_score(
-        losses - least,
-        of_constant,
-        1e-13 * (np.abs(least) + of_constant + cells * terms.is_squares * terms.constant**2),
-    )
+    rows, losses, least, cells = map(np.concatenate, zip(*results, strict=True))
+    gram = grams_of(others).prod(axis=0)
+    own_rows = model.factors[mode]
+    if terms.is_squares:
+        fit_misfit = misfit_of_squares(_report_under(model, loss), own_rows, gram, math.prod(map(len, others)))
+    elif (fit_misfit := _report_under(model, loss).get("misfit")) is not None:
+        fit_misfit *= math.sqrt(scale)
     figures: dict[str, Any] = {
         "iterations": steps,
         "stop_reason": "converged" if has_settled else "max_iters",
-        "scores": [score if count else None for score, count in zip(scores.tolist(), cells, strict=True)],
+        "scores": scores_for(rows, losses - least, cells, own_rows, gram, fit_misfit),
     }
     if terms.is_squares:
-        figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares)
+        figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares) if data.largest else 1.0
     else:
-        figures["loss"] = float(losses.sum() + data.sum * math.log(scale) * sums_zeros) / scale
+        figures["loss"] = float(losses.sum() + shortfall + data.sum * math.log(scale) * sums_zeros) / scale
         figures["loss_is_exact"] = is_exact(x, mode, mask, sums_zeros)
     return Transformed(rows, figures)
+
+
+def _report_under(model: Model, loss: Loss) -> dict[str, Any]:
+    """Return the model's report if it is of a fit under this `loss`, and otherwise an empty one."""
+    fitted_under = model.report.get("settings", {}).get("loss", GAUSSIAN.name) if model.is_ours else None
+    return dict(model.report) if fitted_under == loss.name else {}
 
 
 def prior_for(model: Model, mode: int, loss: Loss) -> Prior:

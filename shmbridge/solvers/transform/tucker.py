@@ -9,8 +9,8 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.preparation.scaling import sums_by_slice
-from shmbridge.solvers.selection.scores import as_score
 from shmbridge.solvers.survey import sums_of
+from shmbridge.solvers.transform.scoring import misfit_of_squares, scores_for
 from shmbridge.solvers.transform.transform import Transformed
 from shmbridge.solvers.tucker.sparse.bases import Bases, require_room
 from shmbridge.solvers.tucker.sparse.chains import Chains
@@ -29,16 +29,21 @@ def tucker_rows_for(model: TuckerModel, x: Tensor, mode: int) -> Transformed:
     left, values, right = np.linalg.svd(unfolded(core, mode), full_matrices=False)
     count = max(np.count_nonzero(values > ROUNDING * values[0]), 1)
     with Threads(default_threads(tensor.team)) as threads:
-        data = sums_of(tensor, GAUSSIAN, threads)
+        data = sums_of(tensor, GAUSSIAN, threads, may_be_zeros=True)
         bases, directions = {k: basis for k, (basis, _) in others.items()}, folded(right[:count], mode, core.shape)
         along = _coefficients(tensor, mode, bases, directions, data.scale, threads)
     squares = sums_by_slice(tensor, mode, lambda values, _: np.square(values * data.scale))
-    sums = sums_by_slice(tensor, mode, lambda values, _: values * data.scale)
-    lost, cells = (squares - np.square(along).sum(axis=1)).clip(0), min(tensor.cells // x.shape[mode], 1e300)
-    scores = as_score(lost, squares - sums**2 / float(cells), ROUNDING * squares)
-    error = math.sqrt(lost.sum() / data.sum_of_squares)
-    figures = {"iterations": 1, "stop_reason": "converged", "scores": scores.tolist(), "fit": 1 - error, "error": error}
-    return Transformed(along / data.scale / np.where(values > 0, values, np.inf)[:count] @ left[:, :count].T, figures)
+    lost = (squares - np.square(along).sum(axis=1)).clip(0)
+    rows = along / data.scale / np.where(values > 0, values, np.inf)[:count] @ left[:, :count].T
+    own_rows = model.factors[mode]
+    scaled_core = unfolded(core, mode) * data.scale
+    gram = scaled_core @ scaled_core.T
+    cells = float(min(tensor.cells // x.shape[mode], 1e300))
+    fit_misfit = misfit_of_squares(model.report if model.is_ours else {}, own_rows, gram, cells)
+    scores = scores_for(rows, lost, np.full(len(rows), cells), own_rows, gram, fit_misfit)
+    error = math.sqrt(lost.sum() / (data.sum_of_squares or 1))
+    figures = {"iterations": 1, "stop_reason": "converged", "scores": scores, "fit": 1 - error, "error": error}
+    return Transformed(rows, figures)
 
 
 def _coefficients(
@@ -46,6 +51,8 @@ def _coefficients(
 ) -> Matrix:
     """Of each slice, times `scale`, along the slices of the core `directions`."""
     result = np.zeros((tensor.shape[mode], directions.shape[mode]))
+    if not tensor.nnz:
+        return result
     if not tensor.is_dense:
         require_room(tensor, ranks := list(directions.shape))
         factors = Bases(tensor, ranks)

@@ -81,9 +81,9 @@ def test_new_slices_get_their_least_squares_rows_and_scores(kind, mode):
     design = naive.unfolding(
         naive.times(PLAIN.core, [None if k == mode else f for k, f in enumerate(PLAIN.factors)]), mode
     )
-    rows, (_, lost, _), *_ = np.linalg.lstsq(design.T, (slices := naive.unfolding(data, mode)).T)
+    rows, *_ = np.linalg.lstsq(design.T, naive.unfolding(data, mode).T)
     assert new.factors[mode] == pytest.approx(rows.T) and np.array_equal(new.core, PLAIN.core)
-    assert new.scores == pytest.approx([0, lost / slices[1].var() / slices[1].size, 0])
+    assert (new.scores > 3).tolist() == [False, True, False]
     assert new.error == pytest.approx(relative_error(data, new[...]))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import SHMBRIDGE, from_dense, mpiexec, planted, program, segments, wait_until
+from helpers import SHMBRIDGE, from_dense, mpiexec, planted, program, relative_error, segments, wait_until
 from nodes import on_two_nodes
 
 import shmbridge as sb
@@ -159,14 +159,61 @@ def test_sparse_steps_bring_their_own_patterns_and_labels():
 @pytest.mark.parametrize("buffers", [1, 2])
 def test_a_bad_step_is_reported_once_and_left_out(buffers):
     with consumer(), allocated(buffers=buffers) as shared:
-        push(shared, [*STEPS[:3], STEPS[3] * np.nan, *STEPS[4:6]])
+        push(shared, [*STEPS[:3], STEPS[3] * np.nan])
         with pytest.raises(sb.InputError, match="step 3 was left out: values must be finite"):
             shared.wait()
+        push(shared, STEPS[4:6])
         assert shared.wait().report["skipped"] == [3]
+        with pytest.raises(sb.InputError, match="only the first push can give"):
+            shared.push(init=shared.latest())
         with pytest.raises(sb.InputError, match="keeps the settings of its first push"):
             shared.push(rank=4)
         with pytest.raises(sb.ShmBridgeError, match="cannot ask after a push"):
             shared.ask()
+
+
+@pytest.mark.parametrize("layout", [{}, {"buffers": 2}, {"buffers": 3, "when_full": "skip"}])
+def test_the_next_push_reports_a_refusal_and_keeps_its_own_step(layout):
+    with consumer(), allocated(**layout) as shared:
+        push(shared, STEPS[:1])
+        shared.wait()
+        push(shared, [STEPS[1] * np.nan])
+        wait_until(lambda: shared.latest().report["skipped"], "the refusal")
+        with pytest.raises(sb.InputError, match="step 1 was left out: values must be finite"):
+            push(shared, STEPS[2:3])
+        assert shared.push()
+        model = shared.wait()
+    assert model.labels[0] == ("0", "2")
+    assert relative_error(STEPS[[0, 2]], model[...]) < 0.2
+
+
+def test_closing_reports_a_refusal_that_nothing_else_has():
+    with consumer(), allocated() as shared:
+        push(shared, [STEPS[0], STEPS[1] * np.nan])
+        with pytest.raises(sb.InputError, match="step 1 was left out"):
+            shared.close()
+
+
+@pytest.mark.parametrize(
+    ("again", "count"),
+    [
+        (STEPS[:12], 12),
+        (STEPS[:12].astype(np.float32), 12),
+        (STEPS[8:20], 20),
+        (np.roll(STEPS[:12], 1, axis=1), 20),  # a wave that has moved on has the same sums
+        (np.concatenate([STEPS[:3], STEPS[20:29]]), 17),
+    ],
+    ids=["the same", "rounded", "other", "moved", "the same at first"],
+)
+def test_after_a_restart_only_steps_with_the_same_label_and_data_are_passed_over(again, count):
+    earlier = sb.decompose(sb.DenseTensor(STEPS[:8], [range(8), None, None]), 3, stream=0)
+    with consumer(), allocated(buffers=2) as shared:
+        for label, step in enumerate(again):
+            fill(shared, step)
+            shared.push(label, init=earlier)
+        model = shared.wait()
+    assert model.shape[0] == count
+    assert model.report["skipped"] == []
 
 
 def test_rounds_fill_one_buffer_while_another_is_fitted():

@@ -28,11 +28,6 @@ def test_the_units_do_not_matter(size):
     np.testing.assert_allclose(sb.decompose(size * SIGNED, 3, stream=0)[...] / size, SIGNED, atol=0.05)
 
 
-def test_a_matrix_streams_too():
-    matrix = naive.full(planted((50, 9), 2))
-    np.testing.assert_allclose(sb.decompose(matrix, 2, stream=0)[...], matrix, atol=0.02)
-
-
 def test_non_negative_factors_fit_as_well_as_a_batch():
     model = sb.decompose(COUNTS, 3, stream=0, nonneg=True)
     assert min(map(np.min, model.factors)) >= 0
@@ -61,12 +56,29 @@ def test_forgetting_follows_a_change():
     assert errors[1] < 0.05 * errors[0]
 
 
-@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
-def test_a_shuffled_step_scores_worst(loss):
-    array = COUNTS.copy()
-    array[25] = np.random.default_rng(0).permuted(array[25], axis=1)
-    scores = sb.decompose(array, 3, stream=0, loss=loss).scores
-    assert np.isnan(scores[:2]).all() and np.nanargmax(scores) == 25
+@pytest.mark.parametrize("baseline", [300, 1e5])
+@pytest.mark.parametrize("shape", [SHAPE, (40, 8, 7, 6), (40, 9)])
+def test_a_baseline_costs_one_component_and_hides_no_other(baseline, shape):
+    signal = naive.full(planted(shape, 2))
+    array = baseline + signal / signal.std() + 0.01 * np.random.default_rng(0).normal(size=shape)
+    assert (sb.decompose(array, 3, stream=0)[...] - array).std() < 0.012
+
+
+@pytest.mark.parametrize("size", [1e3, 1e5])
+@pytest.mark.parametrize("cells", [[(5, 3, 3)], [(0, 3, 3)], [(5, 3, 3), (5, 8, 1), (9, 0, 0)]])
+@pytest.mark.parametrize("nonneg", [False, True])
+def test_each_wild_cell_costs_one_component_and_spoils_no_step(size, cells, nonneg):
+    array = RATES / RATES.std()
+    array[*zip(*cells, strict=True)] = size
+    model = sb.decompose(array, 3 + len(cells), stream=0, nonneg=nonneg)
+    assert (model[...] - array).std() < 0.05
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("shape", [(30, 9), (30, 9, 1)])
+def test_spare_components_do_no_harm_on_exact_data(seed, shape):
+    array = naive.full(planted(shape, 2, seed))
+    np.testing.assert_allclose(sb.decompose(array, 2, stream=0)[...], array, atol=1e-5)
 
 
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
@@ -79,6 +91,7 @@ def test_a_saved_model_goes_on_as_if_it_had_never_stopped(loss, caplog):
     resumed = sb.decompose(days(20, 40), stream="day", loss=loss, init="m.npz")
     assert resumed.labels == whole.labels and "passed over 5" in caplog.text
     np.testing.assert_allclose(resumed[...], whole[...], atol=1e-6)
+    np.testing.assert_allclose(resumed.scores, whole.scores, atol=1e-4)
 
 
 def test_steps_that_overlap_count_once_and_others_under_their_labels_are_refused():
@@ -90,6 +103,16 @@ def test_steps_that_overlap_count_once_and_others_under_their_labels_are_refused
     assert sb.decompose(days(COUNTS[:25], 0, " 00:00:00"), stream="day", init=later).shape[0] == 25
     with pytest.raises(sb.InputError, match=r"2020-01-11: the model has a step of this label already, with other data"):
         sb.decompose(days(COUNTS[20:], 10), stream="day", init=later)
+    with pytest.raises(sb.InputError, match="with other data"):
+        sb.decompose(days(COUNTS[10:20, ::-1], 10), stream="day", init=later)
+
+
+def test_a_repeated_step_is_known_in_any_storage_and_order_of_labels():
+    labels = {"day": range(10), "shop": list("abcdefghijkl"), "item": None}
+    model = sb.decompose(sb.DenseTensor(COUNTS[:10], labels), 3, stream="day")
+    again = sb.DenseTensor(COUNTS[:10, ::-1], labels | {"shop": labels["shop"][::-1]})
+    for x in again, again.to_sparse():
+        assert sb.decompose(x, stream="day", init=model).shape[0] == 10
 
 
 def test_a_checkpoint_resumes_only_its_own_file():
@@ -113,25 +136,6 @@ def test_a_pulse_may_rise_from_almost_nothing(kind, steepness):
     assert np.linalg.norm(sb.decompose(kind(pulse), 3, stream=0)[...] - pulse) < 0.1 * np.linalg.norm(pulse)
 
 
-@pytest.mark.parametrize("loss", ["bernoulli-logit", "bernoulli-odds"])
-def test_noisy_binary_steps_beat_a_constant(loss):
-    chances = 1 / (1 + np.exp(-SIGNED)) if loss == "bernoulli-logit" else RATES / (4 + RATES)
-    ones = np.random.default_rng(0).random(SHAPE) < chances
-    model = sb.decompose(ones.astype(float), 3, stream=0, loss=loss)
-    truth, ours, constant = (
-        -np.log(np.where(ones, p, 1 - p)).mean() for p in (chances, model.to_mean()(model[...]), ones.mean())
-    )
-    assert ours < (truth + constant) / 2
-
-
-def test_one_wild_value_hides_no_later_step():
-    array = COUNTS.copy()
-    array[35], model = np.random.default_rng(0).permuted(array[35], axis=1), sb.decompose(COUNTS, 3)
-    calm, array[5, 0, 0] = model.transform(array, 0).scores[35], -1e7
-    assert model.transform(array, 0).scores[35] == pytest.approx(calm)
-    assert sb.decompose(array, 3, stream=0, forget=0.8).scores[35] > calm / 2
-
-
 def test_steps_of_zeros_and_unused_indices_are_zeros():
     x = random_tensor((12, 6, 5), 60)
     x = sb.SparseTensor(x.coords + np.array([[3], [0], [10**6]]), x.values, (20, 6, 10**6 + 5))
@@ -146,6 +150,7 @@ def test_old_rows_owe_their_turns_and_pay_them_in_the_end():
         turn, new = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]], random.normal(size=(50, 3))
         rows.add(turn, new)
         plain = np.vstack([plain @ turn, new])
+        np.testing.assert_allclose(rows.latest(100), plain[-100:], atol=1e-12)
     np.testing.assert_allclose(rows.whole(), plain, atol=1e-12)
 
 
@@ -157,6 +162,8 @@ def test_old_rows_owe_their_turns_and_pay_them_in_the_end():
         (SIGNED, {"stream": None, "forget": 0.5}, "needs the method stream"),
         (SIGNED, {"forget": 0}, "above 0 and at most 1"),
         (SIGNED, {"missing": "nan"}, "does not apply to the method stream"),
+        (SIGNED, {"dtype": "float32"}, "solves in float64"),
+        (SIGNED, {"device": "gpu"}, "does not do stream"),
         (SIGNED, {"max_iters": 3}, "does not apply to the method stream"),
         (SIGNED, {"loss": "poisson"}, "in the step with mode 0 0: .*at least 0"),
         (SIGNED, {"init": random_model(SHAPE, 2)}, "only from a stream's model"),
@@ -172,6 +179,13 @@ def test_a_damaged_state_is_refused():
     model = sb.decompose(SIGNED[:5], 2, stream=0)
     model.stream_state = model.stream_state[:-9]
     with pytest.raises(sb.InputError, match="state of the stream is not valid"):
+        sb.decompose(SIGNED, stream=0, init=model)
+
+
+def test_the_state_of_a_later_release_is_refused():
+    model = sb.decompose(SIGNED[:5], 2, stream=0)
+    model.stream_state = encoded([{"version": 3}])
+    with pytest.raises(sb.InputError, match="has version 3, and this shmbridge reads up to 2"):
         sb.decompose(SIGNED, stream=0, init=model)
 
 

@@ -1,0 +1,87 @@
+"""Streams of zeros and ones."""
+
+import naive
+import numpy as np
+import pytest
+from helpers import from_dense, planted, shared_file
+
+import shmbridge as sb
+from shmbridge.kernels.losses import loss_named
+from shmbridge.solvers.stream.binary_cells import Sampler
+from shmbridge.solvers.stream.pieces import Listed, Stack
+
+LOSSES = "bernoulli-odds", "bernoulli-logit"
+SHAPE = (30, 24, 20)
+ODDS = naive.full(planted(SHAPE, 3, draw="sparse")) / 2
+CHANCES = {
+    "bernoulli-odds": ODDS / (1 + ODDS),
+    "bernoulli-logit": 1 / (1 + np.exp(2 - naive.full(planted(SHAPE, 2)))),
+}
+ONES = {loss: 1.0 * (np.random.default_rng(0).random(SHAPE) < chances) for loss, chances in CHANCES.items()}
+
+
+def gain(chances, ones):
+    """Return the share of a constant's loss that these chances take away."""
+    losses = [-np.log(np.where(ones, each, 1 - each) + 1e-10).sum() for each in (chances, ones.mean())]
+    return 1 - losses[0] / losses[1]
+
+
+def chances_of(model):
+    return model.to_mean()(model[...])
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("kind", [np.asarray, from_dense])
+def test_one_pass_gains_about_what_the_truth_does(loss, kind):
+    chances = chances_of(sb.decompose(kind(ONES[loss]), 3, stream=0, loss=loss))
+    assert gain(chances, ONES[loss]) > 0.95 * gain(CHANCES[loss], ONES[loss])
+    assert chances.sum() == pytest.approx(ONES[loss].sum(), rel=0.05)
+
+
+@pytest.mark.parametrize(("loss", "whole_gain"), [("bernoulli-odds", 0.302), ("bernoulli-logit", 0.76)])
+def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
+    """The whole fits take too long to repeat here. benchmarks/streams.py measures them."""
+    x = sb.read(shared_file("data/contacts.tns.gz"))
+    assert sb.diagnose(sb.decompose(x, 8, stream=0, loss=loss), x).explained > 0.8 * whole_gain
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_stopping_and_going_on_changes_nothing(loss):
+    resumed = sb.decompose(ONES[loss][13:], stream=0, init=sb.decompose(ONES[loss][:13], 3, stream=0, loss=loss))
+    np.testing.assert_allclose(resumed[...], sb.decompose(ONES[loss], 3, stream=0, loss=loss)[...], rtol=1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_forgetting_follows_a_change(loss):
+    ones = np.concatenate([ONES[loss], ONES[loss][:12, ::-1, ::-1]])
+    keeping, forgetting = (chances_of(sb.decompose(ones, 3, stream=0, loss=loss, forget=f)) for f in (1, 0.8))
+    assert gain(forgetting[-4:], ones[-4:]) > 0.8 * gain(CHANCES[loss][8:12, ::-1, ::-1], ones[-4:])
+    assert gain(forgetting[-4:], ones[-4:]) > gain(keeping[-4:], ones[-4:])
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_steps_without_ones_are_unlikely_to_have_any(loss):
+    ones = ONES[loss].copy()
+    ones[[0, 1, 20]] = 0
+    assert chances_of(sb.decompose(from_dense(ones), 3, stream=0, loss=loss))[[0, 1, 20]].mean() < ones.mean() / 5
+
+
+def test_logits_can_be_kept_from_being_negative():
+    ones = 1 - ONES["bernoulli-logit"]
+    free = sb.decompose(ones, 3, stream=0, loss="bernoulli-logit")
+    for init in None, free:
+        model = sb.decompose(ones, 3, stream=0, loss="bernoulli-logit", nonneg=True, init=init)
+        assert min(map(np.min, model.factors)) >= 0
+        assert gain(chances_of(model)[-30:], ones) > 0
+
+
+def test_a_sample_stands_for_all_cells():
+    ones = ONES["bernoulli-odds"]
+    model = planted(SHAPE, 2, draw="sparse")
+    stack = Stack([model.factors[0] * model.weights, *model.factors[1:]])
+    steps = Listed(np.argwhere(ones), np.ones(int(ones.sum())))
+    sampler = Sampler(steps, 500, loss_named("bernoulli-odds").to_mean, np.random.default_rng(0))
+    samples = Listed.joined([each for _ in range(50) for each in (sampler.ones(), sampler.zeros(stack, range(30)))])
+    assert np.array_equal(samples.values, ones[*samples.coords.T])
+    assert samples.weights @ samples.values / 50 == pytest.approx(ones.sum(), rel=0.03)
+    assert samples.weights @ samples.model(stack) / 50 == pytest.approx(model[...].sum(), rel=0.03)
