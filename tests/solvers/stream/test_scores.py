@@ -50,7 +50,7 @@ def test_an_odd_step_stands_out(change, loss):
 @pytest.mark.parametrize("loss", ["bernoulli-odds", "bernoulli-logit", "huber:3"])
 def test_a_lost_step_scores_worst_under_other_losses(loss):
     array = 1.0 * (with_odd_day("lost") > 15)
-    assert np.nanargmax(sb.decompose(from_dense(array), 2, stream=0, loss=loss).scores) == ODD
+    assert np.nanargmax(sb.decompose(from_dense(array), 3, stream=0, loss=loss).scores) == ODD
 
 
 def test_a_lost_step_stands_out_among_steps_whose_mean_is_zero():
