@@ -12,6 +12,7 @@ from shmbridge.kernels.cpu.matrices import CACHED_BYTES, zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.balance import column_lengths
 from shmbridge.solvers.cp.starts import guess
 from shmbridge.solvers.cp.workspace import Workspace
@@ -21,7 +22,7 @@ from shmbridge.solvers.missing.listed import Listed
 from shmbridge.solvers.missing.posterior import Posterior
 from shmbridge.solvers.missing.turns import Turns
 from shmbridge.solvers.options import Options
-from shmbridge.tensor import Matrix
+from shmbridge.tensor import Box, Matrix
 
 # Eigenvalues below this share of the largest would only magnify the rounding of the MTTKRP.
 SINGULAR = {"float64": 1e-12, "float32": 1e-7}
@@ -91,6 +92,8 @@ class OwnSystems:
     ) -> None:
         self._work, self._factors, self._threads = work, (factors := work.factors), task.engine.threads
         self._nonneg, self._posterior = nonneg, posterior
+        self._tensor = task.tensor
+        self._seed = task.options.seed
         self._redraws_dead, self._redraws = nonneg and not (has_ridge or posterior), 0
         self._listed = work.observed.listed if work.observed else Listed(task.tensor, factors)
         self._variances = np.empty((0, factors.columns)) if work.variances is None else work.variances
@@ -109,8 +112,8 @@ class OwnSystems:
         shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
         if work.observed and not posterior:
-            shared[range(rank), range(rank)] += rounding_ridge(work, others)
-            brake = brake or proximal_term(work, others)
+            least_ridge, brake = steadying(work, self._tensor, others, brake)
+            shared[range(rank), range(rank)] += least_ridge
         # A row is braked as far as it is seen, or nothing would oppose the brake.
         braking = np.vstack(brake) / (others.trace() + LEAST_SQUARE) if brake else np.empty((0, rank))
         if self._redraws_dead:
@@ -152,24 +155,25 @@ class OwnSystems:
         owned = self._work.owned[mode]
         for component in dead:
             self._redraws += 1
-            draws = guess.random_column(self._redraws, mode, self._factors.window[mode])
+            draws = guess.random_column(self._seed + self._redraws, mode, self._factors.window[mode])
             self._factors.of(mode)[owned, component] = draws[owned] ** 8
 
 
-def proximal_term(work: Workspace, others: Matrix) -> Brake:
-    """Return a term that keeps as it is whatever a row's observed cells leave open."""
-    holding = HELD * SINGULAR[work.factors.dtype.name] * others.diagonal()
-    return Brake(np.diag(holding), holding)
+def steadying(work: Workspace, tensor: DistributedTensor, others: Matrix, brake: Brake | None) -> tuple[Matrix, Brake]:
+    """Return a ridge and a brake that decide what a row's observed cells leave open, where no prior does.
 
-
-def rounding_ridge(work: Workspace, others: Matrix) -> Matrix:
-    """Return a ridge that outweighs the rounding in a row's system, so that a row without observed cells is zero.
-
-    The system is the one over all cells less the one over the missing cells. If those are the same, what is left is
-    rounding of either sign, and a descent on that has no end.
+    The brake gains a proximal term, which keeps such a row near its values. The far weaker ridge makes a row without
+    any cell zero. Its system may be the one over all cells less the one over the missing cells. That leaves rounding of
+    either sign, on which a descent would have no end.
     """
-    is_difference = work.observed is not None and work.observed.listed.sign < 0
-    return SINGULAR[work.factors.dtype.name] * others.diagonal() * is_difference
+    assert work.observed
+    singular = SINGULAR[work.factors.dtype.name] * others.diagonal()
+    holding = HELD * singular
+    if work.observed.listed.sign > 0:  # the systems are sums over the listed cells, which may be a tiny share of all
+        singular = singular * min(HELD * tensor.cells / Box.whole(tensor.shape).cells, 1)
+    if not brake:
+        return singular, Brake(np.diag(holding), holding)
+    return singular, Brake(brake.pull + np.diag(holding), brake.holding + holding)
 
 
 def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:

@@ -15,7 +15,7 @@ from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.cp.balance import all_but
 from shmbridge.solvers.cp.constraints.definitions import Column, Constraint, best_column
 from shmbridge.solvers.cp.constraints.setting import ByMode, definitions_in, is_bounded
-from shmbridge.solvers.cp.row_updates import Brake, Updated, proximal_term, rounding_ridge
+from shmbridge.solvers.cp.row_updates import Brake, Updated, steadying
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.posterior import Posterior
@@ -44,7 +44,7 @@ class Constrained:
         self, work: Workspace, task: Task[Options], by_mode: ByMode, has_ridge: bool, posterior: Posterior | None
     ) -> None:
         self._work, self._factors, self._by_mode, self._posterior = work, (factors := work.factors), by_mode, posterior
-        self._scale = task.tensor.scale
+        self._tensor = task.tensor
         self.definitions = {mode: definitions_in(text) for mode, text in by_mode.items()}
         observed, share = work.observed, task.tensor.cells / Box.whole(factors.shape).cells
         self._turns = (
@@ -102,8 +102,8 @@ class Constrained:
         shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
         if work.observed and not posterior:
-            shared[range(rank), range(rank)] += rounding_ridge(work, others)
-            brake = brake or proximal_term(work, others)
+            least_ridge, brake = steadying(work, self._tensor, others, brake)
+            shared[range(rank), range(rank)] += least_ridge
         sides = products + shared[rank]
         diagonals = expected + shared.diagonal() + LEAST_SQUARE
         if brake:  # as far as the row is seen
@@ -143,9 +143,10 @@ class Constrained:
 
     def _units(self, mode: int) -> Matrix:
         """Return what the model will multiply each of the mode's rows by, with a root mean square of 1."""
-        if not (self._scale and self._scale.mode == mode):
+        scale = self._tensor.scale
+        if not (scale and scale.mode == mode):
             return np.ones(self._factors.shape[mode])
-        units = np.maximum(self._scale.sizes / self._scale.sizes.max(), LEAST_UNIT)
+        units = np.maximum(scale.sizes / scale.sizes.max(), LEAST_UNIT)
         return np.asarray(units / np.sqrt(np.mean(units**2)))
 
     def _note_rates(self, mode: int, rows: Matrix) -> Matrix:
