@@ -8,6 +8,7 @@ import numpy as np
 from shmbridge.formats.libraries import library
 from shmbridge.tensor import Matrix
 
+SECOND_DIFFERENCE = np.array([1.0, -2.0, 1.0])
 ROUGHEST = 16  # bounds the squared second differences of a column, over its squared length
 
 
@@ -62,8 +63,14 @@ def _l1(column: Column, strength: float, rest: Rest) -> Matrix:
     )
 
 
+def _bends(columns: Matrix) -> Matrix:
+    """Return the second differences down each column."""
+    steps = columns[1:] - columns[:-1]
+    return steps[1:] - steps[:-1]
+
+
 def _roughness(columns: Matrix) -> Matrix:
-    return np.asarray(np.square(np.diff(columns, 2, axis=0)).sum(axis=0))
+    return np.asarray(np.square(_bends(columns)).sum(axis=0))
 
 
 def _smooth(column: Column, strength: float, rest: Rest) -> Matrix:
@@ -72,9 +79,11 @@ def _smooth(column: Column, strength: float, rest: Rest) -> Matrix:
     if old.size < 3:
         return rest.best(column)
 
+    strengths = strength * units**2
+    stiff = weights + ROUGHEST * strengths
+
     def step_from(a: Matrix) -> Matrix:
-        slope = weights * (a - target) + strength * units * np.convolve(np.diff(units * a, 2), [1, -2, 1])
-        stiff = weights + ROUGHEST * strength * units**2
+        slope = weights * (a - target) + strength * units * np.convolve(_bends(units * a), SECOND_DIFFERENCE)
         return rest.best(column._replace(target=a - slope / stiff, weights=stiff))
 
     def cost(a: Matrix) -> float:
@@ -82,8 +91,9 @@ def _smooth(column: Column, strength: float, rest: Rest) -> Matrix:
 
     safe, ones = step_from(old), np.ones(old.size - 2)
     bands = strength * np.array([np.convolve(ones, band) for band in ([1, 4, 1], [-2, -2, 0], [1, 0, 0])])
-    bands *= units * np.array([np.roll(units, -distance) for distance in range(3)])
-    bands[0] += weights + 1e-13 * strength * units**2 + 1e8 * (weights + strength * units**2) * (safe == 0)
+    for distance, band in enumerate(bands):
+        band[: old.size - distance] *= units[: old.size - distance] * units[distance:]
+    bands[0] += weights + 1e-13 * strengths + 1e8 * (weights + strengths) * (safe == 0)
     solved = library("scipy.linalg").solveh_banded(bands, weights * target, lower=True, check_finite=False)
     return min(safe, step_from(solved), key=cost)
 

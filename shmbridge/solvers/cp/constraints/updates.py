@@ -114,7 +114,7 @@ class Constrained:
         sizes = np.sqrt(all_but(mode, np.einsum("krr->kr", grams)))
         rows = self._solved(mode, Systems(matrices, sides, old), sizes)
         squares = self._note_rates(mode, rows)
-        if not (posterior or self._lets_fade):
+        if not (posterior or self._lets_fade or squares.all()):
             units = self._units(mode)
             level = units.min() / units[work.owned[mode] + factors.window[mode][0], None]  # in the data's units
             rows += (squares == 0) * EMBER * np.sqrt(grams[mode].diagonal() / factors.shape[mode]) * level
