@@ -55,6 +55,8 @@ def for_least_squares(work: Workspace, task: Task[AlsOptions]) -> None:
         centred = max(1 - mean * work.data.sum / work.data.sum_of_squares, LEAST_CENTRED)
         scales = math.sqrt(centred) * guess.typical_size(work, task) / np.where(lengths > 0, lengths, 1).prod(axis=0)
         has_baseline = (mean if nonneg else abs(mean)) > LEAST_BASELINE * scales[0]
+        if task.options.constraints and has_baseline and mean < 0:
+            scales = -scales  # or a bound would drive all the random components to zero at once
         scales[0] = mean if has_baseline else scales[0]
         factors.rescale(in_first_mode(scales, len(work.modes)))
     work.refresh()
