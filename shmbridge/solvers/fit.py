@@ -10,7 +10,7 @@ import numpy as np
 
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.solvers.cp.starts.symmetry import untangled
-from shmbridge.solvers.method import Figures, Task
+from shmbridge.solvers.method import Figures, Task, objective_in
 from shmbridge.solvers.options import Options
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.stand_in import CP
@@ -58,24 +58,33 @@ class Fit:
         if task.guess and not earlier and task.options.max_iters and task.options.method.family == CP:
             task = replace(task, guess=untangled(task.guess, task.options.seed, task.options.fixed_modes))
         self._task = task
+        self._first_objective: float | None = None
         self._solver = task.options.method.solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `outcome` may be called."""
         before = len(self._history)
-        objectives: list[float | None] = []
-        yield from self._iterate(self._options.max_iters, objectives)
-        best = self._team.broadcast(_best_before_divergence(objectives, self._options.dtype))
-        if best is None or not self._options.stops_when_settled:
+        yield from self._iterate(self._options.max_iters)
+        if not (self._options.stops_when_settled and self._team.broadcast(self._has_diverged())):
             return
+        best = self._team.broadcast(int(np.argmin([objective_in(entry) for entry in self._history[before:]])))
         # A fit takes the same steps every time, so it need not keep a copy of the factors for this rare case.
         del self._history[before:]
         self._solver = self._options.method.solver_for(self._task)
-        yield from self._iterate(before + best + 1, [])
+        yield from self._iterate(before + best + 1)
         self._stop_reason = "diverged"
 
-    def _iterate(self, limit: int, objectives: list[float | None]) -> Iterator[Pause]:
-        """Go on until the history has `limit` entries, or the solver ends. Each entry's objective is noted."""
+    def _has_diverged(self) -> bool:
+        """Return whether the last iteration is worse than the first."""
+        first = self._first_objective
+        last = None if first is None else self._solver.objective()
+        if first is None or last is None:
+            return False
+        return last > first + WORSE * abs(first) + ROUNDINGS * float(np.finfo(self._options.dtype).eps)
+
+    def _iterate(self, limit: int) -> Iterator[Pause]:
+        """Go on until the history has `limit` entries, or the solver ends."""
+        first = len(self._history) + 1
         iterations, was_starting = self._solver.iterations(), False
         self._stop_reason = "max_iters"
         while len(self._history) < limit:
@@ -90,7 +99,8 @@ class Fit:
             self._talking += self._team.seconds_talking - talked
             if entry:
                 self._history.append(entry | {"seconds": self._solving})
-                objectives.append(self._solver.objective())
+                if len(self._history) == first:
+                    self._first_objective = self._solver.objective()
             yield Pause(seconds, entry is not None)
             if entry:  # after the pause, so that an iteration that is shown can be saved
                 self._announce(len(self._history), self._history[-1])
@@ -111,12 +121,3 @@ class Fit:
             total = None if self._options.stops_when_settled else self._options.max_iters
             extra = {"transient": True, "done": number, "total": total}
             log.info("%s %d: %s %.8g (%.2f s%s)", stage, number, *figures, note, extra=extra)
-
-
-def _best_before_divergence(objectives: Sequence[float | None], dtype: str) -> int | None:
-    """Return the iteration with the lowest objective, if the last is worse than the first. Otherwise return None."""
-    known = [objective for objective in objectives if objective is not None]
-    if not known or len(known) < len(objectives):
-        return None
-    allowed = known[0] + WORSE * abs(known[0]) + ROUNDINGS * float(np.finfo(dtype).eps)
-    return None if known[-1] <= allowed else int(np.nan_to_num(known, nan=np.inf).argmin())

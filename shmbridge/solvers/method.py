@@ -21,6 +21,13 @@ OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
 Figures = dict[str, Any]
 
 
+def objective_in(figures: Figures) -> float:
+    """Return the loss, or else the squared error with its penalties as a share of ‖X‖²."""
+    if "loss" in figures:
+        return float(figures["loss"])
+    return float((1 - figures["fit"]) ** 2 + figures.get("penalty", 0.0))
+
+
 @dataclass(frozen=True)
 class Task(Generic[OptionsT]):
     """One fit: one rank, from one start."""
@@ -59,13 +66,7 @@ class Solver:
 
     def objective(self) -> float | None:
         """Return what the iterations lower, as of the last one. It is None with a prior, which changes as they go."""
-        if "evidence" in self.figures:
-            return None
-        return float(self.figures["loss"]) if "loss" in self.figures else self._penalised_error()
-
-    def _penalised_error(self) -> float:
-        """Return the squared error with its penalties, as a share of ‖X‖²."""
-        return float((1 - self.figures["fit"]) ** 2 + self.figures.get("penalty", 0.0))
+        return None if "evidence" in self.figures else objective_in(self.figures)
 
     def model(self) -> Fitted:
         """In stripes, or with its arrays on proc 0."""

@@ -39,9 +39,9 @@ class Residual:
 
     def refined(self, estimate: float, grams: Matrix) -> float:
         """Return the squared error of the present factors, from their `grams` and the `estimate` that those gave."""
-        squares = np.einsum("krr->kr", grams).prod(axis=0)
-        largest_term = max(self._total, float(squares.sum()))
-        signal = min(self._variation, float(squares.sum() - squares.max()))
+        squares = grams.diagonal(0, 1, 2).prod(axis=0).tolist()
+        largest_term = max(self._total, sum(squares))
+        signal = min(self._variation, sum(squares) - max(squares))
         has_lost_digits = estimate < self._epsilon ** (2 / 3) * largest_term
         sums_cells = self._can_sum_cells and has_lost_digits and signal < DWARFED * largest_term
         # Huge components that cancel, or lie in missing cells, must not pass for an exact fit.

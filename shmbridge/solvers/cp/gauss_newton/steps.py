@@ -11,7 +11,7 @@ from shmbridge.solvers.cp.gauss_newton.secants import REMEMBERED, Secants
 from shmbridge.solvers.cp.gauss_newton.system import System
 from shmbridge.solvers.cp.guard import Guard, guard_of, penalty_of
 from shmbridge.solvers.cp.workspace import Point, Workspace
-from shmbridge.solvers.method import Figures, Task
+from shmbridge.solvers.method import Figures, Task, objective_in
 from shmbridge.tensor import Matrix, Model
 
 SWEEPS = 2  # of ALS, first, so that the guess need not have the data's scale
@@ -77,7 +77,7 @@ class GaussNewton(Als):
         return point._replace(value=self._residuals.refined(point.value, point.moments))
 
     def objective(self) -> float:
-        return self._penalised_error() + penalty_of(self._grams, self._residual) / self._total
+        return objective_in(self.figures) + penalty_of(self._grams, self._residual) / self._total
 
     def model(self) -> Model:
         if self._best:
