@@ -11,7 +11,7 @@ from shmbridge.jobs.explain import unit_of
 from shmbridge.jobs.summary import quality
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.models.diagnostics import Slice, as_percent, core_in_words
+from shmbridge.tensor.models.diagnostics import Slice, as_percent, core_in_words, with_telling_cores
 
 PHASES = ("read", "partition", "publish", "attach", "prepare", "solve")
 
@@ -50,12 +50,14 @@ def _sweep_table(model: Fitted) -> list[tuple[str, TableRows]]:
         "margin": ("margin", "{:.3%}".format),
         "agreement": ("starts agree", "{:.2f}".format),
         "halves": ("halves agree", "{:.2f}".format),
+        "weakest": ("weakest", "{:.3%}".format),
         "core_consistency": ("core", core_in_words),
     }
-    columns = {key: how for key, how in columns.items() if any(entry.get(key) is not None for entry in sweep["ranks"])}
+    entries = with_telling_cores(sweep["ranks"])
+    columns = {key: how for key, how in columns.items() if any(entry.get(key) is not None for entry in entries)}
     rows = [
         ["" if entry.get(key) is None else written(entry[key]) for key, (_, written) in columns.items()]
-        for entry in sweep["ranks"]
+        for entry in entries
     ]
     return [("", [[title for title, _ in columns.values()], *rows])]
 

@@ -13,7 +13,6 @@ from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
-from shmbridge.tensor.models.diagnostics import RELIABLE_CORE
 
 AGREES = 0.9  # a match score from which two models tell the same story
 TOP, MOST_SECTIONS = 5, 33  # of a model's entries, and of its components, on a page
@@ -103,11 +102,7 @@ def worst_scores(model: Fitted) -> list[tuple[str, float]]:
 def _choice_in_words(sweep: Sweep) -> str:
     best, reliable, highest = sweep["best"], sweep.get("reliable"), sweep["ranks"][-1]["rank"]
     if sweep.get("saved") == "reliable":
-        core = next(entry["core_consistency"] for entry in sweep["ranks"] if entry["rank"] == reliable)
         words = f"{reliable}, the highest whose components are reliable"
-        words += " (by the halves alone, since core consistency is low throughout)" * (
-            core is not None and core < RELIABLE_CORE
-        )
         words += "; it also predicts best" if best == reliable else f"; {best} predicts best"
         return words + _untried_above(reliable, sweep)
     words = f"{best}, which predicts held-out cells best"

@@ -16,6 +16,7 @@ class RankScore(TypedDict):
     agreement: float | None
     halves: float | None
     core_consistency: float | None
+    weakest: float | None
 
 
 class Sweep(TypedDict):

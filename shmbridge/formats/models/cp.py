@@ -8,7 +8,7 @@ import numpy as np
 from shmbridge.formats.models.family import Axes, Description, Family, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
-from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, leverages
+from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, has_spare_component, leverages, telling_core
 from shmbridge.tensor.models.stand_in import CP
 
 MOST_COMPONENTS = 32  # in a plot
@@ -42,10 +42,11 @@ class Cp(Family[Model]):
         lines = {"explains": f"{as_percent(found.explained)} of the {'variance' if loss == 'gaussian' else 'deviance'}"}
         if faded := int(np.count_nonzero(model.weights == 0)):
             lines["explains"] += f", with {model.rank - faded} of its components; the others have faded to zero"
-        if (core := found.core_consistency) is not None and len(model.shape) > 2:
-            lines["core"] = f"consistency {core_in_words(core)} of 100" + ", judged by least squares" * (
-                loss != "gaussian"
-            )
+        core = telling_core(found.core_consistency, found.weakest)
+        if core is not None and loss == "gaussian" and len(model.shape) > 2:
+            lines["core"] = f"consistency {core_in_words(core)} of 100"
+            if has_spare_component(core, found.weakest):
+                lines["core"] += f", and one component adds only {found.weakest:.3%}, so the rank may be too high"
         return lines
 
     def describe(self, model: Model, top: int) -> Description:

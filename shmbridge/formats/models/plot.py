@@ -17,6 +17,7 @@ from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Chart
 from shmbridge.formats.models.panels import ModeAxis, short
 from shmbridge.tensor import Fitted, Matrix
+from shmbridge.tensor.models.diagnostics import with_telling_cores
 
 _ROW_INCHES, _OVERLAY_INCHES, _COLUMN_INCHES, _TOP_INCHES = 1.05, 2.8, 4.0, 1.9
 _STYLE = {
@@ -118,10 +119,11 @@ def _progress(model: Fitted, unit: str) -> list[Chart]:
     tail = {"": ((counts + 1).tolist(), gaps[counts].tolist())}
     charts = [Chart("convergence", unit, f"distance from the best {figure}", tail, True)] if counts.size else []
     if sweep := model.report.get("sweep"):
-        ranks = [str(entry["rank"]) for entry in sweep["ranks"]]
+        entries = with_telling_cores(sweep["ranks"])
+        ranks = [str(entry["rank"]) for entry in entries]
 
         def line(key: str, scale: float = 1.0, least: float = -np.inf) -> tuple[list[str], list[float]]:
-            return ranks, (np.array([entry.get(key) for entry in sweep["ranks"]], float) * scale).clip(least).tolist()
+            return ranks, (np.array([entry.get(key) for entry in entries], float) * scale).clip(least).tolist()
 
         charts.append(Chart("prediction", "rank", f"held-out {figure}", {"": line("held_out")}))
         evidence = {"match of halves": line("halves"), "core consistency": line("core_consistency", 0.01, 0)}

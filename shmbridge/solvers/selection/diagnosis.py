@@ -11,7 +11,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.method import Figures
 from shmbridge.solvers.selection.account import Account, Accountant
-from shmbridge.solvers.selection.core_consistency import core_consistency
+from shmbridge.solvers.selection.spare_components import spare_signs
 
 
 class LastPass:
@@ -19,7 +19,7 @@ class LastPass:
 
     def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads) -> None:
         self._tensor = tensor
-        self._rank = model.rank
+        self._model = model
         self._accountant = Accountant(tensor, model, loss, threads)
         self._account = self._accountant.account(0)
 
@@ -32,7 +32,7 @@ class LastPass:
     def noise(self, parameters: float | None = None) -> Figures:
         """Return the noise level, for a fit whose prior has left so many `parameters` free, or else all."""
         shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
-        free = self._rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
+        free = self._model.rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
         figures = {"noise": account.scatter * math.sqrt(cells / (cells - free)) if free < cells else None}
         if self._accountant.loss.name != GAUSSIAN.name:  # whose fit says the same
             figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
@@ -44,7 +44,7 @@ class LastPass:
         return {
             "explained": account.explained,
             "component_explained": (account.gains / account.of_constant).tolist(),
-            "core_consistency": core_consistency(self._accountant, most_work),
+            **spare_signs(self._model, self._accountant, account, most_work),
             "slices": [_worst_slices(account, tensor, mode, most_slices) for mode in range(len(tensor.shape))],
         }
 

@@ -19,13 +19,13 @@ from shmbridge.solvers.missing.masked import masked
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.report import RankScore, Sweep
 from shmbridge.solvers.selection.account import Account, Accountant
-from shmbridge.solvers.selection.core_consistency import core_consistency
+from shmbridge.solvers.selection.spare_components import SpareSigns, spare_signs
 from shmbridge.solvers.selection.starts import StartPool, merit
 from shmbridge.solvers.survey import survey
 from shmbridge.tensor import Mask, Model
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
 from shmbridge.tensor.models.agreement import component_scores
-from shmbridge.tensor.models.diagnostics import RELIABLE_CORE
+from shmbridge.tensor.models.diagnostics import has_spare_component
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ class RankSweep:
         best = yield from self._predict()
         if not self._can_rotate():
             yield from self._compare_halves()
-        reliable = max((rank for rank in _reliable(self._scores) if rank <= best), default=None)
+        reliable_ranks = [entry["rank"] for entry in self._scores if _is_reliable(entry)]
+        reliable = max((rank for rank in reliable_ranks if rank <= best), default=None)
         saves_best, ranks = self._mask.only_listed or reliable is None, self._task.options.ranks
         self.report["best"], self.report["reliable"], self.report["still_improving"] = best, reliable, best == ranks[-1]
         self.report["saved"] = "best" if saves_best else "reliable"
@@ -78,7 +79,7 @@ class RankSweep:
                 training=best.figure,
                 agreement=self._starts.agreement().get("agreement"),
                 halves=None,
-                core_consistency=self._core_consistency(model),
+                **self._spare_signs(model),
             )
             self._scores.insert(0, entry)
             log.info("rank %d: held-out %s %.8g", rank, options.figure, score)
@@ -115,12 +116,13 @@ class RankSweep:
                     break
             log.info("rank %d: the halves match by %.2f", entry["rank"], entry["halves"])
 
-    def _core_consistency(self, model: Striped) -> float | None:
-        """It judges by least squares, so a good model under another loss can fail it. A matrix cannot."""
+    def _spare_signs(self, model: Striped) -> SpareSigns:
+        """Judge the model against all cells. The signs say nothing under another loss, or of a matrix."""
         tensor, options = self._task.tensor, self._task.options
         if not options.is_least_squares or len(tensor.shape) == 2:
-            return None
-        return core_consistency(Accountant(tensor, model, options.loss, self._task.engine.threads))
+            return SpareSigns(core_consistency=None, weakest=None)
+        accountant = Accountant(tensor, model, options.loss, self._task.engine.threads)
+        return spare_signs(model, accountant, accountant.account(options.seed))
 
     def _fold(self, totals: range) -> DistributedTensor:
         return masked(self._task.tensor, replace(self._mask, fold=Fold(self._task.options.seed, totals)))
@@ -145,9 +147,7 @@ def _least_match(a: Model, b: Model) -> float:
     return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
 
 
-def _reliable(scores: list[RankScore]) -> list[int]:
-    """Nearly parallel components fail core consistency at every rank but 1, and then it cannot tell ranks apart."""
-    cores = {entry["rank"]: core for entry in scores if (core := entry["core_consistency"]) is not None}
-    can_tell = any(core >= RELIABLE_CORE for rank, core in cores.items() if rank > 1)
-    agreeing = (entry["rank"] for entry in scores if (entry["halves"] or 0) >= RELIABLE_HALVES)
-    return [rank for rank in agreeing if not can_tell or cores.get(rank, math.inf) >= RELIABLE_CORE]
+def _is_reliable(entry: RankScore) -> bool:
+    """A rank is judged by its own figures alone, so the answer does not depend on which others were tried."""
+    halves_agree = (entry["halves"] or 0) >= RELIABLE_HALVES
+    return halves_agree and not has_spare_component(entry["core_consistency"], entry["weakest"])

@@ -10,6 +10,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.models.fitted import Fitted, Matrix
 
 RELIABLE_CORE = 50  # the least core consistency
+FAINT = 1e-3  # of the variance: a component that explains less by itself may be spare
 SINGULAR = 1e-12  # of the largest eigenvalue of a factor's Gram matrix
 
 
@@ -28,6 +29,7 @@ class Diagnostics:
         self.explained: float = figures["explained"]
         self.component_explained: list[float] = figures["component_explained"]
         self.core_consistency: float | None = figures["core_consistency"]
+        self.weakest: float | None = figures.get("weakest")
 
     def slices(self, mode: int | str) -> list[Slice]:
         """Of a mode, by its name or its number from 0: the worst first."""
@@ -40,8 +42,31 @@ class Diagnostics:
         return [Slice(place, labels.text(mode, place), residual, float(pulls[place])) for place, residual in pairs]
 
     def __repr__(self) -> str:
-        core = "" if self.core_consistency is None else f", core consistency {core_in_words(self.core_consistency)}"
+        consistency = telling_core(self.core_consistency, self.weakest)
+        core = "" if consistency is None else f", core consistency {core_in_words(consistency)}"
         return f"<Diagnostics: {as_percent(self.explained)} explained{core}>"
+
+
+def has_spare_component(core: float | None, weakest: float | None) -> bool:
+    """Return whether a model has a component that explains next to nothing, and its core consistency is low too.
+
+    Neither shows that alone. A faint component may be a true one, and the core of a good model is low wherever its
+    columns are nearly dependent, as they are when the rank nears a mode's length.
+    """
+    return core is not None and weakest is not None and core < RELIABLE_CORE and weakest < FAINT
+
+
+def telling_core(core: float | None, weakest: float | None) -> float | None:
+    """Return the core consistency if it speaks for the model or shows a spare component, and otherwise None."""
+    return core if core is not None and (core >= RELIABLE_CORE or has_spare_component(core, weakest)) else None
+
+
+def with_telling_cores(ranks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a sweep's figures by rank as they are shown, with core consistency only where it is telling."""
+    return [
+        entry | {"core_consistency": telling_core(entry.get("core_consistency"), entry.get("weakest"))}
+        for entry in ranks
+    ]
 
 
 def leverages(factor: Matrix) -> Matrix:

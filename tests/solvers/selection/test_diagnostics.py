@@ -75,6 +75,23 @@ def test_core_consistency_leverage_and_residuals_agree_with_tlviz(shape, rank):
     assert [each.residual for each in slices] == pytest.approx(shares * shape[1], abs=1e-5)
 
 
+def test_the_weakest_share_is_what_dropping_a_component_costs():
+    model = planted((9, 8, 7), 3)
+    data = naive.full(model)
+    losses = []
+    for mode, dropped in np.ndindex(3, 3):
+        others = [np.delete(factor, dropped, axis=1) for k, factor in enumerate(model.factors) if k != mode]
+        design = np.einsum("ir,jr->ijr", *others).reshape(-1, 2)
+        losses.append(np.linalg.lstsq(design, np.moveaxis(data, mode, -1).reshape(len(design), -1))[1].sum())
+    assert sb.diagnose(model, data).weakest == pytest.approx(min(losses) / data.var() / data.size, rel=1e-6)
+
+
+def test_core_consistency_is_not_given_under_another_loss():
+    found = sb.decompose(COUNTS, 2, loss="poisson").diagnostics
+    assert found.core_consistency is None
+    assert found.weakest is None
+
+
 def test_the_core_takes_missing_cells_to_be_as_the_model_has_them():
     filled = np.where(naive.observed_cells(SHAPE, HOLES), COUNTS, naive.full(RATES))
     found = [sb.diagnose(RATES, x, missing=HOLES).core_consistency for x in (COUNTS, from_dense(COUNTS))]

@@ -62,6 +62,7 @@ def test_a_sweep_needs_entries_to_hold_out():
 def test_three_chemicals_are_reliable_though_more_components_predict_better():
     model = sb.decompose(np.load(shared_file("data/aminoacid.npy")), [2, 3, 4], starts=1)
     assert (model.rank, model.report["sweep"]["reliable"], model.report["sweep"]["best"]) == (3, 3, 4)
+    assert model.report["sweep"]["ranks"][-1]["halves"] > 0.8  # so it is the spare component that rules out rank 4
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])
@@ -78,7 +79,27 @@ def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated(draw):
     assert (model.rank, sweep["reliable"], sweep["saved"]) == (4, None, "best")
 
 
-def test_the_halves_decide_alone_where_core_consistency_fails_throughout():
+def test_low_core_consistency_does_not_veto_components_that_explain_much():
+    """The rank is as high as three modes are long, so noise alone makes the core far from diagonal."""
+    random = np.random.default_rng(0)
+    truth = np.einsum("ir,jr,kr,lr->ijkl", *(random.random((length, 6)) ** 3 for length in (200, 6, 6, 6)))
+    model = sb.decompose(truth / truth.std() + 0.3 * random.normal(size=truth.shape), [2, 4, 6], nonneg=True)
+    assert model.rank == 6
+    assert model.diagnostics.core_consistency < 50
+    assert "core" not in repr(model.diagnostics)
+
+
+def test_a_rank_is_judged_alike_in_any_list():
+    x = np.load(shared_file("data/grape-hplc.npy"))
+    assert [sb.decompose(x, ranks, nonneg=True).rank for ranks in ([3, 6], [2, 3, 6])] == [6, 6]
+
+
+def test_a_sweep_sees_that_higher_ranks_predict_kinship_better():
+    model = sb.decompose(sb.read(shared_file("data/kinship.tns.gz")), [8, 20], loss="poisson", starts=1)
+    assert model.report["sweep"]["best"] == 20
+
+
+def test_nearly_parallel_components_are_reliable_though_core_consistency_fails():
     kinetic = pytest.importorskip("tensorly.datasets").load_kinetic()
     x = np.where(kinetic.missing_values_position, np.nan, kinetic.tensor)[:, :, :, ::5]
     sweep = sb.decompose(x, [3, 4], missing="nan", starts=1, max_iters=200).report["sweep"]

@@ -11,23 +11,34 @@ from shmbridge.tensor import Matrix
 _REGULAR = 1e-9  # added to a unit diagonal, so that components that repeat each other have an inverse
 
 
+def dropping_costs(grams: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the squared error of dropping each component, if the others make up for it in one mode, and H.
+
+    Both are by that mode. H is the inverse of the other modes' product of cosines, and dropping r costs the component's
+    squared norm over H[r, r].
+    """
+    order, width = grams.shape[:2]
+    squares = np.einsum("krr->kr", grams).clip(0)
+    lengths = np.sqrt(np.where(squares > 0, squares, 1))
+    is_other = ~np.eye(order, dtype=bool)[..., None, None]
+    cosines = np.where(is_other, grams / lengths[:, None] / lengths[..., None], 1).prod(axis=1)
+    cosines[:, range(width), range(width)] = 1 + _REGULAR
+    inverses = np.linalg.inv(cosines)
+    # The cosines of a component that is only rounding need not be consistent, and can make a cost negative.
+    return squares.prod(axis=0) / np.abs(np.einsum("krr->kr", inverses)), inverses
+
+
 def by_dropping(grams: Matrix, rank: int) -> Matrix:
     """For least squares. Drop the component that the others, by changing their columns in one mode, best stand in for.
 
-    With H the inverse of the other modes' product of Gram matrices, dropping r costs the squared length of its column
-    over H[r, r], and column s loses H[r, s] / H[r, r] of that column.
+    With H as in `dropping_costs`, column s then loses H[r, s] / H[r, r] of the dropped column r.
     """
     order, width = grams.shape[:2]
     grams, mixes = grams.copy(), np.tile(np.eye(width), (order, 1, 1))
-    is_other = ~np.eye(order, dtype=bool)[..., None, None]
     for count in range(width, rank, -1):
         squares = np.einsum("krr->kr", grams).clip(0)
         lengths = np.sqrt(np.where(squares > 0, squares, 1))
-        cosines = np.where(is_other, grams / lengths[:, None] / lengths[..., None], 1).prod(axis=1)
-        cosines[:, range(count), range(count)] = 1 + _REGULAR
-        inverses = np.linalg.inv(cosines)
-        # The cosines of a component that is only rounding need not be consistent, and can make a cost negative.
-        costs = squares.prod(axis=0) / np.abs(np.einsum("krr->kr", inverses))
+        costs, inverses = dropping_costs(grams)
         mode, r = divmod(int(costs.argmin()), count)
         sizes, mix = all_but(mode, lengths), np.eye(count)
         mix[r] -= inverses[mode, r] / inverses[mode, r, r] * sizes[r] / sizes * squares.all(axis=0)

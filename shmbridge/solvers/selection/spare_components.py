@@ -1,26 +1,58 @@
-"""Core consistency (Bro and Kiers 2003): whether the data want the components to interact, as in a Tucker model."""
+"""The two figures that show a spare component in a least-squares model.
+
+One is how little its weakest component explains. The other is core consistency (Bro and Kiers 2003): whether the data
+want the components to interact, as in a Tucker model.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import cast
+from typing import TypedDict, cast
 
 import numpy as np
 
+from shmbridge.kernels.losses import GAUSSIAN
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.cp.starts.narrowing import dropping_costs
 from shmbridge.solvers.gcp.cells import Cells
 from shmbridge.solvers.missing.listed import listings_of
-from shmbridge.solvers.selection.account import Accountant
+from shmbridge.solvers.selection.account import Account, Accountant
 from shmbridge.solvers.selection.batches import TILE_CELLS, Batch, Entries, batches_of, shared_out
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 from shmbridge.tensor.models.diagnostics import SINGULAR
-from shmbridge.tensor.models.means import Mean
 
 MOST_CORE_CELLS = 2**22
 MOST_WORK = 2**40  # multiplications, which take about a minute
 DENSE_CELLS = TILE_CELLS // 64  # that cost as much as one nonzero, about
 
 
-def core_consistency(accountant: Accountant, most_work: float = MOST_WORK) -> float | None:
+class SpareSigns(TypedDict):
+    core_consistency: float | None
+    weakest: float | None
+
+
+def spare_signs(model: Striped, accountant: Accountant, account: Account, most_work: float = MOST_WORK) -> SpareSigns:
+    """Return both figures, or None for both where there is no core consistency. Collective."""
+    core = _core_consistency(accountant, most_work)
+    weakest = None if core is None else _weakest_share(model, accountant, account)
+    return SpareSigns(core_consistency=core, weakest=weakest)
+
+
+def _weakest_share(model: Striped, accountant: Accountant, account: Account) -> float:
+    """Return the least share of the variance that is lost by dropping a component, if the others make up for it.
+
+    Components that have faded are passed over.
+    """
+    tensor = accountant.tensor
+    is_alive = model.weights != 0
+    grams = model.summed(lambda _, stripe: stripe.T @ stripe) * np.outer(is_alive, is_alive)
+    costs = (model.weights * accountant.scale) ** 2 * dropping_costs(grams)[0]
+    observed_share = tensor.cells / Box.whole(tensor.shape).cells
+    least = costs.min(where=is_alive, initial=np.inf) * observed_share
+    return tensor.team.broadcast(float(min(least / account.of_constant, 1)))
+
+
+def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
     """In percent. None if it would take more work, or has no meaning for the loss or the missing cells. Collective.
 
     The best core for the factors is the model's own, plus that of the residuals, which are zero in missing cells.
@@ -29,7 +61,8 @@ def core_consistency(accountant: Accountant, most_work: float = MOST_WORK) -> fl
     order, rank = len(tensor.shape), factors.rank
     work = rank**order * (Box.whole(tensor.shape).cells // DENSE_CELLS if tensor.is_dense else tensor.nnz)
     is_too_large = rank**order > MOST_CORE_CELLS or work > min(most_work, MOST_WORK)
-    if is_too_large or accountant.loss.to_mean != Mean() or (mask and mask.only_listed):
+    is_least_squares = accountant.loss.built_in and accountant.loss.name == GAUSSIAN.name
+    if is_too_large or not is_least_squares or (mask and mask.only_listed):
         return None
     every_row, stack = np.ones(len(factors.stack), bool), factors.stack[:, :rank]
     owned = [factors.offsets[k] + factors.exchange(k, every_row, float).owned for k in range(order)]
