@@ -24,6 +24,7 @@ WIDTH: int = constant()
 ORDER: int = constant()
 LOOKAHEAD: int = constant()
 FILTERED: bool = constant()
+RELATIVE: bool = constant()
 DERIVATIVE: Callable[[float, float], float] = constant()
 
 BETA1, BETA2 = 0.9, 0.999
@@ -64,7 +65,7 @@ def settle_rows(
     """Make each listed row's steps before `now`. The first has the row's sums in `gradient`, and the others have none.
 
     The `slots` are the listed rows' places in `gradient` and `owed_since`, and `moments` has two rows for each.
-    `bounds` has the lower and the upper.
+    `bounds` has the lower and the upper. If RELATIVE, the steps are taken in the entries' logarithms.
     """
     floor, ceiling, epsilon = limits
     reach_now = table[min(now, HORIZON - 1), REACH]
@@ -85,12 +86,18 @@ def settle_rows(
             prefetch(both, 2 * later + 1)
             prefetch_copies(slopes, gradient.shape, later)
 
-            slope = drain(slopes, gradient.shape, i) + floor
+            slope = drain(slopes, gradient.shape, i)
+            if RELATIVE:
+                slope *= factors[row]
+            slope += floor
             slope = if_less(slope, -ceiling, -ceiling, if_less(filled(slopes, ceiling), slope, ceiling, slope))
             mean = BETA1 * both[2 * i] + (1 - BETA1) * slope
             square = BETA2 * both[2 * i + 1] + (1 - BETA2) * slope * slope
             both[2 * i], both[2 * i + 1] = mean_decay * mean, square_decay * square
-            moved = factors[row] - reach * mean / (square_root(square) + epsilon)
+            step = reach * mean / (square_root(square) + epsilon)
+            moved = factors[row] - step
+            if RELATIVE:  # exp(-step) to second order, in operations that vectors have
+                moved = factors[row] * (square_root(1.0 + step * step) - step)
             factors[row] = if_less(moved, ends[0], ends[0], if_less(ends[1], moved, ends[1], moved))  # NaN stays
 
 

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 EXACT = 1e-11  # of the data's sum: the least deviance that the floor under the entries allows
 WORKING_COPIES = 4  # of a mode's rows, with missing cells
 MAX_MOMENTUM = 0.9
+WEAK_SWEEPS = 60  # in which the components of a guess can part, before the prior learns how alike they are
 MAX_RANK = 1024  # its kernels hold a whole row at once
 
 
@@ -36,21 +37,25 @@ class AprOptions(CpOptions):
 class Apr(Solver):
     """Columns sum to about 1, and the weights hold the rest of each component's mass."""
 
+    # A prior may raise the loss. But momentum within each mode can swing ever wider, and only the loss shows that.
+    LOSS_MAY_RISE = False
+
     def __init__(self, task: Task[AprOptions], work: "Workspace | None" = None) -> None:
         """Whoever gives the `work` also gives it the guess, and any momentum."""
         from shmbridge.solvers.cp.workspace import Workspace
-        from shmbridge.solvers.missing.gamma_prior import GammaPrior
+        from shmbridge.solvers.missing.count_posterior import CountPosterior
 
         self._task, self.work = task, work or Workspace(task)
         factors = self.work.factors
         self._previous = factors.stack[:0] if work else factors.zeros()  # each entry before its extrapolation
         self._settling = Settling(factors, task.options.tol, EXACT)
-        self._prior = GammaPrior(self.work, task.tensor, task.engine.threads) if task.learns_prior else None
+        self._prior = CountPosterior(self.work, task.tensor, task.engine.threads) if task.learns_prior else None
         factors.reserve(WORKING_COPIES * factors.longest_bytes * bool(task.tensor.mask))
         if not work:
             self._weights = guess.for_counts(self.work, task)
         self._column_sums = np.ones((len(self.work.modes), factors.rank))
         self._smoothing = 0.0
+        self._weak_sweeps = min(WEAK_SWEEPS, task.options.max_iters // 2) if self._prior else 0  # that are left
         self._mass = 0.0  # of the model, in the cells that count
         self.plan = self.work.mttkrp.words
 
@@ -65,10 +70,14 @@ class Apr(Solver):
             self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": violation}
             has_gained = objective <= previous
             if self._prior:
-                has_gained = self._prior.has_gained(self._misfit(objective) * work.data.sum_of_magnitudes)
+                goes_onward = self._prior.has_gained(self._misfit(objective) * work.data.sum_of_magnitudes)
+                has_gained = goes_onward and (has_gained or self.LOSS_MAY_RISE)
                 self.figures |= self._prior.figures()
             age = age + 1 if has_gained else 0
             yield {"loss": loss, "kkt_violation": violation}
+            if self._weak_sweeps:
+                self._weak_sweeps -= 1
+                continue
             tol = self._task.options.tol
             has_settled = tol and self._settling.is_finished(self._misfit(objective), work.rows, self._weights)
             is_optimal = violation < tol or work.observed  # entries that are hardly seen are slow, and matter little
@@ -98,7 +107,7 @@ class Apr(Solver):
             exposures /= others
             np.maximum(exposures, 0, out=exposures)  # now each entry's share that lies in observed cells
             if self._prior:
-                self._prior(mode, self._weights * others, masses, exposures, learns=not self._smoothing)
+                self._prior(mode, self._weights * others, masses, exposures, learns_shapes=not self._weak_sweeps)
             else:
                 ratios = factors.rows_on_host(work.mttkrp.sums[mode], work.owned[mode], drain=True)
                 factors.put_rows(work.mttkrp.sums[mode][0], ratios / np.maximum(exposures, FLOOR), work.owned[mode])

@@ -1,6 +1,6 @@
 """ALS and APR with momentum over whole sweeps. Their workspace gets its guess before the first iteration."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -71,10 +71,14 @@ class ExtrapolatedAls(Als):
 
 
 class ExtrapolatedApr(Apr):
-    def __init__(self, task: Task[AprOptions], work: Workspace, smoothings: Iterable[float] = ()) -> None:
+    LOSS_MAY_RISE = True
+
+    def __init__(self, task: Task[AprOptions], work: Workspace, smoothings: Collection[float] = ()) -> None:
         """Each of the first sweeps also deals out one of the `smoothings`, of every row's counts, to all components."""
         super().__init__(task, work)
         self._smoothings = iter(smoothings)
+        if self._prior and len(smoothings):  # they part the components, and would hide how they vary
+            self._weak_sweeps = len(smoothings)
         self._momentum = Momentum(work, task.engine.threads, in_roots=True)
         self._roots = np.zeros(work.factors.rank)  # of the components' masses, before the last push
         self.ran = {"momentum": True}

@@ -109,7 +109,8 @@ class OwnSystems:
     def __call__(self, mode: int, grams: Matrix, others: Matrix, ridge: Matrix | None, brake: Brake | None) -> Updated:
         """As `SharedSystem`."""
         work, factors, rank, posterior = self._work, self._factors, self._factors.rank, self._posterior
-        shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
+        shared = posterior.restraint(mode, grams) if posterior else np.zeros((rank + 1, rank))
+        prior = posterior.prior(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
         if work.observed and not posterior:
             least_ridge, brake = steadying(work, self._tensor, others, brake)
@@ -118,7 +119,7 @@ class OwnSystems:
         braking = np.vstack(brake) / (others.trace() + LEAST_SQUARE) if brake else np.empty((0, rank))
         if self._redraws_dead:
             self._redraw(mode, np.flatnonzero(others.diagonal() == 0))
-        sums = factors.team.sum(self._solve(mode, others, shared, braking))
+        sums = factors.team.sum(self._solve(mode, others, shared, prior, braking))
         totals, (inner, squares, doubt, logs) = sums[:-4].reshape(-1, rank), sums[-4:].tolist()
         totals[:rank] += np.tril(totals[:rank], -1).T
         if posterior:
@@ -128,7 +129,7 @@ class OwnSystems:
             work.observed.note(mode)
         return Updated(totals[:rank], inner, squares)
 
-    def _solve(self, mode: int, others: Matrix, shared: Matrix, brake: Matrix) -> Matrix:
+    def _solve(self, mode: int, others: Matrix, shared: Matrix, prior: Matrix, brake: Matrix) -> Matrix:
         """Returns this proc's share of the totals of `solve_each`, flat, and after them of its sums."""
         work, factors, rank, sign = self._work, self._factors, self._factors.rank, self._listed.sign
         moments = work.observed.over_boxes(mode) if work.observed else np.vstack([others, others.diagonal()])[None]
@@ -136,7 +137,8 @@ class OwnSystems:
         by_kind[:, :rank, :rank], by_kind[:, -1, :rank] = sign * moments[:, :rank], sign * moments[:, rank]
         cells, noise = self._listed(mode), self._posterior.noise(mode) if self._posterior else 0.0
         arrays = factors.stack, self._variances, factors.offsets[mode], work.mttkrp.sums[mode], *cells, sign
-        terms = shared, brake, noise, SINGULAR[factors.dtype.name], self._nonneg
+        strengths = self._posterior.strengths.by_row[mode] if self._posterior else np.empty(0)
+        terms = shared, prior, strengths, brake, noise, SINGULAR[factors.dtype.name], self._nonneg
 
         def solve(plan: Indices, received: Matrix) -> Matrix:
             totals = np.zeros((rank + 2, rank))

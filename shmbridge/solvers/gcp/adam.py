@@ -9,19 +9,20 @@ from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.routes import EveryRow
+from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
 
 class Adam:
-    def __init__(self, factors: Factors, routes: EveryRow, gradient: Rows, bounds: Rows, threads: Threads) -> None:
+    def __init__(self, work: GcpWorkspace, routes: EveryRow, gradient: Rows, threads: Threads) -> None:
         """`gradient` is where the caller sums each step's, by slot."""
+        factors = work.factors
         self._columns, self._routes, self._threads = factors.columns, routes, threads
         self.moments = factors.allocate((2 * routes.kept, factors.columns), factors.dtype)
         self._owed_since = zeros((routes.kept,), np.int64)
         limits = FLOOR_CEILING_EPSILON[factors.dtype.name]
-        arguments = factors.stack, gradient, self.moments, self._owed_since, bounds, schedule(), limits
-        self._settle_rows = partial(settle_rows, *arguments, **in_blocks(factors.stack))
+        arguments = factors.stack, gradient, self.moments, self._owed_since, work.bounds, schedule(), limits
+        self._settle_rows = partial(settle_rows, *arguments, **in_blocks(factors.stack), RELATIVE=work.is_relative)
         self._rate, self._now = 0.0, 0
 
     def rehearse(self) -> None:

@@ -28,7 +28,7 @@ class CpuEpochs:
         stepping = threads.some(threads.count - threads.count // 2)
         self.routes = routes_for(factors, work.exchange, self.sampler.size)
         self.gradient = SampledGradient(factors, self.routes, self.sampler, options.loss, stepping)
-        self.adam = Adam(factors, self.routes, self.gradient.sums, work.bounds, stepping)
+        self.adam = Adam(work, self.routes, self.gradient.sums, stepping)
         self.adam.rehearse()
         self.over_entries = EntryLoss(tensor, factors, options.loss, threads)
         self._draws = 0
@@ -42,7 +42,7 @@ class CpuEpochs:
     def run(self, rate: float, steps_before: int) -> Iterator[None]:
         batch, steps, snapshot_every = self._batch, self._work.options.epoch_iters, self._snapshot_every
         pull_every = batch * -(-STEPS_PER_PULL // batch)
-        self.adam.begin(rate, steps_before)
+        self.adam.begin(rate / self._work.typical_entry if self._work.is_relative else rate, steps_before)
         drawn = range(0)
         for first in range(0, steps + batch, batch):
             slot = first % (2 * batch)

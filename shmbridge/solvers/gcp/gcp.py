@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 DECAY = 0.1  # of the rate, when it has done what it can
 PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
 MAX_STALLS = 3
-WARM_STEPS, WARM_STRENGTH = 3000, 0.1  # from a random guess, with that share of the prior
+WARM_STEPS = 3000  # from a random guess, with a weak prior
 LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component that fades gains a little for ever
 RELATIVE_RATE = 0.01  # of a typical factor entry
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
@@ -54,7 +54,6 @@ class GcpOptions(CpOptions):
 class Gcp(Solver):
     def __init__(self, task: Task[GcpOptions]) -> None:
         from shmbridge.solvers.gcp.objective import Objective
-        from shmbridge.solvers.gcp.posterior import SampledPosterior
         from shmbridge.solvers.gcp.snapshot import Snapshot
         from shmbridge.solvers.gcp.workspace import GcpWorkspace
 
@@ -63,7 +62,7 @@ class Gcp(Solver):
         self._rate = _start(work, task)
         self.epochs = task.engine.epochs(work)
         samples, self._is_random = max(100_000, 10 * work.samples), not task.has_guess
-        self._posterior = SampledPosterior(work, samples) if task.learns_prior else None
+        self._posterior = _posterior_for(work, task, samples) if task.learns_prior else None
         work.pull = self._posterior.pull if self._posterior else None
         self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
         self._best_steps, self._least_cost = 0, math.inf
@@ -87,6 +86,8 @@ class Gcp(Solver):
     def iterations(self) -> Iterator[Figures | None]:
         """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
         options, rate, stalls = self._options, self._rate, 0
+        if self.work.is_relative:
+            self.work.keep_from_zero()
         if self._posterior and self._is_random:
             yield from self._warm_up(self._posterior)
         self._least_cost = self._cost(self.figures["loss"])
@@ -100,7 +101,7 @@ class Gcp(Solver):
         """With a faint prior. At its full strength, it would take all that a random guess leaves for noise."""
         options = self._options
         for _ in range(min(-(-WARM_STEPS // options.epoch_iters), options.max_iters)):
-            posterior.learn(self.figures["loss"], WARM_STRENGTH)
+            posterior.learn(self.figures["loss"], is_warming_up=True)
             yield from self.epochs.run(self._rate, self._best_steps)
             if not -math.inf < (loss := self._loss()) <= self.figures["loss"]:
                 self._best.restore()
@@ -166,7 +167,15 @@ def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
     guess.clip(factors, options.bounds, task.has_guess)
     # In a sparse tensor, entries must grow from fitting the mean cell to fitting a stored one: aim between.
     stored_entry = (abs(options.loss.link(total / tensor.nnz)) / options.rank) ** (1 / order)
-    return options.rate or RELATIVE_RATE * math.sqrt(entry * stored_entry)
+    work.typical_entry = math.sqrt(entry * stored_entry)
+    return options.rate or RELATIVE_RATE * work.typical_entry
+
+
+def _posterior_for(work: "GcpWorkspace", task: Task[GcpOptions], samples: int) -> "SampledPosterior":
+    from shmbridge.solvers.gcp.gamma_posterior import GammaPosterior
+    from shmbridge.solvers.gcp.normal_posterior import NormalPosterior
+
+    return GammaPosterior(work, samples, task.engine.threads) if work.is_relative else NormalPosterior(work, samples)
 
 
 def _check_scale(typical: float, loss: Loss, dtype: str) -> None:

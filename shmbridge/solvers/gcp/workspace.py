@@ -11,6 +11,7 @@ from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array
 from shmbridge.kernels.runtime.compiler import rehearsal
+from shmbridge.kernels.thresholds import LIFT
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.solvers.cp.factors import Factors
 from shmbridge.solvers.gcp.sampler import Magnitudes
@@ -53,6 +54,20 @@ class GcpWorkspace:
         self.bounds = np.zeros((2, factors.columns), factors.dtype)  # padding columns stay at 0
         self.bounds[:, : options.rank] = np.reshape(options.bounds, (2, 1))
         self.pull: Callable[[Rows, Indices, int], None] | None = None  # as `SampledPosterior.pull`
+
+        # The entries of counts' factors span many orders of magnitude. A step of one size for all would either leave
+        # the large ones where they are, or take small ones to zero, where the slope has no bound. So each moves by a
+        # share of itself, but in the published method.
+        is_published = (options.is_named or options.device != "cpu") and not task.learns_prior
+        self.is_relative = options.loss.built_in and options.loss.bounds[0] == 0 and not is_published
+        self.typical_entry = 1.0  # for which a rate is the size of a relative step
+
+    def keep_from_zero(self) -> None:
+        """Bound each component's entries a little above zero, which a relative step could never leave. Collective."""
+        factors = self.factors
+        sums = [factors.of(mode)[rows].sum(axis=0, dtype=float) for mode, rows in enumerate(self.owned)]
+        means = factors.team.sum(np.array(sums)) / np.array(factors.shape)[:, None]
+        self.bounds[0] = LIFT * factors.team.broadcast(means.min(axis=0))
 
 
 class Epochs(Protocol):

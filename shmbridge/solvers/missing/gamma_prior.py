@@ -1,118 +1,124 @@
-"""The prior of APR: an entry is a draw from a Gamma distribution, about its column's centre times its row's level.
+"""The prior of losses with non-negative factors: each entry is a draw from a Gamma distribution, which is learned.
 
-Centres, levels and how closely entries keep to them are all learned (after Schein, Paisley, Blei and Wallach 2015).
-Here an entry is the count that it puts on its whole slice, hidden cells included. docs/missing.md has the formulas.
+The distribution's mean is the centre of the entry's column times the level of its row. Its shape says how closely the
+column keeps to that (after Schein, Paisley, Blei and Wallach 2015). docs/missing.md has the formulas.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from shmbridge.kernels.cpu.by_row.gamma_rows import terms_of, update_by_prior
+from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
-from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp.workspace import Workspace
-from shmbridge.solvers.method import Figures
-from shmbridge.tensor import Box, Matrix, Model
+from shmbridge.solvers.cp.factors import Factors
+from shmbridge.tensor import Matrix
 
-SHAPES = 1e-3, 1e6  # the least and the most
-GROWTH = 1.2  # of a shape in one sweep, at most. Components that are still alike would otherwise be held so
-LEAST_ANCHOR, WELL_SEEN = 3, 0.75  # counts; and of the tensor's observed share, from which a component needs no more
-COPIES = 0.9999  # the cosine between two components, as tensors
-FADED = 0.01  # of the largest component's counts, at most
-LEAST_NOISE = 1e-14  # of the mean count
+# The columns begin at the least shape, which is next to no prior. A strong one would hold the components of a random
+# guess alike, and then learn from their likeness that they should be.
+LEAST_SHAPE, MOST_SHAPE = 1e-4, 1e6
+
+
+class Anchor(NamedTuple):
+    """Made-up counts for each component, for each unit of an entry that is seen, and the exposure that they add."""
+
+    counts: Matrix
+    exposures: Matrix
 
 
 class GammaPrior:
-    """Every call is collective."""
+    """This is the prior of one mode. Every call is collective.
 
-    def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
-        assert work.variances is not None
-        self._work, self._variances, self._threads, factors = work, work.variances, threads, work.factors
-        self._nnz, self._observed_share = tensor.count_nonzeros(), tensor.cells / Box.whole(tensor.shape).cells
-        self._noise = self._mean_count = work.data.sum_of_magnitudes / self._nnz
-        self._lengths = work.lengths()
-        self._shapes = np.ones((len(work.modes), factors.rank + 1))  # of each column's entries, and of the levels
-        self._centres = np.ones((len(work.modes), factors.rank)) / np.array(self._lengths)[:, None]  # of the masses
-        self._masses = np.full_like(self._centres, np.inf)  # after each mode's last update
-        factors.reserve(factors.float64_bytes + 24 * sum(factors.window.lengths))
-        self._roots = [np.zeros((owned.size, factors.columns)) for owned in work.owned]
-        self._levels: dict[int, Matrix] = {}
-        self._parameters, self._costs, self._gains = np.zeros((3, len(work.modes)))
-        self._deviance = 0.0
+    Its entries are the factor's, times a scale for each column that the caller chooses.
+    """
 
-    def __call__(self, mode: int, to_counts: Matrix, masses: Matrix, seen: Matrix, learns: bool) -> None:
-        """Change the mode's MTTKRP so that the plain update follows the prior, and counts the hidden cells too.
+    def __init__(self, factors: Factors, mode: int, owned: Indices, strengths: Matrix, threads: Threads) -> None:
+        """The prior acts on each row of the window with one of the `strengths`."""
+        self._factors = factors
+        self._mode = mode
+        self._owned = owned
+        self._threads = threads
+        self._length = sum(factors.team.gather_all(owned.size))
+        factors.reserve(8 * (factors.columns + 4) * factors.window.lengths[mode] // factors.node.size)
+        self.strengths = strengths[owned]
+        self._shapes = np.append(np.full(factors.rank, LEAST_SHAPE), 1)  # of each column's entries, and of the levels
+        self._centres = np.empty(0)
+        self._levels = np.empty((0, 3))  # each owned row's, with its counts and their expectation
+        self._roots = np.zeros((owned.size, factors.columns))  # of the entries after the last update
+        self.masses = np.full(factors.rank, np.inf)  # the columns' sums after the last update
+        self.parameters = 0.0  # the entries that the data decide
+        self.cost = 0.0  # what the mode takes from the logarithm of the evidence
+        self.onward = 0.0  # how far the last update went on the way that the entries had come
 
-        An entry times `to_counts` is its part of its component's mass. The share `seen` of that is in observed cells.
+    @property
+    def has_begun(self) -> bool:
+        return self._centres.size > 0
+
+    def begin(self, row_sums: Matrix, masses: Matrix) -> None:
+        """Take the levels from the sums of the owned rows, and the centres from the sums of the columns."""
+        self._centres = masses / self._length
+        self._levels = np.tile((self._length * row_sums / masses.sum())[:, None], 3)
+
+    def means(self) -> Matrix:
+        """Return the prior's mean for each owned entry."""
+        return np.asarray(self._levels[:, :1] * self._centres)
+
+    def weights(self, noise: float) -> Matrix:
+        """Return as how many counts the prior weighs in each column."""
+        return np.asarray(noise * self._shapes[:-1])
+
+    def follow(self, masses: Matrix) -> None:
+        """Scale the columns to these sums, which the other modes' updates have given their components."""
+        ratios = masses / self.masses
+        if np.isfinite(self.masses).all():
+            self._centres *= ratios
+            self._roots[:, : ratios.size] *= np.sqrt(ratios)
+
+    def update(
+        self, sums: Rows, variances: Matrix, exposures: Matrix, scales: Matrix, anchor: Anchor, noise: float
+    ) -> Matrix:
+        """Replace the MTTKRP `sums` by what takes each entry to its mean under the prior, and set the `variances`.
+
+        The data give an entry its product with `sums` as counts, and it expects its product with its `exposures`.
+        Returns the totals that `learn` takes.
         """
-        work, factors, owned, rows = self._work, self._work.factors, self._work.owned[mode], self._work.rows_of(mode)
-        if mode not in self._levels:
-            self._levels[mode] = np.tile((self._lengths[mode] * rows @ to_counts / masses.sum())[:, None], 3)
-        in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
-        anchor, strengths = self._anchor(in_sight * to_counts, masses), self._noise * self._shapes[mode]
-        given, exposures = np.zeros((6, factors.columns)), factors.padded(seen)
-        given[3] = 1  # a strength for the padding
-        scales = to_counts, np.sqrt(masses / self._masses[mode]), self._centres[mode] * masses, strengths[:-1]
-        given[:, : factors.rank] = *scales, anchor / (in_sight + TINY), anchor / masses
+        factors, rank = self._factors, self._factors.rank
+        level_weight = noise * self._shapes[-1]
+        given = np.zeros((5, factors.columns))
+        given[2] = 1  # a weight for the padding
+        given[:, :rank] = scales, self._centres, self.weights(noise), *anchor
+        by_row = self._owned, factors.padded(exposures), self._roots, self._levels, self.strengths
 
         def update(span: tuple[int, int]) -> Matrix:
             totals = np.zeros((8, factors.columns))
-            own = (each[slice(*span)] for each in (owned, exposures, self._roots[mode], self._levels[mode]))
-            matrices = factors.of(mode), work.mttkrp.sums[mode], self._variances[factors.span(mode)]
-            update_by_prior(*matrices, *own, given, strengths[-1], self._noise, totals, COLUMNS=factors.columns)
-            return totals[:, : factors.rank]
+            own = (each[slice(*span)] for each in by_row)
+            matrices = factors.of(self._mode), sums, variances
+            update_by_prior(*matrices, *own, given, level_weight, noise, totals, COLUMNS=factors.columns)
+            return totals[:, :rank]
 
-        totals = sum(self._threads.map(update, self._threads.spans(0, owned.size, 64 * factors.columns)))
-        levels, counts, expected = self._levels[mode].T
-        found, due, ratios, narrowing, sharpening = terms_of(counts, expected, strengths[-1], self._noise)
-        terms = found, due, ratios - 1, narrowing, np.log(ratios), np.log(sharpening), 0 * levels, levels
-        totals = work.team.sum(np.column_stack([totals, [term.sum() for term in terms]]))
-        self._learn(mode, work.team.broadcast(totals), masses, learns)
+        totals = sum(self._threads.map(update, self._threads.spans(0, self._owned.size, 64 * factors.columns)))
+        levels, counts, expected = self._levels.T
+        found, due, ratios, narrowing, sharpening = terms_of(counts, expected, level_weight, noise)
+        of_levels = found, due, ratios - 1, narrowing, np.log(ratios), np.log(sharpening), 0 * levels, levels
+        totals = np.column_stack([totals, [term.sum() for term in of_levels]])
+        return factors.team.broadcast(factors.team.sum(totals))
 
-    def _anchor(self, counts: Matrix, masses: Matrix) -> Matrix:
-        """Made-up counts that tie each component to its observed cells, where it has these `counts`.
+    def learn(self, totals: Matrix, learns_shapes: bool) -> None:
+        """Take one step towards the centres and shapes of most evidence.
 
-        One that grew in a hidden fiber could fit that fiber's row and its column at once. So the further it is hidden
-        beyond the tensor's own share, the more it gets, up to the noise in its cells.
+        The `totals` are those of `update_by_prior`, with one more column for the levels.
         """
-        unseen = (1 - counts / masses / (WELL_SEEN * self._observed_share)).clip(0)
-        return np.asarray(self._noise * (LEAST_ANCHOR + counts / self._mean_count * unseen**2))
-
-    def _learn(self, mode: int, totals: Matrix, masses: Matrix, learns: bool) -> None:
-        """From the `totals` of `update_by_prior`, with one more column for the levels."""
-        found, due, excess, narrowing, logs, sharpening, gains, sizes = totals
-        scatter, mean_level = (excess - logs).clip(0), sizes[-1] / self._lengths[mode]
-        self._centres[mode] *= ((found + 1) / (due + 1))[:-1] * mean_level * masses / sizes[:-1]
-        self._levels[mode][:, 0] /= mean_level
-        self._masses[mode], self._parameters[mode], self._gains[mode] = sizes[:-1], due.sum(), gains.sum()
-        self._costs[mode] = self._shapes[mode] @ scatter + sharpening.sum() / 2
-        if learns:
-            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY)).clip(1 / GROWTH, GROWTH)
-            self._shapes[mode] = (self._shapes[mode] * growth).clip(*SHAPES)
-
-    def has_gained(self, deviance: float) -> bool:
-        """After a sweep: whether it went on the way that the momentum had taken."""
-        self._deviance = deviance
-        noise = (deviance + self._noise * self._parameters.sum()) / self._nnz
-        self._noise = float(np.clip(noise, LEAST_NOISE * self._mean_count, self._mean_count))
-        return bool(self._gains.sum() >= 0)
-
-    def model(self, weights: Matrix) -> Model:
-        """Components that the data do not tell apart have become copies, and the first stands for them all.
-
-        One that holds little more than its made-up counts has faded, unless the others are hardly larger.
-        """
-        work, rank = self._work, weights.size
-        grams = work.team.sum(np.array([rows.T @ rows for rows in map(work.rows_of, work.modes)])).prod(axis=0)
-        lengths = np.sqrt(grams.diagonal())
-        firsts = work.team.broadcast((grams / lengths / lengths[:, None] > COPIES).argmax(axis=0))
-        sizes, squares = (np.bincount(firsts, (weights * lengths / weights.max()) ** power, rank) for power in (1, 2))
-        masses = np.bincount(firsts, self._masses[-1], rank)
-        sizes[masses < min(2 * LEAST_ANCHOR * self._noise, FADED * masses.max())] = 0
-        merging = np.divide(squares, sizes**2, out=np.zeros(rank), where=sizes > 0)
-        variances = (work.rows_of(mode) ** 2 * own * merging for mode, own in enumerate(work.own_variances()))
-        return work.model(sizes / lengths * weights.max(), variances)
-
-    def figures(self) -> Figures:
-        cost = (self._nnz * np.log(self._noise) + self._deviance / self._noise) / 2 + self._costs.sum()
-        return {"evidence": -float(cost), "parameters": float(self._parameters.sum())}
+        found, due, excess, narrowing, logs, sharpening, onward, sizes = totals
+        scatter = (excess - logs).clip(0)
+        mean_level = sizes[-1] / self._length
+        self._centres *= ((found + 1) / (due + 1))[:-1] * mean_level
+        self._levels[:, 0] /= mean_level
+        self.masses = sizes[:-1]
+        self.parameters = float(due.sum())
+        self.onward = float(onward.sum())
+        self.cost = float(self._shapes @ scatter + sharpening.sum() / 2)
+        if learns_shapes:
+            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY))
+            self._shapes = (self._shapes * growth).clip(LEAST_SHAPE, MOST_SHAPE)

@@ -1,4 +1,4 @@
-"""The prior of least squares and GCP: a mode's rows are draws from one normal distribution, which is learned.
+"""The prior of losses with free factors: a mode's rows are draws from one normal distribution, which is learned.
 
 This is variational Bayes with a variance for each entry (Zhao, Zhang and Cichocki 2015). A row that few cells speak
 for is drawn to the others, and a component that the data do not support fades. docs/missing.md has the formulas.
@@ -50,13 +50,15 @@ class Restraint:
         """The model is of the data's values, as the survey has them, over `scale`."""
         self._cells, self._all_cells = float(tensor.cells), float(Box.whole(tensor.shape).cells)
         self._mean, squares = data.sum / scale / self._cells, data.sum_of_squares / scale**2
-        self.variation = max(squares - self._cells * self._mean**2, 100 * ROUNDING * squares)
+        self._rounding = ROUNDING * squares
+        self.variation = max(squares - self._cells * self._mean**2, self._rounding)
 
     def excess(self, grams: Matrix, sums: Matrix) -> float:
         """From each mode's Gram matrix and column sums."""
         total = sums.prod(axis=0).sum()
         variation = grams.prod(axis=0).sum() - self._mean * (2 * total - self._mean * self._all_cells)
-        return max(float(variation * self._cells / self._all_cells / self.variation - 1), 0)
+        like_the_data = variation * self._cells / self._all_cells - self._rounding
+        return max(float(like_the_data / self.variation - 1), 0)
 
     def pull(self, mode: int, grams: Matrix, sums: Matrix, excess: float) -> Matrix:
         """A matrix with a vector below it. A row times the first, less the second, is the cost's gradient."""

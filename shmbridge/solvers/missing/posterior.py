@@ -13,10 +13,11 @@ from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures
 from shmbridge.solvers.missing.neighbours import Neighbours
 from shmbridge.solvers.missing.normal_prior import Restraint, normal_for
+from shmbridge.solvers.missing.strength import prior_strengths
 from shmbridge.tensor import Box, Matrix
 
 FIRST_NOISE = 0.1  # of the data's variance, after a guess that explains nothing. More would kill the components
-LEAST_NOISE = 1e-12  # of a slice's sum of squares, so that the prior outweighs rounding in a row with no cell
+LEAST_NOISE = 1e-12  # of a slice's variation, so that the prior outweighs rounding in a row with no cell
 # The share of the noise that outlasts a sweep, where there are few cells for each parameter. If it fell at once,
 # spare components would stay, and exact data would be interpolated in one of many wrong ways.
 SLOWEST_COOLING = 0.95
@@ -42,6 +43,8 @@ class Posterior:
         self._observed_share = tensor.cells / Box.whole(tensor.shape).cells
         self._cooling = min(2 * (work.factors.rank - 1) * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
         self._neighbours: Neighbours | None = None
+        self.strengths = prior_strengths(tensor, work.factors.window)
+        self._residual = 0.0
         self._error = self._doubt = self._excess = self._held_excess = 0.0
         self._cells_per_observation, self._sweeps, self._draws = 1.0, 0, 0
         self._gain, self._error_at_draw = math.inf, math.inf
@@ -62,20 +65,24 @@ class Posterior:
 
     def noise(self, mode: int) -> float:
         """The variance of a cell about the model, as if the cells were independent."""
-        least = LEAST_NOISE * self._work.data.sum_of_squares / self._lengths[mode]
+        least = LEAST_NOISE * self._restraint.variation / self._lengths[mode]
         return max(self._cells_per_observation * self._error / self._cells, least)
 
-    def pull(self, mode: int, grams: Matrix) -> Matrix:
-        """What the prior adds to every row's system, and below that to its right side."""
+    def prior(self, mode: int, grams: Matrix) -> Matrix:
+        """Return what the prior at full strength adds to a row's system, and below that to its right side."""
         length, variance_sums = self._lengths[mode], self._variance_sums[mode]
         if self._is_spared.any():  # with room to explain all that is left
             room = self._error / self._observed_share / self._is_spared.sum()
             others = all_but(mode, np.einsum("krr->kr", grams) + 1e-3 * self._variance_sums)  # some may be zero
             variance_sums = np.where(self._is_spared, room / (others + 1e-150), variance_sums)
         centre, precision, _ = normal_for(length, grams[mode], self._sums[mode], variance_sums)
-        to_rows = self.noise(mode) * np.vstack([precision, centre @ precision])
-        to_mean = self._error / self._cells * self._restraint.pull(mode, grams, self._sums, self._held_excess)
-        return self._work.team.broadcast(np.asarray(to_rows + to_mean))
+        terms: Matrix = self.noise(mode) * np.vstack([precision, centre @ precision])
+        return self._work.team.broadcast(terms)
+
+    def restraint(self, mode: int, grams: Matrix) -> Matrix:
+        """Return the same of the restraint. Only hidden cells can call it up, so it always has its full strength."""
+        terms = self._restraint.pull(mode, grams, self._sums, self._held_excess)
+        return self._work.team.broadcast(np.asarray(self._error / self._cells * terms))
 
     def note(self, mode: int, totals: Matrix, doubt: float, logs: float) -> None:
         """After the mode's rows were solved. The arguments are as `solve_each` gives them."""
@@ -89,6 +96,7 @@ class Posterior:
     def after_sweep(self, grams: Matrix, residual: float) -> None:
         error = max(residual + self._doubt, self._cooling * self._error * bool(self._sweeps))
         self._gain, self._error = self._error - error, error
+        self._residual = residual
         self._excess, self._sweeps = self._restraint.excess(grams, self._sums), self._sweeps + 1
         self._is_spared &= self._sweeps < self._spared_until
 
@@ -146,8 +154,13 @@ class Posterior:
     def cost(self, penalty: float = 0.0) -> float:
         """What the sweeps minimise. `penalty` joins the squared error."""
         noise = self.noise(self._work.modes[-1]) / self._cells_per_observation
-        misfit = self._cells * (math.log(noise) + self._excess**2) + (self._error + penalty) / noise
-        return float(misfit / 2 + self._cells_per_observation * self._costs.sum())
+        with_prior = self._cells * math.log(noise) + self._error / noise
+        with_prior += 2 * self._cells_per_observation * self._costs.sum()
+        least_residual = LEAST_NOISE * self._restraint.variation
+        without = self._cells * (math.log(max(self._residual, least_residual) / self._cells) + 1)
+        strength = self.strengths.mean
+        blend = strength * with_prior + (1 - strength) * without
+        return float(blend + self._cells * self._excess**2 + penalty / noise) / 2
 
     def figures(self) -> Figures:
         figures = {"evidence": -self.cost(), "parameters": self._doubt / self.noise(self._work.modes[-1])}

@@ -30,7 +30,7 @@ def scale_of(tensor: DistributedTensor, mode: int) -> Scale:
     rough = sums_by_slice(tensor, mode, lambda values, _: np.abs(values) / 2**32)  # so that any values can be squared
     rough = np.where(rough > 0, rough, 1)
     squares = sums_by_slice(tensor, mode, lambda values, indices: np.square(values / rough[indices]))
-    cells = _cells_by_slice(tensor, mode)
+    cells = cells_by_slice(tensor, mode)
     sizes = rough * np.sqrt(squares / cells.clip(1))
     known = sizes[sizes > 0] if sizes.any() else np.ones(1)
     borrowed = np.where(cells > 0, known.min(), known.mean())
@@ -58,7 +58,8 @@ def _indices(box: Box, mode: int) -> NDArray[np.int64]:
     return np.arange(*box[mode]).reshape([-1 if k == mode else 1 for k in range(len(box))])
 
 
-def _cells_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
+def cells_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
+    """Return how many cells of each slice are not missing. Collective."""
     length, mask = tensor.shape[mode], tensor.mask
     if mask and mask.only_listed:
         return sums_by_slice(tensor, mode, lambda values, _: np.ones_like(values))

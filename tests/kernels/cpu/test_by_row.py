@@ -55,7 +55,8 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
     received = np.array([moments_of(stack, variances, pairs[first::9]) for first in range(3)])
     plan = np.column_stack([np.arange(50), kinds, np.zeros((50, 2), int)])[:-3]
     plan[[20, 30], 2:] = (0, 2), (2, 3)
-    shared = np.vstack([np.eye(rank) + 0.5, random.normal(size=rank)])
+    shared, prior = (np.vstack([np.eye(rank) + level, random.normal(size=rank)]) for level in (0.5, 2))
+    strengths = np.where(np.arange(50) % 7, 1, random.random(50))
     brake = np.vstack([random.normal(size=(rank, rank)), random.random(rank)]) / 1e3
     sums = random.normal(size=(2, 50, stack.shape[1])) * 100
 
@@ -64,15 +65,16 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
         own = moments_of(stack, variances, cells[starts[row] : starts[row + 1]]) + received[low:high].sum(axis=0)
         moments, side = by_kind[kind] + sign * own, sums[:, row, :rank].sum(axis=0)
         gram, squares = moments[:rank, :rank], moments[-1, :rank]
-        system = gram + np.diag(squares - gram.diagonal() + gram.trace() * brake[-1]) + shared[:-1]
-        pulled = side + shared[-1] + gram.trace() * expected[row] @ brake[:-1]
+        system = gram + np.diag(gram.trace() * brake[-1]) + shared[:-1]
+        system += strengths[row] * (prior[:-1] + np.diag(squares - gram.diagonal()))
+        pulled = side + shared[-1] + strengths[row] * prior[-1] + gram.trace() * expected[row] @ brake[:-1]
         a = naive.descend(expected[row], pulled, system, SWEEPS) if nonneg else np.linalg.solve(system, pulled)
-        expected[row], expected_variances[row] = a, (v := NOISE / (squares + shared.diagonal()))
+        expected[row], expected_variances[row] = a, (v := NOISE / (squares + (shared + prior).diagonal()))
         expected_sums += a @ side, a @ gram @ a, squares @ v + (squares - gram.diagonal()) @ a**2, np.log(v).sum()
 
     totals, arguments = (
         np.zeros((rank + 2, rank)),
-        (plan, sign * by_kind, received.reshape(3, -1), shared, brake, NOISE),
+        (plan, sign * by_kind, received.reshape(3, -1), shared, prior, strengths, brake, NOISE),
     )
     found = solve_each(stack, variances, 0, sums, cells, starts, sign, *arguments, 1e-12, nonneg, totals, **constants)
     np.testing.assert_allclose(stack[:50, :rank], expected, atol=1e-11)
@@ -88,7 +90,7 @@ def test_a_singular_system_gets_a_finite_solution():
     stack, variances, cells, starts, constants = problem(4, np.zeros(50, int))
     gram, sums = design.T @ design, (np.array([3.0, 4]) @ design).reshape(1, 1, 4)
     systems = np.zeros((1, 4), int), np.vstack([gram, gram.diagonal()])[None], np.empty((0, 0))
-    terms = np.zeros((5, 4)), np.empty((0, 4)), NOISE, 1e-12, False, np.zeros((6, 4))
+    terms = np.zeros((5, 4)), np.zeros((5, 4)), np.ones(50), np.empty((0, 4)), NOISE, 1e-12, False, np.zeros((6, 4))
     solve_each(stack, variances, 0, sums, cells, starts, 1.0, *systems, *terms, **constants)
     np.testing.assert_allclose(design @ stack[0], [3, 4])
 
@@ -96,25 +98,28 @@ def test_a_singular_system_gets_a_finite_solution():
 def test_the_update_under_a_gamma_prior():
     random, listed, level_strength = np.random.default_rng(0), np.arange(1, 40, 2), 1.5
     factor, ratios, variances = random.random((3, 40, 4))
-    seen, roots, levels, given = (random.random(shape) for shape in [(20, 4), (20, 4), (20, 3), (6, 4)])
-    to_counts, to_roots, centres, strengths, anchor_counts, anchor_share = given
+    seen, roots, levels, given = (random.random(shape) for shape in [(20, 4), (20, 4), (20, 3), (5, 4)])
+    row_strengths = random.random(20)
+    to_counts, centres, strengths, anchor_counts, anchor_share = given
     counts, exposures = factor[listed] * (ratios[listed] + anchor_counts * seen), (seen + anchor_share) * centres
     trust = strengths / (strengths + exposures * levels[:, :1])
     level = (level_strength + (trust * counts).sum(axis=1)) / (level_strength + (trust * exposures).sum(axis=1))
     means = centres * level[:, None]
-    new = (strengths + counts) / (strengths / means + seen + anchor_share)  # the mean of a Gamma distribution
+    full = (strengths + counts) / (strengths / means + seen + anchor_share)  # the mean of a Gamma distribution
+    acting = row_strengths[:, None] * strengths
+    new = (acting + counts) / (acting / means + seen + anchor_share)
     step = np.sqrt(new) - np.sqrt(factor[listed] * to_counts)
-    onward = (step * (np.sqrt(factor[listed] * to_counts) - to_roots * roots + step / 100)).sum(axis=0)
+    onward = (step * (np.sqrt(factor[listed] * to_counts) - roots + step / 100)).sum(axis=0)
 
     sums, totals = ratios[None].copy(), np.zeros((8, 4))
-    arguments = listed, seen, roots, levels, given, level_strength, NOISE, totals
+    arguments = listed, seen, roots, levels, row_strengths, given, level_strength, NOISE, totals
     gamma_rows.update_by_prior(factor, sums, variances, *arguments, COLUMNS=4)
     np.testing.assert_allclose([(factor * sums[0])[listed], roots**2], [new, new])
     np.testing.assert_allclose(levels[:, 0], level)
     assert (variances[listed] > NOISE / (strengths + counts)).all()
     expected = (
-        (new / means - 1).sum(0),
-        np.log(new / means).sum(0),
+        (full / means - 1).sum(0),
+        np.log(full / means).sum(0),
         np.log1p(counts / strengths).sum(0),
         onward,
         new.sum(0),

@@ -81,11 +81,28 @@ def test_rows_that_catch_up_are_where_adam_takes_them_step_by_step(columns, step
     )
     for step in np.flatnonzero(touched.any(axis=1)).tolist():
         listed = np.repeat(np.flatnonzero(touched[step]), 2)  # a row that two procs ask for comes twice
-        adam.settle_rows(stack, sums, *state, rate, step + 1, listed, listed, **in_blocks(stack))
+        adam.settle_rows(stack, sums, *state, rate, step + 1, listed, listed, **in_blocks(stack), RELATIVE=False)
         sums += gradients[step] / 2
-    adam.settle_rows(stack, sums, *state, rate, steps + 1, *[np.arange(6)] * 2, **in_blocks(stack))
+    adam.settle_rows(stack, sums, *state, rate, steps + 1, *[np.arange(6)] * 2, **in_blocks(stack), RELATIVE=False)
     np.testing.assert_allclose(stack, naive.adam(start, gradients, rate, 0, 1), atol=1e-11)
     assert not sums.any() and np.array_equal(stack[0], start[0]) and np.isin(stack, [0, 1]).any()
+
+
+def test_relative_steps_are_those_of_adam_on_the_logarithms():
+    random, rate, steps = np.random.default_rng(0), 0.002, 300
+    start = 10.0 ** random.uniform(-8, 3, (6, 4))
+    touched = random.random((steps, 6, 1)) < 0.3
+    by_logarithm = random.normal(size=(steps, 6, 4)) * touched
+    stack, sums, every_row = start.copy(), np.zeros((1, 6, 4)), np.arange(6)
+    bounds, limits = np.outer([0, np.inf], np.ones(4)), adam.FLOOR_CEILING_EPSILON["float64"]
+    state = np.zeros((12, 4)), np.ones(6, np.int64), bounds, adam.schedule(), limits
+    for step in range(steps):
+        listed = np.flatnonzero(touched[step])
+        adam.settle_rows(stack, sums, *state, rate, step + 1, listed, listed, **in_blocks(stack), RELATIVE=True)
+        sums += by_logarithm[step] / stack
+    adam.settle_rows(stack, sums, *state, rate, steps + 1, every_row, every_row, **in_blocks(stack), RELATIVE=True)
+    expected = naive.adam(np.log(start), by_logarithm, rate, -np.inf, np.inf)
+    np.testing.assert_allclose(np.log(stack), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(("rank", "filtered"), [(3, False), (70, True)])

@@ -41,6 +41,8 @@ def solve_each(
     by_kind: Matrix,
     received: Matrix,
     shared: Matrix,
+    prior: Matrix,
+    strengths: Matrix,
     brake: Matrix,
     noise: float,
     singular: float,
@@ -51,6 +53,7 @@ def solve_each(
 
     b is its row of `sums`, which is drained, and `shared` has P with c below it. The moments of its kind, of the
     `received` and of its cells add up, times `sign`, to G, and with the expected squares as the diagonal to E.
+    With SPREADS, the `prior` joins `shared`. It, and what E has beyond G, act on a row with one of the `strengths`.
     A `brake` has a matrix whose product with the row joins b, and below it what joins the diagonal, both for each unit
     of G's trace. The `plan` has each row's index, its kind, and its span of the `received`.
 
@@ -73,6 +76,7 @@ def solve_each(
         for s in range(r + 1):
             places[r * (r + 1) // 2 + s] = s * COLUMNS + r
     own, loaded, is_real = rows(moments, COLUMNS, WIDTH, 0), np.full(LANES, -1), np.zeros(LANES)
+    lane_strengths = np.zeros(LANES)
     views = rows(held, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
     g, e, gram = rows(packed, LANES, LANES, 0), rows(system, LANES, LANES, 0), rows(added, LANES, LANES, 0)
     b, side, a = rows(lanes[0], LANES, LANES, 0), rows(lanes[1], LANES, LANES, 0), rows(lanes[2], LANES, LANES, 0)
@@ -101,6 +105,10 @@ def solve_each(
             for r in range(rank if nonneg or brake.size else 0):
                 lanes[2, np.uint64(r), np.uint64(lane)] = stack[np.uint64(first_row + i), np.uint64(r)]
 
+            if SPREADS and lane_strengths[lane] != strengths[i]:
+                lane_strengths[lane] = strengths[i]
+                is_current = False
+
             is_of_its_kind = low == high and starts[i] == starts[i + 1]
             if is_of_its_kind and loaded[lane] == kind:
                 continue
@@ -118,8 +126,11 @@ def solve_each(
         is_real[:] = 0
         is_real[:count] = 1
 
+        strength = rows(lane_strengths, LANES, LANES, 0)[0]
         if not is_current:
             trace = _assemble(e, g, sign, shared, brake)
+            if SPREADS:
+                _add_prior(e, g, sign, prior, strength)
             if not nonneg:
                 _factorise(e, inverses, side, rank, singular)
         for r in range(rank):
@@ -127,6 +138,8 @@ def solve_each(
             for s in range(rank if brake.size else 0):
                 pull += a[s] * brake[s, r]
             side[r] = b[r] + trace * pull + shared[rank, r]
+            if SPREADS:
+                side[r] += strength * prior[rank, r]
         if nonneg:
             _descend(e, side, a, inverses, rank)
         else:
@@ -136,7 +149,7 @@ def solve_each(
         for r in range(rank):
             if SPREADS:
                 expected = if_less(sign * g[size + r], 0.0, 0.0, sign * g[size + r])
-                v[r] = real * noise / (expected + shared[r, r])
+                v[r] = real * noise / (expected + shared[r, r] + prior[r, r])
                 a[r] = if_less(a[r] * a[r], VANISHED * v[r], 0.0, a[r])
                 doubt += expected * v[r] + real * (expected - sign * g[r * (r + 3) // 2]) * a[r] * a[r]
                 variance_sums[r] += v[r]
@@ -178,12 +191,21 @@ def _assemble(e: Any, g: Any, sign: float, shared: Matrix, brake: Matrix) -> Any
     for r in range(rank):
         trace += sign * g[r * (r + 3) // 2]
     for r in range(rank):
-        for s in range(r):
+        for s in range(r + 1):
             e[r * rank + s] = sign * g[r * (r + 1) // 2 + s] + shared[np.uint64(r), np.uint64(s)]
-        e[r * rank + r] = sign * g[rank * (rank + 1) // 2 + r] + shared[r, r]
         if brake.size:
             e[r * rank + r] += trace * brake[rank, r]
     return trace
+
+
+@helper
+def _add_prior(e: Any, g: Any, sign: float, prior: Matrix, strength: Any) -> None:
+    """Add to the system the prior, and what the other modes' variances add to the expected squares."""
+    rank = prior.shape[1]
+    for r in range(rank):
+        for s in range(r + 1):
+            e[r * rank + s] += strength * prior[np.uint64(r), np.uint64(s)]
+        e[r * rank + r] += strength * sign * (g[rank * (rank + 1) // 2 + r] - g[r * (r + 3) // 2])
 
 
 @helper

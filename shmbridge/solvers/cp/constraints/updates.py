@@ -99,18 +99,26 @@ class Constrained:
         work, factors, posterior, rank = self._work, self._factors, self._posterior, self._factors.rank
         old, products = work.rows_of(mode), factors.rows_on_host(work.mttkrp.sums[mode], work.owned[mode], drain=True)
         moments, expected = self._moments(mode, others)
-        shared = posterior.pull(mode, grams) if posterior else np.zeros((rank + 1, rank))
+        shared = posterior.restraint(mode, grams) if posterior else np.zeros((rank + 1, rank))
         shared[range(rank), range(rank)] += 0 if ridge is None else ridge
         if work.observed and not posterior:
             least_ridge, brake = steadying(work, self._tensor, others, brake)
             shared[range(rank), range(rank)] += least_ridge
         sides = products + shared[rank]
-        diagonals = expected + shared.diagonal() + LEAST_SQUARE
+        matrices = moments + shared[:rank]
+        diagonals = np.einsum("irr->ir", matrices)
+        diagonals += LEAST_SQUARE
+        if posterior:
+            prior = posterior.prior(mode, grams)
+            spread = expected - np.einsum("irr->ir", moments)
+            strengths = posterior.strengths.by_row[mode][work.owned[mode], None]
+            sides += strengths * prior[rank]
+            matrices += strengths[..., None] * prior[:rank]
+            diagonals += strengths * spread
         if brake:  # as far as the row is seen
             seen = np.einsum("irr->i", moments)[:, None] / (others.trace() + 1e-300)
-            sides, diagonals = sides + seen * (old @ brake.pull), diagonals + seen * brake.holding
-        matrices = moments + shared[:rank]
-        matrices[:, range(rank), range(rank)] = diagonals
+            sides += seen * (old @ brake.pull)
+            diagonals += seen * brake.holding
         sizes = np.sqrt(all_but(mode, np.einsum("krr->kr", grams)))
         rows = self._solved(mode, Systems(matrices, sides, old), sizes)
         squares = self._note_rates(mode, rows)
@@ -124,7 +132,7 @@ class Constrained:
         totals = work.team.sum(np.append(rows.T @ rows, [np.vdot(rows, products), np.vdot(rows, pulled)]))
         gram = totals[:-2].reshape(rank, rank)
         if posterior:
-            self._note_doubts(posterior, mode, rows, gram, expected - np.einsum("irr->ir", moments), expected, shared)
+            self._note_doubts(posterior, mode, rows, gram, spread, expected, shared + prior)
         if work.observed:
             work.observed.note(mode)
         return Updated(gram, *totals[-2:].tolist())
