@@ -1,7 +1,8 @@
 """How many cells are worth one independent observation, judged by how alike the residuals of neighbours are.
 
 A day that runs high does so all day. Taking its hours as independent would overrate what the data say, and a
-component's faint tail would then decide its size in a hole.
+component's faint tail would then decide its size in a hole. But where a hidden cell's neighbours are seen, what they
+share with it helps to predict it. So a mode counts only as far as the holes stretch along it.
 """
 
 import numpy as np
@@ -33,6 +34,7 @@ class Neighbours:
         places, values = _own_observed(tensor, cells)
         self._cells, self._values = read_only(cells.take(places, axis=1)), values * scale
         self._stretches, self._count = places // LENGTH, anchors.shape[1]
+        self._hidden_together = _hidden_together(tensor, cells, places)
 
     def cells_per_observation(self) -> float:
         """How much more a stretch's sum varies than if its residuals were independent, less what chance could give.
@@ -47,7 +49,20 @@ class Neighbours:
         own = np.array([np.bincount(self._stretches, each, order * self._count) for each in terms], float)
         sums, squares = factors.team.sum(own).reshape(2, order, -1)
         ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + 1e-300) - 3 * np.sqrt(2 / self._count)
-        return factors.team.broadcast(min(float(ratios.clip(1).prod()), self._most))
+        return factors.team.broadcast(min(float((1 + (ratios - 1).clip(0) * self._hidden_together).prod()), self._most))
+
+
+def _hidden_together(tensor: DistributedTensor, cells: Coords, observed_places: Coords) -> Matrix:
+    """Return for each mode the chance that the cell after a hidden one is hidden too.
+
+    A mode whose stretches meet no hidden cell may have holes that span it, and gets 1.
+    """
+    is_observed = tensor.team.sum(np.bincount(observed_places, minlength=cells.shape[1]).astype(float)) > 0
+    is_inside = (cells < np.array(tensor.shape)[:, None]).all(axis=0).reshape(len(cells), -1, LENGTH)
+    is_hidden = is_inside & ~is_observed.reshape(is_inside.shape)
+    followed = (is_hidden[..., :-1] & is_inside[..., 1:]).sum(axis=(1, 2))
+    by_hidden = (is_hidden[..., :-1] & is_hidden[..., 1:]).sum(axis=(1, 2))
+    return np.asarray((by_hidden + 1) / (followed + 1))
 
 
 def _sample(tensor: DistributedTensor) -> Coords:
