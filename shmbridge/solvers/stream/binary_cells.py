@@ -5,6 +5,7 @@ few of those, and a fit to it raises all that it did not meet. So many candidate
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,21 @@ from shmbridge.tensor.models.means import Mean
 
 CANDIDATES = 8  # for each cell that is kept
 LEAST_CHANCE = 0.2  # to be kept, beside the average candidate's. It bounds the weights
+
+
+class Stratum(NamedTuple):
+    """Weighted cells that stand for all cells of some steps."""
+
+    cells: Listed
+    steps: range  # rows of mode 0
+    weight: float  # of each step
+    is_replayed: bool
+
+
+class Sample:
+    def __init__(self, strata: list[Stratum]) -> None:
+        self.strata = strata
+        self.cells = Listed.joined([stratum.cells for stratum in strata])
 
 
 class Sampler:
@@ -30,14 +46,23 @@ class Sampler:
         self._ones = ones[order]
         self._keys = keys[order]
 
-    def ones(self) -> Listed:
-        """Draw from the ones of the new steps."""
+    def new(self, model: Stack, steps: range) -> Stratum:
+        """Draw from the ones and the zeros of the new `steps`."""
+        return Stratum(Listed.joined([self._some_ones(), self._some_zeros(model, steps)]), steps, 1.0, False)
+
+    def replayed(self, model: Stack, earlier: Stack, steps: range, weight: float) -> Stratum:
+        """Draw from past `steps`, each of which has this `weight`. Their values are the `earlier` model's chances."""
+        candidates = self._candidates(model, steps, weight)
+        candidates.values[:] = self._to_chances(candidates.model(earlier))
+        cells = self._thinned(candidates, candidates.values + self._to_chances(candidates.model(model)))
+        return Stratum(cells, steps, weight, True)
+
+    def _some_ones(self) -> Listed:
         share = min(self._count / max(len(self._ones), 1), 1)
         coords = self._ones[self._random.random(len(self._ones)) < share]
         return Listed(coords, np.ones(len(coords)), 1 / share)
 
-    def zeros(self, model: Stack, steps: range) -> Listed:
-        """Draw from the zeros of the new `steps`."""
+    def _some_zeros(self, model: Stack, steps: range) -> Listed:
         candidates = self._candidates(model, steps)
         kept = self._thinned(candidates, self._to_chances(candidates.model(model)))
         if not len(self._ones):
@@ -46,22 +71,23 @@ class Sampler:
         is_zero = self._keys.take(self._keys.searchsorted(keys), mode="clip") != keys
         return Listed(kept.coords[is_zero], kept.values[is_zero], kept.weights[is_zero])
 
-    def replayed(self, model: Stack, earlier: Stack, steps: range, weight: float) -> Listed:
-        """Draw from past `steps`, each of which has this `weight`. Their values are the `earlier` model's chances."""
-        candidates = self._candidates(model, steps, weight)
-        candidates.values[:] = self._to_chances(candidates.model(earlier))
-        return self._thinned(candidates, candidates.values + self._to_chances(candidates.model(model)))
-
     def _candidates(self, model: Stack, steps: range, weight: float = 1.0) -> Listed:
         lengths = [len(steps), *map(len, model.factors[1:])]
         cells = math.prod(lengths)
-        count = min(CANDIDATES * self._count, cells)
-        if count == cells:
+        count = CANDIDATES * self._count
+        if cells <= count:
             coords = np.indices(lengths).reshape(len(lengths), -1).T
-        else:
-            coords = np.stack([self._random.integers(length, size=count) for length in lengths], axis=1)
-        coords[:, 0] += steps.start
-        return Listed(coords, np.zeros(count), weight * cells / count)
+            coords[:, 0] += steps.start
+            return Listed(coords, np.zeros(cells), weight)
+        columns = [self._random.integers(steps.start, steps.stop, size=count)]
+        weights = np.full(count, weight * len(steps) / count)
+        for mode, length in enumerate(lengths[1:], 1):
+            # Each index is in the pool for each of its ones, so that hubs are met, and as often again evenly.
+            evenly = np.tile(np.arange(length), max(len(self._ones) // length, 1))
+            pool = np.concatenate([self._ones[:, mode], evenly])
+            columns.append(pool[self._random.integers(pool.size, size=count)])
+            weights *= (pool.size / np.bincount(pool))[columns[-1]]
+        return Listed(np.stack(columns, axis=1), np.zeros(count), weights)
 
     def _thinned(self, candidates: Listed, chances_of_one: Matrix) -> Listed:
         """Keep each candidate in proportion to the root of its chance of a one, which is how much its slope varies."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from shmbridge.kernels.cpu import listed
 from shmbridge.kernels.losses import EPS
+from shmbridge.solvers.stream.binary_cells import Sample, Stratum
 from shmbridge.solvers.stream.pieces import Listed, Stack
 from shmbridge.tensor import Matrix
 
@@ -28,7 +29,7 @@ class Updates:
         """Return the columns of one random component, which is small beside those in `stack`."""
         raise NotImplementedError
 
-    def update(self, stack: Stack, cells: Listed, mode: int, share: float) -> None:
+    def update(self, stack: Stack, sample: Sample, mode: int, share: float) -> None:
         """Lower the loss by changing one mode's factor, in place."""
         raise NotImplementedError
 
@@ -56,13 +57,32 @@ class OddsUpdates(Updates):
         own_rows = levels[:, None] / rows.shape[1] * self.SPARE
         return [own_rows, *(random.exponential(size=(len(factor), 1)) for factor in others)]
 
-    def update(self, stack: Stack, cells: Listed, mode: int, share: float) -> None:
-        model = cells.model(stack)
-        ones = stack[mode] * _products(cells, stack, cells.values / (model + EPS), mode)
-        exposures = _products(cells, stack, 1 / (1 + model), mode)
+    def update(self, stack: Stack, sample: Sample, mode: int, share: float) -> None:
+        ones, exposures = np.sum([self._sums(stack, stratum, mode) for stratum in sample.strata], axis=0)
         typical = (ones.sum(axis=0) + TINY) / (exposures.sum(axis=0) + TINY)
         prior = self.PRIOR_ONES * share
         stack[mode] = (ones + prior) / (exposures + prior / typical + TINY)
+
+    def _sums(self, stack: Stack, stratum: Stratum, mode: int) -> tuple[Matrix, Matrix]:
+        """Return each entry's share of the ones, and its exposure: the sum of its partners' products over 1 + m.
+
+        A rare index meets few cells of a sample, or none, and would take its odds for infinite. The sum of those
+        products over all cells is known exactly, so the sample is made up to it, with cells like the average one.
+        """
+        cells = stratum.cells
+        model = cells.model(stack)
+        ones = stack[mode] * _products(cells, stack, cells.values / (model + EPS), mode)
+        exposures = _products(cells, stack, 1 / (1 + model), mode)
+        if mode == 0:  # a step meets many cells
+            return ones, exposures
+        sums = [factor.sum(axis=0) for other, factor in enumerate(stack.factors) if other not in (0, mode)]
+        exact = stratum.weight * stack[0][stratum.steps].sum(axis=0) * np.prod(sums, axis=0)
+        sampled = _products(cells, stack, np.ones(model.size), mode) + TINY
+        kept = np.minimum(exact / sampled, 1)
+        added = np.maximum(exact - sampled, 0) * exposures.sum(axis=0) / sampled.sum(axis=0)
+        if stratum.is_replayed:  # where the sample did not look, the past is taken to agree with the model
+            ones = kept * ones + added * stack[mode]
+        return ones, kept * exposures + added
 
     def extrapolated(self, now: Matrix, before: Matrix, age: int) -> Matrix:
         ratios = ((now + TINY) / (before + TINY)).clip(0.1, 10)
@@ -91,7 +111,8 @@ class LogitUpdates(Updates):
     def spare(self, stack: Stack, random: np.random.Generator) -> list[Matrix]:
         return [self._entries((len(factor), 1), random) for factor in stack.factors]
 
-    def update(self, stack: Stack, cells: Listed, mode: int, share: float) -> None:
+    def update(self, stack: Stack, sample: Sample, mode: int, share: float) -> None:
+        cells = sample.cells
         rows = stack[mode].copy()
         # A unit normal prior, for factors that are scaled to share each component's size equally among the modes.
         ridge = share * _sizes(stack) / (np.mean(rows**2, axis=0) + TINY) if share else np.zeros(rows.shape[1])

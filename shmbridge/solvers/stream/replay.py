@@ -11,7 +11,7 @@ import numpy as np
 
 from shmbridge.kernels.losses import FREE
 from shmbridge.solvers.stream.batch import Batch
-from shmbridge.solvers.stream.binary_cells import Sampler
+from shmbridge.solvers.stream.binary_cells import Sample, Sampler
 from shmbridge.solvers.stream.binary_updates import LogitUpdates, OddsUpdates
 from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, widened
 from shmbridge.solvers.stream.narrowing import LAST_PASSES, solved
@@ -53,10 +53,10 @@ class Replay(Folding):
     def project(self, stack: Stack, gram: Matrix, batch: Batch, total: float) -> float:
         count = int(np.clip(2 * total, LEAST_ZEROS, LEAST_SAMPLES))
         sampler = Sampler(batch.cells, count, self.loss.to_mean, np.random.default_rng([self.options.seed, int(total)]))
-        cells = Listed.joined([sampler.ones(), sampler.zeros(stack, range(1))])
+        sample = Sample([sampler.new(stack, range(1))])
         for _ in range(PROJECTIONS):
-            self._updates.update(stack, cells, 0, 0.0)
-        return self.loss_of(cells, cells.model(stack))
+            self._updates.update(stack, sample, 0, 0.0)
+        return self.loss_of(sample.cells, sample.cells.model(stack))
 
     def fold(self, past: Summary, batch: Batch, rows: Matrix, background: Background) -> Folded:
         return self._refitted(past, background.earlier_rows.whole(), batch.cells, rows, background.random)
@@ -83,11 +83,11 @@ class Replay(Folding):
         entries = min(self.rank * len(stack.matrix), len(steps.values) or math.inf)
         sampler = Sampler(steps, int(max(SAMPLES_PER_ENTRY * entries, LEAST_SAMPLES)), self.loss.to_mean, random)
 
-        def sample(stack: Stack) -> Listed:
-            lists = [sampler.ones(), sampler.zeros(stack, new)] if new else []
+        def draw(stack: Stack) -> Sample:
+            strata = [sampler.new(stack, new)] if new else []
             if replayed:
-                lists.append(sampler.replayed(stack, earlier, replayed, past_weight / len(replayed)))
-            return Listed.joined(lists)
+                strata.append(sampler.replayed(stack, earlier, replayed, past_weight / len(replayed)))
+            return Sample(strata)
 
         share = len(rows) / (len(rows) + past_weight) if new else 1.0
         fewest, most = updates.sweeps
@@ -95,30 +95,30 @@ class Replay(Folding):
         last_sweeps = sweeps // 3
         # A spare component lets a new pattern in. Before the last sweeps, the least useful one leaves.
         stack = Stack(list(map(np.hstack, zip(stack.factors, updates.spare(stack, random), strict=True))))
-        cells = self._sweep(stack, sample, sweeps - last_sweeps, share)
-        kept = np.arange(self.rank + 1) != self._least_useful(stack, cells)
+        sample = self._sweep(stack, draw, sweeps - last_sweeps, share)
+        kept = np.arange(self.rank + 1) != self._least_useful(stack, sample.cells)
         stack = Stack([factor[:, kept] for factor in stack.factors])
         turn = widened(turn, 1)[:, kept]
-        cells = self._sweep(stack, sample, last_sweeps, share)
-        updates.update(stack, cells, 0, share)
+        sample = self._sweep(stack, draw, last_sweeps, share)
+        updates.update(stack, sample, 0, share)
         if replayed:
             turn = self._turn_between(replayed_rows, stack[0][len(rows) :], turn)
         return _in_standard_form(past, stack[0][: len(rows)], stack.factors[1:], turn)
 
-    def _sweep(self, stack: Stack, sample: Callable[[Stack], Listed], count: int, share: float) -> Listed:
+    def _sweep(self, stack: Stack, draw: Callable[[Stack], Sample], count: int, share: float) -> Sample:
         """Update every mode `count` times, in place, and return the last sample."""
         updates = self._updates
         before = stack.matrix.copy()
         for sweep in range(count):
             if sweep % updates.sweeps_per_sample == 0:
-                cells = sample(stack)
+                sample = draw(stack)
             now = stack.matrix.copy()
             if sweep > 1:
                 stack.matrix[:] = updates.extrapolated(now, before, sweep)
             before = now
             for mode in range(len(stack.factors)):
-                updates.update(stack, cells, mode, share)
-        return cells
+                updates.update(stack, sample, mode, share)
+        return sample
 
     def _least_useful(self, stack: Stack, cells: Listed) -> int:
         """Return the component without which the loss of the `cells` is lowest."""

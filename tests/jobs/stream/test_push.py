@@ -306,3 +306,12 @@ def test_run_streams_a_file_over_procs(processes, name, expected):
     printed = processes.run(*SHMBRIDGE, "run", name, "-n", 2, "--stream", 1, "--rank", 3, "-o", "m.npz").stdout
     assert "30 taken, 0 skipped" in printed
     np.testing.assert_allclose(sb.load_model("m.npz")[...].transpose(1, 0, 2), expected, atol=1e-6)
+
+
+def test_procs_do_not_change_a_binary_stream_or_what_it_recognises():
+    x = sb.DenseTensor(1.0 * (STEPS > 1), [range(30), None, None]).to_sparse()
+    alone = sb.decompose(x, 2, stream=0, loss="bernoulli-logit")
+    half = sb.decompose(
+        sb.DenseTensor(1.0 * (STEPS[:15] > 1), [range(15), None, None]).to_sparse(), 2, stream=0, loss="bernoulli-logit"
+    )
+    np.testing.assert_allclose(sb.decompose(x, stream=0, init=half, procs=2)[...], alone[...], rtol=1e-6)

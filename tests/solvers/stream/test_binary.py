@@ -46,6 +46,16 @@ def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+def test_very_sparse_steps_with_hubs_and_rare_indices(loss):
+    random = np.random.default_rng(0)
+    groups = 1000 * random.integers(2, size=6000)
+    indices = [(groups + 2000 ** random.random(groups.size)).astype(int) % 2000 for _ in range(2)]
+    coords = np.unique([random.integers(6, size=groups.size), *indices], axis=1)
+    x = sb.SparseTensor(coords, np.ones(coords.shape[1]), (6, 2000, 2000))
+    assert sb.diagnose(sb.decompose(x, 3, stream=0, loss=loss), x).explained > 0.15
+
+
+@pytest.mark.parametrize("loss", LOSSES)
 def test_stopping_and_going_on_changes_nothing(loss):
     resumed = sb.decompose(ONES[loss][13:], stream=0, init=sb.decompose(ONES[loss][:13], 3, stream=0, loss=loss))
     np.testing.assert_allclose(resumed[...], sb.decompose(ONES[loss], 3, stream=0, loss=loss)[...], rtol=1e-5)
@@ -81,7 +91,7 @@ def test_a_sample_stands_for_all_cells():
     stack = Stack([model.factors[0] * model.weights, *model.factors[1:]])
     steps = Listed(np.argwhere(ones), np.ones(int(ones.sum())))
     sampler = Sampler(steps, 500, loss_named("bernoulli-odds").to_mean, np.random.default_rng(0))
-    samples = Listed.joined([each for _ in range(50) for each in (sampler.ones(), sampler.zeros(stack, range(30)))])
+    samples = Listed.joined([sampler.new(stack, range(30)).cells for _ in range(50)])
     assert np.array_equal(samples.values, ones[*samples.coords.T])
     assert samples.weights @ samples.values / 50 == pytest.approx(ones.sum(), rel=0.03)
     assert samples.weights @ samples.model(stack) / 50 == pytest.approx(model[...].sum(), rel=0.03)
