@@ -46,7 +46,8 @@ class Background(NamedTuple):
     random: np.random.Generator
     effort: int  # multiplies the sweeps
     earlier_rows: StepRows
-    ordinary_excess: float  # new steps whose loss lies further above its least hold something that the model lacks
+    excess: float  # of the new steps' loss over its least, under the model so far. Infinite without a model
+    usual_excess: float  # of as many steps before them, or 0
 
 
 class Folding:

@@ -36,7 +36,9 @@ class Squares(Folding):
     def fold(self, past: Summary, batch: Batch, rows: Matrix, background: Background) -> Folded:
         stack = Stack([rows, *past.factors])
         turn = np.eye(len(past.gram))
-        if background.ordinary_excess < math.inf:
+        # A pattern can dominate only if it makes up most of the residual, and outweighs a component of the past.
+        weakest = past.gram.diagonal().min() if past.gram.size else 0.0
+        if background.excess > max(2 * background.usual_excess, weakest):
             stack, turn = self._with_dominant(past, batch, stack, turn, background)
         draws = max(self.width - turn.shape[1], 0) + math.ceil(self.width / WIDTH_PER_DRAW)
         fit = self._with_drawn(past, batch, stack, turn, draws, background.random)
@@ -65,7 +67,7 @@ class Squares(Folding):
         for _ in range(self.rank):
             fit = self._with_drawn(past, batch, stack, turn, 1, background.random)
             without = fit.loss - least
-            if without <= background.ordinary_excess:
+            if without <= 2 * background.usual_excess:
                 break
             for sweep in range(MOST_LONE_SWEEPS):
                 before = fit.loss - least

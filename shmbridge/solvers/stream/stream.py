@@ -199,20 +199,19 @@ class Stream:
             self.note(**self._record_of(folded, len(state.waiting), state.waiting_weight))
         record: Record = {"scores": [None], "totals": state.totals.plus(totals)}
         row = np.zeros((1, 0))
-        misfits = np.zeros(0)
+        misfits = misfits_in(state.measures)
         if state.summary.gram.size:
             row, excess, gram = self._project(batch, small, totals)
             measures, score = scored(excess, row, state.recent_rows, gram, state.measures)
             record |= {"scores": [score], "measures": np.array([measures])}
-            misfits = np.array([measures.misfit])
+            misfits = np.append(misfits, measures.misfit)
         if totals.magnitudes and not state.scale:
             record["scale"] = scale
         if small:
             record |= {"coords": small.coords, "values": small.values, "row": row, "magnitudes": totals.magnitudes}
             record |= {"weights": small.weights} if batch.sample else {}
         else:
-            ordinary = _ordinary_excess(misfits, misfits_in(state.measures))
-            folded = self._folded(batch, row, totals.magnitudes, math.inf, ordinary)
+            folded = self._folded(batch, row, totals.magnitudes, math.inf, misfits)
             zeros = np.zeros((len(state.waiting), self.folding.width))  # steps of nothing but zeros, at the start
             folded = folded._replace(rows=np.vstack([zeros, folded.rows]))
             record |= self._record_of(folded, 1, totals.magnitudes)
@@ -251,19 +250,22 @@ class Stream:
         if not (state.waiting and (state.weight or state.waiting_weight or state.summary.gram.size)):
             return None
         cells, rows = state.window()
-        misfits = misfits_in(state.measures)
-        ordinary = _ordinary_excess(misfits[-len(rows) :], misfits[: -len(rows)])
         batch = Batch([cells], float(cells.values @ cells.values))
-        return self._folded(batch, rows, state.waiting_weight, cells.values.size, ordinary)
+        return self._folded(batch, rows, state.waiting_weight, cells.values.size, misfits_in(state.measures))
 
-    def _folded(self, batch: Batch, rows: Matrix, weight: float, entries: float, ordinary_excess: float) -> Folded:
+    def _folded(self, batch: Batch, rows: Matrix, weight: float, entries: float, misfits: Matrix) -> Folded:
+        """Fold steps of this `weight` and so many `entries`. The recent `misfits` end with their own."""
         state, fading = self.state, self.options.forget ** len(rows)
         if (size := self.folding.bytes_per_fold(state.lengths)) > 2**28:
             require_memory(Team(), size, f"a rank-{self.options.rank} stream")
         past = self._grown(state.summary, state.lengths).faded(fading)
         most = min(MOST_EFFORT, (entries + FEW) / sum(state.lengths))  # or the rows would cost more than the data
         effort = max(int(most * weight / (weight + fading * state.weight + 1e-300)), 1)
-        return self.folding.fold(past, batch, rows, Background(self.random(), effort, state.rows, ordinary_excess))
+        own, earlier = misfits[-len(rows) :], misfits[: -len(rows)]
+        excess = float(own @ own) if own.size else math.inf
+        usual_excess = len(rows) * median(earlier[-LATEST:]) ** 2 if earlier.size else 0.0
+        background = Background(self.random(), effort, state.rows, excess, usual_excess)
+        return self.folding.fold(past, batch, rows, background)
 
     def _record_of(self, folded: Folded, steps: int, weight: float) -> Record:
         weight += self.state.weight * self.options.forget**steps
@@ -296,14 +298,3 @@ def _fingerprint(share: Share, plan: _Plan, totals: Totals) -> float:
     """Return a step's fingerprint over its norm, which does not depend on the stream's scale. This is collective."""
     fingerprint = share.fingerprint(plan.rows, plan.scale)
     return fingerprint / math.sqrt(totals.squares) if 0 < totals.squares < math.inf else 0.0
-
-
-def _ordinary_excess(misfits: Matrix, earlier: Matrix) -> float:
-    """Return the excess loss that new steps may have before one pattern could make up most of it.
-
-    That is twice what is usual among the `earlier` misfits. If the new `misfits` stay under it, this is infinite.
-    """
-    if not (misfits.size and earlier.size):
-        return 0.0
-    ordinary = 2 * median(earlier[-LATEST:]) ** 2 * misfits.size
-    return ordinary if misfits @ misfits > ordinary else math.inf

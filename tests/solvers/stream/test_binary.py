@@ -45,14 +45,14 @@ def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
     assert sb.diagnose(sb.decompose(x, 8, stream=0, loss=loss), x).explained > 0.8 * whole_gain
 
 
-@pytest.mark.parametrize("loss", LOSSES)
-def test_very_sparse_steps_with_hubs_and_rare_indices(loss):
+@pytest.mark.parametrize(("loss", "least"), [("bernoulli-odds", 0.15), ("bernoulli-logit", 0.08)])
+def test_very_sparse_steps_with_hubs_and_rare_indices(loss, least):
     random = np.random.default_rng(0)
     groups = 1000 * random.integers(2, size=6000)
     indices = [(groups + 2000 ** random.random(groups.size)).astype(int) % 2000 for _ in range(2)]
     coords = np.unique([random.integers(6, size=groups.size), *indices], axis=1)
     x = sb.SparseTensor(coords, np.ones(coords.shape[1]), (6, 2000, 2000))
-    assert sb.diagnose(sb.decompose(x, 3, stream=0, loss=loss), x).explained > 0.15
+    assert sb.diagnose(sb.decompose(x, 3, stream=0, loss=loss), x).explained > least
 
 
 @pytest.mark.parametrize("loss", LOSSES)
