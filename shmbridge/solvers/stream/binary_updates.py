@@ -144,7 +144,8 @@ class LogitUpdates(Updates):
         listed.add_outer_products(hessians, *cells.arguments(stack), curvatures * cells.weights, mode)
         hessians = hessians[stack.offsets[mode] :]
         if len(rows) > 1:
-            hessians += self.POOLING * hessians.mean(axis=0)
+            entries_per_cell = rows.size / cells.values.size  # the fewer cells a row meets, the less its own counts
+            hessians += (self.POOLING + entries_per_cell) * hessians.mean(axis=0)
         diagonals = np.einsum("irr->ir", hessians) * (1 + 1e-9) + ridge + TINY
         if self._lowest == 0:
             is_free = (rows > 0) | (gradients < 0)

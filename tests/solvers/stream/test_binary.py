@@ -38,7 +38,7 @@ def test_one_pass_gains_about_what_the_truth_does(loss, kind):
     assert chances.sum() == pytest.approx(ONES[loss].sum(), rel=0.05)
 
 
-@pytest.mark.parametrize(("loss", "whole_gain"), [("bernoulli-odds", 0.302), ("bernoulli-logit", 0.76)])
+@pytest.mark.parametrize(("loss", "whole_gain"), [("bernoulli-odds", 0.302), ("bernoulli-logit", 0.806)])
 def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
     """The whole fits take too long to repeat here. benchmarks/streams.py measures them."""
     x = sb.read(shared_file("data/contacts.tns.gz"))
