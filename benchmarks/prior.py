@@ -176,7 +176,6 @@ def trials(data: Path, addition: str) -> Iterator[tuple[str, Callable[[], float]
     if addition == "neighbours":
         yield "error in a hole of the flights", lambda: error_in_a_hole(data)
         yield error("chicago-crime-3d", 16, 0.1)
-        yield error("il-2", 8, 0.1)
         return
     if addition == "restraint":
         yield "largest prediction", largest_prediction
