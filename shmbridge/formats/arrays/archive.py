@@ -20,9 +20,13 @@ from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, T
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import default_names
 
-FORMAT_VERSION = 2  # a file that needs nothing of it is written as version 1
+FORMAT_VERSION = 3
 MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
-_SINCE_VERSION_2 = "packed_labels_", "missing_cells", "variance_", "stream_state", "core", "nan_is", "offsets"
+# How the names of the arrays begin whose layout each version brought. A file gets the lowest version that it needs.
+_SINCE_VERSION = {
+    2: ("packed_labels_", "missing_cells", "variance_", "core", "nan_is", "offsets"),
+    3: ("stream_state",),
+}
 
 
 def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
@@ -40,8 +44,9 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
 def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     """What an archive with these arrays has too: the labels, and its version."""
     members = _label_members(labels)
-    is_newer = any(name.startswith(_SINCE_VERSION_2) for name in (*names, *members))
-    return {"format_version": FORMAT_VERSION if is_newer else 1, **members}
+    present = *names, *members
+    needed = [version for version, new in _SINCE_VERSION.items() if any(name.startswith(new) for name in present)]
+    return {"format_version": max(needed, default=1), **members}
 
 
 @contextmanager

@@ -36,7 +36,7 @@ def test_weights_and_factors_are_enough():
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"format_version": 3}, "it has format 3"),
+        ({"format_version": 4}, "it has format 4"),
         ({"weights": [1]}, "needs the arrays"),
         ({"weights": [1], "factor_0": np.ones((2, 2))}, "one column per weight"),
         ({"weights": [1], "factor_0": [[np.nan]]}, "finite"),
@@ -90,3 +90,9 @@ def test_one_long_label_does_not_pad_the_others(write):
     tracemalloc.start()
     assert model.predict((texts, "here")).sum() == 100_000 and tracemalloc.get_traced_memory()[1] < 100e6
     tracemalloc.stop()
+
+
+def test_a_stream_is_saved_as_the_version_that_brought_the_layout_of_its_state():
+    sb.save_model(sb.decompose(np.random.default_rng(0).random((6, 5, 4)), 2, stream=0), "stream.npz")
+    with np.load("stream.npz") as members:
+        assert members["format_version"] == 3
