@@ -29,7 +29,8 @@ def test_a_released_file(path):
     sb.write(content, "again.npz")
     with np.load(path) as theirs, np.load("again.npz") as ours:
         assert set(ours) == set(theirs)
-        for name in theirs:
+        assert ours["format_version"] == (3 if path in STREAMS else theirs["format_version"])
+        for name in set(theirs) - {"format_version"}:
             np.testing.assert_array_equal(ours[name], theirs[name], name)
     if not is_tensor:
         assert "4 x 3 x 5" in in_process("show", path, "--csv", "out", "--worst", path.with_name("dense-tensor.npz"))
