@@ -22,7 +22,7 @@ class Stratum(NamedTuple):
 
     cells: Listed
     steps: range  # rows of mode 0
-    weight: float  # of each step
+    weights: Matrix  # of the steps
     is_replayed: bool
 
 
@@ -48,14 +48,16 @@ class Sampler:
 
     def new(self, model: Stack, steps: range) -> Stratum:
         """Draw from the ones and the zeros of the new `steps`."""
-        return Stratum(Listed.joined([self._some_ones(), self._some_zeros(model, steps)]), steps, 1.0, False)
+        cells = Listed.joined([self._some_ones(), self._some_zeros(model, steps)])
+        return Stratum(cells, steps, np.ones(len(steps)), False)
 
-    def replayed(self, model: Stack, earlier: Stack, steps: range, weight: float) -> Stratum:
-        """Draw from past `steps`, each of which has this `weight`. Their values are the `earlier` model's chances."""
-        candidates = self._candidates(model, steps, weight)
+    def replayed(self, model: Stack, earlier: Stack, steps: range, weights: Matrix) -> Stratum:
+        """Draw from past `steps`, which have these `weights`. Their values are the `earlier` model's chances."""
+        candidates = self._candidates(model, steps)
+        candidates.weights = candidates.weights * weights[candidates.coords[:, 0] - steps.start]
         candidates.values[:] = self._to_chances(candidates.model(earlier))
         cells = self._thinned(candidates, candidates.values + self._to_chances(candidates.model(model)))
-        return Stratum(cells, steps, weight, True)
+        return Stratum(cells, steps, weights, True)
 
     def _some_ones(self) -> Listed:
         share = min(self._count / max(len(self._ones), 1), 1)
@@ -71,16 +73,16 @@ class Sampler:
         is_zero = self._keys.take(self._keys.searchsorted(keys), mode="clip") != keys
         return Listed(kept.coords[is_zero], kept.values[is_zero], kept.weights[is_zero])
 
-    def _candidates(self, model: Stack, steps: range, weight: float = 1.0) -> Listed:
+    def _candidates(self, model: Stack, steps: range) -> Listed:
         lengths = [len(steps), *map(len, model.factors[1:])]
         cells = math.prod(lengths)
         count = CANDIDATES * self._count
         if cells <= count:
             coords = np.indices(lengths).reshape(len(lengths), -1).T
             coords[:, 0] += steps.start
-            return Listed(coords, np.zeros(cells), weight)
+            return Listed(coords, np.zeros(cells), 1.0)
         columns = [self._random.integers(steps.start, steps.stop, size=count)]
-        weights = np.full(count, weight * len(steps) / count)
+        weights = np.full(count, len(steps) / count)
         for mode, length in enumerate(lengths[1:], 1):
             # Each index is in the pool for each of its ones, so that hubs are met, and as often again evenly.
             evenly = np.tile(np.arange(length), max(len(self._ones) // length, 1))

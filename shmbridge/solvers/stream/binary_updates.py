@@ -76,7 +76,7 @@ class OddsUpdates(Updates):
         if mode == 0:  # a step meets many cells
             return ones, exposures
         sums = [factor.sum(axis=0) for other, factor in enumerate(stack.factors) if other not in (0, mode)]
-        exact = stratum.weight * stack[0][stratum.steps].sum(axis=0) * np.prod(sums, axis=0)
+        exact = stratum.weights @ stack[0][stratum.steps] * np.prod(sums, axis=0)
         sampled = _products(cells, stack, np.ones(model.size), mode) + TINY
         kept = np.minimum(exact / sampled, 1)
         added = np.maximum(exact - sampled, 0) * exposures.sum(axis=0) / sampled.sum(axis=0)
@@ -114,13 +114,12 @@ class LogitUpdates(Updates):
     def update(self, stack: Stack, sample: Sample, mode: int, share: float) -> None:
         cells = sample.cells
         rows = stack[mode].copy()
-        # A unit normal prior, for factors that are scaled to share each component's size equally among the modes.
-        ridge = share * _sizes(stack) / (np.mean(rows**2, axis=0) + TINY) if share else np.zeros(rows.shape[1])
+        ridge = _ridge(stack, sample, mode, share)
 
         def losses_at(model: Matrix) -> Matrix:
             terms = np.maximum(model, 0) + np.log1p(np.exp(-np.abs(model))) - cells.values * model
             by_row = np.bincount(cells.coords[:, mode], cells.weights * terms, len(rows))
-            return np.asarray(by_row + stack[mode] ** 2 @ ridge / 2)
+            return np.asarray(by_row + np.sum(ridge * stack[mode] ** 2, axis=1) / 2)
 
         model = cells.model(stack)
         losses = losses_at(model)
@@ -158,10 +157,21 @@ class LogitUpdates(Updates):
         return np.abs(entries) if self._lowest == 0 else entries
 
 
-def _sizes(stack: Stack) -> Matrix:
-    """Return each component's mean squared entry, as the geometric mean over the modes."""
+def _ridge(stack: Stack, sample: Sample, mode: int, share: float) -> Matrix:
+    """Return the prior's precision for each entry of a mode's factor.
+
+    The prior is a unit normal one, for factors that are scaled to share each component's size equally among the modes.
+    That would pull ever harder as a component shrinks, and none could grow back from zero.
+    So a component whose mean square is under 1 is pulled only as hard as one of that size.
+    """
     squares = np.array([np.mean(factor**2, axis=0) for factor in stack.factors])
-    return np.asarray(squares.prod(axis=0) ** (1 / len(squares)))
+    balanced = np.maximum(squares.prod(axis=0), 1) ** (1 / len(squares))
+    precisions = np.delete(squares, mode, axis=0).prod(axis=0) / balanced ** (len(squares) - 1)
+    shares = np.full(len(stack[mode]), share)
+    for stratum in sample.strata:
+        if mode == 0 and not stratum.is_replayed:
+            shares[stratum.steps] = 1  # a new step's row has had none of its prior yet
+    return np.outer(shares, precisions)
 
 
 def _products(cells: Listed, stack: Stack, terms: Matrix, mode: int) -> Matrix:

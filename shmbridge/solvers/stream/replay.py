@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shmbridge.kernels.losses import FREE
+from shmbridge.solvers.gcp import deviance
 from shmbridge.solvers.stream.batch import Batch
-from shmbridge.solvers.stream.binary_cells import Sample, Sampler
+from shmbridge.solvers.stream.binary_cells import Sample, Sampler, Stratum
 from shmbridge.solvers.stream.binary_updates import LogitUpdates, OddsUpdates
-from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, widened
-from shmbridge.solvers.stream.narrowing import LAST_PASSES, solved
+from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, grams_of, widened
+from shmbridge.solvers.stream.narrowing import LAST_PASSES, ROUNDING, solved
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.pieces import Listed, Stack
 from shmbridge.solvers.stream.step import Totals
@@ -53,7 +54,9 @@ class Replay(Folding):
     def project(self, stack: Stack, gram: Matrix, batch: Batch, total: float) -> float:
         count = int(np.clip(2 * total, LEAST_ZEROS, LEAST_SAMPLES))
         sampler = Sampler(batch.cells, count, self.loss.to_mean, np.random.default_rng([self.options.seed, int(total)]))
-        sample = Sample([sampler.new(stack, range(1))])
+        # Each mode's last row stands for the indices that are new to this step. It has no zeros of its own.
+        known = Stack([stack[0], *(factor[:-1] for factor in stack.factors[1:])])
+        sample = Sample([sampler.new(known, range(1))])
         for _ in range(PROJECTIONS):
             self._updates.update(stack, sample, 0, 0.0)
         return self.loss_of(sample.cells, sample.cells.model(stack))
@@ -75,7 +78,7 @@ class Replay(Folding):
     ) -> Folded:
         """Fit one model to the new `steps`, whose `rows` are their projections, and to a replay of the earlier ones."""
         updates = self._updates
-        replayed_rows, past_weight = self._some_of(earlier_rows, len(rows), random)
+        replayed_rows, weights = self._some_of(earlier_rows, len(rows), random)
         earlier = Stack([np.vstack([rows, replayed_rows]), *past.factors])
         new = range(len(rows))
         replayed = range(len(rows), len(earlier[0]))
@@ -86,10 +89,10 @@ class Replay(Folding):
         def draw(stack: Stack) -> Sample:
             strata = [sampler.new(stack, new)] if new else []
             if replayed:
-                strata.append(sampler.replayed(stack, earlier, replayed, past_weight / len(replayed)))
+                strata.append(sampler.replayed(stack, earlier, replayed, weights))
             return Sample(strata)
 
-        share = len(rows) / (len(rows) + past_weight) if new else 1.0
+        share = len(rows) / (len(rows) + weights.sum()) if new else 1.0
         fewest, most = updates.sweeps
         sweeps = max(fewest, int(most * share)) if turn.any() else most
         last_sweeps = sweeps // 3
@@ -102,6 +105,7 @@ class Replay(Folding):
         sample = self._sweep(stack, draw, last_sweeps, share)
         updates.update(stack, sample, 0, share)
         if replayed:
+            self._hold_sure_steps(stack, earlier, sample.strata[-1])
             turn = self._turn_between(replayed_rows, stack[0][len(rows) :], turn)
         return _in_standard_form(past, stack[0][: len(rows)], stack.factors[1:], turn)
 
@@ -129,17 +133,24 @@ class Replay(Folding):
             losses.append(self.loss_of(cells, np.maximum(model - own, self.loss.bounds[0])))
         return int(np.argmin(losses))
 
-    def _some_of(self, earlier_rows: Matrix, later: int, random: np.random.Generator) -> tuple[Matrix, float]:
-        """Return rows that stand for all the earlier ones, and the weight that those have after `later` more steps."""
-        if not len(earlier_rows):
-            return earlier_rows, 0.0
-        weights = self.options.forget ** np.arange(len(earlier_rows))[::-1]
+    def _some_of(self, earlier_rows: Matrix, later: int, random: np.random.Generator) -> tuple[Matrix, Matrix]:
+        """Return rows that stand for all the earlier ones, and the weight that each has after `later` more steps.
+
+        Half are drawn by leverage. A component that only a few steps use could otherwise be moved without regard to
+        them, and their rows would then be sure of a pattern that they never had.
+        """
+        weights = self.options.forget ** (later + np.arange(len(earlier_rows), dtype=float)[::-1])
         count = REPLAYED_PER_COMPONENT * self.rank
-        total = float(weights.sum()) * self.options.forget**later
-        if len(earlier_rows) <= count and self.options.forget == 1:
-            return earlier_rows, total
+        if len(earlier_rows) <= count:
+            return earlier_rows, weights
+        shares = self.options.forget ** np.arange(len(earlier_rows), dtype=float)[::-1]
+        shares /= shares.sum()
+        chances = shares + _leverages(earlier_rows * np.sqrt(shares)[:, None])
+        chances /= chances.sum()
         evenly = (np.arange(count) + random.random()) / count
-        return earlier_rows.take(np.searchsorted(weights.cumsum() / weights.sum(), evenly), axis=0, mode="clip"), total
+        drawn = np.searchsorted(chances.cumsum(), evenly).clip(max=len(chances) - 1)
+        drawn_weights = shares[drawn] / chances[drawn]
+        return earlier_rows[drawn], drawn_weights * (weights.sum() / drawn_weights.sum())
 
     def _start(self, earlier: Stack, steps: Listed, random: np.random.Generator) -> tuple[Stack, Matrix]:
         """Return the model to start from, and the turn from the `earlier` model's step rows to its own."""
@@ -156,11 +167,40 @@ class Replay(Folding):
             np.maximum(stack.matrix, 0, out=stack.matrix)
         return stack, turn
 
+    def _hold_sure_steps(self, stack: Stack, earlier: Stack, replayed: Stratum) -> None:
+        """Shrink each replayed row that has grown to its `earlier` size, in place, unless that raises its loss.
+
+        The loss is flat where the model is sure. Such rows would grow whenever the factors do, and never come back.
+        """
+        steps, cells = replayed.steps, replayed.cells
+        before, after = (_slice_norms(each) for each in (earlier, stack))
+        ratios = np.divide(before, after, out=np.ones(len(after)), where=after > before)
+        model = cells.model(stack)
+        own_steps = cells.coords[:, 0]
+        own, shrunk = (
+            deviance.evaluate(self.loss, "value", cells.values, m) for m in (model, model * ratios[own_steps])
+        )
+        rises = np.bincount(own_steps, cells.weights * (shrunk - own), len(ratios))
+        is_no_worse = rises <= ROUNDING * cells.weights.sum()
+        stack[0][steps] *= np.where(is_no_worse, ratios, 1)[steps, None]
+
     def _turn_between(self, old: Matrix, new: Matrix, turn: Matrix) -> Matrix:
         """Regress the replayed steps' `new` rows on their `old` ones. What those leave open stays as in `turn`."""
         gram = old.T @ old
         ridge = np.diag(TURN_RIDGE * gram.diagonal())
         return solved(new.T @ old + turn.T @ ridge, gram + ridge, turn.T, LAST_PASSES if self._is_nonneg else 0).T
+
+
+def _slice_norms(stack: Stack) -> Matrix:
+    """Return the norm of the model's slice for each step."""
+    gram = grams_of(stack.factors[1:]).prod(axis=0)
+    return np.asarray(np.sqrt(np.abs(np.einsum("ir,ir->i", stack[0] @ gram, stack[0]))))
+
+
+def _leverages(rows: Matrix) -> Matrix:
+    """Return each row's share of the space that the `rows` span. The shares add up to 1, unless all rows are zero."""
+    leverages = np.einsum("ir,ir->i", rows @ np.linalg.pinv(rows.T @ rows, hermitian=True), rows).clip(0)
+    return np.asarray(leverages / (leverages.sum() or 1))
 
 
 def _in_standard_form(past: Summary, rows: Matrix, factors: Sequence[Matrix], turn: Matrix) -> Folded:

@@ -95,3 +95,26 @@ def test_a_sample_stands_for_all_cells():
     assert np.array_equal(samples.values, ones[*samples.coords.T])
     assert samples.weights @ samples.values / 50 == pytest.approx(ones.sum(), rel=0.03)
     assert samples.weights @ samples.model(stack) / 50 == pytest.approx(model[...].sum(), rel=0.03)
+
+
+@pytest.mark.parametrize(("before", "after", "seed"), [(0.5, 0.97, 0), (0.5, 0.97, 1), (0.3, 0.9, 0)])
+def test_logits_stay_right_after_a_change_of_regime(before, after, seed):
+    chances = np.full((200, 12, 10), before)
+    chances[100:] = after
+    ones = 1.0 * (np.random.default_rng(seed).random(chances.shape) < chances)
+    model = sb.decompose(ones, 2, stream=0, loss="bernoulli-logit")
+    assert gain(chances_of(model), ones) > 0.95 * gain(chances, ones)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_small_steps_that_are_all_alike_get_their_logits(value):
+    ones = np.full((8, 4, 3), float(value))
+    ones[-1, 0, 0] = 1
+    assert abs(chances_of(sb.decompose(ones, 2, stream=0, loss="bernoulli-logit")).mean() - value) < 0.15
+
+
+def test_sure_steps_do_not_grow_surer_with_every_fold():
+    chances = np.full((400, 4, 3), 0.5)
+    chances[100:] = 0.97
+    ones = 1.0 * (np.random.default_rng(0).random(chances.shape) < chances)
+    assert np.abs(sb.decompose(ones, 2, stream=0, loss="bernoulli-logit")[...]).max() < 30
