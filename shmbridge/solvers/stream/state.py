@@ -29,7 +29,7 @@ _FACTS = (
     "entries",
     "is_dense",
 )
-_BY_STEP = "labels", "marks", "fingerprints", "scores", "skipped"
+_BY_STEP = "labels", "marks", "fingerprints", "are_single", "scores", "skipped"
 
 
 class State:
@@ -44,9 +44,10 @@ class State:
         self.totals = Totals()
         self.catalogues: list[Catalogue] = []
         self.summary, self.rows = Summary.empty(0), StepRows()
-        self.labels: list[str | None] = []  # of the steps that were taken, as are the next three
+        self.labels: list[str | None] = []  # of the steps that were taken, as are the next four
         self.marks: list[float] = []
         self.fingerprints: list[float | None] = []
+        self.are_single: list[bool | None] = []  # whether float32 holds all of their values
         self.scores: list[float | None] = []
         self.skipped: list[int] = []
         self.measures = np.zeros((0, len(Measures._fields)))  # of the recent steps that met a model

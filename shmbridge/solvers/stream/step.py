@@ -43,7 +43,7 @@ class Totals(NamedTuple):
 
 
 class Share:
-    """This proc's share of a step. Making it is collective, and so are `totals`, `fingerprint` and `sample`."""
+    """This proc's share of a step. Making it is collective, and so are all methods but `mark` and `pieces`."""
 
     def __init__(self, tensor: DistributedTensor, loss: Loss, threads: Threads) -> None:
         self._tensor, self._team, self._loss, self._threads = tensor, tensor.team, loss, threads
@@ -85,6 +85,13 @@ class Share:
             else:
                 total += reduce(partial(np.einsum, "...i,i"), reversed(weights), part.values)
         return float(self._team.sum(np.array([total]))[0])
+
+    def is_single(self) -> bool:
+        """Say whether float32 holds every value exactly, whichever type they came in."""
+        wider = (run.values for run in self._tensor.runs() if run.values.dtype != np.float32)
+        with np.errstate(over="ignore"):
+            has_more_digits = any((values.astype(np.float32) != values).any() for values in wider)
+        return not self._team.any(has_more_digits)
 
     def totals(self, scale: float) -> Totals:
         own = self._tally if scale == 1 else tally(self._tensor, self._loss, scale, self._threads, hints=False)

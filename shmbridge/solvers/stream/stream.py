@@ -33,7 +33,8 @@ MOST_EFFORT = 10  # for steps that outweigh all before them
 FEW = 10_000  # entries or rows, whose cost does not matter
 SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
 OUTGROWN = 2.0**60  # a scaled value at which the scale is chosen anew
-SAME = 1e-7  # the relative difference up to which two steps have the same data. It allows for rounding to float32
+SAME = 1e-12  # the relative difference that adding up the same data in another order can make
+SAME_ROUNDED = 1e-7  # the one that rounding them to float32 can make
 
 
 class _Plan(NamedTuple):
@@ -85,6 +86,7 @@ class Stream:
         team, options, state = self._team, self.options, self.state
         share, plan, totals = self._surveyed(step)
         fingerprint = _fingerprint(share, plan, totals)
+        is_single = share.is_single()
         enough = self.folding.entries_per_fold(plan.lengths)
         is_small = options.is_binary or step.tensor.nnz < enough or not totals.magnitudes
         pieces = share.pieces(plan.rows, plan.scale, is_small)
@@ -111,17 +113,23 @@ class Stream:
             verify()
         if team.proc == 0:
             record |= {"labels": [step.label], "marks": [share.mark()], "fingerprints": [fingerprint]}
+            record |= {"are_single": [is_single]}
             self.note(**record, is_dense=step.tensor.is_dense, entries=state.entries + step.tensor.nnz)
 
     def repeats_any(self, step: Step, numbers: Sequence[int]) -> bool:
-        """Say whether `step` has the data of one of the steps taken. Their `numbers` count on proc 0."""
+        """Say whether `step` has the data of one of the steps taken. Their `numbers` count on proc 0.
+
+        It may also be such a step rounded to float32. Allowing every step that much would lose those on a baseline.
+        """
         share, plan, totals = self._surveyed(step)
         fingerprint = _fingerprint(share, plan, totals)
+        is_single = share.is_single()
 
         def is_same_as(number: int) -> bool:
+            tolerance = SAME_ROUNDED if is_single and not self.state.are_single[number] else SAME
             theirs = self.state.fingerprints[number]
-            is_arranged_alike = theirs is None or abs(fingerprint - theirs) <= SAME
-            return is_arranged_alike and math.isclose(share.mark(), self.state.marks[number], rel_tol=SAME)
+            is_arranged_alike = theirs is None or abs(fingerprint - theirs) <= tolerance
+            return is_arranged_alike and math.isclose(share.mark(), self.state.marks[number], rel_tol=tolerance)
 
         return self._team.on_first(lambda: any(map(is_same_as, numbers)))
 

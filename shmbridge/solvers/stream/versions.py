@@ -25,7 +25,7 @@ def _from_version_1(record: Record, is_binary: bool) -> Record:
     Its binary steps waited with a sample of their zeros, which are now drawn when they are fitted.
     """
     unknown = [None] * len(record.get("labels", ()))
-    record = record | {"fingerprints": unknown, "scores": unknown}
+    record = record | {"fingerprints": unknown, "are_single": unknown, "scores": unknown}
     if is_binary and "coords" in record:
         is_one = record["values"] != 0
         record |= {"coords": record["coords"][is_one], "values": record["values"][is_one]}

@@ -194,3 +194,14 @@ def test_steps_that_share_no_index_with_the_past_are_fitted(loss):
     array = np.einsum("ts,ij->tsij", np.eye(4), np.full((3, 12), 5.0)).reshape(4, 12, 12)
     model = sb.decompose(from_dense(array), 4, stream=0, loss=loss)
     np.testing.assert_allclose(model.to_mean()(model[...]), array, atol=1.5)
+
+
+@pytest.mark.parametrize(("baseline", "dtype"), [(1e8, np.float64), (1e6, np.float32)])
+def test_other_data_on_a_baseline_are_not_taken_for_a_repeat(baseline, dtype):
+    steps = (baseline + np.random.default_rng(0).random((4, 12, 10))).astype(dtype)
+    labels = [range(4), None, None]
+    model = sb.decompose(sb.DenseTensor(steps, labels), 2, stream=0)
+    assert sb.decompose(sb.DenseTensor(np.asfortranarray(steps), labels), stream=0, init=model).shape == steps.shape
+    steps[2, 3, 4] += 0.125
+    with pytest.raises(sb.InputError, match="with other data"):
+        sb.decompose(sb.DenseTensor(steps, labels), stream=0, init=model)
