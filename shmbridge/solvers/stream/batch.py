@@ -36,6 +36,10 @@ class Batch:
         """As `Listed.allocation`."""
         return self._call("allocation", stack, modes, stack.offsets[modes])
 
+    def squared_error(self, stack: Stack) -> float:
+        """Return the sum of the stored cells' squared residuals, which keeps its digits on a baseline."""
+        return self._call("squared_error", stack, 0, 0)[1]
+
     @contextmanager
     def leading(self) -> Iterator[None]:
         """On proc 0, while the others `serve`."""

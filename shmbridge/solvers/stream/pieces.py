@@ -81,6 +81,9 @@ class Listed:
         """Share the data among the components as the model does, in the first `modes`. Returns Σ x log m."""
         return float(listed.share_out(sums, *self.arguments(stack), self.values, modes, True))
 
+    def squared_error(self, _sums: Matrix, stack: Stack, _mode: int) -> float:
+        return float(np.square(self.values - self.model(stack)).sum())
+
     def shared(self, stack: Stack, weights: Matrix, modes: int) -> Matrix:
         """Each component's weighted sums over the slices of the first `modes`."""
         sums = np.zeros((stack.offsets[modes], stack.matrix.shape[1]))
@@ -129,12 +132,27 @@ class Block:
     def _spans(self, length: int, width: int) -> list[tuple[int, int]]:
         return even_spans(0, length, min(self._threads.worth(self._matrix.size * width // 4), length))
 
+    def _sides(self, rows: list[Matrix]) -> tuple[Matrix, Matrix]:
+        """Return `left` and `right` such that the model of the matrix is `left @ right.T`."""
+        left, right = (
+            KhatriRao([rows[k] for k in group], np.ones(rows[0].size)).rows(0, length)
+            for group, length in zip(self._groups, self._matrix.shape, strict=True)
+        )
+        return left * rows[0], np.asarray(right, float)
+
+    def squared_error(self, _sums: Matrix, stack: Stack, _mode: int) -> float:
+        left, right = self._sides([stack[k][span] for k, span in enumerate(self._rows)])
+        height = max(CACHED_CELLS // len(right), 16)
+        total = 0.0
+        for start in range(0, len(left), height):
+            some = slice(start, start + height)
+            total += np.square(self._matrix[some] * np.float64(self._scale) - left[some] @ right.T).sum()
+        return total
+
     def allocation(self, sums: Matrix, stack: Stack, modes: int) -> float:
         rows = [stack[k][span] for k, span in enumerate(self._rows)]
-        (height, length), sides = self._matrix.shape, [[rows[k] for k in group] for group in self._groups]
-        left = KhatriRao(sides[0], np.ones(rows[0].size)).rows(0, height) * rows[0]
-        right: Any = KhatriRao(sides[1], np.ones(rows[0].size)).rows(0, length)
-        down, spans = np.empty_like(left), self._spans(height, rows[0].size)
+        left, right = self._sides(rows)
+        down, spans = np.empty_like(left), self._spans(len(left), rows[0].size)
         acrosses, logs = zip(*self._threads.map(partial(self._ratios, left, right, down), spans), strict=True)
         by_side, by_mode = [down * left, sum(acrosses) * right], stack.split(sums)
         by_mode[0] += by_side[0].sum(axis=0)

@@ -12,7 +12,7 @@ from shmbridge.kernels.losses import FREE
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.selection.scores import median
+from shmbridge.solvers.selection.scores import CELLWISE_RESOLUTION, RESOLUTION, median
 from shmbridge.solvers.stream.batch import Batch
 from shmbridge.solvers.stream.counts import Counts
 from shmbridge.solvers.stream.folding import Background, Folded, Folding, Summary, grams_of
@@ -20,7 +20,7 @@ from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.solvers.stream.pieces import Listed, Stack
 from shmbridge.solvers.stream.records import Record
 from shmbridge.solvers.stream.replay import Replay
-from shmbridge.solvers.stream.scoring import LATEST, misfits_in, scored
+from shmbridge.solvers.stream.scoring import LATEST, Projection, misfits_in, scored
 from shmbridge.solvers.stream.squares import Squares
 from shmbridge.solvers.stream.state import State, fold_record, growth_record, modes_record
 from shmbridge.solvers.stream.step import Share, Step, Totals
@@ -33,6 +33,7 @@ MOST_EFFORT = 10  # for steps that outweigh all before them
 FEW = 10_000  # entries or rows, whose cost does not matter
 SAMPLES_PER_ENTRY = 8  # of the model's factors, in the sample of a large step
 OUTGROWN = 2.0**60  # a scaled value at which the scale is chosen anew
+FEW_DIGITS_LEFT = 1e-9  # of a step's sum of squares: a loss under that is worth a pass over the residuals
 SAME = 1e-12  # the relative difference that adding up the same data in another order can make
 SAME_ROUNDED = 1e-7  # the one that rounding them to float32 can make
 
@@ -209,8 +210,9 @@ class Stream:
         row = np.zeros((1, 0))
         misfits = misfits_in(state.measures)
         if state.summary.gram.size:
-            row, excess, gram = self._project(batch, small, totals)
-            measures, score = scored(excess, row, state.recent_rows, gram, state.measures)
+            projection = self._project(batch, small, totals)
+            row = projection.row
+            measures, score = scored(projection, not totals.magnitudes, state.recent_rows, state.measures)
             record |= {"scores": [score], "measures": np.array([measures])}
             misfits = np.append(misfits, measures.misfit)
         if totals.magnitudes and not state.scale:
@@ -225,8 +227,8 @@ class Stream:
             record |= self._record_of(folded, 1, totals.magnitudes)
         return record
 
-    def _project(self, batch: Batch, small: Listed | None, totals: Totals) -> tuple[Matrix, float, Matrix]:
-        """Return a step's best row under the model so far, the excess loss that it leaves, and the rows' metric.
+    def _project(self, batch: Batch, small: Listed | None, totals: Totals) -> Projection:
+        """Return a step's best row under the model so far, and the loss that it leaves.
 
         A small step costs no pass over the factors: rows that they do not have yet share their spare one.
         """
@@ -244,8 +246,14 @@ class Stream:
             stack = Stack([stack[0], *self._grown(summary, self.state.lengths).factors])
         if self.folding.starts_from_typical_row:
             stack[0] = self.state.recent_rows.mean(axis=0)
-        loss = self.folding.project(stack, gram, batch, totals.sum)
-        return stack[0].copy(), loss - least, gram
+        excess = self.folding.project(stack, gram, batch, totals.sum) - least
+        if not self.options.is_least_squares:
+            return Projection(stack[0].copy(), excess, RESOLUTION, gram)
+        if excess < FEW_DIGITS_LEFT * totals.squares:
+            of_cells = batch.squared_error(stack)
+            if abs(excess - of_cells) <= RESOLUTION**2 * totals.squares:  # or else unlisted cells have a share in it
+                excess = of_cells
+        return Projection(stack[0].copy(), excess, CELLWISE_RESOLUTION, gram)
 
     def _is_due(self) -> bool:
         state, forget = self.state, self.options.forget

@@ -22,11 +22,18 @@ ROWS_AT_ONCE = 1000
 
 
 def scores_for(
-    rows: Matrix, excesses: Matrix, cells: Matrix, own_rows: Matrix, gram: Matrix, fit_misfit: float | None
+    rows: Matrix,
+    excesses: Matrix,
+    cells: Matrix,
+    own_rows: Matrix,
+    gram: Matrix,
+    fit_misfit: float | None,
+    resolution: float = RESOLUTION,
 ) -> list[float | None]:
     """Score slices whose `rows` leave these `excesses` of loss in so many `cells`. A slice with no cells gets None.
 
     `gram` is the metric of the rows. `fit_misfit` is the root of the fit's own excess for each cell, if that is known.
+    Differences under the `resolution`, as a share of a slice's norm, are taken for rounding.
     """
     is_seen = cells > 0
     if not is_seen.any():
@@ -42,8 +49,8 @@ def scores_for(
     roots = np.sqrt(np.where(is_seen, cells, 1))
     misfits = np.sqrt(np.maximum(excesses, 0)) / roots
     scores = score_of(
-        _misfit_deviations(misfits, is_seen, fit_misfit, RESOLUTION * sizes / roots),
-        _distance_deviations(distances, known, gram, RESOLUTION * sizes),
+        _misfit_deviations(misfits, is_seen, fit_misfit, resolution * sizes / roots),
+        _distance_deviations(distances, known, gram, resolution * sizes),
     )
     return [score if seen else None for score, seen in zip(scores.tolist(), is_seen, strict=True)]
 

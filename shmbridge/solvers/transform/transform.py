@@ -9,6 +9,7 @@ from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.missing.masked import as_observed
+from shmbridge.solvers.selection.scores import CELLWISE_RESOLUTION, RESOLUTION
 from shmbridge.solvers.selection.terms import Terms
 from shmbridge.solvers.stream.folding import grams_of
 from shmbridge.solvers.survey import sums_of
@@ -38,9 +39,12 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
     bounds = (max(loss.bounds[0], 0) if nonneg else loss.bounds[0], loss.bounds[1])
     results, steps, has_settled = [], 0, True
     shortfall = 0.0
+    resolution = CELLWISE_RESOLUTION if terms.is_squares else RESOLUTION
     with np.errstate(all="ignore"):  # a step that overflows is not taken
         for group in groups_of(x, mode, mask, others, sums_zeros):
             group.cells.values *= scale
+            if group.has_more_zeros:
+                resolution = RESOLUTION
             rows, losses = (solver := Rows(group, others, terms, prior, bounds)).solve()
             results.append((rows, losses, solver.least, solver.cells))
             shortfall += solver.shortfall(rows) if terms.is_poisson else 0
@@ -55,7 +59,7 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
     figures: dict[str, Any] = {
         "iterations": steps,
         "stop_reason": "converged" if has_settled else "max_iters",
-        "scores": scores_for(rows, losses - least, cells, own_rows, gram, fit_misfit),
+        "scores": scores_for(rows, losses - least, cells, own_rows, gram, fit_misfit, resolution),
     }
     if terms.is_squares:
         figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares) if data.largest else 1.0

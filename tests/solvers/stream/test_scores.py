@@ -88,6 +88,54 @@ def test_an_earlier_wild_value_or_outage_hides_no_later_one():
     assert set(np.argsort(-sb.decompose(array, 3, stream=0).scores)[:3]) == {10, 30, ODD}
 
 
+@pytest.mark.parametrize("left", [0, 0.02])
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_the_days_after_a_long_outage_are_ordinary(loss, left):
+    array = daily_counts()
+    array[ODD : ODD + 5] = np.round(left * array[ODD : ODD + 5])
+    scores = sb.decompose(array, 2, stream=0, loss=loss).scores
+    assert scores[ODD] > 10
+    assert scores[ODD + 5 :].max() < 4
+
+
+def test_every_day_of_two_outages_stands_out():
+    array = daily_counts()
+    lost = [*range(40, 46), 52]
+    array[lost] = 0
+    scores = sb.decompose(array, 2, stream=0).scores
+    assert scores[lost].min() > 2 * np.nanmax(np.delete(scores, lost))
+
+
+def test_empty_days_are_ordinary_where_they_are_common():
+    array = daily_counts()
+    array[np.arange(60) % 7 >= 5] = 0
+    assert sb.decompose(array, 2, stream=0).scores[28:].max() < 4
+
+
+def test_a_stream_goes_on_after_more_empty_steps_than_it_remembers():
+    array = np.concatenate([daily_counts()[:10], np.zeros((110, 12, 10)), daily_counts()[:20]])
+    assert np.isfinite(sb.decompose(array, 2, stream=0).scores[121:]).all()
+
+
+@pytest.mark.parametrize("shape", [(12, 10), (4, 3)], ids=["fitted at once", "waiting"])
+def test_a_baseline_hides_no_hot_spot(shape):
+    random = np.random.default_rng(0)
+    array = np.einsum("tr,ir,jr->tij", *(random.uniform(1, 3, (n, 2)) for n in (60, *shape)))
+    array += random.normal(size=array.shape) / 10
+    array[ODD, 1, 1] += 10
+    array += 1e7
+    assert stands_out(sb.decompose(array, 3, stream=0).scores, ODD)
+    assert stands_out(sb.decompose(array[:40], 3).transform(array[40:], 0).scores, ODD - 40)
+
+
+def test_few_ordinary_steps_score_over_3():
+    random = np.random.default_rng(0)
+    rates = random.gamma(4, 1, (400, 3)) @ random.gamma(2, 1, (3, 12))
+    scores = sb.decompose(1.0 * random.poisson(rates), 4, stream=0).scores[2:]
+    assert np.mean(scores > 3) < 0.06
+    assert np.mean(scores > 5) < 0.02
+
+
 def test_the_blizzard_is_among_the_worst_days_for_taxis():
     x = sb.read(shared_file("data/taxi.csv.gz"), modes=["timestamp:day", "timestamp:hour"], value="value")
     for rank in 3, 16:
