@@ -6,10 +6,11 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import GAUSSIAN, Loss
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.preparation.scaling import scale_of
-from shmbridge.solvers.survey import check_contents
+from shmbridge.solvers.survey import sums_of
 from shmbridge.solvers.transform.transform import Transformed, prior_for, rows_for
 from shmbridge.solvers.transform.tucker import tucker_rows_for
 from shmbridge.tensor import DenseTensor, Model, SparseTensor, Tensor, TuckerModel
@@ -29,7 +30,9 @@ def transformed(
     if scale:
         model = model_divided(model, scale)
         if scale.mode == mode:
-            check_contents(observed := as_observed(tensor, missing, loss)[0])
+            observed = as_observed(tensor, missing, loss)[0]
+            with Threads(1) as threads:
+                sums_of(observed, loss, threads, may_be_zeros=True)  # which refuses values that are not finite
             scale = scale_of(observed, mode)
         x = tensor_divided(x, scale)
     if isinstance(model, TuckerModel):

@@ -162,3 +162,14 @@ def test_a_slice_with_nothing_to_judge_has_no_score():
     assert np.isnan(scores).tolist() == [False, False, True]
     array[1] = np.nan
     assert np.isnan(model.transform(array, 0, missing="nan").scores).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("method", [{}, {"method": "tucker"}], ids=["cp", "tucker"])
+def test_a_model_that_is_scaled_in_the_mode_takes_a_slice_of_zeros(method):
+    model = sb.decompose(COUNTS, 2, scale=0, **method)
+    for lost in np.zeros((1, *SHAPE[1:])), from_dense(np.zeros((1, *SHAPE[1:]))):
+        new = model.transform(lost, 0)
+        np.testing.assert_allclose(new[...], 0, atol=1e-6)
+        assert new.scores[0] > model.transform(COUNTS, 0).scores.max()
+    with pytest.raises(sb.InputError, match="finite"):
+        model.transform(np.full(SHAPE, np.inf), 0)
