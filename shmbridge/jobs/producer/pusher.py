@@ -132,8 +132,8 @@ class Pusher:
         return InputError(refusals[0]) if refusals else None
 
     def _check_same(self, init: Model | PathLike | None, fit: Mapping[str, Any]) -> None:
-        if init is not None and self._init is None:
-            raise InputError(f"only the first push can give {spelled('init')}, since the stream has begun without it")
+        if init is not None and not _is_same_init(init, self._init):
+            raise InputError(f"only the first push can give {spelled('init')}; the stream has begun without this one")
         for name, value in fit.items():
             if _plain(value) != _plain(self._fit.get(name)):
                 raise InputError(
@@ -169,6 +169,15 @@ class Pusher:
                 self._needs_consumer = False
                 raise self._rounds.timed_out(patience)
             self._team.await_change(look, seen)
+
+
+def _is_same_init(later: Model | PathLike, first: Model | PathLike | None) -> bool:
+    """Say whether both name the same file, or both are models of the same stream."""
+    if isinstance(later, str | os.PathLike) and isinstance(first, str | os.PathLike):
+        return os.path.abspath(later) == os.path.abspath(first)
+    if isinstance(later, Model) and isinstance(first, Model):
+        return later.stream_state == first.stream_state
+    return later is first
 
 
 def _plain(setting: Any) -> Any:

@@ -216,6 +216,21 @@ def test_after_a_restart_only_steps_with_the_same_label_and_data_are_passed_over
     assert model.report["skipped"] == []
 
 
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_later_push_may_repeat_its_init_but_not_change_it(as_file, tmp_path):
+    paths = tmp_path / "first.npz", tmp_path / "other.npz"
+    for path, count in zip(paths, (4, 5), strict=True):
+        sb.save_model(sb.decompose(STEPS[:count], 3, stream=0), path)
+    given = str if as_file else sb.load_model
+    with consumer(), allocated() as shared:
+        for step in STEPS[4:6]:
+            fill(shared, step)
+            shared.push(init=given(paths[0]))
+        with pytest.raises(sb.InputError, match="only the first push can give"):
+            shared.push(init=given(paths[1]))
+        assert shared.wait().shape[0] == 6
+
+
 def test_rounds_fill_one_buffer_while_another_is_fitted():
     with consumer(), allocated(buffers=2, ghosts=1) as shared:
         for number, step in enumerate(STEPS[:4]):
