@@ -3,6 +3,7 @@
 What a component was given of earlier steps stays its own. New components join for each fold, and then some merge.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -83,14 +84,15 @@ class Counts(Folding):
         return counts, self.loss_of(sample, model)
 
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
-        """Merge, and fit what is left to a sample of the wide model, in which steps count as they are remembered."""
+        """Merge, and fit what is left to cells of the wide model, in which steps count as they are remembered."""
         merged, turn = _merged(past, self.rank)
         if not rows.any():
             return [rows @ turn, *merged.factors], 0.0
         steps = _shares(rows) * past.masses
         wide = Stack([steps, *past.factors])
         count = np.clip(SAMPLES_PER_ENTRY * self.rank * sum(map(len, past.factors)), *SAMPLES)
-        cells = _drawn_from(wide, count // self.width + 1, random)
+        is_small = math.prod(map(len, wide.factors)) <= count  # a sample's noise can exceed that of large counts
+        cells = _all_cells_of(wide) if is_small else _drawn_from(wide, count // self.width + 1, random)
         held = [LIFT * factor * merged.masses for factor in merged.factors]  # for the rows that the sample misses
         lifted = (factor + LIFT * factor.mean(axis=1, keepdims=True) for factor in merged.factors)
         current = previous = [_shares(turn.T + LIFT), *map(_shares, lifted)]
@@ -103,6 +105,14 @@ class Counts(Folding):
         narrow = Stack([steps @ current[0].T, *current[1:]])
         loss = cells.values @ np.log((cells.model(wide) + TINY) / (cells.model(narrow) + TINY))
         return [rows @ current[0].T, *current[1:]], float(loss)
+
+
+def _all_cells_of(model: Stack) -> Listed:
+    """Return every cell, with the model's value."""
+    lengths = list(map(len, model.factors))
+    cells = Listed(np.indices(lengths).reshape(len(lengths), -1).T, np.empty(math.prod(lengths)))
+    cells.values[:] = cells.model(model)
+    return cells
 
 
 def _drawn_from(model: Stack, each: int, random: np.random.Generator) -> Listed:

@@ -205,3 +205,10 @@ def test_other_data_on_a_baseline_are_not_taken_for_a_repeat(baseline, dtype):
     steps[2, 3, 4] += 0.125
     with pytest.raises(sb.InputError, match="with other data"):
         sb.decompose(sb.DenseTensor(steps, labels), stream=0, init=model)
+
+
+def test_a_small_stream_of_large_counts_ends_without_sampling_noise():
+    random = np.random.default_rng(0)
+    counts = 1.0 * random.poisson(1000 * np.einsum("t,i,j->tij", *(random.gamma(4, 1 / 4, n) for n in (15, 28, 12))))
+    best = np.einsum("t,i,j->tij", counts.sum((1, 2)), counts.sum((0, 2)), counts.sum((0, 1))) / counts.sum() ** 2
+    np.testing.assert_allclose(sb.decompose(counts, 1, stream=0, loss="poisson")[...], best, rtol=0.002)
