@@ -67,7 +67,7 @@ class Accountant:
         guess.fill_with_weights(self.factors, model, scale=self.scale)
         self._terms = Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
         self._noise = noise_under(loss.name if loss.built_in else "")
-        self._skips_zeros = not tensor.is_dense and tensor.zeros > 0
+        self._skips_zeros = tensor.zeros > 0  # a dense tensor has them between its boxes
         self._has_closed_form = self._skips_zeros and (self._terms.is_squares or self._terms.is_poisson)
         self.is_exact = self._has_closed_form or not self._skips_zeros  # or the zeros are sampled
 
@@ -120,9 +120,9 @@ class Accountant:
                 each = [own - least, least, constant - least, terms.fall(x, m, constant - own), *self._scatter(x, m)]
             excess, *sums = each if (weights == 1).all() else [np.where(weights, term, 0) * weights for term in each]
             if self._has_closed_form:  # which counts these cells as zeros
-                excess -= m * m if terms.is_squares else m
-                sums[1] -= terms.constant**2 if terms.is_squares else terms.constant
-                sums[2] += m + terms.constant if terms.is_squares else 1
+                excess -= weights * (m * m if terms.is_squares else m)
+                sums[1] -= weights * (terms.constant**2 if terms.is_squares else terms.constant)
+                sums[2] += weights * (m + terms.constant if terms.is_squares else 1)
             else:
                 batch.add_by_slice(tally.by_row[1], weights)
                 tally.by_component[1] += batch.by_component(weights)

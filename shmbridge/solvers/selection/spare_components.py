@@ -76,10 +76,12 @@ def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
             for rows in (stretch.rows for stretch in stretches if stretch.mode == mode):
                 duals[rows] = stack[rows] @ (to_unit[:, None] * inverse)
 
+    visits_all = tensor.is_dense and not tensor.zeros  # or the model's part is summed over boxes
+
     def of_entries(batches: Sequence[Callable[[], Batch]]) -> Matrix:
         core = np.zeros(rank**order)
         for batch in (make() for make in batches):
-            core += batch.core(batch.weights * (batch.values * accountant.scale - batch.model * tensor.is_dense), duals)
+            core += batch.core(batch.weights * (batch.values * accountant.scale - batch.model * visits_all), duals)
         return core
 
     def of_box(box: Box) -> Matrix:
@@ -92,7 +94,7 @@ def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
     core = reduce(
         np.add, accountant.threads.map(of_entries, shared_out(batches_of(tensor, factors), accountant.threads))
     )
-    if not tensor.is_dense:
+    if not visits_all:
         core += sum(map(of_box, mask.marked.boxes if mask else ())) - of_box(Box.whole(tensor.shape))
         for coords, *_ in listings_of(tensor):
             for first in range(0, coords.shape[1], 4096):

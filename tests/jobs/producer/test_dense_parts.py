@@ -126,3 +126,18 @@ def test_bad_dense_files_and_boxes_are_refused():
         sb.publish(ARRAY, boxes=GRID[1:])
     with pytest.raises(sb.InputError, match="needed for sparse parts, and only for those"):
         sb.allocate((2, 2), [[(0, 2), (0, 2)]], [4], order="C")
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_the_diagnostics_count_the_zeros_between_parts(loss):
+    whole, hidden = np.zeros((7, 6, 4)), np.random.default_rng(1).random((7, 6, 4)) < 0.1
+    with sb.allocate(whole.shape, [[(0, 3), (0, 5), (0, 4)], [(4, 7), (2, 6), (0, 4)]], meta="x.meta") as shared:
+        for part in shared.parts:
+            part.values[...] = whole[part.box.slices()] = np.random.default_rng(0).poisson(5, part.box.lengths)
+        shared.ask(rank=2, loss=loss, max_iters=5, missing=hidden)
+        with sb.attach("x.meta") as x:
+            x.reply(sb.decompose(x))
+        model = shared.wait()
+    expected = sb.diagnose(model, whole, missing=hidden)
+    assert model.diagnostics.explained == pytest.approx(expected.explained)
+    assert model.diagnostics.core_consistency == pytest.approx(expected.core_consistency)
