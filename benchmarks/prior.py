@@ -43,7 +43,7 @@ ADDITIONS = {  # and the patch that takes each away
     "restraint": ("normal_prior.Restraint.excess", lambda *_: 0.0),
     "cooling": ("posterior.SLOWEST_COOLING", 0),
     "redrawing": ("posterior.IDLE", 0),
-    "made-up counts": ("count_posterior.WELL_SEEN", 1e-100),
+    "made-up counts": ("anchor.WELL_SEEN", 1e-100),
 }
 
 

@@ -102,6 +102,9 @@ class ExtrapolatedApr(Apr):
         self._roots, self._weights, self._mass = roots, masses / self._column_sums.prod(axis=0), float(masses.sum())
         if work.observed and not work.rates(self._weights).size:
             self._mass = work.observed.total(self._weights)
+            if self._prior:  # whose centres follow the masses, so that they would swing about the data's sum
+                self._weights *= work.data.sum_of_magnitudes / self._mass
+                self._mass = work.data.sum_of_magnitudes
 
     def rows(self) -> list[Matrix]:
         """With the weights in mode 0."""

@@ -12,11 +12,11 @@ from shmbridge.kernels.thresholds import TINY
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.cp.workspace import Workspace
 from shmbridge.solvers.method import Figures
+from shmbridge.solvers.missing.anchor import HiddenPeaks
 from shmbridge.solvers.missing.gamma_prior import Anchor, GammaPrior
 from shmbridge.solvers.missing.strength import prior_strengths
-from shmbridge.tensor import Box, Matrix, Model
+from shmbridge.tensor import Matrix, Model
 
-WELL_SEEN = 0.75  # of the tensor's observed share: a component that is seen so far needs no anchor
 COPIES = 0.9999  # the cosine between two components, as tensors
 FEW_COUNTS = 6  # in units of the noise
 FADED = 0.01  # of the largest component's counts, at most
@@ -30,7 +30,7 @@ class CountPosterior:
         assert work.variances is not None
         self._work = work
         self._nnz = tensor.count_nonzeros()
-        self._observed_share = tensor.cells / Box.whole(tensor.shape).cells
+        self._peaks = HiddenPeaks(work, tensor, threads)
         self._mean_count = work.data.sum_of_magnitudes / self._nnz
         self._noise = self._mean_count
         self._deviance = math.inf
@@ -51,20 +51,12 @@ class CountPosterior:
             prior.begin(rows @ to_counts, masses)
         prior.follow(masses)
         in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
-        made_up = self._made_up_counts(in_sight * to_counts, masses)
+        noise_in_its_cells = self._noise * in_sight * to_counts / self._mean_count
+        made_up = noise_in_its_cells * self._peaks.unseen
         anchor = Anchor(made_up / (in_sight + TINY), made_up / masses)
         variances = work.variances[work.factors.span(mode)]
         totals = prior.update(work.mttkrp.sums[mode], variances, seen, to_counts, anchor, self._noise)
         prior.learn(totals, learns_shapes)
-
-    def _made_up_counts(self, counts: Matrix, masses: Matrix) -> Matrix:
-        """Return counts that tie each component to its observed cells, where it has these `counts`.
-
-        One that grew in a hidden fiber could fit that fiber's row and its column at once. So the further it is hidden
-        beyond the tensor's own share, the more it gets, up to the noise in its cells.
-        """
-        unseen = (1 - counts / masses / (WELL_SEEN * self._observed_share)).clip(0)
-        return np.asarray(self._noise * counts / self._mean_count * unseen**2)
 
     def has_gained(self, deviance: float) -> bool:
         """Take up the `deviance` after a sweep, and return whether the momentum should go on.
@@ -74,6 +66,7 @@ class CountPosterior:
         """
         loss_gain = min(self._deviance - deviance, deviance) / 2
         self._deviance = deviance
+        self._peaks.follow()
         noise = (deviance + self._noise * self._parameters()) / self._nnz
         self._noise = float(np.clip(noise, LEAST_NOISE * self._mean_count, self._mean_count))
         onward = sum(prior.onward for prior in self._priors)
@@ -83,7 +76,8 @@ class CountPosterior:
     def model(self, weights: Matrix) -> Model:
         """Return the model. Components that the data do not tell apart are copies, and the first stands for them all.
 
-        One that holds only a few counts has faded, unless the others are hardly larger.
+        One that holds only a few counts has faded, unless the others are hardly larger. Only the prior makes a
+        component fade, so that limit falls with its strength.
         """
         work, rank = self._work, weights.size
         grams = work.team.sum(np.array([rows.T @ rows for rows in map(work.rows_of, work.modes)])).prod(axis=0)
@@ -92,7 +86,7 @@ class CountPosterior:
         norms = weights * lengths / weights.max()
         sizes = np.bincount(firsts, norms, rank)
         masses = np.bincount(firsts, self._priors[-1].masses, rank)
-        sizes[masses < min(FEW_COUNTS * self._noise, FADED * masses.max())] = 0
+        sizes[masses < self._strengths.mean * min(FEW_COUNTS * self._noise, FADED * masses.max())] = 0
         merging = np.divide(np.bincount(firsts, norms**2, rank), sizes**2, out=np.zeros(rank), where=sizes > 0)
         variances = (work.rows_of(mode) ** 2 * own * merging for mode, own in enumerate(work.own_variances()))
         return work.model(sizes / lengths * weights.max(), variances)

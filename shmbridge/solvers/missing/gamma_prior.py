@@ -19,6 +19,7 @@ from shmbridge.tensor import Matrix
 # The columns begin at the least shape, which is next to no prior. A strong one would hold the components of a random
 # guess alike, and then learn from their likeness that they should be.
 LEAST_SHAPE, MOST_SHAPE = 1e-4, 1e6
+GROWTH = 1.2  # of a shape in one step. A leap would make copies of components that differ only a little
 
 
 class Anchor(NamedTuple):
@@ -120,5 +121,5 @@ class GammaPrior:
         self.onward = float(onward.sum())
         self.cost = float(self._shapes @ scatter + sharpening.sum() / 2)
         if learns_shapes:
-            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY))
+            growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY)).clip(1 / GROWTH, GROWTH)
             self._shapes = (self._shapes * growth).clip(LEAST_SHAPE, MOST_SHAPE)

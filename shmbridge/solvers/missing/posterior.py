@@ -65,7 +65,8 @@ class Posterior:
 
     def noise(self, mode: int) -> float:
         """The variance of a cell about the model, as if the cells were independent."""
-        least = LEAST_NOISE * self._restraint.variation / self._lengths[mode]
+        rounding = float(np.finfo(self._work.factors.dtype).eps) ** 2 * self._work.data.sum_of_squares
+        least = max(LEAST_NOISE * self._restraint.variation, rounding) / self._lengths[mode]
         return max(self._cells_per_observation * self._error / self._cells, least)
 
     def prior(self, mode: int, grams: Matrix) -> Matrix:

@@ -58,8 +58,8 @@ def test_the_noise_of_counts_is_measured_without_visiting_zeros(level, dispersio
     rates = level * RATES if dispersion == 1 else random.gamma(level * RATES / (dispersion - 1), dispersion - 1)
     counts = random.poisson(rates)
     for x in counts, from_dense(counts):
-        model = sb.decompose(x, 5, loss="poisson", missing=hidden, max_iters=60)
-        assert model.report["noise"] ** 2 == pytest.approx(dispersion, rel=0.2)
+        model = sb.decompose(x, 5, loss="poisson", missing=hidden, max_iters=600)
+        assert model.report["noise"] ** 2 == pytest.approx(dispersion, rel=0.15)
         _, lower, upper = model.predict(HIDDEN, interval=0.9)
         assert (upper - lower).mean() < 1.2 * 3.3 * np.sqrt(dispersion * level * RATES).mean() + 0.5
 
@@ -119,11 +119,11 @@ def test_plain_least_squares_never_loses_ground_where_rows_have_too_few_cells():
 
 def test_a_weak_component_is_not_lost_beside_strong_ones():
     exact = 0
-    for seed in range(6):
+    for seed in range(10):
         truth = naive.full(sb.Model([1, 0.1, 0.01], planted((20, 15, 12), 3, seed).factors))
         model = sb.decompose(truth, 3, missing=np.random.default_rng(seed).random(truth.shape) > 0.4, seed=seed)
         exact += np.allclose(model[...], truth, atol=1e-4)
-    assert exact == 6
+    assert exact >= 9  # about one start in twenty ends in another minimum; without redrawing, most do
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1e6])

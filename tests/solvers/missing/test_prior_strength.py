@@ -83,6 +83,46 @@ def test_a_slice_that_is_largely_missing_gets_the_whole_prior_among_many_whole_o
     assert errors[0] < 0.7 * errors[1]
 
 
+def test_one_missing_cell_does_not_cost_a_small_component():
+    random = np.random.default_rng(0)
+    x = np.zeros((21, 13, 11))
+    x[:20, :12, :10] = random.poisson(30 * rates((20, 12, 10), 2) * random.gamma(2, 0.5, (20, 12, 10)))
+    x[20, 12, 10] = 100
+    large = sb.decompose(x, 2, loss="poisson")
+    factors = [np.column_stack([factor, np.eye(len(factor))[-1]]) for factor in large.factors]
+    model = sb.decompose(x, init=sb.Model([*large.weights, 100], factors), loss="poisson", missing=one_cell(x.shape))
+    assert model[20, 12, 10] == pytest.approx(100, rel=0.1)
+
+
+def test_components_that_differ_little_from_a_large_common_one_stay_apart():
+    random = np.random.default_rng(0)
+    truth = 100 * np.einsum("ir,jr,kr->ijk", *(random.uniform(0.5, 1.5, (length, 6)) for length in (30, 16, 12)))
+    x = random.poisson(truth)
+    hidden = random.random(x.shape) < 0.1
+    learned, plain = (
+        sb.decompose(x, 6, loss="poisson", missing=hidden, prior=p, max_iters=500) for p in ("learned", "none")
+    )
+    assert (learned[...] - x)[hidden].std() < 1.03 * (plain[...] - x)[hidden].std()
+
+
+def test_components_that_truly_peak_on_a_hidden_diagonal_are_not_held_down():
+    random = np.random.default_rng(0)
+    origins, preferences = random.gamma(0.3, 1, (2, 30, 3))
+    truth = 30 * np.einsum("ir,jr,kr->ijk", origins, origins * preferences, random.gamma(2, 1, (20, 3)))
+    hidden = np.broadcast_to(np.eye(30, dtype=bool)[..., None], truth.shape).copy()
+    model = sb.decompose(random.poisson(truth), 8, loss="poisson", missing=hidden, max_iters=600)
+    assert model[...][hidden].sum() == pytest.approx(truth[hidden].sum(), rel=0.04)
+
+
+def test_a_dozen_counts_settle_at_their_sum():
+    random = np.random.default_rng(1)
+    x = random.poisson(0.003 * np.einsum("ir,jr,kr->ijk", *(random.gamma(0.5, 1, (n, 2)) for n in SHAPE)))
+    hidden = random.random(SHAPE) < 0.1
+    model = sb.decompose(x, 2, loss="poisson", missing=hidden)
+    assert model.stop_reason == "converged"
+    assert model[...][~hidden].sum() == pytest.approx(x[~hidden].sum(), rel=0.05)
+
+
 def test_the_prior_finds_a_signal_on_a_large_baseline():
     random = np.random.default_rng(0)
     x = rates((20, 12, 10), 2) + 0.05 * random.normal(size=(20, 12, 10))
