@@ -41,7 +41,9 @@ class GammaPosterior(SampledPosterior):
         return self._misfit(deviance, self._noise) + sum(prior.cost for prior in self._priors)
 
     def _learn_mode(self, mode: int, learns_shapes: bool) -> None:
-        factors, prior, rank = self._factors, self._priors[mode], self._factors.rank
+        factors = self._factors
+        rank = factors.rank
+        prior = self._priors[mode]
         rows, owned = self._owned[mode], self._work.owned[mode]
         entries = self._take(factors.stack, rows)
         if not prior.has_begun:

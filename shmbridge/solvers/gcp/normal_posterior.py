@@ -29,7 +29,9 @@ class NormalPosterior(SampledPosterior):
         return self._update(deviance, is_warming_up)
 
     def _update(self, deviance: float, is_warming_up: bool) -> float:
-        factors, team, rank = self._factors, self._factors.team, self._factors.rank
+        factors = self._factors
+        team = factors.team
+        rank = factors.rank
         self._sum_curvatures()
         rows = self._owned[0]
         terms = self._curvatures[rows] * self.variances[rows] + self._ridges[rows] * factors.stack[rows] ** 2

@@ -30,7 +30,9 @@ class HiddenPeaks:
 
     def follow(self) -> None:
         """Look at the components after a sweep."""
-        work, rank, observed = self._work, self._work.factors.rank, self._observed
+        work = self._work
+        rank = work.factors.rank
+        observed = self._observed
         with self._squares.editing() as stretches:
             for _, _, rows in stretches:
                 self._squares.stack[rows, :rank] = np.square(work.factors.stack[rows, :rank], dtype=float)

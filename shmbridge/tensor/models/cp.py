@@ -80,13 +80,25 @@ class Model(Fitted):
         return None if self.offsets is None else int(np.argmax(np.not_equal(self.offsets.shape, self.shape)))
 
     def values_at(self, coords: NDArray[np.int64]) -> Matrix:
-        if (offsets := self.offsets) is None:
-            return super().values_at(coords)
+        values = super().values_at(coords)
+        return values if self.offsets is None else np.asarray(values + self._by_fiber(self.offsets, coords))
+
+    def _by_fiber(self, table: Matrix, coords: NDArray[np.int64]) -> Matrix:
+        """Return each cell's entry of a `table` that is shaped like the offsets. A new index gets its mode's mean."""
         for mode, (indices, length) in enumerate(zip(coords, self.shape, strict=True)):
-            if offsets.shape[mode] > 1 and indices.max(initial=0) == length:
-                offsets = np.concatenate([offsets, offsets.mean(axis=mode, keepdims=True)], axis=mode)
-        places = (indices * (length > 1) for indices, length in zip(coords, offsets.shape, strict=True))
-        return np.asarray(super().values_at(coords) + offsets[tuple(places)])
+            if table.shape[mode] > 1 and indices.max(initial=0) == length:
+                table = np.concatenate([table, table.mean(axis=mode, keepdims=True)], axis=mode)
+        places = (indices * (length > 1) for indices, length in zip(coords, table.shape, strict=True))
+        return np.asarray(table[tuple(places)])
+
+    def _offset_deviation_at(self, coords: NDArray[np.int64]) -> Matrix | float:
+        """Return how far the offsets vary over the modes in which a cell has a new index."""
+        is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]
+        if self.offsets is None or not is_new.any():
+            return 0.0
+        centred = self.offsets - self.offsets.mean()  # or a baseline would take the digits
+        variances = self._by_fiber(centred**2, coords) - self._by_fiber(centred, coords) ** 2
+        return np.asarray(np.sqrt(np.maximum(variances, 0)))
 
     def _baseline(self, key: Any) -> Any:
         return 0.0 if self.offsets is None else np.broadcast_to(self.offsets, self.shape)[key]
@@ -119,7 +131,8 @@ class Model(Fitted):
             plain, expected = np.hsplit(np.prod(rows, axis=0), 2)
             return np.asarray((expected - plain).clip(0) @ (self.weights / largest) ** 2)
 
-        return largest * np.sqrt(over_cells(coords, moments, new_row, variance))
+        of_factors = largest * np.sqrt(over_cells(coords, moments, new_row, variance))
+        return np.asarray(np.hypot(of_factors, self._offset_deviation_at(coords)))
 
     def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
         lengths = list(map(len, rows))

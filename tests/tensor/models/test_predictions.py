@@ -145,3 +145,15 @@ def test_an_interval_needs_a_share_and_a_noise_level():
 
 def test_a_mode_may_be_called_interval():
     assert sb.Model([2], [[[1], [3]]], labels={"interval": [0.5, 0.9]}).predict(interval=0.9) == 6
+
+
+def test_the_interval_of_a_new_label_includes_the_spread_of_the_offsets():
+    random = np.random.default_rng(0)
+    levels = 50 + 10 * random.normal(size=(200, 1))
+    x = levels + random.normal(size=(200, 1)) * np.linspace(-1, 1, 12) + 0.1 * random.normal(size=(200, 12))
+    labels = {"country": [f"c{number}" for number in range(100)], "year": list(map(str, range(12)))}
+    model = sb.decompose(sb.DenseTensor(x[:100], labels), 1, center="year")
+    _, lower, upper = model.predict(country="new", year=labels["year"], interval=0.9)
+    assert 0.8 < ((lower <= x[100:]) & (x[100:] <= upper)).mean() < 0.97
+    _, lower, upper = model.predict(country="c0", year="3", interval=0.9)
+    assert upper - lower < 1
