@@ -18,7 +18,8 @@ with sb.attach(sys.argv[1]) as x:
     Team.swap_rows = counted
     for routes.SAMPLES_PER_ROW in 1, 0:
         sent.append(0)
-        fit = sb.decompose(x, 3, loss="poisson", sampler="stratified", samples=60, epoch_iters=50, max_iters=2)
+        steps = {"sampler": "stratified", "samples": 60, "epoch_iters": 50, "max_iters": 2}
+        fit = sb.decompose(x, 3, method="gcp", loss="poisson", **steps)  # relative steps add up only to second order
         models.append(x.broadcast(fit))
     lazy, plain = (np.vstack(model.factors) for model in models)
     fit.report.update(difference=np.abs(lazy - plain).max(), rows_sent=sent)

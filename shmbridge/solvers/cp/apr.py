@@ -75,8 +75,8 @@ class Apr(Solver):
                 self.figures |= self._prior.figures()
             age = age + 1 if has_gained else 0
             yield {"loss": loss, "kkt_violation": violation}
-            if self._weak_sweeps:
-                self._weak_sweeps -= 1
+            self._weak_sweeps = max(self._weak_sweeps - 1, 0)
+            if self._prior and self._prior.is_strengthening:
                 continue
             tol = self._task.options.tol
             has_settled = tol and self._settling.is_finished(self._misfit(objective), work.rows, self._weights)

@@ -58,6 +58,11 @@ class CountPosterior:
         totals = prior.update(work.mttkrp.sums[mode], variances, seen, to_counts, anchor, self._noise)
         prior.learn(totals, learns_shapes)
 
+    @property
+    def is_strengthening(self) -> bool:
+        """Whether the prior is still on its way up from nothing. The components may then stand still, for a while."""
+        return any(prior.is_strengthening for prior in self._priors)
+
     def has_gained(self, deviance: float) -> bool:
         """Take up the `deviance` after a sweep, and return whether the momentum should go on.
 

@@ -49,6 +49,7 @@ class GammaPrior:
         self._levels = np.empty((0, 3))  # each owned row's, with its counts and their expectation
         self._roots = np.zeros((owned.size, factors.columns))  # of the entries after the last update
         self.masses = np.full(factors.rank, np.inf)  # the columns' sums after the last update
+        self.is_strengthening = True  # until the first step in which no shape grows as fast as it may
         self.parameters = 0.0  # the entries that the data decide
         self.cost = 0.0  # what the mode takes from the logarithm of the evidence
         self.onward = 0.0  # how far the last update went on the way that the entries had come
@@ -123,3 +124,4 @@ class GammaPrior:
         if learns_shapes:
             growth = np.sqrt((narrowing.clip(0) + TINY) / (scatter + TINY)).clip(1 / GROWTH, GROWTH)
             self._shapes = (self._shapes * growth).clip(LEAST_SHAPE, MOST_SHAPE)
+            self.is_strengthening &= bool(((growth == GROWTH) & (self._shapes < MOST_SHAPE)).any())

@@ -89,6 +89,12 @@ def test_low_core_consistency_does_not_veto_components_that_explain_much():
     assert "core" not in repr(model.diagnostics)
 
 
+def test_trial_fits_of_counts_wait_for_their_prior(flights):
+    """They settle while it is still next to nothing, and would then differ by their noise."""
+    ranks = sb.decompose(flights, [3, 4], loss="poisson").report["sweep"]["ranks"]
+    assert ranks[-1]["halves"] > 0.95
+
+
 def test_a_rank_is_judged_alike_in_any_list():
     x = np.load(shared_file("data/grape-hplc.npy"))
     assert [sb.decompose(x, ranks, nonneg=True).rank for ranks in ([3, 6], [2, 3, 6])] == [6, 6]
