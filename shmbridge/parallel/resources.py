@@ -3,23 +3,17 @@
 import logging
 import math
 import os
-import re
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
 from shmbridge.errors import NoRoomError
+from shmbridge.limits import SLIGHT, available_memory, cpu_quota
 from shmbridge.parallel.team import Team
 
 log = logging.getLogger(__name__)
 
 
 def usable_cores() -> int:
-    return int(max(1, min(len(os.sched_getaffinity(0)), _cpu_quota())))
-
-
-SLIGHT = 16 << 20  # bytes that take less time to fill than it takes to find what is available
+    return int(max(1, min(len(os.sched_getaffinity(0)), cpu_quota())))
 
 
 def default_threads(team: Team) -> int:
@@ -27,7 +21,7 @@ def default_threads(team: Team) -> int:
     host, cores = os.uname().nodename, os.sched_getaffinity(0)
     neighbours = [theirs for where, theirs in team.gather_all((host, cores)) if where == host]
     rivals = sum(bool(cores & theirs) for theirs in neighbours)
-    return int(max(1, min(len(cores) / rivals, _cpu_quota() / len(neighbours))))
+    return int(max(1, min(len(cores) / rivals, cpu_quota() / len(neighbours))))
 
 
 def warn_of_binding(team: Team) -> None:
@@ -69,48 +63,3 @@ def spare_memory(team: Team) -> float:
     """This proc's share of half of the bytes that its host has available."""
     host = os.uname().nodename
     return available_memory() / 2 / team.gather_all(host).count(host)
-
-
-def available_memory() -> float:
-    free = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    groups = _cgroup_files(
-        ("memory.max", "memory.current", "memory.stat"),
-        ("memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
-    )
-    return min([math.inf, *(int(kib) * 1024 for kib in free), *map(_room_in_group, groups)])
-
-
-def _room_in_group(words: list[str]) -> float:
-    """The cache of files can be dropped. /dev/shm is not counted among that."""
-    limit, used, *pairs = words
-    figures = dict(zip(pairs[::2], map(int, pairs[1::2]), strict=True))
-    cached = sum(
-        figures.get(f"total_{name}", figures.get(name, 0))
-        for name in ("active_file", "inactive_file", "slab_reclaimable")
-    )
-    return max(int(limit) - int(used) + cached, 1) if limit.isdigit() else math.inf
-
-
-def _cpu_quota() -> float:
-    quotas = _cgroup_files(("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    return min((int(quota) / int(period) for quota, period in quotas if quota.isdigit()), default=math.inf)
-
-
-def _cgroup_files(*choices: tuple[str, ...]) -> Iterator[list[str]]:
-    """The words in each choice of files, in this process's control groups and their ancestors."""
-    with suppress(OSError):
-        for paths in _cgroup_paths(Path("/proc/self/cgroup").read_text(), choices):
-            with suppress(OSError):
-                yield [word for path in paths for word in path.read_text().split()]
-
-
-@cache
-def _cgroup_paths(groups: str, choices: tuple[tuple[str, ...], ...]) -> list[list[Path]]:
-    """Those that exist. Looking for them takes as long as several iterations of a small fit."""
-    folders = []
-    for line in groups.splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        folders += [Path("/sys/fs/cgroup", controllers, ancestor) for ancestor in (group, *group.parents)]
-    files = [[folder / name for name in names] for folder in folders for names in choices]
-    return [paths for paths in files if all(map(os.path.exists, paths))]

@@ -10,7 +10,7 @@ from helpers import FLIGHTS, SHMBRIDGE, mpiexec, random_model, random_tensor
 from nodes import on_two_nodes, with_mount
 
 import shmbridge as sb
-from shmbridge.parallel import resources
+from shmbridge import limits
 from shmbridge.solvers.cp.layout import Layout
 
 FIVE = ["--method", "als", "--max-iters", 5, "--tol", 0, "--no-diagnostics"]
@@ -80,8 +80,8 @@ def test_one_launch_starts_both_sides(processes):
     ],
 )
 def test_a_control_groups_use_counts_but_for_its_cache(monkeypatch, files):
-    monkeypatch.setattr(resources, "_cgroup_files", lambda *_: [files, ["max", *files[1:]]])
-    assert resources.available_memory() == 250
+    monkeypatch.setattr(limits, "_cgroup_files", lambda *_: [files, ["max", *files[1:]]])
+    assert limits.available_memory() == 250
 
 
 @pytest.mark.parametrize(("option", "status"), [("localflock", 2), ("flock", 1)])

@@ -12,9 +12,10 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array
+from shmbridge.limits import available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
-from shmbridge.parallel.resources import available_memory, require_memory, spare_memory
+from shmbridge.parallel.resources import require_memory, spare_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, summed_in_stripes
 from shmbridge.parallel.team import Team
