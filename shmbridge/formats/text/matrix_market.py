@@ -1,29 +1,91 @@
-"""Matrix Market text that leaves something out: one triangle of a symmetric or skew matrix, or a pattern's values."""
+"""Matrix Market text that leaves something out: one triangle of a symmetric or skew matrix, or a pattern's values.
 
-import io
-import math
+scipy's reader stops at the first character of a value that it does not know, so it takes 1.5D+01 and 1,5 for other
+numbers. These files therefore go through the same parsers as those that list every value.
+"""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.interop import as_tensor
-from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.tensor import Labels, Tensor
+from shmbridge.formats.text.dialect import find_dialect
+from shmbridge.formats.text.entries import Entries, Limits, read_entries
+from shmbridge.formats.text.number_lists import numbers_in
+from shmbridge.tensor import DenseTensor, Labels, Shape, SparseTensor, Tensor
+from shmbridge.tensor.boxes.box import format_shape
+
+_MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}  # A[j, i] = sign * A[i, j]
 
 
 def _read(file: InputFile) -> Tensor:
-    preamble, blocks = file.text
-    shape, body, entries = preamble.shape or (), list(blocks), preamble.entries
-    text = b"".join(block.data for block in body)
-    if (math.prod(shape) // 4 if entries is None else entries) > len(text):  # before any room is made for them
-        raise InputError("it holds fewer entries than it declares")
-    sizes = " ".join(map(str, [*shape, *[entries] * (entries is not None)]))
-    head = f"%%{preamble.format}" + "\n%" * (body[0].first_line - 3) + f"\n{sizes}\n"  # so lines keep their numbers
-    try:
-        tensor = as_tensor(library("scipy.io").mmread(io.BytesIO(head.encode() + text + b"\n")))
-    except (ValueError, OverflowError) as error:
-        raise InputError(str(error)) from None
-    tensor.labels = Labels(tensor.shape, base=1)
-    return tensor
+    preamble, _ = file.text
+    *_, layout, field, symmetry = preamble.format.split()
+    shape = preamble.shape or ()
+    if symmetry not in _MIRROR_SIGNS:
+        raise InputError(f"expected one of {', '.join(_MIRROR_SIGNS)} in its first line, found {symmetry!r:.80}")
+    sign = _MIRROR_SIGNS[symmetry]
+    if len(shape) != 2 or (sign and shape[0] != shape[1]):
+        raise InputError(f"a {symmetry} matrix cannot have the shape {format_shape(shape)}")
+    if layout == "array" and field == "pattern":
+        raise InputError("a pattern lists coordinates, so it cannot be an array")
+    if layout == "array":
+        return _read_triangle(file, shape, sign)
+    coords, values = _read_pattern(file, shape) if field == "pattern" else _read_entries(file, shape)
+    if values.size != preamble.entries:
+        raise InputError(f"it declares {preamble.entries:,} entries, but holds {values.size:,}")
+    if sign:
+        coords, values = _mirrored(coords, values, sign)
+    return SparseTensor(coords - 1, values, shape, Labels(shape, base=1))
+
+
+def _read_triangle(file: InputFile, shape: Shape, sign: int) -> DenseTensor:
+    """Read the lower triangle, column by column. A skew matrix leaves out its diagonal of zeros."""
+    values = np.concatenate([numbers_in(block, file.source.missing is not None) for block in file.text[1]])
+    offset = 1 if sign < 0 else 0
+    side = shape[0] - offset
+    if values.size != (expected := side * (side + 1) // 2):
+        declared = f"the triangle of a {format_shape(shape)} matrix has {expected:,} values"
+        raise InputError(f"{declared}, but the file holds {values.size:,}")
+    matrix = np.zeros(shape)
+    is_upper = ~np.tri(shape[0], k=offset - 1, dtype=bool)
+    matrix[is_upper] = sign * values
+    matrix.T[is_upper] = values
+    return DenseTensor(matrix, Labels(shape, base=1))
+
+
+def _read_entries(file: InputFile, highest: Shape) -> Entries:
+    """Read lines of indices from 1 to `highest`, each followed by a number."""
+    _, blocks = file.text
+    dialect, first = find_dialect(blocks)
+    if len(highest) == 1 and dialect.order != 1:
+        raise InputError(f"line {dialect.line}: a pattern lists a row and a column, found {dialect.order + 1} fields")
+    return read_entries(chain([first], blocks), dialect, Limits(1, highest))
+
+
+def _read_pattern(file: InputFile, shape: Shape) -> Entries:
+    """Read lines of a row and a column, as if the column were the value."""
+    (rows,), columns = _read_entries(file, shape[:1])
+    is_valid = (columns >= 1) & (columns <= shape[1]) & (columns % 1 == 0)
+    if not is_valid.all():
+        raise InputError(f"expected a whole column from 1 to {shape[1]}, found {columns[is_valid.argmin()]:.17g}")
+    return np.stack([rows, columns.astype(np.int64)]), np.ones(rows.size)
+
+
+def _mirrored(coords: NDArray[Any], values: NDArray[np.float64], sign: int) -> Entries:
+    """Add the mirror image of each entry that is off the diagonal."""
+    rows, columns = coords
+    below = coords[:, rows > columns]
+    above = coords[:, rows < columns]
+    if below.size and above.size:
+        twice = set(zip(*below.tolist(), strict=True)) & set(zip(*above[::-1].tolist(), strict=True))
+        if twice:
+            raise InputError(f"it should list one triangle, but has both {min(twice)} and {min(twice)[::-1]}")
+    is_off_diagonal = rows != columns
+    return np.hstack([coords, coords[::-1, is_off_diagonal]]), np.append(values, sign * values[is_off_diagonal])
 
 
 PACKED = FileReader(

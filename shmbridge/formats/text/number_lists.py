@@ -22,7 +22,7 @@ def _read_dense(file: InputFile) -> DenseTensor:
     """The first index is fastest, except in a ``matrix``, which is written row by row."""
     preamble, blocks = file.text
     shape, allows_nan = preamble.shape or (), file.source.missing is not None
-    values = np.concatenate([_numbers(block, allows_nan) for block in blocks])
+    values = np.concatenate([numbers_in(block, allows_nan) for block in blocks])
     if values.size != math.prod(shape):
         declared = f"a {format_shape(shape)} tensor has {math.prod(shape):,} values"
         raise InputError(f"{declared}, but the file holds {values.size:,}")
@@ -34,7 +34,7 @@ def _read_ktensor(file: InputFile) -> Model:
     shape, pieces = preamble.shape or (), list(blocks)
     line, sections = pieces[0].first_line, []
     for text in _MATRIX.split(_without_comments(b"".join(piece.data for piece in pieces))):
-        sections.append(_numbers(Block(text, line), False))
+        sections.append(numbers_in(Block(text, line), False))
         line += text.count(b"\n")
     weights, *matrices = sections
     if len(matrices) != len(shape):
@@ -53,7 +53,7 @@ def _without_comments(data: bytes) -> bytes:
     return re.sub(rb"(?:#|//|(?m:^)%).*", b"", data) if any(mark in data for mark in (b"#", b"/", b"%")) else data
 
 
-def _numbers(block: Block, allows_nan: bool) -> NDArray[np.float64]:
+def numbers_in(block: Block, allows_nan: bool) -> NDArray[np.float64]:
     """Any comma that is not the decimal mark separates numbers. A wrong guess cannot pass: the count is declared."""
     data = _without_comments(block.data)
     comma = b"." if usual_mark(";" if b";" in data else " ") == "," else b" "
