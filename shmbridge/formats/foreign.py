@@ -5,7 +5,7 @@ from typing import NoReturn
 
 from shmbridge.errors import InputError
 from shmbridge.formats.opening import COMPRESSIONS, split_name
-from shmbridge.formats.reader import ZIP, FileReader, InputFile
+from shmbridge.formats.reader import OPTIONS, ZIP, FileReader, InputFile
 
 _COMPRESSED = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"(\xb5/\xfd": ".zst", b"\xfd7zXZ": ".xz", ZIP: ".zip"}
 _KINDS = {
@@ -20,6 +20,8 @@ _KINDS = {
     (b"ORC\n", b"ORC\x11", b"Obj\x01"): "an ORC or Avro table; convert it to Parquet",
     (b"<stata_dta>", b"$FL2", b"$FL3"): "a Stata or SPSS table; export it as CSV",
     (b"RDX", b"X\n\0"): "R's own data; write it as CSV or Parquet",
+    (b"SR\0\4", b"SR\0\6"): "an IDL save file; load it with scipy.io.readsav, and pass the array",
+    (b"RIFF", b"RIFX", b"RF64"): "sound, video or an image; load it in Python, and pass the array",
     (b"\x7fELF",): "a program",
 }
 _BY_SUFFIX = {
@@ -34,7 +36,7 @@ _BINARY = ".npy", ".npz", ".nc", ".h5", ".hdf5", ".mat", ".xlsx", ".feather", ".
 
 
 def kind_of(file: InputFile) -> str | None:
-    """In words, with what to do about it."""
+    """Say what the file is and what to do about it, if it is of a kind that we know and cannot read."""
     _, suffix, compression = split_name(file.path)
     if os.path.isdir(file.path):
         return "a folder that holds neither Zarr nor Parquet files"
@@ -55,3 +57,19 @@ def _refuse(file: InputFile) -> NoReturn:
 
 
 FOREIGN = FileReader(lambda file: bool(kind_of(file)), _refuse, reads_once=True)
+
+
+def _is_binary(file: InputFile) -> bool:
+    """Tell whether its first bytes include a NUL, which no text in UTF-8 has."""
+    is_compressed = split_name(file.path)[2] is not None
+    return b"\0" in file.start and not is_compressed and not file.source.encoding
+
+
+def _refuse_binary(file: InputFile) -> NoReturn:
+    raise InputError(
+        "this is not UTF-8 text, nor a binary format that we know; load raw numbers or Fortran records in Python "
+        "and pass the array, or name the `encoding` of text, such as `encoding='utf-16-le'`"
+    )
+
+
+BINARY = FileReader(_is_binary, _refuse_binary, takes=OPTIONS, reads_once=True)

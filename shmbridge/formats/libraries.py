@@ -7,7 +7,7 @@ from typing import Any
 from shmbridge.errors import InputError
 
 EXTRAS = {
-    **dict.fromkeys(["xarray", "pandas", "netCDF4", "h5netcdf", "h5py", "zarr"], "arrays"),
+    **dict.fromkeys(["xarray", "pandas", "netCDF4", "h5py", "zarr"], "arrays"),
     "python_calamine": "excel",
     "matplotlib": "plot",
 }

@@ -1,16 +1,21 @@
 """What a reader is, and what it is given."""
 
+import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.opening import first_bytes, members_of
 from shmbridge.formats.text.blocks import Block, blocks
 from shmbridge.formats.text.preamble import Preamble, split_preamble
-from shmbridge.tensor import Fitted, Matrix, SparseTensor, Tensor
+from shmbridge.limits import require_room
+from shmbridge.tensor import Fitted, Labels, Matrix, SparseTensor, Tensor
+from shmbridge.tensor.boxes.box import format_shape
 
 T = TypeVar("T")
 
@@ -30,6 +35,8 @@ class Source(NamedTuple):
     variable: str | None = None
     encoding: str | None = None
     timezone: str | None = None
+    stream: int | str | None = None  # the mode along which a tensor that stays in place is read, a step at a time
+    room: float | None = None  # the bytes of memory that all readers have together, if there are several
 
 
 class InputFile:
@@ -37,6 +44,16 @@ class InputFile:
 
     def __init__(self, source: Source) -> None:
         self.source, self.path, self.start = source, source.path, first_bytes(source.path)
+
+    def require_room(self, labels: Labels, dtype: np.dtype[Any]) -> None:
+        """Refuse a dense tensor of the shape of `labels` if as much of it as is held at once exceeds the memory."""
+        size = math.prod(labels.shape) * dtype.itemsize
+        purpose = f"a dense {format_shape(labels.shape)} tensor"
+        if self.source.in_place and self.source.stream is not None:
+            steps = labels.shape[labels.mode_meant(self.source.stream)]
+            size = size // steps + 8 * steps  # one step, and at least a number in the model for each
+            purpose = f"a stream of {purpose}"
+        require_room(size, purpose, self.source.room)
 
     @cached_property
     def members(self) -> list[str]:

@@ -115,6 +115,8 @@ def decompose_own(
     check_device(options.device)
     may_fork = is_own_program and options.device == "cpu"
     with Publication(watched=False) as shared, Consumers(shared, command, may_fork) as consumers:
+        if isinstance(x, Source):
+            x = x._replace(stream=values.get("stream"))
         x, job = _with_tensor(x, values, guess, output)
         job.check_suits(x, family_behind(job.guess) if job.guess else None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)

@@ -14,6 +14,7 @@ from shmbridge.formats.reader import OPTIONS, ZIP, FileReader, InputFile, Source
 from shmbridge.formats.readers import READERS, reader_for
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
+from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
 from shmbridge.tensor import Box, DenseTensor, Fitted, SparseTensor, Tensor
@@ -63,6 +64,8 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
         raise InputError(f"the index base is 0 or 1, found {source.index_base!r}")
     if source.value is not None and source.modes is None:
         raise InputError("`value` names a table's column, so it needs `modes` too")
+    if team.size > 1:
+        source = source._replace(room=_memory_of(team))
     with ExitStack() as held:
         with team.together(), blaming(path):
             if team.size > 1 and (str(path) == "-" or (os.path.exists(path) and not _is_in_place(path))):
@@ -71,6 +74,12 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
             file = InputFile(source._replace(path=path, in_place=source.in_place and not isinstance(path, Pipe)))
             number = 0 if team.proc else READERS.index(_reader_for(file))
         return _read_by(READERS[team.broadcast(number)], file, team)
+
+
+def _memory_of(team: Team) -> float:
+    """Return the bytes that all procs can allocate together. Those of one host share its memory."""
+    by_host = dict(team.gather_all((os.uname().nodename, available_memory())))
+    return min(sum(by_host.values()), sum(team.gather_all(available_address_space())))
 
 
 def _is_in_place(path: PathLike) -> bool:

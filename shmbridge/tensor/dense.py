@@ -1,5 +1,6 @@
 """A dense tensor in one process's memory, or still in its file."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.limits import require_room
 from shmbridge.tensor.boxes.box import Box, Shape, checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.part import DensePart, read_only
@@ -88,8 +90,13 @@ class DenseTensor:
     @cached_property
     def array(self) -> NDArray[Any]:
         """If it is `stored`, this reads all of it."""
-        cells = self._cells
-        return read_only(np.asarray(cells.read(Box.whole(self.shape)))) if isinstance(cells, Stored) else cells
+        if not isinstance(self._cells, Stored):
+            return self._cells
+        self._require_room(self.dtype)
+        return read_only(np.asarray(self._cells.read(Box.whole(self.shape))))
+
+    def _require_room(self, dtype: np.dtype[Any]) -> None:
+        require_room(math.prod(self.shape) * dtype.itemsize, f"a dense {format_shape(self.shape)} tensor of {dtype}")
 
     def value_type(self, wanted: str = "float64") -> np.dtype[Any]:
         """As parts hold them. Floats keep their precision, and integers take the `wanted` one."""
@@ -97,7 +104,10 @@ class DenseTensor:
 
     def as_part(self, wanted: str) -> DensePart:
         """Without a copy, if it is contiguous and of such a type."""
-        return DensePart(read_only(np.asarray(self.array, self.value_type(wanted), self.order)), Box.whole(self.shape))
+        dtype = self.value_type(wanted)
+        if dtype != self.dtype:
+            self._require_room(dtype)
+        return DensePart(read_only(np.asarray(self.array, dtype, self.order)), Box.whole(self.shape))
 
     @property
     def nnz(self) -> int:

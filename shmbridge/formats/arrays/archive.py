@@ -1,6 +1,7 @@
 """Our own files, of a model or a tensor: ``.npz`` archives that `numpy.load` opens without pickle."""
 
 import json
+import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.lib import format as npy
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays.members import members_for_all, read_spans
@@ -16,8 +18,9 @@ from shmbridge.formats.models.families import family_with
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import ZIP, FileReader, InputFile, Procs, own_span
 from shmbridge.formats.text.blocks import blaming
+from shmbridge.limits import require_room
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
-from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.labels.labels import default_names
 
 FORMAT_VERSION = 3
@@ -49,11 +52,32 @@ def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     return {"format_version": max(needed, default=1), **members}
 
 
+class _Archive(np.lib.npyio.NpzFile):
+    """An archive that checks what an array's header declares, since numpy allocates that before it reads any data."""
+
+    zip: zipfile.ZipFile
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self:
+            self._check(f"{key}.npy" if f"{key}.npy" in self.zip.namelist() else key)
+        return super().__getitem__(key)
+
+    def _check(self, name: str) -> None:
+        with self.zip.open(name) as member:
+            is_first_version = npy.read_magic(member) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(member)
+        size = math.prod(shape) * max(dtype.itemsize, 1)
+        array = f"the {format_shape(shape)} array {name.removesuffix('.npy')!r:.80}"
+        if size > self.zip.getinfo(name).file_size:
+            raise InputError(f"{array} is cut short: it holds fewer values than it declares")
+        require_room(size, array)
+
+
 @contextmanager
 def opened(path: PathLike) -> Iterator[Mapping[str, Any]]:
     """Its arrays, each read when it is wanted."""
     try:
-        with open(path, "rb") as stream, np.lib.npyio.NpzFile(stream) as members:
+        with open(path, "rb") as stream, _Archive(stream) as members:
             if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
                 raise InputError(f"it has format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
             yield members

@@ -1,31 +1,63 @@
 """xarray's arrays as tensors: dimensions name the modes, and coordinates label them."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.formats.arrays import conventions
 from shmbridge.tensor import DenseTensor, Labels
 from shmbridge.tensor.labels.labels import as_text, default_names, without_midnights
 
+log = logging.getLogger(__name__)
+
 
 def from_xarray(x: Any) -> DenseTensor:
+    """Return the tensor of a ``DataArray``, or of the only variable of a ``Dataset``."""
     if hasattr(x, "data_vars"):
         if len(x.data_vars) != 1:
             raise InputError(f"pick one variable of this Dataset, as in x[NAME]; it has {list(x.data_vars)!r:.200}")
         x = next(iter(x.data_vars.values()))
-    return DenseTensor(x.values, labels_of(x), nan_is_missing=True)
+    coordinates = getattr(x, "coords", {})
+    texts = (label_texts(coordinates[name].values) if name in coordinates else None for name in x.dims)
+    labels = Labels(x.shape, dict(zip(mode_names(x.dims), texts, strict=True)))
+    return DenseTensor(_valid_values(x), labels, nan_is_missing=True)
 
 
-def labels_of(x: Any) -> Labels:
-    """Dimensions that a library has made up count as unnamed."""
-    names, coordinates = list(map(str, x.dims)), getattr(x, "coords", {})
+def _valid_values(x: Any) -> NDArray[Any]:
+    """Return the values, with NaN outside the valid range if they are still those of a file.
+
+    Arithmetic keeps an array's attributes and drops its encoding. The range of temperatures is not that of anomalies.
+    """
+    values = conventions.unpacked(x.values, x.attrs)
+    stored_type = np.dtype(x.encoding.get("dtype", x.dtype))
+    invalid = conventions.outside_valid_range(values, stored_type, x.encoding | x.attrs)
+    if invalid is None or not invalid.any():
+        return values
+    count = f"{np.count_nonzero(invalid):,}"
+    if "dtype" in x.encoding:
+        log.warning("%s cells lie outside the array's valid range, and are missing", count)
+        return conventions.with_nan(values, invalid)
+    log.warning(
+        "%s cells lie outside the array's valid range, and are kept, since it is not as a file gave it; "
+        "if they are missing, set them to NaN with x.where",
+        count,
+    )
+    return values
+
+
+def mode_names(dimensions: Sequence[object]) -> Sequence[str]:
+    """Return the dimensions' names, or the default ones if they repeat or a library has made them up."""
+    names = list(map(str, dimensions))
     if len(set(names)) < len(names) or all(name.startswith(("dim_", "phony_dim_")) for name in names):
-        names = list(default_names(len(names)))
-    texts = (_texts(coordinates[name].values) if name in coordinates else None for name in x.dims)
-    return Labels(x.shape, dict(zip(names, texts, strict=True)))
+        return default_names(len(names))
+    return names
 
 
-def _texts(values: np.ndarray[Any, Any]) -> list[str]:
+def label_texts(values: NDArray[Any]) -> list[str]:
+    """Return the labels for a coordinate's values."""
     texts = [value.decode(errors="replace") if isinstance(value, bytes) else as_text(value) for value in values]
     return without_midnights(texts)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.tensor import Box, DenseTensor, Stored
+from shmbridge.tensor import Box, DenseTensor, Labels, Stored
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import order_of
 
@@ -28,8 +28,9 @@ class RawArray(Stored):
 def _read(file: InputFile) -> DenseTensor:
     try:
         mapped = np.load(file.path, "r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError) as error:
         raise InputError(f"this .npy file is cut short, or holds no real numbers: {error}") from None
+    file.require_room(Labels(mapped.shape), mapped.dtype)
     stored = RawArray(os.path.abspath(file.path), mapped.shape, mapped.dtype, order_of(mapped), mapped.offset)
     return DenseTensor(stored if file.source.in_place else np.load(file.path))  # a mapping would change with the file
 

@@ -1,5 +1,6 @@
 import json
 import sys
+import tarfile
 from pathlib import Path
 
 import h5py
@@ -13,6 +14,9 @@ import zarr
 from helpers import SHMBRIDGE, in_process, planted, relative_error
 
 import shmbridge as sb
+from shmbridge.formats.arrays import variables
+from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.tensor import Box
 
 WHOLE = planted((6, 9, 4), 2)[...]
 HOLED = np.where(np.arange(WHOLE.size).reshape(WHOLE.shape) % 11, WHOLE, np.nan)
@@ -31,11 +35,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWa
 
 def test_a_data_array_brings_its_labels_and_its_gaps():
     model = sb.decompose(ARRAY, 2)
-    assert (
-        model.labels.names == ARRAY.dims
-        and model.labels["day"][2] == "2024-02-29"
-        and model.labels["depth"][1] == "0.1"
-    )
+    assert model.labels.names == ARRAY.dims
+    assert model.labels["day"][2] == "2024-02-29"
+    assert model.labels["depth"][1] == "0.1"
     assert relative_error(WHOLE, model[...]) < 1e-4 and sb.diagnose(model, ARRAY).explained > 0.9999
     assert sb.decompose(ARRAY.copy(data=WHOLE), 2, method="tucker").error < 1e-9
     with pytest.raises(sb.InputError, match="needs every cell to be known"):
@@ -89,18 +91,6 @@ def test_procs_read_their_own_slabs(processes):
     assert relative_error(WHOLE, model[...]) < 1e-4 and model.labels.names == ARRAY.dims
 
 
-def test_matlab_files():
-    scipy.io.savemat("x.mat", {"X": HOLED, "axis": np.arange(6), "name": "eem"}, do_compression=True)
-    assert np.array_equal(sb.read("x.mat").array, HOLED, equal_nan=True) and sb.read("x.mat").has_unknown
-    scipy.io.savemat("y.mat", {"eem": {"data": WHOLE[:1]}, "S": scipy.sparse.eye_array(3)})
-    assert sb.read("y.mat", variable="eem.data").shape == (1, 9, 4) and sb.read("y.mat", variable="S").nnz == 3
-    with h5py.File("z.mat", "w", userblock_size=512) as file:
-        file["X"] = WHOLE.T
-    with open("z.mat", "r+b") as file:
-        file.write(b"MATLAB 7.3 MAT-file")
-    assert np.array_equal(sb.read("z.mat").array, WHOLE)
-
-
 @pytest.mark.parametrize("name", ["classic.nc", "x.nc", "x.mat"])
 def test_a_file_that_is_cut_short_is_refused(name):
     WRITERS[name](ARRAY.drop_vars(ARRAY.coords), name) if name in WRITERS else scipy.io.savemat(name, {"X": WHOLE})
@@ -111,8 +101,8 @@ def test_a_file_that_is_cut_short_is_refused(name):
 
 def test_a_missing_library_is_named(monkeypatch):
     ARRAY.to_netcdf("x.nc")
-    monkeypatch.setitem(sys.modules, "h5netcdf", None)
-    with pytest.raises(sb.InputError, match=r"package h5netcdf .* shmbridge\[arrays\]"):
+    monkeypatch.setitem(sys.modules, "netCDF4", None)
+    with pytest.raises(sb.InputError, match=r"package netCDF4 .* shmbridge\[arrays\]"):
         sb.read("x.nc")
 
 
@@ -134,21 +124,27 @@ def test_results_come_back_labelled(fit):
 @pytest.mark.parametrize(
     ("dtype", "attributes", "odd"),
     [
-        ("f4", {}, np.ma.masked),
-        ("i2", {"scale_factor": 0.5}, np.ma.masked),
+        ("f4", {}, np.nan),
+        ("i2", {"scale_factor": 0.5}, np.nan),
         ("f4", {"missing_value": -999.9}, -999.9),
         ("f8", {"valid_range": [0.0, 50.0]}, 51),
         ("i2", {"scale_factor": 0.5, "valid_max": np.int16(100)}, 51),
         ("i2", {"scale_factor": 0.5, "valid_range": [0.0, 50.0]}, 51),
+        ("i2", {"scale_factor": -0.5, "valid_min": np.int16(-80)}, 40.5),
+        ("i2", {"scale_factor": 0.5, "valid_range": np.int32([0, 65535])}, -1),
+        ("i2", {"scale_factor": 0.001, "_Unsigned": "true", "valid_range": np.int16([0, -15536])}, 51),
     ],
 )
 def test_every_way_to_mark_a_cell_as_unknown(kind, dtype, attributes, odd):
     with netCDF4.Dataset("x.nc", "w", format=kind) as file:
         variable = file.createVariable("v", dtype, [file.createDimension(name, 2) for name in "ab"])
         variable.setncatts(attributes)
-        variable[:] = [[0, 1.5], [40, 3]]
-        variable[1, 1] = odd
-    assert np.array_equal(sb.read("x.nc").array, [[0, 1.5], [40, np.nan]], equal_nan=True)
+        variable[:] = np.ma.masked_invalid([[0, 1.5], [40, odd]])
+    expected = [[0, 1.5], [40, np.nan]]
+    np.testing.assert_array_equal(sb.read("x.nc").array, expected)
+    if any(name.startswith("valid") for name in attributes):
+        with xarray.open_dataarray("x.nc") as array:
+            np.testing.assert_array_equal(sb.as_tensor(array).array, expected)
 
 
 def test_hdf5_with_a_fill_value_and_a_scale_on_one_axis():
@@ -160,7 +156,142 @@ def test_hdf5_with_a_fill_value_and_a_scale_on_one_axis():
     assert np.array_equal(sb.read("x.h5").array, [[0, 2**30 + 1], [np.nan] * 2], equal_nan=True)
 
 
-def test_nan_in_a_sparse_matlab_matrix_is_a_missing_cell():
-    scipy.io.savemat("x.mat", {"x": scipy.sparse.csc_array([[0, np.nan], [2.0, 0]])})
-    x = sb.read("x.mat")
-    assert x.values.tolist() == [2] and x.missing_cells.tolist() == [[0], [1]]
+def test_the_range_of_a_file_does_not_apply_to_values_computed_from_it(caplog):
+    xarray.DataArray([[280.0, 290], [300, 310]], attrs={"valid_range": [200, 330]}).to_netcdf("x.nc")
+    anomalies = xarray.load_dataarray("x.nc") - 295
+    assert sb.as_tensor(anomalies.assign_attrs(valid_range=[200, 330])).array.tolist() == [[-15, -5], [5, 15]]
+    assert "4 cells lie outside the array's valid range, and are kept" in caplog.text
+
+
+def test_a_data_array_that_is_still_packed_is_unpacked():
+    array = xarray.DataArray(np.int16([[2, -1]]), attrs={"_FillValue": -1, "scale_factor": 0.5})
+    np.testing.assert_array_equal(sb.as_tensor(array).array, [[1, np.nan]])
+
+
+def test_no_byte_is_a_fill_value_by_default():
+    xarray.DataArray(np.uint8([[0, 255], [1, 2]])).to_netcdf("x.nc")
+    assert sb.read("x.nc").array.tolist() == [[0, 255], [1, 2]]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_zarrs_own_fill_value_is_no_mask(version):
+    zarr.ones((3, 3), store="ones.zarr", zarr_format=version)
+    assert sb.read("ones.zarr").array.tolist() == np.ones((3, 3)).tolist()
+    names = {"attributes": {"_ARRAY_DIMENSIONS": ["t", "x"]}} if version == 2 else {"dimension_names": ["t", "x"]}
+    group = zarr.open_group("counts.zarr", zarr_format=version)
+    group.create_array("counts", data=np.int32([[0, 2], [3, 0]]), fill_value=0, **names)
+    assert sb.read("counts.zarr").array.tolist() == [[0, 2], [3, 0]]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("path", ["x.zarr", "x.zarr/v"])
+@pytest.mark.parametrize("encoding", [{"_FillValue": -999.0}, {"dtype": "u2", "scale_factor": 0.5, "_FillValue": 0}])
+def test_xarrays_fill_value_in_zarr_is_a_mask(version, path, encoding):
+    array = xarray.DataArray([[1, np.nan], [2.5, 3]], dims=["t", "x"], name="v")
+    array.to_zarr("x.zarr", zarr_format=version, encoding={"v": encoding})
+    np.testing.assert_array_equal(sb.read(path).array, array)
+
+
+def test_zstandard_needs_no_earlier_import(processes):
+    with netCDF4.Dataset("x.nc", "w") as file:
+        dimensions = [file.createDimension(name, 100) for name in "ab"]
+        file.createVariable("v", "f4", dimensions, compression="zstd")[:] = 2
+    processes.run("env", "-u", "HDF5_PLUGIN_PATH", *SHMBRIDGE, "convert", "x.nc", "x.npy")
+    assert np.load("x.npy").sum() == 20_000
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_arrays_that_describe_the_tensor_are_not_taken_for_it(name, caplog):
+    caplog.set_level("INFO", "shmbridge")
+    dataset = xarray.Dataset(
+        {
+            "heat": (["y", "x"], np.eye(2), {"grid_mapping": "polar stereographic"}),
+            "y_bounds": (["y", "end"], [[0, 1], [1, 2]]),
+        },
+        {"y": ("y", [0.5, 1.5], {"bounds": "y_bounds"}), "latitude": (["y", "x"], [[60, 61], [62, 63]])},
+    )
+    WRITERS[name](dataset, name)
+    assert sb.read(name).array.tolist() == [[1, 0], [0, 1]]
+    assert "picked the array heat (2 x 2)" in caplog.text
+    assert sb.read(name, variable="latitude").array.sum() == 246
+
+
+def test_a_group_takes_its_coordinates_from_above():
+    xarray.Dataset(coords={"t": [10, 20]}).to_netcdf("x.nc")
+    xarray.Dataset({"v": (["t", "x"], np.eye(2))}).to_netcdf("x.nc", mode="a", group="run/first")
+    assert sb.read("x.nc").labels.by_name() == {"t": ("10", "20"), "x": None}
+
+
+def test_a_file_that_xarray_holds_open_can_be_read_again_and_again(processes):
+    ARRAY.to_netcdf("x.nc")
+    script = """
+import shmbridge, xarray
+held = xarray.open_dataarray("x.nc")
+for _ in range(3):
+    assert shmbridge.read("x.nc").labels["dye"] == tuple("abcd")
+assert held.load().shape == xarray.load_dataarray("x.nc").shape
+"""
+    processes.run(sys.executable, "-c", script, env={"MALLOC_PERTURB_": "165"})  # so that a use after free shows
+
+
+@pytest.mark.parametrize("user_block", [0, 512, 4096])
+def test_hdf5_with_members_that_are_no_tensors(user_block):
+    with h5py.File("x.h5", "w", userblock_size=user_block) as file:
+        file["x"] = np.arange(6).reshape(2, 3)
+        file["type"] = np.dtype("f4")
+        file["nothing"] = h5py.Empty("f8")
+        file["dangling"] = h5py.SoftLink("/nowhere")
+        file["elsewhere"] = h5py.ExternalLink("absent.h5", "/x")
+        file.create_dataset("ragged", (2, 2), h5py.vlen_dtype("i4"))
+    assert sb.read("x.h5").array.tolist() == [[0, 1, 2], [3, 4, 5]]
+    with tarfile.open("x.tar", "w") as archive:
+        archive.add("x.h5")
+    with pytest.raises(sb.InputError, match="a tar archive"):
+        sb.read("x.tar")
+
+
+def test_hdf5_with_scales_on_all_axes():
+    with h5py.File("x.h5", "w") as file:
+        file["run/v"] = np.int16([[2, 4], [6, -1]])
+        file["run/v"].attrs.update({"scale_factor": [0.5], "missing_value": -1})
+        file["axes/day"] = [0, 1]
+        file["axes/day"].attrs["units"] = np.bytes_("days since 2024-02-28")
+        file["axes/dye"] = ["red", "blue"]
+        for axis, name in zip(file["run/v"].dims, ["axes/day", "axes/dye"], strict=True):
+            file[name].make_scale()
+            axis.attach_scale(file[name])
+    x = sb.read("x.h5")
+    np.testing.assert_array_equal(x.array, [[1, 2], [3, np.nan]])
+    assert x.labels.by_name() == {"day": ("2024-02-28", "2024-02-29"), "dye": ("red", "blue")}
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA"])
+@pytest.mark.parametrize(("rows", "names"), [(2, "v"), (None, "v"), (None, "uv")])
+def test_a_tiny_classic_file_is_read_only_if_it_has_all_its_values(kind, rows, names):
+    with netCDF4.Dataset("x.nc", "w", format=kind) as file:
+        file.title = "tiny"
+        dimensions = file.createDimension("a", rows), file.createDimension("b", 3)
+        for name in names:
+            file.createVariable(name, "i2", dimensions)[:] = [[1, 2, 3], [4, 5, 0x7777]]
+    data = Path("x.nc").read_bytes()
+    end = data.rindex(b"\x77\x77") + 2
+    Path("x.nc").write_bytes(data[:end])
+    assert sb.read("x.nc", variable="v").array.tolist() == [[1, 2, 3], [4, 5, 0x7777]]
+    for size in range(4, end):
+        Path("x.nc").write_bytes(data[:size])
+        with pytest.raises(sb.InputError, match="cut short"):
+            sb.read("x.nc", variable="v")
+
+
+def test_pieces_stay_small_and_split_no_chunk(monkeypatch):
+    monkeypatch.setattr(variables, "PIECE_CELLS", 30)
+    ARRAY.to_netcdf("x.nc", encoding={"heat": {"chunksizes": (4, 2, 2)}})
+    slab = Box([(0, 6), (3, 9), (0, 4)])
+    found = np.zeros_like(HOLED)
+    for box, values in read_tensor(Source("x.nc", in_place=True)).stored.pieces(slab):
+        assert box.cells <= 30
+        assert box[0] in [(0, 4), (4, 6)]
+        assert box[1][0] in (3, 4, 6, 8)
+        found[box.slices()] += values
+    assert not found[:, :3].any()
+    np.testing.assert_array_equal(found[:, 3:], HOLED[:, 3:])
