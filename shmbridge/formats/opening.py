@@ -29,9 +29,12 @@ class Pipe(os.PathLike[str]):
 
     def keep(self) -> None:
         if self.stream:
-            shutil.copyfileobj(self.stream, copy := self._held.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
+            # It has a name, since HDF5 opens no file that lacks one.
+            copy = self._held.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
+            shutil.copyfileobj(self.stream, copy)
             copy.flush()
-            self.stream, self._path = None, f"/proc/self/fd/{copy.fileno()}"
+            self.stream = None
+            self._path = copy.name
 
     def __fspath__(self) -> str:
         return self._path
