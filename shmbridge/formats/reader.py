@@ -59,7 +59,7 @@ class InputFile:
     def members(self) -> list[str]:
         """If it is a zip archive, as NumPy's, Excel's and PyTorch's files are."""
         if self.start.startswith(ZIP):
-            with suppress(zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+            with suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(self.path) as archive:
                 return members_of(archive)
         return []
 

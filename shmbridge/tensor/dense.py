@@ -43,7 +43,7 @@ class Stored(ABC):
 
 
 def pieces_of(box: Box, order: Literal["C", "F"]) -> Iterator[Box]:
-    """Small ones, which follow each other in an array of that order."""
+    """Cut `box` into small boxes, which follow each other in an array of that order."""
     if box.cells > PIECE_CELLS:
         long_modes = [mode for mode, length in enumerate(box.lengths) if length > 1]
         for half in 0, 1:
@@ -89,7 +89,7 @@ class DenseTensor:
 
     @cached_property
     def array(self) -> NDArray[Any]:
-        """If it is `stored`, this reads all of it."""
+        """The cells as one array. If the tensor is `stored`, this reads all of it."""
         if not isinstance(self._cells, Stored):
             return self._cells
         self._require_room(self.dtype)
@@ -99,11 +99,11 @@ class DenseTensor:
         require_room(math.prod(self.shape) * dtype.itemsize, f"a dense {format_shape(self.shape)} tensor of {dtype}")
 
     def value_type(self, wanted: str = "float64") -> np.dtype[Any]:
-        """As parts hold them. Floats keep their precision, and integers take the `wanted` one."""
+        """Return the type of a part's values. Floats keep their precision, and integers take the `wanted` one."""
         return np.dtype(wanted if self.dtype.kind != "f" else "f4" if self.dtype.itemsize <= 4 else "f8")
 
     def as_part(self, wanted: str) -> DensePart:
-        """Without a copy, if it is contiguous and of such a type."""
+        """Return the tensor as one part, which is no copy if it is contiguous and has the `value_type`."""
         dtype = self.value_type(wanted)
         if dtype != self.dtype:
             self._require_room(dtype)
@@ -115,7 +115,7 @@ class DenseTensor:
 
     @property
     def values(self) -> Any:
-        """As a vector, in the order of memory."""
+        """The cells as a vector, in the order of memory."""
         return self.array.ravel("K")
 
     @property
@@ -129,7 +129,7 @@ class DenseTensor:
 
     @property
     def has_unknown(self) -> bool:
-        """Whether it says so itself of some cells. If it is `stored`, this reads all of it."""
+        """Whether the tensor itself marks some cells as missing. If it is `stored`, this reads all of it."""
         return self.nan_is_missing and has_nan(self.array)
 
     def __getitem__(self, key: Any) -> Any:

@@ -21,6 +21,7 @@ from shmbridge import limits
 from shmbridge.jobs.read import Source, read_tensor
 
 HUGE = (100_000, 100_000, 100_000)
+TALL = (100_000, 300, 300)
 LONG = 2_000_000_000
 CAP = 4 << 30  # bytes of address space
 CAPPED = ["prlimit", f"--as={CAP}", "--cpu=60"]
@@ -102,6 +103,8 @@ TENSORS = {
     "dense.npz": (lambda name: npz(name, "array", npy_header(HUGE)), "cut short"),
     "sparse.npz": (lambda name: npz(name, "coords", npy_header((2, LONG)), shape=[2, 2], values=[1]), "cut short"),
     "labels.npz": (lambda name: npz(name, "labels_0", npy_header((LONG,), "<U0"), array=ONE), "cut short"),
+    "empty-rows.npz": (lambda name: np.savez(name, array=ONE, labels_0=np.empty((LONG, 0), "U1")), NO_ROOM),
+    "chunk.zarr": (lambda name: zarr.create_array(name, shape=TALL, chunks=TALL, dtype="f8"), NO_ROOM),
     "x.txt": (text("tensor\n3\n100000 100000 100000\n1\n"), "but the file holds 1"),
     "x.mtx": (text("%%MatrixMarket matrix array real symmetric\n900000 900000\n1\n"), "but the file holds 1"),
 }
@@ -154,7 +157,14 @@ def test_every_way_to_read_refuses_them(processes):
 
 
 @pytest.mark.parametrize(
-    ("name", "more"), [("x.nc", []), ("x.h5", ["--stream", 0]), ("long.nc", ["--stream", "d0"]), ("dense.npz", [])]
+    ("name", "more"),
+    [
+        ("x.nc", []),
+        ("x.h5", ["--stream", 0]),
+        ("long.nc", ["--stream", "d0"]),
+        ("chunk.zarr", ["--stream", 0]),
+        ("dense.npz", []),
+    ],
 )
 def test_a_run_on_several_procs_refuses_them(processes, name, more):
     write, expected = TENSORS[name]

@@ -45,7 +45,7 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
 
 
 def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
-    """What an archive with these arrays has too: the labels, and its version."""
+    """Return the members that go with arrays of these names: the labels, and the format's version."""
     members = _label_members(labels)
     present = *names, *members
     needed = [version for version, new in _SINCE_VERSION.items() if any(name.startswith(new) for name in present)]
@@ -66,22 +66,22 @@ class _Archive(np.lib.npyio.NpzFile):
         with self.zip.open(name) as member:
             is_first_version = npy.read_magic(member) == (1, 0)
             shape, _, dtype = (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(member)
-        size = math.prod(shape) * max(dtype.itemsize, 1)
+        item_bytes = max(dtype.itemsize, 1)
         array = f"the {format_shape(shape)} array {name.removesuffix('.npy')!r:.80}"
-        if size > self.zip.getinfo(name).file_size:
+        if math.prod(shape) * item_bytes > self.zip.getinfo(name).file_size:
             raise InputError(f"{array} is cut short: it holds fewer values than it declares")
-        require_room(size, array)
+        require_room(math.prod(filter(None, shape)) * item_bytes, array)  # as a list, even empty rows take room
 
 
 @contextmanager
 def opened(path: PathLike) -> Iterator[Mapping[str, Any]]:
-    """Its arrays, each read when it is wanted."""
+    """Give the archive's arrays, each of which is read when it is wanted."""
     try:
         with open(path, "rb") as stream, _Archive(stream) as members:
             if (version := int(members.get("format_version", FORMAT_VERSION))) > FORMAT_VERSION:
                 raise InputError(f"it has format {version}, and this shmbridge reads up to {FORMAT_VERSION}")
             yield members
-    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(str(error)) from None
 
 
@@ -104,14 +104,14 @@ def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
         with blaming(file.path), opened(file.path) as members:
             return labels_in(members, checked_shape(members["shape"].tolist())), members.get("missing_cells")
 
-    (labels, missing), (order, nnz), (start, stop) = team.on_first(head), sizes, own_span(sizes[1], team)
+    labels, missing = team.on_first(head)
+    order, nnz = sizes
+    start, stop = own_span(nnz, team)
     by_mode = [(mode * nnz + start, mode * nnz + stop) for mode in range(order)]
     layout = found["coords"].array.order
     coords = read_spans(found["coords"], by_mode if layout == "C" else [(start * order, stop * order)], team)
-    coords, values = (
-        coords.reshape(order, stop - start, order=layout),
-        read_spans(found["values"], [(start, stop)], team),
-    )
+    coords = coords.reshape(order, stop - start, order=layout)
+    values = read_spans(found["values"], [(start, stop)], team)
     with team.together(), blaming(file.path):
         return SparseTensor(coords, values, labels.shape, labels, missing_cells=None if team.proc else missing)
 
@@ -154,7 +154,7 @@ def _texts(members: Mapping[str, Any], mode: int) -> Any:
 
 
 def _is_archive(file: InputFile) -> bool:
-    """One that is damaged shows no members."""
+    """Tell whether it is a zip archive of arrays, or a damaged one, which shows no members."""
     if not file.members:
         return file.start.startswith(ZIP) and not split_name(file.path)[2] and file.source.modes is None
     return any(name.endswith(".npy") for name in file.members) and split_name(file.path)[1] != ".npy"

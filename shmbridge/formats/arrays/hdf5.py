@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
 from shmbridge.formats.arrays import conventions, netcdf
 from shmbridge.formats.arrays.variables import Array, Format, read_variable
 from shmbridge.formats.libraries import OnDemand
@@ -15,6 +18,26 @@ h5py = OnDemand("h5py")
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"  # how its NAME begins
+
+
+class _Hdf5Array(Array):
+    def raw(self, key: Any) -> NDArray[Any]:
+        try:
+            return super().raw(key)
+        except OSError:
+            self._require_filters()
+            raise
+
+    def _require_filters(self) -> None:
+        """Name a filter that is not installed. HDF5 says only that it cannot open some folder."""
+        properties = self.stored.id.get_create_plist()
+        for number in range(properties.get_nfilters()):
+            code, *_ = properties.get_filter(number)
+            if not h5py.h5z.filter_avail(code):
+                raise InputError(
+                    f"it is compressed by HDF5's filter {code}, which is not installed; "
+                    "set HDF5_PLUGIN_PATH to a folder that has it, such as that of the package hdf5plugin"
+                )
 
 
 @contextmanager
@@ -40,7 +63,7 @@ def _array(dataset: Any) -> Array:
     dimensions = tuple(scales[0].name for scales in dataset.dims) if has_scales else ()
     if dataset.is_scale and len(shape) == 1:
         dimensions = (dataset.name,)
-    return Array(dataset, shape, dataset.dtype, dataset.chunks, dimensions, attributes)
+    return _Hdf5Array(dataset, shape, dataset.dtype, dataset.chunks, dimensions, attributes)
 
 
 def _plain(attribute: Any) -> Any:

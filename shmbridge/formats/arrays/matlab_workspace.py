@@ -72,6 +72,7 @@ def workspace(file: InputFile) -> Iterator[dict[str, Value | Structure]]:
         TypeError,
         LookupError,
         OverflowError,
+        RuntimeError,
         zlib.error,
         scipy_io.matlab.MatReadError,
     ) as error:

@@ -21,7 +21,7 @@ from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import InputFile
 from shmbridge.limits import require_room
 from shmbridge.tensor import Box, DenseTensor, Labels, Shape, Stored
-from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.dense import PIECE_CELLS
 from shmbridge.tensor.labels.labels import printable
 
@@ -88,6 +88,7 @@ class Variable(Stored):
         if box.cells:
             with self.format.opened(self.path) as arrays:
                 for piece in _in_whole_chunks(box, self.chunks):
+                    require_room(piece.cells * self.dtype.itemsize, f"a chunk of {format_shape(piece.lengths)} cells")
                     yield piece, arrays[self.name].values(piece.slices())
 
 

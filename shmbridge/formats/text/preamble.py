@@ -15,6 +15,7 @@ from shmbridge.tensor.boxes.box import MAX_MODES, checked_shape
 SHAPE_COMMENT = "# shape:"  # keeps empty last slices in FROSTT text
 WORD = re.compile(r"""[^\s,;|"']+""")  # whatever the delimiter
 _MATRIX_MARKET = r"(matrix|tensor(?=.* (real|integer) general$)) (coordinate|array) (real|integer|pattern) [\w-]+"
+_BANNER = re.compile(r"%%matrixmarket|^%+ *matrixmarket(?= +matrix +(coordinate|array) )")  # as specified, or mistyped
 _BASES = {"indices-start-at-zero": 0, "indices-start-at-one": 1}
 
 
@@ -50,7 +51,8 @@ def _lines(block: Block) -> Iterator[_Line]:
     end = 0
     for number, raw in enumerate(block.data.split(b"\n"), block.first_line):
         end += len(raw) + 1
-        text = raw.decode("utf-8-sig", errors="replace").lower().replace("%%matrixmarket", "matrixmarket")
+        text = raw.decode("utf-8-sig", errors="replace").lower()
+        text = _BANNER.sub("matrixmarket", text)  # so that it is not taken for a comment
         if words := WORD.findall(re.split("#|//|%", text)[0]):
             yield _Line(number, words, end)
 

@@ -1,6 +1,8 @@
 import json
+import os
 import sys
 import tarfile
+import threading
 from pathlib import Path
 
 import h5py
@@ -69,7 +71,9 @@ def test_packed_values_fill_values_and_coordinates(name):
 
 def test_groups_and_plain_arrays():
     with h5py.File("x.h5", "w") as file:
-        file["run/a"], file["run/b"], file["note"] = np.eye(3), WHOLE.astype(">f4"), "text"
+        file["run/a"] = np.eye(3)
+        file["run/b"] = WHOLE.astype(">f4")
+        file["note"] = "text"
     with pytest.raises(sb.InputError, match=r"pick one with `variable`: run/a \(3 x 3\), run/b \(6 x 9 x 4\)"):
         sb.read("x.h5")
     assert (
@@ -295,3 +299,18 @@ def test_pieces_stay_small_and_split_no_chunk(monkeypatch):
         found[box.slices()] += values
     assert not found[:, :3].any()
     np.testing.assert_array_equal(found[:, 3:], HOLED[:, 3:])
+
+
+def test_a_filter_that_is_not_installed_is_named():
+    with h5py.File("x.h5", "w") as file:
+        array = file.create_dataset("v", (2, 2), "f8", chunks=(2, 2), compression=300, allow_unknown_filter=True)
+        array.id.write_direct_chunk((0, 0), b"packed")
+    with pytest.raises(sb.InputError, match="filter 300, which is not installed"):
+        sb.read("x.h5")
+
+
+def test_netcdf_comes_through_a_pipe():
+    ARRAY.to_netcdf("x.nc")
+    os.mkfifo("pipe")
+    threading.Thread(target=Path("pipe").write_bytes, args=[Path("x.nc").read_bytes()]).start()
+    np.testing.assert_array_equal(sb.read("pipe").array, HOLED)

@@ -50,3 +50,9 @@ def test_refusals(text, message):
     Path("x.mtx").write_text(f"%%MatrixMarket matrix {text}")
     with pytest.raises(sb.InputError, match=message):
         sb.read("x.mtx")
+
+
+@pytest.mark.parametrize("banner", ["%MatrixMarket", "%% MatrixMarket"])
+def test_a_mistyped_banner_does_not_turn_the_sizes_into_an_entry(banner):
+    Path("x.mtx").write_text(f"{banner} matrix coordinate real general\n2 2 1\n2 1 5\n")
+    assert naive.dense(sb.read("x.mtx")).tolist() == [[0, 0], [5, 0]]
