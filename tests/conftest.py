@@ -2,10 +2,13 @@ import compileall
 import ctypes
 import os
 import shutil
+import signal
 import subprocess
+import sys
 
 import hypothesis
 import pytest
+import reaper
 from helpers import FLIGHTS, ROOT, Processes, segments
 
 import shmbridge as sb
@@ -60,12 +63,52 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: "processes" in item.fixturenames)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def default_signals():
+    """Children begin with every signal at its default, also under nohup or in a background job.
+
+    They would inherit a signal that is ignored or blocked. A handler that does nothing stays with this process.
+    """
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_orphans():
+    """Whatever the tests started ends with this process, even if it is killed."""
+    mark = reaper.new_mark()
+    command = [sys.executable, "-S", reaper.__file__, str(os.getpid()), mark]
+    with subprocess.Popen(command, start_new_session=True) as watcher:
+        os.environ[mark] = ""
+        yield
+        reaper.kill_marked(mark)
+        watcher.kill()
+
+
+def kill_on_timeout(mark):
+    """Have pytest-timeout's alarm kill the test's processes first, or the test could wait for them as it unwinds."""
+    fail = signal.getsignal(signal.SIGALRM)
+
+    def kill_and_fail(*arguments):
+        reaper.kill_marked(mark)
+        fail(*arguments)
+
+    if callable(fail):
+        signal.signal(signal.SIGALRM, kill_and_fail)
+
+
 @pytest.fixture(autouse=True)
 def no_leaks(tmp_path, monkeypatch):
-    """Every test runs in its own folder, and must leave /dev/shm as it found it."""
+    """Every test runs in its own folder, and must leave /dev/shm as it found it. Its processes end with it."""
     monkeypatch.chdir(tmp_path)
+    mark = reaper.new_mark()
+    monkeypatch.setenv(mark, "")
+    kill_on_timeout(mark)
     before = segments()
     yield
+    reaper.kill_marked(mark)
     left = segments() - before
     sweep()
     assert not left

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from reaper import kill_marked, marked, new_mark
 
 import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
@@ -44,6 +44,11 @@ def mpiexec(procs):
 
 def mpi_compiler(name):
     return shutil.which(name, path=BIN) or shutil.which(name)
+
+
+def needs(*programs):
+    if absent := [name for name in programs if not shutil.which(name)]:
+        pytest.skip(f"needs {absent[0]}")
 
 
 def program(name, *arguments):
@@ -150,26 +155,18 @@ def wait_until(condition, what):
     return result
 
 
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
-
-
 class Process:
     """A command whose output goes to files, and whose descendants are known by a mark in their environment."""
 
     def __init__(self, command, env=None):
-        self._mark = f"SHMBRIDGE_TEST_MARK={os.urandom(8).hex()}"
+        self._mark = new_mark()
         self._files = [tempfile.TemporaryFile() for _ in range(2)]  # noqa: SIM115 (closed in `end`)
-        name, value = self._mark.split("=")
         self.popen = subprocess.Popen(
             [str(word) for word in command],
-            env={**os.environ, "PYTHONPATH": IMPORTS, "PYTHONUNBUFFERED": "1", name: value, **(env or {})},
+            env={**os.environ, "PYTHONPATH": IMPORTS, "PYTHONUNBUFFERED": "1", self._mark: "", **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=self._files[0],
             stderr=self._files[1],
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell job ignores it
         )
         self.pid = self.popen.pid
 
@@ -193,12 +190,7 @@ class Process:
         return self
 
     def family(self):
-        found = []
-        for pid in filter(str.isdigit, os.listdir("/proc")):
-            with suppress(OSError):
-                if self._mark.encode() in Path(f"/proc/{pid}/environ").read_bytes() and is_running(pid):
-                    found.append(int(pid))
-        return sorted(found)
+        return marked(self._mark)
 
     def procs(self):
         """Its descendants that are Python programs."""
@@ -213,9 +205,7 @@ class Process:
         return self
 
     def end(self):
-        for pid in self.family():
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        kill_marked(self._mark)
         self.finish()
         for file in self._files:
             file.close()

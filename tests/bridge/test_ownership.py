@@ -59,8 +59,8 @@ def test_a_dropped_publication_is_removed(processes):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_a_terminated_program_removes_its_run_and_still_dies_of_the_signal(processes, number):
-    before, command = segments(), ["env", "--default-signal", *program("holding_producer", "x.meta", "ready")]
-    processes.start(*command).says("holding").signal(number).finish(-number)
+    before = segments()
+    processes.start(*program("holding_producer", "x.meta", "ready")).says("holding").signal(number).finish(-number)
     assert segments() == before and os.listdir() == []
 
 
