@@ -15,6 +15,10 @@ class NoRoomError(InputError):
     """A fit needs more memory than there is."""
 
 
+class LaunchError(InputError):
+    """The procs were started in a way that cannot work."""
+
+
 class PeerError(ShmBridgeError):
     """The other side of the hand-off failed, died or left."""
 

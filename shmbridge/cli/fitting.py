@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, LaunchError
 from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
@@ -15,8 +15,9 @@ from shmbridge.jobs.consumer.serve import replies
 from shmbridge.jobs.decompose import decompose_own
 from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.processes.signals import raise_on_signals
+from shmbridge.parallel.launchers import launch
 from shmbridge.parallel.striped_files import guess_in_stripes
-from shmbridge.parallel.world import launched_procs, team_of, world_comm
+from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.solvers.refusals import check_device
 from shmbridge.solvers.requests import checked_settings
 
@@ -36,8 +37,8 @@ def run(
     fit: dict[str, Any],
 ) -> None:
     """Decompose a tensor file. This publishes it, launches consumers, collects the model and cleans up."""
-    if launched_procs() > 1:
-        raise InputError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
+    if launch().least_procs > 1:
+        raise LaunchError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
     options.refuse_to_overwrite(output, source, fit.get("missing"))
     file = Source(source, missing=fit.get("missing"), in_place=True, **reading)
     saving = Output.checked(output, checkpoint_every)

@@ -10,10 +10,11 @@ import typer
 
 from shmbridge.cli import files, fitting, housekeeping, producing, scoring
 from shmbridge.cli.display import progress_display, say, with_options
-from shmbridge.errors import InputError, ShmBridgeError, Terminated, describe
+from shmbridge.errors import InputError, LaunchError, ShmBridgeError, Terminated, describe
 from shmbridge.jobs.processes.child import collect_seldom
 from shmbridge.jobs.processes.signals import die_on_signals, raise_on_signals
-from shmbridge.parallel.world import CONSUMERS, PUBLISHERS, launched_proc, launched_procs, world_comm
+from shmbridge.parallel.launchers import launch
+from shmbridge.parallel.world import CONSUMERS, PUBLISHERS, launched_proc, world_comm
 
 app = typer.Typer(
     add_completion=False,
@@ -51,7 +52,7 @@ def _top_level(
 
 
 def main() -> NoReturn:
-    (die_on_signals if launched_procs() > 1 else raise_on_signals)()
+    (die_on_signals if launch().may_have_peers else raise_on_signals)()
     collect_seldom()
     try:
         with progress_display():
@@ -64,14 +65,16 @@ def main() -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
         status = 1
+    except LaunchError as error:
+        _fail(str(error), 2, speaks=launch().procs is None)  # proc 0 may not know that there are others
     except (ShmBridgeError, Terminated, KeyboardInterrupt, MemoryError, OSError) as error:
         _fail(describe(error), 2 if isinstance(error, InputError) else 1)
     sys.exit(status or 0)
 
 
-def _fail(message: str, status: int) -> NoReturn:
+def _fail(message: str, status: int, speaks: bool = False) -> NoReturn:
     """Procs fail together, so one speaks for all. If that is not known yet, the other side of a launch waits for it."""
-    if has_spoken := launched_proc() == 0:
+    if has_spoken := speaks or launched_proc() == 0:
         say(f"shmbridge: {with_options(message)}", error=True)
     if colour := {"consume": CONSUMERS, "publish": PUBLISHERS}.get("".join(sys.argv[1:2])):
         with suppress(ShmBridgeError):

@@ -28,7 +28,7 @@ def warn_of_binding(team: Team) -> None:
     """If the launcher keeps a host's procs off cores that it may use itself."""
     host, offered = os.uname().nodename, set[int]()
     with suppress(OSError):
-        if {"OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS"} & set(os.environ):
+        if {"OMPI_COMM_WORLD_SIZE", "PRTE_LAUNCHED", "MPI_LOCALNRANKS"} & set(os.environ):
             offered = os.sched_getaffinity(os.getppid())
     everyones = team.gather((host, os.sched_getaffinity(0)))
     used = set().union(*(cores for where, cores in everyones if where == host))

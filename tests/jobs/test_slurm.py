@@ -68,6 +68,16 @@ def test_the_manuals_job_fails_is_requeued_and_resumes(on_cluster, flights):
     assert model.fit == pytest.approx(alone.fit, abs=1e-8) and model.report["procs"] == 4
 
 
+def test_a_terminals_shell_is_alone_and_the_steps_that_it_starts_are_not(on_cluster):
+    Path("size.py").write_text(
+        "from shmbridge.parallel.world import world_comm\nprint('size', getattr(world_comm(), 'size', None))"
+    )
+    Path("typed.sh").write_text("python size.py >shell; srun --overlap --mpi=pmix -n 2 python size.py >step")
+    on_cluster("script -qec 'srun --mpi=pmix -n 2 --pty sh -c \"[ ! -t 0 ] || sh typed.sh\"' /dev/null")
+    assert Path("shell").read_text() == "size None\n"
+    assert Path("step").read_text().split().count("2") == 2
+
+
 def test_other_launches_in_an_allocation(on_cluster):
     np.save("x.npy", array := np.random.default_rng(0).random((8, 7, 6)))
     on_cluster(f"""

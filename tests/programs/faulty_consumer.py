@@ -6,11 +6,11 @@ import sys
 
 import shmbridge as sb
 from shmbridge.bridge.reader import Reader
-from shmbridge.parallel.world import launched_proc, launched_procs
+from shmbridge.parallel.launchers import launch
 from shmbridge.solvers.cp.row_updates import SharedSystem
 
 meta, fault, stage = sys.argv[1:]
-is_faulty = launched_proc() == launched_procs() - 1
+is_faulty = launch().proc == launch().least_procs - 1
 
 
 def go_wrong(*_):

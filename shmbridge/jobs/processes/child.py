@@ -16,7 +16,7 @@ from typing import IO
 
 from shmbridge.errors import InputError
 from shmbridge.jobs.processes.fork import Fork
-from shmbridge.parallel.world import launched_procs
+from shmbridge.parallel.launchers import launch
 from shmbridge.polling import Patience
 
 SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
@@ -37,7 +37,7 @@ OnLine = Callable[[str], None]
 
 def die_with_launcher(number: int = signal.SIGKILL) -> None:
     """Some MPI launchers' procs would outlive them."""
-    if launched_procs() > 1:
+    if launch().may_have_peers:
         _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
 
 
@@ -50,7 +50,7 @@ def stop_with_launcher() -> None:
         time.sleep(SAVE_SECONDS)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    if launched_procs() > 1:
+    if launch().may_have_peers:
         die_with_launcher(signal.SIGTERM)
         threading.Thread(target=end_if_orphaned, args=[os.getppid()], daemon=True).start()
 

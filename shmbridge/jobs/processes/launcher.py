@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import pickle
+import re
 import shlex
 import shutil
 import signal
@@ -25,7 +26,9 @@ from shmbridge.jobs.consumer.supervisor import Job
 from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
-from shmbridge.parallel.world import NO_MPI, without_launcher_variables
+from shmbridge.parallel import mpi_segments
+from shmbridge.parallel.launchers import without_launcher_variables
+from shmbridge.parallel.world import NO_MPI
 from shmbridge.polling import Patience
 from shmbridge.tensor import Fitted, Model
 
@@ -37,6 +40,7 @@ EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
 _WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
 _FORKER = "mpiexec.gforker"  # it often spins for up to two seconds after its procs have ended
+_FORKERS_NOTICE = re.compile(r"^\[\d+\](\d+):Return code = 0, signaled with (.*)")
 
 # Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
 _OPEN_MPI = {
@@ -110,7 +114,10 @@ class Consumers:
 
     def __init__(self, shared: Publication, command: Command, may_fork: bool) -> None:
         """`may_fork` if this process has started nothing that a copy of it would lack, such as MPI or CUDA."""
-        self._shared, self._job_segment, self._is_asked = shared, shared.home.name("job"), False
+        self._shared = shared
+        self._job_segment = shared.home.name("job")
+        self._is_asked = False
+        self._earlier_mpi_segments = mpi_segments.names()
         self._first_proc: int | None = None  # its process id, if it is on this host
         self._saving: Patience | None = None
         self._noise: deque[str] = deque(maxlen=200)
@@ -152,12 +159,13 @@ class Consumers:
                 finally:
                     self._shared.close()
                     self._child.stop(2, signal.SIGINT, 2)
+                    mpi_segments.remove_abandoned(mpi_segments.names() - self._earlier_mpi_segments)
             except PeerError as error:
                 raise pending_stop() or PeerError(f"{error}{self._explanation()}") from None
 
     def _on_line(self, line: str) -> None:
         if not line.startswith(EVENT):
-            self._noise.append(line)
+            self._noise.append(_FORKERS_NOTICE.sub(r"proc \1 was ended by a signal: \2.", line))
             return
         with suppress(ValueError):  # another proc's output cut into the line
             event = json.loads(line.removeprefix(EVENT))
@@ -167,7 +175,10 @@ class Consumers:
                 log.log(event.pop("level"), "%s", event.pop("text"), extra=event)
 
     def _reason_to_give_up(self) -> ShmBridgeError | None:
-        if (status := self._child.status) is not None:
+        status = self._child.status
+        if status == 0:  # which tells nothing: the forker ends so whatever became of its procs
+            return PeerError("the consumers ended before they replied")
+        if status is not None:
             return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
         if (number := pending_signal()) and self._first_proc and not self._saving:
             self._saving = Patience(60)

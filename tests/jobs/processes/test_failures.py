@@ -192,7 +192,7 @@ def test_a_launcher_that_starts_nothing(processes):
     run = processes.run(
         *SHMBRIDGE, "run", FLIGHTS, "-n", "2", status=1, env={"SHMBRIDGE_MPIEXEC": "sh -c 'echo no slots'"}
     )
-    assert run.stderr.endswith("launcher ended with status 0 before they replied (no slots)\n")
+    assert run.stderr.endswith("the consumers ended before they replied (no slots)\n")
 
 
 @pytest.mark.parametrize("starts", ['"$@"', '"$@" & "$@"; wait'], ids=["one proc", "two worlds"])
