@@ -4,7 +4,7 @@
 program gray_scott
   use shmbridge
   implicit none
-  integer, parameter :: dp = kind(1d0), time_steps_per_push = 20
+  integer, parameter :: dp = selected_real_kind(15), time_steps_per_push = 20
   type(shmb_producer) :: shared
   real(dp), pointer :: now(:, :, :, :), before(:, :, :, :)
   real(dp), allocatable :: scratch(:, :, :, :)

@@ -111,32 +111,60 @@ contains
     integer, intent(in), optional :: lower(:), upper(:), ghosts(:), nnz, buffers
     character(*), intent(in), optional :: names(:), stream(:)
     logical, intent(in), optional :: single, skip
-    integer(c_int), intent(in), optional :: comm
+    class(*), intent(in), optional :: comm ! an integer, whose kind is that of the MPI library's build
     integer, intent(out), optional :: stat
-    integer(c_int64_t), allocatable :: bounds(:, :)
+    integer(c_int64_t), allocatable :: bounds(:, :) ! unallocated, and so absent, if the lengths differ
+    integer(c_int), allocatable :: comm_handle ! likewise without a communicator
     integer(c_int64_t) :: entries
     logical :: lengths_agree
-    integer(c_int) :: sets, skips
+    integer(c_int) :: sets, skips, status
     character(:), allocatable :: all_names, request
 
     call discard(self)
+    if (present(comm)) then
+      select type (comm)
+      type is (integer(c_int32_t))
+        comm_handle = comm
+      type is (integer(c_int64_t))
+        comm_handle = int(comm, c_int)
+      class default
+        self%error = "comm must be an integer; under mpi_f08, pass comm%MPI_VAL"
+        call fail(self, shmb_bad_input, stat)
+        return
+      end select
+    end if
+
     allocate (bounds(size(shape), 4))
+    bounds(:, 1) = shape
+    bounds(:, 2) = 1
+    bounds(:, 3) = shape
+    bounds(:, 4) = 0
     lengths_agree = .true.
-    bounds(:, 1) = shape; bounds(:, 2) = 1; bounds(:, 3) = shape; bounds(:, 4) = 0
-    entries = -1; sets = 1; skips = 0; all_names = c_null_char; request = c_null_char; self%is_single = .false.
-    call set_bounds(2, lower); call set_bounds(3, upper); call set_bounds(4, ghosts)
+    call set_bounds(2, lower)
+    call set_bounds(3, upper)
+    call set_bounds(4, ghosts)
+    if (present(ghosts) .and. lengths_agree) bounds(:, 4) = clamped(ghosts)
     if (present(names)) lengths_agree = lengths_agree .and. size(names) == size(shape)
     if (.not. lengths_agree) deallocate (bounds)
+
+    all_names = c_null_char
     if (present(names)) all_names = joined(names, c_null_char)
+    entries = -1
     if (present(nnz)) entries = nnz
+    self%is_single = .false.
     if (present(single)) self%is_single = single
-    if (present(buffers)) sets = buffers
-    if (present(skip)) skips = merge(1, 0, skip)
+    sets = 1
+    if (present(buffers)) sets = clamped(buffers)
+    skips = 0
+    if (present(skip)) skips = flag(skip)
+    request = c_null_char
     if (present(stream)) request = c_new_line//joined(stream, c_new_line)
+
     self%handle = shmb_fortran_new()
     if (.not. c_associated(self%handle)) error stop "shmbridge: out of memory"
-    call conclude(self, shmb_fortran_open(self%handle, trim(meta)//c_null_char, size(shape), bounds, entries, &
-                                          merge(1, 0, self%is_single), sets, skips, all_names, request, comm), stat)
+    status = shmb_fortran_open(self%handle, trim(meta)//c_null_char, clamped(size(shape)), bounds, entries, &
+                               flag(self%is_single), sets, skips, all_names, request, comm_handle)
+    call conclude(self, status, stat)
   contains
     subroutine set_bounds(column, given)
       integer, intent(in) :: column
@@ -173,7 +201,7 @@ contains
     call conclude(self, shmb_fortran_ask(opened(self), joined(settings, c_new_line)), stat)
   end subroutine
 
-  ! For the model of the round, or of all steps so far.
+  ! Waits for the model of the round, or of all steps so far.
   subroutine wait_for_model(self, timeout, stat)
     class(shmb_producer), intent(inout) :: self
     real, intent(in), optional :: timeout
@@ -207,14 +235,14 @@ contains
     nullify (self%values, self%previous, self%values32, self%previous32, self%coords)
   end subroutine
 
-  ! Empty while there is no model.
+  ! Returns a copy of the weights, which is empty while there is no model.
   function weights(self)
     class(shmb_producer), intent(in) :: self
     real(c_double), allocatable :: weights(:)
     weights = pack(self%factor(0), .true.)
   end function
 
-  ! A copy, as the mode's length x the rank. In a stream, mode 1 is the step.
+  ! Returns a copy of a factor, as the mode's length x the rank. In a stream, mode 1 is the step.
   function factor(self, mode)
     class(shmb_producer), intent(in) :: self
     integer, intent(in) :: mode
@@ -222,14 +250,14 @@ contains
     real(c_double), pointer :: rows(:, :)
     integer(c_int64_t) :: lengths(2)
     type(c_ptr) :: start
-    start = shmb_fortran_matrix(opened(self), mode, lengths)
+    start = shmb_fortran_matrix(opened(self), clamped(mode), lengths)
     allocate (factor(lengths(2), lengths(1)))
     if (.not. c_associated(start)) return
     call c_f_pointer(start, rows, lengths)
     factor = transpose(rows)
   end function
 
-  ! Of a Tucker model, as a flat copy to reshape by the factors' ranks. It is empty for any other.
+  ! Returns a Tucker model's core, as a flat copy to reshape by the factors' ranks. It is empty for any other model.
   function core(self)
     class(shmb_producer), intent(in) :: self
     real(c_double), allocatable :: core(:)
@@ -239,7 +267,7 @@ contains
     cells = shmb_fortran_core(opened(self), core)
   end function
 
-  ! After each call: follows the buffers, and reports a failure.
+  ! Follows the buffers after a call, and reports its failure.
   subroutine conclude(self, status, stat)
     class(shmb_producer), intent(inout) :: self
     integer(c_int), intent(in) :: status
@@ -250,7 +278,9 @@ contains
     type(view) :: now
 
     call shmb_fortran_view(self%handle, now)
-    self%steps = now%steps; self%skipped = now%skipped; self%error = ""
+    self%steps = now%steps
+    self%skipped = now%skipped
+    self%error = ""
     nullify (self%values, self%previous, self%values32, self%previous32, self%coords)
     if (c_associated(now%coords)) call c_f_pointer(now%coords, self%coords, [now%order, now%size])
     if (self%is_single) then
@@ -260,12 +290,23 @@ contains
       if (c_associated(now%values)) call c_f_pointer(now%values, self%values, [now%size])
       if (c_associated(now%previous)) call c_f_pointer(now%previous, self%previous, [now%previous_size])
     end if
-    if (present(stat)) stat = status
+    if (present(stat)) stat = shmb_ok
     if (status == shmb_ok) return
     message = shmb_fortran_error(self%handle, length)
     call c_f_pointer(message, letters, [length])
     self%error = transfer(letters, repeat(" ", length))
-    if (present(stat)) return
+    call fail(self, int(status), stat)
+  end subroutine
+
+  ! Passes the status on in `stat`. Without that, it prints the producer's error and stops the program.
+  subroutine fail(self, status, stat)
+    class(shmb_producer), intent(inout) :: self
+    integer, intent(in) :: status
+    integer, intent(out), optional :: stat
+    if (present(stat)) then
+      stat = status
+      return
+    end if
     write (error_unit, "(2a)") "shmbridge: ", self%error
     flush (error_unit)
     call discard(self)
@@ -278,13 +319,25 @@ contains
     opened = self%handle
   end function
 
+  ! Returns the nearest C int. A default integer may be wider, and must not wrap round to a value that C accepts.
+  elemental integer(c_int) function clamped(number)
+    integer, intent(in) :: number
+    integer, parameter :: most = huge(0_c_int)
+    clamped = int(max(-most, min(number, most)), c_int)
+  end function
+
+  integer(c_int) function flag(condition)
+    logical, intent(in) :: condition
+    flag = merge(1_c_int, 0_c_int, condition)
+  end function
+
   real(c_double) function seconds(timeout)
     real, intent(in), optional :: timeout
     seconds = default_timeout
     if (present(timeout)) seconds = timeout
   end function
 
-  ! Each text without its trailing blanks and with the `ending`, and then a NUL.
+  ! Returns each text without its trailing blanks and with the `ending`, and then a NUL.
   function joined(texts, ending)
     character(*), intent(in) :: texts(:)
     character, intent(in) :: ending

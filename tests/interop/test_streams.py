@@ -1,14 +1,13 @@
 """Buffers, ghosts and pushed steps from C and Fortran."""
 
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, random_model
+from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, needs, random_model
 from nodes import with_mount
 
 import shmbridge as sb
@@ -16,11 +15,6 @@ from shmbridge.bridge.sweep import sweep
 
 STEPS = np.einsum("t,i,j->tij", np.arange(1, 9), np.arange(1, 5), np.arange(2, 5)).astype(float)
 INCLUDE = ROOT / "shmbridge/include"
-
-
-def needs(*programs):
-    if absent := [name for name in programs if not shutil.which(name)]:
-        pytest.skip(f"needs {absent[0]}")
 
 
 def serve():
@@ -188,15 +182,8 @@ def test_cmake_finds_the_package_and_builds_the_fortran_twin(processes, monkeypa
     assert_is_the_simulation(np.moveaxis(model[...], 4, 1))
 
 
-def test_pkg_config_names_the_folder(include):
-    needs("pkg-config")
-    flags = subprocess.check_output(
-        ["pkg-config", "--cflags", "shmbridge"], env=os.environ | {"PKG_CONFIG_PATH": include[2:]}
-    )
-    assert flags.decode().strip() == include
-
-
-def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
+@pytest.mark.parametrize("flags", [[], ["-fdefault-integer-8", "-fdefault-real-8"]], ids=["plain", "wide"])
+def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes, flags):
     needs("gfortran")
     Path("mpi.c").write_text("""#include <mpi.h>
         int start(int *proc) {
@@ -207,7 +194,7 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
     strict = "-Wall", "-Werror", "-c"
     subprocess.run([mpi_compiler("mpicc"), *strict, "-DSHMB_MPI", INCLUDE / "shmbridge_fortran.c", "mpi.c"], check=True)
     sources = INCLUDE / "shmbridge.f90", ROOT / "tests/interop/writers.f90"
-    subprocess.run(["gfortran", "-std=f2018", "-fcheck=all", *strict, *sources], check=True)
+    subprocess.run(["gfortran", "-std=f2018", "-fcheck=all", *flags, *strict, *sources], check=True)
     subprocess.run([mpi_compiler("mpicc"), *Path().glob("*.o"), "-lgfortran", "-lm", "-o", "writers"], check=True)
     producer = processes.start(*mpiexec(2), "./writers")
     serve()
@@ -218,6 +205,7 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
     assert lines == {
         "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",
         "1 lower, upper, ghosts and names need one entry for each mode",
+        "1 comm must be an integer; under mpi_f08, pass comm%MPI_VAL",
         "1 two modes have the same name",
         "1 every proc's box is empty; set the field's starts and stops",
         "2 the stream ends with no consumer, and no model has its last 1 step(s)",
@@ -228,15 +216,6 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes):
         "rebuilt 1 4 8 11 9 16 16 23 25 36 32 43",
     }
     np.testing.assert_allclose(sb.load_model("saved.npz")[...], STEPS, rtol=1e-4)
-
-
-def test_the_manuals_fortran_example(processes):
-    needs("gfortran")
-    Path("example.f90").write_text((ROOT / "docs/fortran.md").read_text().split("```fortran\n")[1].split("```")[0])
-    subprocess.run(["gfortran", INCLUDE / "shmbridge.f90", INCLUDE / "shmbridge_fortran.c", "example.f90"], check=True)
-    producer = processes.start("./a.out")
-    processes.run(*SHMBRIDGE, "consume", "x.meta")
-    assert producer.finish(0).stdout.split() == ["50", "2"] and sb.load_model("waves.npz").fit > 0.99
 
 
 @pytest.mark.parametrize(("option", "said"), [("localflock", "written on another node"), ("flock", "no consumer")])

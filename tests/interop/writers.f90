@@ -25,7 +25,9 @@ program writers
   print "(i0, 1x, a)", stat, shared%error
   call shared%open("x.meta", [4, 3], lower, upper, names=["a", "a"], comm=comm, stat=stat)
   print "(i0, 1x, a)", stat, shared%error
-  call shared%open("x.meta", [4, 3], lower, lower - 1, comm=comm, stat=stat)
+  call shared%open("x.meta", [4, 3], lower, lower - 1, comm=int(comm, c_int64_t), stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+  call shared%open("x.meta", [4, 3], comm=1.0, stat=stat)
   print "(i0, 1x, a)", stat, shared%error
   call shared%open("alone.meta", [4, 3], lower, upper, buffers=2, stream=["rank: 1"], comm=comm)
   call shared%push(timeout=0.0)
@@ -52,7 +54,7 @@ program writers
   flush (6)
 
   call shared%open("x.meta", [4, 3], lower, upper, stream=["rank: 1"], comm=comm)
-  shared%values = ieee_value(0d0, ieee_positive_inf)
+  shared%values = ieee_value(0.0_c_double, ieee_positive_inf)
   call shared%push()
   shared%values = 1
   call shared%push(stat=stat)
