@@ -19,6 +19,7 @@ from helpers import SHMBRIDGE, mpiexec
 import shmbridge as sb
 from shmbridge import limits
 from shmbridge.jobs.read import Source, read_tensor
+from shmbridge.solvers.stream import records
 
 HUGE = (100_000, 100_000, 100_000)
 TALL = (100_000, 300, 300)
@@ -171,6 +172,17 @@ def test_a_run_on_several_procs_refuses_them(processes, name, more):
     write(name)
     process = processes.run(*CAPPED, *SHMBRIDGE, "run", name, "-n", 2, "--rank", 1, *more, status=2)
     assert re.search(expected, process.stderr)
+
+
+def test_a_streams_model_that_declares_a_huge_mode_is_refused():
+    x = np.random.default_rng(0).random((4, 3, 2))
+    model = sb.decompose(x, 1, stream=0)
+    state = records.decoded(model.stream_state)
+    state[0]["growth"][0][0] = 10**14
+    model.stream_state = records.encoded(state)
+    sb.save_model(model, "model.npz")
+    with pytest.raises(sb.InputError, match=f"a mode of length 100,000,000,000,000 {NO_ROOM}"):
+        sb.decompose(x, stream=0, init="model.npz")
 
 
 def test_bytes_that_would_not_fit_as_floats_are_refused(monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.limits import require_room
 from shmbridge.tensor.labels.labels import composed, printable
 
 
@@ -54,6 +55,7 @@ class Catalogue:
             self._index_of.update(zip(map(composed, texts), range(self.length, length), strict=True))
             self.texts += texts
         if length > self._rows.size:
+            require_room(length * self._rows.itemsize, f"a mode of length {length:,}")  # which a model file may declare
             self._rows = np.zeros(max(length, 2 * self._rows.size), np.int64)  # pages that are not touched cost nothing
             self._rows[self.used] = 1 + np.arange(self.row_count)
         self._rows[indices] = 1 + self.row_count + np.arange(indices.size)
