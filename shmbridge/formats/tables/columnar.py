@@ -4,25 +4,29 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import OnDemand, pa, parquet
-from shmbridge.formats.opening import first_bytes, split_name
+from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
+from shmbridge.formats.tables.folders import MAGIC, SUFFIXES, holds_parquet, parquet_files
 from shmbridge.formats.tables.keys import Asked, places_of
 from shmbridge.formats.tables.table import as_values
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError
 from shmbridge.formats.text.blocks import blaming, whole
 from shmbridge.tensor import SparseTensor
+from shmbridge.tensor.labels.labels import printable
 
 dataset = OnDemand("pyarrow.dataset")
 
-MAGIC = b"PAR1"
+_ENCRYPTED = b"PARE"  # which Arrow refuses, and says why
 _TAKES = "modes", "timezone"
-_SUFFIXES = ".parquet", ".parq", ".pq"
+# In nanoseconds, which are the default, an INT96 time wraps around outside the years 1677 to 2262.
+_READING = {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": True}
 
 
 def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable[Any]], first_row: int = 0) -> Tally:
@@ -37,7 +41,7 @@ def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable
     def add() -> None:
         table = pa.Table.from_batches(waiting) if waiting else schema.empty_table()
         values = None if value is None else as_values(names[value], table[names[value]], first_row)
-        tally.add([table[names[key.place]] for key in keys], values)
+        tally.add([_decoded(names[key.place], table[names[key.place]]) for key in keys], values)
 
     for batch in batches(wanted):
         if rows >= BATCH_ROWS:
@@ -49,31 +53,62 @@ def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable
     return tally
 
 
+def _decoded(name: str, column: Any) -> Any:
+    """Return a key's column with bytes as text, which older writers do not mark, or in hex if their size is fixed."""
+    if pa.types.is_large_string(column.type):  # as another proc, which read it as a dictionary, has it
+        return column.cast(pa.string())
+    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+    if kind not in (pa.binary(), pa.large_binary(), pa.binary_view()) and not pa.types.is_fixed_size_binary(kind):
+        return column
+    encoded = column.combine_chunks().dictionary_encode()
+    spell = bytes.hex if pa.types.is_fixed_size_binary(kind) else bytes.decode
+    try:
+        texts = pa.array(map(spell, encoded.dictionary.cast(pa.large_binary()).fill_null(b"").to_pylist()), pa.string())
+    except UnicodeDecodeError as error:
+        raise InputError(f"the column {name!r} holds bytes that are not UTF-8 text: {error.object!r:.60}") from None
+    return pa.DictionaryArray.from_arrays(encoded.indices, texts, ordered=encoded.type.ordered)
+
+
 @contextmanager
 def _arrows_errors() -> Iterator[None]:
     try:
         yield
-    except pa.ArrowException as error:
-        raise InputError(str(error)) from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"some of its text is not UTF-8: {error.object!r:.60}") from None
+    except OverflowError:  # from Python's own times, which labels are made of
+        raise InputError("one of its times is outside the years 1 to 9999") from None
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # the system's, and not a sign of damage
+            raise
+        raise InputError(printable(" ".join(str(error).split()))) from None
 
 
 def _tally_groups(file: InputFile, stream: Any, metadata: Any, groups: range, first_row: int = 0) -> Tally:
-    """Text stays in the dictionaries that the file has it in."""
+    """Tally these row groups. Text stays in the dictionaries that the file has it in, which is faster."""
+
+    def tally(dictionaries: list[str]) -> Tally:
+        opened = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=dictionaries, **_READING)
+
+        def batches(columns: list[str]) -> Iterator[Any]:
+            for group in groups:  # all at once, it would keep what it has read
+                yield from opened.iter_batches(BATCH_ROWS // 2, [group], columns)
+
+        return _tally(file, opened.schema_arrow, batches, first_row)
+
     schema = metadata.schema.to_arrow_schema()
-    texts = [field.name for field in schema if pa.types.is_string(field.type) or pa.types.is_large_string(field.type)]
-    opened = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=texts)
-
-    def batches(columns: list[str]) -> Iterator[Any]:
-        for group in groups:  # all at once, it would keep what it has read
-            yield from opened.iter_batches(BATCH_ROWS // 2, [group], columns)
-
-    return _tally(file, opened.schema_arrow, batches, first_row)
+    # Arrow makes no dictionary of delta-encoded text. We cannot ask for the encodings first, since pyarrow aborts
+    # the process at a column that is encrypted.
+    with suppress(OSError):
+        return tally([field.name for field in schema if field.type in (pa.string(), pa.large_string())])
+    return tally([])
 
 
 def _is_parquet(file: InputFile) -> bool:
     """In x.parquet.gz, either all of it is compressed or only its pages are."""
     _, suffix, compression = split_name(file.path)
-    return file.start.startswith(MAGIC) or bool(compression and suffix in _SUFFIXES)
+    return file.start.startswith(MAGIC) or (
+        suffix in SUFFIXES and bool(compression or file.start.startswith(_ENCRYPTED))
+    )
 
 
 def _read_parquet(file: InputFile) -> SparseTensor:
@@ -101,53 +136,56 @@ def _read_row_groups(file: InputFile, team: Procs) -> SparseTensor | None:
 
 
 def _share_of(file: InputFile, tally: Tally, team: Procs) -> SparseTensor | None:
-    with suppress(NeedsAllRowsError), blaming(file.path):
+    with suppress(NeedsAllRowsError), blaming(file.path), _arrows_errors():
         return tally.tensor(team)
     return None
 
 
-def _tally_files(file: InputFile, team: Procs | None = None) -> Tally:
-    """A Feather file, or this proc's share of a folder's files. Folders such as year=2013 give a column."""
-    path = os.path.abspath(file.path)
-    files, kind = (_parquet_files(path), "parquet") if os.path.isdir(path) else ([path], "feather")
-    with _arrows_errors():
-        folders = [name for file in files for name in os.path.relpath(file, path).split("/")[:-1] if "=" in name]
-        as_typed = pa.schema({name.partition("=")[0]: pa.string() for name in folders})  # so that 007 is not 7
-        hive = dataset.partitioning(as_typed, flavor="hive")
-        found = dataset.dataset(files, format=kind, partitioning=hive, partition_base_dir=path)
-        pieces = list(found.get_fragments())
-        schema = pa.unify_schemas([found.schema, *(p.physical_schema for p in pieces)], promote_options="permissive")
-        own = pieces[slice(*own_span(len(pieces), team))] if team else pieces
+def _tally_folder(file: InputFile, team: Procs | None = None) -> Tally:
+    """Tally this proc's share of the files. A subfolder such as year=2013 gives a column, unless the files have it."""
+    folder = os.path.abspath(file.path)
+    paths = parquet_files(folder)
+    kind = dataset.ParquetFileFormat(**_READING)
+    schemas = []
+    for path in paths:
+        with blaming(os.path.relpath(path, folder)), _arrows_errors(), pa.OSFile(path) as stream:
+            schemas.append(kind.inspect(stream))
+    subfolders = {name for path in paths for name in os.path.relpath(path, folder).split("/")[:-1]}
+    keys = {unquote(name.partition("=")[0]) for name in subfolders if "=" in name}
+    keys -= set.intersection(*(set(schema.names) for schema in schemas))
+    partitions = pa.schema(dict.fromkeys(sorted(keys), pa.string()))  # so that 007 is not 7
+    schema = pa.unify_schemas([*schemas, partitions], promote_options="permissive")
+    own = paths[slice(*own_span(len(paths), team))] if team else paths
+    hive = dataset.partitioning(partitions, flavor="hive")
+    found = dataset.dataset(own, schema, kind, partitioning=hive, partition_base_dir=folder)
 
-        def batches(columns: list[str]) -> Iterator[Any]:
-            for piece in own:
+    def batches(columns: list[str]) -> Iterator[Any]:
+        for piece in found.get_fragments():
+            with blaming(os.path.relpath(piece.path, folder)), _arrows_errors():
                 yield from piece.to_batches(schema, columns, batch_readahead=2)
 
-        return _tally(file, schema, batches)
+    return _tally(file, schema, batches)
 
 
 def _read_own_files(file: InputFile, team: Procs) -> SparseTensor | None:
-    with team.together(), blaming(file.path):
-        tally = _tally_files(file, team)
+    with team.together(), blaming(file.path), _arrows_errors():
+        tally = _tally_folder(file, team)
     return _share_of(file, tally, team)
 
 
-def _parquet_files(folder: str) -> list[str]:
-    """By their content, and without those that writers hide or use for their own notes."""
-    found = []
-    for place, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "_")))
-        paths = (os.path.join(place, name) for name in sorted(names) if not name.startswith((".", "_")))
-        found += [path for path in paths if path.endswith(_SUFFIXES) or first_bytes(path).startswith(MAGIC)]
-    return found
+def _read_folder(file: InputFile) -> SparseTensor:
+    with _arrows_errors():
+        return _tally_folder(file).tensor()
 
 
-def _read_files(file: InputFile) -> SparseTensor:
-    return _tally_files(file).tensor()
+def _read_feather(file: InputFile) -> SparseTensor:
+    with _arrows_errors():
+        found = dataset.dataset(os.path.abspath(file.path), format="feather")
+        return _tally(file, found.schema, lambda columns: found.to_batches(columns, batch_readahead=2)).tensor()
 
 
 PARQUET = FileReader(_is_parquet, _read_parquet, read_slices=_read_row_groups, takes=_TAKES)
-FEATHER = FileReader(lambda file: file.start.startswith(b"ARROW1"), _read_files, takes=_TAKES)
+FEATHER = FileReader(lambda file: file.start.startswith(b"ARROW1"), _read_feather, takes=_TAKES)
 FOLDER = FileReader(
-    lambda file: bool(_parquet_files(os.fspath(file.path))), _read_files, read_slices=_read_own_files, takes=_TAKES
+    lambda file: holds_parquet(os.fspath(file.path)), _read_folder, read_slices=_read_own_files, takes=_TAKES
 )
