@@ -78,6 +78,9 @@ def test_a_workbook_with_a_title_totals_dates_and_sheets():
     assert sb.read("t.xlsx", modes="when:hour", value="v").values.tolist() == COLUMNS["v"]
     book["empty"].append(["a note"])
     book.save("t.xlsx")
+    assert is_expected(sb.read("t.xlsx", **ASKED))
+    book["empty"].append(list(COLUMNS))
+    book.save("t.xlsx")
     with pytest.raises(sb.InputError, match="several sheets, so pick one with `variable`: 'Sheet', 'empty'"):
         sb.read("t.xlsx", **ASKED)
     assert is_expected(sb.read("t.xlsx", variable="sheet", **ASKED))
