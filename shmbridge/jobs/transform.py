@@ -10,11 +10,19 @@ from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen, without_offsets
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
+from shmbridge.parallel.resources import require_memory
+from shmbridge.parallel.team import Team
 from shmbridge.solvers.cp.constraints.setting import is_bounded
 from shmbridge.solvers.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
+from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import default_names, printable
+from shmbridge.tensor.models.alignment import modes_named
 from shmbridge.tensor.models.pairing import Pairing, with_rows
+
+# As measured, beside the new rows.
+BYTES_PER_INDEX = 17
+BYTES_PER_SLICE = 300
 
 
 def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
@@ -30,6 +38,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
         check_judges(chosen, model)
     if len(x.shape) == len(model.shape) - 1:
         x, asked = _as_one_slice(x, asked, free, model.labels.names[free])
+    _require_room(model, x, free)
     pairing = Pairing.of(model.labels, x.labels, not x.is_dense, free)
     unseen, own = pairing.unseen(model.labels.names), x.labels[pairing.modes[free]]
     tell_of_unseen(unseen)
@@ -62,6 +71,16 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     if isinstance(model, Model) and isinstance(result, Model):
         result.offsets = model.offsets
     return result
+
+
+def _require_room(model: Model | TuckerModel, x: Tensor, free: int) -> None:
+    """Refuse modes that are too long for memory: every index is paired, and every slice gets a row and a score."""
+    if len(x.shape) != len(model.shape):  # pairing refuses that
+        return
+    slices = x.shape[modes_named(model.labels, x.labels).index(free)]
+    row_bytes = 8 * model.factors[free].shape[1]
+    size = BYTES_PER_INDEX * sum(x.shape) + (BYTES_PER_SLICE + 2 * row_bytes) * slices
+    require_memory(Team(), size, f"scoring a {format_shape(x.shape)} tensor")
 
 
 def _slices_with_entries(x: Tensor, mode: int) -> set[int]:

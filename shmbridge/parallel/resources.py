@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 
 from shmbridge.errors import NoRoomError
-from shmbridge.limits import SLIGHT, available_memory, cpu_quota
+from shmbridge.limits import SLIGHT, available_address_space, available_memory, cpu_quota
 from shmbridge.parallel.team import Team
 
 log = logging.getLogger(__name__)
@@ -45,18 +45,34 @@ def place_on_host(team: Team) -> int:
     return team.gather_all(host)[: team.proc].count(host)
 
 
-def require_memory(team: Team, size: float, purpose: str, available: float | None = None) -> None:
-    """Refuse, on every proc, if the procs of any host ask for more bytes than it has."""
-    host, available = os.uname().nodename, available or (available_memory() if size * team.size > SLIGHT else math.inf)
-    if not team.any(size * team.size > available):
+def require_memory(
+    team: Team, size: float, purpose: str, available: float | None = None, mappable: float | None = None
+) -> None:
+    """Refuse, on every proc, if the procs of any host ask for more bytes than it has, or one for more than it may map.
+
+    Those limits are the present ones, unless `available` and `mappable` give earlier ones.
+    """
+    is_slight = size * team.size <= SLIGHT
+    if available is None:
+        available = math.inf if is_slight else available_memory()
+    if mappable is None:
+        mappable = math.inf if is_slight else available_address_space()
+    if not team.any(size * team.size > available or size > mappable):
         return
+    host = os.uname().nodename
     needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
     with team.together():
         if needed > available:
-            raise NoRoomError(
-                f"{purpose} needs {needed / 2**30:,.1f} GiB of memory on {host}, and {available / 2**30:,.1f} GiB "
-                "are available; lower the rank, or renumber the indices of long modes without gaps"
-            )
+            raise _no_room(purpose, needed, f"on {host}", available)
+        if size > mappable:
+            raise _no_room(purpose, size, "in a process under ulimit -v", mappable)
+
+
+def _no_room(purpose: str, needed: float, where: str, available: float) -> NoRoomError:
+    return NoRoomError(
+        f"{purpose} needs {needed / 2**30:,.1f} GiB of memory {where}, and {available / 2**30:,.1f} GiB "
+        "are available; lower the rank, or renumber the indices of long modes without gaps"
+    )
 
 
 def spare_memory(team: Team) -> float:

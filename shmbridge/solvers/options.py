@@ -93,6 +93,10 @@ class Options:
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
         """Refuse settings that do not go with such a tensor."""
 
+    def ranks_within(self, lengths: Shape) -> list[int]:
+        """Return how many columns each factor gets for modes of these `lengths`, at the least."""
+        return [min(self.ranks, default=self.rank)] * len(lengths)
+
     @property
     def error_bound(self) -> float:
         """The relative error that the model is promised to meet, or 0."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -13,11 +14,12 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
 from shmbridge.kernels.losses import GAUSSIAN, REAL, Loss
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.parallel.resources import default_threads
+from shmbridge.parallel.resources import default_threads, require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.cp.layout import Layout
 from shmbridge.solvers.regions import Region, duplicate_error
 from shmbridge.tensor import DensePart, Mask, Matrix
+from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
@@ -46,9 +48,13 @@ class Survey:
     sum: float
 
 
-def check_contents(tensor: DistributedTensor) -> None:
-    with Threads(default_threads(tensor.team)) as threads:
-        survey(tensor, Layout(tensor.occupied), GAUSSIAN, threads)
+def check_contents(tensor: DistributedTensor, loss: Loss = GAUSSIAN, threads: Threads | None = None) -> None:
+    """Check indices, duplicates and values, as `survey` does, but fill no memory for unused rows. Collective."""
+    layout = Layout(tensor.occupied)
+    require_memory(tensor.team, layout.count, f"checking a {format_shape(tensor.shape)} tensor")
+    with nullcontext(threads) if threads else Threads(default_threads(tensor.team)) as working:
+        _used_rows(tensor, layout, working)
+        sums_of(tensor, loss, working)
 
 
 def survey(
@@ -58,6 +64,14 @@ def survey(
 
     An unsorted part is checked by entering it in a table. A caller that needs those passes its `regions` to keep them.
     """
+    used = _used_rows(tensor, layout, threads, regions)
+    return Survey(used, used | tensor.needs_every_row, *sums_of(tensor, loss, threads))
+
+
+def _used_rows(
+    tensor: DistributedTensor, layout: Layout, threads: Threads, regions: Sequence[Region] = ()
+) -> NDArray[np.bool_]:
+    """Check indices and duplicates, and mark the rows of the stack that this proc's nonzeros touch. Collective."""
     used = np.zeros(layout.count, bool)
     with tensor.team.together():
         for share in tensor.walked:
@@ -68,7 +82,7 @@ def survey(
         for block in tensor.blocks:
             for first, (start, stop) in zip(layout.shifts(0), block.box, strict=True):
                 used[first + start : first + stop] = True
-    return Survey(used, used | tensor.needs_every_row, *sums_of(tensor, loss, threads))
+    return used
 
 
 def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads, may_be_zeros: bool = False) -> Sums:

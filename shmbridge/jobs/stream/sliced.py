@@ -15,6 +15,10 @@ from shmbridge.tensor.labels.labels import default_names
 
 BATCH_BYTES = 32 << 20  # of a file's steps, read at once
 
+# An empty step takes time and memory too. A tensor is refused if it has more steps than both of these allow.
+FEW_STEPS = 1_000_000
+MOST_STEPS_PER_NONZERO = 100
+
 
 class Sliced(Feed):
     def __init__(
@@ -25,7 +29,13 @@ class Sliced(Feed):
         self.mode = tensor.team.on_first(lambda: self._all.mode_meant(mode))
         if len(tensor.shape) < 2:
             raise InputError("a stream needs a tensor of at least two modes")
-        self.count, has_labels = tensor.shape[self.mode], tensor.team.broadcast(bool(self._all[self.mode]))
+        self.count = tensor.shape[self.mode]
+        if not tensor.is_dense and self.count > max(FEW_STEPS, MOST_STEPS_PER_NONZERO * tensor.nnz):
+            raise InputError(
+                f"the stream would have {self.count:,} steps for {tensor.nnz:,} nonzeros, nearly all of them empty; "
+                "renumber the indices of that mode without gaps, or put them in wider bins"
+            )
+        has_labels = tensor.team.broadcast(bool(self._all[self.mode]))
         self.run = (
             secrets.token_hex() if has_labels else f"mode {self.mode} of {list(tensor.shape)}"
         )  # labels tell more

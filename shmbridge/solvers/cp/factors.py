@@ -12,7 +12,7 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array
-from shmbridge.limits import available_memory
+from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
 from shmbridge.parallel.resources import require_memory, spare_memory
@@ -67,7 +67,9 @@ class Factors:
             for rows in (layout.count // self.node.size, layout.longest // self.node.size, self.columns)
         )
         # Pages count as available until they are touched, so the total is judged against what there was at first.
-        self.reserved, self._available = 0.0, available_memory()
+        self.reserved = 0.0
+        self._available = available_memory()
+        self._mappable = available_address_space()
         self._model_bytes = 2 * sum(self.shape) * rank * 8 // self.team.size  # in stripes, then handed back
         self.reserve(self._model_bytes + ROW_LIST_BYTES * sum(window.lengths) + 2 * BUFFER_BYTES)
         if engine:
@@ -85,7 +87,7 @@ class Factors:
         """Collective, as are `allocate` and `zeros`."""
         self.reserved += size
         purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
-        require_memory(self.team, self.reserved, purpose, self._available)
+        require_memory(self.team, self.reserved, purpose, self._available, self._mappable)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
         """Zeros of this proc's own, on the factors' device."""

@@ -5,8 +5,10 @@ from dataclasses import replace
 from typing import cast
 
 from shmbridge.parallel.rank_groups import in_rank_groups
+from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
+from shmbridge.solvers.cp.factors import ROW_LIST_BYTES
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
@@ -14,6 +16,7 @@ from shmbridge.solvers.preparation.centring import Centring, as_dense
 from shmbridge.solvers.preparation.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.survey import check_contents
 from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.alignment import preparation_behind
 from shmbridge.tensor.models.cancelling import cancelling
 
@@ -28,6 +31,8 @@ class Prepared:
         tensor, missing, self._options = task.tensor, task.options.missing, (options := task.options)
         if options.center is not None:
             tensor, missing = as_dense(tensor, missing)
+        if options.scale is not None and not tensor.is_dense:
+            _require_room_for_model(tensor, options)
         tensor, self.mask = as_observed(tensor, missing, options.loss)
         if options.center is not None or options.scale is not None:
             check_contents(tensor)
@@ -70,6 +75,13 @@ class Prepared:
         options = self._options
         tensor = divided(tensor, self._scale, options.dtype) if self._scale else tensor
         return in_rank_groups(replace(tensor, keeps_empty_rows=bool(options.constraints)), options.rank_groups)
+
+
+def _require_room_for_model(tensor: DistributedTensor, options: Options) -> None:
+    """Refuse now what the solver would refuse only after scaling has filled memory for every index. Collective."""
+    entries = sum(length * rank for length, rank in zip(tensor.shape, options.ranks_within(tensor.shape), strict=True))
+    size = 2 * 8 * entries // tensor.team.size + ROW_LIST_BYTES * sum(tensor.occupied.lengths)  # it is held twice
+    require_memory(tensor.team, size, f"a model of a {format_shape(tensor.shape)} tensor")
 
 
 def _is_centred(guess: Striped, options: Options) -> bool:

@@ -12,7 +12,6 @@ from shmbridge.errors import InputError, NoRoomError
 from shmbridge.kernels.losses import FREE
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.cp.layout import Layout
 from shmbridge.solvers.fit import Outcome, Pause
 from shmbridge.solvers.method import Task
 from shmbridge.solvers.missing.masked import masked
@@ -21,7 +20,7 @@ from shmbridge.solvers.report import RankScore, Sweep
 from shmbridge.solvers.selection.account import Account, Accountant
 from shmbridge.solvers.selection.spare_components import SpareSigns, spare_signs
 from shmbridge.solvers.selection.starts import StartPool, merit
-from shmbridge.solvers.survey import survey
+from shmbridge.solvers.survey import check_contents
 from shmbridge.tensor import Mask, Model
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
 from shmbridge.tensor.models.agreement import component_scores
@@ -62,7 +61,7 @@ class RankSweep:
         """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
         options, threads = self._task.options, self._task.engine.threads
         training, testing = self._fold(TRAINING), self._fold(HELD_OUT)
-        survey(testing, Layout(testing.occupied), options.loss, threads)
+        check_contents(testing, options.loss, threads)
         accounts: list[Account] = []
         for rank in reversed(options.ranks):
             heir = self._winners[0].first(rank) if self._winners else None

@@ -172,10 +172,11 @@ class Stream:
         growth = []
         for mode, (catalogue, texts) in enumerate(zip(state.catalogues, news, strict=True)):
             length = catalogue.length + len(texts) if places[mode] is not None else max(catalogue.length, shape[mode])
-            if length > max(2**20, 2 * catalogue.length):
-                require_memory(Team(), 8 * length * self.options.rank * 3, f"a factor of {length:,} rows")
             # Elsewhere a row of zeros is right for an index that has had only zeros.
             needs_all = self.options.is_sampled and loss.bounds == FREE
+            if length > max(2**20, 2 * catalogue.length):
+                size = self.folding.bytes_per_fold([length]) if needs_all else 8 * length * self.options.rank * 3
+                require_memory(Team(), size, f"a factor of {length:,} rows")
             fresh = np.arange(catalogue.length, length if needs_all else 1)
             growth.append((length, texts, catalogue.unused(np.concatenate([fresh, *(part[mode] for part in parts)]))))
         cells = math.prod(length for length, *_ in growth)
