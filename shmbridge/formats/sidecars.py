@@ -20,6 +20,7 @@ from shmbridge.tensor.labels.labels import default_names, loosely
 log = logging.getLogger(__name__)
 
 _MISSING_MARK = "# shmbridge: the missing cells, counted from 1"
+_ZONE_FILE = "timezone.txt"
 _FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2|\.zst|\.xz)?", re.IGNORECASE)
 
 
@@ -58,7 +59,9 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
                 log.warning("%s has %d labels, so the mode ends with %d empty slices", path, len(lines), extra)
                 lengths[mode] = len(lines)
     with blaming(folder):
-        return Labels(tuple(lengths), {name: texts.get(mode) for mode, name in enumerate(names)}, base)
+        zone_file = Path(folder, _ZONE_FILE)
+        timezone = zone_file.read_text("utf-8-sig", "replace").strip() if zone_file.exists() else None
+        return Labels(tuple(lengths), {name: texts.get(mode) for mode, name in enumerate(names)}, base, timezone)
 
 
 def _read_lines(path: Path, name: str, length: int) -> list[str]:
@@ -79,10 +82,11 @@ def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     """The files that put `labels` beside `path`. Labels that are there already may be another file's, and must stay."""
     if (folder := _labels_folder(path)).exists():
         with suppress(InputError):
-            if read_labels(path, None, labels.shape, labels.base) == labels:
+            present = read_labels(path, None, labels.shape, labels.base)
+            if (present, present.timezone) == (labels, labels.timezone):
                 return {}
         raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
-    files = {}
+    files = {folder / _ZONE_FILE: f"{labels.timezone}\n".encode()} if labels.timezone else {}
     for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
         if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):
             raise InputError(f"a .map file cannot hold the label {broken!r:.80}; write an .npz file instead")

@@ -89,7 +89,12 @@ def _slices_with_entries(x: Tensor, mode: int) -> set[int]:
 
 def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) -> Labels:
     shape = (*labels.shape[:mode], length, *labels.shape[mode + 1 :])
-    return Labels(shape, labels.by_name() | {labels.names[mode]: texts}, base if labels.are_plain else labels.base)
+    return Labels(
+        shape,
+        labels.by_name() | {labels.names[mode]: texts},
+        base if labels.are_plain else labels.base,
+        labels.timezone,
+    )
 
 
 def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, Any]:
@@ -97,7 +102,7 @@ def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, 
     shape, named = (*x.shape[:mode], 1, *x.shape[mode:]), list(x.labels.by_name().items())
     named.insert(mode, (name, None))
     is_named = x.labels.names != default_names(len(x.shape)) and name not in x.labels.names
-    labels = Labels(shape, dict(named) if is_named else [texts for _, texts in named], x.labels.base)
+    labels = x.labels.with_texts(shape, dict(named) if is_named else [texts for _, texts in named])
     if isinstance(asked, Missing):
         cells = np.insert(asked.cells.reshape(len(x.shape), -1), mode, 0, axis=0)
         boxes = np.insert(asked.boxes.reshape(-1, len(x.shape), 2), mode, (0, 1), axis=1)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.boxes.tiling import holders
-from shmbridge.tensor.labels.labels import Labels, column_names, find_name, unpadded
+from shmbridge.tensor.labels.labels import Labels, unpadded
 from shmbridge.tensor.part import DensePart, Part
 
 _CHUNK = 1 << 16
@@ -47,23 +47,18 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
     return values if values.ndim else float(values)
 
 
-def cells_named(labels: Labels, cells: Any, by_name: Mapping[str, Any]) -> Coords:
-    """`cells` has indices or texts for each mode in turn, or is a table. There and `by_name`, all are labels.
+def cells_in_turn(labels: Labels, cells: Any) -> Coords:
+    """Return the cells, given indices or texts for each mode in turn. A new label gets the length of its mode."""
+    given = [unpadded(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
+    are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
+    key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
+    return checked_cells(tuple(key), tuple(map(sum, zip(labels.shape, chain(are_texts, repeat(0)), strict=False))))
 
-    A label that is new gets the length of its mode.
-    """
-    if isinstance(cells, Mapping) or hasattr(cells, "columns"):
-        columns = column_names(cells)
-        by_name = {name: cells[columns[find_name(name, map(str, columns), "column")]] for name in labels.names}
-    elif cells is not None:
-        given = [unpadded(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
-        are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
-        key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
-        return checked_cells(tuple(key), tuple(map(sum, zip(labels.shape, chain(are_texts, repeat(0)), strict=False))))
-    indices = {(mode := labels.mode(name)): labels.indices(mode, wanted) for name, wanted in by_name.items()}
-    if absent := [name for mode, name in enumerate(labels.names) if mode not in indices]:
-        raise BadIndexError(f"expected labels for every mode, found none for {absent[0]}")
-    return checked_cells(tuple(indices[mode] for mode in range(len(labels))), tuple(n + 1 for n in labels.shape))
+
+def cells_named(labels: Labels, by_name: Mapping[str, Any]) -> Coords:
+    """Return the cells, given labels under each mode's name. A new label gets the length of its mode."""
+    indices = (labels.indices(mode, by_name[name]) for mode, name in enumerate(labels.names))
+    return checked_cells(tuple(indices), tuple(length + 1 for length in labels.shape))
 
 
 def values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:

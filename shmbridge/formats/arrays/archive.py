@@ -28,7 +28,7 @@ MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
 # How the names of the arrays begin whose layout each version brought. A file gets the lowest version that it needs.
 _SINCE_VERSION = {
     2: ("packed_labels_", "missing_cells", "variance_", "core", "nan_is", "offsets"),
-    3: ("stream_state",),
+    3: ("stream_state", "timezone"),
 }
 
 
@@ -131,6 +131,8 @@ def _label_members(labels: Labels) -> dict[str, Any]:
     members: dict[str, Any] = {"index_base": labels.base} if labels.base else {}
     if not labels.are_plain:
         members["mode_names"] = labels.names
+    if labels.timezone:
+        members["timezone"] = labels.timezone
     for mode, texts in enumerate(labels):
         lengths = list(map(len, texts or ()))
         if len(lengths) * max(lengths, default=0) > 4 * sum(lengths) + MOST_PADDING:  # numpy pads all to the longest
@@ -144,7 +146,8 @@ def _label_members(labels: Labels) -> dict[str, Any]:
 def labels_in(members: Mapping[str, Any], shape: Shape) -> Labels:
     names = members["mode_names"].tolist() if "mode_names" in members else default_names(len(shape))
     texts = (_texts(members, mode) for mode in range(len(names)))
-    return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)))
+    timezone = str(members["timezone"]) if "timezone" in members else None
+    return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)), timezone)
 
 
 def _texts(members: Mapping[str, Any], mode: int) -> Any:

@@ -1,42 +1,49 @@
-"""The file that lists unknown cells and boxes by their labels or indices."""
+"""The file or the table that lists unknown cells and boxes by their labels or indices."""
 
 import logging
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.missing.times import ALL, TO, all_ends, ends_of, in_bins
+from shmbridge.formats.tables.frames import Frame, as_arrow
+from shmbridge.formats.tables.keys import plain, texts_of
 from shmbridge.formats.tables.layout import layout_by_names
+from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_strangers
+from shmbridge.formats.tables.times import is_text
 from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import WORD, split_preamble
 from shmbridge.tensor import Box, Labels, Missing
-from shmbridge.tensor.labels.labels import loosely
 
 log = logging.getLogger(__name__)
 
-Row = tuple[int, dict[str, str]]  # a line's number, and its fields by the modes' names
+_TABLE = "the table of missing cells"
+
 FullLabels = Mapping[tuple[str, str], str]  # by a mode's name and the label's first word
 
 
 class Listing(NamedTuple):
-    """What a file says. Its fields are labels, or else indices that count from `base`."""
+    """What a file or a table says. Its fields are labels, or else indices that count from `base`."""
 
-    path: PathLike
-    rows: list[Row]
+    path: PathLike | None  # None for a table in memory
+    numbers: Sequence[int]  # of its lines or rows
+    fields: dict[str, list[str]]  # by a mode's name
     base: int | None = None
 
     def full_labels(self, labels: Labels) -> dict[tuple[str, str], str]:
         """Return the label for each mode's name and field that gives only the label's first word."""
-        fields = {field for _, row in self.rows for field in row.items()} if self.base is None else set()
         found = {}
-        for name, text in fields:
+        for name, fields in self.fields.items() if self.base is None else ():
             mode = labels.mode(name)
-            label = labels.in_full(mode, text)
-            if label != text and text != "*":
-                found[name, text] = label
+            for text in set(fields) - {ALL}:
+                label = labels.in_full(mode, text)
+                if label != text:
+                    found[name, text] = label
         return found
 
     def missing(self, labels: Labels, full_labels: FullLabels | None = None) -> Missing:
@@ -45,42 +52,107 @@ class Listing(NamedTuple):
         A later round gives the `full_labels` of the first. Its rows may name what the tensor does not have, so no
         other first word finds a label.
         """
-        by_index = self.base is not None and Labels(labels.shape, dict.fromkeys(labels.names), self.base)
-        with blaming(self.path):
-            return _from_rows(self.rows, by_index or labels, full_labels)
+        if self.base is not None:
+            labels = Labels(labels.shape, dict.fromkeys(labels.names), self.base)
+        ranges = np.tile(np.array(Box.whole(labels.shape)), (len(self.numbers), 1, 1))
+        with blaming(self.path or _TABLE):
+            for name, fields in self.fields.items():
+                mode = labels.mode(name)
+                ranges[:, mode] = np.reshape(self._spans(labels, mode, fields, full_labels), (-1, 2))
+        is_cell = (np.diff(ranges) == 1).all(axis=(1, 2))
+        is_here = (np.diff(ranges) > 0).all(axis=(1, 2))
+        if not is_here.all():
+            outside = np.count_nonzero(~is_here)
+            log.info("%d of the %d rows of missing cells are outside this round's tensor", outside, len(ranges))
+        return Missing(ranges[is_cell, :, 0].T, ranges[is_here & ~is_cell])
+
+    def _spans(
+        self, labels: Labels, mode: int, fields: list[str], full_labels: FullLabels | None
+    ) -> list[tuple[int, int]]:
+        ends = all_ends(fields)
+        respelled = {end: new for end, new in zip(ends, labels.respelled(mode, ends), strict=True) if new != end}
+        spans = {}
+        for number, field in zip(self.numbers, fields, strict=True):
+            if field not in spans:
+                text = TO.join(respelled.get(end, end) for end in ends_of(field)) if respelled else field
+                try:
+                    spans[field] = _span(labels, mode, text, full_labels)
+                except InputError as error:
+                    raise InputError(f"{'line' if self.path else 'row'} {number}: {error}") from None
+        return [spans[field] for field in fields]
 
 
 def read_listing(path: PathLike, labels: Labels) -> Listing:
     with blaming(path):
-        rows, base = _read(path, labels)
-        if not rows:
+        listing = _read(path, labels)
+        if not listing.numbers:
             raise InputError("it lists no cells")
-    return Listing(path, rows, base)
+    return listing
 
 
-def _read(path: PathLike, labels: Labels) -> tuple[list[Row], int | None]:
-    layout = layout_by_names(data := whole(path), labels.names)
-    if set(map(loosely, labels.names)).isdisjoint(map(loosely, layout.names)):
-        return _from_indices(data, labels)
-    named = {place: name for place, name in enumerate(layout.names) if name}
-    modes = {place: labels.mode(name) for place, name in named.items()}
-    has_hashes = 0 in modes and any(text.startswith("#") for text in labels[modes[0]] or ())
-    rows = [
-        (number, fields)
-        for number, fields in layout.rows()
-        if not fields[0].startswith("#")
-        or (has_hashes and (fields[0][1:2].strip() or labels.find(modes[0], fields[0]) is not None))
-    ]
-    for number, fields in rows:
-        if len(fields) <= max(modes) or any(field for place, field in enumerate(fields) if place not in modes):
-            raise InputError(f"line {number}: expected a field for each name {layout.example}, found {fields}")
-    return [(number, {labels.names[m]: fields[place] for place, m in modes.items()}) for number, fields in rows], None
+def listing_of(table: Any, labels: Labels) -> Listing:
+    """Return what a pandas, Polars or Arrow table lists. Its fields mean what they would in a file."""
+    frame, fields = Frame(table), {}
+    with blaming(_TABLE):
+        columns = _columns(labels, frame.names)
+        if not columns:
+            raise InputError(f"expected {_a_header(labels)}")
+        for mode, (place, bin) in columns.items():
+            column = plain(as_arrow(frame.names[place], frame[place]))
+            if bin and not is_text(column):
+                fields[mode] = bin_labels(column, mode, bin, labels.timezone).tolist()
+            else:
+                fields[mode] = texts_of(column, mode)
+                fields[mode] = in_bins(fields[mode], mode, bin, labels.timezone) if bin else fields[mode]
+        lengths = set(map(len, fields.values()))
+        if len(lengths) > 1:
+            raise InputError("the columns differ in length")
+    return Listing(None, range(lengths.pop()), fields)
 
 
-def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
-    """Rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
+def _columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
+    """Return the modes' columns. Others are passed over, unless a mode lacks one and would be taken whole."""
+    columns = mode_columns(labels, names)
+    if len(columns) < len(labels):
+        try:
+            refuse_strangers(labels, names, columns)
+        except InputError as error:
+            raise InputError(f"{error}; other columns are passed over only if every mode has one") from None
+    return columns
+
+
+def _read(path: PathLike, labels: Labels) -> Listing:
+    data = whole(path)
+    layout = layout_by_names(data, {*labels.names, *(name.rpartition(":")[0] or name for name in labels.names)})
+    if not mode_columns(labels, layout.names):
+        return _from_indices(path, data, labels)
+    columns = _columns(labels, layout.names)
+    first_mode = next((labels.mode(name) for name, column in columns.items() if column.place == 0), None)
+    rows = {number: fields for number, fields in layout.rows() if not _is_comment(fields[0], labels, first_mode)}
+    width = 1 + max(column.place for column in columns.values())
+    for number, row in rows.items():
+        if len(row) < width or any(field and not name for field, name in zip_longest(row, layout.names)):
+            raise InputError(f"line {number}: expected a field for each name {layout.example}, found {row}")
+    fields = {}
+    for mode, (place, bin) in columns.items():
+        typed = [row[place] for row in rows.values()]
+        fields[mode] = in_bins(typed, mode, bin, labels.timezone) if bin else typed
+    return Listing(path, list(rows), fields)
+
+
+def _is_comment(field: str, labels: Labels, mode: int | None) -> bool:
+    """Tell by a row's first field, which belongs to `mode`. That mode's labels may begin with # too."""
+    if not field.startswith("#"):
+        return False
+    if mode is None or not any(text.startswith("#") for text in labels[mode] or ()):
+        return True
+    return not field[1:2].strip() and labels.find(mode, field) is None
+
+
+def _from_indices(path: PathLike, data: bytes, labels: Labels) -> Listing:
+    """Read rows of indices, counted as the input counts them. They may end with a value, as a tensor's entries do."""
     order = len(labels)
-    rows: list[Row] = []
+    rows: dict[int, list[str]] = {}
     block, base = Block(data, 1), None
     if order > 1:  # or its first index would pass for ParTI's number of modes
         preamble, blocks = split_preamble(iter([Block(re.sub(rb"\r\n?", b"\n", data), 1)]))
@@ -95,8 +167,9 @@ def _from_indices(data: bytes, labels: Labels) -> tuple[list[Row], int]:
                 raise InputError(f"line {number}: expected {order} indices, or {_a_header(labels)}")
             if not rows:
                 _refuse_doubtful(number, line, heading, len(fields), labels)
-            rows.append((number, dict(zip(labels.names, fields, strict=False))))
-    return rows, labels.base if base is None else base
+            rows[number] = fields
+    by_mode = {name: [row[mode] for row in rows.values()] for mode, name in enumerate(labels.names)}
+    return Listing(path, list(rows), by_mode, labels.base if base is None else base)
 
 
 def _refuse_doubtful(number: int, line: str, heading: list[str], width: int, labels: Labels) -> None:
@@ -117,31 +190,14 @@ def _a_header(labels: Labels) -> str:
     return f"a header that names some of {', '.join(labels.names)}"
 
 
-def _from_rows(rows: list[Row], labels: Labels, full_labels: FullLabels | None) -> Missing:
-    ranges = np.tile(np.array(Box.whole(labels.shape)), (len(rows), 1, 1))
-    for name in rows[0][1]:
-        mode, spans = labels.mode(name), dict[str, tuple[int, int]]()
-        for number, fields in rows:
-            if fields[name] not in spans:
-                try:
-                    spans[fields[name]] = _span(labels, mode, fields[name], full_labels)
-                except InputError as error:
-                    raise InputError(f"line {number}: {error}") from None
-        ranges[:, mode] = [spans[fields[name]] for _, fields in rows]
-    is_cell, is_here = (np.diff(ranges) == 1).all(axis=(1, 2)), (np.diff(ranges) > 0).all(axis=(1, 2))
-    if not is_here.all():
-        log.info("%d of the %d rows of missing cells are outside this round's tensor", (~is_here).sum(), len(rows))
-    return Missing(ranges[is_cell, :, 0].T, ranges[is_here & ~is_cell])
-
-
 def _span(labels: Labels, mode: int, text: str, full_labels: FullLabels | None) -> tuple[int, int]:
     partly = full_labels is not None
     if full_labels and not labels.is_date(mode, text):
         text = full_labels.get((labels.names[mode], text), text)
     if labels.find(mode, text) is None:
-        if text == "*":
+        if text == ALL:
             return 0, labels.shape[mode]
-        first, dots, last = map(str.strip, text.partition(".."))
+        first, dots, last = map(str.strip, text.partition(TO))
         if dots:
             start, stop = labels.span(mode, first or None, last or None, may_be_empty=partly)
             if start < stop:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.missing.listing import read_listing
+from shmbridge.formats.missing.listing import Listing, listing_of, read_listing
+from shmbridge.formats.tables.frames import is_table
 from shmbridge.tensor import Box, Labels, Missing, SparseTensor
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.alignment import moved, with_labels_kept
@@ -18,10 +19,17 @@ def is_file(given: Any) -> bool:
     return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
 
 
-def as_missing(given: Any, labels: Labels) -> Missing:
-    """From a word, a file, a box, a sparse tensor's cells, or a boolean array that is true at unknown cells."""
+def _as_listing(given: Any, labels: Labels) -> Listing | None:
     if is_file(given):
-        given = read_listing(given, labels).missing(labels)
+        return read_listing(given, labels)
+    return listing_of(given, labels) if is_table(given) else None
+
+
+def as_missing(given: Any, labels: Labels) -> Missing:
+    """Take a word, a file, a table, a box, a sparse tensor's cells, or an array that is true at unknown cells."""
+    listing = _as_listing(given, labels)
+    if listing:
+        given = listing.missing(labels)
     elif isinstance(given, str):
         given = _WORDS[given]
     elif isinstance(given, Box):
@@ -31,7 +39,7 @@ def as_missing(given: Any, labels: Labels) -> Missing:
     elif isinstance(given, np.ndarray) and given.dtype == bool and given.shape == labels.shape:
         given = Missing(np.nonzero(given))
     if not isinstance(given, Missing):
-        kinds = f"'unlisted', 'nan', a file, a Missing, a Box or a {format_shape(labels.shape)} boolean array"
+        kinds = f"'unlisted', 'nan', a file, a table, a Missing, a Box or a {format_shape(labels.shape)} boolean array"
         raise InputError(f"missing must be {kinds}, found {type(given).__name__}")
     given.check(labels.shape)
     return given
@@ -54,7 +62,7 @@ class CarriedMissing:
     """Cells given once follow their labels, and come back with them. A file's ranges also take in new labels."""
 
     def __init__(self, given: Any, labels: Labels) -> None:
-        self._listing = read_listing(given, labels) if is_file(given) else None
+        self._listing = _as_listing(given, labels)
         self._first = as_setting(self._listing.missing(labels) if self._listing else given, labels)
         self._first_labels = self._last_labels = labels
         self._full_labels = self._listing.full_labels(labels) if self._listing else {}
@@ -62,7 +70,9 @@ class CarriedMissing:
     def read_again(self, labels: Labels) -> None:
         """If the file has changed, it now speaks of this tensor, and may name labels that have gone."""
         labels = with_labels_kept(labels, self._last_labels)
-        if self._listing and (listing := read_listing(self._listing.path, labels)) != self._listing:
+        assert self._listing and self._listing.path
+        listing = read_listing(self._listing.path, labels)
+        if listing != self._listing:
             full_labels = self._full_labels if listing.base is None else None
             self._first = as_setting(listing.missing(labels, full_labels), labels)
             self._listing, self._first_labels = listing, labels

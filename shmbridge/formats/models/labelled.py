@@ -9,6 +9,7 @@ import numpy as np
 from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
 from shmbridge.tensor import Fitted, Labels
+from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.labels import as_text
 
 _ISO = re.compile(r"\d{4}-\d\d(-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?)?)?")
@@ -26,9 +27,12 @@ def typed(labels: Labels, mode: int) -> np.ndarray[Any, Any]:
             )
             if np.isfinite(numbers).all() and list(written) == list(map(as_text, numbers.tolist())):
                 return numbers
+    clocks = [text.removesuffix(dates.offset(text)) if " " in text else text for text in texts]
+    if all(map(str.__ne__, clocks, texts)):  # in bins, only the times that the clock shows twice have offsets
+        clocks = list(texts)
     with suppress(ValueError):
-        if all(map(_ISO.fullmatch, texts)):
-            return np.array(texts, "M8[us]")
+        if all(map(_ISO.fullmatch, clocks)):
+            return np.array(clocks, "M8[us]")
     return np.array(texts, object)
 
 

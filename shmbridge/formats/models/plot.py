@@ -67,17 +67,21 @@ def figure_of(model: Fitted, unit: str | None, overlay: bool) -> Any:
     family = family_of(model)
     titles = family.column_titles(model := family.standard(model))
     charts = (_progress(model, unit) if unit and model.history else []) + family.charts(model)
-    if (scores := model.scores) is not None:
-        line, name = {"": (range(len(scores)), scores.tolist())}, model.labels.names[model.report["scored_mode"]]
-        charts.append(Chart("how surprising each was", short(name), "score", line))
+    scores = model.scores
+    panels = len(charts) + (scores is not None)
     by_slice, modes = family.by_slice(model), [ModeAxis(model, mode) for mode in range(len(model.shape))]
     rows = ([_OVERLAY_INCHES] if overlay else [_ROW_INCHES] * len(titles)) + [_ROW_INCHES] * len(by_slice)
-    heights = [_TOP_INCHES] * bool(charts) + [0.3 + sum(rows)]
+    heights = [_TOP_INCHES] * bool(panels) + [0.3 + sum(rows)]
     with _styled():
         figure = _figure_type()((_COLUMN_INCHES * max(len(modes), 2), sum(heights)), dpi=110, layout="constrained")
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
-        for axes, chart in zip(top[0].subplots(1, len(charts), squeeze=False).flat if top else (), charts, strict=True):
+        above = top[0].subplots(1, panels, squeeze=False)[0] if top else ()
+        for axes, chart in zip(above, charts, strict=False):
             _draw_chart(axes, chart)
+        if scores is not None:
+            modes[model.report["scored_mode"]].draw_slices(above[-1], scores)
+            name = short(model.labels.names[model.report["scored_mode"]])
+            above[-1].set_title(f"how surprising each {name} was", fontweight="bold")
         grid = bottom.subplots(len(rows), len(modes), squeeze=False, height_ratios=rows)
         for axes, name in zip(grid[0], model.labels.names, strict=True):
             axes.set_title(short(name), fontweight="bold")

@@ -1,61 +1,147 @@
 """Bins of times, as in ``date:day``. Some repeat, such as the hour, and others run on."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-
-Numbers = NDArray[np.int64]
+from shmbridge.formats.tables.times import DAY, Numbers, Times, clocks_at, instants_at, possible_times
+from shmbridge.tensor.labels import dates
+from shmbridge.tensor.labels.labels import loosely
 
 MOST_BINS = 1_000_000
-DAY = 86_400  # seconds
+NO_BIN = np.iinfo(np.int64).min  # the number for a row without a time
 SPELLINGS = "minute, hour or weekday, which repeat; day, week, month, year, or a length such as 15min or 6h"
 
 
-class Bin(NamedTuple):
-    number: Callable[[Numbers], Numbers]  # from the clock's seconds since 1970
-    start: Callable[[Numbers], NDArray[np.datetime64]] | None  # of each bin, in the unit of its label, if they run on
-    cycle: tuple[str, ...] = ()
-    needs_day: bool = True
+class Bin:
+    """A way to put times in bins. Each bin has a number, and these rise with the bins' order."""
 
-    def labels(self, first: int, last: int) -> tuple[int, list[str]]:
-        """Of every bin that belongs with these, and the number of the first."""
-        if not self.start:
-            return 0, list(self.cycle)
-        if last - first >= MOST_BINS:
-            ends = " to ".join(np.datetime_as_string(self.start(np.array([first, last]))))
+    runs_on = True
+    splits_days = False
+
+    def numbers(self, column: Any, zone: str | None) -> Numbers:
+        """Return the bin of each time in an Arrow column, by the clock of `zone`."""
+        ways = possible_times(column, zone, needs_day=self.runs_on or not self.splits_days)
+        first, *others = (np.where(way.are_given, self._holding(way, zone), NO_BIN) for way in ways)
+        for other in others:
+            if (other != first).any():
+                raise InputError(dates.in_doubt(column[int((other != first).argmax())].as_py()))
+        return first
+
+    def spanning(self, first: int, last: int, zone: str | None) -> Numbers:
+        """Return the numbers of a mode's bins, given the first and the last that hold a time."""
+        raise NotImplementedError
+
+    def labels(self, numbers: Numbers, zone: str | None) -> list[str]:
+        raise NotImplementedError
+
+    def _holding(self, times: Times, zone: str | None) -> Numbers:
+        raise NotImplementedError
+
+    def _require_few(self, count: int, first: int, last: int, zone: str | None) -> None:
+        if count > MOST_BINS:
+            ends = " to ".join(self.labels(np.array([first, last]), zone))
             raise InputError(f"its times run from {ends}, which is over {MOST_BINS:,} bins; take wider ones")
-        return first, [text.replace("T", " ") for text in np.datetime_as_string(self.start(np.arange(first, last + 1)))]
 
 
-def _repeating(seconds: int, labels: Any, shift: int = 0) -> Bin:
-    cycle = tuple(map(str, labels))
-    return Bin(lambda times: (times // seconds + shift) % len(cycle), None, cycle, seconds >= DAY)
+class Cycle(Bin):
+    """Bins that repeat. A mode has all of them."""
+
+    runs_on = False
+
+    def __init__(self, seconds: int, names: Iterable[object], first: int = 0) -> None:
+        """Each bin lasts so many `seconds`, and 1970 began in the bin `first`."""
+        self._seconds = seconds
+        self._names = list(map(str, names))
+        self._first = first
+        self.splits_days = seconds < DAY
+
+    def spanning(self, first: int, last: int, zone: str | None) -> Numbers:
+        return np.arange(len(self._names))
+
+    def labels(self, numbers: Numbers, zone: str | None) -> list[str]:
+        return [self._names[number] for number in numbers]
+
+    def _holding(self, times: Times, zone: str | None) -> Numbers:
+        return (times.clocks // self._seconds + self._first) % len(self._names)
 
 
-def _by_calendar(unit: str) -> Bin:
-    return Bin(lambda times: times.astype("M8[s]").astype(f"M8[{unit}]").astype(int), lambda n: n.astype(f"M8[{unit}]"))
+@dataclass
+class Calendar(Bin):
+    """Days, weeks, months or years, numbered from 1970."""
+
+    unit: str  # numpy's
+    days_early: int = 0  # by which a bin begins before numpy's does
+
+    def spanning(self, first: int, last: int, zone: str | None) -> Numbers:
+        self._require_few(last - first + 1, first, last, zone)
+        return np.arange(first, last + 1)
+
+    def labels(self, numbers: Numbers, zone: str | None) -> list[str]:
+        starts = numbers.astype(f"M8[{self.unit}]")
+        if self.days_early:
+            starts = starts - np.timedelta64(self.days_early, "D")
+        return list(np.datetime_as_string(starts).tolist())
+
+    def _holding(self, times: Times, zone: str | None) -> Numbers:
+        days = times.clocks // DAY + self.days_early
+        return days.astype("M8[D]").astype(f"M8[{self.unit}]").astype(np.int64)
+
+
+@dataclass
+class Length(Bin):
+    """Bins that begin whenever the clock shows a multiple of `seconds`. Each is numbered by that instant.
+
+    So the hour that a zone repeats in autumn has bins of its own, and the hour that it skips in spring has none.
+    """
+
+    seconds: int
+    splits_days = True
+
+    def spanning(self, first: int, last: int, zone: str | None) -> Numbers:
+        self._require_few((last - first) // self.seconds + 1, first, last, zone)
+        if not zone:
+            return np.arange(first, last + 1, self.seconds)
+        # No clock is a day away from UTC.
+        clocks = np.arange((first - DAY) // self.seconds * self.seconds, last + DAY, self.seconds)
+        starts = np.union1d(*instants_at(clocks, zone))
+        return starts[(first <= starts) & (starts <= last)]
+
+    def labels(self, numbers: Numbers, zone: str | None) -> list[str]:
+        """Return the bins' starts. One that the clock shows twice has its offset from UTC."""
+        clocks = clocks_at(numbers, zone) if zone else numbers
+        texts = [text.replace("T", " ") for text in np.datetime_as_string(clocks.astype("M8[s]")).tolist()]
+        if zone:
+            first, last = instants_at(clocks, zone)
+            for place in np.flatnonzero(first != last):
+                texts[place] += dates.offset_in_iso(int(clocks[place] - numbers[place]))
+        return texts
+
+    def _holding(self, times: Times, zone: str | None) -> Numbers:
+        starts = times.clocks // self.seconds * self.seconds
+        if not zone:
+            return starts
+        first, last = instants_at(starts, zone)
+        return np.where(times.instants < last, first, last)
 
 
 _NAMED = {
-    "minute": _repeating(60, range(60)),
-    "hour": _repeating(3600, range(24)),
-    "weekday": _repeating(DAY, ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], 3),  # 1970 began on a Thursday
-    "day": Bin(lambda times: times // DAY, lambda numbers: numbers.astype("M8[D]")),
-    "week": Bin(lambda times: (times // DAY + 3) // 7, lambda numbers: (7 * numbers - 3).astype("M8[D]")),
-    "month": _by_calendar("M"),
-    "year": _by_calendar("Y"),
+    "minute": Cycle(60, range(60)),
+    "hour": Cycle(3600, range(24)),
+    "weekday": Cycle(DAY, ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"], first=3),  # 1970 began on a Thursday
+    "day": Calendar("D"),
+    "week": Calendar("W", days_early=3),
+    "month": Calendar("M"),
+    "year": Calendar("Y"),
 }
 
 
-def bin_named(name: str) -> Bin:
-    if length := re.fullmatch(r"([1-9]\d{0,5}) ?(min|h)", name := name.strip().lower()):
-        seconds = int(length[1]) * (60 if length[2] == "min" else 3600)
-        return Bin(lambda times: times // seconds, lambda numbers: (numbers * seconds).astype("M8[s]"))
-    if name not in _NAMED:
-        raise InputError(f"a bin of times is {SPELLINGS}; found {name!r:.40}")
-    return _NAMED[name]
+def bin_named(name: str) -> Bin | None:
+    length = re.fullmatch(r"([1-9]\d{0,5}) ?(min|h)", loosely(name))
+    if length:
+        return Length(int(length[1]) * (60 if length[2] == "min" else 3600))
+    return _NAMED.get(loosely(name))

@@ -12,8 +12,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.libraries import OnDemand, pa, parquet
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
+from shmbridge.formats.tables.asked import Asked, places_of
 from shmbridge.formats.tables.folders import MAGIC, SUFFIXES, holds_parquet, parquet_files
-from shmbridge.formats.tables.keys import Asked, places_of
 from shmbridge.formats.tables.table import as_values
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.formats.tables.keys import Asked, places_of
+from shmbridge.formats.tables.asked import Asked, places_of
 from shmbridge.formats.tables.layout import NO_VALUE, Layout, body_from, layout_by_names
 from shmbridge.formats.tables.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.tally import Tally

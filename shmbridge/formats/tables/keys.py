@@ -1,10 +1,10 @@
-"""A table's key columns: which they are, and each one's labels as it is read a batch at a time."""
+"""A table's key columns, and each one's labels as it is read a batch at a time."""
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,9 @@ from shmbridge.errors import InputError, spelled
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables import times
-from shmbridge.formats.tables.bins import Bin, bin_named
-from shmbridge.formats.tables.totals import Column, NeedsAllRowsError
-from shmbridge.tensor.boxes.box import checked_order
-from shmbridge.tensor.labels.labels import as_text, checked_texts, composed, find_name, loosely, without_midnights
+from shmbridge.formats.tables.bins import NO_BIN, Bin
+from shmbridge.formats.tables.totals import Column
+from shmbridge.tensor.labels.labels import as_text, checked_texts, composed, without_midnights
 from shmbridge.tensor.labels.order import Texts, naturally_sorted
 
 log = logging.getLogger(__name__)
@@ -24,105 +23,80 @@ log = logging.getLogger(__name__)
 MANY_TIMES = 100  # labels, from which a bin is suggested
 _INSTANT = re.compile(r".{6,}[ T]\d\d?:(\d\d).*|(1\d{9}|[7-9]\d{8})(\d{3})*")  # a date with its minutes, or a Unix time
 
-
-class Asked(NamedTuple):
-    """The columns to make a tensor of."""
-
-    modes: list[str]
-    value: str | None
-    timezone: str | None
-
-    @classmethod
-    def of(cls, modes: Iterable[str | int] | None, value: str | int | None, timezone: str | None) -> "Asked":
-        if modes is None:
-            raise InputError("this is a table: name the columns that make the modes, as in `modes='a,b,c'`")
-        names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
-        checked_order(len(names))
-        return cls(names, None if value is None else str(value), timezone)
-
-    def keys(self, names: Sequence[str], shown: Sequence[str] | None = None) -> tuple[list["Key"], int | None]:
-        """In a table with these columns, and the value's place. The modes are named as `shown`, if that is given."""
-        keys = []
-        for mode in self.modes:
-            column, _, width = mode.rpartition(":")
-            is_binned = loosely(mode) not in map(loosely, names) and loosely(column) in map(loosely, names) and column
-            name = (shown or names)[place := find_name(column if is_binned else mode, names, "column")]
-            name += f":{loosely(width)}" * bool(is_binned)
-            keys.append(Key(place, name, bin_named(width) if is_binned else None, self.timezone))
-        value = None if self.value is None else find_name(self.value, names, "column")
-        if len(set(found := [key.name for key in keys])) < len(keys) or any(key.place == value for key in keys):
-            found += [] if value is None else [(shown or names)[value]]
-            raise InputError(f"a column can be only one mode, or the value; found {found}")
-        if self.timezone is not None:
-            if not any(key.bin for key in keys):
-                raise InputError("`timezone` applies to times in bins, such as date:day, and no mode has one")
-            times.check_zone(self.timezone)
-        return keys, value
+Codes = NDArray[np.int32]
 
 
 class Key:
-    """One mode. Each distinct value gets a code when it is first seen, and a label at the end."""
+    """One mode, made of the column at `place`. Rows get codes as they come, and the codes get labels at the end."""
 
-    def __init__(self, place: int, name: str, bin: Bin | None, zone: str | None) -> None:
-        self.place, self.name, self.bin, self._zone = place, name, bin, zone
-        self._known: Any = None
-        self._is_ordered = self._is_binned_last = False
+    timezone: str | None = None  # that was asked for
+
+    def __init__(self, place: int, name: str) -> None:
+        self.place = place
+        self.name = name
 
     def __len__(self) -> int:
-        return len(self._known)
+        """Return a bound on the codes so far."""
+        raise NotImplementedError
 
-    def codes(self, column: Any) -> tuple[NDArray[np.int32], NDArray[np.int8] | None]:
-        """Of the next rows, and for text how much each sounds like a total."""
-        column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-        if self._known is None:
-            self._is_ordered = getattr(column.type, "ordered", False)
-        distinct, places = self._encoded(self._binned(column) if self.bin else column)
-        known = distinct[:0] if self._known is None else self._known
-        self._known, codes = _united([known, distinct])
-        is_text = not self.bin and "string" in str(distinct.type)
-        sounds = (
-            Column(np.arange(len(distinct)), distinct.cast(pa.string()).fill_null("")).sounds() if is_text else None
-        )
-        return codes[len(known) :][places], sounds[places] if sounds is not None and sounds.any() else None
+    def codes(self, column: Any) -> tuple[Codes, NDArray[np.int8] | None]:
+        """Return the codes of the next rows, and for text how much each sounds like a total."""
+        raise NotImplementedError
 
-    def column(self, codes: NDArray[np.int32], team: Procs | None) -> Column:
-        """Once every row has been seen. With a `team`, the labels are those of all procs' rows."""
-        known = self._known
-        if team:
-            if team.any(self._is_binned_last):
-                raise NeedsAllRowsError
-            theirs, first = team.gather(known), sum(team.gather_all(len(known))[: team.proc])
-            known, united = team.on_first(lambda: _united(theirs))
-            codes = united[first:][codes]
-        with self._blamed():
-            places, texts = self._bins_of(known) if self.bin else _texts_of(known)
-        return Column(places.astype(np.int32)[codes], texts)
+    def column(self, codes: Codes, team: Procs | None) -> Column:
+        """Turn codes into texts, once every row has been seen. With a `team`, the texts are those of all procs."""
+        raise NotImplementedError
 
     def labels(self, texts: list[str], uses: NDArray[Any]) -> Texts:
-        """In their order, from how many rows have each of the `texts`."""
-        used = np.flatnonzero(uses).tolist()
-        if self.bin:
-            return tuple(texts[used[0] : used[-1] + 1] if self.bin.start else texts)
-        labels = checked_texts(texts[code] for code in used)
-        instants = [_INSTANT.fullmatch(label) for label in labels[:: len(labels) // MANY_TIMES + 1]]
-        if len(labels) >= MANY_TIMES and all(instants):
-            are_hours = all(instant and instant[1] == "00" for instant in instants)
-            if not are_hours or 2 * len(labels) > uses.sum():
-                hint = spelled("modes", f"{self.name}:day,{self.name}:hour")
-                log.warning(
-                    "the column %r has %s different times; put them in bins, as in %s",
-                    self.name,
-                    f"{len(labels):,}",
-                    hint,
-                )
+        """Return the mode's labels in their order, given how many rows have each of the `texts`."""
+        raise NotImplementedError
+
+
+class LabelKey(Key):
+    """A mode with a label for each distinct value."""
+
+    def __init__(self, place: int, name: str) -> None:
+        super().__init__(place, name)
+        self._known = _Distinct(pa.null())
+        self._is_ordered = False
+
+    def __len__(self) -> int:
+        return len(self._known.values)
+
+    def codes(self, column: Any) -> tuple[Codes, NDArray[np.int8] | None]:
+        self._is_ordered = getattr(column.type, "ordered", False)
+        distinct, places = self._encoded(_in_one_piece(column))
+        codes = self._known.codes(distinct)[places]
+        if "string" not in str(distinct.type):
+            return codes, None
+        sounds = Column(np.arange(len(distinct)), distinct.cast(pa.string()).fill_null("")).sounds()
+        return codes, sounds[places] if sounds.any() else None
+
+    def column(self, codes: Codes, team: Procs | None) -> Column:
+        values, own = self._known.among(team)
+        places, texts = _as_labels(values)
+        return Column(places.astype(np.int32)[own][codes], texts)
+
+    def labels(self, texts: list[str], uses: NDArray[Any]) -> Texts:
+        labels = checked_texts(texts[code] for code in np.flatnonzero(uses).tolist())
+        self._suggest_bins(labels, uses.sum())
         if not self._is_ordered:
             labels, doubt = naturally_sorted(labels)
             if doubt:
                 log.warning("in the column %r, %s", self.name, doubt)
         return labels
 
+    def _suggest_bins(self, labels: Texts, rows: float) -> None:
+        instants = [_INSTANT.fullmatch(label) for label in labels[:: len(labels) // MANY_TIMES + 1]]
+        if len(labels) < MANY_TIMES or not all(instants):
+            return
+        are_hours = all(instant and instant[1] == "00" for instant in instants)
+        if not are_hours or 2 * len(labels) > rows:
+            hint = spelled("modes", f"{self.name}:day,{self.name}:hour")
+            count = f"{len(labels):,}"
+            log.warning("the column %r has %s different times; put them in bins, as in %s", self.name, count, hint)
+
     def _encoded(self, column: Any) -> tuple[Any, NDArray[Any]]:
-        """Its distinct values, one of which may be null, and each row's place among them."""
         is_category = pa.types.is_dictionary(column.type)
         kind = column.type.value_type if is_category else column.type
         refusal = InputError(
@@ -131,62 +105,127 @@ class Key:
         if pa.types.is_nested(kind) or hasattr(kind, "storage_type"):
             raise refusal
         try:
-            column = column if is_category else pc.dictionary_encode(column)
+            return _encoded(column)
         except pa.ArrowException:
             raise refusal from None
-        distinct, indices = column.dictionary, column.indices.cast(pa.int32())
-        if not indices.null_count:
-            return distinct, np.from_dlpack(indices)
-        return pa.concat_arrays([distinct, pa.nulls(1, distinct.type)]), np.from_dlpack(
-            indices.fill_null(len(distinct))
-        )
-
-    def _binned(self, column: Any) -> Any:
-        with self._blamed():
-            if not self._is_binned_last:
-                try:
-                    return self._numbers(column)
-                except times.NotIsoError:
-                    if self._known is not None and self._known.null_count < len(self._known):
-                        raise
-                self._is_binned_last = True
-                self._known = None if self._known is None else self._known.cast(pa.string())
-            return times.as_texts(column)
-
-    def _numbers(self, column: Any) -> Any:
-        assert self.bin
-        seconds = times.seconds_of(column, self._zone)
-        return times.like(seconds, self.bin.number(times.numbers_in(seconds)))
-
-    def _bins_of(self, known: Any) -> tuple[NDArray[Any], list[str]]:
-        assert self.bin
-        if self._is_binned_last:
-            known = self._numbers(times.in_iso(known, self.bin.needs_day or bool(self._zone)))
-        ends = pc.min_max(known).as_py()
-        first, texts = self.bin.labels(ends["min"] or 0, ends["max"] or 0)
-        return times.numbers_in(known.fill_null(first - 1)) - first, texts
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"in the column for {self.name!r}, {error}") from None
 
 
-def places_of(keys: Iterable[Key], value: int | None) -> list[int]:
-    """The columns to read, each once."""
-    return list(dict.fromkeys([*(key.place for key in keys), *([] if value is None else [value])]))
+class BinnedKey(Key):
+    """A mode with a label for each bin of times.
+
+    Rows are put in their bins as they come, and get even codes. Dates such as 1/2/2013 must wait for the whole column,
+    and get odd ones.
+    """
+
+    def __init__(self, place: int, name: str, bin: Bin, zone: str | None) -> None:
+        super().__init__(place, name)
+        self._bin = bin
+        self.timezone = zone
+        self._zone = zone
+        self._numbers = _Distinct(pa.int64())
+        self._waiting = _Distinct(pa.string())
+
+    def __len__(self) -> int:
+        return 2 * max(len(self._numbers.values), len(self._waiting.values))
+
+    def codes(self, column: Any) -> tuple[Codes, None]:
+        column = plain(column)
+        self._zone = zone_of(column, self._zone)
+        with blaming_column(self.name):
+            if times.speaks_for_itself(column):
+                distinct, places = _encoded(times.in_arrow(self._bin.numbers(column, self._zone), pa.int64()))
+                return (2 * self._numbers.codes(distinct))[places], None
+            distinct, places = _encoded(times.to_the_minute(column))
+            return (2 * self._waiting.codes(distinct) + 1)[places], None
+
+    def column(self, codes: Codes, team: Procs | None) -> Column:
+        binned, own_binned = self._numbers.among(team)
+        waiting, own_waiting = self._waiting.among(team)
+        with blaming_column(self.name):
+            numbers = np.concatenate([np.from_dlpack(binned), self._bin.numbers(waiting, self._zone)])
+            given = numbers[numbers != NO_BIN]
+            bins = self._bin.spanning(given.min(), given.max(), self._zone) if given.size else given
+        places = np.where(numbers == NO_BIN, -1, np.searchsorted(bins, numbers))
+        by_code = np.full(len(self), -1, np.int32)
+        by_code[0::2][: len(own_binned)] = places[own_binned]
+        by_code[1::2][: len(own_waiting)] = places[len(binned) + own_waiting]
+        return Column(by_code[codes], self._bin.labels(bins, self._zone))
+
+    def labels(self, texts: list[str], uses: NDArray[Any]) -> Texts:
+        used = np.flatnonzero(uses)
+        return tuple(texts[used[0] : used[-1] + 1] if self._bin.runs_on else texts)
+
+
+class _Distinct:
+    """The distinct values so far, in the order of their first appearance. A value's code is its place there."""
+
+    def __init__(self, kind: Any) -> None:
+        self.values = pa.nulls(0, kind)
+
+    def codes(self, values: Any) -> Codes:
+        known = self.values if len(self.values) else values[:0]
+        self.values, codes = _united([known, values])
+        return codes[len(known) :]
+
+    def among(self, team: Procs | None) -> tuple[Any, NDArray[Any]]:
+        """Return the values of all procs, and the places of this one's among them. Collective."""
+        count = len(self.values)
+        if not team:
+            return self.values, np.arange(count)
+        theirs = team.gather(self.values)
+        first = sum(team.gather_all(count)[: team.proc])
+        values, places = team.on_first(lambda: _united(theirs))
+        return values, places[first : first + count]
+
+
+def texts_of(column: Any, mode: str) -> list[str]:
+    """Return the label that each row of an Arrow column would get, or an empty one."""
+    key = LabelKey(0, mode)
+    places, labels = key.column(key.codes(column)[0], None)
+    return list(np.array([*labels, ""], object)[places])
+
+
+def _in_one_piece(column: Any) -> Any:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def plain(column: Any) -> Any:
+    """Return an Arrow column in one piece, and not as a category."""
+    column = _in_one_piece(column)
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def zone_of(column: Any, asked: str | None) -> str | None:
+    """Return the zone whose clock a column's bins follow: the one `asked` for, or else its timestamps' own."""
+    return asked or getattr(column.type, "tz", None)
+
+
+@contextmanager
+def blaming_column(mode: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in the column for {mode!r}, {error}") from None
+
+
+def _encoded(column: Any) -> tuple[Any, NDArray[Any]]:
+    """Return the distinct values, one of which may be null, and each row's place among them."""
+    column = column if pa.types.is_dictionary(column.type) else pc.dictionary_encode(column)
+    distinct, indices = column.dictionary, column.indices.cast(pa.int32())
+    if indices.null_count:
+        indices = indices.fill_null(len(distinct))
+        distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])
+    return distinct, np.from_dlpack(indices)
 
 
 def _united(arrays: list[Any]) -> tuple[Any, NDArray[Any]]:
-    """Their distinct values in the order of their first appearance, and each one's place there."""
+    """Return the distinct values in the order of their first appearance, and each one's place there."""
     united = pc.dictionary_encode(pa.concat_arrays(arrays), null_encoding="encode")
     return united.dictionary, np.from_dlpack(united.indices.fill_null(0))
 
 
-def _texts_of(distinct: Any) -> tuple[NDArray[Any], list[str]]:
-    """Each one's place among the labels, or -1 if it has none; and those labels."""
+def _as_labels(distinct: Any) -> tuple[NDArray[Any], list[str]]:
+    """Return each value's place among the labels, or -1 if it has none; and those labels."""
     is_float = pa.types.is_floating(distinct.type)
     items = distinct.to_numpy(zero_copy_only=False) + 0 if is_float else distinct.to_pylist()  # 0 for -0, too
     texts = ["" if item is None or item != item else as_text(item).strip() for item in items]

@@ -90,7 +90,7 @@ class Tally:
         with team.together() if team else nullcontext():
             coords, values = summed(coords, values, shape)
         missing = _without_a_value(np.hstack(everyones(np.array(gaps))), coords, shape, team)
-        labelled = Labels(shape, per_mode, base=1)
+        labelled = Labels(shape, per_mode, 1, next(filter(None, (key.timezone for key in self._keys)), None))
         tensor = SparseTensor(coords, values, shape, labelled, missing_cells=None if team and team.proc else missing)
         tensor.is_tally = team is not None
         return tensor

@@ -1,21 +1,30 @@
-"""A column's times as a clock shows them, in seconds since 1970. pyarrow does the parsing and the time zones."""
+"""A column's times as seconds since 1970. `dates` reads those that are text, and pyarrow knows the time zones."""
 
 import re
 from contextlib import suppress
-from typing import Any
+from datetime import date
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.tensor.labels import dates
 
-_ZONE = r"(?:Z|[-+]\d\d(?::?\d\d)?)"
-_DAY_AND_CLOCK = r"^(?P<day>.*?)[ T,]*(?P<clock>\d\d?(?::\d\d| ?[aApP][mM]).*)?$"
+Numbers = NDArray[np.int64]
+
+DAY = 86_400  # seconds
+_TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
+_EPOCH = date(1970, 1, 1)
 
 
-class NotIsoError(InputError):
-    """Such text may still be read once all of it is known, by `in_iso`."""
+class Times(NamedTuple):
+    """The times of a column's rows. A row without one has zeros."""
+
+    clocks: Numbers  # as the clock shows them
+    instants: Numbers  # in UTC, which tells apart the times that a zone's clock shows twice
+    are_given: NDArray[np.bool_]
 
 
 def check_zone(zone: str) -> None:
@@ -26,94 +35,138 @@ def check_zone(zone: str) -> None:
 
 
 def unix_unit(largest: float) -> float | None:
-    """The ticks in a second, if that is a time from 1990 to 2040."""
-    return next((unit for unit in (1, 1e3, 1e6, 1e9) if 6.3e8 * unit < largest < 2.2e9 * unit), None)
+    """Return the ticks in a second, if `largest` is a Unix time from 1990 to 2040."""
+    return next((ticks for ticks in _TICKS.values() if 6.3e8 * ticks < largest < 2.2e9 * ticks), None)
 
 
-def seconds_of(column: Any, zone: str | None) -> Any:
-    """As an Arrow array. Times without a zone of their own count as UTC, and dates stay as they are."""
-    column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+def clocks_at(instants: Numbers, zone: str) -> Numbers:
+    """Return what the clock of `zone` shows at these instants."""
+    return _numbers(pc.local_timestamp(in_arrow(instants, pa.timestamp("s", zone))))
+
+
+def instants_at(clocks: Numbers, zone: str) -> tuple[Numbers, Numbers]:
+    """Return the first and the last instant at which the clock of `zone` shows each time, or jumps over it."""
+    stamps = in_arrow(clocks, pa.timestamp("s"))
+    first = pc.assume_timezone(stamps, zone, ambiguous="earliest", nonexistent="latest")
+    last = pc.assume_timezone(stamps, zone, ambiguous="latest", nonexistent="latest")
+    return _numbers(first), _numbers(last)
+
+
+def in_arrow(numbers: Numbers, kind: Any) -> Any:
+    """Wrap the numbers as an Arrow array. `pa.array` would load pandas."""
+    return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
+
+
+def speaks_for_itself(column: Any) -> bool:
+    """Tell whether these rows can be read without the column's others, which may show which number is the day."""
+    if not is_text(column):
+        return True
+    has_year_first = pc.match_substring_regex(_as_strings(column), r"^\s*\d{4}|^\D*$")
+    return bool(pc.all(has_year_first, min_count=0).as_py())
+
+
+def to_the_minute(column: Any) -> Any:
+    """Return the column as text without seconds, which no bin needs. A word such as NA or Total becomes null."""
+    texts = pc.replace_substring_regex(_as_strings(column), r"(\d:\d\d):(?:[0-5]\d|60)(?:[.,]\d+)?", r"\1")
+    return pc.if_else(pc.match_substring_regex(texts, r"\d"), pc.utf8_trim_whitespace(texts), None)
+
+
+def possible_times(column: Any, zone: str | None, needs_day: bool) -> list[Times]:
+    """Return each way to read the column: only dates such as 1/2/2013 have more than one.
+
+    Times are moved to `zone`, from UTC unless they name their own. Plain dates stay as they are.
+    """
     if column.null_count == len(column):
-        return pa.nulls(len(column), pa.int64())
+        return [_from_stamps(pa.nulls(len(column), pa.timestamp("s")), None)]
+    if is_text(column):
+        return _from_text(_as_strings(column), zone, needs_day)
+    if pa.types.is_timestamp(column.type):
+        return [_from_stamps(column, zone)]
     if pa.types.is_date(column.type):
-        column, zone = column.cast(pa.timestamp("ms")), None
-    elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
-        column, zone = _from_numbers(column.cast(pa.float64(), safe=False), zone)
-    elif not pa.types.is_timestamp(column.type):
-        column, zone = _from_text(column, zone)
-    if zone or column.type.tz:
-        column = pc.local_timestamp(column.cast(pa.timestamp(column.type.unit, zone or column.type.tz)))
-    ticks = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[column.type.unit]
-    return like(column, numbers_in(column.cast(pa.int64())) // ticks)
+        return [_from_stamps(column.cast(pa.timestamp("ms")), None)]
+    return [_from_numbers(column.cast(pa.float64(), safe=False), zone)]
 
 
-def numbers_in(column: Any) -> Any:
-    """With 0 for a null."""
-    return np.from_dlpack(column.fill_null(0) if column.null_count else column)  # to_numpy would load pandas
+def is_text(column: Any) -> bool:
+    """Tell whether the column's times are read as text, as those of a time of day are."""
+    kinds = pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating
+    return not any(is_kind(column.type) for is_kind in kinds)
 
 
-def like(column: Any, numbers: Any) -> Any:
-    """With its nulls."""
-    result = pa.Array.from_buffers(pa.int64(), len(numbers), [None, pa.py_buffer(numbers)])
-    return pc.if_else(column.is_valid(), result, None) if column.null_count else result
-
-
-def _from_numbers(numbers: Any, zone: str | None) -> tuple[Any, str | None]:
-    """2013073117 is an hour of 2013, although it is a Unix time of 2033 too."""
-    numbers = pc.if_else(pc.is_finite(numbers), numbers, None)
-    largest = pc.max(pc.abs(numbers)).as_py() or 1e9
-    if re.fullmatch(r"(19|20)\d{6}(\d\d){0,3}", digits := f"{largest:.0f}"):
-        with suppress(pa.ArrowInvalid):
-            stamps = pc.multiply(numbers.cast(pa.int64()), 10 ** (14 - len(digits))).cast(pa.string())
-            texts = pc.replace_substring_regex(stamps, "^(....)" + "(..)" * 5 + "$", r"\1-\2-\3 \4:\5:\6")
-            return texts.cast(pa.timestamp("s")), zone if len(digits) > 8 else None
-    if not (unit := unix_unit(largest)):
-        raise InputError(f"{largest:.15g} is neither a date such as 2013-07-31, nor a Unix time from 1990 to 2040")
-    return pc.floor(pc.divide(numbers, unit)).cast(pa.int64()).cast(pa.timestamp("s")), zone
-
-
-def as_texts(column: Any) -> Any:
-    """A word such as NA or Total is no time."""
+def _as_strings(column: Any) -> Any:
     try:
-        texts = pc.utf8_trim_whitespace(column.cast(pa.string()))
+        return column.cast(pa.string())
     except pa.ArrowException:
         raise InputError(f"it holds {column.type}, and not times") from None
-    return pc.if_else(pc.match_substring_regex(texts, r"\d"), texts, None)
 
 
-def _from_text(column: Any, zone: str | None) -> tuple[Any, str | None]:
-    """And the zone that they are still to be moved to."""
-    with suppress(pa.ArrowException):
-        if not zone and pa.types.is_string(column.type):
-            return column.cast(pa.timestamp("s")), None
-    texts = pc.replace_substring_regex(as_texts(column), r"(:\d\d)[.,]\d+", r"\1")
+def _cast(texts: Any, kind: Any) -> Any:
+    """Return the texts as that Arrow type, or None if one of them is not of it."""
     with suppress(pa.ArrowInvalid):
-        return _from_numbers(texts.cast(pa.float64()), zone)
-    texts = pc.replace_substring_regex(pc.replace_substring_regex(texts, " ?(UTC|GMT)$", "Z"), f" ({_ZONE})$", r"\1")
-    if not (zone and pc.any(pc.match_substring(texts, ":")).as_py()):
-        texts, kind, zone = pc.replace_substring_regex(texts, rf"(:\d\d){_ZONE}$", r"\1"), pa.timestamp("s"), None
-    else:
-        texts, kind = pc.replace_substring_regex(texts, r"^(.{10})$", r"\1 00:00"), pa.timestamp("s", "UTC")
-        texts = pc.replace_substring_regex(texts, r"^(.{10}.[\d:]+)$", r"\1Z")
-    try:
-        return texts.cast(kind), zone
-    except pa.ArrowInvalid as error:
-        raise NotIsoError(
-            f"{str(error).partition(': ')[2].partition(' as a')[0]:.80} is not a time like the others"
-        ) from None
+        texts.drop_null()[:1].cast(kind)  # Arrow takes long to fail on every row
+        return texts.cast(kind)
+    return None
 
 
-def in_iso(texts: Any, needs_day: bool) -> Any:
-    """All of a column's times, as spreadsheets write them. Only the whole can show which number is the day."""
-    parts = pc.extract_regex(as_texts(texts), _DAY_AND_CLOCK)
-    days, clocks = (pc.dictionary_encode(pc.struct_field(parts, name)) for name in ("day", "clock"))
-    typed = days.dictionary.to_pylist()
-    if needs_day and "" in typed:
-        raise InputError("some of its times have no date")
-    ways = {tuple(map(reading, typed)) for reading in dates.readings(typed) or [str]} if needs_day else set()
-    if len(whole := [way for way in ways if all(way)] if needs_day else [("1970-01-01",) * len(typed)]) != 1:
-        cause = "do not show which number is the day, or which century" if whole else "are not all dates of one form"
-        raise InputError(f"dates such as {typed[0]!r:.60} {cause}; write them as 2013-07-31")
-    iso_days = pa.array([f"{day}-01"[:10] for day in whole[0]], pa.string()).take(days.indices)
-    iso_clocks = [dates.in_iso("", 0, clock) or clock or "00:00" for clock in clocks.dictionary.to_pylist()]
-    return pc.binary_join_element_wise(iso_days, pa.array(iso_clocks, pa.string()).take(clocks.indices), " ")
+def _numbers(column: Any) -> Numbers:
+    """Return the column's integers, with 0 for a null. `to_numpy` would load pandas."""
+    column = column.cast(pa.int64())
+    return np.asarray(np.from_dlpack(column.fill_null(0) if column.null_count else column), np.int64)
+
+
+def _are_given(column: Any) -> NDArray[np.bool_]:
+    return np.from_dlpack(column.is_valid().cast(pa.uint8())).view(bool)
+
+
+def _from_stamps(stamps: Any, zone: str | None) -> Times:
+    instants = _numbers(stamps) // _TICKS[stamps.type.unit]
+    return Times(clocks_at(instants, zone) if zone else instants, instants, _are_given(stamps))
+
+
+def _from_numbers(numbers: Any, zone: str | None) -> Times:
+    """Read dates such as 20130731, or else Unix times. 2013073117 is an hour of 2013, though it is both."""
+    numbers = pc.if_else(pc.is_finite(numbers), numbers, None)
+    largest = pc.max(pc.abs(numbers)).as_py() or 1e9
+    digits = f"{largest:.0f}"
+    if re.fullmatch(r"(19|20)\d{6}(\d\d){0,3}", digits):
+        with suppress(pa.ArrowInvalid):
+            padded = pc.multiply(numbers.cast(pa.int64()), 10 ** (14 - len(digits))).cast(pa.string())
+            texts = pc.replace_substring_regex(padded, "^(....)" + "(..)" * 5 + "$", r"\1-\2-\3 \4:\5:\6")
+            return _from_stamps(texts.cast(pa.timestamp("s")), zone if len(digits) > 8 else None)
+    ticks = unix_unit(largest)
+    if not ticks:
+        raise InputError(f"{largest:.15g} is neither a date such as 2013-07-31, nor a Unix time from 1990 to 2040")
+    return _from_stamps(pc.floor(pc.divide(numbers, ticks)).cast(pa.int64()).cast(pa.timestamp("s")), zone)
+
+
+def _from_text(column: Any, zone: str | None, needs_day: bool) -> list[Times]:
+    stamps = _cast(column, pa.timestamp("s"))
+    if stamps is not None:
+        has_clocks = pc.max(pc.binary_length(column)).as_py() > len("2013-07-31")
+        return [_from_stamps(stamps, zone if has_clocks else None)]
+    encoded = pc.dictionary_encode(to_the_minute(column))
+    numbers = _cast(encoded.dictionary, pa.float64())
+    ways = _parsed(encoded.dictionary, zone, needs_day) if numbers is None else [_from_numbers(numbers, zone)]
+    places = _numbers(encoded.indices)
+    are_given = _are_given(encoded.indices)
+    if not are_given.any():
+        return [Times(places, places, are_given)]
+    return [Times(way.clocks[places], way.instants[places], are_given) for way in ways]
+
+
+def _parsed(texts: Any, zone: str | None, needs_day: bool) -> list[Times]:
+    """Read each distinct day and each distinct clock of the texts once."""
+    parts = pc.extract_regex(texts, dates.DAY_AND_CLOCK)
+    days = pc.dictionary_encode(pc.struct_field(parts, "day"))
+    clocks = pc.dictionary_encode(pc.struct_field(parts, "clock"))
+    typed_days, typed_clocks = days.dictionary.to_pylist(), clocks.dictionary.to_pylist()
+    seconds, offsets = np.array([dates.seconds_of(clock) for clock in typed_clocks]).T[:, _numbers(clocks.indices)]
+    is_moved = zone is not None and any(typed_clocks)
+    needs_day = needs_day or is_moved or not all(typed_clocks)
+    ways = []
+    for meant in dates.days_meant(typed_days) if needs_day else [[_EPOCH] * len(typed_days)]:
+        midnights = DAY * np.array([(day - _EPOCH).days for day in meant])
+        own = midnights[_numbers(days.indices)] + seconds
+        instants = own - offsets
+        ways.append(Times(clocks_at(instants, zone) if zone and is_moved else own, instants, np.ones(len(own), bool)))
+    return ways

@@ -10,8 +10,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables import open_document
+from shmbridge.formats.tables.asked import Asked
 from shmbridge.formats.tables.delimited import from_text
-from shmbridge.formats.tables.keys import Asked
 from shmbridge.formats.tables.layout import EMPTY, HEADER_WITHIN
 from shmbridge.formats.text.blocks import Block
 from shmbridge.tensor import SparseTensor

@@ -42,7 +42,7 @@ class Sliced(Feed):
         self.mode_name, self._shape = self._all.names[self.mode], self._without(tensor.shape)
         texts, is_named = self._without(self._all), self._all.names != default_names(len(self._all))
         names = self._without(self._all.names) if is_named else default_names(len(texts))
-        self._labels = Labels(self._shape, dict(zip(names, texts, strict=True)), self._all.base)
+        self._labels = self._all.with_texts(self._shape, dict(zip(names, texts, strict=True)))
         self._parts = [share.part.entries(*share.entries) for share in tensor.shares]
         self._orders = [np.argsort(part.coords[self.mode], kind="stable") for part in self._parts]
         self._keys = [part.coords[self.mode][order] for part, order in zip(self._parts, self._orders, strict=True)]

@@ -71,4 +71,4 @@ def _labels(state: State, place: int) -> Labels:
     names.insert(place, step_name)
     texts.insert(place, steps)
     shape.insert(place, len(numbers))
-    return Labels(tuple(shape), dict(zip(names, texts, strict=True)), state.base)
+    return Labels(tuple(shape), dict(zip(names, texts, strict=True)), state.base, state.timezone)

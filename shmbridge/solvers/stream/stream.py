@@ -162,7 +162,7 @@ class Stream:
             if len(shape) == MAX_MODES:
                 raise InputError(f"a step has up to {MAX_MODES - 1} modes")
             modes = zip(step.labels.names, (texts is not None for texts in step.labels), strict=True)
-            self.note(base=step.labels.base, **modes_record(modes))
+            self.note(base=step.labels.base, timezone=step.labels.timezone, **modes_record(modes))
         places, news = self._placed(step.labels)
         parts = [
             [own if at is None else at[own] for own, at in zip(part, places, strict=True)]

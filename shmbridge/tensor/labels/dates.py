@@ -1,31 +1,42 @@
-"""Labels that are dates or times as spreadsheets write them, put in ISO's form, which sorts."""
+"""Dates and times as people and spreadsheets write them, put in ISO's form, which sorts.
+
+This is the one place that parses them, for labels, bins and lists of missing cells alike.
+"""
 
 import functools
 import re
 import time
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, date, datetime
 from itertools import pairwise
+
+from shmbridge.errors import InputError
 
 ISO = re.compile(r"\d{4}-(W?\d\d|Q\d)\b|\d\d?:\d\d")  # how one begins
 DIGIT = re.compile(r"\d")
+# It matches every text, in Python and in Arrow. Either part may be empty.
+DAY_AND_CLOCK = r"(?is)^(?P<day>.*?)(?:(?:^|[\s,]+(?:at |- )?|t)(?P<clock>\d\d?(?::\d\d|\s?[ap]\.?m\b).*))?$"
+DOUBT = "do not show which number is the day, or which century is meant"
 
 Reading = Callable[[str], str | None]
 
 _DAYS = (
-    *("%m/%d/%Y", "%d/%m/%Y", "%Y/%m/%d", "%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y"),
+    *("%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%m/%Y"),
+    *("%Y/%m/%d", "%Y.%m.%d", "%Y %b %d", "%Y年%m月%d日", "%Y %b"),
     *("%m/%d/%y", "%d/%m/%y", "%y/%m/%d", "%d.%m.%y", "%d-%m-%y", "%m-%d-%y", "%y-%m-%d"),
-    *("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y", "%b %d", "%d %b", "%b", "%a"),
+    *("%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y", "%b %Y", "%b %y", "%b %d", "%d %b", "%b", "%a"),
 )
 _ISO_FIELDS = {"%Y": "yY", "%m": "mb", "%d": "d", "%u": "a"}  # and the codes that give each
 _NAMES = "january february march april may june july august september october november december"
 _NAMES += " monday tuesday wednesday thursday friday saturday sunday"
 _SHORT = {name[:length]: name[:3] for name in _NAMES.split() for length in range(3, len(name) + 1)}
-_NAME = re.compile(r"[-.]?([a-z]+)[-.]?")
+_NAME = re.compile(r"[-./]? ?([a-z]+)[-./]?")
+_ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b( of\b)?")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun) +")  # before a date, it adds nothing
 _VERSION = re.compile(r"(?!.{8}$)\d\d?[.-]\d\d?[.-]\d\d")  # 1.2.10, unlike 01.02.10
 _ZONE = r"z|utc|gmt|(?:utc|gmt)?(?:\+(?:0\d|1[0-4])|-(?:0\d|1[0-2]))(?::?(?:00|30|45))?"
-_TIME = re.compile(rf"(?:^| |(?<=\d)t)(\d\d?)(?=:\d\d| ?[ap]m)(:\d\d)?(?:(:\d\d)(?:\.(\d+))?)? ?([ap]m)? ?({_ZONE})?$")
+_CLOCK = re.compile(rf"(\d\d?)(:\d\d)?(?:(:\d\d)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)? ?({_ZONE})?(?: utc)?")
+_DAY_AND_CLOCK = re.compile(DAY_AND_CLOCK)
 _UNSORTABLE = re.compile(rf":\d\d([.,]\d| ?({_ZONE})$)", re.IGNORECASE)
 _OFFSET = re.compile(r"[-+]\d\d:\d\d$")
 _SAMPLE = 9
@@ -48,6 +59,58 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     return [functools.partial(in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
+def spelled_in_iso(texts: Sequence[str]) -> tuple[str, ...]:
+    """Return the texts in ISO's form. They are refused unless there is exactly one way to read all of them."""
+    first, *others = spellings_in_iso(texts)
+    if others:
+        raise InputError(in_doubt(next(text for text, a, b in zip(texts, first, others[0], strict=True) if a != b)))
+    return first
+
+
+def spellings_in_iso(texts: Sequence[str]) -> list[tuple[str, ...]]:
+    """Return the texts in ISO's form, once for each way to read all of them. One that no way reads is refused."""
+    ways = dict.fromkeys(tuple(map(reading, texts)) for reading in readings(texts) or [_if_iso])
+    whole = [tuple(filter(None, way)) for way in ways if all(way)]
+    if not whole:
+        best = min(ways, key=lambda way: way.count(None))
+        raise _no_date(texts[best.index(None)])
+    return whole
+
+
+def days_meant(texts: Sequence[str]) -> list[list[date]]:
+    """Return the days that the texts stand for, once for each way to read them. A month stands for its first day."""
+    if "" in texts:
+        raise InputError("some of its times have no date")
+    ways = spellings_in_iso(texts)
+    if any(way[0].startswith("--") for way in ways):
+        raise InputError(in_doubt(texts[0]) if len(ways) > 1 else f"dates such as {texts[0]!r:.60} have no year")
+    return [list(map(_as_day, way, texts)) for way in ways]
+
+
+def seconds_of(clock: str) -> tuple[int, int]:
+    """Return the seconds from midnight to a clock's minute, and its offset from UTC. No clock is midnight."""
+    iso = _clock_in_iso(clock or "00:00")
+    if not iso or iso[:8] > "24:00:00" or iso[3:5] > "59" or iso[6:8] > "60":
+        raise InputError(f"{clock!r:.60} is not a time such as 17:05, 5:05 PM or 17:05+01:00")
+    return _seconds(iso), _offset_seconds(offset(iso) or "+00:00")
+
+
+def in_doubt(example: str) -> str:
+    """Return the message for dates that can be read in several ways."""
+    return f"dates such as {example!r:.80} {DOUBT}; write them as 2013-07-31"
+
+
+def offset_in_iso(seconds: int) -> str:
+    hours, minutes = divmod(abs(seconds) // 60, 60)
+    return f"{'-' if seconds < 0 else '+'}{hours:02}:{minutes:02}"
+
+
+def are_of_one_place(offsets: Iterable[str]) -> bool:
+    """Tell whether offsets such as -05:00 are within an hour of each other, as a zone's summer and winter are."""
+    seconds = list(map(_offset_seconds, offsets))
+    return max(seconds) - min(seconds) <= 3600
+
+
 def offset(iso: str) -> str:
     return match[0] if (match := _OFFSET.search(iso)) else ""
 
@@ -59,6 +122,29 @@ def instant(iso: str) -> str:
     except (ValueError, OverflowError):
         return iso
     return moment.replace(tzinfo=None).isoformat(" ", "microseconds")
+
+
+def _if_iso(text: str) -> str | None:
+    return text if ISO.match(text) else None
+
+
+def _no_date(text: str) -> InputError:
+    return InputError(f"{text!r:.80} is not a date, or not of the others' form; write them as 2013-07-31")
+
+
+def _as_day(iso: str, text: str) -> date:
+    try:
+        return datetime.strptime(iso, "%Y-%m" if len(iso) == len("2013-07") else "%Y-%m-%d").date()
+    except ValueError:
+        raise _no_date(text) from None
+
+
+def _seconds(iso_clock: str) -> int:
+    return 3600 * int(iso_clock[:2]) + 60 * int(iso_clock[3:5])
+
+
+def _offset_seconds(offset: str) -> int:
+    return -_seconds(offset[1:]) if offset[0] == "-" else _seconds(offset[1:])
 
 
 def _are_spans(texts: Sequence[str]) -> bool:
@@ -83,24 +169,41 @@ def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
 
 
 def in_iso(day_format: str, first_year: int, text: str) -> str | None:
-    """Whatever the format, a day may also be ISO's, or absent before a time."""
-    text = " ".join(re.sub(r"(:\d\d:\d\d),(?=\d)", r"\1.", text.lower()).replace(",", "").split())
-    if not (clock := _TIME.search(text)):
-        return _day_in_iso(day_format, first_year, text)
+    """Return a date, a time or both in ISO's form, or None. Whatever the format, a day may also be ISO's."""
+    day, clock = day_and_clock(text)
+    if not clock:
+        return _day_in_iso(day_format, first_year, day)
+    if not day:
+        return _clock_in_iso(clock)
+    iso_day, iso_clock = _day_in_iso(day_format, first_year, day), _clock_in_iso(clock)
+    return iso_day and iso_clock and f"{iso_day} {iso_clock}"
+
+
+def day_and_clock(text: str) -> tuple[str, str]:
+    parts = _DAY_AND_CLOCK.match(text.strip())
+    assert parts
+    return parts["day"], parts["clock"] or ""
+
+
+@functools.lru_cache(1 << 16)  # days share their times
+def _clock_in_iso(text: str) -> str | None:
+    clock = _CLOCK.fullmatch(" ".join(text.lower().split()))
+    if not clock:
+        return None
     hour, minutes, seconds, fraction, half, zone = clock.groups("")
-    hours = int(hour) % 12 + 12 * (half == "pm") if half else int(hour)
-    moment = f"{hours:02}{minutes or ':00'}{seconds or ':00'}" + f".{fraction:0<9}" * bool(fraction.strip("0"))
+    hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
+    iso = f"{hours:02}{minutes or ':00'}{seconds or ':00'}"
+    if fraction.strip("0"):
+        iso += f".{fraction:0<9}"
     if zone:
         digits = f"{''.join(filter(str.isdigit, zone)):0<4}"
-        moment += f"{'-' if '-' in zone else '+'}{digits[:2]}:{digits[2:]}"
-    if not clock.start():
-        return moment
-    day = _day_in_iso(day_format, first_year, text[: clock.start()])
-    return day and f"{day} {moment}"
+        iso += f"{'-' if '-' in zone else '+'}{digits[:2]}:{digits[2:]}"
+    return iso
 
 
 @functools.lru_cache(1 << 16)  # times share their days
 def _day_in_iso(day_format: str, first_year: int, text: str) -> str | None:
+    text = " ".join(_ORDINAL.sub("", text.lower()).replace(",", " ").split())
     if re.fullmatch(r"\d{4}-\d\d-\d\d", text):
         return text
     if _VERSION.fullmatch(text):

@@ -1,9 +1,9 @@
 """What a tensor's modes and indices are called."""
 
-import functools
 import json
 import logging
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -26,11 +26,16 @@ PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
 class Labels:
     """``labels[mode]``, by number or name, is a tuple with one text per index, or None for a mode without labels.
 
-    Such a mode shows its indices, counted from `base` as its file counted them.
+    Such a mode shows its indices, counted from `base` as its file counted them. Bins of times were made by the clock
+    of `timezone`, if that was asked for.
     """
 
-    def __init__(self, shape: Shape, per_mode: PerMode | None = None, base: int = 0) -> None:
-        self.shape, self.base = shape, base
+    def __init__(
+        self, shape: Shape, per_mode: PerMode | None = None, base: int = 0, timezone: str | None = None
+    ) -> None:
+        self.shape = shape
+        self.base = base
+        self.timezone = timezone
         given = [None] * len(shape) if per_mode is None else per_mode
         lists = list(given.values() if isinstance(given, Mapping) else given)
         self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
@@ -49,24 +54,29 @@ class Labels:
         """Procs that publish together may each know only their own share's shape."""
         if not isinstance(given, Labels):
             return cls(shape, given, base)
-        return given if given.shape == shape else cls(shape, given.by_name(), given.base)
+        return given if given.shape == shape else given.with_texts(shape, given.by_name())
 
     @classmethod
     def from_json(cls, shape: Shape, text: bytes) -> Self:
         try:
             content = json.loads(text)
-            return cls(shape, dict(content["modes"]), int(content["base"]))
+            return cls(shape, dict(content["modes"]), int(content["base"]), content.get("timezone"))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InputError(f"the labels are not valid: {error}") from None
 
     def json(self) -> bytes:
-        return json.dumps({"base": self.base, "modes": list(self.by_name().items())}).encode()
+        content = {"base": self.base, "modes": list(self.by_name().items())}
+        return json.dumps(content | {"timezone": self.timezone} if self.timezone else content).encode()
+
+    def with_texts(self, shape: Shape, per_mode: PerMode) -> "Labels":
+        """Return other labels with the same base and time zone."""
+        return Labels(shape, per_mode, self.base, self.timezone)
 
     def by_name(self) -> dict[str, Texts | None]:
         return dict(zip(self.names, self._texts, strict=True))
 
     def __getitem__(self, mode: int | str) -> Texts | None:
-        return self._texts[self.mode(mode) if isinstance(mode, str) else mode]
+        return self._texts[self._number(mode)]
 
     def __iter__(self) -> Iterator[Texts | None]:
         return iter(self._texts)
@@ -96,18 +106,21 @@ class Labels:
             raise InputError(f"a mode is a name, or a number from 0 to {len(self) - 1}; found {mode!r:.80}")
         return int(mode)
 
-    def text(self, mode: int, index: int) -> str:
-        texts = self._texts[mode]
+    def _number(self, mode: int | str) -> int:
+        return self.mode(mode) if isinstance(mode, str) else mode
+
+    def text(self, mode: int | str, index: int) -> str:
+        texts = self[mode]
         return texts[index] if texts else str(index + self.base)
 
-    def index(self, mode: int, label: Any) -> int:
+    def index(self, mode: int | str, label: Any) -> int:
         """Return the index of the label, or of the only one whose first word it is. Anything else is an error.
 
         So ``UA`` finds ``UA United Air Lines``. Where a miss is no error, use `find`: ``Guinea`` is not
         ``Guinea Bissau``.
         """
-        text = as_text(label)
-        index = self.find(mode, self.in_full(mode, text))
+        mode, text = self._number(mode), as_text(label)
+        index = self.find(mode, self.in_full(mode, self.respelled(mode, [text])[0]))
         if index is None:
             shown = f"{self.text(mode, 0)!r:.40} to {self.text(mode, self.shape[mode] - 1)!r:.40}"
             raise InputError(f"{self.names[mode]} has no single label {text!r:.80}; its labels run from {shown}")
@@ -121,18 +134,23 @@ class Labels:
         """
         is_column = hasattr(labels, "to_list") or hasattr(labels, "to_pylist")  # numpy would drop a time zone
         array = _objects(labels) if is_column and np.asarray(labels).dtype.kind in "mM" else unpadded(labels)
-        unseen: list[str] = []
-
-        @functools.cache
-        def index(text: str) -> int:
-            if self._texts[mode] and not self._has(mode, text):
-                unseen.append(text)
-                return self.shape[mode]
-            return self.index(mode, text)
-
-        found = np.fromiter(map(index, map(as_text, array.flat)), np.int64, array.size)
+        codes: dict[str, int] = defaultdict(lambda: len(codes))
+        places = np.fromiter(map(codes.__getitem__, map(as_text, array.flat)), np.int64, array.size)
+        texts = self.respelled(mode, list(codes))
+        unseen = dict.fromkeys(text for text in texts if self._texts[mode] and not self._has(mode, text))
         self._warn_of_first_words(mode, unseen)
-        return found.reshape(array.shape)
+        found = np.array([self.shape[mode] if text in unseen else self.index(mode, text) for text in texts], np.int64)
+        return found[places].reshape(array.shape)
+
+    def respelled(self, mode: int, texts: list[str]) -> list[str]:
+        """Return the texts, with dates in ISO's form if they are not written like the labels."""
+        if all(self._has(mode, text) for text in texts):
+            return texts
+        try:
+            isos = self.order(mode).respelled(texts)
+        except InputError as error:
+            raise InputError(f"for {self.names[mode]}, {error}") from None
+        return [isos.get(text, text) for text in texts]
 
     def find(self, mode: int, text: str) -> int | None:
         """Return the index of exactly this label, or None if it does not occur once."""
@@ -180,8 +198,9 @@ class Labels:
         """
         if doubt := self.order(mode).doubt:
             raise InputError(f"{self.names[mode]} has no ranges: {doubt}")
-        start = 0 if first is None else self._place(mode, as_text(first))[0]
-        stop = self.shape[mode] if last is None else self._place(mode, as_text(last))[1]
+        ends = self.respelled(mode, [as_text(end) for end in (first, last) if end is not None])
+        start = 0 if first is None else self._place(mode, ends[0])[0]
+        stop = self.shape[mode] if last is None else self._place(mode, ends[-1])[1]
         if start >= stop and not may_be_empty:
             raise InputError(f"{self.names[mode]} has no labels from {first!r:.80} to {last!r:.80}")
         return start, stop
@@ -191,7 +210,7 @@ class Labels:
 
         A label that `may_be_absent` must match exactly, and otherwise has no indices.
         """
-        text = as_text(label)
+        text = self.respelled(mode, [as_text(label)])[0]
         if self.is_date(mode, text):
             start, stop = self._place(mode, text)
             if start < stop:
@@ -216,7 +235,7 @@ class Labels:
 
     def key(self, mode: int, text: str) -> str:
         """The same for every way to write one label."""
-        return composed(self.order(mode).in_iso(text)).removesuffix(MIDNIGHT)
+        return composed(self.order(mode).in_iso(text)).strip().removesuffix(MIDNIGHT)
 
     def box(self, by_name: Mapping[str, Any] | None = None, /, **more: Any) -> Box:
         """The cells with a label, or within a ``(first, last)`` pair of labels, in each named mode."""
@@ -263,13 +282,6 @@ def printable(text: str) -> str:
 
 def loosely(name: str) -> str:
     return name.strip().casefold()
-
-
-def column_names(table: Any) -> list[Any]:
-    """Of a mapping, or of a pandas, Polars or Arrow table."""
-    if isinstance(table, Mapping):
-        return list(table)
-    return list(table.column_names if hasattr(type(table), "column_names") else table.columns)
 
 
 def without_midnights(texts: list[str]) -> list[str]:

@@ -2,13 +2,14 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmbridge.errors import InputError
 from shmbridge.tensor.labels import dates, numerals
 
 Texts = tuple[str, ...]
@@ -46,6 +47,22 @@ class Order:
         iso = self._reading(text) if self._reading else None
         return iso or text
 
+    def respelled(self, texts: Iterable[str]) -> dict[str, str]:
+        """Return the ISO form of each text, if the labels are dates and the texts are dates in another form.
+
+        They are read together, since one may show which number is the day in all.
+        """
+        if not (self._texts and dates.ISO.match(self.in_iso(self._texts[0]))):
+            return {}
+        dated = list(filter(dates.DIGIT.search, texts))
+        if all(dates.ISO.match(self.in_iso(text)) and not text.endswith(("M", "m")) for text in dated):
+            return {}
+        try:
+            dates.spellings_in_iso(dated)
+        except InputError:  # they are no dates, and the caller has its own words for a label that is not there
+            return {}
+        return dict(zip(dated, dates.spelled_in_iso(dated), strict=True))
+
     def span(self, text: str) -> Span | None:
         """The labels that begin with `text`, or where they would be, if they are sorted and it looks like them."""
         if line := self._number_line:
@@ -53,7 +70,9 @@ class Order:
             if value is not None:
                 return bisect_left(line.keys, value), bisect_right(line.keys, value)
         iso = self.in_iso(text)
-        if self._zoned and (span := self._zoned.span(iso)):
+        if self._zoned and dates.offset(iso):
+            return self._zoned.at_instant(iso)
+        if self._zoned and (span := self._zoned.at_clock(iso)):
             return span
         in_iso, as_typed = self._ladders
         sorts_as_typed = not self._are_dates or text[:4].isdigit()  # such as 2013/07
@@ -82,7 +101,7 @@ class Order:
     def _zoned(self) -> "_ZonedTimes | None":
         dated = tuple(filter(dates.DIGIT.search, self._isos if self._are_in_time else ()))
         offsets = list(map(dates.offset, dated))
-        return _ZonedTimes(dated, offsets) if dated and all(offsets) else None
+        return _ZonedTimes(dated, offsets) if any(offsets) else None
 
 
 class _Ladder:
@@ -103,16 +122,21 @@ class _Ladder:
 
 
 class _ZonedTimes:
-    """Times with offsets, in the order of their instants. Their clocks can go back, as in autumn."""
+    """Times in the order of their instants, of which some or all have offsets. Their clocks go back in autumn."""
 
     def __init__(self, isos: Texts, offsets: list[str]) -> None:
-        self._instants, clocks = list(map(dates.instant, isos)), list(map(str.removesuffix, isos, offsets))
+        self._instants = list(map(dates.instant, isos)) if all(offsets) else None
+        clocks = list(map(str.removesuffix, isos, offsets))
         self._ladders = _Ladder(tuple(accumulate(clocks, max))), _Ladder(tuple(accumulate(clocks[::-1], min))[::-1])
 
-    def span(self, iso: str) -> Span | None:
-        """Without an offset it goes by the labels' own clocks, unless they pass it twice."""
-        if dates.offset(iso):
-            return bisect_left(self._instants, instant := dates.instant(iso)), bisect_right(self._instants, instant)
+    def at_instant(self, iso: str) -> Span | None:
+        if self._instants is None:
+            return None
+        instant = dates.instant(iso)
+        return bisect_left(self._instants, instant), bisect_right(self._instants, instant)
+
+    def at_clock(self, iso: str) -> Span | None:
+        """Return where the labels' own clocks show that time, unless they pass it twice."""
         earliest, latest = (ladder.span(iso) for ladder in self._ladders)
         return earliest if earliest == latest else None
 
@@ -139,18 +163,25 @@ def _calendars(texts: Texts) -> list[_Scale]:
     return [_scale(texts, reading, keys) for reading, keys, flaw in timelines if not flaw]
 
 
-def _timeline(texts: Texts, isos: Isos) -> tuple[list[str | None], str | None]:
-    """What a reading gives, in one time zone. Or else why it does not put the texts in order."""
-    offsets = [dates.offset(iso or "") for iso in isos]
-    are_mixed = len(set(offsets) - {""}) > 1
-    keys = []
-    for text, iso, offset in zip(texts, isos, offsets, strict=True):
+def _timeline(texts: Texts, isos: Isos) -> tuple[list[Any], str | None]:
+    """Return keys that sort what a reading gives by time, or else why it does not put the texts in order."""
+    for text, iso in zip(texts, isos, strict=True):
         if not iso and dates.DIGIT.search(text):
             return [], f"{text!r:.80} is not a date like the others"
-        if iso and are_mixed and not offset:
-            return [], f"{text!r:.80} has no offset, and those of the others differ"
-        keys.append(iso and (dates.instant(iso) if are_mixed else iso.removesuffix(offset)))
-    return keys, None
+    offsets = {iso: dates.offset(iso) for iso in isos if iso}
+    kinds = set(offsets.values()) - {""}
+    if len(kinds) < 2:
+        return [iso and iso.removesuffix(offsets[iso]) for iso in isos], None
+    local = sorted(iso for iso, offset in offsets.items() if not offset)
+    if local and not dates.are_of_one_place(kinds):
+        return [], f"{texts[isos.index(local[0])]!r:.80} has no offset, and those of the others differ"
+
+    def key(iso: str) -> tuple[int, bool, str]:
+        """Times without an offset go by the clock. Between two of those, the others go by their instants."""
+        place = bisect_left(local, iso.removesuffix(offsets[iso]))
+        return (place, False, dates.instant(iso)) if offsets[iso] else (place, True, "")
+
+    return [iso and key(iso) for iso in isos], None
 
 
 def _number_lines(texts: Texts) -> list[_Scale]:
@@ -173,7 +204,7 @@ def _doubt(texts: Texts, scales: list[_Scale]) -> str | None:
         cause = f"the comma in {next(text for text in texts if ',' in text)!r:.80} may mark decimals or thousands"
         return f"{cause}, so their order is unknown; write them as 1.5 or 1500"
     if scales:
-        cause = f"dates such as {texts[0]!r:.80} do not show which number is the day, or which century is meant"
+        cause = f"dates such as {texts[0]!r:.80} {dates.DOUBT}"
     else:
         best = max((tuple(map(reading, texts)) for reading in readings), key=lambda isos: -isos.count(None))
         cause = str(_timeline(texts, best)[1])

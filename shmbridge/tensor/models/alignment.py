@@ -93,7 +93,7 @@ def with_labels_kept(new: Labels, old: Labels) -> Labels:
                 )
             texts[place] = old[mode]
     names = [old.names[mode] for mode in modes] if new.names == default_names(len(new)) else new.names
-    return Labels(new.shape, dict(zip(names, texts, strict=True)), new.base)
+    return new.with_texts(new.shape, dict(zip(names, texts, strict=True)))
 
 
 def moved(missing: Missing, old: Labels, new: Labels) -> Missing:

@@ -14,7 +14,7 @@ from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.boxes.tiling import check_boxes, tiles
 from shmbridge.tensor.labels.labels import Labels, loosely, printable
-from shmbridge.tensor.lookup import BadIndexError, cells_named
+from shmbridge.tensor.lookup import BadIndexError
 from shmbridge.tensor.models.means import Mean, mean_under
 from shmbridge.tensor.models.noise import noise_under
 from shmbridge.tensor.part import read_only
@@ -122,12 +122,12 @@ class Fitted:
         """The data's expected values at `cells`: an index, a label or an array of them for each mode.
 
         Keywords, or a table with a column for each mode, always give labels. One that the model has not seen counts
-        as its mode's typical row. With an `interval` such as 0.9, this returns a `Prediction`, whose bounds hold that
-        share of the data.
+        as its mode's typical row. The mode ``start:day`` also takes times under the name ``start``. With an `interval`
+        such as 0.9, this returns a `Prediction`, whose bounds hold that share of the data.
         """
         if cells is None and interval is not None and "interval" in map(loosely, self.labels.names):
             by_name, interval = by_name | {"interval": interval}, None
-        coords, mean = cells_named(self.labels, cells, by_name), self.to_mean()
+        coords, mean = self.verbs["cells"](self.labels, cells, by_name), self.to_mean()
         self._tell_of_new_labels(coords)
         means = mean(values := self.values_at(coords))
         if interval is None:

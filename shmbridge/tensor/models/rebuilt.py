@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.dense import DenseTensor, Stored
-from shmbridge.tensor.labels.labels import Labels
 from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.models.means import Mean
 
@@ -38,7 +37,7 @@ class Rebuilt(Stored):
             for (name, texts), some in zip(labels.by_name().items(), self.kept, strict=True)
             if isinstance(some, range)
         }
-        return DenseTensor(self, Labels(self.shape, texts, labels.base) if texts and not labels.are_plain else None)
+        return DenseTensor(self, labels.with_texts(self.shape, texts) if texts and not labels.are_plain else None)
 
 
 def _as_slice(indices: range) -> slice:

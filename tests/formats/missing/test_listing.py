@@ -21,6 +21,9 @@ def marked(text):
         "day,who\n2013-01-04,b\n2013-01-05,b\n",
         "\ufeffUnknown\r\nWho;Day\r\n\r\nb;2013-01-03 .. 2013-12-31\r\n",
         "who day\nb 2013-01-04..\n",
+        "day,who,why\n2013/01/04,b,power cut\n2013/01/05,b\n",
+        'day,who\n"Jan 3, 2013..Dec 31, 2013",b\n',
+        "day,who\n1/4/2013..1/31/2013,b\n",
         "3 2\n4 2\n",
         "# a tensor's entries\n3.0e+00,2.0e+00,1\n4,2,nan\n",
         "i j\n3..4 2\n",
@@ -42,11 +45,13 @@ def test_a_star_or_an_absent_column_is_the_whole_mode():
         ("day,who\n2013-01-01,\n", "line 2: who has no single label ''"),
         *(
             (f"day\n2013-01-01..{end}\n", "no single label")
-            for end in (".2013-01-04", "2013/01/04", "20130104", "Jan 4")
+            for end in (".2013-01-04", "20130104", "Jan 4")
         ),
         ('"","i","j"\n"1",3,2\n', "row numbers"),
         ("0,1\n3,2\n", "may be column names"),
         ("day,whom\n2013-01-01,a\n", "no mode is called 'whom'"),
+        ("day,why\n2013-01-01,power cut\n", "passed over only if every mode has one"),
+        ("day,who\n1/4/2013,a\n", "do not show which number is the day"),
         ("day,who\n", "lists no cells"),
         ("1 1\n0 1\n", "line 2: day has no single label '0'; its labels run from '1' to '4'"),
         ("1 1\n1\n", "line 2: expected 2 indices"),
