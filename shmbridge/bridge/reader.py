@@ -12,7 +12,8 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
-from shmbridge.tensor import Coords, DensePart, Fitted, Missing, Model, Part
+from shmbridge.tensor import DensePart, Fitted, Missing, Model, Part
+from shmbridge.tensor.missing import OwnMissing
 
 
 class ProducerClosedError(PeerError):
@@ -108,7 +109,7 @@ class Reader:
     def read_labels(self, generation: int) -> bytes:
         return read_labels(Home(self.run, 0).labels(generation))
 
-    def read_missing(self, claim: Claim) -> tuple[Missing, Coords]:
+    def read_missing(self, claim: Claim) -> tuple[Missing, OwnMissing]:
         return read_missing(Home(self.run, 0).missing(claim.round))
 
     def check_producer(self, claim: Claim | None = None) -> None:

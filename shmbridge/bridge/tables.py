@@ -14,8 +14,8 @@ from shmbridge.bridge.layout import ELEMENT_TYPES, MAX_ARRAYS, TYPE_CODES, Array
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
-from shmbridge.tensor import Coords, Fitted, Labels, Missing, Model, Shape
-from shmbridge.tensor.missing import all_missing
+from shmbridge.tensor import Fitted, Labels, Missing, Model, Shape
+from shmbridge.tensor.missing import OwnMissing, Unlisted
 from shmbridge.tensor.models.tucker import in_three_dimensions
 
 Arrays = dict[str, NDArray[Any]]
@@ -66,23 +66,29 @@ def read_labels(name: str) -> bytes:
     return _unwrap(segment.attach(name), name, Extra.LABELS).get("labels", np.empty(0)).tobytes()
 
 
-def write_missing(name: str, asked: Missing | None, own_cells: Coords) -> None:
-    missing = all_missing(asked, own_cells)
+def write_missing(name: str, asked: Missing | None, own: OwnMissing) -> None:
+    missing = own.beside(asked)
     arrays: Arrays = {"cells": missing.cells, "boxes": missing.boxes}
     arrays |= {flag: np.ones(int(getattr(missing, flag)), np.uint8) for flag in ("unlisted", "nan")}
-    arrays |= {"own_cells": np.array([own_cells.shape[1]], np.int64)} if own_cells.size else {}
+    arrays |= {"own_cells": np.array([own.cells.shape[1]], np.int64)} if own.cells.size else {}
+    if own.unlisted != Unlisted.ZEROS:
+        arrays["own_unlisted"] = np.frombuffer(own.unlisted.encode(), np.uint8)
     _write(name, Extra.MISSING, {key: array for key, array in arrays.items() if array.size})
 
 
-def read_missing(name: str) -> tuple[Missing, Coords]:
-    """What was asked for, and the tensor's own cells."""
+def read_missing(name: str) -> tuple[Missing, OwnMissing]:
+    """Return what was asked for, and what the tensor itself says."""
     arrays = _unwrap(segment.attach(name), name, Extra.MISSING)
     flags = {flag: bool(np.any(arrays.get(flag, 0))) for flag in ("unlisted", "nan")}
     cells, own = Missing(arrays.get("cells")).cells, np.ravel(arrays.get("own_cells", 0)).tolist()
     if len(own) != 1 or own[0] not in range(cells.shape[1] + 1):
         raise InputError(f"segment {name}: expected own_cells to count up to {cells.shape[1]} cells, found {own!r:.80}")
     own_cells, asked_cells = np.hsplit(cells, [int(own[0])])
-    return Missing(asked_cells, arrays.get("boxes", ()), **flags), own_cells
+    unlisted = Unlisted.ZEROS
+    if "own_unlisted" in arrays:
+        unlisted = Unlisted.named(arrays["own_unlisted"].tobytes().decode(errors="replace"))
+    flags["unlisted"] &= unlisted != Unlisted.UNKNOWN  # then it is the tensor's own
+    return Missing(asked_cells, arrays.get("boxes", ()), **flags), OwnMissing(own_cells, unlisted)
 
 
 def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]], blanks: Mapping[str, Shape] = {}) -> None:

@@ -16,7 +16,8 @@ from shmbridge.bridge.sweep import remove_members, sweep
 from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.tensor import Box, Coords, DensePart, Fitted, Labels, Missing, Model, Part
+from shmbridge.tensor import Box, DensePart, Fitted, Labels, Missing, Model, Part
+from shmbridge.tensor.missing import OwnMissing
 
 CONSUMER_DIED = b"it was killed, or exited, before it replied"
 
@@ -69,7 +70,9 @@ class Writer:
         segment.unlink(self.home.steps)  # of a stream that could not begin
         return Outbox(self._control, buffers)
 
-    def write_round(self, round_number: int, guess: Model | None, marked: tuple[Missing | None, Coords] | None) -> None:
+    def write_round(
+        self, round_number: int, guess: Model | None, marked: tuple[Missing | None, OwnMissing] | None
+    ) -> None:
         """What a request has beyond its text."""
         for prefix in "guess-", "missing-":
             remove_members(self.home, prefix)

@@ -22,6 +22,7 @@ from shmbridge.jobs.summary import quality
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Model, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.missing import Unlisted
 from shmbridge.tensor.models.rebuilt import Rebuilt
 from shmbridge.tensor.sparse import euclidean_norm
 
@@ -33,6 +34,8 @@ def info(source: options.Input, *, as_json: options.Json = False, reading: dict[
     """Describe a tensor file or a table."""
     tensor = read(source, **reading)
     values, missing = tensor.values, tensor.missing_cells.shape[1]
+    if tensor.own_missing.unlisted == Unlisted.UNKNOWN:
+        missing = Box.whole(tensor.shape).cells - tensor.nnz
     if isinstance(tensor, DenseTensor) and tensor.has_unknown:
         values = values[~np.isnan(values)]
         missing = tensor.array.size - values.size
@@ -133,7 +136,10 @@ def show(
     for output in plot, *(table_paths(model, csv) if csv else ()):
         options.refuse_to_overwrite(output, path, worst, missing)
     family = family_of(model)
-    model, x = family.standard(model), read(worst, missing=missing, **reading) if worst else None
+    model, x = (
+        family.standard(model),
+        read(worst, missing=missing, **options.with_zone_of(model, reading)) if worst else None,
+    )
     if x is not None and isinstance(model, Model):
         model = diagnosed(model, x, missing)
     described, sections = family.describe(model, top)

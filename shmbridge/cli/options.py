@@ -11,8 +11,10 @@ from typer import Argument, Option
 
 from shmbridge.cli.display import with_options
 from shmbridge.errors import InputError
+from shmbridge.formats.tables.bins import bin_named
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.solvers.requests import all_settings, help_for
+from shmbridge.tensor import Fitted
 
 Input = Annotated[
     Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes. - is standard input.")
@@ -35,6 +37,7 @@ _INPUT: dict[str, tuple[type, str, str]] = {
         "For a table: the columns that make the modes, by name or from 1. A time takes a bin, as in date:day.",
     ),
     "value": (str, "COLUMN", "For a table: the column to sum. Default: count the rows."),
+    "aggregate": (str, "sum|mean", "For a table's value: how the rows of one cell are combined. Default: sum."),
     "timezone": (str, "ZONE", "For bins of times: the clock that they follow, such as Europe/Zurich."),
     "variable": (str, "NAME", "The array or the sheet to read, if the file has several."),
     "encoding": (str, "NAME", "Of text that is not UTF-8, such as cp1252 or utf-16."),
@@ -69,6 +72,12 @@ def _adding(argument: str, table: dict[str, tuple[type, str, str]]) -> Callable[
 
 
 with_fit_options, with_input_options = _adding("fit", _FIT), _adding("reading", _INPUT)
+
+
+def with_zone_of(model: Fitted, reading: dict[str, Any]) -> dict[str, Any]:
+    """Return the options for reading a model's new data, whose bins by default follow the same clock."""
+    has_bins = any(bin_named(mode.rpartition(":")[2]) for mode in reading.get("modes", "").split(",") if ":" in mode)
+    return {"timezone": model.labels.timezone} | reading if has_bins else reading
 
 
 def refuse_to_overwrite(output: Path | None, *others: Path | str | None) -> None:

@@ -1,6 +1,7 @@
 """To and from xarray, scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
 
 import logging
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from shmbridge.formats.arrays.labelled import from_xarray
 from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor, TuckerModel
+from shmbridge.tensor.missing import all_missing
 
 log = logging.getLogger(__name__)
 
@@ -103,8 +105,11 @@ def tell_of_lost_offsets(content: object) -> None:
 
 
 def _for_export(x: Any) -> SparseTensor:
-    if (tensor := as_sparse(x)).missing_cells.size:
-        log.warning("that library has no missing cells, so %d become zeros", tensor.missing_cells.shape[1])
+    tensor = as_sparse(x)
+    missing = all_missing(None, tensor)
+    count = math.prod(tensor.shape) - tensor.nnz if missing.unlisted else missing.cells.shape[1]
+    if count:
+        log.warning("that library has no missing cells, so %d become zeros", count)
     return tensor
 
 

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -35,6 +35,7 @@ class Source(NamedTuple):
     variable: str | None = None
     encoding: str | None = None
     timezone: str | None = None
+    aggregate: str | None = None
     stream: int | str | None = None  # the mode along which a tensor that stays in place is read, a step at a time
     room: float | None = None  # the bytes of memory that all readers have together, if there are several
 
@@ -83,6 +84,8 @@ class Procs(Protocol):
     def gather(self, value: T) -> list[T]: ...
 
     def gather_all(self, value: T) -> list[T]: ...
+
+    def swap(self, values: Mapping[int, T]) -> dict[int, T]: ...
 
     def on_first(self, action: Callable[[], T]) -> T: ...
 

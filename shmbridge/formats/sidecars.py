@@ -1,9 +1,11 @@
 """Files beside a tensor's, for what its format has no place for: ``NAME.labels/*.map`` and ``FILE.missing``."""
 
 import logging
+import math
 import os
 import re
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,12 +16,14 @@ from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.missing.listing import read_listing
 from shmbridge.formats.opening import FIRST_BYTES, first_bytes, split_name
 from shmbridge.formats.text.blocks import NOT_TEXT, blaming, whole
-from shmbridge.tensor import Coords, Labels, Shape
+from shmbridge.tensor import Labels, Shape, SparseTensor
 from shmbridge.tensor.labels.labels import default_names, loosely
+from shmbridge.tensor.missing import OwnMissing, Unlisted
 
 log = logging.getLogger(__name__)
 
 _MISSING_MARK = "# shmbridge: the missing cells, counted from 1"
+_UNLISTED_MARK = "# the unlisted cells are "
 _ZONE_FILE = "timezone.txt"
 _FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2|\.zst|\.xz)?", re.IGNORECASE)
 
@@ -102,16 +106,27 @@ def write_label_files(files: dict[Path, bytes]) -> None:
             file.write(content)
 
 
-def read_missing_cells(source: PathLike, shape: Shape) -> Coords | None:
+def read_own_missing(source: PathLike, shape: Shape, with_cells: bool) -> OwnMissing:
+    """Return what ``FILE.missing`` says. Of several procs, only the first reads the cells."""
     path, labels = Path(f"{os.fspath(source)}.missing"), Labels(shape, base=1)
-    return read_listing(path, labels).missing(labels).cells if _is_ours(path) else None
+    if not _is_ours(path):
+        return OwnMissing()
+    with blaming(path), open(path, errors="replace") as file:
+        said = [line.strip() for line in islice(file, 3)][1:]
+        unlisted = Unlisted.ZEROS
+        if said and said[0].startswith(_UNLISTED_MARK):
+            unlisted = Unlisted.named(said.pop(0).removeprefix(_UNLISTED_MARK))
+    if not (with_cells and any(said)):
+        return OwnMissing(unlisted=unlisted)
+    return OwnMissing(read_listing(path, labels).missing(labels).cells, unlisted)
 
 
-def write_missing_cells(target: PathLike, cells: Coords | None) -> None:
+def write_own_missing(target: PathLike, tensor: SparseTensor | None) -> None:
     path = Path(f"{os.fspath(target)}.missing")
-    if cells is not None and cells.size:
+    if tensor and tensor.own_missing.says_anything and tensor.nnz < math.prod(tensor.shape):
+        header = [_MISSING_MARK] + [_UNLISTED_MARK + tensor.unlisted] * (tensor.unlisted != Unlisted.ZEROS)
         with replacing(path) as file:
-            np.savetxt(file, cells.T + 1, "%d", header=_MISSING_MARK, comments="")
+            np.savetxt(file, tensor.missing_cells.T + 1, "%d", header="\n".join(header), comments="")
         log.warning("wrote its missing cells to %s; other programs will take them for zeros", path)
     elif _is_ours(path):  # of the file that was replaced
         path.unlink()

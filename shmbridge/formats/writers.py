@@ -19,7 +19,7 @@ from shmbridge.formats.interop import as_sparse, as_tensor, tell_of_lost_offsets
 from shmbridge.formats.libraries import arrow_csv, pa
 from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.formats.opening import split_name
-from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_missing_cells
+from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_own_missing
 from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
@@ -59,7 +59,7 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
         )
     if name != "npz":
         tell_of_lost_offsets(content)
-    write_missing_cells(path, content.missing_cells if name != "npz" and isinstance(content, SparseTensor) else None)
+    write_own_missing(path, content if name != "npz" and isinstance(content, SparseTensor) else None)
 
 
 def format_for(path: PathLike, to: str | None) -> str:

@@ -1,6 +1,7 @@
 """The verbs that explain a model: a picture of it, its diagnostics, and the cells of its data that it fits worst."""
 
 import logging
+import math
 from typing import TYPE_CHECKING, Any, cast
 
 from shmbridge.errors import InputError
@@ -17,8 +18,9 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.methods import METHODS
+from shmbridge.solvers.missing.doubt import refuse_doubtful_zeros
 from shmbridge.solvers.requests import checked_settings
-from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.missing import Marked, all_missing
 from shmbridge.tensor.models.diagnostics import Diagnostics
@@ -62,7 +64,7 @@ def worst_cells(
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
     model, x, asked, chosen, rows = _paired(as_model(model), as_tensor(x), missing, loss)
-    unknown = all_missing(asked, x.missing_cells)
+    unknown = all_missing(asked, x)
     mask = Mask(Marked(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
     return [
         misfit._replace(cell=tuple(int(some[index]) for some, index in zip(rows, misfit.cell, strict=True)))
@@ -126,18 +128,27 @@ def tell_of_unseen(unseen: dict[str, int]) -> None:
         log.warning("left out the labels that the model has not seen: %s", counts)
 
 
+def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
+    """Refuse a table's doubtful zeros as a fit does, unless the model's own data had cells without rows."""
+    had_zeros = model.is_ours and model.report.get("nnz", math.inf) < math.prod(model.report["shape"])
+    if isinstance(x, SparseTensor) and not had_zeros:
+        refuse_doubtful_zeros(DistributedTensor.alone(x), asked, loss)
+
+
 def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[F, Tensor, Any, Loss, list[Any]]:
     """Both over the labels that they share, as `fitted_with` gives, and the model's rows that this leaves."""
     asked, chosen = fitted_with(model, x, missing, loss)
+    paired, rows = model, list[Any](map(range, x.shape))
     if not (any(model.labels) and any(x.labels)):
         model.check_shape(x.shape, "the model")
     elif model.labels != x.labels:
         pairing = Pairing.of(model.labels, x.labels, not x.is_dense)
         tell_of_unseen(pairing.unseen(model.labels.names))
-        model, narrowed = with_rows(model, pairing.shared), pairing.narrowed()
+        paired, rows, narrowed = with_rows(model, pairing.shared), pairing.shared, pairing.narrowed()
         asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
-        return model, narrowed.tensor(x, model.labels), asked, chosen, pairing.shared
-    return model, x, asked, chosen, [range(length) for length in x.shape]
+        x = narrowed.tensor(x, paired.labels)
+    check_zeros(model, x, asked, chosen)
+    return paired, x, asked, chosen, rows
 
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:

@@ -28,6 +28,7 @@ def read(
     *,
     modes: Iterable[str | int] | None = None,
     value: str | int | None = None,
+    aggregate: str | None = None,
     timezone: str | None = None,
     variable: str | None = None,
     encoding: str | None = None,
@@ -37,12 +38,14 @@ def read(
 ) -> Tensor:
     """Read a tensor, in the format that its content shows, or a table whose columns `modes` and `value` make one.
 
-    In a text table without a header, columns go by number, from 1. A column of times takes a bin, as in
-    ``date:day``, which follows the clock of `timezone`. `variable` picks one of a file's arrays or sheets.
-    `index_base` overrides the file's header and evidence. `labels` is a folder of ``.map`` files. Cells that are
-    `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to ``publish(share, comm=comm)``.
+    In a text table without a header, columns go by number, from 1. A cell's rows are added, or averaged if `aggregate`
+    is "mean". A column of times takes a bin, as in ``date:day``, which follows the clock of `timezone`. `variable`
+    picks one of a file's arrays or sheets. `index_base` overrides the file's header and evidence. `labels` is a folder
+    of ``.map`` files. Cells that are `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to
+    ``publish(share, comm=comm)``.
     """
-    source = Source(path, index_base, modes, value, labels, missing, comm is not None, variable, encoding, timezone)
+    in_place = comm is not None
+    source = Source(path, index_base, modes, value, labels, missing, in_place, variable, encoding, timezone, aggregate)
     return read_tensor(source, comm)
 
 
@@ -64,6 +67,8 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
         raise InputError(f"the index base is 0 or 1, found {source.index_base!r}")
     if source.value is not None and source.modes is None:
         raise InputError("`value` names a table's column, so it needs `modes` too")
+    if source.aggregate is not None and source.modes is None:
+        raise InputError("`aggregate` combines a table's rows, so it needs `modes` and `value` too")
     if team.size > 1:
         source = source._replace(room=_memory_of(team))
     with ExitStack() as held:
@@ -142,4 +147,6 @@ def _has_nonzero(x: Tensor) -> bool:
 def _share_of(tensor: SparseTensor, proc: int, procs: int) -> SparseTensor:
     some, missing = slice(tensor.nnz * proc // procs, tensor.nnz * (proc + 1) // procs), tensor.missing_cells
     entries = tensor.coords[:, some], tensor.values[some]
-    return SparseTensor(*entries, tensor.shape, tensor.labels, missing_cells=None if proc else missing)
+    return SparseTensor(
+        *entries, tensor.shape, tensor.labels, missing_cells=None if proc else missing, unlisted=tensor.unlisted
+    )

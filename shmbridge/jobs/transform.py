@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
-from shmbridge.jobs.explain import check_judges, fitted_with, tell_of_unseen, without_offsets
+from shmbridge.jobs.explain import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
@@ -53,6 +53,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
         raise InputError(
             f"this model has offsets for each slice of {printable(model.labels.names[free])}, and none for new ones"
         )
+    check_zeros(model, x, asked, chosen)
     centred, asked = without_offsets(part, x, asked)
     settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
     constraints = {str(mode): text for mode, text in (settings.get("constraints") or {}).items()}
@@ -110,4 +111,4 @@ def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, 
     if isinstance(x, DenseTensor):
         return DenseTensor(np.expand_dims(x.array, mode), labels), asked
     coords, missing_cells = (np.insert(cells, mode, 0, axis=0) for cells in (x.coords, x.missing_cells))
-    return SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells), asked
+    return SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells, unlisted=x.unlisted), asked

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, Coords, DensePart, DenseTensor, Mask, Missing, Part, Shape, Tensor
+from shmbridge.tensor import Box, DensePart, DenseTensor, Mask, Part, Shape, Tensor
 from shmbridge.tensor.boxes.box import hull
 from shmbridge.tensor.boxes.tiling import gaps
+from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import Run, runs_of
 
@@ -77,7 +78,7 @@ class DistributedTensor:
     shares: Sequence[Share]  # this proc's
     blocks: Sequence[DensePart] = ()  # this proc's, 0-based and not empty, if the tensor `is_dense`
     is_dense: bool = False
-    missing_cells: Coords = field(default_factory=lambda: Missing().cells)  # the whole tensor's own
+    own_missing: OwnMissing = field(default_factory=OwnMissing)  # the whole tensor's
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
     observed: int | None = None  # how many cells it leaves
     groups: RankGroups = field(default_factory=RankGroups)
@@ -92,7 +93,7 @@ class DistributedTensor:
             return cls(Team(), tensor.shape, block.nnz, [block.box], [], [block], True)
         part = tensor.as_part()
         shares = [Share(part, (0, part.nnz), part.box)]
-        return cls(Team(), tensor.shape, tensor.nnz, [part.box], shares, missing_cells=tensor.missing_cells)
+        return cls(Team(), tensor.shape, tensor.nnz, [part.box], shares, own_missing=tensor.own_missing)
 
     @property
     def own_boxes(self) -> list[Box]:

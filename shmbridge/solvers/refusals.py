@@ -35,7 +35,7 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str
         raise InputError(f"{needs}, and this one is {kind}" + "; it is never densified" * (kind == "sparse"))
     if on_gpu and (lacking := _lacking_on_gpu(options, kind)):
         raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
-    if (on_gpu or not method.takes_missing) and all_missing(options.missing, tensor.missing_cells).cells.size:
+    if (on_gpu or not method.takes_missing) and _names_cells(all_missing(options.missing, tensor)):
         who = "`device='gpu'`" if method.takes_missing else f"the method {method.name}"
         raise InputError(
             f"{who} does not do missing cells, and this tensor has some of its own; "

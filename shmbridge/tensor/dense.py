@@ -14,6 +14,7 @@ from shmbridge.errors import InputError
 from shmbridge.limits import require_room
 from shmbridge.tensor.boxes.box import Box, Shape, checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
+from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
 
@@ -86,6 +87,7 @@ class DenseTensor:
         self.shape, self.dtype = checked_shape(cells.shape), cells.dtype
         self.labels = Labels.of(self.shape, labels)
         self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # it says so with NaN
+        self.own_missing = OwnMissing(self.missing_cells)
 
     @cached_property
     def array(self) -> NDArray[Any]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,13 +61,59 @@ class Missing:
         return f"<Missing: {self.cells.shape[1]:,} cells, {len(self.boxes):,} boxes{flags}>"
 
 
-def all_missing(asked: Any, own_cells: Coords) -> Missing:
-    """A tensor's own missing cells count beside those that were `asked` for, unless that is the word "none"."""
-    missing = asked if isinstance(asked, Missing) else Missing()
-    if asked == "none" or not own_cells.size:
-        return missing
-    cells = np.hstack([own_cells, missing.cells.reshape(len(own_cells), -1)])
-    return Missing(cells, missing.boxes, unlisted=missing.unlisted, nan=missing.nan)
+class Unlisted(StrEnum):
+    """What the cells are that a sparse tensor does not list, unless `missing` says otherwise."""
+
+    ZEROS = "zeros"
+    UNKNOWN = "unknown"  # as in a table of means
+    IN_DOUBT = "in doubt"  # since zero lies far outside a table's values
+
+    @classmethod
+    def named(cls, name: object) -> "Unlisted":
+        if name not in list(cls):
+            raise InputError(f"unlisted cells are one of {', '.join(map(repr, map(str, cls)))}; found {name!r:.40}")
+        return cls(str(name))
+
+
+class OwnMissing(NamedTuple):
+    """What a tensor itself says of its missing cells."""
+
+    cells: Coords = Missing().cells
+    unlisted: Unlisted = Unlisted.ZEROS
+
+    @property
+    def says_anything(self) -> bool:
+        return bool(self.cells.size) or self.unlisted != Unlisted.ZEROS
+
+    def beside(self, asked: Any) -> Missing:
+        """Return these and the cells that were `asked` for. The word "none" overrules both."""
+        missing = asked if isinstance(asked, Missing) else Missing()
+        if asked == "none" or not self.says_anything:
+            return missing
+        cells = missing.cells
+        if self.cells.size:
+            cells = np.hstack([self.cells, cells.reshape(len(self.cells), -1)])
+        unlisted = missing.unlisted or self.unlisted == Unlisted.UNKNOWN
+        return Missing(cells, missing.boxes, unlisted=unlisted, nan=missing.nan)
+
+
+class WholeTensor(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def nnz(self) -> int: ...
+
+    @property
+    def own_missing(self) -> OwnMissing: ...
+
+
+def all_missing(asked: Any, tensor: WholeTensor) -> Missing:
+    """Return the cells that were `asked` for, and the tensor's own. One that lists every cell has no unlisted ones."""
+    own = tensor.own_missing
+    if own.unlisted == Unlisted.UNKNOWN and tensor.nnz == Box.whole(tensor.shape).cells:
+        own = OwnMissing(own.cells)
+    return own.beside(asked)
 
 
 class Marked:

@@ -12,7 +12,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, checked_order, checked_shape, format_shape
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
-from shmbridge.tensor.missing import Missing
+from shmbridge.tensor.missing import Missing, OwnMissing, Unlisted
 from shmbridge.tensor.part import Part, read_only
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
@@ -26,11 +26,11 @@ class SparseTensor:
 
     The arguments are never changed, and are shared if they need no conversion.
     Without a `shape`, each mode ends at its largest index. `labels` has a list or None for each mode, or its name.
-    `missing_cells` (modes x count) are unknown, and not zeros, in every fit.
+    `missing_cells` (modes x count) are unknown, and not zeros, in every fit. The other cells that it does not list are
+    as `unlisted` says: "zeros", "unknown", or "in doubt", and then least squares needs to be told by ``missing=``.
     """
 
     is_dense = False
-    is_tally = False  # of some of a table's rows, so that other procs' shares may have the same cells
 
     def __init__(
         self,
@@ -40,6 +40,7 @@ class SparseTensor:
         labels: Labels | PerMode | None = None,
         *,
         missing_cells: ArrayLike | None = None,
+        unlisted: str = "zeros",
     ) -> None:
         coords, values = _checked_arrays(coords, values)
         self.shape = _shape_around(coords, shape)
@@ -54,6 +55,11 @@ class SparseTensor:
         self.coords, self.values = read_only(coords), read_only(values)
         (missing := Missing(missing_cells)).check(self.shape)
         self.missing_cells = read_only(missing.cells.reshape(len(self.shape), -1))
+        self.unlisted = Unlisted.named(unlisted)
+
+    @property
+    def own_missing(self) -> OwnMissing:
+        return OwnMissing(self.missing_cells, Unlisted.named(self.unlisted))
 
     @property
     def nnz(self) -> int:
@@ -122,7 +128,7 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
 
 
 def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Sorted, with one entry for each coordinate."""
+    """Return the entries sorted, with one for each coordinate. `values` may have a row for each entry."""
     if (steps := steps_between(coords)).min(initial=1) < 0:
         order = sorting_order(coords, shape)
         coords, values = coords.take(order, axis=1), values[order]

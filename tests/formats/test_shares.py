@@ -48,7 +48,14 @@ def write_files():
     totals = {"day": ["1", "2", "Total"], "shop": ["a"] * 3, "size": ["S"] * 3, "sold": [1.0, 2, 3]}
     parquet.write_table(pa.table(totals), "totals.parquet", row_group_size=1)
     Path("x.csv").write_text("day,shop,size,sold\n1,a,S,2\n2,b,S,\n2,a,M,4\n")
-    return {name: TABLE if name.endswith(("parquet", "csv")) else {} for name in os.listdir()}
+    parquet.write_table(table, "means.parquet", row_group_size=20_000)
+    days = ["2024-01-30"] * 2 + [f"1/{day}/2024" for day in range(1, 31)]
+    dated = {"day": days, "shop": ["a", "b"] * 16, "sold": 50 + random.random(32)}
+    parquet.write_table(pa.table(dated), "dated.parquet", row_group_size=2)
+    files = {name: TABLE if name.endswith(("parquet", "csv")) else {} for name in os.listdir()}
+    files["means.parquet"] = TABLE | {"aggregate": "mean"}
+    files["dated.parquet"] = {"modes": ["day:day", "shop"], "value": "sold"}
+    return files
 
 
 def test_the_shares_add_up_to_the_file_and_little_is_read_twice(processes):
@@ -64,6 +71,8 @@ def test_the_shares_add_up_to_the_file_and_little_is_read_twice(processes):
         entries = np.hstack([share.coords for share in shares]), np.hstack([share.values for share in shares])
         summed = sb.SparseTensor(*entries, whole.shape)
         assert np.array_equal(summed.coords, whole.coords) and summed.values == pytest.approx(whole.values), name
+        assert summed.nnz == sum(share.nnz for share in shares), name
+        assert all(share.unlisted == whole.unlisted for share in shares), name
         assert all(share.labels == whole.labels for share in shares), name
         assert np.array_equal(np.hstack([share.missing_cells for share in shares]), whole.missing_cells), name
         if name in ("x.tns", "x.bin", "x.npz", "fortran.npz", "x.parquet"):

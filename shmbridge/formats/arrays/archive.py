@@ -22,13 +22,14 @@ from shmbridge.limits import require_room
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.labels.labels import default_names
+from shmbridge.tensor.missing import Unlisted
 
 FORMAT_VERSION = 3
 MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
 # How the names of the arrays begin whose layout each version brought. A file gets the lowest version that it needs.
 _SINCE_VERSION = {
     2: ("packed_labels_", "missing_cells", "variance_", "core", "nan_is", "offsets"),
-    3: ("stream_state", "timezone"),
+    3: ("stream_state", "timezone", "unlisted"),
 }
 
 
@@ -41,6 +42,7 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
     else:
         members = {"shape": content.shape, "coords": content.coords, "values": content.values}
         members |= {"missing_cells": content.missing_cells} if content.missing_cells.size else {}
+        members |= {"unlisted": str(content.unlisted)} if content.unlisted != Unlisted.ZEROS else {}
     np.savez(file, **beside(members, content.labels), **members)
 
 
@@ -100,11 +102,12 @@ def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
     if found["values"].array.shape != sizes[1:]:
         return None
 
-    def head() -> tuple[Labels, Any]:
+    def head() -> tuple[Labels, Any, str]:
         with blaming(file.path), opened(file.path) as members:
-            return labels_in(members, checked_shape(members["shape"].tolist())), members.get("missing_cells")
+            labels = labels_in(members, checked_shape(members["shape"].tolist()))
+            return labels, members.get("missing_cells"), str(members.get("unlisted", Unlisted.ZEROS))
 
-    labels, missing = team.on_first(head)
+    labels, missing, unlisted = team.on_first(head)
     order, nnz = sizes
     start, stop = own_span(nnz, team)
     by_mode = [(mode * nnz + start, mode * nnz + stop) for mode in range(order)]
@@ -113,14 +116,17 @@ def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
     coords = coords.reshape(order, stop - start, order=layout)
     values = read_spans(found["values"], [(start, stop)], team)
     with team.together(), blaming(file.path):
-        return SparseTensor(coords, values, labels.shape, labels, missing_cells=None if team.proc else missing)
+        return SparseTensor(
+            coords, values, labels.shape, labels, missing_cells=None if team.proc else missing, unlisted=unlisted
+        )
 
 
 def _content(members: Mapping[str, Any]) -> Tensor | Fitted:
     names = set(members)
     if {"coords", "values", "shape"} <= names:
         shape, missing = checked_shape(members["shape"].tolist()), members.get("missing_cells")
-        return SparseTensor(members["coords"], members["values"], shape, missing_cells=missing)
+        unlisted = str(members.get("unlisted", Unlisted.ZEROS))
+        return SparseTensor(members["coords"], members["values"], shape, missing_cells=missing, unlisted=unlisted)
     if "array" in names:
         return DenseTensor(members["array"], nan_is_missing="nan_is_missing" in names)
     model_type: type[Fitted] = family_with(names).model_type

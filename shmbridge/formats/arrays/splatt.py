@@ -9,7 +9,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
-from shmbridge.formats.sidecars import read_missing_cells
+from shmbridge.formats.sidecars import read_own_missing
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
@@ -37,9 +37,8 @@ def _read(path: PathLike, team: Procs | None = None) -> SparseTensor:
             file.readinto(indices.data)
         file.seek(first + order * nnz * index_bytes + start * value_bytes)
         values = np.fromfile(file, f"f{value_bytes}", stop - start)
-    return SparseTensor(
-        coords, values, shape, missing_cells=None if team and team.proc else read_missing_cells(path, shape)
-    )
+    own = read_own_missing(path, shape, with_cells=not (team and team.proc))
+    return SparseTensor(coords, values, shape, missing_cells=own.cells, unlisted=own.unlisted)
 
 
 def _read_slices(file: InputFile, team: Procs) -> SparseTensor:

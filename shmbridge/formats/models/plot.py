@@ -75,7 +75,7 @@ def figure_of(model: Fitted, unit: str | None, overlay: bool) -> Any:
     with _styled():
         figure = _figure_type()((_COLUMN_INCHES * max(len(modes), 2), sum(heights)), dpi=110, layout="constrained")
         *top, bottom = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
-        above = top[0].subplots(1, panels, squeeze=False)[0] if top else ()
+        above = top[0].subplots(1, panels, squeeze=False)[0] if top else []
         for axes, chart in zip(above, charts, strict=False):
             _draw_chart(axes, chart)
         if scores is not None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
+from shmbridge.formats.reader import Source
 from shmbridge.formats.tables.bins import SPELLINGS, bin_named
 from shmbridge.formats.tables.keys import BinnedKey, Key, LabelKey
 from shmbridge.formats.tables.times import check_zone
@@ -16,15 +17,21 @@ class Asked(NamedTuple):
 
     modes: list[str]
     value: str | None
+    aggregate: str | None
     timezone: str | None
 
     @classmethod
-    def of(cls, modes: Iterable[str | int] | None, value: str | int | None, timezone: str | None) -> "Asked":
+    def of(cls, source: Source) -> "Asked":
+        modes, value, aggregate = source.modes, source.value, source.aggregate
         if modes is None:
             raise InputError("this is a table: name the columns that make the modes, as in `modes='a,b,c'`")
         names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))
         checked_order(len(names))
-        return cls(names, None if value is None else str(value), timezone)
+        if aggregate not in (None, "sum", "mean"):
+            raise InputError(f"`aggregate` is sum or mean, found {aggregate!r:.40}")
+        if aggregate == "mean" and value is None:
+            raise InputError("a mean needs a column as the `value`")
+        return cls(names, None if value is None else str(value), aggregate, source.timezone)
 
     def keys(self, names: Sequence[str], shown: Sequence[str] | None = None) -> tuple[list[Key], int | None]:
         """Return the keys in a table with these columns, and the value's place.

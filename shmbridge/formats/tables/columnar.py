@@ -32,11 +32,12 @@ _READING = {"coerce_int96_timestamp_unit": "us", "page_checksum_verification": T
 def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable[Any]], first_row: int = 0) -> Tally:
     """`batches` gives those of the named columns."""
     source, names = file.source, schema.names
-    keys, value = Asked.of(source.modes, source.value, source.timezone).keys(names)
+    asked = Asked.of(source)
+    keys, value = asked.keys(names)
     wanted = [names[place] for place in places_of(keys, value)]
     if odd := [name for name in wanted if b"ARROW:extension:name" in (schema.field(name).metadata or {})]:
         raise InputError(f"the column {odd[0]!r} has a type that only its writer knows; convert it to text")
-    tally, waiting, rows = Tally(keys, value is not None), list[Any](), 0
+    tally, waiting, rows = Tally(keys, asked), list[Any](), 0
 
     def add() -> None:
         table = pa.Table.from_batches(waiting) if waiting else schema.empty_table()

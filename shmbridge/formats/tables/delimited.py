@@ -59,7 +59,7 @@ class _Table:
 
     def tensor(self, marks: list[str] | None) -> SparseTensor:
         keys, value = self._asked.keys(self._names, self._layout.names)
-        tally, places, noted = Tally(keys, value is not None), places_of(keys, value), Noted()
+        tally, places, noted = Tally(keys, self._asked), places_of(keys, value), Noted()
         unused = [place for place, name in enumerate(self._layout.names) if name and place not in places]
         for layout in self._batches():
             others = unused if value is not None and unused and _mentions_totals(layout.body) else []
@@ -213,7 +213,7 @@ def _is_comment(fields: list[str], fits: bool, layout: Layout) -> bool:
 def _read(file: InputFile) -> SparseTensor:
     source = file.source
     text = partial(blocks, file.path, encoding=source.encoding)
-    return from_text(text, Asked.of(source.modes, source.value, source.timezone))
+    return from_text(text, Asked.of(source))
 
 
 TABLE = FileReader(lambda file: file.source.modes is not None, _read, takes=("modes", "timezone", "encoding"))

@@ -29,8 +29,6 @@ Codes = NDArray[np.int32]
 class Key:
     """One mode, made of the column at `place`. Rows get codes as they come, and the codes get labels at the end."""
 
-    timezone: str | None = None  # that was asked for
-
     def __init__(self, place: int, name: str) -> None:
         self.place = place
         self.name = name
@@ -120,7 +118,6 @@ class BinnedKey(Key):
     def __init__(self, place: int, name: str, bin: Bin, zone: str | None) -> None:
         super().__init__(place, name)
         self._bin = bin
-        self.timezone = zone
         self._zone = zone
         self._numbers = _Distinct(pa.int64())
         self._waiting = _Distinct(pa.string())

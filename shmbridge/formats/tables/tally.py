@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa
 from shmbridge.formats.reader import Procs
+from shmbridge.formats.tables.asked import Asked
+from shmbridge.formats.tables.cells import cells_of
 from shmbridge.formats.tables.keys import Key
 from shmbridge.formats.tables.totals import Amounts, Column, NeedsAllRowsError, Sound, decoded, total_rows
 from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
@@ -26,11 +27,14 @@ _PLAIN, _GAP, _APART = range(3)  # kinds of rows. Each that may be a total has i
 class Tally:
     """It counts rows by their `keys`, or sums their values."""
 
-    def __init__(self, keys: Sequence[Key], has_values: bool) -> None:
-        self._keys, self._has_values, self._kinds = keys, has_values, _APART
+    def __init__(self, keys: Sequence[Key], asked: Asked) -> None:
+        self._keys = keys
+        self._asked = asked
+        self._has_values = asked.value is not None
+        self._kinds = _APART
         # In pieces: each key's codes and the kinds; then the sums of the rows, or those of `Amounts` and the rows.
         self._codes: list[list[NDArray[Any]]] = [[] for _ in range(len(keys) + 1)]
-        self._sums: list[list[NDArray[Any]]] = [[] for _ in range(4 if has_values else 1)]
+        self._sums: list[list[NDArray[Any]]] = [[] for _ in range(4 if self._has_values else 1)]
         self._notes: dict[str, tuple[dict[int, int], dict[str, int]]] = {}  # by column: codes by kind, and by text
         self._rows = self._merged = 0
 
@@ -54,7 +58,7 @@ class Tally:
         if values is None:
             sums = [np.ones(kinds.size)]
         else:
-            sums = [values, np.abs(values), (values != 0).astype(np.float32), np.ones(kinds.size, np.float32)]
+            sums = [values, np.abs(values), (values != 0).astype(np.float32), np.ones(kinds.size)]
         for pieces, new in zip(self._codes + self._sums, (*codes, kinds, *sums), strict=True):
             pieces.append(new)
         self._rows += kinds.size
@@ -87,13 +91,11 @@ class Tally:
             indices[:] = index_of[used]
             gaps.append(index_of[codes[has_keys & lacks_value]])
         shape = tuple(map(len, per_mode.values()))
-        with team.together() if team else nullcontext():
-            coords, values = summed(coords, values, shape)
+        coords, values, unlisted = cells_of(coords, values, rows, shape, self._asked, team)
         missing = _without_a_value(np.hstack(everyones(np.array(gaps))), coords, shape, team)
-        labelled = Labels(shape, per_mode, 1, next(filter(None, (key.timezone for key in self._keys)), None))
-        tensor = SparseTensor(coords, values, shape, labelled, missing_cells=None if team and team.proc else missing)
-        tensor.is_tally = team is not None
-        return tensor
+        labelled = Labels(shape, per_mode, 1, self._asked.timezone)
+        own_cells = None if team and team.proc else missing
+        return SparseTensor(coords, values, shape, labelled, missing_cells=own_cells, unlisted=unlisted)
 
     @property
     def _telling(self) -> Sound:

@@ -24,7 +24,7 @@ _XLS = b"\xd0\xcf\x11\xe0"
 
 def _read(file: InputFile) -> SparseTensor:
     calamine, source = library("python_calamine"), file.source
-    asked = Asked.of(source.modes, source.value, source.timezone)
+    asked = Asked.of(source)
     is_open_document = open_document.CONTENT in file.members
     try:
         with open(os.fspath(file.path), "rb") as stream, calamine.CalamineWorkbook.from_filelike(stream) as book:

@@ -12,7 +12,7 @@ from shmbridge.errors import InputError, spelled
 from shmbridge.formats.missing.setting import as_missing
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
-from shmbridge.formats.sidecars import read_labels, read_missing_cells
+from shmbridge.formats.sidecars import read_labels, read_own_missing
 from shmbridge.formats.tables.times import unix_unit
 from shmbridge.formats.text.blocks import blaming, blocks, line_at, line_start
 from shmbridge.formats.text.dialect import Dialect, find_dialect
@@ -55,9 +55,9 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
             unknown &= Marked(as_missing(source.missing, labels), labels.shape).contains(coords)
             coords, values = coords[:, ~unknown], values[~unknown]
         sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
-        missing = None if team.proc else read_missing_cells(file.path, labels.shape)
+        own = read_own_missing(file.path, labels.shape, with_cells=team.proc == 0)
         with blaming(file.path):
-            return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing)
+            return SparseTensor(coords, values, labels.shape, labels, missing_cells=own.cells, unlisted=own.unlisted)
 
 
 def _in_turns(file: InputFile, limits: Limits, team: Procs) -> Entries:

@@ -24,8 +24,9 @@ from shmbridge.parallel.striped_files import save_together
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
-from shmbridge.tensor import DensePart, Fitted, Labels, Missing, Model, Part
+from shmbridge.tensor import Coords, DensePart, Fitted, Labels, Model, Part
 from shmbridge.tensor.lookup import look_up
+from shmbridge.tensor.missing import OwnMissing
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Fitted)
@@ -212,9 +213,9 @@ class Attachment(Endpoint):
             team.on_first(lambda: producers_file(name, claim.round))
         self.saves_to = name
         self.checkpoints = None
-        self.missing_cells = Missing().cells  # the tensor's own, beside any in the request
+        self.own_missing = OwnMissing()  # beside any that the request names
         if self.request.get("missing") == "marked":
-            self.request["missing"], self.missing_cells = self._from_decider(lambda: reader.read_missing(claim))
+            self.request["missing"], self.own_missing = self._from_decider(lambda: reader.read_missing(claim))
             if self.request["missing"].name == "none":
                 del self.request["missing"]
         self.nnz = sum(entry.nnz for entry in metadata.parts)
@@ -225,12 +226,17 @@ class Attachment(Endpoint):
             self._hold(reader, claim)
         self.seconds = {"attach": time.perf_counter() - began}
 
+    @property
+    def missing_cells(self) -> Coords:
+        """The tensor's own missing cells, as modes x count."""
+        return self.own_missing.cells
+
     def _hold(self, reader: Reader, claim: Claim) -> None:
         metadata = self._metadata
         if claim.has_labels and self._labels is None:
             self._labels = self._from_decider(lambda: reader.read_labels(metadata.generation))
         entries = [entry for entry in metadata.parts if entry.writer in self.node.writers]
-        whole = Whole(self.shape, self.base, self.nnz, [entry.box for entry in metadata.parts], self.missing_cells)
+        whole = Whole(self.shape, self.base, self.nnz, [entry.box for entry in metadata.parts], self.own_missing)
         self._holding = Holding(self.node, whole, [entry.nnz for entry in entries], lambda n: self._part(entries[n]))
         self.parts, self.is_dense = self._holding.parts, self._holding.is_dense
 

@@ -10,7 +10,8 @@ from shmbridge.errors import InputError
 from shmbridge.jobs.consumer.rendezvous import unreachable
 from shmbridge.parallel.shares import DistributedTensor, Share, share_out
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, Coords, DensePart, Part, Shape
+from shmbridge.tensor import Box, DensePart, Part, Shape
+from shmbridge.tensor.missing import OwnMissing
 
 
 class Node(NamedTuple):
@@ -52,7 +53,7 @@ class Whole(NamedTuple):
     base: int
     nnz: int
     boxes: Sequence[Box]  # from the base
-    missing_cells: Coords
+    own_missing: OwnMissing
 
 
 class Holding:
@@ -81,7 +82,7 @@ class Holding:
     @cached_property
     def distributed(self) -> DistributedTensor:
         """The solvers need contiguous blocks, so this copies the inside of any part that has ghosts."""
-        shape, base, nnz, boxes, missing_cells = self._whole
+        shape, base, nnz, boxes, own_missing = self._whole
         blocks = [DensePart(piece.packed().values, piece.box.shifted(-base)) for piece in self._pieces]
         boxes = [box.shifted(-base) for box in boxes]
-        return DistributedTensor(self._team, shape, nnz, boxes, self._shares, blocks, self.is_dense, missing_cells)
+        return DistributedTensor(self._team, shape, nnz, boxes, self._shares, blocks, self.is_dense, own_missing)

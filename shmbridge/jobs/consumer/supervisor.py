@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from shmbridge.errors import InputError, ShmBridgeError
@@ -19,10 +20,12 @@ from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.caveats import caveats
 from shmbridge.solvers.method import Task
+from shmbridge.solvers.missing.doubt import refuse_doubtful_zeros
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
 from shmbridge.solvers.stream.options import StreamOptions
 from shmbridge.tensor import Fitted, Labels, Model, Stored, Tensor
+from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
 from shmbridge.tensor.models.stand_in import family_behind
 
 if TYPE_CHECKING:
@@ -67,6 +70,10 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
     job = job._replace(guess=(guess := Striped.of(job.guess, team)))
     job.check_suits(tensor, team.broadcast(family_behind(guess) if guess else None))
+    refuse_doubtful_zeros(tensor, options.missing, options.loss, options.method.takes_missing)
+    if all_missing(options.missing, tensor).unlisted:  # the report must say so, whether or not the tensor did
+        options = replace(options, missing=OwnMissing(unlisted=Unlisted.UNKNOWN).beside(options.missing))
+        job = job._replace(options=options)
     if not options.threads:
         warn_of_binding(team)
     with Threads(options.threads or cores) as threads, OneBlasThread() as blas:

@@ -11,7 +11,8 @@ from shmbridge.bridge.steps import PartSet
 from shmbridge.bridge.writer import Writer
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.solvers.settings import choice, whole_number
-from shmbridge.tensor import Coords, DensePart, Labels, Part
+from shmbridge.tensor import DensePart, Labels, Part
+from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.part import read_only
 
 LEAST_TO_SKIP = 3  # buffers: the consumer's, the one that is written, and the step before
@@ -23,7 +24,7 @@ class Contents(NamedTuple):
     metadata: Metadata
     layout: PartLayout
     labels: Labels
-    missing_cells: Coords  # on proc 0
+    own_missing: OwnMissing  # its cells are on proc 0
     nan_is_missing: bool = False
 
 

@@ -12,7 +12,6 @@ from shmbridge.tensor import Box, Part, Shape, SparseTensor
 from shmbridge.tensor.boxes.partition import check_partition, grid_boxes, sample, sample_size
 from shmbridge.tensor.boxes.tiling import check_boxes, locate
 from shmbridge.tensor.sorting import narrowed, sorting_order
-from shmbridge.tensor.sparse import summed
 
 _CHUNK = 1 << 16
 
@@ -72,7 +71,7 @@ def distribute(
         {proc: [(tensor.coords[:, located[i]], tensor.values[located[i]]) for i in own] for proc, own in wanted.items()}
     )
     with team.together():
-        merged = [_merged([sent.pop(0) for sent in pieces.values()], shape, tensor.is_tally) for _ in writes[team.proc]]
+        merged = [_merged([sent.pop(0) for sent in pieces.values()], shape) for _ in writes[team.proc]]
     return shape, [Selection(chosen[i], source, None) for i, source in zip(writes[team.proc], merged, strict=True)]
 
 
@@ -92,7 +91,6 @@ def callers_boxes(ranges: Boxes, shape: Shape, parts: int | None) -> list[Box]:
     return boxes
 
 
-def _merged(pieces: Sequence[tuple[NDArray[Any], NDArray[Any]]], shape: Shape, are_tallies: bool) -> SparseTensor:
+def _merged(pieces: Sequence[tuple[NDArray[Any], NDArray[Any]]], shape: Shape) -> SparseTensor:
     coords, values = zip(*pieces, strict=True)
-    entries = np.concatenate(coords, axis=1), np.concatenate(values)
-    return SparseTensor(*(summed(*entries, shape) if are_tallies else entries), shape)  # which warns of duplicates
+    return SparseTensor(np.concatenate(coords, axis=1), np.concatenate(values), shape)  # which warns of duplicates

@@ -30,11 +30,12 @@ from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
-from shmbridge.tensor import Box, Coords, DenseTensor, Fitted, Labels, Missing, Model
+from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Missing, Model
 from shmbridge.tensor.boxes.box import MAX_INDEX, checked_shape
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.boxes.tiling import check_boxes
 from shmbridge.tensor.labels.labels import PerMode, checked_texts
+from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.sparse import index_dtype
 
 log = logging.getLogger(__name__)
@@ -115,7 +116,8 @@ class Publication(Endpoint):
                 check_partition(1, partition)
             if len(set(self.team.gather_all(type(x)))) > 1:
                 raise InputError("every proc must give the same kind of tensor, sparse or dense")
-            missing_cells = self.team.gather(x.missing_cells)
+            missing_cells = np.hstack(self.team.gather(x.missing_cells) or [Missing().cells])
+            own_missing = OwnMissing(missing_cells, self.team.broadcast(x.own_missing.unlisted))
             order = None if sorted_by is None else tuple(sorted_by)
             if isinstance(x, DenseTensor):
                 layout = PartLayout(np.int64, x.value_type(dtype), 0, interleaved, order, x.order)
@@ -136,7 +138,7 @@ class Publication(Endpoint):
             counts,
             layout,
             x.labels,
-            np.hstack(missing_cells or [Missing().cells]),
+            own_missing,
             isinstance(x, DenseTensor) and x.nan_is_missing,
         )
         if isinstance(x, DenseTensor):
@@ -157,7 +159,7 @@ class Publication(Endpoint):
         labels: Labels | PerMode | None = None,
     ) -> None:
         """Replace the parts with empty ones, as `allocate` makes them; by default in the same layout as before."""
-        self._allocate(shape, boxes, nnz, layout or self._layout, labels, Missing().cells)
+        self._allocate(shape, boxes, nnz, layout or self._layout, labels, OwnMissing())
 
     def _allocate(
         self,
@@ -166,7 +168,7 @@ class Publication(Endpoint):
         nnz: Sequence[int] | None,
         layout: PartLayout,
         labels: Labels | PerMode | None,
-        missing_cells: Coords,
+        own_missing: OwnMissing,
         nan_is_missing: bool = False,
     ) -> None:
         team, buffers, began = self.team, self._buffers, time.perf_counter()
@@ -198,7 +200,7 @@ class Publication(Endpoint):
             parts = tuple(entry for theirs in by_proc for entry in theirs)
             metadata = Metadata(self.home.run, hosts, generation, shape, layout.base, parts)
             with team.together():
-                contents = Contents(metadata, layout, self.labels, missing_cells, nan_is_missing)
+                contents = Contents(metadata, layout, self.labels, own_missing, nan_is_missing)
                 buffers.replace(contents, (self._pusher or self._rounds).held(), bool(self._pusher))
             self.seconds = {"publish": time.perf_counter() - began}
 

@@ -1,6 +1,7 @@
 """A producer's stream: handing over one step after another, and fetching the model of them all."""
 
 import logging
+import math
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,12 +11,13 @@ from shmbridge.bridge.steps import PUSHED
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, spelled
 from shmbridge.formats.atomic import PathLike
-from shmbridge.jobs.producer.buffers import Buffers
+from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.parallel.team import Team
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor.missing import Unlisted
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,7 @@ class Pusher:
         self._model: Fitted | None = None
         self._refusals: list[str] = []  # that have not been raised yet
         self._is_handed = False  # the only buffer, whose push was cut short
+        self._has_told_of_zeros = False
         self._needs_consumer = not buffers.skips  # and has not just been told that there is none
 
     def held(self) -> list[int]:
@@ -55,8 +58,8 @@ class Pusher:
         with self._team.together():
             self._check_same(init, checked_settings(fit))
             parts = buffers.current
-            if buffers.contents.missing_cells.size and self._rounds.settings.get("missing") != "none":
-                raise InputError("a stream does not do missing cells; take this step's as zeros with missing='none'")
+            if self._rounds.settings.get("missing") != "none":
+                self._check_complete(buffers.contents)
         has_room = True
         if buffers.skips:
             has_room = self._agree(buffers.spare(self.held()) > 1)
@@ -130,6 +133,16 @@ class Pusher:
         if len(refusals) > 1:
             return InputError(f"{refusals[0]}; so were {len(refusals) - 1} more")
         return InputError(refusals[0]) if refusals else None
+
+    def _check_complete(self, contents: Contents) -> None:
+        own, metadata = contents.own_missing, contents.metadata
+        lacks_rows = sum(part.nnz for part in metadata.parts) < math.prod(metadata.shape)
+        if own.cells.size or (lacks_rows and own.unlisted == Unlisted.UNKNOWN):
+            raise InputError("a stream does not do missing cells; take this step's as zeros with missing='none'")
+        # One step's few values are too little to end a running stream on.
+        if lacks_rows and own.unlisted == Unlisted.IN_DOUBT and not self._has_told_of_zeros:
+            log.warning("a stream takes the cells without rows as zeros, which lie far outside this step's values")
+            self._has_told_of_zeros = True
 
     def _check_same(self, init: Model | PathLike | None, fit: Mapping[str, Any]) -> None:
         if init is not None and not _is_same_init(init, self._init):

@@ -69,7 +69,7 @@ class Rounds:
             missing: Any = carried.at(contents.labels) if carried else None
         if contents.nan_is_missing and team.any(any(has_nan(part.values) for part in self._buffers.parts)):
             missing = with_nan(missing)
-        settings = team.on_first(lambda: self._with_earlier(fit, missing, bool(contents.missing_cells.size)))
+        settings = team.on_first(lambda: self._with_earlier(fit, missing, contents.own_missing.says_anything))
         self.take_back()
         self.settings, self._missing, self.watch = settings, carried, None
         self.last = Round(contents, parts, settings | dict(more), guess, missing)
@@ -81,7 +81,7 @@ class Rounds:
         contents, _, request, guess, missing = self.last
         metadata, is_first = replace(contents.metadata, fit=self.settings), self._team.proc == 0
         with self._team.together():
-            marked = (missing, contents.missing_cells) if is_first and request.get("missing") == "marked" else None
+            marked = (missing, contents.own_missing) if is_first and request.get("missing") == "marked" else None
             self._writer.write_round(self.number + 1, guess, marked)
             if is_first and metadata != self._written:
                 self._writer.metadata_file.write(metadata)

@@ -19,8 +19,9 @@ from shmbridge.polling import Patience
 from shmbridge.solvers.stream.records import encoded
 from shmbridge.solvers.stream.step import Step
 from shmbridge.solvers.stream.stream import Stream
-from shmbridge.tensor import Box, DensePart, Labels, Missing, Model, Part
+from shmbridge.tensor import Box, DensePart, Labels, Model, Part
 from shmbridge.tensor.boxes.tiling import check_boxes
+from shmbridge.tensor.missing import OwnMissing
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +100,7 @@ class Pushed(Feed):
             sum(n for theirs in described for _, n in theirs),
         )
         labels = self._labels_of(first, boxes)
-        whole = Whole(first.shape, first.base, nnz, boxes, Missing().cells)
+        whole = Whole(first.shape, first.base, nnz, boxes, OwnMissing())
         holding = Holding(self._node, whole, [part.nnz for part in parts], parts.__getitem__)
         self._watch = Watch(holding.parts, 1)
         return Step(holding.distributed, labels, label or None)

@@ -20,7 +20,7 @@ _CHUNK = 1 << 16
 
 def as_observed(tensor: DistributedTensor, asked: Any, loss: Loss) -> tuple[DistributedTensor, Mask]:
     """Without its own missing cells, those that were `asked` for, and those that the loss implies."""
-    missing = all_missing(asked, tensor.missing_cells)
+    missing = all_missing(asked, tensor)
     mask = Mask(marked_in(tensor, missing), missing.unlisted or loss.needs_listed_cells)
     if tensor.is_dense and mask.only_listed:
         raise InputError("a dense tensor lists every cell; for unknown ones, write NaN and use `missing='nan'`")

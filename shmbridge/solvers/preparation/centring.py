@@ -28,7 +28,7 @@ def as_dense(tensor: DistributedTensor, asked: Any) -> tuple[DistributedTensor, 
             f"`center` fills in a sparse tensor's zeros, so it takes up to {MOST_CELLS:,} cells; "
             f"this one is {format_shape(tensor.shape)}"
         )
-    team, missing = tensor.team, all_missing(asked, tensor.missing_cells)
+    team, missing = tensor.team, all_missing(asked, tensor)
     require_memory(team, 32 * whole.cells, "the centred tensor")
     own = np.zeros((2, *tensor.shape))
     for run in tensor.runs():

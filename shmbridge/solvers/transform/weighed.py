@@ -62,4 +62,5 @@ def tensor_divided(x: Tensor, scale: Scale) -> Tensor:
     """Return the tensor with its slices divided by their sizes, and without labels."""
     if isinstance(x, DenseTensor):
         return DenseTensor(x.array / np.expand_dims(scale.sizes, [k for k in range(len(x.shape)) if k != scale.mode]))
-    return SparseTensor(x.coords, x.values / scale.sizes[x.coords[scale.mode]], x.shape, missing_cells=x.missing_cells)
+    values = x.values / scale.sizes[x.coords[scale.mode]]
+    return SparseTensor(x.coords, values, x.shape, missing_cells=x.missing_cells, unlisted=x.unlisted)

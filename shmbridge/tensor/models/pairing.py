@@ -60,7 +60,9 @@ class Pairing(NamedTuple):
         if isinstance(x, SparseTensor):
             coords, is_seen = self._cells(x.coords)
             missing_cells = self._cells(x.missing_cells)[0]
-            return SparseTensor(coords, x.values[is_seen], labels.shape, labels, missing_cells=missing_cells)
+            return SparseTensor(
+                coords, x.values[is_seen], labels.shape, labels, missing_cells=missing_cells, unlisted=x.unlisted
+            )
         array = x.array.transpose(self.modes)
         for mode, rows in enumerate(self.rows):
             array = array.compress(rows != NEW, axis=mode) if (rows == NEW).any() else array

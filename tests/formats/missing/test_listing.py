@@ -43,10 +43,7 @@ def test_a_star_or_an_absent_column_is_the_whole_mode():
     [
         ("day,who\n2013-01-01,z\n", "line 2: who has no single label 'z'"),
         ("day,who\n2013-01-01,\n", "line 2: who has no single label ''"),
-        *(
-            (f"day\n2013-01-01..{end}\n", "no single label")
-            for end in (".2013-01-04", "20130104", "Jan 4")
-        ),
+        *((f"day\n2013-01-01..{end}\n", "no single label") for end in (".2013-01-04", "20130104", "Jan 4")),
         ('"","i","j"\n"1",3,2\n', "row numbers"),
         ("0,1\n3,2\n", "may be column names"),
         ("day,whom\n2013-01-01,a\n", "no mode is called 'whom'"),

@@ -190,7 +190,8 @@ def test_a_label_that_is_only_named_like_a_total(caplog):
     ],
 )
 def test_totals_among_labels_that_sound_alike(text, modes, total, message, caplog):
-    assert read(text, modes, "v").values.sum() == total and (message in caplog.text if message else not caplog.text)
+    assert read(text, modes, "v", aggregate="sum").values.sum() == total
+    assert message in caplog.text if message else not caplog.text
 
 
 def test_a_column_that_is_not_used_need_not_be_utf_8():

@@ -1,0 +1,39 @@
+"""The refusal to guess whether a table's cells without rows are zeros or unknown."""
+
+from typing import Any
+
+import numpy as np
+
+from shmbridge.errors import InputError, spelled
+from shmbridge.kernels.losses import REAL, Loss
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.tensor import Box
+from shmbridge.tensor.missing import Marked, Unlisted, all_missing
+
+
+def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, takes_missing: bool = True) -> None:
+    """Refuse to fit zeros that lie far outside the listed values, unless `missing` has said which is meant.
+
+    A loss for counts or for binary data says so too. Collective.
+    """
+    if tensor.own_missing.unlisted != Unlisted.IN_DOUBT or asked == "none" or loss.domain != REAL:
+        return
+    missing = all_missing(asked, tensor)
+    if missing.unlisted:
+        return
+    marked = Marked(missing, tensor.shape)
+    hidden = sum(np.count_nonzero(marked.contains(run.coords.astype(np.int64) - run.base)) for run in tensor.runs())
+    observed = tensor.nnz - sum(tensor.team.gather_all(int(hidden)))
+    cells = Box.whole(tensor.shape).cells
+    zeros = cells - marked.count - observed
+    if not zeros:
+        return
+    if marked.count:  # which the word "none" would turn into zeros too
+        cures = f"Read it with {spelled('aggregate', 'mean')}", spelled("aggregate", "sum")
+    else:
+        cures = f"Use {spelled('missing', 'unlisted')}", spelled("missing", "none")
+    limit = "" if takes_missing else " (only a whole CP fit can leave them out)"
+    raise InputError(
+        f"the table has no row for {zeros:,} of its {cells:,} cells, and zero lies far outside its values. "
+        f"{cures[0]} if those cells are unknown{limit}, or {cures[1]} if they are zeros"
+    )
