@@ -76,8 +76,6 @@ def _arrows_errors() -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         raise InputError(f"some of its text is not UTF-8: {error.object!r:.60}") from None
-    except OverflowError:  # from Python's own times, which labels are made of
-        raise InputError("one of its times is outside the years 1 to 9999") from None
     except (pa.ArrowException, OSError) as error:
         if getattr(error, "errno", None):  # the system's, and not a sign of damage
             raise

@@ -72,7 +72,10 @@ class LabelKey(Key):
 
     def column(self, codes: Codes, team: Procs | None) -> Column:
         values, own = self._known.among(team)
-        places, texts = _as_labels(values)
+        try:
+            places, texts = _as_labels(values)
+        except OverflowError:  # from Python's own times, which labels are made of
+            raise InputError(f"the column {self.name!r} has a time outside the years 1 to 9999") from None
         return Column(places.astype(np.int32)[own][codes], texts)
 
     def labels(self, texts: list[str], uses: NDArray[Any]) -> Texts:

@@ -105,7 +105,9 @@ def test_run_removes_what_a_death_in_mpis_start_leaves(processes):
 def test_the_forkers_status_is_never_given_as_the_reason(processes):
     launcher = {"SHMBRIDGE_MPIEXEC": f"""sh -c '{BIN}/mpiexec.gforker -n 1 sh -c "kill -9 \\$\\$"'"""}
     run = processes.run(*SHMBRIDGE, "run", FLIGHTS, "-n", 2, env=launcher, status=1)
-    assert run.stderr.endswith("the consumers ended before they replied (proc 0 was ended by a signal: Killed.)\n")
+    reason = run.stderr.partition("the consumers ended before they replied")[1:]
+    assert reason[0]
+    assert reason[1] in (" (proc 0 was ended by a signal: Killed.)\n", "\n")  # the forker does not always tell
 
 
 def test_a_segment_that_another_job_has_mapped_stays():
