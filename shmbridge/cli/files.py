@@ -60,6 +60,8 @@ def info(source: options.Input, *, as_json: options.Json = False, reading: dict[
     }
     if missing:
         result["missing"], lines["missing"] = missing, f"{missing:,} cells"
+    if tensor.own_missing.unlisted == Unlisted.IN_DOUBT and nnz < Box.whole(tensor.shape).cells:
+        lines["unlisted"] = "in doubt, since zero lies far outside the values"
     lines |= {} if result["index_base"] is None else {"index base": result["index_base"]}
     show_result(result, lines | _label_lines(tensor.labels), as_json)
 
@@ -138,7 +140,7 @@ def show(
     family = family_of(model)
     model, x = (
         family.standard(model),
-        read(worst, missing=missing, **options.with_zone_of(model, reading)) if worst else None,
+        read(worst, missing=missing, **options.as_for(model, reading)) if worst else None,
     )
     if x is not None and isinstance(model, Model):
         model = diagnosed(model, x, missing)

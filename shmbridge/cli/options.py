@@ -11,10 +11,11 @@ from typer import Argument, Option
 
 from shmbridge.cli.display import with_options
 from shmbridge.errors import InputError
-from shmbridge.formats.tables.bins import bin_named
+from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.solvers.requests import all_settings, help_for
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.missing import Unlisted
 
 Input = Annotated[
     Path, Argument(metavar="INPUT", help="A tensor file in any format, or a table with --modes. - is standard input.")
@@ -74,10 +75,15 @@ def _adding(argument: str, table: dict[str, tuple[type, str, str]]) -> Callable[
 with_fit_options, with_input_options = _adding("fit", _FIT), _adding("reading", _INPUT)
 
 
-def with_zone_of(model: Fitted, reading: dict[str, Any]) -> dict[str, Any]:
-    """Return the options for reading a model's new data, whose bins by default follow the same clock."""
-    has_bins = any(bin_named(mode.rpartition(":")[2]) for mode in reading.get("modes", "").split(",") if ":" in mode)
-    return {"timezone": model.labels.timezone} | reading if has_bins else reading
+def as_for(model: Fitted, reading: dict[str, Any]) -> dict[str, Any]:
+    """Return the options for reading new data, which by default have the zone and the means of the model's table."""
+    defaults = {}
+    zones = {kept.zone for kept in model.labels.timekeeping.values() if kept.zone and not kept.is_local}
+    if zones and any(column_and_bin(mode)[1] for mode in reading.get("modes", "").split(",")):
+        defaults["timezone"] = zones.pop()
+    if model.is_ours and model.report.get("unlisted") == Unlisted.UNKNOWN and "value" in reading:
+        defaults["aggregate"] = "mean"
+    return defaults | reading
 
 
 def refuse_to_overwrite(output: Path | None, *others: Path | str | None) -> None:

@@ -34,9 +34,7 @@ def score(
     if output:
         check_writable(output)
     as_fitted = model.report.get("settings", {}).get("missing") if model.is_ours else None
-    x = read(
-        source, missing=missing or (as_fitted if as_fitted == "nan" else None), **options.with_zone_of(model, reading)
-    )
+    x = read(source, missing=missing or (as_fitted if as_fitted == "nan" else None), **options.as_for(model, reading))
     new = model.transform(x, mode, missing=missing, loss=loss)
     if output:
         save_model(new, output)

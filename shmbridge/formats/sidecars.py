@@ -1,5 +1,6 @@
 """Files beside a tensor's, for what its format has no place for: ``NAME.labels/*.map`` and ``FILE.missing``."""
 
+import json
 import logging
 import math
 import os
@@ -17,6 +18,7 @@ from shmbridge.formats.missing.listing import read_listing
 from shmbridge.formats.opening import FIRST_BYTES, first_bytes, split_name
 from shmbridge.formats.text.blocks import NOT_TEXT, blaming, whole
 from shmbridge.tensor import Labels, Shape, SparseTensor
+from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names, loosely
 from shmbridge.tensor.missing import OwnMissing, Unlisted
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _MISSING_MARK = "# shmbridge: the missing cells, counted from 1"
 _UNLISTED_MARK = "# the unlisted cells are "
-_ZONE_FILE = "timezone.txt"
+_TIMEKEEPING_FILE = "timekeeping.json"
 _FILE_NAME = re.compile(r"mode-?(\d+)(?:-(.+))?\.map(?:\.gz|\.bz2|\.zst|\.xz)?", re.IGNORECASE)
 
 
@@ -63,9 +65,15 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
                 log.warning("%s has %d labels, so the mode ends with %d empty slices", path, len(lines), extra)
                 lengths[mode] = len(lines)
     with blaming(folder):
-        zone_file = Path(folder, _ZONE_FILE)
-        timezone = zone_file.read_text("utf-8-sig", "replace").strip() if zone_file.exists() else None
-        return Labels(tuple(lengths), {name: texts.get(mode) for mode, name in enumerate(names)}, base, timezone)
+        per_mode = {name: texts.get(mode) for mode, name in enumerate(names)}
+        return Labels(tuple(lengths), per_mode, base, _read_timekeeping(Path(folder, _TIMEKEEPING_FILE)))
+
+
+def _read_timekeeping(path: Path) -> timekeeping.ByMode:
+    try:
+        return timekeeping.from_data(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path.name}: {error}") from None
 
 
 def _read_lines(path: Path, name: str, length: int) -> list[str]:
@@ -87,10 +95,12 @@ def labels_to_write(path: PathLike, labels: Labels) -> dict[Path, bytes]:
     if (folder := _labels_folder(path)).exists():
         with suppress(InputError):
             present = read_labels(path, None, labels.shape, labels.base)
-            if (present, present.timezone) == (labels, labels.timezone):
+            if (present, present.timekeeping) == (labels, labels.timekeeping):
                 return {}
         raise InputError(f"{folder} holds other labels, which {path} would get; choose another name, or remove it")
-    files = {folder / _ZONE_FILE: f"{labels.timezone}\n".encode()} if labels.timezone else {}
+    files = {}
+    if labels.timekeeping:
+        files[folder / _TIMEKEEPING_FILE] = json.dumps(timekeeping.as_data(labels.timekeeping)).encode()
     for mode, texts in enumerate(() if labels.are_plain else labels.by_name().values()):
         if broken := next((text for text in texts or () if "\n" in text or "\r" in text), None):
             raise InputError(f"a .map file cannot hold the label {broken!r:.80}; write an .npz file instead")

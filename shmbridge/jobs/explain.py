@@ -1,7 +1,6 @@
 """The verbs that explain a model: a picture of it, its diagnostics, and the cells of its data that it fits worst."""
 
 import logging
-import math
 from typing import TYPE_CHECKING, Any, cast
 
 from shmbridge.errors import InputError
@@ -18,10 +17,11 @@ from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.missing.doubt import refuse_doubtful_zeros
+from shmbridge.solvers.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
+from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
 from shmbridge.tensor.missing import Marked, all_missing
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.means import Mean
@@ -129,8 +129,8 @@ def tell_of_unseen(unseen: dict[str, int]) -> None:
 
 
 def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
-    """Refuse a table's doubtful zeros as a fit does, unless the model's own data had cells without rows."""
-    had_zeros = model.is_ours and model.report.get("nnz", math.inf) < math.prod(model.report["shape"])
+    """Refuse a table's doubtful zeros as a fit does, unless those of the model's own data were plain zeros."""
+    had_zeros = model.is_ours and model.report.get("kind") != "dense" and "unlisted" not in model.report
     if isinstance(x, SparseTensor) and not had_zeros:
         refuse_doubtful_zeros(DistributedTensor.alone(x), asked, loss)
 
@@ -153,6 +153,7 @@ def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
     """The setting for missing cells, and the loss: as given, or else as in the model's report."""
+    tell_of_other_clocks(model.labels.timekeeping, x.labels.timekeeping, x.labels.names)
     settings = model.report.get("settings", {}) if model.is_ours else {}
     if missing is None and (missing := settings.get("missing")) == "marked":
         raise InputError(

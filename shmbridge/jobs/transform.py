@@ -65,6 +65,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     rank = model.rank if isinstance(model, Model) else list(model.ranks)
     report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": rank}
     report |= {"settings": settings, "scored_mode": free, "unseen": unseen, **figures}
+    report |= {"unlisted": model.report["unlisted"]} if "unlisted" in model.report else {}
     report |= {"needs_mean": True} if chosen.hides_its_mean else {}
     report |= {"scale": scale.as_data()} if (scale := model.scale) and scale.mode != free else {}
     result = model.with_factors([*model.factors[:free], rows, *model.factors[free + 1 :]])
@@ -94,7 +95,7 @@ def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) ->
         shape,
         labels.by_name() | {labels.names[mode]: texts},
         base if labels.are_plain else labels.base,
-        labels.timezone,
+        labels.timekeeping,
     )
 
 

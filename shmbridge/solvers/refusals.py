@@ -37,9 +37,10 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str
         raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
     if (on_gpu or not method.takes_missing) and _names_cells(all_missing(options.missing, tensor)):
         who = "`device='gpu'`" if method.takes_missing else f"the method {method.name}"
+        other = "the cpu" if method.takes_missing else "a whole CP fit"
         raise InputError(
             f"{who} does not do missing cells, and this tensor has some of its own; "
-            f"{'use the cpu, or ' * method.takes_missing}take them as zeros with `missing='none'`"
+            f"use {other}, or take them as zeros with `missing='none'`"
         )
     if guess:
         check_guess(method, guess)

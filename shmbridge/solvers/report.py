@@ -40,6 +40,7 @@ class Report(TypedDict):
     kind: str
     shape: list[int]
     nnz: int
+    unlisted: NotRequired[str]  # as the tensor had them, unless they were zeros
     procs: int
     balance: NotRequired[float]
     device: str

@@ -21,6 +21,7 @@ from shmbridge.formats.text.blocks import blaming
 from shmbridge.limits import require_room
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
+from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.missing import Unlisted
 
@@ -29,7 +30,7 @@ MOST_PADDING = 1 << 16  # characters, beyond three times the labels' own
 # How the names of the arrays begin whose layout each version brought. A file gets the lowest version that it needs.
 _SINCE_VERSION = {
     2: ("packed_labels_", "missing_cells", "variance_", "core", "nan_is", "offsets"),
-    3: ("stream_state", "timezone", "unlisted"),
+    3: ("stream_state", "timekeeping", "unlisted"),
 }
 
 
@@ -137,8 +138,8 @@ def _label_members(labels: Labels) -> dict[str, Any]:
     members: dict[str, Any] = {"index_base": labels.base} if labels.base else {}
     if not labels.are_plain:
         members["mode_names"] = labels.names
-    if labels.timezone:
-        members["timezone"] = labels.timezone
+    if labels.timekeeping:
+        members["timekeeping"] = json.dumps(timekeeping.as_data(labels.timekeeping))
     for mode, texts in enumerate(labels):
         lengths = list(map(len, texts or ()))
         if len(lengths) * max(lengths, default=0) > 4 * sum(lengths) + MOST_PADDING:  # numpy pads all to the longest
@@ -152,8 +153,8 @@ def _label_members(labels: Labels) -> dict[str, Any]:
 def labels_in(members: Mapping[str, Any], shape: Shape) -> Labels:
     names = members["mode_names"].tolist() if "mode_names" in members else default_names(len(shape))
     texts = (_texts(members, mode) for mode in range(len(names)))
-    timezone = str(members["timezone"]) if "timezone" in members else None
-    return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)), timezone)
+    kept = timekeeping.from_data(json.loads(str(members.get("timekeeping", "{}"))))
+    return Labels(shape, dict(zip(names, texts, strict=True)), int(members.get("index_base", 0)), kept)
 
 
 def _texts(members: Mapping[str, Any], mode: int) -> Any:

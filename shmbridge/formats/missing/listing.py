@@ -10,12 +10,13 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
+from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.missing.times import ALL, TO, all_ends, ends_of, in_bins
+from shmbridge.formats.tables.bins import Bin, column_and_bin
 from shmbridge.formats.tables.frames import Frame, as_arrow
 from shmbridge.formats.tables.keys import plain, texts_of
 from shmbridge.formats.tables.layout import layout_by_names
 from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_strangers
-from shmbridge.formats.tables.times import is_text
 from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import WORD, split_preamble
 from shmbridge.tensor import Box, Labels, Missing
@@ -63,7 +64,7 @@ class Listing(NamedTuple):
         is_here = (np.diff(ranges) > 0).all(axis=(1, 2))
         if not is_here.all():
             outside = np.count_nonzero(~is_here)
-            log.info("%d of the %d rows of missing cells are outside this round's tensor", outside, len(ranges))
+            log.info("%d of the %d rows of missing cells are outside this tensor", outside, len(ranges))
         return Missing(ranges[is_cell, :, 0].T, ranges[is_here & ~is_cell])
 
     def _spans(
@@ -71,14 +72,22 @@ class Listing(NamedTuple):
     ) -> list[tuple[int, int]]:
         ends = all_ends(fields)
         respelled = {end: new for end, new in zip(ends, labels.respelled(mode, ends), strict=True) if new != end}
-        spans = {}
+        spans, unknown = {}, []
         for number, field in zip(self.numbers, fields, strict=True):
             if field not in spans:
                 text = TO.join(respelled.get(end, end) for end in ends_of(field)) if respelled else field
                 try:
                     spans[field] = _span(labels, mode, text, full_labels)
                 except InputError as error:
-                    raise InputError(f"{'line' if self.path else 'row'} {number}: {error}") from None
+                    spans[field] = 0, 0
+                    unknown.append(f"{'line' if self.path else 'row'} {number}: {error}")
+                    if self.path:
+                        break
+        # A table is often some rows of the data, and those without a key or a value gave the tensor no label.
+        if unknown and (self.path or len(unknown) == len(spans)):
+            raise InputError(unknown[0])
+        if unknown:
+            log.warning("passed over missing cells at %d unknown label(s), such as in %s", len(unknown), unknown[0])
         return [spans[field] for field in fields]
 
 
@@ -99,15 +108,26 @@ def listing_of(table: Any, labels: Labels) -> Listing:
             raise InputError(f"expected {_a_header(labels)}")
         for mode, (place, bin) in columns.items():
             column = plain(as_arrow(frame.names[place], frame[place]))
-            if bin and not is_text(column):
-                fields[mode] = bin_labels(column, mode, bin, labels.timezone).tolist()
-            else:
-                fields[mode] = texts_of(column, mode)
-                fields[mode] = in_bins(fields[mode], mode, bin, labels.timezone) if bin else fields[mode]
+            fields[mode] = _in_bins(column, mode, bin, labels) if bin else texts_of(column, mode)
         lengths = set(map(len, fields.values()))
         if len(lengths) > 1:
             raise InputError("the columns differ in length")
     return Listing(None, range(lengths.pop()), fields)
+
+
+def _in_bins(column: Any, mode: str, bin: Bin, labels: Labels) -> list[str]:
+    """Return the fields for an Arrow column of times. Timestamps that are all at midnight are dates, as in labels."""
+    kept = labels.timekeeping_of(mode)
+    if pa.types.is_timestamp(column.type):
+        are_dates = not column.type.tz and pc.all(pc.equal(column, pc.floor_temporal(column, unit="day"))).as_py()
+        if not are_dates:
+            return list(bin_labels(column, mode, bin, kept))
+        if kept.zone and not kept.is_local:
+            raise InputError(
+                f"the times for {mode!r} are all midnights, which may be days in {kept.zone} or times in UTC; "
+                "make them dates, or give them their zone"
+            )
+    return in_bins(texts_of(column, mode), mode, bin, kept)
 
 
 def _columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
@@ -123,7 +143,7 @@ def _columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
 
 def _read(path: PathLike, labels: Labels) -> Listing:
     data = whole(path)
-    layout = layout_by_names(data, {*labels.names, *(name.rpartition(":")[0] or name for name in labels.names)})
+    layout = layout_by_names(data, {*labels.names, *(column_and_bin(name)[0] for name in labels.names)})
     if not mode_columns(labels, layout.names):
         return _from_indices(path, data, labels)
     columns = _columns(labels, layout.names)
@@ -136,7 +156,7 @@ def _read(path: PathLike, labels: Labels) -> Listing:
     fields = {}
     for mode, (place, bin) in columns.items():
         typed = [row[place] for row in rows.values()]
-        fields[mode] = in_bins(typed, mode, bin, labels.timezone) if bin else typed
+        fields[mode] = in_bins(typed, mode, bin, labels.timekeeping_of(mode)) if bin else typed
     return Listing(path, list(rows), fields)
 
 

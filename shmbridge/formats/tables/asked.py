@@ -19,6 +19,7 @@ class Asked(NamedTuple):
     value: str | None
     aggregate: str | None
     timezone: str | None
+    says_what_is_missing: bool
 
     @classmethod
     def of(cls, source: Source) -> "Asked":
@@ -31,7 +32,7 @@ class Asked(NamedTuple):
             raise InputError(f"`aggregate` is sum or mean, found {aggregate!r:.40}")
         if aggregate == "mean" and value is None:
             raise InputError("a mean needs a column as the `value`")
-        return cls(names, None if value is None else str(value), aggregate, source.timezone)
+        return cls(names, None if value is None else str(value), aggregate, source.timezone, source.missing is not None)
 
     def keys(self, names: Sequence[str], shown: Sequence[str] | None = None) -> tuple[list[Key], int | None]:
         """Return the keys in a table with these columns, and the value's place.

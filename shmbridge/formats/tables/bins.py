@@ -11,6 +11,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.tables.times import DAY, Numbers, Times, clocks_at, instants_at, possible_times
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.labels import loosely
+from shmbridge.tensor.labels.timekeeping import Timekeeping
 
 MOST_BINS = 1_000_000
 NO_BIN = np.iinfo(np.int64).min  # the number for a row without a time
@@ -23,10 +24,10 @@ class Bin:
     runs_on = True
     splits_days = False
 
-    def numbers(self, column: Any, zone: str | None) -> Numbers:
-        """Return the bin of each time in an Arrow column, by the clock of `zone`."""
-        ways = possible_times(column, zone, needs_day=self.runs_on or not self.splits_days)
-        first, *others = (np.where(way.are_given, self._holding(way, zone), NO_BIN) for way in ways)
+    def numbers(self, column: Any, kept: Timekeeping) -> Numbers:
+        """Return the bin of each time in an Arrow column."""
+        ways = possible_times(column, kept, needs_day=self.runs_on or not self.splits_days)
+        first, *others = (np.where(way.are_given, self._holding(way, kept.zone), NO_BIN) for way in ways)
         for other in others:
             if (other != first).any():
                 raise InputError(dates.in_doubt(column[int((other != first).argmax())].as_py()))
@@ -145,3 +146,10 @@ def bin_named(name: str) -> Bin | None:
     if length:
         return Length(int(length[1]) * (60 if length[2] == "min" else 3600))
     return _NAMED.get(loosely(name))
+
+
+def column_and_bin(mode: str) -> tuple[str, Bin | None]:
+    """Split the name of a mode such as ``start:day``. Any other is the name of its column."""
+    column, _, width = mode.rpartition(":")
+    bin = bin_named(width) if column else None
+    return column if bin else mode, bin

@@ -16,12 +16,14 @@ from shmbridge.tensor.sparse import summed
 
 log = logging.getLogger(__name__)
 
-# Zero is far outside the values if under this share of them is within so many standard deviations of it.
-FEW_NEAR_ZERO = 0.01
-NEAR_DEVIATIONS = 2
+# Zero is far outside values of one sign if the standard deviation of their logarithms is under this.
+NARROW = 0.25
+ONE_SIGN = 0.99  # the share of the values that must have it, so that a stray -999 does not decide
+WELL_FILLED = 0.25  # the share of the cells with rows, from which a value is judged within its slice
+STANDARD_ERRORS = 4  # by which a standard deviation may be larger than it was measured
 SMALL_COUNT = 10  # up to this mean, whole numbers are taken for counts however little they vary
 
-Total = Callable[..., Matrix]
+Total = Callable[[Any], Matrix]  # over the procs
 
 
 class Cells(NamedTuple):
@@ -35,21 +37,21 @@ def cells_of(
 ) -> Cells:
     """Merge entries that each stand for so many `rows`. With a `team`, each cell ends up on one proc."""
 
-    def total(*numbers: Any) -> Matrix:
-        own = np.array(numbers, float)
-        return team.sum(own) if team else own
+    def total(own: Any) -> Matrix:
+        return team.sum(np.array(own, float)) if team else np.array(own, float)
 
     is_mean = asked.aggregate == "mean"
     coords, sums = _merged(coords, np.column_stack([values, rows]) if is_mean else values, shape, team)
     values = sums[:, 0] / sums[:, 1] if is_mean else sums
-    row_count, cell_count = total(rows.sum(dtype=float), values.size)
+    row_count, cell_count = total([rows.sum(dtype=float), values.size])
     if row_count > cell_count:
         _tell_of_merging(f"{row_count:,.0f}", f"{cell_count:,.0f}", asked)
     if is_mean:
         return Cells(coords, values, Unlisted.UNKNOWN)
     if asked.value is None or asked.aggregate == "sum":
         return Cells(coords, values, Unlisted.ZEROS)
-    return Cells(coords, values, _unlisted_beside(values, total, Box.whole(shape).cells))
+    with np.errstate(all="ignore"):  # what overflows is not found to be narrow
+        return Cells(coords, values, _unlisted_beside(coords, values, shape, total, asked))
 
 
 def _merged(coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None) -> tuple[NDArray[Any], Matrix]:
@@ -74,26 +76,51 @@ def _tell_of_merging(rows: str, cells: str, asked: Asked) -> None:
         log.warning("added %s rows into %s cells; if the values are measurements, use %s", rows, cells, hint)
 
 
-def _unlisted_beside(values: Matrix, total: Total, cells: int) -> Unlisted:
+def _unlisted_beside(coords: NDArray[Any], values: Matrix, shape: Shape, total: Total, asked: Asked) -> Unlisted:
     """Judge whether the cells without rows can be zeros, given the values of the others."""
-    with np.errstate(over="ignore", invalid="ignore"):  # then zero is not found to be far
-        count, fractions, whole_sum = total(values.size, np.count_nonzero(values != np.rint(values)), values.sum())
-        mean = whole_sum / count
-        variance = total(np.square(values - mean).sum())[0] / count
-        near_zero = total(np.count_nonzero(~(np.abs(values) > NEAR_DEVIATIONS * np.sqrt(variance))))[0]
-        is_constant = np.isclose(mean + np.sqrt(variance), mean, rtol=1e-12, atol=0)
-    if is_constant or near_zero >= FEW_NEAR_ZERO * count:
+    count, fractions, whole_sum = total([values.size, np.count_nonzero(values != np.rint(values)), values.sum()])
+    mean = whole_sum / count
+    deviation = np.sqrt(total([np.square(values - mean).sum()])[0] / count)
+    is_pattern = deviation <= 1e-12 * abs(mean)
+    if is_pattern or (not fractions and 0 <= mean <= SMALL_COUNT):
         return Unlisted.ZEROS
-    if fractions or mean < 0:
+    cells = Box.whole(shape).cells
+    is_well_filled = int(count) >= WELL_FILLED * min(cells, 2**100)
+    is_far = _log_spread(coords if is_well_filled else coords[:0], values, shape, total) < NARROW
+    # Counts vary at least as much as a Poisson's, whose variance is their mean.
+    may_be_counts = not fractions and mean > 0 and _at_most(deviation, count - 1) ** 2 >= mean / 2
+    if is_far and not may_be_counts:
         return Unlisted.IN_DOUBT
-    if mean <= SMALL_COUNT:
-        return Unlisted.ZEROS
-    if variance < mean / 2:  # counts vary at least as much as a Poisson's
-        return Unlisted.IN_DOUBT
-    if count < cells:
+    may_be_measurements = is_far or (fractions and is_well_filled)
+    if may_be_measurements and int(count) < cells and not asked.says_what_is_missing:
         log.warning(
-            "the values look like counts, so the %s cells without rows are zeros; if they are unknown, fit with %s",
-            f"{cells - int(count):,}",
-            spelled("missing", "unlisted"),
+            "%s of %s cells have no row, and are zeros; if the values are measurements, use %s",
+            *(f"{cells - int(count):,}", f"{cells:,}", spelled("aggregate", "mean")),
         )
     return Unlisted.ZEROS
+
+
+def _log_spread(coords: NDArray[Any], values: Matrix, shape: Shape, total: Total) -> float:
+    """Return the standard deviation of log |value|, or infinity unless nearly all values have one sign.
+
+    It is the least of that over the whole table, and those within the slices of each mode that has `coords`.
+    """
+    count, positive, negative = total([values.size, np.count_nonzero(values > 0), np.count_nonzero(values < 0)])
+    if max(positive, negative) < ONE_SIGN * count:
+        return np.inf
+    has_sign = values > 0 if positive > negative else values < 0
+    logs = np.log(np.abs(values[has_sign]))
+    squares = total([logs @ logs])[0]
+    spreads = []
+    for groups, length in [(np.zeros(values.size, np.int8), 1), *zip(coords, shape, strict=False)]:
+        members = groups[has_sign]
+        sizes, sums = total([np.bincount(members, None, length), np.bincount(members, logs, length)])
+        freedom = sizes.sum() - np.count_nonzero(sizes)
+        within = squares - np.sum(sums**2 / np.maximum(sizes, 1))
+        spreads.append(_at_most(np.sqrt(max(within, 0) / max(freedom, 1)), freedom))
+    return min(spreads)
+
+
+def _at_most(deviation: float, freedom: float) -> float:
+    """Return how large a standard deviation may be, if it was measured with so many degrees of freedom."""
+    return float(deviation * (1 + STANDARD_ERRORS / np.sqrt(2 * freedom))) if freedom > 1 else np.inf

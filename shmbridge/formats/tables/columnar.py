@@ -42,7 +42,7 @@ def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable
     def add() -> None:
         table = pa.Table.from_batches(waiting) if waiting else schema.empty_table()
         values = None if value is None else as_values(names[value], table[names[value]], first_row)
-        tally.add([_decoded(names[key.place], table[names[key.place]]) for key in keys], values)
+        tally.add([table[names[key.place]] for key in keys], values)
 
     for batch in batches(wanted):
         if rows >= BATCH_ROWS:
@@ -52,22 +52,6 @@ def _tally(file: InputFile, schema: Any, batches: Callable[[list[str]], Iterable
         rows += len(batch)
     add()
     return tally
-
-
-def _decoded(name: str, column: Any) -> Any:
-    """Return a key's column with bytes as text, which older writers do not mark, or in hex if their size is fixed."""
-    if pa.types.is_large_string(column.type):  # as another proc, which read it as a dictionary, has it
-        return column.cast(pa.string())
-    kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-    if kind not in (pa.binary(), pa.large_binary(), pa.binary_view()) and not pa.types.is_fixed_size_binary(kind):
-        return column
-    encoded = column.combine_chunks().dictionary_encode()
-    spell = bytes.hex if pa.types.is_fixed_size_binary(kind) else bytes.decode
-    try:
-        texts = pa.array(map(spell, encoded.dictionary.cast(pa.large_binary()).fill_null(b"").to_pylist()), pa.string())
-    except UnicodeDecodeError as error:
-        raise InputError(f"the column {name!r} holds bytes that are not UTF-8 text: {error.object!r:.60}") from None
-    return pa.DictionaryArray.from_arrays(encoded.indices, texts, ordered=encoded.type.ordered)
 
 
 @contextmanager
@@ -151,7 +135,7 @@ def _tally_folder(file: InputFile, team: Procs | None = None) -> Tally:
             schemas.append(kind.inspect(stream))
     subfolders = {name for path in paths for name in os.path.relpath(path, folder).split("/")[:-1]}
     keys = {unquote(name.partition("=")[0]) for name in subfolders if "=" in name}
-    keys -= set.intersection(*(set(schema.names) for schema in schemas))
+    keys -= set.intersection(*({field.name for field in schema if field.type != pa.null()} for schema in schemas))
     partitions = pa.schema(dict.fromkeys(sorted(keys), pa.string()))  # so that 007 is not 7
     schema = pa.unify_schemas([*schemas, partitions], promote_options="permissive")
     own = paths[slice(*own_span(len(paths), team))] if team else paths

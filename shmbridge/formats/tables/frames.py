@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa
 
@@ -34,9 +36,11 @@ def is_table(given: Any) -> bool:
 def as_arrow(name: str, column: Any) -> Any:
     try:
         column = column.map(str, na_action="ignore") if _is_pandas_only(column) else column
+        if isinstance(column, np.ndarray) and column.dtype in ("M8[h]", "M8[m]", "M8[W]", "M8[M]"):  # Arrow has none
+            column = column.astype("M8[s]")
         column = column.to_arrow() if hasattr(type(column), "to_arrow") else column
         return column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError) as error:
+    except (pa.ArrowException, OverflowError, TypeError) as error:
         raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
 
 

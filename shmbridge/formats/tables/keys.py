@@ -17,6 +17,7 @@ from shmbridge.formats.tables.bins import NO_BIN, Bin
 from shmbridge.formats.tables.totals import Column
 from shmbridge.tensor.labels.labels import as_text, checked_texts, composed, without_midnights
 from shmbridge.tensor.labels.order import Texts, naturally_sorted
+from shmbridge.tensor.labels.timekeeping import Timekeeping
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class Key:
     def __init__(self, place: int, name: str) -> None:
         self.place = place
         self.name = name
+        self.timekeeping = Timekeeping()
 
     def __len__(self) -> int:
         """Return a bound on the codes so far."""
@@ -64,6 +66,7 @@ class LabelKey(Key):
     def codes(self, column: Any) -> tuple[Codes, NDArray[np.int8] | None]:
         self._is_ordered = getattr(column.type, "ordered", False)
         distinct, places = self._encoded(_in_one_piece(column))
+        distinct = self._decoded(distinct)
         codes = self._known.codes(distinct)[places]
         if "string" not in str(distinct.type):
             return codes, None
@@ -97,6 +100,20 @@ class LabelKey(Key):
             count = f"{len(labels):,}"
             log.warning("the column %r has %s different times; put them in bins, as in %s", self.name, count, hint)
 
+    def _decoded(self, distinct: Any) -> Any:
+        """Return bytes as text, which older writers do not mark. Those of a fixed size, as IDs are, may be any."""
+        is_fixed = pa.types.is_fixed_size_binary(distinct.type)
+        if pa.types.is_large_string(distinct.type):  # another proc may have read it as a dictionary of strings
+            return distinct.cast(pa.string())
+        if not is_fixed and distinct.type not in (pa.binary(), pa.large_binary(), pa.binary_view()):
+            return distinct
+        spell = bytes.hex if is_fixed else bytes.decode
+        try:
+            return pa.array([each and spell(each) for each in distinct.to_pylist()], pa.string())
+        except UnicodeDecodeError as error:
+            found = f"{error.object!r:.60}"
+            raise InputError(f"the column {self.name!r} holds bytes that are not UTF-8 text: {found}") from None
+
     def _encoded(self, column: Any) -> tuple[Any, NDArray[Any]]:
         is_category = pa.types.is_dictionary(column.type)
         kind = column.type.value_type if is_category else column.type
@@ -121,7 +138,7 @@ class BinnedKey(Key):
     def __init__(self, place: int, name: str, bin: Bin, zone: str | None) -> None:
         super().__init__(place, name)
         self._bin = bin
-        self._zone = zone
+        self.timekeeping = Timekeeping(zone)
         self._numbers = _Distinct(pa.int64())
         self._waiting = _Distinct(pa.string())
 
@@ -130,10 +147,10 @@ class BinnedKey(Key):
 
     def codes(self, column: Any) -> tuple[Codes, None]:
         column = plain(column)
-        self._zone = zone_of(column, self._zone)
+        self.timekeeping = with_own_zone(self.timekeeping, column)
         with blaming_column(self.name):
             if times.speaks_for_itself(column):
-                distinct, places = _encoded(times.in_arrow(self._bin.numbers(column, self._zone), pa.int64()))
+                distinct, places = _encoded(times.in_arrow(self._bin.numbers(column, self.timekeeping), pa.int64()))
                 return (2 * self._numbers.codes(distinct))[places], None
             distinct, places = _encoded(times.to_the_minute(column))
             return (2 * self._waiting.codes(distinct) + 1)[places], None
@@ -142,14 +159,15 @@ class BinnedKey(Key):
         binned, own_binned = self._numbers.among(team)
         waiting, own_waiting = self._waiting.among(team)
         with blaming_column(self.name):
-            numbers = np.concatenate([np.from_dlpack(binned), self._bin.numbers(waiting, self._zone)])
+            numbers = np.concatenate([np.from_dlpack(binned), self._bin.numbers(waiting, self.timekeeping)])
             given = numbers[numbers != NO_BIN]
-            bins = self._bin.spanning(given.min(), given.max(), self._zone) if given.size else given
+            bins = self._bin.spanning(given.min(), given.max(), self.timekeeping.zone) if given.size else given
+        self.timekeeping = self.timekeeping._replace(example=times.telling_day(waiting))
         places = np.where(numbers == NO_BIN, -1, np.searchsorted(bins, numbers))
         by_code = np.full(len(self), -1, np.int32)
         by_code[0::2][: len(own_binned)] = places[own_binned]
         by_code[1::2][: len(own_waiting)] = places[len(binned) + own_waiting]
-        return Column(by_code[codes], self._bin.labels(bins, self._zone))
+        return Column(by_code[codes], self._bin.labels(bins, self.timekeeping.zone))
 
     def labels(self, texts: list[str], uses: NDArray[Any]) -> Texts:
         used = np.flatnonzero(uses)
@@ -195,9 +213,10 @@ def plain(column: Any) -> Any:
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def zone_of(column: Any, asked: str | None) -> str | None:
-    """Return the zone whose clock a column's bins follow: the one `asked` for, or else its timestamps' own."""
-    return asked or getattr(column.type, "tz", None)
+def with_own_zone(kept: Timekeeping, column: Any) -> Timekeeping:
+    """Take the zone of the column's timestamps, unless one is set."""
+    own = getattr(column.type, "tz", None)
+    return kept._replace(zone=own, is_local=True) if own and not kept.zone else kept
 
 
 @contextmanager

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.tables.bins import NO_BIN, Bin, bin_named
+from shmbridge.formats.tables.bins import NO_BIN, Bin, column_and_bin
 from shmbridge.formats.tables.frames import Frame, as_arrow, is_table
-from shmbridge.formats.tables.keys import blaming_column, plain, zone_of
+from shmbridge.formats.tables.keys import blaming_column, plain, with_own_zone
 from shmbridge.formats.tables.times import check_zone
 from shmbridge.tensor import Labels
 from shmbridge.tensor.labels.labels import find_name, loosely, unpadded
+from shmbridge.tensor.labels.timekeeping import Timekeeping
 from shmbridge.tensor.lookup import BadIndexError, Coords, cells_in_turn, cells_named
 
 
@@ -24,11 +25,11 @@ def mode_columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
     """Return the column for each mode that has one among those of these `names`."""
     present, found = set(map(loosely, names)), {}
     for mode in labels.names:
-        times, _, width = mode.rpartition(":")
+        times, bin = column_and_bin(mode)
         if loosely(mode) in present:
             found[mode] = ModeColumn(find_name(mode, names, "column"), None)
-        elif times and loosely(times) in present and bin_named(width):
-            found[mode] = ModeColumn(find_name(times, names, "column"), bin_named(width))
+        elif loosely(times) in present:
+            found[mode] = ModeColumn(find_name(times, names, "column"), bin)
     return found
 
 
@@ -45,7 +46,7 @@ def cells_asked(labels: Labels, cells: Any, keywords: Mapping[str, Any]) -> Coor
             given = "" if cells is None else f"; the columns are {', '.join(map(repr, frame.names)):.400}"
             raise BadIndexError(f"expected labels for every mode, found none for {mode}{given}")
     by_name = {
-        mode: bin_labels(frame[place], mode, bin, labels.timezone) if bin else frame[place]
+        mode: bin_labels(frame[place], mode, bin, labels.timekeeping_of(mode)) if bin else frame[place]
         for mode, (place, bin) in columns.items()
     }
     return cells_named(labels, by_name)
@@ -59,17 +60,17 @@ def refuse_strangers(labels: Labels, names: Sequence[str], columns: Mapping[str,
             labels.mode(name)
 
 
-def bin_labels(times: Any, mode: str, bin: Bin, zone: str | None) -> NDArray[Any]:
+def bin_labels(times: Any, mode: str, bin: Bin, kept: Timekeeping) -> NDArray[Any]:
     """Return the label of each time's bin, or an empty one. `times` is a column, an array or a single time."""
     if not (hasattr(times, "to_list") or hasattr(times, "to_pylist")):
         times = unpadded(times)
     shape = times.shape if isinstance(times, np.ndarray) else (len(times),)
     column = plain(as_arrow(mode, times.ravel() if isinstance(times, np.ndarray) else times))
-    if zone:
-        check_zone(zone)  # it may come from a file
-    zone = zone_of(column, zone)
+    if kept.zone:
+        check_zone(kept.zone)  # it may come from a file
+    kept = with_own_zone(kept, column)
     with blaming_column(mode):
-        numbers, places = np.unique(bin.numbers(column, zone), return_inverse=True)
+        numbers, places = np.unique(bin.numbers(column, kept), return_inverse=True)
     texts = np.full(len(numbers), "", object)
-    texts[numbers != NO_BIN] = bin.labels(numbers[numbers != NO_BIN], zone)
+    texts[numbers != NO_BIN] = bin.labels(numbers[numbers != NO_BIN], kept.zone)
     return texts[places].reshape(shape)

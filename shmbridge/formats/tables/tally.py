@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class Tally:
         self._rows += kinds.size
 
     def tensor(self, team: Procs | None = None) -> SparseTensor:
-        """With a `team`, each proc has had some of the rows, and gets a share of the tensor."""
+        """Return the tensor. With a `team`, each proc has had some of the rows, and gets a share of it."""
         everyones: Callable[[Any], list[Any]] = team.gather_all if team else lambda own: [own]
         kinds, sums = _joined(self._codes.pop()), list(map(_joined, self._sums))
         encoded = {key.name: key.column(_joined(self._codes.pop(0)), team) for key in self._keys}
@@ -93,9 +94,11 @@ class Tally:
         shape = tuple(map(len, per_mode.values()))
         coords, values, unlisted = cells_of(coords, values, rows, shape, self._asked, team)
         missing = _without_a_value(np.hstack(everyones(np.array(gaps))), coords, shape, team)
-        labelled = Labels(shape, per_mode, 1, self._asked.timezone)
+        timekeeping = {key.name: key.timekeeping for key in self._keys if any(key.timekeeping)}
+        labelled = Labels(shape, per_mode, 1, timekeeping)
         own_cells = None if team and team.proc else missing
-        return SparseTensor(coords, values, shape, labelled, missing_cells=own_cells, unlisted=unlisted)
+        with team.together() if team else nullcontext():
+            return SparseTensor(coords, values, shape, labelled, missing_cells=own_cells, unlisted=unlisted)
 
     @property
     def _telling(self) -> Sound:

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.tensor.labels import dates
+from shmbridge.tensor.labels.timekeeping import Timekeeping
 
 Numbers = NDArray[np.int64]
 
 DAY = 86_400  # seconds
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
+_UNMOVED = Timekeeping()
 _EPOCH = date(1970, 1, 1)
 
 
@@ -23,7 +25,7 @@ class Times(NamedTuple):
     """The times of a column's rows. A row without one has zeros."""
 
     clocks: Numbers  # as the clock shows them
-    instants: Numbers  # in UTC, which tells apart the times that a zone's clock shows twice
+    instants: Numbers  # in UTC where that is known, which tells apart the times that a zone's clock shows twice
     are_given: NDArray[np.bool_]
 
 
@@ -67,24 +69,30 @@ def speaks_for_itself(column: Any) -> bool:
 
 def to_the_minute(column: Any) -> Any:
     """Return the column as text without seconds, which no bin needs. A word such as NA or Total becomes null."""
-    texts = pc.replace_substring_regex(_as_strings(column), r"(\d:\d\d):(?:[0-5]\d|60)(?:[.,]\d+)?", r"\1")
+    texts = pc.replace_substring_regex(_as_strings(column), r"((?:^|\D)\d\d?:\d\d):(?:[0-5]\d|60)(?:[.,]\d+)?", r"\1")
     return pc.if_else(pc.match_substring_regex(texts, r"\d"), pc.utf8_trim_whitespace(texts), None)
 
 
-def possible_times(column: Any, zone: str | None, needs_day: bool) -> list[Times]:
+def telling_day(texts: Any) -> str | None:
+    """Return one of the days in these texts that shows which number is the day."""
+    days = pc.unique(pc.struct_field(pc.extract_regex(texts.drop_null(), dates.DAY_AND_CLOCK), "day"))
+    return dates.telling_day(days.to_pylist())
+
+
+def possible_times(column: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
     """Return each way to read the column: only dates such as 1/2/2013 have more than one.
 
-    Times are moved to `zone`, from UTC unless they name their own. Plain dates stay as they are.
+    Times are moved to the zone in which they are `kept`. Plain dates stay as they are.
     """
     if column.null_count == len(column):
-        return [_from_stamps(pa.nulls(len(column), pa.timestamp("s")), None)]
+        return [_from_stamps(pa.nulls(len(column), pa.timestamp("s")), _UNMOVED)]
     if is_text(column):
-        return _from_text(_as_strings(column), zone, needs_day)
+        return _from_text(_as_strings(column), kept, needs_day)
     if pa.types.is_timestamp(column.type):
-        return [_from_stamps(column, zone)]
+        return [_from_stamps(column, kept)]
     if pa.types.is_date(column.type):
-        return [_from_stamps(column.cast(pa.timestamp("ms")), None)]
-    return [_from_numbers(column.cast(pa.float64(), safe=False), zone)]
+        return [_from_stamps(column.cast(pa.timestamp("ms")), _UNMOVED)]
+    return [_from_numbers(column.cast(pa.float64(), safe=False), kept)]
 
 
 def is_text(column: Any) -> bool:
@@ -118,12 +126,13 @@ def _are_given(column: Any) -> NDArray[np.bool_]:
     return np.from_dlpack(column.is_valid().cast(pa.uint8())).view(bool)
 
 
-def _from_stamps(stamps: Any, zone: str | None) -> Times:
-    instants = _numbers(stamps) // _TICKS[stamps.type.unit]
-    return Times(clocks_at(instants, zone) if zone else instants, instants, _are_given(stamps))
+def _from_stamps(stamps: Any, kept: Timekeeping) -> Times:
+    seconds = _numbers(stamps) // _TICKS[stamps.type.unit]
+    is_moved = stamps.type.tz or not kept.is_local
+    return Times(clocks_at(seconds, kept.zone) if kept.zone and is_moved else seconds, seconds, _are_given(stamps))
 
 
-def _from_numbers(numbers: Any, zone: str | None) -> Times:
+def _from_numbers(numbers: Any, kept: Timekeeping) -> Times:
     """Read dates such as 20130731, or else Unix times. 2013073117 is an hour of 2013, though it is both."""
     numbers = pc.if_else(pc.is_finite(numbers), numbers, None)
     largest = pc.max(pc.abs(numbers)).as_py() or 1e9
@@ -132,21 +141,21 @@ def _from_numbers(numbers: Any, zone: str | None) -> Times:
         with suppress(pa.ArrowInvalid):
             padded = pc.multiply(numbers.cast(pa.int64()), 10 ** (14 - len(digits))).cast(pa.string())
             texts = pc.replace_substring_regex(padded, "^(....)" + "(..)" * 5 + "$", r"\1-\2-\3 \4:\5:\6")
-            return _from_stamps(texts.cast(pa.timestamp("s")), zone if len(digits) > 8 else None)
+            return _from_stamps(texts.cast(pa.timestamp("s")), kept if len(digits) > 8 else _UNMOVED)
     ticks = unix_unit(largest)
     if not ticks:
         raise InputError(f"{largest:.15g} is neither a date such as 2013-07-31, nor a Unix time from 1990 to 2040")
-    return _from_stamps(pc.floor(pc.divide(numbers, ticks)).cast(pa.int64()).cast(pa.timestamp("s")), zone)
+    return _from_stamps(pc.floor(pc.divide(numbers, ticks)).cast(pa.int64()).cast(pa.timestamp("s", "UTC")), kept)
 
 
-def _from_text(column: Any, zone: str | None, needs_day: bool) -> list[Times]:
+def _from_text(column: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
     stamps = _cast(column, pa.timestamp("s"))
     if stamps is not None:
         has_clocks = pc.max(pc.binary_length(column)).as_py() > len("2013-07-31")
-        return [_from_stamps(stamps, zone if has_clocks else None)]
+        return [_from_stamps(stamps, kept if has_clocks else _UNMOVED)]
     encoded = pc.dictionary_encode(to_the_minute(column))
     numbers = _cast(encoded.dictionary, pa.float64())
-    ways = _parsed(encoded.dictionary, zone, needs_day) if numbers is None else [_from_numbers(numbers, zone)]
+    ways = _parsed(encoded.dictionary, kept, needs_day) if numbers is None else [_from_numbers(numbers, kept)]
     places = _numbers(encoded.indices)
     are_given = _are_given(encoded.indices)
     if not are_given.any():
@@ -154,19 +163,22 @@ def _from_text(column: Any, zone: str | None, needs_day: bool) -> list[Times]:
     return [Times(way.clocks[places], way.instants[places], are_given) for way in ways]
 
 
-def _parsed(texts: Any, zone: str | None, needs_day: bool) -> list[Times]:
+def _parsed(texts: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
     """Read each distinct day and each distinct clock of the texts once."""
     parts = pc.extract_regex(texts, dates.DAY_AND_CLOCK)
     days = pc.dictionary_encode(pc.struct_field(parts, "day"))
     clocks = pc.dictionary_encode(pc.struct_field(parts, "clock"))
     typed_days, typed_clocks = days.dictionary.to_pylist(), clocks.dictionary.to_pylist()
-    seconds, offsets = np.array([dates.seconds_of(clock) for clock in typed_clocks]).T[:, _numbers(clocks.indices)]
-    is_moved = zone is not None and any(typed_clocks)
-    needs_day = needs_day or is_moved or not all(typed_clocks)
+    read = np.array([dates.seconds_of(clock) for clock in typed_clocks])
+    seconds, offsets, have_offsets = read[_numbers(clocks.indices)].T
+    zone = kept.zone if any(typed_clocks) else None
+    needs_day = needs_day or zone is not None or not all(typed_clocks)
     ways = []
-    for meant in dates.days_meant(typed_days) if needs_day else [[_EPOCH] * len(typed_days)]:
+    for meant in dates.days_meant(typed_days, kept.example) if needs_day else [[_EPOCH] * len(typed_days)]:
         midnights = DAY * np.array([(day - _EPOCH).days for day in meant])
-        own = midnights[_numbers(days.indices)] + seconds
-        instants = own - offsets
-        ways.append(Times(clocks_at(instants, zone) if zone and is_moved else own, instants, np.ones(len(own), bool)))
+        shown = midnights[_numbers(days.indices)] + seconds
+        instants = shown - offsets
+        if zone:
+            shown = np.where(have_offsets | (not kept.is_local), clocks_at(instants, zone), shown)
+        ways.append(Times(shown, instants, np.ones(len(shown), bool)))
     return ways

@@ -11,6 +11,7 @@ from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables import open_document
 from shmbridge.formats.tables.asked import Asked
+from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.formats.tables.delimited import from_text
 from shmbridge.formats.tables.layout import EMPTY, HEADER_WITHIN
 from shmbridge.formats.text.blocks import Block
@@ -61,7 +62,7 @@ def _has_header(sheet: Any, asked: Asked) -> bool:
 def _is_header(row: list[Any], asked: Asked) -> bool:
     """Tell whether the row names every column that is asked for, with or without a bin."""
     wanted = [loosely(name) for name in [*asked.modes, asked.value] if name is not None]
-    spellings = [{name, name.rpartition(":")[0] or name} for name in wanted]
+    spellings = [{name, column_and_bin(name)[0]} for name in wanted]
     if all(any(map(str.isdigit, either)) for either in spellings):  # columns by number, which need no header
         return False
     names = set(map(loosely, _fields(row)))
@@ -70,14 +71,18 @@ def _is_header(row: list[Any], asked: Asked) -> bool:
 
 def _rows(sheet: Any, merged: list[open_document.Merged], asked: Asked) -> list[list[Any]]:
     """Return its cells. A label that is merged over several rows stands in each. A value or a header counts once."""
-    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    typed: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    rows = list(map(list, typed)) if merged else typed
     header = next((place for place, row in enumerate(rows[:HEADER_WITHIN]) if _is_header(row, asked)), None)
     for (top, left), (bottom, _) in merged:
         if top != header and left < len(rows[0]):
             above = _fields([row[left] for row in rows[: min(top + 1, HEADER_WITHIN)]])
             if asked.value is None or loosely(asked.value) not in {str(left + 1), *map(loosely, above)}:
-                for row in rows[top + 1 : bottom + 1]:
-                    row[left] = rows[top][left]
+                # pandas writes ranges that reach over later labels.
+                for row, own in zip(rows[top + 1 : bottom + 1], typed[top + 1 : bottom + 1], strict=True):
+                    if own[left] != "":
+                        break
+                    row[left] = typed[top][left]
     return rows
 
 

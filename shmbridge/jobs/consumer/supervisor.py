@@ -20,7 +20,7 @@ from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.caveats import caveats
 from shmbridge.solvers.method import Task
-from shmbridge.solvers.missing.doubt import refuse_doubtful_zeros
+from shmbridge.solvers.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.options import Options
 from shmbridge.solvers.refusals import check_suits
 from shmbridge.solvers.stream.options import StreamOptions
@@ -56,6 +56,7 @@ class Job(NamedTuple):
     labels: Labels | None = None  # on proc 0
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
     keeps: bool = False  # its model for the caller, after Ctrl-C
+    unlisted: Unlisted = Unlisted.ZEROS  # as the tensor has them
 
     def check_suits(self, tensor: Tensor | DistributedTensor, guess: str | None) -> None:
         check_suits(self.options, tensor, guess, bool(self.output and self.output.every))
@@ -68,7 +69,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
     from shmbridge.solvers.selection.search import Search
 
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
-    job = job._replace(guess=(guess := Striped.of(job.guess, team)))
+    job = job._replace(guess=(guess := Striped.of(job.guess, team)), unlisted=tensor.own_missing.unlisted)
     job.check_suits(tensor, team.broadcast(family_behind(guess) if guess else None))
     refuse_doubtful_zeros(tensor, options.missing, options.loss, options.method.takes_missing)
     if all_missing(options.missing, tensor).unlisted:  # the report must say so, whether or not the tensor did
@@ -190,6 +191,8 @@ class _Supervisor:
         model = work.model(stop_reason)
         model = gathered(model) if self._team.size == 1 else model
         model.mean = self._job.options.loss.mean
+        if self._job.unlisted != Unlisted.ZEROS:
+            model.report["unlisted"] = str(self._job.unlisted)
         if self._job.labels:
             model.labels = self._job.labels
         return model

@@ -12,6 +12,7 @@ from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.stream.step import Step
 from shmbridge.tensor import Box, DensePart, Labels, Model, Part, Stored
 from shmbridge.tensor.labels.labels import default_names
+from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
 
 BATCH_BYTES = 32 << 20  # of a file's steps, read at once
 
@@ -50,6 +51,7 @@ class Sliced(Feed):
         self._in_memory = range(0)
 
     def check_follows(self, earlier: Model) -> None:
+        tell_of_other_clocks(earlier.labels.timekeeping, self._all.timekeeping, self._all.names)
         is_named = self._all.names != default_names(len(self._all))
         if not is_named and (before := earlier.report.get("scored_mode", self.mode)) != self.mode:
             raise InputError(f"the stream so far took the slices of mode {before}, and these are of mode {self.mode}")

@@ -10,6 +10,7 @@ from shmbridge.solvers.stream.records import encoded
 from shmbridge.solvers.stream.state import State
 from shmbridge.solvers.stream.stream import Stream
 from shmbridge.tensor import Labels, Matrix, Model
+from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.models.cancelling import cancelling
 
@@ -71,4 +72,6 @@ def _labels(state: State, place: int) -> Labels:
     names.insert(place, step_name)
     texts.insert(place, steps)
     shape.insert(place, len(numbers))
-    return Labels(tuple(shape), dict(zip(names, texts, strict=True)), state.base, state.timezone)
+    return Labels(
+        tuple(shape), dict(zip(names, texts, strict=True)), state.base, timekeeping.from_data(state.timekeeping)
+    )

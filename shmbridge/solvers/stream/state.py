@@ -19,7 +19,7 @@ from shmbridge.tensor import Matrix
 _FACTS = (
     "settings",
     "base",
-    "timezone",
+    "timekeeping",
     "scale",
     "step_name",
     "run",
@@ -37,7 +37,7 @@ class State:
     def __init__(self) -> None:
         self.settings: dict[str, Any] = {}  # that shape it
         self.base, self.scale = 0, 0.0  # the scale is 0 until a step is not all zeros
-        self.timezone: str | None = None  # of the labels
+        self.timekeeping: dict[str, Any] = {}  # of the labels, as data
         self.step_name: str | None = None
         self.run, self.pushes = "", 0  # the producer, and how many of its steps are dealt with
         self.is_repeating = False  # while its steps are those that an earlier producer gave too

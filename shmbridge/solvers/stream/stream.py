@@ -27,6 +27,7 @@ from shmbridge.solvers.stream.step import Share, Step, Totals
 from shmbridge.solvers.survey import scale_for
 from shmbridge.tensor import Labels, Matrix
 from shmbridge.tensor.boxes.box import MAX_MODES
+from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names, loosely
 
 MOST_EFFORT = 10  # for steps that outweigh all before them
@@ -162,7 +163,9 @@ class Stream:
             if len(shape) == MAX_MODES:
                 raise InputError(f"a step has up to {MAX_MODES - 1} modes")
             modes = zip(step.labels.names, (texts is not None for texts in step.labels), strict=True)
-            self.note(base=step.labels.base, timezone=step.labels.timezone, **modes_record(modes))
+            self.note(
+                base=step.labels.base, timekeeping=timekeeping.as_data(step.labels.timekeeping), **modes_record(modes)
+            )
         places, news = self._placed(step.labels)
         parts = [
             [own if at is None else at[own] for own, at in zip(part, places, strict=True)]

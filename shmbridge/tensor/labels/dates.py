@@ -3,6 +3,7 @@
 This is the one place that parses them, for labels, bins and lists of missing cells alike.
 """
 
+import calendar
 import functools
 import re
 import time
@@ -15,7 +16,7 @@ from shmbridge.errors import InputError
 ISO = re.compile(r"\d{4}-(W?\d\d|Q\d)\b|\d\d?:\d\d")  # how one begins
 DIGIT = re.compile(r"\d")
 # It matches every text, in Python and in Arrow. Either part may be empty.
-DAY_AND_CLOCK = r"(?is)^(?P<day>.*?)(?:(?:^|[\s,]+(?:at |- )?|t)(?P<clock>\d\d?(?::\d\d|\s?[ap]\.?m\b).*))?$"
+DAY_AND_CLOCK = r"(?is)^(?P<day>.*?)(?:(?:^|[\s,]+(?:at |- )?|[t_:])(?P<clock>\d\d?(?::\d\d|\s?[ap]\.?m\b).*))?$"
 DOUBT = "do not show which number is the day, or which century is meant"
 
 Reading = Callable[[str], str | None]
@@ -34,7 +35,7 @@ _NAME = re.compile(r"[-./]? ?([a-z]+)[-./]?")
 _ORDINAL = re.compile(r"(?<=\d)(st|nd|rd|th)\b( of\b)?")
 _WEEKDAY = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun) +")  # before a date, it adds nothing
 _VERSION = re.compile(r"(?!.{8}$)\d\d?[.-]\d\d?[.-]\d\d")  # 1.2.10, unlike 01.02.10
-_ZONE = r"z|utc|gmt|(?:utc|gmt)?(?:\+(?:0\d|1[0-4])|-(?:0\d|1[0-2]))(?::?(?:00|30|45))?"
+_ZONE = r"z|utc|gmt|(?:utc|gmt)?(?:\+(?:0\d|1[0-4])|-(?:0\d|1[0-2]))(?::?[0-5]\d)?"
 _CLOCK = re.compile(rf"(\d\d?)(:\d\d)?(?:(:\d\d)(?:[.,](\d+))?)? ?(?:([ap])\.?m\.?)? ?({_ZONE})?(?: utc)?")
 _DAY_AND_CLOCK = re.compile(DAY_AND_CLOCK)
 _UNSORTABLE = re.compile(rf":\d\d([.,]\d| ?({_ZONE})$)", re.IGNORECASE)
@@ -59,17 +60,22 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     return [functools.partial(in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
-def spelled_in_iso(texts: Sequence[str]) -> tuple[str, ...]:
+def spelled_in_iso(texts: Sequence[str], example: str | None) -> tuple[str, ...]:
     """Return the texts in ISO's form. They are refused unless there is exactly one way to read all of them."""
-    first, *others = spellings_in_iso(texts)
+    first, *others = spellings_in_iso(texts, example)
     if others:
         raise InputError(in_doubt(next(text for text, a, b in zip(texts, first, others[0], strict=True) if a != b)))
     return first
 
 
-def spellings_in_iso(texts: Sequence[str]) -> list[tuple[str, ...]]:
-    """Return the texts in ISO's form, once for each way to read all of them. One that no way reads is refused."""
-    ways = dict.fromkeys(tuple(map(reading, texts)) for reading in readings(texts) or [_if_iso])
+def spellings_in_iso(texts: Sequence[str], example: str | None = None) -> list[tuple[str, ...]]:
+    """Return the texts in ISO's form, once for each way to read all of them. One that no way reads is refused.
+
+    If some of the ways read the `example` too, only those count.
+    """
+    possible = readings(texts) or [_if_iso]
+    like_example = [reading for reading in possible if example and reading(example) and all(map(reading, texts))]
+    ways = dict.fromkeys(tuple(map(reading, texts)) for reading in like_example or possible)
     whole = [tuple(filter(None, way)) for way in ways if all(way)]
     if not whole:
         best = min(ways, key=lambda way: way.count(None))
@@ -77,22 +83,38 @@ def spellings_in_iso(texts: Sequence[str]) -> list[tuple[str, ...]]:
     return whole
 
 
-def days_meant(texts: Sequence[str]) -> list[list[date]]:
+def days_meant(texts: Sequence[str], example: str | None) -> list[list[date]]:
     """Return the days that the texts stand for, once for each way to read them. A month stands for its first day."""
     if "" in texts:
         raise InputError("some of its times have no date")
-    ways = spellings_in_iso(texts)
+    ways = spellings_in_iso(texts, example)
     if any(way[0].startswith("--") for way in ways):
         raise InputError(in_doubt(texts[0]) if len(ways) > 1 else f"dates such as {texts[0]!r:.60} have no year")
     return [list(map(_as_day, way, texts)) for way in ways]
 
 
-def seconds_of(clock: str) -> tuple[int, int]:
-    """Return the seconds from midnight to a clock's minute, and its offset from UTC. No clock is midnight."""
+def telling_day(days: Iterable[str]) -> str | None:
+    """Return a day, not in ISO's form, that can be read in only one way."""
+    for day in days:
+        if not ISO.match(day) and len({reading(day) for reading in readings([day])}) == 1:
+            return day
+    return None
+
+
+def first_and_last_minute(iso: str) -> tuple[str, str]:
+    """Return when a day or a month in ISO's form begins and ends."""
+    first = _as_day(iso, iso)
+    is_month = len(iso) == len("2013-07")
+    last = first.replace(day=calendar.monthrange(first.year, first.month)[1]) if is_month else first
+    return f"{first} 00:00", f"{last} 23:59"
+
+
+def seconds_of(clock: str) -> tuple[int, int, bool]:
+    """Return the seconds from midnight to a clock's minute, its offset from UTC, and whether it names one."""
     iso = _clock_in_iso(clock or "00:00")
     if not iso or iso[:8] > "24:00:00" or iso[3:5] > "59" or iso[6:8] > "60":
         raise InputError(f"{clock!r:.60} is not a time such as 17:05, 5:05 PM or 17:05+01:00")
-    return _seconds(iso), _offset_seconds(offset(iso) or "+00:00")
+    return _seconds(iso), _offset_seconds(offset(iso) or "+00:00"), bool(offset(iso))
 
 
 def in_doubt(example: str) -> str:

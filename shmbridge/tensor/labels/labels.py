@@ -14,6 +14,7 @@ from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.labels import dates, numerals
 from shmbridge.tensor.labels.order import Order, Texts
+from shmbridge.tensor.labels.timekeeping import ByMode, Timekeeping, as_data, from_data
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +27,16 @@ PerMode = Mapping[str, Iterable[Any] | None] | Iterable[Iterable[Any] | None]
 class Labels:
     """``labels[mode]``, by number or name, is a tuple with one text per index, or None for a mode without labels.
 
-    Such a mode shows its indices, counted from `base` as its file counted them. Bins of times were made by the clock
-    of `timezone`, if that was asked for.
+    Such a mode shows its indices, counted from `base` as its file counted them. `timekeeping` says, by the
+    name of a mode in bins, how its times were read.
     """
 
     def __init__(
-        self, shape: Shape, per_mode: PerMode | None = None, base: int = 0, timezone: str | None = None
+        self, shape: Shape, per_mode: PerMode | None = None, base: int = 0, timekeeping: ByMode | None = None
     ) -> None:
         self.shape = shape
         self.base = base
-        self.timezone = timezone
+        self.timekeeping = timekeeping or {}
         given = [None] * len(shape) if per_mode is None else per_mode
         lists = list(given.values() if isinstance(given, Mapping) else given)
         self.names: Texts = checked_texts(given) if isinstance(given, Mapping) else default_names(len(lists))
@@ -60,17 +61,22 @@ class Labels:
     def from_json(cls, shape: Shape, text: bytes) -> Self:
         try:
             content = json.loads(text)
-            return cls(shape, dict(content["modes"]), int(content["base"]), content.get("timezone"))
+            return cls(shape, dict(content["modes"]), int(content["base"]), from_data(content.get("timekeeping", {})))
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InputError(f"the labels are not valid: {error}") from None
 
     def json(self) -> bytes:
         content = {"base": self.base, "modes": list(self.by_name().items())}
-        return json.dumps(content | {"timezone": self.timezone} if self.timezone else content).encode()
+        if self.timekeeping:
+            content["timekeeping"] = as_data(self.timekeeping)
+        return json.dumps(content).encode()
 
     def with_texts(self, shape: Shape, per_mode: PerMode) -> "Labels":
-        """Return other labels with the same base and time zone."""
-        return Labels(shape, per_mode, self.base, self.timezone)
+        """Return other labels with the same base and timekeeping."""
+        return Labels(shape, per_mode, self.base, self.timekeeping)
+
+    def timekeeping_of(self, mode: str) -> Timekeeping:
+        return self.timekeeping.get(mode, Timekeeping())
 
     def by_name(self) -> dict[str, Texts | None]:
         return dict(zip(self.names, self._texts, strict=True))
@@ -147,13 +153,14 @@ class Labels:
         if all(self._has(mode, text) for text in texts):
             return texts
         try:
-            isos = self.order(mode).respelled(texts)
+            isos = self.order(mode).respelled(texts, self.timekeeping_of(self.names[mode]).example)
         except InputError as error:
             raise InputError(f"for {self.names[mode]}, {error}") from None
         return [isos.get(text, text) for text in texts]
 
-    def find(self, mode: int, text: str) -> int | None:
+    def find(self, mode: int | str, text: str) -> int | None:
         """Return the index of exactly this label, or None if it does not occur once."""
+        mode = self._number(mode)
         if not self._texts[mode]:
             number = numerals.plain(text)
             index = int(number) - self.base if number is not None and number.is_integer() else -1
@@ -191,11 +198,12 @@ class Labels:
                 log.warning("%s has no label %.80r; if %.80r is meant, give it in full", name, text, label)
                 return
 
-    def span(self, mode: int, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
-        """The half-open indices from one label to another; None leaves an end open.
+    def span(self, mode: int | str, first: Any, last: Any, may_be_empty: bool = False) -> tuple[int, int]:
+        """Return the half-open indices from one label to another; None leaves an end open.
 
         Among sorted labels, an end need only look like one or like the start of one: ``2013-09`` is all September.
         """
+        mode = self._number(mode)
         if doubt := self.order(mode).doubt:
             raise InputError(f"{self.names[mode]} has no ranges: {doubt}")
         ends = self.respelled(mode, [as_text(end) for end in (first, last) if end is not None])

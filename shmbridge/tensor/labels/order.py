@@ -47,10 +47,10 @@ class Order:
         iso = self._reading(text) if self._reading else None
         return iso or text
 
-    def respelled(self, texts: Iterable[str]) -> dict[str, str]:
+    def respelled(self, texts: Iterable[str], example: str | None) -> dict[str, str]:
         """Return the ISO form of each text, if the labels are dates and the texts are dates in another form.
 
-        They are read together, since one may show which number is the day in all.
+        They are read together, since one may show which number is the day in all. Failing that, the `example` may.
         """
         if not (self._texts and dates.ISO.match(self.in_iso(self._texts[0]))):
             return {}
@@ -61,7 +61,7 @@ class Order:
             dates.spellings_in_iso(dated)
         except InputError:  # they are no dates, and the caller has its own words for a label that is not there
             return {}
-        return dict(zip(dated, dates.spelled_in_iso(dated), strict=True))
+        return dict(zip(dated, dates.spelled_in_iso(dated, example), strict=True))
 
     def span(self, text: str) -> Span | None:
         """The labels that begin with `text`, or where they would be, if they are sorted and it looks like them."""

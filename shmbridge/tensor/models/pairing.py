@@ -119,5 +119,5 @@ def with_rows(model: F, rows: Sequence[Indices]) -> F:
     if scale := model.scale:
         result.report["scale"] = scale._replace(sizes=scale.sizes[rows[scale.mode]]).as_data()
     texts = [[labels.text(mode, row) for row in some.tolist()] for mode, some in enumerate(rows)]
-    result.labels = Labels(result.shape, dict(zip(labels.names, texts, strict=True)), timezone=labels.timezone)
+    result.labels = Labels(result.shape, dict(zip(labels.names, texts, strict=True)), timekeeping=labels.timekeeping)
     return result

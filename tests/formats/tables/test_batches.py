@@ -4,6 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 from helpers import is_same_tensor
@@ -81,3 +82,20 @@ def test_memory_follows_the_tensor(monkeypatch):
     x, peak = sb.read("t.csv", modes="city,item", value="v"), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert x.values.sum() == 1500 * TOTAL and peak < Path("t.csv").stat().st_size / 4
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_bins_zones_spellings_and_means_together_are_those_of_pandas(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    times = pd.Timestamp("2021-10-25") + pd.to_timedelta(np.sort(random.integers(0, 20 * 1440, 200)), "min")
+    form = random.choice(["%m/%d/%Y %H:%M", "%d.%m.%Y %H:%M:%S", "%Y-%m-%dT%H:%MZ", "%b %d %Y %I:%M %p"])
+    texts = np.where(np.arange(200) < random.integers(60), times.strftime("%Y-%m-%d %H:%M"), times.strftime(form))
+    rows = pd.DataFrame({"t": texts, "site": random.choice(["a", "b"], 200), "v": random.normal(size=200)})
+    rows.to_csv("t.csv", index=False)
+    zone, aggregate = random.choice(["UTC", "Europe/Zurich", "America/Chicago"]), random.choice(["sum", "mean"])
+    in_small_batches(monkeypatch, size=512)
+    x = sb.read("t.csv", modes="t:day,site", value="v", aggregate=str(aggregate), timezone=str(zone))
+    days = times.tz_localize("UTC").tz_convert(str(zone)).strftime("%Y-%m-%d")
+    expected = rows.groupby([days, rows.site]).v.agg(aggregate)
+    assert [(x.labels.text(0, day), x.labels.text(1, site)) for day, site in x.coords.T] == list(expected.index)
+    assert x.values == pytest.approx(expected.to_numpy())

@@ -48,6 +48,9 @@ def test_bins_that_repeat_have_their_whole_cycle():
         "%-m/%-d/%Y %-I:%M %p",
         "%d.%m.%Y %H:%M",
         "%d %b %Y %H:%M:%S",
+        "%d%b%Y:%H:%M:%S",
+        "%Y-%m-%d_%H:%M:%S",
+        "%Y-%m-%d %H:%M:%S+05:53",
         None,
     ],
 )

@@ -83,9 +83,46 @@ def test_counts_and_amounts_keep_their_zeros(draw, unlisted):
     assert sb.from_table(GAPPY.assign(age=draw(np.random.default_rng(0))), MODES, "age").unlisted == unlisted
 
 
-def test_a_loss_for_counts_keeps_the_zeros():
+def test_a_few_counts_that_happen_to_be_close_keep_their_zeros():
+    assert sb.from_table({"a": [0, 0, 1], "b": [0, 1, 0], "n": [48, 52, 55]}, "a,b", "n").unlisted == "zeros"
+
+
+@pytest.mark.parametrize("stray", [999, -999, 0])
+def test_one_stray_value_does_not_bring_zero_near(stray):
+    assert sb.from_table(GAPPY.assign(age=[stray, *GAPPY.age[1:]]), MODES, "age").unlisted == "in doubt"
+
+
+def test_values_are_judged_within_their_slices():
+    sizes = GAPPY.age * 2.0 ** GAPPY.country.str[1:].astype(int)
+    assert sb.from_table(GAPPY.assign(age=sizes), MODES, "age").unlisted == "in doubt"
+
+
+def test_zeros_that_may_be_gaps_in_measurements_are_counted_in_a_message(caplog):
+    sb.from_table(GAPPY.assign(age=np.random.default_rng(0).normal(0, 1, 180)), MODES, "age")
+    assert "20 of 200 cells have no row, and are zeros" in caplog.text
+
+
+def test_new_data_are_judged_although_the_model_had_missing_cells():
+    model = sb.decompose(sb.from_table(WHOLE.assign(age=[np.nan, *WHOLE.age[1:]]), MODES, "age"), 1)
+    with pytest.raises(sb.InputError, match=BOTH_SETTINGS):
+        model.transform(sb.from_table(GAPPY, MODES, "age"), "year")
+    model = sb.decompose(sb.from_table(GAPPY, MODES, "age", aggregate="mean"), 1)
+    with pytest.raises(sb.InputError, match="no row for 20"):
+        model.transform(sb.from_table(GAPPY, MODES, "age"), "year", missing=GAPPY[:1])
+
+
+def test_new_data_are_scored_as_means_if_the_model_is_of_means():
+    half_hours().to_csv("t.csv", index=False)
+    table = "t.csv", "--modes", "t:day,t:hour,site", "--value", "celsius"
+    in_process("run", *table, "--aggregate", "mean", "--rank", 1, "-o", "model.npz")
+    score = "score", "model.npz", *table, "--mode", "t:hour"
+    assert in_process(*score) == in_process(*score, "--aggregate", "mean") != in_process(*score, "--aggregate", "sum")
+
+
+def test_a_loss_for_counts_keeps_the_zeros(caplog):
     x = sb.from_table(GAPPY, MODES, "age")
     assert sb.decompose(x, 1, loss="poisson").total() == pytest.approx(GAPPY.age.sum())
+    assert "zero lies far outside" in caplog.text
 
 
 def test_new_data_are_judged_like_those_of_the_fit():

@@ -152,3 +152,14 @@ def test_a_proc_without_rows_agrees_with_the_others_on_the_types(processes, path
         assert (x[0, 0], x[1, 1]) == (1, 2)
         x.reply(sb.decompose(x, 1))
     producer.finish(0)
+
+
+def test_bytes_in_memory_are_text_too():
+    assert sb.from_table({"shop": [b"north", None, b"south"]}, "shop").labels[0] == ("north", "south")
+
+
+def test_an_empty_copy_of_a_partitions_column_does_not_hide_it():
+    for year in 1, 2:
+        Path(f"t/year={year}").mkdir(parents=True)
+        parquet.write_table(pa.table({"v": [year], "year": pa.nulls(1)}), f"t/year={year}/a.parquet")
+    assert sb.read("t", modes="year", value="v").labels[0] == ("1", "2")

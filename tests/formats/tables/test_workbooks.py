@@ -122,3 +122,18 @@ def test_open_documents_merged_cells_are_found_after_repeated_rows_and_columns()
     ]
     write_ods(notes=[ods_row(gap, ods_cell("a note", 'table:number-rows-spanned="9"'))], sales=rows)
     assert entries("t.ods") == {("north", "tea"): 1, ("north", "jam"): 2, ("south", "tea"): 4}
+
+
+def test_a_range_that_reaches_over_later_labels_leaves_them():
+    """pandas writes such ranges for an index of several levels."""
+    covered = "<table:covered-table-cell/>"
+    rows = [
+        ods_row("shop", "item", "v"),
+        ods_row(ods_cell("north", 'table:number-rows-spanned="4"'), "tea", 1),
+        ods_row(covered, "jam", 2),
+        ods_row(ods_cell("south", 'table:number-rows-spanned="6"'), "tea", 3),
+        ods_row(covered, "jam", 4),
+        ods_row("west", "tea", 5),
+    ]
+    write_ods(sales=rows)
+    assert [shop for shop, _ in entries("t.ods")] == ["north", "north", "south", "south", "west"]
