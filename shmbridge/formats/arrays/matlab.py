@@ -14,6 +14,7 @@ from shmbridge.formats.arrays.matlab_workspace import Structure, Value, workspac
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.tensor import DenseTensor, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
+from shmbridge.tensor.missing import Unlisted
 
 # Tensor Toolbox's classes. Each of their fields is only a part of what the object stands for.
 _TOOLBOX = "tensor", "sptensor", "ktensor", "ttensor", "sptenmat", "symtensor", "symktensor", "sumtensor"
@@ -25,14 +26,14 @@ def _read(file: InputFile) -> Tensor:
         objects = {name: each for name, each in members.items() if isinstance(each, Structure) and _is_toolbox(each)}
         parts = {name for name in members if name.startswith(tuple(f"{owner}." for owner in objects))}
         values = {name: each for name, each in members.items() if isinstance(each, Value)}
-        values |= {name: _toolbox_value(each, file) for name, each in objects.items()}
+        values |= {name: _toolbox_value(each) for name, each in objects.items()}
         content = values[chosen(values, file.source.variable, parts)].load()
         if isinstance(content, SparseTensor):
             return content
         if isinstance(content, np.ndarray):
             return DenseTensor(content, Labels(content.shape, base=1), nan_is_missing=True)
         entries = content.tocoo()
-        return _sparse_tensor(np.array(entries.coords), entries.data, entries.shape)
+        return _sparse_tensor(np.array(entries.coords), entries.data, entries.shape, Unlisted.ZEROS)
 
 
 def _flattened(fields: Mapping[str, Value | Structure], prefix: str = "") -> Iterator[tuple[str, Value | Structure]]:
@@ -52,32 +53,32 @@ def _is_sptensor(structure: Structure) -> bool:
     return {"subs", "vals", "size"} <= set(structure.fields)
 
 
-def _toolbox_value(structure: Structure, file: InputFile) -> Value:
+def _toolbox_value(structure: Structure) -> Value:
     """Return the object as one value. Only a ``tensor`` and an ``sptensor`` are arrays of numbers."""
     if not (_is_sptensor(structure) or structure.class_name == "tensor"):
         return Value.other()
     shape = tuple(int(length) for length in structure.load("size").ravel())
     if _is_sptensor(structure):
-        return Value(shape, np.dtype(float), partial(_load_sptensor, structure, shape, file))
+        return Value(shape, np.dtype(float), partial(_load_sptensor, structure, shape))
     # MATLAB drops an array's last modes if they have length 1.
     return Value(shape, np.dtype(float), lambda: structure.load("data").reshape(shape, order="F"))
 
 
-def _load_sptensor(structure: Structure, shape: Shape, file: InputFile) -> SparseTensor:
+def _load_sptensor(structure: Structure, shape: Shape) -> SparseTensor:
     is_incomplete = "type" in structure.fields and "incomplete" in str(structure.load("type"))
-    if is_incomplete and not (isinstance(file.source.missing, str) and file.source.missing == "unlisted"):
-        raise InputError("this sptensor is incomplete, so its other cells are not zeros; give `missing='unlisted'`")
+    unlisted = Unlisted.UNKNOWN if is_incomplete else Unlisted.ZEROS
     subscripts = structure.load("subs").reshape(-1, len(checked_shape(shape)))
     if ((subscripts < 1) | (subscripts > shape)).any():
         raise InputError(f"this sptensor has subscripts outside its size, {list(shape)}")
-    return _sparse_tensor(subscripts.T - 1, structure.load("vals").ravel(), shape)
+    return _sparse_tensor(subscripts.T - 1, structure.load("vals").ravel(), shape, unlisted)
 
 
-def _sparse_tensor(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> SparseTensor:
+def _sparse_tensor(coords: NDArray[Any], values: NDArray[Any], shape: Shape, unlisted: Unlisted) -> SparseTensor:
     """Return the tensor whose NaN are missing cells."""
     is_nan = np.isnan(values)
     missing = coords[:, is_nan].astype(np.int64)
-    return SparseTensor(coords[:, ~is_nan], values[~is_nan], shape, Labels(shape, base=1), missing_cells=missing)
+    labels = Labels(shape, base=1)
+    return SparseTensor(coords[:, ~is_nan], values[~is_nan], shape, labels, missing_cells=missing, unlisted=unlisted)
 
 
 def _is_version_4(start: bytes) -> bool:

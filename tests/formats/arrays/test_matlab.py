@@ -1,11 +1,14 @@
 """The same variables in each version of MATLAB's files."""
 
+import json
+
 import h5py
 import naive
 import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
+from helpers import in_process
 from scipy.io.matlab import MatlabObject
 
 import shmbridge as sb
@@ -89,13 +92,18 @@ def test_an_sptensor_is_a_sparse_tensor(save, value):
     assert x.shape == (4, 3, 2)
     assert x.coords.T.tolist() == [[0, 0, 0], [3, 1, 1]]
     assert x.values.tolist() == [1.5, 2.5]
+    assert x.unlisted == "zeros"
 
 
 def test_an_incomplete_sptensor_is_not_filled_with_zeros(save):
-    save({"X": matlab_object("sptensor", SPTENSOR | {"type": "incomplete"})})
-    with pytest.raises(sb.InputError, match="`missing='unlisted'`"):
-        sb.read("x.mat")
-    assert sb.read("x.mat", missing="unlisted").nnz == 2
+    subscripts = np.argwhere(np.ones((6, 5)))[:-1] + 1.0
+    fields = {"subs": subscripts, "vals": subscripts.prod(axis=1, keepdims=True), "size": [[6.0, 5]]}
+    save({"X": matlab_object("sptensor", fields | {"type": "incomplete"})})
+    assert json.loads(in_process("info", "x.mat", "--json"))["missing"] == 1
+    in_process("convert", "x.mat", "x.npz")
+    for x in sb.read("x.mat"), sb.read("x.mat", missing="unlisted"), sb.read("x.npz"):
+        assert x.unlisted == "unknown"
+    assert sb.decompose(sb.read("x.mat"), 1)[...][5, 4] == pytest.approx(30, rel=0.01)
 
 
 def test_an_sptensor_with_subscripts_beyond_its_size(save):
