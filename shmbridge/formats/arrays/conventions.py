@@ -1,23 +1,22 @@
-"""The CF conventions, by which attributes say what an array's numbers stand for. xarray applies most of them."""
+"""The CF conventions, by which attributes say what an array's numbers stand for."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.libraries import OnDemand
+from shmbridge.errors import InputError
 
-xarray = OnDemand("xarray")
-
-PACKING = "scale_factor", "add_offset", "_Unsigned"
+SCALING = "scale_factor", "add_offset"
+PACKING = *SCALING, "_Unsigned"
 FILL_VALUES = "_FillValue", "missing_value"
 RANGES = "valid_range", "valid_min", "valid_max"
-TIMES = "units", "calendar"
+# These say that a coordinate's numbers are times, or truth values.
+MEANINGS = "units", "calendar", "dtype"
 # These list the arrays that describe another one, such as its latitudes.
 REFERENCES = "coordinates", "bounds", "climatology", "grid_mapping", "cell_measures", "formula_terms"
-ATTRIBUTES = *PACKING, *FILL_VALUES, *RANGES, *TIMES, *REFERENCES
+ATTRIBUTES = *PACKING, *FILL_VALUES, *RANGES, *MEANINGS, *REFERENCES
 
 
 def decoded(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
@@ -28,16 +27,30 @@ def decoded(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
 
 
 def unpacked(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
-    """Return the values that stored numbers stand for, with NaN for fill values."""
-    encoding = _packing(attributes)
-    for name in FILL_VALUES:
-        if (marks := numbers(attributes.get(name))).size:
-            # Files often give the double -999.9 for an array of singles, none of which equals it.
-            encoding[name] = (marks.astype(raw.dtype) if raw.dtype.kind == "f" else marks).squeeze()[()]
-    if not encoding:
+    """Return stored number * scale_factor + add_offset, with NaN for fill values.
+
+    netCDF4 and xarray both compute this in the attributes' type, in which it can overflow or lose digits.
+    """
+    if raw.dtype.kind not in "iuf":
         return raw
-    with warnings.catch_warnings(action="ignore"):  # it remarks on every array that has two fill values
-        return np.asarray(xarray.decode_cf(xarray.Dataset({"x": (range(raw.ndim), raw, encoding)}))["x"])
+    stored = _with_declared_sign(raw, attributes)
+    scaling = _scaling(attributes)
+    marks = [mark for name in FILL_VALUES for mark in numbers(attributes.get(name)) if not np.isnan(mark)]
+    if not (scaling or marks):
+        return stored
+    values = stored.astype(np.result_type(np.float32, stored.dtype, *scaling.values()), copy=bool(scaling))
+    for mark in marks:
+        # Files often give the double -999.9 for an array of singles, none of which equals it.
+        is_fill = raw == (mark.astype(raw.dtype) if raw.dtype.kind == "f" else mark)
+        if stored is not raw:  # Then the mark may have either sign.
+            is_fill |= stored == mark
+        if is_fill.any():
+            values = with_nan(values, is_fill)
+    if "scale_factor" in scaling:
+        values *= scaling["scale_factor"]
+    if "add_offset" in scaling:
+        values += scaling["add_offset"]
+    return values
 
 
 def outside_valid_range(
@@ -47,17 +60,18 @@ def outside_valid_range(
     both = numbers(attributes.get("valid_range"))
     lowest = numbers(attributes.get("valid_min", both[:1]))
     highest = numbers(attributes.get("valid_max", both[1:2]))
-    if not (lowest.size or highest.size):
+    if not (lowest.size or highest.size) or values.dtype.kind not in "iuf":
         return None
-    packing = _packing(attributes)
+    packing = {name: attributes[name] for name in PACKING if name in attributes}
     invalid = np.zeros(values.shape, bool)
     for limit, is_lower in (lowest, True), (highest, False):
-        # Files give the range of packed values in either unit, and its type tells which.
-        if packing and (limit.dtype.kind == "f") == (stored_type.kind == "f"):
+        # The range should be in stored units, but files of packed integers often give it in unpacked floats.
+        is_unpacked = limit.dtype.kind == "f" and stored_type.kind != "f"
+        if packing and not is_unpacked:
             if stored_type.kind != "f" and "_Unsigned" not in packing:
                 limit = limit.clip(np.iinfo(stored_type).min, np.iinfo(stored_type).max)
             limit = unpacked(limit.astype(stored_type), packing)
-            is_lower ^= bool(packing.get("scale_factor", 1) < 0)
+            is_lower ^= bool(_scaling(packing).get("scale_factor", 1) < 0)
         for end in limit.astype(values.dtype) if values.dtype.kind == "f" else limit:
             invalid |= values < end if is_lower else values > end
     return invalid
@@ -74,5 +88,21 @@ def numbers(attribute: Any) -> NDArray[Any]:
     return found if found.dtype.kind in "iuf" else np.empty(0)
 
 
-def _packing(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: np.ravel(attributes[name])[0] for name in PACKING if name in attributes}
+def _with_declared_sign(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
+    """Return integers as ``_Unsigned`` declares them. Classic NetCDF has only signed types."""
+    kind = {"true": "u", "false": "i"}.get(str(attributes.get("_Unsigned")).lower())
+    if kind is None or raw.dtype.kind == "f":
+        return raw
+    return raw.astype(f"{kind}{raw.dtype.itemsize}")
+
+
+def _scaling(attributes: Mapping[str, Any]) -> dict[str, np.floating[Any]]:
+    """Return the scale factor and the offset, as far as they are given, as floats."""
+    found = {}
+    for name in SCALING:
+        if (attribute := attributes.get(name)) is not None:
+            given = numbers(attribute)
+            if given.size != 1:
+                raise InputError(f"the array's attribute {name} must be one number; found {attribute!r:.80}")
+            found[name] = given[0] if given.dtype.kind == "f" else np.float64(given[0])
+    return found

@@ -55,15 +55,14 @@ def _holds_data(member: Any) -> bool:
 
 def _array(dataset: Any) -> Array:
     attributes = {name: _plain(dataset.attrs[name]) for name in conventions.ATTRIBUTES if name in dataset.attrs}
-    # Zero is the default fill value, and it is a value like any other. So is every byte.
-    if dataset.dtype.kind in "iuf" and dataset.dtype.itemsize > 1 and dataset.fillvalue:
-        attributes.setdefault("_FillValue", dataset.fillvalue)
+    # Zero is the default fill value, and it is a value like any other.
+    unwritten = dataset.fillvalue if dataset.dtype.kind in "iuf" and dataset.fillvalue else None
     shape = dataset.shape or ()
     has_scales = shape and all(len(scales) for scales in dataset.dims)
     dimensions = tuple(scales[0].name for scales in dataset.dims) if has_scales else ()
     if dataset.is_scale and len(shape) == 1:
         dimensions = (dataset.name,)
-    return _Hdf5Array(dataset, shape, dataset.dtype, dataset.chunks, dimensions, attributes)
+    return _Hdf5Array(dataset, shape, dataset.dtype, dataset.chunks, dimensions, attributes, unwritten)
 
 
 def _plain(attribute: Any) -> Any:
@@ -76,7 +75,9 @@ FORMAT = Format("HDF5", _arrays)
 
 def _read(file: InputFile) -> DenseTensor:
     with FORMAT.explaining(), h5py.File(os.fspath(file.path), "r") as opened:
-        is_netcdf = "_NCProperties" in opened.attrs
+        writer = str(opened.attrs.get("_NCProperties", ""))
+    # Each library has filters that the other lacks. h5netcdf writes through h5py.
+    is_netcdf = bool(writer) and "h5netcdf" not in writer
     return read_variable(netcdf.FORMAT if is_netcdf else FORMAT, file)
 
 

@@ -30,23 +30,32 @@ def from_xarray(x: Any) -> DenseTensor:
 def _valid_values(x: Any) -> NDArray[Any]:
     """Return the values, with NaN outside the valid range if they are still those of a file.
 
-    Arithmetic keeps an array's attributes and drops its encoding. The range of temperatures is not that of anomalies.
+    The range of temperatures in kelvin says nothing of anomalies, or of degrees Celsius. ``x - 273.15`` shows that the
+    values are new by dropping the encoding. But ``x -= 273.15`` and ``x.copy(data=...)`` keep it, and then the only
+    sign is that most values lie outside the range.
     """
     values = conventions.unpacked(x.values, x.attrs)
     stored_type = np.dtype(x.encoding.get("dtype", x.dtype))
-    invalid = conventions.outside_valid_range(values, stored_type, x.encoding | x.attrs)
+    attributes = x.encoding | x.attrs
+    invalid = conventions.outside_valid_range(values, stored_type, attributes)
     if invalid is None or not invalid.any():
         return values
-    count = f"{np.count_nonzero(invalid):,}"
-    if "dtype" in x.encoding:
-        log.warning("%s cells lie outside the array's valid range, and are missing", count)
-        return conventions.with_nan(values, invalid)
+    count = np.count_nonzero(invalid)
+    is_most = 2 * count > np.count_nonzero(~np.isnan(values))
+    if is_most or "dtype" not in x.encoding:
+        log.warning(
+            "%s cells lie outside the array's valid range, and are kept, since %s; "
+            "if they are missing, set them to NaN with x.where",
+            f"{count:,}",
+            "they are most of its values" if is_most else "it is not as a file gave it",
+        )
+        return values
     log.warning(
-        "%s cells lie outside the array's valid range, and are kept, since it is not as a file gave it; "
-        "if they are missing, set them to NaN with x.where",
-        count,
+        "%s cells lie outside the array's valid range, and are missing; to keep them, delete its attribute %s",
+        f"{count:,}",
+        " and ".join(name for name in conventions.RANGES if name in attributes),
     )
-    return values
+    return conventions.with_nan(values, invalid)
 
 
 def mode_names(dimensions: Sequence[object]) -> Sequence[str]:

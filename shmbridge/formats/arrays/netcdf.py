@@ -1,4 +1,4 @@
-"""NetCDF files, which netCDF4 reads, masks and unpacks."""
+"""NetCDF files, whose stored numbers netCDF4 reads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,20 +25,6 @@ class _NetcdfArray(Array):
         self.stored.set_auto_chartostring(False)
         return super().raw(key)
 
-    def values(self, key: Any) -> NDArray[Any]:
-        if self.dtype.itemsize == 1:
-            # The format gives bytes no default fill value, but netCDF4 would mask every 255 of an image.
-            return super().values(key)
-        if self._has_limits_of_another_type():
-            unwritten = {"_FillValue": netcdf4.default_fillvals[self.dtype.str[1:]]}
-            return conventions.decoded(self.raw(key), {**unwritten, **self.attributes})
-        self.stored.set_auto_maskandscale(True)
-        masked = self.stored[key]
-        values = np.asarray(masked.data, np.result_type(masked.dtype, np.float32))
-        if masked.mask is not np.ma.nomask:
-            np.copyto(values, np.nan, where=masked.mask)
-        return values
-
     def _strings(self, key: Any) -> NDArray[Any]:
         """Read them with h5py, through a stream, which HDF5 does not take for a file that is open already.
 
@@ -48,12 +34,6 @@ class _NetcdfArray(Array):
         group = self.stored.group()
         with open(group.filepath(), "rb") as stream, library("h5py").File(stream) as file:
             return np.asarray(file[group.path][self.stored.name][key])
-
-    def _has_limits_of_another_type(self) -> bool:
-        """Tell whether it breaks the rule that these have the array's type. netCDF4 then ignores or misapplies them."""
-        names = *conventions.FILL_VALUES, *conventions.RANGES
-        types = {np.asarray(self.attributes[name]).dtype.name for name in names if name in self.attributes}
-        return bool(types - {self.dtype.name})
 
 
 @contextmanager
@@ -68,7 +48,8 @@ def _in_group(group: Any) -> Iterator[tuple[str, Array]]:
         chunking = variable.chunking()
         chunks = tuple(chunking) if isinstance(chunking, list) else None
         attributes = {key: variable.getncattr(key) for key in variable.ncattrs() if key in conventions.ATTRIBUTES}
-        array = _NetcdfArray(variable, variable.shape, dtype, chunks, variable.dimensions, attributes)
+        unwritten = variable.get_fill_value() if dtype.kind in "iuf" else None  # also None if filling is off
+        array = _NetcdfArray(variable, variable.shape, dtype, chunks, variable.dimensions, attributes, unwritten)
         yield f"{group.path}/{name}".lstrip("/"), array
     for subgroup in group.groups.values():
         yield from _in_group(subgroup)

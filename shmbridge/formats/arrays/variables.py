@@ -38,6 +38,7 @@ class Array:
     chunks: Shape | None
     dimensions: tuple[str, ...]  # their names or paths; empty if it has none
     attributes: Mapping[str, Any]
+    unwritten: Any = None  # the number in the cells that were never written, if it marks them as missing
 
     def raw(self, key: Any) -> NDArray[Any]:
         """Read the numbers as they are stored."""
@@ -45,7 +46,9 @@ class Array:
 
     def values(self, key: Any) -> NDArray[Any]:
         """Read the unpacked values, with NaN in the missing cells."""
-        return conventions.decoded(self.raw(key), self.attributes)
+        # Bytes have no number to spare: in an image, 255 is white.
+        default = {"_FillValue": self.unwritten} if self.dtype.itemsize > 1 else {}
+        return conventions.decoded(self.raw(key), {**default, **self.attributes})
 
 
 class Format(NamedTuple):

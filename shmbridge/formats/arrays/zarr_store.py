@@ -1,17 +1,42 @@
-"""Zarr stores, which zarr reads and xarray decodes."""
+"""Zarr stores, which zarr reads."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
+
+from numpy.typing import NDArray
 
 from shmbridge.formats.arrays import conventions
 from shmbridge.formats.arrays.variables import Array, Format, read_variable
 from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
 
+log = logging.getLogger(__name__)
+
 _METADATA_FILES = "zarr.json", ".zgroup", ".zarray"
+
+
+class _ArrayWithDoubtfulZeros(Array):
+    """An array whose zeros are data to Zarr, and missing cells to xarray."""
+
+    def values(self, key: Any) -> NDArray[Any]:
+        values = super().values(key)
+        if not values.all():
+            _warn_of_zeros(str(self.stored.store_path).removeprefix("file://"))
+        return values
+
+
+@cache  # An array is read in many pieces, and one warning is enough.
+def _warn_of_zeros(path: str) -> None:
+    log.warning(
+        "the zeros of %s are read as data, since its fill_value of 0 is Zarr 2's default, though xarray reads them as "
+        "NaN; if they are missing, give the array the attribute missing_value=0 and call zarr.consolidate_metadata",
+        path,
+        extra={"every_proc": True},  # They may all lie in one proc's slab.
+    )
 
 
 @contextmanager
@@ -24,28 +49,24 @@ def _arrays(path: str) -> Iterator[dict[str, Array]]:
 
 def _array(stored: Any) -> Array:
     attributes = {name: value for name, value in stored.attrs.items() if name in conventions.ATTRIBUTES}
+    array_type = Array
     if stored.metadata.zarr_format == 2:
         dimensions = stored.attrs.get("_ARRAY_DIMENSIONS", ())
-        if dimensions and _is_xarrays_fill_value(stored):
-            attributes["_FillValue"] = stored.fill_value
+        # To Zarr, fill_value is only the value of the chunks that are not stored. But xarray keeps _FillValue there.
+        if dimensions and stored.dtype.kind in "iuf" and stored.fill_value is not None:
+            is_packed = any(name in attributes for name in conventions.SCALING)
+            if stored.fill_value != 0 or is_packed:  # Packed arrays often set zero aside for it.
+                attributes["_FillValue"] = stored.fill_value
+            else:
+                array_type = _ArrayWithDoubtfulZeros
     else:
         dimensions = stored.metadata.dimension_names or ()
         if stored.dtype.kind == "f" and isinstance(attributes.get("_FillValue"), str):
             coder = library("xarray.backends.zarr").FillValueCoder
             attributes["_FillValue"] = coder.decode(attributes["_FillValue"], stored.dtype)
     is_named = len(dimensions) == stored.ndim and all(dimensions)
-    return Array(stored, stored.shape, stored.dtype, stored.chunks, tuple(dimensions) if is_named else (), attributes)
-
-
-def _is_xarrays_fill_value(stored: Any) -> bool:
-    """Tell whether a Zarr 2 array's `fill_value` marks missing cells.
-
-    To Zarr it is only the value of the chunks that are not stored, and zero by default. But in this version, xarray
-    keeps ``_FillValue`` there. Packed arrays often have zero as that.
-    """
-    if stored.dtype.kind not in "iuf" or stored.fill_value is None:
-        return False
-    return bool(stored.fill_value != 0 or "scale_factor" in stored.attrs)
+    names = tuple(dimensions) if is_named else ()
+    return array_type(stored, stored.shape, stored.dtype, stored.chunks, names, attributes)
 
 
 def _is_zarr(file: InputFile) -> bool:

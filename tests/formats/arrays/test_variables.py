@@ -151,6 +151,80 @@ def test_every_way_to_mark_a_cell_as_unknown(kind, dtype, attributes, odd):
             np.testing.assert_array_equal(sb.as_tensor(array).array, expected)
 
 
+def write_stored(row, attributes, kind="NETCDF4", **options):
+    """Write a NetCDF file whose only row holds these very numbers."""
+    with netCDF4.Dataset("x.nc", "w", format=kind) as file:
+        dimensions = file.createDimension("a", 1), file.createDimension("b", len(row))
+        variable = file.createVariable("v", row.dtype, dimensions, **options)
+        variable[:] = row
+        variable.setncatts(attributes)
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF4"])
+@pytest.mark.parametrize(
+    ("row", "attributes", "expected"),
+    [
+        (np.int16([30000]), {"add_offset": np.int16(10000)}, [40000]),
+        (np.int16([30001]), {"scale_factor": np.int16(10001)}, [300040001]),
+        (np.float32([1.5]), {"scale_factor": np.int32(1), "add_offset": np.int32(0)}, [1.5]),
+        (np.int32([2**24 + 1]), {"scale_factor": np.float32(1), "add_offset": np.float32(0)}, [2**24 + 1]),
+        (np.int32([2**24 + 1]), {"scale_factor": np.float32(0.5)}, [2**23 + 0.5]),
+        (np.float64([0.1]), {"scale_factor": np.float32(1), "add_offset": np.float32(0)}, [0.1]),
+        (np.float32([5, 6]), {"scale_factor": np.float32(10), "valid_range": np.int32([0, 5])}, [50, np.nan]),
+        (np.int16([-2, -1]), {"_Unsigned": "true", "missing_value": np.int16(-1)}, [65534, np.nan]),
+        (np.int16([-2, -1]), {"_Unsigned": "True", "missing_value": np.int32(65535)}, [65534, np.nan]),
+        (np.int16([-1, 1]), {"missing_value": np.int32(65535)}, [-1, 1]),
+    ],
+)
+def test_the_types_of_the_attributes_do_not_spoil_the_values(kind, row, attributes, expected):
+    write_stored(row, attributes, kind)
+    np.testing.assert_array_equal(sb.read("x.nc").array, np.float64([expected]))
+    packed = xarray.load_dataarray("x.nc", mask_and_scale=False)
+    np.testing.assert_array_equal(sb.as_tensor(packed).array, np.float64([expected]))
+
+
+@pytest.mark.parametrize("name", ["scale_factor", "add_offset"])
+@pytest.mark.parametrize("value", ["x", [1.0, 2.0]])
+def test_a_scale_or_offset_that_is_not_one_number_is_refused(name, value):
+    write_stored(np.int16([1, 2]), {name: value})
+    with pytest.raises(sb.InputError, match=f"{name} must be one number"):
+        sb.read("x.nc")
+    with pytest.raises(sb.InputError, match=f"{name} must be one number"):
+        sb.as_tensor(xarray.DataArray(np.eye(2), attrs={name: value}))
+
+
+@pytest.mark.parametrize(("fill_value", "expected"), [(None, np.nan), (False, 65535), (7, 65535)])
+@pytest.mark.parametrize("attributes", [{}, {"valid_min": 0.0}])
+def test_the_default_fill_value_is_missing_only_where_cells_are_filled_with_it(fill_value, expected, attributes):
+    write_stored(np.uint16([1, 65535]), attributes, fill_value=fill_value)
+    np.testing.assert_array_equal(sb.read("x.nc").array, [[1, expected]])
+
+
+def test_a_file_of_h5netcdf_may_have_the_filters_of_h5py():
+    with h5py.File("x.nc", "w") as file:
+        file.attrs["_NCProperties"] = np.bytes_("version=2,h5netcdf=1.9.0,hdf5=2.0.0,h5py=3.16.0")
+        array = file.create_dataset("v", data=np.ones((2, 500)), compression="lzf")
+        file["t"] = [10, 20]
+        file["t"].make_scale("t")
+        file.create_dataset("x", (500,), "f4").make_scale("This is a netCDF dimension but not a netCDF variable.")
+        for axis, name in zip(array.dims, "tx", strict=True):
+            axis.attach_scale(file[name])
+    x = sb.read("x.nc")
+    assert x.array.sum() == 1000
+    assert x.labels.by_name() == {"t": ("10", "20"), "x": None}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_truth_values_as_labels(name):
+    WRITERS[name](xarray.DataArray(np.eye(2), {"wet": [True, False]}, ["wet", "x"], "v"), name)
+    assert sb.read(name).labels["wet"] == ("True", "False")
+
+
+def test_long_integers_as_labels_keep_their_digits():
+    xarray.DataArray(np.eye(2), {"id": [2**60, 2**60 + 1]}, ["id", "x"], "v").to_netcdf("x.nc")
+    assert sb.read("x.nc").labels["id"] == (str(2**60), str(2**60 + 1))
+
+
 def test_hdf5_with_a_fill_value_and_a_scale_on_one_axis():
     with h5py.File("x.h5", "w") as file:
         array, file["time"] = file.create_dataset("v", (2, 2), "i4", fillvalue=-9999), [5, 6]
@@ -165,6 +239,28 @@ def test_the_range_of_a_file_does_not_apply_to_values_computed_from_it(caplog):
     anomalies = xarray.load_dataarray("x.nc") - 295
     assert sb.as_tensor(anomalies.assign_attrs(valid_range=[200, 330])).array.tolist() == [[-15, -5], [5, 15]]
     assert "4 cells lie outside the array's valid range, and are kept" in caplog.text
+
+
+def test_values_changed_in_place_are_kept_if_most_leave_the_range(caplog):
+    kelvin = [[280, 290, 430], [np.nan] * 3]
+    xarray.DataArray(kelvin, attrs={"valid_range": [150, 350]}).to_netcdf("x.nc")
+    changed = xarray.load_dataarray("x.nc")
+    copied = changed.copy(data=changed.values - 273)
+    changed -= 273
+    for celsius in changed, copied:
+        caplog.clear()
+        np.testing.assert_array_equal(sb.as_tensor(celsius).array, [[7, 17, 157], [np.nan] * 3])
+        assert "2 cells lie outside the array's valid range, and are kept, since they are most" in caplog.text
+
+
+def test_the_cure_for_a_range_that_does_not_apply(caplog):
+    xarray.DataArray([[1.0, 2, 9]], attrs={"valid_max": 5}).to_netcdf("x.nc")
+    array = xarray.load_dataarray("x.nc")
+    np.testing.assert_array_equal(sb.as_tensor(array).array, [[1, 2, np.nan]])
+    assert "to keep them, delete its attribute valid_max" in caplog.text
+    assert sb.as_tensor(array.drop_encoding()).array.tolist() == [[1, 2, 9]]
+    del array.attrs["valid_max"]
+    assert sb.as_tensor(array).array.tolist() == [[1, 2, 9]]
 
 
 def test_a_data_array_that_is_still_packed_is_unpacked():
@@ -194,6 +290,34 @@ def test_xarrays_fill_value_in_zarr_is_a_mask(version, path, encoding):
     array = xarray.DataArray([[1, np.nan], [2.5, 3]], dims=["t", "x"], name="v")
     array.to_zarr("x.zarr", zarr_format=version, encoding={"v": encoding})
     np.testing.assert_array_equal(sb.read(path).array, array)
+
+
+def test_zeros_that_xarray_would_mask_get_one_warning_with_a_cure(caplog, monkeypatch):
+    monkeypatch.setattr(variables, "PIECE_CELLS", 2)
+    array = xarray.DataArray([[1, np.nan], [np.nan, 3]], dims=["t", "x"], name="v")
+    array.to_zarr("x.zarr", zarr_format=2, encoding={"v": {"dtype": "i2", "_FillValue": 0, "chunks": (1, 2)}})
+    assert sb.read("x.zarr").array.tolist() == [[1, 0], [0, 3]]
+    assert caplog.text.count("give the array the attribute missing_value=0") == 1
+    zarr.open_array("x.zarr/v").attrs["missing_value"] = 0
+    zarr.consolidate_metadata("x.zarr")
+    np.testing.assert_array_equal(sb.read("x.zarr").array, array)
+
+
+@pytest.mark.parametrize(
+    ("least", "fill_value", "attributes"),
+    [
+        (0, 0, {}),
+        (1, 0, {"_ARRAY_DIMENSIONS": ["t", "x"]}),
+        (0, None, {"_ARRAY_DIMENSIONS": ["t", "x"]}),
+        (0, 0, {"_ARRAY_DIMENSIONS": ["t", "x"], "missing_value": 0}),
+        (0, 0, {"_ARRAY_DIMENSIONS": ["t", "x"], "add_offset": 0}),
+    ],
+)
+def test_no_warning_where_no_zero_is_in_doubt(least, fill_value, attributes, caplog):
+    data = np.int16([[least, 2], [3, 4]])
+    zarr.create_array("x.zarr", data=data, zarr_format=2, fill_value=fill_value, attributes=attributes)
+    assert np.nansum(sb.read("x.zarr").array) == least + 9
+    assert "read as data" not in caplog.text
 
 
 def test_zstandard_needs_no_earlier_import(processes):
