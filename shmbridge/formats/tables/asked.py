@@ -23,7 +23,9 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, source: Source) -> "Asked":
-        modes, value, aggregate = source.modes, source.value, source.aggregate
+        modes = source.modes
+        value = source.value
+        aggregate = source.aggregate
         if modes is None:
             raise InputError("this is a table: name the columns that make the modes, as in `modes='a,b,c'`")
         names = modes.split(",") if isinstance(modes, str) else list(map(str, modes))

@@ -48,10 +48,10 @@ def clocks_at(instants: Numbers, zone: str) -> Numbers:
 
 def instants_at(clocks: Numbers, zone: str) -> tuple[Numbers, Numbers]:
     """Return the first and the last instant at which the clock of `zone` shows each time, or jumps over it."""
-    stamps = in_arrow(clocks, pa.timestamp("s"))
-    first = pc.assume_timezone(stamps, zone, ambiguous="earliest", nonexistent="latest")
-    last = pc.assume_timezone(stamps, zone, ambiguous="latest", nonexistent="latest")
-    return _numbers(first), _numbers(last)
+    encoded = pc.dictionary_encode(in_arrow(clocks, pa.timestamp("s")))  # the starts of bins repeat
+    first = pc.assume_timezone(encoded.dictionary, zone, ambiguous="earliest", nonexistent="latest")
+    last = pc.assume_timezone(encoded.dictionary, zone, ambiguous="latest", nonexistent="latest")
+    return _numbers(first.take(encoded.indices)), _numbers(last.take(encoded.indices))
 
 
 def in_arrow(numbers: Numbers, kind: Any) -> Any:
@@ -61,7 +61,7 @@ def in_arrow(numbers: Numbers, kind: Any) -> Any:
 
 def speaks_for_itself(column: Any) -> bool:
     """Tell whether these rows can be read without the column's others, which may show which number is the day."""
-    if not is_text(column):
+    if not _is_text(column) or _cast(_as_strings(column), pa.timestamp("s")) is not None:  # quicker than the pattern
         return True
     has_year_first = pc.match_substring_regex(_as_strings(column), r"^\s*\d{4}|^\D*$")
     return bool(pc.all(has_year_first, min_count=0).as_py())
@@ -86,7 +86,7 @@ def possible_times(column: Any, kept: Timekeeping, needs_day: bool) -> list[Time
     """
     if column.null_count == len(column):
         return [_from_stamps(pa.nulls(len(column), pa.timestamp("s")), _UNMOVED)]
-    if is_text(column):
+    if _is_text(column):
         return _from_text(_as_strings(column), kept, needs_day)
     if pa.types.is_timestamp(column.type):
         return [_from_stamps(column, kept)]
@@ -95,7 +95,7 @@ def possible_times(column: Any, kept: Timekeeping, needs_day: bool) -> list[Time
     return [_from_numbers(column.cast(pa.float64(), safe=False), kept)]
 
 
-def is_text(column: Any) -> bool:
+def _is_text(column: Any) -> bool:
     """Tell whether the column's times are read as text, as those of a time of day are."""
     kinds = pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating
     return not any(is_kind(column.type) for is_kind in kinds)

@@ -89,7 +89,7 @@ def test_bins_zones_spellings_and_means_together_are_those_of_pandas(seed, monke
     random = np.random.default_rng(seed)
     times = pd.Timestamp("2021-10-25") + pd.to_timedelta(np.sort(random.integers(0, 20 * 1440, 200)), "min")
     form = random.choice(["%m/%d/%Y %H:%M", "%d.%m.%Y %H:%M:%S", "%Y-%m-%dT%H:%MZ", "%b %d %Y %I:%M %p"])
-    texts = np.where(np.arange(200) < random.integers(60), times.strftime("%Y-%m-%d %H:%M"), times.strftime(form))
+    texts = np.where(np.arange(200) < random.integers(60), times.strftime("%Y-%m-%d %H:%M"), times.strftime(str(form)))
     rows = pd.DataFrame({"t": texts, "site": random.choice(["a", "b"], 200), "v": random.normal(size=200)})
     rows.to_csv("t.csv", index=False)
     zone, aggregate = random.choice(["UTC", "Europe/Zurich", "America/Chicago"]), random.choice(["sum", "mean"])
