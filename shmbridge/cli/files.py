@@ -138,10 +138,8 @@ def show(
     for output in plot, *(table_paths(model, csv) if csv else ()):
         options.refuse_to_overwrite(output, path, worst, missing)
     family = family_of(model)
-    model, x = (
-        family.standard(model),
-        read(worst, missing=missing, **options.as_for(model, reading)) if worst else None,
-    )
+    model = family.standard(model)
+    x = read(worst, missing=missing, **options.as_for(model, reading)) if worst else None
     if x is not None and isinstance(model, Model):
         model = diagnosed(model, x, missing)
     described, sections = family.describe(model, top)

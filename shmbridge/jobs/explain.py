@@ -138,17 +138,19 @@ def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
 def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[F, Tensor, Any, Loss, list[Any]]:
     """Both over the labels that they share, as `fitted_with` gives, and the model's rows that this leaves."""
     asked, chosen = fitted_with(model, x, missing, loss)
-    paired, rows = model, list[Any](map(range, x.shape))
+    rows: list[Any] = [range(length) for length in x.shape]
     if not (any(model.labels) and any(x.labels)):
         model.check_shape(x.shape, "the model")
     elif model.labels != x.labels:
         pairing = Pairing.of(model.labels, x.labels, not x.is_dense)
         tell_of_unseen(pairing.unseen(model.labels.names))
-        paired, rows, narrowed = with_rows(model, pairing.shared), pairing.shared, pairing.narrowed()
+        rows = pairing.shared
+        model = with_rows(model, rows)
+        narrowed = pairing.narrowed()
         asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
-        x = narrowed.tensor(x, paired.labels)
+        x = narrowed.tensor(x, model.labels)
     check_zeros(model, x, asked, chosen)
-    return paired, x, asked, chosen, rows
+    return model, x, asked, chosen, rows
 
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:

@@ -59,7 +59,7 @@ class SparseTensor:
 
     @property
     def own_missing(self) -> OwnMissing:
-        return OwnMissing(self.missing_cells, Unlisted.named(self.unlisted))
+        return OwnMissing(self.missing_cells, self.unlisted)
 
     @property
     def nnz(self) -> int:

@@ -148,6 +148,8 @@ def _read(path: PathLike, labels: Labels) -> Listing:
         return _from_indices(path, data, labels)
     columns = _columns(labels, layout.names)
     first_mode = next((labels.mode(name) for name, column in columns.items() if column.place == 0), None)
+    if first_mode is not None and not any(text.startswith("#") for text in labels[first_mode] or ()):
+        first_mode = None
     rows = {number: fields for number, fields in layout.rows() if not _is_comment(fields[0], labels, first_mode)}
     width = 1 + max(column.place for column in columns.values())
     for number, row in rows.items():
@@ -161,10 +163,10 @@ def _read(path: PathLike, labels: Labels) -> Listing:
 
 
 def _is_comment(field: str, labels: Labels, mode: int | None) -> bool:
-    """Tell by a row's first field, which belongs to `mode`. That mode's labels may begin with # too."""
+    """Tell by a row's first field, given the `mode` that it belongs to if some of its labels begin with # too."""
     if not field.startswith("#"):
         return False
-    if mode is None or not any(text.startswith("#") for text in labels[mode] or ()):
+    if mode is None:
         return True
     return not field[1:2].strip() and labels.find(mode, field) is None
 

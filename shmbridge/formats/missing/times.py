@@ -46,7 +46,7 @@ def in_bins(fields: list[str], mode: str, bin: Bin, kept: Timekeeping) -> list[s
             return str(first if first == last else first + TO + last)
         if bin.splits_days and not any(end in moments for end in own):
             return ALL
-        if len(own) > 1 or len(isos[field]) == len("2013-07"):
+        if len(own) > 1 or dates.is_month(isos[field]):
             raise InputError(f"{field!r:.80} is not a box in {mode!r}, which repeats; give that mode its own column")
         return str(first)
 
@@ -58,7 +58,7 @@ def _in_iso(texts: list[str], kept: Timekeeping) -> Sequence[str]:
     """Return the texts in ISO's form. Numbers stay, as Unix times do, unless they are days such as 20130731."""
     if all(map(str.isdecimal, texts)):
         return [re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text) for text in texts]
-    return dates.spelled_in_iso(texts, kept.example)
+    return dates.only_spelling(texts, dates.spellings_in_iso(texts, kept.example))
 
 
 def _is_date(iso: str) -> bool:

@@ -110,7 +110,7 @@ def _log_spread(coords: NDArray[Any], values: Matrix, shape: Shape, total: Total
         return np.inf
     has_sign = values > 0 if positive > negative else values < 0
     logs = np.log(np.abs(values[has_sign]))
-    squares = total([logs @ logs])[0]
+    squares = total([np.square(logs).sum()])[0]  # a dot product would wake BLAS's threads in every proc
     spreads = []
     for groups, length in [(np.zeros(values.size, np.int8), 1), *zip(coords, shape, strict=False)]:
         members = groups[has_sign]

@@ -17,6 +17,7 @@ Numbers = NDArray[np.int64]
 
 DAY = 86_400  # seconds
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
+_PIECE = 1 << 15  # texts that are searched at once for a telling day, which is usually among the first
 _UNMOVED = Timekeeping()
 _EPOCH = date(1970, 1, 1)
 
@@ -75,8 +76,9 @@ def to_the_minute(column: Any) -> Any:
 
 def telling_day(texts: Any) -> str | None:
     """Return one of the days in these texts that shows which number is the day."""
-    days = pc.unique(pc.struct_field(pc.extract_regex(texts.drop_null(), dates.DAY_AND_CLOCK), "day"))
-    return dates.telling_day(days.to_pylist())
+    pieces = (texts[start : start + _PIECE].drop_null() for start in range(0, len(texts), _PIECE))
+    days = (pc.unique(pc.struct_field(pc.extract_regex(piece, dates.DAY_AND_CLOCK), "day")) for piece in pieces)
+    return dates.telling_day(day for some in days for day in some.to_pylist())
 
 
 def possible_times(column: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:

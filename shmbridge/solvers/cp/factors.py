@@ -31,6 +31,11 @@ MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 end
 ROW_LIST_BYTES = 48  # for each row, in the lists of those that are used, owned and exchanged
 
 
+def model_bytes(entries: int, procs: int) -> int:
+    """Return each proc's bytes for a model with so many factor entries. It is held in stripes, and then handed back."""
+    return 2 * 8 * entries // procs
+
+
 class Factors:
     """Every row in the ranges of `window`, so that kernels index them directly.
 
@@ -70,7 +75,7 @@ class Factors:
         self.reserved = 0.0
         self._available = available_memory()
         self._mappable = available_address_space()
-        self._model_bytes = 2 * sum(self.shape) * rank * 8 // self.team.size  # in stripes, then handed back
+        self._model_bytes = model_bytes(sum(self.shape) * rank, self.team.size)
         self.reserve(self._model_bytes + ROW_LIST_BYTES * sum(window.lengths) + 2 * BUFFER_BYTES)
         if engine:
             engine.admit(self)

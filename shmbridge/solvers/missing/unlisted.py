@@ -25,7 +25,8 @@ def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, tak
     if missing.unlisted or loss.needs_listed_cells:
         return
     marked = Marked(missing, tensor.shape)
-    hidden = sum(np.count_nonzero(marked.contains(run.coords.astype(np.int64) - run.base)) for run in tensor.runs())
+    runs = tensor.runs() if marked.count else []
+    hidden = sum(np.count_nonzero(marked.contains(run.coords.astype(np.int64) - run.base)) for run in runs)
     observed = tensor.nnz - sum(tensor.team.gather_all(int(hidden)))
     cells = Box.whole(tensor.shape).cells
     zeros = cells - marked.count - observed

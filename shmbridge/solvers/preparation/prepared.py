@@ -8,7 +8,7 @@ from shmbridge.parallel.rank_groups import in_rank_groups
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
-from shmbridge.solvers.cp.factors import ROW_LIST_BYTES
+from shmbridge.solvers.cp.factors import ROW_LIST_BYTES, model_bytes
 from shmbridge.solvers.method import Figures, Task
 from shmbridge.solvers.missing.masked import as_observed
 from shmbridge.solvers.options import Options
@@ -80,7 +80,7 @@ class Prepared:
 def _require_room_for_model(tensor: DistributedTensor, options: Options) -> None:
     """Refuse now what the solver would refuse only after scaling has filled memory for every index. Collective."""
     entries = sum(length * rank for length, rank in zip(tensor.shape, options.ranks_within(tensor.shape), strict=True))
-    size = 2 * 8 * entries // tensor.team.size + ROW_LIST_BYTES * sum(tensor.occupied.lengths)  # it is held twice
+    size = model_bytes(entries, tensor.team.size) + ROW_LIST_BYTES * sum(tensor.occupied.lengths)
     require_memory(tensor.team, size, f"a model of a {format_shape(tensor.shape)} tensor")
 
 

@@ -60,15 +60,15 @@ def readings(texts: Sequence[str]) -> list[Reading]:
     return [functools.partial(in_iso, day, year) for day in days for year in _first_years(day, dated)]
 
 
-def spelled_in_iso(texts: Sequence[str], example: str | None) -> tuple[str, ...]:
-    """Return the texts in ISO's form. They are refused unless there is exactly one way to read all of them."""
-    first, *others = spellings_in_iso(texts, example)
+def only_spelling(texts: Sequence[str], spellings: list[tuple[str, ...]]) -> tuple[str, ...]:
+    """Return the one way to read the texts, of those that `spellings_in_iso` found. If there are more, refuse them."""
+    first, *others = spellings
     if others:
         raise InputError(in_doubt(next(text for text, a, b in zip(texts, first, others[0], strict=True) if a != b)))
     return first
 
 
-def spellings_in_iso(texts: Sequence[str], example: str | None = None) -> list[tuple[str, ...]]:
+def spellings_in_iso(texts: Sequence[str], example: str | None) -> list[tuple[str, ...]]:
     """Return the texts in ISO's form, once for each way to read all of them. One that no way reads is refused.
 
     If some of the ways read the `example` too, only those count.
@@ -101,11 +101,14 @@ def telling_day(days: Iterable[str]) -> str | None:
     return None
 
 
+def is_month(iso: str) -> bool:
+    return len(iso) == len("2013-07")
+
+
 def first_and_last_minute(iso: str) -> tuple[str, str]:
     """Return when a day or a month in ISO's form begins and ends."""
     first = _as_day(iso, iso)
-    is_month = len(iso) == len("2013-07")
-    last = first.replace(day=calendar.monthrange(first.year, first.month)[1]) if is_month else first
+    last = first.replace(day=calendar.monthrange(first.year, first.month)[1]) if is_month(iso) else first
     return f"{first} 00:00", f"{last} 23:59"
 
 
@@ -156,7 +159,7 @@ def _no_date(text: str) -> InputError:
 
 def _as_day(iso: str, text: str) -> date:
     try:
-        return datetime.strptime(iso, "%Y-%m" if len(iso) == len("2013-07") else "%Y-%m-%d").date()
+        return datetime.strptime(iso, "%Y-%m" if is_month(iso) else "%Y-%m-%d").date()
     except ValueError:
         raise _no_date(text) from None
 
@@ -192,19 +195,15 @@ def _first_years(day_format: str, texts: Sequence[str]) -> list[int]:
 
 def in_iso(day_format: str, first_year: int, text: str) -> str | None:
     """Return a date, a time or both in ISO's form, or None. Whatever the format, a day may also be ISO's."""
-    day, clock = day_and_clock(text)
+    parts = _DAY_AND_CLOCK.match(text.strip())
+    assert parts
+    day, clock = parts["day"], parts["clock"]
     if not clock:
         return _day_in_iso(day_format, first_year, day)
     if not day:
         return _clock_in_iso(clock)
     iso_day, iso_clock = _day_in_iso(day_format, first_year, day), _clock_in_iso(clock)
     return iso_day and iso_clock and f"{iso_day} {iso_clock}"
-
-
-def day_and_clock(text: str) -> tuple[str, str]:
-    parts = _DAY_AND_CLOCK.match(text.strip())
-    assert parts
-    return parts["day"], parts["clock"] or ""
 
 
 @functools.lru_cache(1 << 16)  # days share their times

@@ -126,7 +126,10 @@ class Labels:
         ``Guinea Bissau``.
         """
         mode, text = self._number(mode), as_text(label)
-        index = self.find(mode, self.in_full(mode, self.respelled(mode, [text])[0]))
+        return self._index(mode, self.respelled(mode, [text])[0], text)
+
+    def _index(self, mode: int, respelled: str, text: str) -> int:
+        index = self.find(mode, self.in_full(mode, respelled))
         if index is None:
             shown = f"{self.text(mode, 0)!r:.40} to {self.text(mode, self.shape[mode] - 1)!r:.40}"
             raise InputError(f"{self.names[mode]} has no single label {text!r:.80}; its labels run from {shown}")
@@ -145,7 +148,9 @@ class Labels:
         texts = self.respelled(mode, list(codes))
         unseen = dict.fromkeys(text for text in texts if self._texts[mode] and not self._has(mode, text))
         self._warn_of_first_words(mode, unseen)
-        found = np.array([self.shape[mode] if text in unseen else self.index(mode, text) for text in texts], np.int64)
+        found = np.array(
+            [self.shape[mode] if text in unseen else self._index(mode, text, text) for text in texts], np.int64
+        )
         return found[places].reshape(array.shape)
 
     def respelled(self, mode: int, texts: list[str]) -> list[str]:

@@ -58,10 +58,10 @@ class Order:
         if all(dates.ISO.match(self.in_iso(text)) and not text.endswith(("M", "m")) for text in dated):
             return {}
         try:
-            dates.spellings_in_iso(dated)
+            spellings = dates.spellings_in_iso(dated, example)
         except InputError:  # they are no dates, and the caller has its own words for a label that is not there
             return {}
-        return dict(zip(dated, dates.spelled_in_iso(dated, example), strict=True))
+        return dict(zip(dated, dates.only_spelling(dated, spellings), strict=True))
 
     def span(self, text: str) -> Span | None:
         """The labels that begin with `text`, or where they would be, if they are sorted and it looks like them."""
