@@ -3,7 +3,7 @@
 from shmbridge.formats import foreign
 from shmbridge.formats.arrays import archive, hdf5, matlab, netcdf, npy, splatt, zarr_store
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.formats.tables import columnar, delimited, workbooks
+from shmbridge.formats.tables.files import columnar, delimited, workbooks
 from shmbridge.formats.text import frostt, matrix_market, number_lists
 
 # The first that recognises a file reads it. Text comes last: it has no sure mark, and entries take whatever is left.

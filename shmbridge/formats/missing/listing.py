@@ -13,9 +13,9 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.missing.times import ALL, TO, all_ends, ends_of, in_bins
 from shmbridge.formats.tables.bins import Bin, column_and_bin
+from shmbridge.formats.tables.files.layout import layout_by_names
 from shmbridge.formats.tables.frames import Frame, as_arrow
 from shmbridge.formats.tables.keys import plain, texts_of
-from shmbridge.formats.tables.layout import layout_by_names
 from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_strangers
 from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import WORD, split_preamble

@@ -11,7 +11,8 @@ from helpers import is_same_tensor
 from pyarrow import parquet
 
 import shmbridge as sb
-from shmbridge.formats.tables import columnar, delimited, table, tally
+from shmbridge.formats.tables import table, tally
+from shmbridge.formats.tables.files import columnar, delimited
 from shmbridge.formats.text import blocks
 
 ROWS = [f"c{n % 7},i{n % 5},note {n},{n % 4 - 1}" for n in range(300)]

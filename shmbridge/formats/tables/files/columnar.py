@@ -13,7 +13,7 @@ from shmbridge.formats.libraries import OnDemand, pa, parquet
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.tables.asked import Asked, places_of
-from shmbridge.formats.tables.folders import MAGIC, SUFFIXES, holds_parquet, parquet_files
+from shmbridge.formats.tables.files.folders import MAGIC, SUFFIXES, holds_parquet, parquet_files
 from shmbridge.formats.tables.table import as_values
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError

@@ -9,11 +9,11 @@ from typing import Any
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.formats.tables import open_document
 from shmbridge.formats.tables.asked import Asked
 from shmbridge.formats.tables.bins import column_and_bin
-from shmbridge.formats.tables.delimited import from_text
-from shmbridge.formats.tables.layout import EMPTY, HEADER_WITHIN
+from shmbridge.formats.tables.files import open_document
+from shmbridge.formats.tables.files.delimited import from_text
+from shmbridge.formats.tables.files.layout import EMPTY, HEADER_WITHIN
 from shmbridge.formats.text.blocks import Block
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import as_text, find_name, loosely

@@ -6,7 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shmbridge.errors import InputError
-from shmbridge.formats.tables.layout import EMPTY, FIGURE, NO_VALUE, Layout, Line, body_from, first_lines, rows_among
+from shmbridge.formats.tables.files.layout import (
+    EMPTY,
+    FIGURE,
+    NO_VALUE,
+    Layout,
+    Line,
+    body_from,
+    first_lines,
+    rows_among,
+)
 from shmbridge.formats.text.dialect import MAX_HEADINGS, NUMERAL
 from shmbridge.tensor.labels.labels import loosely
 

@@ -15,8 +15,8 @@ from shmbridge.errors import InputError
 from shmbridge.formats.libraries import arrow_csv, pa, pc
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.asked import Asked, places_of
-from shmbridge.formats.tables.layout import NO_VALUE, Layout, body_from, layout_by_names
-from shmbridge.formats.tables.numbered_columns import layout_by_numbers
+from shmbridge.formats.tables.files.layout import NO_VALUE, Layout, body_from, layout_by_names
+from shmbridge.formats.tables.files.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.tally import Tally
 from shmbridge.formats.tables.totals import TOTAL_WORDS
 from shmbridge.formats.text.blocks import OTHER_TEXT, Block, blocks
