@@ -25,10 +25,10 @@ from threadpoolctl import threadpool_limits
 import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.engines.cpu import Engine
-from shmbridge.solvers.fit import Fit
-from shmbridge.solvers.method import Task
-from shmbridge.solvers.requests import options_for
+from shmbridge.solvers.core.engines.cpu import Engine
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.judge.search.fit import Fit
+from shmbridge.solvers.request.requests import options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales")
 ITERATIONS = {16: 6, 10: 4, 32: 4, 128: 3}  # by rank

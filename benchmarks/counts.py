@@ -14,7 +14,7 @@ import numpy as np
 from mpi4py.MPI import COMM_WORLD as comm
 
 import shmbridge as sb
-import shmbridge.solvers.engines
+import shmbridge.solvers.core.engines
 from shmbridge.jobs.decompose import decompose_attached
 from shmbridge.parallel.mpi_group import MpiGroup
 

@@ -15,11 +15,11 @@ from shmbridge.kernels.gpu.device import open_gpu
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp.als import Als
-from shmbridge.solvers.engines.cpu import Engine
-from shmbridge.solvers.engines.gpu import GpuEngine
-from shmbridge.solvers.method import Task
-from shmbridge.solvers.requests import options_for
+from shmbridge.solvers.core.engines.cpu import Engine
+from shmbridge.solvers.core.engines.gpu import GpuEngine
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.request.requests import options_for
 
 NELL_2, RANK, RUNS = ((12092, 9184, 28818), 76_879_419), 16, 5
 GPU = open_gpu()

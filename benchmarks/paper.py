@@ -20,7 +20,7 @@ from shmbridge.jobs.processes.launcher import consumer_command
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.world import world_comm
-from shmbridge.solvers.requests import checked_settings, options_for
+from shmbridge.solvers.request.requests import checked_settings, options_for
 from shmbridge.tensor.part import read_only
 
 FIT = {"rank": 16, "method": "gcp", "loss": "poisson", "max_iters": 5, "tol": 0, "threads": 1}

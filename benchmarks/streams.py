@@ -18,11 +18,11 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.requests import checked_settings, options_for
-from shmbridge.solvers.stream.records import encoded
-from shmbridge.solvers.stream.state import State
-from shmbridge.solvers.stream.step import Step
-from shmbridge.solvers.stream.stream import Stream
+from shmbridge.solvers.methods.stream.records import encoded
+from shmbridge.solvers.methods.stream.state import State
+from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.stream import Stream
+from shmbridge.solvers.request.requests import checked_settings, options_for
 
 SEEDS = range(3)
 MODES = {"flights-3d": 0, "flights-3m": 0, "navy-winds": 0, "indian-pines": 2}

@@ -18,11 +18,11 @@ import shmbridge as sb
 from shmbridge.kernels.cpu import least_squares, matrices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp.als import Als
-from shmbridge.solvers.engines.cpu import Engine
-from shmbridge.solvers.method import Task
-from shmbridge.solvers.mttkrp import plan
-from shmbridge.solvers.requests import checked_settings, options_for
+from shmbridge.solvers.core.engines.cpu import Engine
+from shmbridge.solvers.core.mttkrp import plan
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.request.requests import checked_settings, options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-3m", "flights-5d")
 SIMULATED = 16

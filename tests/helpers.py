@@ -20,8 +20,8 @@ import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.method import Task
-from shmbridge.solvers.requests import checked_settings, options_for
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.request.requests import checked_settings, options_for
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -102,7 +102,7 @@ def options_of(**settings):
 @contextmanager
 def solver_of(x, guess=None, **settings):
     """A method's solver, to look into or to drive by hand. `x` may be a tensor that is already distributed."""
-    from shmbridge.solvers.engines import open_engine  # loads Numba
+    from shmbridge.solvers.core.engines import open_engine  # loads Numba
 
     tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
     options = options_of(**{"rank": guess and guess.rank} | settings)

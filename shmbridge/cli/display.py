@@ -14,7 +14,7 @@ from typing import Any
 
 from shmbridge.formats.reader import Source
 from shmbridge.parallel.world import launched_proc
-from shmbridge.solvers.requests import all_settings
+from shmbridge.solvers.request.requests import all_settings
 from shmbridge.tensor.labels.labels import printable
 
 FIRST_COUNTS, SECONDS_BETWEEN = 3, 10  # of the lines of progress, where they are not replaced

@@ -18,8 +18,8 @@ from shmbridge.jobs.processes.signals import raise_on_signals
 from shmbridge.parallel.launchers import launch
 from shmbridge.parallel.striped_files import guess_in_stripes
 from shmbridge.parallel.world import team_of, world_comm
-from shmbridge.solvers.refusals import check_device
-from shmbridge.solvers.requests import checked_settings
+from shmbridge.solvers.request.refusals import check_device
+from shmbridge.solvers.request.requests import checked_settings
 
 
 @options.with_fit_options

@@ -24,7 +24,7 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.world import PUBLISHERS, world_comm
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
-from shmbridge.solvers.requests import as_request, checked_settings
+from shmbridge.solvers.request.requests import as_request, checked_settings
 from shmbridge.tensor.boxes.partition import check_partition
 
 log = logging.getLogger(__name__)

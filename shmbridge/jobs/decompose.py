@@ -25,9 +25,10 @@ from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
 from shmbridge.parallel.stripes import gathered
-from shmbridge.solvers.overrides import name_dropped, overridden
-from shmbridge.solvers.refusals import check_device
-from shmbridge.solvers.requests import (
+from shmbridge.solvers.core.task.settings import Settings
+from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.refusals import check_device
+from shmbridge.solvers.request.requests import (
     can_start_from,
     checked_settings,
     kept_by_stream,
@@ -37,7 +38,6 @@ from shmbridge.solvers.requests import (
     settings_in_words,
     settings_of_guess,
 )
-from shmbridge.solvers.settings import Settings
 from shmbridge.tensor import DenseTensor, Fitted, Model, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.models.stand_in import family_behind

@@ -16,9 +16,9 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.missing.unlisted import refuse_doubtful_zeros
-from shmbridge.solvers.requests import checked_settings
+from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
+from shmbridge.solvers.request.requests import checked_settings
+from shmbridge.solvers.request.table import METHODS
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
@@ -28,7 +28,7 @@ from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.models.pairing import F, Pairing, with_rows
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.selection.misfits import Misfit
+    from shmbridge.solvers.judge.diagnostics.misfits import Misfit
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def worst_cells(
     Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.
     Modes and labels are paired by name, only those in both count, and `cell` has the model's indices.
     """
-    from shmbridge.solvers.selection.misfits import worst  # loads Numba
+    from shmbridge.solvers.judge.diagnostics.misfits import worst  # loads Numba
 
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
@@ -84,9 +84,9 @@ def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None
 
 def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None) -> Model:
     """In the standard form, with the diagnostics for `x`."""
-    from shmbridge.solvers.missing.masked import as_observed  # these load Numba
-    from shmbridge.solvers.selection.diagnosis import LastPass
-    from shmbridge.solvers.transform.weighed import model_divided, scale_under, tensor_divided
+    from shmbridge.solvers.core.missing.masked import as_observed  # these load Numba
+    from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
+    from shmbridge.solvers.judge.new_data.weighed import model_divided, scale_under, tensor_divided
 
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
@@ -107,7 +107,7 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
 
 def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
     """What the components are to explain, with the setting for its missing cells."""
-    from shmbridge.solvers.preparation.centring import as_dense
+    from shmbridge.solvers.core.preparation.centring import as_dense
 
     if not isinstance(model, Model) or model.offsets is None:
         return x, asked

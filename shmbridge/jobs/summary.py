@@ -8,7 +8,7 @@ import numpy as np
 from shmbridge.errors import ShmBridgeError
 from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.explain import unit_of
-from shmbridge.solvers.report import Sweep
+from shmbridge.solvers.judge.report import Sweep
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import printable

@@ -12,8 +12,8 @@ from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.cp.constraints.setting import is_bounded
-from shmbridge.solvers.report import REPORT_VERSION
+from shmbridge.solvers.core.penalties.setting import is_bounded
+from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import default_names, printable
@@ -26,7 +26,7 @@ BYTES_PER_SLICE = 300
 
 
 def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
-    from shmbridge.solvers.transform.weighed import transformed  # loads Numba
+    from shmbridge.solvers.judge.new_data.weighed import transformed  # loads Numba
 
     if not isinstance(model, Model | TuckerModel):
         raise InputError(f"new data need a CP or a Tucker model, and this one is {family_of(model).name}")

@@ -11,7 +11,7 @@ from nodes import on_two_nodes, with_mount
 
 import shmbridge as sb
 from shmbridge import limits
-from shmbridge.solvers.cp.layout import Layout
+from shmbridge.solvers.core.factors.layout import Layout
 
 FIVE = ["--method", "als", "--max-iters", 5, "--tol", 0, "--no-diagnostics"]
 

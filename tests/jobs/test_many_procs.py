@@ -22,7 +22,7 @@ from helpers import (
 
 import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
-from shmbridge.solvers.gcp.gcp import SAMPLERS
+from shmbridge.solvers.methods.gcp.method import SAMPLERS
 
 FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0, "diagnostics": False}
 

@@ -9,7 +9,7 @@ from helpers import IMPORTS, PATIENCE, planted
 from jupyter_client.manager import KernelManager
 
 import shmbridge as sb
-from shmbridge.solvers.requests import all_settings
+from shmbridge.solvers.request.requests import all_settings
 
 SET_UP = """
 import numpy as np, shmbridge as sb

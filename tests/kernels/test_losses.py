@@ -7,7 +7,7 @@ import pytest
 import shmbridge as sb
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
-from shmbridge.solvers.gcp.objective import inlined
+from shmbridge.solvers.core.deviance import inlined
 
 NAMES = [f"{name}:0.5" if takes_parameter(name) else name for name in LOSSES]
 

@@ -9,7 +9,7 @@ import resource
 import sys
 import tempfile
 
-import shmbridge.solvers.engines  # noqa: F401 (it loads Numba once for all)
+import shmbridge.solvers.core.engines  # noqa: F401 (it loads Numba once for all)
 from shmbridge.cli.main import main
 
 SECONDS = 60  # far beyond any honest run: it ends one that runs on

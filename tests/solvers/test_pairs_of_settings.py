@@ -7,7 +7,7 @@ from helpers import from_dense, listed, relative_error, served
 from properties.brute_force import peaks_in
 
 import shmbridge as sb
-from shmbridge.solvers.cp.als import Als
+from shmbridge.solvers.methods.als.als import Als
 
 SHAPE = 20, 12, 10
 RANDOM = np.random.default_rng(5)

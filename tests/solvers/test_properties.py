@@ -13,7 +13,7 @@ from properties import brute_force
 from properties.cases import OWN_METHODS, QUICK_SEEDS, accepted_case, check_refusal, choose, values_of
 
 import shmbridge as sb
-from shmbridge.solvers.requests import all_settings
+from shmbridge.solvers.request.requests import all_settings
 
 SEEDS = range(*map(int, os.environ.get("SHMBRIDGE_SEEDS", f"0:{QUICK_SEEDS}").split(":")))
 FOR_SPEED = "threads", "memory", "rank_groups", "device"  # which must leave the model as it is

@@ -5,9 +5,9 @@ import pytest
 from helpers import options_of, random_model, two_box_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.overrides import name_dropped, overridden
-from shmbridge.solvers.requests import all_settings, as_request, checked_settings, options_for
+from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.requests import all_settings, as_request, checked_settings, options_for
+from shmbridge.solvers.request.table import METHODS
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.cp.starts import guess
-from shmbridge.solvers.method import Method, Solver
-from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.options import CpOptions
-from shmbridge.solvers.settings import ABOVE_ZERO, Setting
+from shmbridge.solvers.core.factors import guess
+from shmbridge.solvers.core.task.method import Method, Solver
+from shmbridge.solvers.core.task.options import CpOptions
+from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting
+from shmbridge.solvers.request.table import METHODS
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Descent(Solver):
     """It descends in the logarithms of the factors, so that they stay positive."""
 
     def __init__(self, task):
-        from shmbridge.solvers.cp.workspace import Workspace
+        from shmbridge.solvers.core.workspace import Workspace
 
         self._options, self._work = task.options, Workspace(task)
         weights = guess.for_counts(self._work, task) ** (1 / len(task.tensor.shape))
@@ -50,5 +50,10 @@ class Descent(Solver):
 
 
 METHODS["descent"] = Method(
-    "descent", "CP by its gradient", DescentOptions, Descent, losses=("gaussian", "poisson"), takes_guess=True
+    "descent",
+    "CP by its gradient",
+    DescentOptions,
+    "toys.descent:Descent",
+    losses=("gaussian", "poisson"),
+    takes_guess=True,
 )

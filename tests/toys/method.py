@@ -6,10 +6,10 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.method import Method, Solver
-from shmbridge.solvers.methods import METHODS
-from shmbridge.solvers.options import Options
-from shmbridge.solvers.settings import ZERO_OR_MORE, Setting
+from shmbridge.solvers.core.task.method import Method, Solver
+from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.settings import ZERO_OR_MORE, Setting
+from shmbridge.solvers.request.table import METHODS
 from toys.family import MarginsModel
 
 
@@ -41,4 +41,4 @@ class Sums(Solver):
         return self._model
 
 
-METHODS["sums"] = Method("sums", "each slice's share of the total", SumsOptions, Sums, unit=None)
+METHODS["sums"] = Method("sums", "each slice's share of the total", SumsOptions, "toys.method:Sums", unit=None)

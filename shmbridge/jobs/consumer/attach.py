@@ -137,7 +137,7 @@ class Attachment(Endpoint):
             self.check_contents()
 
     def check_contents(self) -> None:
-        from shmbridge.solvers.survey import check_contents  # loads Numba
+        from shmbridge.solvers.core.survey import check_contents  # loads Numba
 
         check_contents(self.distributed)
 

@@ -14,10 +14,10 @@ from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.decompose import decompose_attached
 from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.options import AUTO
-from shmbridge.solvers.overrides import overridden
-from shmbridge.solvers.requests import can_start_from
-from shmbridge.solvers.settings import Settings
+from shmbridge.solvers.core.task.options import AUTO
+from shmbridge.solvers.core.task.settings import Settings
+from shmbridge.solvers.request.overrides import overridden
+from shmbridge.solvers.request.requests import can_start_from
 from shmbridge.tensor import Fitted, Missing, Model
 
 log = logging.getLogger(__name__)

@@ -18,18 +18,18 @@ from shmbridge.parallel.resources import default_threads, warn_of_binding
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.caveats import caveats
-from shmbridge.solvers.method import Task
-from shmbridge.solvers.missing.unlisted import refuse_doubtful_zeros
-from shmbridge.solvers.options import Options
-from shmbridge.solvers.refusals import check_suits
-from shmbridge.solvers.stream.options import StreamOptions
+from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.judge.caveats import caveats
+from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.request.refusals import check_suits
 from shmbridge.tensor import Fitted, Labels, Model, Stored, Tensor
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
 from shmbridge.tensor.models.stand_in import family_behind
 
 if TYPE_CHECKING:
-    from shmbridge.solvers.fit import Pause
+    from shmbridge.solvers.judge.search.fit import Pause
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +65,8 @@ class Job(NamedTuple):
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
     """Fit, and save the model. With several procs, a CP model stays in stripes."""
     log.info("preparing to fit", extra={"transient": True})
-    from shmbridge.solvers.engines import open_engine  # these load Numba
-    from shmbridge.solvers.selection.search import Search
+    from shmbridge.solvers.core.engines import open_engine  # these load Numba
+    from shmbridge.solvers.judge.search.search import Search
 
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
     job = job._replace(guess=(guess := Striped.of(job.guess, team)), unlisted=tensor.own_missing.unlisted)

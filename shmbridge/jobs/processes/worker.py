@@ -49,7 +49,7 @@ def _await_tensor(parent: Home) -> None:
     """Load Numba while the parent reads. MPI starts only afterwards: a proc that is ended in its start-up leaks."""
     if is_writing_here(parent):
         with suppress(Exception):  # the fit imports it again, and can tell the parent what is wrong
-            importlib.import_module("shmbridge.solvers.engines")
+            importlib.import_module("shmbridge.solvers.core.engines")
     patience = Patience()
     while is_writing_here(parent):
         patience.nap()

@@ -10,7 +10,7 @@ from shmbridge.bridge.parts import PartLayout
 from shmbridge.bridge.steps import PartSet
 from shmbridge.bridge.writer import Writer
 from shmbridge.errors import InputError, ShmBridgeError
-from shmbridge.solvers.settings import choice, whole_number
+from shmbridge.solvers.core.task.settings import choice, whole_number
 from shmbridge.tensor import DensePart, Labels, Part
 from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.part import read_only

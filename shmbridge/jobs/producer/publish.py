@@ -13,9 +13,9 @@ from shmbridge.jobs.producer.dense_parts import own_boxes
 from shmbridge.jobs.producer.distribute import Boxes
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.options import Options
-from shmbridge.solvers.requests import checked_settings
-from shmbridge.solvers.settings import whole_number
+from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.settings import whole_number
+from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Labels, Model, Stored, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import PerMode
@@ -103,7 +103,7 @@ def load_for_own_consumers(
         return x.stored
     order = None
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway
-        from shmbridge.solvers.mttkrp.plan import best_order  # loads LLVM
+        from shmbridge.solvers.core.mttkrp.plan import best_order  # loads LLVM
 
         order = best_order(DistributedTensor.alone(x), options)
     shared.load(x, procs, partition=partition, sorted_by=order, dtype=options.dtype)

@@ -15,7 +15,7 @@ from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.parallel.team import Team
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
-from shmbridge.solvers.requests import checked_settings
+from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.missing import Unlisted
 

@@ -19,8 +19,8 @@ from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Patience
-from shmbridge.solvers.overrides import name_dropped, overridden
-from shmbridge.solvers.requests import as_request, checked_settings, settings_of_guess
+from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.requests import as_request, checked_settings, settings_of_guess
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import has_nan

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from enum import Enum
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.stream.step import Step
-from shmbridge.solvers.stream.stream import Stream
+from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Model
 
 

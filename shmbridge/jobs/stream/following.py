@@ -11,13 +11,13 @@ from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.fit import Pause
-from shmbridge.solvers.report import REPORT_VERSION
-from shmbridge.solvers.stream.options import StreamOptions
-from shmbridge.solvers.stream.result import model_of
-from shmbridge.solvers.stream.state import State
-from shmbridge.solvers.stream.step import Step
-from shmbridge.solvers.stream.stream import Stream
+from shmbridge.solvers.judge.report import REPORT_VERSION
+from shmbridge.solvers.judge.search.fit import Pause
+from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.methods.stream.result import model_of
+from shmbridge.solvers.methods.stream.state import State
+from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Model
 from shmbridge.tensor.labels.labels import MIDNIGHT, composed, printable
 

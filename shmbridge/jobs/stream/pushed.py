@@ -16,9 +16,9 @@ from shmbridge.jobs.processes.signals import pending_signal
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.watch import Watch
 from shmbridge.polling import Patience
-from shmbridge.solvers.stream.records import encoded
-from shmbridge.solvers.stream.step import Step
-from shmbridge.solvers.stream.stream import Stream
+from shmbridge.solvers.methods.stream.records import encoded
+from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Box, DensePart, Labels, Model, Part
 from shmbridge.tensor.boxes.tiling import check_boxes
 from shmbridge.tensor.missing import OwnMissing

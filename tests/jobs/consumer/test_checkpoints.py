@@ -52,7 +52,7 @@ def test_a_signal_to_run_leaves_a_checkpoint_that_resumes(processes, flights, nu
 @pytest.mark.parametrize("loss", ["gaussian", "poisson", "negative-binomial:2"])
 def test_a_stop_during_the_start_saves_a_model_of_the_rank_that_was_asked_for(processes, loss):
     stopping = (
-        "logging.getLogger('shmbridge.solvers.fit').addFilter("
+        "logging.getLogger('shmbridge.solvers.judge.search.fit').addFilter("
         "lambda record: 'for a start' in record.getMessage() and signal.raise_signal(15))"
     )
     assert "resume from" in own_script(processes, stopping, method="auto", loss=loss).finish(1).stderr
@@ -133,7 +133,7 @@ def own_script(processes, before="", **fit):
     fit = {"method": "als", "tol": 0, "max_iters": 10**8, "output": "m.npz"} | fit
     script = f"""if True:
         import logging, signal, time, helpers, numpy as np, shmbridge as sb
-        from shmbridge.solvers.cp import row_updates
+        from shmbridge.solvers.core.rows import row_updates
         logging.basicConfig(level=logging.INFO)
         {before}
         sb.decompose(helpers.two_box_tensor(), 3, **{fit})"""

@@ -28,7 +28,7 @@ def test_fits_that_overlap_give_blas_its_threads_back(ending, caplog, monkeypatc
             pool.submit(threadpool_limits, count, "blas").result()
 
     caplog.set_level(logging.INFO, "shmbridge")
-    monkeypatch.setattr(logging.getLogger("shmbridge.solvers.fit"), "filters", [hold])
+    monkeypatch.setattr(logging.getLogger("shmbridge.solvers.judge.search.fit"), "filters", [hold])
     in_a_passing_thread(2)
     with ThreadPoolExecutor(1, "a") as a, ThreadPoolExecutor(1, "b") as b:
         fits = {}

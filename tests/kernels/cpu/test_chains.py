@@ -7,8 +7,8 @@ from helpers import random_tensor
 
 from shmbridge.kernels.runtime import threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.tucker.sparse import chains, trees
-from shmbridge.solvers.tucker.sparse.bases import Bases
+from shmbridge.solvers.methods.tucker.sparse import chains, trees
+from shmbridge.solvers.methods.tucker.sparse.bases import Bases
 
 CASES = [
     ((40,), [1], 20),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shmbridge.kernels.cpu import listed
-from shmbridge.solvers.stream.pieces import Listed, Stack
+from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 
 
 @pytest.mark.parametrize(("shape", "rank"), [((3, 4), 1), ((4, 5, 3), 6), ((2, 3, 4, 2), 9)])

@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 
 import shmbridge as sb
 from shmbridge.kernels.cpu.unimodal import one_peak
-from shmbridge.solvers.cp.constraints.definitions import Column, best_column
-from shmbridge.solvers.cp.constraints.setting import definitions_in, is_bounded
+from shmbridge.solvers.core.penalties.definitions import Column, best_column
+from shmbridge.solvers.core.penalties.setting import definitions_in, is_bounded
 
 RANDOM = np.random.default_rng(0)
 PEAKS = np.exp(-(((np.arange(40)[:, None] - [10, 18, 28]) / 5) ** 2))

@@ -7,7 +7,8 @@ import tensorly.datasets
 from helpers import planted, random_model
 
 import shmbridge as sb
-from shmbridge.solvers.cp import auto, guard
+from shmbridge.solvers.core.penalties import guard
+from shmbridge.solvers.methods.recipes import auto
 from shmbridge.tensor.models.cancelling import cancelling
 
 

@@ -4,7 +4,7 @@ import pytest
 from helpers import from_dense, planted, random_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.cp import balance
+from shmbridge.solvers.core.factors import balance
 
 X = random_tensor((9, 8, 7), 250, values=lambda n: np.random.default_rng(0).normal(1, size=n))
 

@@ -10,7 +10,8 @@ from helpers import from_dense, planted, random_model, random_tensor, served, sh
 
 import shmbridge as sb
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.cp import auto, factors
+from shmbridge.solvers.core.factors import factors
+from shmbridge.solvers.methods.recipes import auto
 
 SHAPE = 30, 20, 15
 HOLE = sb.Box([(0, 5)] * 3)

@@ -11,11 +11,11 @@ import shmbridge as sb
 from shmbridge.kernels.cpu.momentum import LEAST_KEPT
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.cp.gauss_newton import system
-from shmbridge.solvers.cp.momentum import Momentum
-from shmbridge.solvers.cp.settling import Components
-from shmbridge.solvers.cp.starts import wide
-from shmbridge.solvers.cp.starts.narrowing import by_dropping, by_merging
+from shmbridge.solvers.methods.als.gauss_newton import system
+from shmbridge.solvers.methods.recipes import wide
+from shmbridge.solvers.methods.recipes.momentum import Momentum
+from shmbridge.solvers.methods.recipes.narrowing import by_dropping, by_merging
+from shmbridge.solvers.methods.recipes.settling import Components
 
 
 def grams_of(factors):

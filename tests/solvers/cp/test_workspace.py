@@ -11,7 +11,7 @@ import shmbridge as sb
 from shmbridge.kernels.device import Device
 from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.missing.masked import masked
+from shmbridge.solvers.core.missing.masked import masked
 from shmbridge.tensor.missing import Marked, Mask
 
 SHAPE = 7, 6, 5

@@ -8,8 +8,8 @@ from helpers import from_dense, random_model, random_tensor, solver_of, two_box_
 import shmbridge as sb
 from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.gcp import routes
-from shmbridge.solvers.gcp.gcp import SAMPLERS
+from shmbridge.solvers.methods.gcp import routes
+from shmbridge.solvers.methods.gcp.method import SAMPLERS
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
 

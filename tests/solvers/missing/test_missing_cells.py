@@ -11,11 +11,11 @@ from shmbridge.kernels.losses import loss_named
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.cp.factors import Factors
-from shmbridge.solvers.cp.starts import guess
-from shmbridge.solvers.missing.masked import masked
-from shmbridge.solvers.missing.observed import Observed
-from shmbridge.solvers.selection.account import Accountant
+from shmbridge.solvers.core.cells.observed import Observed
+from shmbridge.solvers.core.factors import guess
+from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.missing.masked import masked
+from shmbridge.solvers.judge.diagnostics.account import Accountant
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold, Marked, Mask
 
 SHAPE = 11, 9, 7
@@ -44,7 +44,9 @@ def hiding(missing, fold):
 @pytest.mark.parametrize("outer", [False, True])
 def test_sums_over_the_observed_cells(missing, fold, outer, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
-    monkeypatch.setattr("shmbridge.solvers.cp.factors.CACHED_BYTES", 2**20 if fold else 0)  # 0 makes it prefetch
+    monkeypatch.setattr(
+        "shmbridge.solvers.core.factors.factors.CACHED_BYTES", 2**20 if fold else 0
+    )  # 0 makes it prefetch
     (tensor, seen), model = hiding(missing, fold), planted(SHAPE, 3)
     factors = Factors(tensor, sb.Box.whole(SHAPE), 3)
     guess.fill_with_weights(factors, Striped.of(model, tensor.team))

@@ -12,9 +12,9 @@ from shmbridge.jobs.producer.publish import load_for_own_consumers
 from shmbridge.kernels.runtime import threads
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.mttkrp import plan, sparse, walks
-from shmbridge.solvers.mttkrp.plan import Walk
-from shmbridge.solvers.mttkrp.profile import Profile
+from shmbridge.solvers.core.mttkrp import plan, sparse, walks
+from shmbridge.solvers.core.mttkrp.plan import Walk
+from shmbridge.solvers.core.mttkrp.profile import Profile
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.part import Part, read_only
 

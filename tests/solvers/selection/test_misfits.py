@@ -4,7 +4,7 @@ import pytest
 from helpers import from_dense, planted
 
 import shmbridge as sb
-from shmbridge.solvers.selection import misfits
+from shmbridge.solvers.judge.diagnostics import misfits
 
 TRUTH = planted((14, 12, 10), 3, draw="sparse")
 RATES = 5 * naive.full(TRUTH)

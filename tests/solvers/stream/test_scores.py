@@ -5,7 +5,7 @@ import pytest
 from helpers import from_dense, shared_file
 
 import shmbridge as sb
-from shmbridge.solvers.selection.scores import distances_to_familiar
+from shmbridge.solvers.core.scores import distances_to_familiar
 
 ODD = 45
 

@@ -6,8 +6,8 @@ import pytest
 from helpers import from_dense, planted, random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.stream.records import encoded
-from shmbridge.solvers.stream.step_rows import StepRows
+from shmbridge.solvers.methods.stream.records import encoded
+from shmbridge.solvers.methods.stream.step_rows import StepRows
 
 SHAPE = (40, 12, 10)
 SIGNED, RATES = naive.full(planted(SHAPE, 3)), 8 * naive.full(planted(SHAPE, 3, draw="sparse"))

@@ -8,7 +8,7 @@ from helpers import from_dense, in_process, listed, planted, random_model
 
 import shmbridge as sb
 from shmbridge.kernels.losses import loss_named
-from shmbridge.solvers.transform import cells
+from shmbridge.solvers.judge.new_data import cells
 
 SHAPE = (7, 6, 5)
 NAMES = {"day": list("abcdefg"), "shop": list("hijklm"), "item": list("nopqr")}

@@ -10,7 +10,7 @@ from helpers import from_dense, in_process, planted_tucker, random_model, relati
 import shmbridge as sb
 from shmbridge.kernels.device import Device
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.tucker.dense.unfolded import Unfolded
+from shmbridge.solvers.methods.tucker.dense.unfolded import Unfolded
 
 SMOOTH = 1 / (1 + np.indices((14, 11, 13, 12)).T @ [1, 1.5, 0.7, 2.2])  # in Fortran order; its spectra fall steadily
 

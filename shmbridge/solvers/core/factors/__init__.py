@@ -1,0 +1,1 @@
+"""These modules hold a CP model's factors while it is fitted."""

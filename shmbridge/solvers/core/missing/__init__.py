@@ -1,0 +1,1 @@
+"""These modules take the missing cells out of a tensor."""

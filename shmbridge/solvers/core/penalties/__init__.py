@@ -1,0 +1,1 @@
+"""These modules hold the penalties, the priors and the constraints."""

@@ -1,0 +1,1 @@
+"""These modules say what a method is, and what its solver is asked to do."""

@@ -1,1 +1,0 @@
-"""Constraints and penalties on the columns of chosen modes."""

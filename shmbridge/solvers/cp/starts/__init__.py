@@ -1,1 +1,0 @@
-"""Where a CP fit begins."""

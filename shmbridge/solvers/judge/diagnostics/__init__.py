@@ -1,0 +1,1 @@
+"""These modules measure what a model explains of its data, and where it fails."""

@@ -1,0 +1,1 @@
+"""These modules search for the best model, over ranks and starts."""

@@ -1,0 +1,1 @@
+"""Each method has a folder here, with its record in `method.py`."""

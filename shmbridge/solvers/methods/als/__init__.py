@@ -1,0 +1,1 @@
+"""These modules fit CP models by least squares."""

@@ -1,0 +1,56 @@
+"""This module declares the method als and its settings."""
+
+import operator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
+
+from shmbridge.errors import InputError
+from shmbridge.solvers.core.penalties.setting import BY_MODE, SPELLINGS, ByMode, is_bounded
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import CpOptions, Nonneg, ScaledMode
+from shmbridge.solvers.core.task.settings import MODE, ZERO_OR_MORE, Check, Setting, only
+
+Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
+_CONSTRAINTS = Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {SPELLINGS}.")
+_RANK_GROUPS = Setting(
+    Check(int, "1, 2, 4 or 8", lambda value: only(operator.index(value), value in (1, 2, 4, 8))),
+    "G",
+    "On many nodes: less traffic, for G copies of the nonzeros.",
+)
+
+
+@dataclass(frozen=True)
+class AlsOptions(CpOptions):
+    nonneg: Nonneg = False
+    ridge: Ridge = 0.0
+    constraints: Annotated[ByMode | None, _CONSTRAINTS] = None  # by the time that a fit begins, by the modes' numbers
+    center: Annotated[int | str | None, Setting(MODE, "MODE", "Take out the means across this mode first.")] = None
+    scale: ScaledMode = None
+    rank_groups: Annotated[int, _RANK_GROUPS] = 1
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        options = super().of(**values)
+        if options.rank_groups > 1 and (options.ranks or options.constraints or options.device != "cpu"):
+            raise InputError("`rank_groups` needs the cpu, one rank, and no `constraints`")
+        if options.fixed_modes and options.start_count > 1:
+            raise InputError("a fixed mode comes from the guess, so there can be only one rank and one start")
+        return replace(options, prior="none") if options.fixed_modes else options
+
+    def bounds(self, order: int) -> list[bool]:
+        """Whether each mode's factor stays at zero or above."""
+        return [self.nonneg or is_bounded((self.constraints or {}).get(mode)) for mode in range(order)]
+
+
+ALS = Method(
+    "als",
+    "CP by least squares",
+    AlsOptions,
+    "shmbridge.solvers.methods.als.als:Als",
+    "shmbridge.solvers.methods.recipes.auto:BestSquares",
+    gpu_tensors=("sparse", "dense"),
+    cpu_settings=("nonneg", "constraints"),
+    takes_missing=True,
+    takes_guess=True,
+    walks_nonzeros=True,
+)

@@ -1,0 +1,32 @@
+"""This module declares the method apr and its settings."""
+
+from dataclasses import dataclass
+
+from shmbridge.errors import InputError
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, CpOptions
+
+MAX_RANK = 1024  # its kernels hold a whole row at once
+
+
+@dataclass(frozen=True)
+class AprOptions(CpOptions):
+    def __post_init__(self) -> None:
+        if self.rank > MAX_RANK:
+            raise InputError(f"the method apr takes ranks up to {MAX_RANK:,}; a higher one needs the method gcp")
+
+
+APR = Method(
+    "apr",
+    "CP of counts",
+    AprOptions,
+    "shmbridge.solvers.methods.apr.apr:Apr",
+    "shmbridge.solvers.methods.recipes.auto:BestCounts",
+    losses=("poisson", "zero-truncated-poisson"),
+    gpu_tensors=("sparse",),
+    takes_missing=True,
+    takes_guess=True,
+    most_cells=MOST_CELLS_TO_DIVIDE,
+    implied=("nonneg",),
+    walks_nonzeros=True,
+)

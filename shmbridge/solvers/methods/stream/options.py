@@ -1,0 +1,56 @@
+"""The settings of a stream, and its record among the methods."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from shmbridge.errors import InputError, spelled
+from shmbridge.kernels.losses import BINARY
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import DEFAULT_RANK, Nonneg, Options, Rank
+from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
+
+_SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
+
+StepMode = Annotated[int | str | None, Setting(MODE, "MODE", "Take this mode's slices one at a time, each once.")]
+Forget = Annotated[float, Setting(_SHARE, "X", "Each step multiplies the weight of those before it by X.")]
+
+
+@dataclass(frozen=True)
+class StreamOptions(Options):
+    rank: Rank = DEFAULT_RANK
+    stream: StepMode = None  # by the time that a fit begins, the step's place among the model's modes
+    forget: Forget = 1.0
+    nonneg: Nonneg = False
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        if "stream" not in values:
+            raise InputError(f"a stream needs {spelled('stream')}, or a producer that pushes its steps")
+        if not isinstance(values.get("rank", 0), int):
+            raise InputError("a stream has one rank, since it sees each step once; choose it on some of the steps")
+        if values.get("dtype", cls.dtype) != "float64":
+            raise InputError(
+                f"a stream solves in float64, so {spelled('dtype', values['dtype'])} does not apply. "
+                "Its steps may be float32 all the same"
+            )
+        return cls(**values)
+
+    @property
+    def is_binary(self) -> bool:
+        return self.loss.built_in and self.loss.domain is BINARY
+
+    @property
+    def is_sampled(self) -> bool:
+        return not (self.is_least_squares or (self.loss.built_in and self.loss.name == "poisson"))
+
+
+STREAM = Method(
+    "stream",
+    "CP of steps that are each seen once",
+    StreamOptions,
+    None,
+    unit="step",
+    losses=None,
+    takes_guess=True,
+    chosen_by="stream",
+)

@@ -1,0 +1,58 @@
+"""This module declares the method ht and its settings."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from shmbridge.errors import InputError
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import DEFAULT_RANK
+from shmbridge.solvers.core.task.settings import RANKS, Setting
+from shmbridge.solvers.methods.tucker.options import TruncationOptions
+from shmbridge.tensor.models.hierarchical import Node, tree
+
+_RANK = Setting(RANKS, "R", "One for all nodes, or one for each.", carries=lambda rank: isinstance(rank, int))
+
+
+@dataclass(frozen=True)
+class HtOptions(TruncationOptions):
+    rank: Annotated[int, _RANK] = DEFAULT_RANK
+    node_ranks: Any = None  # a list in the order of the tree, or a mapping from each node's modes
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        cls.check_tol(values)
+        if isinstance(values.get("rank"), list | dict):
+            values["node_ranks"] = values.pop("rank")
+        return cls(**values)
+
+    @property
+    def plain_rank(self) -> int | list[int] | None:
+        if not isinstance(self.node_ranks, dict):
+            return None if self.tol else self.node_ranks or self.rank
+        nodes = tree(len(self.node_ranks) // 2 + 1)
+        ranks = self.ranks_for(nodes)
+        return [ranks[node] for node in nodes[:-1]]
+
+    def ranks_for(self, nodes: list[Node]) -> dict[Node, int]:
+        """Of every node but the root, which is last; or of none, if they follow from `tol`."""
+        given, below = self.node_ranks, nodes[:-1]
+        if given is None:
+            return {} if self.tol else dict.fromkeys(below, self.rank)
+        if set(given) != set(below) if isinstance(given, dict) else len(given) != len(below):
+            raise InputError(
+                f"ht takes one rank, or one for each of the nodes {', '.join(map(str, below))}; found {given}"
+            )
+        return given if isinstance(given, dict) else dict(zip(below, given, strict=True))
+
+
+HT = Method(
+    "ht",
+    "hierarchical Tucker",
+    HtOptions,
+    "shmbridge.solvers.methods.tucker.ht:Ht",
+    family="hierarchical Tucker",
+    unit=None,
+    tensors=("dense",),
+    gpu_tensors=("dense",),
+    rivals=("rank", "tol"),
+)

@@ -1,0 +1,79 @@
+"""This module declares the method tucker and its settings."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from shmbridge.errors import InputError, spelled
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import DEFAULT_RANK, MaxIters, Memory
+from shmbridge.solvers.core.task.settings import RANKS, Setting, Settings
+from shmbridge.solvers.methods.tucker.options import TruncationOptions
+from shmbridge.tensor import Shape
+from shmbridge.tensor.boxes.box import format_shape
+
+MOST_CORE_CELLS = 1 << 22  # for a sparse tensor, where each thread has a core of its own
+
+_RANK = Setting(RANKS, "R", "One for all modes, or one for each.", carries=lambda rank: isinstance(rank, int))
+
+
+@dataclass(frozen=True)
+class TuckerOptions(TruncationOptions):
+    rank: Annotated[int, _RANK] = DEFAULT_RANK
+    max_iters: MaxIters = 1000
+    memory: Memory = None
+    mode_ranks: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        cls.check_tol(values)
+        if isinstance(values.get("rank"), dict):
+            raise InputError("the method tucker takes one rank, or a list with one for each mode")
+        if isinstance(values.get("rank"), list):
+            values["mode_ranks"] = tuple(values.pop("rank"))
+        return cls(**values)
+
+    @staticmethod
+    def rank_beside_guess(ranks: object, values: Settings) -> Any:
+        """Other ranks take the guess's first vectors, or get more."""
+        return values.get("rank", None if values.get("tol") else RANKS("rank", ranks))
+
+    @property
+    def stops_when_settled(self) -> bool:
+        return self.tol is None
+
+    @property
+    def plain_rank(self) -> int | list[int] | None:
+        return None if self.tol else list(self.mode_ranks) or self.rank
+
+    def ranks_within(self, lengths: Shape) -> list[int]:
+        """A mode has no use for more vectors than its length, or than the product of the other ranks."""
+        ranks = list(map(min, self.mode_ranks or [self.rank] * len(lengths), lengths))
+        return [min(rank, math.prod(ranks) // rank) for rank in ranks]
+
+    def check_suits(self, shape: Shape, is_dense: bool) -> None:
+        if len(self.mode_ranks) not in (0, len(shape)):
+            found = ",".join(map(str, self.mode_ranks))
+            raise InputError(f"tucker takes one rank, or one for each of the {len(shape)} modes; found {found}")
+        if is_dense:
+            return
+        if self.tol:
+            raise InputError(f"for a sparse tensor tucker needs {spelled('rank')}; {spelled('tol')} is for dense ones")
+        if self.dtype != "float64":
+            raise InputError(f"tucker fits a sparse tensor in float64 only; leave out {spelled('dtype')}")
+        if math.prod(ranks := self.ranks_within(shape)) > MOST_CORE_CELLS:
+            raise InputError(
+                f"the core of a sparse tensor has at most {MOST_CORE_CELLS:,} cells, and {format_shape(ranks)} is "
+                f"{math.prod(ranks):,}; lower {spelled('rank')}"
+            )
+
+
+TUCKER = Method(
+    "tucker",
+    "a Tucker model",
+    TuckerOptions,
+    "shmbridge.solvers.methods.tucker.tucker:Tucker",
+    family="Tucker",
+    takes_guess=True,
+    rivals=("rank", "tol"),
+)

@@ -1,1 +1,0 @@
-"""Fits that do not see some cells: which those are, sums over the rest, and the prior."""

@@ -1,0 +1,171 @@
+"""From keywords, a command line or a producer's request to one method's options."""
+
+import textwrap
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from shmbridge.errors import InputError, spelled
+from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
+from shmbridge.solvers.core.penalties.setting import by_number
+from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.options import AUTO, Options
+from shmbridge.solvers.core.task.settings import Check, Setting, Settings, choice, only
+from shmbridge.solvers.request.refusals import check_guess, check_missing
+from shmbridge.solvers.request.table import METHODS
+from shmbridge.tensor import Labels, Missing, Model, Shape
+from shmbridge.tensor.models.alignment import preparation_behind
+from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
+
+_LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
+_MISSING = Check(str, "", lambda value: value)  # checked against the tensor
+
+
+def all_settings() -> dict[str, Setting]:
+    """Those that choose a method, and then every method's own."""
+    summaries = "; ".join(f"{method.name}: {method.summary}" for method in METHODS.values())
+    names = *METHODS, AUTO
+    settings = {
+        "method": Setting(
+            choice(*names), "|".join(names), f"{summaries}. Default: {AUTO}, the best answer for `loss`."
+        ),
+        "loss": Setting(_LOSS, "NAME", f"One of {spellings()}."),
+        "missing": Setting(
+            _MISSING, "unlisted|nan|FILE|none", "Unknown cells: those not listed, those with NaN, or those in a file."
+        ),
+    }
+    for method in METHODS.values():
+        settings |= {name: setting for name, setting in method.settings.items() if name not in settings}
+    return settings
+
+
+def help_for(name: str) -> str:
+    """What the setting means to each method that takes it, with its defaults."""
+    meanings: dict[str, dict[Any, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for method in METHODS.values():
+        if setting := method.settings.get(name):
+            meanings[setting.help][getattr(method.options, name)].append(method.name)
+    sentences = []
+    for meaning, defaults in meanings.items():
+        takers = [taker for some in defaults.values() for taker in some]
+        shown = [f"{value}" + f" ({', '.join(some)})" * (some != takers) for value, some in defaults.items()]
+        sentences += [f"{', '.join(takers)}:"] * (len(takers) < len(METHODS)) + [meaning]
+        sentences += [f"Default: {', '.join(shown)}."] * any(v is not None and v is not False for v in defaults)
+    return " ".join(sentences).strip() or all_settings()[name].help
+
+
+def settings_in_words() -> str:
+    """For a docstring."""
+    return "\n".join(
+        f"{name}: {setting.metavar or 'bool'}\n{textwrap.indent(textwrap.fill(help_for(name), 96), '    ')}"
+        for name, setting in all_settings().items()
+    )
+
+
+def checked_settings(settings: Settings) -> dict[str, Any]:
+    """Each setting on its own, converted to its type. None means not set."""
+    known = all_settings()
+    if unknown := [name for name in settings if name not in known]:
+        raise InputError(f"unknown setting {unknown[0]!r:.80}; the settings are {', '.join(known)}")
+    return {name: known[name].check(name, value) for name, value in settings.items() if value is not None}
+
+
+def method_for(values: Settings) -> Method:
+    """The one that checked settings ask for, or else the best for their loss."""
+    if values.get("method", AUTO) != AUTO:
+        return METHODS[values["method"]]
+    if chosen := [method for method in METHODS.values() if method.chosen_by in values]:
+        return chosen[0]
+    able = _takers("loss", loss := values.get("loss", GAUSSIAN))
+    return able[0] if loss.name == GAUSSIAN.name else min(able, key=lambda method: len(_refused(method, values)))
+
+
+def options_for(values: Settings) -> Options:
+    """From checked settings."""
+    method = method_for(values)
+    if refused := _refused(method, values):
+        raise InputError(_refusal(method, refused[0], values[refused[0]]))
+    check_missing(method, values.get("missing"))
+    own = {name: value for name, value in values.items() if name not in ("method", *method.implied)}
+    is_named = values.get("method", AUTO) != AUTO
+    return method.options.of(**{"method": method, "is_named": is_named, "loss": method.default_loss} | own)
+
+
+def as_request(values: Settings) -> dict[str, Any]:
+    """Checked settings, as the plain data that a producer can send."""
+    options, request = options_for(values), dict(values)
+    if isinstance(values.get("rank"), dict):
+        request["rank"] = options.plain_rank
+    if "loss" in values:
+        if not options.loss.built_in:
+            raise InputError("a request is data and cannot carry your own loss; give it to decompose in the consumer")
+        request["loss"] = options.loss.name
+    if isinstance(options.missing, Missing):
+        request["missing"] = options.missing.name
+    return request
+
+
+def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> dict[str, Any]:
+    """What it adds to the checked settings: its rank, and the method for its family."""
+    if shape is not None:
+        guess.check_shape(shape, "the initial guess")
+    family, method = family_behind(guess), method_for(values)
+    takers = [each for each in METHODS.values() if each.takes_guess and each.family == family]
+    named = {"method": takers[0].name} if takers and method.family != family and "method" not in values else {}
+    check_guess(method := method_for({**values, **named}), family)
+    rank = method.options.rank_beside_guess(ranks_behind(guess), values)
+    return named | ({"rank": rank} if rank else {})
+
+
+def preparation_kept(guess: Model | None, values: Settings) -> dict[str, int]:
+    """Return the centring and scaling of the guess, where the method takes them and `values` give no others."""
+    if not guess:
+        return {}
+    method = method_for(values)
+    earlier = preparation_behind(guess)
+    return {name: mode for name, mode in earlier.items() if name not in values and method.understands(name, mode)}
+
+
+def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
+    """The checked settings that name modes, with the numbers of those."""
+    numbered = {name: labels.mode_meant(values[name]) for name in ("center", "scale") if name in values}
+    constraints, nonneg, centred = values.get("constraints") or {}, values.get("nonneg", False), numbered.get("center")
+    is_by_mode = constraints or (nonneg and centred is not None)
+    return numbered | (by_number(constraints, nonneg, centred, labels) if is_by_mode else {})
+
+
+def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:
+    """The settings that a stream goes on with, where `values` do not give them. A loss of one's own has no name."""
+    earlier = guess.report.get("settings", {}) if guess and guess.stream_state and "stream" in values else {}
+    kept: dict[str, Any] = {}
+    for name in {"loss", "forget", "nonneg"} & set(earlier) - set(values):
+        with suppress(InputError):
+            kept |= checked_settings({name: earlier[name]})
+    return kept
+
+
+def can_start_from(guess: Model, values: Settings) -> bool:
+    try:
+        added = settings_of_guess(guess, None, values)
+    except InputError:
+        return False
+    return "method" not in added or not _refused(method_for(added), values)
+
+
+def _takers(name: str, value: Any) -> list[Method]:
+    """A method that has to be asked for counts only if no other takes the setting."""
+    takers = [method for method in METHODS.values() if method.understands(name, value)]
+    return [method for method in takers if not method.chosen_by] or takers
+
+
+def _refused(method: Method, values: Settings) -> list[str]:
+    return sorted(name for name, value in values.items() if name != "method" and not method.understands(name, value))
+
+
+def _refusal(method: Method, name: str, value: Any) -> str:
+    better = f"needs the method {' or '.join(taker.name for taker in _takers(name, value))}"
+    if name == "loss":
+        return f"the method {method.name} fits only the {' or '.join(method.losses or ())} loss; {value.name} {better}"
+    if name in method.settings:
+        return f"the method {method.name} needs at least one {method.unit}"
+    return f"{spelled(name)} does not apply to the method {method.name}; it {better}"

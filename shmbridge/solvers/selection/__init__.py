@@ -1,1 +1,0 @@
-"""Judging models: the best of several starts, the choice of rank, and the cells that fit worst."""
