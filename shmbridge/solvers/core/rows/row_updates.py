@@ -1,6 +1,5 @@
 """The second half of an ALS step: from a mode's MTTKRP to the new values of the rows that this proc owns."""
 
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +15,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.listed import Listed
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.factors import guess
-from shmbridge.solvers.core.factors.balance import column_lengths
+from shmbridge.solvers.core.rows.algebra import pseudo_inverse
 from shmbridge.solvers.core.rows.turns import Turns
 from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
@@ -176,16 +175,3 @@ def steadying(work: Workspace, tensor: DistributedTensor, others: Matrix, brake:
     if not brake:
         return singular, Brake(np.diag(holding), holding)
     return singular, Brake(brake.pull + np.diag(holding), brake.holding + holding)
-
-
-def pseudo_inverse(gram: Matrix, singular: float) -> Matrix:
-    """Scaled to a unit diagonal first, so that a small component is not mistaken for a dependent one."""
-    lengths = column_lengths(gram)
-    scales = lengths * lengths[:, None]
-    with suppress(np.linalg.LinAlgError):  # several times faster than the eigenvalues, where they would drop nothing
-        if np.abs(inverse := np.linalg.inv(gram / scales)).max() * len(gram) ** 2 * singular < 1:
-            return np.asarray(inverse / scales)
-    values, vectors = np.linalg.eigh(gram / scales)
-    kept = values > max(singular * values[-1], LEAST_SQUARE)
-    vectors[gram.diagonal() <= LEAST_SQUARE] = 0  # or rounding would bring a dead component back
-    return np.asarray(vectors[:, kept] / values[kept] @ vectors[:, kept].T / scales)
