@@ -15,6 +15,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from shmbridge.kernels.runtime.digest import this_modules_code
+
+MODULE_CODE = this_modules_code()  # a change anywhere in this file recompiles the kernels that use it
+
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _CACHE_LINE = 64
 

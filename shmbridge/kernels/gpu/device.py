@@ -18,7 +18,8 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import Array, Device
-from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of, renamed
+from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of
+from shmbridge.kernels.runtime.pipeline import renamed
 from shmbridge.tensor.dense import order_of
 
 Launch = Callable[..., None]

@@ -1,4 +1,4 @@
-"""Numba's pipeline, without the work that kernels have no use for.
+"""Turn kernels into machine code by Numba's pipeline, without the work that they have no use for.
 
 Numba makes machine code of every function that a kernel calls, and wraps each for Python and for C. Here only whole
 kernels become machine code, and only Python calls them.
@@ -6,20 +6,39 @@ kernels become machine code, and only Python calls them.
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
 
+import numba
 from numba import types
 from numba.core import codegen, compiler
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
+from shmbridge.kernels.runtime.digest import this_modules_code
+
+MODULE_CODE = this_modules_code()  # a change anywhere in this file recompiles every kernel
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Inlined(NamedTuple):
+    """An inlined function is a scalar function that a kernel takes as a compile-time constant.
+
+    Within a process, functions of equal `name` must do the same. The cache identifies a function by its code and the
+    values that it uses. A user's function has no name, and its kernels are not cached.
+    """
+
+    function: Callable[..., float]
+    name: str | None
+
+
 class _KernelLibrary(codegen.JITCodeLibrary):
+    """This library holds a kernel's LLVM code, which is optimised in two rounds: by function, and then as a whole."""
+
     def _optimize_functions(self, module: Any) -> None:
-        """The first of two rounds. Numba would also give it to each declaration, and to the wrapper for Python."""
+        """Run the first round, but not on declarations or on the wrapper for Python, as Numba would."""
         module.data_layout = self._codegen._data_layout
         for function in module.functions:
             if not function.is_declaration and module.name != "wrapper":
@@ -28,7 +47,7 @@ class _KernelLibrary(codegen.JITCodeLibrary):
 
 
 class _HelperLibrary(_KernelLibrary):
-    """Its code gets the second round, and becomes machine code, only inside a kernel."""
+    """A helper's code gets the second round of optimisation, and becomes machine code, only inside a kernel."""
 
     def _optimize_final_module(self) -> None:
         pass
@@ -45,23 +64,46 @@ class _KernelCompiler(compiler.Compiler):
 
 
 # No fastmath: the row operations allow fused multiply-adds and nothing else, so NaN still fails an epoch.
-_COMMON = {"error_model": "numpy", "no_cfunc_wrapper": True}
-KERNEL_OPTIONS = _COMMON | {"nogil": True, "pipeline_class": _KernelCompiler}
-INLINED_OPTIONS = _COMMON | {"forceinline": True, "no_cpython_wrapper": True}
+_COMMON_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_KERNEL_OPTIONS = _COMMON_OPTIONS | {"nogil": True, "pipeline_class": _KernelCompiler}
+_INLINED_OPTIONS = _COMMON_OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+
+
+def new_dispatcher(function: Any, suffix: str, constants: dict[str, Any]) -> Any:
+    """Return Numba's dispatcher for a copy of the kernel `function` with these `constants`. Nothing is compiled yet."""
+    values = dict(constants)
+    for name, value in constants.items():
+        if isinstance(value, Inlined):
+            values[name] = numba.njit(renamed(value.function, suffix, {}), **_INLINED_OPTIONS)
+    return numba.njit(renamed(function, suffix, values), **_KERNEL_OPTIONS)
+
+
+def renamed(function: Any, suffix: str, constants: dict[str, Any]) -> Any:
+    """Return a copy of `function` whose name ends in `suffix`, and whose globals are overridden by `constants`."""
+    function = getattr(function, "py_func", function)  # a user may have jitted it already
+    name = f"{function.__name__.strip('<>')}_{suffix}"
+    scope = function.__globals__ | constants
+    copy = FunctionType(function.__code__, scope, name, function.__defaults__, function.__closure__)
+    copy.__qualname__ = name
+    return copy
 
 
 def helper(function: F) -> F:
-    """Lets kernels call `function`, which is inlined. It takes its arguments by position, and makes no array."""
+    """Let kernels call `function`, which is inlined. It must take its arguments by position, and make no array."""
 
     @functools.cache
     def lowered(arguments: tuple[Any, ...]) -> Any:
-        flags = cpu_target.options.parse_as_flags(compiler.Flags(), INLINED_OPTIONS | {"nopython": True, "_nrt": False})
+        """Return the function's LLVM code and signature for these types of arguments."""
+        options = _INLINED_OPTIONS | {"nopython": True, "_nrt": False}  # "_nrt" is Numba's counting of references
+        flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
         flags.no_compile = True
         contexts = cpu_target.typing_context, cpu_target.target_context
         library = _HelperLibrary(cpu_target.target_context.codegen(), function.__qualname__)
         return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
 
     class Call(AbstractTemplate):
+        """Numba's type inference asks this template what a call returns."""
+
         key = function
 
         def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """The cache of compiled kernels, as new processes find it."""
 
 import fcntl
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -67,13 +68,41 @@ def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes)
     shutil.copytree(ROOT / "shmbridge", "shmbridge", ignore=shutil.ignore_patterns("*.nb?", "*.sum"))
     upgrade = """if True:
         import pathlib
-        file = pathlib.Path("shmbridge/kernels/losses.py")  # the same bytecode, with another constant
+        file = pathlib.Path(sys.modules[sb.Loss.__module__].__file__)  # the same bytecode, with another constant
         file.write_text(file.read_text().replace("EPS = 1e-10", "EPS = 1e+10 "))"""
     script = (
         POISSON_AT_2.replace("[0.0]", "[2.0]").replace('"poisson"', '"gamma"').replace("[2], [[[1]]]", "[1], [[[1]]]")
     )
     during, after = (processes.run(sys.executable, "-c", script, first).stdout for first in (upgrade, ""))
     assert (during, after) == ("0.306853\n", "0.0\n")
+
+
+def test_checkouts_share_a_cache_and_an_edit_recompiles_only_the_kernels_that_it_reaches(processes, tmp_path):
+    script = """if True:
+        import logging, numpy as np
+        from shmbridge.kernels.cpu import adam, cells
+        logging.basicConfig(level=logging.INFO, format="%(message)s")
+        coords = np.ones((1, 3), np.int64)
+        print(adam.list_distinct(np.zeros(4, np.int64), coords, np.zeros(2, np.uint8)))
+        print(cells.count_inside(coords, (0,), (2,)), cells.__file__)"""
+
+    def run():
+        result = processes.run(sys.executable, "-c", script, env={"NUMBA_CACHE_DIR": str(tmp_path / "cache")})
+        distinct, inside, source = result.stdout.split()
+        return (int(distinct), int(inside)), re.findall(r"compiling the kernel (\w+)", result.stderr), Path(source)
+
+    assert run()[:2] == ((1, 3), ["list_distinct", "count_inside"])
+
+    shutil.copytree(ROOT / "shmbridge", "shmbridge", ignore=shutil.ignore_patterns("*.nb?", "*.sum"))
+    results, compiled, source = run()
+    assert source.resolve().is_relative_to(Path.cwd())
+    assert (results, compiled) == ((1, 3), [])
+
+    source.write_text("# Comments and line numbers do not count.\n" + source.read_text())
+    assert run()[:2] == ((1, 3), [])
+
+    source.write_text(source.read_text().replace("inside = True", "inside = False"))  # in a helper
+    assert run()[:2] == ((1, 0), ["count_inside"])
 
 
 @pytest.mark.parametrize(
