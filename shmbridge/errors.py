@@ -1,10 +1,10 @@
-"""Errors that are meant for the user: each message names its cause in one line."""
+"""This module defines the errors that are meant for the user. Each message names its cause in one line."""
 
 
 class ShmBridgeError(Exception):
-    """The base of every error that shmbridge raises on purpose."""
+    """Every error that shmbridge raises on purpose is a ShmBridgeError."""
 
-    proc: int | None = None  # the proc where it arose, once procs have shared it
+    proc: int | None = None  # the proc on which the error arose; set when procs pass it to each other
 
 
 class InputError(ShmBridgeError, ValueError):
@@ -28,11 +28,11 @@ class WaitTimeoutError(ShmBridgeError, TimeoutError):
 
 
 class Terminated(SystemExit):
-    """SIGTERM or SIGHUP arrived. Uncaught, it prints its message and ends the program with status 1."""
+    """SIGTERM or SIGHUP arrived. If nothing catches this, Python prints the message and exits with status 1."""
 
 
 def describe(error: BaseException) -> str:
-    """One line for a peer or a terminal; foreign errors keep their type's name."""
+    """Return a line that reports `error` to a peer or a terminal. An error that is not ours shows its type too."""
     if isinstance(error, ShmBridgeError | Terminated):
         return str(error)
     if isinstance(error, KeyboardInterrupt):
@@ -41,5 +41,8 @@ def describe(error: BaseException) -> str:
 
 
 def spelled(name: str, value: object = None) -> str:
-    """A keyword in a message, which may also be written out. The command line shows it as its option."""
+    """Return a keyword argument, with its value if one is given, in the backticks that mark it in a message.
+
+    The commands rewrite such text as an option, so that `missing='nan'` is shown as ``--missing nan``.
+    """
     return f"`{name}`" if value is None else f"`{name}={value!r}`"
