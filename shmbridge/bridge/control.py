@@ -1,4 +1,4 @@
-"""A writer's control segment: its leases, and the state record behind a mutex."""
+"""A writer's control segment holds its state behind a mutex, and carries the leases that show who is alive."""
 
 import os
 import time
@@ -14,27 +14,39 @@ from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError, PeerError
 from shmbridge.polling import Patience
 
-OWNER, USERS, MUTEX, CLAIM, FENCE = range(5)  # the bytes that are locked
-MUTEX_PATIENCE = 0.5  # seconds; it is held for microseconds unless its holder is stopped
+# These are the bytes of the control segment that are locked. See "Leases" in docs/protocol.md.
+OWNER = 0  # held by the writer for as long as it lives
+USERS = 1  # shared by the writer and its consumers; a sweeper must get it alone before it removes anything
+MUTEX = 2  # held around each read or change of the record
+CLAIM = 3  # on writer 0 only; held by the consumer that is serving the round
+FENCE = 4  # shared, and held for an instant, only to order memory
+
+_MUTEX_TIMEOUT = 0.5  # seconds; the mutex is held for microseconds unless its holder is stopped
+_SWEEPER_TIMEOUT = 10  # seconds; a sweeper is done with a segment far sooner, unless it is stopped
 
 
 class ControlBusyError(PeerError):
-    """A stopped process holds the mutex. Waits take this as no news, and try again."""
+    """A stopped process holds the mutex. A caller that is polling takes this as no news, and tries again."""
 
 
 class Control(LockFile):
+    """A Control is one process's open handle on the control segment of the writer `home`."""
+
     def __init__(self, fd: int, home: Home) -> None:
         super().__init__(fd)
         self.home = home
 
     @classmethod
     def create(cls, home: Home) -> Self:
-        """Become the owner. A sweeper can take the segment before it is locked; then start again."""
-        patience = Patience(10)
+        """Create the control segment, and take its owner lease.
+
+        A sweeper can seize the new segment before it is locked. Then wait until it is removed, and create it again.
+        """
+        patience = Patience(_SWEEPER_TIMEOUT)
         while not patience.spent:
             if not (segment.SHM_DIR / home.control).exists():
                 control = cls(segment.create_fd(home.control), home)
-                if control._join() and control.try_lock(OWNER):
+                if control._take_users_lease() and control.try_lock(OWNER):
                     control._initialise()
                     return control
                 control.close()
@@ -43,29 +55,35 @@ class Control(LockFile):
 
     @classmethod
     def open(cls, home: Home) -> Self | None:
-        """Become a user, which keeps sweepers away, if the writer is alive. None if it is not on this node."""
+        """Open the control segment as a consumer. Return None if it is not on this node, or is being swept.
+
+        If the writer is alive, take the users lease, which keeps sweepers away.
+        """
         control = cls.inspect(home)
-        if control and control.owner_alive and not control._join():
+        if control and control.owner_alive and not control._take_users_lease():
             control.close()
             return None
         return control
 
     @classmethod
     def inspect(cls, home: Home) -> Self | None:
-        """Open without a lease."""
+        """Open the control segment without taking a lease. Return None if it is not on this node."""
         try:
             return cls(segment.open_fd(home.control, writable=True), home)
         except segment.MissingSegmentError:
             return None
 
-    def _join(self) -> bool:
+    def _take_users_lease(self) -> bool:
+        """Take the users lease. Return False if a sweeper holds it, or has unlinked the segment already."""
         return self.try_lock(USERS, shared=True) and os.fstat(self.fd).st_nlink > 0
 
     def _initialise(self) -> None:
+        """Write the first record, whose state is WRITING. If that fails, remove the segment."""
         header = new_header(Kind.CONTROL, sizeof(ControlRecord), self.home)
         try:
             segment.reserve(self.fd, header.size)
-            os.pwrite(self.fd, bytes(ControlRecord(header, state=State.WRITING, created=int(time.time()))), 0)
+            record = ControlRecord(header, state=State.WRITING, created=int(time.time()))
+            os.pwrite(self.fd, bytes(record), 0)
         except BaseException:
             segment.unlink(self.home.control)
             self.close()
@@ -73,16 +91,17 @@ class Control(LockFile):
 
     @property
     def owner_alive(self) -> bool:
-        """As seen by anyone but the owner."""
+        """Tell whether the writer is alive. On the writer's own handle, this is always False."""
         return self.held_by_another(OWNER)
 
     @contextmanager
     def edit(self, brief: bool = False) -> Iterator[ControlRecord]:
-        """Read the record and write back any change, under the mutex. The lock calls also order memory.
+        """Yield the record, and then write back any change, all under the mutex. The lock calls also order memory.
 
-        A stopped holder is waited for, unless the caller has a deadline or is leaving, and so is `brief`.
+        If a stopped process holds the mutex, wait for it without limit. A caller that has a deadline or is leaving
+        passes `brief`, and then gets ControlBusyError after a short wait.
         """
-        patience = Patience(MUTEX_PATIENCE if brief else None)
+        patience = Patience(_MUTEX_TIMEOUT if brief else None)
         try:
             while not self.try_lock(MUTEX):
                 if patience.spent:
@@ -93,28 +112,34 @@ class Control(LockFile):
             if not min(State) <= record.state <= max(State):
                 raise InputError(f"segment {self.home.control}: expected a state from 1 to 5, found {record.state}")
             yield record
-            if (after := bytes(record)) != before:
-                for start, stop in (ControlRecord.round.offset, None), (0, ControlRecord.closed.offset):
-                    os.pwrite(self.fd, after[start:stop], start)
+            after = bytes(record)
+            if after != before:
+                # Write around `closed`, which is set without the mutex. The state goes last, in the second write.
+                os.pwrite(self.fd, after[ControlRecord.round.offset :], ControlRecord.round.offset)
+                os.pwrite(self.fd, after[: ControlRecord.closed.offset], 0)
         finally:
             self.unlock(MUTEX)
 
     def fence(self) -> None:
-        """Order memory without the mutex. The lock is shared, so nobody can hold this up."""
+        """Act as a memory barrier, by taking and dropping a lock. The lock is shared, so nobody can delay this."""
         self.try_lock(FENCE, shared=True)
         self.unlock(FENCE)
 
     def mark_closed(self) -> None:
-        """Without the mutex, which a stopped consumer may hold. No edit writes this field back."""
+        """Record that the producer is ending on purpose.
+
+        This does not take the mutex, which a stopped consumer may hold. That is safe, since `edit` skips the field.
+        """
         os.pwrite(self.fd, c_uint32(1), ControlRecord.closed.offset)
 
     def read(self, brief: bool = False) -> ControlRecord:
+        """Return a copy of the record. `brief` is as for `edit`."""
         with self.edit(brief) as record:
             return record
 
 
 def is_writing_here(home: Home) -> bool:
-    """Whether this writer lives on this node, and has nothing on offer."""
+    """Tell whether the writer `home` is alive on this node, and has no round on offer."""
     control = Control.inspect(home)
     if control is None:
         return False
@@ -123,7 +148,7 @@ def is_writing_here(home: Home) -> bool:
 
 
 def run_is_alive_here(run: str) -> bool:
-    """Whether the deciding writer of `run` lives on this node."""
+    """Tell whether writer 0 of `run` is alive on this node."""
     control = Control.inspect(Home(run, 0))
     if control is None:
         return False

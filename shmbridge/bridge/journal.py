@@ -1,4 +1,4 @@
-"""A stream's state in /dev/shm, which outlives its consumer: a snapshot, and after it each step's changes."""
+"""Keep a stream's state in /dev/shm, so that another consumer can go on with it if this one dies."""
 
 import os
 import struct
@@ -7,53 +7,71 @@ from collections.abc import Callable
 from shmbridge.bridge import segment
 from shmbridge.bridge.names import Home
 
-_LENGTH = struct.Struct("=Q")  # before each frame
-SLACK = 1 << 20  # bytes of changes, beyond the snapshot's size, before the next snapshot
+_FRAME_LENGTH = struct.Struct("=Q")  # stands before each frame, and counts its bytes
+# The changes may outgrow the snapshot by this many bytes, so that a small state is not rewritten at every step.
+_SLACK_BYTES = 1 << 20
 
 
 class Journal:
-    """Only the holder of the claim uses it."""
+    """A Journal is a file of frames: a snapshot of a stream's state, and then the changes that each step made.
+
+    It has no lock of its own, since only the consumer that holds the claim uses it.
+    """
 
     def __init__(self, home: Home) -> None:
-        self._name, self._draft, self._room = home.journal, f"{home.journal}.tmp", 0
-        self._fd: int | None = None
+        self._name = home.journal
+        self._draft_name = f"{home.journal}.tmp"
+        self._bytes_left = 0  # for changes, until a new snapshot is due
+        self._fd: int | None = None  # None until this consumer has written a snapshot
 
     def read(self) -> bytes:
-        """Its frames, joined, without a last one that was cut short."""
+        """Return the contents of all frames, joined. Leave out a last frame that was cut short."""
         try:
             with open(segment.open_fd(self._name), "rb") as file:
                 data = file.read()
         except segment.MissingSegmentError:
             return b""
-        frames, start = [], _LENGTH.size
-        while start <= len(data) and (stop := start + _LENGTH.unpack_from(data, start - _LENGTH.size)[0]) <= len(data):
-            frames.append(data[start:stop])
-            start = stop + _LENGTH.size
+        frames = []
+        position = 0
+        while position + _FRAME_LENGTH.size <= len(data):
+            (length,) = _FRAME_LENGTH.unpack_from(data, position)
+            start = position + _FRAME_LENGTH.size
+            position = start + length
+            if position <= len(data):
+                frames.append(data[start:position])
         return b"".join(frames)
 
     def has_room(self, size: int) -> bool:
-        return self._fd is not None and size <= self._room
+        """Tell whether `size` bytes of changes may be appended. If not, the caller must `replace` the journal."""
+        return self._fd is not None and size <= self._bytes_left
 
     def append(self, changes: bytes) -> None:
+        """Add `changes` as one frame."""
         assert self._fd is not None
         with segment.growing_by(len(changes)), open(self._fd, "ab", closefd=False) as file:
-            file.writelines([_LENGTH.pack(len(changes)), changes])
-        self._room -= len(changes)
+            file.writelines([_FRAME_LENGTH.pack(len(changes)), changes])
+        self._bytes_left -= len(changes)
 
     def replace(self, snapshot: bytes, is_owned: Callable[[], bool]) -> None:
-        """If the producer has gone, nobody else is left to remove it."""
+        """Atomically replace the journal with one that holds only `snapshot`.
+
+        `is_owned` tells whether the producer has yet to close. If it has closed, then nobody else is left to remove
+        the new journal, so it is removed here.
+        """
         self.close()
-        segment.unlink(self._draft)
-        self._fd = segment.create_fd(self._draft)
+        segment.unlink(self._draft_name)
+        self._fd = segment.create_fd(self._draft_name)
         try:
             self.append(snapshot)
-            os.replace(segment.SHM_DIR / self._draft, segment.SHM_DIR / self._name)
+            os.replace(segment.SHM_DIR / self._draft_name, segment.SHM_DIR / self._name)
         except FileNotFoundError:
-            pass  # it closed meanwhile
+            pass  # The producer closed meanwhile, and removed the draft.
         finally:
-            for name in [self._draft] if is_owned() else [self._draft, self._name]:
-                segment.unlink(name)
-        self._room = len(snapshot) + SLACK
+            is_orphaned = not is_owned()
+            segment.unlink(self._draft_name)
+            if is_orphaned:
+                segment.unlink(self._name)
+        self._bytes_left = len(snapshot) + _SLACK_BYTES
 
     def close(self) -> None:
         if self._fd is not None:

@@ -1,4 +1,4 @@
-"""Part segments: a header, any coordinates, and the values."""
+"""Create and view the segments of parts. Each holds a header, the coordinates if it is sparse, and the values."""
 
 import math
 from collections.abc import Sequence
@@ -25,28 +25,36 @@ from shmbridge.errors import InputError
 from shmbridge.tensor import Box, DensePart, Part
 from shmbridge.tensor.boxes.box import MAX_MODES
 
+# These give the storage of a dense part by numpy's name for its order, without ghost cells and with them.
 _DENSE = {"C": Storage.DENSE_C, "F": Storage.DENSE_FORTRAN}
 _PADDED = {"C": Storage.PADDED_C, "F": Storage.PADDED_FORTRAN}
+
+_MAX_DENSE_LENGTH = 2**48  # No address space holds so long a mode, so only a corrupt header declares one.
 
 
 @dataclass(frozen=True)
 class PartLayout:
-    """How a producer stores its parts."""
+    """A PartLayout says how a producer stores its parts."""
 
     index_dtype: DTypeLike
     value_dtype: DTypeLike = np.float64
-    base: int = 0
-    interleaved: bool = False  # nnz x modes in memory
-    sorted_by: tuple[int, ...] | None = None
-    dense: str | None = None  # "C" or "F"; then there are no coordinates
-    ghosts: tuple[int, ...] = ()  # cells on each side of a dense part, by mode
+    base: int = 0  # the first index of every mode
+    interleaved: bool = False  # whether coordinates lie in memory as nnz x modes, and not as modes x nnz
+    sorted_by: tuple[int, ...] | None = None  # if the entries are sorted, the modes from the slowest to the fastest
+    dense: str | None = None  # "C" or "F" for the order of dense parts, which have no coordinates
+    ghosts: tuple[int, ...] = ()  # for each mode, how many cells a dense part has on either side of its box
+
+    def _storage(self) -> Storage:
+        if not self.dense:
+            return Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ
+        return _PADDED[self.dense] if any(self.ghosts) else _DENSE[self.dense]
 
     def header(self, box: Box, nnz: int) -> PartHeader:
-        """Everything but the common header, of which only the size is set."""
-        index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
-        sparse = Storage.NNZ_BY_MODES if self.interleaved else Storage.MODES_BY_NNZ
+        """Return the header for a part with `nnz` entries in `box`. In its common header, only the size is set."""
+        index = np.dtype(self.index_dtype)
+        value = np.dtype(self.value_dtype)
         header = PartHeader(
-            storage=(_PADDED if any(self.ghosts) else _DENSE)[self.dense] if self.dense else sparse,
+            storage=self._storage(),
             index_type=TYPE_CODES.get(index, 0),
             value_type=TYPE_CODES.get(value, 0),
             order=len(box),
@@ -59,13 +67,16 @@ class PartLayout:
             ghosts=self.ghosts,
             coords_offset=aligned(sizeof(PartHeader)),
         )
-        header.values_offset = aligned(header.coords_offset + nnz * len(box) * index.itemsize * (not self.dense))
-        stored = math.prod(_padded(box, self.ghosts)) if any(self.ghosts) else nnz
-        header.header.size = header.values_offset + stored * value.itemsize
+        coords_bytes = 0 if self.dense else nnz * len(box) * index.itemsize
+        header.values_offset = aligned(header.coords_offset + coords_bytes)
+        value_count = math.prod(_lengths_with_ghosts(box, self.ghosts)) if any(self.ghosts) else nnz
+        header.header.size = header.values_offset + value_count * value.itemsize
         return header
 
     def check(self, boxes: list[Box]) -> None:
-        index, value = np.dtype(self.index_dtype), np.dtype(self.value_dtype)
+        """Raise InputError unless parts with these boxes can have this layout."""
+        index = np.dtype(self.index_dtype)
+        value = np.dtype(self.value_dtype)
         if not (_is_index_type(index) and _is_value_type(value)):
             raise InputError(f"parts hold 32- or 64-bit integers and floats, found {index} indices and {value} values")
         if self.dense is not None and (self.dense not in _DENSE or self.interleaved or self.sorted_by):
@@ -85,7 +96,7 @@ class PartLayout:
 
 
 def create_part(name: str, header: PartHeader) -> Part | DensePart:
-    """A new segment, as writable views."""
+    """Create the segment `name` with this header, and return a part whose arrays are writable views of it."""
     header.header = new_header(Kind.PART, header.header.size, Home.of(name))
     memory = segment.create(name, header.header.size)
     memory[: sizeof(header)] = np.frombuffer(bytes(header), np.uint8)
@@ -93,10 +104,12 @@ def create_part(name: str, header: PartHeader) -> Part | DensePart:
 
 
 def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
-    """Views of a mapped segment. The checks take no longer for a larger part."""
+    """Return a part whose arrays are views of `memory`, which maps the segment `name`.
+
+    Only the header is checked, so this takes no longer for a larger part.
+    """
     header = decode(PartHeader, memory[: sizeof(PartHeader)].tobytes(), Kind.PART, memory.size, name)
-    order, nnz = header.order, header.nnz
-    index, value = ELEMENT_TYPES.get(header.index_type), ELEMENT_TYPES.get(header.value_type)
+    order = header.order
     if not min(Storage) <= header.storage <= max(Storage):
         raise InputError(f"segment {name}: expected a storage from 1 to 6, found {header.storage}")
     if not 1 <= order <= MAX_MODES:
@@ -104,6 +117,15 @@ def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
     box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
     if header.storage >= Storage.DENSE_C:
         return _wrap_dense(memory, name, header, box)
+    return _wrap_sparse(memory, name, header, box)
+
+
+def _wrap_sparse(memory: segment.Memory, name: str, header: PartHeader, box: Box) -> Part:
+    """Check the fields that describe a sparse part, and return views of its coordinates and values."""
+    order = header.order
+    nnz = header.nnz
+    index = ELEMENT_TYPES.get(header.index_type)
+    value = ELEMENT_TYPES.get(header.value_type)
     if index is None or value is None or not (_is_index_type(index) and _is_value_type(value)):
         found = f"{header.index_type} and {header.value_type}"
         raise InputError(f"segment {name}: expected index type 1 to 4 and value type 5 or 6, found {found}")
@@ -120,21 +142,24 @@ def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
 
 
 def _wrap_dense(memory: segment.Memory, name: str, header: PartHeader, box: Box) -> DensePart:
-    if (value := ELEMENT_TYPES.get(header.value_type)) is None or not _is_value_type(value):
+    """Check the fields that describe a dense part, and return views of its cells without and with any ghosts."""
+    value = ELEMENT_TYPES.get(header.value_type)
+    if value is None or not _is_value_type(value):
         raise InputError(f"segment {name}: expected value type 5 or 6, found {header.value_type}")
-    if not all(0 <= length < 2**48 for length in box.lengths) or header.nnz != box.cells:
+    if not all(0 <= length < _MAX_DENSE_LENGTH for length in box.lengths) or header.nnz != box.cells:
         raise InputError(f"segment {name}: expected a value for each cell of the box {box}, found {header.nnz}")
     if header.values_offset < sizeof(PartHeader):
         raise InputError(f"segment {name}: expected the header and the values apart, found them overlapping")
     ghosts = header.ghosts[: len(box)] if header.storage in _PADDED.values() else [0] * len(box)
-    lengths, is_c = _padded(box, ghosts), header.storage in (_DENSE["C"], _PADDED["C"])
+    lengths = _lengths_with_ghosts(box, ghosts)
+    is_c_order = header.storage in (Storage.DENSE_C, Storage.PADDED_C)
     cells = segment.view(memory, name, "values", header.values_offset, value, math.prod(lengths))
-    cells = cells.reshape(lengths, order="C" if is_c else "F")
+    cells = cells.reshape(lengths, order="C" if is_c_order else "F")
     interior = tuple(slice(count, count + length) for count, length in zip(ghosts, box.lengths, strict=True))
     return DensePart(cells[interior], box, header.base, cells if any(ghosts) else None)
 
 
-def _padded(box: Box, ghosts: Sequence[int]) -> list[int]:
+def _lengths_with_ghosts(box: Box, ghosts: Sequence[int]) -> list[int]:
     return [length + 2 * count for length, count in zip(box.lengths, ghosts, strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Listing this node's runs, and removing what dead processes left."""
+"""List the runs on this node, and remove the segments that dead processes have left."""
 
 import os
 import time
@@ -15,39 +15,47 @@ from shmbridge.errors import ShmBridgeError
 
 @dataclass
 class RunStatus:
+    """A RunStatus sums up one run's segments on this node."""
+
     run: str
     bytes: int = 0
     age_seconds: float = 0.0
     state: str = "UNKNOWN"
     round: int = 0
-    alive: bool = False  # its producer lives
-    in_use: bool = False  # its producer or a consumer holds it
+    alive: bool = False  # whether the run's producer lives
+    in_use: bool = False  # whether the producer or a consumer holds a lease on the run
 
 
 def list_runs() -> list[RunStatus]:
+    """Return the status of each of this user's runs on this node, the oldest first."""
     runs: dict[str, RunStatus] = {}
-    for home, members in sorted(_by_home().items(), reverse=True):  # the lowest writer has the last word
+    # Go from the highest writer to the lowest, so that the lowest one's state and round are those that remain.
+    for home, members in sorted(_segments_by_home().items(), reverse=True):
         status = runs.setdefault(home.run, RunStatus(home.run))
         status.bytes += sum(member.st_size for member in members.values())
         created = min(member.st_mtime for member in members.values())
-        with suppress(ShmBridgeError):  # being created, stopped, corrupt or of another version
+        # The record cannot be read if it is being created, is corrupt or of another version, or stays locked.
+        with suppress(ShmBridgeError):
             if control := Control.inspect(home):
                 with control:
                     status.alive |= control.owner_alive
                     status.in_use |= control.held_by_another(USERS)
                     record = control.read(brief=True)
-                    status.state, status.round, created = State(record.state).name, record.round, record.created
+                    status.state = State(record.state).name
+                    status.round = record.round
+                    created = record.created
         status.age_seconds = max(status.age_seconds, time.time() - created)
     return sorted(runs.values(), key=lambda status: -status.age_seconds)
 
 
 def sweep() -> dict[str, int]:
-    """Remove every segment that nobody holds. Returns the bytes freed, by run."""
+    """Remove the segments of every writer on which nobody holds a lease. Return the bytes that were freed, by run."""
     freed: dict[str, int] = defaultdict(int)
-    for home, members in _by_home().items():
-        with suppress(ShmBridgeError):  # not ours to open
+    for home, members in _segments_by_home().items():
+        with suppress(ShmBridgeError):  # Skip a writer whose control segment this user may not open.
             control = Control.inspect(home)
-            if control is None:  # it is created first and removed last, so what was listed before is orphaned
+            if control is None:
+                # A control segment is created first and removed last, so the segments that were listed are orphans.
                 members.pop(home.control, None)
                 freed[home.run] += _remove(members)
                 continue
@@ -59,19 +67,24 @@ def sweep() -> dict[str, int]:
 
 
 def remove_members(home: Home, prefix: str = "") -> int:
-    """Remove a writer's segments, but for its control."""
+    """Remove the writer's segments whose member names begin with `prefix`, and return the bytes that were freed.
+
+    The control segment always stays.
+    """
     members = segment.own_segments(home.name(prefix))
     members.pop(home.control, None)
     return _remove(members)
 
 
 def _remove(members: dict[str, os.stat_result]) -> int:
+    """Remove these segments, and return their total size in bytes."""
     for name in members:
         segment.unlink(name)
     return sum(status.st_size for status in members.values())
 
 
-def _by_home() -> dict[Home, dict[str, os.stat_result]]:
+def _segments_by_home() -> dict[Home, dict[str, os.stat_result]]:
+    """Return the status of each of this user's segments, by writer and then by name."""
     homes: dict[Home, dict[str, os.stat_result]] = defaultdict(dict)
     for name, status in segment.own_segments().items():
         homes[Home.of(name)][name] = status

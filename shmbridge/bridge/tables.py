@@ -1,4 +1,8 @@
-"""Segments that are a table of named arrays: models, labels and missing cells."""
+"""Write and read the segments that are tables of named arrays: models, labels and missing cells.
+
+"ArrayEntry" in docs/protocol.md lists the arrays of each. In this module, `name` is always a segment's name, and `key`
+is the name of an array in it.
+"""
 
 import json
 import math
@@ -10,7 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.bridge import layout, segment
-from shmbridge.bridge.layout import ELEMENT_TYPES, MAX_ARRAYS, TYPE_CODES, ArrayEntry, Extra, Kind, ModelHeader
+from shmbridge.bridge.layout import (
+    ELEMENT_TYPES,
+    MAX_ARRAY_DIMENSIONS,
+    MAX_ARRAYS,
+    TYPE_CODES,
+    ArrayEntry,
+    Kind,
+    ModelHeader,
+    TableContent,
+)
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
@@ -22,20 +35,26 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def write_model(name: str, model: Fitted) -> None:
-    """A stream's model has its labels with it, since no tensor has them all."""
-    texts = {"report": model.report_json().encode()}
-    texts |= {"labels": model.labels.json()} if "stream_state" in (arrays := model.arrays()) else {}
-    _write(name, family_of(model).code, arrays | {key: np.frombuffer(text, np.uint8) for key, text in texts.items()})
+    """Create a segment that holds `model` and its report."""
+    report = _byte_array(model.report_json().encode())
+    arrays = model.arrays() | {"report": report}
+    if "stream_state" in arrays:  # A stream's model brings its labels, since no single step has them all.
+        arrays["labels"] = _byte_array(model.labels.json())
+    _write_table(name, family_of(model).code, arrays)
 
 
 def begin_model(name: str, model: Model, shapes: Mapping[str, Shape]) -> None:
-    """With room for matrices of these `shapes`, which several procs then fill in."""
-    arrays: Arrays = {"weights": model.weights, "report": np.frombuffer(model.report_json().encode(), np.uint8)}
-    _write(name, family_of(model).code, arrays, shapes)
+    """Create a segment with the weights and the report of `model`, and with room for matrices of these `shapes`.
+
+    Several procs then write their own rows of the matrices, through `to_fill`.
+    """
+    arrays: Arrays = {"weights": model.weights, "report": _byte_array(model.report_json().encode())}
+    _write_table(name, family_of(model).code, arrays, blanks=shapes)
 
 
 def to_fill(name: str, model: Fitted) -> Arrays:
-    return _views(segment.attach(name, writable=True), name, family_of(model).code)
+    """Return writable views of the arrays in a segment that `begin_model` has created."""
+    return _view_arrays(segment.attach(name, writable=True), name, family_of(model).code)
 
 
 def read_model(name: str) -> Fitted:
@@ -43,13 +62,19 @@ def read_model(name: str) -> Fitted:
 
 
 def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
+    """Return the model in `memory`, which maps the segment `name`."""
     header = layout.decode(ModelHeader, memory[: sizeof(ModelHeader)].tobytes(), Kind.MODEL, memory.size, name)
+    # If the code is unknown, take any family. Reading the arrays then reports the mismatch.
     family = next((family for family in FAMILIES if family.code == header.family), FAMILIES[0])
-    # Mapped, it keeps its space for as long as the model lives. So where that is scarce, it is copied.
-    arrays = (_views if segment.can_spare(memory.size) else _unwrap)(memory, name, family.code)
+    # Views hold their space in /dev/shm for as long as the model lives. Where that space is scarce, copy the arrays.
+    if segment.is_worth_keeping_mapped(memory.size):
+        arrays = _view_arrays(memory, name, family.code)
+    else:
+        arrays = _copy_arrays(memory, name, family.code)
     model_type: type[Fitted] = family.model_type
     try:
-        model = model_type.from_arrays(arrays, json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {})
+        report = json.loads(arrays.pop("report").tobytes()) if "report" in arrays else {}
+        model = model_type.from_arrays(arrays, report)
         if "labels" in arrays:
             model.labels = Labels.from_json(model.shape, arrays["labels"].tobytes())
         return model
@@ -58,74 +83,105 @@ def unwrap_model(memory: segment.Memory, name: str) -> Fitted:
 
 
 def write_labels(name: str, labels: Labels) -> None:
-    _write(name, Extra.LABELS, {"labels": np.frombuffer(labels.json(), np.uint8)})
+    _write_table(name, TableContent.LABELS, {"labels": _byte_array(labels.json())})
 
 
 def read_labels(name: str) -> bytes:
-    """As JSON, which takes longer to parse than attaching should."""
-    return _unwrap(segment.attach(name), name, Extra.LABELS).get("labels", np.empty(0)).tobytes()
+    """Return a segment's labels as JSON. They are not parsed here, since that takes longer than attaching should."""
+    arrays = _copy_arrays(segment.attach(name), name, TableContent.LABELS)
+    return arrays["labels"].tobytes() if "labels" in arrays else b""
 
 
 def write_missing(name: str, asked: Missing | None, own: OwnMissing) -> None:
-    missing = own.beside(asked)
-    arrays: Arrays = {"cells": missing.cells, "boxes": missing.boxes}
-    arrays |= {flag: np.ones(int(getattr(missing, flag)), np.uint8) for flag in ("unlisted", "nan")}
-    arrays |= {"own_cells": np.array([own.cells.shape[1]], np.int64)} if own.cells.size else {}
+    """Create a segment with the missing cells that a request `asked` for, and those that are the tensor's `own`."""
+    missing = own.beside(asked)  # The tensor's own cells come first.
+    arrays: Arrays = {}
+    if missing.cells.size:
+        arrays["cells"] = missing.cells
+    if missing.boxes.size:
+        arrays["boxes"] = missing.boxes
+    if missing.unlisted:
+        arrays["unlisted"] = np.ones(1, np.uint8)
+    if missing.nan:
+        arrays["nan"] = np.ones(1, np.uint8)
+    if own.cells.size:
+        arrays["own_cells"] = np.array([own.cells.shape[1]], np.int64)
     if own.unlisted != Unlisted.ZEROS:
-        arrays["own_unlisted"] = np.frombuffer(own.unlisted.encode(), np.uint8)
-    _write(name, Extra.MISSING, {key: array for key, array in arrays.items() if array.size})
+        arrays["own_unlisted"] = _byte_array(own.unlisted.encode())
+    _write_table(name, TableContent.MISSING, arrays)
 
 
 def read_missing(name: str) -> tuple[Missing, OwnMissing]:
-    """Return what was asked for, and what the tensor itself says."""
-    arrays = _unwrap(segment.attach(name), name, Extra.MISSING)
-    flags = {flag: bool(np.any(arrays.get(flag, 0))) for flag in ("unlisted", "nan")}
-    cells, own = Missing(arrays.get("cells")).cells, np.ravel(arrays.get("own_cells", 0)).tolist()
-    if len(own) != 1 or own[0] not in range(cells.shape[1] + 1):
-        raise InputError(f"segment {name}: expected own_cells to count up to {cells.shape[1]} cells, found {own!r:.80}")
-    own_cells, asked_cells = np.hsplit(cells, [int(own[0])])
-    unlisted = Unlisted.ZEROS
+    """Return the missing cells that the request asked for, and those that are the tensor's own."""
+    arrays = _copy_arrays(segment.attach(name), name, TableContent.MISSING)
+    cells = Missing(arrays.get("cells")).cells
+    cell_count = cells.shape[1]
+    own_count = np.ravel(arrays.get("own_cells", 0)).tolist()  # a list of one number, if the segment is sound
+    if len(own_count) != 1 or own_count[0] not in range(cell_count + 1):
+        raise InputError(
+            f"segment {name}: expected own_cells to count up to {cell_count} cells, found {own_count!r:.80}"
+        )
+    own_cells, asked_cells = np.hsplit(cells, [int(own_count[0])])
+
+    own_unlisted = Unlisted.ZEROS
     if "own_unlisted" in arrays:
-        unlisted = Unlisted.named(arrays["own_unlisted"].tobytes().decode(errors="replace"))
-    flags["unlisted"] &= unlisted != Unlisted.UNKNOWN  # then it is the tensor's own
-    return Missing(asked_cells, arrays.get("boxes", ()), **flags), OwnMissing(own_cells, unlisted)
+        own_unlisted = Unlisted.named(arrays["own_unlisted"].tobytes().decode(errors="replace"))
+    # The flag `unlisted` is also set if the tensor itself says so, and then it is not the request's.
+    asks_unlisted = bool(np.any(arrays.get("unlisted", 0))) and own_unlisted != Unlisted.UNKNOWN
+    asks_nan = bool(np.any(arrays.get("nan", 0)))
+    asked = Missing(asked_cells, arrays.get("boxes", ()), unlisted=asks_unlisted, nan=asks_nan)
+    return asked, OwnMissing(own_cells, own_unlisted)
 
 
-def _write(name: str, family: int, arrays: Mapping[str, NDArray[Any]], blanks: Mapping[str, Shape] = {}) -> None:
+def _byte_array(data: bytes) -> NDArray[np.uint8]:
+    return np.frombuffer(data, np.uint8)
+
+
+def _write_table(name: str, family: int, arrays: Mapping[str, NDArray[Any]], blanks: Mapping[str, Shape] = {}) -> None:
+    """Create a segment that holds `arrays`, followed by float64 zeros in each of the shapes in `blanks`.
+
+    `family` is the code of a family of models, or a TableContent.
+    """
     arrays = {key: array.reshape(in_three_dimensions(array.shape)) for key, array in arrays.items()}
     described = [(key, array.dtype, array.shape) for key, array in arrays.items()]
     described += [(key, np.dtype(float), shape) for key, shape in blanks.items()]
-    entries, size = [], sizeof(ModelHeader) + len(described) * sizeof(ArrayEntry)
+
+    entries = []
+    size = sizeof(ModelHeader) + len(described) * sizeof(ArrayEntry)
     for key, dtype, shape in described:
-        entries.append(ArrayEntry(key.encode(), TYPE_CODES[dtype], len(shape), shape, layout.aligned(size)))
-        size = layout.aligned(size) + dtype.itemsize * math.prod(shape)
+        offset = layout.aligned(size)
+        entries.append(ArrayEntry(key.encode(), TYPE_CODES[dtype], len(shape), shape, offset))
+        size = offset + dtype.itemsize * math.prod(shape)
     header = ModelHeader(layout.new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
-    table = bytes(header) + b"".join(map(bytes, entries))
+    directory = bytes(header) + b"".join(map(bytes, entries))
+
     memory = segment.create(name, size)
-    memory[: len(table)] = np.frombuffer(table, np.uint8)
-    for entry, array in zip(entries, arrays.values(), strict=False):
-        _array(memory, name, entry)[...] = array
+    memory[: len(directory)] = _byte_array(directory)
+    for entry, array in zip(entries, arrays.values(), strict=False):  # The entries of the blanks are left over.
+        _view_array(memory, name, entry)[...] = array
 
 
-def _unwrap(memory: segment.Memory, name: str, family: int) -> Arrays:
-    return {key: array.copy() for key, array in _views(memory, name, family).items()}
+def _copy_arrays(memory: segment.Memory, name: str, family: int) -> Arrays:
+    """Return copies of a table's arrays by name. Refuse a table whose code is not `family`."""
+    return {key: array.copy() for key, array in _view_arrays(memory, name, family).items()}
 
 
-def _views(memory: segment.Memory, name: str, family: int) -> Arrays:
-    table = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
-    header = layout.decode(ModelHeader, table, Kind.MODEL, memory.size, name)
+def _view_arrays(memory: segment.Memory, name: str, family: int) -> Arrays:
+    """Return views of a table's arrays by name. Refuse a table whose code is not `family`."""
+    directory = memory[: sizeof(ModelHeader) + MAX_ARRAYS * sizeof(ArrayEntry)].tobytes()
+    header = layout.decode(ModelHeader, directory, Kind.MODEL, memory.size, name)
     layout.expect(name, "family", int(family), header.family)
-    if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(table):
+    if sizeof(header) + header.arrays * sizeof(ArrayEntry) > len(directory):
         raise InputError(f"segment {name}: expected at most {MAX_ARRAYS} arrays that fit, found {header.arrays}")
-    entries = (ArrayEntry * header.arrays).from_buffer_copy(table, sizeof(header))
-    return {entry.name.decode(errors="replace"): _array(memory, name, entry) for entry in entries}
+    entries = (ArrayEntry * header.arrays).from_buffer_copy(directory, sizeof(header))
+    return {entry.name.decode(errors="replace"): _view_array(memory, name, entry) for entry in entries}
 
 
-def _array(memory: segment.Memory, name: str, entry: ArrayEntry) -> NDArray[Any]:
+def _view_array(memory: segment.Memory, name: str, entry: ArrayEntry) -> NDArray[Any]:
+    """Check `entry`, and return a view of the array that it describes."""
     shape = entry.shape[: entry.dimensions]
-    if entry.type not in ELEMENT_TYPES or not 1 <= entry.dimensions <= 3 or max(shape) > memory.size:
+    if entry.type not in ELEMENT_TYPES or not 1 <= entry.dimensions <= MAX_ARRAY_DIMENSIONS or max(shape) > memory.size:
         raise InputError(f"segment {name}: array {entry.name!r} has type {entry.type} and shape {shape}")
-    flat = segment.view(
-        memory, name, f"array {entry.name!r}", entry.offset, ELEMENT_TYPES[entry.type], math.prod(shape)
-    )
+    dtype = ELEMENT_TYPES[entry.type]
+    flat = segment.view(memory, name, f"array {entry.name!r}", entry.offset, dtype, math.prod(shape))
     return flat.reshape(shape)

@@ -1,4 +1,4 @@
-"""One producer process's share of a run: its segments, and its moves in the state machine."""
+"""This module is the producer's side of a run: it creates the segments, offers rounds, and reads the results."""
 
 import os
 import weakref
@@ -19,11 +19,13 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor import Box, DensePart, Fitted, Labels, Missing, Model, Part
 from shmbridge.tensor.missing import OwnMissing
 
-CONSUMER_DIED = b"it was killed, or exited, before it replied"
+# The producer records these itself when it finds that the consumer has died.
+_CONSUMER_DIED = b"it was killed, or exited, before it replied"
+_UNKNOWN_PROC = -1
 
 
 class Status(NamedTuple):
-    """The state, in which a consumer that died shows as FAILED."""
+    """A Status is a writer's state and latest ticket. The other fields say what went wrong if the state is FAILED."""
 
     state: State
     ticket: int
@@ -33,13 +35,17 @@ class Status(NamedTuple):
 
 
 class Writer:
-    """Everything it made is removed by `close`, by garbage collection or at exit; after a kill, by the next sweep."""
+    """A Writer owns the segments of one producer process. Writer 0 also owns the metadata file, at the path `meta`.
+
+    All of them are removed by `close`, by garbage collection or at exit. If the process is killed, the next sweep
+    removes the segments.
+    """
 
     def __init__(self, home: Home, meta: PathLike | None = None) -> None:
         sweep()
         self.home = home
         self._control = Control.create(home)
-        files: list[MetadataFile] = []
+        files: list[MetadataFile] = []  # The finalizer must not refer to self, so it finds the metadata file here.
         self.close = weakref.finalize(self, _remove_all, self._control, files, os.getpid())
         try:
             if home.writer == 0:
@@ -53,6 +59,7 @@ class Writer:
     def create_parts(
         self, generation: int, boxes: Sequence[Box], counts: Sequence[int], layout: PartLayout
     ) -> list[Part | DensePart]:
+        """Create a part for each box, with room for the number of entries in `counts`, and return writable views."""
         headers = [layout.header(box, nnz) for box, nnz in zip(boxes, counts, strict=True)]
         segment.require_space(sum(header.header.size for header in headers))
         return [create_part(self.home.part(generation, number), header) for number, header in enumerate(headers)]
@@ -67,13 +74,17 @@ class Writer:
         segment.unlink(self.home.labels(generation))
 
     def open_outbox(self, buffers: int) -> Outbox:
-        segment.unlink(self.home.steps)  # of a stream that could not begin
+        """Create the queue for a stream's steps, with one entry for each buffer."""
+        segment.unlink(self.home.steps)  # A stream that could not begin may have left one.
         return Outbox(self._control, buffers)
 
     def write_round(
         self, round_number: int, guess: Model | None, marked: tuple[Missing | None, OwnMissing] | None
     ) -> None:
-        """What a request has beyond its text."""
+        """Write the segments that go with a request, and remove those of earlier rounds.
+
+        `guess` is the initial model. `marked` has the missing cells that the request marks, and the tensor's own.
+        """
         for prefix in "guess-", "missing-":
             remove_members(self.home, prefix)
         if marked is not None:
@@ -82,27 +93,44 @@ class Writer:
             write_model(self.home.guess(round_number), guess)
 
     def offer(self, round_number: int, request: dict[str, Any], has_guess: bool, parts: PartSet, buffers: int) -> None:
-        """Raise READY."""
-        text = "".join(f"{plain_yaml.dump({name: value})[1:-1]}\n" for name, value in request.items()).encode()
+        """Offer a round to consumers: record the request and the parts that it is about, and set the state to READY."""
+        text = plain_yaml.dump_lines(request).encode()
         if len(text) >= REQUEST_BYTES:
             raise InputError(f"the fit settings take {len(text)} bytes, and the limit is {REQUEST_BYTES - 1}")
         with self._control.edit() as record:
-            record.state, record.round, record.request, record.has_guess = State.READY, round_number, text, has_guess
-            record.generation, record.parts, record.has_labels = parts.generation, parts.parts, bool(parts.labels)
-            record.order, record.shape, record.base, record.buffers = len(parts.shape), parts.shape, parts.base, buffers
+            record.state = State.READY
+            record.round = round_number
+            record.request = text
+            record.has_guess = has_guess
+            record.generation = parts.generation
+            record.parts = parts.parts
+            record.has_labels = bool(parts.labels)
+            record.order = len(parts.shape)
+            record.shape = parts.shape
+            record.base = parts.base
+            record.buffers = buffers
 
     def poll(self) -> Status:
+        """Return the current status. On writer 0, a round whose consumer has died shows as FAILED."""
         with self._control.edit(brief=True) as record:
             self._notice_death(record)
             message = record.message.decode(errors="replace")
             return Status(State(record.state), record.ticket, record.fault, record.failed_proc, message)
 
     def has_consumer(self, status: Status | None) -> bool:
-        """Only writer 0 has the claim lock, so the others go by the lease."""
-        return (not status or status.state == State.RUNNING) and self._control.held_by_another(USERS)
+        """Tell whether a live consumer is serving the round. `status` is the latest poll, or None if that failed.
+
+        Only writer 0 has a claim lease, so this goes by the users lease, which every writer has.
+        """
+        may_be_running = status is None or status.state == State.RUNNING
+        return may_be_running and self._control.held_by_another(USERS)
 
     def withdraw(self, even_if_running: bool) -> bool:
-        """Go back to WRITING. A consumer still at work finds out, and its reply is not taken."""
+        """Take the round back, by setting the state to WRITING, and return whether that was done.
+
+        While a consumer is at work, this is done only with `even_if_running`. The consumer then finds out, and its
+        reply is not taken.
+        """
         with self._control.edit() as record:
             self._notice_death(record)
             if record.state == State.RUNNING and not even_if_running:
@@ -112,11 +140,15 @@ class Writer:
         return True
 
     def _notice_death(self, record: ControlRecord) -> None:
+        """Mark a running round as FAILED if its claim lease is free, which means that the consumer has died."""
         if self.home.writer == 0 and record.state == State.RUNNING and not self._control.held_by_another(CLAIM):
-            record.state, record.fault, record.failed_proc = State.FAILED, Fault.OTHER, -1
-            record.message = CONSUMER_DIED
+            record.state = State.FAILED
+            record.fault = Fault.OTHER
+            record.failed_proc = _UNKNOWN_PROC
+            record.message = _CONSUMER_DIED
 
     def read_result(self) -> Fitted:
+        """Return the model that the consumer replied with. The state must be DONE."""
         record = self._control.read()
         expect(self.home.control, "state", State.DONE.value, record.state)
         return read_model(Home(self.home.run, record.result_writer).result(record.ticket))
@@ -126,12 +158,15 @@ class Writer:
 
 
 def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
-    if os.getpid() != pid:  # a forked child owns nothing
+    """End a writer, in the order that the protocol prescribes. `pid` is the process that created the writer."""
+    if os.getpid() != pid:  # A forked child owns nothing.
         return
     with control:
         for file in files:
             file.remove()
         control.mark_closed()
-        control.unlock(OWNER)  # first: a consumer that creates its result from now on sees this, and removes it
+        # Drop the lease before removing the members. A consumer that creates its result later then sees that the
+        # producer has gone, and removes the result itself.
+        control.unlock(OWNER)
         remove_members(control.home)
         segment.unlink(control.home.control)
