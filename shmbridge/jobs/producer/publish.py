@@ -105,6 +105,6 @@ def load_for_own_consumers(
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway
         from shmbridge.solvers.core.mttkrp.plan import best_order  # loads LLVM
 
-        order = best_order(DistributedTensor.alone(x), options)
+        order = best_order(DistributedTensor.alone(x), options.rank, options.is_least_squares)
     shared.load(x, procs, partition=partition, sorted_by=order, dtype=options.dtype)
     return None

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -70,7 +71,8 @@ class GpuEngine(Engine):
         from shmbridge.solvers.core.mttkrp.gpu import GpuDenseMttkrp, GpuMttkrp
 
         if not tensor.is_dense:
-            return GpuMttkrp(self, tensor, factors, data, ratios)
+            upload = partial(self.entries, tensor, factors, data.scale)
+            return GpuMttkrp(self.device, upload, tensor, factors, data, ratios)
         self._blocks = self.blocks(tensor) if self._blocks is None else self._blocks
         return GpuDenseMttkrp(self._blocks, factors, data, ratios, self.threads)
 

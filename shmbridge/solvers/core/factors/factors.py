@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -11,21 +11,18 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.device import HOST, Array
+from shmbridge.kernels.device import HOST, Array, Device
 from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
-from shmbridge.parallel.resources import require_memory, spare_memory
+from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, summed_in_stripes
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.core.budget import speed_budget
 from shmbridge.solvers.core.factors.layout import Layout, Stretch
-from shmbridge.solvers.core.mttkrp.plan import LEAST_BUDGET
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.boxes.box import format_shape
-
-if TYPE_CHECKING:
-    from shmbridge.solvers.core.engines.cpu import Engine
 
 MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
 ROW_LIST_BYTES = 48  # for each row, in the lists of those that are used, owned and exchanged
@@ -34,6 +31,16 @@ ROW_LIST_BYTES = 48  # for each row, in the lists of those that are used, owned 
 def model_bytes(entries: int, procs: int) -> int:
     """Return each proc's bytes for a model with so many factor entries. It is held in stripes, and then handed back."""
     return 2 * 8 * entries // procs
+
+
+class Placement(Protocol):
+    """A Placement is what `Factors` need of an engine: the device that is to hold them, and its consent."""
+
+    @property
+    def device(self) -> Device: ...
+
+    def admit(self, factors: "Factors") -> None:
+        """Refuse factors that the device cannot hold."""
 
 
 class Factors:
@@ -50,7 +57,7 @@ class Factors:
         rank: int,
         dtype: str = "float64",
         memory: int | None = None,
-        engine: "Engine | None" = None,
+        engine: Placement | None = None,
         is_private: bool = False,
     ) -> None:
         """On the `engine`'s device, or else on the host, and there shared unless `is_private`.
@@ -80,10 +87,8 @@ class Factors:
         if engine:
             engine.admit(self)
         self.stack = self.zeros()
-        wanted = max(
-            sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes // self.node.size, LEAST_BUDGET
-        )
-        self.budget = int(min(wanted if memory is None else memory, spare_memory(self.team)))  # to spend on speed
+        wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes // self.node.size)
+        self.budget = speed_budget(self.team, memory, wanted)
         row_bytes = len(self.shape) * self.columns * self.dtype.itemsize
         ahead = lookahead(row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode

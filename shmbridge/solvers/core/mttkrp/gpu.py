@@ -1,5 +1,6 @@
 """Every mode's MTTKRP on this proc's GPU."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,10 @@ import numpy as np
 from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, multiply_whole
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse
-from shmbridge.kernels.gpu.entries import Chunk
+from shmbridge.kernels.gpu.device import Gpu
+from shmbridge.kernels.gpu.entries import Chunk, Entries
 from shmbridge.kernels.losses import EPS
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.mttkrp.dense import DenseMttkrp
 from shmbridge.solvers.core.mttkrp.product import NO_LOGS, Mttkrp
@@ -25,12 +26,18 @@ class GpuDenseMttkrp(DenseMttkrp):
 
 class GpuMttkrp(Mttkrp):
     def __init__(
-        self, engine: GpuEngine, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool
+        self,
+        gpu: Gpu,
+        upload: Callable[[np.dtype[Any]], Entries],
+        tensor: DistributedTensor,
+        factors: Factors,
+        data: Survey,
+        ratios: bool,
     ) -> None:
         super().__init__(factors, data, ratios)
-        self._gpu = gpu = engine.device
+        self._gpu = gpu
         self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
-        self.entries = engine.entries(tensor, factors, data.scale, self.dtype)
+        self.entries = upload(self.dtype)
         leaders = {share.part.sorted_by and share.part.sorted_by[0] for share in tensor.shares}
         streamed = len(self.entries.streamed)
         self.words = [f"{streamed} chunk(s) of nonzeros stream from the host"] * bool(streamed)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, padded
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.budget import LEAST_BUDGET
 from shmbridge.solvers.core.mttkrp.profile import Profile
-from shmbridge.solvers.core.task.options import Options
 from shmbridge.tensor import Box
 
 FAR_ROW = 3  # a row from outside the core's cache
@@ -25,7 +25,6 @@ ENTRY, PICK, NEW_FIBER, NUMPY_CALLS = 1.5, 2, 16, 100_000
 SORTING = 1.3  # a walk that needs the tensor sorted first counts as this much slower
 LONG_RUN = 8  # shorter runs lose more to mispredicted branches than they save
 MOST_NUMBERS = 1 << 16  # of fibers, so that a nonzero's number takes two bytes
-LEAST_BUDGET = 128 << 20
 FEW_NONZEROS = 20_000  # an iteration then takes well under a millisecond, and compiling more kernels never pays
 
 
@@ -197,10 +196,10 @@ class Planner:
         return self.threads.worth(int(cost) * self.row_bytes // 8)
 
 
-def best_order(tensor: DistributedTensor, options: Options) -> tuple[int, ...]:
+def best_order(tensor: DistributedTensor, rank: int, is_least_squares: bool) -> tuple[int, ...]:
     """The order of modes in which the tensor is best sorted, for a producer that has the choice."""
     profile = Profile.of([share for share in tensor.shares if share.nnz], Box.whole(tensor.shape), tensor.shape)
     budget = 2 * profile.nbytes + LEAST_BUDGET
-    planner = Planner(profile, 8 * padded(options.rank), Threads(1), budget, True, options.is_least_squares)
+    planner = Planner(profile, 8 * padded(rank), Threads(1), budget, True, is_least_squares)
     first = planner.best().profile.regrouping
     return (*first, *(mode for mode in range(len(tensor.shape)) if mode not in first))

@@ -11,9 +11,8 @@ import numpy as np
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST
 from shmbridge.kernels.losses import GAUSSIAN
-from shmbridge.parallel.resources import spare_memory
+from shmbridge.solvers.core.budget import speed_budget
 from shmbridge.solvers.core.factors.layout import Layout
-from shmbridge.solvers.core.mttkrp.plan import LEAST_BUDGET
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
@@ -39,8 +38,7 @@ class SparseSweeps:
         self._exchanges = [exchange_for(tensor, k, data.used[layout.span(k)], rank) for k, rank in enumerate(most)]
         filled = self._team.sum(np.array([exchange.owned.size for exchange in self._exchanges], float))
         self._bases = bases = Bases(tensor, options.ranks_within(tuple(map(int, filled))))
-        wanted = max(bases.flat.nbytes // self._team.node.size, LEAST_BUDGET)
-        budget = int(min(wanted if options.memory is None else options.memory, spare_memory(self._team)))
+        budget = speed_budget(self._team, options.memory, bases.flat.nbytes // self._team.node.size)
         self._chains = Chains(tensor, bases, data.scale, self._threads, budget)
         self.scale, self._energy = data.scale, self._team.broadcast(data.sum_of_squares)
         self.start, self.plan = "given" if task.guess else "largest", self._chains.plan
