@@ -6,7 +6,6 @@ from shmbridge.formats.models.factor_tables import save_factors
 from shmbridge.formats.models.model_file import as_model, load_model, save_model
 from shmbridge.formats.tables.table import from_table
 from shmbridge.formats.writers import write
-from shmbridge.jobs import model_verbs as _model_verbs  # noqa: F401 (gives models their methods)
 from shmbridge.jobs.consumer.attach import Attachment, attach
 from shmbridge.jobs.decompose import decompose
 from shmbridge.jobs.explain import diagnose, save_plot, worst_cells

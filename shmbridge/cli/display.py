@@ -13,9 +13,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shmbridge.formats.reader import Source
+from shmbridge.on_demand import OnDemand
 from shmbridge.parallel.world import launched_proc
 from shmbridge.solvers.request.requests import all_settings
 from shmbridge.tensor.labels.labels import printable
+
+# Only a terminal needs these, and they are slow to import.
+rich_console = OnDemand("rich.console")
+rich_progress = OnDemand("rich.progress")
 
 FIRST_COUNTS, SECONDS_BETWEEN = 3, 10  # of the lines of progress, where they are not replaced
 
@@ -94,12 +99,11 @@ class _Live(_Progress):
     active: "_Live | None" = None
 
     def __init__(self) -> None:
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
         super().__init__()
-        columns = SpinnerColumn(), BarColumn(20), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-        self._progress = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        text = rich_progress.TextColumn("{task.description}", markup=False)
+        columns = rich_progress.SpinnerColumn(), rich_progress.BarColumn(20), rich_progress.TimeElapsedColumn(), text
+        console = rich_console.Console(stderr=True)
+        self._progress = rich_progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
         self._task = self._progress.add_task("", total=None)
         _Live.active = self
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Option
 
+from shmbridge import on_demand
 from shmbridge.cli import options, reports
 from shmbridge.cli.display import show_result
 from shmbridge.errors import InputError
@@ -16,7 +17,7 @@ from shmbridge.formats.models.factor_tables import save_factors, table_paths
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.formats.reader import Source
-from shmbridge.jobs.explain import diagnosed, save_plot, worst_cells
+from shmbridge.jobs.explain import save_plot, worst_cells
 from shmbridge.jobs.read import read, read_content
 from shmbridge.jobs.summary import quality
 from shmbridge.parallel.team import Team
@@ -141,7 +142,7 @@ def show(
     model = family.standard(model)
     x = read(worst, missing=missing, **options.as_for(model, reading)) if worst else None
     if x is not None and isinstance(model, Model):
-        model = diagnosed(model, x, missing)
+        model = on_demand.comparison.diagnosed(model, x, missing)
     described, sections = family.describe(model, top)
     result = {"shape": list(model.shape), **described}
     if slices is not None:

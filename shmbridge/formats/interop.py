@@ -8,8 +8,8 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays.labelled import from_xarray
-from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
+from shmbridge.on_demand import library
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.missing import all_missing
 

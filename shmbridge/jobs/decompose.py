@@ -15,9 +15,11 @@ from shmbridge.formats.models.model_file import as_guess
 from shmbridge.formats.reader import Source
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
+from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.output import Output
-from shmbridge.jobs.consumer.supervisor import Job, supervise
-from shmbridge.jobs.processes.launcher import Assignment, Consumers, consumer_command
+from shmbridge.jobs.consumer.supervisor import supervise
+from shmbridge.jobs.processes.launcher import Consumers, consumer_command
+from shmbridge.jobs.processes.messages import Assignment
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers

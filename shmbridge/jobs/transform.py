@@ -7,12 +7,13 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
-from shmbridge.jobs.explain import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
+from shmbridge.jobs.comparison import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
 from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.penalties.setting import is_bounded
+from shmbridge.solvers.judge.new_data.weighed import transformed
 from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape
@@ -26,8 +27,6 @@ BYTES_PER_SLICE = 300
 
 
 def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
-    from shmbridge.solvers.judge.new_data.weighed import transformed  # loads Numba
-
     if not isinstance(model, Model | TuckerModel):
         raise InputError(f"new data need a CP or a Tucker model, and this one is {family_of(model).name}")
     if len(model.shape) < 2:

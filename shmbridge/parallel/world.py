@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from shmbridge import on_demand
 from shmbridge.errors import LaunchError, ShmBridgeError
 from shmbridge.parallel import mpi_segments
 from shmbridge.parallel.launchers import launch
@@ -47,10 +48,8 @@ def team_of(comm: Any) -> Team:
     """Return a team over an mpi4py communicator. None means this process alone."""
     if comm is None or comm.size == 1:
         return Team()
-    from shmbridge.parallel.mpi import WORLD, MpiTeam
-
-    team = MpiTeam(comm)
-    if comm.size == WORLD.size:
+    team = on_demand.mpi.MpiTeam(comm)
+    if comm.size == on_demand.mpi.WORLD.size:
         mpi_segments.unlink_mapped()
     return team
 
@@ -63,18 +62,17 @@ def world_comm(colour: int = CONSUMERS) -> Any:
             return None
         _prepare_for_mpi(launched.local_procs)
     try:
-        from shmbridge.parallel import mpi
+        comm = on_demand.mpi.WORLD
     except (ImportError, RuntimeError) as error:
         raise ShmBridgeError(NO_MPI) from error
-    comm = mpi.WORLD
     if comm.size == 1 < launched.least_procs:
         raise LaunchError(
             f"the launcher started {launched.procs or 'several'} procs, but each is alone in its MPI world; "
-            f"use the launcher that belongs to the library that mpi4py loads ({mpi.library_name()})"
+            f"use the launcher that belongs to the library that mpi4py loads ({on_demand.mpi.library_name()})"
         )
     if not _side.comm:
         with _warning_if_slow(comm.rank in (0, comm.size - 1)):
-            _side.comm = mpi.split_world(colour)
+            _side.comm = on_demand.mpi.split_world(colour)
         _side.proc = _side.comm.rank
         mpi_segments.unlink_mapped()
     return _side.comm

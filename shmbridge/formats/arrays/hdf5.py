@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays import conventions, netcdf
 from shmbridge.formats.arrays.variables import Array, Format, read_variable
-from shmbridge.formats.libraries import OnDemand
 from shmbridge.formats.reader import FileReader, InputFile
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor import DenseTensor
 
 h5py = OnDemand("h5py")

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import OnDemand
 from shmbridge.formats.reader import InputFile
 from shmbridge.limits import require_room
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor import Shape
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import printable

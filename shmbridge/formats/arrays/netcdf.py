@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shmbridge.formats.arrays import conventions
 from shmbridge.formats.arrays.netcdf_header import check_complete
 from shmbridge.formats.arrays.variables import Array, Format, read_variable
-from shmbridge.formats.libraries import OnDemand, library
 from shmbridge.formats.reader import FileReader, InputFile
+from shmbridge.on_demand import OnDemand, library
 from shmbridge.tensor import DenseTensor
 
 netcdf4 = OnDemand("netCDF4")

@@ -17,9 +17,9 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrays import conventions
 from shmbridge.formats.arrays.choice import chosen
 from shmbridge.formats.arrays.labelled import label_texts, mode_names
-from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import InputFile
 from shmbridge.limits import require_room
+from shmbridge.on_demand import library
 from shmbridge.tensor import Box, DenseTensor, Labels, Shape, Stored
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.dense import PIECE_CELLS

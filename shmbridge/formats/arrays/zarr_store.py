@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from shmbridge.formats.arrays import conventions
 from shmbridge.formats.arrays.variables import Array, Format, read_variable
-from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
+from shmbridge.on_demand import library
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
+from shmbridge.on_demand import library
 from shmbridge.tensor import Fitted, Labels
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.labels import as_text

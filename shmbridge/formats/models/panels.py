@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.libraries import library
 from shmbridge.formats.models.labelled import typed
+from shmbridge.on_demand import library
 from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.fitted import leading

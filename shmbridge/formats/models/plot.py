@@ -12,10 +12,10 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.libraries import library
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Chart
 from shmbridge.formats.models.panels import ModeAxis, short
+from shmbridge.on_demand import library
 from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.models.diagnostics import with_telling_cores
 

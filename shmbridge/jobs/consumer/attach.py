@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shmbridge import on_demand
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.metafile import MetadataReader
 from shmbridge.bridge.reader import Claim, ProducerClosedError, Reader
@@ -137,9 +138,7 @@ class Attachment(Endpoint):
             self.check_contents()
 
     def check_contents(self) -> None:
-        from shmbridge.solvers.core.survey import check_contents  # loads Numba
-
-        check_contents(self.distributed)
+        on_demand.survey.check_contents(self.distributed)
 
     @contextmanager
     def watching_parts(self, threads: int | None = None) -> Iterator[None]:

@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
+from typing import cast
 
+from shmbridge import on_demand
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
+from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.output import Checkpoints, Output
+from shmbridge.jobs.consumer.work import Peer, Progress
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
@@ -19,55 +20,18 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
-from shmbridge.solvers.core.task.method import Task
-from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.judge.caveats import caveats
 from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.request.refusals import check_suits
-from shmbridge.tensor import Fitted, Labels, Model, Stored, Tensor
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
 from shmbridge.tensor.models.stand_in import family_behind
 
-if TYPE_CHECKING:
-    from shmbridge.solvers.judge.search.fit import Pause
-
 log = logging.getLogger(__name__)
-
-
-class Work(Protocol):
-    def pauses(self) -> Iterator["Pause"]: ...
-
-    def model(self, stop_reason: str | None) -> Fitted: ...
-
-
-class Peer(Protocol):
-    def check_producer(self) -> None: ...
-
-    def check_unchanged(self) -> None: ...
-
-
-class Job(NamedTuple):
-    """A request, resolved: every way to a model makes one, and hands it to `supervise`."""
-
-    options: Options
-    output: Output | None = None
-    seconds: Mapping[str, float] = {}  # spent before the fit, by phase
-    guess: Model | None = None  # in stripes, or on proc 0
-    labels: Labels | None = None  # on proc 0
-    stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
-    keeps: bool = False  # its model for the caller, after Ctrl-C
-    unlisted: Unlisted = Unlisted.ZEROS  # as the tensor has them
-
-    def check_suits(self, tensor: Tensor | DistributedTensor, guess: str | None) -> None:
-        check_suits(self.options, tensor, guess, bool(self.output and self.output.every))
 
 
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
     """Fit, and save the model. With several procs, a CP model stays in stripes."""
     log.info("preparing to fit", extra={"transient": True})
-    from shmbridge.solvers.core.engines import open_engine  # these load Numba
-    from shmbridge.solvers.judge.search.search import Search
-
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
     job = job._replace(guess=(guess := Striped.of(job.guess, team)), unlisted=tensor.own_missing.unlisted)
     job.check_suits(tensor, team.broadcast(family_behind(guess) if guess else None))
@@ -77,36 +41,15 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
         job = job._replace(options=options)
     if not options.threads:
         warn_of_binding(team)
-    with Threads(options.threads or cores) as threads, OneBlasThread() as blas:
-        if isinstance(options, StreamOptions):
-            return _follow(tensor, job, peer, options, threads, blas)
-        with open_engine(options.device, team, threads) as engine:
-            task = Task(tensor, options, engine, guess)
-            return _Supervisor(team, job, peer, _checkpoints_for(job, peer, team)).run(Search(task, job.seconds), blas)
-
-
-def _follow(
-    tensor: DistributedTensor,
-    job: Job,
-    peer: Attachment | None,
-    options: StreamOptions,
-    threads: Threads,
-    blas: OneBlasThread,
-) -> Fitted:
-    from shmbridge.jobs.stream.following import Following  # these load Numba
-    from shmbridge.jobs.stream.pushed import Pushed
-    from shmbridge.jobs.stream.sliced import Sliced
-
-    labels, job = job.labels, job._replace(labels=None)  # the stream's model has its own
-
-    def run(feed: Pushed | Sliced, watched: Peer | None) -> Fitted:
-        following = Following(feed, tensor.team, options, threads, None if tensor.team.proc else job.guess, job.seconds)
-        return _Supervisor(tensor.team, job, watched, _checkpoints_for(job, peer, tensor.team)).run(following, blas)
-
-    if peer and peer.is_pushed:
-        with closing(Pushed(peer, options.stream or 0)) as pushed:
-            return run(pushed, pushed)
-    return run(Sliced(tensor, labels, options.stream or 0, job.stored), peer)
+    # This loads Numba, and so comes before OneBlasThread, which limits only the libraries that are loaded.
+    open_work = on_demand.following.open_work if isinstance(options, StreamOptions) else on_demand.searching.open_work
+    with (
+        Threads(options.threads or cores) as threads,
+        OneBlasThread() as blas,
+        open_work(tensor, job, peer, threads) as work,
+    ):
+        job = job._replace(labels=work.labels)
+        return _Supervisor(team, job, work.peer, _checkpoints_for(job, peer, team)).run(work.progress, blas)
 
 
 def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Checkpoints]:
@@ -126,7 +69,7 @@ class _Supervisor:
         self._team, self._job, self._peer = team, job, peer
         self._checkpoints = checkpoints  # for each file that is to get the model
 
-    def run(self, work: Work, blas: OneBlasThread) -> Fitted:
+    def run(self, work: Progress, blas: OneBlasThread) -> Fitted:
         try:
             self._solve(work, blas)
             model = self._model(work, None)
@@ -140,7 +83,7 @@ class _Supervisor:
             log.warning("%s", caveat)
         return model
 
-    def _solve(self, work: Work, blas: OneBlasThread) -> None:
+    def _solve(self, work: Progress, blas: OneBlasThread) -> None:
         has_news, iterates = False, self._job.options.method.unit is not None
         for pause in work.pauses():
             defer_ctrl_c()
@@ -170,13 +113,13 @@ class _Supervisor:
             return error
         return None
 
-    def _checkpoint(self, work: Work, stop_reason: str) -> None:
+    def _checkpoint(self, work: Progress, stop_reason: str) -> None:
         began = time.monotonic()
         model = self._model(work, stop_reason)
         for checkpoints in self._checkpoints:
             checkpoints.save(model, began)
 
-    def _last_checkpoint(self, work: Work) -> None:
+    def _last_checkpoint(self, work: Progress) -> None:
         """A failure here must not hide why the fit stopped."""
         try:
             self._checkpoint(work, "interrupted")
@@ -184,7 +127,7 @@ class _Supervisor:
             if self._team.proc == 0:
                 log.warning("a checkpoint was not saved: %s", error)
 
-    def _model(self, work: Work, stop_reason: str | None) -> Fitted:
+    def _model(self, work: Progress, stop_reason: str | None) -> Fitted:
         if self._peer:
             with self._team.together():
                 self._peer.check_unchanged()

@@ -22,8 +22,9 @@ import numpy as np
 from shmbridge.bridge import segment
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs import interactive
-from shmbridge.jobs.consumer.supervisor import Job
+from shmbridge.jobs.processes import worker
 from shmbridge.jobs.processes.child import Child, describe_status
+from shmbridge.jobs.processes.messages import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel import mpi_segments
@@ -36,9 +37,8 @@ log = logging.getLogger(__name__)
 
 MAX_PROCS = 4096
 SHOWN = 8  # lines from either end of what a launcher printed before it failed
-EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
-_WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker"]
+_WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker_main"]
 _FORKER = "mpiexec.gforker"  # it often spins for up to two seconds after its procs have ended
 _FORKERS_NOTICE = re.compile(r"^\[\d+\](\d+):Return code = 0, signaled with (.*)")
 
@@ -54,14 +54,6 @@ _OPEN_MPI = {
 
 # By these, launchers find a batch job's other nodes. The procs must stay here, where the parts are.
 _ALLOCATIONS = ("SLURM_", "PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "SGE_ROOT", "LOADL_", "COBALT_", "FLUX_URI")
-
-
-class Assignment(NamedTuple):
-    """What launched consumers do. It travels by pickle, in a private segment that no metadata names."""
-
-    job: Job  # without the guess and the labels, which come over the bridge
-    procs: int
-    nan_is_missing: bool  # in what the consumers read from a file
 
 
 class Command(NamedTuple):
@@ -103,8 +95,6 @@ def _mpich_wheel_forker() -> str | None:
 
 
 def _work_here(meta: str, job_segment: str) -> int:
-    from shmbridge.jobs.processes import worker
-
     logging.getLogger("shmbridge").handlers.clear()  # the parent's
     return worker.main(meta, job_segment)
 

@@ -1,6 +1,5 @@
 """The consumer that `run` and ``decompose(procs=...)`` launch: its arguments are META and JOB_SEGMENT."""
 
-import importlib
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
+from shmbridge import on_demand
 from shmbridge.bridge import segment
 from shmbridge.bridge.control import is_writing_here, run_is_alive_here
 from shmbridge.bridge.names import Home
@@ -21,9 +21,10 @@ from shmbridge.errors import InputError, describe
 from shmbridge.formats.missing.setting import with_nan
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment, attach
-from shmbridge.jobs.consumer.supervisor import Job, supervise
+from shmbridge.jobs.consumer.job import Job
+from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
-from shmbridge.jobs.processes.launcher import EVENT, Assignment
+from shmbridge.jobs.processes.messages import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, forget_stop, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.world import launched_proc
@@ -49,7 +50,7 @@ def _await_tensor(parent: Home) -> None:
     """Load Numba while the parent reads. MPI starts only afterwards: a proc that is ended in its start-up leaks."""
     if is_writing_here(parent):
         with suppress(Exception):  # the fit imports it again, and can tell the parent what is wrong
-            importlib.import_module("shmbridge.solvers.core.engines")
+            _ = on_demand.engines.open_engine
     patience = Patience()
     while is_writing_here(parent):
         patience.nap()
@@ -117,7 +118,3 @@ def main(meta: str, job_segment: str) -> int:
         if not attached:  # otherwise the producer has the message already
             print(f"shmbridge: {describe(error)}", file=sys.stderr)
     return 0  # the state tells the outcome; any other status would make some launchers kill procs that are tidying up
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

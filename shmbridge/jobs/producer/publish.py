@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shmbridge import on_demand
 from shmbridge.bridge.layout import MAX_GHOSTS
 from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
@@ -103,8 +104,6 @@ def load_for_own_consumers(
         return x.stored
     order = None
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway
-        from shmbridge.solvers.core.mttkrp.plan import best_order  # loads LLVM
-
-        order = best_order(DistributedTensor.alone(x), options.rank, options.is_least_squares)
+        order = on_demand.plan.best_order(DistributedTensor.alone(x), options.rank, options.is_least_squares)
     shared.load(x, procs, partition=partition, sorted_by=order, dtype=options.dtype)
     return None

@@ -3,13 +3,20 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
 from shmbridge.errors import InputError, spelled
+from shmbridge.jobs.consumer.attach import Attachment
+from shmbridge.jobs.consumer.job import Job
+from shmbridge.jobs.consumer.work import Work
 from shmbridge.jobs.stream.feed import Feed, Presence
+from shmbridge.jobs.stream.pushed import Pushed
+from shmbridge.jobs.stream.sliced import Sliced
 from shmbridge.kernels.runtime.compiler import Kernel
 from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.solvers.judge.search.fit import Pause
@@ -24,6 +31,21 @@ from shmbridge.tensor.labels.labels import MIDNIGHT, composed, printable
 log = logging.getLogger(__name__)
 
 NEWS_EVERY = 0.5  # seconds
+
+
+@contextmanager
+def open_work(tensor: DistributedTensor, job: Job, peer: Attachment | None, threads: Threads) -> Iterator[Work]:
+    """Yield a fit of the steps that the `peer` pushes, or else of the slices of `tensor`. Collective."""
+    team = tensor.team
+    options = cast(StreamOptions, job.options)
+    mode = options.stream or 0
+    guess = job.guess if team.proc == 0 else None
+    if peer and peer.is_pushed:
+        with closing(Pushed(peer, mode)) as pushed:
+            yield Work(Following(pushed, team, options, threads, guess, job.seconds), pushed, labels=None)
+    else:
+        sliced = Sliced(tensor, job.labels, mode, job.stored)
+        yield Work(Following(sliced, team, options, threads, guess, job.seconds), peer, labels=None)
 
 
 class Following:

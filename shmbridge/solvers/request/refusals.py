@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from shmbridge import on_demand
 from shmbridge.errors import InputError, spelled
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.method import Method
@@ -54,9 +55,7 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str
 def check_device(name: str | None) -> None:
     """Find out before the data are read that there is no GPU."""
     if name == "gpu":
-        from shmbridge.kernels.gpu.device import gpu_count  # loads Numba
-
-        gpu_count()
+        on_demand.gpu_device.gpu_count()
 
 
 def _names_cells(missing: Any) -> bool:

@@ -3,9 +3,12 @@
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor.models.alignment import in_common
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted, Matrix
+
+optimize = OnDemand("scipy.optimize")  # which is slow to import
 
 
 def match_score(a: Fitted, b: Fitted) -> float:
@@ -15,8 +18,6 @@ def match_score(a: Fitted, b: Fitted) -> float:
 
 def component_scores(a: Fitted, b: Fitted) -> Matrix:
     """For each of `a`'s, largest first, against its partner in the best matching. Without a partner, it is 0."""
-    from scipy.optimize import linear_sum_assignment  # slow to import
-
     if not (isinstance(a, Model) and isinstance(b, Model)):
         raise InputError(f"expected two CP models, found {type(a).__name__} and {type(b).__name__}; see as_model")
     a, b = in_common(a, b)
@@ -27,6 +28,6 @@ def component_scores(a: Fitted, b: Fitted) -> Matrix:
     scores = np.minimum(a.weights[:, None], b.weights) / np.where(larger > 0, larger, 1)
     scores *= np.abs(a.products(b)).prod(axis=0)
     scores[larger == 0] = 1
-    partners, result = linear_sum_assignment(scores, maximize=True), np.zeros(a.rank)
+    partners, result = optimize.linear_sum_assignment(scores, maximize=True), np.zeros(a.rank)
     result[partners[0]] = np.minimum(scores[partners], 1)
     return result

@@ -5,11 +5,12 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from shmbridge import on_demand
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.boxes.tiling import check_boxes, tiles
@@ -52,7 +53,6 @@ class Fitted:
     report: dict[str, Any]
     labels: Labels
     mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
-    verbs: ClassVar[dict[str, Callable[..., Any]]] = {}  # that need the layers above, which fill this in
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
@@ -127,7 +127,8 @@ class Fitted:
         """
         if cells is None and interval is not None and "interval" in map(loosely, self.labels.names):
             by_name, interval = by_name | {"interval": interval}, None
-        coords, mean = self.verbs["cells"](self.labels, cells, by_name), self.to_mean()
+        coords = on_demand.mode_columns.cells_asked(self.labels, cells, by_name)
+        mean = self.to_mean()
         self._tell_of_new_labels(coords)
         means = mean(values := self.values_at(coords))
         if interval is None:
@@ -149,22 +150,22 @@ class Fitted:
         The other modes are paired by name and by label, and labels that this model lacks are left out. `x` may also
         be one slice, without that mode. The loss and the kind of missing cells are by default those of the fit.
         """
-        return cast(Self, self.verbs["transform"](self, x, mode, missing, loss))
+        return cast(Self, on_demand.transform.transform(self, x, mode, missing, loss))
 
     def plot(self, *, overlay: bool = False) -> Any:
         """A matplotlib figure of the factors and the fit. With `overlay`, each mode's components share one panel."""
-        return self.verbs["plot"](self, overlay)
+        return on_demand.explain.plot(self, overlay)
 
     def to_pandas(self, mode: int | str) -> Any:
         """That mode's factor as a DataFrame, with its labels as the index and a column for each component."""
-        return self.verbs["to_pandas"](self, mode)
+        return on_demand.labelled.to_pandas(self, mode)
 
     def to_xarray(self) -> Any:
         """A Dataset of all its arrays, with the labels as coordinates."""
-        return self.verbs["to_xarray"](self)
+        return on_demand.labelled.to_xarray(self)
 
     def _repr_html_(self) -> str | None:
-        return cast(str | None, self.verbs["html"](self))
+        return on_demand.summary.as_html(self)
 
     def _outcome(self) -> str:
         """For a repr."""

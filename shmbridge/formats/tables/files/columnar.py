@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import OnDemand, pa, parquet
+from shmbridge.formats.libraries import pa, parquet
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.tables.asked import Asked, places_of
@@ -18,6 +18,7 @@ from shmbridge.formats.tables.table import as_values
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError
 from shmbridge.formats.text.blocks import blaming, whole
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import printable
 

@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import library
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.asked import Asked
 from shmbridge.formats.tables.bins import column_and_bin
@@ -15,6 +14,7 @@ from shmbridge.formats.tables.files import open_document
 from shmbridge.formats.tables.files.delimited import from_text
 from shmbridge.formats.tables.files.layout import EMPTY, HEADER_WITHIN
 from shmbridge.formats.text.blocks import Block
+from shmbridge.on_demand import library
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import as_text, find_name, loosely
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
+from shmbridge import on_demand
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.engines.cpu import Engine
@@ -14,7 +15,5 @@ def open_engine(device: str, team: Team, threads: Threads) -> Iterator[Engine]:
     if device == "cpu":
         yield Engine(team, threads)
         return
-    from shmbridge.solvers.core.engines.gpu import GpuEngine
-
-    with closing(GpuEngine(team, threads)) as engine:
+    with closing(on_demand.gpu_engine.GpuEngine(team, threads)) as engine:
         yield engine

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from shmbridge import on_demand
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
@@ -68,13 +69,11 @@ class GpuEngine(Engine):
         return self._entries
 
     def mttkrp(self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool) -> Mttkrp:
-        from shmbridge.solvers.core.mttkrp.gpu import GpuDenseMttkrp, GpuMttkrp
-
         if not tensor.is_dense:
             upload = partial(self.entries, tensor, factors, data.scale)
-            return GpuMttkrp(self.device, upload, tensor, factors, data, ratios)
+            return on_demand.gpu_mttkrp.GpuMttkrp(self.device, upload, tensor, factors, data, ratios)
         self._blocks = self.blocks(tensor) if self._blocks is None else self._blocks
-        return GpuDenseMttkrp(self._blocks, factors, data, ratios, self.threads)
+        return on_demand.gpu_mttkrp.GpuDenseMttkrp(self._blocks, factors, data, ratios, self.threads)
 
     def row_solver(self, factors: Factors, sums: Sequence[Rows], owned: Sequence[Indices]) -> RowSolver:
         return lambda mode, inverse: rows.solve_rows(self.device, factors.of(mode), sums[mode], inverse, owned[mode])

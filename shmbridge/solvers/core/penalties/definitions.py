@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.formats.libraries import library
+from shmbridge import on_demand
+from shmbridge.on_demand import library
 from shmbridge.tensor import Matrix
 
 SECOND_DIFFERENCE = np.array([1.0, -2.0, 1.0])
@@ -49,10 +50,8 @@ def _nonneg(column: Column, _strength: float, _rest: Rest) -> Matrix:
 
 
 def _unimodal(column: Column, _strength: float, _rest: Rest) -> Matrix:
-    from shmbridge.kernels.cpu.unimodal import one_peak  # loads Numba
-
     result = np.empty(column.old.size)
-    one_peak(result, column.target * column.units, column.weights / column.units**2)
+    on_demand.unimodal.one_peak(result, column.target * column.units, column.weights / column.units**2)
     return result / column.units
 
 

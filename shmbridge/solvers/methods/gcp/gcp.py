@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 
+from shmbridge import on_demand
 from shmbridge.errors import InputError
 from shmbridge.kernels.losses import EPS, Loss
 from shmbridge.parallel.stripes import Striped
@@ -133,10 +134,8 @@ def _epochs_on(engine: Engine, work: GcpWorkspace) -> Epochs:
     """Return the epochs for the engine's device. They go on from the guess in the workspace."""
     if not isinstance(engine, GpuEngine):
         return CpuEpochs(work, engine.threads)
-    from shmbridge.solvers.methods.gcp.gpu_epochs import GpuEpochs  # loads CUDA
-
     engine.admit(work.factors)
-    return GpuEpochs(engine, work)
+    return on_demand.gpu_epochs.GpuEpochs(engine, work)
 
 
 def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:

@@ -1,0 +1,121 @@
+"""Set a finished model against data: pair their labels, and measure how well it fits. This loads Numba."""
+
+import logging
+from typing import Any, cast
+
+from shmbridge.errors import InputError
+from shmbridge.formats.missing.setting import as_setting, with_nan
+from shmbridge.formats.models.families import family_of
+from shmbridge.kernels.losses import Loss
+from shmbridge.kernels.runtime.blas import OneBlasThread
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.resources import default_threads
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.missing.masked import as_observed
+from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
+from shmbridge.solvers.core.preparation.centring import as_dense
+from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
+from shmbridge.solvers.judge.diagnostics.misfits import Misfit, worst
+from shmbridge.solvers.judge.new_data.weighed import model_divided, scale_under, tensor_divided
+from shmbridge.solvers.request.requests import checked_settings
+from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
+from shmbridge.tensor.labels.labels import printable
+from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
+from shmbridge.tensor.missing import Marked, all_missing
+from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.models.pairing import F, Pairing, with_rows
+
+log = logging.getLogger(__name__)
+
+
+def worst_cells(model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss | str | None) -> list[Misfit]:
+    model, x, asked, chosen, rows = _paired(model, x, missing, loss)
+    unknown = all_missing(asked, x)
+    mask = Mask(Marked(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
+    return [
+        misfit._replace(cell=tuple(int(some[index]) for some, index in zip(rows, misfit.cell, strict=True)))
+        for misfit in worst(model, x, chosen, mask, count)
+    ]
+
+
+def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None) -> Model:
+    """In the standard form, with the diagnostics for `x`."""
+    if not isinstance(model, Model):
+        raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
+    model, x, asked, chosen, _ = _paired(model, x, missing, loss)
+    check_judges(chosen, model)
+    centred, asked = without_offsets(model, x, asked)
+    model = judged = model.normalized()
+    if scale := scale_under(model, chosen):
+        judged = model_divided(model, scale)
+        centred = tensor_divided(centred, scale)
+    tensor, _ = as_observed(DistributedTensor.alone(centred), asked, chosen)
+    if model.labels.are_plain:
+        model.labels = x.labels
+    with Threads(default_threads(tensor.team)) as threads, OneBlasThread():
+        last_pass = LastPass(tensor, cast(Striped, Striped.of(judged, tensor.team)), chosen, threads)
+        return model.diagnosed(last_pass.diagnostics())
+
+
+def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
+    """What the components are to explain, with the setting for its missing cells."""
+    if not isinstance(model, Model) or model.offsets is None:
+        return x, asked
+    dense, asked = as_dense(DistributedTensor.alone(x), asked)
+    return DenseTensor(dense.blocks[0].values - model.offsets, x.labels), asked
+
+
+def check_judges(loss: Loss, model: Model) -> None:
+    if loss.to_mean == Mean() and model.to_mean() != Mean():
+        raise InputError(f"this model's values are not the data's means, so the {loss.name} loss cannot judge it")
+    if loss.bounds[0] >= 0 and min(factor.min() for factor in model.normalized().factors) < 0:
+        raise InputError(f"the {loss.name} loss needs factors that are not negative, and this model has some")
+
+
+def tell_of_unseen(unseen: dict[str, int]) -> None:
+    if unseen:
+        counts = " and ".join(f"{count:,} of {printable(name)}" for name, count in unseen.items())
+        log.warning("left out the labels that the model has not seen: %s", counts)
+
+
+def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
+    """Refuse a table's doubtful zeros as a fit does, unless those of the model's own data were plain zeros."""
+    had_zeros = model.is_ours and model.report.get("kind") != "dense" and "unlisted" not in model.report
+    if isinstance(x, SparseTensor) and not had_zeros:
+        refuse_doubtful_zeros(DistributedTensor.alone(x), asked, loss)
+
+
+def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[F, Tensor, Any, Loss, list[Any]]:
+    """Both over the labels that they share, as `fitted_with` gives, and the model's rows that this leaves."""
+    asked, chosen = fitted_with(model, x, missing, loss)
+    rows: list[Any] = [range(length) for length in x.shape]
+    if not (any(model.labels) and any(x.labels)):
+        model.check_shape(x.shape, "the model")
+    elif model.labels != x.labels:
+        pairing = Pairing.of(model.labels, x.labels, not x.is_dense)
+        tell_of_unseen(pairing.unseen(model.labels.names))
+        rows = pairing.shared
+        model = with_rows(model, rows)
+        narrowed = pairing.narrowed()
+        asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
+        x = narrowed.tensor(x, model.labels)
+    check_zeros(model, x, asked, chosen)
+    return model, x, asked, chosen, rows
+
+
+def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
+    """The setting for missing cells, and the loss: as given, or else as in the model's report."""
+    tell_of_other_clocks(model.labels.timekeeping, x.labels.timekeeping, x.labels.names)
+    settings = model.report.get("settings", {}) if model.is_ours else {}
+    if missing is None and (missing := settings.get("missing")) == "marked":
+        raise InputError(
+            "the model was fitted with cells marked as missing; give the same `missing` again, or this data's"
+            " own, or none"
+        )
+    if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
+        raise InputError("the model was fitted with a loss of your own; give the same loss again")
+    asked = as_setting(missing, x.labels)
+    return with_nan(asked) if isinstance(x, DenseTensor) and x.has_unknown else asked, checked_settings({"loss": loss})[
+        "loss"
+    ]
