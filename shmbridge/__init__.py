@@ -13,7 +13,6 @@ from shmbridge.jobs.interactive import interrupted_model
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import allocate, publish
 from shmbridge.jobs.read import read
-from shmbridge.kernels.losses import Loss
 from shmbridge.tensor import (
     Box,
     DensePart,
@@ -27,6 +26,7 @@ from shmbridge.tensor import (
     SparseTensor,
     TuckerModel,
 )
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.agreement import match_score
 
 __all__ = [

@@ -23,7 +23,7 @@ from shmbridge.formats.sidecars import labels_to_write, write_label_files, write
 from shmbridge.formats.text.frostt import are_unix_times
 from shmbridge.formats.text.preamble import SHAPE_COMMENT
 from shmbridge.tensor import DenseTensor, Fitted, Model, SparseTensor, Tensor
-from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.losses import Mean
 from shmbridge.tensor.models.rebuilt import Rebuilt
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,6 @@ from typing import Any, cast
 from shmbridge.errors import InputError
 from shmbridge.formats.missing.setting import as_setting, with_nan
 from shmbridge.formats.models.families import family_of
-from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
@@ -22,8 +21,8 @@ from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
+from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.missing import Marked, all_missing
-from shmbridge.tensor.models.means import Mean
 from shmbridge.tensor.models.pairing import F, Pairing, with_rows
 
 log = logging.getLogger(__name__)

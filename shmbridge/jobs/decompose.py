@@ -126,7 +126,7 @@ def decompose_own(
         del x  # of a file, this leaves one copy of the data
         theirs = Job(job.options, output, {**job.seconds, **shared.seconds}, stored=stored, keeps=not is_own_program)
         model = consumers.fit(Assignment(theirs, procs, nan_is_missing), job.guess)
-    model.mean = options.loss.mean
+    model.mean = options.loss.mean_for_model
     return model
 
 

@@ -8,9 +8,9 @@ from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.model_file import as_model
 from shmbridge.formats.models.plot import figure_of, picture_format
-from shmbridge.kernels.losses import Loss
 from shmbridge.solvers.request.table import METHODS
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.diagnostics import Diagnostics
 
 if TYPE_CHECKING:

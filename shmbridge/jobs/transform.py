@@ -8,7 +8,6 @@ from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.comparison import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
-from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
@@ -18,6 +17,7 @@ from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import default_names, printable
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.alignment import modes_named
 from shmbridge.tensor.models.pairing import Pairing, with_rows
 
@@ -68,7 +68,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     report |= {"needs_mean": True} if chosen.hides_its_mean else {}
     report |= {"scale": scale.as_data()} if (scale := model.scale) and scale.mode != free else {}
     result = model.with_factors([*model.factors[:free], rows, *model.factors[free + 1 :]])
-    result.report, result.labels, result.mean = report, whole, model.mean or chosen.mean
+    result.report, result.labels, result.mean = report, whole, model.mean or chosen.mean_for_model
     if isinstance(model, Model) and isinstance(result, Model):
         result.offsets = model.offsets
     return result

@@ -13,7 +13,7 @@ from numba.cuda.typing.typeof import typeof
 
 import shmbridge as sb
 from shmbridge.kernels.gpu import device, sparse
-from shmbridge.kernels.losses import LOSSES, takes_parameter
+from shmbridge.tensor.losses import LOSSES, takes_parameter
 
 compiled, HOPPER = {}, (9, 0)
 dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=HOPPER)  # device functions ask for it

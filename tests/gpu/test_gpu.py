@@ -22,10 +22,10 @@ from helpers import (
 import shmbridge as sb
 from shmbridge.kernels.gpu import entries, sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, open_gpu, variant
-from shmbridge.kernels.losses import loss_named
-from shmbridge.solvers.core.deviance import inlined
+from shmbridge.solvers.core.loss import inlined
 from shmbridge.solvers.methods.gcp.method import SAMPLERS
 from shmbridge.solvers.methods.tucker import ht
+from shmbridge.tensor.losses import loss_named
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")  # in a simulated thread, one races with the others
 

@@ -21,8 +21,8 @@ from helpers import (
 )
 
 import shmbridge as sb
-from shmbridge.kernels.losses import loss_named
 from shmbridge.solvers.methods.gcp.method import SAMPLERS
+from shmbridge.tensor.losses import loss_named
 
 FIVE = {"method": "als", "rank": 16, "seed": 3, "max_iters": 5, "tol": 0, "diagnostics": False}
 

@@ -11,12 +11,12 @@ import numpy as np
 
 import shmbridge as sb
 from properties import data
-from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.solvers.core.penalties.definitions import CONSTRAINTS
 from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.settings import MODE
 from shmbridge.solvers.request.requests import all_settings, checked_settings, method_for
 from shmbridge.solvers.request.table import METHODS
+from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
 
 # The seeds below this keep to one shape and few losses, since each other one has kernels of its own to compile.
 QUICK_SEEDS = 48

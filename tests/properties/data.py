@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shmbridge.kernels.losses import BINARY, NONNEGATIVE, REAL
+from shmbridge.tensor.losses import BINARY, NONNEGATIVE, REAL
 
 SHAPES = [(9, 6, 7), (12, 9), (6, 5, 4, 5), (10, 2, 8)]
 

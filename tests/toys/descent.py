@@ -39,7 +39,7 @@ class Descent(Solver):
                     break
                 step /= 2
             here, value, step = there, there.value, 2 * step
-            if self._options.is_least_squares:
+            if self._options.loss.is_least_squares:
                 self.figures = {"fit": 1 - math.sqrt(value / work.data.sum_of_squares)}
             else:
                 self.figures = {"loss": work.poisson_loss(value)}

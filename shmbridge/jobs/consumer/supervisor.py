@@ -133,7 +133,7 @@ class _Supervisor:
                 self._peer.check_unchanged()
         model = work.model(stop_reason)
         model = gathered(model) if self._team.size == 1 else model
-        model.mean = self._job.options.loss.mean
+        model.mean = self._job.options.loss.mean_for_model
         if self._job.unlisted != Unlisted.ZEROS:
             model.report["unlisted"] = str(self._job.unlisted)
         if self._job.labels:

@@ -104,6 +104,6 @@ def load_for_own_consumers(
         return x.stored
     order = None
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:  # it is copied anyway
-        order = on_demand.plan.best_order(DistributedTensor.alone(x), options.rank, options.is_least_squares)
+        order = on_demand.plan.best_order(DistributedTensor.alone(x), options.rank, options.loss.is_least_squares)
     shared.load(x, procs, partition=partition, sorted_by=order, dtype=options.dtype)
     return None

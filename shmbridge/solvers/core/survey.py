@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu import cells
-from shmbridge.kernels.losses import GAUSSIAN, REAL, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads, require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
@@ -20,6 +19,7 @@ from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.regions import Region, duplicate_error
 from shmbridge.tensor import DensePart, Mask, Matrix
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.losses import GAUSSIAN, REAL, Loss
 from shmbridge.tensor.part import Run
 
 _TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication

@@ -35,7 +35,7 @@ class Workspace:
         """`data` is from another workspace of the same tensor."""
         tensor, options, engine = task.tensor, task.options, task.engine
         self.team, self.modes, self._loss = tensor.team, range(len(tensor.shape)), options.loss
-        self._is_poisson = not options.is_least_squares
+        self._is_poisson = not options.loss.is_least_squares
         assert options.loss.built_in and options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
         self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
         self.data = data = data or survey(tensor, factors.layout, options.loss, engine.threads)

@@ -54,4 +54,4 @@ def _may_be_ratings(model: Fitted, options: Options) -> bool:
     report = model.report
     is_very_sparse = report["kind"] == "sparse" and report["nnz"] < FEW_CELLS * math.prod(report["shape"])
     has_zeros = not getattr(options.missing, "unlisted", False)
-    return bool(options.is_least_squares and is_very_sparse and has_zeros and report.get("explained", 1) < LITTLE)
+    return bool(options.loss.is_least_squares and is_very_sparse and has_zeros and report.get("explained", 1) < LITTLE)

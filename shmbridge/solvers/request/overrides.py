@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 from shmbridge.errors import spelled
-from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.requests import checked_settings, method_for
@@ -31,7 +30,7 @@ def name_dropped(request: Settings, values: Settings) -> None:
 
 
 def _surviving(kept: dict[str, Any], chosen: Settings, old: Method) -> dict[str, Any]:
-    if old.default_loss.name != GAUSSIAN.name:
+    if not old.default_loss.is_least_squares:
         kept.setdefault("loss", old.default_loss)  # the method implied it
     if "method" in kept and not all(old.understands(*setting) for setting in chosen.items()):
         del kept["method"]

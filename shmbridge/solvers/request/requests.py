@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from shmbridge.errors import InputError, spelled
-from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named, spellings
 from shmbridge.solvers.core.penalties.setting import by_number
 from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import AUTO, Options
@@ -14,6 +13,7 @@ from shmbridge.solvers.core.task.settings import Check, Setting, Settings, choic
 from shmbridge.solvers.request.refusals import check_guess, check_missing
 from shmbridge.solvers.request.table import METHODS
 from shmbridge.tensor import Labels, Missing, Model, Shape
+from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named, spellings
 from shmbridge.tensor.models.alignment import preparation_behind
 from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 

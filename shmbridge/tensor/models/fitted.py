@@ -16,8 +16,7 @@ from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.boxes.tiling import check_boxes, tiles
 from shmbridge.tensor.labels.labels import Labels, loosely, printable
 from shmbridge.tensor.lookup import BadIndexError
-from shmbridge.tensor.models.means import Mean, mean_under
-from shmbridge.tensor.models.noise import noise_under
+from shmbridge.tensor.losses import Mean, loss_in_report
 from shmbridge.tensor.part import read_only
 
 log = logging.getLogger(__name__)
@@ -137,7 +136,7 @@ class Fitted:
             raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
         if not self.is_ours or self.report.get("noise") is None:
             raise InputError("an interval needs the noise, which a CP fit measures with its diagnostics; fit again")
-        noise, doubt = noise_under(self.report["settings"].get("loss", "")), self._deviation_at(coords)
+        noise, doubt = loss_in_report(self.report["settings"].get("loss", "")).noise, self._deviation_at(coords)
         level = self.report["noise"] * (scale.at(coords) if (scale := self.scale) else 1)
         deviations = np.hypot(level * noise.shape(means), mean(values + doubt) - means)
         bounds = np.array(noise.bounds(means, deviations, float(interval)))
@@ -209,7 +208,7 @@ class Fitted:
                 "these are the model's own values, and not the data's means: it was fitted with a loss of your own, "
                 "so set model.mean to the function from one to the other"
             )
-        return mean_under(self.report.get("settings", {}).get("loss", ""))
+        return loss_in_report(self.report.get("settings", {}).get("loss", "")).to_mean
 
     def _rows_in(self, box: Box) -> list[Matrix]:
         return [factor[rows] for factor, rows in zip(self.factors, box.slices(), strict=True)]

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from shmbridge.tensor.boxes.box import Box
 from shmbridge.tensor.dense import DenseTensor, Stored
+from shmbridge.tensor.losses import Mean
 from shmbridge.tensor.models.fitted import Fitted
-from shmbridge.tensor.models.means import Mean
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes)
     shutil.copytree(ROOT / "shmbridge", "shmbridge", ignore=shutil.ignore_patterns("*.nb?", "*.sum"))
     upgrade = """if True:
         import pathlib
-        file = pathlib.Path(sys.modules[sb.Loss.__module__].__file__)  # the same bytecode, with another constant
+        file = pathlib.Path("shmbridge/tensor/losses/definitions.py")  # the same bytecode, with another constant
         file.write_text(file.read_text().replace("EPS = 1e-10", "EPS = 1e+10 "))"""
     script = (
         POISSON_AT_2.replace("[0.0]", "[2.0]").replace('"poisson"', '"gamma"').replace("[2], [[[1]]]", "[1], [[[1]]]")

@@ -9,9 +9,9 @@ from helpers import random_model, random_tensor, served, solver_of
 
 import shmbridge as sb
 from shmbridge.kernels.device import Device
-from shmbridge.kernels.losses import loss_named
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.missing.masked import masked
+from shmbridge.tensor.losses import loss_named
 from shmbridge.tensor.missing import Marked, Mask
 
 SHAPE = 7, 6, 5

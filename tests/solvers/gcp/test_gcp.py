@@ -6,10 +6,10 @@ import pytest
 from helpers import from_dense, random_model, random_tensor, solver_of, two_box_tensor, very_sparse_counts
 
 import shmbridge as sb
-from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.kernels.runtime import threads
 from shmbridge.solvers.methods.gcp import routes
 from shmbridge.solvers.methods.gcp.method import SAMPLERS
+from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
 
 QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
 

@@ -7,7 +7,6 @@ import pytest
 from helpers import FLIGHTS_TABLE, from_dense, listed, planted, random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.kernels.losses import loss_named
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
@@ -16,6 +15,7 @@ from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.missing.masked import masked
 from shmbridge.solvers.judge.diagnostics.account import Accountant
+from shmbridge.tensor.losses import loss_named
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold, Marked, Mask
 
 SHAPE = 11, 9, 7

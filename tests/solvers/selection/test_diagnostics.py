@@ -7,8 +7,8 @@ from helpers import from_dense, listed, planted, random_model, random_tensor
 from scipy.optimize import minimize_scalar
 
 import shmbridge as sb
-from shmbridge.kernels.losses import loss_named
 from shmbridge.kernels.runtime import threads as threading
+from shmbridge.tensor.losses import loss_named
 
 SHAPE = 11, 9, 7
 RATES = planted(SHAPE, 3, draw="sparse").normalized()

@@ -6,9 +6,9 @@ import pytest
 from helpers import from_dense, planted, shared_file
 
 import shmbridge as sb
-from shmbridge.kernels.losses import loss_named
 from shmbridge.solvers.methods.stream.binary_cells import Sampler
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.tensor.losses import loss_named
 
 LOSSES = "bernoulli-odds", "bernoulli-logit"
 SHAPE = (30, 24, 20)

@@ -7,8 +7,8 @@ import scipy.optimize
 from helpers import from_dense, in_process, listed, planted, random_model
 
 import shmbridge as sb
-from shmbridge.kernels.losses import loss_named
 from shmbridge.solvers.judge.new_data import cells
+from shmbridge.tensor.losses import loss_named
 
 SHAPE = (7, 6, 5)
 NAMES = {"day": list("abcdefg"), "shop": list("hijklm"), "item": list("nopqr")}

@@ -9,7 +9,7 @@ from scipy import stats
 
 import shmbridge as sb
 from shmbridge.formats.models.model_file import as_guess
-from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
+from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
 from shmbridge.tensor.models import fitted
 
 NAMES = [f"{name}:5" if takes_parameter(name) else name for name in LOSSES]

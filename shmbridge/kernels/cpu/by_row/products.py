@@ -14,9 +14,9 @@ from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.rows import beside, filled, prefetch, rows, total
 from shmbridge.kernels.cpu.sparse import index
 from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram
-from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import EPS
 
 COLUMNS: int = constant()
 WIDTH: int = constant()

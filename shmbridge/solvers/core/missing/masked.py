@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.losses import Loss
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.core.missing.marked import marked_in
 from shmbridge.tensor import DensePart, Mask
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.missing import FOLDS, all_missing
 from shmbridge.tensor.part import read_only, runs_of
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError, spelled
-from shmbridge.kernels.losses import REAL, Loss
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Box
+from shmbridge.tensor.losses import REAL, Loss
 from shmbridge.tensor.missing import Marked, Unlisted, all_missing
 
 log = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu import dimension_tree
 from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, Span
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.mttkrp.product import NO_LOGS, Mttkrp
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import DensePart, Matrix
+from shmbridge.tensor.losses import EPS
 
 
 class _Tree:

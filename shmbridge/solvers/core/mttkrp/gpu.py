@@ -10,13 +10,13 @@ from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse
 from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.kernels.gpu.entries import Chunk, Entries
-from shmbridge.kernels.losses import EPS
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.mttkrp.dense import DenseMttkrp
 from shmbridge.solvers.core.mttkrp.product import NO_LOGS, Mttkrp
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import EPS
 
 
 class GpuDenseMttkrp(DenseMttkrp):

@@ -9,7 +9,6 @@ import numpy as np
 
 from shmbridge.kernels.cpu import sparse
 from shmbridge.kernels.cpu.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, block_width, lookahead, zeros
-from shmbridge.kernels.losses import EPS
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.core.factors.factors import Factors
@@ -20,6 +19,7 @@ from shmbridge.solvers.core.mttkrp.profile import Profile
 from shmbridge.solvers.core.mttkrp.walks import EntryList, stretches
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import EPS
 from shmbridge.tensor.part import read_only
 
 Call = Callable[[], tuple[float, float]]

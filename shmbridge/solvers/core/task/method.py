@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, get_type_hints
 
-from shmbridge.kernels.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import Setting
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named
 from shmbridge.tensor.models.stand_in import CP
 
 if TYPE_CHECKING:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.solvers.core.task.settings import (
     FLAG,
     FLOAT_TYPE,
@@ -18,6 +17,7 @@ from shmbridge.solvers.core.task.settings import (
     whole_number,
 )
 from shmbridge.tensor import Shape
+from shmbridge.tensor.losses import GAUSSIAN, Loss
 
 if TYPE_CHECKING:
     from shmbridge.solvers.core.task.method import Method
@@ -117,13 +117,9 @@ class Options:
         return False
 
     @property
-    def is_least_squares(self) -> bool:
-        return self.loss.built_in and self.loss.name == GAUSSIAN.name
-
-    @property
     def figure(self) -> str:
         """What the fit reports, and is judged by."""
-        return self.method.squares_as if self.is_least_squares else "loss"
+        return self.method.squares_as if self.loss.is_least_squares else "loss"
 
     @property
     def plain_rank(self) -> int | list[int] | None:

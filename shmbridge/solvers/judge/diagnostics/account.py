@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, summed_in_stripes
@@ -17,11 +16,11 @@ from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.sampler import Magnitudes
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import sums_of
-from shmbridge.solvers.core.terms import Terms
 from shmbridge.tensor import Matrix
-from shmbridge.tensor.models.noise import noise_under
+from shmbridge.tensor.losses import Loss
 
 SAMPLES = 1_000_000  # of the zeros, for a loss whose sum over them has no closed form
 ROUNDING = 1e-14  # of the sums that an excess is the difference of
@@ -63,12 +62,12 @@ class Accountant:
         self._regions, window = regions_of(tensor)
         self.factors = Factors(tensor, window, model.rank)
         self.factors.reserve(16 * sum(window.lengths) * threads.count)
-        self.scale = self._data.scale if loss.built_in and loss.name in (GAUSSIAN.name, "poisson") else 1.0
+        self._terms = ArrayLoss.for_data(loss, self._data, tensor.cells)
+        self.scale = self._terms.scale
         guess.fill_with_weights(self.factors, model, scale=self.scale)
-        self._terms = Terms(loss, self._data.sum / tensor.cells * (self.scale / self._data.scale), self.scale)
-        self._noise = noise_under(loss.name if loss.built_in else "")
+        self._noise = loss.noise
         self._skips_zeros = tensor.zeros > 0  # a dense tensor has them between its boxes
-        self._has_closed_form = self._skips_zeros and (self._terms.is_squares or self._terms.is_poisson)
+        self._has_closed_form = self._skips_zeros and loss.closed_form is not None
         self.is_exact = self._has_closed_form or not self._skips_zeros  # or the zeros are sampled
 
     def account(self, seed: int) -> Account:
@@ -91,12 +90,11 @@ class Accountant:
         # The constant is shared out, so that a component gains only by how it varies.
         levels = sums / tensor.cells + (self._terms.constant - sums.sum() / tensor.cells) / factors.rank
         by_slice, cells = ([self._in_stripes(row, mode) for mode in range(len(tensor.shape))] for row in tally.by_row)
-        if self._terms.is_squares:
-            scatter, weight, loss = excess, tensor.cells, excess / self.scale / self.scale
-        else:
-            loss = (excess + least + shortfall + self._data.sum * math.log(self.scale)) / self.scale
+        if self.loss.is_least_squares:
+            scatter, weight = excess, tensor.cells
+        loss = self._terms.unscaled(excess + least + shortfall, self._data.sum)
         fit = 1 - math.sqrt(excess / self._data.sum_of_squares)
-        noise = math.sqrt(max(scatter, 0) / (weight or 1)) / self.scale ** (0.5 if self._terms.is_poisson else 1)
+        noise = math.sqrt(max(scatter, 0) / (weight or 1)) / self.scale ** ((self.loss.degree or 2) / 2)
         rounding = self._rounding(least, of_constant)
         gains = (falls - fall * levels) * (of_constant > rounding)
         excesses = excess, max(of_constant, rounding), rounding, gains
@@ -104,7 +102,7 @@ class Accountant:
 
     def _rounding(self, least: float, of_constant: float) -> float:
         """Return an excess that may be none."""
-        if not self._terms.is_squares:
+        if not self.loss.is_least_squares:
             return ROUNDING * (abs(least) + abs(self._data.sum))
         if self._has_closed_form:
             return ROUNDING * self._data.sum_of_squares
@@ -117,12 +115,18 @@ class Accountant:
             x, m, weights = batch.values * self.scale, batch.model, batch.weights
             with np.errstate(all="ignore"):  # hidden cells may lie outside the loss's domain
                 least, own, constant = terms.least(x), terms.value(x, m), terms.value(x, np.array(terms.constant))
-                each = [own - least, least, constant - least, terms.fall(x, m, constant - own), *self._scatter(x, m)]
+                each = [
+                    own - least,
+                    least,
+                    constant - least,
+                    -terms.secant_slope(x, m, own - constant),
+                    *self._scatter(x, m),
+                ]
             excess, *sums = each if (weights == 1).all() else [np.where(weights, term, 0) * weights for term in each]
             if self._has_closed_form:  # which counts these cells as zeros
-                excess -= weights * (m * m if terms.is_squares else m)
-                sums[1] -= weights * (terms.constant**2 if terms.is_squares else terms.constant)
-                sums[2] += weights * (m + terms.constant if terms.is_squares else 1)
+                excess -= weights * (m * m if terms.degree == 2 else m)
+                sums[1] -= weights * (terms.constant**2 if terms.degree == 2 else terms.constant)
+                sums[2] += weights * (m + terms.constant if terms.degree == 2 else 1)
             else:
                 batch.add_by_slice(tally.by_row[1], weights)
                 tally.by_component[1] += batch.by_component(weights)
@@ -135,7 +139,7 @@ class Accountant:
 
     def _scatter(self, x: Matrix, m: Matrix) -> tuple[Matrix, ...]:
         """Terms of two sums, whose ratio is the square of the noise level."""
-        if self._terms.is_squares:
+        if self.loss.is_least_squares:
             return ()
         mean = self.loss.to_mean(m)
         variance = self._noise.shape(mean) ** 2 + 1e-300
@@ -160,7 +164,7 @@ class Accountant:
         tally.by_row[1] = sums_by(ones, False)[0]
         plain, tally.by_component[1] = sums_by(factors, False)
         own_cells, own_sums = tally.by_row[1, factors.span(0)].sum(), tally.by_component[1]
-        if terms.is_squares:
+        if terms.degree == 2:
             squares, by_component = sums_by(factors, True)
             tally.by_row[0] += squares
             tally.by_component[0] -= by_component + terms.constant * own_sums

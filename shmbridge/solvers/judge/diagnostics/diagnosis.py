@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
+from shmbridge.tensor.losses import Loss
 
 
 class LastPass:
@@ -34,7 +34,7 @@ class LastPass:
         shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
         free = self._model.rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
         figures = {"noise": account.scatter * math.sqrt(cells / (cells - free)) if free < cells else None}
-        if self._accountant.loss.name != GAUSSIAN.name:  # whose fit says the same
+        if not self._accountant.loss.is_least_squares:  # whose fit says the same
             figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
         return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
 

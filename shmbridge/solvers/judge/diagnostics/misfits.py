@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.core.deviance import evaluate, least
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.new_data.weighed import scale_under
 from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor, TuckerModel
-from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.models.tucker import multiplied
 from shmbridge.tensor.part import runs_of
 
@@ -30,6 +29,7 @@ class Misfit(NamedTuple):
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
     judges_means = loss.built_in and loss.to_mean == Mean()  # whatever loss the model was fitted with
     mean = model.to_mean() if loss.to_mean == Mean() else loss.to_mean
+    array_loss = ArrayLoss(loss)
     scale = scale_under(model, loss)
     found: dict[tuple[int, ...], tuple[float, float, float]] = {}
     for coords, values in _candidates(model, x, mask, count):
@@ -37,7 +37,7 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
         coords, values = coords[:, seen], values[seen]
         predicted = mean(raw := model.values_at(coords))
         modelled = predicted if judges_means else raw
-        excess = np.nan_to_num(evaluate(loss, "value", values, modelled) - least(loss, values), nan=math.inf)
+        excess = np.nan_to_num(array_loss.value(values, modelled) - array_loss.least(values), nan=math.inf)
         if scale:
             excess /= scale.at(coords) ** 2
         for place in np.argsort(-excess, kind="stable")[:count]:

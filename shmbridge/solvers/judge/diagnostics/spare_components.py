@@ -10,7 +10,6 @@ from typing import TypedDict, cast
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.cells.batches import TILE_CELLS, Batch, Entries, batches_of, shared_out
 from shmbridge.solvers.core.cells.cells import Cells
@@ -61,8 +60,7 @@ def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
     order, rank = len(tensor.shape), factors.rank
     work = rank**order * (Box.whole(tensor.shape).cells // DENSE_CELLS if tensor.is_dense else tensor.nnz)
     is_too_large = rank**order > MOST_CORE_CELLS or work > min(most_work, MOST_WORK)
-    is_least_squares = accountant.loss.built_in and accountant.loss.name == GAUSSIAN.name
-    if is_too_large or not is_least_squares or (mask and mask.only_listed):
+    if is_too_large or not accountant.loss.is_least_squares or (mask and mask.only_listed):
         return None
     every_row, stack = np.ones(len(factors.stack), bool), factors.stack[:, :rank]
     owned = [factors.offsets[k] + factors.exchange(k, every_row, float).owned for k in range(order)]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.kernels.cpu import listed
-from shmbridge.solvers.core.terms import Terms
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.new_data.cells import Group
 from shmbridge.solvers.methods.stream.folding import grams_of
 from shmbridge.solvers.methods.stream.pieces import Stack
@@ -28,7 +28,7 @@ class Prior(NamedTuple):
 
 class Rows:
     def __init__(
-        self, group: Group, others: Sequence[Matrix], terms: Terms, prior: Prior, bounds: tuple[float, float]
+        self, group: Group, others: Sequence[Matrix], terms: ArrayLoss, prior: Prior, bounds: tuple[float, float]
     ) -> None:
         self._cells, self._terms, self._prior, self._bounds = group.cells, terms, prior, bounds
         self._stack = Stack([np.tile(prior.centre, (len(group.slices), 1)), *others])
@@ -45,8 +45,8 @@ class Rows:
         )
         self._of_constant = self._by_slice(self._losses(constants[group.cells.coords[:, 0]])) - self.least
         if self._is_closed:
-            self._of_constant += self.cells * constants ** (2 if terms.is_squares else 1)
-            if terms.is_squares:
+            self._of_constant += self.cells * constants ** (2 if terms.degree == 2 else 1)
+            if terms.degree == 2:
                 self._gram = 2 * grams_of(others).prod(axis=0)
             else:
                 self._sums = np.prod([factor.sum(axis=0) for factor in others], axis=0)
@@ -61,7 +61,7 @@ class Rows:
             np.ones(len(rows), bool),
         )
         while is_moving.any() and self.steps < MOST_STEPS:
-            if not (self.steps and self._terms.is_squares and self._is_closed):
+            if not (self.steps and self._terms.degree == 2 and self._is_closed):
                 slopes, systems = self._derivatives(rows)
             trial, promised = self._step(rows, slopes, systems, damping)
             gains = losses + self._penalty(rows) - (new := self._loss_at(trial)) - self._penalty(trial)
@@ -96,13 +96,13 @@ class Rows:
     def _derivatives(self, rows: Matrix) -> tuple[Matrix, Matrix]:
         cells, stack, prior = self._cells, self._stack, self._prior
         stack[0] = rows
-        slopes, bends = self._terms.slope_and_bend(cells.values, m := cells.model(stack))
+        slopes, bends = self._terms.slope_and_curvature(cells.values, m := cells.model(stack))
         if self._is_closed:
-            slopes -= 2 * m if self._terms.is_squares else 1
+            slopes -= 2 * m if self._terms.degree == 2 else 1
         gradient = (rows - prior.centre) @ prior.precision + rows @ self._gram + self._sums
         cells.add_products(gradient, stack, slopes * cells.weights, 0)
         systems = np.tile(prior.precision + self._gram, (len(rows), 1, 1))
-        if not (self._is_closed and self._terms.is_squares):
+        if not (self._is_closed and self._terms.degree == 2):
             listed.add_outer_products(systems, *cells.arguments(stack), bends * cells.weights, 0)
         return gradient, systems
 
@@ -114,7 +114,7 @@ class Rows:
     def _losses(self, m: Matrix) -> Matrix:
         """A closed form takes the listed cells for zeros too, which is made up for here."""
         losses = self._terms.value(self._cells.values, m)
-        return losses - (m * m if self._terms.is_squares else m) if self._is_closed else losses
+        return losses - (m * m if self._terms.degree == 2 else m) if self._is_closed else losses
 
     def _penalty(self, rows: Matrix) -> Matrix:
         return np.asarray(np.einsum("ir,ir->i", (away := rows - self._prior.centre) @ self._prior.precision, away) / 2)

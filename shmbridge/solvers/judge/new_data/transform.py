@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
 from shmbridge.solvers.core.survey import sums_of
-from shmbridge.solvers.core.terms import Terms
 from shmbridge.solvers.judge.new_data.cells import groups_of, is_exact
 from shmbridge.solvers.judge.new_data.rows import Prior, Rows
 from shmbridge.solvers.judge.new_data.scoring import misfit_of_squares, scores_for
 from shmbridge.solvers.methods.stream.folding import grams_of
 from shmbridge.tensor import Matrix, Model, Tensor
+from shmbridge.tensor.losses import GAUSSIAN, Loss
 
 
 class Transformed(NamedTuple):
@@ -27,19 +27,18 @@ class Transformed(NamedTuple):
 def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior: Prior, nonneg: bool) -> Transformed:
     """`x` has the lengths of the model's other modes."""
     tensor, mask = as_observed(DistributedTensor.alone(x), missing, loss)
-    sums_zeros = loss.built_in and loss.name in (GAUSSIAN.name, "poisson")
+    sums_zeros = loss.closed_form is not None
     with Threads(1) as threads:
         data = sums_of(tensor, loss, threads, may_be_zeros=True)  # a day that was lost is to be scored too
-    scale = data.scale if sums_zeros else 1.0
-    mean = data.sum / tensor.cells * (scale / data.scale) if data.largest else 1.0
-    terms = Terms(loss, mean, scale)
+    terms = ArrayLoss.for_data(loss, data, tensor.cells)
+    scale = terms.scale
     others = [factor for k, factor in enumerate(model.factors) if k != mode]
     others[0] = others[0] * (model.weights * scale)
-    prior = prior._replace(precision=prior.precision * scale * (scale if terms.is_squares else 1))
+    prior = prior._replace(precision=prior.precision * scale * (scale if loss.is_least_squares else 1))
     bounds = (max(loss.bounds[0], 0) if nonneg else loss.bounds[0], loss.bounds[1])
     results, steps, has_settled = [], 0, True
     shortfall = 0.0
-    resolution = CELLWISE_RESOLUTION if terms.is_squares else RESOLUTION
+    resolution = CELLWISE_RESOLUTION if loss.is_least_squares else RESOLUTION
     with np.errstate(all="ignore"):  # a step that overflows is not taken
         for group in groups_of(x, mode, mask, others, sums_zeros):
             group.cells.values *= scale
@@ -47,12 +46,12 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
                 resolution = RESOLUTION
             rows, losses = (solver := Rows(group, others, terms, prior, bounds)).solve()
             results.append((rows, losses, solver.least, solver.cells))
-            shortfall += solver.shortfall(rows) if terms.is_poisson else 0
+            shortfall += solver.shortfall(rows) if terms.degree == 1 else 0
             steps, has_settled = max(steps, solver.steps), has_settled and solver.has_settled
     rows, losses, least, cells = map(np.concatenate, zip(*results, strict=True))
     gram = grams_of(others).prod(axis=0)
     own_rows = model.factors[mode]
-    if terms.is_squares:
+    if loss.is_least_squares:
         fit_misfit = misfit_of_squares(_report_under(model, loss), own_rows, gram, math.prod(map(len, others)))
     elif (fit_misfit := _report_under(model, loss).get("misfit")) is not None:
         fit_misfit *= math.sqrt(scale)
@@ -61,10 +60,10 @@ def rows_for(model: Model, x: Tensor, mode: int, loss: Loss, missing: Any, prior
         "stop_reason": "converged" if has_settled else "max_iters",
         "scores": scores_for(rows, losses - least, cells, own_rows, gram, fit_misfit, resolution),
     }
-    if terms.is_squares:
+    if loss.is_least_squares:
         figures["fit"] = 1 - math.sqrt(max(losses.sum(), 0) / data.sum_of_squares) if data.largest else 1.0
     else:
-        figures["loss"] = float(losses.sum() + shortfall + data.sum * math.log(scale) * sums_zeros) / scale
+        figures["loss"] = terms.unscaled(float(losses.sum() + shortfall), data.sum)
         figures["loss_is_exact"] = is_exact(x, mode, mask, sums_zeros)
     return Transformed(rows, figures)
 

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
@@ -16,6 +15,7 @@ from shmbridge.solvers.methods.tucker.sparse.bases import Bases, require_room
 from shmbridge.solvers.methods.tucker.sparse.chains import Chains
 from shmbridge.tensor import Matrix, Tensor, TuckerModel
 from shmbridge.tensor.dense import in_pieces
+from shmbridge.tensor.losses import GAUSSIAN
 from shmbridge.tensor.models.tucker import folded, multiplied, unfolded
 
 ROUNDING = 1e-13

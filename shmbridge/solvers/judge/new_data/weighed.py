@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.missing.masked import as_observed
@@ -14,6 +13,7 @@ from shmbridge.solvers.core.survey import sums_of
 from shmbridge.solvers.judge.new_data.transform import Transformed, prior_for, rows_for
 from shmbridge.solvers.judge.new_data.tucker import tucker_rows_for
 from shmbridge.tensor import DenseTensor, Model, SparseTensor, Tensor, TuckerModel
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.fitted import Fitted, Scale
 from shmbridge.tensor.models.pairing import F
 
@@ -22,7 +22,7 @@ def transformed(
     model: Model | TuckerModel, x: Tensor, mode: int, loss: Loss, missing: Any, nonneg: bool
 ) -> Transformed:
     """`x` has the lengths of the model's other modes. Its own slices of `mode` get their own sizes."""
-    is_squares = loss.built_in and loss.name == GAUSSIAN.name
+    is_squares = loss.is_least_squares
     scale = scale_under(model, loss)
     tensor = DistributedTensor.alone(x)
     if isinstance(model, TuckerModel) and (not is_squares or as_observed(tensor, missing, loss)[0].mask):
@@ -46,7 +46,7 @@ def transformed(
 
 def scale_under(model: Fitted, loss: Loss) -> Scale | None:
     """Return the sizes that the model's fit divided the slices by, if it is to be judged by least squares again."""
-    return model.scale if loss.built_in and loss.name == GAUSSIAN.name else None
+    return model.scale if loss.is_least_squares else None
 
 
 def model_divided(model: F, scale: Scale) -> F:

@@ -9,7 +9,6 @@ from typing import cast
 import numpy as np
 
 from shmbridge.errors import InputError, NoRoomError
-from shmbridge.kernels.losses import FREE
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.missing.masked import masked
@@ -22,6 +21,7 @@ from shmbridge.solvers.judge.report import RankScore, Sweep
 from shmbridge.solvers.judge.search.fit import Outcome, Pause
 from shmbridge.solvers.judge.search.starts import StartPool, merit
 from shmbridge.tensor import Mask, Model
+from shmbridge.tensor.losses import FREE
 from shmbridge.tensor.missing import HALVES, HELD_OUT, TRAINING, Fold
 from shmbridge.tensor.models.agreement import component_scores
 from shmbridge.tensor.models.diagnostics import has_spare_component
@@ -118,7 +118,7 @@ class RankSweep:
     def _spare_signs(self, model: Striped) -> SpareSigns:
         """Judge the model against all cells. The signs say nothing under another loss, or of a matrix."""
         tensor, options = self._task.tensor, self._task.options
-        if not options.is_least_squares or len(tensor.shape) == 2:
+        if not options.loss.is_least_squares or len(tensor.shape) == 2:
             return SpareSigns(core_consistency=None, weakest=None)
         accountant = Accountant(tensor, model, options.loss, self._task.engine.threads)
         return spare_signs(model, accountant, accountant.account(options.seed))

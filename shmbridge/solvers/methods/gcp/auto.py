@@ -24,7 +24,7 @@ class BestGcp(Gcp):
 
     def iterations(self) -> Iterator[Figures | None]:
         options, loss = self._options, self._options.loss
-        is_kindred = loss.built_in and loss.bounds[0] == 0 and not APR.understands("loss", loss)
+        is_kindred = loss.has_positive_model and not APR.understands("loss", loss)
         if is_kindred and not self._task.has_guess and options.rank <= MAX_RANK:
             with suppress(NoRoomError):
                 yield from self._start_by_poisson()

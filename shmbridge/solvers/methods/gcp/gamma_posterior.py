@@ -8,7 +8,6 @@ import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
-from shmbridge.solvers.core.deviance import evaluate
 from shmbridge.solvers.core.penalties.gamma_prior import Anchor, GammaPrior
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
@@ -69,8 +68,8 @@ class GammaPosterior(SampledPosterior):
         for span in map(factors.span, range(len(factors.shape))):
             self._exposures[span] = self._pulls[span] = 0
         for cells, model in self._cells():
-            at_zero = evaluate(self._loss, "derivative", np.zeros(model.size), model)
-            pulls = at_zero - evaluate(self._loss, "derivative", cells.values, model)
+            at_zero = self._array_loss.slope(np.zeros(model.size), model)
+            pulls = at_zero - self._array_loss.slope(cells.values, model)
             self._add_mttkrp(self._exposures, factors.stack, cells, at_zero)
             self._add_mttkrp(self._pulls, factors.stack, cells, pulls)
         for sums in self._exposures, self._pulls:

@@ -8,7 +8,6 @@ import numpy as np
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError
-from shmbridge.kernels.losses import EPS, Loss
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
@@ -25,6 +24,7 @@ from shmbridge.solvers.methods.gcp.snapshot import Snapshot
 from shmbridge.solvers.methods.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling
 from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor.losses import EPS, Loss
 
 DECAY = 0.1  # of the rate, when it has done what it can
 PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
@@ -118,7 +118,9 @@ class Gcp(Solver):
         """Other losses have no residual to judge by."""
         data = self.work.data
         return (
-            max(self.figures["loss"] * data.scale**2 / data.sum_of_squares, 0) if self._options.is_least_squares else 1
+            max(self.figures["loss"] * data.scale**2 / data.sum_of_squares, 0)
+            if self._options.loss.is_least_squares
+            else 1
         )
 
     def _rows(self) -> list[Matrix]:
@@ -167,7 +169,7 @@ def _posterior_for(work: "GcpWorkspace", task: Task[GcpOptions], samples: int) -
 def _check_scale(typical: float, loss: Loss, dtype: str) -> None:
     """Adam squares the gradient, and the bounded losses add ε to the model."""
     highest = 1e40 if dtype == "float64" else 1e6
-    lowest = max(1 / highest, 100 * EPS if loss.built_in and loss.bounds[0] == 0 else 0)
+    lowest = max(1 / highest, 100 * EPS if loss.has_positive_model else 0)
     if not lowest <= typical <= highest:
         raise InputError(
             f"gcp with the {loss.name} loss in {dtype} needs values of a size from {lowest:g} to {highest:g}, "

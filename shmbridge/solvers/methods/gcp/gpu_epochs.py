@@ -10,11 +10,11 @@ from shmbridge.kernels.cpu.adam import FLOOR_CEILING_EPSILON
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, Launch
-from shmbridge.kernels.losses import Loss
-from shmbridge.solvers.core.deviance import inlined
 from shmbridge.solvers.core.engines.gpu import GpuEngine
+from shmbridge.solvers.core.loss import inlined
 from shmbridge.solvers.methods.gcp.gpu_sampler import GpuSampler
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
+from shmbridge.tensor.losses import Loss
 
 BATCH = 50  # steps between pauses, and between snapshots of the magnitudes
 

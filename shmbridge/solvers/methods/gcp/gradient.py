@@ -3,13 +3,13 @@
 import numpy as np
 
 from shmbridge.kernels.cpu.adam import add_gradient
-from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.cells.sampler import Sampler
-from shmbridge.solvers.core.deviance import inlined
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import inlined
 from shmbridge.solvers.core.mttkrp.plan import describe_sharing
 from shmbridge.solvers.methods.gcp.routes import EveryRow
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.part import read_only
 
 

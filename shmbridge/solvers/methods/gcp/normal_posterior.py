@@ -3,13 +3,11 @@
 import numpy as np
 
 from shmbridge.kernels.thresholds import TINY
-from shmbridge.solvers.core.deviance import evaluate
 from shmbridge.solvers.core.penalties.normal_prior import normal_for
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 
-STEP = 0.1  # of the model's value, or of the typical residual: over which the curvature is taken
 WARM_NOISE = 0.1  # of what a random guess leaves. If all of that were taken for noise, the components would fade
 
 
@@ -68,17 +66,10 @@ class NormalPosterior(SampledPosterior):
                 np.square(factors.stack[rows], out=self._squares[rows])
                 np.add(self._squares[rows], self.variances[rows], out=self._expected_squares[rows])
         for cells, model in self._cells():
-            curvatures = self._curvature(cells.values, model)
+            curvatures = self._array_loss.smoothed_curvature(cells.values, model)
             self._add_mttkrp(self._curvatures, self._expected_squares, cells, curvatures)
             self._add_mttkrp(self._ridges, self._squares, cells, curvatures)
         for span in spans:
             np.subtract(self._curvatures[span], self._ridges[span], out=self._ridges[span])
         for sums in self._curvatures, self._ridges:
             self._work.exchange.sum_at_owners(sums[None])
-
-    def _curvature(self, values: Matrix, model: Matrix) -> Matrix:
-        """Return the loss's, by differences that are wide enough to see a kink, and keep within its bounds."""
-        step = STEP * np.minimum(np.abs(model), np.abs(values - model).mean()) + 1e-9 * np.abs(model)
-        above, below = (evaluate(self._loss, "derivative", values, model + side * step) for side in (1, -1))
-        with np.errstate(all="ignore"):
-            return np.asarray(np.nan_to_num((above - below) / (2 * step), posinf=0).clip(0))

@@ -10,23 +10,17 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.kernels.cpu.sparse import predict
-from shmbridge.kernels.losses import GAUSSIAN, Loss
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.cells import SomeZeros
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.sampler import Magnitudes
-from shmbridge.solvers.core.deviance import inlined
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import inlined
 from shmbridge.solvers.core.regions import Region
 from shmbridge.tensor import DensePart, Matrix
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.part import Run, read_only
-
-# Where the sum of f(0, m) over all cells factorises: the statistic of a factor whose product over the modes gives it.
-_CLOSED_FORMS: dict[str, Callable[[Matrix], Matrix]] = {
-    "gaussian": lambda rows: rows.T @ rows,
-    "poisson": lambda rows: rows.sum(axis=0),
-}
 
 
 class Objective:
@@ -47,10 +41,10 @@ class Objective:
         """`over_entries` is as an `EntryLoss`. `samples` counts those of all procs."""
         self._factors = factors = magnitudes.factors
         self._owned, self._over_entries, self._loss = owned, over_entries, loss
-        self._closed_form = _CLOSED_FORMS.get(loss.name) if loss.built_in and tensor.zeros > 0 else None
+        self._closed_form = loss.closed_form if tensor.zeros > 0 else None
         self.is_exact = self._closed_form is not None or tensor.zeros <= 0
         self._zeros = SomeZeros(tensor, magnitudes, [] if self.is_exact else regions, samples, seed)
-        of_squares = loss.name == GAUSSIAN.name
+        of_squares = loss.degree == 2
         factors.reserve(2 * len(factors.shape) * factors.gram_bytes * of_squares)  # its closed form
         self._observed = None
         if self._closed_form and tensor.mask:
@@ -69,10 +63,8 @@ class Objective:
                 self._observed.note_all()
                 total += self._observed.total()
             elif self._closed_form:
-                statistics = [
-                    self._closed_form(np.asarray(factors.of(mode)[rows], float))
-                    for mode, rows in enumerate(self._owned)
-                ]
+                owned = (np.asarray(factors.of(mode)[rows], float) for mode, rows in enumerate(self._owned))
+                statistics = [rows.T @ rows if self._closed_form.degree == 2 else rows.sum(axis=0) for rows in owned]
                 total += team.sum(np.array(statistics))[:, : factors.rank].prod(axis=0).sum()
         return team.broadcast(float(total))
 

@@ -9,17 +9,15 @@ from shmbridge.kernels.cpu.adam import add_gradient
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.cpu.sparse import predict
-from shmbridge.kernels.losses import BINARY, REAL
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.solvers.core.cells.cells import Cells, SomeZeros
-from shmbridge.solvers.core.deviance import least
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.normal_prior import Restraint
 from shmbridge.solvers.core.penalties.strength import prior_strengths
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
-from shmbridge.tensor.models.means import Mean
-from shmbridge.tensor.models.noise import noise_under
+from shmbridge.tensor.losses import BINARY, REAL, Mean
 from shmbridge.tensor.part import read_only
 
 _ONE = Inlined(lambda x, m: 1.0, "one")
@@ -33,6 +31,7 @@ class SampledPosterior:
         self._work = work
         self._factors = factors = work.factors
         self._loss = loss = work.options.loss
+        self._array_loss = ArrayLoss(loss)
         self._zeros = SomeZeros(work.tensor, work.magnitudes, work.regions, samples, work.options.seed)
         factors.reserve(3 * factors.longest_bytes)
         self._owned = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]  # in the stack
@@ -90,14 +89,13 @@ class SampledPosterior:
         noise = max(deviance / self._count, 1e-150)
         if self._loss.domain is BINARY:
             return 1.0
-        is_of_counts = self._loss.built_in and noise_under(self._loss.name).of_counts
-        return min(noise, data.sum_of_magnitudes / data.scale / self._count) if is_of_counts else noise
+        return min(noise, data.sum_of_magnitudes / data.scale / self._count) if self._loss.noise.of_counts else noise
 
     def _loss_of_the_data(self) -> float:
         """Return the least loss that any model could have."""
         tensor = self._work.tensor
-        own = sum(least(self._loss, cells.values) @ cells.weights for cells in self._entries())
-        of_zeros = tensor.zeros * float(least(self._loss, np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
+        own = sum(self._array_loss.least(cells.values) @ cells.weights for cells in self._entries())
+        of_zeros = tensor.zeros * float(self._array_loss.least(np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
         return float(tensor.team.sum(np.array([own], float))[0]) + of_zeros
 
     def _entries(self) -> Iterator[Cells]:

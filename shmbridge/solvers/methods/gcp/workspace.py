@@ -57,7 +57,7 @@ class GcpWorkspace:
         # the large ones where they are, or take small ones to zero, where the slope has no bound. So each moves by a
         # share of itself, but in the published method.
         is_published = (options.is_named or options.device != "cpu") and not task.learns_prior
-        self.is_relative = options.loss.built_in and options.loss.bounds[0] == 0 and not is_published
+        self.is_relative = options.loss.has_positive_model and not is_published
         self.typical_entry = 1.0  # for which a rate is the size of a relative step
 
     def keep_from_zero(self) -> None:

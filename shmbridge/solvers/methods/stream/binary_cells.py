@@ -11,7 +11,7 @@ import numpy as np
 
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.tensor import Coords, Matrix
-from shmbridge.tensor.models.means import Mean
+from shmbridge.tensor.losses import Mean
 
 CANDIDATES = 8  # for each cell that is kept
 LEAST_CHANCE = 0.2  # to be kept, beside the average candidate's. It bounds the weights

@@ -7,10 +7,10 @@ multiplied by `share`, the new steps' share of all, since the model of the earli
 import numpy as np
 
 from shmbridge.kernels.cpu import listed
-from shmbridge.kernels.losses import EPS
 from shmbridge.solvers.methods.stream.binary_cells import Sample, Stratum
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import EPS
 
 TINY = 1e-100
 

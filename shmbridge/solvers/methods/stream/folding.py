@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.solvers.core import deviance
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.methods.stream.batch import Batch
 from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
@@ -58,6 +58,7 @@ class Folding:
     def __init__(self, options: StreamOptions) -> None:
         self.options, self.loss, self.rank = options, options.loss, options.rank
         self.width = self.rank + max(self.rank, LEAST_SPARE)
+        self.array_loss = ArrayLoss(self.loss)
         self._least_by_value: dict[float, float] = {}
 
     def entries_per_fold(self, lengths: Sequence[int]) -> int:
@@ -86,25 +87,25 @@ class Folding:
         """Return the loss of the steps in `batch` under a model that suits every cell."""
         if batch.sample:
             return self.least_loss_of(batch.sample)
-        return -totals.squares if self.options.is_least_squares else totals.sum - totals.logs
+        return -totals.squares if self.options.loss.is_least_squares else totals.sum - totals.logs
 
     def least_loss_of(self, sample: Listed) -> float:
         values, places = np.unique(sample.values, return_inverse=True)
         if values.size > FEW_VALUES:
-            return float(sample.weights @ deviance.least(self.loss, values)[places])
+            return float(sample.weights @ self.array_loss.least(values)[places])
         known = self._least_by_value
         if len(known) > FEW_VALUES:
             known.clear()
         if unknown := [value for value in values.tolist() if value not in known]:
-            known.update(zip(unknown, deviance.least(self.loss, np.array(unknown)).tolist(), strict=True))
+            known.update(zip(unknown, self.array_loss.least(np.array(unknown)).tolist(), strict=True))
         return float(sample.weights @ np.array([known[value] for value in values.tolist()])[places])
 
     def loss_of(self, sample: Listed, model: Matrix) -> float:
         with np.errstate(all="ignore"):
-            return float(sample.weights @ deviance.evaluate(self.loss, "value", sample.values, model))
+            return float(sample.weights @ self.array_loss.value(sample.values, model))
 
     def slopes(self, values: Matrix, model: Matrix) -> Matrix:
-        return deviance.evaluate(self.loss, "derivative", values, model)
+        return self.array_loss.slope(values, model)
 
 
 def grams_of(factors: Sequence[Matrix]) -> Matrix:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError, spelled
-from shmbridge.kernels.losses import BINARY
 from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, Nonneg, Options, Rank
 from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
+from shmbridge.tensor.losses import BINARY
 
 _SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
 
@@ -41,7 +41,7 @@ class StreamOptions(Options):
 
     @property
     def is_sampled(self) -> bool:
-        return not (self.is_least_squares or (self.loss.built_in and self.loss.name == "poisson"))
+        return not self.loss.closed_form
 
 
 STREAM = Method(

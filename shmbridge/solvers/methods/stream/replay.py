@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shmbridge.kernels.losses import FREE
-from shmbridge.solvers.core import deviance
 from shmbridge.solvers.methods.stream.batch import Batch
 from shmbridge.solvers.methods.stream.binary_cells import Sample, Sampler, Stratum
 from shmbridge.solvers.methods.stream.binary_updates import LogitUpdates, OddsUpdates
@@ -20,6 +18,7 @@ from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.step import Totals
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import FREE
 
 ONES_PER_ENTRY = 6  # of the factors, that wait for a fold
 SAMPLES_PER_ENTRY = 4  # of the factors or of the new steps, whichever are fewer
@@ -177,9 +176,7 @@ class Replay(Folding):
         ratios = np.divide(before, after, out=np.ones(len(after)), where=after > before)
         model = cells.model(stack)
         own_steps = cells.coords[:, 0]
-        own, shrunk = (
-            deviance.evaluate(self.loss, "value", cells.values, m) for m in (model, model * ratios[own_steps])
-        )
+        own, shrunk = (self.array_loss.value(cells.values, m) for m in (model, model * ratios[own_steps]))
         rises = np.bincount(own_steps, cells.weights * (shrunk - own), len(ratios))
         is_no_worse = rises <= ROUNDING * cells.weights.sum()
         stack[0][steps] *= np.where(is_no_worse, ratios, 1)[steps, None]

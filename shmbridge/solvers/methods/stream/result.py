@@ -40,7 +40,7 @@ def _figures(stream: Stream, loss: float, cells: int) -> dict[str, float]:
     options, totals = stream.options, stream.state.totals
     if options.forget < 1 or options.is_sampled or not totals.squares:
         return {}
-    if options.is_least_squares:
+    if options.loss.is_least_squares:
         return {"fit": 1 - math.sqrt(max(1 + loss / totals.squares, 0))}
     return {"misfit": math.sqrt(max(loss - totals.sum + totals.logs, 0) / cells)}
 

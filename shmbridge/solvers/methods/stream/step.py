@@ -9,7 +9,6 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.losses import Loss
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.regions import duplicate_error
@@ -17,6 +16,7 @@ from shmbridge.solvers.core.survey import tally
 from shmbridge.solvers.methods.stream.pieces import Block, Listed
 from shmbridge.tensor import Coords, DensePart, Labels, Matrix, Part
 from shmbridge.tensor.boxes.box import MAX_MODES
+from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
 ZEROS_PER_ENTRY, LEAST_ZEROS = 4, 256  # in a sample

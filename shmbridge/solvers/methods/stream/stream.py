@@ -8,7 +8,6 @@ import numpy as np
 
 from shmbridge.errors import InputError, spelled
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.losses import FREE
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
@@ -29,6 +28,7 @@ from shmbridge.tensor import Labels, Matrix
 from shmbridge.tensor.boxes.box import MAX_MODES
 from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names, loosely
+from shmbridge.tensor.losses import FREE
 
 MOST_EFFORT = 10  # for steps that outweigh all before them
 FEW = 10_000  # entries or rows, whose cost does not matter
@@ -150,7 +150,7 @@ class Stream:
         return share, plan, share.totals(plan.scale)
 
     def _scale_for(self, largest: float) -> float:
-        if not self.options.is_least_squares:
+        if not self.options.loss.is_least_squares:
             return 1.0
         if largest * self.state.scale > OUTGROWN:
             self.note(rescale=scale_for(largest))
@@ -251,7 +251,7 @@ class Stream:
         if self.folding.starts_from_typical_row:
             stack[0] = self.state.recent_rows.mean(axis=0)
         excess = self.folding.project(stack, gram, batch, totals.sum) - least
-        if not self.options.is_least_squares:
+        if not self.options.loss.is_least_squares:
             return Projection(stack[0].copy(), excess, RESOLUTION, gram)
         if excess < FEW_DIGITS_LEFT * totals.squares:
             of_cells = batch.squared_error(stack)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.method import Task
@@ -15,6 +14,7 @@ from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.solvers.methods.tucker.dense.unfolded import Spectrum, Unfolded, by_gram
 from shmbridge.solvers.methods.tucker.options import LEAST_TOL
 from shmbridge.tensor import Matrix, Shape
+from shmbridge.tensor.losses import GAUSSIAN
 
 RESOLVED = {"float64": 1e4, "float32": 1e2}  # times its rounding: a sum of a Gram matrix's eigenvalues that is trusted
 NEGLIGIBLE = {"float64": 1e-13, "float32": 1e-4}  # a relative error that is not worth a QR factorisation

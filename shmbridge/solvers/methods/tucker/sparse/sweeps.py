@@ -10,7 +10,6 @@ import numpy as np
 
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.device import HOST
-from shmbridge.kernels.losses import GAUSSIAN
 from shmbridge.solvers.core.budget import speed_budget
 from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.survey import survey
@@ -20,6 +19,7 @@ from shmbridge.solvers.methods.tucker.sparse.bases import Bases, exchange_for, r
 from shmbridge.solvers.methods.tucker.sparse.chains import Chains
 from shmbridge.solvers.methods.tucker.sparse.start import first_rows
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import GAUSSIAN
 from shmbridge.tensor.models.tucker import folded, unfolded
 
 INDEPENDENT = 1e-7  # the least eigenvalue of unit columns' Gram matrix whose direction is used

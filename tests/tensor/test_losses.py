@@ -6,8 +6,8 @@ import pytest
 
 import shmbridge as sb
 from shmbridge.kernels.cpu.sampling import weigh
-from shmbridge.kernels.losses import LOSSES, loss_named, takes_parameter
-from shmbridge.solvers.core.deviance import inlined
+from shmbridge.solvers.core.loss import inlined
+from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
 
 NAMES = [f"{name}:0.5" if takes_parameter(name) else name for name in LOSSES]
 

@@ -1,0 +1,38 @@
+"""Describe how data scatter about a model's predictions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.tensor.losses.mean import Values
+
+
+class Noise(NamedTuple):
+    """A Noise is a family of distributions. `Noise()` is the normal one, with the same variance everywhere.
+
+    A datum's standard deviation is the fit's noise level times `shape` of the datum's mean.
+    Data that have a `lowest` value are taken to follow a Gamma distribution above it.
+    """
+
+    shape: Callable[[Values], Values] = np.ones_like
+    lowest: float = -np.inf
+    of_counts: bool = False
+    is_binary: bool = False
+
+    def bounds(self, means: Values, deviations: Values, share: float) -> tuple[Values, Values]:
+        """Return the lower and upper bounds that hold this `share` of the data, with as much beyond each."""
+        from scipy.special import gammaincinv, ndtri  # slow to import
+
+        tail = (1 - share) / 2
+        if self.is_binary:
+            return (means > 1 - tail).astype(float), (means > tail).astype(float)
+        if self.lowest == -np.inf:
+            return means + ndtri(tail) * deviations, means - ndtri(tail) * deviations
+        above_lowest = np.maximum(means - self.lowest, 1e-300)
+        with np.errstate(over="ignore", divide="ignore"):
+            gamma_shapes = np.clip((above_lowest / deviations) ** 2, 1e-6, 1e20)
+        gamma_scales = above_lowest / gamma_shapes
+        lower = self.lowest + gamma_scales * gammaincinv(gamma_shapes, tail)
+        upper = self.lowest + gamma_scales * gammaincinv(gamma_shapes, 1 - tail)
+        return lower, upper

@@ -1,0 +1,109 @@
+"""This module declares the record of a loss, which is public as `shmbridge.Loss`."""
+
+import math
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.errors import InputError
+from shmbridge.tensor.losses.closed_form import ClosedForm
+from shmbridge.tensor.losses.mean import Mean, Values
+from shmbridge.tensor.losses.noise import Noise
+
+# Bounds for the entries of the factors.
+FREE = (-math.inf, math.inf)
+NONNEGATIVE_FACTORS = (0.0, math.inf)
+
+Elementwise = Callable[[float, float], float]
+
+
+class Domain(NamedTuple):
+    """A Domain is the set of data that a loss accepts. It has words for errors, and a test for an array of values."""
+
+    description: str
+    contains: Callable[[NDArray[Any]], NDArray[np.bool_]]
+
+
+REAL = Domain("finite", np.isfinite)
+NONNEGATIVE = Domain("at least 0", lambda x: x >= 0)
+POSITIVE = Domain("above 0", lambda x: x > 0)
+BINARY = Domain("0 or 1", lambda x: (x == 0) | (x == 1))
+
+
+def _identity_link(mean: float) -> float:
+    return mean
+
+
+@dataclass(frozen=True)
+class Loss:
+    """``value(x, m)`` is the loss of model value m at datum x, and ``derivative(x, m)`` its slope in m.
+
+    Both take two floats, and Numba must be able to compile them. `bounds` hold for every factor entry.
+    `link` turns the data's mean into the model value to start from.
+    `mean` turns an array of model values into the data's means, for predictions; by default they are the same.
+    """
+
+    value: Elementwise
+    derivative: Elementwise
+    bounds: tuple[float, float] = FREE
+    domain: Domain = REAL
+    link: Callable[[float], float] = _identity_link
+    name: str = "custom"
+    needs_listed_cells: bool = False  # the loss itself implies that cells which are not listed are unknown
+    built_in: bool = False  # the name identifies the loss: in requests, in reports and in the cache of kernels
+    mean: Callable[[Values], Any] | Mean | None = None
+    noise: Noise = Noise()  # noqa: RUF009, since a NamedTuple is immutable
+    closed_form: ClosedForm | None = None
+
+    def __post_init__(self) -> None:
+        if not (hasattr(self.value, "__code__") and hasattr(self.derivative, "__code__")):
+            raise InputError("a loss's value and derivative are Python functions of (x, m)")
+        if len(self.bounds) != 2 or None in self.bounds or not self.bounds[0] < self.bounds[1]:
+            raise InputError(f"a loss's bounds are two ascending numbers, which may be infinite, found {self.bounds}")
+        try:
+            self.to_mean(np.ones(2))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a loss's mean takes an array, as numpy.exp does: {error}") from None
+
+    @property
+    def is_least_squares(self) -> bool:
+        return self.built_in and self.name == "gaussian"
+
+    @property
+    def degree(self) -> int | None:
+        """Return the p for which f(0, m) = mᵖ, or None if the loss has no closed form."""
+        return self.closed_form.degree if self.closed_form else None
+
+    @property
+    def has_positive_model(self) -> bool:
+        """Say whether m is known to be a positive quantity, such as a rate, to which the loss adds ε."""
+        return self.built_in and self.bounds[0] == 0
+
+    @property
+    def to_mean(self) -> Mean:
+        """Return the function from a model's values to the data's means."""
+        return self.mean if isinstance(self.mean, Mean) else Mean(self.mean)
+
+    @property
+    def mean_for_model(self) -> Callable[[Values], Any] | None:
+        """Return what a fitted model must carry as its `mean`. A built-in loss is found again by its name instead."""
+        return None if self.built_in else cast(Callable[[Values], Any] | None, self.mean)
+
+    @property
+    def hides_its_mean(self) -> bool:
+        """Say whether m is not the data's mean, and a model's report cannot say what is."""
+        return not self.built_in and (self.mean is not None or self.link is not _identity_link)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""
+        from numba.core.serialize import dumps  # loads Numba
+
+        return _unpickled, (dumps(vars(self)),)
+
+
+def _unpickled(fields: bytes) -> Loss:
+    return Loss(**pickle.loads(fields))
