@@ -1,4 +1,4 @@
-"""Plain data: tensors, labels, boxes, partitions and models. The layers above take the common types from here."""
+"""This package holds plain data: tensors, labels, boxes and models. Other layers import the common types from here."""
 
 from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.dense import DenseTensor, Stored, Tensor

@@ -1,4 +1,4 @@
-"""A dense tensor in one process's memory, or still in its file."""
+"""Define the dense tensor, which is either in one process's memory or still in its file."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,12 +18,15 @@ from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
 
-PIECE_CELLS = 1 << 20
+PIECE_CELLS = 1 << 20  # the most cells to read or convert at a time, so that a temporary copy takes 8 MiB at most
 
 
 @dataclass(frozen=True)
 class Stored(ABC):
-    """An array in a file, of which any proc can read a box. It travels by pickle, so it keeps nothing open."""
+    """A Stored is an array in a file, from which any proc can read a box.
+
+    It is sent to other procs by pickle, so it must keep no file open.
+    """
 
     path: str
     shape: Shape
@@ -32,10 +35,10 @@ class Stored(ABC):
 
     @abstractmethod
     def read(self, box: Box) -> NDArray[Any]:
-        """The cells of a box that counts from 0, and is not empty."""
+        """Return the values in `box`, which counts from 0 and is not empty."""
 
     def pieces(self, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
-        """Read `box` a little at a time, in the file's order."""
+        """Read `box` a piece at a time, in the file's order. Yield the box and the values of each piece."""
         for piece in pieces_of(box, self.order):
             try:
                 yield piece, self.read(piece)
@@ -44,31 +47,41 @@ class Stored(ABC):
 
 
 def pieces_of(box: Box, order: Literal["C", "F"]) -> Iterator[Box]:
-    """Cut `box` into small boxes, which follow each other in an array of that order."""
+    """Cut `box` into boxes of at most `PIECE_CELLS` cells, which follow each other in an array of that `order`."""
     if box.cells > PIECE_CELLS:
         long_modes = [mode for mode, length in enumerate(box.lengths) if length > 1]
-        for half in 0, 1:
-            yield from pieces_of(box.slab(half, half + 1, 2, long_modes[0 if order == "C" else -1]), order)
+        slowest = long_modes[0] if order == "C" else long_modes[-1]
+        for half in range(2):
+            yield from pieces_of(box.slab(half, half + 1, 2, slowest), order)
     elif box.cells:
         yield box
 
 
 def in_pieces(blocks: Iterable[DensePart]) -> Iterator[DensePart]:
-    return (block.within(box) for block in blocks for box in pieces_of(block.box, block.order))
+    """Yield views of at most `PIECE_CELLS` cells that together cover the blocks, each in the order of its memory."""
+    for block in blocks:
+        for box in pieces_of(block.box, block.order):
+            yield block.within(box)
 
 
 def has_nan(values: NDArray[Any]) -> bool:
+    """Return whether any value is NaN. The minimum tells, and needs no temporary array."""
     return bool(values.size and np.isnan(values.min()))
 
 
 def order_of(array: NDArray[Any]) -> Literal["C", "F"]:
+    """Return "F" if the array is contiguous only in Fortran's order, and otherwise "C"."""
     return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
 
 class DenseTensor:
-    """A read-only view of an `array` of any real type and order, with its labels.
+    """A DenseTensor is a read-only view of an `array` of any real type and order, with its labels.
 
-    With `nan_is_missing`, or for the masked cells of a masked array, no fit needs to be told that those are unknown.
+    With `nan_is_missing`, every fit takes the cells that hold NaN as unknown, without being told. The masked cells of a
+    masked array become such cells.
+
+    If the array is still in its file, `stored` describes it, and each proc will read its own parts. Otherwise `stored`
+    is None.
     """
 
     is_dense = True
@@ -79,33 +92,38 @@ class DenseTensor:
         self.nan_is_missing = nan_is_missing or bool(np.ma.is_masked(array))
         if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
             array = np.where(array.mask, np.nan, array.data)
-        self._cells = cells = array if isinstance(array, Stored) else read_only(np.asarray(array))
+        cells = array if isinstance(array, Stored) else read_only(np.asarray(array))
         if cells.dtype.kind not in "biuf":
             raise InputError(f"a dense tensor holds real numbers, found {cells.dtype}")
-        self.stored = cells if isinstance(cells, Stored) else None  # then each proc will read its own parts
+        self._cells = cells
+        self.stored = cells if isinstance(cells, Stored) else None
         self.order = cells.order if isinstance(cells, Stored) else order_of(cells)
-        self.shape, self.dtype = checked_shape(cells.shape), cells.dtype
+        self.shape = checked_shape(cells.shape)
+        self.dtype = cells.dtype
         self.labels = Labels.of(self.shape, labels)
-        self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # it says so with NaN
+        self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # none are listed, since NaN marks them
         self.own_missing = OwnMissing(self.missing_cells)
 
     @cached_property
     def array(self) -> NDArray[Any]:
-        """The cells as one array. If the tensor is `stored`, this reads all of it."""
+        """Return the cells as one array. If the tensor is `stored`, this reads all of it."""
         if not isinstance(self._cells, Stored):
             return self._cells
         self._require_room(self.dtype)
         return read_only(np.asarray(self._cells.read(Box.whole(self.shape))))
 
     def _require_room(self, dtype: np.dtype[Any]) -> None:
+        """Refuse to go on if there is no memory for a copy of the tensor with values of this type."""
         require_room(math.prod(self.shape) * dtype.itemsize, f"a dense {format_shape(self.shape)} tensor of {dtype}")
 
     def value_type(self, wanted: str = "float64") -> np.dtype[Any]:
         """Return the type of a part's values. Floats keep their precision, and integers take the `wanted` one."""
-        return np.dtype(wanted if self.dtype.kind != "f" else "f4" if self.dtype.itemsize <= 4 else "f8")
+        if self.dtype.kind != "f":
+            return np.dtype(wanted)
+        return np.dtype(np.float32 if self.dtype.itemsize <= 4 else np.float64)
 
     def as_part(self, wanted: str) -> DensePart:
-        """Return the tensor as one part, which is no copy if it is contiguous and has the `value_type`."""
+        """Return the tensor as one part. The array is copied unless it is contiguous and has the `value_type`."""
         dtype = self.value_type(wanted)
         if dtype != self.dtype:
             self._require_room(dtype)
@@ -113,25 +131,28 @@ class DenseTensor:
 
     @property
     def nnz(self) -> int:
+        """Count the cells that are not zero."""
         return int(np.count_nonzero(self.array))
 
     @property
     def values(self) -> Any:
-        """The cells as a vector, in the order of memory."""
+        """Return the cells as a vector, in the order of memory."""
         return self.array.ravel("K")
 
     @property
     def norm(self) -> float:
+        """Return the Frobenius norm."""
         return euclidean_norm(self.values)
 
     def to_sparse(self) -> SparseTensor:
-        unknown = np.isnan(self.array) & self.nan_is_missing
-        cells = np.nonzero((self.array != 0) & ~unknown)
-        return SparseTensor(cells, self.array[cells], self.shape, self.labels, missing_cells=np.nonzero(unknown))
+        """Return the same tensor as a list of its nonzeros, and of its unknown cells."""
+        is_unknown = np.isnan(self.array) if self.nan_is_missing else np.zeros(self.shape, bool)
+        cells = np.nonzero((self.array != 0) & ~is_unknown)
+        return SparseTensor(cells, self.array[cells], self.shape, self.labels, missing_cells=np.nonzero(is_unknown))
 
     @property
     def has_unknown(self) -> bool:
-        """Whether the tensor itself marks some cells as missing. If it is `stored`, this reads all of it."""
+        """Return whether the tensor itself marks some cells as missing. If it is `stored`, this reads all of it."""
         return self.nan_is_missing and has_nan(self.array)
 
     def __getitem__(self, key: Any) -> Any:

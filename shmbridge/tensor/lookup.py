@@ -1,7 +1,6 @@
-"""The values at given coordinates, read from parts in place."""
+"""Turn a user's indices or labels into coordinates, and read the values at coordinates from parts without a copy."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -10,36 +9,45 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape
 from shmbridge.tensor.boxes.tiling import holders
+from shmbridge.tensor.chunks import chunks
 from shmbridge.tensor.labels.labels import Labels, unpadded
+from shmbridge.tensor.missing import Coords
 from shmbridge.tensor.part import DensePart, Part
-
-_CHUNK = 1 << 16
-
-Coords = NDArray[np.int64]
 
 
 class BadIndexError(InputError, IndexError):
-    """Not one whole index in range, or an array of them, per mode."""
+    """A key does not have one integer in range, or an array of them, for each mode."""
 
 
 def checked_cells(key: Any, shape: Shape) -> Coords:
-    """From numpy's way to index, an integer or an array of integers per mode, to one array with the modes first."""
-    indices = [np.asarray(index) for index in (key if isinstance(key, tuple) else (key,))]
+    """Return the cells that `key` selects, as one array whose first axis runs over the modes.
+
+    `key` has an integer or an array of integers for each mode. As in numpy, the arrays are broadcast against each
+    other, and a negative index counts from the end.
+    """
+    per_mode = key if isinstance(key, tuple) else (key,)
+    indices = [np.asarray(index) for index in per_mode]
     if len(indices) != len(shape) or any(index.size and index.dtype.kind not in "iu" for index in indices):
         raise BadIndexError(f"expected an integer, or an array of integers, for each of the {len(shape)} modes")
     for mode, (index, length) in enumerate(zip(indices, shape, strict=True)):
-        if (outside := (index < -length) | (index >= length)).any():
-            raise BadIndexError(f"index {index[outside][0]} is outside mode {mode}, of length {length}")
+        is_outside = (index < -length) | (index >= length)
+        if is_outside.any():
+            raise BadIndexError(f"index {index[is_outside][0]} is outside mode {mode}, of length {length}")
+    from_zero = [index.astype(np.int64) % length for index, length in zip(indices, shape, strict=True)]
     try:
-        return np.array(np.broadcast_arrays(*(i.astype(np.int64) % n for i, n in zip(indices, shape, strict=True))))
+        return np.array(np.broadcast_arrays(*from_zero))
     except ValueError:
         raise BadIndexError(f"index arrays of shapes {[index.shape for index in indices]} do not match") from None
 
 
 def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int], Part | DensePart]) -> Any:
-    """Cells that are not stored are 0."""
+    """Return the values of the cells that `key` selects: a float for one cell, and otherwise an array.
+
+    ``part_of(n)`` gives the part whose 0-based box is ``boxes[n]``. A cell that no part stores is 0.
+    """
     cells = checked_cells(key, shape)
-    wanted, values = cells.reshape(len(shape), -1), np.zeros(cells.shape[1:])
+    wanted = cells.reshape(len(shape), -1)
+    values = np.zeros(cells.shape[1:])
     for number, positions in holders(wanted, boxes, shape):
         if number is not None:
             part = part_of(number)
@@ -48,47 +56,73 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
 
 
 def cells_in_turn(labels: Labels, cells: Any) -> Coords:
-    """Return the cells, given indices or texts for each mode in turn. A new label gets the length of its mode."""
-    given = [unpadded(index) for index in (cells if isinstance(cells, Iterable) else [cells])]
-    are_texts = [index.dtype.kind in "OUT" and mode < len(labels) for mode, index in enumerate(given)]
-    key = (labels.indices(mode, index) if are_texts[mode] else index for mode, index in enumerate(given))
-    return checked_cells(tuple(key), tuple(map(sum, zip(labels.shape, chain(are_texts, repeat(0)), strict=False))))
+    """Return the coordinates of `cells`, which has indices or texts for each mode in turn.
+
+    A text that is not among the `labels` gets the length of its mode as its index.
+    """
+    given = [unpadded(index) for index in cells] if isinstance(cells, Iterable) else [unpadded(cells)]
+    key = []
+    lengths = list(labels.shape)
+    for mode, index in enumerate(given):
+        is_text = index.dtype.kind in "OUT" and mode < len(labels)
+        if is_text:
+            key.append(labels.indices(mode, index))
+            lengths[mode] += 1  # to admit the index of a new label
+        else:
+            key.append(index)
+    return checked_cells(tuple(key), tuple(lengths))
 
 
 def cells_named(labels: Labels, by_name: Mapping[str, Any]) -> Coords:
-    """Return the cells, given labels under each mode's name. A new label gets the length of its mode."""
-    indices = (labels.indices(mode, by_name[name]) for mode, name in enumerate(labels.names))
-    return checked_cells(tuple(indices), tuple(length + 1 for length in labels.shape))
+    """Return the coordinates of the cells whose labels `by_name` gives under the name of each mode.
+
+    A label that is not among the `labels` gets the length of its mode as its index.
+    """
+    key = tuple(labels.indices(mode, by_name[name]) for mode, name in enumerate(labels.names))
+    return checked_cells(key, tuple(length + 1 for length in labels.shape))
 
 
 def values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:
-    """A sorted part is bisected. An unsorted one is read once, and its entries are looked for among the wanted."""
+    """Return a part's values at the `wanted` cells (modes x count), with 0 for those that it does not store."""
     if isinstance(part, DensePart):
         return np.asarray(part.values_at(wanted), float)
-    if part.sorted_by is not None:
-        positions, found = _bisect(part.coords, part.sorted_by, wanted)
-        values = np.zeros(found.size)
-        values[found] = part.values[positions[found]]
-        return values
-    distinct, back = np.unique(wanted, axis=1, return_inverse=True)
+    if part.sorted_by is None:
+        return _values_in_unsorted(part, wanted)
+    positions, found = _bisect(part.coords, part.sorted_by, wanted)
+    values = np.zeros(found.size)
+    values[found] = part.values[positions[found]]
+    return values
+
+
+def _values_in_unsorted(part: Part, wanted: Coords) -> NDArray[np.float64]:
+    """Read the part once, and look for each of its entries among the `wanted` cells, which are sorted for that."""
+    distinct, inverse = np.unique(wanted, axis=1, return_inverse=True)
+    all_modes = range(len(distinct))
     values = np.zeros(distinct.shape[1])
-    for start in range(0, part.nnz, _CHUNK):
-        chunk = part.entries(start, start + _CHUNK)
-        positions, found = _bisect(distinct, range(len(distinct)), chunk.coords.astype(np.int64))
-        values[positions[found]] = chunk.values[found]
-    return values[back.ravel()]
+    for chunk in chunks(part.nnz):
+        positions, found = _bisect(distinct, all_modes, part.coords[:, chunk].astype(np.int64))
+        values[positions[found]] = part.values[chunk][found]
+    return values[inverse.ravel()]
 
 
 def _bisect(coords: NDArray[Any], sorted_by: Sequence[int], wanted: Coords) -> tuple[NDArray[np.intp], NDArray[Any]]:
-    """For all of `wanted` at once: the last position that is not beyond it, and whether it is there."""
-    positions, count = np.zeros(wanted.shape[1], np.intp), coords.shape[1]
-    if not count:
+    """Search the sorted `coords` for all of the `wanted` cells at once.
+
+    Return for each cell the last position whose coordinate is not beyond it, and whether the cell is at that position.
+    """
+    positions = np.zeros(wanted.shape[1], np.intp)
+    remaining = coords.shape[1]  # the length of the range, from each position on, that is still to be searched
+    if not remaining:
         return positions, np.zeros(positions.size, bool)
-    modes, columns = np.array(sorted_by), np.arange(positions.size)
+    modes = np.array(sorted_by)
     wanted = wanted[modes]
-    while count > 1:
-        half = count // 2
-        gaps = coords[modes[:, None], positions + half].astype(np.int64) - wanted
-        positions += half * (gaps[(gaps != 0).argmax(axis=0), columns] <= 0)
-        count -= half
-    return positions, (coords[modes[:, None], positions].astype(np.int64) == wanted).all(axis=0)
+    every_cell = np.arange(positions.size)
+    while remaining > 1:
+        half = remaining // 2
+        differences = coords[modes[:, None], positions + half].astype(np.int64) - wanted
+        deciding_mode = (differences != 0).argmax(axis=0)  # the slowest in which the two differ
+        moves_on = differences[deciding_mode, every_cell] <= 0
+        positions += half * moves_on
+        remaining -= half
+    found = (coords[modes[:, None], positions].astype(np.int64) == wanted).all(axis=0)
+    return positions, found

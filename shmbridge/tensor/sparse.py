@@ -1,4 +1,4 @@
-"""A sparse tensor held by one process."""
+"""Define the sparse tensor that one process holds, and check the arrays from which it is made."""
 
 import logging
 import math
@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.chunks import chunks
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.missing import Missing, OwnMissing, Unlisted
@@ -18,16 +19,16 @@ from shmbridge.tensor.sorting import sorting_order, steps_between
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 1 << 16
-
 
 class SparseTensor:
-    """0-based `coords` (modes x nnz) and their `values`, kept sorted and with duplicates summed.
+    """A SparseTensor holds 0-based `coords` (modes x nnz) and their `values`, sorted and with duplicates summed.
 
-    The arguments are never changed, and are shared if they need no conversion.
-    Without a `shape`, each mode ends at its largest index. `labels` has a list or None for each mode, or its name.
-    `missing_cells` (modes x count) are unknown, and not zeros, in every fit. The other cells that it does not list are
-    as `unlisted` says: "zeros", "unknown", or "in doubt", and then least squares needs to be told by ``missing=``.
+    The arguments are never changed, and are shared if they need no conversion. Without a `shape`, each mode ends at its
+    largest index. `labels` has a list or None for each mode, either in order or in a dict under the modes' names.
+
+    Every fit takes the `missing_cells` (modes x count) as unknown, and not as zeros. `unlisted` says what the other
+    cells without an entry are: "zeros", "unknown" or "in doubt". If they are in doubt, a least-squares fit must be told
+    by ``missing=`` how to take them.
     """
 
     is_dense = False
@@ -44,21 +45,26 @@ class SparseTensor:
     ) -> None:
         coords, values = _checked_arrays(coords, values)
         self.shape = _shape_around(coords, shape)
-        self.labels, entries = Labels.of(self.shape, labels), values.size
-        coords, values = summed(np.ascontiguousarray(coords, index_dtype(self.shape)), values, self.shape)
+        self.labels = Labels.of(self.shape, labels)
+        entries = values.size
+        coords = np.ascontiguousarray(coords, index_dtype(self.shape))
+        coords, values = summed(coords, values, self.shape)
         if values.size < entries:
             summary = f"{entries:,} entries became {values.size:,} nonzeros"
             log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
         if not np.isfinite(values).all():
             bad = np.isfinite(values).argmin()
             raise InputError(f"values must be finite, found {values[bad]} at {tuple(coords[:, bad].tolist())}")
-        self.coords, self.values = read_only(coords), read_only(values)
-        (missing := Missing(missing_cells)).check(self.shape)
+        self.coords = read_only(coords)
+        self.values = read_only(values)
+        missing = Missing(missing_cells)
+        missing.check(self.shape)
         self.missing_cells = read_only(missing.cells.reshape(len(self.shape), -1))
         self.unlisted = Unlisted.named(unlisted)
 
     @property
     def own_missing(self) -> OwnMissing:
+        """Return what the tensor itself says of its missing cells."""
         return OwnMissing(self.missing_cells, self.unlisted)
 
     @property
@@ -67,41 +73,49 @@ class SparseTensor:
 
     @property
     def norm(self) -> float:
+        """Return the Frobenius norm."""
         return euclidean_norm(self.values)
 
     def as_part(self) -> Part:
+        """Return the whole tensor as one part, without a copy."""
         return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=tuple(range(len(self.shape))))
 
     def __getitem__(self, key: Any) -> Any:
-        """The value at one index per mode, or the values at arrays of them."""
+        """Return the value at one index per mode, or the values at arrays of indices."""
         part = self.as_part()
         return look_up(key, self.shape, [part.box], lambda _: part)
 
     __iter__ = None  # or Python would iterate by `__getitem__`
 
     def __repr__(self) -> str:
-        missing = f", {self.missing_cells.shape[1]:,} missing cells" * bool(self.missing_cells.size)
+        missing = f", {self.missing_cells.shape[1]:,} missing cells" if self.missing_cells.size else ""
         return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros{missing}>"
 
 
 def euclidean_norm(values: NDArray[Any]) -> float:
-    """Without overflow, and without a copy of the whole."""
+    """Return the 2-norm of a vector x as m sqrt(sum((x / m)^2)), where m is the largest magnitude in x.
+
+    The scaling keeps the squares from overflowing or vanishing. The vector is never copied whole.
+    """
     largest = max(float(values.max(initial=0)), -float(values.min(initial=0)))
     if not 0 < largest < math.inf:
         return largest
-    chunks = (np.divide(values[i : i + _CHUNK], largest, dtype=np.float64) for i in range(0, values.size, _CHUNK))
-    return largest * math.sqrt(sum(float(chunk @ chunk) for chunk in chunks))
+    scaled_chunks = (np.divide(values[chunk], largest, dtype=np.float64) for chunk in chunks(values.size))
+    return largest * math.sqrt(sum(float(scaled @ scaled) for scaled in scaled_chunks))
 
 
 def index_dtype(shape: Shape, base: int = 0) -> type[np.signedinteger[Any]]:
+    """Return the narrower of int32 and int64 that holds every index of this shape, counted from `base`."""
     return np.int32 if max(shape) + abs(base) < 2**31 else np.int64
 
 
 def _checked_arrays(raw_coords: ArrayLike, raw_values: ArrayLike) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the coordinates and the values as arrays, or refuse them. The values become float32 or float64."""
     if np.ma.is_masked(raw_coords) or np.ma.is_masked(raw_values):
         raise InputError("some entries are masked; leave them out of coords and values")
     try:
-        coords, values = np.asarray(raw_coords), np.asarray(raw_values)
+        coords = np.asarray(raw_coords)
+        values = np.asarray(raw_values)
     except ValueError as error:
         raise InputError(f"coords and values must be rectangular arrays: {error}") from None
     if coords.ndim != 2 or values.ndim != 1 or coords.shape[1] != values.size:
@@ -109,15 +123,20 @@ def _checked_arrays(raw_coords: ArrayLike, raw_values: ArrayLike) -> tuple[NDArr
     checked_order(len(coords))
     if coords.dtype.kind not in "iuf" or values.dtype.kind not in "biuf":
         raise InputError(f"coords must be integers and values real, found {coords.dtype} and {values.dtype}")
-    if coords.dtype.kind == "f" and not (whole := np.isfinite(coords) & (coords == np.floor(coords))).all():
-        raise InputError(f"indices must be whole numbers, found {coords[~whole][0]}")
-    return coords, np.ascontiguousarray(values, np.float32 if values.dtype == np.float32 else np.float64)
+    if coords.dtype.kind == "f":
+        is_whole = np.isfinite(coords) & (coords == np.floor(coords))
+        if not is_whole.all():
+            raise InputError(f"indices must be whole numbers, found {coords[~is_whole][0]}")
+    value_type = np.float32 if values.dtype == np.float32 else np.float64
+    return coords, np.ascontiguousarray(values, value_type)
 
 
 def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
-    if (lowest := coords.min(initial=0)) < 0:
+    """Return `lengths` as a shape, if that holds all of `coords`. Without them, return the smallest shape that does."""
+    lowest = coords.min(initial=0)
+    if lowest < 0:
         raise InputError(f"indices must not be negative, found {lowest}")
-    needed = tuple(int(top) + 1 for top in coords.max(axis=1, initial=0))
+    needed = tuple(int(highest) + 1 for highest in coords.max(axis=1, initial=0))
     shape = checked_shape(needed if lengths is None else lengths)
     if len(shape) != len(needed):
         raise InputError(f"coords must be modes x nnz: they have {len(needed)} rows for a shape of {len(shape)} modes")
@@ -128,13 +147,18 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
 
 
 def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the entries sorted, with one for each coordinate. `values` may have a row for each entry."""
-    if (steps := steps_between(coords)).min(initial=1) < 0:
+    """Return the coordinates sorted and without repeats, and the sum of the values at each.
+
+    `values` may also be a matrix, with a row for each entry.
+    """
+    steps = steps_between(coords)
+    if steps.min(initial=1) < 0:
         order = sorting_order(coords, shape)
-        coords, values = coords.take(order, axis=1), values[order]
+        coords = coords.take(order, axis=1)
+        values = values[order]
         steps = steps_between(coords)
     if steps.all():
         return coords, values
-    starts = np.flatnonzero(np.append(True, steps != 0))
+    starts = np.flatnonzero(np.append(True, steps != 0))  # of the runs of equal coordinates
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
         return coords.take(starts, axis=1), np.add.reduceat(values, starts, dtype=np.float64)

@@ -15,17 +15,19 @@ cells = st.tuples(*(st.integers(0, n - 1) for n in SHAPE))
 
 
 @given(st.lists(boxes, max_size=8), st.lists(cells, max_size=8), st.sampled_from([1, 1024]))
-def test_holes_hold_each_marked_cell_once(boxes, cells, kept):
+def test_each_marked_cell_is_held_once(boxes, cells, kept):
     missing = sb.Missing(np.array(cells, int).reshape(-1, 3).T, boxes)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(union, "KEPT_BOXES", kept)
-        holes = Marked(missing, SHAPE)
-    expected, counts = ~naive.observed_cells(SHAPE, missing), np.zeros(SHAPE, int)
-    np.add.at(counts, tuple(holes.cells), 1)
-    for box in holes.boxes:
+        marked = Marked(missing, SHAPE)
+    expected = ~naive.observed_cells(SHAPE, missing)
+    counts = np.zeros(SHAPE, int)
+    np.add.at(counts, tuple(marked.cells), 1)
+    for box in marked.boxes:
         counts[tuple(slice(*mode) for mode in box)] += 1
-    assert np.array_equal(counts, expected) and holes.count == expected.sum()
-    assert np.array_equal(holes.contains(EVERY_CELL), expected.ravel())
+    assert np.array_equal(counts, expected)
+    assert marked.count == expected.sum()
+    assert np.array_equal(marked.contains(EVERY_CELL), expected.ravel())
 
 
 def test_neighbouring_boxes_become_one():
@@ -38,5 +40,7 @@ def test_a_fold_takes_an_equal_share_of_every_slice():
     held, rest = (
         Fold(7, side).contains(np.indices(shape).reshape(3, -1)).reshape(shape) for side in (HELD_OUT, TRAINING)
     )
-    assert (held != rest).all() and (held.sum(axis=2) == 5).all() and (held.sum(axis=1) == 2).all()
+    assert (held != rest).all()
+    assert (held.sum(axis=2) == 5).all()
+    assert (held.sum(axis=1) == 2).all()
     assert (held.ravel() != Fold(8, HELD_OUT).contains(np.indices(shape).reshape(3, -1))).any()

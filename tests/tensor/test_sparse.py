@@ -24,10 +24,12 @@ def test_entries_are_sorted_and_duplicates_summed(shape, data):
 
 
 def test_the_callers_arrays_are_left_alone():
-    coords, values = np.array([[1, 0], [0, 1]], np.int32), np.array([1.0, 2.0])
+    coords = np.array([[1, 0], [0, 1]], np.int32)
+    values = np.array([1.0, 2.0])
     x = sb.SparseTensor(coords, values)
     assert (coords.tolist(), values.tolist(), x.shape) == ([[1, 0], [0, 1]], [1, 2], (2, 2))
-    assert values.flags.writeable and not x.values.flags.writeable
+    assert values.flags.writeable
+    assert not x.values.flags.writeable
 
 
 @pytest.mark.parametrize("size", [1e-200, 1e200])
@@ -60,7 +62,9 @@ def test_bad_arrays_are_refused(coords, values, shape, message):
 @pytest.mark.parametrize("length", [7, 2**19, 2**40], ids=["positions in the key", "one key", "several keys"])
 def test_sorting_agrees_with_pythons(length):
     coords = np.random.default_rng(0).integers(5, size=(3, 200)) * (length // 5)
-    rows, values = sorted(map(tuple, coords.T.tolist())), coords.sum(axis=0).astype(float)
+    rows = sorted(map(tuple, coords.T.tolist()))
+    values = coords.sum(axis=0).astype(float)
     sort_in_place(coords, values, (length,) * 3)
-    assert list(map(tuple, coords.T.tolist())) == rows and np.array_equal(values, coords.sum(axis=0))
+    assert list(map(tuple, coords.T.tolist())) == rows
+    assert np.array_equal(values, coords.sum(axis=0))
     assert steps_between(coords[:, ::-1]).tolist() == [-(a != b) for a, b in itertools.pairwise(rows[::-1])]

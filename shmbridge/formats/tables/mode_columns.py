@@ -10,10 +10,10 @@ from shmbridge.formats.tables.bins import NO_BIN, Bin, column_and_bin
 from shmbridge.formats.tables.frames import Frame, as_arrow, is_table
 from shmbridge.formats.tables.keys import blaming_column, plain, with_own_zone
 from shmbridge.formats.tables.times import check_zone
-from shmbridge.tensor import Labels
+from shmbridge.tensor import Coords, Labels
 from shmbridge.tensor.labels.labels import find_name, loosely, unpadded
 from shmbridge.tensor.labels.timekeeping import Timekeeping
-from shmbridge.tensor.lookup import BadIndexError, Coords, cells_in_turn, cells_named
+from shmbridge.tensor.lookup import BadIndexError, cells_in_turn, cells_named
 
 
 class ModeColumn(NamedTuple):

@@ -1,1 +1,1 @@
-"""Rectangular regions of an index space, and sets of them."""
+"""This package describes rectangular regions of an index space, and sets of them."""

@@ -95,7 +95,8 @@ def test_procs_share_every_entry_and_every_box_once(counts, procs):
     for part, count in enumerate(counts):
         own = [portion for proc in portions for portion in proc if portion.part == part]
         assert [n for portion in own for n in range(*portion.entries)] == list(range(count))
-        assert own and [(p.slab, p.slabs) for p in own] == [(slab, len(own)) for slab in range(len(own))]
+        assert own
+        assert [(p.slab, p.slabs) for p in own] == [(slab, len(own)) for slab in range(len(own))]
     assert max(sum(p.entries[1] - p.entries[0] for p in proc) for proc in portions) <= 1.3 * sum(counts) / procs + 1
 
 
