@@ -1,1 +1,1 @@
-"""The names of modes and indices, and their order."""
+"""This package handles the names of modes and of indices, and the order in which those names sort."""

@@ -25,7 +25,9 @@ def labels_of(texts):
 def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog):
     texts = [moment.strftime(form) for moment in MOMENTS]
     labels = labels_of(texts + more)
-    assert labels[0] == (*texts, *more) and labels.is_ordered(0) and "order" not in caplog.text
+    assert labels[0] == (*texts, *more)
+    assert labels.is_ordered(0)
+    assert "order" not in caplog.text
 
     summer = [place for place, moment in enumerate(MOMENTS) if date(2013, 7, 1) <= moment.date() <= date(2013, 9, 30)]
     ends = [datetime(2013, 7, 1).strftime(form), datetime(2013, 9, 30, 23).strftime(form)]
@@ -75,7 +77,8 @@ def test_dates_as_spreadsheets_write_them_are_like_iso_dates(form, more, caplog)
 )
 def test_natural_orders(texts, caplog):
     for rows in texts, texts[::-1]:
-        assert sb.from_table({"when": rows}, ["when"]).labels[0] == tuple(texts) and not caplog.records
+        assert sb.from_table({"when": rows}, ["when"]).labels[0] == tuple(texts)
+        assert not caplog.records
 
 
 def test_a_number_does_not_find_a_weekday():
@@ -101,7 +104,9 @@ def test_a_row_that_is_left_out_has_no_say_in_the_order():
 )
 def test_dates_in_doubt_get_a_message_and_give_no_range(texts, cause, caplog):
     labels = labels_of(texts)
-    assert cause in caplog.text and not labels.is_ordered(0) and labels.box(when=texts[1]).cells == 1
+    assert cause in caplog.text
+    assert not labels.is_ordered(0)
+    assert labels.box(when=texts[1]).cells == 1
     with pytest.raises(sb.InputError, match=cause):
         labels.box(when=(texts[0], texts[1]))
 
@@ -122,7 +127,8 @@ def test_an_order_that_was_chosen_settles_the_doubt():
 def test_a_day_stands_for_its_times_even_beside_a_bare_midnight(form):
     day = form.format(31)
     labels = labels_of([form.format(30), day, f"{day} 02:00", f"{day} 13:00"])
-    assert labels.box(when=day) == labels.box(when=(day, day)) == ((1, 4),) and labels.index(0, day) == 1
+    assert labels.box(when=day) == labels.box(when=(day, day)) == ((1, 4),)
+    assert labels.index(0, day) == 1
 
 
 def test_other_ways_to_write_a_label_or_its_start():
@@ -136,14 +142,16 @@ def test_ranges_of_two_digit_years_and_of_decimal_commas():
     assert years.box(when=("15-Jun-67", "15-Jun-70")) == years.box(when=("1967", "1970-12-31")) == ((2, 6),)
     assert years.box(when=("1-Jan-60", "1966-06-15")) == ((0, 2),)
     doses = labels_of(["1", "1,25", "1,5", "1,75", "2"])
-    assert doses.box(when=("1,1", "1,5")) == doses.box(when=(1.1, 1.6)) == ((1, 3),) and doses.is_ordered(0)
+    assert doses.box(when=("1,1", "1,5")) == doses.box(when=(1.1, 1.6)) == ((1, 3),)
+    assert doses.is_ordered(0)
 
 
 @pytest.mark.parametrize("typed", [True, False])
 def test_ranges_across_the_night_when_the_clocks_go_back(typed):
     times = pd.date_range("2013-11-02", "2013-11-05", freq="15min", tz="America/New_York", inclusive="left")
     labels = sb.from_table({"when": times[::-1] if typed else [t.isoformat() for t in times[::-1]]}, ["when"]).labels
-    assert pd.to_datetime(labels[0], utc=True).tolist() == times.tolist() and labels.is_ordered(0)
+    assert pd.to_datetime(labels[0], utc=True).tolist() == times.tolist()
+    assert labels.is_ordered(0)
     assert labels.box(when="2013-11-03") == ((96, 196),)
     assert labels.box(when=("2013-11-03T01:30-04:00", "2013-11-03T06:15Z")) == ((102, 106),)
     with pytest.raises(sb.InputError, match="no single label"):  # which came twice
