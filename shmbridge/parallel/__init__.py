@@ -1,1 +1,4 @@
-"""Who holds which part, and the exchange of factor rows. The only importer of mpi4py."""
+"""This package lets procs work together: it knows who holds which part, and exchanges factor rows between them.
+
+It is the only importer of mpi4py.
+"""

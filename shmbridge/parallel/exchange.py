@@ -1,7 +1,9 @@
-"""MPI as two verbs: sum the rows that I touched at their owners, and fetch the rows that I need.
+"""Exchange factor rows between procs by two operations: sum rows at their owners, and fetch rows from them.
 
-A node's procs share one copy of the rows. So sums first meet at the row's agent on each node, and only agents talk to
-other nodes. The owner is one of the agents.
+A proc *uses* the rows that its nonzeros touch. Each row has one *owner* among its users, which alone updates it.
+
+The procs of a node share one copy of the rows. So a row's sums first meet at one user on each node, its *agent* there,
+and only agents talk to other nodes. The owner is one of the agents.
 """
 
 from collections.abc import Sequence
@@ -17,82 +19,148 @@ from shmbridge.parallel.shares import RankGroups
 from shmbridge.parallel.stripes import stripe_of
 from shmbridge.parallel.team import Team
 
-BUFFER_BYTES = 1 << 20  # of the rows that a proc sends at once, about
-LONGEST_TURN = 64  # neighbouring rows with one owner, so that procs seldom write to the same cache line
+BUFFER_BYTES = 1 << 20  # about so many bytes of rows leave a proc at a time, so that the buffers stay small
+
+_LEAST_ROWS_PER_MESSAGE = 64  # a message may always have so many, or with many peers its overhead would dominate
+_UNLIMITED_ROWS = 1 << 62  # more than any message has
+
+# The users of a range of rows take turns to own them, a run of neighbouring rows at a time.
+_LONGEST_RUN = 64  # rows, enough that procs seldom write to the same cache line
+_RUNS_PER_PROC = 256  # a short mode gets shorter runs, so that each proc has about so many and the loads are even
 
 
 class Traffic(NamedTuple):
-    """Rows, grouped by the proc at the other end."""
+    """A Traffic lists `rows` that travel, grouped by the proc at the other end: ``counts[p]`` of them for proc p."""
 
     rows: Indices
     counts: list[int]
 
     @property
     def firsts(self) -> Indices:
+        """Return the position in `rows` at which each proc's group begins, and then the number of rows."""
         return np.cumsum([0, *self.counts])
 
-    def in_rounds(self, each: int, rounds: int) -> list["Traffic"]:
-        """With up to `each` rows for a proc in every round."""
-        if rounds == 1:
+    def in_batches(self, rows_per_proc: int, batches: int) -> list["Traffic"]:
+        """Split the rows into so many `batches`, each of which has at most `rows_per_proc` for any one proc."""
+        if batches == 1:
             return [self]
         groups = np.split(self.rows, self.firsts[1:-1])
-        pieces = ([group[start : start + each] for group in groups] for start in range(0, rounds * each, each))
-        return [Traffic(np.concatenate(some), list(map(len, some))) for some in pieces]
+        result = []
+        for start in range(0, batches * rows_per_proc, rows_per_proc):
+            pieces = [group[start : start + rows_per_proc] for group in groups]
+            result.append(Traffic(np.concatenate(pieces), list(map(len, pieces))))
+        return result
 
     def only(self, procs: Sequence[bool]) -> "Traffic":
-        return Traffic(self.rows[np.repeat(procs, self.counts)], np.multiply(self.counts, procs).tolist())
+        """Return the traffic with just those procs p for which ``procs[p]`` is true."""
+        counts = [count if is_kept else 0 for count, is_kept in zip(self.counts, procs, strict=True)]
+        return Traffic(self.rows[np.repeat(procs, self.counts)], counts)
+
+
+class _Layout(NamedTuple):
+    """A _Layout says how the rows of a `Traffic` are divided among the procs."""
+
+    firsts: Indices
+    is_peer: Indices  # 1 for each proc that has any of the rows, and 0 for the others
 
 
 class Hop:
-    """The rows that this proc borrows from others of a team, and those that it lends them."""
+    """A Hop is one stage of an exchange: the rows that this proc has `borrowed` from others, and has `lent` to them.
+
+    Sums travel from the borrower of a row to its lender, and the row's new values travel back. All procs that have
+    rows in common must call the same methods.
+    """
 
     def __init__(
-        self, team: Team, borrowed: Traffic, lent: Traffic, each: int = 1 << 62, groups: RankGroups | None = None
+        self,
+        team: Team,
+        borrowed: Traffic,
+        lent: Traffic,
+        rows_per_message: int = _UNLIMITED_ROWS,
+        groups: RankGroups | None = None,
     ) -> None:
-        """A message has up to `each` rows, on which the procs agree. Of a row, only the borrower's columns travel."""
-        self.team, self.borrowed, self.lent, self._pieces = team, borrowed, lent, groups.pieces if groups else 1
+        """Plan the messages. All procs must give the same `rows_per_message`.
+
+        With rank `groups`, only the borrower's own run of columns travels.
+        """
+        self.team = team
+        self.borrowed = borrowed
+        self.lent = lent
+        self._column_runs = groups.pieces if groups else 1
         if groups and groups.pieces > 1:
+            # `_move` then views each run of a row's columns as a row of its own.
             borrowed = Traffic(borrowed.rows * groups.pieces + groups.of(team.proc), borrowed.counts)
             lent = Traffic(lent.rows * groups.pieces + np.repeat(groups.of_procs, lent.counts), lent.counts)
-        rounds = -(-max(*borrowed.counts, *lent.counts) // each)
-        self._rounds = list(zip(borrowed.in_rounds(each, rounds), lent.in_rounds(each, rounds), strict=True))
+        most_rows = max(*borrowed.counts, *lent.counts)
+        batches = -(-most_rows // rows_per_message)
+        borrowed_batches = borrowed.in_batches(rows_per_message, batches)
+        lent_batches = lent.in_batches(rows_per_message, batches)
+        self._batches = list(zip(borrowed_batches, lent_batches, strict=True))
 
     def sum(self, sums: Rows, device: Device = HOST) -> None:
-        """`sums` is copies x rows x columns. The borrowed rows are added to the lenders', and become zero."""
-        for borrowed, lent in self._rounds:
-            self._move(sums, borrowed, lent, True, device)
+        """Add the borrowed rows of `sums` (copies x rows x columns) to their lenders' rows, and set them to zero."""
+        for borrowed, lent in self._batches:
+            self._move(sums, sent=borrowed, received=lent, are_sums=True, device=device)
 
     def fetch(self, factor: Rows, device: Device = HOST) -> None:
-        for borrowed, lent in self._rounds:
-            self._move(factor[None], lent, borrowed, False, device)
+        """Overwrite the borrowed rows of `factor` with their lenders' rows."""
+        for borrowed, lent in self._batches:
+            self._move(factor[None], sent=lent, received=borrowed, are_sums=False, device=device)
 
     def _move(self, matrix: Rows, sent: Traffic, received: Traffic, are_sums: bool, device: Device) -> None:
-        matrix = matrix.reshape(len(matrix), matrix.shape[1] * self._pieces, matrix.shape[2] // self._pieces)
-        out, into = (np.empty((some.rows.size, matrix.shape[-1]), matrix.dtype) for some in (sent, received))
-        device.take_rows(out, matrix, sent.rows, are_sums)
-        self.team.swap_rows(out, sent.counts, into, received.counts)
-        device.put_rows(matrix[0], into, received.rows, are_sums)
+        """Send and receive rows of `matrix` (copies x rows x columns).
+
+        If they `are_sums`, a row that is sent is the total of its copies, which become zero, and a row that is received
+        is added to the first copy. Otherwise rows are just read and overwritten.
+        """
+        copies, rows, columns = matrix.shape
+        width = columns // self._column_runs
+        matrix = matrix.reshape(copies, rows * self._column_runs, width)
+        outgoing = np.empty((sent.rows.size, width), matrix.dtype)
+        incoming = np.empty((received.rows.size, width), matrix.dtype)
+        device.take_rows(outgoing, matrix, sent.rows, are_sums)
+        self.team.swap_rows(outgoing, sent.counts, incoming, received.counts)
+        device.put_rows(matrix[0], incoming, received.rows, are_sums)
 
     def narrowed(self, wanted: Indices) -> tuple[Traffic, Traffic]:
-        """What is borrowed and lent, if each proc wants only these ascending places among its borrowed rows."""
-        (firsts, lent_firsts, asks, answers), swap = self._groups, self.team.swap_rows
-        counts, asked_counts = np.diff(np.searchsorted(wanted, firsts)), np.zeros(self.team.size, np.int64)
-        swap(counts[asks > 0], asks.tolist(), heard := np.empty(answers.sum(), np.int64), answers.tolist())
-        asked_counts[answers > 0] = heard
-        asked = np.empty(asked_counts.sum(), np.int64)  # as places within what each proc borrows from this one
-        swap(wanted - np.repeat(firsts[:-1], counts), counts.tolist(), asked, asked_counts.tolist())
-        asked += np.repeat(lent_firsts[:-1], asked_counts)
-        return Traffic(self.borrowed.rows[wanted], counts.tolist()), Traffic(
-            self.lent.rows[asked], asked_counts.tolist()
-        )
+        """Return the rows that this proc borrows and those that it lends, if each proc wants only some of its own.
+
+        `wanted` has ascending positions in ``borrowed.rows``.
+        """
+        borrowed, lent = self._layouts
+
+        # Each borrower tells its lenders how many rows it wants of each.
+        wanted_counts = np.diff(np.searchsorted(wanted, borrowed.firsts))
+        told = wanted_counts[borrowed.is_peer > 0]
+        heard = np.empty(lent.is_peer.sum(), np.int64)
+        self.team.swap_rows(told, borrowed.is_peer.tolist(), heard, lent.is_peer.tolist())
+        asked_counts = np.zeros(self.team.size, np.int64)
+        asked_counts[lent.is_peer > 0] = heard
+
+        # Then it tells them which, by their positions among the rows that the two procs have in common.
+        told = wanted - np.repeat(borrowed.firsts[:-1], wanted_counts)
+        asked = np.empty(asked_counts.sum(), np.int64)
+        self.team.swap_rows(told, wanted_counts.tolist(), asked, asked_counts.tolist())
+        asked += np.repeat(lent.firsts[:-1], asked_counts)
+
+        still_borrowed = Traffic(self.borrowed.rows[wanted], wanted_counts.tolist())
+        still_lent = Traffic(self.lent.rows[asked], asked_counts.tolist())
+        return still_borrowed, still_lent
 
     @cached_property
-    def _groups(self) -> tuple[Indices, Indices, Indices, Indices]:
-        return self.borrowed.firsts, self.lent.firsts, np.sign(self.borrowed.counts), np.sign(self.lent.counts)
+    def _layouts(self) -> tuple[_Layout, _Layout]:
+        """Return the layouts of the borrowed rows and of the lent ones."""
+        borrowed = _Layout(self.borrowed.firsts, np.sign(self.borrowed.counts))
+        lent = _Layout(self.lent.firsts, np.sign(self.lent.counts))
+        return borrowed, lent
 
 
 class RowExchange:
-    """Each row that any proc uses is owned by one of its users. Only rows with several users ever travel."""
+    """A RowExchange chooses the owners of a matrix's rows, and moves the rows that have several users.
+
+    `owned` lists the rows that this proc owns. `guests` lists those that another node owns, and for which this proc is
+    the agent. Making an exchange is collective, and so are all of its methods.
+    """
 
     def __init__(
         self,
@@ -105,81 +173,136 @@ class RowExchange:
         device: Device = HOST,
         groups: RankGroups | None = None,
     ) -> None:
-        """This proc keeps the row that all procs call ``names[j]`` (ascending, under `count`) at ``rows[j]``."""
-        self._team, self._node, self._row_bytes, self.device = team, node, row_bytes, device
-        turn = int(np.clip(count // (256 * team.size), 1, LONGEST_TURN))
-        agents = _elect(node, names, count, turn, 0)
-        alike = groups and groups._replace(of_procs=[groups.of(team.proc)] * node.size)
-        self._local, is_agent = self._hop(node, names, rows, agents, alike), agents == node.proc
-        owners = np.full(np.count_nonzero(is_agent), team.proc)
-        if node.size < team.size:  # on every proc, or on none
-            owners = _elect(team, names[is_agent], count, turn, 1)
-        self._remote = self._hop(team, names[is_agent], rows[is_agent], owners, groups)
-        self.owned: Indices = rows[is_agent][owners == team.proc]
-        self.guests: Indices = self._remote.borrowed.rows  # of other nodes, for which this proc is the agent
-        self._names = names if team.size > 1 else names[:0].copy()
+        """Plan the exchange for the rows that this proc uses.
+
+        `names` are their global numbers, on which all procs agree. They ascend, and are less than `count`. This proc
+        keeps the row ``names[j]`` at ``rows[j]`` in its own matrices.
+        """
+        self._team = team
+        self._node = node
+        self._row_bytes = row_bytes
+        self.device = device
+        run_length = int(np.clip(count // (_RUNS_PER_PROC * team.size), 1, _LONGEST_RUN))
+
+        agents = _elect(node, names, count, run_length, shuffle=False)
+        node_groups = None
+        if groups:  # all procs of a node are in one rank group
+            node_groups = groups._replace(of_procs=[groups.of(team.proc)] * node.size)
+        self._within_node = self._hop(node, names, rows, agents, node_groups)
+
+        is_agent = agents == node.proc
+        agent_names = names[is_agent]
+        agent_rows = rows[is_agent]
+        if node.size < team.size:  # this is true on every proc, or on none
+            owners = _elect(team, agent_names, count, run_length, shuffle=True)
+        else:
+            owners = np.full(agent_rows.size, team.proc)
+        self._between_nodes = self._hop(team, agent_names, agent_rows, owners, groups)
+
+        self.owned: Indices = agent_rows[owners == team.proc]
+        self.guests: Indices = self._between_nodes.borrowed.rows
+        self._names = names if team.size > 1 else np.empty(0, names.dtype)  # one proc never needs them again
 
     def sum_at_owners(self, sums: Rows) -> None:
-        """`sums` is this proc's own, as copies x rows x columns. Owned rows get the totals, and the others zero.
+        """Total each proc's own `sums` (copies x rows x columns): its owned rows get the totals, and its others zero.
 
         Afterwards, no proc of the node is still reading what it made its sums from.
         """
-        self._local.sum(sums, self.device)
-        self._remote.sum(sums, self.device)
+        self._within_node.sum(sums, self.device)
+        self._between_nodes.sum(sums, self.device)
         self._node.barrier()
 
     def fetch(self, factor: Rows) -> None:
-        """Of a matrix that the node shares, once its owners have written their rows."""
-        self._remote.fetch(factor, self.device)
+        """Bring every used row of `factor`, which the node shares, up to date once the owners have written theirs."""
+        self._between_nodes.fetch(factor, self.device)
         self._node.barrier()
 
     def direct(self) -> Hop:
-        """Straight between each user and the owner."""
-        borrowed, lent, guests = self._local.borrowed, self._local.lent, self._remote.borrowed
-        if not self._team.any(self._node.size > 1):
-            return self._remote
-        by_row, owners = np.argsort(guests.rows), np.repeat(np.arange(self._team.size), guests.counts)
-        of_lent, is_guest = np.full(lent.rows.size, self._team.proc), np.isin(lent.rows, guests.rows)
-        of_lent[is_guest] = owners[by_row[np.searchsorted(guests.rows, lent.rows[is_guest], sorter=by_row)]]
-        self._node.swap_rows(of_lent, lent.counts, of_borrowed := np.empty_like(borrowed.rows), borrowed.counts)
-        rows = np.concatenate([self.owned, guests.rows, borrowed.rows])
-        owners = np.concatenate([np.full(self.owned.size, self._team.proc), owners, of_borrowed])[
-            order := rows.argsort()
-        ]
-        return self._hop(self._team, self._names, rows[order], owners)
+        """Return one hop that goes straight between each user of a row and its owner, without agents."""
+        team = self._team
+        if not team.any(self._node.size > 1):  # then every user is its own agent
+            return self._between_nodes
+        guest_owners = np.repeat(np.arange(team.size), self._between_nodes.borrowed.counts)
+        rows = np.concatenate([self.owned, self.guests, self._within_node.borrowed.rows])
+        owners = np.concatenate([np.full(self.owned.size, team.proc), guest_owners, self._ask_agents(guest_owners)])
+        order = rows.argsort()  # which is the order of their names
+        return self._hop(team, self._names, rows[order], owners[order])
+
+    def _ask_agents(self, guest_owners: Indices) -> Indices:
+        """Return the owners of the rows that this proc borrows within its node, as their agents know them.
+
+        This proc answers in turn for the rows that it lends. It owns those, unless they are among its `guests`.
+        """
+        borrowed, lent = self._within_node.borrowed, self._within_node.lent
+        is_guest = np.isin(lent.rows, self.guests)
+        by_row = np.argsort(self.guests)
+        among_guests = by_row[np.searchsorted(self.guests, lent.rows[is_guest], sorter=by_row)]
+        lent_owners = np.full(lent.rows.size, self._team.proc)
+        lent_owners[is_guest] = guest_owners[among_guests]
+        borrowed_owners = np.empty_like(borrowed.rows)
+        self._node.swap_rows(lent_owners, lent.counts, borrowed_owners, borrowed.counts)
+        return borrowed_owners
 
     def _hop(
-        self, team: Team, names: Indices, rows: Indices, holders: Indices, groups: RankGroups | None = None
+        self, team: Team, names: Indices, rows: Indices, lenders: Indices, groups: RankGroups | None = None
     ) -> Hop:
-        borrowed = np.flatnonzero(holders != team.proc)
-        borrowed = borrowed[np.argsort(holders[borrowed], kind="stable")]
-        counts = np.bincount(holders[borrowed], minlength=team.size)
-        asked = team.swap(_filled(np.split(names[borrowed], counts.cumsum()[:-1])))
-        lent = np.searchsorted(names, np.concatenate([names[:0], *asked.values()]))
+        """Return the hop in which this proc borrows ``rows[j]`` from proc ``lenders[j]``, unless that is itself."""
+        borrowed = np.flatnonzero(lenders != team.proc)
+        borrowed = borrowed[np.argsort(lenders[borrowed], kind="stable")]
+        borrowed_counts = np.bincount(lenders[borrowed], minlength=team.size)
+
+        # Each proc learns what it lends when the borrowers ask for their rows by name.
+        names_by_lender = np.split(names[borrowed], borrowed_counts.cumsum()[:-1])
+        asked = team.swap(_without_empty(names_by_lender))
+        lent = np.searchsorted(names, _joined(asked, names.dtype))
         lent_counts = [len(asked.get(proc, ())) for proc in range(team.size)]
-        peers = max(1, *team.gather_all(max(len(asked), int(np.count_nonzero(counts)))))
-        each = max(BUFFER_BYTES // (peers * self._row_bytes), 64)
-        return Hop(team, Traffic(rows[borrowed], counts.tolist()), Traffic(rows[lent], lent_counts), each, groups)
+
+        own_peers = max(len(asked), int(np.count_nonzero(borrowed_counts)))
+        most_peers = max(1, *team.gather_all(own_peers))
+        rows_per_message = max(BUFFER_BYTES // (most_peers * self._row_bytes), _LEAST_ROWS_PER_MESSAGE)
+        borrowed_traffic = Traffic(rows[borrowed], borrowed_counts.tolist())
+        lent_traffic = Traffic(rows[lent], lent_counts)
+        return Hop(team, borrowed_traffic, lent_traffic, rows_per_message, groups)
 
 
-def _elect(team: Team, names: Indices, count: int, turn: int, level: int) -> Indices:
-    """One of its users for each name. Each proc holds the election for a range, so none needs a table of all rows."""
+def _elect(team: Team, names: Indices, count: int, run_length: int, shuffle: bool) -> Indices:
+    """Return, for each of this proc's `names`, one of the procs that have that name. All of them get the same answer.
+
+    Each proc decides for one range of the `count` names, so that none needs a table of all. Among the u users of a row
+    with the name n, the winner is number (n // run_length) mod u. With `shuffle`, that quotient is hashed first. A
+    second election among the winners of a first needs this, or some of them would win every row.
+    """
     if team.size == 1:
         return np.zeros_like(names)
     edges = [stripe_of(count, team, proc)[0] for proc in range(1, team.size)]
-    asked = team.swap(_filled(np.split(names, np.searchsorted(names, edges))))
-    sizes, ballots = list(map(len, asked.values())), np.concatenate([names[:0], *asked.values()])
-    by_name = np.argsort(ballots, kind="stable")
-    users = np.repeat(np.array(list(asked), np.int64), sizes)[by_name]
-    firsts = np.flatnonzero(np.diff(ballots[by_name], prepend=-1))
-    user_counts, turns = np.diff(firsts, append=ballots.size), ballots[by_name[firsts]] // turn
-    if level:  # unrelated to the first, or some agents would win all
-        turns = (turns % 2**31 * 0x9E3779B1) >> 16
-    winners = np.empty_like(ballots)
-    winners[by_name] = np.repeat(users[firsts + turns % user_counts], user_counts)
-    answers = team.swap(dict(zip(asked, np.split(winners, np.cumsum(sizes)[:-1]), strict=False)))
-    return np.concatenate([names[:0], *answers.values()])
+    names_by_decider = np.split(names, np.searchsorted(names, edges))
+    asked = team.swap(_without_empty(names_by_decider))
+
+    # A claim is one proc's use of one name. Sorting brings the claims to each name together.
+    claims_per_proc = list(map(len, asked.values()))
+    claims = _joined(asked, names.dtype)
+    by_name = np.argsort(claims, kind="stable")
+    sorted_claims = claims[by_name]
+    users = np.repeat(np.array(list(asked), np.int64), claims_per_proc)[by_name]
+    first_claims = np.flatnonzero(np.diff(sorted_claims, prepend=-1))
+    user_counts = np.diff(first_claims, append=claims.size)
+
+    runs = sorted_claims[first_claims] // run_length
+    if shuffle:
+        runs = (runs % 2**31 * 0x9E3779B1) >> 16  # Knuth's multiplicative hash, kept within 63 bits
+    winners = np.empty_like(claims)
+    winners[by_name] = np.repeat(users[first_claims + runs % user_counts], user_counts)
+
+    winners_by_user = np.split(winners, np.cumsum(claims_per_proc)[:-1])  # one empty piece if nobody asked
+    answers = team.swap(dict(zip(asked, winners_by_user, strict=False)))
+    return _joined(answers, names.dtype)
 
 
-def _filled(by_proc: Sequence[Indices]) -> dict[int, Indices]:
-    return {proc: some for proc, some in enumerate(by_proc) if some.size}
+def _without_empty(by_proc: Sequence[Indices]) -> dict[int, Indices]:
+    """Return the arrays that are not empty under the numbers of their procs, as `Team.swap` takes them."""
+    return {proc: array for proc, array in enumerate(by_proc) if array.size}
+
+
+def _joined(by_proc: dict[int, Indices], dtype: np.dtype[np.int64]) -> Indices:
+    """Concatenate the arrays that `Team.swap` returned, of which there may be none."""
+    return np.concatenate([np.empty(0, dtype), *by_proc.values()])

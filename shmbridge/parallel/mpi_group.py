@@ -1,4 +1,4 @@
-"""A team's verbs over an MPI communicator. Importing this module starts MPI."""
+"""Carry out a team's collective operations over an MPI communicator. Importing this module starts MPI."""
 
 import functools
 import time
@@ -20,10 +20,19 @@ T = TypeVar("T")
 Call = TypeVar("Call", bound=Callable[..., Any])
 
 LONGEST_MESSAGE = 1 << 30  # bytes, since MPI-3 counts them in 31 bits
-SWAP, TRADE, NEWS = range(3)  # tags
+_SPIN_SECONDS = 1e-4  # a wait polls for so long before it begins to nap, since the shortest nap takes as long
+
+# Each kind of message between two procs has its own tag, so that none is taken for another kind.
+_SWAP_TAG = 0
+_TRADE_TAG = 1
+_NEWS_TAG = 2
+
+_unfinished_requests: list[MPI.Request] = []  # a request that is abandoned stays here, since it must keep its buffer
 
 
 def _timed(method: Call) -> Call:
+    """Make a method add its time to the whole team's `seconds_talking`. It then takes its arguments by position."""
+
     @functools.wraps(method)
     def timed(team: "MpiGroup", *arguments: Any) -> Any:
         began = time.perf_counter()
@@ -35,25 +44,35 @@ def _timed(method: Call) -> Call:
 
 
 class MpiGroup(Team):
+    """An MpiGroup is the procs of one communicator. It does not guard against their failures, as `MpiTeam` does."""
+
     def __init__(self, comm: MPI.Intracomm, whole: Team | None = None) -> None:
-        """It takes `comm` for its own. A node's group is part of a `whole` team."""
-        self.proc, self.size, self.whole = comm.rank, comm.size, whole or self
-        self._comm, self._node = comm, cast(Team | None, None)
-        self._large = pkl5.Intracomm(comm)  # passes 2 GiB on MPI-3 libraries too
+        """Take over `comm`, which `free` will free. The group of one node is given the `whole` team that it is in."""
+        self.proc = comm.rank
+        self.size = comm.size
+        self.whole = whole or self
+        self._comm = comm
+        self._large_comm = pkl5.Intracomm(comm)  # it passes objects of over 2 GiB on MPI-3 libraries too
+        self._node: Team | None = None
 
     @property
     def node(self) -> Team:
         if self._node is None:
-            first = self.gather_all(place := node_memory.place()).index(place)
-            group = MpiGroup(cast(MPI.Intracomm, self._comm.Split(first, self.proc)), self)
-            if group.size > 1 and node_memory.can_share(group):
-                self._node = group
-            else:
-                group.free()
-                self._node = Team()
+            self._node = self._find_node()
         return self._node
 
+    def _find_node(self) -> Team:
+        """Return the group of the procs on this node, or a team of one if they cannot share memory."""
+        identity = node_memory.node_identity()
+        first_proc = self.gather_all(identity).index(identity)
+        group = MpiGroup(cast(MPI.Intracomm, self._comm.Split(first_proc, self.proc)), self)
+        if group.size > 1 and node_memory.can_share(group):
+            return group
+        group.free()
+        return Team()
+
     def free(self) -> None:
+        """Free the communicator, and that of the node's group if there is one."""
         if isinstance(self._node, MpiGroup):
             self._node.free()
         self._comm.Free()
@@ -63,7 +82,8 @@ class MpiGroup(Team):
         self._comm.Barrier()
 
     def any(self, flag: object) -> bool:
-        self._comm.Allreduce(MPI.IN_PLACE, flags := np.array([bool(flag)], np.int32), MPI.MAX)
+        flags = np.array([bool(flag)], np.int32)
+        self._comm.Allreduce(MPI.IN_PLACE, flags, MPI.MAX)
         return bool(flags[0])
 
     @_timed
@@ -74,64 +94,96 @@ class MpiGroup(Team):
 
     @_timed
     def broadcast(self, value: T, root: int = 0) -> T:
-        shared: T = self._large.bcast(value if self.proc == root else None, root)
+        shared: T = self._large_comm.bcast(value if self.proc == root else None, root)
         return shared
 
     def gather_all(self, value: T) -> list[T]:
         return self._comm.allgather(value)
 
     def gather(self, value: T) -> list[T]:
-        return self._large.gather(value) or []
+        return self._large_comm.gather(value) or []
 
     def scatter(self, values: Sequence[T]) -> T:
-        mine: T = self._large.scatter(values if self.proc == 0 else None)
-        return mine
+        own: T = self._large_comm.scatter(values if self.proc == 0 else None)
+        return own
 
     @_timed
     def swap(self, values: Mapping[int, T]) -> dict[int, T]:
-        """One byte for each proc tells it whom to expect."""
-        sends, comes = np.zeros((2, self.size), np.uint8)
-        sends[list(values)] = 1
-        self._comm.Alltoall(sends, comes)
-        requests = [self._large.isend(value, proc, SWAP) for proc, value in values.items() if proc != self.proc]
-        senders = np.flatnonzero(comes).tolist()
-        received = {p: values[p] if p == self.proc else self._large.recv(source=p, tag=SWAP) for p in senders}
+        # First each proc tells every other, in one byte, whether to expect a value from it.
+        sends_to = np.zeros(self.size, np.uint8)
+        sends_to[list(values)] = 1
+        receives_from = np.zeros(self.size, np.uint8)
+        self._comm.Alltoall(sends_to, receives_from)
+        comm = self._large_comm
+        requests = [comm.isend(value, proc, _SWAP_TAG) for proc, value in values.items() if proc != self.proc]
+        received = {}
+        for proc in np.flatnonzero(receives_from).tolist():
+            received[proc] = values[proc] if proc == self.proc else comm.recv(source=proc, tag=_SWAP_TAG)
         pkl5.Request.waitall(requests)
         return received
 
     @_timed
     def trade(self, sent: Messages, received: Messages) -> None:
-        requests = [self._comm.Irecv(piece, proc, TRADE) for proc, array in received for piece in _pieces(array)]
-        requests += [self._comm.Isend(piece, proc, TRADE) for proc, array in sent for piece in _pieces(array)]
+        requests = []
+        for proc, array in received:
+            for piece in _in_messages(array):
+                requests.append(self._comm.Irecv(piece, proc, _TRADE_TAG))
+        for proc, array in sent:
+            for piece in _in_messages(array):
+                requests.append(self._comm.Isend(piece, proc, _TRADE_TAG))
         MPI.Request.Waitall(requests)
 
     def _await_any(self, has_news: Callable[[], object]) -> None:
-        """Whoever has news tells proc 0, which wakes the others."""
-        comm, patience, nothing, requests = self._comm, Patience(), np.zeros(1, np.uint8), list[MPI.Request]()
-        while not (comm.Iprobe(tag=NEWS) or (not self.proc and has_news())):
-            if self.proc and not requests and has_news():
-                requests.append(comm.Isend(nothing, 0, NEWS))
-            patience.nap()
-        if self.proc:
-            comm.Recv(nothing.copy(), 0, NEWS)
-        told = np.zeros(self.size, np.int8)
-        told[self.proc] = len(requests)
-        requests += [comm.Isend(nothing, proc, NEWS) for proc in range(1, 0 if self.proc else self.size)]
-        self.await_request(comm.Iallreduce(MPI.IN_PLACE, told), Patience())
-        for proc in () if self.proc else np.flatnonzero(told).tolist():
-            comm.Recv(nothing.copy(), proc, NEWS)
+        """Wait until some proc has news. That proc tells proc 0, which wakes all the others."""
+        token = np.zeros(1, np.uint8)  # a message whose content does not matter
+        has_told = np.zeros(self.size, np.int8)
+        if self.proc == 0:
+            requests = self._await_news_and_wake_others(has_news, token)
+        else:
+            requests = self._tell_news_and_await_waking(has_news, token)
+            has_told[self.proc] = len(requests)
+        # Several procs may have had news at once. Proc 0 must learn which, and receive all of their messages.
+        self.await_request(self._comm.Iallreduce(MPI.IN_PLACE, has_told), Patience())
+        if self.proc == 0:
+            for proc in np.flatnonzero(has_told).tolist():
+                self._comm.Recv(token.copy(), proc, _NEWS_TAG)
         MPI.Request.Waitall(requests)
-        comm.Barrier()  # or the next wait's news could pass for these
+        self._comm.Barrier()  # or the next wait's news could pass for these
+
+    def _await_news_and_wake_others(
+        self, has_news: Callable[[], object], token: NDArray[np.uint8]
+    ) -> list[MPI.Request]:
+        """Do proc 0's part of `_await_any`, and return the requests of the messages that it sent."""
+        patience = Patience()
+        while not (self._comm.Iprobe(tag=_NEWS_TAG) or has_news()):
+            patience.nap()
+        return [self._comm.Isend(token, proc, _NEWS_TAG) for proc in range(1, self.size)]
+
+    def _tell_news_and_await_waking(
+        self, has_news: Callable[[], object], token: NDArray[np.uint8]
+    ) -> list[MPI.Request]:
+        """Do another proc's part of `_await_any`, and return the request of its one message if it sent that."""
+        patience = Patience()
+        requests: list[MPI.Request] = []
+        while not self._comm.Iprobe(tag=_NEWS_TAG):
+            if not requests and has_news():
+                requests.append(self._comm.Isend(token, 0, _NEWS_TAG))
+            patience.nap()
+        self._comm.Recv(token.copy(), 0, _NEWS_TAG)
+        return requests
 
     def await_request(self, request: MPI.Request, patience: Patience) -> bool:
-        """Without spinning, and so that signals can interrupt it."""
-        _pending.append(request)
+        """Wait for a request, and return whether it completed before the `patience` was spent.
+
+        Unlike MPI's own wait, this keeps no core busy, and signals can interrupt it.
+        """
+        _unfinished_requests.append(request)
         while not request.Test():
             if patience.spent:
                 return False
-            if patience.waited > 1e-4:
+            if patience.waited > _SPIN_SECONDS:
                 patience.nap()
-        _pending.pop()
+        _unfinished_requests.pop()
         return True
 
     def read_part(self, stored: Stored, part: DensePart) -> None:
@@ -141,16 +193,15 @@ class MpiGroup(Team):
             super().read_part(stored, part)
 
     def write_at(self, path: str, pieces: Sequence[tuple[int, NDArray[Any]]]) -> str | None:
-        chunks = [
-            (offset + n * LONGEST_MESSAGE, each) for offset, array in pieces for n, each in enumerate(_pieces(array))
-        ]
-        return mpi_io.write_at(self, self._comm, path, chunks)
+        writes = []
+        for offset, array in pieces:
+            for number, data in enumerate(_in_messages(array)):
+                writes.append((offset + number * LONGEST_MESSAGE, data))
+        return mpi_io.write_at(self, self._comm, path, writes)
 
 
-_pending: list[MPI.Request] = []  # a request that is abandoned must keep its buffer
-
-
-def _pieces(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+def _in_messages(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    """Return views of a contiguous array's bytes, each short enough for one message."""
     assert array.flags.c_contiguous
     data = array.reshape(-1).view(np.uint8)
     return (data[start : start + LONGEST_MESSAGE] for start in range(0, data.size, LONGEST_MESSAGE))

@@ -1,4 +1,4 @@
-"""The MPI library's own use of /dev/shm: making sure of its room, and removing the files that it leaves."""
+"""Look after the MPI library's own use of /dev/shm: make sure that it has room, and remove the files that it leaves."""
 
 import fcntl
 import os
@@ -10,10 +10,12 @@ from pathlib import Path
 
 from shmbridge.bridge.segment import SHM_DIR, require_space
 
-BYTES_PER_PROC = 5 << 20  # MPICH does not reserve them
-AMPLE_BYTES = 1 << 30
+_BYTES_PER_PROC = 5 << 20  # MPICH needs about so many in /dev/shm for each proc, and does not reserve them
+_AMPLE_BYTES = 1 << 30  # with so many more free, UCX will not come near its limit
 
-_NAME = r"(?:mpich_(?:vci_)?shm|ucx_shm_posix)_\w+"
+# These patterns match the names of the libraries' segments. UCX is a transport that MPI libraries use.
+_MPICH_NAME = r"mpich_(?:vci_)?shm_\w+"
+_UCX_NAME = r"ucx_shm_posix_\w+"
 
 
 def make_room(local_procs: int) -> None:
@@ -22,37 +24,41 @@ def make_room(local_procs: int) -> None:
     UCX gives up /dev/shm once less than 16 MiB of it are free, and crashes if that happens in the middle of its own
     start. With a minimum that is never met, it takes System V's shared memory from the first.
     """
-    needed = BYTES_PER_PROC * local_procs
+    needed = _BYTES_PER_PROC * local_procs
     require_space(needed)
     space = os.statvfs(SHM_DIR)
-    if space.f_blocks and space.f_bavail * space.f_frsize < needed + AMPLE_BYTES:  # no blocks means no limit
+    has_limit = space.f_blocks > 0
+    free_bytes = space.f_bavail * space.f_frsize
+    if has_limit and free_bytes < needed + _AMPLE_BYTES:
         os.environ.setdefault("UCX_POSIX_SHM_MIN_SIZE", "inf")
 
 
 def unlink_mapped() -> None:
     """Remove the names of MPICH's segments, which a killed job would leave. Every proc must have mapped them."""
     maps = Path("/proc/self/maps").read_text()
-    for path in re.findall(rf"{SHM_DIR}/mpich_(?:vci_)?shm_\w+$", maps, re.MULTILINE):
+    for path in re.findall(f"{SHM_DIR}/{_MPICH_NAME}$", maps, re.MULTILINE):
         with suppress(OSError):
             os.unlink(path)
 
 
 def names() -> set[str]:
     """Return the names of the segments that MPI libraries have on this node."""
-    return {name for name in os.listdir(SHM_DIR) if re.fullmatch(_NAME, name)}
+    return {name for name in os.listdir(SHM_DIR) if re.fullmatch(f"{_MPICH_NAME}|{_UCX_NAME}", name)}
 
 
 def remove_abandoned(candidates: Iterable[str]) -> None:
-    """Remove those of these segments that no process has open or mapped, as after a death in MPI's start-up.
+    """Remove the named segments if no process has them open or mapped, as after a death in MPI's start-up.
 
     The kernel grants a write lease only on such a file, whichever containers share it.
     """
     for name in candidates:
         with suppress(OSError), open(SHM_DIR / name, "rb", opener=_open_at_once) as file:
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # if another opens it now; the default, SIGIO, is fatal
+            # A lease's holder gets a signal if another process opens the file. The default one, SIGIO, is fatal.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
             os.unlink(SHM_DIR / name)
 
 
 def _open_at_once(path: str, flags: int) -> int:
+    """Open a file without following a link, and without waiting if it is a pipe or another process has a lease."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)

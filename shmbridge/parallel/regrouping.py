@@ -1,14 +1,14 @@
-"""Bringing together a dense tensor's cells along some axes, where the procs' blocks cut across them.
+"""Bring a dense tensor's cells together along some axes, where the procs' blocks cut across those axes.
 
 The cells go a piece at a time, so that no proc holds a copy of its share. In a grid of blocks, they move only between
-the procs of one line of it.
+the procs of one line of the grid.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import reduce
-from itertools import pairwise, zip_longest
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,56 +16,103 @@ from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, DensePart, Shape
 from shmbridge.tensor.boxes.tiling import tiles
 
-PIECE_CELLS = 1 << 21
+PIECE_CELLS = 1 << 21  # about so many cells reach a proc at a time: 16 MiB, which is little beside a block
+
+
+class Piece(NamedTuple):
+    """A Piece is a `box` within one of this proc's domains, with what the blocks of all procs have in that box."""
+
+    domain: int  # its position in `Regrouping.domains`
+    box: Box
+    blocks: list[DensePart]
 
 
 class Regrouping:
-    """This proc's `domains` span the `axes`. Those of all procs cover every block. All calls are collective."""
+    """A Regrouping gives each proc some `domains`, which are boxes that span the `axes`, and brings it their cells.
+
+    The domains of all procs are disjoint, and cover every block. Making a regrouping is collective, and so is `pieces`.
+    """
 
     def __init__(self, team: Team, blocks: Sequence[DensePart], shape: Shape, axes: Sequence[int]) -> None:
-        self._team, self._blocks, self._shape, self._axes = team, blocks, shape, axes
-        holders: dict[Box, set[int]] = defaultdict(set)
-        for proc, boxes in enumerate(team.gather_all([block.box for block in blocks])):
-            for box in boxes:
-                holders[self._across(box)].add(proc)
-        if not _is_grid(list(holders)):
-            holders = {self._across(Box.whole(shape)): set(range(team.size))}
-        cut = int(np.argmax(np.sum([section.lengths for section in holders], axis=0)))
-        slabs = (
-            section.slab(place, place + 1, len(procs), cut)
-            for section, procs in holders.items()
-            for place, proc in enumerate(sorted(procs))
-            if proc == team.proc
-        )
-        self.domains = [self._along(slab) for slab in slabs if slab.cells]
-        self._senders = max(map(len, holders.values()))  # for any one domain
+        self._team = team
+        self._blocks = blocks
+        self._shape = shape
+        self._axes = axes
+        holders = self._holders_by_section()
+        self._most_senders = max(map(len, holders.values()))  # to any one domain
 
-    def pieces(
-        self, prepared: Callable[[DensePart], DensePart], growth: int = 0
-    ) -> Iterator[tuple[int, Box, list[DensePart]] | None]:
-        """The number of a domain, a piece of it, and what each block has of that; or None while only others get one.
+        # The procs that hold a section take one slab of it each.
+        longest_mode = int(np.argmax(np.sum([section.lengths for section in holders], axis=0)))
+        self.domains: list[Box] = []
+        for section, procs in holders.items():
+            if team.proc in procs:
+                place = sorted(procs).index(team.proc)
+                slab = section.slab(place, place + 1, len(procs), longest_mode)
+                if slab.cells:
+                    self.domains.append(self._spanning(slab))
 
-        Those are `prepared` by their holders, which may make them up to `growth` long across the axes.
+    def _holders_by_section(self) -> dict[Box, set[int]]:
+        """Return the procs whose blocks have each cross-section.
+
+        Unless the sections form a grid, they may overlap. All procs then count as holders of the whole tensor's.
         """
-        length = math.prod(self._shape[axis] for axis in self._axes)
-        most = max(PIECE_CELLS // (length + growth * self._senders), 1)
-        own = [(n, self._along(tile)) for n, box in enumerate(self.domains) for tile in tiles(self._across(box), most)]
-        for piece, _ in zip_longest(own, range(max(self._team.gather_all(len(own))))):
-            sent = {
-                proc: some
-                for proc, box in enumerate(self._team.gather_all(piece and piece[1]))
-                if box and (some := [prepared(b.within(meet)) for b in self._blocks if (meet := b.box.meet(box)).cells])
-            }
-            received = [each for some in self._team.swap(sent).values() for each in some]
-            yield piece and (*piece, received)
+        holders: dict[Box, set[int]] = defaultdict(set)
+        for proc, boxes in enumerate(self._team.gather_all([block.box for block in self._blocks])):
+            for box in boxes:
+                holders[self._section(box)].add(proc)
+        if _is_grid(list(holders)):
+            return holders
+        return {self._section(Box.whole(self._shape)): set(range(self._team.size))}
 
-    def _across(self, box: Box) -> Box:
-        return reduce(lambda box, axis: box.narrowed(axis, 0, 1), self._axes, box)
+    def pieces(self, prepared: Callable[[DensePart], DensePart], growth: int = 0) -> Iterator[Piece | None]:
+        """Yield the pieces of this proc's domains, and then None for each turn in which only other procs get one.
 
-    def _along(self, box: Box) -> Box:
-        return reduce(lambda box, axis: box.narrowed(axis, 0, self._shape[axis]), self._axes, box)
+        The holder of a block passes its part of a piece through `prepared` before it sends that. This may make the part
+        up to `growth` long along the axes.
+        """
+        fiber_cells = math.prod(self._shape[axis] for axis in self._axes)
+        most_fibers = max(PIECE_CELLS // (fiber_cells + growth * self._most_senders), 1)
+        wanted = []
+        for number, domain in enumerate(self.domains):
+            for tile in tiles(self._section(domain), most_fibers):
+                wanted.append((number, self._spanning(tile)))
+        turns = max(self._team.gather_all(len(wanted)))
+        for number, box in wanted:
+            yield Piece(number, box, self._swap_cells(box, prepared))
+        for _ in range(turns - len(wanted)):
+            self._swap_cells(None, prepared)
+            yield None
+
+    def _swap_cells(self, wanted: Box | None, prepared: Callable[[DensePart], DensePart]) -> list[DensePart]:
+        """Send each proc what this one has of the box that it wants, and return what all have of the `wanted` box."""
+        sent: dict[int, list[DensePart]] = {}
+        for proc, box in enumerate(self._team.gather_all(wanted)):
+            if box is None:
+                continue
+            for block in self._blocks:
+                overlap = block.box.meet(box)
+                if overlap.cells:
+                    sent.setdefault(proc, []).append(prepared(block.within(overlap)))
+        received = self._team.swap(sent)
+        return [block for blocks in received.values() for block in blocks]
+
+    def _section(self, box: Box) -> Box:
+        """Return the cross-section of a box, which has the single index 0 along each of the axes."""
+        for axis in self._axes:
+            box = box.narrowed(axis, 0, 1)
+        return box
+
+    def _spanning(self, box: Box) -> Box:
+        """Return the box extended over the whole length of each of the axes."""
+        for axis in self._axes:
+            box = box.narrowed(axis, 0, self._shape[axis])
+        return box
 
 
 def _is_grid(boxes: Sequence[Box]) -> bool:
-    """Whether any two ranges of a mode are the same or apart."""
-    return all(a[1] <= b[0] for ranges in zip(*boxes, strict=True) for a, b in pairwise(sorted(set(ranges))))
+    """Return whether, in every mode, any two of the boxes' ranges are either the same or disjoint."""
+    for ranges in zip(*boxes, strict=True):
+        for (_, stop), (next_start, _) in pairwise(sorted(set(ranges))):
+            if stop > next_start:
+                return False
+    return True

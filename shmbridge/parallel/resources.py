@@ -1,9 +1,13 @@
-"""The cores and memory that this job may use, and each proc's share of them."""
+"""Find the cores and the memory that this job may use, and each proc's share of them.
+
+Every function that takes a team is collective.
+"""
 
 import logging
 import math
 import os
 from contextlib import suppress
+from typing import TypeVar
 
 from shmbridge.errors import NoRoomError
 from shmbridge.limits import SLIGHT, available_address_space, available_memory, cpu_quota
@@ -11,36 +15,49 @@ from shmbridge.parallel.team import Team
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+# Open MPI's and MPICH's launchers set one of these. They are the parents of their procs, and may bind them to cores.
+_BINDING_LAUNCHER_VARIABLES = {"OMPI_COMM_WORLD_SIZE", "PRTE_LAUNCHED", "MPI_LOCALNRANKS"}
+
 
 def usable_cores() -> int:
+    """Return how many cores this process can keep busy, within its affinity and its quota of processor time."""
     return int(max(1, min(len(os.sched_getaffinity(0)), cpu_quota())))
 
 
 def default_threads(team: Team) -> int:
-    """This proc's cores, divided among the procs that may run on them."""
-    host, cores = os.uname().nodename, os.sched_getaffinity(0)
-    neighbours = [theirs for where, theirs in team.gather_all((host, cores)) if where == host]
-    rivals = sum(bool(cores & theirs) for theirs in neighbours)
-    return int(max(1, min(len(cores) / rivals, cpu_quota() / len(neighbours))))
+    """Return how many threads this proc should run: its cores, divided among the procs that may run on them."""
+    cores = os.sched_getaffinity(0)
+    cores_by_proc = _gather_on_host(team, cores)
+    sharers = sum(1 for theirs in cores_by_proc if cores & theirs)  # this proc is among them
+    share_of_cores = len(cores) / sharers
+    share_of_quota = cpu_quota() / len(cores_by_proc)
+    return int(max(1, min(share_of_cores, share_of_quota)))
 
 
 def warn_of_binding(team: Team) -> None:
-    """If the launcher keeps a host's procs off cores that it may use itself."""
-    host, offered = os.uname().nodename, set[int]()
-    with suppress(OSError):
-        if {"OMPI_COMM_WORLD_SIZE", "PRTE_LAUNCHED", "MPI_LOCALNRANKS"} & set(os.environ):
+    """Warn if the launcher keeps the procs on proc 0's host off half or more of the cores that it may use itself."""
+    host = os.uname().nodename
+    offered: set[int] = set()
+    if _BINDING_LAUNCHER_VARIABLES & set(os.environ):
+        with suppress(OSError):
             offered = os.sched_getaffinity(os.getppid())
-    everyones = team.gather((host, os.sched_getaffinity(0)))
-    used = set().union(*(cores for where, cores in everyones if where == host))
+    used: set[int] = set()
+    for their_host, cores in team.gather((host, os.sched_getaffinity(0))):
+        if their_host == host:
+            used |= cores
     if team.proc == 0 and 2 * len(used) <= len(offered):
         log.warning(
             "the launcher has bound the procs on %s to %d of its %d cores; to use all, give mpiexec --bind-to none",
-            *(host, len(used), len(offered)),
+            host,
+            len(used),
+            len(offered),
         )
 
 
 def place_on_host(team: Team) -> int:
-    """How many procs before this one share its host."""
+    """Return how many procs before this one share its host."""
     host = os.uname().nodename
     return team.gather_all(host)[: team.proc].count(host)
 
@@ -50,20 +67,22 @@ def require_memory(
 ) -> None:
     """Refuse, on every proc, if the procs of any host ask for more bytes than it has, or one for more than it may map.
 
-    Those limits are the present ones, unless `available` and `mappable` give earlier ones.
+    `size` is what this proc asks for, and `purpose` names that in the message. The limits are the present ones, unless
+    `available` and `mappable` give earlier ones.
     """
-    is_slight = size * team.size <= SLIGHT
+    is_slight = size * team.size <= SLIGHT  # then it is not worth the time to look the limits up
     if available is None:
         available = math.inf if is_slight else available_memory()
     if mappable is None:
         mappable = math.inf if is_slight else available_address_space()
-    if not team.any(size * team.size > available or size > mappable):
+    # Nearly always there would be room even with all procs on one host, and then the sizes need not be gathered.
+    may_lack_room = size * team.size > available or size > mappable
+    if not team.any(may_lack_room):
         return
-    host = os.uname().nodename
-    needed = sum(theirs for where, theirs in team.gather_all((host, size)) if where == host)
+    needed = sum(_gather_on_host(team, size))
     with team.together():
         if needed > available:
-            raise _no_room(purpose, needed, f"on {host}", available)
+            raise _no_room(purpose, needed, f"on {os.uname().nodename}", available)
         if size > mappable:
             raise _no_room(purpose, size, "in a process under ulimit -v", mappable)
 
@@ -76,6 +95,12 @@ def _no_room(purpose: str, needed: float, where: str, available: float) -> NoRoo
 
 
 def spare_memory(team: Team) -> float:
-    """This proc's share of half of the bytes that its host has available."""
+    """Return this proc's share of half of the bytes that its host has available."""
     host = os.uname().nodename
     return available_memory() / 2 / team.gather_all(host).count(host)
+
+
+def _gather_on_host(team: Team, value: T) -> list[T]:
+    """Return the values of the procs on this proc's host, its own included."""
+    host = os.uname().nodename
+    return [theirs for their_host, theirs in team.gather_all((host, value)) if their_host == host]

@@ -1,4 +1,4 @@
-"""Who holds which nonzeros, and who answers for which cells."""
+"""Share a tensor out among procs: say which nonzeros each computes with, and for which cells it is responsible."""
 
 import logging
 import os
@@ -20,22 +20,26 @@ from shmbridge.tensor.part import Run, runs_of
 
 log = logging.getLogger(__name__)
 
-UNEVEN = 0.7  # a balance that is worth a warning
-SLACK = 0.15  # of a fair load: the imbalance accepted to keep a part whole
+_POOR_BALANCE = 0.7  # below this ratio of the mean load to the largest, enough time is lost to be worth a warning
+_SLACK = 0.15  # a cut between two procs may move by this fraction of a fair load, to keep a part whole
 
 
 class Portion(NamedTuple):
-    """A range of one part's entries. The procs that share a part take one `slab` of its box each."""
+    """A Portion says which of one part's entries a proc takes. The procs that share a part also divide its box."""
 
-    part: int
-    entries: tuple[int, int]
-    slab: int
-    slabs: int
+    part: int  # its number
+    entries: tuple[int, int]  # a half-open range of positions in the part
+    slab: int  # which slab of the box this proc takes
+    slabs: int  # into how many the box is cut: one for each proc that shares the part
 
 
 @dataclass(frozen=True)
 class Share:
-    """This proc computes with `entries` of the part, and answers for the zeros and duplicates in `cells` (0-based)."""
+    """A Share is one proc's piece of a sparse `part`.
+
+    The proc computes with the half-open range of `entries`. It is also responsible for the 0-based box of `cells`: it
+    counts the zeros there, and checks for duplicates. The entries need not lie in that box.
+    """
 
     part: Part
     entries: tuple[int, int]
@@ -47,110 +51,130 @@ class Share:
 
     @property
     def nbytes(self) -> int:
-        return self.nnz * (len(self.cells) * self.part.coords.itemsize + self.part.values.itemsize)
+        """Return the bytes that the coordinates and the values of the share's entries take."""
+        modes = len(self.cells)
+        return self.nnz * (modes * self.part.coords.itemsize + self.part.values.itemsize)
 
     @property
     def box(self) -> Box:
+        """Return the box of the whole part, counted from 0."""
         return self.part.box.shifted(-self.part.base)
 
     @classmethod
     def of(cls, part: Part, portion: Portion) -> "Share":
+        """Return the share of `part` that `portion` describes."""
         cells = part.box.shifted(-part.base).slab(portion.slab, portion.slab + 1, portion.slabs)
         return cls(part, portion.entries, cells)
 
 
 class RankGroups(NamedTuple):
-    """Into how many runs the factors' columns are cut, and which run each proc multiplies by."""
+    """A RankGroups says how the factors' columns are divided among the procs, as `rank_groups.py` describes."""
 
-    pieces: int = 1
-    of_procs: Sequence[int] = ()
+    pieces: int = 1  # into how many runs the columns are cut
+    of_procs: Sequence[int] = ()  # which run each proc multiplies by; empty if there is only one
 
     def of(self, proc: int) -> int:
+        """Return the number of the run of columns by which `proc` multiplies."""
         return self.of_procs[proc] if self.of_procs else 0
 
 
 @dataclass(frozen=True)
 class DistributedTensor:
+    """A DistributedTensor is one proc's view of a tensor that a team holds: facts of the whole, and its own entries."""
+
     team: Team
     shape: Shape
-    nnz: int
-    boxes: Sequence[Box]  # of every part, 0-based
-    shares: Sequence[Share]  # this proc's
-    blocks: Sequence[DensePart] = ()  # this proc's, 0-based and not empty, if the tensor `is_dense`
+    nnz: int  # the stored entries of all procs
+    boxes: Sequence[Box]  # the 0-based boxes of all parts
+    shares: Sequence[Share]  # this proc's entries, if the tensor is sparse
+    blocks: Sequence[DensePart] = ()  # this proc's entries, 0-based and not empty, if the tensor is dense
     is_dense: bool = False
-    own_missing: OwnMissing = field(default_factory=OwnMissing)  # the whole tensor's
+    own_missing: OwnMissing = field(default_factory=OwnMissing)  # what the whole tensor says of its missing cells
     mask: Mask | None = None  # if set, the shares and `nnz` leave out what it hides
-    observed: int | None = None  # how many cells it leaves
+    observed: int | None = None  # how many cells the mask leaves
     groups: RankGroups = field(default_factory=RankGroups)
-    copies: Sequence[Share] = ()  # of the other rank groups' shares, which only a product walks
-    keeps_empty_rows: bool = False  # since a constraint can give an empty slice a row that is not zero
-    scale: Scale | None = None  # by which the slices of a mode have been divided
+    copies: Sequence[Share] = ()  # the shares of this proc's partners in other rank groups, which only an MTTKRP uses
+    keeps_empty_rows: bool = False  # set if a constraint can give an empty slice a row that is not zero
+    scale: Scale | None = None  # the sizes by which the slices of a mode have been divided
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
+        """Return a tensor that this process holds alone. A dense tensor of integers is converted to `dtype`."""
         if isinstance(tensor, DenseTensor):
             block = tensor.as_part(dtype)
-            return cls(Team(), tensor.shape, block.nnz, [block.box], [], [block], True)
+            return cls(Team(), tensor.shape, block.nnz, [block.box], shares=[], blocks=[block], is_dense=True)
         part = tensor.as_part()
         shares = [Share(part, (0, part.nnz), part.box)]
         return cls(Team(), tensor.shape, tensor.nnz, [part.box], shares, own_missing=tensor.own_missing)
 
     @property
     def own_boxes(self) -> list[Box]:
-        return [*(share.box for share in self.shares), *(block.box for block in self.blocks)]
+        """Return the boxes of the parts in which this proc has shares, and those of its blocks."""
+        return [share.box for share in self.shares] + [block.box for block in self.blocks]
 
     @property
     def walked(self) -> list[Share]:
+        """Return the shares that this proc passes over in an MTTKRP: its own and its copies, unless they are empty."""
         return [share for share in (*self.shares, *self.copies) if share.nnz]
 
     @property
     def occupied(self) -> Box:
-        """Around the boxes in which this proc has nonzeros."""
-        return hull([each.box for some in (self.walked, self.blocks) for each in some], len(self.shape))
+        """Return the smallest box around the parts in which this proc has entries."""
+        boxes = [share.box for share in self.walked] + [block.box for block in self.blocks]
+        return hull(boxes, len(self.shape))
 
     @property
     def cells(self) -> int:
-        """Those that count in a fit."""
+        """Return the number of cells that count in a fit, which is all that no mask hides."""
         return Box.whole(self.shape).cells if self.observed is None else self.observed
 
     @property
     def zeros(self) -> int:
-        """The cells that count, and are not stored."""
+        """Return the number of cells that count in a fit, and are not stored."""
         return self.cells - self.nnz
 
     @property
     def has_missing(self) -> bool:
+        """Return whether any cell is unknown, as opposed to held out."""
         return bool(self.mask and self.mask.has_missing)
 
     @property
     def needs_every_row(self) -> bool:
-        """Otherwise an empty slice's row is zero."""
+        """Return whether a fit must compute the factor rows of empty slices too. Otherwise those rows are zero."""
         return self.has_missing or self.keeps_empty_rows
 
     def runs(self) -> list[Run]:
-        """This proc's entries."""
+        """Return this proc's own entries, in runs that are short enough for the cache."""
         sparse = [run for share in self.shares for run in runs_of(share.part, share.entries)]
-        return sparse + [run for block in self.blocks for run in runs_of(block)]
+        dense = [run for block in self.blocks for run in runs_of(block)]
+        return sparse + dense
 
     def count_nonzeros(self) -> int:
-        """Collective. `nnz` also counts the zeros that are stored."""
-        return sum(self.team.gather_all(sum(int(np.count_nonzero(run.values)) for run in self.runs())))
+        """Count the entries of all procs that are not zero, whereas `nnz` includes stored zeros. This is collective."""
+        own = sum(int(np.count_nonzero(run.values)) for run in self.runs())
+        return sum(self.team.gather_all(own))
 
     def reach(self) -> Box:
-        """The rows that a `Workspace` needs."""
+        """Return the box whose ranges are the factor rows that this proc needs. This is collective."""
         if not self.needs_every_row:
             return self.occupied
         return hull([*self.own_boxes, *self.own_gaps()], len(self.shape))
 
     def own_gaps(self) -> list[Box]:
-        """This proc's share of the cells outside every box. Each gap goes where it adds the fewest factor rows."""
-        hulls = np.array(self.team.gather_all(hull(self.own_boxes, len(self.shape))))
+        """Return this proc's share of the cells outside every part's box, as boxes. This is collective.
+
+        Each gap goes to the proc to which it adds the fewest factor rows.
+        """
+        own_hull = hull(self.own_boxes, len(self.shape))
+        hulls = np.array(self.team.gather_all(own_hull))  # procs x modes x (start, stop)
         own = []
         for gap in gaps(self.boxes, self.shape):
-            empty = hulls[:, :1, :1] == hulls[:, :1, 1:]
-            grown = np.stack([np.minimum(hulls[..., 0], gap.starts), np.maximum(hulls[..., 1], gap.stops)], axis=-1)
-            grown = np.where(empty, np.array(gap), grown)
-            proc = np.argmin((np.diff(grown) - np.diff(hulls)).sum(axis=(1, 2), dtype=float))
+            starts, stops = hulls[..., 0], hulls[..., 1]
+            grown = np.stack([np.minimum(starts, gap.starts), np.maximum(stops, gap.stops)], axis=-1)
+            is_empty = starts[:, 0] == stops[:, 0]
+            grown[is_empty] = gap
+            added_rows = (np.diff(grown) - np.diff(hulls)).sum(axis=(1, 2), dtype=float)
+            proc = np.argmin(added_rows)
             hulls[proc] = grown[proc]
             if proc == self.team.proc:
                 own.append(gap)
@@ -158,14 +182,21 @@ class DistributedTensor:
 
 
 def share_out(counts: Sequence[int], procs: int) -> list[list[Portion]]:
-    """Give each proc an equal run of the parts' nonzeros: several parts to a proc, or one part between procs."""
-    edges = [0, *accumulate(counts)]
-    cuts = [_snapped(edges[-1] * proc // procs, edges, SLACK * edges[-1] / procs) for proc in range(procs + 1)]
+    """Return the portions of each proc, given the parts' `counts` of entries.
+
+    The parts are laid end to end, and each proc gets about an equal run of the entries. So a proc may get several
+    parts, and a part may be divided between procs. Every part goes to some proc, even if it is empty.
+    """
+    edges = [0, *accumulate(counts)]  # between the parts
+    total = edges[-1]
+    slack = _SLACK * total / procs
+    cuts = [_snapped(total * proc // procs, edges, slack) for proc in range(procs + 1)]  # between the procs
     portions: list[list[Portion]] = [[] for _ in range(procs)]
     for part, count in enumerate(counts):
         start, stop = edges[part], edges[part + 1]
-        first = min(bisect_right(cuts, start), procs) - 1
-        holders = [proc for proc in range(first, bisect_left(cuts, stop)) if cuts[proc] < cuts[proc + 1]] or [first]
+        first_proc = min(bisect_right(cuts, start), procs) - 1
+        overlapping = range(first_proc, bisect_left(cuts, stop))
+        holders = [proc for proc in overlapping if cuts[proc] < cuts[proc + 1]] or [first_proc]
         for slab, proc in enumerate(holders):
             entries = max(cuts[proc] - start, 0), min(cuts[proc + 1] - start, count)
             portions[proc].append(Portion(part, entries, slab, len(holders)))
@@ -173,22 +204,28 @@ def share_out(counts: Sequence[int], procs: int) -> list[list[Portion]]:
 
 
 def _snapped(cut: int, edges: list[int], slack: float) -> int:
+    """Return the edge that is nearest to `cut` if it is within `slack`, and otherwise `cut` itself."""
     after = bisect_left(edges, cut)
-    nearest = min(edges[max(after - 1, 0) : after + 1], key=lambda edge: abs(edge - cut))
+    neighbours = edges[max(after - 1, 0) : after + 1]
+    nearest = min(neighbours, key=lambda edge: abs(edge - cut))
     return nearest if abs(nearest - cut) <= slack else cut
 
 
 def balance_of(tensor: DistributedTensor) -> float:
-    """The mean proc's entries over the busiest one's. It warns if some hosts have far fewer than others. Collective."""
+    """Return the mean number of a proc's entries over the largest. This is collective.
+
+    If the balance is poor and the procs are on several hosts, warn that the parts are spread unevenly over those.
+    """
     own = sum(share.nnz for share in tensor.shares) + sum(block.nnz for block in tensor.blocks)
     hosts, counts = zip(*tensor.team.gather_all((os.uname().nodename, own)), strict=True)
     balance = sum(counts) / len(counts) / max(counts) if any(counts) else 1.0
-    if balance < UNEVEN and len(set(hosts)) > 1 and tensor.team.proc == 0:
+    if balance < _POOR_BALANCE and len(set(hosts)) > 1 and tensor.team.proc == 0:
         idle = set(hosts) - {host for host, count in zip(hosts, counts, strict=True) if count}
+        of_idle_nodes = f", and {len(idle)} of {len(set(hosts))} nodes have none" if idle else ""
         log.warning(
             "the procs are only %.0f%% busy, since each takes only its own node's parts%s; "
             "publish from every node, in proportion to its consumer procs",
             100 * balance,
-            f", and {len(idle)} of {len(set(hosts))} nodes have none" * bool(idle),
+            of_idle_nodes,
         )
     return float(balance)

@@ -1,10 +1,10 @@
-"""Model files of which each proc writes or reads its own stripes. They are the same files as one process makes."""
+"""Write and read model files with each proc handling its own stripes. The files are the same as one process makes."""
 
 import json
 import os
 import zlib
-from contextlib import ExitStack, suppress
-from typing import Any, cast
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,108 +17,154 @@ from shmbridge.formats.models.model_file import as_guess, save_model
 from shmbridge.formats.text.blocks import blaming
 from shmbridge.parallel.stripes import Striped, gathered, stripe_of
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Fitted, Labels, Model
+from shmbridge.tensor import Fitted, Labels, Model, Shape
 
-SMALL = 1 << 20  # bytes of factors that are not worth every proc's opening the file
-
-
-def save_together(model: Fitted, path: PathLike, team: Team) -> None:
-    """As `save_model`. If only proc 0 can reach the folder, it gathers the model."""
-    is_large = isinstance(model, Striped) and team.size > 1 and 8 * model.rank * sum(model.shape) > SMALL
-    if not (is_large and _wrote(cast(Striped, model), path, team)):
-        whole = gathered(model)
-        team.on_first(lambda: save_model(whole, path))
-
-
-def _wrote(model: Striped, path: PathLike, team: Team) -> bool:
-    stripes = model.by_name()
-    with suppress(_UnreachableError), ExitStack() as held:
-        with team.together():
-            file = None if team.proc else held.enter_context(replacing(path))
-        draft = team.broadcast(file.name if file else "")
-        if team.any(not os.access(draft, os.W_OK)):
-            raise _UnreachableError
-        planned = members.planned(draft, {name: (length, model.rank) for name, (length, _) in stripes.items()})
-        pieces, writes = [], []
-        for member, (length, stripe) in zip(planned, stripes.values(), strict=True):
-            data, start = np.ascontiguousarray(stripe), 8 * model.rank * stripe_of(length, team)[0]
-            pieces.append(Checked(start, data.nbytes, zlib.crc32(data.data)))
-            writes.append((member.array.offset + start, data))
-        failure = team.write_at(draft, writes)
-        with team.together():
-            if failure:
-                raise ShmBridgeError(f"cannot write {path}: {failure}")
-        by_member = zip(*team.gather(pieces), strict=True)
-        with team.together(), held:
-            if file:
-                others = archive.beside(stripes, model.labels) | {
-                    "report": model.report_json(),
-                    "weights": model.weights,
-                }
-                members.complete(file, dict(zip(planned, by_member, strict=True)), others)
-        return True
-    return False
+_ENTRY_BYTES = 8  # a model's arrays are float64
+_SMALL_MODEL_BYTES = 1 << 20  # factors of up to this size are not worth every proc's opening the file
 
 
 class _UnreachableError(Exception):
-    pass
+    """Some proc cannot reach the file that proc 0 has begun."""
+
+
+class _Outline(NamedTuple):
+    """An _Outline is what every proc must know of a CP model before it reads its stripes."""
+
+    weights: NDArray[Any]
+    shape: Shape
+
+
+def save_together(model: Fitted, path: PathLike, team: Team) -> None:
+    """Save a model as `save_model` does, but collectively.
+
+    Each proc writes its own stripes of a large striped model. Any other model is gathered and saved by proc 0, and so
+    is one whose folder not all procs can reach.
+    """
+    if isinstance(model, Striped) and team.size > 1 and _is_large(model):
+        try:
+            _write_in_stripes(model, path, team)
+            return
+        except _UnreachableError:
+            pass
+    whole = gathered(model)
+    team.on_first(lambda: save_model(whole, path))
+
+
+def _is_large(model: Striped) -> bool:
+    return _ENTRY_BYTES * model.rank * sum(model.shape) > _SMALL_MODEL_BYTES
+
+
+def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
+    """Let proc 0 begin a draft of the file, all procs write their stripes into it, and proc 0 complete it.
+
+    Any error discards the draft. `_UnreachableError` is raised on all procs or on none.
+    """
+    arrays = model.by_name()
+    with ExitStack() as open_draft:
+        with team.together():
+            file = open_draft.enter_context(replacing(path)) if team.proc == 0 else None
+        draft_path = team.broadcast(file.name if file else "")
+        if team.any(not os.access(draft_path, os.W_OK)):
+            raise _UnreachableError
+
+        shapes = {name: (length, model.rank) for name, (length, _) in arrays.items()}
+        planned = members.planned(draft_path, shapes)
+        checksums = []
+        writes = []
+        for member, (length, stripe) in zip(planned, arrays.values(), strict=True):
+            data = np.ascontiguousarray(stripe)
+            first_row, _ = stripe_of(length, team)
+            first_byte = _ENTRY_BYTES * model.rank * first_row
+            checksums.append(Checked(first_byte, data.nbytes, zlib.crc32(data.data)))
+            writes.append((member.array.offset + first_byte, data))
+        failure = team.write_at(draft_path, writes)
+        with team.together():
+            if failure:
+                raise ShmBridgeError(f"cannot write {path}: {failure}")
+
+        checksums_by_member = zip(*team.gather(checksums), strict=True)
+        # Closing the draft puts it in the file's place. That can fail too, so it happens inside `together`.
+        with team.together(), open_draft:
+            if file:
+                small_arrays = archive.beside(arrays, model.labels)
+                small_arrays |= {"report": model.report_json(), "weights": model.weights}
+                members.complete(file, dict(zip(planned, checksums_by_member, strict=True)), small_arrays)
 
 
 def guess_in_stripes(source: Any, team: Team) -> Striped | None:
-    """Of proc 0's `source`, which is as for `as_guess`. One that is in stripes already must be so on every proc."""
+    """Return in stripes the guess that proc 0's `source` gives, which may be anything that `as_guess` takes.
+
+    If it is the file of a plain CP model that all procs can read, each reads its own stripes. A source that is in
+    stripes already must be given on every proc. This is collective.
+    """
     if isinstance(source, Striped):
         return source
-    is_file = team.size > 1 and isinstance(source, str | os.PathLike)
-    found = members_for_all(source if is_file else None, team)
-    if head := team.on_first(lambda: _head(source, found)) if found else None:
-        return _read_stripes(source, found, *head, team)
+    may_read_in_stripes = team.size > 1 and isinstance(source, str | os.PathLike)
+    found = members_for_all(source if may_read_in_stripes else None, team)
+    if found:
+        outline = team.on_first(lambda: _outline_if_plain(source, found))
+        if outline:
+            return _read_stripes(source, found, outline, team)
     with team.together():
-        model = None if team.proc else as_guess(source)
+        model = as_guess(source) if team.proc == 0 else None
     return Striped.of(model, team)
 
 
-def _head(path: PathLike, found: dict[str, Member]) -> tuple[NDArray[Any], tuple[int, ...]] | None:
-    """The weights and the shape, if it is a plain CP model's file."""
+def _outline_if_plain(path: PathLike, found: dict[str, Member]) -> _Outline | None:
+    """Return the outline of the model in a file, if it is a CP model whose factors can be read in stripes.
+
+    `found` has the arrays of the file that are stored as raw bytes.
+    """
     with blaming(path), archive.opened(path) as arrays:
-        names = [f"factor_{mode}" for mode in range(sum(name.startswith("factor_") for name in arrays))]
+        order = sum(name.startswith("factor_") for name in arrays)
+        names = [f"factor_{mode}" for mode in range(order)]
         if not names or "stream_state" in arrays or not {"weights", *names} <= set(found):
             return None
-        weights, factors = arrays["weights"], [found[name].array for name in names]
-    is_plain = weights.size and all(
-        each.order == "C" and each.shape[1:] == weights.shape == (weights.size,) for each in factors
-    )
-    return (weights, tuple(each.shape[0] for each in factors)) if is_plain else None
+        weights = arrays["weights"]
+    if weights.ndim != 1 or not weights.size:
+        return None
+    factors = [found[name].array for name in names]
+    if not all(factor.order == "C" and factor.shape[1:] == weights.shape for factor in factors):
+        return None
+    return _Outline(weights, tuple(factor.shape[0] for factor in factors))
 
 
-def _read_stripes(
-    path: PathLike, found: dict[str, Member], weights: NDArray[Any], shape: tuple[int, ...], team: Team
-) -> Striped:
-    rank, stripes = weights.size, []
-    for mode, length in enumerate(shape):
+def _read_stripes(path: PathLike, found: dict[str, Member], outline: _Outline, team: Team) -> Striped:
+    """Read each proc's stripes of the factors, and on proc 0 also the labels and the report."""
+    rank = outline.weights.size
+    stripes = []
+    for mode, length in enumerate(outline.shape):
         start, stop = stripe_of(length, team)
-        stripes.append(read_spans(found[f"factor_{mode}"], [(start * rank, stop * rank)], team).reshape(-1, rank))
+        entries = read_spans(found[f"factor_{mode}"], [(start * rank, stop * rank)], team)
+        stripes.append(entries.reshape(-1, rank))
     with blaming(path):
-        model = Striped(team, shape, weights, stripes)
+        model = Striped(team, outline.shape, outline.weights, stripes)
     with team.together():
-        if not team.proc:
+        if team.proc == 0:
             with blaming(path), archive.opened(path) as arrays:
-                model.labels, model.report = (
-                    archive.labels_in(arrays, shape),
-                    json.loads(str(arrays.get("report", "{}"))),
-                )
+                model.labels = archive.labels_in(arrays, outline.shape)
+                model.report = json.loads(str(arrays.get("report", "{}")))
     return model
 
 
 def aligned_together(guess: Striped | None, labels: Labels | None) -> Striped | None:
-    """With its rows in the order of proc 0's `labels`. Only if that moves any does proc 0 hold it whole."""
-    if not guess:
+    """Return the guess with its rows in the order of proc 0's `labels`. This is collective.
+
+    Proc 0 holds the guess whole for that, but only if some rows may have to move.
+    """
+    if guess is None:
         return None
-    team, ours = guess.team, guess.labels
-    if team.broadcast(
-        not labels or ours == labels or (ours.shape == labels.shape and (ours.are_plain or labels.are_plain))
-    ):
+    team = guess.team
+    if team.broadcast(_need_no_aligning(guess.labels, labels)):
         return guess
     whole: Model | None = guess.gathered()
     with team.together():
-        whole = None if team.proc else as_guess(whole, labels)
+        whole = as_guess(whole, labels) if team.proc == 0 else None
     return Striped.of(whole, team)
+
+
+def _need_no_aligning(of_guess: Labels, of_data: Labels | None) -> bool:
+    """Return whether the labels are the same, or one side has none by which rows could be matched."""
+    if of_data is None or of_guess == of_data:
+        return True
+    return of_guess.shape == of_data.shape and (of_guess.are_plain or of_data.are_plain)

@@ -1,4 +1,4 @@
-"""A CP model that no proc holds whole. Each has a stripe of every factor: an equal run of its rows."""
+"""Hold a CP model of which no proc has the whole. Each has a *stripe* of every factor: an equal run of its rows."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,92 +8,134 @@ from numpy.typing import NDArray
 
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Fitted, Labels, Matrix, Model, Shape
+from shmbridge.tensor.chunks import CHUNK_LENGTH, chunks
 from shmbridge.tensor.models.cp import column_moments, standard_form
 from shmbridge.tensor.models.fitted import finite_array
 
-F = TypeVar("F", bound=Fitted)
-Span = tuple[int, int]
-
-_CHUNK = 1 << 16  # entries
+AnyFitted = TypeVar("AnyFitted", bound=Fitted)
+Span = tuple[int, int]  # a half-open range of rows
 
 
 def stripe_of(length: int, team: Team, proc: int | None = None) -> Span:
-    proc = team.proc if proc is None else proc
+    """Return which of `length` rows are in the stripe of `proc`, or by default in this proc's."""
+    if proc is None:
+        proc = team.proc
     return length * proc // team.size, length * (proc + 1) // team.size
 
 
+def _all_stripes(length: int, team: Team) -> list[Span]:
+    return [stripe_of(length, team, proc) for proc in range(team.size)]
+
+
 def summed_in_stripes(team: Team, length: int, indices: NDArray[np.int64], rows: Matrix) -> Matrix:
-    """This proc's stripe of the sum of the `rows` that each has for its ascending `indices`; perhaps `rows` itself."""
+    """Sum the `rows` of all procs into a matrix with `length` rows, and return this proc's stripe of it.
+
+    ``rows[j]`` is added to row ``indices[j]``, and the indices must ascend. The result may be `rows` itself. This is
+    collective.
+    """
     if team.size == 1 and indices.size == length:
         return rows
-    edges = np.searchsorted(indices, [stripe_of(length, team, proc)[0] for proc in range(1, team.size)])
-    pieces = enumerate(zip(np.split(indices, edges), np.split(rows, edges), strict=True))
+    starts = [start for start, _ in _all_stripes(length, team)]
+    cuts = np.searchsorted(indices, starts[1:])
+    sent = {}
+    for proc, (its_indices, its_rows) in enumerate(zip(np.split(indices, cuts), np.split(rows, cuts), strict=True)):
+        if its_indices.size:
+            sent[proc] = its_indices, its_rows
     start, stop = stripe_of(length, team)
     stripe = np.zeros((stop - start, *rows.shape[1:]))
-    for where, values in team.swap({proc: piece for proc, piece in pieces if piece[0].size}).values():
-        for first in range(0, where.size, _CHUNK):
-            stripe[where[first : first + _CHUNK] - start] += values[first : first + _CHUNK]
+    for received_indices, received_rows in team.swap(sent).values():
+        for chunk in chunks(received_indices.size):
+            stripe[received_indices[chunk] - start] += received_rows[chunk]
     return stripe
 
 
 def rows_from_stripes(team: Team, length: int, stripe: Matrix, spans: Sequence[Span]) -> list[Matrix]:
-    """The rows in each of this proc's `spans`."""
-    start, stop = stripe_of(length, team)
+    """Return the rows in each of this proc's `spans` of a matrix with `length` rows, of which each proc has a `stripe`.
+
+    This is collective, and the procs may ask for different spans.
+    """
     if team.size == 1:
-        return [stripe[slice(*span)] for span in spans]
-    sent = [
-        (proc, np.ascontiguousarray(stripe[max(first, start) - start : min(last, stop) - start]))
-        for proc, theirs in enumerate(team.gather_all(spans))
-        for first, last in theirs
-        if max(first, start) < min(last, stop)
-    ]
-    results = [np.empty((last - first, *stripe.shape[1:])) for first, last in spans]
-    received = [
-        (proc, result[max(low - first, 0) : min(high, last) - first])
-        for result, (first, last) in zip(results, spans, strict=True)
-        for proc, (low, high) in enumerate(stripe_of(length, team, proc) for proc in range(team.size))
-        if max(first, low) < min(last, high)
-    ]
+        return [stripe[start:stop] for start, stop in spans]
+    stripe_spans = _all_stripes(length, team)
+    sent = []
+    for proc, its_spans in enumerate(team.gather_all(spans)):
+        for span in its_spans:
+            if rows := _overlap(stripe_spans[team.proc], span):
+                sent.append((proc, np.ascontiguousarray(stripe[rows])))
+    results = [np.empty((stop - start, *stripe.shape[1:])) for start, stop in spans]
+    received = []
+    for result, span in zip(results, spans, strict=True):
+        for proc, its_stripe in enumerate(stripe_spans):
+            if rows := _overlap(span, its_stripe):
+                received.append((proc, result[rows]))
     team.trade(sent, received)
     return results
 
 
+def _overlap(span: Span, other: Span) -> slice | None:
+    """Return the rows that two spans have in common, counted from the start of the first, or None if they have none."""
+    origin, end = span
+    other_start, other_stop = other
+    start = max(origin, other_start)
+    stop = min(end, other_stop)
+    return slice(start - origin, stop - origin) if start < stop else None
+
+
 class Striped(Model):
-    """Whatever involves its factors is collective. Only proc 0 has any labels and `stream_state`."""
+    """A Striped is a CP model of whose factors, and any variances, each proc holds only its own stripes.
+
+    Making one is collective, and so is whatever involves its factors. Only proc 0 has any labels and `stream_state`.
+    """
 
     def __init__(
         self, team: Team, shape: Shape, weights: Matrix, stripes: Iterable[Matrix], variances: Iterable[Matrix] = ()
     ) -> None:
         super().__init__(weights, None)
-        self.team, self._shape, self.labels = team, shape, Labels(shape)
+        self.team = team
+        self._shape = shape
+        self.labels = Labels(shape)
         with team.together():
             self.stripes = [finite_array(stripe, "factors") for stripe in stripes]
             self.variance_stripes = [finite_array(stripe, "variances") for stripe in variances]
 
     @classmethod
     def of(cls, model: Model | None, team: Team) -> "Striped | None":
-        """Of proc 0's `model`, if it has one."""
-        if isinstance(model, Striped) or not (head := team.broadcast(model and (model.shape, model.weights))):
+        """Scatter proc 0's `model` in stripes, or return None if proc 0 has none. The other procs pass None.
+
+        A model that is in stripes already is returned as it is, and must be given on every proc.
+        """
+        if isinstance(model, Striped):
+            return model
+        outline = team.broadcast(None if model is None else (model.shape, model.weights))
+        if outline is None:
             return cast(Striped | None, model)
-        shape, weights = head
+        shape, weights = outline
         stripes = []
         for mode, length in enumerate(shape):
-            spans = (stripe_of(length, team, proc) for proc in range(team.size))
-            stripes.append(team.scatter([model.factors[mode][slice(*span)] for span in spans] if model else []))
+            pieces = []
+            if model is not None:
+                pieces = [model.factors[mode][start:stop] for start, stop in _all_stripes(length, team)]
+            stripes.append(team.scatter(pieces))
         striped = cls(team, shape, weights, stripes)
-        return _described_as(striped, model) if model else striped
+        if model is not None:
+            _copy_description(model, striped)
+            striped.labels = model.labels
+        return striped
 
     @classmethod
     def standard(
         cls, team: Team, shape: Shape, scale: Any, stripes: list[Matrix], variances: list[Matrix]
     ) -> "Striped":
-        """With unit columns, fixed signs, and the largest weight first. It takes the arrays over."""
-        moments = team.sum(np.array(list(map(column_moments, stripes))))
-        weights, order, scales = team.broadcast(standard_form(moments, scale))
-        step = max(_CHUNK // order.size, 1)
-        for stripe, by in [*zip(stripes, scales, strict=True), *zip(variances, scales**2, strict=False)]:
-            for rows in (stripe[first : first + step] for first in range(0, len(stripe), step)):
-                rows[:] = (rows * by).take(order, axis=1)
+        """Return the model with the weights `scale` and these factors, in the standard form.
+
+        That has unit columns, fixed signs, and the largest weight first. The arrays are changed in place, and kept.
+        """
+        moments = team.sum(np.array([column_moments(stripe) for stripe in stripes]))
+        weights, order, column_scales = team.broadcast(standard_form(moments, scale))
+        for stripe, scales in zip(stripes, column_scales, strict=True):
+            _scale_and_reorder(stripe, scales, order)
+        for stripe, scales in zip(variances, column_scales, strict=False):  # there may be none
+            _scale_and_reorder(stripe, scales**2, order)
         return cls(team, shape, weights[order], stripes, variances)
 
     @property
@@ -101,55 +143,72 @@ class Striped(Model):
         return self._shape
 
     def normalized(self) -> Model:
-        """Those that a solver makes are so already."""
+        """Return the model itself, since a solver makes its striped models in the standard form."""
         return self
 
     def products(self, other: Model) -> Matrix:
-        return self.summed(lambda mode, stripe: stripe.T @ cast(Striped, other).stripes[mode])
+        """Return, for each mode, the inner products of this model's columns with those of another striped model."""
+        other_stripes = cast(Striped, other).stripes
+        return self.summed(lambda mode, stripe: stripe.T @ other_stripes[mode])
 
     def summed(self, of_stripe: Callable[[int, Matrix], Any]) -> Matrix:
-        """For each mode, over all of its rows. Every proc gets the very same numbers."""
+        """Return, for each mode, the sum over the procs of ``of_stripe(mode, stripe)``."""
         own = np.array([of_stripe(mode, stripe) for mode, stripe in enumerate(self.stripes)], float)
-        return self.team.broadcast(self.team.sum(own))
+        return self.team.broadcast(self.team.sum(own))  # so that all procs have the very same numbers
 
     def peaks(self) -> Matrix:
-        """The largest magnitude in each column, by mode."""
-        own = [np.maximum(s.max(axis=0, initial=0), -s.min(axis=0, initial=0)) for s in self.stripes]
+        """Return the largest magnitude in each column of each factor (modes x rank)."""
+        own = [np.maximum(stripe.max(axis=0, initial=0), -stripe.min(axis=0, initial=0)) for stripe in self.stripes]
         return np.asarray(np.max(self.team.gather_all(own), axis=0))
 
     def first(self, rank: int) -> "Striped":
+        """Return the model of the first `rank` components, without variances, labels or a report."""
         return Striped(self.team, self.shape, self.weights[:rank], [stripe[:, :rank] for stripe in self.stripes])
 
     def by_name(self) -> dict[str, tuple[int, Matrix]]:
-        """The arrays that are striped, under the names that files and segments give them, with their lengths."""
-        both = {"factor": self.stripes, "variance": self.variance_stripes}
-        return {f"{name}_{k}": (self.shape[k], each) for name, some in both.items() for k, each in enumerate(some)}
+        """Return each striped array's whole length and this proc's stripe, under its name in files and segments."""
+        arrays = {}
+        for kind, stripes in ("factor", self.stripes), ("variance", self.variance_stripes):
+            for mode, stripe in enumerate(stripes):
+                arrays[f"{kind}_{mode}"] = self.shape[mode], stripe
+        return arrays
 
     def gathered(self) -> Model:
-        """With its arrays on proc 0."""
-        team = self.team
-        factors, variances = (
-            [
-                rows_from_stripes(team, length, stripe, [(0, length * (team.proc == 0))])[0]
-                for length, stripe in zip(self.shape, some, strict=False)
-            ]
-            for some in (self.stripes, self.variance_stripes)
-        )
-        if team.proc:
-            return _described_as(Model(self.weights, None), self, has_labels=False)
-        return _described_as(Model(self.weights, factors, variances=variances), self)
+        """Return the whole model on proc 0, and on the other procs a model without factors or labels."""
+        factors = self._gathered_matrices(self.stripes)
+        variances = self._gathered_matrices(self.variance_stripes)
+        if self.team.proc == 0:
+            model = Model(self.weights, factors, variances=variances)
+            model.labels = self.labels
+        else:
+            model = Model(self.weights, None)
+        _copy_description(self, model)
+        return model
+
+    def _gathered_matrices(self, stripes: list[Matrix]) -> list[Matrix]:
+        """Return the whole matrix of each mode's stripe on proc 0, and matrices without rows on the other procs."""
+        matrices = []
+        for mode, stripe in enumerate(stripes):
+            length = self.shape[mode]
+            wanted = (0, length) if self.team.proc == 0 else (0, 0)
+            matrices += rows_from_stripes(self.team, length, stripe, [wanted])
+        return matrices
 
 
-def gathered(model: F) -> F:
-    """Collective. Any model, with its arrays on proc 0."""
-    return cast(F, model.gathered()) if isinstance(model, Striped) else model
+def gathered(model: AnyFitted) -> AnyFitted:
+    """Return any model with its arrays on proc 0, where only a striped one does not have them. This is collective."""
+    return cast(AnyFitted, model.gathered()) if isinstance(model, Striped) else model
 
 
-M = TypeVar("M", bound=Model)
+def _scale_and_reorder(stripe: Matrix, scales: Matrix, order: NDArray[np.intp]) -> None:
+    """Multiply the columns by `scales` and then put them in `order`, in place and a few rows at a time."""
+    rows_per_chunk = max(CHUNK_LENGTH // order.size, 1)
+    for chunk in chunks(len(stripe), rows_per_chunk):
+        stripe[chunk] = (stripe[chunk] * scales).take(order, axis=1)
 
 
-def _described_as(model: M, source: Model, has_labels: bool = True) -> M:
-    model.report, model.mean, model.stream_state = source.report, source.mean, source.stream_state
-    if has_labels:
-        model.labels = source.labels
-    return model
+def _copy_description(source: Model, target: Model) -> None:
+    """Give `target` what `source` has apart from its arrays and its labels."""
+    target.report = source.report
+    target.mean = source.mean
+    target.stream_state = source.stream_state
