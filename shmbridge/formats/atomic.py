@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Write files so that they appear whole or not at all: first as a draft beside the target, which is then renamed."""
 
 import os
 import re
@@ -13,26 +13,35 @@ from shmbridge.errors import InputError, ShmBridgeError
 
 PathLike = str | os.PathLike[str]
 
-STALE_AFTER = 600  # seconds in which a draft was not written to
+_STALE_SECONDS = 600  # No live writer leaves its draft untouched for this long.
+_KEPT_NAME_BYTES = 200  # of the target's name in a draft's; with its suffix, that stays under the usual limit of 255
 
 
 def draft_beside(path: Path) -> Path:
-    """An unused name on the same file system. It begins like `path`, so that whatever sweeps one sweeps the other."""
-    return path.with_name(f"{os.fsencode(path.name)[:200].decode(errors='ignore')}.{secrets.token_hex(4)}.tmp")
+    """Return an unused name for a draft of `path`, in the same folder.
+
+    The draft's name begins like the target's, so that a sweep of /dev/shm which removes the one also removes the other.
+    """
+    kept_name = os.fsencode(path.name)[:_KEPT_NAME_BYTES].decode(errors="ignore")
+    return path.with_name(f"{kept_name}.{secrets.token_hex(4)}.tmp")
 
 
 def remove_stale_drafts(path: Path) -> None:
-    """A process that is killed while it writes `path` leaves one."""
+    """Remove the old drafts of `path`, which processes leave behind if they are killed while they write."""
     target = Path(os.path.realpath(path))
-    is_draft = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.tmp")
+    draft_name = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.tmp")
     with suppress(OSError):
-        for draft in map(target.with_name, filter(is_draft.fullmatch, os.listdir(target.parent))):
-            if time.time() - draft.stat().st_mtime > STALE_AFTER:
+        for name in filter(draft_name.fullmatch, os.listdir(target.parent)):
+            draft = target.with_name(name)
+            if time.time() - draft.stat().st_mtime > _STALE_SECONDS:
                 draft.unlink()
 
 
 def check_writable(path: PathLike) -> Path:
-    """Find out now, and not after a long fit, that `path` cannot be written. Returns it with links followed."""
+    """Raise InputError if `path` cannot be written, and otherwise return it with symbolic links followed.
+
+    Call this early, so that the user does not find out only after a long fit.
+    """
     target = Path(os.path.realpath(path))
     try:
         if os.path.exists(path) and not os.path.isfile(path):
@@ -47,7 +56,10 @@ def check_writable(path: PathLike) -> Path:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """Write a draft, and put it in place only once it is on disk. A file that is replaced keeps its permissions."""
+    """Yield a draft to write to, and rename it to `path` once it is complete and on disk.
+
+    If a file is replaced, the new one gets its permissions. After an error, the old file stays and the draft goes.
+    """
     target = check_writable(path)
     draft = draft_beside(target)
     try:

@@ -1,4 +1,7 @@
-"""To and from xarray, scipy, pydata/sparse, pyttb and TensorLy. Each is imported only to make one of its objects."""
+"""Convert tensors and models to and from the objects of xarray, scipy, pydata/sparse, pyttb and TensorLy.
+
+A library is imported only to make one of its objects. To recognise one, we look at where its class was defined.
+"""
 
 import logging
 import math
@@ -17,7 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def as_tensor(x: Any) -> Tensor:
-    """From a numpy array, which is also TensorLy's tensor, or a sparse or dense array of one of the libraries."""
+    """Return `x` as a SparseTensor or a DenseTensor.
+
+    `x` may be one of those, a numpy array (which is also TensorLy's tensor), or a sparse or dense array of xarray,
+    scipy, pydata/sparse or pyttb.
+    """
     if isinstance(x, Tensor):
         return x
     if isinstance(x, np.ndarray):
@@ -25,20 +32,27 @@ def as_tensor(x: Any) -> Tensor:
     if _is_from(x, "xarray"):
         return from_xarray(x)
     if _is_from(x, "scipy") and hasattr(x, "tocoo"):
-        return SparseTensor((entries := x.tocoo()).coords, entries.data, x.shape)
+        entries = x.tocoo()
+        return SparseTensor(entries.coords, entries.data, x.shape)
     if _is_from(x, "sparse"):
         if x.fill_value != 0:
             raise InputError(f"cells that are not stored must be 0, but the fill value is {x.fill_value}")
-        return SparseTensor((entries := x.asformat("coo")).coords, entries.data, x.shape)
+        entries = x.asformat("coo")
+        return SparseTensor(entries.coords, entries.data, x.shape)
     if _is_from(x, "pyttb") and hasattr(x, "subs"):
         return SparseTensor(x.subs.reshape(-1, len(x.shape)).T, x.vals.ravel(), x.shape)
     if _is_from(x, "pyttb") and hasattr(x, "data"):
         return DenseTensor(x.data)
-    hint = "; sb.from_table makes one of a table" * hasattr(x, "columns")
+    hint = "; sb.from_table makes one of a table" if hasattr(x, "columns") else ""
     raise InputError(f"expected a sparse or dense tensor, found {type(x).__name__}{hint}")
 
 
 def model_from(source: Any) -> Fitted:
+    """Return `source` as one of our models.
+
+    `source` may be one already, a CP or Tucker model of pyttb or TensorLy, or a pair of weights and factors in which
+    the weights may be None.
+    """
     if isinstance(source, Fitted):
         return source
     if _is_from(source, "pyttb") and hasattr(source, "core"):
@@ -46,65 +60,81 @@ def model_from(source: Any) -> Fitted:
         return TuckerModel(np.array(source.core.double()), map(np.array, matrices))
     if _is_from(source, "tensorly") and hasattr(source, "core"):
         return TuckerModel(np.array(source.core), map(np.array, source.factors))
-    if hasattr(source, "factor_matrices") and hasattr(source, "weights"):
-        weights, factors = source.weights, source.factor_matrices
-    elif (_is_from(source, "tensorly") and hasattr(source, "weights")) or (type(source) is tuple and len(source) == 2):
+    is_tensorly_cp = _is_from(source, "tensorly") and hasattr(source, "weights")
+    is_pair = type(source) is tuple and len(source) == 2
+    if hasattr(source, "factor_matrices") and hasattr(source, "weights"):  # as pyttb's ktensor has
+        weights = source.weights
+        factors = source.factor_matrices
+    elif is_tensorly_cp or is_pair:
         weights, factors = source
     else:
         raise InputError(f"expected a Model or the name of a model file, found {type(source).__name__}")
     factors = [np.array(factor) for factor in factors]
-    return Model(np.ones(factors[0].shape[-1:]) if weights is None else np.array(weights), factors)
+    if weights is None:
+        weights = np.ones(factors[0].shape[-1:])
+    return Model(np.array(weights), factors)
 
 
 def to_scipy(x: Tensor) -> Any:
-    """A ``coo_array``."""
-    x = _for_export(x)
+    """Return a copy of the tensor `x` as a ``scipy.sparse.coo_array``."""
+    x = _sparse_for_export(x)
     return library("scipy.sparse").coo_array((x.values, tuple(x.coords)), shape=x.shape, copy=True)
 
 
 def to_pydata(x: Tensor) -> Any:
-    """A ``sparse.COO``."""
-    x = _for_export(x)
+    """Return a copy of the tensor `x` as a ``sparse.COO`` of pydata/sparse."""
+    x = _sparse_for_export(x)
     return library("sparse").COO(x.coords.astype(np.intp), x.values.copy(), x.shape, has_duplicates=False, sorted=True)
 
 
 def to_pyttb(x: Tensor | Fitted) -> Any:
-    """An ``sptensor``, a ``tensor``, a ``ktensor`` or a ``ttensor``."""
+    """Return a tensor as pyttb's ``sptensor`` or ``tensor``, and a model as its ``ktensor`` or ``ttensor``."""
     pyttb = library("pyttb")
     if isinstance(x, Fitted):
-        return _exported(x, pyttb)
-    if isinstance(x := as_tensor(x), DenseTensor):
+        return _export_model(x, pyttb)
+    x = as_tensor(x)
+    if isinstance(x, DenseTensor):
         return pyttb.tensor(np.array(x.array, float, order="F"), copy=False)
-    x = _for_export(x)
+    x = _sparse_for_export(x)
     return pyttb.sptensor(x.coords.T.astype(np.int64), x.values.astype(float)[:, None], x.shape)
 
 
 def to_tensorly(x: Tensor | Fitted) -> Any:
-    """A ``CPTensor``, a ``TuckerTensor``, a tensor of the current backend, or its sparse module's ``sparse.COO``."""
+    """Return `x` in the form that TensorLy takes.
+
+    A model becomes a ``CPTensor`` or a ``TuckerTensor``, a dense tensor one of the current backend, and a sparse
+    tensor the ``sparse.COO`` that TensorLy's sparse module uses.
+    """
     tensorly = library("tensorly")
     if isinstance(x, Fitted):
-        return _exported(x, tensorly)
-    return tensorly.tensor(x.array) if isinstance(x := as_tensor(x), DenseTensor) else to_pydata(x)
+        return _export_model(x, tensorly)
+    x = as_tensor(x)
+    return tensorly.tensor(x.array) if isinstance(x, DenseTensor) else to_pydata(x)
 
 
 def as_sparse(x: Any) -> SparseTensor:
+    """Return anything that `as_tensor` takes as a SparseTensor."""
     tensor = as_tensor(x)
     return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
 
 
-def _exported(model: Fitted, module: Any) -> Any:
-    if module.__name__ not in (family := family_of(model)).exports:
+def _export_model(model: Fitted, module: Any) -> Any:
+    """Return `model` as an object of the library `module`, if that has models of its family."""
+    family = family_of(model)
+    if module.__name__ not in family.exports:
         raise InputError(f"{module.__name__} has no {family.name} models")
-    tell_of_lost_offsets(model)
+    warn_of_lost_offsets(model)
     return family.exports[module.__name__](module, model)
 
 
-def tell_of_lost_offsets(content: object) -> None:
+def warn_of_lost_offsets(content: object) -> None:
+    """Warn if `content` is a centred model. Call this when it goes into a form that cannot hold the offsets."""
     if isinstance(content, Model) and content.offsets is not None:
         log.warning("that form has no place for the model's offsets, so it stands for the centred data")
 
 
-def _for_export(x: Any) -> SparseTensor:
+def _sparse_for_export(x: Any) -> SparseTensor:
+    """Return `x` as a SparseTensor, and warn if it has missing cells, which another library will take for zeros."""
     tensor = as_sparse(x)
     missing = all_missing(None, tensor)
     count = math.prod(tensor.shape) - tensor.nnz if missing.unlisted else missing.cells.shape[1]
@@ -114,4 +144,5 @@ def _for_export(x: Any) -> SparseTensor:
 
 
 def _is_from(x: Any, package: str) -> bool:
+    """Tell whether the class of `x`, or one of its bases, is defined in `package`."""
     return any(kind.__module__.partition(".")[0] == package for kind in type(x).__mro__)

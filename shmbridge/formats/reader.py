@@ -1,4 +1,4 @@
-"""What a reader is, and what it is given."""
+"""Define the record that describes the reader of a file format, and the things that a reader is given."""
 
 import math
 import zipfile
@@ -19,11 +19,13 @@ from shmbridge.tensor.boxes.box import format_shape
 
 T = TypeVar("T")
 
-ZIP = b"PK\x03\x04"
+ZIP = b"PK\x03\x04"  # the first bytes of a zip archive
+# These fields of a Source apply to some formats only. A FileReader lists those that it takes.
+OPTIONS = "index_base", "modes", "variable", "encoding", "timezone"
 
 
 class Source(NamedTuple):
-    """A file, and what the user says about it."""
+    """A Source is a file to read, with the user's options for it. `shmbridge.read` explains those."""
 
     path: PathLike
     index_base: int | None = None
@@ -31,34 +33,39 @@ class Source(NamedTuple):
     value: str | int | None = None
     labels: PathLike | None = None
     missing: Any = None
-    in_place: bool = False  # a dense tensor stays in its file if it can, to be read into parts later
+    in_place: bool = False  # whether a dense tensor may stay in its file, to be read into parts later
     variable: str | None = None
     encoding: str | None = None
     timezone: str | None = None
     aggregate: str | None = None
     stream: int | str | None = None  # the mode along which a tensor that stays in place is read, a step at a time
-    room: float | None = None  # the bytes of memory that all readers have together, if there are several
+    room: float | None = None  # if several procs read the file, the bytes of memory that they have together
 
 
 class InputFile:
-    """What the readers see of a source. They share one look at its text, since a pipe can be read only once."""
+    """An InputFile is what readers are given: a Source, and what has been read of it to tell its format.
+
+    All readers share one InputFile, and so one look at the content, since a pipe can be read only once.
+    """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.path, self.start = source, source.path, first_bytes(source.path)
+        self.source = source
+        self.path = source.path
+        self.start = first_bytes(source.path)
 
     def require_room(self, labels: Labels, dtype: np.dtype[Any]) -> None:
-        """Refuse a dense tensor of the shape of `labels` if as much of it as is held at once exceeds the memory."""
+        """Refuse a dense tensor of the shape of `labels` if it does not fit in memory. Of a stream, one step must."""
         size = math.prod(labels.shape) * dtype.itemsize
         purpose = f"a dense {format_shape(labels.shape)} tensor"
         if self.source.in_place and self.source.stream is not None:
             steps = labels.shape[labels.mode_meant(self.source.stream)]
-            size = size // steps + 8 * steps  # one step, and at least a number in the model for each
+            size = size // steps + 8 * steps  # The model also holds at least one float64 for each step.
             purpose = f"a stream of {purpose}"
         require_room(size, purpose, self.source.room)
 
     @cached_property
     def members(self) -> list[str]:
-        """If it is a zip archive, as NumPy's, Excel's and PyTorch's files are."""
+        """Return the names inside the file if it is a sound zip archive, as NumPy's, Excel's and PyTorch's are."""
         if self.start.startswith(ZIP):
             with suppress(zipfile.BadZipFile, NotImplementedError), zipfile.ZipFile(self.path) as archive:
                 return members_of(archive)
@@ -66,14 +73,15 @@ class InputFile:
 
     @cached_property
     def text(self) -> tuple[Preamble, Iterator[Block]]:
+        """Return the preamble of a text file, and the blocks of lines after it, which can be iterated only once."""
         return split_preamble(blocks(self.path, encoding=self.source.encoding))
 
 
 class Procs(Protocol):
-    """As much of `parallel.team.Team` as a reader needs."""
+    """Procs is the part of `parallel.team.Team` that readers use. This layer may not import Team itself."""
 
-    proc: int
-    size: int
+    proc: int  # this proc's number, from 0
+    size: int  # how many procs there are
 
     def any(self, flag: object) -> bool: ...
 
@@ -93,24 +101,29 @@ class Procs(Protocol):
 
 
 def own_span(count: int, team: Procs) -> tuple[int, int]:
-    """This proc's equal run of so many things. The first proc's is not empty, unless all are."""
-    return -(-count * team.proc // team.size), -(-count * (team.proc + 1) // team.size)
+    """Divide `count` items evenly among the procs, and return the start and stop of this proc's run of them.
+
+    Proc p of P starts at ceil(count * p / P). Rounding up ensures that proc 0 gets an item if there is any.
+    """
+
+    def start_of(proc: int) -> int:
+        return (count * proc + team.size - 1) // team.size
+
+    return start_of(team.proc), start_of(team.proc + 1)
 
 
 class FileReader(NamedTuple):
-    """One format. It gives `read` or `read_share`."""
+    """A FileReader says how to recognise and read one file format. It must have either `read` or `read_share`."""
 
     recognises: Callable[[InputFile], bool]
-    # The caller names the file in errors, adds labels from .map files, and cuts a sparse tensor into shares.
-    # Of a dense tensor that is `Stored`, each proc later reads only its own boxes.
+    # This reads the whole file on one proc. The caller names the file in errors, adds labels from .map files, and cuts
+    # a sparse tensor into shares. If a dense tensor is `Stored`, each proc later reads only its own boxes of it.
     read: Callable[[InputFile], Tensor | Fitted] | None = None
-    read_share: Callable[[InputFile, Procs], Tensor] | None = None  # collective, and does all of that itself
-    # Beside `read`, for several procs: each one's share of a sparse tensor, or None if this file is not made for that.
+    # All procs call this together, and each gets its share. It does for itself all that the caller does for `read`.
+    read_share: Callable[[InputFile, Procs], Tensor] | None = None
+    # Several procs try this before `read`. Each gets its share of a sparse tensor, or None if the file does not suit.
     read_slices: Callable[[InputFile, Procs], SparseTensor | None] | None = None
-    holds_models: bool = False
-    holds_labels: bool = False  # so that `load_model` seeks none beside the file
-    takes: tuple[str, ...] = ()  # of `OPTIONS`; the others are refused
-    reads_once: bool = False  # and through `InputFile.text`, so that a pipe needs no copy
-
-
-OPTIONS = "index_base", "modes", "variable", "encoding", "timezone"
+    holds_models: bool = False  # whether such a file can hold a model
+    holds_labels: bool = False  # whether it has a place for labels, so that `load_model` seeks none beside it
+    takes: tuple[str, ...] = ()  # the `OPTIONS` that apply to this format; the others are refused
+    reads_once: bool = False  # whether it reads only through `InputFile.text`, so that a pipe needs no copy
