@@ -1,4 +1,8 @@
-"""The CF conventions, by which attributes say what an array's numbers stand for."""
+"""Apply the Climate and Forecast (CF) conventions, by which attributes say what an array's stored numbers mean.
+
+An array is *packed* if it stores small integers that must be scaled and shifted to give its values. A *fill value* is
+a stored number that marks a cell as missing.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +12,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 
+# These are the names of the attributes that matter to us, by their purpose.
 SCALING = "scale_factor", "add_offset"
 PACKING = *SCALING, "_Unsigned"
 FILL_VALUES = "_FillValue", "missing_value"
@@ -27,23 +32,26 @@ def decoded(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
 
 
 def unpacked(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
-    """Return stored number * scale_factor + add_offset, with NaN for fill values.
+    """Return raw * scale_factor + add_offset, with NaN where `raw` holds a fill value.
 
-    netCDF4 and xarray both compute this in the attributes' type, in which it can overflow or lose digits.
+    This is computed in floats that are wide enough for both the array and the attributes. We do not leave it to
+    netCDF4 or xarray, which compute it in the attributes' type, where it can overflow or lose digits.
     """
     if raw.dtype.kind not in "iuf":
         return raw
     stored = _with_declared_sign(raw, attributes)
     scaling = _scaling(attributes)
-    marks = [mark for name in FILL_VALUES for mark in numbers(attributes.get(name)) if not np.isnan(mark)]
-    if not (scaling or marks):
+    fill_values = _fill_values(attributes)
+    if not (scaling or fill_values):
         return stored
-    values = stored.astype(np.result_type(np.float32, stored.dtype, *scaling.values()), copy=bool(scaling))
-    for mark in marks:
+    float_type = np.result_type(np.float32, stored.dtype, *scaling.values())
+    values = stored.astype(float_type, copy=bool(scaling))  # Scaling is done in place, so it needs a copy.
+    for fill_value in fill_values:
         # Files often give the double -999.9 for an array of singles, none of which equals it.
-        is_fill = raw == (mark.astype(raw.dtype) if raw.dtype.kind == "f" else mark)
-        if stored is not raw:  # Then the mark may have either sign.
-            is_fill |= stored == mark
+        rounded = fill_value.astype(raw.dtype) if raw.dtype.kind == "f" else fill_value
+        is_fill = raw == rounded
+        if stored is not raw:  # With _Unsigned, a file may give the fill value as signed or as unsigned.
+            is_fill |= stored == fill_value
         if is_fill.any():
             values = with_nan(values, is_fill)
     if "scale_factor" in scaling:
@@ -56,29 +64,40 @@ def unpacked(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
 def outside_valid_range(
     values: NDArray[Any], stored_type: np.dtype[Any], attributes: Mapping[str, Any]
 ) -> NDArray[np.bool_] | None:
-    """Mark the unpacked `values` that lie outside the valid range, which xarray ignores. Return None if it has none."""
-    both = numbers(attributes.get("valid_range"))
-    lowest = numbers(attributes.get("valid_min", both[:1]))
-    highest = numbers(attributes.get("valid_max", both[1:2]))
+    """Mark the unpacked `values` that lie outside the valid range. Return None if the attributes give no range.
+
+    `stored_type` is the type that the array had before it was unpacked. xarray does not apply the range itself.
+    """
+    valid_range = numbers(attributes.get("valid_range"))
+    lowest = numbers(attributes.get("valid_min", valid_range[:1]))
+    highest = numbers(attributes.get("valid_max", valid_range[1:2]))
     if not (lowest.size or highest.size) or values.dtype.kind not in "iuf":
         return None
     packing = {name: attributes[name] for name in PACKING if name in attributes}
     invalid = np.zeros(values.shape, bool)
-    for limit, is_lower in (lowest, True), (highest, False):
+    for limits, is_lower in (lowest, True), (highest, False):
         # The range should be in stored units, but files of packed integers often give it in unpacked floats.
-        is_unpacked = limit.dtype.kind == "f" and stored_type.kind != "f"
+        is_unpacked = limits.dtype.kind == "f" and stored_type.kind != "f"
         if packing and not is_unpacked:
-            if stored_type.kind != "f" and "_Unsigned" not in packing:
-                limit = limit.clip(np.iinfo(stored_type).min, np.iinfo(stored_type).max)
-            limit = unpacked(limit.astype(stored_type), packing)
-            is_lower ^= bool(_scaling(packing).get("scale_factor", 1) < 0)
-        for end in limit.astype(values.dtype) if values.dtype.kind == "f" else limit:
-            invalid |= values < end if is_lower else values > end
+            limits = _unpacked_limits(limits, stored_type, packing)
+            if _scaling(packing).get("scale_factor", 1) < 0:  # That turns the lowest number into the highest value.
+                is_lower = not is_lower
+        if values.dtype.kind == "f":
+            limits = limits.astype(values.dtype)
+        for limit in limits:  # There is normally one, or none if the range is open at this end.
+            invalid |= values < limit if is_lower else values > limit
     return invalid
 
 
+def _unpacked_limits(limits: NDArray[Any], stored_type: np.dtype[Any], packing: Mapping[str, Any]) -> NDArray[Any]:
+    """Convert limits from stored units to values, in the very way that the array's own numbers are converted."""
+    if stored_type.kind != "f" and "_Unsigned" not in packing:  # A limit beyond the type must not wrap round.
+        limits = limits.clip(np.iinfo(stored_type).min, np.iinfo(stored_type).max)
+    return unpacked(limits.astype(stored_type), packing)
+
+
 def with_nan(values: NDArray[Any], is_missing: NDArray[np.bool_]) -> NDArray[Any]:
-    """Return a copy as floats, with NaN in the missing cells."""
+    """Return a copy of `values` as floats, with NaN in the missing cells."""
     return np.where(is_missing, np.float32("nan"), values)
 
 
@@ -88,8 +107,16 @@ def numbers(attribute: Any) -> NDArray[Any]:
     return found if found.dtype.kind in "iuf" else np.empty(0)
 
 
+def _fill_values(attributes: Mapping[str, Any]) -> list[Any]:
+    """Return the stored numbers that mark a cell as missing. NaN is left out, since it needs no replacing."""
+    found = []
+    for name in FILL_VALUES:
+        found += [number for number in numbers(attributes.get(name)) if not np.isnan(number)]
+    return found
+
+
 def _with_declared_sign(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDArray[Any]:
-    """Return integers as ``_Unsigned`` declares them. Classic NetCDF has only signed types."""
+    """Return integers as signed or unsigned, as ``_Unsigned`` declares. Classic NetCDF stores only signed types."""
     kind = {"true": "u", "false": "i"}.get(str(attributes.get("_Unsigned")).lower())
     if kind is None or raw.dtype.kind == "f":
         return raw
@@ -97,7 +124,7 @@ def _with_declared_sign(raw: NDArray[Any], attributes: Mapping[str, Any]) -> NDA
 
 
 def _scaling(attributes: Mapping[str, Any]) -> dict[str, np.floating[Any]]:
-    """Return the scale factor and the offset, as far as they are given, as floats."""
+    """Return those of the attributes ``scale_factor`` and ``add_offset`` that are given, as floats by name."""
     found = {}
     for name in SCALING:
         if (attribute := attributes.get(name)) is not None:

@@ -1,4 +1,4 @@
-"""xarray's arrays as tensors: dimensions name the modes, and coordinates label them."""
+"""Convert xarray's arrays to tensors. Their dimensions name the modes, and their coordinates label the indices."""
 
 import logging
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ def from_xarray(x: Any) -> DenseTensor:
 
 
 def _valid_values(x: Any) -> NDArray[Any]:
-    """Return the values, with NaN outside the valid range if they are still those of a file.
+    """Return the values of a ``DataArray``. If they are still as a file gave them, put NaN outside the valid range.
 
     The range of temperatures in kelvin says nothing of anomalies, or of degrees Celsius. ``x - 273.15`` shows that the
     values are new by dropping the encoding. But ``x -= 273.15`` and ``x.copy(data=...)`` keep it, and then the only
@@ -42,7 +42,8 @@ def _valid_values(x: Any) -> NDArray[Any]:
         return values
     count = np.count_nonzero(invalid)
     is_most = 2 * count > np.count_nonzero(~np.isnan(values))
-    if is_most or "dtype" not in x.encoding:
+    is_from_file = "dtype" in x.encoding
+    if is_most or not is_from_file:
         log.warning(
             "%s cells lie outside the array's valid range, and are kept, since %s; "
             "if they are missing, set them to NaN with x.where",

@@ -1,4 +1,7 @@
-"""MATLAB's ``.mat`` files: dense arrays, sparse matrices and Tensor Toolbox's tensors, also inside structures."""
+"""Read a tensor from MATLAB's ``.mat`` files.
+
+It may be a dense array, a sparse matrix, or a tensor of Tensor Toolbox, and it may lie inside a structure.
+"""
 
 import struct
 from collections.abc import Iterator, Mapping
@@ -9,35 +12,41 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.arrays.choice import chosen
+from shmbridge.formats.arrays.choice import choose_array
 from shmbridge.formats.arrays.matlab_workspace import Structure, Value, workspace
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.tensor import DenseTensor, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.missing import Unlisted
 
-# Tensor Toolbox's classes. Each of their fields is only a part of what the object stands for.
-_TOOLBOX = "tensor", "sptensor", "ktensor", "ttensor", "sptenmat", "symtensor", "symktensor", "sumtensor"
+# These are Tensor Toolbox's classes. A field of such an object is only a piece of the tensor that the object means.
+_TOOLBOX_CLASSES = "tensor", "sptensor", "ktensor", "ttensor", "sptenmat", "symtensor", "symktensor", "sumtensor"
+
+_SIGNATURES = b"MATLAB 5.0 MAT", b"MATLAB 7.0 MAT", b"MATLAB 7.3 MAT"  # Version 4 has none.
 
 
 def _read(file: InputFile) -> Tensor:
+    """Return the variable that the user has named, or else the only one that is likely to be a tensor."""
     with workspace(file) as variables:
         members = dict(_flattened(variables))
-        objects = {name: each for name, each in members.items() if isinstance(each, Structure) and _is_toolbox(each)}
-        parts = {name for name in members if name.startswith(tuple(f"{owner}." for owner in objects))}
-        values = {name: each for name, each in members.items() if isinstance(each, Value)}
-        values |= {name: _toolbox_value(each) for name, each in objects.items()}
-        content = values[chosen(values, file.source.variable, parts)].load()
+        values = {name: member for name, member in members.items() if isinstance(member, Value)}
+        toolbox_fields: set[str] = set()  # These are read only if the user names one.
+        for name, member in members.items():
+            if isinstance(member, Structure) and _is_toolbox(member):
+                values[name] = _toolbox_value(member)
+                toolbox_fields.update(other for other in members if other.startswith(f"{name}."))
+        chosen = choose_array(values, file.source.variable, toolbox_fields)
+        content = values[chosen].load()
         if isinstance(content, SparseTensor):
             return content
         if isinstance(content, np.ndarray):
             return DenseTensor(content, Labels(content.shape, base=1), nan_is_missing=True)
-        entries = content.tocoo()
+        entries = content.tocoo()  # What is left is one of scipy's sparse matrices.
         return _sparse_tensor(np.array(entries.coords), entries.data, entries.shape, Unlisted.ZEROS)
 
 
 def _flattened(fields: Mapping[str, Value | Structure], prefix: str = "") -> Iterator[tuple[str, Value | Structure]]:
-    """Give the variables and their fields, which are named as in MATLAB: ``eem.data``."""
+    """Yield each variable and each field inside one, with its name as MATLAB writes it, such as ``eem.data``."""
     for name, member in fields.items():
         yield prefix + name, member
         if isinstance(member, Structure):
@@ -45,18 +54,18 @@ def _flattened(fields: Mapping[str, Value | Structure], prefix: str = "") -> Ite
 
 
 def _is_toolbox(structure: Structure) -> bool:
-    return structure.class_name in _TOOLBOX or _is_sptensor(structure)
+    return structure.class_name in _TOOLBOX_CLASSES or _is_sptensor(structure)
 
 
 def _is_sptensor(structure: Structure) -> bool:
-    """Go by its fields, since ``struct(X)`` keeps those and drops the class."""
+    """Tell an ``sptensor`` by its fields, since MATLAB's ``struct(X)`` keeps those and drops the class."""
     return {"subs", "vals", "size"} <= set(structure.fields)
 
 
 def _toolbox_value(structure: Structure) -> Value:
-    """Return the object as one value. Only a ``tensor`` and an ``sptensor`` are arrays of numbers."""
+    """Return an object of Tensor Toolbox as one Value. Only a ``tensor`` or an ``sptensor`` counts as an array."""
     if not (_is_sptensor(structure) or structure.class_name == "tensor"):
-        return Value.other()
+        return Value.non_numeric()
     shape = tuple(int(length) for length in structure.load("size").ravel())
     if _is_sptensor(structure):
         return Value(shape, np.dtype(float), partial(_load_sptensor, structure, shape))
@@ -65,6 +74,7 @@ def _toolbox_value(structure: Structure) -> Value:
 
 
 def _load_sptensor(structure: Structure, shape: Shape) -> SparseTensor:
+    """Read an ``sptensor``. If its type is "incomplete", the cells that it does not list are unknown, and not zero."""
     is_incomplete = "type" in structure.fields and "incomplete" in str(structure.load("type"))
     unlisted = Unlisted.UNKNOWN if is_incomplete else Unlisted.ZEROS
     subscripts = structure.load("subs").reshape(-1, len(checked_shape(shape)))
@@ -74,7 +84,7 @@ def _load_sptensor(structure: Structure, shape: Shape) -> SparseTensor:
 
 
 def _sparse_tensor(coords: NDArray[Any], values: NDArray[Any], shape: Shape, unlisted: Unlisted) -> SparseTensor:
-    """Return the tensor whose NaN are missing cells."""
+    """Return the tensor with these entries, whose `coords` count from 0. An entry that is NaN is a missing cell."""
     is_nan = np.isnan(values)
     missing = coords[:, is_nan].astype(np.int64)
     labels = Labels(shape, base=1)
@@ -82,22 +92,24 @@ def _sparse_tensor(coords: NDArray[Any], values: NDArray[Any], shape: Shape, unl
 
 
 def _is_version_4(start: bytes) -> bool:
-    """Tell it by the five integers with which it begins, since it has no signature."""
+    """Tell whether a file's first bytes are plausible as the five integers with which a MATLAB 4 file begins."""
     if len(start) < struct.calcsize("5i"):
         return False
-    for byte_order, machine in ("<", 0), (">", 1):
-        type_code, _, _, is_complex, name_length = struct.unpack_from(f"{byte_order}5I", start)
-        # The code's decimal digits are the machine, a zero, the type of number and the kind of matrix.
-        is_code = type_code // 100 == 10 * machine and type_code // 10 % 10 <= 5 and type_code % 10 <= 2
-        if is_code and is_complex <= 1 and 0 < name_length < 256:
+    for byte_order, expected_machine in ("<", 0), (">", 1):
+        type_code, _rows, _columns, is_complex, name_length = struct.unpack_from(f"{byte_order}5I", start)
+        # The type code has four decimal digits.
+        machine = type_code // 1000
+        reserved = type_code // 100 % 10
+        number_type = type_code // 10 % 10  # from 0 for doubles to 5 for bytes
+        matrix_kind = type_code % 10  # 0 for dense, 1 for text and 2 for sparse
+        is_type_code = machine == expected_machine and reserved == 0 and number_type <= 5 and matrix_kind <= 2
+        if is_type_code and is_complex <= 1 and 0 < name_length < 256:
             return True
     return False
 
 
-MATLAB = FileReader(
-    lambda file: (
-        file.start.startswith((b"MATLAB 5.0 MAT", b"MATLAB 7.0 MAT", b"MATLAB 7.3 MAT")) or _is_version_4(file.start)
-    ),
-    _read,
-    takes=("variable",),
-)
+def _is_matlab(file: InputFile) -> bool:
+    return file.start.startswith(_SIGNATURES) or _is_version_4(file.start)
+
+
+MATLAB = FileReader(_is_matlab, _read, takes=("variable",))

@@ -1,4 +1,4 @@
-"""numpy's ``.npy`` files."""
+"""Read and write numpy's ``.npy`` files."""
 
 import os
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ from shmbridge.tensor.dense import order_of
 
 @dataclass(frozen=True)
 class RawArray(Stored):
-    """An array's own bytes, from `offset` on. Several procs read these by collective MPI-IO."""
+    """A RawArray lies in its file just as it would in memory, from the byte `offset` on.
+
+    So several procs can read it by collective MPI-IO.
+    """
 
     offset: int
 
@@ -26,30 +29,42 @@ class RawArray(Stored):
 
 
 def _read(file: InputFile) -> DenseTensor:
+    """Return the file's array. It stays in the file if the source allows that, and is otherwise read into memory."""
     try:
-        mapped = np.load(file.path, "r")
+        mapped = np.load(file.path, mmap_mode="r")
     except (ValueError, EOFError, OverflowError) as error:
         raise InputError(f"this .npy file is cut short, or holds no real numbers: {error}") from None
     file.require_room(Labels(mapped.shape), mapped.dtype)
+    if not file.source.in_place:
+        return DenseTensor(np.load(file.path))  # The mapping will not do, since it would change with the file.
     stored = RawArray(os.path.abspath(file.path), mapped.shape, mapped.dtype, order_of(mapped), mapped.offset)
-    return DenseTensor(stored if file.source.in_place else np.load(file.path))  # a mapping would change with the file
+    return DenseTensor(stored)
 
 
 def write_npy(x: DenseTensor, file: BinaryIO) -> None:
-    """One that is `stored` goes a piece at a time."""
+    """Write `x` to an open file. If its cells are `stored` and not in memory, write them a piece at a time."""
     if not x.stored:
         np.save(file, x.array)
         return
-    whole, room = Box.whole(x.shape), os.fstatvfs(file.fileno())
-    if room.f_blocks and (size := whole.cells * x.dtype.itemsize) > (free := room.f_bavail * room.f_frsize):
-        raise InputError(
-            f"{format_shape(x.shape)} cells take {Decimal(size) / 10**9:.3g} GB, and the disk has {free / 1e9:.3g} GB "
-            "free; write a part of them, as a slice of the model"
-        )
+    _require_disk_space(x, file)
     header = {"descr": np.lib.format.dtype_to_descr(x.dtype), "fortran_order": x.order == "F", "shape": x.shape}
     np.lib.format.write_array_header_1_0(file, header)
-    for _, values in x.stored.pieces(whole):
+    for _, values in x.stored.pieces(Box.whole(x.shape)):
         file.write(np.ravel(values, x.order).data)
+
+
+def _require_disk_space(x: DenseTensor, file: BinaryIO) -> None:
+    """Refuse to write more than the disk holds. The data that a model of a sparse tensor predicts can be vast."""
+    space = os.fstatvfs(file.fileno())
+    has_limit = space.f_blocks > 0
+    free = space.f_bavail * space.f_frsize
+    size = Box.whole(x.shape).cells * x.dtype.itemsize
+    if has_limit and size > free:
+        gigabytes = Decimal(size) / 10**9  # The size can overflow a float.
+        raise InputError(
+            f"{format_shape(x.shape)} cells take {gigabytes:.3g} GB, and the disk has {free / 1e9:.3g} GB "
+            "free; write a part of them, as a slice of the model"
+        )
 
 
 NPY = FileReader(lambda file: file.start.startswith(np.lib.format.MAGIC_PREFIX), _read)

@@ -1,4 +1,9 @@
-"""What NetCDF, HDF5 and Zarr share: named arrays with coordinates, of which each proc reads its own slabs."""
+"""Read a tensor from a file of named arrays. This is what the readers of NetCDF, HDF5 and Zarr have in common.
+
+Each of those gives a `Format`, which lists a file's arrays. This module chooses the tensor among them, and labels its
+modes from their *coordinates*, which are the arrays that are named after its dimensions. The tensor's cells stay in
+the file, so that each proc can read its own boxes.
+"""
 
 import math
 import os
@@ -15,7 +20,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays import conventions
-from shmbridge.formats.arrays.choice import chosen
+from shmbridge.formats.arrays.choice import choose_array
 from shmbridge.formats.arrays.labelled import label_texts, mode_names
 from shmbridge.formats.reader import InputFile
 from shmbridge.limits import require_room
@@ -23,49 +28,50 @@ from shmbridge.on_demand import library
 from shmbridge.tensor import Box, DenseTensor, Labels, Shape, Stored
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
 from shmbridge.tensor.dense import PIECE_CELLS
-from shmbridge.tensor.labels.labels import printable
+from shmbridge.tensor.labels.labels import default_names, printable
 
-LABEL_BYTES = 200  # that one label takes while it is made: two Python strings, and their places in lists
+_BYTES_PER_LABEL = 200  # the memory that a label takes while it is made: two Python strings, and their places in lists
 
 
 @dataclass
-class Array:
-    """One array of an open file. Nothing of its contents has been read."""
+class OpenArray:
+    """An OpenArray describes one array of a file that is open. Its cells are read only on request."""
 
     stored: Any  # the library's object, which gives the stored numbers when it is sliced
     shape: Shape
     dtype: np.dtype[Any]
-    chunks: Shape | None
-    dimensions: tuple[str, ...]  # their names or paths; empty if it has none
+    chunks: Shape | None  # the shape of the blocks in which the file stores and compresses it, if any
+    dimensions: tuple[str, ...]  # the name or path of each mode's dimension; empty if the modes have no names
     attributes: Mapping[str, Any]
-    unwritten: Any = None  # the number in the cells that were never written, if it marks them as missing
+    default_fill: Any = None  # the number that cells hold until they are written, if it marks them as missing
 
     def raw(self, key: Any) -> NDArray[Any]:
-        """Read the numbers as they are stored."""
+        """Read the cells that the index `key` selects, as they are stored."""
         return np.asarray(self.stored[key])
 
     def values(self, key: Any) -> NDArray[Any]:
-        """Read the unpacked values, with NaN in the missing cells."""
-        # Bytes have no number to spare: in an image, 255 is white.
-        default = {"_FillValue": self.unwritten} if self.dtype.itemsize > 1 else {}
+        """Read the cells that the index `key` selects, unpacked, and with NaN for those that are missing."""
+        # Bytes have no number to spare for a default fill value: in an image, 255 is white.
+        default = {"_FillValue": self.default_fill} if self.dtype.itemsize > 1 else {}
         return conventions.decoded(self.raw(key), {**default, **self.attributes})
 
 
 class Format(NamedTuple):
-    """How to get at the arrays of one kind of file."""
+    """A Format says how to get at the arrays in one kind of file."""
 
-    name: str
-    arrays: Callable[[str], AbstractContextManager[dict[str, Array]]]  # of the file at a path, by their own paths
+    name: str  # for messages
+    # This opens the file at a path, and gives its arrays by their paths inside the file.
+    open_arrays: Callable[[str], AbstractContextManager[dict[str, OpenArray]]]
 
     @contextmanager
-    def opened(self, path: str) -> Iterator[dict[str, Array]]:
-        """Give the file's arrays."""
-        with self.explaining(), warnings.catch_warnings(action="ignore"), self.arrays(path) as arrays:
+    def opened(self, path: str) -> Iterator[dict[str, OpenArray]]:
+        """Yield the file's arrays. Meanwhile, silence the library's warnings, and turn its errors into InputError."""
+        with self.translating_errors(), warnings.catch_warnings(action="ignore"), self.open_arrays(path) as arrays:
             yield arrays
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Turn the library's errors into ours."""
+    def translating_errors(self) -> Iterator[None]:
+        """Turn the library's errors into InputError."""
         try:
             yield
         except InputError:
@@ -75,8 +81,8 @@ class Format(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Variable(Stored):
-    """An array in a file that is closed."""
+class StoredVariable(Stored):
+    """A StoredVariable refers to the array `name` in a file, which it opens anew for each read."""
 
     format: Format
     name: str
@@ -87,7 +93,10 @@ class Variable(Stored):
             return arrays[self.name].values(box.slices())
 
     def pieces(self, box: Box) -> Iterator[tuple[Box, NDArray[Any]]]:
-        """Keep the file open throughout, and read whole chunks, so that none is decompressed twice."""
+        """Yield small boxes that make up `box`, each with its values.
+
+        The file stays open throughout, and no chunk is split between pieces, so that none is decompressed twice.
+        """
         if box.cells:
             with self.format.opened(self.path) as arrays:
                 for piece in _in_whole_chunks(box, self.chunks):
@@ -101,59 +110,79 @@ def _in_whole_chunks(box: Box, chunks: Shape, mode: int = 0) -> Iterator[Box]:
         yield box
         return
     start, stop = box[mode]
+    # A layer is a slab of the box that is one chunk thick in this mode. Each slab gets as many as fit in a piece.
     layer_cells = box.cells // box.lengths[mode] * chunks[mode]
-    step = chunks[mode] * max(PIECE_CELLS // layer_cells, 1)
-    for first in range(start - start % step, stop, step):
-        yield from _in_whole_chunks(box.narrowed(mode, max(first, start), min(first + step, stop)), chunks, mode + 1)
+    thickness = chunks[mode] * max(PIECE_CELLS // layer_cells, 1)
+    # Cuts lie at multiples of the thickness from the array's start, and not the box's, as the chunks' edges do.
+    for cut in range(start - start % thickness, stop, thickness):
+        slab = box.narrowed(mode, max(cut, start), min(cut + thickness, stop))
+        yield from _in_whole_chunks(slab, chunks, mode + 1)
 
 
 def read_variable(format: Format, file: InputFile) -> DenseTensor:
     """Return the file's tensor with its labels. Its cells stay in the file."""
     path = os.path.abspath(file.path)
     with format.opened(path) as arrays:
-        name = chosen(arrays, file.source.variable, _auxiliary(arrays))
+        name = choose_array(arrays, file.source.variable, _auxiliary_arrays(arrays))
         array = arrays[name]
         shape = checked_shape(array.shape)
-        dtype = array.values((slice(0),) * len(shape)).dtype
-        names = mode_names([posixpath.basename(each) for each in array.dimensions] or ["dim_"] * len(shape))
+        order = len(shape)
+        no_cells = (slice(0),) * order
+        dtype = array.values(no_cells).dtype  # Unpacking may change the type.
+        if array.dimensions:
+            names = mode_names([posixpath.basename(dimension) for dimension in array.dimensions])
+        else:
+            names = default_names(order)
         file.require_room(Labels(shape, dict.fromkeys(names)), dtype)
-        texts = [_labels(arrays, name, mode) for mode in range(len(array.dimensions))] or [None] * len(shape)
-    stored = Variable(path, shape, dtype, "C", format, name, array.chunks or (1,) * len(shape))
+        texts = [_mode_labels(arrays, name, mode) for mode in range(order)]
+    chunks = array.chunks or (1,) * order  # An array without chunks can be cut anywhere.
+    stored = StoredVariable(path, shape, dtype, "C", format, name, chunks)
     return DenseTensor(stored, Labels(shape, dict(zip(names, texts, strict=True))), nan_is_missing=True)
 
 
-def _auxiliary(arrays: Mapping[str, Array]) -> set[str]:
-    """Return the paths of the coordinates, and of the arrays that describe another."""
+def _auxiliary_arrays(arrays: Mapping[str, OpenArray]) -> set[str]:
+    """Return the paths of the coordinates, and of the arrays that another one's attributes refer to."""
     found = set[str | None]()
     for path, array in arrays.items():
-        found |= {_nearest(arrays, path, dimension) for dimension in array.dimensions}
+        found |= {_resolve(arrays, path, dimension) for dimension in array.dimensions}
         references = " ".join(str(array.attributes.get(name, "")) for name in conventions.REFERENCES)
-        found |= {_nearest(arrays, path, name) for name in references.split()} - {path}
+        found |= {_resolve(arrays, path, name) for name in references.split()} - {path}
     return {path for path in found if path}
 
 
-def _nearest(arrays: Mapping[str, Array], path: str, name: str) -> str | None:
-    """Return the path of the array that `name` means to the one at `path`: in its group, or in one above."""
-    places = (str(group / name).lstrip("/") for group in PurePosixPath(path).parents)
-    return next((place for place in places if place in arrays), None)
+def _resolve(arrays: Mapping[str, OpenArray], path: str, name: str) -> str | None:
+    """Return the path of the array that the one at `path` means by `name`, or None if there is no such array.
+
+    The name is sought in the same group first, and then in each group above it.
+    """
+    for group in PurePosixPath(path).parents:
+        candidate = str(group / name).lstrip("/")
+        if candidate in arrays:
+            return candidate
+    return None
 
 
-def _labels(arrays: Mapping[str, Array], path: str, mode: int) -> list[str] | None:
-    """Return the texts of one mode's coordinate, if it has one."""
-    length = arrays[path].shape[mode]
-    name = _nearest(arrays, path, arrays[path].dimensions[mode])
+def _mode_labels(arrays: Mapping[str, OpenArray], path: str, mode: int) -> list[str] | None:
+    """Return the labels for one mode of the array at `path`, or None if no coordinate of the right length has them."""
+    array = arrays[path]
+    if not array.dimensions:
+        return None
+    length = array.shape[mode]
+    name = _resolve(arrays, path, array.dimensions[mode])
     if name is None:
         return None
     coordinate = arrays[name]
-    is_characters = coordinate.dtype == "S1" and len(coordinate.shape) == 2  # classic NetCDF's only form of text
-    if (coordinate.shape[:1] if is_characters else coordinate.shape) != (length,):
+    # Classic NetCDF can store texts only as a matrix of characters, with one text in each row.
+    is_characters = coordinate.dtype == "S1" and len(coordinate.shape) == 2
+    labels_shape = coordinate.shape[:1] if is_characters else coordinate.shape
+    if labels_shape != (length,):
         return None
     stored_bytes = math.prod(coordinate.shape) * coordinate.dtype.itemsize
-    require_room(stored_bytes + length * LABEL_BYTES, f"the coordinate {name!r:.80}, with {length:,} labels,")
+    require_room(stored_bytes + length * _BYTES_PER_LABEL, f"the coordinate {name!r:.80}, with {length:,} labels,")
     return label_texts(_decoded_coordinate(coordinate))
 
 
-def _decoded_coordinate(coordinate: Array) -> NDArray[Any]:
+def _decoded_coordinate(coordinate: OpenArray) -> NDArray[Any]:
     """Read a coordinate as numbers, times or texts. Times that no calendar can read stay numbers."""
     xarray = library("xarray")
     raw = coordinate.raw(...)
