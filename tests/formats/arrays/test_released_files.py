@@ -70,7 +70,7 @@ def test_a_released_stream_goes_on(path):
 @pytest.mark.parametrize("loss", ["odds", "logit"])
 @pytest.mark.parametrize("days", [12, 24])
 def test_a_released_binary_stream_goes_on_from_its_wide_model(loss, days):
-    """It had taken the first 12 days."""
+    """The released stream had taken the first 12 days."""
     path = RELEASED / "d8acbdd" / "binary" / f"stream-{loss}.npz"
     whole = sb.read(path.with_name("tensor.npz"))
 
