@@ -20,7 +20,6 @@ import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.request.requests import checked_settings, options_for
 
 ROOT = Path(__file__).parents[1]
@@ -102,12 +101,13 @@ def options_of(**settings):
 @contextmanager
 def solver_of(x, guess=None, **settings):
     """A method's solver, to look into or to drive by hand. `x` may be a tensor that is already distributed."""
-    from shmbridge.solvers.core.engines import open_engine  # loads Numba
+    from shmbridge.solvers.core.engines import open_engine  # these load Numba
+    from shmbridge.solvers.core.task.method import Task, solver_for
 
     tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
     options = options_of(**{"rank": guess and guess.rank} | settings)
     with Threads(options.threads or 1) as threads, open_engine(options.device, tensor.team, threads) as engine:
-        yield options.method.solver_for(Task(tensor, options, engine, Striped.of(guess, tensor.team)))
+        yield solver_for(Task(tensor, options, engine, Striped.of(guess, tensor.team)))
 
 
 def two_box_tensor():

@@ -12,7 +12,7 @@ import numpy as np
 import shmbridge as sb
 from properties import data
 from shmbridge.solvers.core.penalties.definitions import CONSTRAINTS
-from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE
 from shmbridge.solvers.request.requests import all_settings, checked_settings, method_for
 from shmbridge.solvers.request.table import METHODS

@@ -9,8 +9,9 @@ from typing import Annotated
 import numpy as np
 
 from shmbridge.solvers.core.factors import guess
-from shmbridge.solvers.core.task.method import Method, Solver
+from shmbridge.solvers.core.task.method import Solver
 from shmbridge.solvers.core.task.options import CpOptions
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting
 from shmbridge.solvers.request.table import METHODS
 

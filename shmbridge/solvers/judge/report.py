@@ -2,8 +2,6 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from shmbridge.solvers.core.task.method import Figures
-
 REPORT_VERSION = 1
 
 
@@ -28,7 +26,7 @@ class Sweep(TypedDict):
 
 
 class Agreement(TypedDict, total=False):
-    starts: list[Figures]
+    starts: list[dict[str, Any]]
     agreement: float
     component_agreement: list[float]
 
@@ -50,7 +48,7 @@ class Report(TypedDict):
     iterations: int
     stop_reason: str
     plan: list[str]
-    history: list[Figures]
+    history: list[dict[str, Any]]
     seconds: dict[str, float]
     communication: float
     settings: dict[str, Any]

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from shmbridge.errors import spelled
-from shmbridge.solvers.core.task.method import Method
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.requests import checked_settings, method_for
 

@@ -6,8 +6,8 @@ from typing import Any
 from shmbridge import on_demand
 from shmbridge.errors import InputError, spelled
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.tensor import Box, Missing, Tensor
 from shmbridge.tensor.missing import all_missing
 

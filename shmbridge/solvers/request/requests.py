@@ -7,8 +7,8 @@ from typing import Any
 
 from shmbridge.errors import InputError, spelled
 from shmbridge.solvers.core.penalties.setting import by_number
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import AUTO, Options
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import Check, Setting, Settings, choice, only
 from shmbridge.solvers.request.refusals import check_guess, check_missing
 from shmbridge.solvers.request.table import METHODS
@@ -88,7 +88,8 @@ def options_for(values: Settings) -> Options:
     check_missing(method, values.get("missing"))
     own = {name: value for name, value in values.items() if name not in ("method", *method.implied)}
     is_named = values.get("method", AUTO) != AUTO
-    return method.options.of(**{"method": method, "is_named": is_named, "loss": method.default_loss} | own)
+    options: Options = method.options.of(**{"method": method, "is_named": is_named, "loss": method.default_loss} | own)
+    return options
 
 
 def as_request(values: Settings) -> dict[str, Any]:

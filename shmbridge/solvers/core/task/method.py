@@ -1,22 +1,15 @@
-"""What a method is: its record, the task that its solver is given, and what that solver must do."""
+"""This module says what a method's solver is given, and what it must do."""
 
-import math
 import pkgutil
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, get_type_hints
+from typing import Any, Generic, TypeVar
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.task.options import Options
-from shmbridge.solvers.core.task.settings import Setting
 from shmbridge.tensor import Fitted
-from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named
-from shmbridge.tensor.models.stand_in import CP
-
-if TYPE_CHECKING:
-    from shmbridge.solvers.core.engines.cpu import Engine
 
 OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
 Figures = dict[str, Any]
@@ -35,7 +28,7 @@ class Task(Generic[OptionsT]):
 
     tensor: DistributedTensor
     options: OptionsT
-    engine: "Engine"
+    engine: Engine
     guess: Striped | None = None
 
     @property
@@ -71,62 +64,12 @@ class Solver:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Method:
-    """The help, the checks of settings, overrides, refusals and the wording of progress all follow from this."""
-
-    name: str
-    summary: str
-    options: type[Options]
-    # Solvers go by name, as "module:callable", so that a producer can read this record without loading Numba.
-    solver: str | None  # None if it takes its data step by step
-    best: str | None = None  # if it was not asked for by name: to its goal by any means
-    chosen_by: str | None = None  # a setting that asks for it
-
-    # What it reports.
-    family: str = CP  # of its models, and so of its guesses
-    squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
-    unit: str | None = "iteration"  # None if it does not iterate, and so has no checkpoints
-
-    # What it takes.
-    losses: tuple[str, ...] | None = (GAUSSIAN.name,)  # the default first; None for any, a user's own included
-    tensors: tuple[str, ...] = ("sparse", "dense")
-    gpu_tensors: tuple[str, ...] = ()
-    cpu_settings: tuple[str, ...] = ()  # that it lacks on a GPU
-    takes_missing: bool = False
-    takes_guess: bool = False
-    least_iters: int = 1
-    most_cells: float = math.inf
-    implied: tuple[str, ...] = ()  # settings that always hold for it, and are passed over
-    rivals: tuple[str, ...] = ()  # settings of which only one can hold, so that a later one replaces the others
-    walks_nonzeros: bool = False  # through a `Workspace`, so that a producer can sort them to suit
-
-    @property
-    def settings(self) -> dict[str, Setting]:
-        return _declared(cast(Hashable, self.options))
-
-    @property
-    def default_loss(self) -> Loss:
-        return loss_named(self.losses[0]) if self.losses else GAUSSIAN
-
-    def solver_for(self, task: Task[Any]) -> Solver:
-        is_plain = task.options.is_named or task.options.device != "cpu"
-        assert self.solver
-        make_solver: Callable[[Task[Any]], Solver] = pkgutil.resolve_name(
-            self.solver if is_plain or not self.best else self.best
-        )
-        return make_solver(task)
-
-    def understands(self, name: str, value: Any) -> bool:
-        """Of a checked setting. Missing cells belong to the data, so they are refused later, and never passed over."""
-        if name == "loss":
-            return self.losses is None or (value.built_in and value.name in self.losses)
-        if name == "max_iters" and value < self.least_iters:
-            return False
-        return name in (*self.settings, *self.implied, "missing")
-
-
-@cache
-def _declared(options: Any) -> dict[str, Setting]:
-    hints = get_type_hints(options, localns={"Method": Method}, include_extras=True)
-    return {name: hint.__metadata__[0] for name, hint in hints.items() if hasattr(hint, "__metadata__")}
+def solver_for(task: Task[Any]) -> Solver:
+    """Load and make the solver for `task`. On the CPU, a method that was not asked for by name uses its best one."""
+    options = task.options
+    method = options.method
+    may_use_best = not options.is_named and options.device == "cpu"
+    name = method.best if may_use_best and method.best else method.solver
+    assert name
+    solver: Solver = pkgutil.resolve_name(name)(task)
+    return solver

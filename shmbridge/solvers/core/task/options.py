@@ -1,9 +1,10 @@
 """The settings that methods share. Each method adds its own in a subclass, beside its loop."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import (
     FLAG,
     FLOAT_TYPE,
@@ -18,9 +19,6 @@ from shmbridge.solvers.core.task.settings import (
 )
 from shmbridge.tensor import Shape
 from shmbridge.tensor.losses import GAUSSIAN, Loss
-
-if TYPE_CHECKING:
-    from shmbridge.solvers.core.task.method import Method
 
 AUTO = "auto"  # in place of a method's name
 DEFAULT_RANK = 16
@@ -57,7 +55,7 @@ Nonneg = Annotated[bool, Setting(FLAG, "", "Keep the factors non-negative.")]
 class Options:
     """What every fit has. A method takes the fields that are annotated with a `Setting`; the rest stay as they are."""
 
-    method: "Method"
+    method: Method
     is_named: bool = True  # or the method was chosen for its loss
     loss: Loss = GAUSSIAN
     missing: Any = None  # by the time that a fit begins, a `Missing` or "none"

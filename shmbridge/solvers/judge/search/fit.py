@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.kernels.runtime.compiler import Kernel
-from shmbridge.solvers.core.task.method import Figures, Task, objective_in
+from shmbridge.solvers.core.task.method import Figures, Task, objective_in, solver_for
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.methods.recipes.symmetry import untangled
 from shmbridge.tensor import Fitted
@@ -59,7 +59,7 @@ class Fit:
             task = replace(task, guess=untangled(task.guess, task.options.seed, task.options.fixed_modes))
         self._task = task
         self._first_objective: float | None = None
-        self._solver = task.options.method.solver_for(task)
+        self._solver = solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `outcome` may be called."""
@@ -70,7 +70,7 @@ class Fit:
         best = self._team.broadcast(int(np.argmin([objective_in(entry) for entry in self._history[before:]])))
         # A fit takes the same steps every time, so it need not keep a copy of the factors for this rare case.
         del self._history[before:]
-        self._solver = self._options.method.solver_for(self._task)
+        self._solver = solver_for(self._task)
         yield from self._iterate(before + best + 1)
         self._stop_reason = "diverged"
 

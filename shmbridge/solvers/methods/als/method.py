@@ -6,8 +6,8 @@ from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.core.penalties.setting import BY_MODE, SPELLINGS, ByMode, is_bounded
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import CpOptions, Nonneg, ScaledMode
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, ZERO_OR_MORE, Check, Setting, only
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, CpOptions
+from shmbridge.solvers.core.task.record import Method
 
 MAX_RANK = 1024  # its kernels hold a whole row at once
 

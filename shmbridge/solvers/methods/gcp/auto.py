@@ -7,7 +7,7 @@ from typing import cast
 
 from shmbridge.errors import NoRoomError
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.method import Figures, Task, solver_for
 from shmbridge.solvers.methods.apr.method import APR, MAX_RANK, AprOptions
 from shmbridge.solvers.methods.gcp.gcp import Gcp
 from shmbridge.solvers.methods.gcp.method import GcpOptions
@@ -36,7 +36,7 @@ class BestGcp(Gcp):
             name: getattr(options, name)
             for name in ("rank", "seed", "dtype", "memory", "max_iters", "prior", "is_named")
         }
-        solver = APR.solver_for(Task(tensor, AprOptions(APR, loss=APR.default_loss, **shared), self._task.engine))
+        solver = solver_for(Task(tensor, AprOptions(APR, loss=APR.default_loss, **shared), self._task.engine))
         for _ in islice(solver.iterations(), min(START_ITERATIONS, 2 * options.max_iters)):
             yield {}
         model, mean = cast(Striped, solver.model()), data.sum_of_magnitudes / data.scale / tensor.cells

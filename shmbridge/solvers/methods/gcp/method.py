@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, CpOptions, MaxIters, Nonneg, Tol
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting, choice, whole_number
 
 SAMPLERS = ("weighted", "stratified", "semi-stratified")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError, spelled
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, Nonneg, Options, Rank
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
 from shmbridge.tensor.losses import BINARY
 

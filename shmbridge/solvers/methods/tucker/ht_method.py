@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import DEFAULT_RANK
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import RANKS, Setting
 from shmbridge.solvers.methods.tucker.options import TruncationOptions
 from shmbridge.tensor.models.hierarchical import Node, tree

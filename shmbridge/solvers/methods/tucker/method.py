@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError, spelled
-from shmbridge.solvers.core.task.method import Method
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, MaxIters, Memory
+from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import RANKS, Setting, Settings
 from shmbridge.solvers.methods.tucker.options import TruncationOptions
 from shmbridge.tensor import Shape
