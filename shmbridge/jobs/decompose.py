@@ -33,11 +33,11 @@ from shmbridge.solvers.request.refusals import check_device
 from shmbridge.solvers.request.requests import (
     can_start_from,
     checked_settings,
-    kept_by_stream,
+    model_grows,
     modes_by_number,
     options_for,
-    preparation_kept,
     settings_in_words,
+    settings_kept,
     settings_of_guess,
 )
 from shmbridge.tensor import DenseTensor, Fitted, Model, Tensor
@@ -90,7 +90,7 @@ def decompose_attached(
     with deferring_stops(output is not None or x.saves_to is not None), x.verb("decompose"):
         job = _agree_on_job(x, settings, init, x.team.on_first(lambda: Output.checked(output, every, x.round)))
         with x.watching_parts(job.options.threads):
-            if not (job.options.method.solver or x.is_pushed):  # no step shows what is wrong between the shares
+            if job.options.method.reads_steps and not x.is_pushed:  # no step shows what is wrong between the shares
                 x.check_contents()
             return supervise(x.distributed, job, x)
 
@@ -106,7 +106,7 @@ def decompose_own(
 ) -> Fitted:
     """A tensor that this process holds, or a file, which is read only once all else has been checked."""
     values, guess = checked_settings(settings), as_guess(init)
-    values |= kept_by_stream(guess, values)
+    values |= settings_kept(guess, values) if guess and model_grows(values) else {}
     options = options_for(values | settings_of_guess(guess, None, values) if guess else values)
     if procs is None:
         x, job = _with_tensor(x, values, guess, output)
@@ -118,7 +118,7 @@ def decompose_own(
     may_fork = is_own_program and options.device == "cpu"
     with Publication(watched=False) as shared, Consumers(shared, command, may_fork) as consumers:
         if isinstance(x, Source):
-            x = x._replace(stream=values.get("stream"))
+            x = x._replace(stream=options.stream)
         x, job = _with_tensor(x, values, guess, output)
         job.check_suits(x, family_behind(job.guess) if job.guess else None)
         stored = load_for_own_consumers(shared, x, procs, partition, options)
@@ -138,10 +138,10 @@ def _with_tensor(
     if isinstance(x, Source):
         began, x = time.perf_counter(), read_tensor(x)
         seconds["read"] = time.perf_counter() - began
-    is_stream = "stream" in values  # whose model grows beyond the shape
-    if guess := guess if is_stream else as_guess(guess, x.labels):
-        values |= settings_of_guess(guess, None if is_stream else x.shape, values)
-        values |= preparation_kept(guess, values)
+    grows = model_grows(values)
+    if guess := guess if grows else as_guess(guess, x.labels):
+        values |= settings_of_guess(guess, None if grows else x.shape, values)
+        values |= settings_kept(guess, values)
     options = options_for(values | modes_by_number(values, x.labels))
     missing = as_setting(options.missing, x.labels)
     if isinstance(x, DenseTensor) and not x.stored and x.has_unknown:
@@ -156,23 +156,23 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | N
         if not x.is_pushed:  # whose steps outlast it
             x.check_producer()
         chosen = checked_settings(settings)
-        is_stream = "stream" in chosen | x.request  # whose model grows beyond the shape
-    guess: Model | None = aligned_together(guess_in_stripes(init, team), None if is_stream else labels)
+        grows = model_grows(chosen | x.request)
+    guess: Model | None = aligned_together(guess_in_stripes(init, team), None if grows else labels)
     if x.guess and not guess:  # the consumer's own guess, rank or method comes first
         if can_start_from(x.guess, chosen):
             guess = x.guess
         else:
             log.warning("dropped the producer's guess, which does not suit the rank or the method now asked for")
-    shape = None if is_stream else x.shape
+    shape = None if grows else x.shape
     chosen |= team.on_first(lambda: settings_of_guess(guess, shape, chosen) if guess else {})
     with team.together():
         values = overridden(x.request, chosen)
-    values |= team.on_first(lambda: kept_by_stream(guess, values) | preparation_kept(guess, values))
+    values |= team.on_first(lambda: settings_kept(guess, values) if guess else {})
     missing = team.on_first(lambda: as_setting(values.get("missing"), x.labels))
     numbered = team.on_first(lambda: modes_by_number(values, x.labels))
     with team.together():
         options = options_for(values | numbered | {"missing": missing})
-    if x.is_pushed and options.method.solver:
+    if x.is_pushed and not options.method.reads_steps:
         raise InputError(f"the producer pushes steps, which the method {options.method.name} cannot take")
     if len(set(map(str, team.gather_all(options.plain() | {"threads": None, "ranks": options.ranks})))) > 1:
         raise InputError("every proc must call decompose with the same settings")

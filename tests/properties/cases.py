@@ -176,7 +176,7 @@ def _drawn(random, seed):
     case = Case(seed, method, settings, flaws, "c", array, holes, tuple(map(np.arange, shape)))
     case = replace(case, storage=choose(random, case.storages))
     is_fixed = "fixed" in settings.get("constraints", {}).values()
-    if method.takes_guess and method.family == "CP" and method.solver and (is_fixed or random.random() < 0.2):
+    if method.takes_guess and method.family == "CP" and not method.reads_steps and (is_fixed or random.random() < 0.2):
         case = case.with_settings(init=case.guess())
     return case
 

@@ -36,7 +36,7 @@ def is_sampled(case):
 
 
 def is_cp_fit(case):
-    return case.method.family == "CP" and case.method.solver is not None
+    return case.method.family == "CP" and not case.method.reads_steps
 
 
 def has_prior(case):
@@ -56,7 +56,7 @@ def from_a_guess(case):
     case = shortened(case)
     if is_cp_fit(case):
         return case.with_settings(init=case.guess())
-    return case.with_settings(init=case.fit()) if case.method.takes_guess and case.method.solver else case
+    return case.with_settings(init=case.fit()) if case.method.takes_guess and not case.method.reads_steps else case
 
 
 def distance(case, a, b):
@@ -100,7 +100,7 @@ def assert_figures_are_the_models(case, model):
         explained = brute_force.explained(case, model)
         if explained is not None:
             assert_same_share(case, model, model.report["explained"], explained)
-    if model.history and case.method.solver:
+    if model.history and not case.method.reads_steps:
         figure = "fit" if "fit" in model.report else "loss"
         assert model.history[-1][figure] == model.report[figure], case
 
@@ -215,7 +215,7 @@ def test_the_storage_and_the_settings_for_speed_change_nothing(seed):
     variants = [replace(case, storage=storage) for storage in case.storages if storage != case.storage]
     if case.method.family != "CP":  # whose sparse method is another one, with the same goal
         variants = [variant for variant in variants if {variant.storage, case.storage} == {"c", "fortran"}]
-    if not (case.method.solver or case.array.all()):  # a stream draws rows at random, for those that it has seen
+    if case.method.reads_steps and not case.array.all():  # a stream draws rows at random, for those that it has seen
         variants = [variant for variant in variants if {variant.storage, case.storage} == {"c", "fortran"}]
     for name in case.method.settings.keys() & FOR_SPEED:
         variants.append(case.with_settings(**{name: values_of(name, case.array.ndim)[-1]}))
@@ -251,7 +251,7 @@ def shuffled(case, kept=()):
 @each_seed
 def test_the_order_of_labels_changes_no_fit(seed):
     case, _ = case_and_model(seed)
-    if is_sampled(case) or not case.method.solver:  # their random numbers go by index
+    if is_sampled(case) or case.method.reads_steps:  # their random numbers go by index
         return
     case = from_a_guess(case)
     constraints = case.settings.get("constraints", {})
@@ -270,7 +270,7 @@ def draws_at_random(case):
 @each_seed
 def test_the_order_of_labels_changes_no_use_of_a_model(seed):
     case, model = case_and_model(seed)
-    if isinstance(model, sb.HtModel) or (case.loss.needs_listed_cells and not case.method.solver):
+    if isinstance(model, sb.HtModel) or (case.loss.needs_listed_cells and case.method.reads_steps):
         return
     other, back = shuffled(case)
     free = case.settings.get("center", int(case.random().integers(case.array.ndim)))
@@ -303,7 +303,7 @@ def test_saving_and_resuming_change_nothing(seed):
     assert loaded.labels == model.labels, case
     if not case.method.takes_guess:
         return
-    if not case.method.solver:
+    if case.method.reads_steps:
         assert_stream_goes_on(case, model)
         return
     first = shortened(case, 2).fit()

@@ -25,6 +25,7 @@ from shmbridge.parallel.striped_files import save_together
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.solvers.request.requests import model_grows
 from shmbridge.tensor import Coords, DensePart, Fitted, Labels, Model, Part
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.missing import OwnMissing
@@ -86,7 +87,7 @@ class Attachment(Endpoint):
         team = self.team
         with self.verb("reply"):
             (reader, claim), leads = self.current(), self.node.leads
-            team.on_first(lambda: _check_reply(model, None if "stream" in self.request else self.shape))
+            team.on_first(lambda: _check_reply(model, None if model_grows(self.request) else self.shape))
             with team.together():
                 self.check_unchanged()
             if not is_saved:

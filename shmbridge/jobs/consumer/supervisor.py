@@ -21,7 +21,6 @@ from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.judge.caveats import caveats
-from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
 from shmbridge.tensor.models.stand_in import family_behind
@@ -42,7 +41,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
     if not options.threads:
         warn_of_binding(team)
     # This loads Numba, and so comes before OneBlasThread, which limits only the libraries that are loaded.
-    open_work = on_demand.following.open_work if isinstance(options, StreamOptions) else on_demand.searching.open_work
+    open_work = on_demand.following.open_work if options.method.reads_steps else on_demand.searching.open_work
     with (
         Threads(options.threads or cores) as threads,
         OneBlasThread() as blas,

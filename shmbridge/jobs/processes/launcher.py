@@ -138,7 +138,7 @@ class Consumers:
             try:
                 try:
                     self._is_asked = True
-                    self._shared.ask(init=guess, stream=getattr(assignment.job.options, "stream", None))
+                    self._shared.ask(init=guess, stream=assignment.job.options.stream)
                     log.info("starting the consumers", extra={"transient": True})
                     defer_ctrl_c()
                     model = self._shared.wait(math.inf, give_up=self._reason_to_give_up)

@@ -106,7 +106,7 @@ def main(meta: str, job_segment: str) -> int:
                 with x.verb("decompose"):
                     _check_size(x, assignment.procs)
                     seconds, labels = {**assignment.job.seconds, **x.seconds}, None if x.team.proc else x.labels
-                    if (stored := assignment.job.stored) and assignment.job.options.method.solver:
+                    if (stored := assignment.job.stored) and not assignment.job.options.method.reads_steps:
                         seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, stored)
                     job = assignment.job._replace(seconds=seconds, guess=x.guess, labels=labels)
                     if assignment.nan_is_missing and x.team.any(any(has_nan(b.values) for b in x.distributed.blocks)):

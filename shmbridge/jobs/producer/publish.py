@@ -99,7 +99,7 @@ def load_for_own_consumers(
     if isinstance(x, DenseTensor) and x.stored:
         layout = PartLayout(np.int64, x.value_type(options.dtype), dense=x.order)
         nothing = [[(0, 0)] * len(x.shape)]  # a stream reads a few steps at a time
-        boxes = own_boxes(x, shared.team, procs, None) if options.method.solver else nothing
+        boxes = nothing if options.method.reads_steps else own_boxes(x, shared.team, procs, None)
         shared.reallocate(x.shape, boxes, None, layout, labels=x.labels)
         return x.stored
     order = None

@@ -20,7 +20,7 @@ from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Patience
 from shmbridge.solvers.request.overrides import name_dropped, overridden
-from shmbridge.solvers.request.requests import as_request, checked_settings, settings_of_guess
+from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows, settings_of_guess
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import has_nan
@@ -60,9 +60,9 @@ class Rounds:
         team, contents = self._team, self._buffers.contents
         with team.together():
             fit, parts = checked_settings(fit), self._buffers.current
-            is_stream = "stream" in fit | self.settings  # whose model grows beyond the shape
-            if guess := None if team.proc else as_guess(init, None if is_stream else contents.labels):
-                fit |= settings_of_guess(guess, None if is_stream else parts.shape, fit)
+            grows = model_grows(fit | self.settings)
+            if guess := None if team.proc else as_guess(init, None if grows else contents.labels):
+                fit |= settings_of_guess(guess, None if grows else parts.shape, fit)
             carried, given = self._missing, fit.pop("missing", None)
             if team.proc == 0 and given is not None:
                 carried = CarriedMissing(given, contents.labels)
@@ -157,12 +157,12 @@ class Rounds:
 
     def _collect(self, change: InputError | None) -> Fitted:
         assert self.last
-        self.is_offered, is_stream = False, "stream" in self.settings
+        self.is_offered = False
         with self._team.together():
             if change:
                 raise change
             model = self._writer.read_result()
-            if not is_stream:
+            if not model_grows(self.settings):
                 model.check_shape(self.last.parts.shape, "the consumer's model")
                 model.labels = self.last.contents.labels
         self._writer.remove_results()

@@ -1,6 +1,7 @@
 """Following a feed: each step goes into the stream once, with a pause after it at which the model may be saved."""
 
 import logging
+import pkgutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -68,7 +69,8 @@ class Following:
             if guess and not guess.stream_state:
                 raise InputError(f"a stream goes on only from a stream's model, and {spelled('init')} is another kind")
             state = State.of(recovered or (guess.stream_state if guess else b""))
-            self._stream = Stream(replace(options, stream=feed.mode), team, threads, state)
+            make_solver = pkgutil.resolve_name(options.method.solver)
+            self._stream: Stream = make_solver(replace(options, stream=feed.mode), team, threads, state)
             if guess and not recovered:
                 feed.check_follows(guess)
             self._stream.note(step_name=feed.mode_name or state.step_name)

@@ -14,7 +14,7 @@ from shmbridge.solvers.request.refusals import check_guess, check_missing
 from shmbridge.solvers.request.table import METHODS
 from shmbridge.tensor import Labels, Missing, Model, Shape
 from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named, spellings
-from shmbridge.tensor.models.alignment import preparation_behind
+from shmbridge.tensor.models.alignment import PREPARATIONS, preparation_behind
 from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
@@ -80,6 +80,11 @@ def method_for(values: Settings) -> Method:
     return able[0] if loss.name == GAUSSIAN.name else min(able, key=lambda method: len(_refused(method, values)))
 
 
+def model_grows(settings: Settings) -> bool:
+    """Return whether `settings` ask for a model that can outgrow the tensor's shape. They need not be checked."""
+    return any(method.grows and method.chosen_by in settings for method in METHODS.values())
+
+
 def options_for(values: Settings) -> Options:
     """From checked settings."""
     method = method_for(values)
@@ -118,13 +123,19 @@ def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> di
     return named | ({"rank": rank} if rank else {})
 
 
-def preparation_kept(guess: Model | None, values: Settings) -> dict[str, int]:
-    """Return the centring and scaling of the guess, where the method takes them and `values` give no others."""
-    if not guess:
+def settings_kept(guess: Model, values: Settings) -> dict[str, Any]:
+    """Return the settings that the method keeps from the fit that made `guess`, where `values` do not give them."""
+    reported = guess.report.get("settings")
+    if not isinstance(reported, dict):
         return {}
-    method = method_for(values)
-    earlier = preparation_behind(guess)
-    return {name: mode for name, mode in earlier.items() if name not in values and method.understands(name, mode)}
+    preparation = preparation_behind(guess)
+    earlier = reported | {name: preparation.get(name) for name in PREPARATIONS}  # only modes that the guess has
+    kept: dict[str, Any] = {}
+    for name in method_for(values).kept_from_guess:
+        if name not in values:
+            with suppress(InputError):  # a user's own loss cannot be had from its name
+                kept |= checked_settings({name: earlier.get(name)})
+    return kept
 
 
 def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
@@ -133,16 +144,6 @@ def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
     constraints, nonneg, centred = values.get("constraints") or {}, values.get("nonneg", False), numbered.get("center")
     is_by_mode = constraints or (nonneg and centred is not None)
     return numbered | (by_number(constraints, nonneg, centred, labels) if is_by_mode else {})
-
-
-def kept_by_stream(guess: Model | None, values: Settings) -> dict[str, Any]:
-    """The settings that a stream goes on with, where `values` do not give them. A loss of one's own has no name."""
-    earlier = guess.report.get("settings", {}) if guess and guess.stream_state and "stream" in values else {}
-    kept: dict[str, Any] = {}
-    for name in {"loss", "forget", "nonneg"} & set(earlier) - set(values):
-        with suppress(InputError):
-            kept |= checked_settings({name: earlier[name]})
-    return kept
 
 
 def can_start_from(guess: Model, values: Settings) -> bool:

@@ -13,6 +13,7 @@ from shmbridge.tensor.models.fitted import Fitted, Matrix
 from shmbridge.tensor.models.stand_in import CP, family_behind, stand_in
 
 NEW = -1
+PREPARATIONS = ("center", "scale")  # the settings that change the data along one mode before a fit
 _GIVE_AGAIN = 'give missing again, or missing="none"'
 
 
@@ -66,7 +67,7 @@ def preparation_behind(guess: Fitted) -> dict[str, int]:
     settings = guess.report.get("settings")
     if not isinstance(settings, dict):
         return {}
-    modes = {name: settings.get(name) for name in ("center", "scale")}
+    modes = {name: settings.get(name) for name in PREPARATIONS}
     return {name: mode for name, mode in modes.items() if type(mode) is int and 0 <= mode < len(guess.shape)}
 
 

@@ -70,6 +70,5 @@ def solver_for(task: Task[Any]) -> Solver:
     method = options.method
     may_use_best = not options.is_named and options.device == "cpu"
     name = method.best if may_use_best and method.best else method.solver
-    assert name
     solver: Solver = pkgutil.resolve_name(name)(task)
     return solver

@@ -72,6 +72,7 @@ class Options:
     constraints: Any = None
     center: int | str | None = None  # by the time that a fit begins, the mode's number, as for `scale`
     scale: int | str | None = None
+    stream: int | str | None = None  # the mode whose slices are the steps, for a method that reads steps
     diagnostics: bool = False
     ranks: tuple[int, ...] = ()  # ascending, if `rank` is to be chosen among them
 

@@ -19,7 +19,8 @@ class Method:
     summary: str
     options: type[Any]  # its subclass of `Options`
     # Solvers go by name, as "module:callable", so that a producer can read this record without loading Numba.
-    solver: str | None  # None if it takes its data step by step
+    # A solver is made from a `Task`. If the method `reads_steps`, it is made from the state that it is to go on from.
+    solver: str
     best: str | None = None  # if it was not asked for by name: to its goal by any means
     chosen_by: str | None = None  # a setting that asks for it
 
@@ -27,14 +28,17 @@ class Method:
     family: str = CP  # of its models, and so of its guesses
     squares_as: Literal["fit", "loss"] = "fit"  # the figure for least squares; with any other loss it is the loss
     unit: str | None = "iteration"  # None if it does not iterate, and so has no checkpoints
+    grows: bool = False  # whether its model can outgrow the tensor's shape, as can a guess for it
 
     # What it takes.
+    reads_steps: bool = False  # whether it takes its data one step at a time, and never holds them all
     losses: tuple[str, ...] | None = (GAUSSIAN.name,)  # the default first; None for any, a user's own included
     tensors: tuple[str, ...] = ("sparse", "dense")
     gpu_tensors: tuple[str, ...] = ()
     cpu_settings: tuple[str, ...] = ()  # that it lacks on a GPU
     takes_missing: bool = False
     takes_guess: bool = False
+    kept_from_guess: tuple[str, ...] = ()  # settings that it takes from the guess's report, unless they are given
     least_iters: int = 1
     most_cells: float = math.inf
     implied: tuple[str, ...] = ()  # settings that always hold for it, and are passed over

@@ -52,5 +52,6 @@ ALS = Method(
     cpu_settings=("nonneg", "constraints"),
     takes_missing=True,
     takes_guess=True,
+    kept_from_guess=("center", "scale"),
     walks_nonzeros=True,
 )

@@ -48,9 +48,12 @@ STREAM = Method(
     "stream",
     "CP of steps that are each seen once",
     StreamOptions,
-    None,
+    "shmbridge.solvers.methods.stream.stream:Stream",
     unit="step",
     losses=None,
+    grows=True,
+    reads_steps=True,
     takes_guess=True,
+    kept_from_guess=("loss", "forget", "nonneg"),
     chosen_by="stream",
 )

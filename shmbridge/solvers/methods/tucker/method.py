@@ -75,5 +75,6 @@ TUCKER = Method(
     "shmbridge.solvers.methods.tucker.tucker:Tucker",
     family="Tucker",
     takes_guess=True,
+    kept_from_guess=("scale",),
     rivals=("rank", "tol"),
 )
