@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor.losses.mean import Values
+
+special = OnDemand("scipy.special")  # which is slow to import
 
 
 class Noise(NamedTuple):
@@ -22,17 +25,15 @@ class Noise(NamedTuple):
 
     def bounds(self, means: Values, deviations: Values, share: float) -> tuple[Values, Values]:
         """Return the lower and upper bounds that hold this `share` of the data, with as much beyond each."""
-        from scipy.special import gammaincinv, ndtri  # slow to import
-
         tail = (1 - share) / 2
         if self.is_binary:
             return (means > 1 - tail).astype(float), (means > tail).astype(float)
         if self.lowest == -np.inf:
-            return means + ndtri(tail) * deviations, means - ndtri(tail) * deviations
+            return means + special.ndtri(tail) * deviations, means - special.ndtri(tail) * deviations
         above_lowest = np.maximum(means - self.lowest, 1e-300)
         with np.errstate(over="ignore", divide="ignore"):
             gamma_shapes = np.clip((above_lowest / deviations) ** 2, 1e-6, 1e20)
         gamma_scales = above_lowest / gamma_shapes
-        lower = self.lowest + gamma_scales * gammaincinv(gamma_shapes, tail)
-        upper = self.lowest + gamma_scales * gammaincinv(gamma_shapes, 1 - tail)
+        lower = self.lowest + gamma_scales * special.gammaincinv(gamma_shapes, tail)
+        upper = self.lowest + gamma_scales * special.gammaincinv(gamma_shapes, 1 - tail)
         return lower, upper

@@ -10,9 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
+from shmbridge.on_demand import OnDemand
 from shmbridge.tensor.losses.closed_form import ClosedForm
 from shmbridge.tensor.losses.mean import Mean, Values
 from shmbridge.tensor.losses.noise import Noise
+
+serialize = OnDemand("numba.core.serialize")  # a producer needs it only to send a user's own loss
 
 # Bounds for the entries of the factors.
 FREE = (-math.inf, math.inf)
@@ -100,9 +103,7 @@ class Loss:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""
-        from numba.core.serialize import dumps  # loads Numba
-
-        return _unpickled, (dumps(vars(self)),)
+        return _unpickled, (serialize.dumps(vars(self)),)
 
 
 def _unpickled(fields: bytes) -> Loss:
