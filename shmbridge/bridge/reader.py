@@ -10,9 +10,9 @@ from shmbridge.bridge.layout import ControlRecord, Fault, State, as_message, exp
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
-from shmbridge.bridge.tables import read_labels, read_missing, read_model, write_model
+from shmbridge.bridge.tables import read_guess, read_labels, read_missing, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
-from shmbridge.tensor import DensePart, Fitted, Missing, Model, Part
+from shmbridge.tensor import DensePart, Fitted, Missing, Part
 from shmbridge.tensor.missing import OwnMissing
 
 # A request may give `missing` only as one of these. Any other text would name a file for the consumer to read.
@@ -134,12 +134,9 @@ class Reader:
         expect(entry.segment, "base", base, part.base)
         return part
 
-    def read_guess(self, claim: Claim) -> Model:
+    def read_guess(self, claim: Claim) -> Fitted:
         """Return the initial model that the producer gave for the claimed round."""
-        guess = read_model(Home(self.run, 0).guess(claim.round))
-        if not isinstance(guess, Model):
-            raise InputError("the producer's guess must be a CP model")
-        return guess
+        return read_guess(Home(self.run, 0).guess(claim.round))
 
     def read_labels(self, generation: int) -> bytes:
         """Return the labels that go with the parts of this `generation`, as JSON."""

@@ -16,7 +16,7 @@ from shmbridge.bridge.sweep import remove_members, sweep
 from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.tensor import Box, DensePart, Fitted, Labels, Missing, Model, Part
+from shmbridge.tensor import Box, DensePart, Fitted, Labels, Missing, Part
 from shmbridge.tensor.missing import OwnMissing
 
 # The producer records these itself when it finds that the consumer has died.
@@ -79,7 +79,7 @@ class Writer:
         return Outbox(self._control, buffers)
 
     def write_round(
-        self, round_number: int, guess: Model | None, marked: tuple[Missing | None, OwnMissing] | None
+        self, round_number: int, guess: Fitted | None, marked: tuple[Missing | None, OwnMissing] | None
     ) -> None:
         """Write the segments that go with a request, and remove those of earlier rounds.
 

@@ -16,7 +16,7 @@ from shmbridge.jobs.decompose import decompose_own
 from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.processes.signals import raise_on_signals
 from shmbridge.parallel.launchers import launch
-from shmbridge.parallel.striped_files import guess_in_stripes
+from shmbridge.parallel.striped_files import load_guess
 from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.solvers.request.refusals import check_device
 from shmbridge.solvers.request.requests import checked_settings
@@ -73,7 +73,7 @@ def consume(
             check_device(fit.get("device"))
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Output.checked(output, checkpoint_every))
-        guess = guess_in_stripes(init, team)
+        guess = load_guess(init, team)
         with Attachment(meta, team, timeout) as x:
             if x.saves_to and not output:
                 stop_with_launcher()

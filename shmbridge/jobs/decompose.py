@@ -25,7 +25,7 @@ from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
 from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
+from shmbridge.parallel.striped_files import aligned_together, load_guess
 from shmbridge.parallel.stripes import gathered
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.overrides import name_dropped, overridden
@@ -40,9 +40,8 @@ from shmbridge.solvers.request.requests import (
     settings_kept,
     settings_of_guess,
 )
-from shmbridge.tensor import DenseTensor, Fitted, Model, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
-from shmbridge.tensor.models.stand_in import family_behind
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +119,7 @@ def decompose_own(
         if isinstance(x, Source):
             x = x._replace(stream=options.stream)
         x, job = _with_tensor(x, values, guess, output)
-        job.check_suits(x, family_behind(job.guess) if job.guess else None)
+        job.check_suits(x)
         stored = load_for_own_consumers(shared, x, procs, partition, options)
         nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
         del x  # of a file, this leaves one copy of the data
@@ -131,7 +130,7 @@ def decompose_own(
 
 
 def _with_tensor(
-    x: Tensor | Source, values: Settings, guess: Model | None, output: Output | None
+    x: Tensor | Source, values: Settings, guess: Fitted | None, output: Output | None
 ) -> tuple[Tensor, Job]:
     """The tensor, read if it is a file, and the job in terms of its labels."""
     seconds, values = {}, dict(values)
@@ -157,7 +156,7 @@ def _agree_on_job(x: Attachment, settings: Settings, init: Fitted | PathLike | N
             x.check_producer()
         chosen = checked_settings(settings)
         grows = model_grows(chosen | x.request)
-    guess: Model | None = aligned_together(guess_in_stripes(init, team), None if grows else labels)
+    guess = aligned_together(load_guess(init, team), None if grows else labels, team)
     if x.guess and not guess:  # the consumer's own guess, rank or method comes first
         if can_start_from(x.guess, chosen):
             guess = x.guess

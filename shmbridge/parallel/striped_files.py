@@ -15,9 +15,9 @@ from shmbridge.formats.arrays.members import Checked, Member, members_for_all, r
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.models.model_file import as_guess, save_model
 from shmbridge.formats.text.blocks import blaming
-from shmbridge.parallel.stripes import Striped, gathered, stripe_of
+from shmbridge.parallel.stripes import Striped, distributed, gathered, stripe_of
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Fitted, Labels, Model, Shape
+from shmbridge.tensor import Fitted, Labels, Shape
 
 _ENTRY_BYTES = 8  # a model's arrays are float64
 _SMALL_MODEL_BYTES = 1 << 20  # factors of up to this size are not worth every proc's opening the file
@@ -91,8 +91,8 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
                 members.complete(file, dict(zip(planned, checksums_by_member, strict=True)), small_arrays)
 
 
-def guess_in_stripes(source: Any, team: Team) -> Striped | None:
-    """Return in stripes the guess that proc 0's `source` gives, which may be anything that `as_guess` takes.
+def load_guess(source: Any, team: Team) -> Fitted | None:
+    """Return the guess that proc 0's `source` gives, `distributed` over `team`. It is anything that `as_guess` takes.
 
     If it is the file of a plain CP model that all procs can read, each reads its own stripes. A source that is in
     stripes already must be given on every proc. This is collective.
@@ -107,7 +107,7 @@ def guess_in_stripes(source: Any, team: Team) -> Striped | None:
             return _read_stripes(source, found, outline, team)
     with team.together():
         model = as_guess(source) if team.proc == 0 else None
-    return Striped.of(model, team)
+    return distributed(model, team)
 
 
 def _outline_if_plain(path: PathLike, found: dict[str, Member]) -> _Outline | None:
@@ -147,24 +147,23 @@ def _read_stripes(path: PathLike, found: dict[str, Member], outline: _Outline, t
     return model
 
 
-def aligned_together(guess: Striped | None, labels: Labels | None) -> Striped | None:
-    """Return the guess with its rows in the order of proc 0's `labels`. This is collective.
+def aligned_together(guess: Fitted | None, labels: Labels | None, team: Team) -> Fitted | None:
+    """Return a distributed `guess` with its rows in the order of proc 0's `labels`. Collective.
 
-    Proc 0 holds the guess whole for that, but only if some rows may have to move.
+    A guess in stripes is gathered on proc 0 only if some of its rows may have to move.
     """
-    if guess is None:
+    if not guess:
         return None
-    team = guess.team
-    if team.broadcast(_need_no_aligning(guess.labels, labels)):
+    if not team.broadcast(team.proc == 0 and _may_move_rows(guess.labels, labels)):
         return guess
-    whole: Model | None = guess.gathered()
+    whole = gathered(guess)
     with team.together():
-        whole = as_guess(whole, labels) if team.proc == 0 else None
-    return Striped.of(whole, team)
+        aligned = as_guess(whole, labels) if team.proc == 0 else None
+    return distributed(aligned, team)
 
 
-def _need_no_aligning(of_guess: Labels, of_data: Labels | None) -> bool:
-    """Return whether the labels are the same, or one side has none by which rows could be matched."""
-    if of_data is None or of_guess == of_data:
-        return True
-    return of_guess.shape == of_data.shape and (of_guess.are_plain or of_data.are_plain)
+def _may_move_rows(old: Labels, new: Labels | None) -> bool:
+    if not new or old == new:
+        return False
+    goes_by_position = old.shape == new.shape and (old.are_plain or new.are_plain)
+    return not goes_by_position

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.formats.models.families import family_of
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Fitted, Labels, Matrix, Model, Shape
 from shmbridge.tensor.chunks import CHUNK_LENGTH, chunks
@@ -25,6 +26,13 @@ def stripe_of(length: int, team: Team, proc: int | None = None) -> Span:
 
 def _all_stripes(length: int, team: Team) -> list[Span]:
     return [stripe_of(length, team, proc) for proc in range(team.size)]
+
+
+def own_stripe(matrix: Matrix | None, team: Team) -> Matrix:
+    """Return this proc's stripe of proc 0's `matrix`. The other procs pass None. This is collective."""
+    if matrix is None:
+        return team.scatter([])
+    return team.scatter([matrix[start:stop] for start, stop in _all_stripes(len(matrix), team)])
 
 
 def summed_in_stripes(team: Team, length: int, indices: NDArray[np.int64], rows: Matrix) -> Matrix:
@@ -110,12 +118,7 @@ class Striped(Model):
         if outline is None:
             return cast(Striped | None, model)
         shape, weights = outline
-        stripes = []
-        for mode, length in enumerate(shape):
-            pieces = []
-            if model is not None:
-                pieces = [model.factors[mode][start:stop] for start, stop in _all_stripes(length, team)]
-            stripes.append(team.scatter(pieces))
+        stripes = [own_stripe(None if model is None else model.factors[mode], team) for mode in range(len(shape))]
         striped = cls(team, shape, weights, stripes)
         if model is not None:
             _copy_description(model, striped)
@@ -193,6 +196,21 @@ class Striped(Model):
             wanted = (0, length) if self.team.proc == 0 else (0, 0)
             matrices += rows_from_stripes(self.team, length, stripe, [wanted])
         return matrices
+
+
+def distributed(model: Fitted | None, team: Team) -> Fitted | None:
+    """Return proc 0's `model`, if it has one, as a fit on `team` would have left it. This is collective.
+
+    A CP model is in stripes. Any other keeps its arrays on proc 0, and the other procs get an empty one of its family.
+    """
+    if isinstance(model, Striped):
+        return model
+    model_type = team.broadcast(None if model is None else family_of(model).model_type)
+    if model_type is None:
+        return None
+    if issubclass(model_type, Model):
+        return Striped.of(cast(Model | None, model), team)
+    return model if team.proc == 0 else cast(Fitted, model_type(None))
 
 
 def gathered(model: AnyFitted) -> AnyFitted:

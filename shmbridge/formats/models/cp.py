@@ -8,8 +8,8 @@ import numpy as np
 from shmbridge.formats.models.family import Axes, Description, Family, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
+from shmbridge.tensor.models.cp import CP
 from shmbridge.tensor.models.diagnostics import as_percent, core_in_words, has_spare_component, leverages, telling_core
-from shmbridge.tensor.models.stand_in import CP
 
 MOST_COMPONENTS = 32  # in a plot
 
@@ -25,12 +25,10 @@ def _cp_tensor(tensorly: Any, model: Model) -> Any:
 class Cp(Family[Model]):
     name, model_type, code, mark = CP, Model, 1, "weights"
     column, text_format, exports = "component", "ktensor", {"pyttb": _ktensor, "tensorly": _cp_tensor}
+    can_be_guess = True
 
     def standard(self, model: Model) -> Model:
         return model.normalized()
-
-    def as_guess(self, model: Model) -> Model:
-        return model
 
     def size(self, model: Model) -> str:
         return f"rank {model.rank}"

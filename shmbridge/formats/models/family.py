@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shmbridge.tensor import Fitted, Matrix, Model
+from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
@@ -36,16 +36,13 @@ class Family(Generic[ModelT]):
     mark: str  # the name of an array that no other family has
 
     column = "vector"  # what a factor's column is called
+    can_be_guess = False  # whether a fit can start from such a model, which must then have `rearranged`
     text_format: str | None = None  # the writer that holds it, beside npz
     exports: Mapping[str, Callable[[Any, Any], Any]] = {}  # by library: from its module and a model, to its object
 
     def standard(self, model: ModelT) -> ModelT:
         """The form in which it is shown."""
         return model
-
-    def as_guess(self, model: ModelT) -> Model | None:
-        """If a fit can start from it."""
-        return None
 
     def size(self, model: ModelT) -> str:
         return f"ranks {', '.join(str(factor.shape[1]) for factor in model.factors)}"

@@ -12,7 +12,7 @@ from shmbridge.formats.reader import InputFile, Source
 from shmbridge.formats.readers import reader_for
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import blaming
-from shmbridge.tensor import Fitted, Labels, Model
+from shmbridge.tensor import Fitted, Labels
 from shmbridge.tensor.models.alignment import aligned
 
 
@@ -40,11 +40,12 @@ def as_model(source: Any) -> Fitted:
     return load_model(source) if isinstance(source, str | os.PathLike) else interop.model_from(source)
 
 
-def as_guess(source: Any, labels: Labels | None = None) -> Model | None:
+def as_guess(source: Any, labels: Labels | None = None) -> Fitted | None:
     """With its rows in the order of the tensor's `labels`."""
     if source is None:
         return None
-    family = family_of(model := as_model(source))
-    if not (guess := family.as_guess(model)):
+    guess = as_model(source)
+    family = family_of(guess)
+    if not family.can_be_guess:
         raise InputError(f"an initial guess must be a CP or a Tucker model, and this one is {family.name}")
     return aligned(guess, labels) if labels else guess

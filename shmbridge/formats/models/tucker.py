@@ -7,9 +7,7 @@ import numpy as np
 
 from shmbridge.formats.models.compressed import CompressedFamily
 from shmbridge.formats.models.family import Axes, Chart, Description, Tables, in_words, largest
-from shmbridge.tensor import Matrix, Model, TuckerModel
-from shmbridge.tensor.models.alignment import preparation_behind
-from shmbridge.tensor.models.stand_in import stand_in
+from shmbridge.tensor import Matrix, TuckerModel
 from shmbridge.tensor.models.tucker import unfolded
 
 
@@ -25,12 +23,7 @@ def _tucker_tensor(tensorly: Any, model: TuckerModel) -> Any:
 class Tucker(CompressedFamily[TuckerModel]):
     name, model_type, code, mark = "Tucker", TuckerModel, 5, "core"
     exports = {"pyttb": _ttensor, "tensorly": _tucker_tensor}  # noqa: RUF012 (a Mapping)
-
-    def as_guess(self, model: TuckerModel) -> Model:
-        guess = stand_in(self.name, model.factors, model.labels)
-        if preparation := preparation_behind(model):
-            guess.report["settings"] = preparation
-        return guess
+    can_be_guess = True
 
     def describe(self, model: TuckerModel, top: int) -> Description:
         """The `top` first vectors of each mode, and the core's largest entries, which say which of them go together."""

@@ -26,7 +26,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
 from shmbridge.solvers.request.requests import model_grows
-from shmbridge.tensor import Coords, DensePart, Fitted, Labels, Model, Part
+from shmbridge.tensor import Coords, DensePart, Fitted, Labels, Part
 from shmbridge.tensor.lookup import look_up
 from shmbridge.tensor.missing import OwnMissing
 
@@ -207,7 +207,7 @@ class Attachment(Endpoint):
         with team.together():
             reader.follow(claim, None if self.is_pushed else metadata, node.leads)
             guess = reader.read_guess(claim) if claim.has_guess and 0 in node.leads else None
-        self.guess: Model | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
+        self.guess: Fitted | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
         self.round, self.shape, self.base, self.is_dense = claim.round, metadata.shape, metadata.base, False
         if (name := self.request.pop("save", None)) is not None:  # found wanting now, and not after the fit
             team.on_first(lambda: producers_file(name, claim.round))

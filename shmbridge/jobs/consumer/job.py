@@ -7,7 +7,7 @@ from shmbridge.jobs.consumer.output import Output
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.request.refusals import check_suits
-from shmbridge.tensor import Labels, Model, Stored, Tensor
+from shmbridge.tensor import Fitted, Labels, Stored, Tensor
 from shmbridge.tensor.missing import Unlisted
 
 
@@ -17,11 +17,11 @@ class Job(NamedTuple):
     options: Options
     output: Output | None = None
     seconds: Mapping[str, float] = {}  # spent before the fit, by phase
-    guess: Model | None = None  # in stripes, or on proc 0
+    guess: Fitted | None = None  # in stripes, or on proc 0
     labels: Labels | None = None  # on proc 0
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read the file
     keeps: bool = False  # its model for the caller, after Ctrl-C
     unlisted: Unlisted = Unlisted.ZEROS  # as the tensor has them
 
-    def check_suits(self, tensor: Tensor | DistributedTensor, guess: str | None) -> None:
-        check_suits(self.options, tensor, guess, bool(self.output and self.output.every))
+    def check_suits(self, tensor: Tensor | DistributedTensor) -> None:
+        check_suits(self.options, tensor, self.guess, bool(self.output and self.output.every))

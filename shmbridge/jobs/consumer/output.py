@@ -14,10 +14,10 @@ import numpy as np
 from shmbridge.errors import InputError, ShmBridgeError, spelled
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
 from shmbridge.formats.models.model_file import load_model
-from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes, save_together
+from shmbridge.parallel.striped_files import aligned_together, load_guess, save_together
 from shmbridge.parallel.stripes import Striped
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Fitted, Labels
+from shmbridge.tensor import Fitted, Labels, Matrix
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Output(NamedTuple):
 class Checkpoints:
     """One replaces only an earlier one of this fit, or the model that the fit resumed from. Saving is collective."""
 
-    def __init__(self, output: Output, guess: Striped | None, labels: Labels | None, team: Team) -> None:
+    def __init__(self, output: Output, guess: Fitted | None, labels: Labels | None, team: Team) -> None:
         self._output, self._guess, self._labels, self._team = output, guess, labels, team
         self._began = self._saved_at = time.monotonic()
         self._cost = 0.0  # seconds that the last one took
@@ -128,11 +128,18 @@ class Checkpoints:
             if (
                 guess
                 and team.on_first(path.is_file)
-                and (held := aligned_together(guess_in_stripes(path, team), self._labels))
+                and (held := aligned_together(load_guess(path, team), self._labels, team))
             ):
-                ours, theirs = ([model.weights, *model.stripes] for model in (guess, held))
+                ours, theirs = (_own_arrays(model, team) for model in (guess, held))
                 return not team.any(len(ours) != len(theirs) or not all(map(np.array_equal, ours, theirs)))
         return False
+
+
+def _own_arrays(guess: Fitted, team: Team) -> list[Matrix]:
+    """Return what this proc holds of the arrays from which a fit starts."""
+    if isinstance(guess, Striped):
+        return [guess.weights, *guess.stripes]
+    return list(guess.factors) if team.proc == 0 else []
 
 
 def _beside(output: Path, number: int) -> Path:

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
 
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.work import Work
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines import open_engine
 from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.judge.search.search import Search
@@ -19,5 +17,5 @@ from shmbridge.solvers.judge.search.search import Search
 def open_work(tensor: DistributedTensor, job: Job, peer: Attachment | None, threads: Threads) -> Iterator[Work]:
     """Open the job's device, and yield the search for its model. Collective."""
     with open_engine(job.options.device, tensor.team, threads) as engine:
-        task = Task(tensor, job.options, engine, cast(Striped | None, job.guess))
+        task = Task(tensor, job.options, engine, job.guess)
         yield Work(Search(task, job.seconds), peer, job.labels)

@@ -12,13 +12,12 @@ from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.decompose import decompose_attached
-from shmbridge.parallel.striped_files import aligned_together, guess_in_stripes
-from shmbridge.parallel.stripes import Striped
+from shmbridge.parallel.striped_files import aligned_together, load_guess
 from shmbridge.solvers.core.task.options import AUTO
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.overrides import overridden
 from shmbridge.solvers.request.requests import can_start_from
-from shmbridge.tensor import Fitted, Missing, Model
+from shmbridge.tensor import Fitted, Missing
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def replies(
     *,
     serve: bool,
     warm_start: bool,
-    init: Model | None,
+    init: Fitted | None,
     output: PathLike | None,
     checkpoint_every: float | None,
 ) -> Iterator[Fitted]:
@@ -79,15 +78,16 @@ class _MissingFile:
         return self._carried.at(x.labels) or Missing()  # None would let the request's own count
 
 
-def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Striped | None:
+def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Fitted | None:
     """The last model, if it suits this round. The producer's own guess comes first."""
     team = x.team
 
     def suits() -> bool:
-        held = None if last is None or x.guess else family_of(last).as_guess(last)
-        return bool(held and can_start_from(held, {"method": AUTO} | overridden(x.request, fit)))
+        if last is None or x.guess or not family_of(last).can_be_guess:
+            return False
+        return can_start_from(last, {"method": AUTO} | overridden(x.request, fit))
 
     if not team.on_first(suits):
         return None
-    guess = aligned_together(guess_in_stripes(last, team), None if team.proc else x.labels)
-    return guess if guess and guess.shape == x.shape else None
+    guess = aligned_together(load_guess(last, team), None if team.proc else x.labels, team)
+    return guess if guess and team.on_first(lambda: guess.shape == x.shape) else None

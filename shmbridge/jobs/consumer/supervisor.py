@@ -3,7 +3,6 @@
 import logging
 import time
 from dataclasses import replace
-from typing import cast
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError, ShmBridgeError
@@ -17,13 +16,12 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads, warn_of_binding
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.stripes import Striped, gathered
+from shmbridge.parallel.stripes import distributed, gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.judge.caveats import caveats
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
-from shmbridge.tensor.models.stand_in import family_behind
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +30,8 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
     """Fit, and save the model. With several procs, a CP model stays in stripes."""
     log.info("preparing to fit", extra={"transient": True})
     team, options, cores = tensor.team, job.options, default_threads(tensor.team)
-    job = job._replace(guess=(guess := Striped.of(job.guess, team)), unlisted=tensor.own_missing.unlisted)
-    job.check_suits(tensor, team.broadcast(family_behind(guess) if guess else None))
+    job = job._replace(guess=distributed(job.guess, team), unlisted=tensor.own_missing.unlisted)
+    job.check_suits(tensor)
     refuse_doubtful_zeros(tensor, options.missing, options.loss, options.method.takes_missing)
     if all_missing(options.missing, tensor).unlisted:  # the report must say so, whether or not the tensor did
         options = replace(options, missing=OwnMissing(unlisted=Unlisted.UNKNOWN).beside(options.missing))
@@ -53,7 +51,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
 
 def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Checkpoints]:
     """Return those of the job's output, and of the file that the producer asked for if that is another."""
-    guess = cast(Striped | None, job.guess)
+    guess = job.guess
     own = [Checkpoints(job.output, guess, job.labels, team)] if job.output else []
     if not (peer and (path := peer.producers_path())):
         return own

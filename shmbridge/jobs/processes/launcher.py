@@ -31,7 +31,7 @@ from shmbridge.parallel import mpi_segments
 from shmbridge.parallel.launchers import without_launcher_variables
 from shmbridge.parallel.world import NO_MPI
 from shmbridge.polling import Patience
-from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class Consumers:
         if not self._is_asked:  # they are still waiting, and have nothing to tidy up
             self._child.stop(0, signal.SIGINT, 2)
 
-    def fit(self, assignment: Assignment, guess: Model | None) -> Fitted:
+    def fit(self, assignment: Assignment, guess: Fitted | None) -> Fitted:
         """Closes the publication, which also tells the consumers to end."""
         pickled = pickle.dumps(assignment)
         segment.create(self._job_segment, len(pickled))[:] = np.frombuffer(pickled, np.uint8)

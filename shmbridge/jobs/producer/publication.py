@@ -30,7 +30,7 @@ from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
 from shmbridge.polling import DEFAULT_TIMEOUT, Patience
-from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Missing, Model
+from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Missing
 from shmbridge.tensor.boxes.box import MAX_INDEX, checked_shape
 from shmbridge.tensor.boxes.partition import check_partition
 from shmbridge.tensor.boxes.tiling import check_boxes
@@ -204,7 +204,7 @@ class Publication(Endpoint):
                 buffers.replace(contents, (self._pusher or self._rounds).held(), bool(self._pusher))
             self.seconds = {"publish": time.perf_counter() - began}
 
-    def ask(self, *, init: Model | PathLike | None = None, **fit: Any) -> None:
+    def ask(self, *, init: Fitted | PathLike | None = None, **fit: Any) -> None:
         """Start a round: raise READY. Settings carry over from the last round unless `fit` changes them.
 
         With several buffers, this first waits for the round before, and then moves `parts` to another set.
@@ -223,7 +223,7 @@ class Publication(Endpoint):
                 self._buffers.rotate(rounds.held())
 
     def push(
-        self, label: Any = None, *, init: Model | PathLike | None = None, timeout: float | None = None, **fit: Any
+        self, label: Any = None, *, init: Fitted | PathLike | None = None, timeout: float | None = None, **fit: Any
     ) -> bool:
         """Hand the parts over as the next step of a stream, and move `parts` to a free set. False if it was skipped.
 

@@ -17,7 +17,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import whole_number
 from shmbridge.solvers.request.requests import checked_settings
-from shmbridge.tensor import DenseTensor, Labels, Model, Stored, Tensor
+from shmbridge.tensor import DenseTensor, Fitted, Labels, Stored, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import PerMode
 from shmbridge.tensor.sparse import index_dtype
@@ -34,7 +34,7 @@ def publish(
     interleaved: bool = False,
     sorted_by: Iterable[int] | None = None,
     comm: Any = None,
-    init: Model | PathLike | None = None,
+    init: Fitted | PathLike | None = None,
     **fit: Any,
 ) -> Publication:
     """Copy `x` into shared memory, cut into `parts` boxes or into the caller's `boxes`, and raise READY.

@@ -31,7 +31,7 @@ class Pusher:
         writer: Writer,
         buffers: Buffers,
         rounds: Rounds,
-        init: Model | PathLike | None,
+        init: Fitted | PathLike | None,
         fit: Mapping[str, Any],
     ) -> None:
         self._team, self._writer, self._buffers, self._rounds, self._pid = team, writer, buffers, rounds, os.getpid()
@@ -53,7 +53,7 @@ class Pusher:
             self._refusals.append(refusal)
         return self._outbox.held()
 
-    def push(self, label: bytes, init: Model | PathLike | None, fit: Mapping[str, Any], patience: Patience) -> bool:
+    def push(self, label: bytes, init: Fitted | PathLike | None, fit: Mapping[str, Any], patience: Patience) -> bool:
         buffers = self._buffers
         with self._team.together():
             self._check_same(init, checked_settings(fit))
@@ -144,7 +144,7 @@ class Pusher:
             log.warning("a stream takes the cells without rows as zeros, which lie far outside this step's values")
             self._has_told_of_zeros = True
 
-    def _check_same(self, init: Model | PathLike | None, fit: Mapping[str, Any]) -> None:
+    def _check_same(self, init: Fitted | PathLike | None, fit: Mapping[str, Any]) -> None:
         if init is not None and not _is_same_init(init, self._init):
             raise InputError(f"only the first push can give {spelled('init')}; the stream has begun without this one")
         for name, value in fit.items():
@@ -184,7 +184,7 @@ class Pusher:
             self._team.await_change(look, seen)
 
 
-def _is_same_init(later: Model | PathLike, first: Model | PathLike | None) -> bool:
+def _is_same_init(later: Fitted | PathLike, first: Fitted | PathLike | None) -> bool:
     """Say whether both name the same file, or both are models of the same stream."""
     if isinstance(later, str | os.PathLike) and isinstance(first, str | os.PathLike):
         return os.path.abspath(later) == os.path.abspath(first)

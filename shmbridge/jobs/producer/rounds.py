@@ -21,7 +21,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.polling import Patience
 from shmbridge.solvers.request.overrides import name_dropped, overridden
 from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows, settings_of_guess
-from shmbridge.tensor import Fitted, Model
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import has_nan
 
@@ -36,7 +36,7 @@ class Round(NamedTuple):
     contents: Contents
     parts: PartSet
     request: dict[str, Any]
-    guess: Model | None  # on proc 0, as is the next
+    guess: Fitted | None  # on proc 0, as is the next
     missing: Any
 
 
@@ -55,7 +55,7 @@ class Rounds:
     def held(self) -> list[int]:
         return [self.last.parts.generation] if self.last and self.is_offered else []
 
-    def ask(self, init: Model | PathLike | None, fit: Mapping[str, Any], more: Mapping[str, Any] = {}) -> None:
+    def ask(self, init: Fitted | PathLike | None, fit: Mapping[str, Any], more: Mapping[str, Any] = {}) -> None:
         """For a model of the current parts. `more` are lines of the request that are not settings."""
         team, contents = self._team, self._buffers.contents
         with team.together():

@@ -40,7 +40,7 @@ def open_work(tensor: DistributedTensor, job: Job, peer: Attachment | None, thre
     team = tensor.team
     options = cast(StreamOptions, job.options)
     mode = options.stream or 0
-    guess = job.guess if team.proc == 0 else None
+    guess = cast(Model | None, job.guess) if team.proc == 0 else None
     if peer and peer.is_pushed:
         with closing(Pushed(peer, mode)) as pushed:
             yield Work(Following(pushed, team, options, threads, guess, job.seconds), pushed, labels=None)

@@ -5,10 +5,11 @@ from typing import Any
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError, spelled
+from shmbridge.formats.models.families import family_of
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.record import Method
-from shmbridge.tensor import Box, Missing, Tensor
+from shmbridge.tensor import Box, Fitted, Missing, Tensor
 from shmbridge.tensor.missing import all_missing
 
 
@@ -27,8 +28,9 @@ def check_guess(method: Method, family: str) -> None:
         raise InputError(f"the initial guess must be a {method.family} model for this method, and it is {family:.40}")
 
 
-def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str | None, has_checkpoints: bool) -> None:
-    """`guess` is the family of any."""
+def check_suits(
+    options: Options, tensor: Tensor | DistributedTensor, guess: Fitted | None, has_checkpoints: bool
+) -> None:
     method, kind, on_gpu = options.method, "dense" if tensor.is_dense else "sparse", options.device == "gpu"
     check_missing(method, options.missing)
     if kind not in method.tensors:
@@ -44,7 +46,7 @@ def check_suits(options: Options, tensor: Tensor | DistributedTensor, guess: str
             f"use {other}, or take them as zeros with `missing='none'`"
         )
     if guess:
-        check_guess(method, guess)
+        check_guess(method, family_of(guess).name)
     options.check_suits(tensor.shape, tensor.is_dense)
     if has_checkpoints and not method.unit:
         raise InputError(f"the method {method.name} does not iterate, so it has no checkpoints")

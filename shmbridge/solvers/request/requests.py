@@ -6,16 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from shmbridge.errors import InputError, spelled
+from shmbridge.formats.models.families import family_of
 from shmbridge.solvers.core.penalties.setting import by_number
 from shmbridge.solvers.core.task.options import AUTO, Options
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import Check, Setting, Settings, choice, only
 from shmbridge.solvers.request.refusals import check_guess, check_missing
 from shmbridge.solvers.request.table import METHODS
-from shmbridge.tensor import Labels, Missing, Model, Shape
+from shmbridge.tensor import Fitted, Labels, Missing, Shape
 from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named, spellings
 from shmbridge.tensor.models.alignment import PREPARATIONS, preparation_behind
-from shmbridge.tensor.models.stand_in import family_behind, ranks_behind
 
 _LOSS = Check(str, "a name or a Loss", lambda v: v if isinstance(v, Loss) else loss_named(only(v, isinstance(v, str))))
 _MISSING = Check(str, "", lambda value: value)  # checked against the tensor
@@ -111,19 +111,19 @@ def as_request(values: Settings) -> dict[str, Any]:
     return request
 
 
-def settings_of_guess(guess: Model, shape: Shape | None, values: Settings) -> dict[str, Any]:
+def settings_of_guess(guess: Fitted, shape: Shape | None, values: Settings) -> dict[str, Any]:
     """What it adds to the checked settings: its rank, and the method for its family."""
     if shape is not None:
         guess.check_shape(shape, "the initial guess")
-    family, method = family_behind(guess), method_for(values)
+    family, method = family_of(guess).name, method_for(values)
     takers = [each for each in METHODS.values() if each.takes_guess and each.family == family]
     named = {"method": takers[0].name} if takers and method.family != family and "method" not in values else {}
     check_guess(method := method_for({**values, **named}), family)
-    rank = method.options.rank_beside_guess(ranks_behind(guess), values)
+    rank = method.options.rank_beside_guess(guess, values)
     return named | ({"rank": rank} if rank else {})
 
 
-def settings_kept(guess: Model, values: Settings) -> dict[str, Any]:
+def settings_kept(guess: Fitted, values: Settings) -> dict[str, Any]:
     """Return the settings that the method keeps from the fit that made `guess`, where `values` do not give them."""
     reported = guess.report.get("settings")
     if not isinstance(reported, dict):
@@ -146,7 +146,7 @@ def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
     return numbered | (by_number(constraints, nonneg, centred, labels) if is_by_mode else {})
 
 
-def can_start_from(guess: Model, values: Settings) -> bool:
+def can_start_from(guess: Fitted, values: Settings) -> bool:
     try:
         added = settings_of_guess(guess, None, values)
     except InputError:

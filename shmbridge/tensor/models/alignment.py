@@ -10,14 +10,13 @@ from shmbridge.tensor.labels.labels import Labels, default_names, loosely
 from shmbridge.tensor.missing import Missing
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted, Matrix
-from shmbridge.tensor.models.stand_in import CP, family_behind, stand_in
 
 NEW = -1
 PREPARATIONS = ("center", "scale")  # the settings that change the data along one mode before a fit
 _GIVE_AGAIN = 'give missing again, or missing="none"'
 
 
-def by_labels(model: Model, labels: Labels) -> list[tuple[Matrix, NDArray[np.intp]]]:
+def by_labels(model: Fitted, labels: Labels) -> list[tuple[Matrix, NDArray[np.intp]]]:
     """For each mode of `labels`: the model's factor, and its row for each label, or `NEW`.
 
     A mode with no label in common, or with a repeated one, goes by position.
@@ -46,14 +45,15 @@ def keys_of(labels: Labels, mode: int) -> list[str]:
     return [labels.key(mode, text) for text in labels[mode] or ()]
 
 
-def aligned(guess: Model, labels: Labels) -> Model:
+def aligned(guess: Fitted, labels: Labels) -> Fitted:
     """With the mean row for a new label. It takes the `labels`, so that aligning it again changes nothing."""
     if guess.labels == labels or len(guess.labels) != len(labels):
         return guess
-    factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
-    taken, family = labels if tuple(map(len, factors)) == labels.shape else None, family_behind(guess)
-    result = Model(guess.weights, factors, labels=taken) if family == CP else stand_in(family, factors, taken)
     modes = modes_named(guess.labels, labels)
+    factors = [np.vstack([factor, factor.mean(axis=0)])[rows] for factor, rows in by_labels(guess, labels)]
+    result = guess.rearranged(modes, factors)
+    if result.shape == labels.shape:
+        result.labels = labels
     if preparation := preparation_behind(guess):
         result.report["settings"] = {name: modes.index(mode) for name, mode in preparation.items()}
     return result

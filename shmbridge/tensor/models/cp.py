@@ -14,6 +14,8 @@ from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.fitted import Fitted, Matrix, finite_array, held_elsewhere, numbered, over_cells
 
+CP = "CP"  # the name of this family of models
+
 
 class Model(Fitted):
     """The sum over r of ``weights[r]`` times the outer product of column r of each factor. Its arrays are read-only."""
@@ -114,6 +116,9 @@ class Model(Fitted):
         model = copy.copy(self)
         model._diagnosis = dict(figures)
         return model
+
+    def rearranged(self, modes: Sequence[int], factors: Sequence[Matrix]) -> "Model":
+        return Model(self.weights, factors)
 
     def _combined(self, rows: Sequence[Matrix], /) -> Matrix:
         return np.asarray(math.prod(rows) @ self.weights)

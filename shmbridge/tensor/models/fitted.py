@@ -67,6 +67,13 @@ class Fitted:
         """The inverse of `arrays`."""
         raise NotImplementedError
 
+    def rearranged(self, modes: Sequence[int], factors: Sequence[Matrix]) -> "Fitted":
+        """Return a model whose mode k is this one's ``modes[k]``, with ``factors[k]`` as its factor.
+
+        The result has no labels and no report. Only a family that can be a fit's guess needs this.
+        """
+        raise NotImplementedError
+
     def _combined(self, rows: Sequence[Matrix], /) -> Matrix:
         """The value at the first of these rows of each factor, at the second of each, and so on."""
         raise NotImplementedError

@@ -64,6 +64,9 @@ class TuckerModel(Compressed):
     def ranks(self) -> Shape:
         return self.core.shape
 
+    def rearranged(self, modes: Sequence[int], factors: Sequence[Matrix]) -> "TuckerModel":
+        return TuckerModel(self.core.transpose(modes), factors)
+
     def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
         return multiplied(self.core, dict(enumerate(rows)))
 

@@ -7,9 +7,10 @@ from pathlib import Path
 import naive
 import numpy as np
 import pytest
-from helpers import FOREVER, SHMBRIDGE, mpiexec, random_model, two_box_tensor
+from helpers import FOREVER, SHMBRIDGE, mpiexec, random_model, random_tucker, two_box_tensor
 
 import shmbridge as sb
+from shmbridge.bridge.tables import write_model
 
 
 def window(days, shops="abc"):
@@ -139,6 +140,44 @@ def test_a_producers_loss_survives_a_new_method_and_its_guess_yields_to_one(capl
         with sb.attach(shared.meta) as attached:
             attached.reply(sb.decompose(attached, method="ht"))
     assert "dropped the producer's guess" in caplog.text and "dropped `loss='poisson'`" in caplog.text
+
+
+def padded_as_cp(model, **report):
+    """A Tucker guess in the form without a core that docs/protocol.md describes."""
+    width = max(model.ranks)
+    factors = [np.pad(factor, ((0, 0), (0, width - factor.shape[1]))) for factor in model.factors]
+    return sb.Model(np.ones(width), factors, report={"stands_for": "Tucker", "ranks": list(model.ranks)} | report)
+
+
+def offer_guess(shared, guess):
+    """Put another guess in the place of the first round's, as a producer in another language might."""
+    Path("/dev/shm", shared.home.guess(1)).unlink()
+    write_model(shared.home.guess(1), guess)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_tucker_guess_reaches_the_consumer_as_a_tucker_model(is_padded):
+    x, fit = two_box_tensor(), {"tol": 0, "max_iters": 1}
+    guess = random_tucker(x.shape, (2, 3, 2))
+    with sb.publish(x, init=guess, **fit) as shared:
+        if is_padded:
+            offer_guess(shared, padded_as_cp(guess))
+        with sb.attach(shared.meta) as attached:
+            assert isinstance(attached.guess, sb.TuckerModel)
+            assert attached.guess.ranks == (2, 3, 2)
+            assert all(map(np.array_equal, attached.guess.factors, guess.factors))
+            attached.reply(sb.decompose(attached))
+        assert shared.wait().error == pytest.approx(sb.decompose(x, init=guess, **fit).error)
+
+
+@pytest.mark.parametrize("report", [{"ranks": [2, 9, 2]}, {"ranks": None}, {"stands_for": "train"}], ids=str)
+def test_a_padded_guess_that_makes_no_tucker_model_is_refused(report):
+    x = two_box_tensor()
+    guess = random_tucker(x.shape, (2, 3, 2))
+    with sb.publish(x, init=guess) as shared:
+        offer_guess(shared, padded_as_cp(guess, **report))
+        with pytest.raises(sb.InputError, match="expected the producer's guess to"):
+            sb.attach(shared.meta)
 
 
 class Meddler(logging.Handler):

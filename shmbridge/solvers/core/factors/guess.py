@@ -36,8 +36,8 @@ def for_least_squares(work: Workspace, task: Task[Options], nonneg: bool, with_s
     """
     factors, data, seed = work.factors, work.data, task.options.seed
     with factors.on_host():
-        if task.guess:
-            grams, weights = _fill_from_model(factors, task.guess, nonneg)
+        if task.cp_guess:
+            grams, weights = _fill_from_model(factors, task.cp_guess, nonneg)
             weights = weights * data.scale
         else:
             lowest = lowest_entry(data, nonneg)
@@ -70,8 +70,8 @@ def for_counts(work: Workspace, task: Task[Options]) -> Matrix:
     """Fill in a positive guess whose columns sum to 1, and return weights that give it the data's sum."""
     factors, rank = work.factors, work.factors.rank
     with factors.on_host():
-        if task.guess:
-            masses = _fill_with_shares(factors, task.guess, LIFT)
+        if task.cp_guess:
+            masses = _fill_with_shares(factors, task.cp_guess, LIFT)
         else:
             fill_random(factors, task.options.seed)
         pieces = (factors.of(mode)[rows, :rank] for mode, rows in enumerate(work.owned))

@@ -91,7 +91,14 @@ def _divided(share: Share, scale: Scale) -> Share:
     return replace(share, part=replace(share.part, values=read_only(values)))
 
 
-def guess_divided(guess: Striped, scale: Scale) -> Striped:
+def guess_divided(guess: Fitted, scale: Scale, team: Team) -> Fitted:
+    """Return the guess for the tensor whose slices have been divided by `scale`."""
+    if not isinstance(guess, Striped):
+        if team.proc != 0:  # which alone holds the factors
+            return guess
+        factors = list(guess.factors)
+        factors[scale.mode] = factors[scale.mode] / scale.sizes[:, None]
+        return guess.with_factors(factors)
     stripes = list(guess.stripes)
     stripes[scale.mode] = stripes[scale.mode] / _own_sizes(scale, guess.team)
     return Striped(guess.team, guess.shape, guess.weights, stripes)

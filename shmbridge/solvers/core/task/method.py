@@ -29,7 +29,12 @@ class Task(Generic[OptionsT]):
     tensor: DistributedTensor
     options: OptionsT
     engine: Engine
-    guess: Striped | None = None
+    guess: Fitted | None = None  # of the method's family. A CP model is in stripes, and any other is on proc 0
+
+    @property
+    def cp_guess(self) -> Striped | None:
+        """Return the guess if it is a CP model."""
+        return self.guess if isinstance(self.guess, Striped) else None
 
     @property
     def has_guess(self) -> bool:

@@ -1,7 +1,7 @@
 """The settings that methods share. Each method adds its own in a subclass, beside its loop."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.core.task.record import Method
@@ -17,7 +17,7 @@ from shmbridge.solvers.core.task.settings import (
     choice,
     whole_number,
 )
-from shmbridge.tensor import Shape
+from shmbridge.tensor import Fitted, Model, Shape
 from shmbridge.tensor.losses import GAUSSIAN, Loss
 
 AUTO = "auto"  # in place of a method's name
@@ -82,8 +82,9 @@ class Options:
         return cls(**values)
 
     @staticmethod
-    def rank_beside_guess(ranks: object, values: Settings) -> Any:
-        """A guess of these `ranks` sets the rank, if it suits the checked settings. A list to choose from stays."""
+    def rank_beside_guess(guess: Fitted, values: Settings) -> Any:
+        """A CP `guess` sets the rank, if it suits the checked settings. A list to choose from stays."""
+        ranks = cast(Model, guess).rank
         asked = values.get("rank")
         if ranks not in (asked if isinstance(asked, list) else [asked or ranks]):
             raise InputError(f"the initial guess has rank {ranks}, but rank {asked} was asked for")

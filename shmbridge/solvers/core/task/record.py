@@ -8,7 +8,7 @@ from typing import Any, Literal, cast, get_type_hints
 
 from shmbridge.solvers.core.task.settings import Setting
 from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_named
-from shmbridge.tensor.models.stand_in import CP
+from shmbridge.tensor.models.cp import CP
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from shmbridge.solvers.core.task.method import Figures, Task, objective_in, solv
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.methods.recipes.symmetry import untangled
 from shmbridge.tensor import Fitted
-from shmbridge.tensor.models.stand_in import CP
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +54,8 @@ class Fit:
         self._talking = earlier.seconds_talking if earlier else 0.0
         self._start = earlier.ran["start"] if earlier else "given" if task.has_guess else "random"
         self._stop_reason = "max_iters"
-        if task.guess and not earlier and task.options.max_iters and task.options.method.family == CP:
-            task = replace(task, guess=untangled(task.guess, task.options.seed, task.options.fixed_modes))
+        if task.cp_guess and not earlier and task.options.max_iters:
+            task = replace(task, guess=untangled(task.cp_guess, task.options.seed, task.options.fixed_modes))
         self._task = task
         self._first_objective: float | None = None
         self._solver = solver_for(task)

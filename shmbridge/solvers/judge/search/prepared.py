@@ -40,10 +40,10 @@ class Prepared:
         self._centring = None if options.center is None else Centring(tensor, int(options.center), smooth)
         tensor = self._centring.centred() if self._centring else tensor
         self._scale = None if options.scale is None else scale_of(tensor, int(options.scale))
-        if self._centring and not self._centring.is_exact and task.guess and _is_centred(task.guess, options):
-            self._centring.refine(tensor.team.broadcast(gathered(task.guess)))  # it was fitted with such offsets
+        if self._centring and not self._centring.is_exact and task.cp_guess and _is_centred(task.cp_guess, options):
+            self._centring.refine(tensor.team.broadcast(gathered(task.cp_guess)))  # it was fitted with such offsets
             tensor = self._centring.centred()
-        self.guess = guess_divided(task.guess, self._scale) if task.guess and self._scale else task.guess
+        self.guess = guess_divided(task.guess, self._scale, tensor.team) if task.guess and self._scale else task.guess
         self.tensor = self._finished(tensor)
 
     def has_moved(self, model: Fitted, history: Sequence[Figures]) -> bool:

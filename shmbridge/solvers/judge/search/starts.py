@@ -12,6 +12,7 @@ from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import CpOptions, Options
 from shmbridge.solvers.judge.report import Agreement
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.agreement import component_scores
 
 TRIAL_TOL = 1e-3  # for fits that are only scored: spare components drift for long, and change no prediction
@@ -31,7 +32,8 @@ class StartPool:
     def best(self, tensor: DistributedTensor, rank: int, heir: Striped | None, stage: Sequence[str]) -> Fitting:
         """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
         task, count, self._finished = self._task, self._task.options.start_count, []
-        is_for_guess = task.guess and tensor is task.tensor and (not heir or rank == task.guess.rank)  # never a trial
+        has_rank = not heir or (task.cp_guess and rank == task.cp_guess.rank)
+        is_for_guess = tensor is task.tensor and has_rank  # never a trial
         guesses = [task.guess if is_for_guess else None, *[None] * (count - 1), *[heir] * bool(heir)]
         for start, guess in enumerate(guesses):
             name = [f"start {start + 1} of {count}" if start < count else "warm start"] * (len(guesses) > 1)
@@ -59,7 +61,7 @@ class StartPool:
         return _agreement(self.best_so_far(), starts) if len(starts) > 1 else self._agreement
 
     def _run(
-        self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Striped | None
+        self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Fitted | None
     ) -> Generator[Pause, None, None]:
         options = replace(self._task.options, rank=rank, seed=self._task.options.seed + start)
         if tensor is not self._task.tensor and isinstance(options, CpOptions) and options.tol:

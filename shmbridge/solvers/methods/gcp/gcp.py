@@ -148,8 +148,8 @@ def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
     _check_scale(total / tensor.nnz, options.loss, options.dtype)
     level = options.loss.link(total / tensor.cells)
     entry = (abs(level) / options.rank) ** (1 / order)
-    if task.guess:
-        guess.fill_with_weights(factors, task.guess, upright=options.bounds[0] >= 0)
+    if task.cp_guess:
+        guess.fill_with_weights(factors, task.cp_guess, upright=options.bounds[0] >= 0)
     else:
         guess.fill_random(factors, options.seed)
         signs = np.full(options.rank, -1.0 if level < 0 and options.bounds[0] < 0 else 1.0)

@@ -4,12 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
+import numpy as np
+
 from shmbridge.errors import InputError, spelled
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, MaxIters, Memory
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import RANKS, Setting, Settings
 from shmbridge.solvers.methods.tucker.options import TruncationOptions
-from shmbridge.tensor import Shape
+from shmbridge.tensor import Fitted, Shape
 from shmbridge.tensor.boxes.box import format_shape
 
 MOST_CORE_CELLS = 1 << 22  # for a sparse tensor, where each thread has a core of its own
@@ -34,8 +36,9 @@ class TuckerOptions(TruncationOptions):
         return cls(**values)
 
     @staticmethod
-    def rank_beside_guess(ranks: object, values: Settings) -> Any:
+    def rank_beside_guess(guess: Fitted, values: Settings) -> Any:
         """Other ranks take the guess's first vectors, or get more."""
+        ranks = [max(np.count_nonzero(factor.any(axis=0)), 1) for factor in guess.factors]
         return values.get("rank", None if values.get("tol") else RANKS("rank", ranks))
 
     @property

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shmbridge.parallel.stripes import Striped
+from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.solvers.methods.tucker.dense.truncation import RESOLVED, Truncation, modes_in_order, whole_tensor
 from shmbridge.solvers.methods.tucker.dense.unfolded import Unfolded, by_gram
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
-from shmbridge.tensor import Matrix
+from shmbridge.tensor import Fitted, Matrix
 
 
 class DenseSweeps:
@@ -26,7 +26,7 @@ class DenseSweeps:
         self._energy, self._rounding = 0.0, RESOLVED[task.options.dtype] * float(np.finfo(task.options.dtype).eps)
         self.scale, self.is_exact, self.start, self.plan = self._whole.scale, False, "hosvd", list[str]()
         if task.guess and not self._tol:
-            self._factors, self.start = self._orthonormal(task.guess, task.options.seed), "given"
+            self._factors, self.start = self._orthonormal(task.guess, task.tensor.team, task.options.seed), "given"
             self._energy = self._whole.sum_of_squares()
 
     def sweep(self) -> tuple[float, float]:
@@ -67,14 +67,14 @@ class DenseSweeps:
             tensor = tensor.times(mode, self._factors[mode])
         return tensor
 
-    def _orthonormal(self, guess: Striped, seed: int) -> dict[int, Matrix]:
+    def _orthonormal(self, guess: Fitted, team: Team, seed: int) -> dict[int, Matrix]:
         """With random vectors where the guess has too few."""
-        whole, random = guess.gathered(), np.random.default_rng(seed)
-        if guess.team.proc:
+        random = np.random.default_rng(seed)
+        if team.proc:
             return dict.fromkeys(self._modes, np.empty((0, 0)))
         factors = {}
         for mode in self._modes:
-            factor, rank = whole.factors[mode], self._ranks[mode]
+            factor, rank = guess.factors[mode], self._ranks[mode]
             given = factor[:, factor.any(axis=0)][:, :rank]
             more = random.standard_normal((len(factor), (rank or 0) - given.shape[1]))
             factors[mode] = np.linalg.qr(np.hstack([given, more]))[0]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from shmbridge.parallel.exchange import RowExchange
-from shmbridge.parallel.stripes import rows_from_stripes
+from shmbridge.parallel.stripes import own_stripe, rows_from_stripes
 from shmbridge.solvers.core.factors.guess import random_rows
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.method import Task
@@ -27,10 +27,12 @@ def first_rows(task: Task[Options], data: Survey, mode: int, exchange: RowExchan
     for first, draws in random_rows(task.options.seed, mode, *window, rank, -0.5):
         some = slice(*np.searchsorted(owned, np.array([first, first + len(draws)]) - window[0]))
         rows[some] = draws[owned[some] + window[0] - first]
-    if guess := task.guess:
-        given = rows_from_stripes(team, guess.shape[mode], guess.stripes[mode][:, :rank], [window])[0]
-        peaks = guess.peaks()[mode, :rank]
-        rows *= JITTER / math.sqrt(guess.shape[mode])
+    if task.guess:
+        length = task.tensor.shape[mode]
+        factor = task.guess.factors[mode][:, :rank] if team.proc == 0 else None
+        given = rows_from_stripes(team, length, own_stripe(factor, team), [window])[0]
+        peaks = team.broadcast(np.empty(0) if factor is None else np.abs(factor).max(axis=0))
+        rows *= JITTER / math.sqrt(length)
         rows[:, : peaks.size] += given[owned] / np.where(peaks > 0, peaks, 1)
         return rows
     squares, peaks = _by_slice(task, mode, data.scale)
