@@ -81,13 +81,13 @@ def test_the_shares_add_up_to_the_file_and_little_is_read_twice(processes):
 
 @pytest.mark.parametrize("look", [1, 2, 3, 4096])
 def test_lines_are_found_wherever_a_look_ends(monkeypatch, look):
-    monkeypatch.setattr(blocks, "_LOOK", look)
+    monkeypatch.setattr(blocks, "_SEARCH_BYTES", look)
     Path("x").write_bytes(data := b"ab\r\n\r\nc\rd\n\ne\r\nfg")
     starts = np.cumsum([0, *map(len, data.splitlines(keepends=True))]).tolist()
     for place in range(1, len(data)):
         assert blocks.line_start("x", place) == min(start for start in starts if start >= place)
     for number, start in enumerate(starts[:-1]):
-        assert (blocks.line_start("x", 0, number), blocks.line_at("x", start)) == (start, number + 1)
+        assert (blocks.line_start("x", 0, number), blocks.line_number_at("x", start)) == (start, number + 1)
 
 
 def test_the_checksums_of_pieces_give_that_of_the_whole():

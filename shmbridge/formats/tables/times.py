@@ -37,7 +37,7 @@ def check_zone(zone: str) -> None:
         raise InputError(f"`timezone` is a name such as Europe/Zurich, or +02:00; found {zone!r:.60}") from None
 
 
-def unix_unit(largest: float) -> float | None:
+def unix_ticks_per_second(largest: float) -> float | None:
     """Return the ticks in a second, if `largest` is a Unix time from 1990 to 2040."""
     return next((ticks for ticks in _TICKS.values() if 6.3e8 * ticks < largest < 2.2e9 * ticks), None)
 
@@ -144,7 +144,7 @@ def _from_numbers(numbers: Any, kept: Timekeeping) -> Times:
             padded = pc.multiply(numbers.cast(pa.int64()), 10 ** (14 - len(digits))).cast(pa.string())
             texts = pc.replace_substring_regex(padded, "^(....)" + "(..)" * 5 + "$", r"\1-\2-\3 \4:\5:\6")
             return _from_stamps(texts.cast(pa.timestamp("s")), kept if len(digits) > 8 else _UNMOVED)
-    ticks = unix_unit(largest)
+    ticks = unix_ticks_per_second(largest)
     if not ticks:
         raise InputError(f"{largest:.15g} is neither a date such as 2013-07-31, nor a Unix time from 1990 to 2040")
     return _from_stamps(pc.floor(pc.divide(numbers, ticks)).cast(pa.int64()).cast(pa.timestamp("s", "UTC")), kept)

@@ -1,1 +1,1 @@
-"""Tensors and models as text."""
+"""Read tensors and models from text files."""

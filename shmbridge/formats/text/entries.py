@@ -1,4 +1,4 @@
-"""Lines of ``i1 ... iN value`` to coordinates and values. pyarrow parses them, in blocks on several threads."""
+"""Parse lines of ``i1 ... iN value`` into coordinates and values. pyarrow does it, in blocks on several threads."""
 
 import mmap
 import os
@@ -19,48 +19,67 @@ from shmbridge.tensor import Shape
 from shmbridge.tensor.boxes.box import MAX_INDEX
 from shmbridge.tensor.labels.numerals import usual_mark
 
-Entries = tuple[NDArray[Any], NDArray[np.float64]]
+# The most threads that parse at once. One thread reads and decompresses the text, and it cannot feed more.
+MAX_THREADS = 8
+# A float64 holds every whole number below this exactly.
+_EXACT_IN_FLOAT = 2**53
 
-MAX_THREADS = 8  # one thread decompresses, and cannot feed more
+
+class Entries(NamedTuple):
+    """Entries are the coordinates and values of a sparse tensor, with the indices as the file writes them."""
+
+    coords: NDArray[Any]  # A row for each mode, and a column for each entry.
+    values: NDArray[np.float64]
 
 
 class Limits(NamedTuple):
+    """Limits say which indices and values an entry may have."""
+
     lowest: int = 0
-    highest: Shape | None = None  # index in each mode, where a header declares the shape
+    highest: Shape | None = None  # The highest index of each mode, if the file declares its shape.
     allows_nan: bool = False
 
 
 def read_entries(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Entries:
-    """The entries as they are written."""
-    pieces = [(_paged(coords), _paged(values)) for coords, values in _parse_blocks(blocks, dialect, limits)]
+    """Return the entries of these blocks, in the order of their lines."""
+    pieces = [
+        Entries(_in_own_pages(coords), _in_own_pages(values))
+        for coords, values in _parse_blocks(blocks, dialect, limits)
+    ]
     pa.default_memory_pool().release_unused()
     return _joined(pieces)
 
 
-def _paged(array: NDArray[Any]) -> NDArray[Any]:
-    """A copy in pages of its own, which go back to the system with it. The heap would keep them."""
-    pages = mmap.mmap(-1, array.nbytes + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+def _in_own_pages(array: NDArray[Any]) -> NDArray[Any]:
+    """Copy an array into pages of its own. They go back to the system when it is freed, whereas the heap's do not."""
+    size = array.nbytes + 1  # a mapping cannot be empty
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     copy = np.frombuffer(pages, array.dtype, array.size).reshape(array.shape)
     copy[:] = array
     return copy
 
 
 def _joined(pieces: list[Entries]) -> Entries:
-    """Empties `pieces` as it goes, so that the entries are never held twice."""
-    stop, index_type = sum(values.size for _, values in pieces), np.result_type(*{c.dtype for c, _ in pieces})
-    coords, values = np.empty((len(pieces[0][0]), stop), index_type), np.empty(stop)
+    """Concatenate the pieces. The list is emptied along the way, so that the entries are never held twice."""
+    order = len(pieces[0].coords)
+    count = sum(piece.values.size for piece in pieces)
+    index_type = np.result_type(*{piece.coords.dtype for piece in pieces})
+    coords = np.empty((order, count), index_type)
+    values = np.empty(count)
+    stop = count
     while pieces:
-        start = stop - pieces[-1][1].size
+        start = stop - pieces[-1].values.size
         coords[:, start:stop], values[start:stop] = pieces.pop()
         stop = start
-    return coords, values
+    return Entries(coords, values)
 
 
 def _parse_blocks(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Iterator[Entries]:
+    """Yield the entries of each block in turn. An empty piece comes first, since a proc may get no block at all."""
     if limits.highest and len(limits.highest) != dialect.order:
         expected = f"{len(limits.highest)} indices, as declared, and a value"
         raise InputError(f"line {dialect.line}: expected {expected}, found {dialect.order + 1} fields")
-    yield np.empty((dialect.order, 0), np.int32), np.empty(0)  # a share may hold nothing else
+    yield Entries(np.empty((dialect.order, 0), np.int32), np.empty(0))
     threads = min(len(os.sched_getaffinity(0)), MAX_THREADS)
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[Entries]] = deque()
@@ -73,14 +92,18 @@ def _parse_blocks(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> 
 
 
 def _parse_block(block: Block, dialect: Dialect, limits: Limits) -> Entries:
-    """A clean block takes one call; any other is taken apart, which also finds the line to blame."""
+    """Return the entries of one block, with 32-bit indices if those are enough."""
     coords, values = _parse_clean(block, dialect, limits) or _parse_untidy(block, dialect, limits)
-    return coords.astype(np.int32) if coords.max(initial=0) < 2**31 else coords, values
+    if coords.max(initial=0) <= np.iinfo(np.int32).max:
+        coords = coords.astype(np.int32)
+    return Entries(coords, values)
 
 
 def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | None:
+    """Parse a block in one fast call. Return None if it holds anything but plain, finite entries within the limits."""
     if not dialect.delimiter.isascii():
         return None
+    # Arrow takes only a single character as the delimiter.
     data = block.data.replace(b"::", b":") if dialect.delimiter == "::" else block.data
     types = {f"i{mode}": pa.int64() for mode in range(dialect.order)} | {"value": pa.float64()}
     try:
@@ -92,46 +115,56 @@ def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | No
         )
     except pa.ArrowInvalid:
         return None
-    arrays: list[NDArray[Any]] = [np.from_dlpack(c.combine_chunks()) for c in table.columns]  # to_numpy loads pandas
-    *columns, values = arrays
-    coords = np.stack(columns)
-    in_range = values.size and limits.lowest <= coords.min() and all(coords.max(1) <= (limits.highest or MAX_INDEX - 1))
-    return (coords, values) if in_range and np.isfinite(values).all() else None
+    # `to_numpy` would load pandas.
+    columns: list[NDArray[Any]] = [np.from_dlpack(column.combine_chunks()) for column in table.columns]
+    *index_columns, values = columns
+    if not values.size:
+        return None
+    coords = np.stack(index_columns)
+    highest = limits.highest or MAX_INDEX - 1
+    are_in_range = limits.lowest <= coords.min() and all(coords.max(axis=1) <= highest)
+    return Entries(coords, values) if are_in_range and np.isfinite(values).all() else None
 
 
 def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
+    """Parse a block step by step. This copes with comments, padding and decimal commas, and names a bad line."""
     lines = pc.replace_substring_regex(pa.array(block.lines()), r"#.*|^\s*(//|%).*", "")
     lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)  # so a row of empty cells is blank
-    filled = pc.greater(pc.binary_length(lines), 0)
-    line_numbers = block.first_line + np.flatnonzero(np.asarray(filled))
-    rows = Fields(lines.filter(filled), line_numbers.item)
-    if dialect.delimiter in BLANKS:
-        split = pc.ascii_split_whitespace(pc.utf8_ltrim(rows.texts, PADDING))
-    else:
-        split = pc.split_pattern(rows.texts, dialect.delimiter)
-    if dialect.delimiter == ",":
-        rows.refuse(r"""(^|,) *["'][^"',]*\d,\d""", NO_COMMA)
-    width = dialect.order + 1
-    rows.require(pc.equal(pc.list_value_length(split), width), f"{width} fields, as on line {dialect.line}")
-    *columns, last = (Fields(pc.utf8_trim(pc.list_element(split, k), PADDING), rows.line_of) for k in range(width))
-    coords = np.stack([_indices(column, mode, dialect, limits) for mode, column in enumerate(columns)])
+    is_filled = pc.greater(pc.binary_length(lines), 0)
+    line_numbers = block.first_line + np.flatnonzero(np.asarray(is_filled))
+    *index_columns, value_column = _split_into_columns(Fields(lines.filter(is_filled), line_numbers.item), dialect)
+    coords = np.stack([_indices(column, mode, dialect, limits) for mode, column in enumerate(index_columns)])
     expected = "a number as the value"
-    values = last.with_points(dialect.delimiter, expected).numbers(expected)
-    last.require(np.isfinite(values) | (np.isnan(values) & limits.allows_nan), "a finite value")
-    return coords, values
+    values = value_column.with_decimal_points(dialect.delimiter, expected).numbers(expected)
+    value_column.require_finite(values, limits.allows_nan, "a finite value")
+    return Entries(coords, values)
+
+
+def _split_into_columns(lines: Fields, dialect: Dialect) -> list[Fields]:
+    """Split whole lines into a column for each mode and one for the values, without padding."""
+    if dialect.delimiter in BLANKS:
+        rows = pc.ascii_split_whitespace(pc.utf8_ltrim(lines.texts, PADDING))
+    else:
+        rows = pc.split_pattern(lines.texts, dialect.delimiter)
+    if dialect.delimiter == ",":
+        lines.refuse(r"""(^|,) *["'][^"',]*\d,\d""", NO_COMMA)  # a quoted "1,5" would be split in two
+    width = dialect.order + 1
+    lines.require(pc.equal(pc.list_value_length(rows), width), f"{width} fields, as on line {dialect.line}")
+    return [Fields(pc.utf8_trim(pc.list_element(rows, column), PADDING), lines.line_of) for column in range(width)]
 
 
 def _indices(fields: Fields, mode: int, dialect: Dialect, limits: Limits) -> NDArray[np.int64]:
+    """Return the column of one mode as indices, which must be whole and within the limits."""
     highest = limits.highest[mode] if limits.highest else MAX_INDEX - 1
     expected = f"a whole index from {limits.lowest} to {highest if limits.highest else '2^62'}"
     try:
-        column = np.asarray(pc.cast(fields.texts, pa.int64()))
+        indices = np.asarray(pc.cast(fields.texts, pa.int64()))
     except pa.ArrowInvalid:  # numpy.savetxt writes 1.0e+00
         if usual_mark(dialect.delimiter) == ",":
             fields.refuse(r"^\d{1,3}\.\d{3}$", "no thousands separator")
         hint = "" if limits.highest else f"; {TABLE_HINT}"
         floats = fields.numbers(expected, hint)
-        fields.require((floats == np.floor(floats)) & (np.abs(floats) < 2**53), expected, hint)
-        column = floats.astype(np.int64)
-    fields.require((limits.lowest <= column) & (column <= highest), expected)
-    return column
+        fields.require((floats == np.floor(floats)) & (np.abs(floats) < _EXACT_IN_FLOAT), expected, hint)
+        indices = floats.astype(np.int64)
+    fields.require((limits.lowest <= indices) & (indices <= highest), expected)
+    return indices

@@ -1,4 +1,4 @@
-"""Matrix Market text that leaves something out: one triangle of a symmetric or skew matrix, or a pattern's values.
+"""Read Matrix Market text that leaves out one triangle of a symmetric or skew matrix, or the values of a pattern.
 
 scipy's reader stops at the first character of a value that it does not know, so it takes 1.5D+01 and 1,5 for other
 numbers. These files therefore go through the same parsers as those that list every value.
@@ -18,7 +18,8 @@ from shmbridge.formats.text.number_lists import numbers_in
 from shmbridge.tensor import DenseTensor, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import format_shape
 
-_MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}  # A[j, i] = sign * A[i, j]
+# For each symmetry, the sign in A[j, i] = sign * A[i, j]. It is 0 if the file lists both triangles.
+_MIRROR_SIGNS = {"general": 0, "symmetric": 1, "hermitian": 1, "skew-symmetric": -1}
 
 
 def _read(file: InputFile) -> Tensor:
@@ -44,14 +45,18 @@ def _read(file: InputFile) -> Tensor:
 
 def _read_triangle(file: InputFile, shape: Shape, sign: int) -> DenseTensor:
     """Read the lower triangle, column by column. A skew matrix leaves out its diagonal of zeros."""
-    values = np.concatenate([numbers_in(block, file.source.missing is not None) for block in file.text[1]])
-    offset = 1 if sign < 0 else 0
-    side = shape[0] - offset
-    if values.size != (expected := side * (side + 1) // 2):
+    _, blocks = file.text
+    allows_nan = file.source.missing is not None
+    values = np.concatenate([numbers_in(block, allows_nan) for block in blocks])
+    first_diagonal = 1 if sign < 0 else 0
+    side = shape[0] - first_diagonal
+    expected = side * (side + 1) // 2
+    if values.size != expected:
         declared = f"the triangle of a {format_shape(shape)} matrix has {expected:,} values"
         raise InputError(f"{declared}, but the file holds {values.size:,}")
     matrix = np.zeros(shape)
-    is_upper = ~np.tri(shape[0], k=offset - 1, dtype=bool)
+    # A mask is filled row by row, and the rows of the upper triangle are the columns of the lower one.
+    is_upper = ~np.tri(shape[0], k=first_diagonal - 1, dtype=bool)
     matrix[is_upper] = sign * values
     matrix.T[is_upper] = values
     return DenseTensor(matrix, Labels(shape, base=1))
@@ -63,16 +68,16 @@ def _read_entries(file: InputFile, highest: Shape) -> Entries:
     dialect, first = find_dialect(blocks)
     if len(highest) == 1 and dialect.order != 1:
         raise InputError(f"line {dialect.line}: a pattern lists a row and a column, found {dialect.order + 1} fields")
-    return read_entries(chain([first], blocks), dialect, Limits(1, highest))
+    return read_entries(chain([first], blocks), dialect, Limits(lowest=1, highest=highest))
 
 
 def _read_pattern(file: InputFile, shape: Shape) -> Entries:
-    """Read lines of a row and a column, as if the column were the value."""
+    """Read lines of a row and a column, each of which stands for a 1. The column is parsed as if it were a value."""
     (rows,), columns = _read_entries(file, shape[:1])
     is_valid = (columns >= 1) & (columns <= shape[1]) & (columns % 1 == 0)
     if not is_valid.all():
         raise InputError(f"expected a whole column from 1 to {shape[1]}, found {columns[is_valid.argmin()]:.17g}")
-    return np.stack([rows, columns.astype(np.int64)]), np.ones(rows.size)
+    return Entries(np.stack([rows, columns.astype(np.int64)]), np.ones(rows.size))
 
 
 def _mirrored(coords: NDArray[Any], values: NDArray[np.float64], sign: int) -> Entries:
@@ -81,13 +86,20 @@ def _mirrored(coords: NDArray[Any], values: NDArray[np.float64], sign: int) -> E
     below = coords[:, rows > columns]
     above = coords[:, rows < columns]
     if below.size and above.size:
-        twice = set(zip(*below.tolist(), strict=True)) & set(zip(*above[::-1].tolist(), strict=True))
+        listed_below = set(zip(*below.tolist(), strict=True))
+        mirrored_from_above = set(zip(*above[::-1].tolist(), strict=True))
+        twice = listed_below & mirrored_from_above
         if twice:
             raise InputError(f"it should list one triangle, but has both {min(twice)} and {min(twice)[::-1]}")
     is_off_diagonal = rows != columns
-    return np.hstack([coords, coords[::-1, is_off_diagonal]]), np.append(values, sign * values[is_off_diagonal])
+    mirror_coords = coords[::-1, is_off_diagonal]
+    mirror_values = sign * values[is_off_diagonal]
+    return Entries(np.hstack([coords, mirror_coords]), np.append(values, mirror_values))
 
 
-PACKED = FileReader(
-    lambda file: file.text[0].format.startswith("MatrixMarket"), _read, takes=("encoding",), reads_once=True
-)
+def _is_packed(file: InputFile) -> bool:
+    preamble, _ = file.text
+    return preamble.format.startswith("MatrixMarket")
+
+
+PACKED = FileReader(_is_packed, _read, takes=("encoding",), reads_once=True)

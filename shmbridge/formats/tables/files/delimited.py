@@ -19,7 +19,7 @@ from shmbridge.formats.tables.files.layout import NO_VALUE, Layout, body_from, l
 from shmbridge.formats.tables.files.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.tally import Tally
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.text.blocks import OTHER_TEXT, Block, blocks
+from shmbridge.formats.text.blocks import NAME_THE_ENCODING, Block, blocks
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import loosely
@@ -77,7 +77,7 @@ class _Table:
         ways = list(_WAYS)
         for layout in self._batches():
             fields = _fields(_columns(layout, places_of(keys, value), [], {})[value], value, layout)
-            ways = [way for way in ways if fields.fit(*way)]
+            ways = [way for way in ways if fields.are_written_with(*way)]
         return decimal_marks(lambda *way: way in ways, self._layout.delimiter)
 
     def _batches(self) -> Iterator[Layout]:
@@ -120,9 +120,11 @@ def _fields(column: Any, place: int, layout: Layout) -> Fields:
 
 
 def _values(fields: Fields, delimiter: str, marks: list[str] | None) -> NDArray[np.float64]:
-    if marks is None and not (fields.fit(".", "") and (usual_mark(delimiter) == "." or fields.fit(",", ""))):
+    if marks is None and not (
+        fields.are_written_with(".", "") and (usual_mark(delimiter) == "." or fields.are_written_with(",", ""))
+    ):
         raise _NeedsMarksError
-    values = (fields if marks is None else fields.with_points(delimiter, "a number", marks)).numbers("a number")
+    values = (fields if marks is None else fields.with_decimal_points(delimiter, "a number", marks)).numbers("a number")
     is_gap = np.asarray(pc.equal(fields.texts, "NaN"))
     fields.require(np.isfinite(values) | is_gap, "a finite number, or an empty field")
     return values
@@ -147,7 +149,7 @@ def _parse_clean(layout: Layout, places: list[int], others: list[int]) -> list[A
         )
     except pa.ArrowInvalid as error:
         if "UTF8" in str(error):
-            raise InputError(OTHER_TEXT) from None
+            raise InputError(NAME_THE_ENCODING) from None
         return None
     first, *columns = (table.column(str(place)).cast(pa.string(), safe=False) for place in [0, *places, *others])
     # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
@@ -189,7 +191,7 @@ def _parse_untidy(layout: Layout, places: list[int], others: list[int], noted: N
             found = f"found {len(fields)} in {layout.delimiter.join(fields)!r:.80}{hint}"
             raise InputError(f"line {number}: expected {least} fields, as {layout.example}, {found}")
         elif any("\ufffd" in fields[place] for place in places):
-            raise InputError(f"line {number}: {OTHER_TEXT}")
+            raise InputError(f"line {number}: {NAME_THE_ENCODING}")
         else:
             if fields[0].startswith("# "):
                 lines["took %d line(s) that begin with # as rows, since they have every field"].append(number)

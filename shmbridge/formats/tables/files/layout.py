@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text.blocks import OTHER_TEXT
+from shmbridge.formats.text.blocks import NAME_THE_ENCODING
 from shmbridge.formats.text.dialect import NUMERAL
 from shmbridge.tensor.labels.labels import loosely
 
@@ -89,7 +89,7 @@ def layout_by_names(data: bytes, wanted: Iterable[str]) -> Layout:
 
 def first_lines(data: bytes) -> list[Line]:
     if b"\0" in data[:4096]:
-        raise InputError(OTHER_TEXT)
+        raise InputError(NAME_THE_ENCODING)
     start = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
     found = enumerate(islice(_LINE.finditer(data[: 1 << 20], start), HEADER_WITHIN), start=1)
     lines = [Line(number, line[0].decode(errors="replace").rstrip(), *line.span()) for number, line in found]
