@@ -12,11 +12,11 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.missing.times import ALL, TO, all_ends, ends_of, in_bins
-from shmbridge.formats.tables.bins import Bin, column_and_bin
+from shmbridge.formats.tables.bins import Binning, column_and_bin
 from shmbridge.formats.tables.files.layout import layout_by_names
-from shmbridge.formats.tables.frames import Frame, as_arrow
-from shmbridge.formats.tables.keys import plain, texts_of
-from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_strangers
+from shmbridge.formats.tables.frames import Frame, as_arrow, as_plain_array
+from shmbridge.formats.tables.keys import label_of_each_row
+from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_unknown_names
 from shmbridge.formats.text.blocks import Block, blaming, whole
 from shmbridge.formats.text.preamble import WORD, split_preamble
 from shmbridge.tensor import Box, Labels, Missing
@@ -107,15 +107,15 @@ def listing_of(table: Any, labels: Labels) -> Listing:
         if not columns:
             raise InputError(f"expected {_a_header(labels)}")
         for mode, (place, bin) in columns.items():
-            column = plain(as_arrow(frame.names[place], frame[place]))
-            fields[mode] = _in_bins(column, mode, bin, labels) if bin else texts_of(column, mode)
+            column = as_plain_array(as_arrow(frame.names[place], frame[place]))
+            fields[mode] = _in_bins(column, mode, bin, labels) if bin else label_of_each_row(column, mode)
         lengths = set(map(len, fields.values()))
         if len(lengths) > 1:
             raise InputError("the columns differ in length")
     return Listing(None, range(lengths.pop()), fields)
 
 
-def _in_bins(column: Any, mode: str, bin: Bin, labels: Labels) -> list[str]:
+def _in_bins(column: Any, mode: str, bin: Binning, labels: Labels) -> list[str]:
     """Return the fields for an Arrow column of times. Timestamps that are all at midnight are dates, as in labels."""
     kept = labels.timekeeping_of(mode)
     if pa.types.is_timestamp(column.type):
@@ -127,7 +127,7 @@ def _in_bins(column: Any, mode: str, bin: Bin, labels: Labels) -> list[str]:
                 f"the times for {mode!r} are all midnights, which may be days in {kept.zone} or times in UTC; "
                 "make them dates, or give them their zone"
             )
-    return in_bins(texts_of(column, mode), mode, bin, kept)
+    return in_bins(label_of_each_row(column, mode), mode, bin, kept)
 
 
 def _columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
@@ -135,7 +135,7 @@ def _columns(labels: Labels, names: Sequence[str]) -> dict[str, ModeColumn]:
     columns = mode_columns(labels, names)
     if len(columns) < len(labels):
         try:
-            refuse_strangers(labels, names, columns)
+            refuse_unknown_names(labels, names, columns)
         except InputError as error:
             raise InputError(f"{error}; other columns are passed over only if every mode has one") from None
     return columns
@@ -147,14 +147,14 @@ def _read(path: PathLike, labels: Labels) -> Listing:
     if not mode_columns(labels, layout.names):
         return _from_indices(path, data, labels)
     columns = _columns(labels, layout.names)
-    first_mode = next((labels.mode(name) for name, column in columns.items() if column.place == 0), None)
+    first_mode = next((labels.mode(name) for name, column in columns.items() if column.position == 0), None)
     if first_mode is not None and not any(text.startswith("#") for text in labels[first_mode] or ()):
         first_mode = None
     rows = {number: fields for number, fields in layout.rows() if not _is_comment(fields[0], labels, first_mode)}
-    width = 1 + max(column.place for column in columns.values())
+    width = 1 + max(column.position for column in columns.values())
     for number, row in rows.items():
         if len(row) < width or any(field and not name for field, name in zip_longest(row, layout.names)):
-            raise InputError(f"line {number}: expected a field for each name {layout.example}, found {row}")
+            raise InputError(f"line {number}: expected a field for each name {layout.width_shown}, found {row}")
     fields = {}
     for mode, (place, bin) in columns.items():
         typed = [row[place] for row in rows.values()]

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from shmbridge.errors import InputError
-from shmbridge.formats.tables.bins import Bin
-from shmbridge.formats.tables.keys import blaming_column
+from shmbridge.formats.tables.bins import Binning
 from shmbridge.formats.tables.mode_columns import bin_labels
+from shmbridge.formats.tables.times import blaming_column
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.timekeeping import Timekeeping
 
@@ -24,7 +24,7 @@ def all_ends(fields: Iterable[str]) -> list[str]:
     return [end for end in ends if end not in ("", ALL)]
 
 
-def in_bins(fields: list[str], mode: str, bin: Bin, kept: Timekeeping) -> list[str]:
+def in_bins(fields: list[str], mode: str, bin: Binning, kept: Timekeeping) -> list[str]:
     """Turn times into the labels of their bins. A day or a month stands for all the bins that it touches."""
     ends = all_ends(fields)
     with blaming_column(mode):
@@ -42,7 +42,7 @@ def in_bins(fields: list[str], mode: str, bin: Bin, kept: Timekeeping) -> list[s
         if field in ("", ALL):
             return field
         first, last = firsts.get(own[0], ""), lasts.get(own[-1], "")
-        if bin.runs_on:
+        if not bin.repeats:
             return str(first if first == last else first + TO + last)
         if bin.splits_days and not any(end in moments for end in own):
             return ALL

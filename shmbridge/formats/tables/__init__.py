@@ -1,1 +1,1 @@
-"""Tables, whose columns become the modes of a tensor."""
+"""Turn tables into tensors. Some columns become the modes, and another may give the values."""

@@ -1,4 +1,4 @@
-"""The columns of a table in memory: pandas', Polars', Arrow's or a mapping's."""
+"""Get Arrow columns from a table in memory, which may be pandas', Polars', Arrow's or a mapping."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,14 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa
+from shmbridge.tensor import Matrix
+
+# NumPy's times in hours, minutes, weeks and months, for which Arrow has no types.
+_NUMPY_ONLY_TIMES = "M8[h]", "M8[m]", "M8[W]", "M8[M]"
 
 
 class Frame:
-    """A table's columns by their places. The named levels of a pandas index come after the others."""
+    """A Frame gives the columns of any table by position. The named levels of a pandas index come after the others."""
 
     def __init__(self, table: Any) -> None:
         if not is_table(table):
@@ -19,14 +23,14 @@ class Frame:
             )
         self._table = table.collect() if _is_lazy(table) else table
         self._columns = _column_names(self._table)
-        levels = getattr(getattr(self._table, "index", None), "names", ())
-        self._levels = [name for name in levels if name and name not in self._columns]
+        index = getattr(self._table, "index", None)
+        self._levels = [name for name in getattr(index, "names", ()) if name and name not in self._columns]
         self.names = list(map(str, self._columns + self._levels))
 
-    def __getitem__(self, place: int) -> Any:
-        if place < len(self._columns):
-            return self._table[self._columns[place]]
-        return self._table.index.get_level_values(self._levels[place - len(self._columns)])
+    def __getitem__(self, position: int) -> Any:
+        if position < len(self._columns):
+            return self._table[self._columns[position]]
+        return self._table.index.get_level_values(self._levels[position - len(self._columns)])
 
 
 def is_table(given: Any) -> bool:
@@ -34,17 +38,44 @@ def is_table(given: Any) -> bool:
 
 
 def as_arrow(name: str, column: Any) -> Any:
+    """Return a column of any library, an array or a list as an Arrow column, which may be in several chunks."""
     try:
-        column = column.map(str, na_action="ignore") if _is_pandas_only(column) else column
-        if isinstance(column, np.ndarray) and column.dtype in ("M8[h]", "M8[m]", "M8[W]", "M8[M]"):  # Arrow has none
+        if _is_pandas_only(column):
+            column = column.map(str, na_action="ignore")
+        if isinstance(column, np.ndarray) and column.dtype in _NUMPY_ONLY_TIMES:
             column = column.astype("M8[s]")
-        column = column.to_arrow() if hasattr(type(column), "to_arrow") else column
+        if hasattr(type(column), "to_arrow"):
+            column = column.to_arrow()
         return column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
 
 
+def as_values(name: str, column: Any, first_row: int) -> Matrix:
+    """Return an Arrow column as floats, with NaN where it is empty. Messages count its rows from `first_row`."""
+    try:
+        values: Matrix = np.asarray(column.cast(pa.float64(), safe=False))
+    except pa.ArrowException as error:
+        raise InputError(f"the column {name!r} must hold numbers: {error}") from None
+    is_infinite = np.isinf(values)
+    if is_infinite.any():
+        row = is_infinite.argmax()
+        raise InputError(f"the column {name!r} must be finite, found {values[row]} in row {first_row + row}")
+    return values
+
+
+def in_one_chunk(column: Any) -> Any:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def as_plain_array(column: Any) -> Any:
+    """Return an Arrow column in one chunk, and without the dictionary encoding that a categorical column has."""
+    column = in_one_chunk(column)
+    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
 def _is_lazy(table: Any) -> bool:
+    """Tell whether the table is a query that has yet to run, as Polars' LazyFrame is."""
     return hasattr(type(table), "collect")
 
 
@@ -55,7 +86,11 @@ def _column_names(table: Any) -> list[Any]:
 
 
 def _is_pandas_only(column: Any) -> bool:
-    """Tell periods, intervals and durations, which Arrow would show as their inner numbers or in other words."""
+    """Tell whether a column holds pandas' periods, intervals or durations, as its values or as its categories.
+
+    Arrow would show those as their inner numbers or in other words, so pandas has to turn them into text.
+    """
     dtype = getattr(column, "dtype", None)
-    name = str(getattr(getattr(dtype, "categories", None), "dtype", dtype))
-    return hasattr(column, "map") and name.startswith(("period", "interval", "timedelta"))
+    categories = getattr(dtype, "categories", None)
+    type_name = str(getattr(categories, "dtype", dtype))
+    return hasattr(column, "map") and type_name.startswith(("period", "interval", "timedelta"))

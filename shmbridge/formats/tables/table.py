@@ -1,17 +1,13 @@
-"""Tables in memory: pandas', Polars' and Arrow's."""
+"""Make a tensor of a pandas, Polars or Arrow table in memory."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa
 from shmbridge.formats.reader import Source
-from shmbridge.formats.tables.asked import Asked, places_of
-from shmbridge.formats.tables.frames import Frame, as_arrow
+from shmbridge.formats.tables.frames import Frame, as_arrow, as_values
+from shmbridge.formats.tables.query import Query, positions_to_read
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
-from shmbridge.tensor import Matrix, SparseTensor
+from shmbridge.tensor import SparseTensor
 
 
 def from_table(
@@ -30,23 +26,18 @@ def from_table(
     which follows the clock of `timezone`.
     """
     frame = Frame(table)
-    asked = Asked.of(Source("", modes=modes, value=value, aggregate=aggregate, timezone=timezone))
-    keys, summed = asked.keys(frame.names)
-    columns = {place: as_arrow(frame.names[place], frame[place]) for place in places_of(keys, summed)}
-    tally, rows = Tally(keys, asked), max(map(len, columns.values()))
-    for start in range(0, rows or 1, BATCH_ROWS):
-        batch = {place: column[start : start + BATCH_ROWS] for place, column in columns.items()}
-        values = None if summed is None else as_values(frame.names[summed], batch[summed], start)
-        tally.add([batch[key.place] for key in keys], values)
+    query = Query.of(Source("", modes=modes, value=value, aggregate=aggregate, timezone=timezone))
+    keys, value_position = query.find_columns(frame.names)
+    columns = {
+        position: as_arrow(frame.names[position], frame[position])
+        for position in positions_to_read(keys, value_position)
+    }
+    tally = Tally(keys, query)
+    rows = max(map(len, columns.values()))
+    for start in range(0, max(rows, 1), BATCH_ROWS):  # a tally needs a batch, even if it is empty
+        batch = {position: column[start : start + BATCH_ROWS] for position, column in columns.items()}
+        values = None
+        if value_position is not None:
+            values = as_values(frame.names[value_position], batch[value_position], first_row=start)
+        tally.add([batch[key.position] for key in keys], values)
     return tally.tensor()
-
-
-def as_values(name: str, column: Any, first_row: int = 0) -> Matrix:
-    try:
-        values: Matrix = np.asarray(column.cast(pa.float64(), safe=False))
-    except pa.ArrowException as error:
-        raise InputError(f"the column {name!r} must hold numbers: {error}") from None
-    if (infinite := np.isinf(values)).any():
-        row = first_row + infinite.argmax()
-        raise InputError(f"the column {name!r} must be finite, found {values[infinite][0]} in row {row}")
-    return values

@@ -1,7 +1,11 @@
-"""From a table's rows to a labelled tensor. Rows with the same keys are merged as they come, to bound the memory."""
+"""Build a labelled tensor from a table's rows. Rows with the same keys are merged as they come, to bound the memory.
+
+An entry is one row, or the sum of several that were merged. Beside the codes of its keys each has a tag, and only
+entries with the same tag are merged. That keeps apart the rows without a value, and each row that may be a total.
+"""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,151 +15,238 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.libraries import pa
 from shmbridge.formats.reader import Procs
-from shmbridge.formats.tables.asked import Asked
 from shmbridge.formats.tables.cells import cells_of
 from shmbridge.formats.tables.keys import Key
-from shmbridge.formats.tables.totals import Amounts, Column, NeedsAllRowsError, Sound, decoded, total_rows
+from shmbridge.formats.tables.query import Query
+from shmbridge.formats.tables.totals import (
+    Amounts,
+    CodedColumn,
+    Codes,
+    Flags,
+    NeedsAllRowsError,
+    Resemblance,
+    leniently_decoded,
+    total_rows,
+)
 from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
+from shmbridge.tensor.labels.order import Texts
 from shmbridge.tensor.sorting import sorting_order
 from shmbridge.tensor.sparse import summed
 
 log = logging.getLogger(__name__)
 
+# The rows that a reader hands over at a time. It bounds the temporary arrays, and makes Python's overhead negligible.
 BATCH_ROWS = 1 << 20
-_PLAIN, _GAP, _APART = range(3)  # kinds of rows. Each that may be a total has its own, from the last on
+
+# An ordinary row has the tag 0.
+_NO_VALUE_TAG = 1
+_FIRST_SUSPECT_TAG = 2  # A suspect is a row that may be a total. Each has a tag of its own, from this one on.
+
+Pieces = list[NDArray[Any]]  # One array with an item for each entry, in pieces that are yet to be concatenated.
 
 
 class Tally:
-    """It counts rows by their `keys`, or sums their values."""
+    """A Tally counts a table's rows by their `keys`, or sums their values. Call `add` for each batch, then `tensor`."""
 
-    def __init__(self, keys: Sequence[Key], asked: Asked) -> None:
+    def __init__(self, keys: Sequence[Key], query: Query) -> None:
         self._keys = keys
-        self._asked = asked
-        self._has_values = asked.value is not None
-        self._kinds = _APART
-        # In pieces: each key's codes and the kinds; then the sums of the rows, or those of `Amounts` and the rows.
-        self._codes: list[list[NDArray[Any]]] = [[] for _ in range(len(keys) + 1)]
-        self._sums: list[list[NDArray[Any]]] = [[] for _ in range(4 if self._has_values else 1)]
-        self._notes: dict[str, tuple[dict[int, int], dict[str, int]]] = {}  # by column: codes by kind, and by text
-        self._rows = self._merged = 0
+        self._query = query
+        self._has_values = query.value is not None
+        self._codes: list[Pieces] = [[] for _ in keys]
+        self._tags: Pieces = []
+        self._row_counts: Pieces = []
+        self._amounts: list[Pieces] = [[] for _ in Amounts._fields] if self._has_values else []
+        self._unused_columns: dict[str, _UnusedColumn] = {}
+        self._next_tag = _FIRST_SUSPECT_TAG
+        self._entries = 0
+        self._entries_after_merge = 0
 
-    def add(self, columns: Sequence[Any], values: Matrix | None, others: Mapping[str, Any] = {}) -> None:
-        """An Arrow column for each key. An empty one of the `values` is NaN. Text in `others` may mark totals."""
-        if len({*map(len, columns), len(columns[0] if values is None else values)}) > 1:
+    def add(self, columns: Sequence[Any], values: Matrix | None, unused: Mapping[str, Any] = {}) -> None:
+        """Add a batch of rows, given as an Arrow column for each key and as `values`, in which NaN is an empty one.
+
+        `unused` has more of the table's columns by name, since their text may mark a row as a total.
+        """
+        rows = len(columns[0] if values is None else values)
+        if any(len(column) != rows for column in columns):
             raise InputError("the columns differ in length")
-        if self._rows >= 2 * max(self._merged, BATCH_ROWS):
+        # Merging only when the entries have doubled keeps the work in proportion to the rows.
+        if self._entries >= 2 * max(self._entries_after_merge, BATCH_ROWS):
             self._merge()
-        codes, sounds = zip(*(key.codes(column) for key, column in zip(self._keys, columns, strict=True)), strict=True)
-        notes = {name: Column.of(column) for name, column in others.items()}
-        kinds = np.zeros(len(codes[0]), np.int32) if values is None else np.isnan(values).astype(np.int32)
-        telling = [
-            sound >= self._telling for sound in (*sounds, *(n.sounds() for n in notes.values())) if sound is not None
-        ]
-        apart = np.flatnonzero(np.any(telling, axis=0)) if telling else np.empty(0, int)
-        kinds[apart] = self._kinds + np.arange(apart.size)
-        self._kinds += apart.size
-        for name, note in notes.items():
-            self._note(name, note, kinds)
-        if values is None:
-            sums = [np.ones(kinds.size)]
-        else:
-            sums = [values, np.abs(values), (values != 0).astype(np.float32), np.ones(kinds.size)]
-        for pieces, new in zip(self._codes + self._sums, (*codes, kinds, *sums), strict=True):
-            pieces.append(new)
-        self._rows += kinds.size
+
+        resemblances = []
+        for key, column, pieces in zip(self._keys, columns, self._codes, strict=True):
+            codes, resemblance = key.encode(column)
+            pieces.append(codes)
+            if resemblance is not None:
+                resemblances.append(resemblance)
+        coded_unused = {name: CodedColumn.of(column) for name, column in unused.items()}
+        resemblances += [column.resemblance() for column in coded_unused.values()]
+
+        tags = self._new_tags(rows, values, resemblances)
+        for name, column in coded_unused.items():
+            self._unused_columns.setdefault(name, _UnusedColumn()).add(column, tags)
+        self._tags.append(tags)
+        self._row_counts.append(np.ones(rows))
+        if values is not None:
+            amounts = Amounts(values, magnitudes=np.abs(values), nonzeros=(values != 0).astype(np.float32))
+            for pieces, by_row in zip(self._amounts, amounts, strict=True):
+                pieces.append(by_row)
+        self._entries += rows
 
     def tensor(self, team: Procs | None = None) -> SparseTensor:
-        """Return the tensor. With a `team`, each proc has had some of the rows, and gets a share of it."""
-        everyones: Callable[[Any], list[Any]] = team.gather_all if team else lambda own: [own]
-        kinds, sums = _joined(self._codes.pop()), list(map(_joined, self._sums))
-        encoded = {key.name: key.column(_joined(self._codes.pop(0)), team) for key in self._keys}
+        """Return the tensor, and empty the tally. With a `team`, each proc has added some rows, and gets a share."""
+        tags = _joined(self._tags)
+        row_counts = _joined(self._row_counts)
+        amounts = Amounts(*map(_joined, self._amounts)) if self._has_values else None
+        sums = row_counts if amounts is None else amounts.values
+        columns = {
+            key.name: key.finish(_joined(pieces), team) for key, pieces in zip(self._keys, self._codes, strict=True)
+        }
         pa.default_memory_pool().release_unused()
-        if team and team.any(self._kinds > _APART):
+        has_suspects = self._next_tag > _FIRST_SUSPECT_TAG
+        if team and team.any(has_suspects):
             raise NeedsAllRowsError
-        has_keys = np.logical_and.reduce([codes >= 0 for codes, _ in encoded.values()])
-        lacks_value, rows = np.isnan(sums[0]), sums[-1]
-        kept = has_keys & ~lacks_value
-        _tell_of_gaps(*np.sum(everyones([rows.sum(dtype=float), rows.sum(dtype=float, where=kept)]), axis=0))
-        if self._kinds > _APART:
-            amounts = Amounts(*sums[:3]) if self._has_values else None
-            parts = kept & ~total_rows(encoded, self._noted(kinds), amounts, kept)
-            kept = parts if parts.any() else kept
-        values, rows, per_mode, gaps = sums[0][kept], rows[kept], {}, []
-        coords = np.empty((len(self._keys), values.size), np.int32)
-        del sums, kinds
-        for key, indices in zip(self._keys, coords, strict=True):
-            codes, texts = encoded.pop(key.name)
-            uses = np.asarray(np.bincount(used := codes[kept], rows, len(texts)), float)
-            per_mode[key.name] = labels = key.labels(texts, team.sum(uses) if team else uses)
-            places = {text: place for place, text in enumerate(labels)}
-            index_of = np.array([places.get(text, -1) for text in texts], np.int32)
-            indices[:] = index_of[used]
-            gaps.append(index_of[codes[has_keys & lacks_value]])
-        shape = tuple(map(len, per_mode.values()))
-        coords, values, unlisted = cells_of(coords, values, rows, shape, self._asked, team)
-        missing = _without_a_value(np.hstack(everyones(np.array(gaps))), coords, shape, team)
+
+        has_keys = np.logical_and.reduce([column.codes >= 0 for column in columns.values()])
+        lacks_value = np.isnan(sums)
+        is_kept = has_keys & ~lacks_value
+        _report_incomplete_rows(row_counts, is_kept, team)
+        if has_suspects:
+            is_kept = self._without_totals(columns, tags, amounts, is_kept)
+        sums = sums[is_kept]
+        row_counts = row_counts[is_kept]
+        del amounts, tags  # frees their memory before the coordinates are made
+
+        labels_by_mode = {}
+        coords = np.empty((len(self._keys), sums.size), np.int32)
+        valueless_coords = []
+        for mode, key in enumerate(self._keys):
+            codes, texts = columns.pop(key.name)
+            kept_codes = codes[is_kept]
+            labels_by_mode[key.name], index_of_code = _labels(key, texts, kept_codes, row_counts, team)
+            coords[mode] = index_of_code[kept_codes]
+            valueless_coords.append(index_of_code[codes[has_keys & lacks_value]])
+        shape = tuple(map(len, labels_by_mode.values()))
+
+        coords, sums, unlisted = cells_of(coords, sums, row_counts, shape, self._query, team)
+        missing = _missing_cells(np.array(valueless_coords), coords, shape, team)
+        own_missing = None if team and team.proc else missing  # the first proc holds them all
         timekeeping = {key.name: key.timekeeping for key in self._keys if any(key.timekeeping)}
-        labelled = Labels(shape, per_mode, 1, timekeeping)
-        own_cells = None if team and team.proc else missing
+        labels = Labels(shape, labels_by_mode, base=1, timekeeping=timekeeping)
         with team.together() if team else nullcontext():
-            return SparseTensor(coords, values, shape, labelled, missing_cells=own_cells, unlisted=unlisted)
+            return SparseTensor(coords, sums, shape, labels, missing_cells=own_missing, unlisted=unlisted)
 
-    @property
-    def _telling(self) -> Sound:
-        return Sound.FAINTLY if self._has_values else Sound.SURELY
+    def _new_tags(self, rows: int, values: Matrix | None, resemblances: list[NDArray[np.int8]]) -> NDArray[np.int32]:
+        """Return the tags for a batch of rows, given how much each row of each text column resembles a total."""
+        tags = np.zeros(rows, np.int32)
+        if values is not None:
+            tags[np.isnan(values)] = _NO_VALUE_TAG
+        if resemblances:
+            # Without values there is no sum to check, so only a sure label can make a row a total.
+            threshold = Resemblance.FAINT if self._has_values else Resemblance.SURE
+            suspects = np.flatnonzero(np.any([resemblance >= threshold for resemblance in resemblances], axis=0))
+            tags[suspects] = self._next_tag + np.arange(suspects.size)
+            self._next_tag += suspects.size
+        return tags
 
-    def _note(self, name: str, column: Column, kinds: NDArray[np.int32]) -> None:
-        by_kind, codes = self._notes.setdefault(name, ({}, {}))
-        for text in column.telling_texts():
-            codes.setdefault(text, len(codes))
-        rows = np.flatnonzero(column.sounds())
-        by_kind |= zip(
-            kinds[rows].tolist(), map(codes.__getitem__, decoded(column.texts.take(column.codes[rows]))), strict=True
-        )
-
-    def _noted(self, kinds: NDArray[np.int32]) -> dict[str, Column]:
-        columns = {}
-        for name, (by_kind, codes) in self._notes.items():
-            of_kinds = np.full(self._kinds, -1)
-            of_kinds[list(by_kind)] = list(by_kind.values())
-            columns[name] = Column(of_kinds[kinds], list(codes))
-        return columns
+    def _without_totals(
+        self, columns: Mapping[str, CodedColumn], tags: NDArray[np.int32], amounts: Amounts | None, is_kept: Flags
+    ) -> Flags:
+        """Return `is_kept` without the entries that are totals, unless that would leave none."""
+        unused = {name: column.for_entries(tags, self._next_tag) for name, column in self._unused_columns.items()}
+        remaining = is_kept & ~total_rows(columns, unused, amounts, is_kept)
+        return remaining if remaining.any() else is_kept
 
     def _merge(self) -> None:
-        codes = list(map(_joined, self._codes))
-        order = sorting_order(codes, (*map(len, self._keys), self._kinds))
-        for place, column in enumerate(codes):
-            codes[place] = column[order]
-        starts = np.flatnonzero(np.append(True, np.logical_or.reduce([each[1:] != each[:-1] for each in codes])))
-        for pieces in self._codes:
-            pieces.append(codes.pop(0)[starts])
+        """Sort the entries, and add up those with the same codes and tag. To save memory, go one array at a time."""
+        identifying = [*self._codes, self._tags]
+        columns = [_joined(pieces) for pieces in identifying]
+        limits = (*(key.code_limit for key in self._keys), self._next_tag)
+        order = sorting_order(columns, limits)
+        for position, column in enumerate(columns):
+            columns[position] = column[order]
+        differs_from_previous = np.logical_or.reduce([codes[1:] != codes[:-1] for codes in columns])
+        starts = np.flatnonzero(np.append(True, differs_from_previous))
+        for pieces in identifying:
+            pieces.append(columns.pop(0)[starts])
         with np.errstate(over="ignore", invalid="ignore"):  # the tensor refuses what is not finite
-            for pieces in self._sums:
+            for pieces in [*self._amounts, self._row_counts]:
                 pieces.append(np.add.reduceat(_joined(pieces)[order], starts))
-        self._rows = self._merged = starts.size
+        self._entries = starts.size
+        self._entries_after_merge = starts.size
 
 
-def _joined(pieces: list[NDArray[Any]]) -> NDArray[Any]:
-    """It empties the list."""
+class _UnusedColumn:
+    """This stands for a column that is neither a key nor the value. It keeps only the texts that may mark totals."""
+
+    def __init__(self) -> None:
+        self._code_by_text: dict[str, int] = {}
+        self._code_by_tag: dict[int, int] = {}
+
+    def add(self, batch: CodedColumn, tags: NDArray[np.int32]) -> None:
+        """Remember the text of each row that resembles a total, under that row's tag."""
+        for text in batch.relevant_texts():
+            self._code_by_text.setdefault(text, len(self._code_by_text))
+        rows = np.flatnonzero(batch.resemblance())
+        texts = leniently_decoded(batch.texts.take(batch.codes[rows]))
+        for tag, text in zip(tags[rows].tolist(), texts, strict=True):
+            self._code_by_tag[tag] = self._code_by_text[text]
+
+    def for_entries(self, tags: NDArray[np.int32], tag_limit: int) -> CodedColumn:
+        """Return the column for entries with these tags. It is empty wherever its text did not resemble a total."""
+        code_of_tag = np.full(tag_limit, -1)
+        code_of_tag[list(self._code_by_tag)] = list(self._code_by_tag.values())
+        return CodedColumn(code_of_tag[tags], list(self._code_by_text))
+
+
+def _joined(pieces: Pieces) -> NDArray[Any]:
+    """Concatenate the pieces, and empty the list to free their memory."""
     whole = np.concatenate(pieces)
     pieces.clear()
     return whole
 
 
-def _tell_of_gaps(rows: float, kept: float) -> None:
-    if kept < rows:
-        log.warning("left out %s of %s rows, which have an empty key or value", f"{rows - kept:,.0f}", f"{rows:,.0f}")
-    if not kept:
-        raise InputError("the table has no rows" + " with every key and a value" * bool(rows))
+def _report_incomplete_rows(row_counts: Matrix, is_complete: Flags, team: Procs | None) -> None:
+    """Warn of the rows that lack a key or a value, and refuse a table that has no others."""
+    own = [row_counts.sum(dtype=float), row_counts.sum(dtype=float, where=is_complete)]
+    rows, complete = np.sum(team.gather_all(own), axis=0) if team else own
+    if complete < rows:
+        incomplete = f"{rows - complete:,.0f}"
+        log.warning("left out %s of %s rows, which have an empty key or value", incomplete, f"{rows:,.0f}")
+    if not rows:
+        raise InputError("the table has no rows")
+    if not complete:
+        raise InputError("the table has no rows with every key and a value")
 
 
-def _without_a_value(gaps: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None) -> NDArray[Any] | None:
-    """The cells of `gaps` that the tensor has, and in which no other row is `stored`."""
-    if not (gaps := gaps[:, (gaps >= 0).all(axis=0)]).size:
+def _labels(
+    key: Key, texts: list[str], codes: Codes, row_counts: Matrix, team: Procs | None
+) -> tuple[Texts, NDArray[np.int32]]:
+    """Return a mode's labels for entries with these `codes`, and the index of each of the `texts` there, or -1."""
+    rows_per_text = np.asarray(np.bincount(codes, row_counts, len(texts)), float)
+    labels = key.labels(texts, team.sum(rows_per_text) if team else rows_per_text)
+    indices = {label: index for index, label in enumerate(labels)}
+    return labels, np.array([indices.get(text, -1) for text in texts], np.int32)
+
+
+def _missing_cells(
+    valueless: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None
+) -> NDArray[Any] | None:
+    """Return the cells of all procs that have only rows without a value, or None if no such row is in the tensor.
+
+    `valueless` has the coordinates of this proc's rows without a value, with -1 for a label that the tensor lacks.
+    `stored` has those of this proc's cells that do have a value.
+    """
+    if team:
+        valueless = np.hstack(team.gather_all(valueless))
+    valueless = valueless[:, (valueless >= 0).all(axis=0)]
+    if not valueless.size:
         return None
-    cells = summed(gaps, np.zeros(gaps.shape[1]), shape)[0]
-    found = SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)]
-    cells = cells[:, (team.sum(found) if team else found) == 0]
+    cells, _ = summed(valueless, np.zeros(valueless.shape[1]), shape)  # each cell once
+    times_stored = SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)]
+    if team:
+        times_stored = team.sum(times_stored)
+    cells = cells[:, times_stored == 0]
     if cells.size:
         log.warning("%s cell(s) have only rows without a value, and count as missing", f"{cells.shape[1]:,}")
     return cells

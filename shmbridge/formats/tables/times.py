@@ -1,7 +1,11 @@
-"""A column's times as seconds since 1970. `dates` reads those that are text, and pyarrow knows the time zones."""
+"""Read a column of times as seconds since 1970. `dates` parses those that are text, and pyarrow knows the time zones.
+
+An instant counts the seconds in UTC. A clock counts them as if the time on the wall in some zone were UTC.
+"""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import date
 from typing import Any, NamedTuple
 
@@ -13,21 +17,26 @@ from shmbridge.formats.libraries import pa, pc
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.timekeeping import Timekeeping
 
-Numbers = NDArray[np.int64]
+Integers = NDArray[np.int64]
 
 DAY = 86_400  # seconds
-_TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
-_PIECE = 1 << 15  # texts that are searched at once for a telling day, which is usually among the first
-_UNMOVED = Timekeeping()
 _EPOCH = date(1970, 1, 1)
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Numbers pass for Unix times only between these seconds, in 1990 and 2040. So narrow a range also shows their unit.
+_EARLIEST_UNIX_TIME = 6.3e8
+_LATEST_UNIX_TIME = 2.2e9
+# So many texts are searched at once for an unambiguous day. One is usually among the first, so the rest are spared.
+_TEXTS_PER_SEARCH = 1 << 15
+# This leaves times as they are. It suits plain dates, which are the same in every zone.
+_NO_ZONE = Timekeeping()
 
 
 class Times(NamedTuple):
-    """The times of a column's rows. A row without one has zeros."""
+    """Times are those of a column's rows, in seconds since 1970. The numbers of a row without a time mean nothing."""
 
-    clocks: Numbers  # as the clock shows them
-    instants: Numbers  # in UTC where that is known, which tells apart the times that a zone's clock shows twice
-    are_given: NDArray[np.bool_]
+    clocks: Integers
+    instants: Integers  # In UTC where that is known, which tells apart the times that a zone's clock shows twice.
+    has_time: NDArray[np.bool_]
 
 
 def check_zone(zone: str) -> None:
@@ -37,70 +46,100 @@ def check_zone(zone: str) -> None:
         raise InputError(f"`timezone` is a name such as Europe/Zurich, or +02:00; found {zone!r:.60}") from None
 
 
-def unix_ticks_per_second(largest: float) -> float | None:
-    """Return the ticks in a second, if `largest` is a Unix time from 1990 to 2040."""
-    return next((ticks for ticks in _TICKS.values() if 6.3e8 * ticks < largest < 2.2e9 * ticks), None)
+def with_zone_of_column(timekeeping: Timekeeping, column: Any) -> Timekeeping:
+    """Return the timekeeping with the zone of an Arrow column's timestamps, unless it has a zone already."""
+    zone = getattr(column.type, "tz", None)
+    if zone and not timekeeping.zone:
+        return timekeeping._replace(zone=zone, is_local=True)
+    return timekeeping
 
 
-def clocks_at(instants: Numbers, zone: str) -> Numbers:
+@contextmanager
+def blaming_column(mode: str) -> Iterator[None]:
+    """Put the name of a mode on whatever goes wrong while its times are read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"in the column for {mode!r}, {error}") from None
+
+
+def unix_ticks_per_second(number: float) -> int | None:
+    """Return the ticks per second that make `number` a Unix time from 1990 to 2040, or None if no unit does."""
+    for ticks in _TICKS_PER_SECOND.values():
+        if _EARLIEST_UNIX_TIME * ticks < number < _LATEST_UNIX_TIME * ticks:
+            return ticks
+    return None
+
+
+def clocks_at(instants: Integers, zone: str) -> Integers:
     """Return what the clock of `zone` shows at these instants."""
-    return _numbers(pc.local_timestamp(in_arrow(instants, pa.timestamp("s", zone))))
+    return _integers(pc.local_timestamp(in_arrow(instants, pa.timestamp("s", zone))))
 
 
-def instants_at(clocks: Numbers, zone: str) -> tuple[Numbers, Numbers]:
+def instants_at(clocks: Integers, zone: str) -> tuple[Integers, Integers]:
     """Return the first and the last instant at which the clock of `zone` shows each time, or jumps over it."""
     encoded = pc.dictionary_encode(in_arrow(clocks, pa.timestamp("s")))  # the starts of bins repeat
     first = pc.assume_timezone(encoded.dictionary, zone, ambiguous="earliest", nonexistent="latest")
     last = pc.assume_timezone(encoded.dictionary, zone, ambiguous="latest", nonexistent="latest")
-    return _numbers(first.take(encoded.indices)), _numbers(last.take(encoded.indices))
+    return _integers(first.take(encoded.indices)), _integers(last.take(encoded.indices))
 
 
-def in_arrow(numbers: Numbers, kind: Any) -> Any:
-    """Wrap the numbers as an Arrow array. `pa.array` would load pandas."""
-    return pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
+def in_arrow(numbers: Integers, arrow_type: Any) -> Any:
+    """Wrap the numbers as an Arrow array of a 64-bit type. `pa.array` would load pandas."""
+    return pa.Array.from_buffers(arrow_type, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
 
 
-def speaks_for_itself(column: Any) -> bool:
-    """Tell whether these rows can be read without the column's others, which may show which number is the day."""
-    if not _is_text(column) or _cast(_as_strings(column), pa.timestamp("s")) is not None:  # quicker than the pattern
+def is_unambiguous(column: Any) -> bool:
+    """Tell whether a batch of times can be read by itself, without other rows to show which number is the day."""
+    if not _is_text(column):
         return True
-    has_year_first = pc.match_substring_regex(_as_strings(column), r"^\s*\d{4}|^\D*$")
-    return bool(pc.all(has_year_first, min_count=0).as_py())
+    texts = _as_strings(column)
+    if _try_cast(texts, pa.timestamp("s")) is not None:  # quicker than the pattern
+        return True
+    has_year_first_or_no_digit = pc.match_substring_regex(texts, r"^\s*\d{4}|^\D*$")
+    return bool(pc.all(has_year_first_or_no_digit, min_count=0).as_py())
 
 
-def to_the_minute(column: Any) -> Any:
+def without_seconds(column: Any) -> Any:
     """Return the column as text without seconds, which no bin needs. A word such as NA or Total becomes null."""
-    texts = pc.replace_substring_regex(_as_strings(column), r"((?:^|\D)\d\d?:\d\d):(?:[0-5]\d|60)(?:[.,]\d+)?", r"\1")
+    hours_and_minutes = r"(?:^|\D)\d\d?:\d\d"
+    seconds = r":(?:[0-5]\d|60)(?:[.,]\d+)?"
+    texts = pc.replace_substring_regex(_as_strings(column), f"({hours_and_minutes}){seconds}", r"\1")
     return pc.if_else(pc.match_substring_regex(texts, r"\d"), pc.utf8_trim_whitespace(texts), None)
 
 
-def telling_day(texts: Any) -> str | None:
-    """Return one of the days in these texts that shows which number is the day."""
-    pieces = (texts[start : start + _PIECE].drop_null() for start in range(0, len(texts), _PIECE))
-    days = (pc.unique(pc.struct_field(pc.extract_regex(piece, dates.DAY_AND_CLOCK), "day")) for piece in pieces)
-    return dates.telling_day(day for some in days for day in some.to_pylist())
+def unambiguous_day(texts: Any) -> str | None:
+    """Return a date such as 31/7/2013 from an Arrow array, which shows which number is the day. Return None if none."""
+
+    def days() -> Iterator[str]:
+        for start in range(0, len(texts), _TEXTS_PER_SEARCH):
+            parts = pc.extract_regex(texts[start : start + _TEXTS_PER_SEARCH].drop_null(), dates.DAY_AND_CLOCK)
+            yield from pc.unique(pc.struct_field(parts, "day")).to_pylist()
+
+    return dates.telling_day(days())
 
 
-def possible_times(column: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
-    """Return each way to read the column: only dates such as 1/2/2013 have more than one.
+def possible_times(column: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:
+    """Return the times of an Arrow column, once for each way to read it. Only dates such as 1/2/2013 have several.
 
-    Times are moved to the zone in which they are `kept`. Plain dates stay as they are.
+    Times are moved to the zone of `timekeeping`, and plain dates stay as they are. If `needs_day` is false, only the
+    time of day has to be right, so the dates need not be readable.
     """
     if column.null_count == len(column):
-        return [_from_stamps(pa.nulls(len(column), pa.timestamp("s")), _UNMOVED)]
+        return [_from_timestamps(pa.nulls(len(column), pa.timestamp("s")), _NO_ZONE)]
     if _is_text(column):
-        return _from_text(_as_strings(column), kept, needs_day)
+        return _from_text(_as_strings(column), timekeeping, needs_day)
     if pa.types.is_timestamp(column.type):
-        return [_from_stamps(column, kept)]
+        return [_from_timestamps(column, timekeeping)]
     if pa.types.is_date(column.type):
-        return [_from_stamps(column.cast(pa.timestamp("ms")), _UNMOVED)]
-    return [_from_numbers(column.cast(pa.float64(), safe=False), kept)]
+        return [_from_timestamps(column.cast(pa.timestamp("ms")), _NO_ZONE)]
+    return [_from_numbers(column.cast(pa.float64(), safe=False), timekeeping)]
 
 
 def _is_text(column: Any) -> bool:
-    """Tell whether the column's times are read as text, as those of a time of day are."""
-    kinds = pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating
-    return not any(is_kind(column.type) for is_kind in kinds)
+    """Tell whether a column is read as text. All but timestamps, dates and numbers are, so times of day are too."""
+    tests = pa.types.is_timestamp, pa.types.is_date, pa.types.is_integer, pa.types.is_floating
+    return not any(test(column.type) for test in tests)
 
 
 def _as_strings(column: Any) -> Any:
@@ -110,77 +149,99 @@ def _as_strings(column: Any) -> Any:
         raise InputError(f"it holds {column.type}, and not times") from None
 
 
-def _cast(texts: Any, kind: Any) -> Any:
-    """Return the texts as that Arrow type, or None if one of them is not of it."""
+def _try_cast(texts: Any, arrow_type: Any) -> Any:
+    """Return the texts as that Arrow type, or None if one of them cannot be cast."""
     with suppress(pa.ArrowInvalid):
-        texts.drop_null()[:1].cast(kind)  # Arrow takes long to fail on every row
-        return texts.cast(kind)
+        texts.drop_null()[:1].cast(arrow_type)  # try one first, since Arrow takes long to fail on every row
+        return texts.cast(arrow_type)
     return None
 
 
-def _numbers(column: Any) -> Numbers:
+def _integers(column: Any) -> Integers:
     """Return the column's integers, with 0 for a null. `to_numpy` would load pandas."""
     column = column.cast(pa.int64())
     return np.asarray(np.from_dlpack(column.fill_null(0) if column.null_count else column), np.int64)
 
 
-def _are_given(column: Any) -> NDArray[np.bool_]:
+def _are_not_null(column: Any) -> NDArray[np.bool_]:
     return np.from_dlpack(column.is_valid().cast(pa.uint8())).view(bool)
 
 
-def _from_stamps(stamps: Any, kept: Timekeeping) -> Times:
-    seconds = _numbers(stamps) // _TICKS[stamps.type.unit]
-    is_moved = stamps.type.tz or not kept.is_local
-    return Times(clocks_at(seconds, kept.zone) if kept.zone and is_moved else seconds, seconds, _are_given(stamps))
+def _from_timestamps(timestamps: Any, timekeeping: Timekeeping) -> Times:
+    """Read Arrow's timestamps. Those without a zone are in UTC, unless `timekeeping` says that they are local."""
+    seconds = _integers(timestamps) // _TICKS_PER_SECOND[timestamps.type.unit]
+    are_in_utc = timestamps.type.tz or not timekeeping.is_local
+    clocks = clocks_at(seconds, timekeeping.zone) if timekeeping.zone and are_in_utc else seconds
+    return Times(clocks, seconds, _are_not_null(timestamps))
 
 
-def _from_numbers(numbers: Any, kept: Timekeeping) -> Times:
-    """Read dates such as 20130731, or else Unix times. 2013073117 is an hour of 2013, though it is both."""
+def _from_numbers(numbers: Any, timekeeping: Timekeeping) -> Times:
+    """Read dates such as 20130731, or else Unix times. 2013073117 could be either, and is taken as an hour of 2013."""
     numbers = pc.if_else(pc.is_finite(numbers), numbers, None)
-    largest = pc.max(pc.abs(numbers)).as_py() or 1e9
+    largest = pc.max(pc.abs(numbers)).as_py() or 1e9  # if all are empty or zero, they count as Unix seconds
     digits = f"{largest:.0f}"
     if re.fullmatch(r"(19|20)\d{6}(\d\d){0,3}", digits):
-        with suppress(pa.ArrowInvalid):
-            padded = pc.multiply(numbers.cast(pa.int64()), 10 ** (14 - len(digits))).cast(pa.string())
-            texts = pc.replace_substring_regex(padded, "^(....)" + "(..)" * 5 + "$", r"\1-\2-\3 \4:\5:\6")
-            return _from_stamps(texts.cast(pa.timestamp("s")), kept if len(digits) > 8 else _UNMOVED)
+        with suppress(pa.ArrowInvalid):  # there is no such date, so they may be Unix times after all
+            return _from_digits(numbers, len(digits), timekeeping)
     ticks = unix_ticks_per_second(largest)
     if not ticks:
         raise InputError(f"{largest:.15g} is neither a date such as 2013-07-31, nor a Unix time from 1990 to 2040")
-    return _from_stamps(pc.floor(pc.divide(numbers, ticks)).cast(pa.int64()).cast(pa.timestamp("s", "UTC")), kept)
+    seconds = pc.floor(pc.divide(numbers, ticks)).cast(pa.int64())
+    return _from_timestamps(seconds.cast(pa.timestamp("s", "UTC")), timekeeping)
 
 
-def _from_text(column: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
-    stamps = _cast(column, pa.timestamp("s"))
-    if stamps is not None:
-        has_clocks = pc.max(pc.binary_length(column)).as_py() > len("2013-07-31")
-        return [_from_stamps(stamps, kept if has_clocks else _UNMOVED)]
-    encoded = pc.dictionary_encode(to_the_minute(column))
-    numbers = _cast(encoded.dictionary, pa.float64())
-    ways = _parsed(encoded.dictionary, kept, needs_day) if numbers is None else [_from_numbers(numbers, kept)]
-    places = _numbers(encoded.indices)
-    are_given = _are_given(encoded.indices)
-    if not are_given.any():
-        return [Times(places, places, are_given)]
-    return [Times(way.clocks[places], way.instants[places], are_given) for way in ways]
+def _from_digits(numbers: Any, digits: int, timekeeping: Timekeeping) -> Times:
+    """Read numbers that are the first so many `digits` of YYYYMMDDhhmmss."""
+    padded = pc.multiply(numbers.cast(pa.int64()), 10 ** (len("YYYYMMDDhhmmss") - digits)).cast(pa.string())
+    texts = pc.replace_substring_regex(padded, "^(....)(..)(..)(..)(..)(..)$", r"\1-\2-\3 \4:\5:\6")
+    has_time_of_day = digits > len("YYYYMMDD")
+    return _from_timestamps(texts.cast(pa.timestamp("s")), timekeeping if has_time_of_day else _NO_ZONE)
 
 
-def _parsed(texts: Any, kept: Timekeeping, needs_day: bool) -> list[Times]:
-    """Read each distinct day and each distinct clock of the texts once."""
+def _from_text(column: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:
+    """Return each way to read a column of text. Arrow reads ISO's form, and otherwise each distinct text is read."""
+    timestamps = _try_cast(column, pa.timestamp("s"))
+    if timestamps is not None:
+        has_time_of_day = pc.max(pc.binary_length(column)).as_py() > len("2013-07-31")
+        return [_from_timestamps(timestamps, timekeeping if has_time_of_day else _NO_ZONE)]
+    encoded = pc.dictionary_encode(without_seconds(column))
+    numbers = _try_cast(encoded.dictionary, pa.float64())
+    if numbers is None:
+        readings = _parse_texts(encoded.dictionary, timekeeping, needs_day)
+    else:
+        readings = [_from_numbers(numbers, timekeeping)]
+    text_of_row = _integers(encoded.indices)
+    has_time = _are_not_null(encoded.indices)
+    if not has_time.any():
+        zeros = np.zeros_like(text_of_row)
+        return [Times(zeros, zeros, has_time)]
+    return [Times(times.clocks[text_of_row], times.instants[text_of_row], has_time) for times in readings]
+
+
+def _parse_texts(texts: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:
+    """Return each way to read texts that have no nulls. Each distinct date and time of day is parsed only once."""
     parts = pc.extract_regex(texts, dates.DAY_AND_CLOCK)
-    days = pc.dictionary_encode(pc.struct_field(parts, "day"))
-    clocks = pc.dictionary_encode(pc.struct_field(parts, "clock"))
-    typed_days, typed_clocks = days.dictionary.to_pylist(), clocks.dictionary.to_pylist()
-    read = np.array([dates.seconds_of(clock) for clock in typed_clocks])
-    seconds, offsets, have_offsets = read[_numbers(clocks.indices)].T
-    zone = kept.zone if any(typed_clocks) else None
-    needs_day = needs_day or zone is not None or not all(typed_clocks)
-    ways = []
-    for meant in dates.days_meant(typed_days, kept.example) if needs_day else [[_EPOCH] * len(typed_days)]:
-        midnights = DAY * np.array([(day - _EPOCH).days for day in meant])
-        shown = midnights[_numbers(days.indices)] + seconds
-        instants = shown - offsets
+    day_part = pc.dictionary_encode(pc.struct_field(parts, "day"))
+    clock_part = pc.dictionary_encode(pc.struct_field(parts, "clock"))
+    day_texts = day_part.dictionary.to_pylist()
+    clock_texts = clock_part.dictionary.to_pylist()
+
+    parsed_clocks = np.array([dates.seconds_of(clock) for clock in clock_texts])
+    since_midnight, utc_offsets, has_offset = parsed_clocks[_integers(clock_part.indices)].T
+    zone = timekeeping.zone if any(clock_texts) else None
+    # A zone's offset depends on the day. A text without a time of day must at least be a date.
+    if needs_day or zone is not None or not all(clock_texts):
+        day_readings = dates.days_meant(day_texts, timekeeping.example)
+    else:
+        day_readings = [[_EPOCH] * len(day_texts)]
+
+    readings = []
+    for days in day_readings:
+        midnights = DAY * np.array([(day - _EPOCH).days for day in days])
+        clocks = midnights[_integers(day_part.indices)] + since_midnight
+        instants = clocks - utc_offsets
         if zone:
-            shown = np.where(have_offsets | (not kept.is_local), clocks_at(instants, zone), shown)
-        ways.append(Times(shown, instants, np.ones(len(shown), bool)))
-    return ways
+            is_known_in_utc = has_offset | (not timekeeping.is_local)
+            clocks = np.where(is_known_in_utc, clocks_at(instants, zone), clocks)
+        readings.append(Times(clocks, instants, np.ones(len(clocks), bool)))
+    return readings

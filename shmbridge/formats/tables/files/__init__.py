@@ -1,1 +1,1 @@
-"""The readers of files that hold a table: text, Parquet, Feather and spreadsheets."""
+"""Read the files that hold a table: delimited text, Parquet, Feather and spreadsheets."""

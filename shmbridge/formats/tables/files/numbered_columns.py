@@ -1,4 +1,4 @@
-"""The layout of a text table whose columns go by number, and which may have no header to show it."""
+"""Find the layout of a text table whose columns the user picks by number. Such a table may have no header."""
 
 import logging
 import re
@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from shmbridge.errors import InputError
 from shmbridge.formats.tables.files.layout import (
-    EMPTY,
-    FIGURE,
+    EMPTY_FILE,
     NO_VALUE,
+    NUMERIC_START,
     Layout,
     Line,
     body_from,
@@ -21,82 +21,139 @@ from shmbridge.tensor.labels.labels import loosely
 
 log = logging.getLogger(__name__)
 
+# The delimiters that are tried. The first wins a tie, so those that are rare inside a field come first.
+_DELIMITERS_RAREST_FIRST = "\t;|, "
+
+Row = list[str]
+
 
 def layout_by_numbers(data: bytes, wanted: list[str]) -> Layout | None:
-    """They count from 1. None if the header has these numbers as names."""
+    """Return the layout of a table whose `wanted` columns are numbers from 1.
+
+    Return None if the table's header has those numbers as its names, since they then pick the columns by name.
+    """
     lines = first_lines(data)
-    delimiter = _commonest_delimiter([line for line in lines if not line.is_comment] or lines)
-    if not (rows := rows_among(lines, delimiter)):
-        raise InputError(EMPTY)
-    table = [row.fields(delimiter) for row in rows]
-    first, width = 0, Counter(map(len, reversed(table))).most_common(1)[0][0]
-    while first < MAX_HEADINGS and _is_heading(table[first], table[max(first + 1, len(table) // 2) :]):
-        if set(wanted) <= set(table[first]):
+    delimiter = _likeliest_delimiter([line for line in lines if not line.is_comment] or lines)
+    lines = rows_among(lines, delimiter)
+    if not lines:
+        raise InputError(EMPTY_FILE)
+    rows = [line.fields(delimiter) for line in lines]
+    [(width, _)] = Counter(map(len, reversed(rows))).most_common(1)  # a tie goes to the later rows
+
+    headings = 0
+    while headings < MAX_HEADINGS:
+        later_rows = rows[max(headings + 1, len(rows) // 2) :]  # the second half is unlikely to hold headings
+        if not _is_heading(rows[headings], later_rows):
+            break
+        if set(wanted) <= set(rows[headings]):
             return None
-        first += 1
-    if _has_numbers_as_names(rows[first], table[first:], wanted, delimiter):
+        headings += 1
+    first_line = lines[headings]
+    data_rows = rows[headings:]
+    if _has_numbers_as_names(first_line, data_rows, wanted, delimiter):
         return None
-    if outside := [number for number in wanted if not 1 <= int(number) <= width]:
-        raise InputError(f"expected columns from 1 to {width}, or the names in a header; found {outside[0]}")
-    for heading in rows[:first]:
+    for number in wanted:
+        if not 1 <= int(number) <= width:
+            raise InputError(f"expected columns from 1 to {width}, or the names in a header; found {number}")
+    for heading in lines[:headings]:
         log.warning("skipped line %d as a heading: %.60r", heading.number, heading.text)
-    filled = max([*map(int, wanted), *(_filled_width(fields) for fields in table[first:] if len(fields) == width)])
-    names = table[first - 1][:filled] if first and _filled_width(table[first - 1]) <= width else []
-    if len(set(map(loosely, filter(None, names)))) < filled:
-        log.info("read the table without a header, from line %d, with %r between fields", rows[first].number, delimiter)
-        names = [f"column {place + 1}" for place in range(filled)]
-    names += [""] * (width - filled)  # rows may lack these
-    return Layout(delimiter, names, "in most rows", body_from(data, rows[first].start, delimiter), rows[first].number)
+
+    # The columns up to the last one that is wanted or filled need names. A row may lack those that come after.
+    filled_widths = [_filled_width(row) for row in data_rows if len(row) == width]
+    named = max([*map(int, wanted), *filled_widths])
+    names = _names_in_header(rows[headings - 1], named, width) if headings else None
+    if names is None:
+        log.info("read the table without a header, from line %d, with %r between fields", first_line.number, delimiter)
+        names = [f"column {number}" for number in range(1, named + 1)]
+    names += [""] * (width - named)
+    return Layout(delimiter, names, "in most rows", body_from(data, first_line.start, delimiter), first_line.number)
 
 
-def _commonest_delimiter(lines: Sequence[Line]) -> str:
-    """The one that gives most lines one width. Each may also be part of a field, a blank above all."""
-    if all(all(map(NUMERAL.fullmatch, words := line.text.split(" "))) and words[1:] for line in lines[-3:]):
+def _names_in_header(header: Row, count: int, width: int) -> list[str] | None:
+    """Return the first `count` fields of a heading, if they are distinct names and it fits rows of this `width`."""
+    names = header[:count]
+    distinct = {loosely(name) for name in names if name}
+    return names if _filled_width(header) <= width and len(distinct) == count else None
+
+
+def _likeliest_delimiter(lines: Sequence[Line]) -> str:
+    """Return the delimiter that gives the most lines the same number of fields.
+
+    Any of them may also occur inside a field, and a blank most of all. So a blank wins only if no other delimiter
+    suits more than half of the lines.
+    """
+    if all(map(_is_numbers_between_blanks, lines[-3:])):
         return " "  # any commas are decimal
 
-    def merit(delimiter: str) -> tuple[int, ...]:
-        widths = Counter(width for line in lines if (width := len(line.fields(delimiter))) > 1)
-        width, count = widths.most_common(1)[0] if widths else (0, 0)
-        may_be_decimal = len(re.findall(r"\d,\d", lines[-1].text)) * (delimiter == ",")
-        return min(2 * count, len(lines) + 1), delimiter != " ", count, width - may_be_decimal
+    def merits(delimiter: str) -> tuple[int, ...]:
+        """Return what speaks for a delimiter, the weightiest first."""
+        widths = [len(line.fields(delimiter)) for line in lines]
+        lines_by_width = Counter(width for width in widths if width > 1)
+        width, count = lines_by_width.most_common(1)[0] if lines_by_width else (0, 0)
+        support = min(2 * count, len(lines) + 1)  # every majority counts the same
+        if delimiter == ",":
+            width -= len(re.findall(r"\d,\d", lines[-1].text))  # these may be decimal commas
+        return support, delimiter != " ", count, width
 
-    return max("\t;|, ", key=merit)
+    return max(_DELIMITERS_RAREST_FIRST, key=merits)
 
 
-def _filled_width(fields: Sequence[str]) -> int:
-    return max(place + 1 for place, field in enumerate(fields) if field)
+def _is_numbers_between_blanks(line: Line) -> bool:
+    words = line.text.split(" ")
+    return len(words) > 1 and all(map(NUMERAL.fullmatch, words))
 
 
-def _is_heading(fields: list[str], later: list[list[str]]) -> bool:
-    """A title has one field. Column names are words, above columns of numbers or dates."""
-    if not later:
+def _filled_width(row: Row) -> int:
+    """Count a row's fields, up to the last one that is not empty."""
+    return max(position + 1 for position, field in enumerate(row) if field)
+
+
+def _is_heading(row: Row, later_rows: list[Row]) -> bool:
+    """Tell whether a row is a title, which has one field, or a header, which has words above numbers or dates."""
+    if not later_rows:
         return False
-    if _filled_width(fields) == 1 < min(map(_filled_width, later)):
+    if _filled_width(row) == 1 and min(map(_filled_width, later_rows)) > 1:
         return True
-    if any(field and field in column for field, *column in zip(fields, *later, strict=False)):
-        return False
-    columns = ([field for field in column if field not in NO_VALUE] for column in zip(*later, strict=False))
-    above = [field for field, column in zip(fields, columns, strict=False) if column and all(map(FIGURE.match, column))]
-    return 2 * sum(field not in NO_VALUE and not FIGURE.match(field) for field in above) > len(above)
+    above_figures = []
+    for field, *below in zip(row, *later_rows, strict=False):
+        if field and field in below:  # a column's name does not recur in that column
+            return False
+        filled = [text for text in below if text not in NO_VALUE]
+        if filled and all(map(NUMERIC_START.match, filled)):
+            above_figures.append(field)
+    words = [field for field in above_figures if field not in NO_VALUE and not NUMERIC_START.match(field)]
+    return 2 * len(words) > len(above_figures)
 
 
-def _has_numbers_as_names(line: Line, table: list[list[str]], wanted: list[str], delimiter: str) -> bool:
-    """Of the first row, which may be years, or the 0,1,2 that pandas writes above columns without names."""
-    fields, numbers = table[0], list(map(int, wanted))
+def _has_numbers_as_names(first_line: Line, rows: list[Row], wanted: list[str], delimiter: str) -> bool:
+    """Tell whether the first of the `rows` is a header made of numbers. Refuse it if that cannot be told.
+
+    Such names may be years, or the 0,1,2 that pandas writes above columns without names.
+    """
+    fields, *rows_below = rows
+    numbers = list(map(int, wanted))
     has_wanted = set(wanted) <= set(fields)
-    if has_wanted and max(numbers) > len(fields):
+    if has_wanted and max(numbers) > len(fields):  # they cannot be the columns' numbers
         return True
-    counted = fields[not fields[0].isdecimal() :]
-    if len(counted) < 2 or counted not in ([str(n + base) for n in range(len(counted))] for base in (0, 1)):
+    names = fields if fields[0].isdecimal() else fields[1:]  # the first column may be an index, with another name
+    if not _counts_up(names):
         return False
-    has_words_below = any(
-        not any(map(FIGURE.match, column)) for column in list(zip(*table[1:], strict=False))[-len(counted) :]
-    )
+    columns_below = list(zip(*rows_below, strict=False))[-len(names) :]
+    has_words_below = any(not any(map(NUMERIC_START.match, column)) for column in columns_below)
     if has_wanted and (0 in numbers or not fields[0] or has_words_below):
         return True
-    if fields[0] != "1" and (has_wanted or (delimiter != " " and len(fields) > 2 and fields[0] in ("", "0"))):
+    may_be_from_pandas = delimiter != " " and len(fields) > 2 and fields[0] in ("", "0")
+    if fields[0] != "1" and (has_wanted or may_be_from_pandas):
         raise InputError(
-            f"line {line.number}: {line.text!r:.80} may be the columns' names, or a row; if it is a row, move it down, "
-            "and otherwise remove it and count the columns from 1"
+            f"line {first_line.number}: {first_line.text!r:.80} may be the columns' names, or a row; "
+            "if it is a row, move it down, and otherwise remove it and count the columns from 1"
         )
     return False
+
+
+def _counts_up(fields: Row) -> bool:
+    """Tell whether there are at least two fields, and they are 0, 1, 2, ... or 1, 2, 3, ..."""
+    if len(fields) < 2:
+        return False
+    from_zero = [str(number) for number in range(len(fields) + 1)]
+    return fields in (from_zero[:-1], from_zero[1:])
