@@ -1,1 +1,1 @@
-"""The ways in which a user says which cells are missing."""
+"""Read the ways in which a user says which cells are missing."""

@@ -1,4 +1,4 @@
-"""Dates and times in a list of missing cells. A field holds one, a range ``first..last``, or ``*``."""
+"""Read the dates and times in a list of missing cells. A field holds one of them, a range ``first..last``, or ``*``."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -10,56 +10,62 @@ from shmbridge.formats.tables.times import blaming_column
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.timekeeping import Timekeeping
 
-ALL = "*"
-TO = ".."
+WHOLE_MODE = "*"  # The field that stands for every index of its mode.
+RANGE_DOTS = ".."  # These stand between the two ends of a range. An end that is left out is open.
 
 
 def ends_of(field: str) -> list[str]:
-    return [end.strip() for end in field.split(TO, 1)]
+    """Return the two ends of a range, or the only text of any other field."""
+    return [end.strip() for end in field.split(RANGE_DOTS, 1)]
 
 
 def all_ends(fields: Iterable[str]) -> list[str]:
     """Return the distinct texts that the fields hold, alone or as the ends of ranges."""
     ends = dict.fromkeys(end for field in dict.fromkeys(fields) for end in ends_of(field))
-    return [end for end in ends if end not in ("", ALL)]
+    return [end for end in ends if end not in ("", WHOLE_MODE)]
 
 
-def in_bins(fields: list[str], mode: str, bin: Binning, kept: Timekeeping) -> list[str]:
-    """Turn times into the labels of their bins. A day or a month stands for all the bins that it touches."""
+def fields_in_bins(fields: list[str], mode: str, binning: Binning, timekeeping: Timekeeping) -> list[str]:
+    """Return the fields with the labels of bins in place of times. A day or a month covers all bins that it touches."""
     ends = all_ends(fields)
     with blaming_column(mode):
-        isos = dict(zip(ends, _in_iso(ends, kept), strict=True))
-        spans = {end: dates.first_and_last_minute(iso) for end, iso in isos.items() if _is_date(iso)}
-    moments = {end: iso for end, iso in isos.items() if end not in spans}
-    firsts = dict(zip(moments, bin_labels(list(moments.values()), mode, bin, kept), strict=True))
-    lasts = dict(firsts)
-    for side, labels in enumerate([firsts, lasts]):
-        minutes = [span[side] for span in spans.values()]
-        labels.update(zip(spans, bin_labels(minutes, mode, bin, kept._replace(is_local=True)), strict=True))
+        in_iso = dict(zip(ends, _in_iso(ends, timekeeping), strict=True))
+        periods = {end: dates.first_and_last_minute(iso) for end, iso in in_iso.items() if _is_period(iso)}
+    moments = {end: iso for end, iso in in_iso.items() if end not in periods}
 
-    def binned(field: str) -> str:
-        own = ends_of(field)
-        if field in ("", ALL):
+    def bins_by_end(times: dict[str, str], timekeeping: Timekeeping) -> dict[str, str]:
+        return dict(zip(times, bin_labels(list(times.values()), mode, binning, timekeeping), strict=True))
+
+    moment_bins = bins_by_end(moments, timekeeping)
+    local = timekeeping._replace(is_local=True)  # a day begins and ends by the clock of the mode's zone
+    first_bins = moment_bins | bins_by_end({end: first for end, (first, _) in periods.items()}, local)
+    last_bins = moment_bins | bins_by_end({end: last for end, (_, last) in periods.items()}, local)
+
+    def in_bins(field: str) -> str:
+        if field in ("", WHOLE_MODE):
             return field
-        first, last = firsts.get(own[0], ""), lasts.get(own[-1], "")
-        if not bin.repeats:
-            return str(first if first == last else first + TO + last)
-        if bin.splits_days and not any(end in moments for end in own):
-            return ALL
-        if len(own) > 1 or dates.is_month(isos[field]):
+        own_ends = ends_of(field)
+        first = first_bins.get(own_ends[0], "")
+        last = last_bins.get(own_ends[-1], "")
+        if not binning.repeats:
+            return first if first == last else first + RANGE_DOTS + last
+        if binning.splits_days and not any(end in moments for end in own_ends):  # whole days have every hour
+            return WHOLE_MODE
+        if len(own_ends) > 1 or dates.is_month(in_iso[field]):
             raise InputError(f"{field!r:.80} is not a box in {mode!r}, which repeats; give that mode its own column")
-        return str(first)
+        return first
 
-    by_field = {field: binned(field) for field in dict.fromkeys(fields)}
+    by_field = {field: in_bins(field) for field in dict.fromkeys(fields)}
     return [by_field[field] for field in fields]
 
 
-def _in_iso(texts: list[str], kept: Timekeeping) -> Sequence[str]:
-    """Return the texts in ISO's form. Numbers stay, as Unix times do, unless they are days such as 20130731."""
+def _in_iso(texts: list[str], timekeeping: Timekeeping) -> Sequence[str]:
+    """Return the texts in ISO's form. Numbers such as Unix times stay as they are, but for days such as 20130731."""
     if all(map(str.isdecimal, texts)):
         return [re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text) for text in texts]
-    return dates.only_spelling(texts, dates.spellings_in_iso(texts, kept.example))
+    return dates.only_spelling(texts, dates.spellings_in_iso(texts, timekeeping.example))
 
 
-def _is_date(iso: str) -> bool:
+def _is_period(iso: str) -> bool:
+    """Tell whether a text in ISO's form is a whole day or month, and not a moment."""
     return ":" not in iso and not iso.isdecimal()
