@@ -39,8 +39,8 @@ def without_row_ranges(*arguments):
 
 # The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
 CHANGES = [
-    ("No fibers", 16, 1, (plan.Planner, "best", lambda planner: planner._with_heads(()))),
-    ("No numbered fibers", 16, 1, (plan, "MOST_NUMBERS", 0)),
+    ("No fibers", 16, 1, (plan.Planner, "best", lambda planner: planner._plan_with(()))),
+    ("No numbered fibers", 16, 1, (plan, "MOST_NUMBERED_FIBERS", 0)),
     ("No prefetch", 16, 1, (plan, "CACHED_BYTES", 1 << 60)),
     ("No huge pages", 128, 1, (matrices.mmap, "MADV_HUGEPAGE", matrices.mmap.MADV_NOHUGEPAGE)),
     ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),

@@ -1,4 +1,4 @@
-"""The MTTKRP kernel's plain walk, in every layout. tests/solvers.core.mttkrp has its other variants."""
+"""The MTTKRP kernel's plain walk, in every layout. tests/solvers/mttkrp has its other variants."""
 
 import naive
 import numpy as np

@@ -28,7 +28,7 @@ def low_thresholds(monkeypatch):
 
 @pytest.fixture
 def cheap_numbers(low_thresholds, monkeypatch):
-    monkeypatch.setattr(plan, "NUMPY_CALLS", 0)
+    monkeypatch.setattr(plan, "NUMPY_OVERHEAD", 0)
 
 
 def long_fibers():
@@ -82,7 +82,8 @@ def assert_like_the_naive_solver(x, method, tensor=None, **settings):
 )
 def test_each_choice_gives_the_naive_result(method, make, memory, heads, passes):
     chosen = assert_like_the_naive_solver(make(), method, memory=memory)
-    assert chosen.heads == heads and {mode: chosen.passes[mode][:4] for mode in passes} == passes
+    assert chosen.head_modes == heads
+    assert {mode: chosen.passes[mode][:4] for mode in passes} == passes
 
 
 @pytest.mark.usefixtures("low_thresholds")
@@ -97,7 +98,7 @@ def test_the_tensor_is_copied_only_within_a_budget_that_was_set():
 def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so():
     x = long_fibers()
     x = sb.SparseTensor(x.coords[[1, 2, 0]], x.values)
-    assert assert_like_the_naive_solver(x, "als", in_two_parts(x, [1, 0, 2])).heads == (0, 2)
+    assert assert_like_the_naive_solver(x, "als", in_two_parts(x, [1, 0, 2])).head_modes == (0, 2)
 
 
 @pytest.mark.usefixtures("cheap_numbers")
@@ -113,7 +114,9 @@ def test_fibers_are_found_in_parts_of_another_base_and_order_that_do_not_say_so(
 def test_numbered_fibers_give_the_naive_result(method, shape, heads, memory, passes, monkeypatch):
     monkeypatch.setattr(sparse, "CACHED_BYTES", 500)  # so that the larger products are prefetched
     chosen = assert_like_the_naive_solver(random_tensor(shape, 24_000), method, memory=memory)
-    assert chosen.is_numbered and chosen.heads == heads and {mode: chosen.passes[mode][:4] for mode in passes} == passes
+    assert chosen.is_numbered
+    assert chosen.head_modes == heads
+    assert {mode: chosen.passes[mode][:4] for mode in passes} == passes
 
 
 @pytest.mark.usefixtures("cheap_numbers")
@@ -121,13 +124,15 @@ def test_numbered_fibers_give_the_naive_result(method, shape, heads, memory, pas
 def test_numbered_fibers_span_parts_and_may_have_the_first_mode(method):
     x = random_tensor((5, 300, 4), 6000)
     chosen = assert_like_the_naive_solver(x, method, in_two_parts(x, [0, 2, 1]))
-    assert chosen.is_numbered and chosen.heads == (0, 2)
+    assert chosen.is_numbered
+    assert chosen.head_modes == (0, 2)
 
 
 @pytest.mark.usefixtures("cheap_numbers")
 def test_with_room_for_a_copy_the_longest_mode_may_lead_numbered_fibers():
     chosen = assert_like_the_naive_solver(random_tensor((6, 5, 900), 24_000), "als", memory="1G")
-    assert chosen.is_numbered and chosen.profile.regrouping == (2,)
+    assert chosen.is_numbered
+    assert chosen.profile.copy_order == (2,)
 
 
 @pytest.mark.usefixtures("cheap_numbers")
@@ -135,7 +140,8 @@ def test_with_room_for_a_copy_the_longest_mode_may_lead_numbered_fibers():
 def test_numbered_fibers_in_float32(method):
     x = random_tensor((900, 6, 5), 24_000)
     single, double = (sb.decompose(x, 3, max_iters=3, dtype=each, method=method) for each in ("float32", "float64"))
-    assert "numbers" in str(single.report["plan"]) and naive.match_score(single, double) > 0.999
+    assert "numbers" in str(single.report["plan"])
+    assert naive.match_score(single, double) > 0.999
 
 
 @pytest.mark.parametrize("index_type", [np.int32, np.uint64])
@@ -153,7 +159,9 @@ def test_a_number_leads_back_to_its_head(index_type, lengths):
 def test_with_room_for_a_copy_a_long_first_mode_does_not_hide_the_fibers():
     x = random_tensor((300, 4, 3), 2000)
     in_place, regrouped = (assert_like_the_naive_solver(x, "als", memory=size) for size in (None, "1G"))
-    assert not in_place.heads and regrouped.profile.regrouping == (2, 1) and regrouped.heads == (1, 2)
+    assert not in_place.head_modes
+    assert regrouped.profile.copy_order == (2, 1)
+    assert regrouped.head_modes == (1, 2)
 
 
 def plan_for(x, count, memory=1 << 27):
@@ -169,7 +177,8 @@ def test_plans_keep_to_their_threads_and_budget():
         x = random_tensor(tuple(np.ceil(10 ** random.uniform(0, 5, random.integers(1, 6))).astype(int)), 50_000, seed)
         count, memory = int(random.integers(1, 65)), int(10 ** random.uniform(3, 9))
         chosen = plan_for(x, count, memory)
-        assert chosen.nbytes <= memory and all(1 <= p.copies * p.ranges <= count for p in chosen.passes)
+        assert chosen.nbytes <= memory
+        assert all(1 <= p.copies * p.ranges <= count for p in chosen.passes)
 
 
 def test_a_hub_is_cut_by_private_outputs():
@@ -183,7 +192,8 @@ def test_float32_is_close_to_float64(method):
     x = random_tensor((300, 20, 30), 5000)
     single, double = (sb.decompose(x, 3, max_iters=5, dtype=dtype, **method) for dtype in ("float32", "float64"))
     assert 0 < abs((single.fit or single.loss) / (double.fit or double.loss) - 1) < 1e-4
-    assert single.factors[0].dtype == np.float64 and naive.match_score(single, double) > 0.999
+    assert single.factors[0].dtype == np.float64
+    assert naive.match_score(single, double) > 0.999
 
 
 def test_float32_is_refused_where_the_model_would_underflow():
@@ -197,4 +207,5 @@ def test_our_own_producer_sorts_so_that_the_fibers_are_long():
         load_for_own_consumers(shared, x, 1, "balanced", options_of(rank=3))
         assert shared.parts[0].sorted_by == (2, 1, 0)
     alone, bridged = (sb.decompose(x, 3, procs=procs, max_iters=2) for procs in (None, 1))
-    assert bridged.report["plan"] != alone.report["plan"] and bridged.fit == pytest.approx(alone.fit, abs=1e-12)
+    assert bridged.report["plan"] != alone.report["plan"]
+    assert bridged.fit == pytest.approx(alone.fit, abs=1e-12)

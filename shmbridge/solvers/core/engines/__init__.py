@@ -1,4 +1,4 @@
-"""Where a fit runs. All that differs between the CPU and a GPU is behind `Engine`, which is chosen here."""
+"""These modules hold all that differs between a fit on the CPU and one on a GPU, behind the class `Engine`."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,9 +11,9 @@ from shmbridge.solvers.core.engines.cpu import Engine
 
 @contextmanager
 def open_engine(device: str, team: Team, threads: Threads) -> Iterator[Engine]:
-    """If any proc lacks the device, all fail."""
+    """Open the engine for the named device, and release it afterwards. If any proc lacks the device, all fail."""
     if device == "cpu":
         yield Engine(team, threads)
-        return
-    with closing(on_demand.gpu_engine.GpuEngine(team, threads)) as engine:
-        yield engine
+    else:
+        with closing(on_demand.gpu_engine.GpuEngine(team, threads)) as engine:
+            yield engine

@@ -1,6 +1,5 @@
-"""The engine of a proc that has a GPU."""
+"""This module has the engine of a proc that has a GPU. Importing it does not load CUDA."""
 
-import math
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -23,34 +22,39 @@ from shmbridge.solvers.core.mttkrp.product import Mttkrp
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import DensePart, Matrix
 
-TILE_ROOM = 1.25  # what a dense array needs on the GPU with its tiles, over its own size
-ENTRY_SHARE = 0.7  # of what the factors leave, for nonzeros
+TILE_ALLOWANCE = 1.25  # a dense array needs this many times its own size, with the copies of tiles that are in use
+NONZEROS_SHARE = 0.7  # of the memory that the factors leave; the rest is for temporaries, as in sorting a chunk
+GIB = 2**30
 
 
 class GpuEngine(Engine):
-    """The first start uploads the tensor, and the others find it there. Its kernels load CUDA when first needed."""
+    """A GpuEngine runs fits on one GPU. The first fit uploads the tensor, and later ones find it there."""
 
     device: device.Gpu
-    longest_batched = 32  # cuSOLVER's batched eigensolver is meant for orders up to this
+    largest_batched_order = 32  # cuSOLVER's batched eigensolver is meant for orders up to this
 
     def __init__(self, team: Team, threads: Threads) -> None:
         super().__init__(team, threads)
-        self.tile_threads, place = threads.some(1), place_on_host(team)
+        self.tile_threads = threads.some(1)  # each tile's work is parallel on the GPU already
+        place = place_on_host(team)
         with team.together():
             self.device = device.open_gpu(place)
         self._blocks: Sequence[DensePart] | None = None
         self._entries: Entries | None = None
 
     def close(self) -> None:
-        self._blocks = self._entries = None
+        """Give the GPU's memory back."""
+        self._blocks = None
+        self._entries = None
         device.release_gpu()
 
     def require_room(self, size: float, purpose: str) -> None:
-        self._room_after(TILE_ROOM * size, purpose)
+        self._room_after(TILE_ALLOWANCE * size, purpose)
 
     def admit(self, factors: Factors) -> None:
+        count = factors.layout.count
         with self.team.together():
-            if (count := factors.layout.count) >= 2**31:
+            if count >= 2**31:  # the kernels number rows in 32 bits
                 raise InputError(f"on a GPU, a proc holds under 2^31 factor rows; this one has {count:,}")
         self._room_after((1 + rows.WORKING_COPIES) * factors.float64_bytes, "the factors")
 
@@ -61,9 +65,11 @@ class GpuEngine(Engine):
     def entries(
         self, tensor: DistributedTensor, factors: Factors, scale: float, dtype: np.dtype[np.floating]
     ) -> Entries:
+        """Return this proc's nonzeros times `scale`, with as many on the GPU as fit. Only the first call uploads."""
         if self._entries is None:
-            room = ENTRY_SHARE * self._room_after(rows.WORKING_COPIES * factors.float64_bytes, "the factors")
-            budget = min(room, math.inf if factors.memory is None else factors.memory)
+            budget = NONZEROS_SHARE * self._room_after(rows.WORKING_COPIES * factors.float64_bytes, "the factors")
+            if factors.memory is not None:
+                budget = min(budget, factors.memory)
             parts = [share.part.entries(*share.entries) for share in tensor.shares]
             self._entries = Entries(self.device, parts, factors.shifts(), scale, dtype, budget)
         return self._entries
@@ -71,12 +77,16 @@ class GpuEngine(Engine):
     def mttkrp(self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool) -> Mttkrp:
         if not tensor.is_dense:
             upload = partial(self.entries, tensor, factors, data.scale)
-            return on_demand.gpu_mttkrp.GpuMttkrp(self.device, upload, tensor, factors, data, ratios)
-        self._blocks = self.blocks(tensor) if self._blocks is None else self._blocks
+            return on_demand.gpu_mttkrp.GpuSparseMttkrp(self.device, upload, tensor, factors, data, ratios)
+        if self._blocks is None:
+            self._blocks = self.blocks(tensor)
         return on_demand.gpu_mttkrp.GpuDenseMttkrp(self._blocks, factors, data, ratios, self.threads)
 
     def row_solver(self, factors: Factors, sums: Sequence[Rows], owned: Sequence[Indices]) -> RowSolver:
-        return lambda mode, inverse: rows.solve_rows(self.device, factors.of(mode), sums[mode], inverse, owned[mode])
+        def solve(mode: int, inverse: Matrix) -> Matrix:
+            return rows.solve_rows(self.device, factors.of(mode), sums[mode], inverse, owned[mode])
+
+        return solve
 
     def update_rows(
         self, factor: Rows, sums: Rows, previous: Rows, scales: Matrix, listed: Indices, momentum: float, rank: int
@@ -84,11 +94,18 @@ class GpuEngine(Engine):
         return rows.update_rows(self.device, factor, sums, previous, scales, listed, momentum)
 
     def _room_after(self, size: float, purpose: str) -> float:
-        """What `size` bytes leave of this proc's share of the GPU. If they do not fit on any, all procs fail."""
-        free, place = self.device.free_bytes(), (os.uname().nodename, self.device.bus)
-        share = free / self.team.gather_all(place).count(place)
+        """Return the bytes that `size` more would leave of this proc's share of its GPU's free memory.
+
+        If they do not fit on some proc, all procs fail.
+        """
+        free = self.device.free_bytes()
+        gpu_identity = os.uname().nodename, self.device.bus
+        procs_on_this_gpu = self.team.gather_all(gpu_identity).count(gpu_identity)
+        share = free / procs_on_this_gpu
         with self.team.together():
             if size > share:
-                needs, has = (f"{count / 2**30:,.1f}" for count in (size, share))
-                raise InputError(f"a proc needs {needs} GiB for {purpose}, and has {has} on its {self.device.name}")
+                raise InputError(
+                    f"a proc needs {size / GIB:,.1f} GiB for {purpose}, "
+                    f"and has {share / GIB:,.1f} on its {self.device.name}"
+                )
         return share - size

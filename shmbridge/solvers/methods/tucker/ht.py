@@ -51,7 +51,7 @@ class Ht(Solver):
     def _leaves_together(self) -> dict[Node, Spectrum]:
         """Short leaves of one length, on a device that is quick at Gram matrices and slow at single eigenproblems."""
         core, spectra = self._left.core, dict[Node, Spectrum]()
-        short = (mode for mode, length in enumerate(core.shape) if length <= core.engine.longest_batched)
+        short = (mode for mode, length in enumerate(core.shape) if length <= core.engine.largest_batched_order)
         modes = [mode for mode in short if not core.is_tall(mode) and core.spans([mode])]
         for length in sorted({core.shape[mode] for mode in modes}):
             if len(alike := [mode for mode in modes if core.shape[mode] == length]) > 1:
