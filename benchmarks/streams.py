@@ -18,9 +18,9 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.methods.stream.records import encoded
-from shmbridge.solvers.methods.stream.state import State
-from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.state.records import encoded
+from shmbridge.solvers.methods.stream.state.state import StreamState
+from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.solvers.request.requests import checked_settings, options_for
 
@@ -108,7 +108,7 @@ def step_costs(shape: tuple[int, ...], nnz: int, count: int, loss: str) -> tuple
     options, random = options_for(checked_settings({"stream": 0, "loss": loss})), np.random.default_rng(0)
     seconds, sizes, labels = np.zeros(count), [], sb.Labels(shape)
     with Threads(1) as threads, OneBlasThread():
-        stream = Stream(options, Team(), threads, State())
+        stream = Stream(options, Team(), threads, StreamState())
         for number in range(count):
             coords = np.unique([(length ** random.random(nnz)).astype(int) - 1 for length in shape], axis=1)
             x = DistributedTensor.alone(sb.SparseTensor(coords, 1.0 + random.poisson(1, coords.shape[1]), shape))

@@ -19,7 +19,7 @@ from helpers import SHMBRIDGE, mpiexec
 import shmbridge as sb
 from shmbridge import limits
 from shmbridge.jobs.read import Source, read_tensor
-from shmbridge.solvers.methods.stream import records
+from shmbridge.solvers.methods.stream.state import records
 
 HUGE = (100_000, 100_000, 100_000)
 TALL = (100_000, 300, 300)

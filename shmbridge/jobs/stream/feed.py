@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import Enum
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Model
 

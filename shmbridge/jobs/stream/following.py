@@ -23,8 +23,8 @@ from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.solvers.judge.search.fit import Pause
 from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.solvers.methods.stream.result import model_of
-from shmbridge.solvers.methods.stream.state import State
-from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.state.state import StreamState
+from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Model
 from shmbridge.tensor.labels.labels import MIDNIGHT, composed, printable
@@ -68,7 +68,7 @@ class Following:
         with team.together():
             if guess and not guess.stream_state:
                 raise InputError(f"a stream goes on only from a stream's model, and {spelled('init')} is another kind")
-            state = State.of(recovered or (guess.stream_state if guess else b""))
+            state = StreamState.of(recovered or (guess.stream_state if guess else b""))
             make_solver = pkgutil.resolve_name(options.method.solver)
             self._stream: Stream = make_solver(replace(options, stream=feed.mode), team, threads, state)
             if guess and not recovered:
@@ -85,13 +85,13 @@ class Following:
     def _is_same_source(self) -> bool:
         """As that of the state. A file is known by its shape, and by the last step with data that was taken from it."""
         feed, state = self._feed, self._stream.state
-        is_same, marks = self._team.broadcast(
-            (state.run == feed.run, state.marks[::-1][: state.pushes] if feed.count else [])
+        is_same, checksums = self._team.broadcast(
+            (state.run == feed.run, state.checksums[::-1][: state.pushes] if feed.count else [])
         )
-        back = next((back for back, mark in enumerate(marks) if mark), None)
+        back = next((back for back, checksum in enumerate(checksums) if checksum), None)
         if not is_same or back is None:
             return is_same
-        return self._stream.repeats_any(feed.step(len(marks) - 1 - back), [-1 - back])
+        return self._stream.repeats_any(feed.step(len(checksums) - 1 - back), [-1 - back])
 
     def pauses(self) -> Iterator[Pause]:
         feed, stream = self._feed, self._stream
@@ -118,7 +118,7 @@ class Following:
         """Returns the seconds of solving."""
         began, compiling = time.perf_counter(), Kernel.seconds_compiling
         if presence == Presence.SKIPPED or not self._take(number):
-            self._stream.note(skipped=[self._stream.state.count])
+            self._stream.note(skipped=[self._stream.state.step_count])
         compiled = Kernel.seconds_compiling - compiling
         self._seconds["prepare"] += compiled
         self._seconds["solve"] += (seconds := max(time.perf_counter() - began - compiled, 0))

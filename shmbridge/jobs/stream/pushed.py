@@ -16,8 +16,8 @@ from shmbridge.jobs.processes.signals import pending_signal
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.watch import Watch
 from shmbridge.polling import Patience
-from shmbridge.solvers.methods.stream.records import encoded
-from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.state.records import encoded
+from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.solvers.methods.stream.stream import Stream
 from shmbridge.tensor import Box, DensePart, Labels, Model, Part
 from shmbridge.tensor.boxes.tiling import check_boxes

@@ -9,7 +9,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.solvers.methods.stream.step import Step
+from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.tensor import Box, DensePart, Labels, Model, Part, Stored
 from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks

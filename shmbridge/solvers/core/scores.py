@@ -1,20 +1,28 @@
-"""How surprising a slice is: its misfit and its row, each against those of other slices.
+"""Say how surprising a slice is, by comparing its misfit and its row with those of other slices.
 
-A score is in robust standard deviations. docs/streams.md has the formulas.
+A score is in robust standard deviations. Throughout, `gram` is the elementwise product G of the Gram matrices of the
+other modes' factors, so that the model's slice for a row a has the norm |a| = √(aᵀ G a).
 """
 
 import numpy as np
 
+from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.tensor import Matrix
 
 NEIGHBOURS = 3  # a row is familiar once so many are near it, so that one odd slice does not excuse the next
-MOST_MAGNIFIED = 10  # the distance of a row that is far smaller than its neighbour
-ORDINARY = 0.8  # the share of departures that give the spread. A median would leave out all weekends
-DEVIATIONS_OF_ORDINARY = 1.2816  # that share of a normal distribution lies within so many standard deviations
-RESOLUTION = 1e-6  # of a slice's norm, for a misfit that comes from a difference of sums and so has half the digits
-CELLWISE_RESOLUTION = (
-    1e-10  # for one that comes from each cell's own residual. The damping of a row's solve leaves that
-)
+MOST_MAGNIFICATION = 10  # of a small row's distance, which would otherwise be infinite for a row of zeros
+
+# The spread is this quantile of the departures' magnitudes, over the same quantile for a standard normal distribution.
+# The median would leave out a large minority, such as all weekends.
+SPREAD_QUANTILE = 0.8
+NORMAL_QUANTILE = 1.2816
+
+# How exactly a misfit is known, as a share of its slice's norm. One that comes from a difference of sums has only half
+# the digits. One that comes from each cell's own residual is limited by the damping in the solve for its row.
+RESOLUTION = 1e-6
+CELLWISE_RESOLUTION = 1e-10
+
+NORM_GUARD = 1e-150  # the root of ZERO_GUARD, for dividing by a norm where that is for its square
 
 
 def median(values: Matrix) -> float:
@@ -23,30 +31,33 @@ def median(values: Matrix) -> float:
     return float(ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
-def squared_distances(rows: Matrix, known: Matrix, gram: Matrix) -> Matrix:
-    """Return (a - b)ᵀ `gram` (a - b) for each of the `rows` a and each `known` one b."""
-    centre = rows[0] if len(rows) == 1 else np.median(known, axis=0)  # or a baseline would take up all the digits
-    rows = rows - centre
-    known = known - centre
-    return np.asarray(np.abs(_squares(rows, gram)[:, None] + _squares(known, gram) - 2 * rows @ gram @ known.T))
-
-
-def _squares(rows: Matrix, gram: Matrix) -> Matrix:
+def squared_norms(rows: Matrix, gram: Matrix) -> Matrix:
+    """Return |a|² = aᵀ G a for each of the `rows` a."""
     return np.asarray(np.abs(np.einsum("ir,ir->i", rows @ gram, rows)))
 
 
-def distances_to_familiar(rows: Matrix, known: Matrix, gram: Matrix, neighbours: int = NEIGHBOURS) -> Matrix:
-    """Return each row's distance from its third nearest among the `known` ones, or from the farthest if they are fewer.
+def squared_distances(rows: Matrix, known: Matrix, gram: Matrix) -> Matrix:
+    """Return the matrix of |a - b|² for each of the `rows` a and each `known` row b."""
+    centre = rows[0] if len(rows) == 1 else np.median(known, axis=0)  # or a baseline would take up all the digits
+    rows = rows - centre
+    known = known - centre
+    sums_of_squares = squared_norms(rows, gram)[:, None] + squared_norms(known, gram)
+    return np.asarray(np.abs(sums_of_squares - 2 * rows @ gram @ known.T))
 
-    The distance between rows a and b is that between the slices which they stand for: √((a - b)ᵀ `gram` (a - b)).
-    If a is the smaller, this is multiplied by |b| / |a|, so that a tenth of the usual is as far off as ten times.
+
+def distances_to_familiar(rows: Matrix, known: Matrix, gram: Matrix, neighbours: int = NEIGHBOURS) -> Matrix:
+    """Return |a - b| · clip(|b| / |a|, 1, 10) for each of the `rows` a.
+
+    Here b is the farthest of the `neighbours` rows among the `known` ones that are nearest to a.
+    The second factor makes a tenth of the usual row as far off as ten times it.
     """
     squares = squared_distances(rows, known, gram)
-    place = min(neighbours, len(known)) - 1
-    nearest = np.argpartition(squares, place, axis=1)[:, place]
-    theirs = _squares(known[nearest], gram)
-    ratios = theirs / np.maximum(_squares(rows, gram), theirs / MOST_MAGNIFIED**2 + 1e-300)
-    return np.asarray(np.sqrt(squares[np.arange(len(rows)), nearest] * np.maximum(ratios, 1)))
+    position = min(neighbours, len(known)) - 1
+    neighbour = np.argpartition(squares, position, axis=1)[:, position]
+    neighbours_squares = squared_norms(known[neighbour], gram)
+    own_squares = np.maximum(squared_norms(rows, gram), neighbours_squares / MOST_MAGNIFICATION**2 + ZERO_GUARD)
+    squared_magnification = np.maximum(neighbours_squares / own_squares, 1)
+    return np.asarray(np.sqrt(squares[np.arange(len(rows)), neighbour] * squared_magnification))
 
 
 def departures(values: Matrix, usual: Matrix | float, rounding: Matrix | float) -> Matrix:
@@ -54,15 +65,19 @@ def departures(values: Matrix, usual: Matrix | float, rounding: Matrix | float) 
 
     The root shortens the long upper tail that misfits have. Differences within `rounding` count for little.
     """
-    return np.asarray(2 * np.sqrt(1 + (values - usual) / (2 * usual + rounding + 1e-150)) - 2)
+    return np.asarray(2 * np.sqrt(1 + (values - usual) / (2 * usual + rounding + NORM_GUARD)) - 2)
 
 
 def spread_of(known: Matrix) -> float:
-    """Return the standard deviation of the `known` departures, robustly. It is made wider the fewer they are."""
-    ordinary = float(np.sort(np.abs(known))[int(ORDINARY * (len(known) - 1))]) if len(known) else 0.0
-    return ordinary / DEVIATIONS_OF_ORDINARY + 1 / (len(known) + 1)
+    """Return a robust standard deviation of n `known` departures, plus 1 / (n + 1), since a few say little."""
+    count = len(known)
+    quantile = float(np.sort(np.abs(known))[int(SPREAD_QUANTILE * (count - 1))]) if count else 0.0
+    return quantile / NORMAL_QUANTILE + 1 / (count + 1)
 
 
 def score_of(misfits: Matrix, distances: Matrix) -> Matrix:
-    """Join two standardised departures. A misfit can be too small, as when sensors die, but no row is too familiar."""
+    """Return √(misfit² + max(distance, 0)²), for departures that were divided by their spreads.
+
+    A misfit can be too small, as when sensors die, but no row is too familiar.
+    """
     return np.asarray(np.hypot(misfits, np.maximum(distances, 0)))

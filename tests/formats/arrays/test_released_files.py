@@ -8,8 +8,8 @@ import pytest
 from helpers import ROOT, in_process
 
 import shmbridge as sb
-from shmbridge.solvers.methods.stream.records import decoded
-from shmbridge.solvers.methods.stream.versions import VERSION
+from shmbridge.solvers.methods.stream.state.records import decoded
+from shmbridge.solvers.methods.stream.state.versions import VERSION
 
 RELEASED = ROOT / "tests" / "released"
 FILES = sorted(RELEASED.glob("*/*.npz"))

@@ -6,7 +6,7 @@ import pytest
 from helpers import from_dense, planted, shared_file
 
 import shmbridge as sb
-from shmbridge.solvers.methods.stream.binary_cells import Sampler
+from shmbridge.solvers.methods.stream.fitters.binary.sampling import BinarySampler
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.tensor.losses import loss_named
 
@@ -90,7 +90,7 @@ def test_a_sample_stands_for_all_cells():
     model = planted(SHAPE, 2, draw="sparse")
     stack = Stack([model.factors[0] * model.weights, *model.factors[1:]])
     steps = Listed(np.argwhere(ones), np.ones(int(ones.sum())))
-    sampler = Sampler(steps, 500, loss_named("bernoulli-odds").to_mean, np.random.default_rng(0))
+    sampler = BinarySampler(steps, 500, loss_named("bernoulli-odds").to_mean, np.random.default_rng(0))
     samples = Listed.joined([sampler.new(stack, range(30)).cells for _ in range(50)])
     assert np.array_equal(samples.values, ones[*samples.coords.T])
     assert samples.weights @ samples.values / 50 == pytest.approx(ones.sum(), rel=0.03)
@@ -113,7 +113,7 @@ def test_small_steps_that_are_all_alike_get_their_logits(value):
     assert abs(chances_of(sb.decompose(ones, 2, stream=0, loss="bernoulli-logit")).mean() - value) < 0.15
 
 
-def test_sure_steps_do_not_grow_surer_with_every_fold():
+def test_sure_steps_do_not_grow_surer_with_every_refit():
     chances = np.full((400, 4, 3), 0.5)
     chances[100:] = 0.97
     ones = 1.0 * (np.random.default_rng(0).random(chances.shape) < chances)

@@ -6,8 +6,8 @@ import pytest
 from helpers import from_dense, planted, random_model, random_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.methods.stream.records import encoded
-from shmbridge.solvers.methods.stream.step_rows import StepRows
+from shmbridge.solvers.methods.stream.state.records import encoded
+from shmbridge.solvers.methods.stream.state.step_rows import StepRows
 
 SHAPE = (40, 12, 10)
 SIGNED, RATES = naive.full(planted(SHAPE, 3)), 8 * naive.full(planted(SHAPE, 3, draw="sparse"))
@@ -42,7 +42,7 @@ def test_other_losses_explain_about_what_the_truth_does(kind, loss):
     assert errors[0] < errors[1]  # nearer to the truth than the data are
 
 
-def test_steps_that_are_small_beside_the_modes_wait_to_be_folded_together():
+def test_steps_that_are_small_beside_the_modes_wait_to_be_fitted_together():
     random, truth = np.random.default_rng(0), planted((60, 300, 200), 2, draw="sparse")
     counts = random.poisson(0.004 * naive.full(truth) ** 2)
     x = from_dense(counts.astype(float))
@@ -144,12 +144,12 @@ def test_steps_of_zeros_and_unused_indices_are_zeros():
         assert all(abs(rows).max() < 1e-9 for rows in (factors[0][:3], factors[0][15:], factors[2][: 10**6]))
 
 
-def test_old_rows_owe_their_turns_and_pay_them_in_the_end():
+def test_old_rows_get_every_change_of_basis():
     random, rows, plain = np.random.default_rng(0), StepRows(), np.zeros((0, 0))
     for _ in range(30):
-        turn, new = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]], random.normal(size=(50, 3))
-        rows.add(turn, new)
-        plain = np.vstack([plain @ turn, new])
+        change, new = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]], random.normal(size=(50, 3))
+        rows.add(change, new)
+        plain = np.vstack([plain @ change, new])
         np.testing.assert_allclose(rows.latest(100), plain[-100:], atol=1e-12)
     np.testing.assert_allclose(rows.whole(), plain, atol=1e-12)
 

@@ -14,7 +14,7 @@ from shmbridge.solvers.core.survey import sums_of
 from shmbridge.solvers.judge.new_data.cells import groups_of, is_exact
 from shmbridge.solvers.judge.new_data.rows import Prior, Rows
 from shmbridge.solvers.judge.new_data.scoring import misfit_of_squares, scores_for
-from shmbridge.solvers.methods.stream.folding import grams_of
+from shmbridge.solvers.methods.stream.fitters.fitter import grams_of
 from shmbridge.tensor import Matrix, Model, Tensor
 from shmbridge.tensor.losses import GAUSSIAN, Loss
 

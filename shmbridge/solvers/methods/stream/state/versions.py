@@ -1,15 +1,15 @@
-"""The versions of a stream's saved state, and the way from each to the next. docs/files.md lists them."""
+"""Bring a saved state up to the present version. docs/files.md lists the versions."""
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.methods.stream.records import Record
+from shmbridge.solvers.methods.stream.state.records import Record
 
-VERSION = 2
+VERSION = 2  # of the states that are saved now
 
-_BINARY_LOSSES = "bernoulli-odds", "bernoulli-logit"
+_BINARY_LOSSES = "bernoulli-odds", "bernoulli-logit"  # as version 1 named them
 
 
 def migrated(records: list[Record]) -> list[Record]:
-    """Return saved `records` in the present version. The first of them says which they have."""
+    """Return saved `records` in the present version. The first record says which version they have."""
     version = records[0].get("version", 1) if records else VERSION
     if version > VERSION:
         raise InputError(f"the state of the stream has version {version}, and this shmbridge reads up to {VERSION}")
@@ -20,9 +20,10 @@ def migrated(records: list[Record]) -> list[Record]:
 
 
 def _from_version_1(record: Record, is_binary: bool) -> Record:
-    """Version 1 had no fingerprints, and its scores were shares of a deviance, which do not compare with today's.
+    """Return a record of version 1 as one of version 2.
 
-    Its binary steps waited with a sample of their zeros, which are now drawn when they are fitted.
+    Version 1 had no fingerprints, and its scores were shares of a deviance, which do not compare with today's.
+    Its binary steps waited with a sample of their zeros, which are now drawn when the steps are fitted.
     """
     unknown = [None] * len(record.get("labels", ()))
     record = record | {"fingerprints": unknown, "are_single": unknown, "scores": unknown}

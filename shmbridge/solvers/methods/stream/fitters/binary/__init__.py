@@ -1,0 +1,1 @@
+"""Fit streams of zeros and ones under the Bernoulli losses."""

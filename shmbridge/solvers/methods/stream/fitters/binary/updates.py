@@ -1,0 +1,186 @@
+"""Fit a model to weighted cells whose values are 0, 1 or a probability between them, one mode at a time.
+
+A few steps of 0 and 1 can be fitted exactly, at infinite odds, so each loss has a weak prior. Its strength is
+multiplied by `new_share`, the new steps' share of all steps, since the model of the earlier ones has had the rest.
+"""
+
+import numpy as np
+
+from shmbridge.kernels.cpu import listed
+from shmbridge.kernels.thresholds import MODEL_GUARD
+from shmbridge.solvers.methods.stream.fitters.binary.sampling import Sample, Stratum
+from shmbridge.solvers.methods.stream.fitters.fitter import weighted_mttkrp
+from shmbridge.solvers.methods.stream.fitters.momentum import extrapolated_in_logs, momentum_after
+from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import EPS
+
+
+class BinaryUpdates:
+    """BinaryUpdates are the start and the update rule for one of the Bernoulli losses."""
+
+    fewest_sweeps: int  # in a refit whose new steps add little to the past
+    most_sweeps: int  # in a refit that has no past
+    sweeps_per_sample: int  # before a new one is drawn, so that the model is not fitted to one sample's noise
+
+    def random_start(self, lengths: list[int], rank: int, level: float, random: np.random.Generator) -> list[Matrix]:
+        """Return random factors whose model is near `level` everywhere."""
+        raise NotImplementedError
+
+    def spare_component(self, stack: Stack, random: np.random.Generator) -> list[Matrix]:
+        """Return the columns of one random component, which is small beside those in `stack`."""
+        raise NotImplementedError
+
+    def update(self, stack: Stack, sample: Sample, mode: int, new_share: float) -> None:
+        """Lower the loss by changing one mode's factor, in place."""
+        raise NotImplementedError
+
+    def extrapolated(self, current: Matrix, previous: Matrix, sweeps: int) -> Matrix:
+        """Return where the next sweep starts, after so many `sweeps`. The last led from `previous` to `current`."""
+        return current
+
+
+class OddsUpdates(BinaryUpdates):
+    """OddsUpdates are multiplicative, for the loss log(1 + m) - x log m. Each minimises a bound that touches the loss.
+
+    Let z be the product of the other modes' entries for a cell and a component. Over the cells of its slice, an entry a
+    is allocated a Σ z x / m of the ones, and has the exposure Σ z / (1 + m). Its update is the ratio of the two.
+    """
+
+    fewest_sweeps = 12
+    most_sweeps = 40
+    sweeps_per_sample = 4
+    PRIOR_ONES = 0.05  # that each entry of a factor is credited with, at its column's typical rate
+    SPARE_SIZE = 0.1  # of a new component, beside the average one
+
+    def random_start(self, lengths: list[int], rank: int, level: float, random: np.random.Generator) -> list[Matrix]:
+        rows = np.full((lengths[0], rank), level / rank)
+        return [rows, *(random.exponential(size=(length, rank)) for length in lengths[1:])]
+
+    def spare_component(self, stack: Stack, random: np.random.Generator) -> list[Matrix]:
+        rows, *others = stack.factors
+        mean_odds = rows @ np.prod([factor.mean(axis=0) for factor in others], axis=0)
+        step_column = mean_odds[:, None] / rows.shape[1] * self.SPARE_SIZE
+        return [step_column, *(random.exponential(size=(len(factor), 1)) for factor in others)]
+
+    def update(self, stack: Stack, sample: Sample, mode: int, new_share: float) -> None:
+        by_stratum = [self._ones_and_exposures(stack, stratum, mode) for stratum in sample.strata]
+        ones, exposures = np.sum(by_stratum, axis=0)
+        typical_rates = (ones.sum(axis=0) + MODEL_GUARD) / (exposures.sum(axis=0) + MODEL_GUARD)
+        prior_ones = self.PRIOR_ONES * new_share
+        stack[mode] = (ones + prior_ones) / (exposures + prior_ones / typical_rates + MODEL_GUARD)
+
+    def _ones_and_exposures(self, stack: Stack, stratum: Stratum, mode: int) -> tuple[Matrix, Matrix]:
+        """Return the ones that each entry of a mode's factor is allocated, and its exposure.
+
+        A rare index meets few cells of a sample, or none, and would take its odds for infinite. But Σ z over all cells
+        is known exactly. So an index's sample is scaled down to that sum, or made up to it with average cells.
+        """
+        cells = stratum.cells
+        model = cells.model(stack)
+        ones = stack[mode] * weighted_mttkrp(cells, stack, cells.values / (model + EPS), mode)
+        exposures = weighted_mttkrp(cells, stack, 1 / (1 + model), mode)
+        if mode == 0:  # a step meets many cells
+            return ones, exposures
+        column_sums = [factor.sum(axis=0) for other, factor in enumerate(stack.factors) if other not in (0, mode)]
+        exact_sums = stratum.step_weights @ stack[0][stratum.steps] * np.prod(column_sums, axis=0)
+        sampled_sums = weighted_mttkrp(cells, stack, np.ones(model.size), mode) + MODEL_GUARD
+        shrinkage = np.minimum(exact_sums / sampled_sums, 1)
+        added_exposures = np.maximum(exact_sums - sampled_sums, 0) * exposures.sum(axis=0) / sampled_sums.sum(axis=0)
+        if stratum.is_replayed:  # where the sample did not look, the past is taken to agree with the model
+            ones = shrinkage * ones + added_exposures * stack[mode]
+        return ones, shrinkage * exposures + added_exposures
+
+    def extrapolated(self, current: Matrix, previous: Matrix, sweeps: int) -> Matrix:
+        return extrapolated_in_logs(current, previous, momentum_after(sweeps), MODEL_GUARD)
+
+
+class LogitUpdates(BinaryUpdates):
+    """LogitUpdates take a damped Newton step for each row, under the loss log(1 + exp m) - x m."""
+
+    fewest_sweeps = 6
+    most_sweeps = 16
+    sweeps_per_sample = 2
+    START_SIZE = 0.3  # the standard deviation of a new component's entries
+    POOLING = 0.2  # of the mean Hessian, added to each row's own. A row's few cells leave some directions unseen
+    DAMPING = 1e-9  # of a Hessian's diagonal, so that components that repeat each other have an inverse
+    TRIALS = 2  # of a row's step. A row that gains by none of them stays as it was
+    BACKTRACKING = 4  # divides a step that did not gain
+
+    def __init__(self, nonneg: bool) -> None:
+        self._nonneg = nonneg
+
+    def random_start(self, lengths: list[int], rank: int, level: float, random: np.random.Generator) -> list[Matrix]:
+        factors = [self._random_entries((length, rank), random) for length in lengths]
+        for factor in factors:  # the first component is the constant
+            factor[:, 0] = 1
+        factors[0][:, 0] = level
+        return factors
+
+    def spare_component(self, stack: Stack, random: np.random.Generator) -> list[Matrix]:
+        return [self._random_entries((len(factor), 1), random) for factor in stack.factors]
+
+    def update(self, stack: Stack, sample: Sample, mode: int, new_share: float) -> None:
+        cells = sample.cells
+        start = stack[mode].copy()
+        precisions = _prior_precisions(stack, sample, mode, new_share)
+
+        def objective_by_row(model: Matrix) -> Matrix:
+            losses = np.maximum(model, 0) + np.log1p(np.exp(-np.abs(model))) - cells.values * model
+            by_row = np.bincount(cells.coords[:, mode], cells.weights * losses, len(start))
+            return np.asarray(by_row + np.sum(precisions * stack[mode] ** 2, axis=1) / 2)
+
+        model = cells.model(stack)
+        objectives = objective_by_row(model)
+        step = self._newton_step(stack, cells, model, mode, precisions)
+        for _ in range(self.TRIALS):
+            stack[mode] = np.maximum(start - step, 0.0 if self._nonneg else -np.inf)
+            is_worse = ~(objective_by_row(cells.model(stack)) <= objectives)  # which includes NaN
+            if not is_worse.any():
+                return
+            step[is_worse] /= self.BACKTRACKING
+        stack[mode][is_worse] = start[is_worse]
+
+    def _newton_step(self, stack: Stack, cells: Listed, model: Matrix, mode: int, precisions: Matrix) -> Matrix:
+        """Return H⁻¹ g for each row of a mode, where g is its gradient and H its Hessian, both with the prior's."""
+        rows = stack[mode]
+        rank = rows.shape[1]
+        probabilities = 1 / (1 + np.exp(-model.clip(-100, 100)))
+        slopes = probabilities - cells.values
+        # Where the model is sure and wrong, the loss is a straight line, and its own curvature would allow any step.
+        curvatures = np.maximum(probabilities * (1 - probabilities), np.abs(slopes) / (2 + np.abs(model)))
+        gradients = weighted_mttkrp(cells, stack, slopes, mode) + precisions * rows
+        hessians = np.zeros((stack.offsets[mode + 1], rank, rank))
+        listed.add_outer_products(hessians, *cells.arguments(stack), curvatures * cells.weights, mode)
+        hessians = hessians[stack.offsets[mode] :]
+        if len(rows) > 1:
+            entries_per_cell = rows.size / cells.values.size  # the fewer cells a row meets, the less its own counts
+            hessians += (self.POOLING + entries_per_cell) * hessians.mean(axis=0)
+        diagonals = np.einsum("irr->ir", hessians) * (1 + self.DAMPING) + precisions + MODEL_GUARD
+        if self._nonneg:  # an entry that is pressed against zero must not move the others
+            is_free = (rows > 0) | (gradients < 0)
+            hessians *= is_free[:, :, None] & is_free[:, None, :]
+        np.einsum("irr->ir", hessians)[...] = diagonals
+        return np.asarray(np.linalg.solve(hessians, gradients[..., None])[..., 0])
+
+    def _random_entries(self, shape: tuple[int, int], random: np.random.Generator) -> Matrix:
+        entries = random.normal(scale=self.START_SIZE, size=shape)
+        return np.abs(entries) if self._nonneg else entries
+
+
+def _prior_precisions(stack: Stack, sample: Sample, mode: int, new_share: float) -> Matrix:
+    """Return the precision of the logit loss's prior for each entry of a mode's factor.
+
+    The prior is a unit normal one, for factors that are scaled to share each component's size equally among the modes.
+    That would shrink a component ever harder as it gets smaller, and none could grow back from zero.
+    So a component whose mean square is under 1 is treated as one of that size.
+    """
+    mean_squares = np.array([np.mean(factor**2, axis=0) for factor in stack.factors])
+    order = len(mean_squares)
+    balanced = np.maximum(mean_squares.prod(axis=0), 1) ** (1 / order)  # each mode's mean square, if all were equal
+    by_component = np.delete(mean_squares, mode, axis=0).prod(axis=0) / balanced ** (order - 1)
+    by_row = np.full(len(stack[mode]), new_share)
+    for stratum in sample.strata:
+        if mode == 0 and not stratum.is_replayed:
+            by_row[stratum.steps] = 1  # a new step's row has had none of its prior yet
+    return np.outer(by_row, by_component)

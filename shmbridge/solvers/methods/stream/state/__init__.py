@@ -1,0 +1,1 @@
+"""Hold what a stream remembers, and save it as records."""
