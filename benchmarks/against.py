@@ -129,6 +129,8 @@ def main() -> None:
             if not re.search(args.only, name):
                 continue
             fit = args.data / file, settings | {"threads": args.threads}
+            if file == INFANTS:
+                fit[1]["missing"] = "nan"
             first = fitted(ours, *fit), fitted(theirs, *fit)  # which also compiles the kernels
             ratios = []
             for turn in [(ours, theirs), (theirs, ours)] * args.repeats:  # going first has a cost of its own

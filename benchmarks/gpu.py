@@ -18,7 +18,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.task.method import Task
-from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.methods.als.recipes import published
 from shmbridge.solvers.request.requests import options_for
 
 NELL_2, RANK, RUNS = ((12092, 9184, 28818), 76_879_419), 16, 5
@@ -74,7 +74,7 @@ def sparse_speed(x: sb.SparseTensor, shrink: int) -> None:
     print(f"synthetic {x}; a copy on the card moves {bandwidth / 1e9:,.0f} GB/s")
     with Threads(usable_cores()) as threads:
         tensor, options = DistributedTensor.alone(x), options_for({"method": "als", "tol": 0})
-        solvers = [Als(Task(tensor, options, engine(tensor.team, threads))) for engine in (Engine, GpuEngine)]
+        solvers = [published(Task(tensor, options, engine(tensor.team, threads))) for engine in (Engine, GpuEngine)]
         ours, factors = solvers[1].work.mttkrp, solvers[1].work.factors
         for mode, first_row in enumerate(factors.offsets[:-1]):
             operands = [(ours.sums[mode][0], factors.stack, *chunk, mode, first_row) for chunk in ours.entries.resident]

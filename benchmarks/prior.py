@@ -39,11 +39,11 @@ FITS = [
     ("il-2", 8, "gaussian"),
 ]
 ADDITIONS = {  # and the patch that takes each away
-    "neighbours": ("neighbours.MOST", 1),
-    "restraint": ("normal_prior.Restraint.excess", lambda *_: 0.0),
-    "cooling": ("posterior.SLOWEST_COOLING", 0),
-    "redrawing": ("posterior.IDLE", 0),
-    "made-up counts": ("anchor.WELL_SEEN", 1e-100),
+    "neighbours": ("methods.als.prior.neighbours.MOST", 1),
+    "restraint": ("core.penalties.normal_prior.Restraint.excess", lambda *_: 0.0),
+    "cooling": ("methods.als.prior.posterior.SLOWEST_COOLING", 0),
+    "redrawing": ("methods.als.prior.posterior.IDLE", 0),
+    "made-up counts": ("methods.apr.prior.anchor.WELL_SEEN", 1e-100),
 }
 
 
@@ -192,7 +192,7 @@ def trials(data: Path, addition: str) -> Iterator[tuple[str, Callable[[], float]
 def additions(data: Path) -> None:
     for addition, (target, replacement) in ADDITIONS.items():
         for name, trial in trials(data, addition):
-            with mock.patch(f"shmbridge.solvers.missing.{target}", replacement):
+            with mock.patch(f"shmbridge.solvers.{target}", replacement):
                 without = trial()
             print(f"{addition}, {name}: {trial():.4g} with it, {without:.4g} without", flush=True)
 

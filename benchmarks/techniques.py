@@ -21,7 +21,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.mttkrp import plan
 from shmbridge.solvers.core.task.method import Task
-from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.methods.als.recipes import published
 from shmbridge.solvers.request.requests import checked_settings, options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-3m", "flights-5d")
@@ -77,7 +77,7 @@ def timer(x: sb.SparseTensor, rank: int, count: int, change, cleanup: ExitStack)
     options = options_for(checked_settings({"rank": rank, "tol": 0} | (change if isinstance(change, dict) else {})))
     tensor = DistributedTensor.alone(x)
     with ExitStack() if isinstance(change, dict) else mock.patch.object(*change):
-        iterations = Als(Task(tensor, options, Engine(tensor.team, threads))).iterations()
+        iterations = published(Task(tensor, options, Engine(tensor.team, threads))).iterations()
 
     def once() -> float:
         threads.saved, began = 0.0, time.perf_counter()

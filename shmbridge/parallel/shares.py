@@ -129,6 +129,11 @@ class DistributedTensor:
         return Box.whole(self.shape).cells if self.observed is None else self.observed
 
     @property
+    def observed_share(self) -> float:
+        """Return the share of all cells that count in a fit."""
+        return self.cells / Box.whole(self.shape).cells
+
+    @property
     def zeros(self) -> int:
         """Return the number of cells that count in a fit, and are not stored."""
         return self.cells - self.nnz

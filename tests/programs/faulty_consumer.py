@@ -7,7 +7,7 @@ import sys
 import shmbridge as sb
 from shmbridge.bridge.reader import Reader
 from shmbridge.parallel.launchers import launch
-from shmbridge.solvers.core.rows.row_updates import SharedSystem
+from shmbridge.solvers.core.rows.shared import SharedSystem
 
 meta, fault, stage = sys.argv[1:]
 is_faulty = launch().proc == launch().least_procs - 1

@@ -11,7 +11,7 @@ import numpy as np
 
 import shmbridge as sb
 from properties import data
-from shmbridge.solvers.core.penalties.definitions import CONSTRAINTS
+from shmbridge.solvers.core.penalties.constraints import CONSTRAINTS
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE
 from shmbridge.solvers.request.requests import all_settings, checked_settings, method_for

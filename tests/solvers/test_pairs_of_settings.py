@@ -168,7 +168,7 @@ def test_a_centred_fit_with_missing_cells_goes_on_from_its_own_offsets():
 
 def spoil_sweeps(monkeypatch, spoil):
     """Call `spoil` with the solver, its number of sweeps and their last entry, after each sweep of ALS."""
-    sweep = Als._sweep
+    sweep = Als.sweep
 
     def spoilt(self):
         self.sweeps = getattr(self, "sweeps", 0) + 1
@@ -176,7 +176,7 @@ def spoil_sweeps(monkeypatch, spoil):
         spoil(self, self.sweeps, entry)
         return entry
 
-    monkeypatch.setattr(Als, "_sweep", spoilt)
+    monkeypatch.setattr(Als, "sweep", spoilt)
 
 
 def test_the_last_pass_overrules_the_solvers_figure(monkeypatch):

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.task.method import Solver
 from shmbridge.solvers.core.task.options import CpOptions
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting
+from shmbridge.solvers.core.workspace import Workspace
+from shmbridge.solvers.methods.apr import starts
 from shmbridge.solvers.request.table import METHODS
 
 
@@ -25,10 +26,8 @@ class Descent(Solver):
     """It descends in the logarithms of the factors, so that they stay positive."""
 
     def __init__(self, task):
-        from shmbridge.solvers.core.workspace import Workspace
-
         self._options, self._work = task.options, Workspace(task)
-        weights = guess.for_counts(self._work, task) ** (1 / len(task.tensor.shape))
+        weights = starts.plain(task, self._work).weights ** (1 / len(task.tensor.shape))
         self._work.set_rows([rows * weights for rows in self._work.rows()])
 
     def iterations(self):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.factors.factors import Factors
@@ -54,8 +55,19 @@ class Workspace:
         self._routes[mode].sum_at_owners(self.mttkrp.sums[mode])
         return logs
 
+    def take_mttkrp(self, mode: int) -> Matrix:
+        """Return the owned rows of the last `multiply`, and clear its sums for the next."""
+        return self.factors.rows_on_host(self.mttkrp.sums[mode], self.owned[mode], drain=True)
+
     def share(self, mode: int) -> None:
+        """Hand the mode's updated rows to the procs that use them, and renew the sums over the observed cells."""
+        if self.observed:
+            self.observed.note(mode)
         self._routes[mode].fetch(self.factors.of(mode))
+
+    def indices_of(self, mode: int) -> Indices:
+        """Return the indices in the tensor of the mode's owned rows."""
+        return self.owned[mode] + self.factors.window[mode][0]
 
     def share_variances(self, mode: int) -> None:
         """Only listed cells read those of other procs' rows."""
@@ -78,7 +90,7 @@ class Workspace:
         self.factors.node.barrier()
         for mode, own in enumerate(rows):
             self.factors.put_rows(self.factors.of(mode), own, self.owned[mode])
-            self.share(mode)
+            self._routes[mode].fetch(self.factors.of(mode))
         self.refresh()
 
     def poisson_loss(self, scaled: float) -> float:
@@ -113,7 +125,7 @@ class Workspace:
         """Over the observed cells of a tensor that has missing ones."""
         assert self.observed
         self.multiply(0)
-        inner = np.vdot(self.rows_of(0), self.factors.rows_on_host(self.mttkrp.sums[0], self.owned[0], drain=True))
+        inner = np.vdot(self.rows_of(0), self.take_mttkrp(0))
         self.refresh()
         squares = self.observed.total()
         return self.team.broadcast(self.data.sum_of_squares - 2 * float(self.team.sum(np.array([inner]))[0]) + squares)
@@ -121,12 +133,12 @@ class Workspace:
     def visit(self, rows: Sequence[Matrix]) -> Point:
         """Set the factors to these owned `rows`, and find the exact loss and its gradient."""
         self.set_rows(rows)
-        factors, ones, is_poisson = self.factors, np.ones(self.factors.rank), self._is_poisson
+        ones, is_poisson = np.ones(self.factors.rank), self._is_poisson
         moments = self.moments(rows)
         gradient, value = [], 0.0
         for mode, own in enumerate(rows):
             logs = self.multiply(mode, ones if is_poisson else None)
-            from_data = factors.rows_on_host(self.mttkrp.sums[mode], self.owned[mode], drain=True)
+            from_data = self.take_mttkrp(mode)
             others = all_but(mode, moments)
             if self.observed:
                 from_model = self.observed(mode, self.rates(ones))

@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 
 import shmbridge as sb
 from shmbridge.kernels.cpu.unimodal import one_peak
-from shmbridge.solvers.core.penalties.definitions import Column, best_column
-from shmbridge.solvers.core.penalties.setting import definitions_in, is_bounded
+from shmbridge.solvers.core.penalties.constraints import Column
+from shmbridge.solvers.core.penalties.setting import combination_in, is_bounded
 
 RANDOM = np.random.default_rng(0)
 PEAKS = np.exp(-(((np.arange(40)[:, None] - [10, 18, 28]) / 5) ** 2))
@@ -49,14 +49,14 @@ def test_the_unimodal_kernel_finds_the_best_peak(pairs):
 )
 def test_a_column_settles_where_an_optimiser_does(text):
     random = np.random.default_rng(1)
-    target, weights, strengths = random.normal(size=15), random.random(15) + 0.1, definitions_in(text)
+    target, weights, strengths = random.normal(size=15), random.random(15) + 0.1, combination_in(text)
 
     def cost(a):
-        return weights @ (a - target) ** 2 + sum(strength * each.measure(a) for each, strength in strengths)
+        return weights @ (a - target) ** 2 + sum(strength * each.measure(a) for each, strength in strengths.members)
 
     column = np.ones(15)
     for _ in range(300):
-        column = best_column(Column(target, weights, column, is_bounded(text), np.ones(15)), strengths)
+        column = strengths.best(Column(target, weights, column, is_bounded(text), np.ones(15)))
     bounds = [(0, None)] * 15 + [(0, 0 if is_bounded(text) else None)] * 15
     assert cost(column) <= minimize(lambda z: cost(z[:15] - z[15:]), np.ones(30), bounds=bounds).fun + 1e-7
 

@@ -8,7 +8,8 @@ from helpers import planted, random_model
 
 import shmbridge as sb
 from shmbridge.solvers.core.penalties import guard
-from shmbridge.solvers.methods.recipes import auto
+from shmbridge.solvers.core.penalties.penalty import Iterate
+from shmbridge.solvers.methods.als.gauss_newton import steps
 from shmbridge.tensor.models.cancelling import cancelling
 
 
@@ -28,7 +29,7 @@ def serology():
 
 @pytest.mark.parametrize("entries_per_row", [0, 10**9], ids=["gauss-newton", "momentum"])
 def test_the_guard_keeps_components_within_the_datas_size(serology, entries_per_row, monkeypatch, caplog):
-    monkeypatch.setattr(auto, "ENTRIES_PER_ROW", entries_per_row)
+    monkeypatch.setattr(steps, "NONZEROS_PER_ROW", entries_per_row)
     plain = sb.decompose(serology, 3, method="als", max_iters=2000)
     assert plain.weights[0] > 3 * np.linalg.norm(serology) and plain.report["cancelling"] == [0, 1]
     assert "components 1 and 2 mostly cancel" in caplog.text
@@ -59,8 +60,10 @@ def test_which_components_count_as_cancelling():
 def test_the_guards_slopes_are_those_of_its_penalty(spread):
     model = opposed(spread)
     products = np.prod([factor.T @ factor for factor in model.factors], axis=0) * np.outer(model.weights, model.weights)
-    found, change = guard.guard_of(products[None], 50.0), np.random.default_rng(0).normal(size=(3, 3))
+    found, change = guard.cancellation(Iterate(products[None], 50.0)), np.random.default_rng(0).normal(size=(3, 3))
     change = 1e-7 * (change + change.T) * products
-    difference = guard.penalty_of((products + change)[None], 50.0) - guard.penalty_of((products - change)[None], 50.0)
-    assert found.penalty > 0 and difference / 2 == pytest.approx(np.vdot(found.slopes, change), rel=1e-4)
-    assert guard.guard_of(products[None], 0.0) is None and guard.guard_of(np.abs(products)[None], 50.0) is None
+    above, below = (guard.cancellation(Iterate((products + side * change)[None], 50.0)).penalty for side in (1, -1))
+    assert found.penalty > 0
+    assert (above - below) / 2 == pytest.approx(np.vdot(found.slopes, change), rel=1e-4)
+    assert guard.cancellation(Iterate(products[None], 0.0)) is None
+    assert guard.cancellation(Iterate(np.abs(products)[None], 50.0)) is None

@@ -11,7 +11,7 @@ from helpers import from_dense, planted, random_model, random_tensor, served, sh
 import shmbridge as sb
 from shmbridge.kernels.runtime import threads
 from shmbridge.solvers.core.factors import factors
-from shmbridge.solvers.methods.recipes import auto
+from shmbridge.solvers.methods.als.gauss_newton import steps
 
 SHAPE = 30, 20, 15
 HOLE = sb.Box([(0, 5)] * 3)
@@ -137,7 +137,7 @@ def test_without_the_memory_for_a_wide_model_the_start_is_plain(monkeypatch):
 @pytest.mark.parametrize("entries_per_row", [0, 10**9], ids=["gauss-newton", "momentum"])
 @pytest.mark.parametrize("convert", [np.asarray, np.asfortranarray, from_dense])
 def test_both_ways_reach_the_minimum_on_any_threads(entries_per_row, convert, monkeypatch):
-    monkeypatch.setattr(auto, "ENTRIES_PER_ROW", entries_per_row)
+    monkeypatch.setattr(steps, "NONZEROS_PER_ROW", entries_per_row)
     monkeypatch.setattr(threads, "MIN_TASK_WORK", 1)
     expected = sb.decompose(noisy(), init=planted(SHAPE, 3), method="als", tol=0, max_iters=100)
     for count in 1, 3:

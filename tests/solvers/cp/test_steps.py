@@ -11,8 +11,8 @@ import shmbridge as sb
 from shmbridge.kernels.cpu.momentum import LEAST_KEPT
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.methods.als import peaks
 from shmbridge.solvers.methods.als.gauss_newton import system
-from shmbridge.solvers.methods.recipes import wide
 from shmbridge.solvers.methods.recipes.momentum import Momentum
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping, by_merging
 from shmbridge.solvers.methods.recipes.settling import Components
@@ -102,6 +102,6 @@ def test_a_components_move_is_the_norm_of_its_change():
 def test_ties_among_the_largest_values_do_not_depend_on_the_order():
     x = random_tensor((50, 40, 30), 5000, values=lambda count: 1.0 + (np.arange(count) % 700 == 0))
     order = np.random.default_rng(0).permutation(x.nnz)
-    sizes, cells = wide._leading(x.values, x.coords.astype(int), 20)
+    sizes, cells = peaks.largest(x.values, x.coords.astype(int), 20)
     assert sizes.tolist() == sorted(x.values, reverse=True)[:20]
-    assert np.array_equal(wide._leading(x.values[order], x.coords[:, order].astype(int), 20)[1], cells)
+    assert np.array_equal(peaks.largest(x.values[order], x.coords[:, order].astype(int), 20)[1], cells)

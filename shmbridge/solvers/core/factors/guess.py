@@ -1,85 +1,21 @@
 """Initial factors: a caller's model, or random rows that do not depend on which proc draws them."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.thresholds import LIFT
 from shmbridge.parallel.stripes import Striped, rows_from_stripes, stripe_of
-from shmbridge.solvers.core.factors.balance import column_lengths
-from shmbridge.solvers.core.task.method import Task
-from shmbridge.solvers.core.task.options import Options
-from shmbridge.tensor import Box, Matrix
-
-if TYPE_CHECKING:
-    from shmbridge.solvers.core.factors.factors import Factors
-    from shmbridge.solvers.core.survey import Survey
-    from shmbridge.solvers.core.workspace import Workspace
+from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.tensor import Matrix
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 1 << 17  # entries at a time
 
 Change = Callable[[int, Matrix], Matrix]  # of some rows of a mode
-
-
-def for_least_squares(work: Workspace, task: Task[Options], nonneg: bool, with_sizes: bool) -> Matrix:
-    """Fill in a guess with columns of unit length, and return its Gram matrices.
-
-    `with_sizes` puts the components' sizes in mode 0. A plain first solve never reads that mode.
-    """
-    factors, data, seed = work.factors, work.data, task.options.seed
-    with factors.on_host():
-        if task.cp_guess:
-            grams, weights = _fill_from_model(factors, task.cp_guess, nonneg)
-            weights = weights * data.scale
-        else:
-            lowest = lowest_entry(data, nonneg)
-            fill_random(factors, seed, lowest)
-            grams = _random_grams(factors, seed, lowest)
-        lengths = np.array([column_lengths(gram) for gram in grams])
-        if not task.has_guess:
-            weights = typical_size(work, task) / lengths.prod(axis=0)
-        if with_sizes:
-            sizes = weights * lengths.prod(axis=0)
-            lengths[0] /= np.where(sizes != 0, sizes, 1e-6 * math.sqrt(data.sum_of_squares))
-        factors.rescale(1 / lengths)
-        grams /= lengths[:, None] * lengths[..., None]
-    work.refresh()
-    return grams
-
-
-def lowest_entry(data: Survey, nonneg: bool) -> float:
-    """Of a random guess. Positive columns are nearly parallel, which traps fits of data with both signs."""
-    return -0.5 * (abs(data.sum) < data.sum_of_magnitudes / 2 and not nonneg)
-
-
-def typical_size(work: Workspace, task: Task[Options]) -> float:
-    """The norm of each component of a random guess."""
-    share = task.tensor.cells / Box.whole(work.factors.shape).cells
-    return math.sqrt(work.data.sum_of_squares / share) / work.factors.rank
-
-
-def for_counts(work: Workspace, task: Task[Options]) -> Matrix:
-    """Fill in a positive guess whose columns sum to 1, and return weights that give it the data's sum."""
-    factors, rank = work.factors, work.factors.rank
-    with factors.on_host():
-        if task.cp_guess:
-            masses = _fill_with_shares(factors, task.cp_guess, LIFT)
-        else:
-            fill_random(factors, task.options.seed)
-        pieces = (factors.of(mode)[rows, :rank] for mode, rows in enumerate(work.owned))
-        sums = work.team.sum(np.array([piece.sum(axis=0, dtype=float) for piece in pieces]))
-        factors.rescale(1 / sums)
-    work.refresh()
-    masses = masses * sums.prod(axis=0) if task.has_guess else np.ones(rank)
-    return np.asarray(np.maximum(masses / masses.sum(), LIFT) * work.data.sum_of_magnitudes)
 
 
 def clip(factors: Factors, bounds: tuple[float, float], is_callers: bool) -> None:
@@ -108,7 +44,7 @@ def random_column(seed: int, mode: int, indices: tuple[int, int]) -> Matrix:
     return np.concatenate([np.empty(0), *(chunk[:, 0] for _, chunk in random_rows(seed, mode, *indices, 1, 0.0))])
 
 
-def _random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
+def random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:
     """Of the whole factors that `fill_random` drew from. Rows that this proc does not hold are drawn again."""
     team, rank = factors.team, factors.rank
     grams = np.zeros((len(factors.shape), rank, rank))
@@ -131,7 +67,7 @@ def random_rows(seed: int, mode: int, start: int, stop: int, rank: int, lowest: 
         yield first, generator.random((min(step, stop - first), rank)) + lowest
 
 
-def _fill_from_model(factors: Factors, model: Striped, nonneg: bool) -> tuple[Matrix, Matrix]:
+def fill_with_unit_peaks(factors: Factors, model: Striped, nonneg: bool) -> tuple[Matrix, Matrix]:
     """Hand out `model` with columns that peak at 1, and return its Gram matrices and its weights."""
     scales = _column_scales(model, False, nonneg)
     weights = model.weights / scales.prod(axis=0)
@@ -157,7 +93,7 @@ def _cut_at_zero(model: Striped, scales: Matrix) -> Change:
     return lambda mode, rows: np.maximum(rows * scales[mode], 0)
 
 
-def _fill_with_shares(factors: Factors, model: Striped, least: float) -> Matrix:
+def fill_with_shares(factors: Factors, model: Striped, least: float) -> Matrix:
     """Hand out `model` with positive columns that sum to about 1, and return the components' relative masses.
 
     A product cannot leave zero, so rows are raised to `least` of the mean row, and entries to `least` of their row.

@@ -1,7 +1,12 @@
-"""The guard against cancelling: a penalty on components that point against each other.
+"""This module defines the guard against cancelling: a penalty on components that point against each other.
 
 Many tensors have no best model of a given rank: the error falls ever more slowly as some components grow without bound
-and cancel. The penalty vanishes with the residual, and is zero where nothing cancels. docs/fitting.md has its formula.
+and cancel. The penalty vanishes with the squared error E, and is zero where nothing cancels. It is
+
+    g log(1 + P / g),  with g = SATURATION E
+
+where P is the sum of a barrier on each opposed pair and of a term for the model as a whole. Both are multiples of
+s(v) = STRENGTH E log(1 + v / E), for some squared norm v.
 """
 
 import math
@@ -10,69 +15,105 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.parallel.team import Team
+from shmbridge.solvers.core.factors.balance import all_but
+from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, Penalty, Proximal, RowTerms
 from shmbridge.tensor import Matrix
 
 STRENGTH = 2e-4
 OPPOSED = 0.3  # minus the cosine between two components, from which they count as cancelling
 OUTWEIGHED = 2  # the sum of the components' squared norms over the model's, from which they all do
-GIVES_WAY = 0.05  # of the residual: past it the penalty grows slowly, or it would keep a residual to live on
-_NEARLY_ONE = 1 + 1e-6  # keeps the penalty finite for a guess that cancels exactly
+SATURATION = 0.05  # of the squared error: past it the penalty grows slowly, or it would keep an error to live on
+NEARLY_ONE = 1 + 1e-6  # keeps the penalty finite for a guess that cancels exactly
 
 
-class Guard(NamedTuple):
-    penalty: float  # to add to the squared error
+class Cancellation(NamedTuple):
+    """A Cancellation is the guard's value at some factors, with its derivatives."""
+
+    penalty: float
     slopes: Matrix  # its derivatives by the components' inner products
-    stiffness: Matrix  # about its curvature, over the squared error's, when each component moves alone
+    curvatures: Matrix  # roughly, over those of the squared error, when each component moves alone
 
 
-def guard_of(grams: Matrix, residual: float) -> Guard | None:
-    """None if nothing cancels."""
-    products = grams.prod(axis=0)
-    if not residual > 0 or products.min() >= 0:
+class Guard(Penalty):
+    """The Guard is that penalty as a sweep of ALS takes it: by its gradient, with a proximal term for its curvature."""
+
+    def __init__(self, team: Team, sum_of_squares: float) -> None:
+        self._team = team
+        self._sum_of_squares = sum_of_squares
+
+    def value(self, at: Iterate) -> float:
+        found = cancellation(at)
+        return found.penalty if found else 0.0
+
+    def terms(self, mode: int, at: Iterate) -> RowTerms:
+        if not at.residual < self._sum_of_squares:  # before the first sweep, the error is not known
+            return NO_TERMS
+        found = self._team.broadcast(cancellation(at))
+        if not found:
+            return NO_TERMS
+        others = all_but(mode, at.grams)
+        return RowTerms(proximal=Proximal(found.slopes * others, found.curvatures * others.diagonal()))
+
+
+def cancellation(at: Iterate) -> Cancellation | None:
+    """Return the guard's value and derivatives, or None if nothing cancels."""
+    products = at.grams.prod(axis=0)  # of the components with each other, as tensors
+    error = at.residual
+    if not error > 0 or products.min() >= 0:
         return None
-    pairs, whole = _of_pairs(products, residual), _of_all(products, residual)
-    if not (both := Guard(*map(operator.add, pairs, whole)) if pairs and whole else pairs or whole):
+    parts = [part for part in (_of_pairs(products, error), _of_whole(products, error)) if part]
+    if not parts:
         return None
-    strain = both.penalty / (GIVES_WAY * residual)
-    return Guard(GIVES_WAY * residual * math.log1p(strain), both.slopes / (1 + strain), both.stiffness / (1 + strain))
+    total = Cancellation(*map(operator.add, *parts)) if len(parts) == 2 else parts[0]
+    limit = SATURATION * error
+    ratio = total.penalty / limit
+    return Cancellation(limit * math.log1p(ratio), total.slopes / (1 + ratio), total.curvatures / (1 + ratio))
 
 
-def penalty_of(grams: Matrix, residual: float) -> float:
-    return guard.penalty if (guard := guard_of(grams, residual)) else 0.0
+def _price(squares: Matrix, error: float) -> tuple[Matrix, Matrix]:
+    """Return s(v) at these squared norms, and its derivative."""
+    return STRENGTH * error * np.log1p(squares / error), STRENGTH * error / (error + squares)
 
 
-def _stake(squares: Matrix, residual: float) -> tuple[Matrix, Matrix]:
-    """What cancelling costs at these squared norms, and its derivative. It grows slowly past the residual."""
-    return STRENGTH * residual * np.log1p(squares / residual), STRENGTH * residual / (residual + squares)
+def _of_pairs(products: Matrix, error: float) -> Cancellation | None:
+    """Return the sum of -s(h) log(1 - x²) over the pairs of components, which holds small components too.
 
-
-def _of_pairs(products: Matrix, residual: float) -> Guard | None:
-    """A barrier on each pair's cosine, which holds small components too."""
+    x goes from 0 to 1 as the pair's cosine goes from -OPPOSED to -1, and h is the harmonic mean of their squared norms.
+    """
     squares = products.diagonal() + 1e-150
-    sizes = np.sqrt(squares)
-    areas = sizes * sizes[:, None]
-    if (opposition := -products / areas).max() <= OPPOSED:
+    norms = np.sqrt(squares)
+    outer_norms = norms * norms[:, None]
+    opposition = -products / outer_norms
+    if opposition.max() <= OPPOSED:
         return None
     opposition = opposition.clip(OPPOSED, 1)
-    excess = (opposition - OPPOSED) / (1 - OPPOSED)
-    room = _NEARLY_ONE - excess**2
-    barrier, rise = np.log(_NEARLY_ONE / room), 2 / (1 - OPPOSED) * excess / room
+    x = (opposition - OPPOSED) / (1 - OPPOSED)
+    room = NEARLY_ONE - x**2
+    barrier = np.log(NEARLY_ONE / room)
+    barrier_slopes = 2 / (1 - OPPOSED) * x / room  # by the opposition
     shares = squares / (squares + squares[:, None])  # of the column's component, in its pair
-    stakes, by_squares = _stake(2 * shares * squares[:, None], residual)  # the pair's harmonic mean
-    forces = stakes * rise / 2
-    slopes = -forces / areas
-    np.fill_diagonal(slopes, (2 * barrier * by_squares * shares**2).sum(1) - (forces * opposition).sum(1) / squares)
-    stiffness = (forces * (1 + rise * (1 - opposition))).sum(axis=1) / squares
-    return Guard(float(np.vdot(stakes, barrier)) / 2, slopes, stiffness)
+    prices, price_slopes = _price(2 * shares * squares[:, None], error)
+    by_opposition = prices * barrier_slopes / 2  # each pair stands twice in the matrix
+    through_price = (2 * barrier * price_slopes * shares**2).sum(axis=1)
+    through_cosines = (by_opposition * opposition).sum(axis=1) / squares
+    slopes = -by_opposition / outer_norms
+    np.fill_diagonal(slopes, through_price - through_cosines)
+    curvatures = (by_opposition * (1 + barrier_slopes * (1 - opposition))).sum(axis=1) / squares
+    return Cancellation(float(np.vdot(prices, barrier)) / 2, slopes, curvatures)
 
 
-def _of_all(products: Matrix, residual: float) -> Guard | None:
-    """On how far the components' squared norms outweigh the model's. Many can cancel with no pair far opposed."""
+def _of_whole(products: Matrix, error: float) -> Cancellation | None:
+    """Return s(‖M‖²) (q - OUTWEIGHED)², where the components' squared norms add up to q times the model's, ‖M‖².
+
+    Many components can cancel with no pair far opposed.
+    """
     apart = products.trace()
-    whole = max(products.sum(), (_NEARLY_ONE - 1) * apart)
-    if (excess := apart / whole - OUTWEIGHED) <= 0:
+    together = max(products.sum(), (NEARLY_ONE - 1) * apart)
+    excess = apart / together - OUTWEIGHED
+    if excess <= 0:
         return None
-    stake, by_whole = _stake(whole, residual)
-    force = 2 * stake * excess / whole
-    slopes = force * (np.eye(len(products)) - apart / whole) + by_whole * excess**2
-    return Guard(float(stake * excess**2), slopes, np.full(len(products), force))
+    price, price_slope = _price(together, error)
+    by_apart = 2 * price * excess / together
+    slopes = by_apart * (np.eye(len(products)) - apart / together) + price_slope * excess**2
+    return Cancellation(float(price * excess**2), slopes, np.full(len(products), by_apart))

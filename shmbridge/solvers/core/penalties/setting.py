@@ -1,55 +1,69 @@
-"""Constraints as users give them: ``{"time": "nonneg+smooth:0.1"}``, or ``time=nonneg+smooth:0.1`` as text."""
+"""This module reads users' constraints: ``{"time": "nonneg+smooth:0.1"}``, or ``time=nonneg+smooth:0.1``."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.core.penalties.definitions import CONSTRAINTS, Constraint
+from shmbridge.solvers.core.penalties.constraints import CONSTRAINTS, Combination
 from shmbridge.solvers.core.task.settings import MODE, Check, only
 from shmbridge.tensor import Labels
 
-ByMode = Mapping[Any, str]
+ByMode = Mapping[Any, str]  # each mode's constraints, joined by "+"
 
 MOST_STRENGTH = 1e12
-SPELLINGS = ", ".join(name + "[:X]" * (each.strength is not None) for name, each in CONSTRAINTS.items())
+_BETWEEN_CONSTRAINTS = re.compile(r"\+(?=\s*[a-z])")  # and not the plus of an exponent, as in 1e+3
+
+
+def spellings() -> str:
+    """List the constraints for a message, with a placeholder for the strength of those that take one."""
+    return ", ".join(name if each.default_strength is None else f"{name}[:X]" for name, each in CONSTRAINTS.items())
 
 
 def strengths_in(text: str) -> dict[str, float | None]:
-    """Of one mode, in the order of the table."""
+    """Return the names and strengths of one mode's constraints, in the order of the table."""
     found: dict[str, float | None] = {}
-    for name, _, number in (word.strip().partition(":") for word in re.split(r"\+(?=\s*[a-z])", text.lower())):
-        if name not in CONSTRAINTS or (number and CONSTRAINTS[name].strength is None):
-            raise InputError(f"a constraint is one of {SPELLINGS}; found {text!r:.80}")
+    for word in _BETWEEN_CONSTRAINTS.split(text.lower()):
+        name, _, number = word.strip().partition(":")
+        if name not in CONSTRAINTS or (number and CONSTRAINTS[name].default_strength is None):
+            raise InputError(f"a constraint is one of {spellings()}; found {text!r:.80}")
         if number and not 0 < float(number) <= MOST_STRENGTH:
             raise InputError(f"the strength of {name} is above 0 and up to {MOST_STRENGTH:g}, found {number:.40}")
-        found[name] = float(number) if number else CONSTRAINTS[name].strength
+        found[name] = float(number) if number else CONSTRAINTS[name].default_strength
     if "fixed" in found and len(found) > 1:
         raise InputError(f"a mode that is fixed takes no other constraint; found {text!r:.80}")
     return {name: found[name] for name in CONSTRAINTS if name in found}
 
 
-def definitions_in(text: str) -> list[tuple[Constraint, float]]:
-    return [(CONSTRAINTS[name], strength or 0.0) for name, strength in strengths_in(text).items()]
+def combination_in(text: str) -> Combination:
+    """Return the constraints that the `text` names for one mode."""
+    return Combination([(CONSTRAINTS[name], strength or 0.0) for name, strength in strengths_in(text).items()])
 
 
 def is_bounded(text: str | None) -> bool:
-    return bool(text) and any(each.is_bounded for each, _ in definitions_in(text or ""))
+    """Return whether one mode's constraints, if it has any, keep its entries at zero or above."""
+    return any(each.is_bounded for each, _ in combination_in(text).members) if text else False
 
 
-def _joined(pairs: Any) -> dict[Any, str]:
+def _joined(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, str]:
+    """Return one text in standard form for each mode, from pairs of a mode and its text or list of texts."""
     words: dict[Any, list[str]] = {}
     for mode, given in pairs:
         words.setdefault(mode, []).extend([given] if isinstance(given, str) else given)
-    found = {mode: strengths_in("+".join(some)) for mode, some in words.items()}
-    return {mode: "+".join(f"{n}:{s}" if s else n for n, s in each.items()) for mode, each in found.items()}
+    return {mode: _standard_form("+".join(some)) for mode, some in words.items()}
+
+
+def _standard_form(text: str) -> str:
+    return "+".join(f"{name}:{strength}" if strength else name for name, strength in strengths_in(text).items())
 
 
 def _checked(value: Any) -> dict[Any, str]:
-    if isinstance(value, str):
-        pairs = [only(item.rpartition("=")[::2], "=" in item) for item in value.split(",") if value != "none"]
-    else:
+    if not isinstance(value, str):
         pairs = list(dict(value).items())
+    elif value == "none":
+        pairs = []
+    else:
+        pairs = [only(item.rpartition("=")[::2], "=" in item) for item in value.split(",")]
     return _joined((MODE.convert(mode.strip() if isinstance(mode, str) else mode), given) for mode, given in pairs)
 
 
@@ -57,9 +71,10 @@ BY_MODE = Check(str, "modes with their constraints, as in {'time': 'nonneg+smoot
 
 
 def by_number(constraints: ByMode, nonneg: bool, centred: int | None, labels: Labels) -> dict[str, Any]:
-    """The settings with each mode's number. `nonneg` joins the others, unless it is all that they say.
+    """Return the settings `nonneg` and `constraints`, with each mode by its number.
 
-    It spares a `centred` mode, whose columns add up to zero.
+    `nonneg` joins the constraints, unless it is all that they say. It spares a `centred` mode, whose columns add up
+    to zero.
     """
     found = _joined((labels.mode_meant(mode), text) for mode, text in constraints.items())
     free = [mode for mode in range(len(labels)) if found.get(mode) != "fixed"]
@@ -67,6 +82,7 @@ def by_number(constraints: ByMode, nonneg: bool, centred: int | None, labels: La
         raise InputError("every mode is fixed, so there is nothing to fit")
     if is_bounded(found.get(centred)):
         raise InputError("a centred mode needs negative entries, so it cannot be nonneg or unimodal")
-    found = _joined([*found.items(), *((mode, "nonneg") for mode in free if nonneg and mode != centred)])
-    is_plain = list(found.values()) == ["nonneg"] * len(labels)
-    return {"nonneg": is_plain, "constraints": {} if is_plain else dict(sorted(found.items()))}
+    bounded = [(mode, "nonneg") for mode in free if nonneg and mode != centred]
+    found = _joined([*found.items(), *bounded])
+    is_only_nonneg = list(found.values()) == ["nonneg"] * len(labels)
+    return {"nonneg": is_only_nonneg, "constraints": {} if is_only_nonneg else dict(sorted(found.items()))}

@@ -1,146 +1,165 @@
-"""CP by alternating least squares (Kolda and Bader 2009, figure 3.3)."""
+"""This module fits CP by alternating least squares (Kolda and Bader 2009, figure 3.3).
+
+A sweep updates each mode n in turn, given the others:
+
+    V = the elementwise product of the other modes' Gram matrices
+    Aₙ = MTTKRP(X, n) V⁺
+
+Penalties add their terms to that system. The columns are normalised only in the model: each solve absorbs the other
+modes' scales, so they seldom drift.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import numpy as np
 
-from shmbridge.errors import InputError
-from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import all_but, balancing_scales
-from shmbridge.solvers.core.penalties.ridge import penalty, ridge_of
-from shmbridge.solvers.core.residual import EXACT, Residual
-from shmbridge.solvers.core.rows.row_updates import Brake, OwnSystems, SharedSystem
-from shmbridge.solvers.core.rows.updates import Constrained
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
+from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
+from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
+from shmbridge.solvers.core.penalties.stated import stated_penalties, units_of
+from shmbridge.solvers.core.residual import Residual
+from shmbridge.solvers.core.rows.solve import RowSolve
+from shmbridge.solvers.core.rows.update import Update
+from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.method import AlsOptions
-from shmbridge.solvers.methods.als.posterior import Posterior
-from shmbridge.solvers.methods.recipes.settling import Plateau, Settling
+from shmbridge.solvers.methods.als.signs import flip_towards_bounds
+from shmbridge.solvers.methods.recipes.momentum import Momentum
+from shmbridge.solvers.methods.recipes.recipe import Beginning, Progress, Step
 from shmbridge.tensor import Matrix, Model
 
 
-class Als(Solver):
-    """Columns are normalised only in the model: each solve absorbs the other modes' scales, so they seldom drift."""
+class Als(Step):
+    """Als is the sweep of alternating least squares."""
 
-    def __init__(self, task: Task[AlsOptions], work: "Workspace | None" = None) -> None:
-        """Whoever gives the `work` also gives it the guess."""
+    grams: Matrix  # of each mode's factor
 
-        self._options = options = task.options
-        if options.fixed_modes and not task.has_guess:
-            raise InputError("a fixed mode keeps its factor from a guess, so give one as `init`")
-        self.work = work or Workspace(task)
-        is_plain = not (options.nonneg or task.tensor.mask)
-        self._posterior = Posterior(self.work, task.tensor, options.seed) if task.learns_prior else None
-        self._solve = (
-            SharedSystem(self.work, task.engine)
-            if is_plain
-            else OwnSystems(self.work, task, options.nonneg, bool(options.ridge), self._posterior)
-        )
-        self._constrained = None
-        if options.constraints:
-            self._constrained = Constrained(self.work, task, options.constraints, bool(options.ridge), self._posterior)
-        self._settling, self._plateau = Settling(self.work.factors, options.tol, EXACT), Plateau(options.tol)
-        self.work.factors.reserve(2 * len(self.work.modes) * self.work.factors.gram_bytes)  # its own, and the team's
-        if not work:
-            with_sizes = bool(options.ridge or options.constraints) or not is_plain
-            self._grams = guess.for_least_squares(self.work, task, options.nonneg, with_sizes)
-        self._total = self._residual = self.work.data.sum_of_squares
-        self._residuals = Residual(task, self.work)
-        self._has_guess = task.has_guess
-        self.plan = self.work.mttkrp.words
+    def __init__(self, task: Task[AlsOptions], work: Workspace, priors: Sequence[Penalty] = ()) -> None:
+        self.work = work
+        self._options = task.options
+        self._stated = _penalties_of(task, work)
+        self._penalties = [*priors, *self._stated]
+        revives = not any(penalty.prunes for penalty in self._penalties)
+        self._solve = RowSolve(task, work, task.options.nonneg, revives)
+        self.errors = Residual(task, work)
+        self.residual = work.data.sum_of_squares  # the squared error, which is not known until after a sweep
+        self.has_moved = True  # in the last iteration
+        work.factors.reserve(2 * len(work.modes) * work.factors.gram_bytes)  # this proc's, and the team's
 
-    def iterations(self) -> Iterator[Figures | None]:
-        self._begin()
-        if self._has_guess:  # the components of a random one are of one size
-            self._sort_components()
-        while True:
-            yield self._sweep()
-            if self._is_finished():
-                return
-            self._reconsider()
-            self._sort_components()
+    def begin(self, beginning: Beginning) -> None:
+        """The penalties of a guess count from the first update, as they do in a fit that was never stopped."""
+        self.grams = beginning.moments
+        if self._options.constraints:
+            flip_towards_bounds(self.work, self._options.constraints)
+            self.grams = self.work.moments(self.work.rows())
+            self._note_all_changed()
 
-    def _is_finished(self) -> bool:
-        return self._has_settled(self._residual) or self._plateau.is_reached(self.figures)
+    def sweep(self, more_penalties: Sequence[Penalty] = ()) -> Figures:
+        """Update every mode once, and return the entry for the history."""
+        work = self.work
+        penalties = [*self._penalties, *more_penalties]
+        for mode in work.modes:
+            work.multiply(mode)
+            others = all_but(mode, self.grams)
+            terms = total_terms(penalties, mode, Iterate(self.grams, self.residual))
+            update = self._solve(mode, self.grams, others, terms)
+            self._note_update(mode, update)
+            work.share(mode)
+        self._note_residual(work.data.sum_of_squares - 2 * update.inner + update.squares)
+        self._normalise()
+        return self.record()
 
-    def _has_settled(self, residual: float) -> bool:
-        self._settling.exact = self._residuals.exact_share
-        return self._settling.is_finished(residual / self._total, self.work.rows)
+    def record(self) -> Figures:
+        """Set the `figures` from the present `grams` and `residual`, and return the entry for the history."""
+        total = self.work.data.sum_of_squares
+        self.figures = {"fit": 1 - math.sqrt(self.residual / total)}
+        penalty = sum(each.value(Iterate(self.grams)) for each in self._stated)
+        if penalty or self._options.ridge:
+            self.figures["penalty"] = penalty / total
+        return self.figures
 
-    def _sort_components(self) -> None:
-        """Put the largest first, where the updates take one column after another.
+    def cost(self, more_penalty: float) -> float:
+        """Return what the sweeps lower, with so much more of a penalty."""
+        return self.residual + self._stated_penalty() + more_penalty
+
+    def progress(self) -> Progress | None:
+        if not self.has_moved:
+            return None
+        return Progress(self.residual / self.work.data.sum_of_squares, self.errors.exact_share)
+
+    def model(self) -> Model:
+        return self.work.model()
+
+    def sort_components(self) -> None:
+        """Put the largest component first, where the solves take one column after another.
 
         A saved model has its components sorted, so only then does a resumed fit take the same steps.
         """
-        if self._posterior or not (self._options.nonneg or self._constrained):
+        if not (self._options.nonneg or self._options.constraints):
             return
-        squares = np.einsum("krr->kr", self._grams).prod(axis=0)
-        order = self.work.team.broadcast(np.argsort(-squares, kind="stable"))
+        squared_norms = np.einsum("krr->kr", self.grams).prod(axis=0)
+        order = self.work.team.broadcast(np.argsort(-squared_norms, kind="stable"))
         if (np.diff(order) > 0).all():
             return
         self.work.set_rows([own[:, order] for own in self.work.rows()])
-        self._grams = self._grams[:, order][:, :, order]
-        if self._constrained:
-            self._constrained.reorder(order)
+        self.grams = self.grams[:, order][:, :, order]
+        self._note_all_changed()
 
-    def _reconsider(self) -> bool:
-        """Returns whether that has changed the factors."""
-        if has_changed := bool(self._posterior and self._posterior.reconsider(self._grams)):
-            self._grams = self.work.moments(self.work.rows())
-            self.work.refresh()
-        return has_changed
+    def redraw_idle(self) -> bool:
+        """Between sweeps, draw anew the components that a prior has made idle, and return whether there were any."""
+        return False
 
-    def _begin(self) -> None:
-        if self._constrained:
-            self._constrained.begin()
-            self._grams = self.work.moments(self.work.rows())
-        if self._posterior:
-            self._posterior.begin(self._grams, residual := max(self.work.squared_error(), 0))
-            self._residual = min(residual, self._total)
+    def extrapolate(self, momentum: Momentum, has_gained: bool) -> None:
+        """Move the factors on in the direction that they came from."""
+        self.grams = momentum.push(self._even_scales(), has_gained)
 
-    def _sweep(self) -> Figures:
-        work, grams, strength, constrained = self.work, self._grams, self._options.ridge, self._constrained
-        if self._posterior:
-            self._posterior.before_sweep(grams)
-        for mode in work.modes:
-            work.multiply(mode)
-            ridge = ridge_of(mode, grams, strength, work.data)
-            if constrained:
-                ridge = constrained.ridge(mode, grams) + (0 if ridge is None else ridge)
-            others = all_but(mode, grams)
-            solve = constrained if constrained and mode in constrained.definitions else self._solve
-            grams[mode], inner, squares = solve(mode, grams, others, ridge, self._brake(others))
-            work.share(mode)
-        self._residual = self._residuals.refined(self._total - 2 * inner + squares, grams)
-        scales = work.team.broadcast(balancing_scales(self._expected_grams(), self._total, bool(strength)))
-        if self._posterior:
-            self._posterior.after_sweep(grams, self._residual)
+    def _note_update(self, mode: int, update: Update) -> None:
+        self.grams[mode] = update.gram
+        for penalty in self._stated:
+            penalty.note_change(mode)
+
+    def _note_all_changed(self) -> None:
+        for mode in self.work.modes:
+            for penalty in self._stated:
+                penalty.note_change(mode)
+
+    def _note_residual(self, estimate: float) -> None:
+        self.residual = self.errors.refined(estimate, self.grams)
+
+    def _stated_penalty(self) -> float:
+        return float(self.work.data.sum_of_squares * self.figures.get("penalty", 0.0))
+
+    def _normalise(self) -> None:
+        """Bring columns that have drifted back into the range of floats."""
+        has_ridge = bool(self._options.ridge)
+        scales = balancing_scales(self._expected_grams(), self.work.data.sum_of_squares, has_ridge)
+        scales = self.work.team.broadcast(scales)
         if scales is not None:
             self._rescale(scales)
-        entry = {"fit": 1 - math.sqrt(self._residual / self._total)}
-        entry |= {"penalty": penalty(grams, strength, work.data)} if strength else {}
-        if constrained and (more := constrained.penalty(grams) / self._total):
-            entry["penalty"] = entry.get("penalty", 0.0) + more
-        self.figures = entry | (self._posterior.figures() if self._posterior else {})
-        return entry
-
-    def _expected_grams(self) -> Matrix:
-        """A component that has faded keeps its variances, and so a size to scale it by."""
-        return self._posterior.expected(self._grams) if self._posterior else self._grams
-
-    def _brake(self, others: Matrix) -> "Brake | None":
-        return None
-
-    def model(self) -> Model:
-        return self.work.model(
-            ~self._posterior.has_faded(self._grams) if self._posterior else 1.0, self.work.own_variances()
-        )
 
     def _rescale(self, scales: Matrix) -> None:
         self.work.factors.rescale(scales)
-        for mode, gram in enumerate(self._grams):
-            gram[:] = gram * scales[mode] * scales[mode, :, np.newaxis]
-        if self._posterior:
-            self._posterior.rescale(scales)
+        self.grams[:] = self.grams * scales[:, None] * scales[..., None]
         self.work.refresh()
+
+    def _even_scales(self) -> Matrix:
+        """Return scales that spread each component's size evenly over the modes. One that is zero stays as it is."""
+        lengths = np.sqrt(np.einsum("krr->kr", self._expected_grams()))
+        lengths[:, ~lengths.all(axis=0)] = 1
+        return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
+
+    def _expected_grams(self) -> Matrix:
+        """Return the Gram matrices by which the columns' sizes are judged."""
+        return self.grams
+
+
+def _penalties_of(task: Task[AlsOptions], work: Workspace) -> list[Penalty]:
+    """Return the penalties that the task's settings state."""
+
+    def factor_of(mode: int) -> SharedFactor:
+        units = units_of(mode, task.tensor.shape[mode], task.tensor.scale)
+        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), units)
+
+    size = DataSize(task.tensor.observed_share, work.data.sum_of_squares)
+    return stated_penalties(task.options.ridge, task.options.constraints or {}, factor_of, size, work.data.scale)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.core.penalties.setting import BY_MODE, SPELLINGS, ByMode, is_bounded
+from shmbridge.solvers.core.penalties.setting import BY_MODE, ByMode, is_bounded, spellings
 from shmbridge.solvers.core.task.options import CpOptions, Nonneg, ScaledMode
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, ZERO_OR_MORE, Check, Setting, only
 
 Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the squared error.")]
-_CONSTRAINTS = Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {SPELLINGS}.")
+_CONSTRAINTS = Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {spellings()}.")
 _RANK_GROUPS = Setting(
     Check(int, "1, 2, 4 or 8", lambda value: only(operator.index(value), value in (1, 2, 4, 8))),
     "G",
@@ -46,8 +46,8 @@ ALS = Method(
     "als",
     "CP by least squares",
     AlsOptions,
-    "shmbridge.solvers.methods.als.als:Als",
-    "shmbridge.solvers.methods.recipes.auto:BestSquares",
+    "shmbridge.solvers.methods.als.recipes:published",
+    "shmbridge.solvers.methods.als.recipes:default",
     gpu_tensors=("sparse", "dense"),
     cpu_settings=("nonneg", "constraints"),
     takes_missing=True,

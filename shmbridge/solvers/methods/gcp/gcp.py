@@ -46,7 +46,7 @@ class Gcp(Solver):
         work.pull = self._posterior.pull if self._posterior else None
         self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
         self._best_steps, self._least_cost = 0, math.inf
-        self._settling = Settling(work.factors, options.tol, 0.0)
+        self._settling = Settling(work.factors, options.tol)
         estimate = work.regions, options.loss, samples, options.seed, task.engine.threads
         self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
 

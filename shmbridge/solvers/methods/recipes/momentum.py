@@ -15,6 +15,11 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 
 
+def momentum_after(gains: float) -> float:
+    """Return Nesterov's momentum after so many iterations in a row that gained."""
+    return gains / (gains + 3)
+
+
 class Momentum:
     """Each node moves all the rows that it uses, so that none need travel. Every call is collective."""
 
@@ -34,7 +39,7 @@ class Momentum:
     @property
     def strength(self) -> float:
         """Of the last push."""
-        return self._age / (self._age + 3)
+        return momentum_after(self._age)
 
     def push(self, scales: Matrix, has_gained: bool) -> Matrix:
         """After a sweep. Returns each mode's new Gram matrix, or with `in_roots` its column sums.

@@ -1,4 +1,4 @@
-"""The loop: propose a step, keep it if the error falls, and damp the next one accordingly."""
+"""This module is the loop of Levenberg and Marquardt: propose a step, keep it if it gains, and adjust the damping."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,95 +6,133 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shmbridge.solvers.core.factors.balance import all_but
-from shmbridge.solvers.core.penalties.guard import Guard, guard_of, penalty_of
-from shmbridge.solvers.core.task.method import Figures, Task, objective_in
+from shmbridge.solvers.core.mttkrp.plan import FEW_NONZEROS
+from shmbridge.solvers.core.penalties.guard import Cancellation, cancellation
+from shmbridge.solvers.core.penalties.penalty import Iterate
+from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.workspace import Point, Workspace
 from shmbridge.solvers.methods.als.als import Als
 from shmbridge.solvers.methods.als.gauss_newton.secants import REMEMBERED, Secants
 from shmbridge.solvers.methods.als.gauss_newton.system import System
 from shmbridge.solvers.methods.als.method import AlsOptions
-from shmbridge.tensor import Matrix, Model
+from shmbridge.solvers.methods.recipes.recipe import Acceleration
+from shmbridge.tensor import Matrix
 
-SWEEPS = 2  # of ALS, first, so that the guess need not have the data's scale
-FIRST_DAMPING, LEAST_DAMPING, MOST_DAMPING = 1e-2, 1e-12, 1e3  # as shares of the system's diagonal
+FIRST_SWEEPS = 2  # of ALS, so that the guess need not have the data's scale
+# The damping is a share of the system's diagonal.
+FIRST_DAMPING = 1e-2
+LEAST_DAMPING = 1e-12
+MOST_DAMPING = 1e3  # past which rounding hides every gain
 FIRST_JUMP = 0.3  # of the curvature along a failed step, which the damping rises by
 NEARLY_FLAT = 1e-4  # of the error: a gain under which steps are remembered
 WORKING_COPIES = 12 + 3 * REMEMBERED  # of the factors
+NONZEROS_PER_ROW = 40  # of the factors, and per entry of a Gram matrix: from which Gauss-Newton pays
+DENSE_CELLS = 4  # that cost as much as one nonzero
 
 
-class GaussNewton(Als):
-    """Its workspace gets its guess before the first iteration."""
+def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
+    """Return whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
+    options = task.options
+    tensor = task.tensor
+    if options.nonneg or options.constraints or options.ridge or tensor.mask or options.dtype != "float64":
+        return False
+    rows = sum(work.lengths())
+    nonzeros = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)
+    has_room = all(work.team.gather_all(WORKING_COPIES * work.factors.float64_bytes <= work.factors.budget))
+    return has_room and bool(NONZEROS_PER_ROW * (rows + options.rank**2) <= nonzeros)
 
-    def __init__(self, task: Task[AlsOptions], work: Workspace) -> None:
-        super().__init__(task, work)
-        work.factors.reserve(WORKING_COPIES * work.factors.float64_bytes)
-        self._system = System(work)
-        self._best: Point | None = None
+
+class GaussNewton(Acceleration):
+    """GaussNewton takes over from ALS after a few sweeps. It lowers the squared error plus the guard."""
+
+    def __init__(self, task: Task[AlsOptions], als: Als) -> None:
+        als.work.factors.reserve(WORKING_COPIES * als.work.factors.float64_bytes)
+        self._als = als
+        self._system = System(als.work)
+        self._runs_every_iteration = not task.options.tol
         self.ran = {"method": "gauss-newton"}
 
-    def iterations(self) -> Iterator[Figures | None]:
-        self._grams = self.work.moments(self.work.rows())
-        for _ in range(SWEEPS):
-            yield self._sweep()
-            if self._has_settled(self._residual):
-                return
+    def iterations(self) -> Iterator[Figures]:
+        for _ in range(FIRST_SWEEPS):
+            yield self._als.sweep()
         yield from self._steps()
 
+    def penalty(self) -> float:
+        guard = cancellation(Iterate(self._als.grams, self._als.residual))
+        return guard.penalty / self._als.work.data.sum_of_squares if guard else 0.0
+
     def _steps(self) -> Iterator[Figures]:
-        """One that does not lower the error is taken back, and still counts."""
-        work, system, secants = self.work, self._system, Secants(self._system)
-        self._best = here = self._visit(work.rows())
-        damping, jump, guard = FIRST_DAMPING, FIRST_JUMP, guard_of(here.moments, here.value)
-        while damping < MOST_DAMPING or not self._options.tol:  # past that, rounding hides every gain
-            system.prepare(here.rows, here.moments, guard.stiffness if guard else 0.0, damping)
-            step = secants.solve(descent := _descent(here, guard), damping)
+        """A step that does not gain is taken back, and still counts as an iteration."""
+        als = self._als
+        system = self._system
+        secants = Secants(system)
+        damping = Damping()
+        here = self._visit(als.work.rows())
+        guard = cancellation(Iterate(here.moments, here.value))
+        while damping.share < MOST_DAMPING or self._runs_every_iteration:
+            system.prepare(here.rows, here.moments, guard.curvatures if guard else 0.0, damping.share)
+            descent = _descent(here, guard)
+            step = secants.solve(descent, damping.share)
             slope, square = system.dots((step, descent), (step, step * system.diagonal))
             with np.errstate(all="ignore"):  # a wild step overflows, and fails like any other
                 there = self._visit(system.moved(step))
-                their_guard = guard_of(there.moments, here.value)  # with the same residual, so that the two compare
-            gain = work.team.broadcast(_objective(here, guard) - _objective(there, their_guard))
-            has_gained, is_flat = 0 < gain < math.inf and slope > 0, gain < NEARLY_FLAT * here.value
+                their_guard = cancellation(Iterate(there.moments, here.value))  # at the same residual, to compare
+            gain = als.work.team.broadcast(_objective(here, guard) - _objective(there, their_guard))
+            has_gained = 0 < gain < math.inf and slope > 0
 
-            if has_gained and is_flat:
+            if has_gained and gain < NEARLY_FLAT * here.value:
                 secants.remember(step, descent - _descent(there, their_guard))
             else:
                 secants.forget()
-            if has_gained:  # Nielsen's rule, on the gain over the one that the system foresaw
-                damping *= max(1 / 3, 1 - (2 * min(gain / (slope + damping * square), 1) - 1) ** 3)
-                self._best = here = there
-                damping, jump, guard = max(damping, LEAST_DAMPING), FIRST_JUMP, guard_of(here.moments, here.value)
-            else:  # a damping far under the curvature would not shorten the step
-                damping = min(2 * damping + jump * (slope / square if slope > 0 else 1), MOST_DAMPING)
-                jump = min(3 * jump, MOST_DAMPING)
+            if has_gained:
+                damping.after_success(gain, slope, square)
+                here = there
+                guard = cancellation(Iterate(here.moments, here.value))
+            else:
+                damping.after_failure(slope, square)
+                als.work.set_rows(here.rows)
 
-            self._grams, self._residual = here.moments, here.value
-            self.figures = {"fit": 1 - math.sqrt(here.value / self._total)}
-            yield self.figures
-            if has_gained and self._has_settled(here.value):
-                return
+            als.grams = here.moments
+            als.residual = here.value
+            als.has_moved = has_gained
+            yield als.record()
 
     def _visit(self, rows: Sequence[Matrix]) -> Point:
-        point = self.work.visit(rows)
-        return point._replace(value=self._residuals.refined(point.value, point.moments))
-
-    def objective(self) -> float:
-        return objective_in(self.figures) + penalty_of(self._grams, self._residual) / self._total
-
-    def model(self) -> Model:
-        if self._best:
-            self.work.set_rows(self._best.rows)
-        return super().model()
+        point = self._als.work.visit(rows)
+        return point._replace(value=self._als.errors.refined(point.value, point.moments))
 
 
-def _objective(point: Point, guard: Guard | None) -> float:
+class Damping:
+    """A Damping is the share of its diagonal D that is added to the system.
+
+    Its rules take a step's `slope`, which is step·descent, and its `square`, which is step·D step.
+    """
+
+    def __init__(self) -> None:
+        self.share = FIRST_DAMPING
+        self._jump = FIRST_JUMP
+
+    def after_success(self, gain: float, slope: float, square: float) -> None:
+        """Apply Nielsen's rule, on the `gain` over the one that the system foresaw."""
+        ratio = min(gain / (slope + self.share * square), 1)
+        self.share = max(self.share * max(1 / 3, 1 - (2 * ratio - 1) ** 3), LEAST_DAMPING)
+        self._jump = FIRST_JUMP
+
+    def after_failure(self, slope: float, square: float) -> None:
+        """Raise the damping towards the curvature along the step. One far under that would not shorten it."""
+        curvature = slope / square if slope > 0 else 1
+        self.share = min(2 * self.share + self._jump * curvature, MOST_DAMPING)
+        self._jump = min(3 * self._jump, MOST_DAMPING)
+
+
+def _objective(point: Point, guard: Cancellation | None) -> float:
     return point.value + (guard.penalty if guard else 0.0)
 
 
-def _descent(point: Point, guard: Guard | None) -> Matrix:
-    """Minus half of the objective's gradient, stacked."""
+def _descent(point: Point, guard: Cancellation | None) -> Matrix:
+    """Return minus half of the objective's gradient, with the modes stacked."""
     descent = -0.5 * np.concatenate(point.gradient)
     if guard:
-        descent -= np.concatenate(
-            [own @ (guard.slopes * all_but(n, point.moments)) for n, own in enumerate(point.rows)]
-        )
+        by_mode = [own @ (guard.slopes * all_but(mode, point.moments)) for mode, own in enumerate(point.rows)]
+        descent -= np.concatenate(by_mode)
     return descent

@@ -14,7 +14,7 @@ from shmbridge.solvers.core.penalties.gamma_prior import Anchor, GammaPrior
 from shmbridge.solvers.core.penalties.strength import prior_strengths
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.solvers.methods.apr.anchor import HiddenPeaks
+from shmbridge.solvers.methods.apr.prior.anchor import HiddenPeaks
 from shmbridge.tensor import Matrix, Model
 
 COPIES = 0.9999  # the cosine between two components, as tensors

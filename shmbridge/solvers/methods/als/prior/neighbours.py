@@ -8,6 +8,7 @@ share with it helps to predict it. So a mode counts only as far as the holes str
 import numpy as np
 
 from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Coords, DensePart, Matrix, Part
@@ -48,7 +49,7 @@ class Neighbours:
         terms = (self._values - model) ** np.array([[1], [2]])
         own = np.array([np.bincount(self._stretches, each, order * self._count) for each in terms], float)
         sums, squares = factors.team.sum(own).reshape(2, order, -1)
-        ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + 1e-300) - 3 * np.sqrt(2 / self._count)
+        ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + ZERO_GUARD) - 3 * np.sqrt(2 / self._count)
         return factors.team.broadcast(min(float((1 + (ratios - 1).clip(0) * self._hidden_together).prod()), self._most))
 
 

@@ -1,0 +1,34 @@
+"""This module makes the penalties that a fit's settings state. A whole fit and `transform` both get theirs here."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor
+from shmbridge.solvers.core.penalties.penalty import Penalty
+from shmbridge.solvers.core.penalties.ridge import Ridge
+from shmbridge.solvers.core.penalties.setting import ByMode, combination_in
+from shmbridge.tensor import Matrix
+from shmbridge.tensor.models.fitted import Scale
+
+LEAST_UNIT = 1e-50  # of the largest slice of a scaled mode, so that weights can be divided by its square
+
+
+def stated_penalties(
+    ridge: float, constraints: ByMode, factor_of: Callable[[int], SharedFactor], size: DataSize, scale: float
+) -> list[Penalty]:
+    """Return the penalties for factors that fit the data times `scale`. The data's `size` is in those units too."""
+    penalties: list[Penalty] = [
+        ModeConstraints(mode, combination_in(text), factor_of(mode), size) for mode, text in constraints.items()
+    ]
+    if ridge:
+        penalties.append(Ridge(ridge, scale, size.sum_of_squares))
+    return penalties
+
+
+def units_of(mode: int, length: int, scale: Scale | None) -> Matrix:
+    """Return what the model will multiply each of the mode's rows by, brought to a root mean square of 1."""
+    if not (scale and scale.mode == mode):
+        return np.ones(length)
+    units = np.maximum(scale.sizes / scale.sizes.max(), LEAST_UNIT)
+    return np.asarray(units / np.sqrt(np.mean(units**2)))

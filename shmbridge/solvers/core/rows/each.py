@@ -1,0 +1,119 @@
+"""This module is the fast path of the row solve with missing cells or a bound at zero."""
+
+from functools import partial
+
+import numpy as np
+
+from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
+from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.tiles import tile_width
+from shmbridge.kernels.thresholds import LEAST_SQUARE
+from shmbridge.solvers.core.cells.listed import Listed
+from shmbridge.solvers.core.factors import guess
+from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
+from shmbridge.solvers.core.rows.turns import Turns
+from shmbridge.solvers.core.rows.update import SINGULAR, Uncertainty, Update
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.workspace import Workspace
+from shmbridge.tensor import Matrix
+
+PLAN_BYTES = 32  # for each row
+SCALAR_SUMS = 4  # that `solve_each` returns
+PEAKEDNESS = 8  # the power of uniform draws in a column that is drawn anew
+
+
+class EachRow:
+    """EachRow builds and solves the rows' systems in the kernel `solve_each`. Every call is collective."""
+
+    def __init__(self, task: Task[Options], work: Workspace, nonneg: bool, revives: bool) -> None:
+        factors = work.factors
+        self._work = work
+        self._threads = task.engine.threads
+        self._nonneg = nonneg
+        self._redraws_dead = nonneg and revives
+        self._last_seed = task.options.seed
+        self._listed = work.observed.listed if work.observed else Listed(task.tensor, factors)
+        self._variances = np.empty((0, factors.columns)) if work.variances is None else work.variances
+        self._constants = factors.constants | {
+            "WIDTH": tile_width(factors.columns),
+            "OTHERS": len(work.modes) - 1,
+            "SPREADS": work.variances is not None,
+        }
+        observed = work.observed
+        self._turns = [Turns(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
+        systems_in_flight = (2 * LANES + 2) * self._threads.count
+        factors.reserve(systems_in_flight * factors.gram_bytes + PLAN_BYTES * sum(factors.window.lengths))
+
+    def __call__(self, mode: int, others: Matrix, terms: RowTerms) -> Update:
+        """Solve as `RowSolve` does."""
+        rank = len(others)
+        if self._redraws_dead:
+            self._redraw(mode, np.flatnonzero(others.diagonal() == 0))
+        sums = self._work.team.sum(self._solve(mode, others, terms))
+        totals = sums[:-SCALAR_SUMS].reshape(-1, rank)
+        inner, squares, expected_error, log_variances = sums[-SCALAR_SUMS:].tolist()
+        lower, column_sums, variance_sums = totals[:rank], totals[rank], totals[rank + 1]
+        uncertainty = Uncertainty(column_sums, variance_sums, expected_error, log_variances) if terms.prior else None
+        return Update(lower + np.tril(lower, -1).T, inner, squares, uncertainty)
+
+    def _solve(self, mode: int, others: Matrix, terms: RowTerms) -> Matrix:
+        """Return this proc's share of the totals of `solve_each`, flat, and after them of its scalar sums."""
+        work = self._work
+        factors = work.factors
+        rank = factors.rank
+        cells = self._listed(mode)
+        arrays = factors.stack, self._variances, factors.offsets[mode], work.mttkrp.sums[mode], *cells
+        sign = self._listed.sign
+        by_kind = self._moments_by_kind(mode, others)
+        penalties = _as_kernel_arguments(terms, others)
+        limits = SINGULAR[factors.dtype.name], self._nonneg
+
+        def solve(plan: Indices, received: Matrix) -> Matrix:
+            totals = np.zeros((rank + 2, rank))
+            sums = solve_each(*arrays, sign, plan, by_kind, received, *penalties, *limits, totals, **self._constants)
+            return np.append(totals, sums)
+
+        if self._turns:
+            turns = self._turns[mode](factors.stack, self._variances, cells, self._constants)
+        else:  # all rows are of the first kind, and receive nothing
+            turns = iter([(np.pad(work.owned[mode][:, None], ((0, 0), (0, 3))), np.empty((0, 0)))])
+        result = np.zeros((rank + 2) * rank + SCALAR_SUMS)
+        for plan, received in turns:
+            spans = cells.pieces(plan[:, 0], self._threads, factors.columns**2 // 2)
+            result += sum(self._threads.run([partial(solve, plan[slice(*span)], received) for span in spans]))
+        return result
+
+    def _moments_by_kind(self, mode: int, others: Matrix) -> Matrix:
+        """Return the moments of each kind of row without its listed cells, padded and signed for the kernel."""
+        observed = self._work.observed
+        columns = self._work.factors.columns
+        rank = len(others)
+        moments = observed.over_boxes(mode) if observed else np.vstack([others, others.diagonal()])[None]
+        padded = np.zeros((len(moments), columns + 1, columns))
+        padded[:, :rank, :rank] = self._listed.sign * moments[:, :rank]
+        padded[:, -1, :rank] = self._listed.sign * moments[:, rank]
+        return padded
+
+    def _redraw(self, mode: int, dead: Indices) -> None:
+        """Give each component that is zero in another mode a new, peaked column here, from which it may come back."""
+        factors = self._work.factors
+        owned = self._work.owned[mode]
+        for component in dead:
+            self._last_seed += 1
+            draws = guess.random_column(self._last_seed, mode, factors.window[mode])
+            factors.of(mode)[owned, component] = draws[owned] ** PEAKEDNESS
+
+
+def _as_kernel_arguments(terms: RowTerms, others: Matrix) -> tuple[Matrix, Matrix, Matrix, Matrix, float]:
+    """Return the shared quadratic, the prior's, its strengths, the proximal term and the noise, for `solve_each`."""
+    rank = len(others)
+
+    def stacked(quadratic: Quadratic | None) -> Matrix:
+        return np.vstack(quadratic) if quadratic else np.zeros((rank + 1, rank))
+
+    proximal = np.empty((0, rank))
+    if terms.proximal:  # for each unit of the trace of a row's own system
+        proximal = np.vstack([terms.proximal.to_side, terms.proximal.weights]) / (others.trace() + LEAST_SQUARE)
+    prior, strengths, noise = terms.prior or (None, np.empty(0), 0.0)
+    return stacked(terms.quadratic), stacked(prior), strengths, proximal, noise

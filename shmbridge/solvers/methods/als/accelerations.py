@@ -1,0 +1,62 @@
+"""This module drives the sweeps of ALS: plainly, or with momentum."""
+
+import math
+from collections.abc import Iterator
+
+from shmbridge.solvers.core.penalties.guard import Guard
+from shmbridge.solvers.core.penalties.penalty import Iterate
+from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.methods.als.method import AlsOptions
+from shmbridge.solvers.methods.recipes.momentum import Momentum
+from shmbridge.solvers.methods.recipes.recipe import Acceleration
+
+
+class Plainly(Acceleration):
+    """Plainly begins each sweep where the last one ended."""
+
+    def __init__(self, task: Task[AlsOptions], als: Als) -> None:
+        self._als = als
+        self._has_guess = task.has_guess
+
+    def iterations(self) -> Iterator[Figures]:
+        if self._has_guess:  # the components of a random one are of one size
+            self._als.sort_components()
+        while True:
+            yield self._als.sweep()
+            self._als.redraw_idle()
+            self._als.sort_components()
+
+
+class WithMomentum(Acceleration):
+    """WithMomentum extrapolates after each sweep, and begins anew after one that did not lower the cost."""
+
+    def __init__(self, task: Task[AlsOptions], als: Als, is_guarded: bool = True) -> None:
+        """If it `is_guarded`, the sweeps also pay the penalty on components that cancel."""
+        work = als.work
+        bounds = task.options.bounds(len(work.modes))
+        self._als = als
+        self._momentum = Momentum(work, task.engine.threads, bounds=bounds)
+        self._guards: list[Guard] = []
+        if is_guarded and not all(bounds):  # or nothing can cancel
+            self._guards.append(Guard(work.team, work.data.sum_of_squares))
+            work.factors.reserve(2 * work.factors.longest_bytes)
+        self.ran = {"momentum": True}
+
+    def iterations(self) -> Iterator[Figures]:
+        als = self._als
+        last_cost = math.inf
+        while True:
+            last_residual = als.residual
+            yield als.sweep(self._guards)
+            # The guard grows with the residual, so both sides of the comparison take the same one.
+            has_gained = als.work.team.broadcast(als.cost(self._guard_at(last_residual)) < last_cost)
+            has_redrawn = als.redraw_idle()
+            last_cost = als.cost(self._guard_at(als.residual))
+            als.extrapolate(self._momentum, has_gained and not has_redrawn)
+
+    def penalty(self) -> float:
+        return self._guard_at(self._als.residual) / self._als.work.data.sum_of_squares
+
+    def _guard_at(self, residual: float) -> float:
+        return sum(guard.value(Iterate(self._als.grams, residual)) for guard in self._guards)

@@ -1,0 +1,75 @@
+"""This module holds the recipes for least squares: the published ALS, and the default."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shmbridge.errors import InputError, NoRoomError
+from shmbridge.solvers.core.task.method import Solver, Task
+from shmbridge.solvers.core.workspace import Workspace
+from shmbridge.solvers.methods.als import starts
+from shmbridge.solvers.methods.als.accelerations import Plainly, WithMomentum
+from shmbridge.solvers.methods.als.als import Als
+from shmbridge.solvers.methods.als.gauss_newton.steps import GaussNewton, suits_gauss_newton
+from shmbridge.solvers.methods.als.method import AlsOptions
+from shmbridge.solvers.methods.als.prior.variational import VariationalAls
+from shmbridge.solvers.methods.recipes.narrowing import by_dropping
+from shmbridge.solvers.methods.recipes.recipe import Acceleration, Recipe, RecipeSolver
+from shmbridge.solvers.methods.recipes.stopping import UntilSettled, after
+from shmbridge.solvers.methods.recipes.wide_start import FromWideStart, wide_rank
+from shmbridge.tensor import Matrix
+
+WIDE_SWEEPS = 6
+
+
+def _step(task: Task[AlsOptions], work: Workspace) -> Als:
+    return VariationalAls(task, work) if task.learns_prior else Als(task, work)
+
+
+def _fastest(task: Task[AlsOptions], als: Als) -> Acceleration:
+    return GaussNewton(task, als) if suits_gauss_newton(task, als.work) else WithMomentum(task, als)
+
+
+PUBLISHED = Recipe(starts.plain, _step, Plainly, UntilSettled)
+DEFAULT = Recipe(starts.with_sizes, _step, _fastest, UntilSettled)
+
+
+def published(task: Task[AlsOptions]) -> Solver:
+    """Return the solver for a fit that names the method als."""
+    _check_guess(task)
+    return RecipeSolver(PUBLISHED, task)
+
+
+def default(task: Task[AlsOptions]) -> Solver:
+    """Return the solver for a fit that names no method. It starts wide, unless it has a guess or lacks the memory."""
+    _check_guess(task)
+    if not task.has_guess:
+        with suppress(NoRoomError):
+            return FromWideStart(_wide_solver(task), partial(_narrowed, task.options), DEFAULT, task)
+    return RecipeSolver(DEFAULT, task)
+
+
+def _check_guess(task: Task[AlsOptions]) -> None:
+    if task.options.fixed_modes and not task.has_guess:
+        raise InputError("a fixed mode keeps its factor from a guess, so give one as `init`")
+
+
+def _wide_solver(task: Task[AlsOptions]) -> RecipeSolver:
+    """Of the constraints, only the bounds stay. Without them columns could take both signs, which nothing mends."""
+    options = task.options
+    bounds = options.bounds(len(task.tensor.shape))
+    by_mode = {} if all(bounds) else {mode: "nonneg" for mode, is_bounded in enumerate(bounds) if is_bounded}
+    wide = replace(options, rank=wide_rank(options.rank), constraints=by_mode, nonneg=all(bounds))
+    stopping = after(min(WIDE_SWEEPS, options.max_iters))
+    recipe = Recipe(starts.wide, _step, partial(WithMomentum, is_guarded=False), stopping)
+    return RecipeSolver(recipe, replace(task, options=wide))
+
+
+def _narrowed(options: AlsOptions, work: Workspace, rows: Sequence[Matrix]) -> list[Matrix]:
+    grams = work.moments(rows)
+    mixes = work.team.on_first(lambda: by_dropping(grams, options.rank))
+    narrow = [own @ mix for own, mix in zip(rows, mixes, strict=True)]
+    return [np.maximum(own, 0, out=own) for own in narrow] if options.nonneg else narrow

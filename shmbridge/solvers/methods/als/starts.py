@@ -1,0 +1,107 @@
+"""This module holds the starts of least squares: a caller's guess or a random one, and that of a wide model."""
+
+import math
+
+import numpy as np
+
+from shmbridge.solvers.core.factors import guess
+from shmbridge.solvers.core.factors.balance import column_lengths, in_first_mode
+from shmbridge.solvers.core.survey import Survey
+from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.workspace import Workspace
+from shmbridge.solvers.methods.als.method import AlsOptions
+from shmbridge.solvers.methods.als.peaks import peak_cells
+from shmbridge.solvers.methods.recipes.recipe import Beginning, as_filled
+from shmbridge.tensor import Matrix
+
+LEAST_SIZE = 1e-6  # of the data's norm: what a guess's component of size zero is given
+LEAST_CENTRED = 1e-20  # of the sum of squares: what a baseline is taken to leave
+LEAST_BASELINE = 1e-6  # of the other components' size. The mean of centred data is only rounding
+
+
+def plain(task: Task[AlsOptions], work: Workspace) -> Beginning:
+    """Fill in the caller's guess or a random one, as the published method does."""
+    return Beginning(_fill(task, work, _first_solve_reads_sizes(task)))
+
+
+def with_sizes(task: Task[AlsOptions], work: Workspace) -> Beginning:
+    """Fill in the caller's guess or a random one, with the components' sizes in mode 0."""
+    _fill(task, work, has_sizes=True)
+    return as_filled(work)
+
+
+def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
+    """Fill in one constant component, to take up any baseline at once, beside random ones.
+
+    In a sparse tensor, half begin instead as single large cells. Random columns would spread over all of a long mode,
+    and miss the heavy fibers that make up much of its norm.
+    """
+    factors = work.factors
+    rank = factors.rank
+    guess.fill_random(factors, task.options.seed, _lowest_entry(work.data, task.options.nonneg))
+    peaks = peak_cells(task.tensor, rank // 2) if task.tensor.zeros else np.empty((0, 0), int)
+    with factors.editing() as stretches:
+        for mode, indices, rows in stretches:
+            factors.stack[rows, 0] = 1
+            if peaks.size:
+                factors.stack[rows, rank - len(peaks) : rank] = np.arange(*indices)[:, None] == peaks[:, mode]
+    if _first_solve_reads_sizes(task):
+        factors.rescale(in_first_mode(_wide_scales(task, work), len(work.modes)))
+    work.refresh()
+    return as_filled(work)
+
+
+def _first_solve_reads_sizes(task: Task[AlsOptions]) -> bool:
+    """A plain first solve overwrites mode 0 without reading it, so the components' sizes do not matter to it."""
+    options = task.options
+    return bool(options.nonneg or options.ridge or options.constraints or task.tensor.mask)
+
+
+def _fill(task: Task[AlsOptions], work: Workspace, has_sizes: bool) -> Matrix:
+    """Fill in a guess with columns of unit length, but for any sizes in mode 0, and return its Gram matrices."""
+    factors = work.factors
+    options = task.options
+    with factors.on_host():
+        if task.cp_guess:
+            grams, weights = guess.fill_with_unit_peaks(factors, task.cp_guess, options.nonneg)
+            weights = weights * work.data.scale
+        else:
+            lowest = _lowest_entry(work.data, options.nonneg)
+            guess.fill_random(factors, options.seed, lowest)
+            grams = guess.random_grams(factors, options.seed, lowest)
+        lengths = np.array([column_lengths(gram) for gram in grams])
+        if not task.has_guess:
+            weights = _typical_size(task, work) / lengths.prod(axis=0)
+        if has_sizes:
+            sizes = weights * lengths.prod(axis=0)
+            lengths[0] /= np.where(sizes != 0, sizes, LEAST_SIZE * math.sqrt(work.data.sum_of_squares))
+        factors.rescale(1 / lengths)
+        grams /= lengths[:, None] * lengths[..., None]
+    work.refresh()
+    return grams
+
+
+def _wide_scales(task: Task[AlsOptions], work: Workspace) -> Matrix:
+    """Return scales that give the constant component the data's mean, and the others the size of what it leaves."""
+    data = work.data
+    lengths = np.sqrt(np.einsum("krr->kr", work.moments(work.rows())))
+    mean = data.sum / task.tensor.cells
+    centred_share = max(1 - mean * data.sum / data.sum_of_squares, LEAST_CENTRED)
+    scales = math.sqrt(centred_share) * _typical_size(task, work) / np.where(lengths > 0, lengths, 1).prod(axis=0)
+    reachable_mean = mean if task.options.nonneg else abs(mean)
+    if reachable_mean > LEAST_BASELINE * scales[0]:
+        if task.options.constraints and mean < 0:
+            scales = -scales  # or a bound would drive all the random components to zero at once
+        scales[0] = mean
+    return np.asarray(scales)
+
+
+def _lowest_entry(data: Survey, nonneg: bool) -> float:
+    """Return where random entries begin. Positive columns are nearly parallel, which traps data of both signs."""
+    has_both_signs = abs(data.sum) < data.sum_of_magnitudes / 2
+    return -0.5 if has_both_signs and not nonneg else 0.0
+
+
+def _typical_size(task: Task[AlsOptions], work: Workspace) -> float:
+    """Return the norm of each component of a random guess."""
+    return math.sqrt(work.data.sum_of_squares / task.tensor.observed_share) / work.factors.rank
