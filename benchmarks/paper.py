@@ -15,8 +15,8 @@ from pathlib import Path
 from synthetic import SIZES, tensor_file
 
 import shmbridge as sb
-from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.supervisor import supervise
+from shmbridge.jobs.job import Job
 from shmbridge.jobs.processes.launcher import consumer_command
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor

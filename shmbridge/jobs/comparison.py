@@ -4,13 +4,15 @@ import logging
 from typing import Any, cast
 
 from shmbridge.errors import InputError
-from shmbridge.formats.missing.setting import as_setting, with_nan
+from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.families import family_of
+from shmbridge.jobs.job import with_own_nan
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
+from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.core.preparation.centring import as_dense
@@ -115,6 +117,6 @@ def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None)
     if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
         raise InputError("the model was fitted with a loss of your own; give the same loss again")
     asked = as_setting(missing, x.labels)
-    return with_nan(asked) if isinstance(x, DenseTensor) and x.has_unknown else asked, checked_settings({"loss": loss})[
-        "loss"
-    ]
+    if isinstance(x, DenseTensor) and x.nan_is_missing:
+        asked = with_own_nan(asked, [x.array], Team())
+    return asked, checked_settings({"loss": loss})["loss"]

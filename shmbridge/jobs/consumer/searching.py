@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shmbridge.jobs.consumer.attach import Attachment
-from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.work import Work
+from shmbridge.jobs.job import Job
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines import open_engine

@@ -2,26 +2,24 @@
 
 import logging
 import time
-from dataclasses import replace
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
-from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.output import Checkpoints, Output
 from shmbridge.jobs.consumer.work import Peer, Progress
+from shmbridge.jobs.job import Job
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads, warn_of_binding
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.stripes import distributed, gathered
+from shmbridge.parallel.stripes import gathered
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.judge.caveats import caveats
 from shmbridge.tensor import Fitted
-from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
+from shmbridge.tensor.missing import Unlisted
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +27,10 @@ log = logging.getLogger(__name__)
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
     """Fit, and save the model. With several procs, a CP model stays in stripes."""
     log.info("preparing to fit", extra={"transient": True})
-    team, options, cores = tensor.team, job.options, default_threads(tensor.team)
-    job = job._replace(guess=distributed(job.guess, team), unlisted=tensor.own_missing.unlisted)
-    job.check_suits(tensor)
-    refuse_doubtful_zeros(tensor, options.missing, options.loss, options.method.takes_missing)
-    if all_missing(options.missing, tensor).unlisted:  # the report must say so, whether or not the tensor did
-        options = replace(options, missing=OwnMissing(unlisted=Unlisted.UNKNOWN).beside(options.missing))
-        job = job._replace(options=options)
+    team = tensor.team
+    cores = default_threads(team)
+    job = job.completed(tensor)
+    options = job.options
     if not options.threads:
         warn_of_binding(team)
     # This loads Numba, and so comes before OneBlasThread, which limits only the libraries that are loaded.
@@ -46,7 +41,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
         open_work(tensor, job, peer, threads) as work,
     ):
         job = job._replace(labels=work.labels)
-        return _Supervisor(team, job, work.peer, _checkpoints_for(job, peer, team)).run(work.progress, blas)
+        return _Supervisor(tensor, job, work.peer, _checkpoints_for(job, peer, team)).run(work.progress, blas)
 
 
 def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Checkpoints]:
@@ -62,8 +57,9 @@ def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Chec
 
 
 class _Supervisor:
-    def __init__(self, team: Team, job: Job, peer: Peer | None, checkpoints: list[Checkpoints]) -> None:
-        self._team, self._job, self._peer = team, job, peer
+    def __init__(self, tensor: DistributedTensor, job: Job, peer: Peer | None, checkpoints: list[Checkpoints]) -> None:
+        self._team, self._job, self._peer = tensor.team, job, peer
+        self._unlisted = tensor.own_missing.unlisted
         self._checkpoints = checkpoints  # for each file that is to get the model
 
     def run(self, work: Progress, blas: OneBlasThread) -> Fitted:
@@ -131,8 +127,8 @@ class _Supervisor:
         model = work.model(stop_reason)
         model = gathered(model) if self._team.size == 1 else model
         model.mean = self._job.options.loss.mean_for_model
-        if self._job.unlisted != Unlisted.ZEROS:
-            model.report["unlisted"] = str(self._job.unlisted)
+        if self._unlisted != Unlisted.ZEROS:
+            model.report["unlisted"] = str(self._unlisted)
         if self._job.labels:
             model.labels = self._job.labels
         return model

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shmbridge.jobs.consumer.job import Job
+from shmbridge.jobs.job import Job
 
 EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
 
@@ -12,4 +12,3 @@ class Assignment(NamedTuple):
 
     job: Job  # without the guess and the labels, which come over the bridge
     procs: int
-    nan_is_missing: bool  # in what the consumers read from a file

@@ -8,7 +8,6 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, cast
 
 from shmbridge import on_demand
@@ -18,19 +17,18 @@ from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
-from shmbridge.formats.missing.setting import with_nan
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment, attach
-from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.supervisor import supervise
+from shmbridge.jobs.job import Job
 from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.processes.messages import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, forget_stop, raise_on_signals
 from shmbridge.jobs.producer.dense_parts import read_into
+from shmbridge.parallel.stripes import distributed
 from shmbridge.parallel.world import launched_proc
 from shmbridge.polling import Patience
 from shmbridge.tensor import DensePart, Fitted, Stored
-from shmbridge.tensor.dense import has_nan
 
 
 class _Relay(logging.Handler):
@@ -108,9 +106,7 @@ def main(meta: str, job_segment: str) -> int:
                     seconds, labels = {**assignment.job.seconds, **x.seconds}, None if x.team.proc else x.labels
                     if (stored := assignment.job.stored) and not assignment.job.options.method.reads_steps:
                         seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, stored)
-                    job = assignment.job._replace(seconds=seconds, guess=x.guess, labels=labels)
-                    if assignment.nan_is_missing and x.team.any(any(has_nan(b.values) for b in x.distributed.blocks)):
-                        job = job._replace(options=replace(job.options, missing=with_nan(job.options.missing)))
+                    job = assignment.job._replace(seconds=seconds, guess=distributed(x.guess, x.team), labels=labels)
                     model = _fitted(x, job)
                 x.reply(model)
     except BaseException as error:

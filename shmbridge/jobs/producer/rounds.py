@@ -13,8 +13,9 @@ from shmbridge.bridge.steps import PartSet
 from shmbridge.bridge.writer import Status, Writer
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, WaitTimeoutError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.missing.setting import CarriedMissing, with_nan
+from shmbridge.formats.missing.setting import CarriedMissing
 from shmbridge.formats.models.model_file import as_guess
+from shmbridge.jobs.job import with_own_nan
 from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
@@ -23,7 +24,6 @@ from shmbridge.solvers.request.overrides import name_dropped, overridden
 from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows, settings_of_guess
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.dense import has_nan
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +67,8 @@ class Rounds:
             if team.proc == 0 and given is not None:
                 carried = CarriedMissing(given, contents.labels)
             missing: Any = carried.at(contents.labels) if carried else None
-        if contents.nan_is_missing and team.any(any(has_nan(part.values) for part in self._buffers.parts)):
-            missing = with_nan(missing)
+        if contents.nan_is_missing:  # The protocol has no other way to say so.
+            missing = with_own_nan(missing, (part.values for part in self._buffers.parts), team)
         settings = team.on_first(lambda: self._with_earlier(fit, missing, contents.own_missing.says_anything))
         self.take_back()
         self.settings, self._missing, self.watch = settings, carried, None

@@ -10,8 +10,8 @@ from typing import Any, cast
 
 from shmbridge.errors import InputError, spelled
 from shmbridge.jobs.consumer.attach import Attachment
-from shmbridge.jobs.consumer.job import Job
 from shmbridge.jobs.consumer.work import Work
+from shmbridge.jobs.job import Job
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.stream.pushed import Pushed
 from shmbridge.jobs.stream.sliced import Sliced
