@@ -1,11 +1,14 @@
 """These thresholds are shared by kernels and solvers. Unlike the kernels, this module loads no Numba.
 
-The three guards are added to a number that may be zero, before it divides or goes into a logarithm. They differ in how
+The guards are added to a number that may be zero, before it divides or goes into a logarithm. They differ in how
 much room they leave below overflow, which is near 1e308.
 """
 
 # For a quotient whose numerator vanishes with its divisor, and for x log(x). It only turns 0 / 0 into 0.
 ZERO_GUARD = 1e-300
+
+# The root of ZERO_GUARD, for a divisor that is a norm, or that may itself be squared.
+NORM_GUARD = 1e-150
 
 # For masses and non-negative factor entries. Its inverse can still be multiplied by a count of up to 1e18.
 MASS_GUARD = 1e-290

@@ -6,7 +6,7 @@ other modes' factors, so that the model's slice for a row a has the norm |a| = â
 
 import numpy as np
 
-from shmbridge.kernels.thresholds import ZERO_GUARD
+from shmbridge.kernels.thresholds import NORM_GUARD, ZERO_GUARD
 from shmbridge.tensor import Matrix
 
 NEIGHBOURS = 3  # a row is familiar once so many are near it, so that one odd slice does not excuse the next
@@ -21,8 +21,6 @@ NORMAL_QUANTILE = 1.2816
 # the digits. One that comes from each cell's own residual is limited by the damping in the solve for its row.
 RESOLUTION = 1e-6
 CELLWISE_RESOLUTION = 1e-10
-
-NORM_GUARD = 1e-150  # the root of ZERO_GUARD, for dividing by a norm where that is for its square
 
 
 def median(values: Matrix) -> float:

@@ -5,6 +5,7 @@ one mode is huge in another.
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -32,6 +33,11 @@ def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> M
     scales = np.where(is_zero, 0, 2**shifts)
     scales[slice(None) if has_ridge else 0] *= ~is_negligible  # without a ridge, it may yet come back
     return np.where(has_drifted, scales, 1)
+
+
+def grams_of(factors: Sequence[Matrix]) -> Matrix:
+    """Return the Gram matrix of each factor, as one array."""
+    return np.array([factor.T @ factor for factor in factors])
 
 
 def column_lengths(gram: Matrix) -> Matrix:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.kernels.cpu import listed
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.new_data.cells import Group
-from shmbridge.solvers.methods.stream.fitters.fitter import grams_of
 from shmbridge.solvers.methods.stream.pieces import Stack
 from shmbridge.tensor import Matrix
 

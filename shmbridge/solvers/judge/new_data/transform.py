@@ -7,6 +7,7 @@ import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
@@ -14,7 +15,6 @@ from shmbridge.solvers.core.survey import sums_of
 from shmbridge.solvers.judge.new_data.cells import groups_of, is_exact
 from shmbridge.solvers.judge.new_data.rows import Prior, Rows
 from shmbridge.solvers.judge.new_data.scoring import misfit_of_squares, scores_for
-from shmbridge.solvers.methods.stream.fitters.fitter import grams_of
 from shmbridge.tensor import Matrix, Model, Tensor
 from shmbridge.tensor.losses import GAUSSIAN, Loss
 

@@ -10,10 +10,11 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION, median
 from shmbridge.solvers.methods.stream.fitters.binary.replay import BinaryFitter
 from shmbridge.solvers.methods.stream.fitters.counts import CountsFitter
-from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, grams_of
+from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext
 from shmbridge.solvers.methods.stream.fitters.squares import SquaresFitter
 from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack

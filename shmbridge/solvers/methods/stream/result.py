@@ -53,9 +53,10 @@ def _figures(stream: Stream, loss: float, cells: int) -> dict[str, float]:
     totals = stream.state.totals
     if options.forget < 1 or options.is_sampled or not totals.squares:
         return {}
+    excess = max(loss - stream.fit.fitter.least_loss_in_closed_form(totals), 0)
     if options.loss.is_least_squares:
-        return {"fit": 1 - math.sqrt(max(1 + loss / totals.squares, 0))}
-    return {"misfit": math.sqrt(max(loss - totals.sum + totals.x_log_x, 0) / cells)}
+        return {"fit": 1 - math.sqrt(excess / totals.squares)}
+    return {"misfit": math.sqrt(excess / cells)}
 
 
 def _narrowed(stream: Stream) -> tuple[list[Matrix], float]:

@@ -132,7 +132,7 @@ class Stream:
 
     def _scale_for(self, largest: float) -> float:
         """Return the scale for a step with this `largest` magnitude. Rescale the state if the step has outgrown it."""
-        if not self.options.loss.is_least_squares:  # other losses depend on the data's units
+        if not self.options.loss.is_least_squares:  # no other loss squares the data
             return 1.0
         if largest * self.state.scale > LARGEST_SCALED_VALUE:
             self.note(rescale=scale_for(largest))

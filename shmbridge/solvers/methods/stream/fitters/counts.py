@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shmbridge.kernels.thresholds import MODEL_GUARD, ZERO_GUARD
-from shmbridge.solvers.core.scores import NORM_GUARD
+from shmbridge.kernels.thresholds import MODEL_GUARD, NORM_GUARD, ZERO_GUARD
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_merging
-from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, grams_of, with_zero_columns
+from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.momentum import extrapolated_in_logs, momentum_after
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
+from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
 from shmbridge.tensor import Matrix
 
@@ -76,6 +77,9 @@ class CountsFitter(Fitter):
         summary, merging = _merged(Summary(factors, step_gram, masses), self.width)
         return Refit(summary, rows @ merging, widening @ merging, loss)
 
+    def least_loss_in_closed_form(self, totals: Totals) -> float:
+        return totals.sum - totals.x_log_x
+
     def _start(self, past: Summary, data: StepData, rows: Matrix, added: int, random: np.random.Generator) -> Stack:
         """Return the summary's components, smoothed towards the new steps' marginal sums, and `added` random ones."""
         ones = Stack([np.ones((len(factor), 1)) for factor in (rows, *past.factors)])
@@ -104,8 +108,8 @@ class CountsFitter(Fitter):
             counts, x_log_m = data.allocation(stack, modes)
             return counts, float(stack[0].sum()) - x_log_m
         model = sample.model(stack)
-        slopes = self.slopes(sample.values, model)
-        positive_part = np.maximum(self.slopes(np.zeros_like(model), model), slopes).clip(ZERO_GUARD)
+        slopes = self.array_loss.slope(sample.values, model)
+        positive_part = np.maximum(self.array_loss.slope(np.zeros_like(model), model), slopes).clip(ZERO_GUARD)
         numerators = sample.shared(stack, sample.weights * (positive_part - slopes), modes)
         denominators = sample.shared(stack, sample.weights * positive_part, modes)
         if self.loss.needs_listed_cells:  # then the sample has no zeros, and says nothing of a slice's sum

@@ -46,7 +46,7 @@ class Fitter:
         self.rank = options.rank
         self.width = self.rank + max(self.rank, LEAST_SPARE_COMPONENTS)  # the number of components in a summary
         # Under a link such as the logit, a model value of 0 does not predict a zero.
-        self.zero_rows_fit_zeros = not (options.is_sampled and self.loss.bounds == FREE)
+        self.zero_rows_fit_zeros = bool(self.loss.closed_form) or self.loss.bounds != FREE
         self._least_by_value: dict[float, float] = {}
 
     def entries_per_refit(self, row_counts: Sequence[int]) -> int:
@@ -78,10 +78,14 @@ class Fitter:
     def least_loss(self, data: StepData, totals: Totals) -> float:
         """Return the loss of the `data` under a model that has the best value in every cell."""
         if data.sample:
-            return self.least_loss_of(data.sample)
-        return -totals.squares if self.options.loss.is_least_squares else totals.sum - totals.x_log_x
+            return self._least_loss_of(data.sample)
+        return self.least_loss_in_closed_form(totals)
 
-    def least_loss_of(self, sample: Listed) -> float:
+    def least_loss_in_closed_form(self, totals: Totals) -> float:
+        """Return the `least_loss` of steps with these `totals`, under a loss that needs no sample."""
+        raise NotImplementedError
+
+    def _least_loss_of(self, sample: Listed) -> float:
         values, positions = np.unique(sample.values, return_inverse=True)
         if values.size > MOST_CACHED_VALUES:
             return float(sample.weights @ self.array_loss.least(values)[positions])
@@ -97,13 +101,10 @@ class Fitter:
         with np.errstate(all="ignore"):
             return float(sample.weights @ self.array_loss.value(sample.values, model))
 
-    def slopes(self, values: Matrix, model: Matrix) -> Matrix:
-        return self.array_loss.slope(values, model)
 
-
-def grams_of(factors: Sequence[Matrix]) -> Matrix:
-    """Return the Gram matrix of each factor, as one array."""
-    return np.array([factor.T @ factor for factor in factors])
+def normalised(factors: Sequence[Matrix], norms: Matrix) -> tuple[list[Matrix], Matrix]:
+    """Return the factors with their columns divided by their `norms`, and the product of each component's norms."""
+    return list(map(np.divide, factors, np.where(norms > 0, norms, 1))), norms.prod(axis=0)
 
 
 def with_zero_columns(matrix: Matrix, count: int) -> Matrix:

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shmbridge.kernels.thresholds import MASS_GUARD
-from shmbridge.solvers.core.factors.balance import all_but, column_lengths
+from shmbridge.solvers.core.factors.balance import all_but, column_lengths, grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping
-from shmbridge.solvers.methods.stream.fitters.fitter import grams_of
 from shmbridge.solvers.methods.stream.fitters.momentum import momentum_after
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
     CONVERGED_PASSES,

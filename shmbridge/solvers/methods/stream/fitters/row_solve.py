@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from shmbridge.kernels.thresholds import MASS_GUARD
+from shmbridge.kernels.thresholds import LEAST_SQUARE
+from shmbridge.solvers.core.factors.balance import column_lengths
+from shmbridge.solvers.core.rows.algebra import damped_inverse, descend_by_columns, nonnegative
 from shmbridge.tensor import Matrix
 
 PROXIMAL_WEIGHT = 1e-10  # of the diagonal. It holds an entry in place where nothing else decides it
@@ -17,18 +19,9 @@ def solve_rows(sides: Matrix, gram: Matrix, rows: Matrix) -> Matrix:
 
     With A₀ as those rows, A = A₀ + (B - A₀ G) (G + ε diag G)⁻¹. So a singular G leaves the undecided part of A₀ alone.
     """
-    is_alive = gram.diagonal() > MASS_GUARD
-    lengths = np.sqrt(np.where(is_alive, gram.diagonal(), 1))
-    outer = lengths * lengths[:, None]
-    system = gram / outer
-    system.flat[:: len(gram) + 1] = 1 + PROXIMAL_WEIGHT
-    return np.asarray(rows + (sides - rows @ gram) @ (np.linalg.inv(system) / outer))
+    return np.asarray(rows + (sides - rows @ gram) @ damped_inverse(gram, column_lengths(gram), PROXIMAL_WEIGHT))
 
 
 def solve_nonnegative_rows(sides: Matrix, gram: Matrix, rows: Matrix, passes: int) -> Matrix:
     """Approach the problem of `solve_rows` under A ≥ 0, by so many `passes` of coordinate descent from `rows`."""
-    is_alive = gram.diagonal() > MASS_GUARD
-    rows = np.array(rows.clip(0), order="F")
-    for r in np.flatnonzero(is_alive).tolist() * passes:
-        np.maximum(rows[:, r] + (sides[:, r] - rows @ gram[r]) / gram[r, r], 0, out=rows[:, r])
-    return rows
+    return descend_by_columns(gram, sides, rows.clip(0), passes, gram.diagonal() > LEAST_SQUARE, nonnegative)

@@ -15,12 +15,12 @@ from functools import partial
 import numpy as np
 
 from shmbridge.kernels.thresholds import MASS_GUARD
-from shmbridge.solvers.core.factors.balance import all_but
+from shmbridge.solvers.core.factors.balance import all_but, grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping
 from shmbridge.solvers.methods.stream.fitters.fitter import (
     Fitter,
     RefitContext,
-    grams_of,
+    normalised,
     weighted_mttkrp,
     with_zero_columns,
 )
@@ -28,6 +28,7 @@ from shmbridge.solvers.methods.stream.fitters.narrowing import narrowed
 from shmbridge.solvers.methods.stream.fitters.row_solve import DEGENERACY_RIDGE, ROUNDING, WORTHWHILE_GAIN, solve_rows
 from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
+from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
 from shmbridge.tensor import Matrix
 
@@ -88,6 +89,9 @@ class SquaresFitter(Fitter):
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
         return narrowed(past, rows, self.rank, self.options.nonneg, self.options.forget, random)
 
+    def least_loss_in_closed_form(self, totals: Totals) -> float:
+        return -totals.squares
+
     def _data_term(self, data: StepData, stack: Stack) -> "_DataTerm":
         return _SampledLoss(data, stack, self, data.sample) if data.sample else _SquaredError(data, stack)
 
@@ -99,7 +103,7 @@ class SquaresFitter(Fitter):
         ALS would turn all components towards such a pattern, be it a baseline or one wild cell. They would then lose
         what they held, and be too nearly parallel to learn anything else. Return the wider stack and change of basis.
         """
-        least = self.least_loss_of(data.sample) if data.sample else -data.squares
+        least = self.least_loss(data, Totals(squares=data.squares))
         for _ in range(self.rank):
             fit = self._with_random_components(past, data, stack, change_of_basis, 1, context.random)
             initial_excess = fit.loss - least
@@ -234,7 +238,7 @@ class _SampledLoss(_DataTerm):
         stack = self.stack
         sample = self._sample
         start = stack[mode].copy()
-        gradient = weighted_mttkrp(sample, stack, self._fitter.slopes(sample.values, self._model), mode)
+        gradient = weighted_mttkrp(sample, stack, self._fitter.array_loss.slope(sample.values, self._model), mode)
         for _ in range(MOST_CURVATURE_TRIALS):
             sides = self.curvature * start @ gram - gradient / 2 + other_sides
             stack[mode] = solve(sides, self.curvature * gram + other_gram, start)
@@ -328,8 +332,7 @@ class _JointFit:
     def result(self) -> Refit:
         """Return the model as a new summary. Its factors' columns have unit length, and the steps hold the sizes."""
         lengths = np.sqrt(np.einsum("krr->kr", self._grams[1:]))
-        factors = list(map(np.divide, self.stack.factors[1:], np.where(lengths > 0, lengths, 1)))
-        sizes = lengths.prod(axis=0)
+        factors, sizes = normalised(self.stack.factors[1:], lengths)
         summary = Summary(factors, self._step_gram() * sizes * sizes[:, None], np.zeros(0))
         return Refit(summary, self.stack[0] * sizes, self.change_of_basis * sizes, self.loss)
 

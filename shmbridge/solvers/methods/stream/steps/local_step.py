@@ -59,10 +59,11 @@ class LocalStep:
         """Return the totals of the whole step's values times `scale`, with no count of cells. This is collective."""
         own = self._tally if scale == 1 else tally(self.tensor, self._loss, scale, self._threads, hints=False)
         x_log_x = 0.0
-        if self._loss.name == "poisson":
+        form = self._loss.closed_form
+        if form and form.degree == 1:  # Poisson's loss, whose least value is x - x log x
             for run in self.tensor.runs():
                 values = run.values.astype(float, copy=False)
-                x_log_x += values @ np.log(np.maximum(values, ZERO_GUARD))
+                x_log_x += (values - form.least(values, ZERO_GUARD)).sum()
         return Totals(0.0, *self.tensor.team.sum(np.append(own[:, 1:].sum(axis=0), x_log_x)).tolist())
 
     def cells(self, rows: Sequence[ByMode], scale: float, as_lists: bool) -> list[Listed | Block]:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import squared_norms
 from shmbridge.solvers.methods.stream.fitters.binary.sampling import BinarySampler, Sample, Stratum
-from shmbridge.solvers.methods.stream.fitters.binary.updates import LogitUpdates, OddsUpdates
-from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, grams_of, with_zero_columns
+from shmbridge.solvers.methods.stream.fitters.binary.updates import LogitUpdates, OddsUpdates, column_mean_squares
+from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, normalised, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
     CONVERGED_PASSES,
     ROUNDING,
@@ -45,7 +46,7 @@ class BinaryFitter(Fitter):
         super().__init__(options)
         self.width = self.rank
         self._is_logit = self.loss.bounds == FREE
-        self._updates = LogitUpdates(options.nonneg) if self._is_logit else OddsUpdates()
+        self._updates = LogitUpdates(self.array_loss, options.nonneg) if self._is_logit else OddsUpdates()
         self._is_nonneg = options.nonneg or not self._is_logit
 
     def entries_per_refit(self, row_counts: Sequence[int]) -> int:
@@ -232,9 +233,8 @@ def _leverages(rows: Matrix) -> Matrix:
 
 def _normalised_refit(past: Summary, rows: Matrix, factors: Sequence[Matrix], change_of_basis: Matrix) -> Refit:
     """Return a refit whose factors' columns have a mean square of 1, so that their sizes cannot drift apart."""
-    norms = np.sqrt([np.mean(factor**2, axis=0) for factor in factors])
-    factors = list(map(np.divide, factors, np.where(norms > 0, norms, 1)))
-    sizes = norms.prod(axis=0)
+    norms = np.sqrt(column_mean_squares(factors))
+    factors, sizes = normalised(factors, norms)
     rows = rows * sizes
     change_of_basis = change_of_basis * sizes
     step_gram = change_of_basis.T @ past.step_gram @ change_of_basis + rows.T @ rows

@@ -4,10 +4,15 @@ A few steps of 0 and 1 can be fitted exactly, at infinite odds, so each loss has
 multiplied by `new_share`, the new steps' share of all steps, since the model of the earlier ones has had the rest.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from shmbridge.kernels.cpu import listed
 from shmbridge.kernels.thresholds import MODEL_GUARD
+from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.rows.algebra import damped_solve
 from shmbridge.solvers.methods.stream.fitters.binary.sampling import Sample, Stratum
 from shmbridge.solvers.methods.stream.fitters.fitter import weighted_mttkrp
 from shmbridge.solvers.methods.stream.fitters.momentum import extrapolated_in_logs, momentum_after
@@ -95,6 +100,15 @@ class OddsUpdates(BinaryUpdates):
         return extrapolated_in_logs(current, previous, momentum_after(sweeps), MODEL_GUARD)
 
 
+class _Evaluation(NamedTuple):
+    """An _Evaluation is a model's value and loss at each of some cells."""
+
+    cells: Listed
+    factors: Matrix  # a copy of the model's stack
+    model: Matrix
+    losses: Matrix
+
+
 class LogitUpdates(BinaryUpdates):
     """LogitUpdates take a damped Newton step for each row, under the loss log(1 + exp m) - x m."""
 
@@ -107,8 +121,10 @@ class LogitUpdates(BinaryUpdates):
     TRIALS = 2  # of a row's step. A row that gains by none of them stays as it was
     BACKTRACKING = 4  # divides a step that did not gain
 
-    def __init__(self, nonneg: bool) -> None:
+    def __init__(self, loss: ArrayLoss, nonneg: bool) -> None:
+        self._loss = loss
         self._nonneg = nonneg
+        self._latest: _Evaluation | None = None
 
     def random_start(self, lengths: list[int], rank: int, level: float, random: np.random.Generator) -> list[Matrix]:
         factors = [self._random_entries((length, rank), random) for length in lengths]
@@ -125,27 +141,35 @@ class LogitUpdates(BinaryUpdates):
         start = stack[mode].copy()
         precisions = _prior_precisions(stack, sample, mode, new_share)
 
-        def objective_by_row(model: Matrix) -> Matrix:
-            losses = np.maximum(model, 0) + np.log1p(np.exp(-np.abs(model))) - cells.values * model
+        def objective_by_row(losses: Matrix) -> Matrix:
             by_row = np.bincount(cells.coords[:, mode], cells.weights * losses, len(start))
             return np.asarray(by_row + np.sum(precisions * stack[mode] ** 2, axis=1) / 2)
 
-        model = cells.model(stack)
-        objectives = objective_by_row(model)
-        step = self._newton_step(stack, cells, model, mode, precisions)
+        at_start = self._evaluated(cells, stack)
+        objectives = objective_by_row(at_start.losses)
+        step = self._newton_step(stack, cells, at_start.model, mode, precisions)
         for _ in range(self.TRIALS):
             stack[mode] = np.maximum(start - step, 0.0 if self._nonneg else -np.inf)
-            is_worse = ~(objective_by_row(cells.model(stack)) <= objectives)  # which includes NaN
+            is_worse = ~(objective_by_row(self._evaluated(cells, stack).losses) <= objectives)  # which includes NaN
             if not is_worse.any():
                 return
             step[is_worse] /= self.BACKTRACKING
         stack[mode][is_worse] = start[is_worse]
 
+    def _evaluated(self, cells: Listed, stack: Stack) -> _Evaluation:
+        """Evaluate the model at the `cells`. One mode's update usually starts from the last trial of the one before."""
+        latest = self._latest
+        if latest is None or latest.cells is not cells or not np.array_equal(latest.factors, stack.matrix):
+            model = cells.model(stack)
+            latest = _Evaluation(cells, stack.matrix.copy(), model, self._loss.value(cells.values, model))
+            self._latest = latest
+        return latest
+
     def _newton_step(self, stack: Stack, cells: Listed, model: Matrix, mode: int, precisions: Matrix) -> Matrix:
         """Return H⁻¹ g for each row of a mode, where g is its gradient and H its Hessian, both with the prior's."""
         rows = stack[mode]
         rank = rows.shape[1]
-        probabilities = 1 / (1 + np.exp(-model.clip(-100, 100)))
+        probabilities = self._loss.record.to_mean(model)
         slopes = probabilities - cells.values
         # Where the model is sure and wrong, the loss is a straight line, and its own curvature would allow any step.
         curvatures = np.maximum(probabilities * (1 - probabilities), np.abs(slopes) / (2 + np.abs(model)))
@@ -160,12 +184,16 @@ class LogitUpdates(BinaryUpdates):
         if self._nonneg:  # an entry that is pressed against zero must not move the others
             is_free = (rows > 0) | (gradients < 0)
             hessians *= is_free[:, :, None] & is_free[:, None, :]
-        np.einsum("irr->ir", hessians)[...] = diagonals
-        return np.asarray(np.linalg.solve(hessians, gradients[..., None])[..., 0])
+        return damped_solve(hessians, gradients, np.sqrt(diagonals), damping=0.0)
 
     def _random_entries(self, shape: tuple[int, int], random: np.random.Generator) -> Matrix:
         entries = random.normal(scale=self.START_SIZE, size=shape)
         return np.abs(entries) if self._nonneg else entries
+
+
+def column_mean_squares(factors: Sequence[Matrix]) -> Matrix:
+    """Return the mean square of each column of each factor, as modes x components."""
+    return np.array([np.einsum("ir,ir->r", factor, factor) / len(factor) for factor in factors])
 
 
 def _prior_precisions(stack: Stack, sample: Sample, mode: int, new_share: float) -> Matrix:
@@ -175,7 +203,7 @@ def _prior_precisions(stack: Stack, sample: Sample, mode: int, new_share: float)
     That would shrink a component ever harder as it gets smaller, and none could grow back from zero.
     So a component whose mean square is under 1 is treated as one of that size.
     """
-    mean_squares = np.array([np.mean(factor**2, axis=0) for factor in stack.factors])
+    mean_squares = column_mean_squares(stack.factors)
     order = len(mean_squares)
     balanced = np.maximum(mean_squares.prod(axis=0), 1) ** (1 / order)  # each mode's mean square, if all were equal
     by_component = np.delete(mean_squares, mode, axis=0).prod(axis=0) / balanced ** (order - 1)
