@@ -97,6 +97,15 @@ def test_a_sample_stands_for_all_cells():
     assert samples.weights @ samples.model(stack) / 50 == pytest.approx(model[...].sum(), rel=0.03)
 
 
+def test_zeros_are_drawn_only_where_the_model_has_rows():
+    random = np.random.default_rng(0)
+    stack = Stack([random.random((length, 2)) for length in (1, 100, 100)])
+    ones = Listed(np.array([[0, 100, 3], [0, 5, 100], [0, 7, 7]]), np.ones(3))  # two have indices that are new
+    cells = BinarySampler(ones, 1000, loss_named("bernoulli-odds").to_mean, random).new(stack, range(1)).cells
+    assert cells.values.sum() == 3
+    assert cells.coords[cells.values == 0].max(axis=0).tolist() == [0, 99, 99]
+
+
 @pytest.mark.parametrize(("before", "after", "seed"), [(0.5, 0.97, 0), (0.5, 0.97, 1), (0.3, 0.9, 0)])
 def test_logits_stay_right_after_a_change_of_regime(before, after, seed):
     chances = np.full((200, 12, 10), before)

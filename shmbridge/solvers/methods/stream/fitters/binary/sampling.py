@@ -95,7 +95,8 @@ class BinarySampler:
         for mode, length in enumerate(lengths[1:], 1):
             # Half of the pool has each index once for each of its ones, so that hubs are met. The other half is even.
             even_half = np.tile(np.arange(length), max(len(self._ones) // length, 1))
-            pool = np.concatenate([self._ones[:, mode], even_half])
+            of_ones = self._ones[:, mode]
+            pool = np.concatenate([of_ones[of_ones < length], even_half])  # the model may lack a new index
             indices = pool[self._random.integers(pool.size, size=count)]
             columns.append(indices)
             weights *= (pool.size / np.bincount(pool))[indices]
