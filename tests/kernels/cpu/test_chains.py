@@ -52,7 +52,7 @@ def on_every_thread(monkeypatch):
 @pytest.mark.parametrize("budget", [0, 1 << 30])
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_products_match_dense_ones(monkeypatch, shape, ranks, nnz, budget, is_sorted):
-    monkeypatch.setattr(trees, "NEAR_DETOUR", 1 << 30)
+    monkeypatch.setattr(trees, "CACHED_LOOKUP_COST", 1 << 30)
     x = random_tensor(shape, nnz)
     plan = check(x, ranks, budget, None if is_sorted else np.random.default_rng(0).permutation(x.nnz))
     assert "as stored" in plan and (budget or "keeping" not in plan)

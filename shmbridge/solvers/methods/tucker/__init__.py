@@ -1,1 +1,1 @@
-"""Tucker forms: the plain one of any tensor, and the hierarchical one of a dense tensor."""
+"""These modules fit Tucker models to any tensor, and hierarchical Tucker models to a dense one."""

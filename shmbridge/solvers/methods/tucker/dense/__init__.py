@@ -1,1 +1,1 @@
-"""Truncating the axes of a dense tensor, on the blocks that its producer chose."""
+"""These modules truncate the axes of a dense tensor, working in place on the blocks that its producer chose."""

@@ -1,4 +1,8 @@
-"""What is left of a dense tensor while its axes are truncated one by one, in blocks over the procs."""
+"""This module holds what is left of a dense tensor while its axes are truncated one by one.
+
+The tensor lies in blocks over the procs. A block spans an axis if it has all of that axis's indices. A product along
+such an axis needs no communication. Along any other, the blocks' partial products must be brought together and added.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shmbridge.kernels.cpu import unfolding
+from shmbridge.kernels.cpu.unfolding import Tile
+from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.regrouping import Regrouping
 from shmbridge.solvers.core.engines.cpu import Engine
@@ -20,122 +26,168 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ShrinkingTensor:
-    """The blocks are on the device, count `scale` times, and multiply as `dtype`. Most methods are collective."""
+    """A ShrinkingTensor is a dense tensor X in blocks over the procs. Its products are new, smaller ones.
 
-    engine: "Engine"
+    Methods that communicate or check memory are collective. Those that take blocks as an argument are not.
+    """
+
+    engine: Engine
     shape: Shape
-    blocks: Sequence[DensePart]
-    scale: float
-    dtype: np.dtype[Any]
+    blocks: Sequence[DensePart]  # this proc's, on the engine's device
+    scale: float  # X is the blocks' values times this, so that the data need no scaled copy
+    dtype: np.dtype[Any]  # in which products are computed
 
-    def holding(self, shape: Shape, blocks: Sequence[DensePart], scale: float = 1.0) -> "ShrinkingTensor":
+    def with_blocks(self, shape: Shape, blocks: Sequence[DensePart], scale: float = 1.0) -> "ShrinkingTensor":
+        """Return another tensor on the same engine. A product has the scale in its values, so the default is 1."""
         return replace(self, shape=shape, blocks=blocks, scale=scale)
 
     def shape_with(self, axis: int, length: int) -> Shape:
+        """Return the shape with one axis set to this length."""
         return (*self.shape[:axis], length, *self.shape[axis + 1 :])
 
     def is_tall(self, axis: int) -> bool:
-        """Whether its unfolding has more rows than columns."""
+        """Return whether the unfolding along this axis has more rows than columns."""
         return self.shape[axis] ** 2 > math.prod(self.shape)
 
     def spans(self, axes: Sequence[int]) -> bool:
-        """Whether every block has the whole of these axes."""
-        return not self.engine.team.any(any(b.box.lengths[k] != self.shape[k] for b in self.blocks for k in axes))
+        """Return whether every block of every proc spans these axes."""
+        is_cut = any(block.box.lengths[axis] != self.shape[axis] for block in self.blocks for axis in axes)
+        return not self.engine.team.any(is_cut)
 
-    def spanning(self, axes: Sequence[int]) -> Iterator[Sequence[DensePart]]:
-        """Blocks that span the `axes`: all of its own at once if they do, and otherwise one small copy at a time."""
+    def blocks_spanning(self, axes: Sequence[int]) -> Iterator[Sequence[DensePart]]:
+        """Yield lists of blocks that span the `axes`. Over all procs, they cover the tensor once.
+
+        If the blocks as they are span the axes, they come all at once. Otherwise small copies come one at a time.
+        """
         if self.spans(axes):
             yield self.blocks
             return
         for piece in Regrouping(self.engine.team, self.blocks, self.shape, axes).pieces(self._on_host):
-            if piece:
-                yield [self._on_device(_summed(DensePart(np.zeros(piece[1].lengths), piece[1]), piece[2]))]
+            if piece is None:  # only other procs get one in this round
+                continue
+            _, box, parts = piece
+            block = DensePart(np.zeros(box.lengths), box)
+            _add_parts(block, parts)
+            yield [self._on_device(block)]
 
     def times(self, axis: int, basis: Matrix) -> "ShrinkingTensor":
-        """Its coefficients in the axis's `basis`, which only proc 0 needs to have."""
-        team, rank = self.engine.team, self.engine.team.broadcast(basis.shape[1])
-        ranges = [block.box[axis] for block in self.blocks] or [(0, 0)]
-        first, last = min(start for start, _ in ranges), max(stop for _, stop in ranges)
-        rows = team.scatter([basis[slice(*span)] for span in team.gather((first, last))])
+        """Return X times Uᵀ along the axis: its coefficients in the `basis` U. Only proc 0 needs to have the basis."""
+        team = self.engine.team
+        rank = team.broadcast(basis.shape[1])
+        first = min((block.box[axis][0] for block in self.blocks), default=0)
+        last = max((block.box[axis][1] for block in self.blocks), default=0)
+        own_rows = team.scatter([basis[start:stop] for start, stop in team.gather((first, last))])
         if self.spans([axis]):
-            return self.within(axis, rows, rank, measure=False)[0]
+            product, _ = self.times_spanned(axis, own_rows, rank, measure=False)
+            return product
 
-        def product(piece: DensePart) -> DensePart:
-            some = rows[piece.box[axis][0] - first : piece.box[axis][1] - first]
-            packed = DensePart(self.engine.device.xp.array(piece.values, order="K"), piece.box)
-            return self._on_host(self.projected([packed], axis, some, measure=False)[0][0])
+        def partial_product(piece: DensePart) -> DensePart:
+            start, stop = piece.box[axis]
+            contiguous = DensePart(self.engine.device.xp.array(piece.values, order="K"), piece.box)
+            [product], _ = self.project_blocks([contiguous], axis, own_rows[start - first : stop - first], False)
+            return self._on_host(product)
 
-        return self._regrouped(axis, rank, product)
+        return self._regrouped(axis, rank, partial_product)
 
-    def within(self, axis: int, basis: Matrix, rank: int, measure: bool) -> tuple["ShrinkingTensor", float]:
-        """As `times`, for blocks that span the axis. With `measure`, also this proc's sum of squares that is lost."""
-        cells = sum(block.values.size for block in self.blocks) // self.shape[axis] * rank
+    def times_spanned(self, axis: int, basis: Matrix, rank: int, measure: bool) -> tuple["ShrinkingTensor", float]:
+        """Return the same product as `times`, for an axis that the blocks span and a basis that their procs have.
+
+        Also return this proc's sum of squares outside the basis, or 0 without `measure`.
+        """
+        cells = _cells_in(self.blocks) // self.shape[axis] * rank
         self.engine.require_room(cells * self.dtype.itemsize, "the truncated tensor")
-        blocks, lost = self.projected(self.blocks, axis, basis, measure)
-        return self.holding(self.shape_with(axis, rank), blocks), lost
+        blocks, lost = self.project_blocks(self.blocks, axis, basis, measure)
+        return self.with_blocks(self.shape_with(axis, rank), blocks), lost
 
-    def projected(
+    def project_blocks(
         self, blocks: Sequence[DensePart], axis: int, basis: Matrix, measure: bool
     ) -> tuple[list[DensePart], float]:
-        """Of contiguous `blocks` with an index for each row of the `basis`. Not collective."""
-        device, products, work = self.engine.device, [], []
+        """Return each block's coefficients in the `basis`, and the sum of squares outside it, or 0 without `measure`.
+
+        The blocks must be contiguous, and have one index along the axis for each row of the basis.
+        """
+        device = self.engine.device
+        products = []
+        tiles_and_targets = []
         for block in blocks:
             box = block.box.narrowed(axis, 0, basis.shape[1])
+            # The product has its axes in the same order in memory as the block.
             values = device.xp.empty(tuple(box.lengths[mode] for mode in block.modes), dtype=self.dtype)
             target = unfolding.in_three(values, block.modes.index(axis))
-            tiles = unfolding.fiber_tiles(block.values, axis, device.tile_cells)
-            work += [(tile, target[tile.place].transpose(1, 0, 2)) for tile in tiles]
+            for tile in unfolding.fiber_tiles(block.values, axis, device.tile_cells):
+                tiles_and_targets.append((tile, target[tile.place].transpose(1, 0, 2)))
             products.append(DensePart(values.transpose(tuple(block.modes)), box))
-        return products, self.project(work, blocks, basis, measure)
+        lost = self.project_tiles(tiles_and_targets, blocks, basis, measure)
+        return products, lost
 
-    def project(self, work: Sequence[Any], blocks: Sequence[DensePart], basis: Matrix, measure: bool) -> float:
-        """As the kernel of this name, for the tiles of these `blocks`. Not collective."""
-        there = self.engine.device.upload(np.ascontiguousarray(basis, self.dtype))
-        task = partial(unfolding.project, basis=there, scale=self.scale, measure=measure)
-        return sum(self.on_threads(task, work, blocks, basis.shape[1]))
+    def project_tiles(
+        self, tiles_and_targets: Sequence[tuple[Tile, Array]], blocks: Sequence[DensePart], basis: Matrix, measure: bool
+    ) -> float:
+        """Write each tile's coefficients in the `basis` to its target. The tiles are those of the `blocks`.
+
+        Return the sum of squares outside the basis, or 0 without `measure`.
+        """
+        device_basis = self.engine.device.upload(np.ascontiguousarray(basis, self.dtype))
+        task = partial(unfolding.project, basis=device_basis, scale=self.scale, measure=measure)
+        return sum(self.on_threads(task, tiles_and_targets, blocks, basis.shape[1]))
 
     def on_threads(
         self, task: Callable[[Sequence[Any]], T], items: Sequence[Any], blocks: Sequence[DensePart], products: int
     ) -> list[T]:
-        """Each cell of the `blocks` takes part in so many `products`. Not collective."""
-        threads, cells = self.engine.tile_threads, sum(block.values.size for block in blocks)
-        count = max(min(threads.worth(cells * (8 + products) // 4), len(items)), 1)
-        return threads.map(task, [items[slice(*span)] for span in even_spans(0, len(items), count)])
+        """Share the `items` out in runs, call `task` on each run in a thread of its own, and return the results.
+
+        The number of threads suits the work: so many `products` for each cell of the `blocks`.
+        """
+        threads = self.engine.tile_threads
+        worthwhile = threads.worth(_cells_in(blocks) * (8 + products) // 4)
+        count = max(min(worthwhile, len(items)), 1)
+        return threads.map(task, [items[start:stop] for start, stop in even_spans(0, len(items), count)])
 
     def merged(self, axis: int) -> "ShrinkingTensor":
-        """With `axis` and the next as one, the next being faster."""
-        length, blocks = self.shape[axis + 1], []
-        for block in (self if self.spans([axis + 1]) else self._regrouped(axis + 1, length, self._on_host)).blocks:
-            box = Box((*block.box[:axis], np.multiply(block.box[axis], length), *block.box[axis + 2 :]))
+        """Return the tensor with `axis` and the next as one axis, along which the second varies faster."""
+        faster_length = self.shape[axis + 1]
+        # A block is a box of the merged tensor only if it spans the faster axis.
+        source = self if self.spans([axis + 1]) else self._regrouped(axis + 1, faster_length, self._on_host)
+        blocks = []
+        for block in source.blocks:
+            start, stop = block.box[axis]
+            box = Box((*block.box[:axis], (start * faster_length, stop * faster_length), *block.box[axis + 2 :]))
             blocks.append(DensePart(self.engine.device.xp.ascontiguousarray(block.values).reshape(box.lengths), box))
-        return self.holding(
-            (*self.shape[:axis], self.shape[axis] * length, *self.shape[axis + 2 :]), blocks, self.scale
-        )
+        shape = (*self.shape[:axis], self.shape[axis] * faster_length, *self.shape[axis + 2 :])
+        return self.with_blocks(shape, blocks, self.scale)
 
     def sum_of_squares(self) -> float:
-        """The same on every proc."""
-        team, own = self.engine.team, 0.0
-        for run in (run for block in self.blocks for run in runs_of(self._on_host(block))):
-            values = np.multiply(run.values, self.scale, dtype=float)
-            own += float(values @ values)
+        """Return ‖X‖², with the same rounding on every proc."""
+        own = 0.0
+        for block in self.blocks:
+            for run in runs_of(self._on_host(block)):
+                values = np.multiply(run.values, self.scale, dtype=float)
+                own += float(values @ values)
+        team = self.engine.team
         return team.broadcast(float(team.sum(np.array([own]))[0]))
 
     def gathered(self) -> Matrix:
-        """On proc 0."""
-        everyones = self.engine.team.gather(list(map(self._on_host, self.blocks)))
-        whole = DensePart(np.zeros(self.shape if everyones else 0), Box.whole(self.shape))
-        return _summed(whole, [block for some in everyones for block in some]).values
+        """Return the blocks' values as one array on proc 0, and an empty array on the others."""
+        blocks_by_proc = self.engine.team.gather([self._on_host(block) for block in self.blocks])
+        whole = DensePart(np.zeros(self.shape if blocks_by_proc else 0), Box.whole(self.shape))
+        for blocks in blocks_by_proc:
+            _add_parts(whole, blocks)
+        return whole.values
 
-    def _regrouped(self, axis: int, length: int, prepared: Callable[[DensePart], DensePart]) -> "ShrinkingTensor":
-        """The sum of the blocks' pieces, each `prepared` to lie within this `length` of the axis."""
+    def _regrouped(self, axis: int, length: int, transform: Callable[[DensePart], DensePart]) -> "ShrinkingTensor":
+        """Return a tensor whose blocks span the axis, which has the new `length`.
+
+        Each proc applies `transform` to pieces of its blocks, and sends the results to the procs that add them up.
+        """
         regrouping = Regrouping(self.engine.team, self.blocks, self.shape, [axis])
         boxes = [domain.narrowed(axis, 0, length) for domain in regrouping.domains]
         self.engine.require_room(sum(box.cells for box in boxes) * self.dtype.itemsize, "the truncated tensor")
-        sums = [DensePart(np.zeros(box.lengths, self.dtype), box) for box in boxes]
-        for piece in regrouping.pieces(prepared, length):
-            if piece:
-                _summed(sums[piece[0]], piece[2])
-        return self.holding(self.shape_with(axis, length), list(map(self._on_device, sums)))
+        blocks = [DensePart(np.zeros(box.lengths, self.dtype), box) for box in boxes]
+        for piece in regrouping.pieces(transform, length):
+            if piece is not None:
+                domain, _, parts = piece
+                _add_parts(blocks[domain], parts)
+        return self.with_blocks(self.shape_with(axis, length), [self._on_device(block) for block in blocks])
 
     def _on_host(self, block: DensePart) -> DensePart:
         return DensePart(self.engine.device.download(block.values), block.box)
@@ -144,7 +196,11 @@ class ShrinkingTensor:
         return DensePart(self.engine.device.upload(block.values), block.box)
 
 
-def _summed(target: DensePart, pieces: Sequence[DensePart]) -> DensePart:
-    for piece in pieces:
-        target.within(piece.box).values[...] += piece.values
-    return target
+def _cells_in(blocks: Sequence[DensePart]) -> int:
+    return sum(block.values.size for block in blocks)
+
+
+def _add_parts(target: DensePart, parts: Sequence[DensePart]) -> None:
+    """Add each part's values to the same cells of the `target`."""
+    for part in parts:
+        target.within(part.box).values[...] += part.values

@@ -1,4 +1,9 @@
-"""A core's unfolding along one axis, seen through its shorter side: its spectrum, and its truncation."""
+"""This module finds the singular vectors of a dense tensor's unfolding, and truncates the tensor to the leading ones.
+
+The unfolding A along an axis has a row for each index of that axis, and a column for each cell of the other axes. All
+work is done on its shorter side. A wide A has the Gram matrix A Aᵀ, whose eigenvectors are the basis for the axis.
+A tall A has the Gram matrix Aᵀ A, and the basis then comes from A V, where V holds that matrix's eigenvectors.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,100 +19,163 @@ from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.tensor import Box, DensePart, Matrix
 from shmbridge.tensor.models.tucker import folded, upright
 
+# So many matrices of the Gram matrix's size must fit in memory.
+MATRICES_FOR_EIGENSOLVER = 6  # the sum, its copies, the eigenvectors and LAPACK's workspace
+MATRICES_PER_THREAD = 2  # the thread's own sum, and one tile's term
+
 
 class Spectrum(NamedTuple):
+    """A Spectrum is an unfolding's SVD, as far as its shorter side goes."""
+
     squares: Matrix  # of the singular values, descending
-    vectors: Matrix
+    vectors: Matrix  # the singular vectors of the shorter side, as columns in the same order
+
+
+class Projection(NamedTuple):
+    """A Projection is a tensor with one axis expressed in a basis."""
+
+    basis: Matrix  # orthonormal columns; only proc 0's is valid
+    core: ShrinkingTensor  # the coefficients
+    lost: float  # the sum of squares outside the basis, or 0 if it was not measured
 
 
 class Unfolded:
-    """Every method is collective."""
+    """An Unfolded is a tensor's unfolding along one axis. It is never formed. Every call is collective."""
 
     def __init__(self, core: ShrinkingTensor, axis: int) -> None:
-        self.core, self._axis, self.is_tall = core, axis, core.is_tall(axis)
-        self._team, self._device = core.engine.team, core.engine.device
-        self._side = [k for k in range(len(core.shape)) if (k == axis) != self.is_tall]  # the shorter one's axes
-        self.size = math.prod(core.shape[k] for k in self._side)
-        tiles = 1 + sum(block.values.size for block in core.blocks) // self.size**2  # at most
-        matrices = 6 + 2 * min(core.engine.tile_threads.count, tiles)
+        self.core = core
+        self.is_tall = core.is_tall(axis)
+        self._axis = axis
+        self._team = core.engine.team
+        self._device = core.engine.device
+        other_axes = [other for other in range(len(core.shape)) if other != axis]
+        self._short_side = other_axes if self.is_tall else [axis]
+        self.size = math.prod(core.shape[each] for each in self._short_side)  # the order of the Gram matrix
+        most_tiles = 1 + sum(block.values.size for block in core.blocks) // self.size**2
+        matrices = MATRICES_FOR_EIGENSOLVER + MATRICES_PER_THREAD * min(core.engine.tile_threads.count, most_tiles)
         require_memory(self._team, 8 * matrices * self.size**2, f"a Gram matrix of order {self.size:,}")
 
     def gram(self) -> Matrix:
-        core, total = self.core, np.zeros((self.size, self.size))
+        """Return the Gram matrix of the shorter side."""
+        core = self.core
         task = partial(unfolding.gram, size=self.size, dtype=core.dtype, scale=core.scale, xp=self._device.xp)
-        for own in self._over_tiles(task):
-            total += self._device.download(own)
+        total = np.zeros((self.size, self.size))
+        for term in self._over_tiles(task):
+            total += self._device.download(term)
         return self._team.sum(total)
 
     def by_qr(self) -> Spectrum:
-        """Several times slower than by the Gram matrix, which loses half of the digits."""
+        """Return the spectrum, from the SVD of the triangle R of a QR factorisation.
 
-        def triangle(tiles: Sequence[Tile]) -> Matrix:
+        This is several times slower than `by_gram`, which loses half of the digits. The triangles of tiles, threads
+        and procs are stacked and factorised again, since the stack has the same R as the whole.
+        """
+
+        def triangle_of(tiles: Sequence[Tile]) -> Matrix:
             matrices = (tile.matrix(np.dtype(float), self.core.scale).T for tile in tiles)
             return self._device.download(unfolding.triangle(matrices, self.size, self._device.xp))
 
-        every = self._team.gather(unfolding.triangle(self._over_tiles(triangle), self.size, np))
-        _, values, vectors = self._team.on_first(lambda: np.linalg.svd(unfolding.triangle(every, self.size, np)))
+        own_triangle = unfolding.triangle(self._over_tiles(triangle_of), self.size, np)
+        triangles = self._team.gather(own_triangle)
+        _, values, vectors = self._team.on_first(lambda: np.linalg.svd(unfolding.triangle(triangles, self.size, np)))
         return Spectrum(np.append(values**2, np.zeros(self.size - values.size)), vectors.T)
 
-    def truncated(self, vectors: Matrix, measure: bool) -> tuple[Matrix, ShrinkingTensor, float]:
-        """The axis's basis (on proc 0), the core within it, and with `measure` the sum of squares that is lost."""
-        core, axis, basis = self.core, self._axis, vectors * upright(vectors)
+    def projected(self, vectors: Matrix, measure: bool) -> Projection:
+        """Truncate the axis to these `vectors` of a spectrum. With `measure`, sum the squares of what that drops."""
+        core = self.core
+        axis = self._axis
+        vectors = vectors * upright(vectors)
+        basis = vectors
         if self.is_tall:
-            products, lost = self._times(basis, measure)
-            basis, smaller = self._swapped(products, basis)
+            row_blocks, own_lost = self._tall_times(vectors, measure)
+            basis, smaller = self._tall_basis_and_core(row_blocks, vectors)
         elif core.spans([axis]):
-            smaller, lost = core.within(axis, basis, basis.shape[1], measure)
+            smaller, own_lost = core.times_spanned(axis, basis, basis.shape[1], measure)
         else:
-            pieces = core.spanning([axis]) if measure else ()
-            lost, smaller = sum(core.projected(some, axis, basis, True)[1] for some in pieces), core.times(axis, basis)
-        return basis, smaller, self._team.broadcast(float(self._team.sum(np.array([lost], float))[0]))
+            own_lost = self._own_squares_outside(basis) if measure else 0.0
+            smaller = core.times(axis, basis)
+        lost = self._team.broadcast(float(self._team.sum(np.array([own_lost], float))[0]))
+        return Projection(basis, smaller, lost)
 
-    def _times(self, vectors: Matrix, measure: bool) -> tuple[list[tuple[slice, Matrix]], float]:
-        """This proc's rows of a tall unfolding's product with them."""
-        core, products, lost = self.core, [], 0.0
-        for blocks in core.spanning(self._side):
+    def _own_squares_outside(self, basis: Matrix) -> float:
+        """Return this proc's term of the sum of squares outside the basis. It takes a pass over whole fibers."""
+        core = self.core
+        projections = (core.project_blocks(blocks, self._axis, basis, True) for blocks in self._spanning_blocks())
+        return sum(lost for _, lost in projections)
+
+    def _tall_times(self, vectors: Matrix, measure: bool) -> tuple[list[tuple[slice, Matrix]], float]:
+        """Multiply a tall unfolding A by the `vectors` V.
+
+        Return this proc's blocks of rows of A V, each after the slice that says which rows they are. Also return this
+        proc's term of ‖A - A V Vᵀ‖², or 0 without `measure`.
+        """
+        core = self.core
+        row_blocks = []
+        lost = 0.0
+        for blocks in self._spanning_blocks():
             for block in blocks:
                 values = self._device.xp.empty((block.box.lengths[self._axis], vectors.shape[1]), dtype=core.dtype)
-                work = [(tile, values[tile.place].T) for tile in self._tiles(block)]
-                lost += core.project(work, [block], vectors, measure)
-                products.append((block.box.slices()[self._axis], self._device.download(values)))
-        return products, lost
+                tiles_and_targets = [(tile, values[tile.place].T) for tile in self._tiles(block)]
+                lost += core.project_tiles(tiles_and_targets, [block], vectors, measure)
+                row_blocks.append((block.box.slices()[self._axis], self._device.download(values)))
+        return row_blocks, lost
 
-    def _swapped(self, products: list[tuple[slice, Matrix]], vectors: Matrix) -> tuple[Matrix, ShrinkingTensor]:
-        """`vectors` span the other axes. The `products` with them are Q R, so Q is the basis and R Vᵀ the core."""
-        core, team, device, axis, rank = self.core, self._team, self._device, self._axis, vectors.shape[1]
-        basis, upper = np.zeros((0 if team.proc else core.shape[axis], rank)), np.empty(0)
-        for rows, values in (product for some in team.gather(products) for product in some):
-            basis[rows] = values
-        if not team.proc:
-            basis, upper = map(device.download, device.xp.linalg.qr(device.upload(basis)))
+    def _tall_basis_and_core(
+        self, row_blocks: list[tuple[slice, Matrix]], vectors: Matrix
+    ) -> tuple[Matrix, ShrinkingTensor]:
+        """Return the basis and the core of a tall unfolding A, from the `vectors` V and the `row_blocks` of A V.
+
+        With A V = Q R, the truncated unfolding is A V Vᵀ = Q (R Vᵀ). So Q is the basis, and R Vᵀ is the unfolded core.
+        """
+        team = self._team
+        device = self._device
+        rank = vectors.shape[1]
+        product = np.zeros((self.core.shape[self._axis] if team.proc == 0 else 0, rank))
+        for blocks_of_proc in team.gather(row_blocks):
+            for rows, values in blocks_of_proc:
+                product[rows] = values
+        if team.proc == 0:
+            basis, upper = map(device.download, device.xp.linalg.qr(device.upload(product)))
+            del product  # it is as large as the basis
             signs = upright(basis)
-            basis, upper = basis * signs, signs[:, None] * upper
-        shape = core.shape_with(axis, rank)
-        values = folded(team.broadcast(upper) @ vectors.T, axis, shape)
+            basis = basis * signs
+            upper = signs[:, None] * upper
+        else:
+            basis = product
+            upper = np.empty(0)
+
+        shape = self.core.shape_with(self._axis, rank)
+        whole_core = folded(team.broadcast(upper) @ vectors.T, self._axis, shape)
         box = Box.whole(shape).slab(team.proc, team.proc + 1, team.size)
-        own = [DensePart(device.upload(np.ascontiguousarray(values[box.slices()])), box)] if box.cells else []
-        return basis, core.holding(shape, own)
+        blocks = [DensePart(device.upload(np.ascontiguousarray(whole_core[box.slices()])), box)] if box.cells else []
+        return basis, self.core.with_blocks(shape, blocks)
+
+    def _spanning_blocks(self) -> Iterator[Sequence[DensePart]]:
+        return self.core.blocks_spanning(self._short_side)
 
     def _tiles(self, block: DensePart) -> list[Tile]:
+        """Cut a block into matrices whose rows are the shorter side."""
         cut = unfolding.slice_tiles if self.is_tall else unfolding.fiber_tiles
         return cut(block.values, self._axis, self._device.tile_cells)
 
     def _over_tiles(self, task: Callable[[Sequence[Tile]], Matrix]) -> Iterator[Matrix]:
-        for blocks in self.core.spanning(self._side):
-            yield from self.core.on_threads(
-                task, [t for block in blocks for t in self._tiles(block)], blocks, self.size
-            )
+        """Yield the results of `task` for lists of tiles that together cover this proc's share of the unfolding."""
+        for blocks in self._spanning_blocks():
+            tiles = [tile for block in blocks for tile in self._tiles(block)]
+            yield from self.core.on_threads(task, tiles, blocks, self.size)
 
 
 def by_gram(batch: Sequence[Unfolded]) -> list[Spectrum]:
-    """Of unfoldings of one size, in one call of the eigensolver."""
-    team, device = batch[0].core.engine.team, batch[0].core.engine.device
+    """Return the spectra of unfoldings of one size, from their Gram matrices and one call of the eigensolver."""
+    engine = batch[0].core.engine
+    device = engine.device
     grams = np.array([unfolded.gram() for unfolded in batch])
-    given = grams if len(grams) > 1 else grams[0]  # CuPy solves a stack by Jacobi's method, which suits only batches
-    squares, vectors = team.on_first(
-        lambda: [device.download(each) for each in device.xp.linalg.eigh(device.upload(given))]
-    )
-    pairs = zip(squares.reshape(grams.shape[:2])[:, ::-1], vectors.reshape(grams.shape)[:, :, ::-1], strict=True)
-    return [Spectrum(*pair) for pair in pairs]
+
+    def solve() -> list[Matrix]:
+        # CuPy solves a stack by Jacobi's method, which suits only batches. So a single matrix goes as a matrix.
+        matrices = grams if len(grams) > 1 else grams[0]
+        return [device.download(result) for result in device.xp.linalg.eigh(device.upload(matrices))]
+
+    eigenvalues, eigenvectors = engine.team.on_first(solve)
+    ascending = zip(eigenvalues.reshape(grams.shape[:2]), eigenvectors.reshape(grams.shape), strict=True)
+    return [Spectrum(values[::-1], vectors[:, ::-1]) for values, vectors in ascending]

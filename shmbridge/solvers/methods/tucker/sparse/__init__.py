@@ -1,1 +1,1 @@
-"""HOOI on nonzeros in place."""
+"""These modules do HOOI on a sparse tensor, reading its nonzeros in place."""

@@ -1,6 +1,4 @@
-"""The factors of a sparse Tucker fit, in the memory that a node's procs share."""
-
-from itertools import accumulate
+"""This module stores the factors of a sparse Tucker fit, in memory that a node's procs share."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,43 +14,63 @@ from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.boxes.box import format_shape
 
+ALIGNMENT = 8  # numbers in a cache line; each factor starts at a multiple of this
+WORKING_COPIES = 3  # of the largest factor, that a proc may need at once while it starts or improves one
+
 
 def require_room(tensor: DistributedTensor, ranks: list[int]) -> None:
-    """For the factors, the work on the largest, and the model, which proc 0 gathers. Collective."""
+    """Refuse a fit without memory for its factors, the work on them, and the model that proc 0 gathers. Collective."""
     lengths = tensor.occupied.lengths
-    own = [8 * length * padded(rank) for length, rank in zip(lengths, ranks, strict=True)]
-    model = 16 * sum(length * rank for length, rank in zip(tensor.shape, ranks, strict=True))
-    size = sum(own) / tensor.team.node.size + 3 * max(own) + ROW_LIST_BYTES * sum(lengths) + 2 * BUFFER_BYTES
+    factor_bytes = [8 * length * padded(rank) for length, rank in zip(lengths, ranks, strict=True)]
+    size = sum(factor_bytes) / tensor.team.node.size + WORKING_COPIES * max(factor_bytes)
+    size += ROW_LIST_BYTES * sum(lengths) + 2 * BUFFER_BYTES  # for the exchange of rows
+    if tensor.team.proc == 0:  # it holds the whole factors twice: as gathered, and in the standard form
+        size += 2 * 8 * sum(length * rank for length, rank in zip(tensor.shape, ranks, strict=True))
     purpose = f"a model of ranks {format_shape(ranks)} for a {format_shape(tensor.shape)} tensor"
-    require_memory(tensor.team, size + model * (tensor.team.proc == 0), purpose)
+    require_memory(tensor.team, size, purpose)
 
 
 class Bases:
-    """A matrix for each mode, as wide as its rank needs, all in one `flat` array. Making it is collective."""
+    """Bases are the factor matrices, one after another in one `flat` array. Making them is collective.
+
+    Unlike CP's factors, each has its own width: its rank, padded with columns of zeros.
+    """
 
     def __init__(self, tensor: DistributedTensor, ranks: list[int]) -> None:
-        self.team, self.ranks, self.window, self._shape = tensor.team, ranks, tensor.occupied, tensor.shape
-        layouts = [Layout(Box([span]), self.team.node) for span in self.window]
-        self.widths = list(map(padded, ranks))
-        sizes = (-(-layout.count * width // 8) * 8 for layout, width in zip(layouts, self.widths, strict=True))
-        *starts, size = accumulate(sizes, initial=0)
+        self.team = tensor.team
+        self.ranks = ranks
+        self.widths = [padded(rank) for rank in ranks]
+        self.window = tensor.occupied  # the indices whose rows this proc uses
+        self.offsets: list[int] = []  # where each mode's first row of the window begins in `flat`
+        self._shape = tensor.shape
+        node = self.team.node
+        size = 0
+        for index_range, width in zip(self.window, self.widths, strict=True):
+            layout = Layout(Box([index_range]), node)  # of this mode's rows, for all procs of the node
+            self.offsets.append(size + layout.offsets[0] * width)
+            size += -(-layout.count * width // ALIGNMENT) * ALIGNMENT
         with self.team.together():
-            self.flat = zeros((size,)) if self.team.node.size == 1 else shared_zeros(self.team.node, (size,), float)
-        self.firsts = [s + each.offsets[0] * w for s, each, w in zip(starts, layouts, self.widths, strict=True)]
+            self.flat = zeros((size,)) if node.size == 1 else shared_zeros(node, (size,), float)
 
     def of(self, mode: int) -> Matrix:
-        """The rows of this proc's window."""
-        length, width = self.window.lengths[mode], self.widths[mode]
-        return self.flat[self.firsts[mode] :][: length * width].reshape(length, width)
+        """Return a view of the mode's rows within this proc's window."""
+        length = self.window.lengths[mode]
+        width = self.widths[mode]
+        start = self.offsets[mode]
+        return self.flat[start : start + length * width].reshape(length, width)
 
     def gathered(self, mode: int, exchange: RowExchange) -> Matrix:
-        """On proc 0. Empty slices have zero rows."""
-        team, length, owned = self.team, self._shape[mode], exchange.owned
-        stripe = summed_in_stripes(team, length, owned + self.window[mode][0], self.of(mode)[owned, : self.ranks[mode]])
-        return rows_from_stripes(team, length, stripe, [(0, length * (team.proc == 0))])[0]
+        """Return the mode's whole factor on proc 0, and no rows on the others. Empty slices have rows of zeros."""
+        length = self._shape[mode]
+        owned_indices = exchange.owned + self.window[mode][0]
+        owned_rows = self.of(mode)[exchange.owned, : self.ranks[mode]]
+        stripe = summed_in_stripes(self.team, length, owned_indices, owned_rows)
+        wanted = (0, length) if self.team.proc == 0 else (0, 0)
+        return rows_from_stripes(self.team, length, stripe, [wanted])[0]
 
 
 def exchange_for(tensor: DistributedTensor, mode: int, used: NDArray[np.bool_], rank: int) -> RowExchange:
-    """For the rows of the proc's window that are `used`."""
-    rows, team = np.flatnonzero(used), tensor.team
-    return RowExchange(team, team.node, rows + tensor.occupied[mode][0], rows, tensor.shape[mode], 8 * padded(rank))
+    """Return the exchange for those rows of the mode's window that are marked as `used`. Collective."""
+    rows = np.flatnonzero(used)
+    indices = rows + tensor.occupied[mode][0]
+    return RowExchange(tensor.team, tensor.team.node, indices, rows, tensor.shape[mode], 8 * padded(rank))

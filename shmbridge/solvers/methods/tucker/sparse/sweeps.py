@@ -1,7 +1,11 @@
-"""HOOI for a sparse tensor, with one step of a block eigensolver in place of each mode's SVD.
+"""This module does the sweeps of HOOI for a sparse tensor, with one step of a block eigensolver in place of each SVD.
 
-With Y as in `chains`, a factor U has the core G = Uᵀ Y, and its gradient is R = Y Gᵀ - U G Gᵀ. The new factor is the
-best within the span of U and R (Rayleigh-Ritz). So the error never rises, and the fixed points are HOOI's.
+For one mode, let Y be as in `chains`, and let U be the factor. The unfolded core is G = Uᵀ Y. HOOI would replace U by
+the leading eigenvectors of Y Yᵀ. Here the new U is only the best within the span of U and the residual
+
+    R = Y Yᵀ U - U (Uᵀ Y Yᵀ U) = Y Gᵀ - U G Gᵀ.
+
+This is a Rayleigh-Ritz step. So the error never rises, and the fixed points are HOOI's.
 """
 
 from collections.abc import Callable
@@ -17,123 +21,156 @@ from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
 from shmbridge.solvers.methods.tucker.sparse.bases import Bases, exchange_for, require_room
 from shmbridge.solvers.methods.tucker.sparse.chains import Chains
+from shmbridge.solvers.methods.tucker.sparse.ritz import best_combination, whitening
 from shmbridge.solvers.methods.tucker.sparse.start import first_rows
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import GAUSSIAN
 from shmbridge.tensor.models.tucker import folded, unfolded
 
-INDEPENDENT = 1e-7  # the least eigenvalue of unit columns' Gram matrix whose direction is used
-NOISE = 1e-14  # a column of the gradient, over the core's norm
-RESOLVED = 1e-6  # the least eigenvalue of a Gram matrix, over the largest, whose vector is trusted
-_CHUNK = 1 << 14  # entries of a factor at a time
+WHITENING_PASSES = 3  # to make the first columns orthonormal; a Gram matrix keeps only half of the digits
+_CHUNK = 1 << 14  # entries of a factor at a time, so that temporaries stay in the cache
 
 
 class SparseSweeps:
+    """SparseSweeps are the `Sweeps` of a sparse tensor. Each proc updates the factor rows that it owns."""
+
     is_exact = False
 
-    def __init__(self, task: "Task[TuckerOptions]") -> None:
-        tensor, options, self._threads, self._team = task.tensor, task.options, task.engine.threads, task.tensor.team
-        require_room(tensor, most := options.ranks_within(tensor.shape))
-        data = survey(tensor, layout := Layout(tensor.occupied), GAUSSIAN, self._threads)
-        self._exchanges = [exchange_for(tensor, k, data.used[layout.span(k)], rank) for k, rank in enumerate(most)]
-        filled = self._team.sum(np.array([exchange.owned.size for exchange in self._exchanges], float))
-        self._bases = bases = Bases(tensor, options.ranks_within(tuple(map(int, filled))))
-        budget = speed_budget(self._team, options.memory, bases.flat.nbytes // self._team.node.size)
-        self._chains = Chains(tensor, bases, data.scale, self._threads, budget)
-        self.scale, self._energy = data.scale, self._team.broadcast(data.sum_of_squares)
-        self.start, self.plan = "given" if task.guess else "largest", self._chains.plan
-        for mode, (exchange, rank) in enumerate(zip(self._exchanges, bases.ranks, strict=True)):
+    def __init__(self, task: Task[TuckerOptions]) -> None:
+        tensor = task.tensor
+        options = task.options
+        self._team = team = tensor.team
+        self._threads = task.engine.threads
+
+        highest_ranks = options.ranks_within(tensor.shape)
+        require_room(tensor, highest_ranks)
+        layout = Layout(tensor.occupied)
+        data = survey(tensor, layout, GAUSSIAN, self._threads)
+        self.scale = data.scale
+        self._total = team.broadcast(data.sum_of_squares)
+        self._exchanges = [
+            exchange_for(tensor, mode, data.used[layout.span(mode)], rank) for mode, rank in enumerate(highest_ranks)
+        ]
+
+        # A mode has no use for more vectors than it has slices with entries.
+        used_slices = team.sum(np.array([exchange.owned.size for exchange in self._exchanges], float))
+        self._bases = Bases(tensor, options.ranks_within(tuple(map(int, used_slices))))
+        budget = speed_budget(team, options.memory, self._bases.flat.nbytes // team.node.size)
+        self._chains = Chains(tensor, self._bases, data.scale, self._threads, budget)
+        self.plan = self._chains.plan
+
+        self.start = "given" if task.guess else "largest"
+        for mode, (exchange, rank) in enumerate(zip(self._exchanges, self._bases.ranks, strict=True)):
             rows = first_rows(task, data, mode, exchange, rank)
-            for _ in range(3):  # each keeps half of the digits
-                gram = self._team.sum(rows.T @ rows)
-                rows = rows @ self._team.broadcast(_whitening(gram, np.sqrt(gram.diagonal())))
-            bases.of(mode)[exchange.owned, :rank] = rows
+            for _ in range(WHITENING_PASSES):
+                gram = team.sum(rows.T @ rows)
+                rows = rows @ team.broadcast(whitening(gram, np.sqrt(gram.diagonal())))
+            self._bases.of(mode)[exchange.owned, :rank] = rows
             self._share(mode)
-        self._core = self._team.sum(self._chains.core())
+        self._core = team.sum(self._chains.core())
 
     def sweep(self) -> tuple[float, float]:
         for mode in range(self._core.ndim):
             self._improve(mode)
         kept = self._team.broadcast(float(np.square(self._core).sum()))
-        return kept, max(self._energy - kept, 0)
+        return kept, max(self._total - kept, 0)
 
     def arrays(self) -> tuple[Matrix, list[Matrix]]:
-        return self._core.copy(), [self._bases.gathered(*each) for each in enumerate(self._exchanges)]
+        factors = [self._bases.gathered(mode, exchange) for mode, exchange in enumerate(self._exchanges)]
+        return self._core.copy(), factors
 
     def _improve(self, mode: int) -> None:
-        """The gradient takes the factor's place for one walk, which gives Rᵀ Y."""
-        team, exchange, factor, shape = self._team, self._exchanges[mode], self._bases.of(mode), self._core.shape
-        slices, rank = unfolded(self._core, mode), shape[mode]
-        norms = np.linalg.norm(slices, axis=1, keepdims=True)
-        directions = slices / np.where(norms > 0, norms, 1)
-        sums, inner = self._chains.rows(mode, folded(directions, mode, shape)), slices @ directions.T
-        exchange.sum_at_owners(sums)
-        old = np.empty((exchange.owned.size, factor.shape[1]))
+        """Do one Rayleigh-Ritz step for the mode's factor, in the span of B = [U R], and update the core.
 
-        def to_gradient(rows: Indices, some: slice) -> Matrix:
-            HOST.take_rows(old[some], factor[None], rows, False)
-            HOST.take_rows(gradient := np.empty_like(old[some]), sums, rows, True)
-            gradient[:, :rank] -= old[some, :rank] @ inner
-            HOST.put_rows(factor, gradient, rows, False)
-            both = np.hstack([old[some, :rank], gradient[:, :rank]])
+        That takes two walks over the nonzeros. The first gives R. Then R takes the place of U in the bases, so that the
+        second, which computes a core, gives Rᵀ Y.
+        """
+        team = self._team
+        shape = self._core.shape
+        rank = shape[mode]
+        core = unfolded(self._core, mode)
+
+        old_rows, own_gram = self._replace_by_residual(mode, core)
+        self._share(mode)
+        own_residual_core = unfolded(self._chains.core(), mode)
+        # One sum serves both. It also makes sure that no proc still reads R when that is overwritten.
+        totals = team.sum(np.append(own_gram, own_residual_core))
+        gram = totals[: own_gram.size].reshape(own_gram.shape)  # Bᵀ B
+        products = np.vstack([core, totals[own_gram.size :].reshape(rank, -1)])  # Bᵀ Y
+
+        weights = team.broadcast(best_combination(gram, products, rank) if team.proc == 0 else np.empty(0))
+        self._combine(mode, old_rows, weights)
+        self._share(mode)
+        self._core = folded(weights.T @ products, mode, shape)
+
+    def _replace_by_residual(self, mode: int, core: Matrix) -> tuple[Matrix, Matrix]:
+        """Overwrite the owned rows of the factor U by those of the residual R, given the unfolded `core` G.
+
+        Return the old rows, and this proc's term of the Gram matrix of [U R]. Only the span of R matters, so its
+        columns are divided by the norms of G's rows. That keeps those of weak directions from vanishing.
+        """
+        exchange = self._exchanges[mode]
+        factor = self._bases.of(mode)
+        rank = len(core)
+        norms = np.linalg.norm(core, axis=1, keepdims=True)
+        unit_core = core / np.where(norms > 0, norms, 1)
+        core_gram = core @ unit_core.T  # G Gᵀ
+        sums = self._chains.rows(mode, folded(unit_core, mode, self._core.shape))  # Y Gᵀ
+        exchange.sum_at_owners(sums)
+        old_rows = np.empty((exchange.owned.size, factor.shape[1]))
+
+        def replace_chunk(rows: Indices, chunk: slice) -> Matrix:
+            old = old_rows[chunk]
+            residual = np.empty_like(old)
+            HOST.take_rows(old, factor[None], rows, False)
+            HOST.take_rows(residual, sums, rows, True)  # this adds up the copies, and clears them
+            residual[:, :rank] -= old[:, :rank] @ core_gram
+            HOST.put_rows(factor, residual, rows, False)
+            both = np.hstack([old[:, :rank], residual[:, :rank]])
             return both.T @ both
 
-        gram = self._over_owned(mode, to_gradient, (2 * rank, 2 * rank))
-        self._share(mode)
-        totals = team.sum(np.append(gram, unfolded(self._chains.core(), mode)))  # after it, no proc reads the factor
-        gram, stacked = (
-            totals[: gram.size].reshape(gram.shape),
-            np.vstack([slices, totals[gram.size :].reshape(rank, -1)]),
-        )
-        weights = team.broadcast(_best_combination(gram, stacked, rank) if team.proc == 0 else gram)
+        gram = self._over_owned_rows(mode, replace_chunk, (2 * rank, 2 * rank))
+        return old_rows, gram
 
-        def combine(rows: Indices, some: slice) -> None:
-            HOST.take_rows(new := np.empty_like(old[some]), factor[None], rows, False)
-            new[:, :rank] = old[some, :rank] @ weights[:rank] + new[:, :rank] @ weights[rank:]
+    def _combine(self, mode: int, old_rows: Matrix, weights: Matrix) -> None:
+        """Set the factor's owned rows to [U R] @ `weights`, where U is in `old_rows` and R is in the factor."""
+        factor = self._bases.of(mode)
+        rank = weights.shape[1]
+
+        def combine_chunk(rows: Indices, chunk: slice) -> None:
+            old = old_rows[chunk]
+            new = np.empty_like(old)
+            HOST.take_rows(new, factor[None], rows, False)
+            new[:, :rank] = old[:, :rank] @ weights[:rank] + new[:, :rank] @ weights[rank:]
             HOST.put_rows(factor, new, rows, False)
 
-        self._over_owned(mode, combine)
-        self._share(mode)
-        self._core = folded(weights.T @ stacked, mode, shape)
+        self._over_owned_rows(mode, combine_chunk)
 
     def _share(self, mode: int) -> None:
+        """Pass the changed rows of a factor from their owners to the procs that use them."""
         self._exchanges[mode].fetch(self._bases.of(mode))
         self._chains.note_change(mode)
 
-    def _over_owned(
-        self, mode: int, task: Callable[[Indices, slice], Matrix | None], shape: tuple[int, ...] = ()
+    def _over_owned_rows(
+        self, mode: int, task: Callable[[Indices, slice], Matrix | None], result_shape: tuple[int, ...] = ()
     ) -> Matrix:
-        """A few rows at a time, with their places among the owned. Returns the sum of any results."""
-        owned, width = self._exchanges[mode].owned, self._bases.widths[mode]
+        """Call `task` on the mode's owned rows, in chunks and on threads. Return the sum of any results.
 
-        def over(span: tuple[int, int]) -> Matrix:
-            total, step = np.zeros(shape), max(_CHUNK // width, 4 * width)
-            for some in (slice(start, min(start + step, span[1])) for start in range(*span, step)):
-                total += 0 if (result := task(owned[some], some)) is None else result
+        The task gets a chunk's rows of the window, and their positions among the owned rows.
+        """
+        owned = self._exchanges[mode].owned
+        width = self._bases.widths[mode]
+        chunk_rows = max(_CHUNK // width, 4 * width)  # a wide factor needs enough rows to outweigh its Gram matrix
+
+        def over_span(span: tuple[int, int]) -> Matrix:
+            first, end = span
+            total = np.zeros(result_shape)
+            for start in range(first, end, chunk_rows):
+                chunk = slice(start, min(start + chunk_rows, end))
+                result = task(owned[chunk], chunk)
+                if result is not None:
+                    total += result
             return total
 
-        return np.asarray(sum(self._threads.map(over, self._threads.spans(0, owned.size, 2 * width**2))))
-
-
-def _whitening(gram: Matrix, lengths: Matrix, least: float = 0.0) -> Matrix:
-    """What makes columns with this Gram matrix orthonormal. It drops directions that are short beside the `lengths`."""
-    values, vectors = np.linalg.eigh(gram / lengths / lengths[:, None])
-    values = np.maximum(values, 1e-15)
-    return np.asarray((vectors / np.sqrt(values) / lengths[:, None])[:, values > least])
-
-
-def _best_combination(gram: Matrix, stacked: Matrix, rank: int) -> Matrix:
-    """Of the columns B = [U R], given Bᵀ B and Bᵀ Y: the orthonormal ones that keep most of Y."""
-    lengths, unit = np.sqrt(gram.diagonal()), np.eye(2 * rank)
-    old = unit[:, :rank] @ _whitening(gram[:rank, :rank], lengths[:rank])
-    used = rank + np.flatnonzero(lengths[rank:] > NOISE * np.linalg.norm(stacked[:rank]))
-    overlap = old.T @ gram[:, used]
-    new = unit[:, used] - old @ overlap
-    whitening = _whitening(new.T @ gram @ new, lengths[used], INDEPENDENT)
-    # Only rounding leaves R an overlap with U. A direction that is mostly that would magnify it.
-    basis = np.hstack([old, new @ whitening[:, np.linalg.norm(overlap @ whitening, axis=0) < 0.1]])
-    within = basis.T @ stacked
-    values, vectors = (each[..., ::-1] for each in np.linalg.eigh(within @ within.T))
-    if values[rank - 1] < RESOLVED * values[0]:
-        vectors = np.linalg.svd(np.transpose(np.linalg.qr(within.T, mode="r")))[0]
-    return np.asarray(basis @ vectors[:, :rank])
+        spans = self._threads.spans(0, owned.size, 2 * width**2)
+        return np.asarray(sum(self._threads.map(over_span, spans)))
