@@ -23,6 +23,6 @@ def test_each_kernel_equals_its_naive_twin(shape, rank):
         others = np.delete(rows, mode, axis=0).prod(axis=0)
         np.testing.assert_allclose(stack.split(sums)[mode], belongs[mode] * cells.values @ others)
 
-    listed.add_outer_products(systems := np.zeros((shape[0], rank, rank)), *cells.arguments(stack), cells.values, 0)
+    listed.add_outer_products(systems := np.zeros((shape[0], rank, rank)), *cells.arguments(stack), cells.values, 0, 0)
     others = rows[1:].prod(axis=0)
     np.testing.assert_allclose(systems, np.einsum("ic,c,cr,cs->irs", belongs[0], cells.values, others, others))

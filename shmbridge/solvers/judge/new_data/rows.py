@@ -103,7 +103,7 @@ class Rows:
         cells.add_products(gradient, stack, slopes * cells.weights, 0)
         systems = np.tile(prior.precision + self._gram, (len(rows), 1, 1))
         if not (self._is_closed and self._terms.degree == 2):
-            listed.add_outer_products(systems, *cells.arguments(stack), bends * cells.weights, 0)
+            listed.add_outer_products(systems, *cells.arguments(stack), bends * cells.weights, 0, 0)
         return gradient, systems
 
     def _loss_at(self, rows: Matrix) -> Matrix:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu import dimension_tree, listed
 from shmbridge.kernels.cpu.dimension_tree import CACHED_CELLS, KhatriRao
 from shmbridge.kernels.runtime.threads import Threads, even_spans
+from shmbridge.kernels.thresholds import MODEL_GUARD
 from shmbridge.tensor import Coords, DensePart, Matrix
 
 
@@ -167,7 +168,7 @@ class Block:
         across, logs, step = np.zeros_like(right), 0.0, max(CACHED_CELLS // len(right), 16)
         for start in range(*span, step):
             some = slice(start, min(start + step, span[1]))
-            model, values = left[some] @ right.T + listed.TINY, self._matrix[some] * np.float64(self._scale)
+            model, values = left[some] @ right.T + MODEL_GUARD, self._matrix[some] * np.float64(self._scale)
             logs += np.einsum("ij,ij", values, np.log(model))
             np.divide(values, model, out=model)
             down[some] = model @ right

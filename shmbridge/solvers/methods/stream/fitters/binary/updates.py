@@ -175,7 +175,7 @@ class LogitUpdates(BinaryUpdates):
         curvatures = np.maximum(probabilities * (1 - probabilities), np.abs(slopes) / (2 + np.abs(model)))
         gradients = weighted_mttkrp(cells, stack, slopes, mode) + precisions * rows
         hessians = np.zeros((stack.offsets[mode + 1], rank, rank))
-        listed.add_outer_products(hessians, *cells.arguments(stack), curvatures * cells.weights, mode)
+        listed.add_outer_products(hessians, *cells.arguments(stack), curvatures * cells.weights, mode, 0)
         hessians = hessians[stack.offsets[mode] :]
         if len(rows) > 1:
             entries_per_cell = rows.size / cells.values.size  # the fewer cells a row meets, the less its own counts

@@ -1,0 +1,72 @@
+"""Take sums of a CP model over a small dense box of cells, by matrix products."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shmbridge.kernels.cpu.dimension_tree import best_split
+from shmbridge.solvers.core.cells.batch import Batch
+from shmbridge.solvers.core.cells.stack import AnyStack, spans_in
+from shmbridge.tensor import Box, Matrix
+from shmbridge.tensor.models.cp import khatri_rao
+
+
+class Tile(Batch):
+    """A Tile is every cell of a box that is small enough for the processor's cache."""
+
+    def __init__(self, box: Box, values: Matrix, weights: Matrix | None = None) -> None:
+        """`box` is 0-based. The `values` and `weights` have its lengths, and are in C order."""
+        self.box = box
+        self.values = values
+        self.is_weighted = weights is not None
+        self.weights = np.broadcast_to(1.0, values.shape) if weights is None else weights
+
+    def model(self, stack: AnyStack) -> Matrix:
+        left, right = self._sides(stack)
+        return (left @ right.T).reshape(self.values.shape)
+
+    def add_by_slice(self, sums: Matrix, stack: AnyStack, terms: Matrix, modes: Sequence[int]) -> None:
+        for mode, span in enumerate(spans_in(stack, self.box)[: max(modes) + 1]):
+            terms = terms.reshape(span.stop - span.start, -1)
+            if mode in modes:
+                sums[span] += np.einsum("ij->i", terms)
+            terms = np.einsum("ij->j", terms)  # which leaves the later modes
+
+    def by_component(self, stack: AnyStack, terms: Matrix) -> Matrix:
+        left, right = self._sides(stack)
+        return np.asarray(np.einsum("ir,ir->r", left, terms.reshape(len(left), -1) @ right))
+
+    def add_products(self, sums: Matrix, stack: AnyStack, terms: Matrix, mode: int) -> None:
+        span = spans_in(stack, self.box)[mode]
+        sums[span, : stack.rank] += _unfolded(terms, mode) @ self._products(stack, mode)
+
+    def add_outer_products(self, systems: Matrix, stack: AnyStack, terms: Matrix, mode: int, first: int = 0) -> None:
+        products = self._products(stack, mode)
+        start, stop = self.box[mode]
+        systems[start - first : stop - first] += (_unfolded(terms, mode)[:, None] * products.T) @ products
+
+    def core(self, stack: AnyStack, terms: Matrix) -> Matrix:
+        for rows in self._rows(stack):  # each product takes the first mode away, and puts its columns last
+            terms = terms.reshape(len(rows), -1).T @ rows
+        return terms.ravel()
+
+    def _rows(self, stack: AnyStack) -> list[Matrix]:
+        """Return each factor's rows within the box."""
+        return [stack.matrix[span, : stack.rank] for span in spans_in(stack, self.box)]
+
+    def _sides(self, stack: AnyStack) -> tuple[Matrix, Matrix]:
+        """Return `left` and `right` such that ``left @ right.T`` holds the model's values in C order."""
+        rows = self._rows(stack)
+        split = best_split(self.values.shape)
+        ones = np.ones(stack.rank)
+        return khatri_rao(rows[:split], ones), khatri_rao(rows[split:], ones)
+
+    def _products(self, stack: AnyStack, mode: int) -> Matrix:
+        """Return the Khatri-Rao product of the other modes, which has a row p for each cell of a slice."""
+        rows = self._rows(stack)
+        return khatri_rao(rows[:mode] + rows[mode + 1 :], np.ones(stack.rank))
+
+
+def _unfolded(terms: Matrix, mode: int) -> Matrix:
+    """Return the terms as a matrix with a row for each slice of `mode`."""
+    return np.moveaxis(terms, mode, 0).reshape(terms.shape[mode], -1)
