@@ -1,4 +1,4 @@
-"""What the CP methods that pass over all of the data share: factors, survey, products and exchanges."""
+"""This module holds what the CP methods that pass over all data share: factors, survey, products and exchanges."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,41 +18,51 @@ from shmbridge.tensor import Matrix, Model
 
 
 class Point(NamedTuple):
-    """Factors with weights of 1, by each mode's owned rows, and what one pass over the data says of them."""
+    """A Point is a set of factors with weights of 1, with the loss and the gradient there."""
 
-    rows: Sequence[Matrix]
-    moments: Matrix
+    rows: Sequence[Matrix]  # each mode's owned ones
+    moments: Matrix  # as `Workspace.moments` returns them
     value: float  # Σ (m - x)², or Σ m - x log m, over the cells that count
-    gradient: list[Matrix]
+    gradient: list[Matrix]  # by the `rows`
 
 
 class Workspace:
-    """For least squares or the Poisson losses, whose products are of the data over the model. Every call is collective.
+    """A Workspace holds the factors of a fit, and multiplies them with the data. Every call is collective.
 
-    The factors fit the data times `data.scale`. A proc updates the rows that it has `owned`, and then shares them.
+    The fused kernels serve two kinds of loss. For least squares the MTTKRP is of the data x, and for the Poisson losses
+    it is of the ratios x / m. The factors fit the data times `data.scale`. A proc updates the rows that it has `owned`,
+    and then shares them.
     """
 
     def __init__(self, task: Task[Options], data: Survey | None = None) -> None:
-        """`data` is from another workspace of the same tensor."""
-        tensor, options, engine = task.tensor, task.options, task.engine
-        self.team, self.modes, self._loss = tensor.team, range(len(tensor.shape)), options.loss
-        self._is_poisson = not options.loss.is_least_squares
-        assert options.loss.built_in and options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
-        self.factors = factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
-        self.data = data = data or survey(tensor, factors.layout, options.loss, engine.threads)
-        self.mttkrp = engine.mttkrp(tensor, factors, data, self._is_poisson)
-        self._routes = [factors.exchange(mode, data.solved, self.mttkrp.dtype) for mode in self.modes]
-        self.owned, self.guests = [each.owned for each in self._routes], [each.guests for each in self._routes]
-        # Of the entries in the stack, with the learned prior. Each proc has those of the rows that it owns.
-        self.variances: Any = factors.variances() if task.learns_prior else None
-        self.observed = None
+        """`data` may be the survey of another workspace of the same tensor."""
+        tensor = task.tensor
+        options = task.options
+        engine = task.engine
+        assert options.loss.built_in
+        assert options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
+        self._of_squares = options.loss.is_least_squares
+        self._is_truncated = options.loss.needs_listed_cells
+        self.team = tensor.team
+        self.modes = range(len(tensor.shape))
+        self.factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
+        self.data = data or survey(tensor, self.factors.layout, options.loss, engine.threads)
+        self.mttkrp = engine.mttkrp(tensor, self.factors, self.data, not self._of_squares)
+        self._exchanges = [self.factors.exchange(mode, self.data.solved, self.mttkrp.dtype) for mode in self.modes]
+        self.owned = [exchange.owned for exchange in self._exchanges]  # by mode, as rows of the window
+        self.guests = [exchange.guests for exchange in self._exchanges]  # other nodes' rows, which this proc fetches
+        # With the learned prior, these are like the stack. Each proc has those of the rows that it owns.
+        self.variances: Any = self.factors.variances() if task.learns_prior else None
+        self.observed: Observed | None = None
         if tensor.mask:
-            self.observed = Observed(tensor, factors, data.solved, not self._is_poisson, engine.threads, self.variances)
+            self.observed = Observed(
+                tensor, self.factors, self.data.solved, self._of_squares, engine.threads, self.variances
+            )
 
     def multiply(self, mode: int, weights: Matrix | None = None) -> Matrix:
-        """The MTTKRP, with its totals at the rows' owners. Returns as `Mttkrp` does."""
+        """Take the mode's MTTKRP, and add it up at the rows' owners. Return the sums of logarithms as `Mttkrp` does."""
         logs = self.mttkrp(mode, weights)
-        self._routes[mode].sum_at_owners(self.mttkrp.sums[mode])
+        self._exchanges[mode].sum_at_owners(self.mttkrp.sums[mode])
         return logs
 
     def take_mttkrp(self, mode: int) -> Matrix:
@@ -63,96 +73,105 @@ class Workspace:
         """Hand the mode's updated rows to the procs that use them, and renew the sums over the observed cells."""
         if self.observed:
             self.observed.note(mode)
-        self._routes[mode].fetch(self.factors.of(mode))
+        self._exchanges[mode].fetch(self.factors.of(mode))
+
+    def share_variances(self, mode: int) -> None:
+        """Hand out the mode's variances if there are listed cells, which alone read those of other procs' rows."""
+        if self.observed and self.observed.listed.exist and self.variances is not None:
+            self.observed.exchanges[mode].fetch(self.variances[self.factors.span(mode)])
+
+    def refresh(self) -> None:
+        """Renew all that is derived from the factors, after they were set other than by updating each mode in turn."""
+        self.mttkrp.refresh()
+        if self.observed:
+            self.observed.note_all()
 
     def indices_of(self, mode: int) -> Indices:
         """Return the indices in the tensor of the mode's owned rows."""
         return self.owned[mode] + self.factors.window[mode][0]
 
-    def share_variances(self, mode: int) -> None:
-        """Only listed cells read those of other procs' rows."""
-        if self.observed and self.observed.listed.exist and self.variances is not None:
-            self.observed.exchanges[mode].fetch(self.variances[self.factors.span(mode)])
-
     def lengths(self) -> list[int]:
-        """How many rows of each mode are solved for. Those of empty slices may stay zero."""
-        return list(map(sum, zip(*self.team.gather_all([own.size for own in self.owned]), strict=True)))
-
-    def rows(self) -> list[Matrix]:
-        """A copy of each mode's owned rows."""
-        return list(map(self.rows_of, self.modes))
+        """Return how many rows of each mode all procs solve for. Those of empty slices may stay zero."""
+        by_proc = self.team.gather_all([owned.size for owned in self.owned])
+        return [sum(counts) for counts in zip(*by_proc, strict=True)]
 
     def rows_of(self, mode: int) -> Matrix:
+        """Return a copy of the mode's owned rows, on the host and in float64."""
         return self.factors.rows_on_host(self.factors.of(mode)[None], self.owned[mode])
 
+    def rows(self) -> list[Matrix]:
+        """Return a copy of each mode's owned rows."""
+        return [self.rows_of(mode) for mode in self.modes]
+
     def set_rows(self, rows: Sequence[Matrix]) -> None:
-        """The inverse of `rows`. They are shared too."""
+        """Set each mode's owned rows, and share them."""
         self.factors.node.barrier()
         for mode, own in enumerate(rows):
             self.factors.put_rows(self.factors.of(mode), own, self.owned[mode])
-            self._routes[mode].fetch(self.factors.of(mode))
+            self._exchanges[mode].fetch(self.factors.of(mode))
         self.refresh()
-
-    def poisson_loss(self, scaled: float) -> float:
-        """In the data's units, from that of the scaled data."""
-        return (scaled + self.data.sum_of_magnitudes * math.log(self.data.scale)) / self.data.scale
-
-    def refresh(self) -> None:
-        """After the factors were set, other than by an update of each mode in turn."""
-        self.mttkrp.refresh()
-        if self.observed:
-            self.observed.note_all()
-
-    def model(self, weights: ArrayLike = 1.0, variances: Iterable[Matrix] = ()) -> Model:
-        """`variances` are those of each mode's owned rows."""
-        return self.factors.model(
-            self.owned, map(self.rows_of, self.modes), np.divide(weights, self.data.scale), variances
-        )
 
     def own_variances(self) -> Iterator[Matrix]:
-        for mode, owned in enumerate(self.owned) if self.variances is not None else ():
+        """Yield a copy of the variances of each mode's owned rows."""
+        for mode, owned in enumerate(self.owned):
             yield self.factors.rows_on_host(self.variances[self.factors.span(mode)][None], owned)
 
-    def rates(self, weights: Matrix) -> Matrix:
-        """The weights in the data's units if the counts are zero-truncated, and otherwise nothing."""
-        return weights / self.data.scale if self._loss.needs_listed_cells else np.empty(0)
+    def model(self, weights: ArrayLike = 1.0, variances: Iterable[Matrix] = ()) -> Model:
+        """Return the model in the data's units. `variances` are those of each mode's owned rows."""
+        rows = map(self.rows_of, self.modes)
+        return self.factors.model(self.owned, rows, np.divide(weights, self.data.scale), variances)
 
     def moments(self, rows: Sequence[Matrix]) -> Matrix:
-        """Each mode's Gram matrix, or for the Poisson losses its column sums, from the owned `rows`."""
-        return self.team.sum(np.array([own.sum(axis=0) if self._is_poisson else own.T @ own for own in rows]))
+        """Return each mode's Gram matrix, or for the Poisson losses its column sums, from the owned `rows`."""
+        return self.team.sum(np.array([own.T @ own if self._of_squares else own.sum(axis=0) for own in rows]))
+
+    def poisson_loss(self, scaled: float) -> float:
+        """Return the Poisson loss in the data's units, given that of the scaled data."""
+        return (scaled + self.data.sum_of_magnitudes * math.log(self.data.scale)) / self.data.scale
+
+    def rates(self, weights: Matrix) -> Matrix:
+        """Return the `weights` in the data's units if the counts are zero-truncated, and otherwise an empty array."""
+        return weights / self.data.scale if self._is_truncated else np.empty(0)
 
     def squared_error(self) -> float:
-        """Over the observed cells of a tensor that has missing ones."""
+        """Return ‖X‖² - 2 ⟨X, M⟩ + ‖M‖² over the observed cells of a tensor that has missing ones."""
         assert self.observed
         self.multiply(0)
-        inner = np.vdot(self.rows_of(0), self.take_mttkrp(0))
+        own_inner = np.vdot(self.rows_of(0), self.take_mttkrp(0))
         self.refresh()
         squares = self.observed.total()
-        return self.team.broadcast(self.data.sum_of_squares - 2 * float(self.team.sum(np.array([inner]))[0]) + squares)
+        inner = float(self.team.sum(np.array([own_inner]))[0])
+        return self.team.broadcast(self.data.sum_of_squares - 2 * inner + squares)
 
     def visit(self, rows: Sequence[Matrix]) -> Point:
-        """Set the factors to these owned `rows`, and find the exact loss and its gradient."""
+        """Set the factors to these owned `rows`, and find the exact loss and its gradient.
+
+        A mode's gradient is 2 (MTTKRP(M) - MTTKRP(X)) for least squares, and MTTKRP(1) - MTTKRP(X / M) for Poisson.
+        """
         self.set_rows(rows)
-        ones, is_poisson = np.ones(self.factors.rank), self._is_poisson
+        ones = np.ones(self.factors.rank)
         moments = self.moments(rows)
-        gradient, value = [], 0.0
+        gradient = []
+        own_value = 0.0
         for mode, own in enumerate(rows):
-            logs = self.multiply(mode, ones if is_poisson else None)
+            logs = self.multiply(mode, None if self._of_squares else ones)
             from_data = self.take_mttkrp(mode)
-            others = all_but(mode, moments)
             if self.observed:
                 from_model = self.observed(mode, self.rates(ones))
             else:
-                from_model = others if is_poisson else own @ others
-            gradient.append(from_model - from_data if is_poisson else 2 * (from_model - from_data))
+                others = all_but(mode, moments)
+                from_model = own @ others if self._of_squares else others
+            gradient.append(2 * (from_model - from_data) if self._of_squares else from_model - from_data)
             if mode == 0:
-                value = self._own_value(own, from_model, from_data, logs[0])
-        return Point(rows, moments, self.team.broadcast(float(self.team.sum(np.array([value]))[0])), gradient)
+                own_value = self._own_value(own, from_model, from_data, logs[0])
+        value = self.team.broadcast(float(self.team.sum(np.array([own_value]))[0]))
+        return Point(rows, moments, value, gradient)
 
     def _own_value(self, rows: Matrix, from_model: Matrix, from_data: Matrix, logs: float) -> float:
-        """This proc's share of the loss, from the two terms of mode 0's gradient."""
-        if not self._is_poisson:
-            return float(np.vdot(rows, from_model - 2 * from_data)) + self.data.sum_of_squares * (self.team.proc == 0)
-        if self.observed and self._loss.needs_listed_cells:
+        """Return this proc's share of the loss, from the two terms of mode 0's gradient."""
+        if self._of_squares:
+            of_data = self.data.sum_of_squares if self.team.proc == 0 else 0.0
+            return float(np.vdot(rows, from_model - 2 * from_data)) + of_data
+        if self.observed and self._is_truncated:
             return self.data.scale * self.observed.truncated - logs
         return float((rows * from_model).sum()) - logs

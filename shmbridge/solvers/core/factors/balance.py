@@ -1,4 +1,4 @@
-"""Keeping ALS's columns within the range of floats.
+"""This module measures the factors' columns, and keeps them within the range of floats.
 
 A component that a ridge or a bound drives out shrinks ever faster, and one that comes back from nearly nothing in
 one mode is huge in another.
@@ -17,21 +17,26 @@ NEGLIGIBLE = 100  # bits under the data's sum of squares: a component below the 
 
 
 def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> Matrix | None:
-    """What to multiply each mode's columns by, or None if all are in range. The model stays as it is.
+    """Return what to multiply each mode's columns by, or None if all are in range. The model stays as it is.
 
     A component that has drifted gets columns of about unit length, with its size in mode 0.
     """
-    squares, data_bits = np.einsum("krr->kr", grams), math.log2(sum_of_squares)
+    squares = np.einsum("krr->kr", grams)
     bits = np.log2(np.where(squares > 0, squares, 1))
-    if not (has_drifted := np.abs(bits).sum(axis=0) > MOST_DRIFT + abs(data_bits)).any():
+    data_bits = math.log2(sum_of_squares)
+    has_drifted = np.abs(bits).sum(axis=0) > MOST_DRIFT + abs(data_bits)
+    if not has_drifted.any():
         return None
     is_zero = squares <= LEAST_SQUARE
-    shifts = np.where(is_zero, 0, -np.round(bits / 2))
     is_negligible = bits.sum(axis=0) < data_bits - NEGLIGIBLE
     has_size = ~(is_zero.any(axis=0) | is_negligible)
-    shifts[0] -= shifts.sum(axis=0) * has_size
+    shifts = np.where(is_zero, 0, -np.round(bits / 2))  # powers of two round nothing
+    shifts[0, has_size] -= shifts.sum(axis=0)[has_size]
     scales = np.where(is_zero, 0, 2**shifts)
-    scales[slice(None) if has_ridge else 0] *= ~is_negligible  # without a ridge, it may yet come back
+    if has_ridge:
+        scales[:, is_negligible] = 0
+    else:  # the component keeps its other columns, so that it may yet come back
+        scales[0, is_negligible] = 0
     return np.where(has_drifted, scales, 1)
 
 
@@ -41,16 +46,16 @@ def grams_of(factors: Sequence[Matrix]) -> Matrix:
 
 
 def column_lengths(gram: Matrix) -> Matrix:
-    """With 1 for a zero column, so that it can divide."""
+    """Return the lengths of a factor's columns, with 1 for a zero column so that it can divide."""
     squares = gram.diagonal()
     return np.sqrt(np.where(squares > LEAST_SQUARE, squares, 1))
 
 
 def all_but(mode: int, moments: Matrix) -> Matrix:
-    """The product, entry by entry, of the other modes' Gram matrices or column sums."""
+    """Return the product, entry by entry, of the other modes' Gram matrices or column sums."""
     return np.asarray(moments[:mode].prod(axis=0) * moments[mode + 1 :].prod(axis=0))
 
 
 def in_first_mode(scales: Matrix, order: int) -> Matrix:
-    """Scales for every mode, which leave the others as they are."""
+    """Return scales for every mode, which multiply mode 0 by these `scales` and leave the others as they are."""
     return np.vstack([scales, np.ones((order - 1, scales.size))])

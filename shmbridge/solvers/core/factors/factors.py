@@ -1,4 +1,4 @@
-"""The factor rows that a node's procs share, stacked in one matrix for the kernels."""
+"""This module holds the factor rows that a node's procs share, stacked in one matrix for the kernels."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,10 +44,12 @@ class Placement(Protocol):
 
 
 class Factors:
-    """Every row in the ranges of `window`, so that kernels index them directly.
+    """Factors hold a row for every index in this proc's `window`, so that kernels index them directly.
 
-    A row is written by its owner between an exchange's `sum_at_owners` and its `fetch`, or else while `editing`.
-    Whatever else a fit needs is reserved here by the code that allocates it, so that what cannot fit is refused.
+    The rows of all modes lie in one `stack`, whose width is the rank padded to `columns`. A row is written by its owner
+    between an exchange's `sum_at_owners` and its `fetch`, or else while `editing`. Whatever else a fit needs is
+    reserved here by the code that allocates it, so that what cannot fit is refused.
+    Calls that take memory are collective.
     """
 
     def __init__(
@@ -60,24 +62,32 @@ class Factors:
         engine: Placement | None = None,
         is_private: bool = False,
     ) -> None:
-        """On the `engine`'s device, or else on the host, and there shared unless `is_private`.
+        """Allocate the stack on the `engine`'s device, or else on the host. A node shares it unless it `is_private`.
 
-        `memory` is what the user allows for speed.
+        `memory` is what the user allows to be spent on speed.
         """
-        self.team, self.shape, self.window, self.rank, self.memory = tensor.team, tensor.shape, window, rank, memory
-        self.groups = groups = tensor.groups  # of another node's rows, only this group's columns are kept up to date
-        self.columns = groups.pieces * padded(-(-rank // groups.pieces))
-        self.dtype, self.device = np.dtype(dtype), engine.device if engine else HOST
+        self.team = tensor.team
+        self.shape = tensor.shape
+        self.window = window
+        self.rank = rank
+        self.memory = memory
+        self.groups = tensor.groups  # of another node's rows, only this group's columns are kept up to date
+        self.columns = self.groups.pieces * padded(math.ceil(rank / self.groups.pieces))
+        self.dtype = np.dtype(dtype)
+        self.device = engine.device if engine else HOST
         if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:
             raise InputError(f"float32 has no range for a tensor of over {MAX_FLOAT32_CELLS:g} cells; use float64")
-        self.node = Team() if is_private or self.device is not HOST else self.team.node
-        self.layout = layout = Layout(window, self.node)
-        self.offsets, self.span, self.shifts = layout.offsets, layout.span, layout.shifts
-        # In float64: this proc's share of the stack and of its longest factor, and a Gram matrix.
-        self.float64_bytes, self.longest_bytes, self.gram_bytes = (
-            8 * self.columns * rows
-            for rows in (layout.count // self.node.size, layout.longest // self.node.size, self.columns)
-        )
+        self.node = Team() if is_private or self.device is not HOST else self.team.node  # the procs that share it
+        self.layout = Layout(window, self.node)
+        self.offsets = self.layout.offsets
+        self.span = self.layout.span
+        self.shifts = self.layout.shifts
+
+        # Others reserve their working copies in these units, all in float64.
+        self.float64_bytes = 8 * self.columns * (self.layout.count // self.node.size)  # this proc's share of the stack
+        self.longest_bytes = 8 * self.columns * (self.layout.longest // self.node.size)  # and of the longest factor
+        self.gram_bytes = 8 * self.columns**2
+
         # Pages count as available until they are touched, so the total is judged against what there was at first.
         self.reserved = 0.0
         self._available = available_memory()
@@ -94,18 +104,19 @@ class Factors:
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
 
     def reserve(self, size: float) -> None:
-        """Collective, as are `allocate` and `zeros`."""
+        """Count so many more bytes for this fit, and raise a NoRoomError on all procs if any lacks the total."""
         self.reserved += size
         purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
         require_memory(self.team, self.reserved, purpose, self._available, self._mappable)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
-        """Zeros of this proc's own, on the factors' device."""
+        """Return zeros of this proc's own, on the factors' device."""
         self.reserve(math.prod(shape) * np.dtype(dtype).itemsize)
         return self.device.zeros(shape, np.dtype(dtype))
 
     def shared(self, rows: int, dtype: DTypeLike) -> Rows:
-        """Zeros as wide as the stack, which the node's procs share."""
+        """Return zeros as wide as the stack, which the node's procs share."""
+        # A proc that is alone on its node makes the same collective calls as those on other nodes.
         if self.node.size == 1:
             array = self.allocate((rows, self.columns), dtype)
         else:
@@ -114,28 +125,28 @@ class Factors:
             return cast(Rows, array if self.node.size == 1 else shared_zeros(self.node, (rows, self.columns), dtype))
 
     def variances(self, dtype: DTypeLike = np.float64) -> Array:
-        """Zeros like the stack, which a model will hold too."""
+        """Return shared zeros like the stack, for variances that the model will hold too."""
         self.reserve(self._model_bytes)
         return self.shared(self.layout.count, dtype)
 
     def zeros(self) -> Rows:
-        """Like the stack, and shared as it is."""
+        """Return zeros like the stack, and shared as it is."""
         return self.shared(self.layout.count, self.dtype)
 
     def own_zeros(self) -> Rows:
-        """Like the stack, for sums over this proc's window. The other rows take no memory until they are touched."""
+        """Return private zeros like the stack, for sums over the window. Rows outside that take no memory."""
         self.reserve(sum(self.window.lengths) * self.columns * self.dtype.itemsize)
         return cast(Rows, self.device.zeros(self.stack.shape, self.dtype))
 
     @contextmanager
     def editing(self) -> Iterator[list[Stretch]]:
-        """The node's procs each change the stretches that they get, and no other rows. Nothing is exchanged."""
+        """Yield this proc's stretches of the stack, which it alone may change meanwhile. Nothing is exchanged."""
         self.node.barrier()
-        yield self.layout.tended
+        yield self.layout.own_stretches
         self.node.barrier()
 
     def rescale(self, scales: Matrix) -> None:
-        """Multiply each mode's columns."""
+        """Multiply each column by its entry in `scales`, which are modes x components."""
         with self.editing() as stretches:
             for mode, _, rows in stretches:
                 on_host = isinstance(self.stack, np.ndarray)
@@ -143,31 +154,35 @@ class Factors:
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
-        """To fill in a guess."""
+        """Hold the stack on the host meanwhile, so that a guess can be filled in."""
         self.stack = self.device.download(self.stack)
         yield
         self.stack = self.device.upload(self.stack)
 
     def rows_on_host(self, copies: Rows, listed: Indices, drain: bool = False) -> Matrix:
-        """The `listed` rows of a factor, or with `drain` of an MTTKRP's sums. Both are copies x rows x columns."""
+        """Return the `listed` rows of a factor in float64, or with `drain` take them out of an MTTKRP's sums.
+
+        `copies` is copies x rows x columns. Draining adds the copies up, and leaves zeros in them.
+        """
         rows = np.empty((listed.size, self.columns), copies.dtype)
         self.device.take_rows(rows, copies, listed, drain)
         return rows[:, : self.rank].astype(float, copy=False)
 
     def put_rows(self, matrix: Rows, rows: Matrix, listed: Indices) -> None:
-        """From the host into the `listed` rows of a factor."""
+        """Write `rows` from the host into the `listed` rows of a `matrix` on the device."""
         self.device.put_rows(matrix, self.padded(rows).astype(matrix.dtype, copy=False), listed, False)
 
     def padded(self, rows: Matrix) -> Matrix:
-        """Contiguous, and as wide as the stack."""
+        """Return the `rows` as a contiguous matrix that is as wide as the stack."""
         spare = self.columns - rows.shape[1]
         return np.ascontiguousarray(np.hstack([rows, np.zeros((len(rows), spare))]) if spare else rows)
 
     def of(self, mode: int) -> Rows:
+        """Return a view of the window's rows of one mode's factor."""
         return self.stack[self.span(mode)]
 
     def exchange(self, mode: int, used: NDArray[np.bool_], dtype: DTypeLike) -> RowExchange:
-        """For those of the mode's rows that are `used` in the stack; empty slices take no further part."""
+        """Return the exchange for the mode's rows that are `used` in the stack. The others take no further part."""
         rows = np.flatnonzero(used[self.span(mode)])
         names = rows + self.window[mode][0]
         row_bytes = self.columns * np.dtype(dtype).itemsize
@@ -176,12 +191,13 @@ class Factors:
     def model(
         self, owned: Sequence[Indices], rows: Iterable[Matrix], scale: ArrayLike = 1.0, variances: Iterable[Matrix] = ()
     ) -> Striped:
-        """In the standard form, from copies of each mode's `owned` rows. Other rows are zero."""
-        stripes, doubts = (
-            [
+        """Return the model in standard form, from copies of each mode's `owned` rows. Rows without owners are zero."""
+
+        def in_stripes(by_mode: Iterable[Matrix]) -> list[Matrix]:
+            modes = zip(self.shape, self.window.starts, owned, by_mode, strict=False)
+            return [
                 summed_in_stripes(self.team, length, own + start, np.ascontiguousarray(values))
-                for length, start, own, values in zip(self.shape, self.window.starts, owned, each, strict=False)
+                for length, start, own, values in modes
             ]
-            for each in (rows, variances)
-        )
-        return Striped.standard(self.team, self.shape, scale, stripes, doubts)
+
+        return Striped.standard(self.team, self.shape, scale, in_stripes(rows), in_stripes(variances))

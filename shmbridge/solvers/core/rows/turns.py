@@ -1,6 +1,7 @@
-"""The order in which a proc solves its rows, so that few of their R x R matrices are under way at once.
+"""This module splits a mode's row solves into turns, so that few of their R x R matrices are under way at once.
 
-A row's cells may lie on several procs. Each sends the owner its sum over them, and rows take turns by their index.
+A row's listed cells may lie on several procs. Each of those sends the row's owner its moments, which are its sums of
+p pᵀ over those cells. Row i takes its turn with all rows whose index leaves the same remainder by the number of turns.
 """
 
 from collections.abc import Iterator
@@ -18,48 +19,63 @@ from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Matrix
 
-TURN_BYTES = 1 << 23  # of the matrices that a proc sends or receives at once, about
+TURN_BYTES = 1 << 23  # of the moments that a proc sends or receives at once, about
 
 
 class _Turn(NamedTuple):
-    sent: Indices  # rows
-    sent_counts: list[int]
+    """A _Turn says which moments this proc sends and receives, and which of its rows it then solves."""
+
+    sent_rows: Indices  # of other owners
+    sent_counts: list[int]  # by proc
     received_counts: list[int]
-    by_row: Indices  # the order of the received
-    plan: Indices  # as `solve_each` takes it
+    by_row: Indices  # the order that sorts the received moments by row
+    plan: Indices  # for each row to solve: its index, its kind, and the start and stop of its sorted moments
 
 
 class Turns:
-    """For one mode. Every call is collective."""
+    """Turns exchange the moments of one mode's rows. Every call is collective."""
 
     def __init__(self, factors: Factors, observed: Observed, mode: int, threads: Threads) -> None:
-        self._team, self._threads, self._item = factors.team, threads, (factors.columns + 1) * factors.columns
-        route, kinds, first = observed.exchanges[mode].direct(), observed.kinds[mode], factors.window[mode][0]
-        self._travel = bool(factors.team.size > 1 and observed.listed.exist)
-        most = max(factors.team.gather_all(max(route.borrowed.rows.size, route.lent.rows.size))) * self._travel
-        count, owned = 1 + most * 8 * self._item // TURN_BYTES, observed.owned[mode][kinds.order]
+        self._team = factors.team
+        self._threads = threads
+        self._entries = (factors.columns + 1) * factors.columns  # in one row's moments
+        self._moments_travel = bool(factors.team.size > 1 and observed.listed.exist)
+        self._first_index = factors.window[mode][0]
+        route = observed.exchanges[mode].direct()
+        most_rows = max(factors.team.gather_all(max(route.borrowed.rows.size, route.lent.rows.size)))
+        self._count = 1 + most_rows * 8 * self._entries // TURN_BYTES if self._moments_travel else 1
 
-        def some(traffic: Traffic, turn: int) -> tuple[Indices, list[int]]:
-            places = np.flatnonzero(((traffic.rows + first) % count == turn) & self._travel)
-            return traffic.rows[places], np.diff(np.searchsorted(places, traffic.firsts)).tolist()
-
+        kinds = observed.kinds[mode]
+        owned = observed.owned[mode][kinds.order]
+        owned_kinds = kinds.of_rows[kinds.order]
         self._turns = []
-        for turn in range(count):
-            (lent, counts), own = some(route.lent, turn), np.flatnonzero((owned + first) % count == turn)
-            by_row = np.argsort(lent, kind="stable")
-            ends = np.searchsorted(lent[by_row], owned[own]), np.searchsorted(lent[by_row], owned[own], "right")
-            plan = np.column_stack([owned[own], kinds.of_rows[kinds.order[own]], *ends])
-            self._turns.append(_Turn(*some(route.borrowed, turn), counts, by_row, plan))
+        for turn in range(self._count):
+            received_rows, received_counts = self._traffic_in(turn, route.lent)
+            by_row = np.argsort(received_rows, kind="stable")
+            is_due = self._turn_of(owned) == turn
+            starts = np.searchsorted(received_rows[by_row], owned[is_due])
+            stops = np.searchsorted(received_rows[by_row], owned[is_due], "right")
+            plan = np.column_stack([owned[is_due], owned_kinds[is_due], starts, stops])
+            self._turns.append(_Turn(*self._traffic_in(turn, route.borrowed), received_counts, by_row, plan))
 
     def __call__(
         self, stack: Any, variances: Matrix, cells: ByRow, constants: dict[str, Any]
     ) -> Iterator[tuple[Indices, Matrix]]:
-        """Each turn's plan, and the moments that were received for it."""
+        """Yield each turn's plan, with the moments that other procs have sent for its rows."""
         for turn in self._turns:
-            sent, received = np.empty((turn.sent.size, self._item)), np.empty((turn.by_row.size, self._item))
-            if self._travel:
-                pieces = (slice(*span) for span in cells.pieces(turn.sent, self._threads, self._item // 4))
-                tasks = [(sent[piece], stack, variances, *cells, turn.sent[piece]) for piece in pieces]
+            sent = np.empty((turn.sent_rows.size, self._entries))
+            received = np.empty((turn.by_row.size, self._entries))
+            if self._moments_travel:
+                pieces = (slice(*span) for span in cells.pieces(turn.sent_rows, self._threads, self._entries // 4))
+                tasks = [(sent[piece], stack, variances, *cells, turn.sent_rows[piece]) for piece in pieces]
                 self._threads.run([partial(sum_moments, *task, **constants) for task in tasks])
                 self._team.swap_rows(sent, turn.sent_counts, received, turn.received_counts)
             yield turn.plan, received[turn.by_row]
+
+    def _turn_of(self, rows: Indices) -> Indices:
+        return (rows + self._first_index) % self._count
+
+    def _traffic_in(self, turn: int, traffic: Traffic) -> tuple[Indices, list[int]]:
+        """Return the rows of the `traffic` whose moments travel in this `turn`, and their count for each proc."""
+        places = np.flatnonzero((self._turn_of(traffic.rows) == turn) & self._moments_travel)
+        return traffic.rows[places], np.diff(np.searchsorted(places, traffic.firsts)).tolist()

@@ -1,14 +1,15 @@
-"""From a wide model to one of fewer components, by Gram matrices alone.
+"""This module narrows a wide model to one of fewer components, by Gram matrices alone.
 
-Each function returns, for each mode, the matrix whose product with the wide factor is the narrow one.
+The result is a matrix for each mode, whose product with the wide factor is the narrow one.
 """
 
 import numpy as np
 
+from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.tensor import Matrix
 
-_REGULAR = 1e-9  # added to a unit diagonal, so that components that repeat each other have an inverse
+REGULARISATION = 1e-9  # added to a unit diagonal, so that components that repeat each other have an inverse
 
 
 def dropping_costs(grams: Matrix) -> tuple[Matrix, Matrix]:
@@ -18,55 +19,72 @@ def dropping_costs(grams: Matrix) -> tuple[Matrix, Matrix]:
     squared norm over H[r, r].
     """
     order, width = grams.shape[:2]
-    squares = np.einsum("krr->kr", grams).clip(0)
-    lengths = np.sqrt(np.where(squares > 0, squares, 1))
+    squares, lengths = _squares_and_lengths(grams)
     is_other = ~np.eye(order, dtype=bool)[..., None, None]
     cosines = np.where(is_other, grams / lengths[:, None] / lengths[..., None], 1).prod(axis=1)
-    cosines[:, range(width), range(width)] = 1 + _REGULAR
+    cosines[:, range(width), range(width)] = 1 + REGULARISATION
     inverses = np.linalg.inv(cosines)
     # The cosines of a component that is only rounding need not be consistent, and can make a cost negative.
     return squares.prod(axis=0) / np.abs(np.einsum("krr->kr", inverses)), inverses
 
 
 def by_dropping(grams: Matrix, rank: int) -> Matrix:
-    """For least squares. Drop the component that the others, by changing their columns in one mode, best stand in for.
+    """Narrow a least-squares model, by dropping one component after another: each time the one that costs least.
 
-    With H as in `dropping_costs`, column s then loses H[r, s] / H[r, r] of the dropped column r.
+    The others stand in for it in one mode. With H as in `dropping_costs`, column s there loses H[r, s] / H[r, r] of the
+    dropped column r, where both are measured by their components' sizes.
     """
     order, width = grams.shape[:2]
-    grams, mixes = grams.copy(), np.tile(np.eye(width), (order, 1, 1))
+    grams = grams.copy()
+    mixes = np.tile(np.eye(width), (order, 1, 1))
     for count in range(width, rank, -1):
-        squares = np.einsum("krr->kr", grams).clip(0)
-        lengths = np.sqrt(np.where(squares > 0, squares, 1))
+        squares, lengths = _squares_and_lengths(grams)
         costs, inverses = dropping_costs(grams)
-        mode, r = divmod(int(costs.argmin()), count)
-        sizes, mix = all_but(mode, lengths), np.eye(count)
-        mix[r] -= inverses[mode, r] / inverses[mode, r, r] * sizes[r] / sizes * squares.all(axis=0)
-        grams[mode], mixes[mode] = mix.T @ grams[mode] @ mix, mixes[mode] @ mix
-        kept = np.arange(count) != r
-        grams, mixes = grams[:, kept][..., kept], mixes[..., kept]
+        mode, dropped = divmod(int(costs.argmin()), count)
+        sizes = all_but(mode, lengths)
+        shares = inverses[mode, dropped] / inverses[mode, dropped, dropped] * sizes[dropped] / sizes
+        mix = np.eye(count)
+        mix[dropped] -= shares * squares.all(axis=0)  # a dead component stands in for nothing
+        grams[mode] = mix.T @ grams[mode] @ mix
+        mixes[mode] = mixes[mode] @ mix
+        kept = np.arange(count) != dropped
+        grams = grams[:, kept][..., kept]
+        mixes = mixes[..., kept]
     return mixes
 
 
 def by_merging(root_grams: Matrix, rank: int) -> Matrix:
-    """For counts, from the Gram matrices of the entries' square roots. A merge keeps its pair's mass in every slice.
+    """Narrow a model of counts, by merging one pair of components after another: each time the one that costs least.
 
+    `root_grams` are the Gram matrices of the entries' square roots. A merge keeps its pair's mass in every slice.
     It loses nothing if the pair differ in one mode only. If they are disjoint in k modes, it loses k - 1 times the
     entropy of telling them apart. In between, their overlaps (Bhattacharyya's) stand in for the divergences.
     """
-    sums = np.einsum("krr->kr", root_grams)
-    masses, roots = sums.prod(axis=0) + 1e-300, np.sqrt(sums)
-    overlaps, mix = root_grams / roots[:, None] / roots[..., None], np.eye(sums.shape[1])
+    column_sums = np.einsum("krr->kr", root_grams)
+    masses = column_sums.prod(axis=0) + ZERO_GUARD
+    roots = np.sqrt(column_sums)
+    overlaps = root_grams / roots[:, None] / roots[..., None]
+    mix = np.eye(masses.size)  # of the columns as shares of their sums
     while masses.size > rank:
         entropies = masses * (np.log(masses + masses[:, None]) - np.log(masses))
-        costs = (entropies + entropies.T) * ((1 - overlaps).sum(axis=0) - 1 + overlaps.prod(axis=0))
+        lost_modes = (1 - overlaps).sum(axis=0) - 1 + overlaps.prod(axis=0)
+        costs = (entropies + entropies.T) * lost_modes
         np.fill_diagonal(costs, np.inf)
-        a, b = divmod(int(costs.argmin()), masses.size)
-        shares = masses[[a, b]] / masses[[a, b]].sum()
-        overlaps[:, a] = overlaps[..., a] = np.sqrt(shares @ overlaps[:, [a, b]] ** 2)
-        mix[:, a], masses[a] = mix[:, [a, b]] @ shares, masses[a] + masses[b]
-        kept = np.arange(masses.size) != b
-        overlaps, mix, masses = overlaps[:, kept][..., kept], mix[:, kept], masses[kept]
-    mixes = mix / sums[..., None]
+        first, second = pair = list(divmod(int(costs.argmin()), masses.size))
+        shares = masses[pair] / masses[pair].sum()
+        overlaps[:, first] = overlaps[..., first] = np.sqrt(shares @ overlaps[:, pair] ** 2)
+        mix[:, first] = mix[:, pair] @ shares
+        masses[first] += masses[second]
+        kept = np.arange(masses.size) != second
+        overlaps = overlaps[:, kept][..., kept]
+        mix = mix[:, kept]
+        masses = masses[kept]
+    mixes = mix / column_sums[..., None]
     mixes[0] *= masses
     return np.asarray(mixes)
+
+
+def _squares_and_lengths(grams: Matrix) -> tuple[Matrix, Matrix]:
+    """Return the columns' squared lengths, and their lengths with 1 in place of 0."""
+    squares = np.einsum("krr->kr", grams).clip(0)
+    return squares, np.sqrt(np.where(squares > 0, squares, 1))

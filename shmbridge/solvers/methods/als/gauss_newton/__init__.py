@@ -1,1 +1,1 @@
-"""Least squares by damped Gauss-Newton steps on all factors at once (Singh, Ma, Wang and Solomonik 2021)."""
+"""These modules take damped Gauss-Newton steps on all factors at once (Singh, Ma, Wang and Solomonik 2021)."""

@@ -1,4 +1,10 @@
-"""The system of a step, (JᵀJ + damping) step = descent, solved from Gram matrices without the data."""
+"""This module solves the system of a Gauss-Newton step, from Gram matrices and without the data:
+
+    (JᵀJ + damping D) step = descent
+
+J is the Jacobian of the model's cells by all factor entries, and D is the diagonal of JᵀJ. The block of JᵀJ within a
+mode is the product of the other modes' Gram matrices. The block between two modes has the product of all but those two.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -8,79 +14,100 @@ import numpy as np
 from shmbridge.kernels.cpu.normal_equations import WORKING_STACKS, solve_step
 from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
+from shmbridge.solvers.core.rows.algebra import damped_inverse
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 
-ROUNDS, GOAL = 60, 1e-4  # of conjugate gradients: at most so many, or until the residual's square has this share left
+ROUNDS = 60  # of conjugate gradients, at most
+GOAL = 1e-4  # the share of the squared residual at which they stop sooner
 
 
 class System:
-    """Vectors stack the owned rows of all modes. Only R x R matrices travel. Every call is collective."""
+    """A System is solved by conjugate gradients, with the blocks within modes as the preconditioner.
 
-    diagonal: Matrix  # of JᵀJ, as a vector
+    Its vectors stack the owned rows of all modes. Only R x R matrices travel. Every call is collective.
+    """
+
+    diagonal: Matrix  # D, as such a vector
 
     def __init__(self, work: Workspace) -> None:
-        factors, order, columns = work.factors, len(work.modes), work.factors.columns
-        self._team, self._rank, self._lengths = work.team, factors.rank, [own.size for own in work.owned]
+        factors = work.factors
+        order = len(work.modes)
+        rank, columns = factors.rank, factors.columns
+        self._team = work.team
+        self._lengths = [owned.size for owned in work.owned]
         self._spans = [slice(*ends) for ends in pairwise(accumulate(self._lengths, initial=0))]
         factors.reserve((2 * order + 8) * order * factors.gram_bytes)
-        stacks = [factors.allocate((count, order, columns, columns)) for count in (WORKING_STACKS, 4, order)]
-        self._work, self._size = stacks[0], np.zeros(1)
-        self._mixes, self._given, self._couplings = (stack[..., : self._rank, : self._rank] for stack in stacks)
-        flat = (stack.reshape(len(stack), order, -1) for stack in stacks)
-        self._kernel = solve_step.bind(*flat, self._size, ROUNDS, GOAL, COLUMNS=columns, WIDTH=tile_width(columns))
-        is_same = np.eye(order, dtype=bool)
-        self._is_other = ~is_same[..., None, None]
-        self._is_neither = ~(is_same[:, None] | is_same)[..., None, None]  # whether a third mode is neither n nor k
 
-    def prepare(self, rows: Sequence[Matrix], grams: Matrix, stiffness: Matrix | float, damping: float) -> None:
-        """At these factors. A component's own terms in JᵀJ count 1 + its `stiffness` times.
+        # The kernel's arguments are padded and flat. It is bound to them once, and they are filled through these views.
+        scratch, given, couplings = (
+            factors.allocate((count, order, columns, columns)) for count in (WORKING_STACKS, 4, order)
+        )
+        self._scratch = scratch
+        self._solution = scratch[0, :, :rank, :rank]
+        self._given = given[..., :rank, :rank]
+        self._couplings = couplings[..., :rank, :rank]
+        self._descent_size = np.zeros(1)
+        flat = [each.reshape(len(each), order, -1) for each in (scratch, given, couplings)]
+        constants = {"COLUMNS": columns, "WIDTH": tile_width(columns)}
+        self._kernel = solve_step.bind(*flat, self._descent_size, ROUNDS, GOAL, **constants)
+
+        is_same = np.eye(order, dtype=bool)
+        self._is_other = ~is_same[..., None, None]  # at [n, k], whether mode k is not n
+        self._is_neither = ~(is_same[:, None] | is_same)[..., None, None]  # at [n, k, j], whether j is neither
+
+    def prepare(self, rows: Sequence[Matrix], grams: Matrix, curvatures: Matrix | float, damping: float) -> None:
+        """Set up the system at these factors. A component's own terms in JᵀJ count 1 + its `curvatures` times.
 
         The damping is a share of the diagonal, so that it does not matter which mode holds a component's size.
         """
         products = np.where(self._is_neither, grams, 1).prod(axis=2)
-        self._rows, self._grams, self._within = rows, grams, np.einsum("nnrs->nrs", products)
-        self._between, diagonals = products * self._is_other, self._within.diagonal(0, 1, 2)
+        self._rows = rows
+        self._grams = grams
+        self._within = np.einsum("nnrs->nrs", products)
+        self._between = products * self._is_other
+        diagonals = self._within.diagonal(0, 1, 2)
         self.diagonal = np.repeat(diagonals, self._lengths, axis=0)
         lengths = np.sqrt(np.where(diagonals > LEAST_SQUARE, diagonals, np.inf))  # a dead column stays so
-        scales = 1 / lengths[:, None] / lengths[..., None]
-        cosines = self._within * scales
-        np.einsum("nrr->nr", cosines)[:] = 1 + stiffness + damping
-        self._inverses = np.linalg.inv(cosines) * scales
-        self._given[0], self._given[1], self._couplings[:] = grams, self._inverses, self._between
-        np.einsum("nkrr->nkr", self._couplings)[:] *= 1 + stiffness
+        self._inverses = damped_inverse(self._within, lengths, curvatures + damping)
+        self._couplings[:] = self._between
+        np.einsum("nkrr->nkr", self._couplings)[:] *= 1 + curvatures
 
     def solve(self, descent: Matrix) -> Matrix:
-        step, projected = np.empty_like(descent), np.empty_like(self._grams)
+        """Return the step. In each mode it is c g P + A X, for the descent g, the inverse P and the factor A."""
+        step = np.empty_like(descent)
+        projected = np.empty_like(self._grams)  # Aᵀg
         for mode, span in enumerate(self._spans):
             np.matmul(descent[span], self._inverses[mode], out=step[span])
             np.matmul(self._rows[mode].T, descent[span], out=projected[mode])
         sums = self._team.sum(np.append(projected, np.vdot(descent, step)))
-        self._given[2], self._size[0] = sums[:-1].reshape(projected.shape), sums[-1]
-        np.matmul(self._given[2], self._inverses, out=self._given[3])
-        self._work.fill(0)
-        share, mixes = self._team.broadcast((self._kernel(), self._mixes[0]))
-        step *= share
+        projected = sums[:-1].reshape(projected.shape)
+        self._given[:] = self._grams, self._inverses, projected, projected @ self._inverses
+        self._descent_size[0] = sums[-1]
+        self._scratch.fill(0)
+        multiple, mixes = self._team.broadcast((self._kernel(), self._solution))
+        step *= multiple
         for span, own, mix in zip(self._spans, self._rows, mixes, strict=True):
             step[span] += own @ mix
         return step
 
     def moved(self, step: Matrix) -> list[Matrix]:
-        """Each mode's rows after the step, bent so that the model changes as the linear system foresaw.
+        """Return each mode's rows after the `step`, corrected so that the model changes as the linear system foresaw.
 
-        A straight step soon leaves a curved valley. The bend is the step that undoes the products of two or more modes'
-        moves, and needs no data either (Transtrum and Sethna's geodesic acceleration, 2012).
+        A straight step soon leaves a curved valley. The correction is the step that undoes the products of two or more
+        modes' moves, and needs no data either (Transtrum and Sethna's geodesic acceleration, 2012).
         """
-        pieces = [(own, step[span]) for own, span in zip(self._rows, self._spans, strict=True)]
-        crossed = self._team.sum(np.array([move.T @ own for own, move in pieces]))
-        beyond = self._within - np.where(self._is_other, self._grams + crossed, 1).prod(axis=1)
-        linear = (self._between * crossed).sum(axis=1)
-        straight = [own + move for own, move in pieces]
-        bend = self.solve(
-            np.concatenate([new @ beyond[n] + self._rows[n] @ linear[n] for n, new in enumerate(straight)])
-        )
-        return [new + bend[span] for new, span in zip(straight, self._spans, strict=True)]
+        moves = [step[span] for span in self._spans]
+        straight = [own + move for own, move in zip(self._rows, moves, strict=True)]
+        crossed = self._team.sum(np.array([move.T @ own for own, move in zip(self._rows, moves, strict=True)]))
+        # The descent is Jᵀ times what the model at the straight step lacks of the linear forecast.
+        lacking = self._within - np.where(self._is_other, self._grams + crossed, 1).prod(axis=1)
+        foreseen = (self._between * crossed).sum(axis=1)
+        descent = [new @ lacking[mode] + self._rows[mode] @ foreseen[mode] for mode, new in enumerate(straight)]
+        correction = self.solve(np.concatenate(descent))
+        return [new + correction[span] for new, span in zip(straight, self._spans, strict=True)]
 
     def dots(self, *pairs: tuple[Matrix, Matrix]) -> list[float]:
-        """Their inner products, the same on every proc."""
-        return list(self._team.broadcast(self._team.sum(np.array([np.vdot(a, b) for a, b in pairs])).tolist()))
+        """Return the inner product of each pair of vectors, the same on every proc."""
+        totals = self._team.sum(np.array([np.vdot(a, b) for a, b in pairs]))
+        return list(self._team.broadcast(totals.tolist()))

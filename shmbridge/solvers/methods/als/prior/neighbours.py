@@ -1,4 +1,4 @@
-"""How many cells are worth one independent observation, judged by how alike the residuals of neighbours are.
+"""This module judges how many cells are worth one independent observation, by how alike neighbours' residuals are.
 
 A day that runs high does so all day. Taking its hours as independent would overrate what the data say, and a
 component's faint tail would then decide its size in a hole. But where a hidden cell's neighbours are seen, what they
@@ -17,40 +17,50 @@ from shmbridge.tensor.lookup import values_in
 from shmbridge.tensor.missing import keys_of
 from shmbridge.tensor.part import read_only
 
-STRETCHES, LENGTH = 2048, 16  # of neighbouring cells, in each mode
+STRETCHES = 2048  # of neighbouring cells, in each mode
+LENGTH = 16  # of a stretch
 # Smooth data have residuals that are nearly all alike, and would lose components that they do show.
-MOST, CELLS_PER_PARAMETER = 6, 4  # the cells for one observation, and those that always count as independent
+MOST = 6  # cells for one observation
+CELLS_PER_PARAMETER = 4  # that always count as independent
 
 
 class Neighbours:
-    """A sample of the stored entries, each with the cells that follow it in every mode. Every call is collective."""
+    """Neighbours are sampled entries, each with the cells that follow it in every mode. Every call is collective."""
 
     def __init__(self, tensor: DistributedTensor, factors: Factors, scale: float) -> None:
         """The factors fit the data times `scale`."""
-        self._factors, order = factors, len(tensor.shape)
+        self._factors = factors
+        order = len(tensor.shape)
         self._most = float(np.clip(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), 1, MOST))
         anchors = _sample(tensor) if self._most > 1 else np.empty((order, 0), np.int64)
         steps = np.eye(order, dtype=int)[..., None, None] * np.arange(LENGTH)
         cells = (anchors[:, None, :, None] + steps).reshape(order, -1)
         places, values = _own_observed(tensor, cells)
-        self._cells, self._values = read_only(cells.take(places, axis=1)), values * scale
-        self._stretches, self._count = places // LENGTH, anchors.shape[1]
+        self._cells = read_only(cells.take(places, axis=1))
+        self._values = values * scale
+        self._stretches = places // LENGTH  # the number of each cell's stretch, counting through all modes
+        self._count = anchors.shape[1]  # of the stretches in each mode
         self._hidden_together = _hidden_together(tensor, cells, places)
 
     def cells_per_observation(self) -> float:
-        """How much more a stretch's sum varies than if its residuals were independent, less what chance could give.
+        """Return the product over the modes of 1 + (v - 1) h, within limits.
 
-        The modes' ratios multiply.
+        v is how much more a stretch's sum of residuals varies than if they were independent, less what chance could
+        give. h is the chance that the cell after a hidden one is hidden too.
         """
-        factors, order, model = self._factors, len(self._cells), np.empty(self._values.size)
         if not self._count:
             return 1.0
+        factors = self._factors
+        order = len(self._cells)
+        model = np.empty(self._values.size)
         predict(model, factors.stack, self._cells, factors.shifts(), 0, **factors.constants)
-        terms = (self._values - model) ** np.array([[1], [2]])
-        own = np.array([np.bincount(self._stretches, each, order * self._count) for each in terms], float)
-        sums, squares = factors.team.sum(own).reshape(2, order, -1)
-        ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + ZERO_GUARD) - 3 * np.sqrt(2 / self._count)
-        return factors.team.broadcast(min(float((1 + (ratios - 1).clip(0) * self._hidden_together).prod()), self._most))
+        residuals = self._values - model
+        own = [np.bincount(self._stretches, terms, order * self._count) for terms in (residuals, residuals**2)]
+        sums, squares = factors.team.sum(np.array(own, float)).reshape(2, order, -1)
+        by_chance = 3 * np.sqrt(2 / self._count)  # three standard errors of a ratio
+        ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + ZERO_GUARD) - by_chance
+        by_mode = 1 + (ratios - 1).clip(0) * self._hidden_together
+        return factors.team.broadcast(min(float(by_mode.prod()), self._most))
 
 
 def _hidden_together(tensor: DistributedTensor, cells: Coords, observed_places: Coords) -> Matrix:
@@ -67,9 +77,10 @@ def _hidden_together(tensor: DistributedTensor, cells: Coords, observed_places: 
 
 
 def _sample(tensor: DistributedTensor) -> Coords:
-    """The same cells however the procs share them out."""
+    """Return about STRETCHES observed entries, chosen by their hash, and so the same however the procs share them."""
     assert tensor.mask
-    limit, found = min(2**64 * STRETCHES // tensor.nnz, 2**64 - 1), [np.empty((len(tensor.shape), 0), np.int64)]
+    limit = min(2**64 * STRETCHES // tensor.nnz, 2**64 - 1)
+    found = [np.empty((len(tensor.shape), 0), np.int64)]
     for run in tensor.runs():
         coords = run.coords.astype(np.int64) - run.base
         found.append(coords.compress(keys_of(coords) <= limit, axis=1))
@@ -78,12 +89,13 @@ def _sample(tensor: DistributedTensor) -> Coords:
 
 
 def _own_observed(tensor: DistributedTensor, cells: Coords) -> tuple[Coords, Matrix]:
-    """The places and values of the `cells` that count, and that this proc answers for."""
+    """Return the places and the values of those `cells` that count, and that this proc answers for."""
     assert tensor.mask
     parts: list[Part | DensePart] = [*(share.part for share in tensor.shares), *tensor.blocks]
     regions = [*(share.cells for share in tensor.shares), *(block.box for block in tensor.blocks), *tensor.own_gaps()]
     inside = np.flatnonzero((cells < np.array(tensor.shape)[:, None]).all(axis=0))
-    is_own, values = np.zeros(cells.shape[1], bool), np.zeros(cells.shape[1])
+    is_own = np.zeros(cells.shape[1], bool)
+    values = np.zeros(cells.shape[1])
     for number, positions in holders(cells[:, inside], regions, tensor.shape):
         if number is not None:
             own = inside[positions]
