@@ -40,10 +40,10 @@ FITS = [
 ]
 ADDITIONS = {  # and the patch that takes each away
     "neighbours": ("methods.als.prior.neighbours.MOST", 1),
-    "restraint": ("core.penalties.normal_prior.Restraint.excess", lambda *_: 0.0),
+    "restraint": ("core.priors.normal.VarianceLimit.excess", lambda *_: 0.0),
     "cooling": ("methods.als.prior.posterior.SLOWEST_COOLING", 0),
     "redrawing": ("methods.als.prior.posterior.IDLE", 0),
-    "made-up counts": ("methods.apr.prior.anchor.WELL_SEEN", 1e-100),
+    "made-up counts": ("methods.apr.prior.hidden_peaks.WELL_SEEN", 1e-100),
 }
 
 

@@ -1,1 +1,1 @@
-"""These modules hold the penalties, the priors and the constraints."""
+"""These modules hold the penalties and the constraints."""

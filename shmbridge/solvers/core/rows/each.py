@@ -53,7 +53,8 @@ class EachRow:
         sums = self._work.team.sum(self._solve(mode, others, terms))
         totals = sums[:-SCALAR_SUMS].reshape(-1, rank)
         inner, squares, expected_error, log_variances = sums[-SCALAR_SUMS:].tolist()
-        lower, column_sums, variance_sums = totals[:rank], totals[rank], totals[rank + 1]
+        lower = totals[:rank]
+        column_sums, variance_sums = totals[rank:]
         uncertainty = Uncertainty(column_sums, variance_sums, expected_error, log_variances) if terms.prior else None
         return Update(lower + np.tril(lower, -1).T, inner, squares, uncertainty)
 

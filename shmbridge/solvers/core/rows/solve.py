@@ -23,7 +23,7 @@ class RowSolve:
     """
 
     def __init__(self, task: Task[Options], work: Workspace, nonneg: bool, revives: bool) -> None:
-        """If it `revives`, a component that a bound has driven to zero gets the chance to come back."""
+        """A solve that `revives` gives a component that a bound has driven to zero the chance to come back."""
         self._work = work
         self._observed_share = task.tensor.observed_share
         is_shared = not (nonneg or task.tensor.mask)

@@ -32,7 +32,7 @@ class WithMomentum(Acceleration):
     """WithMomentum extrapolates after each sweep, and begins anew after one that did not lower the cost."""
 
     def __init__(self, task: Task[AlsOptions], als: Als, is_guarded: bool = True) -> None:
-        """If it `is_guarded`, the sweeps also pay the penalty on components that cancel."""
+        """The sweeps also pay the penalty on components that cancel, unless `is_guarded` is false."""
         work = als.work
         bounds = task.options.bounds(len(work.modes))
         self._als = als

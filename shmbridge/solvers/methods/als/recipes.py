@@ -58,7 +58,10 @@ def _check_guess(task: Task[AlsOptions]) -> None:
 
 
 def _wide_solver(task: Task[AlsOptions]) -> RecipeSolver:
-    """Of the constraints, only the bounds stay. Without them columns could take both signs, which nothing mends."""
+    """Return the solver of the wide model, which keeps only the bounds among the constraints.
+
+    Without the bounds its columns could take both signs, which no later step mends.
+    """
     options = task.options
     bounds = options.bounds(len(task.tensor.shape))
     by_mode = {} if all(bounds) else {mode: "nonneg" for mode, is_bounded in enumerate(bounds) if is_bounded}

@@ -63,7 +63,7 @@ class IncompleteApr(Apr):
         work.factors.put_rows(work.mttkrp.sums[mode][0], ratios, work.owned[mode])
 
     def _mass_in_loss(self) -> float:
-        """For zero-truncated counts, each cell also pays the logarithm of its chance not to be zero."""
+        """Each cell of zero-truncated counts also pays the logarithm of its chance not to be zero."""
         if not self._is_truncated:
             return self.mass
         work = self.work

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
-from shmbridge.solvers.core.penalties.gamma_prior import Anchor, GammaPrior
+from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
@@ -49,7 +49,7 @@ class GammaPosterior(SampledPosterior):
             prior.begin(entries.sum(axis=1), factors.team.sum(entries.sum(axis=0)))
         sums, relative_variances = self._scratch
         exposures = self._take(self._exposures, rows)
-        no_anchor = Anchor(np.zeros(rank), np.zeros(rank))
+        no_anchor = PseudoCounts(np.zeros(rank), np.zeros(rank))
         for _ in range(ROUNDS):
             sums[owned] = self._pulls[rows]
             totals = prior.update(sums[None], relative_variances, exposures, np.ones(rank), no_anchor, self._noise)

@@ -12,8 +12,8 @@ from shmbridge.kernels.cpu.sparse import predict
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.solvers.core.cells.cells import Cells, SomeZeros
 from shmbridge.solvers.core.loss import ArrayLoss
-from shmbridge.solvers.core.penalties.normal_prior import Restraint
-from shmbridge.solvers.core.penalties.strength import prior_strengths
+from shmbridge.solvers.core.priors.normal import VarianceLimit
+from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
@@ -37,7 +37,7 @@ class SampledPosterior:
         self._owned = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]  # in the stack
         self._strengths = prior_strengths(work.tensor, factors.window)
         models_the_mean = loss.to_mean == Mean() and not loss.hides_its_mean
-        self._restraint = Restraint(work.tensor, work.data, work.data.scale) if models_the_mean else None
+        self._restraint = VarianceLimit(work.tensor, work.data, work.data.scale) if models_the_mean else None
         self._least_loss = self._loss_of_the_data()
         # Beside a positive mean, a zero tells little of how large the noise is.
         self._count = float(work.tensor.cells if loss.domain is REAL else work.tensor.count_nonzeros())
@@ -67,8 +67,8 @@ class SampledPosterior:
         for mode, own in enumerate(entries):
             slopes = self._slopes(mode, own, sums[mode])
             if self._restraint and (excess := self._restraint.excess(grams, sums)):
-                terms = self._noise * self._restraint.pull(mode, grams, sums, excess)
-                slopes += own @ terms[:-1] - terms[-1]
+                terms = self._restraint.quadratic(mode, grams, sums, excess, self._noise)
+                slopes += own @ terms.matrix - terms.side
             strengths = self._strengths.by_row[mode][self._work.owned[mode], None]
             gradient[by_mode[mode], : factors.rank] += steps * strengths * slopes
 

@@ -25,7 +25,7 @@ class Momentum:
     """A Momentum extrapolates the factors. Each node moves all rows that it uses. Every call is collective."""
 
     def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, bounds: Sequence[bool] = ()) -> None:
-        """If `in_roots`, the entries' square roots are extrapolated, in which the Poisson loss is evenly curved.
+        """`in_roots` extrapolates the entries' square roots, in which the Poisson loss is about evenly curved.
 
         `bounds` say of each mode whether its entries stay at zero or above.
         """

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.balance import all_but
-from shmbridge.solvers.core.penalties.normal_prior import Restraint, normal_for
-from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, Quadratic, RowPrior, RowTerms
-from shmbridge.solvers.core.penalties.strength import prior_strengths
+from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, RowPrior, RowTerms
+from shmbridge.solvers.core.priors.normal import VarianceLimit, normal_for
+from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.rows.update import Update
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.core.workspace import Workspace
@@ -45,7 +45,7 @@ class Posterior(Penalty):
         self._cells = float(tensor.cells)
         self._lengths = work.lengths()
         self._strengths = prior_strengths(tensor, factors.window)
-        self._limit = Restraint(tensor, work.data)
+        self._limit = VarianceLimit(tensor, work.data)
         self._redrawing = Redrawing(work, seed)
         self._neighbours: Neighbours | None = None
         self._cooling = min(2 * (factors.rank - 1) * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
@@ -89,12 +89,12 @@ class Posterior(Penalty):
     def terms(self, mode: int, at: Iterate) -> RowTerms:
         """Only hidden cells can call up the limit on the model's variance, so that always has its full strength."""
         noise = self._noise(mode)
-        limit = self._error / self._cells * self._limit.pull(mode, at.grams, self._column_sums, self._lagging_excess)
+        cell_error = self._error / self._cells
+        limit = self._limit.quadratic(mode, at.grams, self._column_sums, self._lagging_excess, cell_error)
         variance_sums = self._variances_with_room(mode, at)
         normal = normal_for(self._lengths[mode], at.grams[mode], self._column_sums[mode], variance_sums)
-        prior = Quadratic(noise * normal.precision, noise * (normal.centre @ normal.precision))
-        shared, prior = self._work.team.broadcast((Quadratic(limit[:-1], limit[-1]), prior))
-        return RowTerms(shared, prior=RowPrior(prior, self._strengths.by_row[mode], noise))
+        limit, prior = self._work.team.broadcast((limit, normal.quadratic(noise)))
+        return RowTerms(limit, prior=RowPrior(prior, self._strengths.by_row[mode], noise))
 
     def note_update(self, mode: int, update: Update) -> None:
         """Take up the rows and the variances that a solve has given the mode."""

@@ -7,7 +7,7 @@ from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.incomplete import IncompleteApr
 from shmbridge.solvers.methods.apr.method import AprOptions
-from shmbridge.solvers.methods.apr.prior.count_posterior import CountPosterior
+from shmbridge.solvers.methods.apr.prior.posterior import CountPosterior
 from shmbridge.solvers.methods.recipes.recipe import Progress
 from shmbridge.tensor import Matrix, Model
 
@@ -46,4 +46,4 @@ class VariationalApr(IncompleteApr):
         return self._posterior.model(self.weights)
 
     def _adjust_ratios(self, mode: int, unit_masses: Matrix, masses: Matrix, exposures: Matrix) -> None:
-        self._posterior(mode, unit_masses, masses, exposures, learns_shapes=not self._weak_sweeps_left)
+        self._posterior.adjust_ratios(mode, unit_masses, masses, exposures, learns_shapes=not self._weak_sweeps_left)

@@ -1,4 +1,4 @@
-"""What APR with the learned prior knows beside the factors: each mode's Gamma prior, and the noise.
+"""This module holds what APR with the learned prior knows beside the factors: Gamma priors, and the noise.
 
 Here an entry is the count that it puts on its whole slice, hidden cells included.
 """
@@ -8,23 +8,23 @@ import math
 import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.kernels.thresholds import TINY
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.penalties.gamma_prior import Anchor, GammaPrior
-from shmbridge.solvers.core.penalties.strength import prior_strengths
+from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
+from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.solvers.methods.apr.prior.anchor import HiddenPeaks
+from shmbridge.solvers.methods.apr.prior.hidden_peaks import HiddenPeaks
 from shmbridge.tensor import Matrix, Model
 
-COPIES = 0.9999  # the cosine between two components, as tensors
-FEW_COUNTS = 6  # in units of the noise
+COPIES = 0.9999  # the cosine between two components as tensors, from which they count as one
+FEW_COUNTS = 6  # in units of the noise: a component with fewer has faded
 FADED = 0.01  # of the largest component's counts, at most
 LEAST_NOISE = 1e-14  # of the mean count
 
 
 class CountPosterior:
-    """Every call is collective."""
+    """A CountPosterior learns each mode's prior while it changes that mode's update. Every call is collective."""
 
     def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
         assert work.variances is not None
@@ -40,23 +40,27 @@ class CountPosterior:
             for mode in work.modes
         ]
 
-    def __call__(self, mode: int, to_counts: Matrix, masses: Matrix, seen: Matrix, learns_shapes: bool) -> None:
+    def adjust_ratios(
+        self, mode: int, unit_masses: Matrix, masses: Matrix, exposures: Matrix, learns_shapes: bool
+    ) -> None:
         """Change the mode's MTTKRP so that the plain update follows the prior, and counts the hidden cells too.
 
-        An entry times `to_counts` is its part of its component's mass. The share `seen` of that is in observed cells.
+        An entry of 1 stands for its component's unit mass, of which the share in `exposures` is in observed cells.
         """
-        work, prior = self._work, self._priors[mode]
+        work = self._work
+        prior = self._priors[mode]
         rows = work.rows_of(mode)
         if not prior.has_begun:
-            prior.begin(rows @ to_counts, masses)
+            prior.begin(rows @ unit_masses, masses)
         prior.follow(masses)
-        in_sight = work.team.sum(np.einsum("ir,ir->r", rows, seen))
-        noise_in_its_cells = self._noise * in_sight * to_counts / self._mean_count
-        made_up = noise_in_its_cells * self._peaks.unseen
-        anchor = Anchor(made_up / (in_sight + TINY), made_up / masses)
+        # A hidden component gets as many pseudo-counts as the noise that its observed cells have.
+        observed_sums = work.team.sum(np.einsum("ir,ir->r", rows, exposures))
+        noise_in_its_cells = self._noise * observed_sums * unit_masses / self._mean_count
+        counts = noise_in_its_cells * self._peaks.unseen
+        made_up = PseudoCounts(counts / (observed_sums + MASS_GUARD), counts / masses)
         variances = work.variances[work.factors.span(mode)]
-        totals = prior.update(work.mttkrp.sums[mode], variances, seen, to_counts, anchor, self._noise)
-        prior.learn(totals, learns_shapes)
+        statistics = prior.update(work.mttkrp.sums[mode], variances, exposures, unit_masses, made_up, self._noise)
+        prior.learn(statistics, learns_shapes)
 
     @property
     def is_strengthening(self) -> bool:
@@ -84,19 +88,24 @@ class CountPosterior:
         One that holds only a few counts has faded, unless the others are hardly larger. Only the prior makes a
         component fade, so that limit falls with its strength.
         """
-        work, rank = self._work, weights.size
-        grams = work.team.sum(np.array([rows.T @ rows for rows in map(work.rows_of, work.modes)])).prod(axis=0)
-        lengths = np.sqrt(grams.diagonal())
-        firsts = work.team.broadcast((grams / lengths / lengths[:, None] > COPIES).argmax(axis=0))
+        work = self._work
+        rank = weights.size
+        products = work.team.sum(np.array([rows.T @ rows for rows in map(work.rows_of, work.modes)])).prod(axis=0)
+        lengths = np.sqrt(products.diagonal())
+        originals = work.team.broadcast((products / lengths / lengths[:, None] > COPIES).argmax(axis=0))
         norms = weights * lengths / weights.max()
-        sizes = np.bincount(firsts, norms, rank)
-        masses = np.bincount(firsts, self._priors[-1].masses, rank)
-        sizes[masses < self._strengths.mean * min(FEW_COUNTS * self._noise, FADED * masses.max())] = 0
-        merging = np.divide(np.bincount(firsts, norms**2, rank), sizes**2, out=np.zeros(rank), where=sizes > 0)
-        variances = (work.rows_of(mode) ** 2 * own * merging for mode, own in enumerate(work.own_variances()))
-        return work.model(sizes / lengths * weights.max(), variances)
+        merged_norms = np.bincount(originals, norms, rank)
+        merged_masses = np.bincount(originals, self._priors[-1].masses, rank)
+        least_mass = self._strengths.mean * min(FEW_COUNTS * self._noise, FADED * merged_masses.max())
+        merged_norms[merged_masses < least_mass] = 0
+        # The priors give relative variances. Those of a sum of independent copies are smaller by this factor.
+        squares = np.bincount(originals, norms**2, rank)
+        averaging = np.divide(squares, merged_norms**2, out=np.zeros(rank), where=merged_norms > 0)
+        variances = (work.rows_of(mode) ** 2 * own * averaging for mode, own in enumerate(work.own_variances()))
+        return work.model(merged_norms / lengths * weights.max(), variances)
 
     def figures(self) -> Figures:
+        """Return the log evidence, and how many parameters the data decide."""
         misfit = (self._nnz * math.log(self._noise) + self._deviance / self._noise) / 2
         cost = misfit + self._strengths.mean * sum(prior.cost for prior in self._priors)
         return {"evidence": -float(cost), "parameters": self._parameters()}

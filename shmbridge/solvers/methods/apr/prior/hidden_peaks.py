@@ -1,4 +1,4 @@
-"""Made-up counts that tie a component of a Poisson model to its observed cells.
+"""This module finds the components of a Poisson model that lie mostly in hidden cells, for pseudo-counts to hold.
 
 A component that peaks in a hidden cell can fit that cell's row and its column at once, and does so the better the more
 it grows. Its sum of squares then lies in hidden cells long before its sum does, so the squares tell when to hold it.
@@ -7,23 +7,22 @@ it grows. Its sum of squares then lies in hidden cells long before its sum does,
 import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.kernels.thresholds import TINY
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.tensor import Box
 
-WELL_SEEN = 0.5  # of the tensor's observed share: a component that is seen so far needs no anchor
-FOLLOWING = 0.1  # of the way to its present hiddenness, that a component's anchor goes in a sweep. More would swing
+WELL_SEEN = 0.5  # of the tensor's observed share: a component that is seen so far needs no pseudo-counts
+FOLLOWING = 0.1  # of the way to its present value, that a component's `unseen` goes in a sweep. More would swing
 
 
 class HiddenPeaks:
-    """Every call is collective."""
+    """HiddenPeaks track how much of each component's sum of squares is hidden. Every call is collective."""
 
     def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
         self._work = work
-        self._observed_share = tensor.cells / Box.whole(tensor.shape).cells
+        self._observed_share = tensor.observed_share
         self._squares = Factors(tensor, work.factors.window, work.factors.rank)
         self._observed = Observed(tensor, self._squares, work.data.solved, False, threads)
         self.unseen = np.zeros(work.factors.rank)  # how far each component is hidden beyond that share, from 0 to 1
@@ -41,6 +40,6 @@ class HiddenPeaks:
         own_seen = np.einsum("ir,ir->r", observed.rows(shortest), observed(shortest))
         own_sums = [observed.rows(mode).sum(axis=0) for mode in work.modes]
         seen, *sums = work.team.broadcast(work.team.sum(np.array([own_seen, *own_sums])))
-        shares = seen / (np.prod(sums, axis=0) + TINY)
+        shares = seen / (np.prod(sums, axis=0) + MASS_GUARD)
         unseen = (1 - shares / (WELL_SEEN * self._observed_share)).clip(0, 1)
         self.unseen += FOLLOWING * (unseen - self.unseen)

@@ -1,4 +1,4 @@
-"""How strongly the prior acts on each factor row. It is there for the hidden cells, and fades away with them.
+"""This module says how strongly the prior acts on each row. It is there for the hidden cells, and fades with them.
 
 With h the hidden share of the row's slice, or of the whole tensor if that is larger, the strength is
 
@@ -20,6 +20,8 @@ LEAST_STRENGTH = 1e-6  # which still decides whatever a row's cells leave open
 
 
 class Strengths(NamedTuple):
+    """Strengths are the shares of the whole prior that act on the rows."""
+
     by_row: list[Matrix]  # for each mode, of the rows in this proc's window
     mean: float  # over the rows of all procs
 

@@ -1,0 +1,77 @@
+"""This module holds the prior of losses with free factors: a mode's rows are draws from one normal distribution.
+
+It is learned by variational Bayes, with a variance for each entry (Zhao, Zhang and Cichocki 2015). A row that few cells
+speak for is drawn to the others, and a component that the data do not support fades. docs/missing.md has the formulas.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shmbridge.kernels.thresholds import LEAST_SQUARE
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.factors.balance import all_but
+from shmbridge.solvers.core.penalties.penalty import Quadratic
+from shmbridge.solvers.core.survey import Survey
+from shmbridge.tensor import Box, Matrix
+
+ROUNDING = 1e-14  # of a mean square: a smaller variance is lost in the subtraction of the mean
+
+
+class Normal(NamedTuple):
+    """A Normal is the distribution of a mode's rows."""
+
+    centre: Matrix
+    precision: Matrix
+    cost: float  # what the rows take from the log evidence, before half the sum of their log variances is taken off
+
+    def quadratic(self, noise: float) -> Quadratic:
+        """Return `noise` (a - centre) precision (a - centre)ᵀ, which the distribution adds to a row's squared error."""
+        return Quadratic(noise * self.precision, noise * (self.centre @ self.precision))
+
+
+def normal_for(length: int, gram: Matrix, sums: Matrix, variance_sums: Matrix) -> Normal:
+    """Return the distribution that best explains so many rows, from their Gram matrix and their columns' sums.
+
+    Few rows cannot show how components go together, so the columns' variances count on their own for R more rows.
+    With C the covariance and S the inverse of C + diag(C) R / `length`, the precision is S + diag(S) R / `length`.
+    """
+    centre = sums / length
+    covariance = (gram + np.diag(variance_sums + ROUNDING * gram.diagonal())) / length - np.outer(centre, centre)
+    deviations = np.sqrt(np.where(covariance.diagonal() > LEAST_SQUARE, covariance.diagonal(), 1))
+    outer = np.outer(deviations, deviations)
+    shrinkage = len(gram) / length
+    correlations = covariance / outer
+    np.fill_diagonal(correlations, 1 + shrinkage)
+    inverse = np.linalg.inv(correlations)
+    cost = length * (np.linalg.slogdet(correlations)[1] / 2 + np.log(deviations).sum())
+    return Normal(centre, (inverse + np.diag(inverse.diagonal() * shrinkage)) / outer, float(cost))
+
+
+class VarianceLimit:
+    """A VarianceLimit charges a model that varies more over all cells than the data do over those that are seen.
+
+    The prior knows no absolute size. Where a few values stand among zeros, a component could fit them ever better by
+    growing without bound in a hidden cell. An excess of the share h takes h² / 2 for each cell from the log evidence.
+    """
+
+    def __init__(self, tensor: DistributedTensor, data: Survey, scale: float = 1.0) -> None:
+        """The model is of the data's values, as the survey has them, over `scale`."""
+        self._cells = float(tensor.cells)
+        self._all_cells = float(Box.whole(tensor.shape).cells)
+        self._mean = data.sum / scale / self._cells
+        squares = data.sum_of_squares / scale**2
+        self._rounding = ROUNDING * squares
+        self.variation = max(squares - self._cells * self._mean**2, self._rounding)  # Σ (x - mean)²
+
+    def excess(self, grams: Matrix, sums: Matrix) -> float:
+        """Return h, or 0 if the model varies less than the data, from each mode's Gram matrix and column sums."""
+        total = sums.prod(axis=0).sum()
+        variation = grams.prod(axis=0).sum() - self._mean * (2 * total - self._mean * self._all_cells)
+        over_as_many_cells = variation * self._cells / self._all_cells - self._rounding
+        return max(float(over_as_many_cells / self.variation - 1), 0)
+
+    def quadratic(self, mode: int, grams: Matrix, sums: Matrix, excess: float, noise: float) -> Quadratic:
+        """Return the term of a row's squared error that has the charge's gradient: a multiple of Σ (m - mean)²."""
+        weight = 2 * excess * self._cells / self.variation * self._cells / self._all_cells
+        return Quadratic(noise * (weight * all_but(mode, grams)), noise * (weight * (self._mean * all_but(mode, sums))))
