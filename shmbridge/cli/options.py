@@ -13,7 +13,8 @@ from shmbridge.cli.display import with_options
 from shmbridge.errors import InputError
 from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.jobs.consumer.output import named_for_round
-from shmbridge.solvers.request.requests import all_settings, help_for
+from shmbridge.solvers.request.help import help_for
+from shmbridge.solvers.request.requests import all_settings
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.missing import Unlisted
 

@@ -25,10 +25,8 @@ from shmbridge.parallel.stripes import gathered
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import Settings
+from shmbridge.solvers.request.help import settings_in_words
 from shmbridge.solvers.request.refusals import check_device
-from shmbridge.solvers.request.requests import (
-    settings_in_words,
-)
 from shmbridge.tensor import DenseTensor, Fitted, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
 

@@ -26,17 +26,10 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import Settings
+from shmbridge.solvers.request.guesses import can_start_from, settings_kept, settings_of_guess
 from shmbridge.solvers.request.overrides import name_dropped, overridden
 from shmbridge.solvers.request.refusals import check_suits
-from shmbridge.solvers.request.requests import (
-    can_start_from,
-    checked_settings,
-    model_grows,
-    modes_by_number,
-    options_for,
-    settings_kept,
-    settings_of_guess,
-)
+from shmbridge.solvers.request.requests import checked_settings, model_grows, modes_by_number, options_for
 from shmbridge.tensor import Fitted, Labels, Shape, Stored, Tensor
 from shmbridge.tensor.dense import has_nan
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing

@@ -15,8 +15,8 @@ from shmbridge.jobs.decompose import decompose_attached
 from shmbridge.parallel.striped_files import aligned_together, load_guess
 from shmbridge.solvers.core.task.options import AUTO
 from shmbridge.solvers.core.task.settings import Settings
+from shmbridge.solvers.request.guesses import can_start_from
 from shmbridge.solvers.request.overrides import overridden
-from shmbridge.solvers.request.requests import can_start_from
 from shmbridge.tensor import Fitted, Missing
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,9 @@ from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Patience
+from shmbridge.solvers.request.guesses import settings_of_guess
 from shmbridge.solvers.request.overrides import name_dropped, overridden
-from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows, settings_of_guess
+from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 

@@ -1,1 +1,1 @@
-"""These modules turn what a user asks for into one method's options. None of them loads Numba."""
+"""These modules check a user's settings, choose a method for them, and make its options. They load no Numba."""

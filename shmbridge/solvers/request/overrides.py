@@ -1,4 +1,4 @@
-"""New settings on top of earlier ones: a consumer's over a request, or a round's over the last round's."""
+"""Put new settings on top of earlier ones: a consumer's over its producer's, or a round's over the last round's."""
 
 import logging
 from typing import Any
@@ -11,34 +11,42 @@ from shmbridge.solvers.request.requests import checked_settings, method_for
 log = logging.getLogger(__name__)
 
 
-def overridden(request: Settings, chosen: Settings) -> dict[str, Any]:
-    """`request`, checked, with the checked settings `chosen` on top. Another method keeps all that it understands."""
-    kept = checked_settings({name: value for name, value in request.items() if name not in chosen})
+def overridden(earlier: Settings, chosen: Settings) -> dict[str, Any]:
+    """Return the `earlier` settings, checked, with the checked settings `chosen` on top.
+
+    If `chosen` leads to another method, the earlier settings that it does not take are dropped.
+    """
+    kept = checked_settings({name: value for name, value in earlier.items() if name not in chosen})
     if "method" in chosen or "loss" in chosen:
-        kept = _surviving(kept, chosen, method_for(checked_settings(request)))
+        old_method = method_for(checked_settings(earlier))
+        kept = _carried_over(kept, chosen, old_method)
     rivals = method_for({**kept, **chosen}).rivals
     if any(name in chosen for name in rivals):
         kept = {name: value for name, value in kept.items() if name not in rivals}
     return {**kept, **chosen}
 
 
-def name_dropped(request: Settings, values: Settings) -> None:
-    """Warn of what `overridden` left out of `request`."""
-    if dropped := [name for name, value in request.items() if value is not None and name not in values]:
-        listed = ", ".join(spelled(name, request[name]) for name in dropped)
-        log.warning("dropped %s, to fit by %s as now asked", listed, method_for(values).name)
+def name_dropped(earlier: Settings, values: Settings) -> None:
+    """Warn of the `earlier` settings that `overridden` has left out of its result, `values`."""
+    dropped = [spelled(name, value) for name, value in earlier.items() if value is not None and name not in values]
+    if dropped:
+        log.warning("dropped %s, to fit by %s as now asked", ", ".join(dropped), method_for(values).name)
 
 
-def _surviving(kept: dict[str, Any], chosen: Settings, old: Method) -> dict[str, Any]:
+def _carried_over(earlier: Settings, chosen: Settings, old: Method) -> dict[str, Any]:
+    """Return those of the `earlier` settings, which were for the method `old`, that still hold beside `chosen`."""
+    kept = dict(earlier)
     if not old.default_loss.is_least_squares:
-        kept.setdefault("loss", old.default_loss)  # the method implied it
-    if "method" in kept and not all(old.understands(*setting) for setting in chosen.items()):
-        del kept["method"]
+        kept.setdefault("loss", old.default_loss)  # The old method implied it.
+    if not all(old.understands(name, value) for name, value in chosen.items()):
+        kept.pop("method", None)
     new = method_for({**kept, **chosen})
 
-    def survives(name: str, value: Any) -> bool:
-        meanings = {method.settings[name] for method in (old, new) if name in method.settings}
-        means_the_same = len(meanings) < 2 or all(meaning.carries(value) for meaning in meanings)
-        return name == "method" or (means_the_same and new.understands(name, value))
+    def still_holds(name: str, value: Any) -> bool:
+        if name == "method":
+            return True
+        declarations = {method.settings[name] for method in (old, new) if name in method.settings}
+        means_the_same = len(declarations) < 2 or all(setting.carries(value) for setting in declarations)
+        return means_the_same and new.understands(name, value)
 
-    return {name: value for name, value in kept.items() if survives(name, value)}
+    return {name: value for name, value in kept.items() if still_holds(name, value)}

@@ -1,4 +1,4 @@
-"""Tensors and devices that a method's record rules out."""
+"""Refuse the tensors, guesses and devices that a method's record rules out."""
 
 import os
 from typing import Any
@@ -14,14 +14,19 @@ from shmbridge.tensor.missing import all_missing
 
 
 def check_missing(method: Method, missing: Any) -> None:
-    """Cells that are not given by name may turn out to be none, once there is a tensor to read them against."""
-    if isinstance(missing, str | os.PathLike | Missing) and not method.takes_missing and _names_cells(missing):
+    """Refuse the setting `missing` if `method` needs every cell to be known.
+
+    An array or a table passes for now, since it may turn out to mark no cell once there is a tensor to read it against.
+    """
+    is_known_already = isinstance(missing, str | os.PathLike | Missing)
+    if is_known_already and not method.takes_missing and _marks_cells(missing):
         raise InputError(
             f"{spelled('missing')} does not apply to the method {method.name}, which needs every cell to be known"
         )
 
 
 def check_guess(method: Method, family: str) -> None:
+    """Refuse a guess of this `family` of models unless `method` can start from it."""
     if not method.takes_guess:
         raise InputError(f"the method {method.name} takes no guess as `init`")
     if family != method.family:
@@ -31,20 +36,16 @@ def check_guess(method: Method, family: str) -> None:
 def check_suits(
     options: Options, tensor: Tensor | DistributedTensor, guess: Fitted | None, has_checkpoints: bool
 ) -> None:
-    method, kind, on_gpu = options.method, "dense" if tensor.is_dense else "sparse", options.device == "gpu"
+    """Refuse a fit whose method cannot take this tensor, guess or device, or cannot make checkpoints."""
+    method = options.method
+    kind = "dense" if tensor.is_dense else "sparse"
     check_missing(method, options.missing)
-    if kind not in method.tensors:
-        needs = f"the method {method.name} needs a {method.tensors[0]} tensor"
-        raise InputError(f"{needs}, and this one is {kind}" + "; it is never densified" * (kind == "sparse"))
-    if on_gpu and (lacking := _lacking_on_gpu(options, kind)):
-        raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
-    if (on_gpu or not method.takes_missing) and _names_cells(all_missing(options.missing, tensor)):
-        who = "`device='gpu'`" if method.takes_missing else f"the method {method.name}"
-        other = "the cpu" if method.takes_missing else "a whole CP fit"
-        raise InputError(
-            f"{who} does not do missing cells, and this tensor has some of its own; "
-            f"use {other}, or take them as zeros with `missing='none'`"
-        )
+    _check_kind(method, kind)
+    if options.device == "gpu":
+        lacking = _lacking_on_gpu(options, kind)
+        if lacking:
+            raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
+    _check_own_missing(options, tensor)
     if guess:
         check_guess(method, family_of(guess).name)
     options.check_suits(tensor.shape, tensor.is_dense)
@@ -55,19 +56,52 @@ def check_suits(
 
 
 def check_device(name: str | None) -> None:
-    """Find out before the data are read that there is no GPU."""
+    """Refuse the device "gpu" if there is none, so that this is known before the data are read."""
     if name == "gpu":
         on_demand.gpu_device.gpu_count()
 
 
-def _names_cells(missing: Any) -> bool:
-    return (missing.name if isinstance(missing, Missing) else missing) not in (None, "none")
+def _check_kind(method: Method, kind: str) -> None:
+    """Refuse a sparse or a dense tensor if `method` takes only the other `kind`."""
+    if kind in method.tensors:
+        return
+    message = f"the method {method.name} needs a {method.tensors[0]} tensor, and this one is {kind}"
+    if kind == "sparse":
+        message += "; it is never densified"
+    raise InputError(message)
+
+
+def _check_own_missing(options: Options, tensor: Tensor | DistributedTensor) -> None:
+    """Refuse a tensor that marks missing cells itself, if the method or the device cannot leave them out."""
+    if not options.method.takes_missing:
+        unable = f"the method {options.method.name}"
+        able = "a whole CP fit"
+    elif options.device == "gpu":
+        unable = "`device='gpu'`"
+        able = "the cpu"
+    else:
+        return
+    if _marks_cells(all_missing(options.missing, tensor)):
+        raise InputError(
+            f"{unable} does not do missing cells, and this tensor has some of its own; "
+            f"use {able}, or take them as zeros with `missing='none'`"
+        )
+
+
+def _marks_cells(missing: Any) -> bool:
+    """Return whether this value of the setting `missing` says that some cells are unknown."""
+    name = missing.name if isinstance(missing, Missing) else missing
+    return name not in (None, "none")
 
 
 def _lacking_on_gpu(options: Options, kind: str) -> str | None:
+    """Return in words what a GPU cannot do of this fit to a sparse or dense tensor, or None if it can do it all."""
     method = options.method
-    if options.ranks or options.loss.needs_listed_cells or _names_cells(options.missing):
+    if options.ranks or options.loss.needs_listed_cells or _marks_cells(options.missing):
         return "missing cells or rank sweeps"
     if kind not in method.gpu_tensors:
         return f"{method.name} of {kind} tensors"
-    return next((f"{method.name} with {spelled(name)}" for name in method.cpu_settings if getattr(options, name)), None)
+    for name in method.cpu_settings:
+        if getattr(options, name):
+            return f"{method.name} with {spelled(name)}"
+    return None

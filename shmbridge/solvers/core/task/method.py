@@ -12,11 +12,11 @@ from shmbridge.solvers.core.task.options import Options
 from shmbridge.tensor import Fitted
 
 OptionsT = TypeVar("OptionsT", bound=Options, covariant=True)
-Figures = dict[str, Any]
+Figures = dict[str, Any]  # what a fit has measured, by the names in its report, such as "fit" or "loss"
 
 
 def objective_in(figures: Figures) -> float:
-    """Return the loss, or else the squared error with its penalties as a share of ‖X‖²."""
+    """Return the loss in `figures`. If they have a fit instead, return (1 - fit)² + penalty, a share of ‖X‖²."""
     if "loss" in figures:
         return float(figures["loss"])
     return float((1 - figures["fit"]) ** 2 + figures.get("penalty", 0.0))
@@ -24,7 +24,7 @@ def objective_in(figures: Figures) -> float:
 
 @dataclass(frozen=True)
 class Task(Generic[OptionsT]):
-    """One fit: one rank, from one start."""
+    """A Task is one fit within a job: of one rank, from one start."""
 
     tensor: DistributedTensor
     options: OptionsT
@@ -42,30 +42,31 @@ class Task(Generic[OptionsT]):
 
     @property
     def learns_prior(self) -> bool:
+        """Return whether the fit learns a prior for the factors' rows, as it can where some cells are hidden."""
         return bool(self.tensor.mask) and self.options.prior == "learned"
 
 
 class Solver:
-    """It is made from a `Task`. That, and every call, is collective."""
+    """A Solver is a method's loop on one `Task`. Making it is collective, and so is every call."""
 
-    figures: Figures  # of `model()`, for the report: its fit or its loss, and any others
-    resolved: Mapping[str, Any] = {}  # the defaults that depended on the data
+    figures: Figures  # for the report of `model()`: its fit or its loss, and any others
+    resolved: Mapping[str, Any] = {}  # the values of settings whose defaults depend on the data
     plan: Sequence[str] = ()  # the kernels that this proc chose, in words
-    ran: Mapping[str, Any] = {}  # for the report, where it is not the plain method from the plain guess
+    ran: Mapping[str, Any] = {}  # for the report: how the fit differs from the published method and its usual start
 
     def iterations(self) -> Iterator[Figures | None]:
-        """A history entry after each iteration, or None at a pause inside one. Ends on convergence.
+        """Yield an entry of the history after each iteration, and end on convergence.
 
-        An empty entry is a step in the search for a start.
+        None is a pause inside an iteration. An empty entry is a step in the search for a start.
         """
         raise NotImplementedError
 
     def objective(self) -> float | None:
-        """Return what the iterations lower, as of the last one. It is None with a prior, which changes as they go."""
+        """Return the current value of what the iterations lower, or None under a prior, which changes as they go."""
         return None if "evidence" in self.figures else objective_in(self.figures)
 
     def model(self) -> Fitted:
-        """In stripes, or with its arrays on proc 0."""
+        """Return the current model. A CP model is in stripes, and any other has its arrays on proc 0."""
         raise NotImplementedError
 
 

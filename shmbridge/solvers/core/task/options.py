@@ -1,4 +1,4 @@
-"""The settings that methods share. Each method adds its own in a subclass, beside its loop."""
+"""This module declares the settings that methods share. Each method adds its own in a subclass, beside its record."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, cast
@@ -20,10 +20,12 @@ from shmbridge.solvers.core.task.settings import (
 from shmbridge.tensor import Fitted, Model, Shape
 from shmbridge.tensor.losses import GAUSSIAN, Loss
 
-AUTO = "auto"  # in place of a method's name
+AUTO = "auto"  # the value of `method` that leaves the choice to us
 DEFAULT_RANK = 16
-SWEEP_STARTS = 3  # one poor start at the right rank would make a larger one look better
-MOST_CELLS_TO_DIVIDE = 1e150  # a model's values are near 1 / cells, so a method that divides by them has a limit
+# The starts for each rank of a list. With only one, a poor start at the right rank would make a larger one look better.
+SWEEP_STARTS = 3
+# A model's values can be near 1 / cells. For a method that divides by them, this limit keeps the squares in float64.
+MOST_CELLS_TO_DIVIDE = 1e150
 
 Seed = Annotated[int, Setting(whole_number(0, 2**63 - 1), "S", "Of the random numbers.")]
 ThreadCount = Annotated[
@@ -53,12 +55,16 @@ Nonneg = Annotated[bool, Setting(FLAG, "", "Keep the factors non-negative.")]
 
 @dataclass(frozen=True)
 class Options:
-    """What every fit has. A method takes the fields that are annotated with a `Setting`; the rest stay as they are."""
+    """Options are all the settings of one fit, with the defaults filled in.
+
+    Every fit has the fields below. A method takes from the user only those that are annotated with a `Setting`, here
+    or in its subclass. The others keep their defaults, so that any code can read them.
+    """
 
     method: Method
-    is_named: bool = True  # or the method was chosen for its loss
+    is_named: bool = True  # whether the user named the method; otherwise it was chosen for the loss
     loss: Loss = GAUSSIAN
-    missing: Any = None  # by the time that a fit begins, a `Missing` or "none"
+    missing: Any = None  # By the time that a fit begins, this is a `Missing`, "none" or None.
     rank: int = DEFAULT_RANK
     seed: Seed = 0
     max_iters: int = 100
@@ -70,7 +76,7 @@ class Options:
     starts: int | None = None
     prior: str = "none"
     constraints: Any = None
-    center: int | str | None = None  # by the time that a fit begins, the mode's number, as for `scale`
+    center: int | str | None = None  # By the time that a fit begins, this is the mode's number, and so is `scale`.
     scale: int | str | None = None
     stream: int | str | None = None  # the mode whose slices are the steps, for a method that reads steps
     diagnostics: bool = False
@@ -78,67 +84,78 @@ class Options:
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """From settings that were each checked alone. This is the place for rules between them."""
+        """Return the options for settings that were each checked alone. A subclass checks here that they agree."""
         return cls(**values)
 
     @staticmethod
     def rank_beside_guess(guess: Fitted, values: Settings) -> Any:
-        """A CP `guess` sets the rank, if it suits the checked settings. A list to choose from stays."""
-        ranks = cast(Model, guess).rank
+        """Return the setting `rank` for a fit from a CP `guess`, with the checked settings `values`.
+
+        A rank that was asked for must be the guess's, and a list of ranks must include it.
+        """
+        rank = cast(Model, guess).rank
         asked = values.get("rank")
-        if ranks not in (asked if isinstance(asked, list) else [asked or ranks]):
-            raise InputError(f"the initial guess has rank {ranks}, but rank {asked} was asked for")
-        return asked or ranks
+        if asked is None:
+            return rank
+        allowed = asked if isinstance(asked, list) else [asked]
+        if rank not in allowed:
+            raise InputError(f"the initial guess has rank {rank}, but rank {asked} was asked for")
+        return asked
 
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
         """Refuse settings that do not go with such a tensor."""
 
     def ranks_within(self, lengths: Shape) -> list[int]:
-        """Return how many columns each factor gets for modes of these `lengths`, at the least."""
+        """Return the fewest columns that each factor gets, for modes of these `lengths`."""
         return [min(self.ranks, default=self.rank)] * len(lengths)
 
     @property
     def error_bound(self) -> float:
-        """The relative error that the model is promised to meet, or 0."""
+        """Return the relative error that the model is promised to meet, or 0 if there is no such promise."""
         return 0.0
 
     @property
     def fixed_modes(self) -> list[Any]:
-        """Those whose factors a guess gives for good."""
+        """Return the modes whose factors stay as the guess has them."""
         return [mode for mode, text in (self.constraints or {}).items() if text == "fixed"]
 
     @property
     def start_count(self) -> int:
+        """Return how many starts are tried at each rank."""
         return self.starts or (SWEEP_STARTS if self.ranks else 1)
 
     @property
     def stops_when_settled(self) -> bool:
-        """And so at a time that nobody knows beforehand."""
+        """Return whether the fit stops on convergence, so that its number of iterations is not known beforehand."""
         return False
 
     @property
     def figure(self) -> str:
-        """What the fit reports, and is judged by."""
+        """Return the name of the figure that the fit reports and is judged by: "fit" or "loss"."""
         return self.method.squares_as if self.loss.is_least_squares else "loss"
 
     @property
     def plain_rank(self) -> int | list[int] | None:
-        """As data for a request or a report."""
+        """Return the rank as plain data for a request or a report, or None if the fit was given none."""
         return self.rank if "rank" in self.method.settings else None
 
     def plain(self) -> dict[str, Any]:
-        """As data for a report, with the loss and the missing cells by name."""
+        """Return the settings as plain data for a report. The loss and the missing cells appear by name."""
         method = self.method
-        values = {"method": method.name if self.is_named else AUTO} | {
-            name: getattr(self, name) for name in method.settings
-        }
+        values: dict[str, Any] = {"method": method.name if self.is_named else AUTO}
+        values |= {name: getattr(self, name) for name in method.settings}
         values["rank"] = self.plain_rank
-        values |= {"missing": getattr(self.missing, "name", self.missing)} if method.takes_missing else {}
-        return values | ({"loss": self.loss.name} if self.figure == "loss" else {})
+        if method.takes_missing:
+            values["missing"] = getattr(self.missing, "name", self.missing)
+        if self.figure == "loss":
+            values["loss"] = self.loss.name
+        return values
 
 
 @dataclass(frozen=True)
 class CpOptions(Options):
+    """CpOptions add what iterative CP methods share: a list of ranks, several starts, and a rule for stopping."""
+
     rank: Rank = DEFAULT_RANK
     max_iters: MaxIters = 10_000
     tol: Tol = 1e-5
@@ -153,9 +170,12 @@ class CpOptions(Options):
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        if isinstance(ranks := values.get("rank"), dict):
+        """Return the options. A list that is given as `rank` becomes `ranks`, and `rank` becomes its largest."""
+        asked = values.get("rank")
+        if isinstance(asked, dict):
             raise InputError(f"the method {values['method'].name} takes no rank for each node")
-        if isinstance(ranks, list):
-            ranks = sorted(set(ranks))
-            values |= {"rank": ranks[-1], "ranks": tuple(ranks) if len(ranks) > 1 else ()}
+        if isinstance(asked, list):
+            ranks = tuple(sorted(set(asked)))
+            values["rank"] = ranks[-1]
+            values["ranks"] = ranks if len(ranks) > 1 else ()
         return cls(**values)

@@ -21,9 +21,11 @@ _RANK_GROUPS = Setting(
 
 @dataclass(frozen=True)
 class AlsOptions(CpOptions):
+    """AlsOptions are the settings of CP by alternating least squares."""
+
     nonneg: Nonneg = False
     ridge: Ridge = 0.0
-    constraints: Annotated[ByMode | None, _CONSTRAINTS] = None  # by the time that a fit begins, by the modes' numbers
+    constraints: Annotated[ByMode | None, _CONSTRAINTS] = None  # keyed by mode number once a fit begins
     center: Annotated[int | str | None, Setting(MODE, "MODE", "Take out the means across this mode first.")] = None
     scale: ScaledMode = None
     rank_groups: Annotated[int, _RANK_GROUPS] = 1
@@ -35,11 +37,14 @@ class AlsOptions(CpOptions):
             raise InputError("`rank_groups` needs the cpu, one rank, and no `constraints`")
         if options.fixed_modes and options.start_count > 1:
             raise InputError("a fixed mode comes from the guess, so there can be only one rank and one start")
-        return replace(options, prior="none") if options.fixed_modes else options
+        if options.fixed_modes:
+            return replace(options, prior="none")
+        return options
 
     def bounds(self, order: int) -> list[bool]:
-        """Whether each mode's factor stays at zero or above."""
-        return [self.nonneg or is_bounded((self.constraints or {}).get(mode)) for mode in range(order)]
+        """Return, for each of `order` modes, whether its factor must stay at zero or above."""
+        constraints = self.constraints or {}
+        return [self.nonneg or is_bounded(constraints.get(mode)) for mode in range(order)]
 
 
 ALS = Method(

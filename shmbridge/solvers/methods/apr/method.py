@@ -6,11 +6,13 @@ from shmbridge.errors import InputError
 from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, CpOptions
 from shmbridge.solvers.core.task.record import Method
 
-MAX_RANK = 1024  # its kernels hold a whole row at once
+MAX_RANK = 1024  # The kernels hold a whole row of a factor at once.
 
 
 @dataclass(frozen=True)
 class AprOptions(CpOptions):
+    """AprOptions are the settings of CP by alternating Poisson regression (Chi and Kolda 2012)."""
+
     def __post_init__(self) -> None:
         if self.rank > MAX_RANK:
             raise InputError(f"the method apr takes ranks up to {MAX_RANK:,}; a higher one needs the method gcp")

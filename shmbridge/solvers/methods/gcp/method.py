@@ -10,23 +10,28 @@ from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting, choice, wh
 SAMPLERS = ("weighted", "stratified", "semi-stratified")
 
 _COUNT = whole_number(1, 2**31 - 1)
-_SAMPLES = "Per stratum and step, over all procs. Default: 0.3% of the nonzeros, at least 1000."
+_SAMPLES_HELP = "Per stratum and step, over all procs. Default: 0.3% of the nonzeros, at least 1000."
 
 
 @dataclass(frozen=True)
 class GcpOptions(CpOptions):
+    """GcpOptions are the settings of generalised CP, which runs Adam on sampled gradients (Kolda and Hong 2020)."""
+
     max_iters: MaxIters = 2000
     tol: Tol = 1e-2
     nonneg: Nonneg = False
     sampler: Annotated[str, Setting(choice(*SAMPLERS), "NAME", f"One of {', '.join(SAMPLERS)}.")] = "weighted"
-    samples: Annotated[int | None, Setting(_COUNT, "N", _SAMPLES)] = None
+    samples: Annotated[int | None, Setting(_COUNT, "N", _SAMPLES_HELP)] = None
     epoch_iters: Annotated[int, Setting(_COUNT, "N", "Steps per epoch.")] = 1000
     rate: Annotated[float | None, Setting(ABOVE_ZERO, "X", "Adam's first rate. Default: scaled to the data.")] = None
 
     @property
     def bounds(self) -> tuple[float, float]:
+        """Return the lowest and the highest value that an entry of a factor may take."""
         lower, upper = self.loss.bounds
-        return (max(lower, 0.0) if self.nonneg else lower), upper
+        if self.nonneg:
+            lower = max(lower, 0.0)
+        return lower, upper
 
 
 GCP = Method(

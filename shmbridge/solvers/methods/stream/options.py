@@ -1,4 +1,4 @@
-"""The settings of a stream, and its record among the methods."""
+"""This module declares the method stream and its settings."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -9,16 +9,18 @@ from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
 from shmbridge.tensor.losses import BINARY
 
-_SHARE = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
+_FRACTION = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
 
 StepMode = Annotated[int | str | None, Setting(MODE, "MODE", "Take this mode's slices one at a time, each once.")]
-Forget = Annotated[float, Setting(_SHARE, "X", "Each step multiplies the weight of those before it by X.")]
+Forget = Annotated[float, Setting(_FRACTION, "X", "Each step multiplies the weight of those before it by X.")]
 
 
 @dataclass(frozen=True)
 class StreamOptions(Options):
+    """StreamOptions are the settings of a CP fit that sees each slice of one mode once, as a step."""
+
     rank: Rank = DEFAULT_RANK
-    stream: StepMode = None  # by the time that a fit begins, the step's place among the model's modes
+    stream: StepMode = None  # Once the stream runs, this is the number of the model's mode that counts the steps.
     forget: Forget = 1.0
     nonneg: Nonneg = False
 
@@ -37,10 +39,12 @@ class StreamOptions(Options):
 
     @property
     def is_binary(self) -> bool:
+        """Return whether the loss is one of the built-in ones for data of zeros and ones."""
         return self.loss.built_in and self.loss.domain is BINARY
 
     @property
     def is_sampled(self) -> bool:
+        """Return whether the zeros must be sampled, since the loss has no closed form for the sum over them."""
         return not self.loss.closed_form
 
 

@@ -15,8 +15,10 @@ _RANK = Setting(RANKS, "R", "One for all nodes, or one for each.", carries=lambd
 
 @dataclass(frozen=True)
 class HtOptions(TruncationOptions):
+    """HtOptions are the settings of a hierarchical Tucker fit, which has a rank at each node of a tree of modes."""
+
     rank: Annotated[int, _RANK] = DEFAULT_RANK
-    node_ranks: Any = None  # a list in the order of the tree, or a mapping from each node's modes
+    node_ranks: Any = None  # in place of `rank`: a list in the order of `tree`, or a dict by each node's modes
 
     @classmethod
     def of(cls, **values: Any) -> Self:
@@ -27,18 +29,23 @@ class HtOptions(TruncationOptions):
 
     @property
     def plain_rank(self) -> int | list[int] | None:
-        if not isinstance(self.node_ranks, dict):
-            return None if self.tol else self.node_ranks or self.rank
-        nodes = tree(len(self.node_ranks) // 2 + 1)
-        ranks = self.ranks_for(nodes)
-        return [ranks[node] for node in nodes[:-1]]
+        if isinstance(self.node_ranks, dict):
+            order = len(self.node_ranks) // 2 + 1  # A tree over N modes has 2 N - 2 nodes below its root.
+            nodes = tree(order)
+            ranks = self.ranks_for(nodes)
+            return [ranks[node] for node in nodes[:-1]]
+        if self.tol:
+            return None
+        return self.node_ranks or self.rank
 
     def ranks_for(self, nodes: list[Node]) -> dict[Node, int]:
-        """Of every node but the root, which is last; or of none, if they follow from `tol`."""
-        given, below = self.node_ranks, nodes[:-1]
+        """Return the rank of each of the `nodes` but the root, which is last. If `tol` decides them, return none."""
+        given = self.node_ranks
+        below = nodes[:-1]
         if given is None:
             return {} if self.tol else dict.fromkeys(below, self.rank)
-        if set(given) != set(below) if isinstance(given, dict) else len(given) != len(below):
+        is_complete = set(given) == set(below) if isinstance(given, dict) else len(given) == len(below)
+        if not is_complete:
             raise InputError(
                 f"ht takes one rank, or one for each of the nodes {', '.join(map(str, below))}; found {given}"
             )

@@ -14,17 +14,20 @@ from shmbridge.solvers.methods.tucker.options import TruncationOptions
 from shmbridge.tensor import Fitted, Shape
 from shmbridge.tensor.boxes.box import format_shape
 
-MOST_CORE_CELLS = 1 << 22  # for a sparse tensor, where each thread has a core of its own
+# The limit for a sparse tensor, where each thread sums into a core of its own. Such a core takes 32 MiB.
+MOST_CORE_CELLS = 1 << 22
 
 _RANK = Setting(RANKS, "R", "One for all modes, or one for each.", carries=lambda rank: isinstance(rank, int))
 
 
 @dataclass(frozen=True)
 class TuckerOptions(TruncationOptions):
+    """TuckerOptions are the settings of a Tucker fit."""
+
     rank: Annotated[int, _RANK] = DEFAULT_RANK
     max_iters: MaxIters = 1000
     memory: Memory = None
-    mode_ranks: tuple[int, ...] = ()
+    mode_ranks: tuple[int, ...] = ()  # in place of `rank`, if a list was given
 
     @classmethod
     def of(cls, **values: Any) -> Self:
@@ -37,9 +40,16 @@ class TuckerOptions(TruncationOptions):
 
     @staticmethod
     def rank_beside_guess(guess: Fitted, values: Settings) -> Any:
-        """Other ranks take the guess's first vectors, or get more."""
+        """Return the ranks that were asked for, or None if `tol` decides them, or else the guess's.
+
+        Any ranks go with any guess: the fit takes the guess's first vectors, or adds random ones.
+        """
+        if "rank" in values:
+            return values["rank"]
+        if values.get("tol"):
+            return None
         ranks = [max(np.count_nonzero(factor.any(axis=0)), 1) for factor in guess.factors]
-        return values.get("rank", None if values.get("tol") else RANKS("rank", ranks))
+        return RANKS("rank", ranks)
 
     @property
     def stops_when_settled(self) -> bool:
@@ -47,11 +57,14 @@ class TuckerOptions(TruncationOptions):
 
     @property
     def plain_rank(self) -> int | list[int] | None:
-        return None if self.tol else list(self.mode_ranks) or self.rank
+        if self.tol:
+            return None
+        return list(self.mode_ranks) or self.rank
 
     def ranks_within(self, lengths: Shape) -> list[int]:
-        """A mode has no use for more vectors than its length, or than the product of the other ranks."""
-        ranks = list(map(min, self.mode_ranks or [self.rank] * len(lengths), lengths))
+        """Return each mode's rank, cut to the mode's length and to the product of the other modes' ranks."""
+        asked = self.mode_ranks or [self.rank] * len(lengths)
+        ranks = list(map(min, asked, lengths))
         return [min(rank, math.prod(ranks) // rank) for rank in ranks]
 
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
@@ -64,7 +77,8 @@ class TuckerOptions(TruncationOptions):
             raise InputError(f"for a sparse tensor tucker needs {spelled('rank')}; {spelled('tol')} is for dense ones")
         if self.dtype != "float64":
             raise InputError(f"tucker fits a sparse tensor in float64 only; leave out {spelled('dtype')}")
-        if math.prod(ranks := self.ranks_within(shape)) > MOST_CORE_CELLS:
+        ranks = self.ranks_within(shape)
+        if math.prod(ranks) > MOST_CORE_CELLS:
             raise InputError(
                 f"the core of a sparse tensor has at most {MOST_CORE_CELLS:,} cells, and {format_shape(ranks)} is "
                 f"{math.prod(ranks):,}; lower {spelled('rank')}"
