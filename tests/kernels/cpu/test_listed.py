@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from shmbridge.kernels.cpu import listed
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.stack import Stack
 
 
 @pytest.mark.parametrize(("shape", "rank"), [((3, 4), 1), ((4, 5, 3), 6), ((2, 3, 4, 2), 9)])
 def test_each_kernel_equals_its_naive_twin(shape, rank):
     random = np.random.default_rng(0)
     stack = Stack([random.random((length, rank)) for length in shape])
-    cells = Listed(random.integers(shape, size=(40, len(shape))), random.random(40))
+    cells = CellList(random.integers(shape, size=(40, len(shape))), random.random(40))
     rows = np.array([factor[indices] for factor, indices in zip(stack.factors, cells.coords.T, strict=True)])
     model, belongs = rows.prod(axis=0).sum(axis=1), [np.eye(n)[i].T for n, i in zip(shape, cells.coords.T, strict=True)]
     np.testing.assert_allclose(cells.model(stack), model)
@@ -19,10 +19,10 @@ def test_each_kernel_equals_its_naive_twin(shape, rank):
     np.testing.assert_allclose(shares, np.vstack(belongs) * (cells.values / model) @ rows.prod(axis=0))
 
     for mode in range(len(shape)):
-        cells.products(sums := np.zeros_like(stack.matrix), stack, mode)
+        cells.add_mttkrp(sums := np.zeros_like(stack.matrix), stack, mode)
         others = np.delete(rows, mode, axis=0).prod(axis=0)
         np.testing.assert_allclose(stack.split(sums)[mode], belongs[mode] * cells.values @ others)
 
-    listed.add_outer_products(systems := np.zeros((shape[0], rank, rank)), *cells.arguments(stack), cells.values, 0, 0)
+    cells.add_outer_products(systems := np.zeros((shape[0], rank, rank)), stack, cells.values, 0)
     others = rows[1:].prod(axis=0)
     np.testing.assert_allclose(systems, np.einsum("ic,c,cr,cs->irs", belongs[0], cells.values, others, others))

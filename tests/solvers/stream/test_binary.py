@@ -6,8 +6,9 @@ import pytest
 from helpers import from_dense, planted, shared_file
 
 import shmbridge as sb
-from shmbridge.solvers.methods.stream.fitters.binary.sampling import BinarySampler
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.samples.binary import BinarySampler
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.tensor.losses import loss_named
 
 LOSSES = "bernoulli-odds", "bernoulli-logit"
@@ -89,9 +90,9 @@ def test_a_sample_stands_for_all_cells():
     ones = ONES["bernoulli-odds"]
     model = planted(SHAPE, 2, draw="sparse")
     stack = Stack([model.factors[0] * model.weights, *model.factors[1:]])
-    steps = Listed(np.argwhere(ones), np.ones(int(ones.sum())))
+    steps = CellList(np.argwhere(ones), np.ones(int(ones.sum())))
     sampler = BinarySampler(steps, 500, loss_named("bernoulli-odds").to_mean, np.random.default_rng(0))
-    samples = Listed.joined([sampler.new(stack, range(30)).cells for _ in range(50)])
+    samples = CellList.joined([sampler.new(stack, range(30)).cells for _ in range(50)])
     assert np.array_equal(samples.values, ones[*samples.coords.T])
     assert samples.weights @ samples.values / 50 == pytest.approx(ones.sum(), rel=0.03)
     assert samples.weights @ samples.model(stack) / 50 == pytest.approx(model[...].sum(), rel=0.03)
@@ -100,7 +101,7 @@ def test_a_sample_stands_for_all_cells():
 def test_zeros_are_drawn_only_where_the_model_has_rows():
     random = np.random.default_rng(0)
     stack = Stack([random.random((length, 2)) for length in (1, 100, 100)])
-    ones = Listed(np.array([[0, 100, 3], [0, 5, 100], [0, 7, 7]]), np.ones(3))  # two have indices that are new
+    ones = CellList(np.array([[0, 100, 3], [0, 5, 100], [0, 7, 7]]), np.ones(3))  # two have indices that are new
     cells = BinarySampler(ones, 1000, loss_named("bernoulli-odds").to_mean, random).new(stack, range(1)).cells
     assert cells.values.sum() == 3
     assert cells.coords[cells.values == 0].max(axis=0).tolist() == [0, 99, 99]

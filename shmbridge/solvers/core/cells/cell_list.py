@@ -90,6 +90,20 @@ class CellList(Batch):
     def add_products(self, sums: Matrix, stack: AnyStack, terms: Matrix, mode: int) -> None:
         listed.add_products(sums, *self._kernel_arguments(stack), terms, mode)
 
+    def add_mttkrp(self, sums: Matrix, stack: AnyStack, mode: int) -> None:
+        """Do as `add_products` does, with the values x as the terms. The weights are not used."""
+        self.add_products(sums, stack, self.values, mode)
+
+    def weighted_products(self, stack: Stack, terms: Matrix, mode: int) -> Matrix:
+        """Return Σ w t p over each slice of `mode`, where w are the weights."""
+        sums = np.zeros((stack.offsets[mode + 1], stack.rank))
+        self.add_products(sums, stack, terms * self.weights, mode)
+        return sums[stack.offsets[mode] :]
+
+    def squared_error(self, stack: AnyStack) -> float:
+        """Return Σ (x - m)². The weights are not used."""
+        return float(np.square(self.values - self.model(stack)).sum())
+
     def add_outer_products(self, systems: Matrix, stack: AnyStack, terms: Matrix, mode: int, first: int = 0) -> None:
         listed.add_outer_products(systems, *self._kernel_arguments(stack), terms, mode, first + stack.shifts[mode])
 

@@ -56,3 +56,8 @@ AnyStack = Stack | StackView
 def spans_in(stack: AnyStack, box: Box) -> list[slice]:
     """Return, for each mode, the rows of the stack that the box's indices have."""
     return [slice(start + shift, stop + shift) for (start, stop), shift in zip(box, stack.shifts, strict=True)]
+
+
+def rows_in(stack: AnyStack, box: Box) -> list[Matrix]:
+    """Return a view of each factor's rows within the box."""
+    return [stack.matrix[span, : stack.rank] for span in spans_in(stack, box)]

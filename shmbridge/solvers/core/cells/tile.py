@@ -6,7 +6,7 @@ import numpy as np
 
 from shmbridge.kernels.cpu.dimension_tree import best_split
 from shmbridge.solvers.core.cells.batch import Batch
-from shmbridge.solvers.core.cells.stack import AnyStack, spans_in
+from shmbridge.solvers.core.cells.stack import AnyStack, rows_in, spans_in
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 
@@ -46,25 +46,25 @@ class Tile(Batch):
         systems[start - first : stop - first] += (_unfolded(terms, mode)[:, None] * products.T) @ products
 
     def core(self, stack: AnyStack, terms: Matrix) -> Matrix:
-        for rows in self._rows(stack):  # each product takes the first mode away, and puts its columns last
+        for rows in rows_in(stack, self.box):  # each product takes the first mode away, and puts its columns last
             terms = terms.reshape(len(rows), -1).T @ rows
         return terms.ravel()
 
-    def _rows(self, stack: AnyStack) -> list[Matrix]:
-        """Return each factor's rows within the box."""
-        return [stack.matrix[span, : stack.rank] for span in spans_in(stack, self.box)]
-
     def _sides(self, stack: AnyStack) -> tuple[Matrix, Matrix]:
         """Return `left` and `right` such that ``left @ right.T`` holds the model's values in C order."""
-        rows = self._rows(stack)
         split = best_split(self.values.shape)
-        ones = np.ones(stack.rank)
-        return khatri_rao(rows[:split], ones), khatri_rao(rows[split:], ones)
+        return model_sides(rows_in(stack, self.box), range(split), range(split, len(self.box)))
 
     def _products(self, stack: AnyStack, mode: int) -> Matrix:
         """Return the Khatri-Rao product of the other modes, which has a row p for each cell of a slice."""
-        rows = self._rows(stack)
+        rows = rows_in(stack, self.box)
         return khatri_rao(rows[:mode] + rows[mode + 1 :], np.ones(stack.rank))
+
+
+def model_sides(rows: Sequence[Matrix], left: Sequence[int], right: Sequence[int]) -> tuple[Matrix, Matrix]:
+    """Return the Khatri-Rao products of the factor `rows` of the `left` modes and of the `right` ones."""
+    ones = np.ones(rows[0].shape[1])
+    return khatri_rao([rows[mode] for mode in left], ones), khatri_rao([rows[mode] for mode in right], ones)
 
 
 def _unfolded(terms: Matrix, mode: int) -> Matrix:

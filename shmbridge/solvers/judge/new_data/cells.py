@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.solvers.methods.stream.pieces import Listed
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.tensor import Coords, DenseTensor, Mask, Matrix, Tensor
 from shmbridge.tensor.missing import keys_of
 
@@ -17,7 +17,7 @@ LEAST_ZEROS, ZEROS_PER_ENTRY = 256, 8  # in the sample of a larger slice
 
 class Group(NamedTuple):
     slices: range
-    cells: Listed  # whose first index counts from the first slice
+    cells: CellList  # whose first index counts from the first slice
     has_more_zeros: bool = False  # every other cell, for the solver to sum in closed form
 
 
@@ -33,11 +33,11 @@ def groups_of(x: Tensor, mode: int, mask: Mask, others: Sequence[Matrix], sums_z
     each, most = math.prod(map(len, others)), max(SYSTEM_ENTRIES // others[0].shape[1] ** 2, 1)
     is_closed = sums_zeros and not (x.is_dense or mask.has_missing)
 
-    def seen(first: int, coords: Coords, values: Matrix, weights: Matrix) -> Listed:
+    def seen(first: int, coords: Coords, values: Matrix, weights: Matrix) -> CellList:
         if mask.marked.count:
             keep = ~mask.hides(coords[np.argsort(order)])
             coords, values, weights = coords[:, keep], values[keep], weights[keep]
-        return Listed(coords.T - np.array([first, *[0] * len(others)]), values.astype(float), weights)
+        return CellList(coords.T - np.array([first, *[0] * len(others)]), values.astype(float), weights)
 
     if isinstance(x, DenseTensor) or (each <= FEW_CELLS and not (is_closed or mask.only_listed)):
         for slices in _spans(np.arange(x.shape[mode] + 1) * each, most):

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import listed
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.new_data.cells import Group
-from shmbridge.solvers.methods.stream.pieces import Stack
 from shmbridge.tensor import Matrix
 
 MOST_STEPS = 300
@@ -103,7 +102,7 @@ class Rows:
         cells.add_products(gradient, stack, slopes * cells.weights, 0)
         systems = np.tile(prior.precision + self._gram, (len(rows), 1, 1))
         if not (self._is_closed and self._terms.degree == 2):
-            listed.add_outer_products(systems, *cells.arguments(stack), bends * cells.weights, 0, 0)
+            cells.add_outer_products(systems, stack, bends * cells.weights, 0)
         return gradient, systems
 
     def _loss_at(self, rows: Matrix) -> Matrix:

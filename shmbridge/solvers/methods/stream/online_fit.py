@@ -10,6 +10,8 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION, median
 from shmbridge.solvers.methods.stream.fitters.binary.replay import BinaryFitter
@@ -17,7 +19,6 @@ from shmbridge.solvers.methods.stream.fitters.counts import CountsFitter
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext
 from shmbridge.solvers.methods.stream.fitters.squares import SquaresFitter
 from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.scoring import LATEST_STEPS, Projection, misfits_in, scored
 from shmbridge.solvers.methods.stream.state.records import Record
 from shmbridge.solvers.methods.stream.state.state import StreamState, refit_record, waiting_step_record
@@ -115,7 +116,8 @@ class OnlineFit:
         if is_small:  # move the indices that the summary lacks to each factor's last row
             cells = data.cells
             coords = np.minimum(cells.coords, [0, *map(len, summary.factors)])
-            data = StepData([Listed(coords, cells.values, cells.weights if cells.is_sample else None)], totals.squares)
+            weights = cells.weights if cells.is_weighted else None
+            data = StepData([CellList(coords, cells.values, weights)], totals.squares)
         else:
             stack = Stack([stack[0], *self._grown(summary, state.row_counts).factors])
         if self.fitter.starts_from_typical_row:

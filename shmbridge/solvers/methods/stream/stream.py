@@ -2,23 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shmbridge.errors import InputError, spelled
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.team import Team
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.samples.uniform import uniform_sample
 from shmbridge.solvers.core.survey import scale_for
 from shmbridge.solvers.methods.stream.indexing import Indexer
 from shmbridge.solvers.methods.stream.online_fit import OnlineFit
 from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.methods.stream.pieces import Listed
 from shmbridge.solvers.methods.stream.state.records import Record
 from shmbridge.solvers.methods.stream.state.state import StreamState
 from shmbridge.solvers.methods.stream.steps.identity import Identity
 from shmbridge.solvers.methods.stream.steps.local_step import ByMode, LocalStep
-from shmbridge.solvers.methods.stream.steps.sampling import uniform_sample
 from shmbridge.solvers.methods.stream.steps.step import Step, Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
 
@@ -158,8 +158,8 @@ class Stream:
             with_zeros = not self.options.loss.needs_listed_cells
             cells = uniform_sample(parts, shape, limit, with_zeros, team, np.random.default_rng(plan.seed))
         elif waits:
-            lists = [part for of_proc in team.gather(parts) for part in of_proc]
-            cells = Listed.joined([Listed.none(len(shape)), *lists])
+            lists = [cast(CellList, part) for of_proc in team.gather(parts) for part in of_proc]
+            cells = CellList.joined([CellList.none(len(shape)), *lists])
         else:
             return StepData(parts, totals.squares, team)
         return StepData([cells], totals.squares) if team.proc == 0 else None

@@ -12,11 +12,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from shmbridge.kernels.thresholds import MODEL_GUARD, NORM_GUARD, ZERO_GUARD
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.samples.drawing import every_cell, systematic_sample
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_merging
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, with_zero_columns
-from shmbridge.solvers.methods.stream.fitters.momentum import extrapolated_in_logs, momentum_after
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum, extrapolated_in_logs
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
@@ -28,7 +30,7 @@ REFIT_UPDATES = 8  # times the effort
 NARROWING_UPDATES = 30
 
 COMPONENTS_PER_NEW_ONE = 32  # more new components would force merges that blur the old ones
-MOMENTUM_DELAY = 2  # shorter than for ALS, since multiplicative updates take small steps
+MOMENTUM_PACE = 1.5  # the momentum grows faster than in ALS, since multiplicative updates take small steps
 SMOOTHING = 0.03  # the share of a broad distribution that is added to a start, since an entry at 0 could never grow
 LEAST_EXPLAINED = 1e-6  # of a step's counts. A projection that has less shares next to no index with the model
 
@@ -110,13 +112,13 @@ class CountsFitter(Fitter):
         model = sample.model(stack)
         slopes = self.array_loss.slope(sample.values, model)
         positive_part = np.maximum(self.array_loss.slope(np.zeros_like(model), model), slopes).clip(ZERO_GUARD)
-        numerators = sample.shared(stack, sample.weights * (positive_part - slopes), modes)
-        denominators = sample.shared(stack, sample.weights * positive_part, modes)
+        numerators = sample.by_slice_and_component(stack, sample.weights * (positive_part - slopes), modes)
+        denominators = sample.by_slice_and_component(stack, sample.weights * positive_part, modes)
         if self.loss.needs_listed_cells:  # then the sample has no zeros, and says nothing of a slice's sum
             masses = stack[0].sum(axis=0)
             current = np.concatenate([stack[0], *(factor * masses for factor in stack.factors[1:modes])])
         else:
-            current = sample.shared(stack, sample.weights * 1, modes)
+            current = sample.by_slice_and_component(stack, np.array(sample.weights), modes)
         counts = np.where(denominators > 0, current * (numerators / (denominators + ZERO_GUARD)), current)
         return counts, self.loss_of(sample, model)
 
@@ -138,7 +140,7 @@ class CountsFitter(Fitter):
         return [rows @ mixing.T, *factors], float(added_loss)
 
 
-def _fitted_to_cells(cells: Listed, wide_rows: Matrix, merged: Summary, merging: Matrix) -> list[Matrix]:
+def _fitted_to_cells(cells: CellList, wide_rows: Matrix, merged: Summary, merging: Matrix) -> list[Matrix]:
     """Fit a narrow model to `cells` by EM, from the `merged` summary. Return a mixing matrix P, and then the factors.
 
     The narrow model's step rows are `wide_rows` Pᵀ. Each column of P shares one wide component among the narrow ones.
@@ -159,15 +161,15 @@ def _fitted_to_cells(cells: Listed, wide_rows: Matrix, merged: Summary, merging:
     return current
 
 
-def _all_cells_of(model: Stack) -> Listed:
+def _all_cells_of(model: Stack) -> CellList:
     """Return every cell, with the model's value."""
     lengths = list(map(len, model.factors))
-    cells = Listed(np.indices(lengths).reshape(len(lengths), -1).T, np.empty(math.prod(lengths)))
+    cells = CellList(every_cell(lengths), np.empty(math.prod(lengths)))
     cells.values[:] = cells.model(model)
     return cells
 
 
-def _sample_of(model: Stack, count: int, random: np.random.Generator) -> Listed:
+def _sample_of(model: Stack, count: int, random: np.random.Generator) -> CellList:
     """Draw `count` cells for each component. On average, the values drawn in a cell add up to the model's value there.
 
     In each mode, the indices are a systematic sample from the component's flattened column, in random order.
@@ -175,10 +177,9 @@ def _sample_of(model: Stack, count: int, random: np.random.Generator) -> Listed:
     probabilities = Stack([_unit_sums(factor**FLATTENING) for factor in model.factors])
     coords = []
     for factor in probabilities.factors:
-        cumulative = factor.cumsum(axis=0).T
-        drawn = [np.searchsorted(column, (np.arange(count) + random.random()) / count) for column in cumulative]
-        coords.append(random.permuted(drawn, axis=1).ravel().clip(0, len(factor) - 1))
-    cells = Listed(np.stack(coords, axis=1), np.empty(coords[0].size))
+        drawn = [systematic_sample(cumulative, count, random) for cumulative in factor.cumsum(axis=0).T]
+        coords.append(random.permuted(drawn, axis=1).ravel())
+    cells = CellList(np.stack(coords, axis=1), np.empty(coords[0].size))
     cells.values[:] = cells.model(model) / (count * cells.model(probabilities) + ZERO_GUARD)
     return cells
 
@@ -208,7 +209,7 @@ def _momentum_ages(updates: int) -> list[int]:
 
 
 def _extrapolated(current: Matrix, previous: Matrix, age: int) -> Matrix:
-    return extrapolated_in_logs(current, previous, momentum_after(age, MOMENTUM_DELAY), ZERO_GUARD)
+    return extrapolated_in_logs(current, previous, capped_momentum(MOMENTUM_PACE * age), ZERO_GUARD)
 
 
 def _halfway(current: Matrix, target: Matrix) -> Matrix:

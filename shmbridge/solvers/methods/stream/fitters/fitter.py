@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.state.step_rows import StepRows
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
@@ -85,7 +86,7 @@ class Fitter:
         """Return the `least_loss` of steps with these `totals`, under a loss that needs no sample."""
         raise NotImplementedError
 
-    def _least_loss_of(self, sample: Listed) -> float:
+    def _least_loss_of(self, sample: CellList) -> float:
         values, positions = np.unique(sample.values, return_inverse=True)
         if values.size > MOST_CACHED_VALUES:
             return float(sample.weights @ self.array_loss.least(values)[positions])
@@ -96,7 +97,7 @@ class Fitter:
             cache.update(zip(unknown, self.array_loss.least(np.array(unknown)).tolist(), strict=True))
         return float(sample.weights @ np.array([cache[value] for value in values.tolist()])[positions])
 
-    def loss_of(self, sample: Listed, model: Matrix) -> float:
+    def loss_of(self, sample: CellList, model: Matrix) -> float:
         """Return the weighted loss of a `sample` in whose cells the model has these values."""
         with np.errstate(all="ignore"):
             return float(sample.weights @ self.array_loss.value(sample.values, model))
@@ -109,10 +110,3 @@ def normalised(factors: Sequence[Matrix], norms: Matrix) -> tuple[list[Matrix], 
 
 def with_zero_columns(matrix: Matrix, count: int) -> Matrix:
     return np.hstack([matrix, np.zeros((len(matrix), count))])
-
-
-def weighted_mttkrp(cells: Listed, stack: Stack, terms: Matrix, mode: int) -> Matrix:
-    """Return the MTTKRP for `mode` of one term for each of the `cells`, times that cell's weight."""
-    sums = np.zeros((stack.offsets[mode + 1], stack.matrix.shape[1]))
-    cells.add_products(sums, stack, terms * cells.weights, mode)
-    return sums[stack.offsets[mode] :]

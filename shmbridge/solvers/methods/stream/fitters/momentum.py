@@ -2,15 +2,16 @@
 
 import numpy as np
 
+from shmbridge.solvers.methods.recipes.momentum import momentum_after
 from shmbridge.tensor import Matrix
 
 MOST_MOMENTUM = 0.8  # a stream takes few sweeps, and has little time to recover from overshooting
 MOST_RATIO = 10  # by which one sweep is taken to have changed an entry, so that one near zero does not leap
 
 
-def momentum_after(sweeps: int, delay: int = 3) -> float:
-    """Return the momentum β = n / (n + `delay`) after n `sweeps`, up to its limit."""
-    return min(sweeps / (sweeps + delay), MOST_MOMENTUM)
+def capped_momentum(sweeps: float) -> float:
+    """Return the momentum β after so many `sweeps`."""
+    return min(momentum_after(sweeps), MOST_MOMENTUM)
 
 
 def extrapolated_in_logs(current: Matrix, previous: Matrix, momentum: float, guard: float) -> Matrix:

@@ -12,7 +12,7 @@ import numpy as np
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.solvers.core.factors.balance import all_but, column_lengths, grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping
-from shmbridge.solvers.methods.stream.fitters.momentum import momentum_after
+from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
     CONVERGED_PASSES,
     DEGENERACY_RIDGE,
@@ -131,7 +131,7 @@ class _NarrowFit:
         """Take up to so many `sweeps`, and return this fit."""
         for _ in range(sweeps):
             current = self.factors
-            momentum = momentum_after(self._sweeps_since_restart)
+            momentum = capped_momentum(self._sweeps_since_restart)
             self._set_factors([new + momentum * (new - old) for new, old in zip(current, self._previous, strict=True)])
             self._sweep()
             error = self._squared_distance()

@@ -15,18 +15,18 @@ from functools import partial
 import numpy as np
 
 from shmbridge.kernels.thresholds import MASS_GUARD
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import all_but, grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping
 from shmbridge.solvers.methods.stream.fitters.fitter import (
     Fitter,
     RefitContext,
     normalised,
-    weighted_mttkrp,
     with_zero_columns,
 )
 from shmbridge.solvers.methods.stream.fitters.narrowing import narrowed
 from shmbridge.solvers.methods.stream.fitters.row_solve import DEGENERACY_RIDGE, ROUNDING, WORTHWHILE_GAIN, solve_rows
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
@@ -217,7 +217,7 @@ class _SampledLoss(_DataTerm):
     modes. The curvature c is found by backtracking.
     """
 
-    def __init__(self, data: StepData, stack: Stack, fitter: Fitter, sample: Listed, curvature: float = 1.0) -> None:
+    def __init__(self, data: StepData, stack: Stack, fitter: Fitter, sample: CellList, curvature: float = 1.0) -> None:
         super().__init__(data, stack, curvature)
         self._fitter = fitter
         self._sample = sample
@@ -238,7 +238,7 @@ class _SampledLoss(_DataTerm):
         stack = self.stack
         sample = self._sample
         start = stack[mode].copy()
-        gradient = weighted_mttkrp(sample, stack, self._fitter.array_loss.slope(sample.values, self._model), mode)
+        gradient = sample.weighted_products(stack, self._fitter.array_loss.slope(sample.values, self._model), mode)
         for _ in range(MOST_CURVATURE_TRIALS):
             sides = self.curvature * start @ gram - gradient / 2 + other_sides
             stack[mode] = solve(sides, self.curvature * gram + other_gram, start)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.solvers.methods.stream.pieces import Listed
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.methods.stream.scoring import RECENT_STEPS, Measures, rescaled
 from shmbridge.solvers.methods.stream.state.catalogue import Catalogue, Growth
 from shmbridge.solvers.methods.stream.state.records import Record, decoded
@@ -122,10 +122,10 @@ class StreamState:
         """Return the number of steps so far, including those that were skipped."""
         return len(self.labels) + len(self.skipped)
 
-    def waiting_steps(self) -> tuple[Listed, Matrix]:
+    def waiting_steps(self) -> tuple[CellList, Matrix]:
         """Return the cells of the waiting steps, which are numbered from 0, and those steps' projected rows."""
-        steps = [Listed(step["coords"], step["values"], step.get("weights")) for step in self.waiting]
-        cells = Listed.joined(steps)
+        steps = [CellList(step["coords"], step["values"], step.get("weights")) for step in self.waiting]
+        cells = CellList.joined(steps)
         cells.coords[:, 0] = np.repeat(np.arange(len(steps)), [step.values.size for step in steps])
         return cells, np.vstack([step["row"] for step in self.waiting])
 
@@ -219,9 +219,9 @@ def refit_record(refit: Refit) -> Record:
     return record | {"turn": refit.change_of_basis, "rows": refit.rows}
 
 
-def waiting_step_record(cells: Listed, row: Matrix, magnitude: float) -> Record:
+def waiting_step_record(cells: CellList, row: Matrix, magnitude: float) -> Record:
     """Return the record that keeps one step's `cells` and its projected `row` for a later refit."""
     record: Record = {"coords": cells.coords, "values": cells.values, "row": row, "magnitudes": magnitude}
-    if cells.is_sample:
+    if cells.is_weighted:
         record["weights"] = cells.weights
     return record

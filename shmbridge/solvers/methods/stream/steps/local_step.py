@@ -10,9 +10,10 @@ from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.cells.block import Block
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.regions import duplicate_error
 from shmbridge.solvers.core.survey import tally
-from shmbridge.solvers.methods.stream.pieces import Block, Listed
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.tensor import DensePart, Part
 from shmbridge.tensor.losses import Loss
@@ -66,13 +67,13 @@ class LocalStep:
                 x_log_x += (values - form.least(values, ZERO_GUARD)).sum()
         return Totals(0.0, *self.tensor.team.sum(np.append(own[:, 1:].sum(axis=0), x_log_x)).tolist())
 
-    def cells(self, rows: Sequence[ByMode], scale: float, as_lists: bool) -> list[Listed | Block]:
+    def cells(self, rows: Sequence[ByMode], scale: float, as_lists: bool) -> list[CellList | Block]:
         """Return each part's cells, with their values times `scale`, as step 0 of the stream's model.
 
         `rows` has the factor rows of each part's `indices`. A dense part is used in place if each of its rows equals
         its index, unless `as_lists` is set. Otherwise its nonzeros are listed.
         """
-        cells: list[Listed | Block] = []
+        cells: list[CellList | Block] = []
         for (part, indices, positions), own_rows in zip(self.parts, rows, strict=True):
             values = part.values
             if isinstance(part, DensePart):
@@ -82,7 +83,7 @@ class LocalStep:
                 positions = list(np.nonzero(values))
                 values = values[*positions]
             coords = np.stack([np.zeros(values.size, np.int64), *map(np.take, own_rows, positions)], axis=1)
-            cells.append(Listed(coords, np.multiply(values, scale, dtype=float)))
+            cells.append(CellList(coords, np.multiply(values, scale, dtype=float)))
         return cells
 
 

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.methods.stream.pieces import Block, Listed, Stack
+from shmbridge.solvers.core.cells.block import Block
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.tensor import Matrix
 
 Result = TypeVar("Result")
@@ -20,19 +22,19 @@ class StepData:
     own parts, and the results are summed.
     """
 
-    def __init__(self, parts: Sequence[Listed | Block], squares: float = 0.0, team: Team | None = None) -> None:
+    def __init__(self, parts: Sequence[CellList | Block], squares: float = 0.0, team: Team | None = None) -> None:
         """`squares` is the sum of the squares of all the data. Without a `team`, this proc's `parts` are all."""
         self.squares = squares
         self._parts = parts
         self._team = team or Team()
         # The weighted cells that stand for all cells, if the data are given in that way.
-        self.sample = next((part for part in parts if isinstance(part, Listed) and part.is_sample), None)
+        self.sample = next((part for part in parts if isinstance(part, CellList) and part.is_weighted), None)
 
     @property
-    def cells(self) -> Listed:
+    def cells(self) -> CellList:
         """Return the one list that holds all the data, for steps that were gathered on proc 0."""
         (cells,) = self._parts
-        assert isinstance(cells, Listed)
+        assert isinstance(cells, CellList)
         return cells
 
     def mttkrp(self, stack: Stack, mode: int) -> Matrix:
@@ -70,17 +72,17 @@ class StepData:
         return method(self, *arguments)
 
     def _mttkrp(self, stack: Stack, mode: int) -> Matrix:
-        sums = np.zeros((stack.offsets[mode + 1], stack.matrix.shape[1]))
+        sums = np.zeros((stack.offsets[mode + 1], stack.rank))
         for part in self._parts:
-            part.products(sums, stack, mode)
+            part.add_mttkrp(sums, stack, mode)
         return self._team.sum(sums[stack.offsets[mode] :])
 
     def _allocation(self, stack: Stack, modes: int) -> tuple[Matrix, float]:
-        sums = np.zeros((stack.offsets[modes] + 1, stack.matrix.shape[1]))  # Σ x log m travels in a row of its own
+        sums = np.zeros((stack.offsets[modes] + 1, stack.rank))  # Σ x log m travels in a row of its own
         sums[-1, 0] = sum(part.allocation(sums[:-1], stack, modes) for part in self._parts)
         sums = self._team.sum(sums)
         return sums[:-1], float(sums[-1, 0])
 
     def _squared_error(self, stack: Stack) -> float:
-        own = sum(part.squared_error(np.zeros(0), stack, 0) for part in self._parts)
+        own = sum(part.squared_error(stack) for part in self._parts)
         return float(self._team.sum(np.array([own], float))[0])

@@ -9,9 +9,12 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.samples.binary import BinarySampler, Sample, Stratum
+from shmbridge.solvers.core.cells.samples.drawing import systematic_sample
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import squared_norms
-from shmbridge.solvers.methods.stream.fitters.binary.sampling import BinarySampler, Sample, Stratum
 from shmbridge.solvers.methods.stream.fitters.binary.updates import LogitUpdates, OddsUpdates, column_mean_squares
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, normalised, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
@@ -21,7 +24,6 @@ from shmbridge.solvers.methods.stream.fitters.row_solve import (
     solve_rows,
 )
 from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
@@ -78,12 +80,12 @@ class BinaryFitter(Fitter):
         factors = [rows, *past.factors]
         if rows.shape[1] == self.rank and not (self._is_nonneg and min(map(np.min, factors)) < 0):
             return factors, 0.0
-        refit = self._refit(past, rows, Listed.none(len(factors)), rows[:0], random)
+        refit = self._refit(past, rows, CellList.none(len(factors)), rows[:0], random)
         rows = rows @ refit.change_of_basis
         return [rows.clip(0) if self._is_nonneg else rows, *refit.summary.factors], 0.0
 
     def _refit(
-        self, past: Summary, earlier_rows: Matrix, entries: Listed, rows: Matrix, random: np.random.Generator
+        self, past: Summary, earlier_rows: Matrix, entries: CellList, rows: Matrix, random: np.random.Generator
     ) -> Refit:
         """Fit one model to the `entries` of new steps, whose projections are the `rows`, and to replayed past steps.
 
@@ -127,7 +129,7 @@ class BinaryFitter(Fitter):
             change_of_basis = self._regression(replayed_rows, stack[0][len(rows) :], change_of_basis)
         return _normalised_refit(past, stack[0][: len(rows)], stack.factors[1:], change_of_basis)
 
-    def _sample_size(self, stack: Stack, entries: Listed) -> int:
+    def _sample_size(self, stack: Stack, entries: CellList) -> int:
         size = self.rank * len(stack.matrix)
         if entries.values.size:
             size = min(size, entries.values.size)
@@ -148,12 +150,12 @@ class BinaryFitter(Fitter):
                 updates.update(stack, sample, mode, new_share)
         return sample
 
-    def _least_useful_component(self, stack: Stack, cells: Listed) -> int:
+    def _least_useful_component(self, stack: Stack, cells: CellList) -> int:
         """Return the component without which the loss of the `cells` is lowest."""
         model = cells.model(stack)
         lowest, _ = self.loss.bounds
         losses = []
-        for component in range(stack.matrix.shape[1]):
+        for component in range(stack.rank):
             own = cells.model(Stack([factor[:, [component]] for factor in stack.factors]))
             losses.append(self.loss_of(cells, np.maximum(model - own, lowest)))
         return int(np.argmin(losses))
@@ -173,14 +175,13 @@ class BinaryFitter(Fitter):
         shares /= shares.sum()
         probabilities = shares + _leverages(earlier_rows * np.sqrt(shares)[:, None])
         probabilities /= probabilities.sum()
-        evenly = (np.arange(count) + random.random()) / count
-        drawn = np.searchsorted(probabilities.cumsum(), evenly).clip(max=len(probabilities) - 1)
+        drawn = systematic_sample(probabilities.cumsum(), count, random)
         drawn_weights = shares[drawn] / probabilities[drawn]
         return earlier_rows[drawn], drawn_weights * (weights.sum() / drawn_weights.sum())
 
-    def _start(self, earlier: Stack, entries: Listed, random: np.random.Generator) -> tuple[Stack, Matrix]:
+    def _start(self, earlier: Stack, entries: CellList, random: np.random.Generator) -> tuple[Stack, Matrix]:
         """Return the model to start from, and the change of basis from the `earlier` model's step rows to its own."""
-        width = earlier.matrix.shape[1]
+        width = earlier.rank
         if width == self.rank:
             stack = Stack(earlier.factors)
             change_of_basis = np.eye(width)

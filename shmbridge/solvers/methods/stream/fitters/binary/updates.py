@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import listed
 from shmbridge.kernels.thresholds import MODEL_GUARD
+from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.samples.binary import Sample, Stratum
+from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.rows.algebra import damped_solve
-from shmbridge.solvers.methods.stream.fitters.binary.sampling import Sample, Stratum
-from shmbridge.solvers.methods.stream.fitters.fitter import weighted_mttkrp
-from shmbridge.solvers.methods.stream.fitters.momentum import extrapolated_in_logs, momentum_after
-from shmbridge.solvers.methods.stream.pieces import Listed, Stack
+from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum, extrapolated_in_logs
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import EPS
 
@@ -83,13 +82,13 @@ class OddsUpdates(BinaryUpdates):
         """
         cells = stratum.cells
         model = cells.model(stack)
-        ones = stack[mode] * weighted_mttkrp(cells, stack, cells.values / (model + EPS), mode)
-        exposures = weighted_mttkrp(cells, stack, 1 / (1 + model), mode)
+        ones = stack[mode] * cells.weighted_products(stack, cells.values / (model + EPS), mode)
+        exposures = cells.weighted_products(stack, 1 / (1 + model), mode)
         if mode == 0:  # a step meets many cells
             return ones, exposures
         column_sums = [factor.sum(axis=0) for other, factor in enumerate(stack.factors) if other not in (0, mode)]
         exact_sums = stratum.step_weights @ stack[0][stratum.steps] * np.prod(column_sums, axis=0)
-        sampled_sums = weighted_mttkrp(cells, stack, np.ones(model.size), mode) + MODEL_GUARD
+        sampled_sums = cells.weighted_products(stack, np.ones(model.size), mode) + MODEL_GUARD
         shrinkage = np.minimum(exact_sums / sampled_sums, 1)
         added_exposures = np.maximum(exact_sums - sampled_sums, 0) * exposures.sum(axis=0) / sampled_sums.sum(axis=0)
         if stratum.is_replayed:  # where the sample did not look, the past is taken to agree with the model
@@ -97,13 +96,13 @@ class OddsUpdates(BinaryUpdates):
         return ones, shrinkage * exposures + added_exposures
 
     def extrapolated(self, current: Matrix, previous: Matrix, sweeps: int) -> Matrix:
-        return extrapolated_in_logs(current, previous, momentum_after(sweeps), MODEL_GUARD)
+        return extrapolated_in_logs(current, previous, capped_momentum(sweeps), MODEL_GUARD)
 
 
 class _Evaluation(NamedTuple):
     """An _Evaluation is a model's value and loss at each of some cells."""
 
-    cells: Listed
+    cells: CellList
     factors: Matrix  # a copy of the model's stack
     model: Matrix
     losses: Matrix
@@ -156,7 +155,7 @@ class LogitUpdates(BinaryUpdates):
             step[is_worse] /= self.BACKTRACKING
         stack[mode][is_worse] = start[is_worse]
 
-    def _evaluated(self, cells: Listed, stack: Stack) -> _Evaluation:
+    def _evaluated(self, cells: CellList, stack: Stack) -> _Evaluation:
         """Evaluate the model at the `cells`. One mode's update usually starts from the last trial of the one before."""
         latest = self._latest
         if latest is None or latest.cells is not cells or not np.array_equal(latest.factors, stack.matrix):
@@ -165,18 +164,16 @@ class LogitUpdates(BinaryUpdates):
             self._latest = latest
         return latest
 
-    def _newton_step(self, stack: Stack, cells: Listed, model: Matrix, mode: int, precisions: Matrix) -> Matrix:
+    def _newton_step(self, stack: Stack, cells: CellList, model: Matrix, mode: int, precisions: Matrix) -> Matrix:
         """Return H⁻¹ g for each row of a mode, where g is its gradient and H its Hessian, both with the prior's."""
         rows = stack[mode]
-        rank = rows.shape[1]
         probabilities = self._loss.record.to_mean(model)
         slopes = probabilities - cells.values
         # Where the model is sure and wrong, the loss is a straight line, and its own curvature would allow any step.
         curvatures = np.maximum(probabilities * (1 - probabilities), np.abs(slopes) / (2 + np.abs(model)))
-        gradients = weighted_mttkrp(cells, stack, slopes, mode) + precisions * rows
-        hessians = np.zeros((stack.offsets[mode + 1], rank, rank))
-        listed.add_outer_products(hessians, *cells.arguments(stack), curvatures * cells.weights, mode, 0)
-        hessians = hessians[stack.offsets[mode] :]
+        gradients = cells.weighted_products(stack, slopes, mode) + precisions * rows
+        hessians = np.zeros((len(rows), stack.rank, stack.rank))
+        cells.add_outer_products(hessians, stack, curvatures * cells.weights, mode)
         if len(rows) > 1:
             entries_per_cell = rows.size / cells.values.size  # the fewer cells a row meets, the less its own counts
             hessians += (self.POOLING + entries_per_cell) * hessians.mean(axis=0)
