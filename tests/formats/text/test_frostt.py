@@ -140,3 +140,10 @@ def test_concatenated_gzip_members_are_all_read():
 def test_what_cannot_be_opened(path, message):
     with pytest.raises(sb.InputError, match=message):
         sb.read(path)
+
+
+@pytest.mark.parametrize("row", [" 2 3 4", "2 3 4 ", "2  3 4", "2 3  4"])
+@pytest.mark.parametrize("blank", [" ", "\t"])
+def test_a_spare_blank_does_not_complete_a_short_line(row, blank):
+    with pytest.raises(sb.InputError, match="line 4: expected 4 fields"):
+        read(f"{CLEAN}{row}\n".replace(" ", blank))

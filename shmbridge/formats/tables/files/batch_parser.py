@@ -5,6 +5,7 @@ headers and ragged rows.
 """
 
 import logging
+import re
 from collections import Counter
 from typing import Any
 
@@ -59,11 +60,14 @@ def _parse_clean(layout: Layout, used: list[int], unused: list[int]) -> list[Any
             raise InputError(NAME_THE_ENCODING) from None
         return None
     first, *columns = (table.column(str(position)).cast(pa.string(), safe=False) for position in [0, *used, *unused])
-    # pyarrow takes a quote after a blank for text, and lets a stray one swallow lines.
-    is_misquoted = any(pc.any(pc.starts_with(column, ' "')).as_py() for column in columns)
+    # Arrow takes a quote after a blank for text, and lets a stray one swallow lines.
+    has_quotes = (np.frombuffer(layout.body, np.uint8) == ord('"')).any()
+    is_misquoted = has_quotes and (
+        _has_blanks_before_quotes(layout, [first, *columns]) or _has_line_ends_in_quotes(layout.body, table.num_rows)
+    )
     may_repeat_header = _holds_own_name(columns[0], layout.names[used[0]])
     has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
-    if is_misquoted or may_repeat_header or has_comments or _has_line_ends_in_quotes(layout.body, table.num_rows):
+    if is_misquoted or may_repeat_header or has_comments:
         return None
     return columns
 
@@ -79,11 +83,26 @@ def _as_name(field: str) -> str:
     return loosely(field.removeprefix("\ufeff").strip('"'))
 
 
+def _has_blanks_before_quotes(layout: Layout, columns: list[Any]) -> bool:
+    """Tell whether blanks precede a field's opening quote, where that changes the `columns` that Arrow has read."""
+    if layout.delimiter == " ":  # `body_from` has removed such blanks
+        return False
+    characters = np.frombuffer(layout.body, np.uint8)
+    if not ((characters[:-1] == ord(" ")) & (characters[1:] == ord('"'))).any():  # quicker than the exact checks
+        return False
+    for column in columns:
+        padded = column.filter(pc.starts_with(column, " "))
+        if pc.any(pc.starts_with(pc.utf8_ltrim(padded, " "), '"')).as_py():
+            return True
+    # In a column that was not read, such a field matters if it holds the delimiter: that shifts the fields after it.
+    delimiter = re.escape(layout.delimiter)
+    split_field = f'{delimiter} +"(?:[^"]|"")*?{delimiter}'
+    return re.search(split_field.encode(), layout.body) is not None
+
+
 def _has_line_ends_in_quotes(body: memoryview, rows: int) -> bool:
     """Tell whether text with quotes has another number of lines than the `rows` that Arrow found in it."""
     characters = np.frombuffer(body, np.uint8)
-    if not (characters == ord('"')).any():
-        return False
     is_line_end = (characters == ord("\n")) | (characters == ord("\r"))
     # A line that is not empty begins wherever a line end is followed by another character, and perhaps at the start.
     lines = np.count_nonzero(is_line_end[:-1] > is_line_end[1:])
@@ -102,8 +121,6 @@ def _parse_untidy(layout: Layout, used: list[int], unused: list[int], warnings: 
     header = list(map(_as_name, layout.names[:min_width]))
     columns: list[list[str]] = [[] for _ in positions]
     for line, fields in layout.rows():
-        if layout.delimiter == " " and not fields[-1]:  # the line ends with a blank
-            fields.pop()
         has_right_width = len(fields) >= min_width and not any(fields[len(layout.names) :])
         if _is_comment(fields, has_right_width, layout):
             warnings.add("skipped %d line(s) as comments", line)

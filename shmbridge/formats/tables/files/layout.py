@@ -31,6 +31,16 @@ NO_VALUE = "", "NA", "N/A", "n/a", "#N/A", "NULL", "null", r"\N", "NaN", "nan", 
 NUMERIC_START = re.compile(r"[-+\u2212]?\.?\d")  # How a number or a date begins.
 
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_QUOTES_OR_BLANKS = re.compile(
+    rb"""
+    (?=["\t ])                                                # This only speeds up the search.
+    (?: (?P<quoted> (?<![^\t \r\n]) (?:"[^"]*")+ )            # Only a quote that begins a field opens it.
+      | (?P<between> (?<=[^\r\n]) [\t ]++ (?=[^\r\n]) )       # These blanks separate two fields.
+      | [\t ]+                                                # These begin or end a line.
+    )
+    """,
+    re.VERBOSE,
+)
 
 
 class Layout(NamedTuple):
@@ -134,10 +144,20 @@ def rows_among(lines: Sequence[Line], delimiter: str) -> list[Line]:
 
 
 def body_from(data: bytes, start: int, delimiter: str) -> memoryview:
-    """Return the bytes from `start` on. If blanks separate the fields, each run of them outside quotes becomes one."""
+    """Return the bytes from `start` on.
+
+    If blanks separate the fields, one is left between two fields, and none at either end of a line. Arrow would take
+    any other for an empty field.
+    """
     if delimiter == " ":
-        return memoryview(re.sub(rb'("[^"]*")|[ \t]+', lambda match: match[1] or b" ", data[start:]))
+        return memoryview(_QUOTES_OR_BLANKS.sub(_without_spare_blanks, data[start:]))
     return memoryview(data)[start:]
+
+
+def _without_spare_blanks(match: re.Match[bytes]) -> bytes:
+    if match.lastgroup == "between":
+        return b" "
+    return match["quoted"] or b""
 
 
 def _check_titles(titles: list[Line], header: Line, first_row: Line, delimiter: str) -> None:
