@@ -115,11 +115,17 @@ class ArrayLoss:
             best[is_elsewhere] = self._root_of_slope(distinct)[places]
         return best
 
-    def shortfall(self, x: Matrix, m: Matrix) -> float:
-        """Return Σ f(x, m) with the ε that the loss states, less the sum of `value`, which may use a smaller ε."""
-        if not (self._form and self.record.has_positive_model) or self._epsilon == self._stated_epsilon:
-            return 0.0
-        return float((self._form.value(x, m, self._stated_epsilon) - self.value(x, m)).sum())
+    @property
+    def has_shortfall(self) -> bool:
+        """Say whether `value` uses a smaller ε than the loss states."""
+        return bool(self._form) and self.record.has_positive_model and self._epsilon != self._stated_epsilon
+
+    @np.errstate(all="ignore")
+    def shortfall(self, x: Matrix, m: Matrix) -> Matrix:
+        """Return f(x, m) with the ε that the loss states, less `value`."""
+        if not (self._form and self.has_shortfall):
+            return np.zeros(x.shape)
+        return self._form.value(x, m, self._stated_epsilon) - self.value(x, m)
 
     def unscaled(self, total: float, data_sum: float) -> float:
         """Return a `total` of the loss in the user's units. `data_sum` is the sum of the scaled data."""

@@ -4,15 +4,15 @@ A sweep gets it for nothing as ‖X‖² - 2 ⟨X, M⟩ + ‖M‖², which is go
 where one part of the model dwarfs the rest, as a large baseline does. The errors are then summed cell by cell.
 """
 
-from collections.abc import Callable, Sequence
-
 import numpy as np
 
-from shmbridge.solvers.core.cells.batches import Batch, batches_of, shared_out
+from shmbridge.solvers.core.cells.cells import Cells
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.losses import GAUSSIAN
 
 EXACT = 1e-14  # of a sum of squares: the least share that a difference of such sums resolves
 DWARFED = 1e-3  # of the largest term: a signal with a smaller sum of squares is lost in its rounding too soon
@@ -52,15 +52,5 @@ class Residual:
 
     def _by_cells(self) -> float:
         work = self._work
-
-        def over(batches: Sequence[Callable[[], Batch]]) -> float:
-            total = 0.0
-            for make in batches:
-                batch = make()
-                errors = (batch.model - batch.values * work.data.scale) * batch.weights
-                total += float(np.vdot(errors, errors))
-            return total
-
         work.factors.node.barrier()
-        own = sum(self._threads.map(over, shared_out(batches_of(self._tensor, work.factors), self._threads)))
-        return work.team.broadcast(float(work.team.sum(np.array([own], float))[0]))
+        return Cells(self._tensor, work.factors, ArrayLoss(GAUSSIAN, scale=work.data.scale), self._threads).total_loss()

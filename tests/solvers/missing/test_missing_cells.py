@@ -80,7 +80,7 @@ def test_the_held_out_score(loss, tolerance):
     (tensor, seen), model = hiding(KINDS["both"], Fold(0, HELD_OUT)), random_model(SHAPE, 3)
     x, m = naive.dense(COUNTS)[seen], naive.full(model)[seen]
     expected = np.vectorize(loss_named(loss).value)(x, m).sum()
-    account = Accountant(tensor, Striped.of(model, tensor.team), loss_named(loss), threading.Threads(1)).account(0)
+    account = Accountant(tensor, Striped.of(model, tensor.team), loss_named(loss), threading.Threads(1)).account()
     assert account.loss == pytest.approx(expected, rel=tolerance)
     assert loss != "gaussian" or account.fit == pytest.approx(1 - np.sqrt(expected / (x @ x)))
 

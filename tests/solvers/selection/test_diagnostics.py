@@ -31,7 +31,7 @@ def excess_of(loss, x, m):
 )
 def test_shares_and_slices_are_those_of_the_dense_arithmetic(x, missing, loss, monkeypatch):
     monkeypatch.setattr(threading, "MIN_TASK_WORK", 1)
-    monkeypatch.setattr("shmbridge.solvers.core.cells.batches.TILE_CELLS", 100)
+    monkeypatch.setattr("shmbridge.solvers.core.cells.batching.TILE_CELLS", 100)
     found, seen = (
         sb.diagnose(RATES, x, missing=missing, loss=loss),
         naive.observed_cells(SHAPE, missing, from_dense(COUNTS)),

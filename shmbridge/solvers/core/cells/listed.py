@@ -11,6 +11,7 @@ from shmbridge.kernels.cpu.matrices import zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor.boxes.tiling import holders
 from shmbridge.tensor.part import read_only
@@ -44,7 +45,7 @@ class Listed:
     def __init__(self, tensor: DistributedTensor, factors: Factors) -> None:
         """Collective. A mode's copy of the cells is made when it is first needed."""
         self._factors, self._by_row = factors, dict[int, ByRow]()
-        self._listings = listings_of(tensor)
+        self._listings = _listings_of(tensor)
         self.exist = any(tensor.team.gather_all(len(self._listings)))  # on any proc
         self.sign = 1.0 if not tensor.mask or tensor.mask.only_listed else -1.0
         self._count = sum(stop - start for _, _, (start, stop) in self._listings)
@@ -65,7 +66,13 @@ class Listed:
         return self._by_row[mode]
 
 
-def listings_of(tensor: DistributedTensor) -> Sequence[_Listing]:
+def hidden_cells(tensor: DistributedTensor) -> list[CellList]:
+    """Return this proc's single missing cells, which lie outside the mask's boxes. Their values are zeros."""
+    assert not (tensor.mask and tensor.mask.only_listed)
+    return [CellList(coords.T, np.zeros(coords.shape[1])) for coords, _, _ in _listings_of(tensor)]
+
+
+def _listings_of(tensor: DistributedTensor) -> Sequence[_Listing]:
     if not (mask := tensor.mask):
         return []
     if mask.only_listed:

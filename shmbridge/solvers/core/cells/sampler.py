@@ -10,8 +10,9 @@ from shmbridge.kernels.cpu import sampling
 from shmbridge.kernels.cpu.cells import Table, new_table
 from shmbridge.kernels.cpu.matrices import in_blocks
 from shmbridge.kernels.runtime.compiler import rehearsal
-from shmbridge.parallel.shares import Share
+from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.parallel.stripes import stripe_of
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.regions import Region
 from shmbridge.tensor import Box, DensePart, Mask
@@ -177,6 +178,7 @@ class Sampler:
             components = np.cumsum((running[list(stops)] - running[list(starts)]).prod(axis=0))
         if not 1e-290 < components[-1] < math.inf:  # the model is zero here, or has diverged
             weights[:, slice(*by_mass)] = 0
+            cells[:, :, slice(*by_mass)] = np.array(starts)[:, None]  # even without weight, each must be a cell
             return
         sampling.draw_by_mass(
             cells, by_mass, key + 1, first, starts, stops, running, components, COLUMNS=blocks["COLUMNS"]
@@ -185,6 +187,34 @@ class Sampler:
         rates = 1 / weight, (by_mass[1] - by_mass[0]) / float(components[-1])
         constants = self._factors.constants | blocks
         sampling.balance(cells, weights, (uniform[0], by_mass[1]), running, shifts, *rates, **constants)
+
+
+class ZeroSample:
+    """A ZeroSample stands for the zeros of this proc's regions.
+
+    Each draw follows the model's present magnitudes but has the same random numbers, so that two models compare well.
+    """
+
+    def __init__(
+        self, tensor: DistributedTensor, magnitudes: Magnitudes, regions: Sequence[Region], samples: int, seed: int
+    ) -> None:
+        """Collective. `samples` counts those of all procs."""
+        own_samples = samples // tensor.team.size
+        self._magnitudes = magnitudes
+        self._sampler = Sampler(magnitudes, [], [], regions, own_samples, "weighted", 1, [seed, 1], tensor.mask)
+        self._has_any = tensor.team.any(self._sampler.size)  # on any proc
+
+    def draw(self) -> list[CellList]:
+        """Return the sample as one list, or as none if this proc has no zeros. Collective."""
+        sampler = self._sampler
+        if self._has_any:
+            self._magnitudes.refresh()
+        if not sampler.size:
+            return []
+        sampler.draw(0, slice(1))
+        coords = sampler.cells[0]
+        coords -= np.array(self._magnitudes.factors.shifts())[:, None]  # in place, since each draw writes all of them
+        return [CellList(coords.T, sampler.data[0], sampler.weights[0])]
 
 
 def allot(sizes: Sequence[int], samples: int) -> list[int]:

@@ -21,11 +21,11 @@ class LastPass:
         self._tensor = tensor
         self._model = model
         self._accountant = Accountant(tensor, model, loss, threads)
-        self._account = self._accountant.account(0)
+        self._account = self._accountant.account()
 
     def figure(self, name: str) -> Figures:
         """Return the model's `fit` or its `loss`, or nothing if the pass only estimates that."""
-        if not self._accountant.is_exact:
+        if not self._accountant.cells.is_exact:
             return {}
         return {name: self._account.fit if name == "fit" else self._account.loss}
 
@@ -33,7 +33,7 @@ class LastPass:
         """Return the noise level, for a fit whose prior has left so many `parameters` free, or else all."""
         shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
         free = self._model.rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
-        figures = {"noise": account.scatter * math.sqrt(cells / (cells - free)) if free < cells else None}
+        figures = {"noise": account.noise * math.sqrt(cells / (cells - free)) if free < cells else None}
         if not self._accountant.loss.is_least_squares:  # whose fit says the same
             figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
         return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})

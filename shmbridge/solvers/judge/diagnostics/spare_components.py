@@ -4,16 +4,16 @@ One is how little its weakest component explains. The other is core consistency 
 want the components to interact, as in a Tucker model.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from functools import reduce
 from typing import TypedDict, cast
 
 import numpy as np
 
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.cells.batches import TILE_CELLS, Batch, Entries, batches_of, shared_out
-from shmbridge.solvers.core.cells.cells import Cells
-from shmbridge.solvers.core.cells.listed import listings_of
+from shmbridge.solvers.core.cells.batch import Batch
+from shmbridge.solvers.core.cells.batching import TILE_CELLS
+from shmbridge.solvers.core.cells.listed import hidden_cells
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.methods.recipes.narrowing import dropping_costs
 from shmbridge.tensor import Box, Matrix
@@ -76,10 +76,14 @@ def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
 
     visits_all = tensor.is_dense and not tensor.zeros  # or the model's part is summed over boxes
 
-    def of_entries(batches: Sequence[Callable[[], Batch]]) -> Matrix:
+    cells = accountant.cells
+    dual_stack = cells.stack._replace(matrix=duals)
+
+    def of_entries(batches: Iterator[Batch]) -> Matrix:
         core = np.zeros(rank**order)
-        for batch in (make() for make in batches):
-            core += batch.core(batch.weights * (batch.values * accountant.scale - batch.model * visits_all), duals)
+        for batch in batches:
+            terms = batch.values - batch.model(cells.stack) if visits_all else batch.values
+            core += batch.core(dual_stack, batch.weighted(terms))
         return core
 
     def of_box(box: Box) -> Matrix:
@@ -89,16 +93,12 @@ def _core_consistency(accountant: Accountant, most_work: float) -> float | None:
         products = team.sum(np.array([duals[rows].T @ stack[rows] for rows in inside]))
         return np.asarray(khatri_rao(products[:-1], np.ones(rank)) @ products[-1].T * (team.proc == 0)).ravel()
 
-    core = reduce(
-        np.add, accountant.threads.map(of_entries, shared_out(batches_of(tensor, factors), accountant.threads))
-    )
+    core = reduce(np.add, cells.map(of_entries, cells.stored))
     if not visits_all:
         core += sum(map(of_box, mask.marked.boxes if mask else ())) - of_box(Box.whole(tensor.shape))
-        for coords, *_ in listings_of(tensor):
-            for first in range(0, coords.shape[1], 4096):
-                rows = coords[:, first : first + 4096] + np.array(factors.shifts())[:, None]
-                hidden = Entries(Cells(rows, np.empty(0), np.empty(0)), factors)
-                core += hidden.core(hidden.model, duals)
+        for hidden in hidden_cells(tensor):
+            for piece in hidden.pieces(4096):
+                core += piece.core(dual_stack, piece.model(cells.stack))
     is_alive = weights > 0
     errors = team.sum(core).reshape(rank, -1)[is_alive] / weights[is_alive, None]
     with np.errstate(over="ignore"):

@@ -78,7 +78,7 @@ class Rows:
     def shortfall(self, rows: Matrix) -> float:
         """Return what the losses of `solve` lack, in all, of those with the loss's stated ε."""
         self._stack[0] = rows
-        return self._terms.shortfall(self._cells.values, self._cells.model(self._stack))
+        return float(self._terms.shortfall(self._cells.values, self._cells.model(self._stack)).sum())
 
     def _step(self, rows: Matrix, slopes: Matrix, systems: Matrix, damping: Matrix) -> tuple[Matrix, Matrix]:
         """And the gain that its slope promises. An entry that is pressed against a bound stays there."""

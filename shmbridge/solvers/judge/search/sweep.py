@@ -67,7 +67,7 @@ class RankSweep:
             heir = self._winners[0].first(rank) if self._winners else None
             best = yield from self._starts.best(training, rank, heir, [f"rank {rank}"])
             self._winners.insert(0, model := cast(Striped, best.model))
-            accounts.insert(0, account := Accountant(testing, model, options.loss, threads).account(options.seed))
+            accounts.insert(0, account := Accountant(testing, model, options.loss, threads, options.seed).account())
             if not math.isfinite(score := account.fit if options.figure == "fit" else account.loss):
                 raise InputError(f"the {options.loss.name} loss of the held-out cells is {score}; rescale the data")
             entry = RankScore(
@@ -121,7 +121,7 @@ class RankSweep:
         if not options.loss.is_least_squares or len(tensor.shape) == 2:
             return SpareSigns(core_consistency=None, weakest=None)
         accountant = Accountant(tensor, model, options.loss, self._task.engine.threads)
-        return spare_signs(model, accountant, accountant.account(options.seed))
+        return spare_signs(model, accountant, accountant.account())
 
     def _fold(self, totals: range) -> DistributedTensor:
         return masked(self._task.tensor, replace(self._mask, fold=Fold(self._task.options.seed, totals)))

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import Threads, even_spans
+from shmbridge.solvers.core.cells.fused import EntryLoss
 from shmbridge.solvers.core.cells.sampler import Sampler
 from shmbridge.solvers.methods.gcp.adam import Adam
 from shmbridge.solvers.methods.gcp.gradient import SampledGradient
-from shmbridge.solvers.methods.gcp.objective import EntryLoss
 from shmbridge.solvers.methods.gcp.routes import routes_for
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 

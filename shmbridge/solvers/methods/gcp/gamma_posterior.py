@@ -8,6 +8,7 @@ import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
+from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
@@ -67,10 +68,10 @@ class GammaPosterior(SampledPosterior):
         factors = self._factors
         for span in map(factors.span, range(len(factors.shape))):
             self._exposures[span] = self._pulls[span] = 0
-        for cells, model in self._cells():
+        for cells, model in self._lists():
             at_zero = self._array_loss.slope(np.zeros(model.size), model)
             pulls = at_zero - self._array_loss.slope(cells.values, model)
-            self._add_mttkrp(self._exposures, factors.stack, cells, at_zero)
-            self._add_mttkrp(self._pulls, factors.stack, cells, pulls)
+            fused.add_mttkrps(self._exposures, factors.stack, cells, at_zero, factors)
+            fused.add_mttkrps(self._pulls, factors.stack, cells, pulls, factors)
         for sums in self._exposures, self._pulls:
             self._work.exchange.sum_at_owners(sums[None])

@@ -1,13 +1,15 @@
 """Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from shmbridge import on_demand
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
@@ -18,7 +20,6 @@ from shmbridge.solvers.methods.gcp.epochs import CpuEpochs
 from shmbridge.solvers.methods.gcp.gamma_posterior import GammaPosterior
 from shmbridge.solvers.methods.gcp.method import GcpOptions
 from shmbridge.solvers.methods.gcp.normal_posterior import NormalPosterior
-from shmbridge.solvers.methods.gcp.objective import Objective
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.snapshot import Snapshot
 from shmbridge.solvers.methods.gcp.workspace import Epochs, GcpWorkspace
@@ -34,9 +35,17 @@ LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component tha
 RELATIVE_RATE = 0.01  # of a typical factor entry
 
 
-class Gcp(Solver):
-    def __init__(self, task: Task[GcpOptions]) -> None:
+class Start(NamedTuple):
+    """A Start is a cheaper fit, whose model of the data's means replaces the random guess. It runs on the CPU."""
 
+    name: str  # for the report
+    fit: Callable[[Task[GcpOptions]], Generator[Figures, None, Striped]]  # yields an empty entry at each of its steps
+
+
+class Gcp(Solver):
+    def __init__(self, task: Task[GcpOptions], start: Start | None = None) -> None:
+        self._task = task
+        self._start = start
         self._options = options = task.options
         self.work = work = GcpWorkspace(task)
         self._rate = _start(work, task)
@@ -47,25 +56,35 @@ class Gcp(Solver):
         self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
         self._best_steps, self._least_cost = 0, math.inf
         self._settling = Settling(work.factors, options.tol)
-        estimate = work.regions, options.loss, samples, options.seed, task.engine.threads
-        self._loss = Objective(task.tensor, work.magnitudes, work.owned, self.epochs.over_entries, *estimate)
+        self._cells = work.cells(samples)
 
         self.plan, self.resolved = self.epochs.words, {"samples": work.samples, "rate": self._rate}
-        self.figures = {"loss": (loss := self._loss()), "loss_is_exact": self._loss.is_exact}
+        self.figures = {"loss": (loss := self._loss()), "loss_is_exact": self._cells.is_exact}
         self.figures |= {"needs_mean": True} if options.loss.hides_its_mean else {}
         if not math.isfinite(loss):
             raise InputError(f"the {options.loss.name} loss of the initial guess is {loss}; rescale the data")
 
-    def _begin_at(self, model: Striped, scale: float) -> None:
-        """The `model` times `scale` replaces the guess, on the CPU."""
+    def _loss(self) -> float:
+        return self._cells.total_loss(self.epochs.over_entries)
+
+    def _begin_with(self, start: Start) -> Iterator[Figures]:
+        """Replace the guess by the start's model, scaled from the data's means to the loss's own values."""
+        model = yield from start.fit(self._task)
+        data = self.work.data
+        mean = data.sum_of_magnitudes / data.scale / self._task.tensor.cells
+        scale = self._options.loss.link(mean) / mean
         guess.fill_with_weights(self.work.factors, model, self._options.bounds[0] >= 0, scale)
         guess.clip(self.work.factors, self._options.bounds, False)
         self._best.save()
         self.figures["loss"], self._is_random = self._loss(), False
+        self.ran = {"start": start.name}
 
     def iterations(self) -> Iterator[Figures | None]:
         """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
         options, rate, stalls = self._options, self._rate, 0
+        if self._start:
+            with suppress(NoRoomError):  # then the random guess will do
+                yield from self._begin_with(self._start)
         if self.work.is_relative:
             self.work.keep_from_zero()
         if self._posterior and self._is_random:

@@ -39,7 +39,7 @@ GCP = Method(
     "CP with any loss, by sampling",
     GcpOptions,
     "shmbridge.solvers.methods.gcp.gcp:Gcp",
-    "shmbridge.solvers.methods.gcp.auto:BestGcp",
+    "shmbridge.solvers.methods.gcp.poisson_start:best_gcp",
     squares_as="loss",
     unit="epoch",
     losses=None,

@@ -3,6 +3,7 @@
 import numpy as np
 
 from shmbridge.kernels.thresholds import TINY
+from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.normal import normal_for
 from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
@@ -65,10 +66,10 @@ class NormalPosterior(SampledPosterior):
             for _, _, rows in stretches:
                 np.square(factors.stack[rows], out=self._squares[rows])
                 np.add(self._squares[rows], self.variances[rows], out=self._expected_squares[rows])
-        for cells, model in self._cells():
+        for cells, model in self._lists():
             curvatures = self._array_loss.smoothed_curvature(cells.values, model)
-            self._add_mttkrp(self._curvatures, self._expected_squares, cells, curvatures)
-            self._add_mttkrp(self._ridges, self._squares, cells, curvatures)
+            fused.add_mttkrps(self._curvatures, self._expected_squares, cells, curvatures, factors)
+            fused.add_mttkrps(self._ridges, self._squares, cells, curvatures, factors)
         for span in spans:
             np.subtract(self._curvatures[span], self._ridges[span], out=self._ridges[span])
         for sums in self._curvatures, self._ridges:

@@ -2,25 +2,20 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 
-from shmbridge.kernels.cpu.adam import add_gradient
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.sparse import predict
-from shmbridge.kernels.runtime.compiler import Inlined
-from shmbridge.solvers.core.cells.cells import Cells, SomeZeros
-from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.cells import fused
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.priors.normal import VarianceLimit
 from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.task.method import Figures
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import BINARY, REAL, Mean
-from shmbridge.tensor.part import read_only
-
-_ONE = Inlined(lambda x, m: 1.0, "one")
 
 
 class SampledPosterior:
@@ -31,8 +26,8 @@ class SampledPosterior:
         self._work = work
         self._factors = factors = work.factors
         self._loss = loss = work.options.loss
-        self._array_loss = ArrayLoss(loss)
-        self._zeros = SomeZeros(work.tensor, work.magnitudes, work.regions, samples, work.options.seed)
+        self._cells = work.cells(samples, uses_closed_form=False)
+        self._array_loss = self._cells.loss
         factors.reserve(3 * factors.longest_bytes)
         self._owned = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]  # in the stack
         self._strengths = prior_strengths(work.tensor, factors.window)
@@ -94,29 +89,14 @@ class SampledPosterior:
     def _loss_of_the_data(self) -> float:
         """Return the least loss that any model could have."""
         tensor = self._work.tensor
-        own = sum(self._array_loss.least(cells.values) @ cells.weights for cells in self._entries())
+        own = sum(self._array_loss.least(cells.values) @ cells.weights for cells in self._cells.stored_lists())
         of_zeros = tensor.zeros * float(self._array_loss.least(np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
         return float(tensor.team.sum(np.array([own], float))[0]) + of_zeros
 
-    def _entries(self) -> Iterator[Cells]:
-        return (Cells.of(run, self._factors, self._work.tensor.mask) for run in self._work.tensor.runs())
-
-    def _cells(self) -> Iterator[tuple[Cells, Matrix]]:
+    def _lists(self) -> Iterator[tuple[CellList, Matrix]]:
         """Yield the stored entries and a sample of the zeros, with the model's values there."""
-        factors = self._factors
-        for source in self._entries(), self._zeros:
-            for cells in source:
-                model = np.empty(cells.values.size)
-                predict(model, factors.stack, cells.rows, (0,) * len(cells.rows), 0, **factors.constants)
-                yield cells, model
-
-    def _add_mttkrp(self, out: Rows, stack: Rows, cells: Cells, terms: Matrix) -> None:
-        """Add to `out`, in every mode, the product of one term for each cell with the other modes' rows of `stack`."""
-        order = len(self._factors.shape)
-        everywhere = np.zeros((order, 2), np.int64)
-        weighted = cells.values, cells.weights * terms, 0, (0, cells.values.size), everywhere
-        constants = self._factors.constants | {"ORDER": order, "FILTERED": False, "DERIVATIVE": _ONE}
-        add_gradient(out, read_only(stack), cells.rows, cells.rows, *weighted, **constants)
+        for cells in chain(self._cells.stored_lists(), self._cells.sampled_lists()):
+            yield cells, fused.model_at(cells, self._factors)
 
     def _take(self, stack: Rows, rows: Indices) -> Matrix:
         return np.asarray(stack.take(rows, axis=0)[:, : self._factors.rank], float)

@@ -13,8 +13,10 @@ from shmbridge.kernels.device import HOST, Array
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.thresholds import LIFT
 from shmbridge.parallel.exchange import RowExchange
+from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.sampler import Magnitudes
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.method import Task
@@ -26,6 +28,7 @@ class GcpWorkspace:
 
     def __init__(self, task: Task["GcpOptions"]) -> None:
         self.tensor, self.options = tensor, options = task.tensor, task.options
+        self._threads = task.engine.threads
         self.regions, window = regions_of(tensor)
         self.factors = factors = Factors(
             tensor, window, options.rank, options.dtype, options.memory, is_private=task.engine.device is not HOST
@@ -59,6 +62,20 @@ class GcpWorkspace:
         is_published = (options.is_named or options.device != "cpu") and not task.learns_prior
         self.is_relative = options.loss.has_positive_model and not is_published
         self.typical_entry = 1.0  # for which a rate is the size of a relative step
+
+    def cells(self, samples: int, uses_closed_form: bool = True) -> Cells:
+        """Return the cells that count, with so many `samples` for zeros that have no closed form. Collective."""
+        return Cells(
+            self.tensor,
+            self.factors,
+            ArrayLoss(self.options.loss),
+            self._threads,
+            samples=samples,
+            seed=self.options.seed,
+            regions=self.regions,
+            magnitudes=self.magnitudes,
+            uses_closed_form=uses_closed_form,
+        )
 
     def keep_from_zero(self) -> None:
         """Bound each component's entries a little above zero, which a relative step could never leave. Collective."""
