@@ -73,10 +73,12 @@ class _Describer:
     def _describe_function(self, function: FunctionType) -> str:
         if function in self._numbers:
             return f"function {self._numbers[function]}"
+        # Numba imports a function's module by name when it loads cached code, so that name counts too.
+        if function.__module__ not in sys.modules:
+            raise UnknownValueError(f"{function.__name__} belongs to no imported module")
         self._numbers[function] = len(self._numbers)
         closure = tuple(cell.cell_contents for cell in function.__closure__ or ())
         used_globals = _select(function.__globals__, _names_in(function.__code__))
-        # Numba imports a function's module by name when it loads cached code, so that name counts too.
         parts = function.__module__, function.__code__, function.__defaults__, closure, used_globals
         return f"function{self.describe(parts)}"
 

@@ -56,7 +56,7 @@ def digest(old="", new="", folder="here", signature=("float64",), **constants):
     """Return the digest of the kernel above, after replacing `old` by `new` in the three sources."""
 
     def load(name, source, **scope):
-        module = ModuleType(name)
+        module = ModuleType(__name__)  # a cached function's module must be one that can be imported
         vars(module).update(scope)
         exec(compile(source.replace(old, new), f"/{folder}/{name}.py", "exec"), vars(module))
         return module
@@ -100,7 +100,9 @@ def test_other_code_comments_paths_and_unused_constants_do_not_change_the_digest
     assert digest(UNUSED=True) == digest()
 
 
-@pytest.mark.parametrize("change", [("LIMIT = 7", "LIMIT = [7]"), ("MODULE_CODE =", "_ =")])
+@pytest.mark.parametrize(
+    "change", [("LIMIT = 7", "LIMIT = [7]"), ("MODULE_CODE =", "_ ="), ("UNUSED = 11", "__name__ = 'absent'")]
+)
 def test_what_cannot_be_described_has_no_digest(change):
     with pytest.raises(UnknownValueError):
         digest(*change)
