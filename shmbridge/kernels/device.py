@@ -1,4 +1,4 @@
-"""Where a fit's large arrays live. `Device` is the host's memory; `gpu.device.Gpu` has the same verbs."""
+"""A device is where a fit's large arrays live. `Device` is the host's memory, and `gpu.device.Gpu` is a GPU's."""
 
 from typing import Any
 
@@ -8,28 +8,33 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu import row_moves
 from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
 
-Array = Any  # of the device's `xp`
+Array = Any  # an array of the device's `xp`
 
 
 class Device:
+    """This device is the host itself, so moving an array to it or from it copies nothing."""
+
     name = "cpu"
-    xp: Any = np
-    tile_cells = 1 << 18  # of a dense tensor, taken at a time
+    xp: Any = np  # the module of the device's arrays: numpy or CuPy
+    tile_cells = 1 << 18  # how many cells of a dense tensor are taken at a time
 
     def upload(self, array: NDArray[Any]) -> Array:
+        """Return a host array as an array on the device."""
         return array
 
     def download(self, array: Array) -> NDArray[Any]:
+        """Return an array on the device as a host array."""
         return np.asarray(array)
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return zeros(shape, dtype)
 
     def take_rows(self, buffer: Rows, matrix: Array, listed: row_moves.Indices, are_sums: bool) -> None:
-        """To the host's `buffer`, as `row_moves.take_rows` does."""
+        """Copy the listed rows of `matrix` (copies x rows x columns) to the host's `buffer`. Sums are drained."""
         row_moves.take_rows(buffer, matrix, listed, are_sums, **in_blocks(matrix))
 
     def put_rows(self, matrix: Array, buffer: Rows, listed: row_moves.Indices, add: bool) -> None:
+        """Copy the host's `buffer` to the listed rows of `matrix`. With `add`, add it to them."""
         row_moves.put_rows(matrix, buffer, listed, add, **in_blocks(matrix))
 
 

@@ -1,4 +1,8 @@
-"""Kernels about which cells are stored: the check of a part's indices, and a hash table for look-ups."""
+"""Check a part's indices, and keep a hash table that tells which cells are stored.
+
+The table has buckets of one cache line. The high 32 bits of a cell's hash choose its bucket, and the low 32 bits are
+its *tag*. A bucket's slots fill with tags from the first on, and a free slot is 0. A full bucket spills into the next.
+"""
 
 from typing import Any
 
@@ -6,34 +10,46 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import zeros
-from shmbridge.kernels.cpu.rows import holds, prefetch
-from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.cpu.rows import line_contains, prefetch
+from shmbridge.kernels.cpu.subscripts import index_at
 from shmbridge.kernels.runtime.compiler import Kernel, helper
 
-OUTSIDE, DUPLICATE, OUT_OF_ORDER = 1, 2, 3
-GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# The faults that `scan` finds.
+OUTSIDE = 1
+DUPLICATE = 2
+OUT_OF_ORDER = 3
 
-SLOTS = 16
-AHEAD = 16  # cells between the prefetch of a bucket and its use
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio, whose multiples are spread most evenly
+SLOTS = 16  # in a bucket, which makes it 64 bytes
+CELLS_AHEAD = 16  # cells between the prefetch of a bucket and its use
 
-Corner = tuple[int, ...]
-Table = NDArray[np.uint32]
+Corner = tuple[int, ...]  # of a box, which has the indices from `starts` up to `stops` in each mode
+Table = NDArray[np.uint32]  # buckets x SLOTS
 
 
 @helper
 def mix(bits: Any) -> Any:
-    """SplitMix64's finaliser (Steele, Lea and Flood 2014)."""
+    """Scramble 64 bits by SplitMix64's finaliser (Steele, Lea and Flood 2014)."""
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> np.uint64(31))
 
 
 @helper
-def _inside(coords: NDArray[Any], position: int, starts: Corner, stops: Corner) -> bool:
+def _is_inside(coords: NDArray[Any], position: int, starts: Corner, stops: Corner) -> bool:
     inside = True
     for k in range(len(starts)):
-        inside &= starts[k] <= index(coords, k, position) < stops[k]
+        inside &= starts[k] <= index_at(coords, k, position) < stops[k]
     return inside
+
+
+@Kernel
+def count_inside(coords: NDArray[Any], starts: Corner, stops: Corner) -> int:
+    """Return how many entries lie inside the box."""
+    count = 0
+    for n in range(coords.shape[1]):
+        count += _is_inside(coords, n, starts, stops)
+    return count
 
 
 @Kernel
@@ -45,94 +61,103 @@ def scan(
     stops: Corner,
     sorted_by: tuple[int, ...],
     is_sorted: bool,
-    entries: tuple[int, int],
+    span: tuple[int, int],
 ) -> tuple[int, int]:
-    """Mark the stacked rows that `entries` use. Returns the first fault and its position, or (0, 0)."""
-    for n in range(entries[0], entries[1]):
-        if not _inside(coords, n, starts, stops):
+    """Check the entries in `span`, and mark in `used` the rows of the stack that they use.
+
+    Each entry must lie inside the box. If `is_sorted`, each must also come after the entry before it, when their
+    indices are compared in the order of the modes `sorted_by`. Return the first fault and its position, or (0, 0).
+    """
+    for n in range(span[0], span[1]):
+        if not _is_inside(coords, n, starts, stops):
             return OUTSIDE, n
         for k in range(len(shifts)):
-            row = np.uint64(shifts[k] + index(coords, k, n))
+            row = np.uint64(shifts[k] + index_at(coords, k, n))
             if not used[row]:  # threads share these flags, so write them only once
                 used[row] = True
         if is_sorted and n:
-            rise = 0
+            difference = 0  # in the first mode in which the two entries differ
             for k in range(len(sorted_by)):
-                rise = rise or index(coords, sorted_by[k], n) - index(coords, sorted_by[k], n - 1)
-            if rise <= 0:
-                return (OUT_OF_ORDER if rise else DUPLICATE), n
+                if not difference:
+                    difference = index_at(coords, sorted_by[k], n) - index_at(coords, sorted_by[k], n - 1)
+            if difference <= 0:
+                return (OUT_OF_ORDER if difference else DUPLICATE), n
     return 0, 0
 
 
 def new_table(stored: int) -> Table:
-    """Buckets of one cache line, two thirds full. A slot has 32 bits of a cell's hash, or 0 if it is free."""
-    return zeros((stored and stored * 3 // (2 * SLOTS) + 4, SLOTS), np.uint32)
+    """Return an empty table that `stored` cells will fill to two thirds. For no cells, it has no bucket."""
+    buckets = stored * 3 // (2 * SLOTS) + 4 if stored else 0
+    return zeros((buckets, SLOTS), np.uint32)
 
 
 @helper
-def hash_of(cells: NDArray[Any], position: int, shifts: tuple[int, ...]) -> Any:
-    """Of a cell whose indices plus `shifts` are rows of the factor stack."""
+def hash_of(coords: NDArray[Any], position: int, shifts: tuple[int, ...]) -> Any:
+    """Return the 64-bit hash of a cell. It depends on the cell's rows of the stack: its indices plus `shifts`."""
     bits = GOLDEN
     for k in range(len(shifts)):
-        bits = (bits ^ (bits >> np.uint64(32)) ^ np.uint64(index(cells, k, position) + shifts[k])) * GOLDEN
+        row = np.uint64(index_at(coords, k, position) + shifts[k])
+        bits = (bits ^ (bits >> np.uint64(32)) ^ row) * GOLDEN
     return mix(bits)
 
 
 @helper
-def _bucket(table: Table, bits: Any) -> Any:
-    return np.int64((bits >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32))
+def _first_bucket(table: Table, cell_hash: Any) -> Any:
+    """Scale the high 32 bits of the hash to the number of buckets, without a division."""
+    return np.int64((cell_hash >> np.uint64(32)) * np.uint64(len(table)) >> np.uint64(32))
 
 
 @helper
-def prefetch_bucket(table: Table, bits: Any) -> None:
-    prefetch(table, SLOTS * _bucket(table, bits))
+def _tag(cell_hash: Any) -> Any:
+    """Return the low 32 bits of the hash, but never the 0 of a free slot."""
+    return np.uint32(cell_hash) or np.uint32(1)
 
 
 @helper
-def is_stored(table: Table, bits: Any) -> bool:
-    """Never misses a stored cell, and mistakes about three in a billion of the others for one."""
-    bucket, mark = _bucket(table, bits), np.uint32(bits) or np.uint32(1)
+def prefetch_bucket(table: Table, cell_hash: Any) -> None:
+    prefetch(table, SLOTS * _first_bucket(table, cell_hash))
+
+
+@helper
+def is_stored(table: Table, cell_hash: Any) -> bool:
+    """Look a cell up. This never misses a stored cell, and mistakes about three in a billion of the others for one."""
+    bucket = _first_bucket(table, cell_hash)
+    tag = _tag(cell_hash)
     while True:
-        found = holds(table, SLOTS * bucket, mark)
-        if not table[np.uint64(bucket), SLOTS - 1] or found:
-            return found  # type: ignore[no-any-return]
+        found: bool = line_contains(table, SLOTS * bucket, tag)
+        has_room = not table[np.uint64(bucket), SLOTS - 1]  # then nothing has spilled out of this bucket
+        if has_room or found:
+            return found
         bucket = bucket + 1 if bucket + 1 < len(table) else 0
 
 
 @helper
-def _enter(table: Table, bits: Any) -> None:
-    bucket = _bucket(table, bits)
-    while table[np.uint64(bucket), SLOTS - 1]:
+def _insert(table: Table, cell_hash: Any) -> None:
+    bucket = _first_bucket(table, cell_hash)
+    while table[np.uint64(bucket), SLOTS - 1]:  # the bucket is full
         bucket = bucket + 1 if bucket + 1 < len(table) else 0
     taken = 0
     for slot in range(SLOTS):
         taken += table[np.uint64(bucket), slot] != 0
-    table[np.uint64(bucket), np.uint64(taken)] = np.uint32(bits) or np.uint32(1)
-
-
-@Kernel
-def count_inside(coords: NDArray[Any], starts: Corner, stops: Corner) -> int:
-    count = 0
-    for n in range(coords.shape[1]):
-        count += _inside(coords, n, starts, stops)
-    return count
+    table[np.uint64(bucket), np.uint64(taken)] = _tag(cell_hash)
 
 
 @Kernel
 def fill_table(table: Table, coords: NDArray[Any], shifts: tuple[int, ...], starts: Corner, stops: Corner) -> int:
-    """Enter each entry inside the box. Returns the position of a duplicate, or -1."""
+    """Insert each entry that lies inside the box. Stop at a duplicate and return its position, or else return -1."""
     count = coords.shape[1]
     for n in range(count):
-        prefetch_bucket(table, hash_of(coords, min(n + AHEAD, count - 1), shifts))
-        if _inside(coords, n, starts, stops):
-            bits = hash_of(coords, n, shifts)
-            if not is_stored(table, bits):
-                _enter(table, bits)
+        prefetch_bucket(table, hash_of(coords, min(n + CELLS_AHEAD, count - 1), shifts))
+        if _is_inside(coords, n, starts, stops):
+            cell_hash = hash_of(coords, n, shifts)
+            if not is_stored(table, cell_hash):
+                _insert(table, cell_hash)
                 continue
-            for earlier in range(n):  # about once in a billion entries, in vain
+            # The table may be mistaken, so look for the twin. That search is in vain about once in a billion entries.
+            for earlier in range(n):
                 same = True
                 for k in range(len(shifts)):
-                    same &= index(coords, k, earlier) == index(coords, k, n)
+                    same &= index_at(coords, k, earlier) == index_at(coords, k, n)
                 if same:
                     return n
     return -1

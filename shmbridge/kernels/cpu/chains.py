@@ -1,11 +1,16 @@
-"""A sparse tensor times a factor along every mode, or every mode but one: a walk over the tree of its sorted nonzeros.
+"""Multiply a sparse tensor by a factor along every mode, or every mode but one, as a Tucker model needs.
 
-Each level of the tree is a mode. A fiber is a run of entries that differ only in the last level, and its depth is the
-first level at which it differs from the fiber before. A node's sum over its subtree is a tensor over the levels below,
-and its parent gets the outer product of that with the node's factor row.
+The kernel walks the tree of the sorted nonzeros. Each *level* of the tree is a mode, and each node is an index of that
+mode. A *fiber* is a stretch of entries that differ only in the last level. Its *depth* is the first level at which it
+differs from the fiber before.
 
-Those tensors are rows of `LANES` of the last level's columns. So a core's axes are: the blocks of those columns, the
-other levels from the last to the first, and the lanes.
+- Going up, a node's sum over its subtree is a tensor over the levels below it. The parent's sum gets the outer product
+  of that tensor with the node's factor row. At the root, this gives the core.
+- Going down, a core is contracted with the factor row of each node on the path, which leaves a tensor over the levels
+  below.
+
+Those tensors are stored as rows of LANES of the last level's columns. So a core's axes are: the blocks of those
+columns, the other levels from the last to the first, and the lanes.
 """
 
 from typing import Any
@@ -14,32 +19,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.rows import filled, prefetch, rows, shifted, total
-from shmbridge.kernels.cpu.sparse import at, index
+from shmbridge.kernels.cpu.rows import as_row, lane_sum, prefetch, rows, shifted
+from shmbridge.kernels.cpu.subscripts import index_at, int_at
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
-LONGEST_QUEUE = 16  # of siblings that are added to their parent together, which keeps its sums in registers
-AHEAD = 24  # entries between a prefetch and its use
-MODE, RANK, FIRST, STRIDE, SIZE, PLACE, QUEUE = range(7)  # the columns of `levels`
-_INDEX, _WAITING, _BEGUN = range(LONGEST_QUEUE, LONGEST_QUEUE + 3)  # of a level's state, after its waiting nodes' rows
-CORE = -1  # as a target
-IGNORE, WRITE, READ = range(3)  # what to do with the fibers' sums
-
-COLUMNS: int = constant()
+COLUMNS: int = constant()  # of the last level's factor
 WIDTH: int = constant()
 LANES: int = constant()
 PERMUTED: bool = constant()  # the entries are sorted only as `order` lists them
-FAR: bool = constant()  # the last two levels' rows are prefetched
+FAR: bool = constant()  # the factors of the last two levels are too large for the cache, so their rows are prefetched
+
+ENTRIES_AHEAD = 24  # entries between a prefetch and its use
+
+# The sums of siblings wait in a queue, and are added to their parent's together, which keeps that in registers.
+LONGEST_QUEUE = 16
+
+# The columns of `levels`, which has a row for each level. A level's tensors span that level and those below it.
+MODE = 0
+RANK = 1
+FIRST = 2  # index i has its factor row at FIRST + i * STRIDE of the flat `factors`
+STRIDE = 3
+SIZE = 4  # the number of rows of LANES in one of the level's tensors
+PLACE = 5  # the row at which the level's tensors begin, in `sums` and in `contracted`
+QUEUE = 6  # how many of the level's tensors have room in `sums`
+
+# The columns of the walk's `state`, which has a row for each level. Column j below these holds where in `factors` the
+# row of this level is that multiplies the next level's waiting sum j.
+_INDEX = LONGEST_QUEUE  # the index of the current node
+_WAITING = LONGEST_QUEUE + 1  # how many finished sums wait in the level's queue; the one being built comes after them
+_BEGUN = LONGEST_QUEUE + 2  # whether the sum being built holds anything yet
+_STATE_COLUMNS = LONGEST_QUEUE + 3
+
+CORE = -1  # the `target` that asks for the core
+
+# The values of `memory`, which says what to do with `fiber_sums`. Those hold until the last level's factor changes.
+IGNORE = 0
+WRITE = 1
+READ = 2
 
 
 @Kernel
 def chain(
     out: Rows,
     sums: Rows,
-    folded: Rows,
+    contracted: Rows,
     fiber_sums: Rows,
     factors: NDArray[np.float64],
-    leaves: Rows,
+    last_factor: Rows,
     levels: NDArray[np.int64],
     coords: NDArray[Any],
     values: NDArray[Any],
@@ -49,148 +75,199 @@ def chain(
     span: tuple[int, int],
     target: int,
     memory: int,
-    leaf_shift: int,
+    last_shift: int,
     out_shift: int,
     scale: float,
 ) -> None:
-    """With the target `CORE`, write the core of the fibers in `span` to the first rows of `sums`.
+    """Multiply the fibers in `span`, with their values times `scale`, by the factors.
 
-    With a level as the `target`, `folded` begins with a core. Each entry is then multiplied by that and by the other
-    levels' factors, and added to its row of `out`.
+    If `target` is `CORE`, write to the first rows of `sums` the tensor times each mode's transposed factor.
 
-    Index i of a level has its row at ``FIRST + i * STRIDE`` of the flat `factors`. A level's tensor has `SIZE` rows, at
-    its `PLACE` in `folded`. In `sums`, there is room for the `QUEUE` of them.
+    If `target` is a level, `contracted` must begin with a core. An entry with the value x and the index i at that level
+    then adds to ``out[out_shift + i]`` x times the core contracted with the entry's factor rows at all other levels.
+
+    - `sums` and `contracted` are otherwise scratch space, for the way up and the way down.
+    - `fiber_sums` has a row for each fiber: the sum of its values times their rows of the last factor.
+    - `factors` holds all factors, flat. `last_factor` is the last level's, where index i has the row `last_shift` + i.
+    - `starts` has the position of each fiber's first entry, and `depths` has each fiber's depth.
     """
-    last, end = len(levels) - 1, starts[span[1]] - 1
-    state, inner = np.zeros((last + 1, LONGEST_QUEUE + 3), np.int64), max(last - 1, 0)
-    up, down = rows(sums, LANES, LANES, 0), rows(folded, LANES, LANES, 0)
-    indices, inner_indices = coords[levels[last, MODE]], coords[levels[inner, MODE]]
-    first, stride, reach = levels[inner, FIRST], levels[inner, STRIDE], levels[inner, RANK] - 1
-    place, depth = levels[last, PLACE] // (COLUMNS // LANES), 0
+    last = len(levels) - 1
+    inner = max(last - 1, 0)  # the level above the last
+    last_position = starts[span[1]] - 1
+    state = np.zeros((last + 1, _STATE_COLUMNS), np.int64)
+    up = rows(sums, LANES, LANES, 0)
+    down = rows(contracted, LANES, LANES, 0)
+    last_indices = coords[levels[last, MODE]]
+    inner_indices = coords[levels[inner, MODE]]
+    inner_first = levels[inner, FIRST]
+    inner_stride = levels[inner, STRIDE]
+    inner_last_column = levels[inner, RANK] - 1
+    last_place = levels[last, PLACE] // (COLUMNS // LANES)  # in rows of COLUMNS
+    depth = 0
     for fiber in range(span[0], span[1]):
-        start, stop = at(starts, fiber), at(starts, fiber + 1)
-        entry = at(order, start) if PERMUTED else start
+        start = int_at(starts, fiber)
+        stop = int_at(starts, fiber + 1)
+
+        # Go down through the nodes that begin with this fiber.
+        entry = int_at(order, start) if PERMUTED else start
         for level in range(depth, last):
-            i = index(coords, _of(levels, level, MODE), entry)
+            i = index_at(coords, index_at(levels, level, MODE), entry)
             state[np.uint64(level), _INDEX] = i
             if level < target:
                 _descend(down, factors, levels, level, i)
 
-        slot = place + _of(state, last, _WAITING)
+        # Walk the fiber's entries.
+        slot = last_place + index_at(state, last, _WAITING)
         for block in range(COLUMNS // WIDTH):
             kept = rows(fiber_sums, COLUMNS, WIDTH, block)
-            leaf = shifted(rows(leaves, COLUMNS, WIDTH, block), leaf_shift)
-            if target == last:
-                outputs, run = (
-                    shifted(rows(out, COLUMNS, WIDTH, block), out_shift),
-                    rows(folded, COLUMNS, WIDTH, block)[place],
-                )
+            last_rows = shifted(rows(last_factor, COLUMNS, WIDTH, block), last_shift)
+            if target == last:  # each entry has its own output row, and nothing goes up
+                outputs = shifted(rows(out, COLUMNS, WIDTH, block), out_shift)
+                from_above = rows(contracted, COLUMNS, WIDTH, block)[last_place]
                 for n in range(start, stop):
                     if FAR:
-                        ahead = at(order, min(n + AHEAD, end)) if PERMUTED else min(n + AHEAD, end)
-                        prefetch(outputs, at(indices, ahead))
-                        _prefetch_row(factors, first + at(inner_indices, ahead) * stride, reach)
-                    entry = at(order, n) if PERMUTED else n
-                    outputs[at(indices, entry)] += run * (scale * values[np.uint64(entry)])
+                        position = min(n + ENTRIES_AHEAD, last_position)
+                        later = int_at(order, position) if PERMUTED else position
+                        later_inner = int_at(inner_indices, later)
+                        prefetch(outputs, int_at(last_indices, later))
+                        _prefetch_ends(factors, inner_first + later_inner * inner_stride, inner_last_column)
+                    entry = int_at(order, n) if PERMUTED else n
+                    outputs[int_at(last_indices, entry)] += from_above * (scale * values[np.uint64(entry)])
                 continue
-            run = other_run = kept[fiber] if memory == READ else filled(leaf, 0.0)
+
+            fiber_sum = other_sum = kept[fiber] if memory == READ else as_row(last_rows, 0.0)
             if memory != READ:
                 for n in range(start, stop):
                     if FAR:
-                        ahead = at(order, min(n + AHEAD, end)) if PERMUTED else min(n + AHEAD, end)
-                        prefetch(leaf, at(indices, ahead))
-                        _prefetch_row(factors, first + at(inner_indices, ahead) * stride, reach)
+                        position = min(n + ENTRIES_AHEAD, last_position)
+                        later = int_at(order, position) if PERMUTED else position
+                        later_inner = int_at(inner_indices, later)
+                        prefetch(last_rows, int_at(last_indices, later))
+                        _prefetch_ends(factors, inner_first + later_inner * inner_stride, inner_last_column)
                         if target == inner:
-                            _prefetch_row(out, (out_shift + at(inner_indices, ahead)) * stride, reach)
-                    entry = at(order, n) if PERMUTED else n
-                    # Two chains hide the latency of the additions.
-                    run, other_run = other_run + leaf[at(indices, entry)] * (scale * values[np.uint64(entry)]), run
-                run += other_run
+                            _prefetch_ends(out, (out_shift + later_inner) * inner_stride, inner_last_column)
+                    entry = int_at(order, n) if PERMUTED else n
+                    term = last_rows[int_at(last_indices, entry)] * (scale * values[np.uint64(entry)])
+                    fiber_sum, other_sum = other_sum + term, fiber_sum  # two sums take turns, so no addition waits
+                fiber_sum += other_sum
             if memory == WRITE:
-                kept[fiber] = run
-            rows(sums, COLUMNS, WIDTH, block)[slot] = run
+                kept[fiber] = fiber_sum
+            rows(sums, COLUMNS, WIDTH, block)[slot] = fiber_sum
 
+        # Go up through the nodes that end with this fiber, but no higher than the target.
         depth = int(depths[np.uint64(fiber + 1)]) if fiber + 1 < span[1] else -1
         for level in range(last - 1, max(depth, target, 0) - 1, -1):
             if level == target:
-                _into_row(out, _of(state, level, _INDEX) + out_shift, up, down, levels, level)
+                _add_to_output(out, index_at(state, level, _INDEX) + out_shift, up, down, levels, level)
                 continue
-            waiting = _of(state, level + 1, _WAITING)
-            row = _of(levels, level, FIRST) + _of(state, level, _INDEX) * _of(levels, level, STRIDE)
-            state[np.uint64(level), np.uint64(waiting)], state[np.uint64(level + 1), _WAITING] = row, waiting + 1
-            if depth < level or waiting + 1 == _of(levels, level + 1, QUEUE):
+            waiting = index_at(state, level + 1, _WAITING)
+            state[np.uint64(level), np.uint64(waiting)] = _row_start(levels, level, index_at(state, level, _INDEX))
+            state[np.uint64(level + 1), _WAITING] = waiting + 1
+            parent_ends = depth < level
+            if parent_ends or waiting + 1 == index_at(levels, level + 1, QUEUE):
                 _ascend(up, factors, levels, state, level)
-                state[np.uint64(level + 1), _WAITING], state[np.uint64(level), _BEGUN] = 0, depth >= level
+                state[np.uint64(level + 1), _WAITING] = 0
+                state[np.uint64(level), _BEGUN] = not parent_ends
 
 
 @helper
-def _of(table: NDArray[np.int64], level: int, column: int) -> Any:
-    return table[np.uint64(level), np.uint64(column)]
+def _row_start(levels: NDArray[np.int64], level: int, i: int) -> Any:
+    """Return where the factor row of the level's index i begins in the flat factors."""
+    return index_at(levels, level, FIRST) + i * index_at(levels, level, STRIDE)
 
 
 @helper
-def _prefetch_row(array: NDArray[Any], first: int, reach: int) -> None:
+def _prefetch_ends(array: NDArray[Any], first: int, last_column: int) -> None:
+    """Prefetch both ends of the row that begins at the flat index `first`."""
     prefetch(array, first)
-    prefetch(array, first + reach)
+    prefetch(array, first + last_column)
+
+
+# The three helpers below take the level's rank four at a time, in the independent sums w, x, y and z, and then take the
+# rest singly. In their formulas, r counts that rank, and m counts the rows of a tensor of the next level.
 
 
 @helper
 def _descend(down: Any, factors: NDArray[np.float64], levels: NDArray[np.int64], level: int, i: int) -> None:
-    """Multiply what is left of the core by the node's factor row."""
-    rank, size = _of(levels, level, RANK), _of(levels, level + 1, SIZE)
-    source, result = shifted(down, _of(levels, level, PLACE)), shifted(down, _of(levels, level + 1, PLACE))
-    row = _of(levels, level, FIRST) + i * _of(levels, level, STRIDE)
+    """Contract the level's tensor T with the factor row u of its index i: ``next level's [m] = Σᵣ T[m, r] u[r]``."""
+    rank = index_at(levels, level, RANK)
+    size = index_at(levels, level + 1, SIZE)
+    source = shifted(down, index_at(levels, level, PLACE))
+    result = shifted(down, index_at(levels, level + 1, PLACE))
+    row = _row_start(levels, level, i)
     for m in range(size):
-        w = x = y = z = filled(down, 0.0)
-        for a in range(0, rank - 3, 4):
-            some, p = shifted(source, m * rank + a), row + a
-            w, x = w + some[0] * factors[np.uint64(p)], x + some[1] * factors[np.uint64(p + 1)]
-            y, z = y + some[2] * factors[np.uint64(p + 2)], z + some[3] * factors[np.uint64(p + 3)]
-        for a in range(rank & ~3, rank):
-            w += source[m * rank + a] * factors[np.uint64(row + a)]
+        w = x = y = z = as_row(down, 0.0)
+        for r in range(0, rank - 3, 4):
+            four = shifted(source, m * rank + r)
+            first = row + r
+            w += four[0] * factors[np.uint64(first)]
+            x += four[1] * factors[np.uint64(first + 1)]
+            y += four[2] * factors[np.uint64(first + 2)]
+            z += four[3] * factors[np.uint64(first + 3)]
+        for r in range(rank // 4 * 4, rank):
+            w += source[m * rank + r] * factors[np.uint64(row + r)]
         result[m] = (w + x) + (y + z)
 
 
 @helper
 def _ascend(up: Any, factors: NDArray[np.float64], levels: NDArray[np.int64], state: Any, level: int) -> None:
-    """Add the sums that are waiting, each times its factor row, to their parent's."""
-    rank, size, count = _of(levels, level, RANK), _of(levels, level + 1, SIZE), _of(state, level + 1, _WAITING)
-    source, has_begun = shifted(up, _of(levels, level + 1, PLACE)), _of(state, level, _BEGUN)
-    parent = shifted(up, _of(levels, level, PLACE) + _of(state, level, _WAITING) * _of(levels, level, SIZE))
+    """Add the waiting sums Sⱼ, times their factor rows uⱼ, to their parent's: ``parent[m, r] += Σⱼ Sⱼ[m] uⱼ[r]``."""
+    rank = index_at(levels, level, RANK)
+    size = index_at(levels, level + 1, SIZE)
+    count = index_at(state, level + 1, _WAITING)
+    children = shifted(up, index_at(levels, level + 1, PLACE))
+    has_begun = index_at(state, level, _BEGUN)
+    queue_start = index_at(levels, level, PLACE)
+    parent = shifted(up, queue_start + index_at(state, level, _WAITING) * index_at(levels, level, SIZE))
     for m in range(size):
-        for a in range(0, rank - 3, 4):
-            some = shifted(parent, m * rank + a)
-            w = x = y = z = filled(up, 0.0)
+        for r in range(0, rank - 3, 4):
+            four = shifted(parent, m * rank + r)
+            w = x = y = z = as_row(up, 0.0)
             if has_begun:
-                w, x, y, z = some[0], some[1], some[2], some[3]
+                w = four[0]
+                x = four[1]
+                y = four[2]
+                z = four[3]
             for j in range(count):
-                child, p = source[j * size + m], _of(state, level, j) + a
-                w, x = w + child * factors[np.uint64(p)], x + child * factors[np.uint64(p + 1)]
-                y, z = y + child * factors[np.uint64(p + 2)], z + child * factors[np.uint64(p + 3)]
-            some[0], some[1], some[2], some[3] = w, x, y, z
-        for a in range(rank & ~3, rank):
-            w = parent[m * rank + a] if has_begun else filled(up, 0.0)
+                child = children[j * size + m]
+                first = index_at(state, level, j) + r
+                w += child * factors[np.uint64(first)]
+                x += child * factors[np.uint64(first + 1)]
+                y += child * factors[np.uint64(first + 2)]
+                z += child * factors[np.uint64(first + 3)]
+            four[0] = w
+            four[1] = x
+            four[2] = y
+            four[3] = z
+        for r in range(rank // 4 * 4, rank):
+            w = parent[m * rank + r] if has_begun else as_row(up, 0.0)
             for j in range(count):
-                w += source[j * size + m] * factors[np.uint64(_of(state, level, j) + a)]
-            parent[m * rank + a] = w
+                w += children[j * size + m] * factors[np.uint64(index_at(state, level, j) + r)]
+            parent[m * rank + r] = w
 
 
 @helper
-def _into_row(out: Rows, row: int, up: Any, down: Any, levels: NDArray[np.int64], level: int) -> None:
-    """Where the core from above meets the sum from below."""
-    rank, size = _of(levels, level, RANK), _of(levels, level + 1, SIZE)
-    above, below = shifted(down, _of(levels, level, PLACE)), shifted(up, _of(levels, level + 1, PLACE))
-    for a in range(0, rank - 3, 4):
-        w = x = y = z = filled(up, 0.0)
+def _add_to_output(out: Rows, row: int, up: Any, down: Any, levels: NDArray[np.int64], level: int) -> None:
+    """Contract the tensor T from above with the sum S from below: ``out[row, r] += Σₘ T[m, r] · S[m]``."""
+    rank = index_at(levels, level, RANK)
+    size = index_at(levels, level + 1, SIZE)
+    above = shifted(down, index_at(levels, level, PLACE))
+    below = shifted(up, index_at(levels, level + 1, PLACE))
+    for r in range(0, rank - 3, 4):
+        w = x = y = z = as_row(up, 0.0)
         for m in range(size):
-            c, some = below[m], shifted(above, m * rank + a)
-            w, x, y, z = w + some[0] * c, x + some[1] * c, y + some[2] * c, z + some[3] * c
-        out[np.uint64(row), np.uint64(a)] += total(w)
-        out[np.uint64(row), np.uint64(a + 1)] += total(x)
-        out[np.uint64(row), np.uint64(a + 2)] += total(y)
-        out[np.uint64(row), np.uint64(a + 3)] += total(z)
-    for a in range(rank & ~3, rank):
-        w = filled(up, 0.0)
+            child = below[m]
+            four = shifted(above, m * rank + r)
+            w += four[0] * child
+            x += four[1] * child
+            y += four[2] * child
+            z += four[3] * child
+        out[np.uint64(row), np.uint64(r)] += lane_sum(w)
+        out[np.uint64(row), np.uint64(r + 1)] += lane_sum(x)
+        out[np.uint64(row), np.uint64(r + 2)] += lane_sum(y)
+        out[np.uint64(row), np.uint64(r + 3)] += lane_sum(z)
+    for r in range(rank // 4 * 4, rank):
+        w = as_row(up, 0.0)
         for m in range(size):
-            w += above[m * rank + a] * below[m]
-        out[np.uint64(row), np.uint64(a)] += total(w)
+            w += above[m * rank + r] * below[m]
+        out[np.uint64(row), np.uint64(r)] += lane_sum(w)

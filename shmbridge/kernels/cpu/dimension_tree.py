@@ -1,6 +1,10 @@
-"""The products of a dense MTTKRP, on BLAS. A box's modes fall into two groups, which makes it a matrix in place.
+"""Compute the products of a dense MTTKRP on BLAS.
 
-All but `multiply` take CuPy's arrays too.
+A box's modes fall into two groups, which makes it a matrix without a copy. That matrix times the Khatri-Rao product of
+one group's factors is a *partial product*, which all modes of the other group share. `finish` turns a partial product
+into one mode's MTTKRP.
+
+Everything here but `multiply` takes CuPy's arrays too.
 """
 
 import math
@@ -13,106 +17,137 @@ from numpy.typing import NDArray
 from shmbridge.kernels.cpu.matrices import Rows
 
 Span = tuple[int, int]
-Prepare = Callable[[NDArray[Any], Span, Span], NDArray[Any]]  # a tile, its rows and its columns
 
-LONG_TILE, CACHED_CELLS, SMALL_PRODUCT = 2048, 1 << 16, 1 << 19
+# A function that takes a tile with its rows and columns in the matrix, and returns what to multiply in its place.
+Prepare = Callable[[NDArray[Any], Span, Span], NDArray[Any]]
+
+LONG_TILE = 2048  # the most columns in a tile, which bounds the Khatri-Rao rows that are formed at once
+CACHED_CELLS = 1 << 16  # the cells of a tile that stays in a core's own cache
+SHORT_TILE = 256  # the fewest columns to which a tile is cut for the cache's sake
+SMALL_PRODUCT = 1 << 19  # the multiplications up to which BLAS takes its operands as they lie, without packing them
+_ROW_STEP = 8  # a small product has a multiple of this many rows, which makes whole vectors
 
 
 def best_split(lengths: Sequence[int]) -> int:
-    """How many modes make the first group, for the smallest partial products."""
-    return min(range(1, max(len(lengths), 2)), key=lambda k: math.prod(lengths[:k]) + math.prod(lengths[k:]))
+    """Return how many of the first modes to put in the first group, so that the partial products are smallest."""
+    splits = range(1, max(len(lengths), 2))
+    return min(splits, key=lambda k: math.prod(lengths[:k]) + math.prod(lengths[k:]))
 
 
 class KhatriRao:
-    """The Khatri-Rao product of some factors, the last one fastest. Only the rows that are asked for are formed."""
+    """This is the Khatri-Rao product of some factors, in which the last factor's index varies fastest.
+
+    Only the product of all factors but the last is stored. Rows are formed from it when they are asked for.
+    """
 
     def __init__(self, factors: Sequence[Rows], scales: Rows) -> None:
-        """`scales` multiply its columns, and set its type."""
-        *slower, self._last = [factor.astype(scales.dtype, copy=False) for factor in factors] or [
-            np.ones_like(scales)[None]
-        ]
-        self._slower = scales[None]
-        for factor in slower:
-            self._slower = (self._slower[:, None] * factor).reshape(-1, scales.size)
+        """`scales` multiply the product's columns, and set its type. With no factors, they are its only row."""
+        converted = [factor.astype(scales.dtype, copy=False) for factor in factors]
+        self._last = converted.pop() if converted else np.ones_like(scales)[None]
+        self._leading = scales[None]
+        for factor in converted:
+            self._leading = (self._leading[:, None] * factor).reshape(-1, scales.size)
 
     def rows(self, start: int, stop: int) -> Rows:
-        length = len(self._last)
-        first, last = start // length, (stop - 1) // length
+        """Return the rows from `start` up to `stop`."""
+        length, columns = self._last.shape
+        first = start // length
+        last = (stop - 1) // length
         if length <= stop - start:
-            whole = (self._slower[first : last + 1, None] * self._last).reshape(-1, self._last.shape[1])
+            whole = (self._leading[first : last + 1, None] * self._last).reshape(-1, columns)
             return whole[start - first * length : stop - first * length]
-        pieces = (
-            self._slower[i] * self._last[max(start - i * length, 0) : stop - i * length] for i in {first: 0, last: 0}
-        )
-        return np.concatenate(list(pieces))
+
+        # Fewer rows than the last factor has come from one or two leading rows, and need only part of that factor.
+        pieces = []
+        for i in range(first, last + 1):
+            offset = i * length
+            pieces.append(self._leading[i] * self._last[max(start - offset, 0) : stop - offset])
+        return np.concatenate(pieces)
 
 
 def multiply(
     out: Rows, matrix: NDArray[Any], right: KhatriRao, rows: Span, columns: Span, prepare: Prepare | None
 ) -> None:
-    """Set ``out[:, rows]`` to the transpose of ``matrix[rows, columns] @ right[columns]``.
+    """Set ``out[:, rows]`` to the transpose of ``matrix[rows, columns] @ right[columns]``, a tile at a time.
 
-    BLAS is up to five times faster with the long side of its output contiguous. Tiles to `prepare` stay in the cache.
+    The result is transposed because BLAS is up to five times faster when the long side of its output is contiguous.
+    With `prepare`, each tile passes through that function first, and is small enough to stay in the cache.
     """
-    height, width = rows[1] - rows[0], min(columns[1] - columns[0], LONG_TILE)
+    first_row, end_row = rows
+    first_column, end_column = columns
+    height = end_row - first_row
+    width = min(end_column - first_column, LONG_TILE)
     if prepare:
-        width = min(width, max(256, CACHED_CELLS // height))
+        width = min(width, max(SHORT_TILE, CACHED_CELLS // height))
         height = CACHED_CELLS // width
-    for first in range(*columns, width):
-        across = first, min(first + width, columns[1])
-        weights = right.rows(*across)
-        for top in range(*rows, height):
-            down = top, min(top + height, rows[1])
-            tile, target = matrix[slice(*down), slice(*across)], out[:, slice(*down)]
-            tile = prepare(tile, down, across) if prepare else tile
-            if first == columns[0]:
-                _product(target, tile, weights)
+    for left_edge in range(first_column, end_column, width):
+        tile_columns = left_edge, min(left_edge + width, end_column)
+        weights = right.rows(*tile_columns)
+        for top in range(first_row, end_row, height):
+            tile_rows = top, min(top + height, end_row)
+            tile = matrix[slice(*tile_rows), slice(*tile_columns)]
+            if prepare:
+                tile = prepare(tile, tile_rows, tile_columns)
+            target = out[:, slice(*tile_rows)]
+            if left_edge == first_column:
+                _transposed_product(target, tile, weights)
             else:
-                target += _product(np.empty_like(target), tile, weights)
+                target += _transposed_product(np.empty_like(target), tile, weights)
 
 
-def _product(out: Rows, tile: NDArray[Any], weights: Rows) -> Rows:
-    """Long rows go in a stack of small products, which BLAS takes as they lie, without packing them first."""
-    height = max(SMALL_PRODUCT // weights.size // 8 * 8, 8)
-    stacked = (
-        len(tile) // height * height if tile.strides[1] == tile.itemsize and weights.size * 8 <= SMALL_PRODUCT else 0
-    )
-    if stacked:
-        stack = tile[:stacked].reshape(-1, height, len(weights)).transpose(0, 2, 1)
-        np.matmul(weights.T, stack, out=out[:, :stacked].reshape(len(out), -1, height).transpose(1, 0, 2))
-    np.matmul(weights.T, tile[stacked:].T, out=out[:, stacked:])
+def _transposed_product(out: Rows, tile: NDArray[Any], weights: Rows) -> Rows:
+    """Set `out` to the transpose of ``tile @ weights``, and return it.
+
+    If the tile's rows are contiguous, they go to BLAS as a batch of small products, which it does not pack first.
+    """
+    height = max(SMALL_PRODUCT // weights.size // _ROW_STEP * _ROW_STEP, _ROW_STEP)  # of one small product
+    has_contiguous_rows = tile.strides[1] == tile.itemsize
+    batched = 0  # rows
+    if has_contiguous_rows and weights.size * _ROW_STEP <= SMALL_PRODUCT:
+        batched = len(tile) // height * height
+    if batched:
+        batch = tile[:batched].reshape(-1, height, len(weights)).transpose(0, 2, 1)
+        results = out[:, :batched].reshape(len(out), -1, height).transpose(1, 0, 2)
+        np.matmul(weights.T, batch, out=results)
+    np.matmul(weights.T, tile[batched:].T, out=out[:, batched:])
     return out
 
 
 def multiply_whole(matrix: Any, right: KhatriRao, tile_cells: int) -> Any:
-    """What `multiply` gives for all of `matrix`, in tiles of whole rows of memory, which suits a GPU."""
+    """Return the transpose of ``matrix @ right``, from contiguous tiles of about `tile_cells`, as suits a GPU."""
+    height, width = matrix.shape
     if matrix.flags.c_contiguous:
-        step, weights = max(tile_cells // matrix.shape[1], 1), right.rows(0, matrix.shape[1]).T
-        tiles = (
-            matrix[start : start + step].astype(weights.dtype, copy=False) for start in range(0, len(matrix), step)
-        )
+        step = max(tile_cells // width, 1)
+        weights = right.rows(0, width).T
+        tiles = (matrix[start : start + step].astype(weights.dtype, copy=False) for start in range(0, height, step))
         return np.concatenate([weights @ tile.T for tile in tiles], axis=1)
-    step, total = max(tile_cells // len(matrix), 1), 0
-    for start in range(0, matrix.shape[1], step):
-        weights = right.rows(start, min(start + step, matrix.shape[1])).T
+    step = max(tile_cells // height, 1)
+    total = 0
+    for start in range(0, width, step):
+        weights = right.rows(start, min(start + step, width)).T
         total = total + weights @ matrix.T[start : start + step].astype(weights.dtype, copy=False)
     return total
 
 
 def finish(partial: Rows, factors: Sequence[Rows], place: int) -> Rows:
-    """From a group's partial product (components x rows) to the MTTKRP of the mode at `place` among its `factors`."""
-    rank, before, after = len(partial), factors[:place], factors[place + 1 :]
+    """Return the MTTKRP of one mode of a group, by contracting the partial product with the group's other factors.
+
+    `partial` is components x the group's cells. `factors` are those of the group, and the mode is at `place` in them.
+    """
+    rank = len(partial)
+    before = factors[:place]
+    after = factors[place + 1 :]
     if after:
-        weights = _columns(after, partial)
+        weights = _transposed_khatri_rao(after, partial)
         partial = partial.reshape(rank, -1, weights.shape[1]) @ weights[:, :, None]
     if before:
-        weights = _columns(before, partial)
+        weights = _transposed_khatri_rao(before, partial)
         partial = weights[:, None] @ partial.reshape(rank, weights.shape[1], -1)
     return partial.reshape(rank, -1).T
 
 
-def _columns(factors: Sequence[Rows], partial: Rows) -> Rows:
-    rows = KhatriRao(factors, np.ones_like(partial.reshape(len(partial), -1)[:, 0])).rows(
-        0, math.prod(map(len, factors))
-    )
-    return rows.T.copy()
+def _transposed_khatri_rao(factors: Sequence[Rows], partial: Rows) -> Rows:
+    """Return the factors' Khatri-Rao product as components x rows, with the type and the device of `partial`."""
+    ones = np.ones_like(partial.reshape(len(partial), -1)[:, 0])
+    length = math.prod(map(len, factors))
+    return KhatriRao(factors, ones).rows(0, length).T.copy()

@@ -1,4 +1,4 @@
-"""The dense half of an ALS update in one pass: solve each row, and add it to the Gram matrix."""
+"""Do the dense half of an ALS update in one pass: solve for each row, and add it to the Gram matrix."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from shmbridge.kernels.cpu.matrices import Rows, zeros
 from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies
-from shmbridge.kernels.cpu.rows import filled, prefetch, rows, total
-from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram, tile, tile_width
+from shmbridge.kernels.cpu.rows import as_row, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.tiles import CHUNK, TILE_ROWS, add_to_gram, product_tile, tile_width
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
@@ -16,62 +16,76 @@ WIDTH: int = constant()
 
 
 def new_panels(columns: int) -> Matrix:
-    """A square matrix, kept as contiguous panels of columns: ``panels.transpose(1, 0, 2)`` has its rows."""
-    return zeros((columns // tile_width(columns), columns, tile_width(columns)))
+    """Return a square matrix of zeros that is stored in panels: each block of its columns is contiguous.
+
+    The shape is blocks x rows x width, so ``panels.transpose(1, 0, 2)`` has the matrix's rows.
+    """
+    width = tile_width(columns)
+    return zeros((columns // width, columns, width))
 
 
 @Kernel
 def solve_rows(
     factor: Rows, sums: Rows, inverse: Matrix, gram: Matrix, work: Matrix, listed: Indices, rank: int
 ) -> Any:
-    """Set ``factor[i] = sums[i] @ inverse``, in float64. Returns the inner product of those rows with their sums.
+    """Set ``factor[i] = b @ inverse`` for each listed row, where b is the row i that is drained from `sums`.
 
-    `inverse` is in panels. The upper triangle of `gram` becomes the rows' Gram matrix. `work` is 2 x CHUNK x COLUMNS.
+    Return the sum of the inner products ``factor[i] · b``. The upper triangle of `gram` becomes the Gram matrix of the
+    new rows. Both are of the rows as they are stored, though the arithmetic is in float64.
+
+    `inverse` is in the panels of `new_panels`, and `work` is scratch space of 2 x CHUNK x COLUMNS.
     """
-    sides, solutions = work[0].reshape(-1), work[1].reshape(-1)
-    inner = filled(rows(gram, COLUMNS, WIDTH, 0), 0.0)
+    right_sides = work[0].reshape(-1)
+    solutions = work[1].reshape(-1)
+    inner = as_row(rows(gram, COLUMNS, WIDTH, 0), 0.0)
     gram[:] = 0
     for first in range(0, listed.size, CHUNK):
         count = min(CHUNK, listed.size - first)
         for j in range(count):
             for block in range(COLUMNS // WIDTH):
-                side = rows(sides, COLUMNS, WIDTH, block)
-                side[j] = filled(side, drain(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[first + j]))
+                sides = rows(right_sides, COLUMNS, WIDTH, block)
+                sides[j] = as_row(sides, drain(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[first + j]))
 
         for block in range(COLUMNS // WIDTH):
-            stored, solved = rows(factor, COLUMNS, WIDTH, block), rows(solutions, COLUMNS, WIDTH, block)
+            stored = rows(factor, COLUMNS, WIDTH, block)
+            solved = rows(solutions, COLUMNS, WIDTH, block)
             panel = rows(inverse, WIDTH, WIDTH, block * COLUMNS)
-            for j in range(0, count, 4):
-                for later in range(first + CHUNK + j, min(first + CHUNK + j + 4, listed.size)):
+            for j in range(0, count, TILE_ROWS):
+                # The next chunk's rows are prefetched a few at a time, so that their loads overlap the arithmetic.
+                ahead = first + CHUNK + j
+                for later in range(ahead, min(ahead + TILE_ROWS, listed.size)):
                     prefetch_copies(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[np.uint64(later)])
                     prefetch(stored, listed[np.uint64(later)])
-                solved[j], solved[j + 1], solved[j + 2], solved[j + 3] = tile(
-                    sides, j * COLUMNS, COLUMNS, 1, panel, rank
-                )
+                tile = product_tile(right_sides, j * COLUMNS, COLUMNS, 1, panel, rank)
+                solved[j], solved[j + 1], solved[j + 2], solved[j + 3] = tile
             for j in range(count):
-                rounded = stored[listed[first + j]] = filled(stored, solved[j])
-                solved[j] = filled(solved, rounded)
-                inner += solved[j] * rows(sides, COLUMNS, WIDTH, block)[j]
+                rounded = as_row(stored, solved[j])
+                stored[listed[first + j]] = rounded
+                solved[j] = as_row(solved, rounded)
+                inner += solved[j] * rows(right_sides, COLUMNS, WIDTH, block)[j]
 
         for block in range(COLUMNS // WIDTH):
-            products, solved = rows(gram, COLUMNS, WIDTH, block), rows(solutions, COLUMNS, WIDTH, block)
-            add_to_gram(products, solutions, solved, COLUMNS, count, min((block + 1) * WIDTH, rank))
-    return total(inner)
+            gram_block = rows(gram, COLUMNS, WIDTH, block)
+            solved = rows(solutions, COLUMNS, WIDTH, block)
+            height = min((block + 1) * WIDTH, rank)  # down to the diagonal
+            add_to_gram(gram_block, solutions, solved, COLUMNS, count, height)
+    return lane_sum(inner)
 
 
 @Kernel
-def add_pulls(sums: Rows, factor: Rows, pull: Matrix, pulling: Indices, kept: Rows, listed: Indices) -> None:
-    """Add ``factor[i] @ pull`` to the listed sums, and put it in `kept` too, row after row, if that has any.
+def add_pulls(sums: Rows, factor: Rows, matrix: Matrix, nonzero_rows: Indices, kept: Rows, listed: Indices) -> None:
+    """Add ``factor[i] @ matrix`` to ``sums[i]`` for each listed row, as a proximal term does to the right-hand side.
 
-    Only the rows `pulling` of `pull` are not zero.
+    Only the `nonzero_rows` of `matrix` are read. Unless `kept` is empty, ``kept[j]`` gets the term of ``listed[j]``.
     """
     for block in range(COLUMNS // WIDTH):
-        out, right = rows(sums, COLUMNS, WIDTH, block), rows(pull, COLUMNS, WIDTH, block)
-        copy = rows(kept, COLUMNS, WIDTH, block)
+        sum_rows = rows(sums, COLUMNS, WIDTH, block)
+        matrix_rows = rows(matrix, COLUMNS, WIDTH, block)
+        kept_rows = rows(kept, COLUMNS, WIDTH, block)
         for j, i in enumerate(listed):
-            row = filled(right, 0.0)
-            for r in pulling:
-                row += factor[np.uint64(i), np.uint64(r)] * right[r]
-            out[i] += filled(out, row)
+            term = as_row(matrix_rows, 0.0)
+            for r in nonzero_rows:
+                term += factor[np.uint64(i), np.uint64(r)] * matrix_rows[r]
+            sum_rows[i] += as_row(sum_rows, term)
             if kept.size:
-                copy[j] = filled(copy, row)
+                kept_rows[j] = as_row(kept_rows, term)

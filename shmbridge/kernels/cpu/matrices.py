@@ -1,4 +1,4 @@
-"""Matrices laid out for the row kernels: padded to whole vectors, aligned, and on huge pages when large."""
+"""Lay out matrices for the row kernels: padded to whole vectors, aligned, and on huge pages when large."""
 
 import functools
 import math
@@ -12,44 +12,61 @@ from numpy.typing import DTypeLike, NDArray
 
 BATCH = 2048  # entries that a sparse kernel takes at a time, and so the longest fiber
 CACHED_BYTES = 1 << 19  # what stays in a core's own cache; rows of a larger matrix are prefetched
-HUGE_PAGE = 2 << 20
-_HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
-REGISTER_BYTES = 2048 if _HAS_AVX512 else 512  # of all vector registers
+HUGE_PAGE = 2 << 20  # bytes
 
-Rows = NDArray[np.floating[Any]]
+_HAS_AVX512 = binding.get_host_cpu_features().get("avx512f", False)
+REGISTER_BYTES = 2048 if _HAS_AVX512 else 512  # of all vector registers: 32 of 64 bytes, or 16 of 32 bytes
+
+_BYTES_IN_FLIGHT = 1 << 14  # of rows that have been prefetched and not yet used
+_LEAST_LOOKAHEAD = 4  # rows
+_MOST_LOOKAHEAD = 96
+
+Rows = NDArray[np.floating[Any]]  # factor rows of float32 or float64, with padded columns
 
 
 def padded(rank: int) -> int:
-    """Rounding up keeps rows aligned and divisible into blocks, and lets neighbouring ranks share compiled kernels."""
-    step = 4 if rank <= 4 else 8 if rank <= 48 else 16 if rank <= 128 else 32
+    """Return the number of columns in which rows of this rank are stored.
+
+    Rounding up keeps rows aligned and divisible into blocks, and lets neighbouring ranks share compiled kernels.
+    """
+    if rank <= 4:
+        step = 4
+    elif rank <= 48:
+        step = 8
+    elif rank <= 128:
+        step = 16
+    else:
+        step = 32
     return -(-rank // step) * step
 
 
 @functools.cache
 def block_width(columns: int, limit: int) -> int:
-    """The widest equal blocks of whole vectors, within `limit`, that `columns` divide into."""
-    return max((width for width in range(8, limit + 1, 8) if columns % width == 0), default=min(columns, 8))
+    """Return the largest multiple of 8 up to `limit` that divides `columns`. Without one, return at most 8."""
+    widths = (width for width in range(8, limit + 1, 8) if columns % width == 0)
+    return max(widths, default=min(columns, 8))
 
 
 def in_blocks(matrix: Rows, limit: int = REGISTER_BYTES // 4) -> dict[str, int]:
-    """A kernel's constants, for blocks of at most `limit` bytes of each row."""
+    """Return the constants COLUMNS and WIDTH with which a kernel takes at most `limit` bytes of a row at a time."""
     columns = matrix.shape[-1]
     return {"COLUMNS": columns, "WIDTH": block_width(columns, limit // matrix.itemsize)}
 
 
 def lookahead(row_bytes: int) -> int:
-    """How many rows ahead to prefetch, so that about 16 KiB of them are on their way."""
-    return max(min(2**14 // row_bytes, 96), 4)
+    """Return how many rows ahead to prefetch."""
+    return max(min(_BYTES_IN_FLIGHT // row_bytes, _MOST_LOOKAHEAD), _LEAST_LOOKAHEAD)
 
 
 def zeros(shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> NDArray[Any]:
-    """Pages cost nothing until touched."""
+    """Return an array of zeros that starts on a page boundary. Its pages cost nothing until they are touched."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    slack = HUGE_PAGE if size >= HUGE_PAGE else 1
-    memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if size >= HUGE_PAGE:  # rows are read at random, so small pages would miss the TLB
-        with suppress(OSError):  # a kernel built without them
+    is_large = size >= HUGE_PAGE
+    alignment = HUGE_PAGE if is_large else 1  # a mapping starts on a small page anyway
+    memory = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if is_large:  # rows are read at random, so small pages would miss the TLB
+        with suppress(OSError):  # Linux may have been built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE)
     raw = np.frombuffer(memory, np.uint8)
-    skip = -raw.ctypes.data % slack
+    skip = -raw.ctypes.data % alignment
     return raw[skip : skip + size].view(dtype).reshape(shape)

@@ -1,19 +1,19 @@
-"""Carrying factor rows on in the direction that they came from, in one pass with the sums that the next sweep needs."""
+"""Extrapolate factor rows along their last change, in one pass with the sums that the next sweep needs."""
 
 import numpy as np
 
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices, upcoming
-from shmbridge.kernels.cpu.rows import filled, if_less, prefetch, rows, square_root
+from shmbridge.kernels.cpu.rows import as_row, if_less, prefetch, rows, square_root
 from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
-ROOTS: bool = constant()
+ROOTS: bool = constant()  # the square roots of the entries are extrapolated, as suits multiplicative updates
 
-LEAST_KEPT = 0.3  # of an entry's root, since a product cannot leave zero
+LEAST_KEPT = 0.3  # of an entry's root, since a multiplicative update cannot bring an entry back from zero
 
 
 @Kernel
@@ -27,35 +27,42 @@ def extrapolate(
     momentum: float,
     lowest: float,
 ) -> None:
-    """With a the listed rows times `scales`, set them to ``a + momentum (a - previous)``, and `previous` to a.
+    """Set each listed row to ``max(a + momentum (a - previous), lowest)``, and its row of `previous` to a.
 
-    No entry goes under `lowest`, and their Gram matrix is added to the upper triangle of `moments`. With ROOTS, the
-    entries' square roots move instead, and the first row of `moments` gets the column sums. `work` is CHUNK x COLUMNS.
+    Here a is the row of `factor` times `scales`. The Gram matrix of the new rows is added to the upper triangle of
+    `moments`. `work` is scratch space of CHUNK x COLUMNS.
+
+    With ROOTS, a is the square root of that product, the bound is ``LEAST_KEPT a``, and the result is squared. Then
+    the column sums of the new rows are added to the first row of `moments`, in place of the Gram matrix.
     """
-    flat = work.reshape(-1)
+    chunk = work.reshape(-1)
     for first in range(0, listed.size, CHUNK):
         count = min(CHUNK, listed.size - first)
         for block in range(COLUMNS // WIDTH):
-            stored, earlier = rows(factor, COLUMNS, WIDTH, block), rows(previous, COLUMNS, WIDTH, block)
-            moved, scale = rows(flat, COLUMNS, WIDTH, block), rows(scales, COLUMNS, WIDTH, block)[0]
-            added = filled(moved, 0.0)
+            stored = rows(factor, COLUMNS, WIDTH, block)
+            previous_rows = rows(previous, COLUMNS, WIDTH, block)
+            new_rows = rows(chunk, COLUMNS, WIDTH, block)
+            scale = rows(scales, COLUMNS, WIDTH, block)[0]
+            column_sums = as_row(new_rows, 0.0)
             for j in range(count):
                 i = listed[np.uint64(first + j)]
                 prefetch(stored, upcoming(listed, first + j))
-                prefetch(earlier, upcoming(listed, first + j))
-                now = square_root(scale * stored[i]) if ROOTS else scale * stored[i]
-                further, least = (
-                    now + momentum * (now - earlier[i]),
-                    LEAST_KEPT * now if ROOTS else filled(moved, lowest),
-                )
-                further = if_less(further, least, least, further)
-                earlier[i] = filled(earlier, now)
-                rounded = stored[i] = filled(stored, further * further if ROOTS else further)
-                moved[j] = filled(moved, rounded)
-                added += rounded
-            if ROOTS:
-                rows(moments, COLUMNS, WIDTH, block)[0] += added
+                prefetch(previous_rows, upcoming(listed, first + j))
+                a = square_root(scale * stored[i]) if ROOTS else scale * stored[i]
+                moved = a + momentum * (a - previous_rows[i])
+                least = LEAST_KEPT * a if ROOTS else as_row(new_rows, lowest)
+                moved = if_less(moved, least, least, moved)
+                previous_rows[i] = as_row(previous_rows, a)
 
-        for block in range(0 if ROOTS else COLUMNS // WIDTH):
-            products, moved = rows(moments, COLUMNS, WIDTH, block), rows(flat, COLUMNS, WIDTH, block)
-            add_to_gram(products, flat, moved, COLUMNS, count, (block + 1) * WIDTH)
+                rounded = as_row(stored, moved * moved if ROOTS else moved)  # the sums are of the rows as stored
+                stored[i] = rounded
+                new_rows[j] = as_row(new_rows, rounded)
+                column_sums += rounded
+            if ROOTS:
+                rows(moments, COLUMNS, WIDTH, block)[0] += column_sums
+
+        if not ROOTS:
+            for block in range(COLUMNS // WIDTH):
+                gram_block = rows(moments, COLUMNS, WIDTH, block)
+                new_rows = rows(chunk, COLUMNS, WIDTH, block)
+                add_to_gram(gram_block, chunk, new_rows, COLUMNS, count, (block + 1) * WIDTH)

@@ -1,4 +1,4 @@
-"""Kernels about the order of a part's entries: where its fibers start, and a copy that another mode leads."""
+"""Find where the fibers of a part's entries start, and sort the entries by another mode."""
 
 from typing import Any
 
@@ -6,22 +6,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import BATCH
-from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.cpu.subscripts import index_at
 from shmbridge.kernels.runtime.compiler import Kernel
 
 
 @Kernel
 def find_fibers(starts: NDArray[np.int64], coords: NDArray[Any], heads: tuple[int, ...], span: tuple[int, int]) -> int:
-    """Count the runs of up to `BATCH` entries that agree in the modes `heads`, and note as many starts as fit."""
-    count, start = 0, span[0] - BATCH
+    """Return the number of fibers in `span`, and write as many of their first positions as fit into `starts`.
+
+    A fiber is a stretch of up to `BATCH` consecutive entries whose indices agree in the modes `heads`.
+    """
+    count = 0
+    start = span[0] - BATCH  # as if a full fiber came before, so that the first entry begins a new one
     for n in range(span[0], span[1]):
         is_new = n - start == BATCH
         for k in range(len(heads)):
-            is_new |= index(coords, heads[k], n) != index(coords, heads[k], start if count else n)
+            is_new |= index_at(coords, heads[k], n) != index_at(coords, heads[k], start if count else n)
         if is_new:
             if count < starts.size:
                 starts[count] = n
-            count, start = count + 1, n
+            count += 1
+            start = n
     return count
 
 
@@ -35,13 +40,19 @@ def sort_by_mode(
     mode: int,
     first_index: int,
 ) -> None:
-    """A stable counting sort. `places` comes in as zeros, one more than the mode has indices."""
+    """Copy the entries in the order of their indices in `mode`, by a stable counting sort.
+
+    Those indices start at `first_index`. `places` is scratch space that comes in as zeros, with one element more than
+    the mode has indices.
+    """
     for n in range(values.size):
-        places[index(coords, mode, n) - first_index + 1] += 1
+        places[index_at(coords, mode, n) - first_index + 1] += 1
     for i in range(1, places.size):
         places[i] += places[i - 1]
+
+    # Now places[i] is where the next entry with the index i goes.
     for n in range(values.size):
-        i = index(coords, mode, n) - first_index
+        i = index_at(coords, mode, n) - first_index
         new_values[places[i]] = values[n]
         for k in range(len(coords)):
             new_coords[k, places[i]] = coords[k, n]

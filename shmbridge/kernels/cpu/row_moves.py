@@ -1,7 +1,7 @@
-"""Kernels that move listed rows. Rows that are not listed cost nothing.
+"""Copy listed rows between a matrix and a packed buffer.
 
-Threads sum into private copies of an output, stacked in one array: copies x rows x columns. Whatever reads a row of
-such sums adds up its copies, and clears them for the next use.
+Threads sum into private copies of an output, which are stacked in one array of *sums*: copies x rows x columns.
+Whatever reads a row of such sums *drains* it: it adds up the row's copies, and clears them for the next use.
 """
 
 from typing import Any
@@ -10,53 +10,61 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.rows import filled, prefetch, rows
+from shmbridge.kernels.cpu.rows import as_row, prefetch, rows
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
 
-AHEAD = 16  # listed rows between a prefetch and its use
+ROWS_AHEAD = 16  # listed rows between a prefetch and its use
 
 Indices = NDArray[np.int64]
 
 
 @helper
 def drain(view: Any, shape: tuple[int, ...], i: int) -> Any:
-    """Row i of the sums that have this view and shape."""
-    row, view[i] = view[i], filled(view, 0.0)
-    for copy in range(1, shape[0]):
-        row += view[copy * shape[1] + i]
-        view[copy * shape[1] + i] = filled(view, 0.0)
+    """Return the total of row i over its copies, and clear them. `view` and `shape` are those of an array of sums."""
+    copies = shape[0]
+    length = shape[1]
+    row = view[i]
+    view[i] = as_row(view, 0.0)
+    for copy in range(1, copies):
+        row += view[copy * length + i]
+        view[copy * length + i] = as_row(view, 0.0)
     return row
 
 
 @helper
 def prefetch_copies(view: Any, shape: tuple[int, ...], i: int) -> None:
+    """Prefetch all that `drain` will read for row i."""
     for copy in range(shape[0]):
         prefetch(view, copy * shape[1] + i)
 
 
 @helper
 def upcoming(listed: Indices, position: int) -> Any:
-    return listed[np.uint64(min(position + AHEAD, listed.size - 1))]
+    """Return the row to prefetch while working on ``listed[position]``."""
+    return listed[np.uint64(min(position + ROWS_AHEAD, listed.size - 1))]
 
 
 @Kernel
-def put_rows(target: Rows, source: Rows, listed: Indices, add: bool) -> None:
-    """``target[listed[j]] = source[j]``; with `add`, ``+=``."""
+def put_rows(matrix: Rows, buffer: Rows, listed: Indices, add: bool) -> None:
+    """Set ``matrix[listed[j]]`` to ``buffer[j]`` for each j. With `add`, add to the matrix instead."""
     for block in range(COLUMNS // WIDTH):
-        to, of = rows(target, COLUMNS, WIDTH, block), rows(source, COLUMNS, WIDTH, block)
+        target = rows(matrix, COLUMNS, WIDTH, block)
+        source = rows(buffer, COLUMNS, WIDTH, block)
         for j, i in enumerate(listed):
-            prefetch(to, upcoming(listed, j))
-            to[i] = to[i] + of[j] if add else filled(to, of[j])
+            prefetch(target, upcoming(listed, j))
+            target[i] = target[i] + source[j] if add else as_row(target, source[j])
 
 
 @Kernel
-def take_rows(target: Rows, source: Rows, listed: Indices, are_sums: bool) -> None:
-    """``target[j] = source[0, listed[j]]``, or that row of the sums."""
+def take_rows(buffer: Rows, copies: Rows, listed: Indices, are_sums: bool) -> None:
+    """Set ``buffer[j]`` to ``copies[0, listed[j]]`` for each j. If the copies `are_sums`, drain that row instead."""
     for block in range(COLUMNS // WIDTH):
-        to, of = rows(target, COLUMNS, WIDTH, block), rows(source, COLUMNS, WIDTH, block)
+        target = rows(buffer, COLUMNS, WIDTH, block)
+        source = rows(copies, COLUMNS, WIDTH, block)
         for j, i in enumerate(listed):
-            prefetch_copies(of, source.shape, upcoming(listed, j))
-            to[j] = filled(to, drain(of, source.shape, i) if are_sums else of[i])
+            prefetch_copies(source, copies.shape, upcoming(listed, j))
+            row = drain(source, copies.shape, i) if are_sums else source[i]
+            target[j] = as_row(target, row)

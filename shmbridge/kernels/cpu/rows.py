@@ -1,9 +1,15 @@
-"""Factor rows as LLVM vectors, which Numba's own vectoriser does not find.
+"""Give kernels factor rows as LLVM vectors, which Numba's own vectoriser does not find.
 
-In a kernel, ``a = rows(matrix, COLUMNS, WIDTH, block)`` views `WIDTH` of the matrix's columns, and ``a[i]`` is then a
-row of it in registers, with ``+ - * /`` against other rows and scalars. Its lanes have the matrix's type, float32 or
-float64. Nothing is bounds-checked. LLVM splits a row to fit the CPU, and keeps the rows of a read-only matrix in
-registers across stores, so no writable argument may overlap one.
+In a kernel, ``view = rows(matrix, COLUMNS, WIDTH, block)`` is a *view* of WIDTH of the matrix's columns. Then
+``view[i]`` is a *row* in registers, which has ``+ - * /`` with other rows and with scalars. A row's elements are its
+*lanes*. They have the matrix's type, float32 or float64.
+
+Nothing is bounds-checked. LLVM splits a row to fit the CPU's vectors. It keeps the rows of a read-only matrix in
+registers across stores, so no writable argument may overlap such a matrix.
+
+Each function under ``@intrinsic`` is called at compile time, with Numba's typing context and the *types* of the
+arguments. It returns the call's signature, and a function `emit` that writes the LLVM instructions. The docstrings
+describe the call as a kernel sees it.
 """
 
 import operator
@@ -19,107 +25,139 @@ from shmbridge.kernels.runtime.digest import this_modules_code
 
 MODULE_CODE = this_modules_code()  # a change anywhere in this file recompiles the kernels that use it
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
-_CACHE_LINE = 64
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_CACHE_LINE = 64  # bytes
+_ALIGNMENT = 4  # bytes: that of a float32, so that a row may start at any element
+_READ_INTO_EVERY_CACHE = _I32(0), _I32(3), _I32(1)  # for llvm.prefetch: a read, of the highest locality, of data
 
 
 class RowType(types.Type):
+    """This is Numba's type for a row: `width` numbers of the type `lane`, held in registers."""
+
     def __init__(self, lane: Any, width: int) -> None:
-        self.lane, self.width = lane, width
+        self.lane = lane
+        self.width = width
         self.vector = ir.VectorType(ir.DoubleType() if lane == types.float64 else ir.FloatType(), width)
         super().__init__(f"Row({lane}, {width})")
 
 
-class RowsType(types.Type):
-    """A pointer to one block of a matrix's columns. The stride is in the type, so that indexing is a shift."""
+class ViewType(types.Type):
+    """A view is a pointer to one block of a matrix's columns. The stride is in the type, so indexing is a shift."""
 
     def __init__(self, row: RowType, columns: int, mutable: bool) -> None:
-        self.row, self.columns, self.mutable = row, columns, mutable
-        super().__init__(f"Rows({row}, {columns}, {mutable})")
+        self.row = row
+        self.columns = columns
+        self.mutable = mutable
+        super().__init__(f"View({row}, {columns}, {mutable})")
 
 
 @register_model(RowType)
 class _RowModel(models.PrimitiveModel):
+    """LLVM holds a row as a vector."""
+
     def __init__(self, manager: Any, row: RowType) -> None:
         super().__init__(manager, row, row.vector)
 
 
-@register_model(RowsType)
-class _RowsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, rows: RowsType) -> None:
-        super().__init__(manager, rows, rows.row.vector.element.as_pointer())
+@register_model(ViewType)
+class _ViewModel(models.PrimitiveModel):
+    """LLVM holds a view as a pointer to the first lane of row 0."""
+
+    def __init__(self, manager: Any, view: ViewType) -> None:
+        super().__init__(manager, view, view.row.vector.element.as_pointer())
 
 
 @intrinsic(prefer_literal=True)
 def rows(_: Any, matrix: Any, columns: Any, width: Any, block: Any) -> Any:
+    """Return a view of `width` columns from ``block * width`` on.
+
+    `matrix` is any C-contiguous array, which is read as rows of `columns` elements. `columns` and `width` must be
+    compile-time constants.
+    """
     if matrix.dtype not in (types.float32, types.float64) or matrix.layout != "C":
         return None
-    view = RowsType(RowType(matrix.dtype, width.literal_value), columns.literal_value, matrix.mutable)
+    view = ViewType(RowType(matrix.dtype, width.literal_value), columns.literal_value, matrix.mutable)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(matrix)(context, builder, args[0]).data
-        return builder.gep(data, [builder.mul(args[3], _I64(view.row.width))])
+        array, _columns, _width, block_number = args
+        data = context.make_array(matrix)(context, builder, array).data
+        return builder.gep(data, [builder.mul(block_number, _I64(view.row.width))])
 
     return view(matrix, columns, width, types.int64), emit
 
 
 @intrinsic
 def shifted(_: Any, view: Any, count: Any) -> Any:
-    """The view whose row 0 is row `count` of `view`."""
+    """Return the view whose row 0 is row `count` of `view`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(_address(context, builder, signature, args), args[0].type)
+        return builder.bitcast(_row_address(context, builder, signature, args), args[0].type)
 
     return view(view, types.int64), emit
 
 
 @intrinsic
-def beside(_: Any, view: Any, blocks: Any) -> Any:
-    """The view of the columns that lie this many `blocks` further on."""
+def in_block(_: Any, view: Any, block: Any) -> Any:
+    """Return the view of another `block` of the same matrix, given the `view` of its block 0."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.gep(args[0], [builder.mul(args[1], _I64(view.row.width))])
+        pointer, block_number = args
+        return builder.gep(pointer, [builder.mul(block_number, _I64(view.row.width))])
 
     return view(view, types.int64), emit
 
 
 @intrinsic
-def filled(_: Any, view: Any, value: Any) -> Any:
-    """A row like those of `view`, from a scalar or from a row of the other type."""
+def as_row(_: Any, view: Any, value: Any) -> Any:
+    """Return `value` as a row like those of `view`. A scalar goes into every lane, and a row is converted."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _as_row(context, builder, args[1], value, view.row)
+        return _converted(context, builder, args[1], value, view.row)
 
     return view.row(view, value), emit
 
 
-def _as_row(context: Any, builder: Any, value: Any, kind: Any, row: RowType) -> Any:
-    if kind == row:
+def _converted(context: Any, builder: Any, value: Any, value_type: Any, row: RowType) -> Any:
+    """Emit the conversion of a scalar or a row to the type `row`."""
+    if value_type == row:
         return value
-    if isinstance(kind, RowType):
-        return (builder.fpext if row.lane == types.float64 else builder.fptrunc)(value, row.vector)
-    return _splat(builder, row.vector, context.cast(builder, value, kind, row.lane))
+    if isinstance(value_type, RowType):
+        convert = builder.fpext if row.lane == types.float64 else builder.fptrunc
+        return convert(value, row.vector)
+    return _broadcast(builder, row.vector, context.cast(builder, value, value_type, row.lane))
 
 
-def _splat(builder: Any, vector: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(vector, None), value, _I32(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, vector.count), None))
+def _all_converted(context: Any, builder: Any, signature: Any, args: Any, row: RowType) -> list[Any]:
+    """Emit the conversion of each of a call's arguments to the type `row`."""
+    typed = zip(args, signature.args, strict=True)
+    return [_converted(context, builder, value, value_type, row) for value, value_type in typed]
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Of the row that the first two arguments, a view and an index, select."""
-    view, index = signature.args[0], context.cast(builder, args[1], signature.args[1], types.int64)
-    return builder.bitcast(builder.gep(args[0], [builder.mul(index, _I64(view.columns))]), view.row.vector.as_pointer())
+def _broadcast(builder: Any, vector: Any, value: Any) -> Any:
+    """Emit a vector of the type `vector` that has `value` in every lane."""
+    in_first_lane = builder.insert_element(ir.Constant(vector, None), value, _I32(0))
+    all_from_first = ir.Constant(ir.VectorType(_I32, vector.count), None)
+    return builder.shuffle_vector(in_first_lane, in_first_lane, all_from_first)
+
+
+def _row_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the address of the row that a call's first two arguments, a view and an index, select."""
+    view, index_type = signature.args[:2]
+    pointer, index = args[:2]
+    offset = builder.mul(context.cast(builder, index, index_type, types.int64), _I64(view.columns))
+    return builder.bitcast(builder.gep(pointer, [offset]), view.row.vector.as_pointer())
 
 
 @type_callable(operator.getitem)
 def _type_load(_: Any) -> Any:
-    return lambda view, index: view.row if isinstance(view, RowsType) else None
+    return lambda view, index: view.row if isinstance(view, ViewType) else None
 
 
-@lower_builtin(operator.getitem, RowsType, types.Integer)
+@lower_builtin(operator.getitem, ViewType, types.Integer)
 def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    row = builder.load(_address(context, builder, signature, args), align=4)
+    """Emit ``view[index]``."""
+    row = builder.load(_row_address(context, builder, signature, args), align=_ALIGNMENT)
     if not signature.args[0].mutable:
         row.set_metadata("invariant.load", builder.module.add_metadata([]))
     return row
@@ -128,44 +166,51 @@ def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
 @type_callable(operator.setitem)
 def _type_store(_: Any) -> Any:
     def result_type(view: Any, index: Any, row: Any) -> Any:
-        return types.void if isinstance(view, RowsType) and view.mutable and row == view.row else None
+        return types.void if isinstance(view, ViewType) and view.mutable and row == view.row else None
 
     return result_type
 
 
-@lower_builtin(operator.setitem, RowsType, types.Integer, RowType)
+@lower_builtin(operator.setitem, ViewType, types.Integer, RowType)
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
-    builder.store(args[2], _address(context, builder, signature, args), align=4)
+    """Emit ``view[index] = row``."""
+    builder.store(args[2], _row_address(context, builder, signature, args), align=_ALIGNMENT)
 
 
 @intrinsic
 def prefetch(_: Any, source: Any, index: Any) -> Any:
-    """A row of a view, or an element of a contiguous array, by its flat index."""
+    """Start to load into the cache a row of a view, or the element of a contiguous array that has this flat index.
+
+    A prefetch never faults, so the index may be out of bounds.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if isinstance(source, RowsType):
-            address = _address(context, builder, signature, args)
-            size = source.row.width * source.row.lane.bitwidth // 8
+        if isinstance(source, ViewType):
+            address = _row_address(context, builder, signature, args)
+            byte_count = source.row.width * source.row.lane.bitwidth // 8
         else:
-            address, size = builder.gep(context.make_array(source)(context, builder, args[0]).data, [args[1]]), 1
+            address = builder.gep(context.make_array(source)(context, builder, args[0]).data, [args[1]])
+            byte_count = 1
         start = builder.bitcast(address, cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in range(0, size, _CACHE_LINE):
-            builder.call(function, [builder.gep(start, [_I32(offset)]), _I32(0), _I32(3), _I32(1)])
+        function_type = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, function_type, "llvm.prefetch.p0")
+        for offset in range(0, byte_count, _CACHE_LINE):
+            builder.call(function, [builder.gep(start, [_I32(offset)]), *_READ_INTO_EVERY_CACHE])
 
     return types.void(source, types.int64), emit
 
 
 def _call_llvm(builder: Any, name: str, row: RowType, result: Any, args: list[Any], flags: tuple[str, ...] = ()) -> Any:
-    kind = ir.FunctionType(result, [arg.type for arg in args])
-    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{row.width}f{row.lane.bitwidth}")
+    """Emit a call of LLVM's built-in function `name` for vectors like `row`. `result` is the type that it returns."""
+    function_type = ir.FunctionType(result, [arg.type for arg in args])
+    full_name = f"llvm.{name}.v{row.width}f{row.lane.bitwidth}"
+    function = cgutils.get_or_insert_function(builder.module, function_type, full_name)
     return builder.call(function, args, fastmath=flags)
 
 
 @intrinsic
-def total(_: Any, row: Any) -> Any:
-    """The sum of a row's lanes."""
+def lane_sum(_: Any, row: Any) -> Any:
+    """Return the sum of a row's lanes, added in whatever order is fastest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lane = row.vector.element
@@ -175,36 +220,43 @@ def total(_: Any, row: Any) -> Any:
 
 
 def _lanewise(name: str) -> Any:
+    """Return an intrinsic that applies LLVM's function `name` to each lane of a row."""
+
     def function(_: Any, row: Any) -> Any:
-        return row(row), lambda context, builder, signature, args: _call_llvm(builder, name, row, row.vector, [*args])
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return _call_llvm(builder, name, row, row.vector, list(args))
+
+        return row(row), emit
 
     function.__name__ = name
     return intrinsic(function)
 
 
-square_root, magnitude = _lanewise("sqrt"), _lanewise("fabs")
+square_root = _lanewise("sqrt")
+magnitude = _lanewise("fabs")
 
 
 @intrinsic
 def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    """Lane by lane, ``then if a < b else otherwise``. Any but `a` may be a scalar."""
+    """Return ``then if a < b else otherwise``, lane by lane. Any argument but `a` may be a scalar."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        left, right, *choices = (_as_row(context, builder, *arg, a) for arg in zip(args, signature.args, strict=True))
+        left, right, *choices = _all_converted(context, builder, signature, args, a)
         return builder.select(builder.fcmp_ordered("<", left, right), *choices)
 
     return a(a, b, then, otherwise), emit
 
 
 @intrinsic
-def holds(_: Any, array: Any, start: Any, value: Any) -> Any:
-    """Whether `value` is in the cache line of 32-bit integers that begins at the flat index `start`."""
+def line_contains(_: Any, array: Any, start: Any, value: Any) -> Any:
+    """Return whether `value` is in the cache line of 32-bit integers that begins at the flat index `start`."""
     line = ir.VectorType(_I32, _CACHE_LINE // 4)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = builder.gep(context.make_array(array)(context, builder, args[0]).data, [args[1]])
-        slots = builder.load(builder.bitcast(address, line.as_pointer()), align=4)
-        equal = builder.icmp_unsigned("==", slots, _splat(builder, line, args[2]))
+        integers, first, wanted = args
+        address = builder.gep(context.make_array(array)(context, builder, integers).data, [first])
+        slots = builder.load(builder.bitcast(address, line.as_pointer()), align=_ALIGNMENT)
+        equal = builder.icmp_unsigned("==", slots, _broadcast(builder, line, wanted))
         mask = builder.bitcast(equal, ir.IntType(line.count))
         return builder.icmp_unsigned("!=", mask, mask.type(0))
 
@@ -212,15 +264,16 @@ def holds(_: Any, array: Any, start: Any, value: Any) -> Any:
 
 
 def _define_arithmetic(instruction: str, *operators: Callable[..., Any]) -> None:
+    """Make Python's `operators` emit LLVM's `instruction`, for two rows or for a row and a float."""
+
     def result_type(a: Any, b: Any) -> RowType | None:
-        """The first row's type: the other operand is converted to it."""
+        """Return the type of the first operand that is a row. The other operand is converted to that type."""
         row, other = (a, b) if isinstance(a, RowType) else (b, a)
         return row if isinstance(row, RowType) and isinstance(other, RowType | types.Float) else None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        row = signature.return_type
-        operands = (_as_row(context, builder, *arg, row) for arg in zip(args, signature.args, strict=True))
-        return getattr(builder, instruction)(*operands, flags=["contract"])
+        operands = _all_converted(context, builder, signature, args, signature.return_type)
+        return getattr(builder, instruction)(*operands, flags=["contract"])  # this allows fused multiply-adds
 
     for symbol in operators:
         type_callable(symbol)(lambda _: result_type)

@@ -1,4 +1,7 @@
-"""Small matrix products in registers, for the kernels that pass over a factor's rows."""
+"""Multiply small matrices in registers, for the kernels that pass over a factor's rows.
+
+A tile is four rows of one block of a product's columns.
+"""
 
 import math
 from typing import Any
@@ -6,39 +9,47 @@ from typing import Any
 import numpy as np
 
 from shmbridge.kernels.cpu.matrices import REGISTER_BYTES
-from shmbridge.kernels.cpu.rows import filled
+from shmbridge.kernels.cpu.rows import as_row
 from shmbridge.kernels.runtime.compiler import helper
 
 CHUNK = 32  # rows that stay in the cache between their update and their Gram matrix
+TILE_ROWS = 4  # as `product_tile` is written out; every padded rank is a multiple of it
 
 
 def tile_width(columns: int) -> int:
-    """Four rows of a tile fill half of the vector registers at most.
+    """Return the number of columns in a tile of float64, which fills at most half of the vector registers.
 
-    It is a power of two, since LLVM makes code of other widths that is up to ten times slower.
+    The width is a power of two, since LLVM's code for other widths is up to ten times slower.
     """
-    return math.gcd(columns, REGISTER_BYTES // 2 // (4 * 8))
+    return math.gcd(columns, REGISTER_BYTES // 2 // (TILE_ROWS * 8))
 
 
 @helper
-def tile(left: Any, first: int, across: int, along: int, right: Any, depth: int) -> Any:
-    """Four rows of a matrix product. Entry k of the left row j is ``left[first + j * across + k * along]``."""
-    a = b = c = d = filled(right, 0.0)
+def product_tile(left: Any, first: int, row_stride: int, column_stride: int, right: Any, depth: int) -> Any:
+    """Return four rows of the product L R, where L is 4 x `depth` and R is the first `depth` rows of the view `right`.
+
+    `left` is flat, and ``L[j, k] = left[first + j * row_stride + k * column_stride]``.
+    """
+    a = b = c = d = as_row(right, 0.0)
     for k in range(depth):
-        row, at = right[k], first + k * along
-        a += left[np.uint64(at)] * row
-        b += left[np.uint64(at + across)] * row
-        c += left[np.uint64(at + 2 * across)] * row
-        d += left[np.uint64(at + 3 * across)] * row
+        row = right[k]
+        top = first + k * column_stride
+        a += left[np.uint64(top)] * row
+        b += left[np.uint64(top + row_stride)] * row
+        c += left[np.uint64(top + 2 * row_stride)] * row
+        d += left[np.uint64(top + 3 * row_stride)] * row
     return a, b, c, d
 
 
 @helper
-def add_to_gram(products: Any, flat: Any, block: Any, columns: int, count: int, first_rows: int) -> None:
-    """To the `first_rows` of a block of its columns. `flat` has `count` factor rows, and `block` that part of them."""
-    for r in range(0, first_rows, 4):
-        a, b, c, d = tile(flat, r, 1, columns, block, count)
-        products[r] += a
-        products[r + 1] += b
-        products[r + 2] += c
-        products[r + 3] += d
+def add_to_gram(gram: Any, flat: Any, block: Any, columns: int, count: int, height: int) -> None:
+    """Add one block of the columns of AᵀA to the view `gram`, in its first `height` rows, rounded up to whole tiles.
+
+    A is `count` x `columns`. `flat` holds all of A, and `block` is the view of the same columns of A as `gram` has.
+    """
+    for r in range(0, height, TILE_ROWS):
+        a, b, c, d = product_tile(flat, r, 1, columns, block, count)
+        gram[r] += a
+        gram[r + 1] += b
+        gram[r + 2] += c
+        gram[r + 3] += d

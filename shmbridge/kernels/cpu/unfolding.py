@@ -1,4 +1,7 @@
-"""Products with a dense array's unfolding along one axis, a tile at a time, so that it is never copied whole."""
+"""Multiply by a dense array's unfolding along one axis, a tile at a time, so that the array is never copied whole.
+
+A parameter `xp` is the module, numpy or CuPy, that the arrays belong to.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,45 +13,61 @@ Array = Any  # numpy's or CuPy's
 
 
 class Tile(NamedTuple):
-    """Columns of the unfolding, as a view whose first `height` axes make its rows, and where their product goes."""
+    """A tile is some columns of an unfolding."""
 
-    view: Array
-    height: int
-    place: tuple[Any, ...]
+    view: Array  # of the array, with the axes that make the rows first
+    row_axes: int  # how many axes make the rows
+    place: tuple[Any, ...]  # the slices that select these columns, which also say where their product goes
 
     def matrix(self, dtype: np.dtype[Any], scale: float) -> Array:
-        matrix = self.view.reshape(math.prod(self.view.shape[: self.height]), -1)
-        return matrix.astype(dtype, copy=False) if scale == 1 else (matrix.astype(float) * scale).astype(dtype)
+        """Return the tile as a matrix of this type, times `scale`. It is copied only if it must be."""
+        matrix = self.view.reshape(math.prod(self.view.shape[: self.row_axes]), -1)
+        if scale == 1:
+            return matrix.astype(dtype, copy=False)
+        return (matrix.astype(float) * scale).astype(dtype)
 
 
 def in_three(array: Array, axis: int) -> Array:
-    """A view with the axes before and after `axis` merged, as memory has them."""
+    """Return a view with three axes: all that are slower in memory than `axis`, `axis` itself, and all faster ones."""
     if not array.flags.c_contiguous:
-        array, axis = array.T, array.ndim - 1 - axis
+        axis = array.ndim - 1 - axis
+        array = array.T
     return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
 
 
 def fiber_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
-    """With a row for each index of `axis`. A `place` is in the `in_three` view of an array that is shorter there."""
+    """Cut the unfolding that has a row for each index of `axis` into tiles of about so many `cells`.
+
+    A tile's `place` selects from the `in_three` view of `array`, or of an array with another length on that axis.
+    """
     view = in_three(array, axis)
     before, length, after = view.shape
     columns = max(cells // length, 4 * length)
-    if before > 1 and after * length < cells // 16:  # single matrices would be too small for BLAS
-        places: Iterable[tuple[Any, ...]] = ((some,) for some in _slices(before, max(columns // after, 1)))
+    places: list[tuple[Any, ...]] = []
+    if before > 1 and after * length < cells // 16:
+        # One matrix of the view would be too small for BLAS, so a tile takes several.
+        for matrices in _even_slices(before, max(columns // after, 1)):
+            places.append((matrices,))
     else:
-        places = ((slice(i, i + 1), slice(None), some) for i in range(before) for some in _slices(after, columns))
+        for i in range(before):
+            for some_columns in _even_slices(after, columns):
+                places.append((slice(i, i + 1), slice(None), some_columns))
     return [Tile(view[place].transpose(1, 0, 2), 1, place) for place in places]
 
 
 def slice_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
-    """With a column for each index of `axis`, and the other axes in C order down the rows."""
-    view, rows = np.moveaxis(array, axis, -1), array.size // array.shape[axis]
-    return [
-        Tile(view[..., some], array.ndim - 1, (some,)) for some in _slices(view.shape[-1], max(cells // rows, rows))
-    ]
+    """Cut the unfolding that has a column for each index of `axis` into tiles of about so many `cells`.
+
+    The other axes go down the rows, in C order.
+    """
+    view = np.moveaxis(array, axis, -1)
+    rows = array.size // array.shape[axis]
+    slices = _even_slices(array.shape[axis], max(cells // rows, rows))
+    return [Tile(view[..., columns], array.ndim - 1, (columns,)) for columns in slices]
 
 
 def gram(tiles: Sequence[Tile], size: int, dtype: np.dtype[Any], scale: float, xp: Any) -> Array:
+    """Return the sum of M Mᵀ over the tiles' matrices M, which have `size` rows. The sum is kept in float64."""
     total = xp.zeros((size, size))
     for tile in tiles:
         matrix = tile.matrix(dtype, scale)
@@ -57,7 +76,10 @@ def gram(tiles: Sequence[Tile], size: int, dtype: np.dtype[Any], scale: float, x
 
 
 def triangle(matrices: Iterable[Array], size: int, xp: Any) -> Array:
-    """The R of the QR factorisation of these, stacked: a root of the Gram matrix that keeps every digit."""
+    """Return the R of the QR factorisation of the `matrices`, which have `size` columns, one below the other.
+
+    RᵀR is their Gram matrix, but R keeps the digits that forming a Gram matrix loses.
+    """
     result = xp.zeros((0, size))
     for matrix in matrices:
         result = xp.linalg.qr(xp.concatenate([result, matrix]), mode="r")
@@ -65,7 +87,10 @@ def triangle(matrices: Iterable[Array], size: int, xp: Any) -> Array:
 
 
 def project(tiles: Sequence[tuple[Tile, Array]], basis: Array, scale: float, measure: bool) -> float:
-    """Write each tile's coefficients in `basis` to its target. With `measure`, return the sum of squares left over."""
+    """Write Uᵀ M to the array that is paired with each tile, where U is `basis` and M is the tile's matrix.
+
+    With `measure`, return the sum of ‖U Uᵀ M - M‖² over the tiles. Otherwise return 0.
+    """
     left_over = 0.0
     for tile, target in tiles:
         matrix = tile.matrix(basis.dtype, scale)
@@ -78,7 +103,7 @@ def project(tiles: Sequence[tuple[Tile, Array]], basis: Array, scale: float, mea
     return left_over
 
 
-def _slices(length: int, step: int) -> list[slice]:
-    """Of about `step` each, and equal."""
-    count = -(-length // step)
+def _even_slices(length: int, longest: int) -> list[slice]:
+    """Cut ``range(length)`` into the fewest nearly equal slices that have at most `longest` elements."""
+    count = -(-length // longest)
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]

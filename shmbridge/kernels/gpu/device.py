@@ -1,4 +1,4 @@
-"""One GPU: its arrays, and the launch of kernels. All work goes in order through the default stream."""
+"""Open a GPU, keep arrays on it, and launch kernels. All work goes in order through the default stream."""
 
 import gc
 import sys
@@ -22,21 +22,28 @@ from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of
 from shmbridge.kernels.runtime.pipeline import renamed
 from shmbridge.tensor.dense import order_of
 
-Launch = Callable[..., None]
+Launch = Callable[..., None]  # starts a kernel, and does not wait for it
 
-_variants: dict[Hashable, Any] = {}
+BLOCKS_PER_MULTIPROCESSOR = 16  # more than can run at once, so that a grid of this size keeps the GPU full
+
+_variants: dict[Hashable, Any] = {}  # by function and constants
 
 
 class Gpu(Device):
+    """A Gpu is one card, whose arrays are CuPy's."""
+
     tile_cells = 1 << 24
-    block_threads = 256
+    block_threads = 256  # in each block of every launch
 
     def __init__(self, xp: Any, name: str, bus: str, most_blocks: int) -> None:
-        self.xp, self.name, self.bus, self.most_blocks = xp, name, bus, most_blocks
-        self._uploaded: dict[int, Array] = {}
+        self.xp = xp
+        self.name = name
+        self.bus = bus  # the PCI address, which tells whether two procs have the same card
+        self.most_blocks = most_blocks
+        self._uploaded: dict[int, Array] = {}  # lists of rows, by the id of the host's array
 
     def upload(self, array: NDArray[Any]) -> Array:
-        """Straight from the array's own memory, if that is contiguous."""
+        """Copy an array to the GPU. A contiguous array is read straight from its own memory, and keeps its order."""
         order = order_of(array)
         copy = self.xp.empty(array.shape, array.dtype, order)
         copy.set(np.asarray(array, order=order))
@@ -49,10 +56,12 @@ class Gpu(Device):
         return self.xp.zeros(shape, dtype)
 
     def free_bytes(self) -> float:
-        return float(self.xp.cuda.Device().mem_info[0] + self.xp.get_default_memory_pool().free_bytes())
+        """Return the memory that is free on the card, with what CuPy holds for reuse."""
+        free, _total = self.xp.cuda.Device().mem_info
+        return float(free + self.xp.get_default_memory_pool().free_bytes())
 
     def indices(self, listed: Indices) -> Array:
-        """A list of rows that does not change, uploaded once and kept as long as it lives."""
+        """Return the GPU's copy of a list of rows that never changes. It is uploaded once, and lives as long."""
         if id(listed) not in self._uploaded:
             self._uploaded[id(listed)] = self.upload(listed)
             weakref.finalize(listed, self._uploaded.pop, id(listed))
@@ -70,26 +79,32 @@ class Gpu(Device):
             matrix[self.indices(listed)] = self.upload(buffer)
 
     def blocks_for(self, threads: int) -> int:
-        """Kernels loop, so that fewer will do."""
-        return max(min(-(-threads // self.block_threads), self.most_blocks), 1)
+        """Return how many blocks to launch for so many threads. Kernels loop over their work, so fewer will do."""
+        needed = -(-threads // self.block_threads)
+        return max(min(needed, self.most_blocks), 1)
 
     def bind(self, function: Any, blocks: int | tuple[int, int], *arguments: Any, **constants: Any) -> Launch:
-        """A launch, which takes any further arguments and does not wait. Keywords replace the function's globals."""
-        kernel, bound = variant(function, tuple(constants.items())), list(map(self._for_kernel, arguments))
+        """Return a launch of `function` on a grid of `blocks`. The launch takes any arguments that follow these.
+
+        Keywords are compile-time constants, which replace the function's globals.
+        """
+        kernel = variant(function, tuple(constants.items()))
+        bound = [self._for_kernel(argument) for argument in arguments]
         configured = kernel[blocks, self.block_threads]
 
         def launch(*more: Any) -> None:
-            known, began = len(kernel.overloads), time.perf_counter()
+            compiled_before = len(kernel.overloads)
+            began = time.perf_counter()
             configured(*bound, *more)
-            if len(kernel.overloads) > known:
+            if len(kernel.overloads) > compiled_before:
                 Kernel.seconds_compiling += time.perf_counter() - began
 
         return launch
 
     def _for_kernel(self, argument: Any) -> Any:
+        """Wrap a CuPy array for Numba, which would otherwise wait for the array's stream at every launch."""
         from numba import cuda
 
-        # By default Numba would wait for the array's stream at every launch.
         return cuda.as_cuda_array(argument, sync=False) if isinstance(argument, self.xp.ndarray) else argument
 
 
@@ -99,7 +114,7 @@ class SimulatedGpu(Gpu):
     block_threads = 4
 
     def __init__(self) -> None:
-        super().__init__(np, "CUDA simulator", "", 2)
+        super().__init__(np, "CUDA simulator", bus="", most_blocks=2)
 
     def upload(self, array: NDArray[Any]) -> Array:
         return array.copy("A")
@@ -118,7 +133,7 @@ class SimulatedGpu(Gpu):
 
 
 class _Silent:
-    """A simulated thread's work. As on a GPU, overflow and NaN give no warning.
+    """This wraps a simulated thread's work so that, as on a GPU, overflow and NaN give no warning.
 
     A module's first warning adds a key to its globals, over which the simulator's other threads iterate.
     """
@@ -133,20 +148,21 @@ class _Silent:
 
 
 def variant(function: Any, constants: tuple[tuple[str, Any], ...]) -> Any:
+    """Return the CUDA kernel for `function` with these constants. It is compiled at its first launch."""
     from numba import cuda
 
     key = function, key_of(constants)
     if key not in _variants:
-        values = {
-            name: cuda.jit(device=True)(renamed(value.function, name, {})) if isinstance(value, Inlined) else value
-            for name, value in constants
-        }
+        values = dict(constants)
+        for name, value in constants:
+            if isinstance(value, Inlined):
+                values[name] = cuda.jit(device=True)(renamed(value.function, name, {}))
         _variants[key] = cuda.jit(renamed(function, "variant", values))
     return _variants[key]
 
 
 def gpu_count() -> int:
-    """Opens none, so that a process that only checks holds nothing on them."""
+    """Return the number of GPUs. None is opened, so that a process that only checks holds nothing on them."""
     if numba.config.ENABLE_CUDASIM:
         return 1
     try:
@@ -159,7 +175,7 @@ def gpu_count() -> int:
 
 
 def open_gpu(local_proc: int = 0) -> Gpu:
-    """The procs of a node take its GPUs in turn."""
+    """Open the GPU of the proc that has this number on its node. The procs of a node take its GPUs in turn."""
     number = local_proc % gpu_count()
     if numba.config.ENABLE_CUDASIM:
         return SimulatedGpu()
@@ -167,15 +183,17 @@ def open_gpu(local_proc: int = 0) -> Gpu:
     from numba import cuda
 
     with _finding_a_gpu():
-        (card := cupy.cuda.Device(number)).use()
+        card = cupy.cuda.Device(number)
+        card.use()
         cuda.select_device(number)
         properties = cupy.cuda.runtime.getDeviceProperties(number)
     warnings.filterwarnings("ignore", "Grid size .* will likely result in GPU under-utilization")
-    return Gpu(cupy, properties["name"].decode(), card.pci_bus_id, 16 * properties["multiProcessorCount"])
+    most_blocks = BLOCKS_PER_MULTIPROCESSOR * properties["multiProcessorCount"]
+    return Gpu(cupy, properties["name"].decode(), card.pci_bus_id, most_blocks)
 
 
 def release_gpu() -> None:
-    """CuPy keeps freed blocks for this process, and other procs on the card would lack them."""
+    """Give back the freed memory that CuPy keeps for this process, which other procs on the card may need."""
     if cupy := sys.modules.get("cupy"):
         gc.collect()  # solvers hold their arrays in cycles
         cupy.get_default_memory_pool().free_all_blocks()
@@ -184,7 +202,8 @@ def release_gpu() -> None:
 
 @contextmanager
 def _finding_a_gpu() -> Iterator[None]:
+    """Turn any error inside into a message that there is no usable GPU."""
     try:
         yield
-    except Exception as error:  # each library has its own for a missing driver or device
+    except Exception as error:  # each library has its own exception for a missing driver or device
         raise InputError(f"`device='gpu'` found no GPU that it can use: {error}") from None

@@ -1,1 +1,1 @@
-"""What runs the kernels: their compiler, its cache, and threads."""
+"""These modules compile the kernels, cache them, and run them on threads."""

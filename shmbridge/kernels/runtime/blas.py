@@ -1,4 +1,4 @@
-"""The BLAS library's own threads, which would compete with ours. Their number is often one for the whole process."""
+"""Limit the BLAS library's own threads, which would compete with ours."""
 
 import functools
 import threading
@@ -10,9 +10,11 @@ _libraries = functools.cache(ThreadpoolController)  # finding them takes millise
 
 
 class OneBlasThread:
-    """Of holders that overlap, each goes back to what the first one found, and not to the others' limit.
+    """Inside this context, BLAS runs on one thread.
 
-    None can leave that to the last, since threadpoolctl lets only the thread that set a limit lift it.
+    The limit often holds for the whole process, and fits in several threads may overlap. On leaving, each holder
+    restores what the first of them found, and not the limit that the others have set. None can leave that to the last,
+    since threadpoolctl lets only the thread that set a limit lift it. The holders that remain then call `renew`.
     """
 
     _lock: ClassVar = threading.Lock()
@@ -20,13 +22,14 @@ class OneBlasThread:
 
     def __enter__(self) -> Self:
         with self._lock:
-            limit, self._was_lifted = _libraries().limit(limits=1, user_api="blas"), False
-            self._first: Any = self._holders[0]._first if self._holders else limit
+            limit = _libraries().limit(limits=1, user_api="blas")
+            self._was_lifted = False
+            self._first_limit: Any = self._holders[0]._first_limit if self._holders else limit
             self._holders.append(self)
         return self
 
     def renew(self) -> None:
-        """After another holder has left."""
+        """Set the limit again, if another holder has lifted it on leaving."""
         if self._was_lifted:
             with self._lock:
                 _libraries().limit(limits=1, user_api="blas")
@@ -34,7 +37,7 @@ class OneBlasThread:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._first.restore_original_limits()
+            self._first_limit.restore_original_limits()
             with _libraries().limit(limits=None):  # leaving this lets another thread set limits
                 self._holders.remove(self)
             for holder in self._holders:

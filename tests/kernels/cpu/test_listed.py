@@ -1,3 +1,5 @@
+"""The kernels over a list of cells agree with plain numpy."""
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,9 @@ def test_each_kernel_equals_its_naive_twin(shape, rank):
     stack = Stack([random.random((length, rank)) for length in shape])
     cells = CellList(random.integers(shape, size=(40, len(shape))), random.random(40))
     rows = np.array([factor[indices] for factor, indices in zip(stack.factors, cells.coords.T, strict=True)])
-    model, belongs = rows.prod(axis=0).sum(axis=1), [np.eye(n)[i].T for n, i in zip(shape, cells.coords.T, strict=True)]
+    model = rows.prod(axis=0).sum(axis=1)
+    # For each mode, this matrix of indices x cells has a 1 where the cell has that index.
+    belongs = [np.eye(length)[indices].T for length, indices in zip(shape, cells.coords.T, strict=True)]
     np.testing.assert_allclose(cells.model(stack), model)
 
     shares = np.zeros_like(stack.matrix)
@@ -19,10 +23,12 @@ def test_each_kernel_equals_its_naive_twin(shape, rank):
     np.testing.assert_allclose(shares, np.vstack(belongs) * (cells.values / model) @ rows.prod(axis=0))
 
     for mode in range(len(shape)):
-        cells.add_mttkrp(sums := np.zeros_like(stack.matrix), stack, mode)
+        sums = np.zeros_like(stack.matrix)
+        cells.add_mttkrp(sums, stack, mode)
         others = np.delete(rows, mode, axis=0).prod(axis=0)
         np.testing.assert_allclose(stack.split(sums)[mode], belongs[mode] * cells.values @ others)
 
-    cells.add_outer_products(systems := np.zeros((shape[0], rank, rank)), stack, cells.values, 0)
+    systems = np.zeros((shape[0], rank, rank))
+    cells.add_outer_products(systems, stack, cells.values, 0)
     others = rows[1:].prod(axis=0)
     np.testing.assert_allclose(systems, np.einsum("ic,c,cr,cs->irs", belongs[0], cells.values, others, others))

@@ -1,4 +1,4 @@
-"""The MTTKRP kernel's plain walk, in every layout. tests/solvers/mttkrp has its other variants."""
+"""The plain walk of the MTTKRP agrees with numpy in every layout. The tests of the planner cover its other walks."""
 
 import naive
 import numpy as np
@@ -10,12 +10,26 @@ from shmbridge.kernels.cpu.logarithm import sum_of_logs
 from shmbridge.kernels.cpu.matrices import in_blocks, padded
 from shmbridge.tensor.part import read_only
 
+OTHER_WALKS = (
+    "FIBERS",
+    "INTO_FIBERS",
+    "FROM_FIBERS",
+    "BY_NUMBER",
+    "INTO_NUMBERS",
+    "FAR_PRODUCTS",
+    "NEXT_OUTPUTS",
+    "RATIOS",
+    "LOGS",
+)
+
 
 def test_padding_is_stable_and_small():
     for rank in range(1, 2000):
         columns = padded(rank)
-        assert rank <= columns <= rank * 1.34 + 7 and padded(columns) == columns
-        assert all(columns % in_blocks(np.empty((0, columns)), limit)["WIDTH"] == 0 for limit in (64, 384, 1024))
+        assert rank <= columns <= rank * 1.34 + 7
+        assert padded(columns) == columns
+        for limit in 64, 384, 1024:
+            assert columns % in_blocks(np.empty((0, columns)), limit)["WIDTH"] == 0
 
 
 @pytest.mark.parametrize(
@@ -27,38 +41,30 @@ def test_padding_is_stable_and_small():
     ],
 )
 def test_mttkrp_and_predict(shape, rank, index_type, value_type, layout, filtered, runs):
-    x, (stack, factors, offsets) = random_tensor(shape, 6000), stacked(shape, rank)
-    coords, values = read_only(np.array(x.coords + 1, index_type, order=layout)), read_only(x.values.astype(value_type))
-    constants, others = in_blocks(stack) | {"LOOKAHEAD": 16}, len(shape) - 1
-    variant = dict.fromkeys(["FIBERS", "INTO_FIBERS", "FROM_FIBERS", "RATIOS", "LOGS", "NEXT_OUTPUTS"], False)
-    variant |= dict.fromkeys(["BY_NUMBER", "INTO_NUMBERS", "FAR_PRODUCTS"], False)
+    x = random_tensor(shape, 6000)
+    stack, factors, offsets = stacked(shape, rank)
+    coords = read_only(np.array(x.coords + 1, index_type, order=layout))  # with indices from 1
+    values = read_only(x.values.astype(value_type))
+    shifts = tuple(offset - 1 for offset in offsets)
+    others = len(shape) - 1
+    constants = in_blocks(stack) | {"LOOKAHEAD": 16}
+    variant = constants | dict.fromkeys(OTHER_WALKS, False)
     variant |= {"FAR": others, "FAR_OUTPUT": True, "TAIL": others, "SCALED": True, "FILTERED": filtered, "RUNS": runs}
+    variant["BLOCKS"] = constants["COLUMNS"] // constants["WIDTH"]
+    no_fibers = np.empty(0, int), coords, np.empty(0, np.uint16), stack
     for mode, length in enumerate(shape):
         modes = (mode, *(other for other in range(len(shape)) if other != mode))
-        out, targets = np.ones_like(factors[mode]), (1 + length // 3, length)
-        no_fibers = np.empty(0, int), coords, np.empty(0, np.uint16), stack
-        walk = coords, values, *no_fibers, modes, tuple(offsets[k] - 1 for k in modes), (3, x.nnz - 2)
-        sparse.mttkrp(
-            out,
-            -1,
-            stack,
-            stack,
-            *walk,
-            targets,
-            0.5,
-            0.0,
-            0.0,
-            0,
-            **constants,
-            **variant,
-            BLOCKS=constants["COLUMNS"] // constants["WIDTH"],
-        )
+        out = np.ones_like(factors[mode])
+        targets = 1 + length // 3, length
+        walk = coords, values, *no_fibers, modes, tuple(shifts[k] for k in modes), (3, x.nnz - 2), targets
+        sparse.mttkrp(out, -1, stack, stack, *walk, 0.5, 0.0, 0.0, 0, **variant)
         expected = 0.5 * naive.mttkrp(x.coords[:, 3:-2], values[3:-2], factors, mode)
         if filtered:
-            expected[: targets[0] - 1] = expected[targets[1] - 1 :] = 0
+            expected[: targets[0] - 1] = 0
+            expected[targets[1] - 1 :] = 0
         np.testing.assert_allclose(out, 1 + expected, atol=1e-10)
     model = np.full(x.nnz - 3, np.nan)
-    sparse.predict(model, stack, coords, tuple(offset - 1 for offset in offsets), 3, **constants)
+    sparse.predict(model, stack, coords, shifts, 3, **constants)
     np.testing.assert_allclose(model, naive.predict(factors, x.coords[:, 3:]), atol=1e-12)
 
 
@@ -72,9 +78,12 @@ def test_fibers_end_where_their_head_changes_or_the_batch_is_full():
 
 def test_sort_by_mode_is_stable():
     x = random_tensor((9, 8, 7), 300)
-    coords, values, order = np.empty_like(x.coords), np.empty(x.nnz), np.argsort(x.coords[2], kind="stable")
+    coords = np.empty_like(x.coords)
+    values = np.empty(x.nnz)
     ordering.sort_by_mode(coords, values, np.zeros(8, np.int64), read_only(x.coords + 5), x.values, 2, 5)
-    assert np.array_equal(coords - 5, x.coords[:, order]) and np.array_equal(values, x.values[order])
+    order = np.argsort(x.coords[2], kind="stable")
+    assert np.array_equal(coords - 5, x.coords[:, order])
+    assert np.array_equal(values, x.values[order])
 
 
 def test_the_logarithm_is_good_to_rounding():

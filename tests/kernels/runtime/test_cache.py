@@ -1,4 +1,4 @@
-"""The cache of compiled kernels, as new processes find it."""
+"""New processes find the cache of compiled kernels warm, safe and sound."""
 
 import fcntl
 import re
@@ -11,19 +11,26 @@ from helpers import ROOT, SHMBRIDGE, in_own_mounts, two_box_tensor, wait_until
 
 import shmbridge as sb
 
-POISSON_AT_2 = """if True:
-    import logging, sys, numpy as np, shmbridge as sb
-    logging.basicConfig(level=logging.INFO)
-    exec(sys.argv[1])
-    x = sb.SparseTensor([[0]], [0.0])
-    print(round(sb.worst_cells(sb.Model([2], [[[1]]]), x, loss="poisson")[0].excess, 6))"""
+
+def loss_script(loss, datum, model):
+    """Return a script that runs its first argument as code, and then prints one cell's excess loss from a kernel."""
+    return f"""if True:
+        import logging, sys, numpy as np, shmbridge as sb
+        logging.basicConfig(level=logging.INFO)
+        exec(sys.argv[1])
+        x = sb.SparseTensor([[0]], [{datum}])
+        print(round(sb.worst_cells(sb.Model([{model}], [[[1]]]), x, loss="{loss}")[0].excess, 6))"""
 
 
 def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
     sb.write(two_box_tensor(), "x.tns")
-    command, env = (*SHMBRIDGE, "run", "x.tns", "-n", "3", "--rank", "2"), {"NUMBA_CACHE_DIR": str(tmp_path)}
-    cold, warm = (processes.run(*command, env=env) for _ in range(2))
-    assert list(tmp_path.rglob("*.nbc")) and "compiling" not in warm.stderr and not list(tmp_path.rglob("*.lock"))
+    command = *SHMBRIDGE, "run", "x.tns", "-n", "3", "--rank", "2"
+    env = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    cold = processes.run(*command, env=env)
+    warm = processes.run(*command, env=env)
+    assert list(tmp_path.rglob("*.nbc"))
+    assert "compiling" not in warm.stderr
+    assert not list(tmp_path.rglob("*.lock"))
     assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
 
 
@@ -36,7 +43,8 @@ def test_a_process_that_waits_for_a_kernel_compiles_those_that_it_has_rehearsed(
         with rehearsal():
             adam.list_distinct(listed, coords, np.zeros(2, np.uint8))
         print(listed.any(), cells.count_inside(coords, (0,), (2,)))"""
-    command, env = (sys.executable, "-c", script), {"NUMBA_CACHE_DIR": str(tmp_path)}
+    command = sys.executable, "-c", script
+    env = {"NUMBA_CACHE_DIR": str(tmp_path)}
     assert processes.run(*command, env=env).stdout == "False 3\n"
     (checksum,) = tmp_path.rglob("*.sum")  # with no wait, only what is called gets compiled
     checksum.unlink()
@@ -61,7 +69,8 @@ def test_a_cache_that_cannot_be_written(processes):
     env = {"HOME": "/proc/absent", "XDG_CACHE_HOME": "/proc/absent", "NUMBA_CACHE_DIR": ""}
     sb.write(two_box_tensor(), "x.tns")
     run = processes.run(*prefix, *SHMBRIDGE, "run", "x.tns", "--rank", "2", "--max-iters", "2", env=env)
-    assert "compiling" in run.stderr and "after 2 iterations" in run.stdout
+    assert "compiling" in run.stderr
+    assert "after 2 iterations" in run.stdout
 
 
 def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes):
@@ -70,11 +79,11 @@ def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes)
         import pathlib
         file = pathlib.Path("shmbridge/tensor/losses/definitions.py")  # the same bytecode, with another constant
         file.write_text(file.read_text().replace("EPS = 1e-10", "EPS = 1e+10 "))"""
-    script = (
-        POISSON_AT_2.replace("[0.0]", "[2.0]").replace('"poisson"', '"gamma"').replace("[2], [[[1]]]", "[1], [[[1]]]")
-    )
-    during, after = (processes.run(sys.executable, "-c", script, first).stdout for first in (upgrade, ""))
-    assert (during, after) == ("0.306853\n", "0.0\n")
+    script = loss_script("gamma", datum=2.0, model=1)
+    during = processes.run(sys.executable, "-c", script, upgrade)
+    after = processes.run(sys.executable, "-c", script, "")
+    assert during.stdout == "0.306853\n"
+    assert after.stdout == "0.0\n"
 
 
 def test_checkouts_share_a_cache_and_an_edit_recompiles_only_the_kernels_that_it_reaches(processes, tmp_path):
@@ -116,19 +125,21 @@ def test_checkouts_share_a_cache_and_an_edit_recompiles_only_the_kernels_that_it
 )
 def test_a_damaged_entry_is_repaired(processes, tmp_path, pattern, damage):
     def run():
-        return processes.run(sys.executable, "-c", POISSON_AT_2, "", env={"NUMBA_CACHE_DIR": str(tmp_path)})
+        script = loss_script("poisson", datum=0.0, model=2)
+        return processes.run(sys.executable, "-c", script, "", env={"NUMBA_CACHE_DIR": str(tmp_path)})
 
     run()
     for path in Path().rglob(pattern):
         path.write_bytes(damage(path.read_bytes()))
-    repairing, after = run(), run()
+    repairing = run()
+    after = run()
     assert repairing.stdout == after.stdout == "2.0\n"
-    assert "compiling" in repairing.stderr and "compiling" not in after.stderr
+    assert "compiling" in repairing.stderr
+    assert "compiling" not in after.stderr
 
 
 def test_without_the_compiler_the_cause_is_named(processes):
     sb.write(two_box_tensor(), "x.tns")
     run = processes.run(*SHMBRIDGE, "run", "x.tns", status=2, env={"NUMBA_DISABLE_JIT": "1"})
-    assert (
-        run.stderr.splitlines()[-1].startswith("shmbridge: NUMBA_DISABLE_JIT is set") and "Traceback" not in run.stderr
-    )
+    assert run.stderr.splitlines()[-1].startswith("shmbridge: NUMBA_DISABLE_JIT is set")
+    assert "Traceback" not in run.stderr

@@ -1,1 +1,1 @@
-"""Updates in which each factor row has a problem of its own: with bounds, missing cells or a prior."""
+"""These kernels serve updates in which each factor row has its own problem: with bounds, missing cells or a prior."""

@@ -1,4 +1,14 @@
-"""The update of non-negative rows under a Gamma prior, in one pass with the sums from which that prior is learned."""
+"""Update non-negative rows under a Gamma prior, in one pass with the sums from which that prior is learned.
+
+An entry is measured by the count that it puts on its slice. Its prior has the mean c l, where c is its column's
+*centre* and l is its row's *level*, and counts for as much as w observed counts, its *weight*. The weight is the Gamma
+distribution's shape times the *noise* φ. The data give the entry n counts, and the share e of it lies in observed
+cells, so that the prior expects E = e c l counts. The entry's posterior mean is then
+
+    c l (w + n) / (w + E)
+
+The levels have a Gamma prior of their own, with the mean 1. docs/missing.md describes the model.
+"""
 
 import math
 from typing import Any
@@ -7,32 +17,60 @@ import numpy as np
 
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices, drain
-from shmbridge.kernels.cpu.rows import filled, rows, square_root, total
+from shmbridge.kernels.cpu.rows import as_row, lane_sum, rows, square_root
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
-from shmbridge.kernels.thresholds import TINY
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 
-ROWS_PER_LOGARITHM = 8  # whose product stays in range
+ROWS_PER_LOGARITHM = 8  # a sum of logarithms is taken as the logarithm of a product, which stays in range for so many
+OWN_STEP_SHARE = 0.01  # how much of a step's own square counts as progress, beside its product with the step before
+
+# The rows of `given`. Each has a number for each component.
+TO_COUNTS = 0  # the count that a factor entry of 1 puts on its slice
+CENTRE = 1  # c
+WEIGHT = 2  # w
+ANCHOR_COUNTS = 3  # made-up data that hold a mostly hidden component: n gains this times e times the factor entry
+ANCHOR_SHARE = 4  # and e gains this
+
+# The columns of `levels`, which has a row for each listed row.
+LEVEL = 0  # l
+LEVEL_COUNTS = 1  # the counts from which l was estimated
+LEVEL_EXPECTED = 2  # what a level of 1 would expect of them
+
+# The rows of `totals`. Each has a sum over the listed rows for each component. The first six are of `terms_of`.
+COUNT_SHARES = 0
+EXPECTED_SHARES = 1
+RATIOS_LESS_ONE = 2
+GAP_DECREASES = 3
+LOG_RATIOS = 4
+LOG_SHAPE_RATIOS = 5
+PROGRESS = 6  # the inner product of this step with the one before, in the square roots of the entries
+NEW_ENTRIES = 7
 
 
 @helper
 def terms_of(counts: Any, expected: Any, weights: Any, noise: float) -> Any:
-    """Of counts beside those that the prior expects, for rows or arrays.
+    """Return the five terms from which the prior is learned, for rows in a kernel or for numpy's arrays.
 
-    Each of the two as a share of all that is known; the new entry over the prior's; how far the counts narrow the
-    entry down, in `_log_gap`; and by what factor they raise its precision.
+    With n the `counts`, E the `expected` counts, w the `weights` and φ the `noise`, they are:
+
+    - the count share, n / (w + E);
+    - the expected share, E / (w + E);
+    - the ratio of the posterior's mean to the prior's, (w + n) / (w + E);
+    - the decrease of `_log_gap` from the prior's shape w / φ to the posterior's, (w + n) / φ;
+    - the ratio of those shapes, (w + n) / w.
     """
-    share = 1.0 / (weights + expected)
-    known = weights + counts
-    narrowing = _log_gap(weights / noise) - _log_gap(known / noise)
-    return share * counts, share * expected, share * known, narrowing, known / weights
+    inverse = 1.0 / (weights + expected)
+    posterior_weights = weights + counts
+    gap_decrease = _log_gap(weights / noise) - _log_gap(posterior_weights / noise)
+    return inverse * counts, inverse * expected, inverse * posterior_weights, gap_decrease, posterior_weights / weights
 
 
 @helper
 def _log_gap(shapes: Any) -> Any:
-    """The logarithm of a Gamma variable's mean less the mean of its logarithm, to within 1.5% (Minka 2002)."""
+    """Return log E[x] - E[log x] = log k - ψ(k) for a Gamma variable x of shape k, to within 1.5% (Minka 2002)."""
     return (1.0 + 3.0 * shapes) / (shapes * (1.0 + 6.0 * shapes))
 
 
@@ -42,7 +80,7 @@ def update_by_prior(
     sums: Rows,
     variances: Matrix,
     listed: Indices,
-    seen_shares: Matrix,
+    observed_shares: Matrix,
     roots: Matrix,
     levels: Matrix,
     strengths: Matrix,
@@ -51,57 +89,72 @@ def update_by_prior(
     noise: float,
     totals: Matrix,
 ) -> None:
-    """Change the listed `sums` so that the plain update gives each entry its mean under the prior.
+    """Change the listed rows of `sums` so that the plain multiplicative update gives each entry its posterior mean.
 
-    `seen_shares`, `roots`, `levels` and `strengths` have a row for each listed one. `roots` keeps the new entries'
-    square roots, and `levels` each row's level with its counts and their expectation. `variances` get the entries'
-    relative ones. The rows of `given` are, for each component: what turns an entry into counts; its centre; the prior's
-    weight in counts; and the counts and the share that its anchor adds. A row's strength multiplies that weight in the
-    new entries alone, so that the variances and the totals are those of the whole prior.
+    An entry's n is its value in `factor` times its value in `sums`. `variances` gets each entry's posterior variance
+    over its squared mean, and `totals` is added to. `level_weight` is the weight of the levels' prior.
 
-    To `totals` are added the sums of the first four `terms_of`, with the third less 1; of the logarithms of the third
-    and the last; of how far the entries went on the way that they had come; and of the new entries.
+    These arguments have a row for each listed row:
+
+    - `observed_shares` holds e.
+    - `roots` holds the square roots of the counts that the last update gave the entries, and gets this update's.
+    - `levels` is updated before the entries are.
+    - `strengths` multiplies w, but only in the new entries. The variances and the totals are those of the whole prior.
     """
-    entries, right = rows(factor, COLUMNS, COLUMNS, 0), rows(sums, COLUMNS, COLUMNS, 0)
-    unsure, shares = rows(variances, COLUMNS, COLUMNS, 0), rows(seen_shares, COLUMNS, COLUMNS, 0)
-    earlier, each, added = (
-        rows(roots, COLUMNS, COLUMNS, 0),
-        rows(given, COLUMNS, COLUMNS, 0),
-        rows(totals, COLUMNS, COLUMNS, 0),
-    )
-    to_counts, centres, weights = each[0], each[1], each[2]
-    held = np.ones((2, COLUMNS))
-    products = rows(held, COLUMNS, COLUMNS, 0)
+    entries = rows(factor, COLUMNS, COLUMNS, 0)
+    sum_rows = rows(sums, COLUMNS, COLUMNS, 0)
+    variance_rows = rows(variances, COLUMNS, COLUMNS, 0)
+    share_rows = rows(observed_shares, COLUMNS, COLUMNS, 0)
+    root_rows = rows(roots, COLUMNS, COLUMNS, 0)
+    given_rows = rows(given, COLUMNS, COLUMNS, 0)
+    total_rows = rows(totals, COLUMNS, COLUMNS, 0)
+    to_counts = given_rows[TO_COUNTS]
+    centres = given_rows[CENTRE]
+    weights = given_rows[WEIGHT]
+    products = np.ones((2, COLUMNS))  # of the ratios and of the shape ratios, since their logarithms were last taken
+    product_rows = rows(products, COLUMNS, COLUMNS, 0)
     for j, i in enumerate(listed):
-        entry, seen = filled(each, entries[i]), shares[j]
-        counts = entry * (drain(right, sums.shape, i) + each[3] * seen)
-        expected = (seen + each[4]) * centres
-        trust = weights / (weights + expected * levels[j, 0])  # in the prior
-        of_row, of_prior = total(trust * counts), total(trust * expected)
-        level = (level_weight + of_row) / (level_weight + of_prior)
-        levels[j, 0], levels[j, 1], levels[j, 2] = level, of_row, of_prior
+        entry = as_row(given_rows, entries[i])
+        share = share_rows[j]
+        counts = entry * (drain(sum_rows, sums.shape, i) + given_rows[ANCHOR_COUNTS] * share)
+        expected = (share + given_rows[ANCHOR_SHARE]) * centres  # at a level of 1
 
-        found, due, ratios, narrowing, sharpening = terms_of(counts, expected * level, weights, noise)
-        acting = strengths[j] * weights
-        new = (acting + counts) / (acting + expected * level) * centres * level
-        right[i] = new / (entry + TINY)
-        # The level's doubt is common to a row's components, so it counts once for each that matters.
-        parts = new / (total(new) + TINY)
-        of_level = trust * trust / (total(parts * parts) * (level_weight + of_row) + TINY)
-        unsure[i] = noise * (1.0 / (weights + counts) + of_level)
-        before, after = square_root(entry * to_counts), square_root(new)
-        added[6] += (after - before) * (before - earlier[j] + 0.01 * (after - before))
-        earlier[j] = after
+        # An entry tells of its row's level as far as the prior, and not its own counts, decides it.
+        shrinkage = weights / (weights + expected * levels[j, LEVEL])
+        level_counts = lane_sum(shrinkage * counts)
+        level_expected = lane_sum(shrinkage * expected)
+        level = (level_weight + level_counts) / (level_weight + level_expected)
+        levels[j, LEVEL] = level
+        levels[j, LEVEL_COUNTS] = level_counts
+        levels[j, LEVEL_EXPECTED] = level_expected
 
-        added[0] += found
-        added[1] += due
-        added[2] += ratios - 1.0
-        added[3] += narrowing
-        added[7] += new
-        products[0] *= ratios
-        products[1] *= sharpening
+        terms = terms_of(counts, expected * level, weights, noise)
+        count_shares, expected_shares, ratios, gap_decreases, shape_ratios = terms
+        row_weights = strengths[j] * weights
+        new = (row_weights + counts) / (row_weights + expected * level) * centres * level
+        sum_rows[i] = new / (entry + MASS_GUARD)
+
+        # The level's variance is common to a row's components, so it counts once for each one that matters.
+        # Their effective number is 1 over the sum of the squares of their parts of the row.
+        parts = new / (lane_sum(new) + MASS_GUARD)
+        from_level = shrinkage * shrinkage / (lane_sum(parts * parts) * (level_weight + level_counts) + MASS_GUARD)
+        variance_rows[i] = noise * (1.0 / (weights + counts) + from_level)
+
+        old_root = square_root(entry * to_counts)
+        new_root = square_root(new)
+        step = new_root - old_root
+        total_rows[PROGRESS] += step * (old_root - root_rows[j] + OWN_STEP_SHARE * step)
+        root_rows[j] = new_root
+
+        total_rows[COUNT_SHARES] += count_shares
+        total_rows[EXPECTED_SHARES] += expected_shares
+        total_rows[RATIOS_LESS_ONE] += ratios - 1.0
+        total_rows[GAP_DECREASES] += gap_decreases
+        total_rows[NEW_ENTRIES] += new
+        product_rows[0] *= ratios
+        product_rows[1] *= shape_ratios
         if (j + 1) % ROWS_PER_LOGARITHM == 0 or j + 1 == listed.size:
             for r in range(COLUMNS):
-                totals[4, r] += math.log(held[0, r])
-                totals[5, r] += math.log(held[1, r])
-            products[0] = products[1] = filled(products, 1.0)
+                totals[LOG_RATIOS, r] += math.log(products[0, r])
+                totals[LOG_SHAPE_RATIOS, r] += math.log(products[1, r])
+            product_rows[0] = product_rows[1] = as_row(product_rows, 1.0)

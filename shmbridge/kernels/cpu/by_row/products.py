@@ -1,6 +1,10 @@
-"""Sums over listed cells, row by row, of the other modes' factor rows: what a fit with missing cells divides by.
+"""Sum products of factor rows over a list of cells, row by row, as a fit with missing cells needs.
 
-The cells of a mode's row i are ``cells[starts[i] : starts[i + 1]]``. Each has its rows of the stack in the other modes.
+For one mode, the cells of its row i are ``cells[starts[i] : starts[i + 1]]``. A cell is given by its rows of the stack
+in the other modes, and p is the elementwise product of those rows.
+
+The *moments* of some cells are a matrix of (COLUMNS + 1) x COLUMNS. Its upper triangle is the sum of p pᵀ. Its last row
+is the sum of the expected squares of p, which exceed the diagonal if the factors' entries have variances.
 """
 
 import math
@@ -11,29 +15,33 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.rows import beside, filled, prefetch, rows, total
-from shmbridge.kernels.cpu.sparse import index
+from shmbridge.kernels.cpu.rows import as_row, in_block, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.subscripts import index_at
 from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import EPS
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
-OTHERS: int = constant()  # modes
-LOOKAHEAD: int = constant()  # cells, whose rows are prefetched
-TERM: int = constant()
-SPREADS: bool = constant()
+OTHERS: int = constant()  # the number of other modes
+LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
+SPREADS: bool = constant()  # the factors' entries have variances
+TERM: int = constant()  # what `sum_products` sums: one of the three below, where m is the model's value at the cell
 
-PLAIN, TIMES_MODEL, OVER_CHANCE = range(3)
+PLAIN = 0  # p
+TIMES_MODEL = 1  # m p
+OVER_CHANCE = 2  # p / (1 - exp(-m)), whose divisor is the chance that a Poisson count of rate m is not zero
 
-CellRows = NDArray[np.unsignedinteger[Any]]
+CellRows = NDArray[np.unsignedinteger[Any]]  # cells x other modes
 
 
 @Kernel
 def count_cells(counts: Indices, coords: NDArray[Any], mode: int, shift: int, span: tuple[int, int]) -> None:
+    """Add 1 to ``counts[shift + i]`` for each entry in `span`, where i is its index in `mode`."""
     for n in range(span[0], span[1]):
-        counts[np.uint64(index(coords, mode, n) + shift)] += 1
+        counts[np.uint64(index_at(coords, mode, n) + shift)] += 1
 
 
 @Kernel
@@ -46,82 +54,96 @@ def place_cells(
     shifts: Indices,
     span: tuple[int, int],
 ) -> None:
-    """Each goes to its row's next place. `shift` leads to that row, and `shifts` to rows of the stack."""
+    """Sort the entries in `span` into `cells` by their index i in `mode`, as the second pass of a counting sort.
+
+    ``places[shift + i]`` is where the next cell of that index goes, and is advanced.
+    """
     for n in range(span[0], span[1]):
-        row = np.uint64(index(coords, mode, n) + shift)
+        row = np.uint64(index_at(coords, mode, n) + shift)
         for k in range(cells.shape[1]):
-            other = k + (k >= mode)
-            cells[np.uint64(places[row]), k] = index(coords, other, n) + shifts[np.uint64(other)]
+            other = k + 1 if k >= mode else k
+            cells[np.uint64(places[row]), k] = index_at(coords, other, n) + shifts[np.uint64(other)]
         places[row] += 1
 
 
 @Kernel
 def sum_products(
-    out: Matrix, stack: Rows, first: int, cells: CellRows, starts: Indices, span: tuple[int, int], weights: Matrix
+    out: Matrix, stack: Rows, first_row: int, cells: CellRows, starts: Indices, span: tuple[int, int], weights: Matrix
 ) -> float:
-    """Set each row in `span` to the sum of p, the product of a cell's other rows. Row 0 is the stack's `first`.
+    """Set ``out[i]`` to the sum of TERM over the cells of row i, for each i in `span`.
 
-    With m the value of the model that has these `weights`, TIMES_MODEL sums m p. OVER_CHANCE divides p by the chance
-    that a count of rate m is not zero, and returns the sum of ``m + log(that chance + ε)``.
+    The mode's row 0 is the stack's `first_row`, and the model's components have the `weights`. With OVER_CHANCE, return
+    the sum of ``m + log(1 - exp(-m) + EPS)``, which is the part of the zero-truncated Poisson loss that has no datum in
+    it. Otherwise return 0.
     """
-    factors, sums, truncated = rows(stack, COLUMNS, COLUMNS, 0), rows(out, COLUMNS, COLUMNS, 0), 0.0
+    factors = rows(stack, COLUMNS, COLUMNS, 0)
+    out_rows = rows(out, COLUMNS, COLUMNS, 0)
+    loss = 0.0
     for i in range(span[0], span[1]):
-        own, added = rows(weights, COLUMNS, COLUMNS, 0)[0] * factors[first + i], filled(sums, 0.0)
+        own_row = rows(weights, COLUMNS, COLUMNS, 0)[0] * factors[first_row + i]
+        row_sum = as_row(out_rows, 0.0)
         for n in range(starts[np.uint64(i)], starts[np.uint64(i + 1)]):
-            row = filled(sums, 1.0)
+            term = as_row(out_rows, 1.0)
             for k in range(OTHERS):
                 if LOOKAHEAD:
-                    prefetch(factors, index(cells, min(n + LOOKAHEAD, len(cells) - 1), k))
-                row *= factors[index(cells, n, k)]
+                    prefetch(factors, index_at(cells, min(n + LOOKAHEAD, len(cells) - 1), k))
+                term *= factors[index_at(cells, n, k)]
             if TERM == TIMES_MODEL:
-                row *= total(row * own)
+                term *= lane_sum(term * own_row)
             elif TERM == OVER_CHANCE:
-                rate = total(row * own)
-                chance = max(-math.expm1(-rate), 1e-290)
-                truncated += rate + math.log(chance + EPS)
-                row *= 1 / chance
-            added += row
-        sums[i] = added
-    return truncated
+                rate = lane_sum(term * own_row)
+                chance = max(-math.expm1(-rate), MASS_GUARD)
+                loss += rate + math.log(chance + EPS)
+                term *= 1 / chance
+            row_sum += term
+        out_rows[i] = row_sum
+    return loss
 
 
 @Kernel
 def sum_moments(out: Matrix, stack: Rows, variances: Matrix, cells: CellRows, starts: Indices, listed: Indices) -> None:
-    """``out[j]`` becomes the moments of row ``listed[j]``, as `add_moments` has them."""
-    held = np.empty(CHUNK * COLUMNS)
-    views = rows(held, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
+    """Set ``out[j]`` to the moments of the cells of row ``listed[j]``, flat. `variances` is shaped like the stack."""
+    chunk = np.empty(CHUNK * COLUMNS)
+    views = rows(chunk, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
     for j, i in enumerate(listed):
         out[j] = 0
-        sizes = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS
-        add_moments(rows(out[j], COLUMNS, WIDTH, 0), held, views, cells, starts[i], starts[i + 1], sizes)
+        constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS
+        add_moments(rows(out[j], COLUMNS, WIDTH, 0), chunk, views, cells, starts[i], starts[i + 1], constants)
 
 
 @helper
-def add_moments(moments: Any, held: Matrix, views: Any, cells: CellRows, start: int, stop: int, sizes: Any) -> None:
-    """Add each cell's p pᵀ to the upper triangle of `moments`, and to the row below it the expected squares of p.
+def add_moments(
+    moments: Any, chunk: Matrix, views: Any, cells: CellRows, start: int, stop: int, constants: Any
+) -> None:
+    """Add the moments of ``cells[start:stop]`` to the matrix whose first block is the view `moments`.
 
-    `views` are the first blocks of `held`, which has room for CHUNK rows, of the stack, and of its variances.
+    `chunk` is flat scratch space for CHUNK rows. `views` are the first blocks of `chunk`, of the stack, and of the
+    stack's variances. `constants` passes on the kernel's own, which a helper cannot see.
     """
-    columns, width, others, lookahead, has_variances = sizes
+    columns, width, others, lookahead, has_variances = constants
+    chunk_view, stack_view, variance_view = views
     for first in range(start, stop, CHUNK):
         count = min(CHUNK, stop - first)
         for block in range(columns // width):
-            products, factors, variances = beside(views[0], block), beside(views[1], block), beside(views[2], block)
-            squares = filled(products, 0.0)
+            products = in_block(chunk_view, block)
+            factors = in_block(stack_view, block)
+            variances = in_block(variance_view, block)
+            square_sums = as_row(products, 0.0)
             for j in range(count):
-                row = square = filled(products, 1.0)
+                product = expected_square = as_row(products, 1.0)
                 for k in range(others):
                     if lookahead:
-                        later = index(cells, min(first + j + lookahead, len(cells) - 1), k)
+                        later = index_at(cells, min(first + j + lookahead, len(cells) - 1), k)
                         prefetch(factors, later)
                         if has_variances:
                             prefetch(variances, later)
-                    i = index(cells, first + j, k)
-                    mean = filled(products, factors[i])
-                    row *= mean
-                    square *= mean * mean + variances[i] if has_variances else mean * mean
-                products[j] = row
-                squares += square
-            beside(moments, block)[columns] += squares
+                    i = index_at(cells, first + j, k)
+                    mean = as_row(products, factors[i])
+                    product *= mean
+                    expected_square *= mean * mean + variances[i] if has_variances else mean * mean
+                products[j] = product
+                square_sums += expected_square
+            in_block(moments, block)[columns] += square_sums
         for block in range(columns // width):
-            add_to_gram(beside(moments, block), held, beside(views[0], block), columns, count, (block + 1) * width)
+            height = (block + 1) * width  # down to the diagonal
+            add_to_gram(in_block(moments, block), chunk, in_block(chunk_view, block), columns, count, height)

@@ -1,6 +1,12 @@
-"""Many small least-squares systems, one for each factor row. The lanes of a vector hold different rows.
+"""Solve many small least-squares systems, one for each factor row.
 
 A row's system is built in the cache just before it is solved, so that no matrix is ever stored for each row.
+
+LANES factor rows are solved at once, each in one lane of the vectors. So in this module a view's element, such as
+``a[r]``, is one number of each of those LANES problems, and the formulas read as if for a single problem.
+
+A *packed* matrix is its lower triangle, row after row. Packed moments have their expected squares after that triangle.
+`products.py` says what moments are.
 """
 
 import math
@@ -11,7 +17,7 @@ import numpy as np
 from shmbridge.kernels.cpu.by_row.products import CellRows, add_moments
 from shmbridge.kernels.cpu.matrices import Rows
 from shmbridge.kernels.cpu.row_moves import Indices, drain
-from shmbridge.kernels.cpu.rows import beside, filled, if_less, prefetch, rows, total
+from shmbridge.kernels.cpu.rows import as_row, if_less, in_block, lane_sum, prefetch, rows
 from shmbridge.kernels.cpu.tiles import CHUNK
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import LEAST_SQUARE
@@ -19,13 +25,36 @@ from shmbridge.tensor import Matrix
 
 COLUMNS: int = constant()
 WIDTH: int = constant()
-OTHERS: int = constant()
-LOOKAHEAD: int = constant()
-SPREADS: bool = constant()  # the entries have variances
+OTHERS: int = constant()  # the number of other modes
+LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
+SPREADS: bool = constant()  # the factors' entries have variances, and there is a prior
 
-LANES = 16
-SWEEPS = 8  # of coordinate descent. A fixed number, so that a row's result does not depend on its neighbours
+LANES = 16  # two or four vectors of float64, whose chains of dependent operations overlap
+SWEEPS = 8  # of coordinate descent. The number is fixed, so that a row's result does not depend on its neighbours
 VANISHED = 1e-24  # of an entry's variance: a smaller square is zero, or it would sink into slow subnormal numbers
+
+# A sum of logarithms is taken as the logarithm of a product, whenever that product leaves this range.
+LEAST_PRODUCT = 1e-150
+MOST_PRODUCT = 1e150
+
+# The columns of `plan`, which has a line for each factor row to solve.
+ROW = 0  # its index in the mode
+KIND = 1  # which of `by_kind` it has
+FIRST_RECEIVED = 2  # its span of `received`
+END_RECEIVED = 3
+
+# The kernel's vectors of `rank` numbers, each for LANES rows.
+_MTTKRP = 0
+_RIGHT_SIDE = 1
+_SOLUTION = 2
+_INVERSE_PIVOTS = 3
+_VARIANCES = 4
+_COLUMN_SUMS = 5
+_VARIANCE_SUMS = 6
+_VECTOR_COUNT = 7
+
+_NO_KIND = -1  # of a lane whose moments no other row can use
+_CACHE_LINE = 64  # bytes
 
 
 @Kernel
@@ -43,213 +72,295 @@ def solve_each(
     shared: Matrix,
     prior: Matrix,
     strengths: Matrix,
-    brake: Matrix,
+    proximal: Matrix,
     noise: float,
     singular: float,
     nonneg: bool,
     totals: Matrix,
 ) -> tuple[float, float, float, float]:
-    """Each row a of the `plan` minimises ``a (E + P) aᵀ - 2 a (b + c)``. If `nonneg`, it descends from where it is.
+    """Set each row a of the `plan` to the minimiser of ``a H aᵀ - 2 a · h``. Row 0 is the stack's `first_row`.
 
-    b is its row of `sums`, which is drained, and `shared` has P with c below it. The moments of its kind, of the
-    `received` and of its cells add up, times `sign`, to G, and with the expected squares as the diagonal to E.
-    With SPREADS, the `prior` joins `shared`. It, and what E has beyond G, act on a row with one of the `strengths`.
-    A `brake` has a matrix whose product with the row joins b, and below it what joins the diagonal, both for each unit
-    of G's trace. The `plan` has each row's index, its kind, and its span of the `received`.
+        H = G + S + trace(G) diag(d) + t (P + diag(q - diag(G)))
+        h = b + s + trace(G) a₀ Q + t p
 
-    `totals` gets the lower triangle of the new rows' Gram matrix, their sums, and their variances' sums. Returns the
-    sums of a b, of a G aᵀ, of what the variances add to that, and of the logarithms of the variances.
+    - G and q are the Gram matrix and the expected squares of the row's observed cells. Together they are `sign` times
+      the sum of three sets of moments: those of the row's kind in `by_kind`, its span of `received` from other procs,
+      and those of its own `cells`. The sign is -1 if those cells are the missing ones.
+    - b is the row's MTTKRP, which is drained from `sums`.
+    - `shared` is S with s below it. All rows have these terms.
+    - `proximal` is Q with d below it, or is empty. a₀ is the row before the update.
+    - `prior` is P with p below it, and t is the row's element of `strengths`. These terms count only with SPREADS.
+
+    With `nonneg`, the row takes `SWEEPS` of non-negative coordinate descent from a₀. Otherwise the system is solved
+    exactly, and a pivot under `singular` times its diagonal element counts as 0. With SPREADS, the row's `variances`
+    become ``v = noise / (q + diag(S) + diag(P))``.
+
+    `totals` gets the lower triangle of the new rows' Gram matrix, then a row of their sums, then one of the sums of v.
+    Return four sums over the rows: of a · b, of a G aᵀ, of ``q · v + (q - diag(G)) · a²``, which is what the variances
+    add to the expected squared error, and of log v.
     """
     rank = shared.shape[1]
-    size = rank * (rank + 1) // 2
-    room = np.zeros((COLUMNS + 1 + CHUNK) * COLUMNS + (2 * size + rank * (rank + 8)) * LANES + 8)
-    room = room[-np.int64(room.ctypes.data) % 64 // 8 :]  # a vector across two cache lines takes twice as long
-    moments, held = room[: (COLUMNS + 1) * COLUMNS], room[(COLUMNS + 1) * COLUMNS : (COLUMNS + 1 + CHUNK) * COLUMNS]
-    table = room[moments.size + held.size :][: (2 * size + rank * (rank + 8)) * LANES].reshape(-1, LANES)
-    packed, added, system = table[: size + rank], table[size + rank :], table[2 * size + 8 * rank :]
-    lanes, places = (
-        table[2 * size + rank : 2 * size + 8 * rank].reshape(7, rank, LANES),
-        np.empty(size + rank, np.uint64),
-    )
+    triangle = rank * (rank + 1) // 2
+
+    # Cut all scratch space from one aligned array, since a vector across two cache lines takes twice as long to load.
+    moments_size = (COLUMNS + 1) * COLUMNS
+    lanes_start = moments_size + CHUNK * COLUMNS
+    gram_start = triangle + rank  # this and the next three count rows of LANES
+    vectors_start = gram_start + triangle
+    system_start = vectors_start + _VECTOR_COUNT * rank
+    lanes_end = system_start + rank * rank
+    scratch = np.zeros(lanes_start + lanes_end * LANES + _CACHE_LINE // 8)
+    scratch = scratch[-np.int64(scratch.ctypes.data) % _CACHE_LINE // 8 :]
+    one_rows_moments = scratch[:moments_size]
+    chunk = scratch[moments_size:lanes_start]
+    by_lane = scratch[lanes_start:][: lanes_end * LANES].reshape(-1, LANES)
+    packed_moments = by_lane[:gram_start]
+    vectors = by_lane[vectors_start:system_start].reshape(_VECTOR_COUNT, rank, LANES)
+
+    # Element t of the packed moments is element `sources[t]` of one row's moments.
+    sources = np.empty(triangle + rank, np.uint64)
     for r in range(rank):
-        places[size + r] = COLUMNS * COLUMNS + r
+        sources[triangle + r] = COLUMNS * COLUMNS + r
         for s in range(r + 1):
-            places[r * (r + 1) // 2 + s] = s * COLUMNS + r
-    own, loaded, is_real = rows(moments, COLUMNS, WIDTH, 0), np.full(LANES, -1), np.zeros(LANES)
+            sources[_row_start(r) + s] = s * COLUMNS + r
+
+    lane_kinds = np.full(LANES, _NO_KIND)
     lane_strengths = np.zeros(LANES)
-    views = rows(held, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
-    g, e, gram = rows(packed, LANES, LANES, 0), rows(system, LANES, LANES, 0), rows(added, LANES, LANES, 0)
-    b, side, a = rows(lanes[0], LANES, LANES, 0), rows(lanes[1], LANES, LANES, 0), rows(lanes[2], LANES, LANES, 0)
-    inverses, v = rows(lanes[3], LANES, LANES, 0), rows(lanes[4], LANES, LANES, 0)
-    column_sums, variance_sums = rows(lanes[5], LANES, LANES, 0), rows(lanes[6], LANES, LANES, 0)
-    inner = squares = doubt = trace = filled(g, 0.0)
-    logs = 0.0
+    lane_is_used = np.zeros(LANES)
+
+    # These views are of ordinary rows.
+    moment_rows = rows(one_rows_moments, COLUMNS, WIDTH, 0)
+    chunk_rows = rows(chunk, COLUMNS, WIDTH, 0)
+    stack_rows = rows(stack, COLUMNS, WIDTH, 0)
+    variance_rows = rows(variances, COLUMNS, WIDTH, 0)
+
+    # These have a lane for each problem.
+    moments = rows(packed_moments, LANES, LANES, 0)  # G and q, packed, and not yet multiplied by the sign
+    system = rows(by_lane[system_start:], LANES, LANES, 0)  # H, as rank x rank
+    new_gram = rows(by_lane[gram_start:], LANES, LANES, 0)  # packed
+    b = rows(vectors[_MTTKRP], LANES, LANES, 0)
+    right_side = rows(vectors[_RIGHT_SIDE], LANES, LANES, 0)  # h
+    a = rows(vectors[_SOLUTION], LANES, LANES, 0)
+    inverse_pivots = rows(vectors[_INVERSE_PIVOTS], LANES, LANES, 0)
+    v = rows(vectors[_VARIANCES], LANES, LANES, 0)
+    column_sums = rows(vectors[_COLUMN_SUMS], LANES, LANES, 0)
+    variance_sums = rows(vectors[_VARIANCE_SUMS], LANES, LANES, 0)
+    inner = model_squares = added_error = trace = as_row(moments, 0.0)
+    log_variances = 0.0
+
     for first in range(0, len(plan), LANES):
-        count, is_current = min(LANES, len(plan) - first), True
+        count = min(LANES, len(plan) - first)
+
+        # Load each row into its lane. If no lane's system changes, the last factorisation serves again.
+        systems_changed = False
         for lane in range(count):
-            i, kind, low, high = (
-                plan[first + lane, 0],
-                plan[first + lane, 1],
-                plan[first + lane, 2],
-                plan[first + lane, 3],
-            )
-            later = plan[min(first + lane + LANES, len(plan) - 1), 0]
+            i = plan[first + lane, ROW]
+            kind = plan[first + lane, KIND]
+            first_received = plan[first + lane, FIRST_RECEIVED]
+            end_received = plan[first + lane, END_RECEIVED]
+            later = plan[min(first + lane + LANES, len(plan) - 1), ROW]
             for block in range(COLUMNS // WIDTH):
-                prefetch(rows(sums, COLUMNS, WIDTH, block), later)
-                prefetch(beside(views[1], block), first_row + later)
+                sum_rows = rows(sums, COLUMNS, WIDTH, block)
+                prefetch(sum_rows, later)
+                prefetch(in_block(stack_rows, block), first_row + later)
                 if SPREADS:
-                    prefetch(beside(views[2], block), first_row + later)
-                beside(views[0], block)[0] = filled(own, drain(rows(sums, COLUMNS, WIDTH, block), sums.shape, i))
+                    prefetch(in_block(variance_rows, block), first_row + later)
+                in_block(chunk_rows, block)[0] = as_row(chunk_rows, drain(sum_rows, sums.shape, i))
             for r in range(rank):
-                lanes[0, np.uint64(r), np.uint64(lane)] = held[np.uint64(r)]
-            for r in range(rank if nonneg or brake.size else 0):
-                lanes[2, np.uint64(r), np.uint64(lane)] = stack[np.uint64(first_row + i), np.uint64(r)]
+                vectors[_MTTKRP, np.uint64(r), np.uint64(lane)] = chunk[np.uint64(r)]
+            if nonneg or proximal.size:
+                for r in range(rank):
+                    vectors[_SOLUTION, np.uint64(r), np.uint64(lane)] = stack[np.uint64(first_row + i), np.uint64(r)]
 
             if SPREADS and lane_strengths[lane] != strengths[i]:
                 lane_strengths[lane] = strengths[i]
-                is_current = False
+                systems_changed = True
 
-            is_of_its_kind = low == high and starts[i] == starts[i + 1]
-            if is_of_its_kind and loaded[lane] == kind:
+            has_only_its_kind = first_received == end_received and starts[i] == starts[i + 1]
+            if has_only_its_kind and lane_kinds[lane] == kind:
                 continue
-            loaded[lane], is_current = kind if is_of_its_kind else -1, False
+            lane_kinds[lane] = kind if has_only_its_kind else _NO_KIND
+            systems_changed = True
             for block in range(COLUMNS // WIDTH):
-                to, of_kind = beside(own, block), rows(by_kind, COLUMNS, WIDTH, block)
+                target = in_block(moment_rows, block)
+                kind_rows = rows(by_kind, COLUMNS, WIDTH, block)
                 for r in range(COLUMNS + 1):
-                    to[r] = of_kind[kind * (COLUMNS + 1) + r]
-                for j in range(low, high):
+                    target[r] = kind_rows[kind * (COLUMNS + 1) + r]
+                for j in range(first_received, end_received):
                     for r in range(COLUMNS + 1):
-                        to[r] += rows(received, COLUMNS, WIDTH, block)[j * (COLUMNS + 1) + r]
-            add_moments(own, held, views, cells, starts[i], starts[i + 1], (COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS))
-            for t in range(size + rank):
-                packed[np.uint64(t), np.uint64(lane)] = moments[places[np.uint64(t)]]
-        is_real[:] = 0
-        is_real[:count] = 1
+                        target[r] += rows(received, COLUMNS, WIDTH, block)[j * (COLUMNS + 1) + r]
+            views = chunk_rows, stack_rows, variance_rows
+            constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS
+            add_moments(moment_rows, chunk, views, cells, starts[i], starts[i + 1], constants)
+            for t in range(triangle + rank):
+                packed_moments[np.uint64(t), np.uint64(lane)] = one_rows_moments[sources[np.uint64(t)]]
+        lane_is_used[:] = 0
+        lane_is_used[:count] = 1
 
+        # Build H and h, and solve.
         strength = rows(lane_strengths, LANES, LANES, 0)[0]
-        if not is_current:
-            trace = _assemble(e, g, sign, shared, brake)
+        if systems_changed:
+            trace = _assemble(system, moments, sign, shared, proximal)
             if SPREADS:
-                _add_prior(e, g, sign, prior, strength)
+                _add_prior(system, moments, sign, prior, strength)
             if not nonneg:
-                _factorise(e, inverses, side, rank, singular)
+                _factorise(system, inverse_pivots, right_side, rank, singular)
         for r in range(rank):
-            pull = filled(g, 0.0)
-            for s in range(rank if brake.size else 0):
-                pull += a[s] * brake[s, r]
-            side[r] = b[r] + trace * pull + shared[rank, r]
+            towards_old = as_row(moments, 0.0)  # a₀ Q
+            if proximal.size:
+                for s in range(rank):
+                    towards_old += a[s] * proximal[s, r]
+            right_side[r] = b[r] + trace * towards_old + shared[rank, r]
             if SPREADS:
-                side[r] += strength * prior[rank, r]
+                right_side[r] += strength * prior[rank, r]
         if nonneg:
-            _descend(e, side, a, inverses, rank)
+            _descend(system, right_side, a, inverse_pivots, rank)
         else:
-            _substitute(e, side, a, inverses, rank)
+            _substitute(system, right_side, a, inverse_pivots, rank)
 
-        real = rows(is_real, LANES, LANES, 0)[0]
+        # Find the variances, and clear the unused lanes so that they add nothing to the totals.
+        is_used = rows(lane_is_used, LANES, LANES, 0)[0]
         for r in range(rank):
             if SPREADS:
-                expected = if_less(sign * g[size + r], 0.0, 0.0, sign * g[size + r])
-                v[r] = real * noise / (expected + shared[r, r] + prior[r, r])
+                q = sign * moments[triangle + r]
+                q = if_less(q, 0.0, 0.0, q)  # a difference of moments can round to below 0
+                v[r] = is_used * noise / (q + shared[r, r] + prior[r, r])
                 a[r] = if_less(a[r] * a[r], VANISHED * v[r], 0.0, a[r])
-                doubt += expected * v[r] + real * (expected - sign * g[r * (r + 3) // 2]) * a[r] * a[r]
+                added_error += q * v[r] + is_used * (q - sign * moments[_diagonal(r)]) * a[r] * a[r]
                 variance_sums[r] += v[r]
-            a[r] *= real
+            a[r] *= is_used
+
+        # Store each lane's row.
         for lane in range(count):
-            i, product = np.uint64(first_row + plan[first + lane, 0]), 1.0
+            stack_row = np.uint64(first_row + plan[first + lane, ROW])
+            product = 1.0
             for r in range(rank):
-                stack[i, np.uint64(r)] = lanes[2, np.uint64(r), np.uint64(lane)]
+                stack[stack_row, np.uint64(r)] = vectors[_SOLUTION, np.uint64(r), np.uint64(lane)]
                 if stack.itemsize < 8:  # the totals are of the rows as they were rounded
-                    lanes[2, np.uint64(r), np.uint64(lane)] = stack[i, np.uint64(r)]
+                    vectors[_SOLUTION, np.uint64(r), np.uint64(lane)] = stack[stack_row, np.uint64(r)]
                 if SPREADS:
-                    variances[i, np.uint64(r)] = lanes[4, np.uint64(r), np.uint64(lane)]
-                    product *= lanes[4, np.uint64(r), np.uint64(lane)]
-                    if not 1e-150 < product < 1e150:
-                        logs, product = logs + math.log(product), 1.0
+                    variance = vectors[_VARIANCES, np.uint64(r), np.uint64(lane)]
+                    variances[stack_row, np.uint64(r)] = variance
+                    product *= variance
+                    if not LEAST_PRODUCT < product < MOST_PRODUCT:
+                        log_variances += math.log(product)
+                        product = 1.0
             if SPREADS:
-                logs += math.log(product)
+                log_variances += math.log(product)
+
+        # Add the rows to the totals.
         for r in range(rank):
-            row, across = r * (r + 1) // 2, filled(g, 0.0)
+            row = _row_start(r)
+            off_diagonal = as_row(moments, 0.0)
             for s in range(r):
-                across += g[row + s] * a[s]
-                gram[row + s] += a[r] * a[s]
-            gram[row + r] += a[r] * a[r]
-            squares += a[r] * (2.0 * across + g[row + r] * a[r])
+                off_diagonal += moments[row + s] * a[s]
+                new_gram[row + s] += a[r] * a[s]
+            new_gram[row + r] += a[r] * a[r]
+            model_squares += a[r] * (2.0 * off_diagonal + moments[row + r] * a[r])
             inner += a[r] * b[r]
             column_sums[r] += a[r]
 
     for r in range(rank):
-        totals[rank, r], totals[rank + 1, r] = total(column_sums[r]), total(variance_sums[r])
+        totals[rank, r] = lane_sum(column_sums[r])
+        totals[rank + 1, r] = lane_sum(variance_sums[r])
         for s in range(r + 1):
-            totals[r, s] = total(gram[r * (r + 1) // 2 + s])
-    return total(inner), sign * total(squares), total(doubt), logs
+            totals[r, s] = lane_sum(new_gram[_row_start(r) + s])
+    return lane_sum(inner), sign * lane_sum(model_squares), lane_sum(added_error), log_variances
 
 
 @helper
-def _assemble(e: Any, g: Any, sign: float, shared: Matrix, brake: Matrix) -> Any:
-    """The system's lower triangle, from the packed moments. Returns their trace."""
-    rank, trace = shared.shape[1], filled(g, 0.0)
+def _row_start(r: int) -> int:
+    """Return where row r begins in a packed matrix. For r equal to the rank, that is where the matrix ends."""
+    return r * (r + 1) // 2
+
+
+@helper
+def _diagonal(r: int) -> int:
+    """Return where the element (r, r) is in a packed matrix."""
+    return r * (r + 3) // 2
+
+
+@helper
+def _assemble(system: Any, moments: Any, sign: float, shared: Matrix, proximal: Matrix) -> Any:
+    """Set the lower triangle of `system` to ``G + S + trace(G) diag(d)``, and return trace(G)."""
+    rank = shared.shape[1]
+    trace = as_row(moments, 0.0)
     for r in range(rank):
-        trace += sign * g[r * (r + 3) // 2]
+        trace += sign * moments[_diagonal(r)]
     for r in range(rank):
         for s in range(r + 1):
-            e[r * rank + s] = sign * g[r * (r + 1) // 2 + s] + shared[np.uint64(r), np.uint64(s)]
-        if brake.size:
-            e[r * rank + r] += trace * brake[rank, r]
+            system[r * rank + s] = sign * moments[_row_start(r) + s] + shared[np.uint64(r), np.uint64(s)]
+        if proximal.size:
+            system[r * rank + r] += trace * proximal[rank, r]
     return trace
 
 
 @helper
-def _add_prior(e: Any, g: Any, sign: float, prior: Matrix, strength: Any) -> None:
-    """Add to the system the prior, and what the other modes' variances add to the expected squares."""
+def _add_prior(system: Any, moments: Any, sign: float, prior: Matrix, strength: Any) -> None:
+    """Add ``t (P + diag(q - diag(G)))`` to `system`. The second term comes from the variances of the other modes."""
     rank = prior.shape[1]
     for r in range(rank):
         for s in range(r + 1):
-            e[r * rank + s] += strength * prior[np.uint64(r), np.uint64(s)]
-        e[r * rank + r] += strength * sign * (g[rank * (rank + 1) // 2 + r] - g[r * (r + 3) // 2])
+            system[r * rank + s] += strength * prior[np.uint64(r), np.uint64(s)]
+        system[r * rank + r] += strength * sign * (moments[_row_start(rank) + r] - moments[_diagonal(r)])
 
 
 @helper
-def _descend(g: Any, b: Any, a: Any, inverses: Any, rank: int) -> None:
-    """An entry that has no effect stays, so that its component can come back to life."""
+def _descend(system: Any, right_side: Any, a: Any, inverse_pivots: Any, rank: int) -> None:
+    """Repeat ``a[r] = max(0, a[r] + (h - H a)[r] / H[r, r])`` for each r, `SWEEPS` times.
+
+    An entry with H[r, r] = 0 has no effect. It keeps its value, so that its component can come back to life.
+    """
     for r in range(rank):
-        inverses[r] = if_less(filled(g, LEAST_SQUARE), g[r * rank + r], 1.0 / g[r * rank + r], 0.0)
+        pivot = system[r * rank + r]
+        inverse_pivots[r] = if_less(as_row(system, LEAST_SQUARE), pivot, 1.0 / pivot, 0.0)
     for _ in range(SWEEPS):
         for r in range(rank):
-            residual, other = b[r], filled(g, 0.0)
-            for s in range(rank):  # two chains hide the latency of the additions
-                residual, other = other - g[max(r, s) * rank + min(r, s)] * a[s], residual
-            moved = a[r] + (residual + other) * inverses[r]
+            residual = right_side[r]
+            other_half = as_row(system, 0.0)
+            for s in range(rank):
+                term = system[max(r, s) * rank + min(r, s)] * a[s]
+                residual, other_half = other_half - term, residual  # two sums take turns, so that no addition waits
+            moved = a[r] + (residual + other_half) * inverse_pivots[r]
             a[r] = if_less(moved, 0.0, 0.0, moved)
 
 
 @helper
-def _factorise(g: Any, inverses: Any, scaled: Any, rank: int, singular: float) -> None:
-    """G = L D Lᵀ in place, with L D below the diagonal. A component that depends on earlier ones gets 0.
+def _factorise(system: Any, inverse_pivots: Any, scratch: Any, rank: int, singular: float) -> None:
+    """Factorise H = L D Lᵀ in place. L D goes below the diagonal of `system`, and 1 / D into `inverse_pivots`.
 
-    It goes by columns, two rows at a time, so that no sum waits for the one before.
+    A component that depends on earlier ones gets an inverse pivot of 0, and so a solution of 0. The work goes by
+    columns, and two rows at a time, so that no sum waits for the one before.
     """
+    l_row = scratch  # row s of L
     for s in range(rank):
-        rest = whole = g[s * rank + s]
+        pivot = diagonal = system[s * rank + s]
         for k in range(s):
-            scaled[k] = g[s * rank + k] * inverses[k]
-            rest = rest - scaled[k] * g[s * rank + k]
-        inverses[s] = if_less(singular * whole + LEAST_SQUARE, rest, 1.0 / rest, 0.0)
+            l_row[k] = system[s * rank + k] * inverse_pivots[k]
+            pivot -= l_row[k] * system[s * rank + k]
+        inverse_pivots[s] = if_less(singular * diagonal + LEAST_SQUARE, pivot, 1.0 / pivot, 0.0)
         for r in range(s + 1, rank, 2):
-            below = min(r + 1, rank - 1)
-            rest, other = g[r * rank + s], g[below * rank + s]
+            next_r = min(r + 1, rank - 1)  # a last row on its own is computed twice
+            upper = system[r * rank + s]
+            lower = system[next_r * rank + s]
             for k in range(s):
-                rest, other = rest - g[r * rank + k] * scaled[k], other - g[below * rank + k] * scaled[k]
-            g[r * rank + s], g[below * rank + s] = rest, other
+                upper -= system[r * rank + k] * l_row[k]
+                lower -= system[next_r * rank + k] * l_row[k]
+            system[r * rank + s] = upper
+            system[next_r * rank + s] = lower
 
 
 @helper
-def _substitute(g: Any, b: Any, a: Any, inverses: Any, rank: int) -> None:
+def _substitute(system: Any, right_side: Any, a: Any, inverse_pivots: Any, rank: int) -> None:
+    """Solve ``L D Lᵀ a = h`` with the result of `_factorise`, forwards and then backwards. h is overwritten."""
     for r in range(rank):
-        rest = b[r]
+        rest = right_side[r]
         for k in range(r):
-            rest = rest - g[r * rank + k] * a[k]
-        a[r], b[r] = rest * inverses[r], rest
+            rest -= system[r * rank + k] * a[k]
+        a[r] = rest * inverse_pivots[r]
+        right_side[r] = rest
     for r in range(rank - 1, -1, -1):
-        a[r] = solved = b[r] * inverses[r]
+        solved = right_side[r] * inverse_pivots[r]
+        a[r] = solved
         for k in range(r):
-            b[k] = b[k] - g[r * rank + k] * solved
+            right_side[k] -= system[r * rank + k] * solved
