@@ -1,7 +1,7 @@
 """Set a finished model against data: pair their labels, and measure how well it fits. This loads Numba."""
 
 import logging
-from typing import Any, cast
+from typing import Any, Generic, NamedTuple, cast
 
 from shmbridge.errors import InputError
 from shmbridge.formats.missing.setting import as_setting
@@ -30,25 +30,40 @@ from shmbridge.tensor.models.pairing import F, Pairing, with_rows
 log = logging.getLogger(__name__)
 
 
+class _Paired(NamedTuple, Generic[F]):
+    """A _Paired is a model and data that have been narrowed to the labels that they share, in the same order."""
+
+    model: F
+    x: Tensor
+    missing: Any  # the setting, for `x`
+    loss: Loss
+    rows: list[Any]  # for each mode, the indices that these rows have in the whole model
+
+
 def worst_cells(model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss | str | None) -> list[Misfit]:
-    model, x, asked, chosen, rows = _paired(model, x, missing, loss)
-    unknown = all_missing(asked, x)
-    mask = Mask(Marked(unknown, x.shape), unknown.unlisted or chosen.needs_listed_cells)
-    return [
-        misfit._replace(cell=tuple(int(some[index]) for some, index in zip(rows, misfit.cell, strict=True)))
-        for misfit in worst(model, x, chosen, mask, count)
-    ]
+    """Return the `count` cells of `x` that the model fits worst, each with its indices in the model."""
+    paired = _paired(model, x, missing, loss)
+    unknown = all_missing(paired.missing, paired.x)
+    only_listed = unknown.unlisted or paired.loss.needs_listed_cells
+    mask = Mask(Marked(unknown, paired.x.shape), only_listed)
+    misfits = []
+    for misfit in worst(paired.model, paired.x, paired.loss, mask, count):
+        cell = tuple(int(rows[index]) for rows, index in zip(paired.rows, misfit.cell, strict=True))
+        misfits.append(misfit._replace(cell=cell))
+    return misfits
 
 
 def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None) -> Model:
-    """In the standard form, with the diagnostics for `x`."""
+    """Return a CP `model` in its standard form, with the diagnostics that it has on `x`."""
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
     model, x, asked, chosen, _ = _paired(model, x, missing, loss)
     check_judges(chosen, model)
     centred, asked = without_offsets(model, x, asked)
-    model = judged = model.normalized()
-    if scale := scale_under(model, chosen):
+    model = model.normalized()
+    judged = model
+    scale = scale_under(model, chosen)
+    if scale:  # The fit saw its data divided by these sizes, and is judged in the same units.
         judged = model_divided(model, scale)
         centred = tensor_divided(centred, scale)
     tensor, _ = as_observed(DistributedTensor.alone(centred), asked, chosen)
@@ -60,7 +75,7 @@ def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = 
 
 
 def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
-    """What the components are to explain, with the setting for its missing cells."""
+    """Return `x` less a centred model's offsets, and the setting `missing` for that tensor in place of `asked`."""
     if not isinstance(model, Model) or model.offsets is None:
         return x, asked
     dense, asked = as_dense(DistributedTensor.alone(x), asked)
@@ -68,6 +83,7 @@ def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
 
 
 def check_judges(loss: Loss, model: Model) -> None:
+    """Refuse a `loss` that does not apply to the values of `model`."""
     if loss.to_mean == Mean() and model.to_mean() != Mean():
         raise InputError(f"this model's values are not the data's means, so the {loss.name} loss cannot judge it")
     if loss.bounds[0] >= 0 and min(factor.min() for factor in model.normalized().factors) < 0:
@@ -75,6 +91,7 @@ def check_judges(loss: Loss, model: Model) -> None:
 
 
 def tell_of_unseen(unseen: dict[str, int]) -> None:
+    """Warn of the labels that were left out. `unseen` has their count by the name of each mode."""
     if unseen:
         counts = " and ".join(f"{count:,} of {printable(name)}" for name, count in unseen.items())
         log.warning("left out the labels that the model has not seen: %s", counts)
@@ -87,8 +104,8 @@ def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
         refuse_doubtful_zeros(DistributedTensor.alone(x), asked, loss)
 
 
-def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[F, Tensor, Any, Loss, list[Any]]:
-    """Both over the labels that they share, as `fitted_with` gives, and the model's rows that this leaves."""
+def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> _Paired[F]:
+    """Pair the modes and labels of `model` and `x` by name. If either has no labels, they must have the same shape."""
     asked, chosen = fitted_with(model, x, missing, loss)
     rows: list[Any] = [range(length) for length in x.shape]
     if not (any(model.labels) and any(x.labels)):
@@ -102,20 +119,24 @@ def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple
         asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
         x = narrowed.tensor(x, model.labels)
     check_zeros(model, x, asked, chosen)
-    return model, x, asked, chosen, rows
+    return _Paired(model, x, asked, chosen, rows)
 
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
-    """The setting for missing cells, and the loss: as given, or else as in the model's report."""
+    """Return the setting `missing` for `x`, and the loss. Each is as given, or else as in the fit that made `model`."""
     tell_of_other_clocks(model.labels.timekeeping, x.labels.timekeeping, x.labels.names)
     settings = model.report.get("settings", {}) if model.is_ours else {}
-    if missing is None and (missing := settings.get("missing")) == "marked":
-        raise InputError(
-            "the model was fitted with cells marked as missing; give the same `missing` again, or this data's"
-            " own, or none"
-        )
-    if loss is None and (loss := settings.get("loss", "gaussian")) == "custom":
-        raise InputError("the model was fitted with a loss of your own; give the same loss again")
+    if missing is None:
+        missing = settings.get("missing")
+        if missing == "marked":
+            raise InputError(
+                "the model was fitted with cells marked as missing; give the same `missing` again, or this data's"
+                " own, or none"
+            )
+    if loss is None:
+        loss = settings.get("loss", "gaussian")
+        if loss == "custom":
+            raise InputError("the model was fitted with a loss of your own; give the same loss again")
     asked = as_setting(missing, x.labels)
     if isinstance(x, DenseTensor) and x.nan_is_missing:
         asked = with_own_nan(asked, [x.array], Team())

@@ -1,4 +1,4 @@
-"""The verb that fits a model: in this process, on attached procs, or on procs that it launches."""
+"""Fit a model: in this process, on attached procs, or on procs that this process launches."""
 
 import inspect
 import time

@@ -1,4 +1,4 @@
-"""The consumer's end of a hand-off, over one proc or many."""
+"""This module is the consumer's end of a hand-off, over one proc or many."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -43,7 +43,10 @@ def attach(meta: PathLike, *, comm: Any = None, timeout: float | None = None) ->
 
 
 class Attachment(Endpoint):
-    """`parts` are read-only views of this proc's entries, and `request` is the fit that the producer asked for.
+    """An Attachment is a consumer's hold on a producer's tensor, for one round after another.
+
+    `parts` are read-only views of this proc's entries. `request` has the settings that the producer asked for, and
+    `guess` its initial model, if any, on proc 0.
 
     Methods are collective, but for indexing, `check_producer` and `check_unchanged`.
     Closing without a reply tells the producer that the round failed.
@@ -53,23 +56,25 @@ class Attachment(Endpoint):
         super().__init__(team)
         self._file = MetadataReader(meta)
         self._reader: Reader | None = None
-        self._claim: Claim | None = None  # until the reply
-        self._mapped: dict[tuple[int, str], Part | DensePart] = {}  # kept between rounds, even if the names go
+        self._claim: Claim | None = None  # of the current round, until its reply
+        # The parts by generation and segment name. They stay mapped between rounds, even if their names are unlinked.
+        self._mapped: dict[tuple[int, str], Part | DensePart] = {}
         self._holding: Holding | None = None
         self.saves_to: str | None = None  # where the producer wants its model
         self.checkpoints: Checkpoints | None = None  # of that file, once a fit of this round has begun
         self._watch: Watch | None = None
         self.round = 0
         self.parts: list[Any] = []
-        self._labels: Labels | bytes | None = None  # parsed when first wanted
+        self._labels: Labels | bytes | None = None  # JSON, until they are first wanted
         team.last_words = self._report
         with self.closing_on_error(), self.verb("attach"):
-            appearing, ready = Patience(DEFAULT_TIMEOUT if timeout is None else timeout), Patience(timeout)
-            self._metadata, self._reader = find_producer(self._file, team, appearing)
-            self._begin_round(self._reader, ready)
+            for_producer = Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
+            for_ready = Patience(timeout)
+            self._metadata, self._reader = find_producer(self._file, team, for_producer)
+            self._begin_round(self._reader, for_ready)
 
     def next_round(self, timeout: float | None = None) -> bool:
-        """After a reply, wait for the producer to ask again. False once it has closed the tensor."""
+        """Wait, after a reply, for the producer to ask again. Return False once it has closed the tensor."""
         with self.verb("next_round"):
             if self._claim or not self._reader:
                 raise ShmBridgeError(f"round {self.round} has had no reply yet")
@@ -86,20 +91,27 @@ class Attachment(Endpoint):
         """
         team = self.team
         with self.verb("reply"):
-            (reader, claim), leads = self.current(), self.node.leads
-            team.on_first(lambda: _check_reply(model, None if model_grows(self.request) else self.shape))
+            reader, claim = self.current()
+            shape = None if model_grows(self.request) else self.shape
+            team.on_first(lambda: _check_reply(model, shape))
             with team.together():
                 self.check_unchanged()
             if not is_saved:
                 self.save_if_asked(model)
-            if not self.is_pushed:  # otherwise the producer has had the model, and gone
+            if not self.is_pushed:  # A producer that pushes steps has had its model already, and has gone.
                 write_result(model, self.node, reader, claim)
-                for deciding in False, True:  # DONE is raised last where it decides
-                    with team.together():
-                        for writer in leads:
-                            if deciding == (writer == 0):
-                                reader.finish(claim, writer, result_writer=leads[0])
+                self._raise_done(reader, claim)
             self._claim = None
+
+    def _raise_done(self, reader: Reader, claim: Claim) -> None:
+        """Raise DONE for every writer. Writer 0 comes last, since its state decides for all."""
+        writers = self.node.leads
+        others = [writer for writer in writers if writer != 0]
+        deciding = [writer for writer in writers if writer == 0]
+        for group in others, deciding:
+            with self.team.together():
+                for writer in group:
+                    reader.finish(claim, writer, result_writer=writers[0])
 
     def producers_path(self) -> Path | None:
         """Return the file in which the producer wants its model, once it is known to be one that may be replaced."""
@@ -108,7 +120,8 @@ class Attachment(Endpoint):
 
     def save_if_asked(self, model: Fitted) -> None:
         """Save `model` where the producer has asked for that, in place of any checkpoint of this round."""
-        if not (path := self.producers_path()):
+        path = self.producers_path()
+        if not path:
             return
         if self.checkpoints:
             self.checkpoints.finish(model)
@@ -117,7 +130,7 @@ class Attachment(Endpoint):
 
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""
-        self._report(error)  # first, in case the other procs are not failing too
+        self._report(error)  # This comes first, in case the other procs are not failing too.
         with self.verb("fail"):
             reader, _ = self.current()
             reader.release_claim()
@@ -129,7 +142,7 @@ class Attachment(Endpoint):
             return self.team.broadcast(model)
 
     def check(self) -> None:
-        """For a solver of your own: check indices, order, duplicates and values, as `decompose` does first.
+        """Check indices, order, duplicates and values, as `decompose` does first. This is for a solver of your own.
 
         `reply` then also checks that the parts have not changed since.
         """
@@ -139,25 +152,30 @@ class Attachment(Endpoint):
             self.check_contents()
 
     def check_contents(self) -> None:
+        """Check the parts as `check` does, without watching them for changes afterwards."""
         on_demand.survey.check_contents(self.distributed)
 
     @contextmanager
     def watching_parts(self, threads: int | None = None) -> Iterator[None]:
-        """Inside, `check_unchanged` compares the parts with what they were before."""
+        """Let `check_unchanged` compare the parts, inside this block, with what they were at its start."""
         self.current()
         cores = default_threads(self.team)
-        earlier, self._watch = self._watch, self._watch or Watch(self.parts, threads or cores)
+        earlier = self._watch
+        self._watch = earlier or Watch(self.parts, threads or cores)
         try:
             yield
         finally:
             self._watch = earlier
 
     def check_unchanged(self) -> None:
-        if self._watch and (change := self._watch.change()):
+        """Raise if the parts are being watched, and have been written to."""
+        change = self._watch.change() if self._watch else None
+        if change:
             raise change
 
     @property
     def distributed(self) -> DistributedTensor:
+        """Return the tensor as the solvers take it. It is empty if the producer pushes steps."""
         return self._holding.distributed if self._holding else DistributedTensor(self.team, (), 0, [], [])
 
     @property
@@ -168,17 +186,19 @@ class Attachment(Endpoint):
         return self._labels
 
     def __getitem__(self, key: Any) -> Any:
-        """The value at one 0-based index per mode, or the values at arrays of them, from any part on this node."""
+        """Return the value at one 0-based index per mode, or the values at arrays of them, from this node's parts."""
         self.current()
         return look_up(key, self.shape, self._boxes, lambda number: self._part(self._metadata.parts[number]))
 
-    __iter__ = None  # or Python would iterate by `__getitem__`
+    __iter__ = None  # Otherwise Python would iterate through `__getitem__`.
 
     def _part(self, entry: PartEntry) -> Part | DensePart:
+        """Return the part that this entry of the metadata describes, and map it if it is not mapped yet."""
         reader, claim = self.current()
         if entry.writer not in reader.controls:
             raise InputError(f"the box {entry.box} is on {self._metadata.hosts[entry.writer]}, and not on this node")
-        if (key := (claim.generation, entry.segment)) not in self._mapped:
+        key = claim.generation, entry.segment
+        if key not in self._mapped:
             self._mapped[key] = reader.attach(entry, claim.generation, self._metadata.base)
         return self._mapped[key]
 
@@ -188,69 +208,99 @@ class Attachment(Endpoint):
         reader.check_producer(claim)
 
     def current(self) -> tuple[Reader, Claim]:
+        """Return the reader of the producer's segments and the claim on the round, or raise if the round is over."""
         if self._closed or not (self._reader and self._claim):
             raise ShmBridgeError(f"round {self.round} is over, and the producer may be changing the tensor")
         return self._reader, self._claim
 
     def _begin_round(self, reader: Reader, patience: Patience) -> None:
+        """Wait for the next round and claim it. Then read its request, and map its parts."""
         team = self.team
-        self._claim = claim = win_round(reader, team, self.round, patience)
-        began, self._watch, self._holding, self.parts = time.perf_counter(), None, None, []
+        claim = win_round(reader, team, self.round, patience)
+        began = time.perf_counter()
+        self._claim = claim
+        self._watch = None
+        self._holding = None
+        self.parts = []
         with team.together():
             self.request = claim.settings()
-            self.is_pushed = PUSHED.items() <= self.request.items()  # then each step names its own parts
-        if not (self.is_pushed or claim.is_of(self._metadata)):
-            self._mapped, self._labels = {}, None
+            self.is_pushed = PUSHED.items() <= self.request.items()  # Then each step names its own parts.
+        if not (self.is_pushed or claim.is_of(self._metadata)):  # The producer has replaced its parts.
+            self._mapped = {}
+            self._labels = None
             self._metadata = team.on_first(lambda: self._reread(claim))
+
         metadata = self._metadata
-        self.node = node = Node.of(reader, metadata.hosts, team)
+        self.node = Node.of(reader, metadata.hosts, team)
         with team.together():
-            reader.follow(claim, None if self.is_pushed else metadata, node.leads)
-            guess = reader.read_guess(claim) if claim.has_guess and 0 in node.leads else None
-        self.guess: Fitted | None = next(filter(None, team.gather(guess)), None)  # the producer's, on proc 0
-        self.round, self.shape, self.base, self.is_dense = claim.round, metadata.shape, metadata.base, False
-        if (name := self.request.pop("save", None)) is not None:  # found wanting now, and not after the fit
-            team.on_first(lambda: producers_file(name, claim.round))
-        self.saves_to = name
-        self.checkpoints = None
-        self.own_missing = OwnMissing()  # beside any that the request names
-        if self.request.get("missing") == "marked":
-            self.request["missing"], self.own_missing = self._from_decider(lambda: reader.read_missing(claim))
-            if self.request["missing"].name == "none":
-                del self.request["missing"]
+            reader.follow(claim, None if self.is_pushed else metadata, self.node.leads)
+            guess = reader.read_guess(claim) if claim.has_guess and 0 in self.node.leads else None
+        self.guess: Fitted | None = next(filter(None, team.gather(guess)), None)
+        self.round = claim.round
+        self.shape = metadata.shape
+        self.base = metadata.base
+        self.is_dense = False
         self.nnz = sum(entry.nnz for entry in metadata.parts)
         self._boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
+
+        self._take_file_to_save()
+        self._read_missing_cells(reader, claim)
         if self.is_pushed:
-            self.request = {"stream": 0} | {key: value for key, value in self.request.items() if key not in PUSHED}
+            settings = {name: value for name, value in self.request.items() if name not in PUSHED}
+            self.request = {"stream": 0} | settings
         else:
             self._hold(reader, claim)
         self.seconds = {"attach": time.perf_counter() - began}
 
+    def _take_file_to_save(self) -> None:
+        """Move `save` from the request to `saves_to`. A bad name is refused now, and not only after the fit."""
+        name = self.request.pop("save", None)
+        if name is not None:
+            self.team.on_first(lambda: producers_file(name, self.round))
+        self.saves_to = name
+        self.checkpoints = None
+
+    def _read_missing_cells(self, reader: Reader, claim: Claim) -> None:
+        """Replace ``missing: marked`` in the request with the cells that it stands for, and set `own_missing`."""
+        self.own_missing = OwnMissing()  # the tensor's own, beside any that the request names
+        if self.request.get("missing") != "marked":
+            return
+        asked, self.own_missing = self._from_decider(lambda: reader.read_missing(claim))
+        if asked.name == "none":
+            del self.request["missing"]
+        else:
+            self.request["missing"] = asked
+
     @property
     def missing_cells(self) -> Coords:
-        """The tensor's own missing cells, as modes x count."""
+        """Return the cells that the tensor itself marks as missing, as modes x count indices."""
         return self.own_missing.cells
 
     def _hold(self, reader: Reader, claim: Claim) -> None:
+        """Get the labels, and map this proc's share of its node's parts."""
         metadata = self._metadata
         if claim.has_labels and self._labels is None:
             self._labels = self._from_decider(lambda: reader.read_labels(metadata.generation))
         entries = [entry for entry in metadata.parts if entry.writer in self.node.writers]
         whole = Whole(self.shape, self.base, self.nnz, [entry.box for entry in metadata.parts], self.own_missing)
         self._holding = Holding(self.node, whole, [entry.nnz for entry in entries], lambda n: self._part(entries[n]))
-        self.parts, self.is_dense = self._holding.parts, self._holding.is_dense
+        self.parts = self._holding.parts
+        self.is_dense = self._holding.is_dense
 
     def _from_decider(self, read: Callable[[], T]) -> T:
-        """What only writer 0 holds, for every proc."""
-        return self.team.on_first(read, self.team.gather_all(0 in self.node.leads).index(True))
+        """Call `read` on the proc that leads writer 0, which alone has some segments, and give all its result."""
+        leader = self.team.gather_all(0 in self.node.leads).index(True)
+        return self.team.on_first(read, leader)
 
     def _reread(self, claim: Claim) -> Metadata:
+        """Return the metadata as it is now, after the producer has replaced its parts."""
         metadata = self._file.read()
         if not (metadata and metadata.run == self._metadata.run and claim.is_of(metadata)):
             raise InputError(f"{self._file.path} does not describe generation {claim.generation} of the run's parts")
         return metadata
 
     def _report(self, error: BaseException) -> None:
+        """Tell the producer that the round has failed with `error`, unless the round is over."""
         if self._reader and self._claim:
             self._reader.fail(self._claim, self.team.proc, error)
 
@@ -259,15 +309,18 @@ class Attachment(Endpoint):
             if error:
                 self._report(error)
             self.team.leave(error)
-            self._report(PeerError("it left without a reply"))  # after `leave`, so that a real error comes first
+            self._report(PeerError("it left without a reply"))  # After `leave`, so that a real error wins.
         finally:
             if self._reader:
                 self._reader.close()
             self._watch = None
-            self.parts, self._mapped, self._holding = [], {}, None
+            self.parts = []
+            self._mapped = {}
+            self._holding = None
 
 
 def _check_reply(model: Fitted, shape: tuple[int, ...] | None) -> None:
+    """Refuse a reply that is no model, or that lacks the tensor's `shape` if one is given."""
     if not isinstance(model, Fitted):
         raise InputError(f"expected a Model to reply with, found {type(model).__name__}")
     model.check_shape(shape or model.shape, "the model")

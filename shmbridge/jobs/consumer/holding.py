@@ -1,4 +1,7 @@
-"""Which of a team's procs serve which writers, and what each proc holds of their parts."""
+"""This module says which procs of a team serve which writers, and what each proc holds of those writers' parts.
+
+A writer is one process of the producer, with its own segments on its own node.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -15,7 +18,7 @@ from shmbridge.tensor.missing import OwnMissing
 
 
 class Node(NamedTuple):
-    """The procs that see the same segments as this one, and the writers that they serve."""
+    """A Node is the group of procs that see the same segments as this one, with the writers that they serve."""
 
     team: Team
     procs: list[int]
@@ -23,66 +26,88 @@ class Node(NamedTuple):
 
     @classmethod
     def of(cls, reader: Reader, hosts: Sequence[str], team: Team) -> "Node":
-        """Host names would not do: containers can share a /dev/shm under different names, or hide it under the same."""
-        nodes = defaultdict(list)
-        for proc, seen in enumerate(team.gather_all(tuple(reader.controls))):
-            nodes[seen].append(proc)
-        server = {writer: procs for seen, procs in reversed(nodes.items()) for writer in seen}  # the first node wins
+        """Return this proc's node. `hosts` has each writer's host name. Collective.
+
+        Procs are grouped by the writers whose segments they can see. Host names would not do: containers can share a
+        /dev/shm under different names, or have separate ones under the same name.
+        """
+        visible_here = tuple(reader.controls)
+        procs_that_see = defaultdict(list)
+        for proc, visible in enumerate(team.gather_all(visible_here)):
+            procs_that_see[visible].append(proc)
+        serving_procs: dict[int, list[int]] = {}
+        for visible, procs in procs_that_see.items():
+            for writer in visible:
+                serving_procs.setdefault(writer, procs)  # Of several nodes that see a writer, the first serves it.
         for writer, host in enumerate(hosts):
-            if writer not in server:
+            if writer not in serving_procs:
                 raise unreachable(host, team)
-        procs = nodes[tuple(reader.controls)]
-        return cls(team, procs, [writer for writer in range(len(hosts)) if server[writer] is procs])
+        own_procs = procs_that_see[visible_here]
+        return cls(team, own_procs, [writer for writer in range(len(hosts)) if serving_procs[writer] == own_procs])
 
     @property
     def leads(self) -> list[int]:
-        """The writers whose state this proc changes."""
+        """Return the writers whose state this proc changes: all of the node's if it is the node's first proc."""
         return self.writers if self.team.proc == self.procs[0] else []
 
     def for_leaders(self, value: Any) -> Any:
-        """Collective: proc 0's `value`, on each proc that leads a writer."""
-        leaders = self.team.gather_all(bool(self.leads))
-        copy = self.team.scatter([value if leads and proc else None for proc, leads in enumerate(leaders)])
-        return copy if self.team.proc else value
+        """Return proc 0's `value` on proc 0 and on each proc that leads a writer, and None elsewhere. Collective."""
+        is_leader = self.team.gather_all(bool(self.leads))
+        copies = [value if leads and proc != 0 else None for proc, leads in enumerate(is_leader)]
+        copy = self.team.scatter(copies)
+        return value if self.team.proc == 0 else copy
 
 
 class Whole(NamedTuple):
-    """The tensor that the parts of all nodes make."""
+    """A Whole describes the tensor that the parts of all nodes make together."""
 
     shape: Shape
-    base: int
+    base: int  # the first index of every mode
     nnz: int
-    boxes: Sequence[Box]  # from the base
+    boxes: Sequence[Box]  # of all parts, counted from the base
     own_missing: OwnMissing
 
 
 class Holding:
-    """This proc's share of its node's parts, which have these `counts` of entries. Making it is collective."""
+    """A Holding is this proc's share of its node's parts."""
 
     def __init__(
         self, node: Node, whole: Whole, counts: Sequence[int], part: Callable[[int], Part | DensePart]
     ) -> None:
-        self._team, self._whole = node.team, whole
+        """Share out the node's parts, which have these `counts` of entries. ``part(n)`` maps the nth. Collective."""
+        self._team = node.team
+        self._whole = whole
         with node.team.together():
-            portions = share_out(counts, len(node.procs))[node.procs.index(node.team.proc)]
-            held = [(part(portion.part), portion) for portion in portions]
-        kinds = set().union(*node.team.gather_all({isinstance(each, DensePart) for each, _ in held}))
-        if len(kinds) > 1:
-            raise InputError("expected the parts to be all sparse or all dense, found both kinds")
-        self.is_dense = True in kinds
-        self._shares = [Share.of(each, portion) for each, portion in held if isinstance(each, Part)]
-        self._pieces = [
-            piece
-            for each, portion in held
-            if isinstance(each, DensePart)
-            for piece in each.pieces(*portion.entries, portion.slabs)
-        ]
-        self.parts: list[Any] = [*(share.part.entries(*share.entries) for share in self._shares), *self._pieces]
+            place_in_node = node.procs.index(node.team.proc)
+            portions = share_out(counts, len(node.procs))[place_in_node]
+            parts = [part(portion.part) for portion in portions]
+        self.is_dense = _are_dense(parts, node.team)
+        self._shares: list[Share] = []
+        self._dense_pieces: list[DensePart] = []
+        for held, portion in zip(parts, portions, strict=True):
+            if isinstance(held, DensePart):
+                self._dense_pieces += held.pieces(*portion.entries, portion.slabs)
+            else:
+                self._shares.append(Share.of(held, portion))
+        sparse_pieces = [share.part.entries(*share.entries) for share in self._shares]
+        self.parts: list[Any] = [*sparse_pieces, *self._dense_pieces]  # views of just this proc's entries
 
     @cached_property
     def distributed(self) -> DistributedTensor:
-        """The solvers need contiguous blocks, so this copies the inside of any part that has ghosts."""
+        """Return the tensor as the solvers take it, with boxes that count from 0.
+
+        The solvers need contiguous blocks, so this copies the inside of any dense part that has ghost cells.
+        """
         shape, base, nnz, boxes, own_missing = self._whole
-        blocks = [DensePart(piece.packed().values, piece.box.shifted(-base)) for piece in self._pieces]
+        blocks = [DensePart(piece.packed().values, piece.box.shifted(-base)) for piece in self._dense_pieces]
         boxes = [box.shifted(-base) for box in boxes]
         return DistributedTensor(self._team, shape, nnz, boxes, self._shares, blocks, self.is_dense, own_missing)
+
+
+def _are_dense(own_parts: Sequence[Part | DensePart], team: Team) -> bool:
+    """Return whether the parts of all procs are dense. Refuse a mix of sparse and dense ones. Collective."""
+    own_answers = {isinstance(part, DensePart) for part in own_parts}
+    answers = set().union(*team.gather_all(own_answers))
+    if len(answers) > 1:
+        raise InputError("expected the parts to be all sparse or all dense, found both kinds")
+    return True in answers

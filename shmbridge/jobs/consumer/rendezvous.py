@@ -1,4 +1,7 @@
-"""How a team of consumers finds a live producer, and wins a round."""
+"""This module lets a team of consumer procs find a live producer, and claim one of its rounds.
+
+The state of writer 0 decides for all writers. Every function here is collective.
+"""
 
 import logging
 import os
@@ -13,6 +16,7 @@ from shmbridge.polling import Patience
 
 log = logging.getLogger(__name__)
 
+# Why a round could not be claimed, by the state that was found. None means that the state could not be read.
 _WHY_NOT_READY = {
     State.WRITING: "the producer is still writing",
     State.DONE: "the producer has its model, and has not asked for another",
@@ -21,17 +25,19 @@ _WHY_NOT_READY = {
 
 
 def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple[Metadata, Reader]:
-    """Wait until the metadata names a producer that is alive, and take leases on its segments."""
+    """Wait until the metadata names a producer that is alive. Return the metadata, and a reader of its segments."""
     announced = False
 
     def look() -> object:
-        return team.proc or (file.read(), patience.spent)
+        """Return what this proc watches for a change. Only proc 0 reads the file and the clock."""
+        return (file.read(), patience.spent) if team.proc == 0 else None
 
     while True:
         with team.together():
             seen = look()
         metadata = team.on_first(file.read)
-        if metadata and (reader := _reach(metadata, file, team)):
+        reader = _reader_if_alive(metadata, file, team) if metadata else None
+        if metadata and reader:
             return metadata, reader
         why = "it was left by a run that has ended" if metadata else "it does not exist yet"
         if team.broadcast(patience.spent):
@@ -42,20 +48,21 @@ def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple
         team.await_change(look, seen)
 
 
-def _reach(metadata: Metadata, file: MetadataReader, team: Team) -> Reader | None:
+def _reader_if_alive(metadata: Metadata, file: MetadataReader, team: Team) -> Reader | None:
+    """Return a reader of the run that `metadata` describes, or None if that run has ended."""
     with team.together():
         reader = Reader(metadata.run)
     if any(team.gather_all(reader.sees_live_decider)):
         return reader
-    unseen = not any(team.gather_all(0 in reader.controls))
+    is_out_of_sight = not any(team.gather_all(0 in reader.controls))
     reader.close()
-    if unseen and team.on_first(lambda: file.is_held_by(metadata.run)):
+    if is_out_of_sight and team.on_first(lambda: file.is_held_by(metadata.run)):
         raise unreachable(metadata.hosts[0], team)
     return None
 
 
 def unreachable(host: str, team: Team) -> InputError:
-    """The error for a live writer whose segments no proc can see."""
+    """Return the error for a live writer on `host` whose segments no proc can see."""
     here = sorted(set(team.gather_all(os.uname().nodename)))
     if host in here:
         return InputError(
@@ -67,12 +74,16 @@ def unreachable(host: str, team: Team) -> InputError:
 
 def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) -> Claim:
     """Wait for a round later than `after_round`, and claim it. Of several teams, one wins."""
-    claimer = team.gather_all(0 in reader.controls).index(True)
-    why, announced = "it had not raised READY", after_round > 0
+    claimer = team.gather_all(0 in reader.controls).index(True)  # the first proc that can see writer 0
+    why = "it had not raised READY"
+    announced = after_round > 0  # A server waits between rounds without a word.
 
     def look() -> object:
+        """Check that the producer lives, and return what this proc watches for a change."""
         reader.check_producer()
-        return team.proc == claimer and reader.offer(), team.proc or patience.spent
+        offer = reader.offer() if team.proc == claimer else None
+        is_out_of_time = team.proc == 0 and patience.spent
+        return offer, is_out_of_time
 
     while True:
         try:

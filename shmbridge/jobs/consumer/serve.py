@@ -1,4 +1,4 @@
-"""A stand-alone consumer's loop: decompose and reply, once or for every round."""
+"""This module is the loop of the command `consume`: decompose and reply, once or for every round."""
 
 import logging
 from collections.abc import Iterator
@@ -32,21 +32,24 @@ def replies(
     output: PathLike | None,
     checkpoint_every: float | None,
 ) -> Iterator[Fitted]:
-    """Each model, once it has been handed back. The settings in `fit` are checked.
+    """Answer one round, or with `serve` every round, and yield each model once it has been handed back. Collective.
 
-    A server fails a round with bad input and waits for the next. If there is none, it ends with that error.
+    `fit` has the consumer's own settings, checked. With `warm_start`, a round starts from the model of the one before.
+    A server fails a round that has bad input, and waits for the next. If none comes, it raises that error.
     """
     last: Fitted | None = None
     answered = 0
-    file = _MissingFile(fit["missing"]) if is_file(fit.get("missing")) else None
+    missing_file = _MissingFile(fit["missing"]) if is_file(fit.get("missing")) else None
     while True:
         failure = None
         if answered == 1 and output and named_for_round(output, 1) == named_for_round(output, 2):
             log.warning("each round replaces %s; to keep them all, put {round} in the name", output)
         try:
-            settings = {**fit, "missing": x.team.on_first(partial(file.at, x))} if file else fit
+            settings = dict(fit)
+            if missing_file:
+                settings["missing"] = x.team.on_first(partial(missing_file.cells_in, x))
             guess = _warm_guess(last, x, fit) if warm_start else None
-            last = decompose_attached(x, {"rank": None, **settings}, guess or init, output, checkpoint_every)
+            last = decompose_attached(x, settings, guess or init, output, checkpoint_every)
         except InputError as error:
             if not serve:
                 raise
@@ -64,22 +67,26 @@ def replies(
 
 
 class _MissingFile:
-    """Proc 0's. As a producer's file does, it follows the labels from round to round."""
+    """A _MissingFile is the consumer's own list of missing cells, which only proc 0 reads.
+
+    Its cells follow their labels from round to round, as those of a producer's list do.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self._path = path
         self._carried: CarriedMissing | None = None
 
-    def at(self, x: Attachment) -> Any:
+    def cells_in(self, x: Attachment) -> Any:
+        """Return the setting `missing` for the current round's tensor."""
         if self._carried:
             self._carried.read_again(x.labels)
         else:
             self._carried = CarriedMissing(self._path, x.labels)
-        return self._carried.at(x.labels) or Missing()  # None would let the request's own count
+        return self._carried.at(x.labels) or Missing()  # None would let the producer's setting hold.
 
 
 def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Fitted | None:
-    """The last model, if it suits this round. The producer's own guess comes first."""
+    """Return the `last` model as a guess, if it suits this round and the producer has given no guess. Collective."""
     team = x.team
 
     def suits() -> bool:
@@ -89,5 +96,8 @@ def _warm_guess(last: Fitted | None, x: Attachment, fit: Settings) -> Fitted | N
 
     if not team.on_first(suits):
         return None
-    guess = aligned_together(load_guess(last, team), None if team.proc else x.labels, team)
-    return guess if guess and team.on_first(lambda: guess.shape == x.shape) else None
+    labels = x.labels if team.proc == 0 else None
+    guess = aligned_together(load_guess(last, team), labels, team)
+    if guess and team.on_first(lambda: guess.shape == x.shape):
+        return guess
+    return None

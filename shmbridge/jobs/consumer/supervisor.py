@@ -1,14 +1,15 @@
-"""Running a fit on its share of the cores, and at each pause deciding together whether to save, stop or go on."""
+"""Run a fit on its share of the cores. At each pause, the procs decide together whether to save, stop or go on."""
 
 import logging
 import time
+from typing import NamedTuple
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Checkpoints, Output
-from shmbridge.jobs.consumer.work import Peer, Progress
+from shmbridge.jobs.consumer.work import Work
 from shmbridge.jobs.job import Job
 from shmbridge.jobs.processes.signals import defer_ctrl_c, pending_stop
 from shmbridge.kernels.runtime.blas import OneBlasThread
@@ -25,7 +26,10 @@ log = logging.getLogger(__name__)
 
 
 def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = None) -> Fitted:
-    """Fit, and save the model. With several procs, a CP model stays in stripes."""
+    """Carry out the `job` on `tensor`, save the model, and return it. Collective.
+
+    `peer` is the attachment through which the tensor came, if any. With several procs, a CP model stays in stripes.
+    """
     log.info("preparing to fit", extra={"transient": True})
     team = tensor.team
     cores = default_threads(team)
@@ -41,64 +45,84 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
         open_work(tensor, job, peer, threads) as work,
     ):
         job = job._replace(labels=work.labels)
-        return _Supervisor(tensor, job, work.peer, _checkpoints_for(job, peer, team)).run(work.progress, blas)
+        checkpoints = _checkpoints_for(job, peer, team)
+        return _Supervisor(tensor, job, work, checkpoints).run(blas)
 
 
 def _checkpoints_for(job: Job, peer: Attachment | None, team: Team) -> list[Checkpoints]:
-    """Return those of the job's output, and of the file that the producer asked for if that is another."""
-    guess = job.guess
-    own = [Checkpoints(job.output, guess, job.labels, team)] if job.output else []
-    if not (peer and (path := peer.producers_path())):
-        return own
-    if not (job.output and job.output.path == path):
-        own.append(Checkpoints(Output(path, job.output.every if job.output else None), guess, job.labels, team))
-    peer.checkpoints = own[-1]
-    return own
+    """Return the checkpoints of each file that is to get the model: the job's output, and the producer's file."""
+    outputs = [job.output] if job.output else []
+    producers_path = peer.producers_path() if peer else None
+    if producers_path and not any(output.path == producers_path for output in outputs):
+        outputs.append(Output(producers_path, job.output.every if job.output else None))
+    checkpoints = [Checkpoints(output, job.guess, job.labels, team) for output in outputs]
+    if peer and producers_path:
+        peer.checkpoints = checkpoints[-1]
+    return checkpoints
+
+
+class _News(NamedTuple):
+    """A _News holds what one proc has found at a pause. If every field is empty on every proc, the fit goes on."""
+
+    signal: BaseException | None  # the exception for a signal that asks this proc to stop
+    failure: ShmBridgeError | None  # the death of the producer, or its withdrawal of the round
+    is_checkpoint_due: bool  # Only proc 0 says so, since the procs' clocks differ.
 
 
 class _Supervisor:
-    def __init__(self, tensor: DistributedTensor, job: Job, peer: Peer | None, checkpoints: list[Checkpoints]) -> None:
-        self._team, self._job, self._peer = tensor.team, job, peer
-        self._unlisted = tensor.own_missing.unlisted
-        self._checkpoints = checkpoints  # for each file that is to get the model
+    """A _Supervisor runs one fit from pause to pause, and saves its models. Every call is collective."""
 
-    def run(self, work: Progress, blas: OneBlasThread) -> Fitted:
+    def __init__(self, tensor: DistributedTensor, job: Job, work: Work, checkpoints: list[Checkpoints]) -> None:
+        self._team = tensor.team
+        self._unlisted = tensor.own_missing.unlisted
+        self._job = job
+        self._progress = work.progress
+        self._peer = work.peer
+        self._checkpoints = checkpoints
+        self._iterates = job.options.method.unit is not None
+
+    def run(self, blas: OneBlasThread) -> Fitted:
+        """Solve to the end, save the model, warn of anything doubtful in it, and return it."""
         try:
-            self._solve(work, blas)
-            model = self._model(work, None)
+            self._solve(blas)
+            model = self._model(stop_reason=None)
             for checkpoints in self._checkpoints:
                 checkpoints.finish(model)
         except BaseException:
-            for checkpoints in self._checkpoints[:1]:
-                checkpoints.tell_how_to_resume()
+            if self._checkpoints:
+                self._checkpoints[0].tell_how_to_resume()
             raise
-        for caveat in caveats(model, self._job.options) if self._team.proc == 0 else ():
-            log.warning("%s", caveat)
+        if self._team.proc == 0:
+            for caveat in caveats(model, self._job.options):
+                log.warning("%s", caveat)
         return model
 
-    def _solve(self, work: Progress, blas: OneBlasThread) -> None:
-        has_news, iterates = False, self._job.options.method.unit is not None
-        for pause in work.pauses():
+    def _solve(self, blas: OneBlasThread) -> None:
+        has_unsaved_work = False
+        for pause in self._progress.pauses():
             defer_ctrl_c()
             blas.renew()
-            if pause.ends_iteration and not iterates:
-                continue  # it is finished
-            has_news |= pause.ends_iteration
-            is_due = has_news and not self._team.proc and any(each.is_due(pause.seconds) for each in self._checkpoints)
-            if not self._team.any(any(own := (pending_stop(), self._failure(), bool(is_due)))):
+            if pause.ends_iteration and not self._iterates:
+                continue  # The fit is finished, so there is nothing left to stop.
+            has_unsaved_work |= pause.ends_iteration
+            is_due = has_unsaved_work and self._is_checkpoint_due(pause.seconds)
+            own_news = _News(pending_stop(), self._producers_failure(), is_due)
+            if not self._team.any(any(own_news)):
                 continue
-            signals, failures, dues = zip(*self._team.gather_all(own), strict=True)
-            if stop := next(filter(None, signals + failures), None):  # a batch system signals the producer too
-                if self._checkpoints and iterates:
-                    self._last_checkpoint(work)
-                if self._job.keeps and iterates and isinstance(stop, KeyboardInterrupt):
-                    interactive.kept.append(self._model(work, "interrupted"))
-                raise stop
-            if dues[0]:
-                self._checkpoint(work, "checkpoint")
-                has_news = False
+            news = self._team.gather_all(own_news)
+            # A batch system signals the producer too, so a signal tells more than the producer's death.
+            reasons = [each.signal for each in news if each.signal] + [each.failure for each in news if each.failure]
+            if reasons:
+                self._keep_before_stopping(reasons[0])
+                raise reasons[0]
+            if news[0].is_checkpoint_due:
+                self._checkpoint("checkpoint")
+                has_unsaved_work = False
 
-    def _failure(self) -> ShmBridgeError | None:
+    def _is_checkpoint_due(self, seconds_between_pauses: float) -> bool:
+        return self._team.proc == 0 and any(each.is_due(seconds_between_pauses) for each in self._checkpoints)
+
+    def _producers_failure(self) -> ShmBridgeError | None:
         try:
             if self._peer:
                 self._peer.check_producer()
@@ -106,26 +130,33 @@ class _Supervisor:
             return error
         return None
 
-    def _checkpoint(self, work: Progress, stop_reason: str) -> None:
+    def _keep_before_stopping(self, reason: BaseException) -> None:
+        """Save a last checkpoint, and after Ctrl-C keep the model for the caller, as far as the job asks for those."""
+        if not self._iterates:  # There is no model before the end.
+            return
+        if self._checkpoints:
+            try:
+                self._checkpoint("interrupted")
+            except InputError as error:  # This must not hide why the fit stopped.
+                if self._team.proc == 0:
+                    log.warning("a checkpoint was not saved: %s", error)
+        if self._job.keeps and isinstance(reason, KeyboardInterrupt):
+            interactive.kept.append(self._model("interrupted"))
+
+    def _checkpoint(self, stop_reason: str) -> None:
         began = time.monotonic()
-        model = self._model(work, stop_reason)
+        model = self._model(stop_reason)
         for checkpoints in self._checkpoints:
             checkpoints.save(model, began)
 
-    def _last_checkpoint(self, work: Progress) -> None:
-        """A failure here must not hide why the fit stopped."""
-        try:
-            self._checkpoint(work, "interrupted")
-        except InputError as error:
-            if self._team.proc == 0:
-                log.warning("a checkpoint was not saved: %s", error)
-
-    def _model(self, work: Progress, stop_reason: str | None) -> Fitted:
+    def _model(self, stop_reason: str | None) -> Fitted:
+        """Return the current model with its labels, unless the producer has changed the data during the fit."""
         if self._peer:
             with self._team.together():
                 self._peer.check_unchanged()
-        model = work.model(stop_reason)
-        model = gathered(model) if self._team.size == 1 else model
+        model = self._progress.model(stop_reason)
+        if self._team.size == 1:
+            model = gathered(model)
         model.mean = self._job.options.loss.mean_for_model
         if self._unlisted != Unlisted.ZEROS:
             model.report["unlisted"] = str(self._unlisted)

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from shmbridge.jobs.job import Job
 
-EVENT = "shmbridge-event "  # begins the lines in which proc 0 reports
+EVENT = "shmbridge-event "  # begins each line of output in which proc 0 reports to its parent
 
 
 class Assignment(NamedTuple):
-    """What launched consumers do. It travels by pickle, in a private segment that no metadata names."""
+    """An Assignment tells launched consumers what to do. It is pickled into a segment that no metadata names."""
 
     job: Job  # without the guess and the labels, which come over the bridge
-    procs: int
+    procs: int  # how many were launched
