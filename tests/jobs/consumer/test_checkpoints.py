@@ -133,14 +133,14 @@ def own_script(processes, before="", **fit):
     fit = {"method": "als", "tol": 0, "max_iters": 10**8, "output": "m.npz"} | fit
     script = f"""if True:
         import logging, signal, time, helpers, numpy as np, shmbridge as sb
-        from shmbridge.solvers.core.rows import row_updates
+        from shmbridge.solvers.core.rows import shared
         logging.basicConfig(level=logging.INFO)
         {before}
         sb.decompose(helpers.two_box_tensor(), 3, **{fit})"""
     return processes.start(sys.executable, "-c", script)
 
 
-SLOW = "solve = row_updates.pseudo_inverse; row_updates.pseudo_inverse = lambda *a: time.sleep(0.2) or solve(*a)"
+SLOW = "solve = shared.pseudo_inverse; shared.pseudo_inverse = lambda *a: time.sleep(0.2) or solve(*a)"
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def test_slow_iterations_are_saved_before_any_signal(processes):
 
 def test_a_second_ctrl_c_does_not_wait_for_the_iteration(processes):
     stuck = (
-        "solve, calls = row_updates.pseudo_inverse, iter(range(99)); row_updates.pseudo_inverse = lambda *a: "
+        "solve, calls = shared.pseudo_inverse, iter(range(99)); shared.pseudo_inverse = lambda *a: "
         "(next(calls) > 2 and (signal.raise_signal(2), time.sleep(1.1), signal.raise_signal(2), time.sleep(999)), "
         "time.sleep(0.2), solve(*a))[-1]"
     )
