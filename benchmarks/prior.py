@@ -40,7 +40,7 @@ FITS = [
 ]
 ADDITIONS = {  # and the patch that takes each away
     "neighbours": ("methods.als.prior.neighbours.MOST", 1),
-    "restraint": ("core.priors.normal.VarianceLimit.excess", lambda *_: 0.0),
+    "variance limit": ("core.priors.normal.VarianceLimit.excess", lambda *_: 0.0),
     "cooling": ("methods.als.prior.posterior.SLOWEST_COOLING", 0),
     "redrawing": ("methods.als.prior.posterior.IDLE", 0),
     "made-up counts": ("methods.apr.prior.hidden_peaks.WELL_SEEN", 1e-100),
@@ -177,7 +177,7 @@ def trials(data: Path, addition: str) -> Iterator[tuple[str, Callable[[], float]
         yield "error in a hole of the flights", lambda: error_in_a_hole(data)
         yield error("chicago-crime-3d", 16, 0.1)
         return
-    if addition == "restraint":
+    if addition == "variance limit":
         yield "largest prediction", largest_prediction
     if addition == "redrawing":
         yield "exact with a weak component", lambda: completed((20, 15, 12), [1, 0.1, 0.01], 3, 0.4)

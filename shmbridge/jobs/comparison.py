@@ -16,9 +16,9 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.core.preparation.centring import as_dense
+from shmbridge.solvers.judge.as_fitted import model_divided, scale_under, tensor_divided
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.diagnostics.misfits import Misfit, worst
-from shmbridge.solvers.judge.new_data.weighed import model_divided, scale_under, tensor_divided
 from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable

@@ -1,18 +1,20 @@
-"""The verb that sets new data against a fitted model."""
+"""This module holds the verb that sets new data against a fitted model."""
 
-from typing import Any
+import logging
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, spelled
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.comparison import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.core.penalties.setting import is_bounded
-from shmbridge.solvers.judge.new_data.weighed import transformed
+from shmbridge.solvers.core.penalties.setting import without_penalties
+from shmbridge.solvers.judge.new_data.penalties import RowSettings
+from shmbridge.solvers.judge.new_data.transform import transformed
 from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape
@@ -21,57 +23,122 @@ from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.alignment import modes_named
 from shmbridge.tensor.models.pairing import Pairing, with_rows
 
+log = logging.getLogger(__name__)
+
 # As measured, beside the new rows.
 BYTES_PER_INDEX = 17
 BYTES_PER_SLICE = 300
 
 
 def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
+    """Return the model of `x` that has new rows in one mode, as `Fitted.transform` describes."""
     if not isinstance(model, Model | TuckerModel):
         raise InputError(f"new data need a CP or a Tucker model, and this one is {family_of(model).name}")
     if len(model.shape) < 2:
         raise InputError("new data need a model of at least two modes")
-    free, x = model.labels.mode_meant(mode), as_tensor(x)
-    asked, chosen = fitted_with(model, x, missing, loss)
+    free = model.labels.mode_meant(mode)
+    x = as_tensor(x)
+    missing, loss = fitted_with(model, x, missing, loss)
     if isinstance(model, Model):
-        check_judges(chosen, model)
+        check_judges(loss, model)
     if len(x.shape) == len(model.shape) - 1:
-        x, asked = _as_one_slice(x, asked, free, model.labels.names[free])
+        x, missing = _as_one_slice(x, missing, free, model.labels.names[free])
     _require_room(model, x, free)
-    pairing = Pairing.of(model.labels, x.labels, not x.is_dense, free)
-    unseen, own = pairing.unseen(model.labels.names), x.labels[pairing.modes[free]]
-    tell_of_unseen(unseen)
-    whole, part = _with_mode(model.labels, free, own, len(pairing.rows[free]), x.labels.base), model
-    if x.is_dense:  # which says nothing of the labels that it lacks, where a sparse tensor has zeros
-        shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
-        part, pairing = with_rows(model, shared), pairing.narrowed()
-    had_entries = _slices_with_entries(x, pairing.modes[free])
-    x = pairing.tensor(x, _with_mode(part.labels, free, own, whole.shape[free], x.labels.base))
-    asked = pairing.missing(asked) if isinstance(asked, Missing) else asked
+    paired = _paired(model, x, missing, free)
     if isinstance(model, Model) and model.centred_mode not in (None, free):
         raise InputError(
             f"this model has offsets for each slice of {printable(model.labels.names[free])}, and none for new ones"
         )
-    check_zeros(model, x, asked, chosen)
-    centred, asked = without_offsets(part, x, asked)
-    settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": chosen.name}
-    constraints = {str(mode): text for mode, text in (settings.get("constraints") or {}).items()}
-    nonneg = bool(settings.get("nonneg")) or is_bounded(constraints.get(str(free)))
+    check_zeros(model, paired.x, paired.missing, loss)
+    centred, missing = without_offsets(paired.model, paired.x, paired.missing)
+    settings = _settings_under(model, loss)
     with OneBlasThread():
-        rows, figures = transformed(part, centred, free, chosen, asked, nonneg)
-    for index in had_entries - _slices_with_entries(x, free):  # all of them at unseen labels
+        rows, figures = transformed(model, paired.model, centred, free, loss, missing, _row_settings(settings))
+    for index in paired.emptied_slices:
         figures["scores"][index] = None
-    rank = model.rank if isinstance(model, Model) else list(model.ranks)
-    report = {"shmbridge": REPORT_VERSION, "method": "transform", "shape": list(whole.shape), "rank": rank}
-    report |= {"settings": settings, "scored_mode": free, "unseen": unseen, **figures}
-    report |= {"unlisted": model.report["unlisted"]} if "unlisted" in model.report else {}
-    report |= {"needs_mean": True} if chosen.hides_its_mean else {}
-    report |= {"scale": scale.as_data()} if (scale := model.scale) and scale.mode != free else {}
+
     result = model.with_factors([*model.factors[:free], rows, *model.factors[free + 1 :]])
-    result.report, result.labels, result.mean = report, whole, model.mean or chosen.mean_for_model
+    result.report = _report(model, free, paired, settings, loss) | figures
+    result.labels = paired.labels
+    result.mean = model.mean or loss.mean_for_model
     if isinstance(model, Model) and isinstance(result, Model):
         result.offsets = model.offsets
     return result
+
+
+class _Paired(NamedTuple):
+    """_Paired has a model and new data whose indices mean the same, in every mode but the free one."""
+
+    model: Model | TuckerModel
+    x: Tensor
+    missing: Any
+    labels: Labels  # of the result: the whole model's, with those of the new slices
+    unseen: dict[str, int]  # how many labels of the data were left out, by mode
+    emptied_slices: set[int]  # whose entries were all at such labels
+
+
+def _paired(model: Model | TuckerModel, x: Tensor, missing: Any, free: int) -> _Paired:
+    """Pair modes by name and indices by label. A sparse tensor has zeros at the labels that it lacks.
+
+    A dense tensor says nothing of them, so the model loses those indices instead.
+    """
+    pairing = Pairing.of(model.labels, x.labels, not x.is_dense, free)
+    unseen = pairing.unseen(model.labels.names)
+    tell_of_unseen(unseen)
+    new_texts = x.labels[pairing.modes[free]]
+    length = len(pairing.rows[free])
+    labels = _with_mode(model.labels, free, new_texts, length, x.labels.base)
+    if x.is_dense:
+        shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
+        model = with_rows(model, shared)
+        pairing = pairing.narrowed()
+    had_entries = _slices_with_entries(x, pairing.modes[free])
+    x = pairing.tensor(x, _with_mode(model.labels, free, new_texts, length, x.labels.base))
+    missing = pairing.missing(missing) if isinstance(missing, Missing) else missing
+    return _Paired(model, x, missing, labels, unseen, had_entries - _slices_with_entries(x, free))
+
+
+def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
+    """Return the settings of the model's fit, for new data under this `loss`.
+
+    The strengths of penalties are in units of the squared error, so under another loss only the hard limits stay.
+    """
+    settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": loss.name}
+    if loss.is_least_squares:
+        return settings
+    kept = {"ridge": 0.0, "constraints": without_penalties(settings.get("constraints") or {})}
+    dropped = {name: value for name, value in kept.items() if settings.get(name) and settings[name] != value}
+    if dropped:
+        names = " and ".join(map(spelled, dropped))
+        log.warning("dropped the penalties of %s, which go with least squares only", names)
+    return settings | dropped
+
+
+def _row_settings(settings: dict[str, Any]) -> RowSettings:
+    """A report that was saved as JSON has the modes' numbers as text."""
+    constraints = {int(mode): text for mode, text in (settings.get("constraints") or {}).items()}
+    return RowSettings(bool(settings.get("nonneg")), settings.get("ridge") or 0.0, constraints)
+
+
+def _report(
+    model: Model | TuckerModel, free: int, paired: _Paired, settings: dict[str, Any], loss: Loss
+) -> dict[str, Any]:
+    """Return the result's report, but for the figures of the new rows."""
+    report = {
+        "shmbridge": REPORT_VERSION,
+        "method": "transform",
+        "shape": list(paired.labels.shape),
+        "rank": model.rank if isinstance(model, Model) else list(model.ranks),
+        "settings": settings,
+        "scored_mode": free,
+        "unseen": paired.unseen,
+    }
+    report |= {name: model.report[name] for name in ("unlisted", "data_size") if name in model.report}
+    if loss.hides_its_mean:
+        report["needs_mean"] = True
+    if model.scale and model.scale.mode != free:
+        report["scale"] = model.scale.as_data()
+    return report
 
 
 def _require_room(model: Model | TuckerModel, x: Tensor, free: int) -> None:
@@ -89,6 +156,7 @@ def _slices_with_entries(x: Tensor, mode: int) -> set[int]:
 
 
 def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) -> Labels:
+    """Return the `labels` with other `texts` and another `length` in one mode."""
     shape = (*labels.shape[:mode], length, *labels.shape[mode + 1 :])
     return Labels(
         shape,
@@ -99,8 +167,9 @@ def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) ->
 
 
 def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, Any]:
-    """Data that lack the mode get it, with one index."""
-    shape, named = (*x.shape[:mode], 1, *x.shape[mode:]), list(x.labels.by_name().items())
+    """Give data that lack the mode one index in it, and return them with their setting for missing cells."""
+    shape = (*x.shape[:mode], 1, *x.shape[mode:])
+    named = list(x.labels.by_name().items())
     named.insert(mode, (name, None))
     is_named = x.labels.names != default_names(len(x.shape)) and name not in x.labels.names
     labels = x.labels.with_texts(shape, dict(named) if is_named else [texts for _, texts in named])

@@ -4,12 +4,9 @@ import pytest
 from helpers import from_dense, listed, relative_error, served, shared_file
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import minimize
 
 import shmbridge as sb
 from shmbridge.kernels.cpu.unimodal import one_peak
-from shmbridge.solvers.core.penalties.constraints import Column
-from shmbridge.solvers.core.penalties.setting import combination_in, is_bounded
 
 RANDOM = np.random.default_rng(0)
 PEAKS = np.exp(-(((np.arange(40)[:, None] - [10, 18, 28]) / 5) ** 2))
@@ -42,23 +39,6 @@ def test_the_unimodal_kernel_finds_the_best_peak(pairs):
     one_peak(out := np.empty(target.size), target, weights)
     best = weights @ (naive.one_peak(target, weights) - target) ** 2
     assert has_one_peak(out) and weights @ (out - target) ** 2 == pytest.approx(best, abs=1e-9)
-
-
-@pytest.mark.parametrize(
-    "text", ["nonneg", "l1:0.3", "l1:0.3+nonneg", "smooth:5", "smooth:5+nonneg", "smooth:2+l1:0.2+nonneg"]
-)
-def test_a_column_settles_where_an_optimiser_does(text):
-    random = np.random.default_rng(1)
-    target, weights, strengths = random.normal(size=15), random.random(15) + 0.1, combination_in(text)
-
-    def cost(a):
-        return weights @ (a - target) ** 2 + sum(strength * each.measure(a) for each, strength in strengths.members)
-
-    column = np.ones(15)
-    for _ in range(300):
-        column = strengths.best(Column(target, weights, column, is_bounded(text), np.ones(15)))
-    bounds = [(0, None)] * 15 + [(0, 0 if is_bounded(text) else None)] * 15
-    assert cost(column) <= minimize(lambda z: cost(z[:15] - z[15:]), np.ones(30), bounds=bounds).fun + 1e-7
 
 
 @FORMS

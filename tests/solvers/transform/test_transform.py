@@ -7,7 +7,7 @@ import scipy.optimize
 from helpers import from_dense, in_process, listed, planted, random_model
 
 import shmbridge as sb
-from shmbridge.solvers.judge.new_data import cells
+from shmbridge.solvers.judge.new_data import cp, slabs
 from shmbridge.tensor.losses import loss_named
 
 SHAPE = (7, 6, 5)
@@ -61,8 +61,8 @@ def test_the_poisson_loss_of_tiny_values_has_the_stated_epsilon():
 
 def test_sampled_zeros_stand_for_all(monkeypatch):
     exact = TRUTH.transform(from_dense(COUNTS), 0, loss="negative-binomial:2")
-    monkeypatch.setattr(cells, "FEW_CELLS", 1)
-    monkeypatch.setattr(cells, "GROUP_CELLS", 1000)
+    monkeypatch.setattr(cp, "FEW_CELLS", 1)
+    monkeypatch.setattr(slabs, "SLAB_CELLS", 1000)
     sampled = TRUTH.transform(from_dense(COUNTS), 0, loss="negative-binomial:2")
     assert not sampled.report["loss_is_exact"] and sampled.loss == pytest.approx(exact.loss, rel=0.03)
     np.testing.assert_allclose(sampled[...].sum(axis=(1, 2)), exact[...].sum(axis=(1, 2)), rtol=0.15)

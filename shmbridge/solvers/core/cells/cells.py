@@ -89,7 +89,7 @@ class Cells:
         self.factors = factors
         self.loss = loss
         self.all_cells = AllCells(tensor, factors, threads)
-        self.zeros = _way_for_zeros(tensor, uses_closed_form and loss.degree is not None, most_listed)
+        self.zeros = way_for_zeros(tensor, uses_closed_form and loss.degree is not None, most_listed)
         self.loss_at_zero = Polynomial.power(loss.degree)
         self._threads = threads
         self._list_size = max(CACHED_ENTRIES // factors.columns, 256)  # so that the cells' rows stay in the cache
@@ -251,7 +251,7 @@ def already_made(batch: Batch) -> BatchMaker:
     return lambda: batch
 
 
-def _way_for_zeros(tensor: DistributedTensor, has_closed_form: bool, most_listed: float) -> Zeros:
+def way_for_zeros(tensor: DistributedTensor, has_closed_form: bool, most_listed: float) -> Zeros:
     """Choose a way. With a mask the closed form is a difference, which loses digits, so a short list goes first."""
     if tensor.zeros <= 0:
         return Zeros.NONE

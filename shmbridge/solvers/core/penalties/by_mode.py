@@ -6,7 +6,8 @@ component of norm w whose unit column in the mode is a, a constraint of some deg
     strength w^d measure(a)
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,15 @@ class DataSize(NamedTuple):
 
     observed_share: float  # of all cells
     sum_of_squares: float  # over the observed cells
+
+    def as_data(self, scale: float) -> dict[str, float]:
+        """Return this for a report, in the user's units, given that it is of the data times `scale`."""
+        return {"observed_share": self.observed_share, "norm": math.sqrt(self.sum_of_squares) / scale}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, float], scale: float) -> "DataSize":
+        """Return the size of the data times `scale`, from what `as_data` gave."""
+        return cls(data["observed_share"], (data["norm"] * scale) ** 2)
 
 
 class ModeConstraints(Penalty):

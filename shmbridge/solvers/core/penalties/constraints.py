@@ -39,9 +39,21 @@ class Constraint:
 
 
 class Combination(NamedTuple):
-    """A Combination is some constraints with their strengths, in the order of `CONSTRAINTS`."""
+    """A Combination is some constraints with their strengths: first the penalties, and then the hard limits."""
 
     members: Sequence[tuple[Constraint, float]]
+
+    @property
+    def has_penalty(self) -> bool:
+        return any(each.default_strength is not None for each, _ in self.members)
+
+    @property
+    def is_bounded(self) -> bool:
+        return any(each.is_bounded for each, _ in self.members)
+
+    @property
+    def spans_rows(self) -> bool:
+        return any(each.spans_rows for each, _ in self.members)
 
     def best(self, column: Column) -> Matrix:
         """Solve the `column` problem under all of the constraints. Each hands a simpler problem on to the next."""
@@ -156,7 +168,6 @@ def _second_differences(columns: Matrix) -> Matrix:
     return steps[1:] - steps[:-1]
 
 
-# Each constraint hands its problem on to the later ones, so the hard limits come last.
 CONSTRAINTS = {"fixed": Fixed(), "smooth": Smooth(), "l1": L1(), "unimodal": Unimodal(), "nonneg": NonNegative()}
 
 
@@ -169,13 +180,12 @@ class ColumnRules(NamedTuple):
 
     @property
     def spans_rows(self) -> bool:
-        return any(each.spans_rows for each, _ in self.combinations[0].members)
+        return self.combinations[0].spans_rows
 
     def best(self, component: int, target: Matrix, weights: Matrix, old: Matrix) -> Matrix:
         """Solve the `Column` problem of one component. A single weight stands for all rows."""
         combination = self.combinations[component]
-        is_bounded = any(each.is_bounded for each, _ in combination.members)
-        return combination.best(Column(target, np.full(old.shape, weights), old, is_bounded, self.units))
+        return combination.best(Column(target, np.full(old.shape, weights), old, combination.is_bounded, self.units))
 
     def penalty(self, factor: Matrix) -> float:
         """Return what the constraints charge for all columns of the `factor`."""

@@ -21,7 +21,7 @@ def spellings() -> str:
 
 
 def strengths_in(text: str) -> dict[str, float | None]:
-    """Return the names and strengths of one mode's constraints, in the order of the table."""
+    """Return the names and strengths of one mode's constraints, in the order that a `Combination` needs."""
     found: dict[str, float | None] = {}
     for word in _BETWEEN_CONSTRAINTS.split(text.lower()):
         name, _, number = word.strip().partition(":")
@@ -32,7 +32,8 @@ def strengths_in(text: str) -> dict[str, float | None]:
         found[name] = float(number) if number else CONSTRAINTS[name].default_strength
     if "fixed" in found and len(found) > 1:
         raise InputError(f"a mode that is fixed takes no other constraint; found {text!r:.80}")
-    return {name: found[name] for name in CONSTRAINTS if name in found}
+    names = [name for name in CONSTRAINTS if name in found]
+    return {name: found[name] for name in sorted(names, key=lambda name: found[name] is None)}
 
 
 def combination_in(text: str) -> Combination:
@@ -42,7 +43,16 @@ def combination_in(text: str) -> Combination:
 
 def is_bounded(text: str | None) -> bool:
     """Return whether one mode's constraints, if it has any, keep its entries at zero or above."""
-    return any(each.is_bounded for each, _ in combination_in(text).members) if text else False
+    return combination_in(text).is_bounded if text else False
+
+
+def without_penalties(constraints: ByMode) -> dict[Any, str]:
+    """Return only the hard limits among each mode's constraints. A mode that has none is left out."""
+    limits = {
+        mode: [name for name, strength in strengths_in(text).items() if strength is None]
+        for mode, text in constraints.items()
+    }
+    return {mode: "+".join(names) for mode, names in limits.items() if names}
 
 
 def _joined(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, str]:

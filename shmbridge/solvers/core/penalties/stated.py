@@ -28,7 +28,11 @@ def stated_penalties(
 
 def units_of(mode: int, length: int, scale: Scale | None) -> Matrix:
     """Return what the model will multiply each of the mode's rows by, brought to a root mean square of 1."""
-    if not (scale and scale.mode == mode):
-        return np.ones(length)
-    units = np.maximum(scale.sizes / scale.sizes.max(), LEAST_UNIT)
-    return np.asarray(units / np.sqrt(np.mean(units**2)))
+    return relative_units(scale.sizes, scale.sizes) if scale and scale.mode == mode else np.ones(length)
+
+
+def relative_units(sizes: Matrix, fitted_sizes: Matrix) -> Matrix:
+    """Return the `sizes` of some slices over the root mean square of those that a fit divided its slices by."""
+    largest = fitted_sizes.max()
+    fitted_units = np.maximum(fitted_sizes / largest, LEAST_UNIT)
+    return np.asarray(np.maximum(sizes / largest, LEAST_UNIT) / np.sqrt(np.mean(fitted_units**2)))

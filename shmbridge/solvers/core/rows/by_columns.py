@@ -49,7 +49,7 @@ class ByColumns:
         for mode, text in (task.options.constraints or {}).items():
             if observed:
                 self._turns[mode] = Turns(factors, observed, mode, task.engine.threads)
-            spans_rows = any(each.spans_rows for each, _ in combination_in(text).members)
+            spans_rows = combination_in(text).spans_rows
             most_rows = max(most_rows, factors.shape[mode] if spans_rows else work.owned[mode].size)
         if task.options.constraints:
             copies = WORKING_ROWS + (WORKING_SYSTEMS * factors.columns if observed else 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.core.loss import ArrayLoss
-from shmbridge.solvers.judge.new_data.weighed import scale_under
+from shmbridge.solvers.judge.as_fitted import scale_under
 from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.models.tucker import multiplied

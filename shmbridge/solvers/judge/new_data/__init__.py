@@ -1,1 +1,1 @@
-"""New data against a fitted model: only the rows of one mode are fitted."""
+"""These modules set new data against a model. That is the model's fit again, with all modes but one fixed."""

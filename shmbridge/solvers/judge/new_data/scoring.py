@@ -1,7 +1,7 @@
-"""The scores of new slices: their rows against the model's own, and their misfits against each other and the fit's."""
+"""This module scores new slices: their rows against the model's own, and their misfits against those of others."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,13 @@ from shmbridge.tensor import Matrix
 
 MOST_KNOWN = 1000  # of the model's rows, taken evenly
 ROWS_AT_ONCE = 1000
+
+
+class Transformed(NamedTuple):
+    """Transformed has the rows that new slices have got, and the figures for the report, with the slices' scores."""
+
+    rows: Matrix
+    figures: dict[str, Any]
 
 
 def scores_for(

@@ -17,6 +17,7 @@ import numpy as np
 from shmbridge.solvers.core.factors.balance import all_but, balancing_scales
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
+from shmbridge.solvers.core.penalties.setting import combination_in
 from shmbridge.solvers.core.penalties.stated import stated_penalties, units_of
 from shmbridge.solvers.core.residual import Residual
 from shmbridge.solvers.core.rows.solve import RowSolve
@@ -38,7 +39,10 @@ class Als(Step):
     def __init__(self, task: Task[AlsOptions], work: Workspace, priors: Sequence[Penalty] = ()) -> None:
         self.work = work
         self._options = task.options
-        self._stated = _penalties_of(task, work)
+        size = DataSize(task.tensor.observed_share, work.data.sum_of_squares)
+        self._stated = _penalties_of(task, work, size)
+        if any(combination_in(text).has_penalty for text in (task.options.constraints or {}).values()):
+            self.ran = {"data_size": size.as_data(work.data.scale)}  # so that new data get the same strengths
         self._penalties = [*priors, *self._stated]
         revives = not any(penalty.prunes for penalty in self._penalties)
         self._solve = RowSolve(task, work, task.options.nonneg, revives)
@@ -154,12 +158,11 @@ class Als(Step):
         return self.grams
 
 
-def _penalties_of(task: Task[AlsOptions], work: Workspace) -> list[Penalty]:
+def _penalties_of(task: Task[AlsOptions], work: Workspace, size: DataSize) -> list[Penalty]:
     """Return the penalties that the task's settings state."""
 
     def factor_of(mode: int) -> SharedFactor:
         units = units_of(mode, task.tensor.shape[mode], task.tensor.scale)
         return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), units)
 
-    size = DataSize(task.tensor.observed_share, work.data.sum_of_squares)
     return stated_penalties(task.options.ridge, task.options.constraints or {}, factor_of, size, work.data.scale)

@@ -37,6 +37,7 @@ class Step:
 
     work: Workspace
     figures: Figures  # of the model, as of the last iteration
+    ran: Mapping[str, Any] = {}  # for the report
 
     def begin(self, beginning: Beginning) -> None:
         """Take up the factors that a start has filled in."""
@@ -94,7 +95,7 @@ class RecipeSolver(Solver):
         # The start comes last, so that a fit which has no room is refused before it fills any memory.
         self._beginning = recipe.start(task, self.work)
         self.plan = self.work.mttkrp.words
-        self.ran = self._acceleration.ran
+        self.ran = {**step.ran, **self._acceleration.ran}
 
     def iterations(self) -> Iterator[Figures | None]:
         self.step.begin(self._beginning)

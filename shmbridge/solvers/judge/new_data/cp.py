@@ -1,0 +1,141 @@
+"""This module fits one mode's rows of a CP model to new data, and scores each slice by what is left."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.parallel.resources import require_memory
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.cells.cells import Cells, Zeros, way_for_zeros
+from shmbridge.solvers.core.factors.balance import grams_of
+from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.penalties.penalty import RowTerms
+from shmbridge.solvers.core.regions import regions_of
+from shmbridge.solvers.core.rows.newton import NewtonRows
+from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
+from shmbridge.solvers.core.survey import Sums
+from shmbridge.solvers.judge.new_data.penalties import FitPenalties, factors_for_rows
+from shmbridge.solvers.judge.new_data.scoring import Transformed, misfit_of_squares, scores_for
+from shmbridge.solvers.judge.new_data.slabs import Slabs, slab_spans
+from shmbridge.tensor import Box, Coords, Matrix, Model
+from shmbridge.tensor.losses import GAUSSIAN, Loss
+
+FEW_CELLS = 1 << 14  # in a slice, whose zeros may then all be visited
+# A larger slice gets a sample of its zeros, unless they have a closed form.
+LEAST_SAMPLES = 256
+SAMPLES_PER_ENTRY = 8
+WORKING_SYSTEMS = 4  # R x R matrices for each row that is being solved
+
+
+class SlabFit(NamedTuple):
+    """A SlabFit has the rows of some slices, and an entry for each of them in its other arrays."""
+
+    rows: Matrix
+    losses: Matrix
+    excesses: Matrix  # of the losses over the least that the values allow
+    cells: Matrix  # that count
+    shortfall: float  # of the losses' sum, as `ArrayLoss.shortfall` has it
+    steps: int
+    has_settled: bool
+
+
+class NewRows:
+    """NewRows are the rows of one mode for a tensor that has the lengths of the `model`'s other modes."""
+
+    def __init__(
+        self, model: Model, tensor: DistributedTensor, mode: int, loss: Loss, data: Sums, threads: Threads
+    ) -> None:
+        """The `tensor` is on this proc alone, and is already without its missing cells. `data` are its sums."""
+        self._model = model
+        self._tensor = tensor
+        self._mode = mode
+        self._data = data
+        self._threads = threads
+        self._loss = ArrayLoss.for_data(loss, data, tensor.cells)
+        self._factors = factors_for_rows(model, mode, self._loss.scale)
+        self._slice_cells = Box.whole(tensor.shape).cells // tensor.shape[mode]
+        self._most_listed = math.inf if self._slice_cells <= FEW_CELLS else 0
+        self._zeros = way_for_zeros(tensor, loss.degree is not None, self._most_listed)
+        self._slabs = Slabs(tensor, mode)
+        self._samples = LEAST_SAMPLES + SAMPLES_PER_ENTRY * self._slabs.stored_by_slice  # by slice, if there are any
+
+    def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
+        """Return the rows and their figures. The model will multiply the rows by their `units`, as in a `Column`."""
+        terms = penalties.terms(self._loss, self._tensor.observed_share)
+        bounds = penalties.bounds(self._loss.record)
+        length = self._tensor.shape[self._mode]
+        rank = self._model.rank
+        if terms.columns and terms.columns.spans_rows:
+            require_memory(self._tensor.team, WORKING_SYSTEMS * 8 * length * rank**2, "constraints on whole columns")
+            spans = [range(length)]
+        else:
+            spans = list(slab_spans(self._visited_by_slice(), rank))
+        fits = []
+        for slices in spans:
+            rules = terms.columns and terms.columns._replace(units=units[slices.start : slices.stop])
+            fits.append(self._fit_slab(slices, terms._replace(columns=rules), bounds))
+        return self._transformed(fits)
+
+    def _visited_by_slice(self) -> Coords:
+        stored = self._slabs.stored_by_slice
+        if self._zeros is Zeros.LISTED:
+            return np.full(stored.size, self._slice_cells)
+        return stored + self._samples if self._zeros is Zeros.SAMPLED else stored
+
+    def _fit_slab(self, slices: range, terms: RowTerms, bounds: tuple[float, float]) -> SlabFit:
+        """Fit the rows of these `slices`, each from the mean of the model's own."""
+        slab = self._slabs[slices]
+        own_rows = self._model.factors[self._mode]
+        start = np.tile(own_rows.mean(axis=0).clip(*bounds), (len(slices), 1))
+        samples = self._samples[slices.start : slices.stop]
+        factors = Factors(slab, regions_of(slab)[1], self._model.rank)
+        for mode, factor in enumerate(self._factors):
+            # Zeros are drawn where the model is large, so at first each row is as large as the sample that it needs.
+            factors.of(mode)[:, : factors.rank] = start * samples[:, None] if mode == self._mode else factor
+        cells = Cells(
+            slab, factors, self._loss, self._threads, most_listed=self._most_listed, samples=int(samples.sum())
+        )
+        newton = NewtonRows(cells, self._mode, terms, bounds, float(np.abs(own_rows).mean()))
+        rows, losses, steps, has_settled = newton.solve(start)
+        excesses = losses - newton.slices.least_losses
+        shortfall = newton.slices.sums(self._loss.shortfall).sum() if self._loss.has_shortfall else 0.0
+        return SlabFit(rows, losses, excesses, newton.slices.counts, shortfall, steps, has_settled)
+
+    def _transformed(self, fits: list[SlabFit]) -> Transformed:
+        rows = np.concatenate([fit.rows for fit in fits])
+        total = float(sum(fit.losses.sum() for fit in fits))
+        figures: dict[str, Any] = {
+            "iterations": max(fit.steps for fit in fits),
+            "stop_reason": "converged" if all(fit.has_settled for fit in fits) else "max_iters",
+            "scores": self._scores(rows, fits),
+        }
+        if self._loss.record.is_least_squares:
+            figures["fit"] = 1 - math.sqrt(max(total, 0) / self._data.sum_of_squares) if self._data.largest else 1.0
+        else:
+            figures["loss"] = self._loss.unscaled(total + sum(fit.shortfall for fit in fits), self._data.sum)
+            figures["loss_is_exact"] = self._zeros is not Zeros.SAMPLED
+        return Transformed(rows, figures)
+
+    def _scores(self, rows: Matrix, fits: list[SlabFit]) -> list[float | None]:
+        loss = self._loss.record
+        own_rows = self._model.factors[self._mode]
+        gram = grams_of([factor for mode, factor in enumerate(self._factors) if mode != self._mode]).prod(axis=0)
+        report = _report_under(self._model, loss)
+        if loss.is_least_squares:
+            fit_misfit = misfit_of_squares(report, own_rows, gram, self._slice_cells)
+        elif (fit_misfit := report.get("misfit")) is not None:
+            fit_misfit *= math.sqrt(self._loss.scale)
+        is_cellwise = loss.is_least_squares and self._zeros is not Zeros.CLOSED_FORM
+        excesses = np.concatenate([fit.excesses for fit in fits])
+        cells = np.concatenate([fit.cells for fit in fits])
+        resolution = CELLWISE_RESOLUTION if is_cellwise else RESOLUTION
+        return scores_for(rows, excesses, cells, own_rows, gram, fit_misfit, resolution)
+
+
+def _report_under(model: Model, loss: Loss) -> dict[str, Any]:
+    """Return the model's report if it is of a fit under this `loss`, and otherwise an empty one."""
+    fitted_under = model.report.get("settings", {}).get("loss", GAUSSIAN.name) if model.is_ours else None
+    return dict(model.report) if fitted_under == loss.name else {}
