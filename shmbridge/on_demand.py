@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from shmbridge.solvers.core.engines import gpu as gpu_engine
     from shmbridge.solvers.core.mttkrp import gpu as gpu_mttkrp
     from shmbridge.solvers.core.mttkrp import plan
-    from shmbridge.solvers.methods.gcp import gpu_epochs
+    from shmbridge.solvers.methods.gcp.gpu import epochs as gpu_epochs
 else:
     # These load Numba and LLVM, which take a second, and which a producer does not need.
     searching = OnDemand("shmbridge.jobs.consumer.searching")  # a fit of a whole tensor
@@ -68,7 +68,7 @@ else:
     # A fit on the CPU does not need these. The last two load CUDA.
     gpu_engine = OnDemand("shmbridge.solvers.core.engines.gpu")
     gpu_mttkrp = OnDemand("shmbridge.solvers.core.mttkrp.gpu")
-    gpu_epochs = OnDemand("shmbridge.solvers.methods.gcp.gpu_epochs")
+    gpu_epochs = OnDemand("shmbridge.solvers.methods.gcp.gpu.epochs")
 
     # Importing this starts MPI, which a process on its own must not do.
     mpi = OnDemand("shmbridge.parallel.mpi")

@@ -6,7 +6,7 @@ import numpy as np
 
 import shmbridge as sb
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.methods.gcp import routes
+from shmbridge.solvers.methods.gcp.cpu import routes
 
 with sb.attach(sys.argv[1]) as x:
     swap_rows, sent, models = Team.swap_rows, [], []

@@ -7,7 +7,7 @@ from helpers import from_dense, random_model, random_tensor, solver_of, two_box_
 
 import shmbridge as sb
 from shmbridge.kernels.runtime import threads
-from shmbridge.solvers.methods.gcp import routes
+from shmbridge.solvers.methods.gcp.cpu import routes
 from shmbridge.solvers.methods.gcp.method import SAMPLERS
 from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
 

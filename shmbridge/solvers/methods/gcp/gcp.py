@@ -16,11 +16,11 @@ from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import in_first_mode
 from shmbridge.solvers.core.task.method import Figures, Solver, Task
-from shmbridge.solvers.methods.gcp.epochs import CpuEpochs
-from shmbridge.solvers.methods.gcp.gamma_posterior import GammaPosterior
+from shmbridge.solvers.methods.gcp.cpu.epochs import CpuEpochs
 from shmbridge.solvers.methods.gcp.method import GcpOptions
-from shmbridge.solvers.methods.gcp.normal_posterior import NormalPosterior
-from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
+from shmbridge.solvers.methods.gcp.priors.gamma import GammaPosterior
+from shmbridge.solvers.methods.gcp.priors.normal import NormalPosterior
+from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.snapshot import Snapshot
 from shmbridge.solvers.methods.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling

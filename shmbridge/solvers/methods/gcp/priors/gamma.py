@@ -10,7 +10,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import TINY
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
-from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
+from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 

@@ -12,7 +12,7 @@ from shmbridge.kernels.gpu import sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, Launch
 from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.loss import inlined
-from shmbridge.solvers.methods.gcp.gpu_sampler import GpuSampler
+from shmbridge.solvers.methods.gcp.gpu.sampler import GpuSampler
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor.losses import Loss
 

@@ -6,9 +6,9 @@ from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.cells.fused import EntryLoss
 from shmbridge.solvers.core.cells.sampler import Sampler
-from shmbridge.solvers.methods.gcp.adam import Adam
-from shmbridge.solvers.methods.gcp.gradient import SampledGradient
-from shmbridge.solvers.methods.gcp.routes import routes_for
+from shmbridge.solvers.methods.gcp.cpu.adam import Adam
+from shmbridge.solvers.methods.gcp.cpu.gradient import SampledGradient
+from shmbridge.solvers.methods.gcp.cpu.routes import routes_for
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 
 STEPS_PER_PULL = 25  # of the prior, which touches every row

@@ -5,7 +5,7 @@ import numpy as np
 from shmbridge.kernels.thresholds import TINY
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.normal import normal_for
-from shmbridge.solvers.methods.gcp.posterior import SampledPosterior
+from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 

@@ -8,7 +8,7 @@ from shmbridge.solvers.core.cells.sampler import Sampler
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import inlined
 from shmbridge.solvers.core.mttkrp.plan import describe_sharing
-from shmbridge.solvers.methods.gcp.routes import EveryRow
+from shmbridge.solvers.methods.gcp.cpu.routes import EveryRow
 from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.part import read_only
 

@@ -9,7 +9,7 @@ from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
 from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.solvers.methods.gcp.routes import EveryRow
+from shmbridge.solvers.methods.gcp.cpu.routes import EveryRow
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 
 

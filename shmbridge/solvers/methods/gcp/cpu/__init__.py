@@ -1,0 +1,1 @@
+"""These modules take GCP's steps on the CPU."""
