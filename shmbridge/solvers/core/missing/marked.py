@@ -1,4 +1,4 @@
-"""A distributed tensor's unknown cells: those that are marked, and those where it holds NaN."""
+"""This module finds a distributed tensor's missing cells: those that are marked as such, and those that hold NaN."""
 
 from typing import Any
 
@@ -16,28 +16,35 @@ from shmbridge.tensor.sparse import index_dtype
 
 
 def marked_in(tensor: DistributedTensor, missing: Missing) -> Marked:
+    """Return the cells that `missing` marks, together with those that hold NaN if it asks for that. Collective."""
     if missing.nan and not tensor.is_dense:
         raise InputError("missing nan applies to dense tensors; in a sparse one, leave those entries out and mark them")
     with tensor.team.together():
         marked = _MarkedAndNan(missing, tensor) if missing.nan else Marked(missing, tensor.shape)
     if isinstance(marked, _MarkedAndNan):
-        marked.list_own_cells()
+        marked.find_nan_cells()  # this communicates, so it must wait until no proc has failed above
     return marked
 
 
 class _MarkedAndNan(Marked):
-    """A proc knows only the NaN in its own blocks, and looks them up in place. `count` is of the whole tensor."""
+    """A _MarkedAndNan is the marked cells of a dense tensor, together with those that hold NaN.
+
+    A proc knows only the NaN in its own blocks, and looks them up in place. `count` is that of the whole tensor.
+    """
 
     def __init__(self, missing: Missing, tensor: DistributedTensor) -> None:
         super().__init__(missing, tensor.shape)
         self._tensor = tensor
 
-    def list_own_cells(self) -> None:
-        tensor, count = self._tensor, 0
-        most = sum(int(np.count_nonzero(np.isnan(run.values))) for run in tensor.runs())
+    def find_nan_cells(self) -> None:
+        """List this proc's cells that hold NaN and are not marked in `own_cells`, and count all procs'. Collective."""
+        tensor = self._tensor
+        order = len(tensor.shape)
+        nan_count = sum(int(np.count_nonzero(np.isnan(run.values))) for run in tensor.runs())
         dtype = np.dtype(np.uint16 if max(tensor.shape) < 2**16 else index_dtype(tensor.shape))
-        require_memory(tensor.team, most * len(tensor.shape) * dtype.itemsize, "a list of the cells that hold NaN")
-        listed = np.empty((len(tensor.shape), most), dtype)
+        require_memory(tensor.team, nan_count * order * dtype.itemsize, "a list of the cells that hold NaN")
+        listed = np.empty((order, nan_count), dtype)
+        count = 0
         for block in tensor.blocks:
             for run in runs_of(block):
                 cells = block.coords_at(run.start + np.flatnonzero(np.isnan(run.values)))
@@ -48,8 +55,10 @@ class _MarkedAndNan(Marked):
         self.count += sum(tensor.team.gather_all(count))
 
     def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
-        inside, blocks = super().contains(coords), self._tensor.blocks
-        for number, positions in holders(coords, self._tensor.own_boxes, self._tensor.shape):
-            if number is not None:
-                inside[positions] |= np.isnan(blocks[number].values_at(coords.take(positions, axis=1)))
-        return inside
+        tensor = self._tensor
+        is_missing = super().contains(coords)
+        for block_number, positions in holders(coords, tensor.own_boxes, tensor.shape):
+            if block_number is not None:
+                values = tensor.blocks[block_number].values_at(coords.take(positions, axis=1))
+                is_missing[positions] |= np.isnan(values)
+        return is_missing

@@ -1,4 +1,4 @@
-"""A tensor without the entries that a mask hides."""
+"""This module removes the entries that a mask hides from a tensor: the missing ones, and any that are held out."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,69 +15,101 @@ from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.missing import FOLDS, all_missing
 from shmbridge.tensor.part import read_only, runs_of
 
-_CHUNK = 1 << 16
+_CHUNK = 1 << 16  # entries at a time, so that temporaries stay small
 
 
 def as_observed(tensor: DistributedTensor, asked: Any, loss: Loss) -> tuple[DistributedTensor, Mask]:
-    """Without its own missing cells, those that were `asked` for, and those that the loss implies."""
+    """Return the tensor without its missing cells, and the mask that hides them. Collective.
+
+    A cell is missing if the tensor itself says so, if the setting `missing` that was `asked` for does, or if it is
+    unlisted and the loss takes only listed cells.
+    """
     missing = all_missing(asked, tensor)
-    mask = Mask(marked_in(tensor, missing), missing.unlisted or loss.needs_listed_cells)
+    mask = Mask(marked_in(tensor, missing), only_listed=missing.unlisted or loss.needs_listed_cells)
     if tensor.is_dense and mask.only_listed:
         raise InputError("a dense tensor lists every cell; for unknown ones, write NaN and use `missing='nan'`")
-    return masked(tensor, mask) if mask.has_missing else tensor, mask
+    observed = masked(tensor, mask) if mask.has_missing else tensor
+    return observed, mask
 
 
 def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
-    """A share with entries to hide is copied without them, and a block with zeros for them.
+    """Return the tensor as a fit under this mask sees it. Collective.
 
-    What they hold, even NaN, has no effect.
+    A sparse share with entries to hide is copied without them, and a dense block is copied with zeros in their place.
+    So what the hidden cells hold has no effect, even if it is NaN.
     """
-    team, kept = tensor.team, [_kept(share, mask) for share in tensor.shares]
-    copied = sum(share.nbytes for share, keep in zip(tensor.shares, kept, strict=True) if keep is not None)
-    copied += sum(block.values.nbytes for block in tensor.blocks)
-    require_memory(team, copied, "a copy of the tensor without its missing or held-out entries")
-    shares = [share if keep is None else _copy(share, keep) for share, keep in zip(tensor.shares, kept, strict=True)]
-    cleared = [_cleared(block, mask) for block in tensor.blocks]
-    if not (nnz := sum(team.gather_all(sum(share.nnz for share in shares) + sum(count for _, count in cleared)))):
+    team = tensor.team
+    selections = [(share, _entries_to_keep(share, mask)) for share in tensor.shares]
+    copied_bytes = sum(share.nbytes for share, keep in selections if keep is not None)
+    copied_bytes += sum(block.values.nbytes for block in tensor.blocks)
+    require_memory(team, copied_bytes, "a copy of the tensor without its missing or held-out entries")
+
+    shares = [share if keep is None else _with_only(share, keep) for share, keep in selections]
+    own_nnz = sum(share.nnz for share in shares)
+    blocks = []
+    for block in tensor.blocks:
+        cleared, visible_cells = _with_hidden_cleared(block, mask)
+        blocks.append(cleared)
+        own_nnz += visible_cells
+    nnz = sum(team.gather_all(own_nnz))
+    if not nnz:
         raise InputError("there are too few entries to hold some out" if mask.fold else "every stored entry is missing")
-    if mask.fold:  # exact counts of its zeros are never needed, only whether there are any
+
+    if mask.fold:  # the fold's share of the zeros, rounded up: only whether there are any must be exact
         zeros = -(-tensor.zeros * len(mask.fold.totals) // FOLDS)
+    elif mask.only_listed:
+        zeros = 0
     else:
-        zeros = 0 if mask.only_listed else tensor.cells - mask.marked.count - nnz
-    return replace(
-        tensor, nnz=nnz, shares=shares, blocks=[block for block, _ in cleared], mask=mask, observed=nnz + zeros
-    )
+        zeros = tensor.cells - mask.marked.count - nnz
+    return replace(tensor, nnz=nnz, shares=shares, blocks=blocks, mask=mask, observed=nnz + zeros)
 
 
-def _cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:
-    """And how many of its cells are not hidden."""
-    result, count = block, block.nnz
+def _with_hidden_cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:
+    """Return the block with zeros in its hidden cells, copied only if it has any, and how many are not hidden."""
+    result = block
+    visible_cells = block.nnz
     for run in runs_of(block):
-        if (hidden := mask.hides(run.coords)).any():
-            result = replace(block, values=block.values.copy(block.order)) if result is block else result
-            result.flat[run.start : run.stop][hidden] = 0
-            count -= int(hidden.sum())
-    return result, count
+        hidden = mask.hides(run.coords)
+        if not hidden.any():
+            continue
+        if result is block:
+            result = replace(block, values=block.values.copy(block.order))
+        result.flat[run.start : run.stop][hidden] = 0
+        visible_cells -= int(hidden.sum())
+    return result, visible_cells
 
 
-def _kept(share: Share, mask: Mask) -> NDArray[np.bool_] | None:
-    """Of the part's entries, or None for all. Besides its own, a proc needs those in its cells, and one to compare."""
-    part, (first, last) = share.part, share.entries
-    keep, hides_any = np.zeros(part.nnz, bool), False
-    corners = np.array(share.cells)[:, :, None]
-    for start in range(0, part.nnz if mask.fold or mask.marked.count else 0, _CHUNK):
+def _entries_to_keep(share: Share, mask: Mask) -> NDArray[np.bool_] | None:
+    """Mark the entries of the share's part that this proc's copy needs. Return None if the mask hides none of the part.
+
+    Besides its own entries, a proc needs those within the share's `cells`, to tell them from zeros. It also needs the
+    entry just before its own, to check the order and to find a duplicate there.
+    """
+    if not (mask.fold or mask.marked.count):
+        return None
+    part = share.part
+    first, last = share.entries
+    lowest = np.array(share.cells.starts)[:, None]
+    limits = np.array(share.cells.stops)[:, None]
+    keep = np.zeros(part.nnz, bool)
+    hides_any = False
+    for start in range(0, part.nnz, _CHUNK):
         coords = part.coords[:, start : start + _CHUNK].astype(np.int64) - part.base
         hidden = mask.hides(coords)
         hides_any |= bool(hidden.any())
         positions = np.arange(start, start + hidden.size)
         is_needed = (first - 1 <= positions) & (positions < last)
         if share.nnz < part.nnz:
-            is_needed |= ((corners[:, 0] <= coords) & (coords < corners[:, 1])).all(axis=0)
+            is_needed |= ((lowest <= coords) & (coords < limits)).all(axis=0)
         keep[start : start + _CHUNK] = is_needed & ~hidden
     return keep if hides_any else None
 
 
-def _copy(share: Share, keep: NDArray[np.bool_]) -> Share:
-    part, (first, last) = share.part, (int(np.count_nonzero(keep[:end])) for end in share.entries)
-    arrays = read_only(np.ascontiguousarray(part.coords.compress(keep, axis=1))), read_only(part.values[keep])
-    return replace(share, part=replace(part, coords=arrays[0], values=arrays[1]), entries=(first, last))
+def _with_only(share: Share, keep: NDArray[np.bool_]) -> Share:
+    """Return the share on a copy of its part that has only the entries marked in `keep`."""
+    part = share.part
+    coords = read_only(np.ascontiguousarray(part.coords.compress(keep, axis=1)))
+    values = read_only(part.values[keep])
+    first, last = share.entries
+    entries = int(np.count_nonzero(keep[:first])), int(np.count_nonzero(keep[:last]))
+    return replace(share, part=replace(part, coords=coords, values=values), entries=entries)

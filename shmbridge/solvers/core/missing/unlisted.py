@@ -1,4 +1,4 @@
-"""The refusal to guess whether a table's cells without rows are zeros or unknown."""
+"""This module refuses to guess whether the cells for which a table has no row are zeros or unknown."""
 
 import logging
 from typing import Any
@@ -15,9 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, takes_missing: bool = True) -> None:
-    """Refuse to fit zeros that lie far outside the listed values, unless `missing` has said which is meant.
+    """Refuse to fit unlisted cells as zeros if zero lies far outside the listed values. Collective.
 
-    A loss for counts expects zeros, and gets a warning. Collective.
+    There is no doubt if the setting `missing`, which is `asked`, says what is meant. A loss for counts expects zeros,
+    so it gets only a warning. `takes_missing` says whether the method could leave the cells out, for the message.
     """
     if tensor.own_missing.unlisted != Unlisted.IN_DOUBT or asked == "none":
         return
@@ -25,23 +26,32 @@ def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, tak
     if missing.unlisted or loss.needs_listed_cells:
         return
     marked = Marked(missing, tensor.shape)
-    runs = tensor.runs() if marked.count else []
-    hidden = sum(np.count_nonzero(marked.contains(run.coords.astype(np.int64) - run.base)) for run in runs)
-    observed = tensor.nnz - sum(tensor.team.gather_all(int(hidden)))
+    observed = tensor.nnz - _count_marked_entries(tensor, marked)
     cells = Box.whole(tensor.shape).cells
     zeros = cells - marked.count - observed
     if not zeros:
         return
-    if marked.count:  # which the word "none" would turn into zeros too
-        cures = f"Read it with {spelled('aggregate', 'mean')}", spelled("aggregate", "sum")
+    if marked.count:  # the setting "none" would turn the marked cells into zeros too
+        if_unknown = f"Read it with {spelled('aggregate', 'mean')}"
+        if_zeros = spelled("aggregate", "sum")
     else:
-        cures = f"Use {spelled('missing', 'unlisted')}", spelled("missing", "none")
+        if_unknown = f"Use {spelled('missing', 'unlisted')}"
+        if_zeros = spelled("missing", "none")
     limit = "" if takes_missing else " (only a whole CP fit can leave them out)"
     message = (
         f"the table has no row for {zeros:,} of its {cells:,} cells, and zero lies far outside its values. "
-        f"{cures[0]} if those cells are unknown{limit}, or {cures[1]} if they are zeros"
+        f"{if_unknown} if those cells are unknown{limit}, or {if_zeros} if they are zeros"
     )
     if loss.domain == REAL:
         raise InputError(message)
     if tensor.team.proc == 0:
         log.warning("%s, as this fit takes them to be", message)
+
+
+def _count_marked_entries(tensor: DistributedTensor, marked: Marked) -> int:
+    """Count the stored entries of all procs that lie in marked cells. Collective."""
+    own = 0
+    if marked.count:
+        for run in tensor.runs():
+            own += int(np.count_nonzero(marked.contains(run.coords.astype(np.int64) - run.base)))
+    return sum(tensor.team.gather_all(own))

@@ -1,1 +1,1 @@
-"""What is done to the data before a fit, and undone in its model: centring and scaling."""
+"""These modules centre and scale the data before a fit, and undo the scaling in its model."""
