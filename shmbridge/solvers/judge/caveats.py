@@ -1,4 +1,4 @@
-"""What a user must hear about a model before trusting it."""
+"""This module words the warnings that a user must read before trusting a model."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,13 @@ from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
 from shmbridge.tensor.models.compressed import Compressed
 
-FEW_CELLS, LITTLE = 0.1, 0.5  # the shares that are listed, and that are explained
+# A least-squares fit that is under both of these shares has probably taken unknown cells for zeros.
+FEW_CELLS_LISTED = 0.1  # of all cells
+LITTLE_EXPLAINED = 0.5  # of the variance
 
 
 def caveats(model: Fitted, options: Options) -> Iterator[str]:
-    """Of a fit that ran to its end."""
+    """Yield each warning that applies to the model of a fit that was not interrupted."""
     if model.stop_reason == "max_iters" and options.max_iters and options.stops_when_settled:
         yield (
             f"the fit is not finished: its components still moved at {options.method.unit} {options.max_iters:,}. "
@@ -26,11 +28,13 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
             f"the fit ended worse than it began, so this is its best model, of {options.method.unit} "
             f"{len(model.history):,}. Another {spelled('seed')} or a lower rank may finish"
         )
-    if columns := model.report.get("cancelling"):
-        cures = ["A lower rank", *(spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings)]
-        yield f"{in_words(columns)}, and cannot be read as separate patterns. {' or '.join(cures)} may avoid that"
+    cancelling = model.report.get("cancelling")
+    if cancelling:
+        settings = [spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings]
+        remedies = " or ".join(["A lower rank", *settings])
+        yield f"{in_words(cancelling)}, and cannot be read as separate patterns. {remedies} may avoid that"
     if isinstance(model, Compressed):
-        yield from _of_compression(model, options)
+        yield from _compression_caveats(model, options)
     if _may_be_ratings(model, options):
         yield (
             f"this explains only {model.report['explained']:.0%} of the variance, since the many cells that are not "
@@ -39,19 +43,25 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
         )
 
 
-def _of_compression(model: Compressed, options: Options) -> Iterator[str]:
-    if (sizes := model.report["bytes"])["model"] > sizes["data"]:
-        cure = f"A larger {spelled('tol')}" if options.error_bound else f"A lower {spelled('rank')}"
-        yield f"the model has {sizes['model']:,} bytes, and its data only {sizes['data']:,}. {cure} makes it smaller"
-    if (words := far_off_in_words(model)) and options.scale is None:
+def _compression_caveats(model: Compressed, options: Options) -> Iterator[str]:
+    """Yield a warning if a Tucker form is larger than its data, or if some of its slices miss the tolerance by far."""
+    sizes = model.report["bytes"]
+    if sizes["model"] > sizes["data"]:
+        remedy = f"A larger {spelled('tol')}" if options.error_bound else f"A lower {spelled('rank')}"
+        yield f"the model has {sizes['model']:,} bytes, and its data only {sizes['data']:,}. {remedy} makes it smaller"
+    far_off = far_off_in_words(model)
+    if far_off and options.scale is None:
         yield (
-            f"the whole tensor meets the tolerance, but {printable(words)}. To give that mode's slices equal weight, "
+            f"the whole tensor meets the tolerance, but {printable(far_off)}. To give that mode's slices equal weight, "
             f"use {spelled('scale', model.report['far_off_mode'])}"
         )
 
 
 def _may_be_ratings(model: Fitted, options: Options) -> bool:
+    """Return whether the fit looks like one of ratings, whose unlisted cells are unknown but were taken as zeros."""
     report = model.report
-    is_very_sparse = report["kind"] == "sparse" and report["nnz"] < FEW_CELLS * math.prod(report["shape"])
-    has_zeros = not getattr(options.missing, "unlisted", False)
-    return bool(options.loss.is_least_squares and is_very_sparse and has_zeros and report.get("explained", 1) < LITTLE)
+    is_very_sparse = report["kind"] == "sparse" and report["nnz"] < FEW_CELLS_LISTED * math.prod(report["shape"])
+    unlisted_are_zeros = not getattr(options.missing, "unlisted", False)
+    if not (options.loss.is_least_squares and is_very_sparse and unlisted_are_zeros):
+        return False
+    return bool(report.get("explained", 1) < LITTLE_EXPLAINED)

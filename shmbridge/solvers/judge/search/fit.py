@@ -1,4 +1,4 @@
-"""One fit of any method: its iterations, and their history."""
+"""This module runs one fit of any method, and keeps the history of its iterations."""
 
 import logging
 import time
@@ -16,107 +16,157 @@ from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
 
-WORSE = 1e-3  # of the first iteration's objective: a smaller rise is within what a fit settles to
-ROUNDINGS = 100  # in the factors' type, that an objective near zero may be off by
+# A fit has diverged if its objective ends above that of its first iteration by more than the sum of these two.
+TOLERATED_RISE = 1e-3  # of that first objective: a smaller rise is within what a fit settles to
+TOLERATED_ROUNDINGS = 100  # machine epsilons of the factors' type, by which an objective near zero may be off
 
 
 class Pause(NamedTuple):
-    seconds: float  # of solving, since the last one
+    """A Pause is a point in a fit at which its model may be read, and at which it may be stopped."""
+
+    seconds: float  # of solving, since the pause before
     ends_iteration: bool
 
 
 class Outcome(NamedTuple):
-    """A fit so far. Its model has no report yet."""
+    """An Outcome is the state of one fit, finished or not."""
 
-    model: Fitted
+    model: Fitted  # without a report yet
     options: Options
-    figures: Figures
-    history: list[Figures]
+    figures: Figures  # the solver's, of that model
+    history: list[Figures]  # an entry for each iteration
     stop_reason: str
-    resolved: Mapping[str, Any]
-    plan: Sequence[str]
-    ran: Mapping[str, Any]
-    seconds_talking: float
+    resolved: Mapping[str, Any]  # the settings whose defaults depended on the data
+    plan: Sequence[str]  # how the products were computed, in words
+    ran: Mapping[str, Any]  # what the report says about the start and the steps that were used
+    seconds_communicating: float
 
     @property
     def figure(self) -> float:
+        """Return the fit or the loss, whichever the method reports."""
         return float(self.figures[self.options.figure])
 
 
 class Fit:
-    """Every call is collective."""
+    """A Fit drives one solver, at one rank and from one start. Every call is collective."""
 
     def __init__(self, task: Task[Options], stage: Sequence[str] = (), earlier: Outcome | None = None) -> None:
-        """`stage` tells this fit from others in its progress. It goes on with the history of an `earlier` one."""
-        self._team, self._options, self._stage = task.tensor.team, task.options, stage
-        self._history: list[Figures] = list(earlier.history) if earlier else []
-        self._solving: float = earlier.history[-1]["seconds"] if earlier else 0.0
-        self._talking = earlier.seconds_talking if earlier else 0.0
-        self._start = earlier.ran["start"] if earlier else "given" if task.has_guess else "random"
+        """Make the task's solver. The words of `stage`, such as "rank 3", begin this fit's lines of progress.
+
+        If this fit continues an `earlier` one, it takes over that one's history and times.
+        """
+        options = task.options
+        self._team = task.tensor.team
+        self._options = options
+        self._stage = stage
         self._stop_reason = "max_iters"
-        if task.cp_guess and not earlier and task.options.max_iters:
-            task = replace(task, guess=untangled(task.cp_guess, task.options.seed, task.options.fixed_modes))
-        self._task = task
         self._first_objective: float | None = None
+        if earlier:
+            self._history = list(earlier.history)
+            self._seconds_solving: float = earlier.history[-1]["seconds"]
+            self._seconds_communicating = earlier.seconds_communicating
+            self._start = earlier.ran["start"]
+        else:
+            self._history = []
+            self._seconds_solving = 0.0
+            self._seconds_communicating = 0.0
+            self._start = "given" if task.has_guess else "random"
+            if task.cp_guess and options.max_iters:
+                task = replace(task, guess=untangled(task.cp_guess, options.seed, options.fixed_modes))
+        self._task = task
         self._solver = solver_for(task)
 
     def pauses(self) -> Iterator[Pause]:
-        """Solve, pausing wherever `outcome` may be called."""
-        before = len(self._history)
+        """Solve, pausing wherever `outcome` may be called. A fit that diverges ends at its best iteration."""
+        inherited = len(self._history)
         yield from self._iterate(self._options.max_iters)
         if not (self._options.stops_when_settled and self._team.broadcast(self._has_diverged())):
             return
-        best = self._team.broadcast(int(np.argmin([objective_in(entry) for entry in self._history[before:]])))
-        # A fit takes the same steps every time, so it need not keep a copy of the factors for this rare case.
-        del self._history[before:]
+        objectives = [objective_in(entry) for entry in self._history[inherited:]]
+        best = self._team.broadcast(int(np.argmin(objectives)))
+        # A fit takes the same steps every time. Running it again in this rare case spares a copy of the factors.
+        del self._history[inherited:]
         self._solver = solver_for(self._task)
-        yield from self._iterate(before + best + 1)
+        yield from self._iterate(inherited + best + 1)
         self._stop_reason = "diverged"
+
+    def outcome(self) -> Outcome:
+        """Return the fit as it stands."""
+        solver = self._solver
+        model = solver.model()  # first, since making the model may add to the figures
+        return Outcome(
+            model=model,
+            options=self._options,
+            figures=dict(solver.figures),
+            history=list(self._history),
+            stop_reason=self._stop_reason,
+            resolved=solver.resolved,
+            plan=solver.plan,
+            ran={"start": self._start, **solver.ran},
+            seconds_communicating=self._seconds_communicating,
+        )
 
     def _has_diverged(self) -> bool:
         """Return whether the last iteration is worse than the first."""
         first = self._first_objective
-        last = None if first is None else self._solver.objective()
-        if first is None or last is None:
+        if first is None:
             return False
-        return last > first + WORSE * abs(first) + ROUNDINGS * float(np.finfo(self._options.dtype).eps)
+        last = self._solver.objective()
+        if last is None:
+            return False
+        rounding = TOLERATED_ROUNDINGS * float(np.finfo(self._options.dtype).eps)
+        return last > first + TOLERATED_RISE * abs(first) + rounding
 
     def _iterate(self, limit: int) -> Iterator[Pause]:
-        """Go on until the history has `limit` entries, or the solver ends."""
-        first = len(self._history) + 1
-        iterations, was_starting = self._solver.iterations(), False
+        """Go on until the history has `limit` entries, or the solver ends.
+
+        The solver yields the figures of an iteration, an empty entry while it looks for a start, or None at a pause
+        inside an iteration.
+        """
+        first_iteration = len(self._history) + 1
+        iterations = self._solver.iterations()
+        was_starting = False
         self._stop_reason = "max_iters"
         while len(self._history) < limit:
-            began, talked = time.perf_counter() - Kernel.seconds_compiling, self._team.seconds_talking
+            began = _clock_without_compiling()
+            communicated_before = self._team.seconds_talking
             try:
                 entry = next(iterations)
             except StopIteration:
                 self._stop_reason = "converged"
                 return
-            seconds = max(time.perf_counter() - Kernel.seconds_compiling - began, 0)  # another thread may compile too
-            self._solving += seconds
-            self._talking += self._team.seconds_talking - talked
+            seconds = max(_clock_without_compiling() - began, 0)  # another thread's compiling is taken off too
+            self._seconds_solving += seconds
+            self._seconds_communicating += self._team.seconds_talking - communicated_before
             if entry:
-                self._history.append(entry | {"seconds": self._solving})
-                if len(self._history) == first:
+                self._history.append(entry | {"seconds": self._seconds_solving})
+                if len(self._history) == first_iteration:
                     self._first_objective = self._solver.objective()
-            yield Pause(seconds, entry is not None)
+            yield Pause(seconds, ends_iteration=entry is not None)
+
+            is_starting = entry == {}
             if entry:  # after the pause, so that an iteration that is shown can be saved
-                self._announce(len(self._history), self._history[-1])
-            elif entry is not None and not was_starting:
+                self._log_iteration()
+            elif is_starting and not was_starting:
                 log.info("%s", ", ".join([*self._stage, "looking for a start"]), extra={"transient": True})
-            was_starting = entry == {}
+            was_starting = is_starting
 
-    def outcome(self) -> Outcome:
-        solver, model = self._solver, self._solver.model()
-        progress = dict(solver.figures), list(self._history), self._stop_reason
-        ran = {"start": self._start, **solver.ran}
-        return Outcome(model, self._options, *progress, solver.resolved, solver.plan, ran, self._talking)
+    def _log_iteration(self) -> None:
+        """Log the last entry of the history as progress, if the method iterates at all."""
+        options = self._options
+        unit = options.method.unit
+        if not unit:
+            return
+        number = len(self._history)
+        entry = self._history[-1]
+        label = ", ".join([*self._stage, unit])
+        note = ", rolled back" if entry.get("rolled_back") else ""
+        total = None if options.stops_when_settled else options.max_iters
+        extra = {"transient": True, "done": number, "total": total}
+        name = options.figure
+        log.info("%s %d: %s %.8g (%.2f s%s)", label, number, name, entry[name], entry["seconds"], note, extra=extra)
 
-    def _announce(self, number: int, entry: Figures) -> None:
-        if (method := self._options.method).unit:
-            stage, note = ", ".join([*self._stage, method.unit]), ", rolled back" if entry.get("rolled_back") else ""
-            figures = self._options.figure, entry[self._options.figure], entry["seconds"]
-            total = None if self._options.stops_when_settled else self._options.max_iters
-            extra = {"transient": True, "done": number, "total": total}
-            log.info("%s %d: %s %.8g (%.2f s%s)", stage, number, *figures, note, extra=extra)
+
+def _clock_without_compiling() -> float:
+    """Return the seconds on a clock that stands still while kernels are compiled."""
+    return time.perf_counter() - Kernel.seconds_compiling

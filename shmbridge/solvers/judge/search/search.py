@@ -1,4 +1,4 @@
-"""The search for a model: the choice of its rank, the best of several starts, and its diagnostics."""
+"""This module runs the whole search for a model: the choice of rank, the best of several starts, and the report."""
 
 import copy
 import time
@@ -22,76 +22,100 @@ from shmbridge.solvers.judge.search.sweep import RankSweep
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.compressed import Compressed
 
-MOST_SLICES = 1000  # of each mode, in a report
-FREE_WORK, WORK_PER_PASS = 2**31, 8  # multiplications for the core: in any case, and for each that the fit made
+MOST_SLICES = 1000  # of each mode whose residuals a report lists, which keeps it small
+# The core consistency may take the larger of these two amounts of work, so that it never dwarfs the fit.
+FREE_MULTIPLICATIONS = 2**31
+MULTIPLE_OF_FIT = 8  # times the multiplications of the fit's own MTTKRPs
 
 
 class Search:
-    """Every call is collective. With one rank and one start, this is one fit."""
+    """A Search finds the model that a task asks for. With one rank and one start, that is one fit.
+
+    Every call is collective.
+    """
 
     def __init__(self, task: Task[Options], seconds: Mapping[str, float]) -> None:
-        """`seconds` are those spent before, by phase."""
-        self._earlier, self._began, self._solving = seconds, time.perf_counter(), 0.0
-        self._task, self._options, self._team = task, task.options, task.tensor.team
+        """Prepare the tensor. `seconds` has the time of each earlier phase, such as reading, for the report."""
+        self._began = time.perf_counter()
+        self._seconds_before = seconds
+        self._seconds_solving = 0.0
+        self._task = task
+        self._options = task.options
+        self._team = task.tensor.team
         self._prepared = prepared = Prepared(task)
-        self._starts = StartPool(observed := replace(task, tensor=prepared.tensor, guess=prepared.guess))
-        self._sweep = RankSweep(observed, prepared.mask, self._starts) if task.options.ranks else None
-        self._measured: Figures = {}  # by the last pass
+        prepared_task = replace(task, tensor=prepared.tensor, guess=prepared.guess)
+        self._starts = StartPool(prepared_task)
+        self._sweep = RankSweep(prepared_task, prepared.mask, self._starts) if task.options.ranks else None
+        self._final_figures: Figures = {}  # from the last pass, once the search has ended
         self._balance = balance_of(task.tensor)
 
     def pauses(self) -> Iterator[Pause]:
         """Solve, pausing wherever `model` may be called."""
         for pause in self._stages():
-            self._solving += pause.seconds
+            self._seconds_solving += pause.seconds
             yield pause
 
+    def model(self, stop_reason: str | None = None) -> Fitted:
+        """Return the best model so far, with its report. A `stop_reason` replaces that of its fit."""
+        best = self._starts.best_so_far()
+        model = copy.copy(best.model)
+        figures = {**best.figures, **self._final_figures, **self._starts.agreement()}
+        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
+        _repeat_final_figure(model.report, self._options.figure, best.figure)
+        if isinstance(model, Compressed):
+            model.report |= self._compression_figures(model)
+        return self._prepared.restored(model)
+
     def _stages(self) -> Iterator[Pause]:
-        heir = (yield from self._sweep.choose()) if self._sweep else None
-        rank = heir.rank if heir else self._options.rank
-        best = yield from self._starts.best(self._prepared.tensor, rank, heir, [f"rank {rank}"] * bool(heir))
-        while best.stop_reason == "converged" and self._prepared.has_moved(best.model, best.history):
-            best = yield from self._starts.continued(self._prepared.tensor)
-        with suppress(NoRoomError):  # the model matters more
-            self._measured = self._last_pass(best)
+        """Choose the rank, fit it to all cells, settle any offsets, and measure the model."""
+        prepared = self._prepared
+        if self._sweep:
+            warm_start = yield from self._sweep.choose()
+            rank = warm_start.rank
+            best = yield from self._starts.best(prepared.tensor, rank, warm_start, stage=[f"rank {rank}"])
+        else:
+            best = yield from self._starts.best(prepared.tensor, self._options.rank, None, stage=[])
+        while best.stop_reason == "converged" and prepared.recentre(best.model, best.history):
+            best = yield from self._starts.continued(prepared.tensor)
+        with suppress(NoRoomError):  # the model matters more than its diagnostics
+            self._final_figures = self._last_pass(best)
 
     def _last_pass(self, best: Outcome) -> Figures:
         """Return the figures that a pass over the data gives of the finished model. They overrule the solver's."""
-        tensor, model, threads = self._prepared.tensor, best.model, self._task.engine.threads
+        tensor = self._prepared.tensor
+        model = best.model
         options = self._options
-        if not isinstance(model, Striped):
+        threads = self._task.engine.threads
+        if not isinstance(model, Striped):  # a Tucker form
             tol = options.error_bound
             return worst_slices(tensor, model, tol, threads) if tol and options.diagnostics else {}
-        if not (options.diagnostics or model.variance_stripes):  # new data weigh the prior against the noise
+        # A model with a prior needs the noise level in any case, since new data weigh the prior against it.
+        if not (options.diagnostics or model.variance_stripes):
             return {}
         last_pass = LastPass(tensor, model, options.loss, threads)
         figures = last_pass.figure(options.figure) | last_pass.noise(best.figures.get("parameters"))
         if options.diagnostics:
-            passes = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
-            figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_WORK, WORK_PER_PASS * passes))
+            work_of_fit = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
+            figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_MULTIPLICATIONS, MULTIPLE_OF_FIT * work_of_fit))
         return figures
 
-    def model(self, stop_reason: str | None = None) -> Fitted:
-        """The best so far, with its report."""
-        best = self._starts.best_so_far()
-        model = copy.copy(best.model)
-        figures = {**best.figures, **self._measured, **self._starts.agreement()}
-        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
-        _repeat_figure(model.report, self._options.figure, best.figure)
-        if isinstance(model, Compressed):
-            model.report |= self._sizes(model)
-        return self._prepared.restored(model)
-
-    def _sizes(self, model: Compressed) -> Figures:
-        tensor, team = self._task.tensor, self._team
-        data = sum(team.gather_all(sum(s.nbytes for s in tensor.shares) + sum(b.values.nbytes for b in tensor.blocks)))
-        return team.on_first(
-            lambda: {"compression": model.compression, "bytes": {"data": data, "model": 8 * model.numbers}}
+    def _compression_figures(self, model: Compressed) -> Figures:
+        """Return the figures that compare the size of a Tucker form with that of the data."""
+        tensor = self._task.tensor
+        own_bytes = sum(share.nbytes for share in tensor.shares) + sum(block.values.nbytes for block in tensor.blocks)
+        data_bytes = sum(self._team.gather_all(own_bytes))
+        return self._team.on_first(  # only proc 0 holds the model's arrays
+            lambda: {"compression": model.compression, "bytes": {"data": data_bytes, "model": 8 * model.numbers}}
         )
 
     def _report(self, best: Outcome, stop_reason: str) -> Report:
-        tensor, options, engine = self._task.tensor, self._options, self._task.engine
-        resolved = {"threads": engine.threads.count, "starts": options.start_count, "seed": options.seed}
-        preparing = time.perf_counter() - self._began - self._solving
+        """Return the part of the report that all methods share."""
+        tensor = self._task.tensor
+        engine = self._task.engine
+        options = self._options
+        # These are the search's own. The best fit has the seed of its start.
+        search_settings = {"threads": engine.threads.count, "starts": options.start_count, "seed": options.seed}
+        seconds_preparing = time.perf_counter() - self._began - self._seconds_solving
         report = Report(
             shmbridge=REPORT_VERSION,
             kind="dense" if tensor.is_dense else "sparse",
@@ -107,21 +131,28 @@ class Search:
             stop_reason=stop_reason,
             plan=list(best.plan),
             history=best.history,
-            seconds={**self._earlier, "prepare": preparing, "solve": self._solving},
-            communication=best.seconds_talking,
-            settings={**best.options.plain(), **best.resolved, **resolved},
+            seconds={**self._seconds_before, "prepare": seconds_preparing, "solve": self._seconds_solving},
+            communication=best.seconds_communicating,
+            settings={**best.options.plain(), **best.resolved, **search_settings},
         )
         if self._sweep:
             report["sweep"] = self._sweep.report
         return report
 
 
-def _repeat_figure(report: dict[str, Any], name: str, solvers: float) -> None:
-    """Put the report's fit or loss where its last iteration and its best start have the `solvers` own."""
+def _repeat_final_figure(report: dict[str, Any], name: str, solver_value: float) -> None:
+    """Make a report give one value for its model's fit or loss, which is the figure called `name`.
 
-    def mended(entry: Figures) -> Figures:
-        return entry | {name: report[name]} if entry[name] == solvers else entry
+    The last pass may have corrected that figure. The last iteration and the best start still have the `solver_value`,
+    so they get the corrected one too.
+    """
 
-    report["history"] = [*report["history"][:-1], *map(mended, report["history"][-1:])]
+    def corrected(entry: Figures) -> Figures:
+        return entry | {name: report[name]} if entry[name] == solver_value else entry
+
+    history = list(report["history"])
+    if history:
+        history[-1] = corrected(history[-1])
+    report["history"] = history
     if "starts" in report:
-        report["starts"] = list(map(mended, report["starts"]))
+        report["starts"] = [corrected(start) for start in report["starts"]]

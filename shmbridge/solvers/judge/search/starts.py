@@ -1,98 +1,138 @@
-"""Fits of one rank from several starts: the best of them, and how well the others agree with it."""
+"""This module fits one rank from several starts, picks the best, and measures how well the others agree with it."""
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import cast
 
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.method import Task, objective_in
 from shmbridge.solvers.core.task.options import CpOptions, Options
 from shmbridge.solvers.judge.report import Agreement
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.agreement import component_scores
 
-TRIAL_TOL = 1e-3  # for fits that are only scored: spare components drift for long, and change no prediction
+TRIAL_TOL = 1e-3  # the least `tol` of a trial: spare components drift for long, and change no prediction
 
-Fitting = Generator[Pause, None, Outcome]
+Fitting = Generator[Pause, None, Outcome]  # yields the pauses of some fits, and returns the outcome of the best
 
 
 class StartPool:
-    """Every call is collective. A fit to any tensor but the task's is a trial."""
+    """A StartPool runs fits, and holds the outcomes of those at the current rank. Every call is collective.
+
+    A fit to some of the task's cells is a trial. It serves only to score a rank, so it stops early and takes no guess
+    from the user. Any tensor but the task's own counts as such.
+    """
 
     def __init__(self, task: Task[Options]) -> None:
         self._task = task
-        self._fit: Fit | None = None  # the one that is running
-        self._finished: list[Outcome] = []  # before it, at the same rank
-        self._agreement = Agreement()  # of starts that are no longer held
+        self._running: Fit | None = None
+        self._finished: list[Outcome] = []  # the independent starts first, and then any warm start
+        self._earlier_agreement = Agreement()  # of starts whose outcomes are no longer held
 
-    def best(self, tensor: DistributedTensor, rank: int, heir: Striped | None, stage: Sequence[str]) -> Fitting:
-        """The `heir` of an earlier stage is one more start. Not being independent, it has no say in the agreement."""
-        task, count, self._finished = self._task, self._task.options.start_count, []
-        has_rank = not heir or (task.cp_guess and rank == task.cp_guess.rank)
-        is_for_guess = tensor is task.tensor and has_rank  # never a trial
-        guesses = [task.guess if is_for_guess else None, *[None] * (count - 1), *[heir] * bool(heir)]
-        for start, guess in enumerate(guesses):
-            name = [f"start {start + 1} of {count}" if start < count else "warm start"] * (len(guesses) > 1)
-            yield from self._run(tensor, rank, start, [*stage, *name], guess)
+    def best(self, tensor: DistributedTensor, rank: int, warm_start: Striped | None, stage: Sequence[str]) -> Fitting:
+        """Fit from each start, and return the best outcome. The first start takes the user's guess, if that suits.
+
+        A `warm_start`, which is a model from an earlier stage, is one more start. It is not independent of the others,
+        so it has no say in their agreement.
+        """
+        self._finished = []
+        count = self._task.options.start_count
+        has_rivals = count > 1 or warm_start is not None
+        for start in range(count):
+            guess = self._guess_for(tensor, rank, rank_was_chosen=warm_start is not None) if start == 0 else None
+            words = [*stage, f"start {start + 1} of {count}"] if has_rivals else stage
+            yield from self._run_start(tensor, rank, start, words, guess)
+        if warm_start is not None:
+            yield from self._run_start(tensor, rank, count, [*stage, "warm start"], warm_start)
         return self.best_so_far()
 
     def one(self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str]) -> Fitting:
+        """Fit from the start with this number alone, and return its outcome."""
         self._finished = []
-        yield from self._run(tensor, rank, start, stage, None)
+        yield from self._run_start(tensor, rank, start, stage, None)
         return self.best_so_far()
 
     def continued(self, tensor: DistributedTensor) -> Fitting:
-        """The best so far goes on alone, on a tensor that has changed a little, within the iterations that are left."""
-        best, self._agreement, self._finished = self.best_so_far(), self.agreement(), []
-        self._fit = Fit(Task(tensor, best.options, self._task.engine, cast(Striped, best.model)), [], best)
-        yield from self._fit.pauses()
-        self._finished, self._fit = [self._fit.outcome()], None
-        return self._finished[0]
+        """Let the best fit go on alone, on a tensor that has changed a little, within the iterations that are left."""
+        best = self.best_so_far()
+        self._earlier_agreement = self.agreement()
+        self._finished = []
+        yield from self._run(Fit(Task(tensor, best.options, self._task.engine, best.model), earlier=best))
+        return self.best_so_far()
 
     def best_so_far(self) -> Outcome:
-        return max([*self._finished, *([self._fit.outcome()] if self._fit else [])], key=merit)
+        """Return the best outcome at the current rank, counting the fit that is running as it stands."""
+        outcomes = list(self._finished)
+        if self._running:
+            outcomes.append(self._running.outcome())
+        return max(outcomes, key=merit)
 
     def agreement(self) -> Agreement:
-        starts = [] if self._fit else self._finished[: self._task.options.start_count]
-        return _agreement(self.best_so_far(), starts) if len(starts) > 1 else self._agreement
+        """Return how well the independent starts agree with the best. It is measured only when no fit is running."""
+        independent = self._finished[: self._task.options.start_count]
+        if self._running or len(independent) < 2:
+            return self._earlier_agreement
+        return _agreement(self.best_so_far(), independent)
 
-    def _run(
+    def _guess_for(self, tensor: DistributedTensor, rank: int, rank_was_chosen: bool) -> Fitted | None:
+        """Return the user's guess, unless this is a trial, or a sweep has chosen another rank than the guess has."""
+        task = self._task
+        if self._is_trial(tensor):
+            return None
+        if rank_was_chosen and not (task.cp_guess and task.cp_guess.rank == rank):
+            return None
+        return task.guess
+
+    def _is_trial(self, tensor: DistributedTensor) -> bool:
+        return tensor is not self._task.tensor
+
+    def _run_start(
         self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Fitted | None
     ) -> Generator[Pause, None, None]:
+        """Run the start with this number, which is added to the seed."""
         options = replace(self._task.options, rank=rank, seed=self._task.options.seed + start)
-        if tensor is not self._task.tensor and isinstance(options, CpOptions) and options.tol:
+        if self._is_trial(tensor) and isinstance(options, CpOptions) and options.tol:
             options = replace(options, tol=max(options.tol, TRIAL_TOL))
-        self._fit = Fit(Task(tensor, options, self._task.engine, guess), stage)
-        yield from self._fit.pauses()
-        self._finished.append(self._fit.outcome())
-        self._fit = None
+        yield from self._run(Fit(Task(tensor, options, self._task.engine, guess), stage))
+
+    def _run(self, fit: Fit) -> Generator[Pause, None, None]:
+        self._running = fit
+        yield from fit.pauses()
+        self._finished.append(fit.outcome())
+        self._running = None
 
 
 def merit(outcome: Outcome) -> float:
-    """Higher is better: what the fit has maximised. With a prior, a closer fit to the data may only be overfitted."""
+    """Return what the fit has maximised, by which starts are compared.
+
+    With a prior that is the evidence, since a closer fit to the data may only be overfitted.
+    """
     if "evidence" in outcome.figures:
         return float(outcome.figures["evidence"])
-    if outcome.options.figure == "loss":
-        return -outcome.figure
-    return -((1 - outcome.figure) ** 2) - float(outcome.figures.get("penalty", 0))
+    return -objective_in(outcome.figures)
 
 
 def _agreement(best: Outcome, outcomes: list[Outcome]) -> Agreement:
-    """How closely the other starts found `best` again: each as a whole, and each of its components on average."""
-    scores = [None if outcome is best else component_scores(best.model, outcome.model) for outcome in outcomes]
-    others = np.array([row for row in scores if row is not None])
-    starts = [
-        {
-            "seed": outcome.options.seed,
-            outcome.options.figure: outcome.figure,
-            "iterations": len(outcome.history),
-            "stop_reason": outcome.stop_reason,
-            "match": 1.0 if row is None else float(row.mean()),
-        }
-        for outcome, row in zip(outcomes, scores, strict=True)
-    ]
-    return Agreement(starts=starts, agreement=float(others.mean()), component_agreement=others.mean(axis=0).tolist())
+    """Measure how closely the other starts found `best` again: each as a whole, and each component on average."""
+    starts = []
+    scores_of_others = []  # a row for each other start, with a score for each of the best one's components
+    for outcome in outcomes:
+        match = 1.0
+        if outcome is not best:
+            scores = component_scores(best.model, outcome.model)
+            scores_of_others.append(scores)
+            match = float(scores.mean())
+        starts.append(
+            {
+                "seed": outcome.options.seed,
+                outcome.options.figure: outcome.figure,
+                "iterations": len(outcome.history),
+                "stop_reason": outcome.stop_reason,
+                "match": match,
+            }
+        )
+    table = np.array(scores_of_others)
+    return Agreement(starts=starts, agreement=float(table.mean()), component_agreement=table.mean(axis=0).tolist())

@@ -1,8 +1,12 @@
-"""The choice among ranks: the one that predicts best, and the highest whose components are reliable."""
+"""This module chooses among ranks: it finds the one that predicts best, and the highest whose components are reliable.
+
+Prediction is scored on held-out cells. Components are reliable if two halves of the cells give the same ones, and if
+the model shows no sign of a spare component. docs/diagnostics.md gives the rules for users.
+"""
 
 import logging
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -28,125 +32,182 @@ from shmbridge.tensor.models.diagnostics import has_spare_component
 
 log = logging.getLogger(__name__)
 
-STANDARD_ERRORS = 2  # of its difference from the best score, within which a smaller rank predicts as well
-RESOLUTION = 1e-6  # of a constant's deviance: what fits that are only scored can tell apart
-ROUNDINGS = 100  # that a fit of exact data may leave in the held-out cells
-LEAST_SLICES = 8  # of a mode, to show how much a score varies
-RELIABLE_HALVES = 0.8  # the least match of any component
+# A smaller rank predicts as well as the best one if its deviance is higher by no more than the sum of these three.
+STANDARD_ERRORS = 2  # of the difference between the two
+TRIAL_RESOLUTION = 1e-6  # of a constant model's deviance: trials stop too early to tell less apart
+ROUNDING_ERRORS = 100  # which a fit of exact data may leave in the held-out cells
+
+LEAST_SLICES = 8  # that a mode must have, to show how much a score varies
+RELIABLE_MATCH = 0.8  # which every component must reach between the models of the two halves
 
 
 class RankSweep:
-    """Every call is collective. Its `report` is complete only at the end."""
+    """A RankSweep tries each of the task's ranks. Its `report` is complete only at the end.
+
+    Every call is collective.
+    """
 
     def __init__(self, task: Task[Options], mask: Mask, starts: StartPool) -> None:
-        """The task's tensor is already without the cells that the `mask` hides."""
-        self._task, self._mask, self._starts, self._team = task, mask, starts, task.tensor.team
+        """Prepare the sweep. The task's tensor must already be without the cells that the `mask` hides."""
+        self._task = task
+        self._mask = mask
+        self._starts = starts
+        self._team = task.tensor.team
+        # Both lists are in the order of the ranks, and grow at the front.
         self._scores: list[RankScore] = []
-        self._winners: list[Striped] = []
+        self._models: list[Striped] = []  # each rank's best, as fitted to the training cells
         self.report = Sweep(ranks=self._scores, best=None, reliable=None, saved=None, still_improving=None)
 
     def choose(self) -> Generator[Pause, None, Striped]:
-        """Returns the model of the chosen rank, as fitted without the held-out cells."""
-        best = yield from self._predict()
+        """Run the sweep, and return the model of the chosen rank, as fitted without the held-out cells."""
+        best = yield from self._best_predicting_rank()
         if not self._can_rotate():
             yield from self._compare_halves()
-        reliable_ranks = [entry["rank"] for entry in self._scores if _is_reliable(entry)]
+        reliable_ranks = [score["rank"] for score in self._scores if _is_reliable(score)]
         reliable = max((rank for rank in reliable_ranks if rank <= best), default=None)
-        saves_best, ranks = self._mask.only_listed or reliable is None, self._task.options.ranks
-        self.report["best"], self.report["reliable"], self.report["still_improving"] = best, reliable, best == ranks[-1]
-        self.report["saved"] = "best" if saves_best else "reliable"
-        return self._winners[ranks.index(best if saves_best or not reliable else reliable)]
 
-    def _predict(self) -> Generator[Pause, None, int]:
-        """From the largest rank down, since a model with too many components is a good guess for one with fewer."""
-        options, threads = self._task.options, self._task.engine.threads
-        training, testing = self._fold(TRAINING), self._fold(HELD_OUT)
-        check_contents(testing, options.loss, threads)
+        ranks = self._task.options.ranks
+        self.report["best"] = best
+        self.report["reliable"] = reliable
+        self.report["still_improving"] = best == ranks[-1]
+        if reliable is None or self._mask.only_listed:  # if unlisted cells are missing, the aim is to predict them
+            self.report["saved"] = "best"
+            return self._models[ranks.index(best)]
+        self.report["saved"] = "reliable"
+        return self._models[ranks.index(reliable)]
+
+    def _best_predicting_rank(self) -> Generator[Pause, None, int]:
+        """Fit and score each rank. Return the smallest whose held-out deviance is within its margin of the least.
+
+        The ranks go from the largest down, since a model with too many components is a good start for one with fewer.
+        """
+        options = self._task.options
+        threads = self._task.engine.threads
+        training = self._fold(TRAINING)
+        held_out = self._fold(HELD_OUT)
+        check_contents(held_out, options.loss, threads)  # no solver ever sees these cells
         accounts: list[Account] = []
         for rank in reversed(options.ranks):
-            heir = self._winners[0].first(rank) if self._winners else None
-            best = yield from self._starts.best(training, rank, heir, [f"rank {rank}"])
-            self._winners.insert(0, model := cast(Striped, best.model))
-            accounts.insert(0, account := Accountant(testing, model, options.loss, threads, options.seed).account())
-            if not math.isfinite(score := account.fit if options.figure == "fit" else account.loss):
-                raise InputError(f"the {options.loss.name} loss of the held-out cells is {score}; rescale the data")
-            entry = RankScore(
-                rank=rank,
-                held_out=score,
-                held_out_explained=account.explained,
-                margin=None,
-                training=best.figure,
-                agreement=self._starts.agreement().get("agreement"),
-                halves=None,
-                **self._spare_signs(model),
-            )
-            self._scores.insert(0, entry)
-            log.info("rank %d: held-out %s %.8g", rank, options.figure, score)
-        top = min(accounts, key=lambda account: account.excess)
-        margins = self._team.broadcast([_margin(account, top, testing) for account in accounts])
-        for entry, margin in zip(self._scores, margins, strict=True):
-            entry["margin"] = margin / top.of_constant
-        return next(
-            r for r, a, margin in zip(options.ranks, accounts, margins, strict=True) if a.excess - top.excess <= margin
+            warm_start = self._models[0].first(rank) if self._models else None
+            outcome = yield from self._starts.best(training, rank, warm_start, [f"rank {rank}"])
+            model = cast(Striped, outcome.model)
+            account = Accountant(held_out, model, options.loss, threads, options.seed).account()
+            score = self._score_of(outcome, account)
+            self._models.insert(0, model)
+            self._scores.insert(0, score)
+            accounts.insert(0, account)
+            log.info("rank %d: held-out %s %.8g", rank, options.figure, score["held_out"])
+
+        best = min(accounts, key=lambda account: account.excess)
+        margins = self._team.broadcast([_margin(account, best, held_out) for account in accounts])
+        good_ranks = []
+        for score, account, margin in zip(self._scores, accounts, margins, strict=True):
+            score["margin"] = margin / best.of_constant
+            if account.excess - best.excess <= margin:
+                good_ranks.append(score["rank"])
+        return good_ranks[0]
+
+    def _score_of(self, outcome: Outcome, account: Account) -> RankScore:
+        """Return the figures of one rank that its best `outcome` and the `account` of the held-out cells give."""
+        options = self._task.options
+        figure = account.fit if options.figure == "fit" else account.loss
+        if not math.isfinite(figure):
+            raise InputError(f"the {options.loss.name} loss of the held-out cells is {figure}; rescale the data")
+        return RankScore(
+            rank=outcome.options.rank,
+            held_out=figure,
+            held_out_explained=account.explained,
+            margin=None,
+            training=outcome.figure,
+            agreement=self._starts.agreement().get("agreement"),
+            halves=None,
+            **self._spare_signs(cast(Striped, outcome.model)),
         )
 
     def _can_rotate(self) -> bool:
-        """Any rotation of a matrix's free factors fits as well, so halves could only agree by chance, or at rank 1."""
+        """Return whether the tensor is a matrix with unconstrained factors.
+
+        Any rotation of those fits as well, so two halves could agree only by chance, or at rank 1.
+        """
         options = self._task.options
-        return len(self._task.tensor.shape) == 2 and options.loss.bounds == FREE and not options.plain().get("nonneg")
+        is_matrix = len(self._task.tensor.shape) == 2
+        return is_matrix and options.loss.bounds == FREE and not options.plain().get("nonneg")
 
     def _compare_halves(self) -> Generator[Pause, None, None]:
-        """A poor start can only make them differ, so more are tried until they agree."""
+        """Fit each rank to two halves of the cells, and note how well they match, unless a half has nothing to fit."""
         try:
             halves = [self._fold(totals) for totals in HALVES]
-        except NoRoomError:
+        except NoRoomError:  # this is an InputError too, but not the one that is meant below
             raise
-        except InputError:  # one has no entry
+        except InputError:  # one half has no entry
             return
-        for entry in self._scores if all(half.count_nonzeros() for half in halves) else ():
-            tried: list[list[Outcome]] = [[] for _ in halves]
-            for start in range(self._task.options.start_count):
-                for number, (half, outcomes) in enumerate(zip(halves, tried, strict=True)):
-                    stage = [f"rank {entry['rank']}", f"half {number + 1}"]
-                    outcomes.append((yield from self._starts.one(half, entry["rank"], 2 * start + number, stage)))
-                models = [cast(Striped, max(outcomes, key=merit).model) for outcomes in tried]
-                entry["halves"] = match = _least_match(*models)
-                if match >= RELIABLE_HALVES:
-                    break
-            log.info("rank %d: the halves match by %.2f", entry["rank"], entry["halves"])
+        if not all(half.count_nonzeros() for half in halves):
+            return
+        for score in self._scores:
+            yield from self._match_halves(halves, score)
+            log.info("rank %d: the halves match by %.2f", score["rank"], score["halves"])
+
+    def _match_halves(self, halves: Sequence[DistributedTensor], score: RankScore) -> Generator[Pause, None, None]:
+        """Put into one rank's `score` how well the best models of the two halves match.
+
+        A poor start can only make them differ, so more starts are tried until they agree.
+        """
+        rank = score["rank"]
+        outcomes_by_half: list[list[Outcome]] = [[] for _ in halves]
+        for start in range(self._task.options.start_count):
+            for number, half in enumerate(halves):
+                stage = [f"rank {rank}", f"half {number + 1}"]
+                outcome = yield from self._starts.one(half, rank, 2 * start + number, stage)  # no two share a seed
+                outcomes_by_half[number].append(outcome)
+            first, second = (cast(Striped, max(outcomes, key=merit).model) for outcomes in outcomes_by_half)
+            score["halves"] = match = _least_match(first, second)
+            if match >= RELIABLE_MATCH:
+                return
 
     def _spare_signs(self, model: Striped) -> SpareSigns:
-        """Judge the model against all cells. The signs say nothing under another loss, or of a matrix."""
-        tensor, options = self._task.tensor, self._task.options
+        """Return the signs of a spare component, measured on all cells.
+
+        They say nothing of a matrix, or under a loss other than least squares.
+        """
+        tensor = self._task.tensor
+        options = self._task.options
         if not options.loss.is_least_squares or len(tensor.shape) == 2:
             return SpareSigns(core_consistency=None, weakest=None)
         accountant = Accountant(tensor, model, options.loss, self._task.engine.threads)
         return spare_signs(model, accountant, accountant.account())
 
     def _fold(self, totals: range) -> DistributedTensor:
+        """Return the tensor with only the cells of one fold, such as `TRAINING`."""
         return masked(self._task.tensor, replace(self._mask, fold=Fold(self._task.options.seed, totals)))
 
 
-def _margin(account: Account, top: Account, tensor: DistributedTensor) -> float:
-    """How far its excess may lie above the `top` one by chance. Slices count as independent trials.
+def _margin(account: Account, best: Account, tensor: DistributedTensor) -> float:
+    """Return how far one model's held-out deviance may lie above that of the `best` by chance. Collective.
 
-    That they also differ in truth only widens the margin, so the mode that shows the least is the one to go by.
+    The slices of a mode count as independent trials. If d_i is the difference of the two deviances in slice i, the
+    standard error of the total difference is √Σ (d_i - mean d)². Slices that differ in truth only widen that. So the
+    mode with the least standard error is used, of those that have enough slices.
     """
-    differences = [ours - theirs for ours, theirs in zip(account.by_slice, top.by_slice, strict=True)]
-    means = tensor.team.sum(np.array([each.sum() for each in differences])) / tensor.shape
-    squares = tensor.team.sum(
-        np.array([((each - mean) ** 2).sum() for each, mean in zip(differences, means, strict=True)])
-    )
-    error = math.sqrt(squares[np.array(tensor.shape) >= min(LEAST_SLICES, max(tensor.shape))].min())
-    return float(STANDARD_ERRORS * error + RESOLUTION * top.of_constant + ROUNDINGS * top.rounding)
+    team = tensor.team
+    differences = [ours - theirs for ours, theirs in zip(account.by_slice, best.by_slice, strict=True)]  # by mode
+    means = team.sum(np.array([of_mode.sum() for of_mode in differences])) / tensor.shape
+    own_squares = [((of_mode - mean) ** 2).sum() for of_mode, mean in zip(differences, means, strict=True)]
+    squares = team.sum(np.array(own_squares))
+    has_enough_slices = np.array(tensor.shape) >= min(LEAST_SLICES, max(tensor.shape))
+    standard_error = math.sqrt(squares[has_enough_slices].min())
+    by_chance = STANDARD_ERRORS * standard_error
+    return float(by_chance + TRIAL_RESOLUTION * best.of_constant + ROUNDING_ERRORS * best.rounding)
 
 
 def _least_match(a: Model, b: Model) -> float:
-    """A component that has faded in both is no evidence of anything."""
+    """Return the score of the worst-matched component, or 0 if a component has vanished from either model.
+
+    Two vanished components would match, which is no evidence of anything.
+    """
     return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
 
 
-def _is_reliable(entry: RankScore) -> bool:
-    """A rank is judged by its own figures alone, so the answer does not depend on which others were tried."""
-    halves_agree = (entry["halves"] or 0) >= RELIABLE_HALVES
-    return halves_agree and not has_spare_component(entry["core_consistency"], entry["weakest"])
+def _is_reliable(score: RankScore) -> bool:
+    """Return whether a rank's components are reliable. Only its own figures count, whichever others were tried."""
+    halves_agree = (score["halves"] or 0) >= RELIABLE_MATCH
+    return halves_agree and not has_spare_component(score["core_consistency"], score["weakest"])
