@@ -27,11 +27,11 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.signs import flip_towards_bounds
 from shmbridge.solvers.methods.recipes.momentum import Momentum
-from shmbridge.solvers.methods.recipes.recipe import Beginning, Progress, Step
+from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence, MethodStep
 from shmbridge.tensor import Matrix, Model
 
 
-class Als(Step):
+class Als(MethodStep):
     """Als is the sweep of alternating least squares."""
 
     grams: Matrix  # of each mode's factor
@@ -87,10 +87,10 @@ class Als(Step):
         """Return what the sweeps lower, with so much more of a penalty."""
         return self.residual + self._stated_penalty() + more_penalty
 
-    def progress(self) -> Progress | None:
+    def convergence(self) -> Convergence | None:
         if not self.has_moved:
             return None
-        return Progress(self.residual / self.work.data.sum_of_squares, self.errors.exact_share)
+        return Convergence(self.residual / self.work.data.sum_of_squares, self.errors.exact_share)
 
     def model(self) -> Model:
         return self.work.model()

@@ -20,13 +20,13 @@ from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.method import AprOptions
-from shmbridge.solvers.methods.recipes.recipe import Beginning, Progress, Step
+from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence, MethodStep
 from shmbridge.tensor import Matrix, Model
 
 LEAST_MISFIT = 1e-11  # of the data's sum: the least deviance that the floor under the entries allows
 
 
-class Apr(Step):
+class Apr(MethodStep):
     """Apr is the sweep of multiplicative updates. Call `multiply` first, and then `sweep` and `evaluate` in turn."""
 
     weights: Matrix
@@ -77,8 +77,8 @@ class Apr(Step):
         self.figures = {"loss": loss, "loss_is_exact": True, "kkt_violation": self._violation}
         return {"loss": loss, "kkt_violation": self._violation}
 
-    def progress(self) -> Progress | None:
-        return Progress(self._misfit(), LEAST_MISFIT, self.weights, self._violation < self._task.options.tol)
+    def convergence(self) -> Convergence | None:
+        return Convergence(self._misfit(), LEAST_MISFIT, self.weights, self._violation < self._task.options.tol)
 
     def set_masses(self, masses: Matrix, column_sums: Matrix) -> None:
         """Give the components these `masses`, after their columns were moved to have these sums."""

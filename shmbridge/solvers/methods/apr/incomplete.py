@@ -14,7 +14,7 @@ from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.apr import Apr
 from shmbridge.solvers.methods.apr.method import AprOptions
-from shmbridge.solvers.methods.recipes.recipe import Progress
+from shmbridge.solvers.methods.recipes.recipe import Convergence
 from shmbridge.tensor import Matrix
 
 WORKING_COPIES = 4  # of a mode's rows
@@ -30,10 +30,10 @@ class IncompleteApr(Apr):
         self._is_truncated = task.options.loss.needs_listed_cells
         work.factors.reserve(WORKING_COPIES * work.factors.longest_bytes)
 
-    def progress(self) -> Progress | None:
+    def convergence(self) -> Convergence | None:
         """Entries that are hardly seen near their optimum slowly, and matter little. So only the components count."""
-        progress = super().progress()
-        return progress and progress._replace(is_optimal=True)
+        convergence = super().convergence()
+        return convergence and convergence._replace(is_optimal=True)
 
     def set_masses(self, masses: Matrix, column_sums: Matrix) -> None:
         super().set_masses(masses, column_sums)

@@ -13,7 +13,7 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix, Model
 
 OptionsT = TypeVar("OptionsT", bound=CpOptions)
-StepT = TypeVar("StepT", bound="Step")
+StepT = TypeVar("StepT", bound="MethodStep")
 
 
 class Beginning(NamedTuple):
@@ -23,8 +23,8 @@ class Beginning(NamedTuple):
     weights: Matrix | None = None  # of the components, unless the factors hold their sizes
 
 
-class Progress(NamedTuple):
-    """A Progress is what a stopping rule asks of a step."""
+class Convergence(NamedTuple):
+    """A Convergence is what a stopping rule asks of a step."""
 
     misfit: float  # the share of the data that is left unexplained
     least_misfit: float  # at which nothing is left to fit
@@ -32,8 +32,8 @@ class Progress(NamedTuple):
     is_optimal: bool = True  # as far as the step's own test for a minimum can tell
 
 
-class Step:
-    """A Step is a method's plain iteration, with the state that it carries. Every call is collective."""
+class MethodStep:
+    """A MethodStep is a method's plain iteration, with the state that it carries. Every call is collective."""
 
     work: Workspace
     figures: Figures  # of the model, as of the last iteration
@@ -43,7 +43,7 @@ class Step:
         """Take up the factors that a start has filled in."""
         raise NotImplementedError
 
-    def progress(self) -> Progress | None:
+    def convergence(self) -> Convergence | None:
         """Return how far the fit has come, or None if the last iteration says nothing about that."""
         raise NotImplementedError
 
@@ -69,7 +69,7 @@ class Acceleration:
         return 0.0
 
 
-StoppingRule = Callable[[Step], bool]  # asked once after each iteration
+StoppingRule = Callable[[MethodStep], bool]  # asked once after each iteration
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class RecipeSolver(Solver):
         """A `survey` from an earlier workspace of the same tensor spares a pass over the data."""
         self.work = Workspace(task, survey)
         step = recipe.step(task, self.work)
-        self.step: Step = step
+        self.step: MethodStep = step
         self._acceleration = recipe.acceleration(task, step)
         self._is_finished = recipe.stopping(task, self.work)
         # The start comes last, so that a fit which has no room is refused before it fills any memory.

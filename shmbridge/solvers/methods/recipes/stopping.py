@@ -10,7 +10,7 @@ import numpy as np
 from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.task.options import CpOptions
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.solvers.methods.recipes.recipe import Step, StoppingRule
+from shmbridge.solvers.methods.recipes.recipe import MethodStep, StoppingRule
 from shmbridge.solvers.methods.recipes.settling import LONGEST_WINDOW, Settling
 
 FEWEST_PARAMETERS = 1000  # a model with fewer is judged as if it had so many
@@ -24,14 +24,14 @@ class UntilSettled:
         self._settling = Settling(work.factors, self._tol)
         self._plateau = EvidencePlateau(self._tol)
 
-    def __call__(self, step: Step) -> bool:
-        progress = step.progress() if self._tol else None
-        if not progress:
+    def __call__(self, step: MethodStep) -> bool:
+        convergence = step.convergence() if self._tol else None
+        if not convergence:
             return False
         has_settled = self._settling.is_finished(
-            progress.misfit, step.work.rows, progress.weights, progress.least_misfit
+            convergence.misfit, step.work.rows, convergence.weights, convergence.least_misfit
         )
-        return (has_settled and progress.is_optimal) or self._plateau.is_reached(step.figures)
+        return (has_settled and convergence.is_optimal) or self._plateau.is_reached(step.figures)
 
 
 def after(count: int) -> Callable[[Task[CpOptions], Workspace], StoppingRule]:

@@ -8,7 +8,7 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.incomplete import IncompleteApr
 from shmbridge.solvers.methods.apr.method import AprOptions
 from shmbridge.solvers.methods.apr.prior.posterior import CountPosterior
-from shmbridge.solvers.methods.recipes.recipe import Progress
+from shmbridge.solvers.methods.recipes.recipe import Convergence
 from shmbridge.tensor import Matrix, Model
 
 WEAK_SWEEPS = 60  # in which the components of a guess can part, before the prior learns how alike they are
@@ -32,8 +32,8 @@ class VariationalApr(IncompleteApr):
         self._weak_sweeps_left = max(self._weak_sweeps_left - 1, 0)
         return entry
 
-    def progress(self) -> Progress | None:
-        return None if self._posterior.is_strengthening else super().progress()
+    def convergence(self) -> Convergence | None:
+        return None if self._posterior.is_strengthening else super().convergence()
 
     def set_masses(self, masses: Matrix, column_sums: Matrix) -> None:
         """The prior's centres follow the masses, which would swing about the data's sum unless they are held to it."""
