@@ -13,13 +13,17 @@ import shmbridge as sb
 
 
 def loss_script(loss, datum, model):
-    """Return a script that runs its first argument as code, and then prints one cell's excess loss from a kernel."""
+    """Return a script that runs its first argument as code, and then prints the loss at one cell, from a kernel."""
     return f"""if True:
-        import logging, sys, numpy as np, shmbridge as sb
+        import logging, sys, numpy as np
+        from shmbridge.tensor.losses import loss_named
         logging.basicConfig(level=logging.INFO)
         exec(sys.argv[1])
-        x = sb.SparseTensor([[0]], [{datum}])
-        print(round(sb.worst_cells(sb.Model([{model}], [[[1]]]), x, loss="{loss}")[0].excess, 6))"""
+        from shmbridge.kernels.cpu.sampling import weigh
+        from shmbridge.kernels.runtime.compiler import Inlined
+        terms = np.full(1, {model}, float)
+        weigh(terms, np.full(1, {datum}), np.ones(1), False, FUNCTION=Inlined(loss_named("{loss}").value, "{loss}"))
+        print(round(terms[0], 6))"""
 
 
 def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(processes, tmp_path):
@@ -82,8 +86,8 @@ def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes)
     script = loss_script("gamma", datum=2.0, model=1)
     during = processes.run(sys.executable, "-c", script, upgrade)
     after = processes.run(sys.executable, "-c", script, "")
-    assert during.stdout == "0.306853\n"
-    assert after.stdout == "0.0\n"
+    assert during.stdout == "2.0\n"  # x / (m + EPS) + log(m + EPS)
+    assert after.stdout == "23.025851\n"
 
 
 def test_checkouts_share_a_cache_and_an_edit_recompiles_only_the_kernels_that_it_reaches(processes, tmp_path):
