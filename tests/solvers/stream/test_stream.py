@@ -10,7 +10,8 @@ from shmbridge.solvers.methods.stream.state.records import encoded
 from shmbridge.solvers.methods.stream.state.step_rows import StepRows
 
 SHAPE = (40, 12, 10)
-SIGNED, RATES = naive.full(planted(SHAPE, 3)), 8 * naive.full(planted(SHAPE, 3, draw="sparse"))
+SIGNED = naive.full(planted(SHAPE, 3))
+RATES = 8 * naive.full(planted(SHAPE, 3, draw="sparse"))
 COUNTS = np.random.default_rng(0).poisson(RATES).astype(float)
 
 
@@ -19,7 +20,8 @@ COUNTS = np.random.default_rng(0).poisson(RATES).astype(float)
 def test_one_pass_finds_planted_components(kind, mode):
     model = sb.decompose(kind(np.moveaxis(SIGNED, 0, mode)), 3, stream=mode)
     error = np.linalg.norm(np.moveaxis(model[...], mode, 0) - SIGNED) / np.linalg.norm(SIGNED)
-    assert error < 0.01 and model.fit == pytest.approx(1 - error, abs=0.01)
+    assert error < 0.01
+    assert model.fit == pytest.approx(1 - error, abs=0.01)
     assert (model.stop_reason, model.scores.size, model.report["scored_mode"]) == ("ended", 40, mode)
 
 
@@ -43,7 +45,8 @@ def test_other_losses_explain_about_what_the_truth_does(kind, loss):
 
 
 def test_steps_that_are_small_beside_the_modes_wait_to_be_fitted_together():
-    random, truth = np.random.default_rng(0), planted((60, 300, 200), 2, draw="sparse")
+    random = np.random.default_rng(0)
+    truth = planted((60, 300, 200), 2, draw="sparse")
     counts = random.poisson(0.004 * naive.full(truth) ** 2)
     x = from_dense(counts.astype(float))
     streamed, batch = (sb.decompose(x, 3, loss="poisson", stream=mode) for mode in (0, None))
@@ -89,7 +92,8 @@ def test_a_saved_model_goes_on_as_if_it_had_never_stopped(loss, caplog):
     whole = sb.decompose(days(0, 40), 3, stream="day", loss=loss)
     sb.decompose(days(0, 25), 3, stream="day", loss=loss, output="m.npz")
     resumed = sb.decompose(days(20, 40), stream="day", loss=loss, init="m.npz")
-    assert resumed.labels == whole.labels and "passed over 5" in caplog.text
+    assert resumed.labels == whole.labels
+    assert "passed over 5" in caplog.text
     np.testing.assert_allclose(resumed[...], whole[...], atol=1e-6)
     np.testing.assert_allclose(resumed.scores, whole.scores, atol=1e-4)
 
@@ -145,9 +149,12 @@ def test_steps_of_zeros_and_unused_indices_are_zeros():
 
 
 def test_old_rows_get_every_change_of_basis():
-    random, rows, plain = np.random.default_rng(0), StepRows(), np.zeros((0, 0))
+    random = np.random.default_rng(0)
+    rows = StepRows()
+    plain = np.zeros((0, 0))
     for _ in range(30):
-        change, new = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]], random.normal(size=(50, 3))
+        change = np.linalg.qr(random.normal(size=(3, 3)))[0][: plain.shape[1]]
+        new = random.normal(size=(50, 3))
         rows.add(change, new)
         plain = np.vstack([plain @ change, new])
         np.testing.assert_allclose(rows.latest(100), plain[-100:], atol=1e-12)

@@ -129,7 +129,7 @@ class Block:
     def _multiply_ratios(
         self, left: Matrix, right: Matrix, by_row: Matrix, span: tuple[int, int]
     ) -> tuple[Matrix, float]:
-        """With Q = x / m in a `span` of the rows, write Q `right` into `by_row`, and return Qᵀ `left` and Σ x log m."""
+        """Write Q `right` into `by_row`, and return Qᵀ `left` and Σ x log m, for Q = x / m in a `span` of the rows."""
         by_column = np.zeros_like(right)
         x_log_m = 0.0
         for band, values in self._bands(*span):
