@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml, segment
 from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
+from shmbridge.bridge.guess_segment import read_guess
 from shmbridge.bridge.layout import ControlRecord, Fault, State, as_message, expect
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import wrap_part
-from shmbridge.bridge.tables import read_guess, read_labels, read_missing, write_model
+from shmbridge.bridge.tables import read_labels, read_missing, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.tensor import DensePart, Fitted, Missing, Part
 from shmbridge.tensor.missing import OwnMissing

@@ -27,10 +27,8 @@ from shmbridge.bridge.layout import (
 from shmbridge.bridge.names import Home
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
-from shmbridge.limits import require_room
-from shmbridge.tensor import Fitted, Labels, Missing, Model, Shape, TuckerModel
+from shmbridge.tensor import Fitted, Labels, Missing, Model, Shape
 from shmbridge.tensor.missing import OwnMissing, Unlisted
-from shmbridge.tensor.models.cp import CP
 from shmbridge.tensor.models.tucker import in_three_dimensions
 
 Arrays = dict[str, NDArray[Any]]
@@ -61,37 +59,6 @@ def to_fill(name: str, model: Fitted) -> Arrays:
 
 def read_model(name: str) -> Fitted:
     return unwrap_model(segment.attach(name), name)
-
-
-def read_guess(name: str) -> Fitted:
-    """Return the initial model in the segment `name`, as a model of its own family."""
-    guess = read_model(name)
-    if not family_of(guess).can_be_guess:
-        raise InputError("the producer's guess must be a CP or a Tucker model")
-    if isinstance(guess, Model) and guess.report.get("stands_for", CP) != CP:
-        return _unpadded_tucker(guess)
-    return guess
-
-
-def _unpadded_tucker(padded: Model) -> TuckerModel:
-    """Return the Tucker guess that a producer has stored as a CP model, with its factors padded to one rank.
-
-    That form has no core, and a fit needs none to start, so the core is zero.
-    """
-    report = padded.report
-    if report["stands_for"] != "Tucker":
-        raise InputError(f"expected the producer's guess to stand for Tucker, found {report['stands_for']!r:.40}")
-    ranks: Any = report.get("ranks")
-    if type(ranks) is int:
-        ranks = [ranks] * len(padded.shape)
-    has_one_for_each_mode = isinstance(ranks, list) and len(ranks) == len(padded.shape)
-    if not (has_one_for_each_mode and all(type(rank) is int and 1 <= rank <= padded.rank for rank in ranks)):
-        raise InputError(
-            f"expected the producer's guess to have a rank from 1 to {padded.rank} for each mode, found {ranks!r:.80}"
-        )
-    require_room(8 * math.prod(ranks), "the core of the producer's guess")
-    factors = [factor[:, :rank] for factor, rank in zip(padded.factors, ranks, strict=True)]
-    return TuckerModel(np.zeros(ranks), factors, report={"settings": report.get("settings")})
 
 
 def unwrap_model(memory: segment.Memory, name: str) -> Fitted:

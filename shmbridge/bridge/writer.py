@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from shmbridge.bridge import plain_yaml, segment
 from shmbridge.bridge.control import CLAIM, OWNER, USERS, Control
+from shmbridge.bridge.guess_segment import write_guess
 from shmbridge.bridge.layout import REQUEST_BYTES, ControlRecord, Fault, State, expect
 from shmbridge.bridge.metafile import MetadataFile
 from shmbridge.bridge.names import Home
 from shmbridge.bridge.parts import PartLayout, create_part
 from shmbridge.bridge.steps import Outbox, PartSet
 from shmbridge.bridge.sweep import remove_members, sweep
-from shmbridge.bridge.tables import read_model, write_labels, write_missing, write_model
+from shmbridge.bridge.tables import read_model, write_labels, write_missing
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.tensor import Box, DensePart, Fitted, Labels, Missing, Part
@@ -90,7 +91,7 @@ class Writer:
         if marked is not None:
             write_missing(self.home.missing(round_number), *marked)
         if guess is not None:
-            write_model(self.home.guess(round_number), guess)
+            write_guess(self.home.guess(round_number), guess)
 
     def offer(self, round_number: int, request: dict[str, Any], has_guess: bool, parts: PartSet, buffers: int) -> None:
         """Offer a round to consumers: record the request and the parts that it is about, and set the state to READY."""

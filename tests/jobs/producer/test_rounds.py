@@ -10,7 +10,7 @@ import pytest
 from helpers import FOREVER, SHMBRIDGE, mpiexec, random_model, random_tucker, two_box_tensor
 
 import shmbridge as sb
-from shmbridge.bridge.tables import write_model
+from shmbridge.bridge.tables import read_model, write_model
 
 
 def window(days, shops="abc"):
@@ -155,13 +155,13 @@ def offer_guess(shared, guess):
     write_model(shared.home.guess(1), guess)
 
 
-@pytest.mark.parametrize("is_padded", [False, True])
-def test_a_tucker_guess_reaches_the_consumer_as_a_tucker_model(is_padded):
+def test_a_tucker_guess_is_stored_as_protocol_1_says_and_reaches_the_consumer_as_a_tucker_model():
     x, fit = two_box_tensor(), {"tol": 0, "max_iters": 1}
     guess = random_tucker(x.shape, (2, 3, 2))
     with sb.publish(x, init=guess, **fit) as shared:
-        if is_padded:
-            offer_guess(shared, padded_as_cp(guess))
+        stored = read_model(shared.home.guess(1))
+        assert all(map(np.array_equal, stored.factors, padded_as_cp(guess).factors))
+        assert stored.report.items() >= padded_as_cp(guess).report.items()
         with sb.attach(shared.meta) as attached:
             assert isinstance(attached.guess, sb.TuckerModel)
             assert attached.guess.ranks == (2, 3, 2)
