@@ -1,4 +1,4 @@
-"""The commands that end with a model: run and consume."""
+"""This module has the commands that fit a model: `run` and `consume`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +8,7 @@ from typer import Argument, Option
 from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError, LaunchError
+from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
@@ -43,7 +44,7 @@ def run(
     file = Source(source, missing=fit.get("missing"), in_place=True, **reading)
     saving = Output.checked(output, checkpoint_every)
     model = decompose_own(file, fit, procs, init, saving, partition, is_own_program=True)
-    show_fit(model, output and named_for_round(output, 1), as_json)
+    show_fit(model, _saved_as(output, round_number=1), as_json)
 
 
 @options.with_fit_options
@@ -60,13 +61,16 @@ def consume(
     fit: dict[str, Any],
 ) -> None:
     """Attach to a published tensor, decompose it and reply. Start it under mpiexec for several procs."""
+    # If the launcher dies, a fit is worth stopping in good order only if its model can be saved.
     if output:
         stop_with_launcher()
     else:
         die_with_launcher()
     with team_of(world_comm()) as team:
         raise_on_signals()
-        if warm_start and not serve:  # find our own mistakes before they cost the producer its round
+
+        # Mistakes in the options are found before attaching, or they would cost the producer its round.
+        if warm_start and not serve:
             raise InputError("--warm-start applies only with --serve")
         with team.together():
             fit = checked_settings(fit)
@@ -74,12 +78,24 @@ def consume(
         options.refuse_to_overwrite(output, meta, fit.get("missing"))
         team.on_first(lambda: Output.checked(output, checkpoint_every))
         guess = load_guess(init, team)
-        with Attachment(meta, team, timeout) as x:
-            if x.saves_to and not output:
+
+        with Attachment(meta, team, timeout) as attachment:
+            if attachment.saves_to and not output:  # the producer has named a file for the model
                 stop_with_launcher()
-            for model in replies(
-                x, fit, serve=serve, warm_start=warm_start, init=guess, output=output, checkpoint_every=checkpoint_every
-            ):
+            models = replies(
+                attachment,
+                fit,
+                serve=serve,
+                warm_start=warm_start,
+                init=guess,
+                output=output,
+                checkpoint_every=checkpoint_every,
+            )
+            for model in models:
                 if team.proc == 0:  # the others hold no arrays
-                    saved = output or x.saves_to
-                    show_fit(model, named_for_round(saved, x.round) if saved else None, as_json)
+                    show_fit(model, _saved_as(output or attachment.saves_to, attachment.round), as_json)
+
+
+def _saved_as(output: PathLike | None, round_number: int) -> Path | None:
+    """Return the file that holds a round's model, or None if the model was not saved."""
+    return named_for_round(output, round_number) if output else None

@@ -1,4 +1,4 @@
-"""The commands that look after this machine: ls, clean and include-dir."""
+"""This module has the commands that look after this machine: `ls`, `clean` and `include-dir`."""
 
 import json
 from dataclasses import asdict
@@ -23,17 +23,23 @@ def ls(as_json: options.Json = False) -> None:
         say(f"{'RUN':<32}  {'SIZE':>10}  {'AGE':>9}  {'STATE':<8} {'ROUND':>5}  ALIVE")
         for run in runs:
             age = str(timedelta(seconds=int(run.age_seconds)))
-            alive = "yes" if run.alive else "no, but a consumer holds it" if run.in_use else "no"
+            if run.alive:
+                alive = "yes"
+            elif run.in_use:
+                alive = "no, but a consumer holds it"
+            else:
+                alive = "no"
             say(f"{run.run}  {decimal(run.bytes):>10}  {age:>9}  {run.state:<8} {run.round:>5}  {alive}")
 
 
 def clean(as_json: options.Json = False) -> None:
     """Remove what your dead runs left on this node. Whatever any process still holds stays."""
-    freed = sweep()
-    size = sum(freed.values())
-    say(
-        json.dumps({"runs": list(freed), "bytes": size}) if as_json else f"removed {len(freed)} run(s), {decimal(size)}"
-    )
+    bytes_by_run = sweep()
+    size = sum(bytes_by_run.values())
+    if as_json:
+        say(json.dumps({"runs": list(bytes_by_run), "bytes": size}))
+    else:
+        say(f"removed {len(bytes_by_run)} run(s), {decimal(size)}")
 
 
 def include_dir() -> None:

@@ -1,4 +1,4 @@
-"""The commands on the producer's side: publish and launch."""
+"""This module has the commands on the producer's side: `publish` and `launch`."""
 
 import logging
 import os
@@ -57,15 +57,18 @@ def publish(
     Fit settings are passed on as a request. Under mpiexec, each proc reads a share and writes parts on its own node.
     """
     die_with_launcher(signal.SIGTERM)
-    once = once or os.environ.get("SHMBRIDGE_META") == str(meta.absolute())  # `launch` starts only one consumer
+    is_started_by_launch = os.environ.get("SHMBRIDGE_META") == str(meta.absolute())
+    once = once or is_started_by_launch  # `launch` starts only one consumer
     comm = world_comm(PUBLISHERS)
-    timeout = Patience(DEFAULT_TIMEOUT if once and timeout is None else timeout).seconds
+    if once and timeout is None:
+        timeout = DEFAULT_TIMEOUT
+    timeout = Patience(timeout).seconds
     request = as_request(checked_settings(fit))
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
     with Publication(meta, comm, watched=False) as shared:
         raise_on_signals()
-        shared.team.on_first(lambda: output and check_writable(named_for_round(output, 1)))
+        shared.team.on_first(partial(_check_output, output))
         tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)
         shared.load(tensor, parts, partition=partition, dtype=request.get("dtype", "float64"))
         del tensor  # leaves one copy of the data
@@ -74,8 +77,17 @@ def publish(
             _hold(shared, signals, output, once, timeout)
 
 
+def _check_output(output: Path | None) -> None:
+    if output:
+        check_writable(named_for_round(output, 1))
+
+
 def _hold(shared: Publication, signals: list[int], output: Path | None, once: bool, timeout: float) -> None:
-    replies = count(1)  # each is a round, as the name of the output counts them
+    """Offer the tensor to one consumer after another, and save each model, until `signals` is no longer empty.
+
+    A consumer's failure is only logged. With `once`, the first consumer ends the wait, and its failure is raised.
+    """
+    round_numbers = count(1)  # in the output's name, only the rounds that end with a model count
     while True:
         log.info("holding %s for a consumer; Ctrl-C ends it", shared.meta, extra={"transient": True})
         try:
@@ -91,7 +103,8 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
         else:
             log.info("a consumer replied with %r", model)
             if output:
-                shared.team.on_first(partial(save_model, model, named_for_round(output, next(replies))))
+                path = named_for_round(output, next(round_numbers))
+                shared.team.on_first(partial(save_model, model, path))
             if once:
                 return
         shared.offer_again()
@@ -99,4 +112,9 @@ def _hold(shared: Publication, signals: list[int], output: Path | None, once: bo
 
 def launch(job: Annotated[Path, Argument(metavar="JOB.yaml", help="The two commands.")]) -> None:
     """Start a producer and a consumer as a pair. Both are cleaned up after."""
-    pair.launch(pair.read_job(job), lambda side, is_error, line: say(f"[{side}] {line}", is_error))
+    pair.launch(pair.read_job(job), _relay)
+
+
+def _relay(side: str, is_error: bool, line: str) -> None:
+    """Print a line of the producer's or the consumer's output, marked with its `side`."""
+    say(f"[{side}] {line}", is_error)

@@ -1,16 +1,18 @@
-"""The command that sets new data against a model: score."""
+"""This module has the command `score`, which rates the slices of new data against a model."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from shmbridge.cli import options, reports
-from shmbridge.cli.display import show_result
+from shmbridge.cli import options
+from shmbridge.cli.reports import show_result
 from shmbridge.formats.atomic import check_writable
+from shmbridge.formats.models.family import Section
 from shmbridge.formats.models.model_file import load_model, save_model
 from shmbridge.jobs.read import read
 from shmbridge.jobs.summary import quality, worst_scores
+from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 
 
@@ -30,21 +32,32 @@ def score(
     """List how surprising each slice of new data is to a model, the worst first."""
     options.refuse_to_overwrite(output, path, source, missing)
     model = load_model(path)
-    name = model.labels.names[model.labels.mode_meant(mode)]
+    mode_name = model.labels.names[model.labels.mode_meant(mode)]
     if output:
         check_writable(output)
-    as_fitted = model.report.get("settings", {}).get("missing") if model.is_ours else None
-    x = read(source, missing=missing or (as_fitted if as_fitted == "nan" else None), **options.as_for(model, reading))
-    new = model.transform(x, mode, missing=missing, loss=loss)
+    # The reader refuses NaN unless it is told that NaN marks missing cells.
+    missing_in_fit = model.report.get("settings", {}).get("missing") if model.is_ours else None
+    missing_in_file = missing or ("nan" if missing_in_fit == "nan" else None)
+    tensor = read(source, missing=missing_in_file, **options.with_defaults_from(model, reading))
+    transformed = model.transform(tensor, mode, missing=missing, loss=loss)
     if output:
-        save_model(new, output)
-    worst, unseen = worst_scores(new), new.report["unseen"]
-    result: dict[str, Any] = {key: new.report[key] for key in ("shape", "fit", "loss", "unseen") if key in new.report}
-    result |= {"mode": name, "slices": [{"label": label, "score": value} for label, value in worst]}
-    lines = {"data": format_shape(new.shape), **quality(new)}
-    lines |= {"unseen": ", ".join(f"{count:,} label(s) of {of}" for of, count in unseen.items())} if unseen else {}
-    if count := new.report["scores"].count(None):
-        lines["unscored"] = f"{count:,} slice(s), whose cells are all missing or at unseen labels"
-    table = [(name, "score"), *((label, f"{value:.4g}") for label, value in worst[:top])]
+        save_model(transformed, output)
+    _show_scores(transformed, mode_name, top, as_json)
+
+
+def _show_scores(model: Fitted, mode_name: str, top: int, as_json: bool) -> None:
+    """Print the scores of a `model` that `transform` returned. People get the `top` worst, and programs get all."""
+    report = model.report
+    worst = worst_scores(model)
+    result: dict[str, Any] = {key: report[key] for key in ("shape", "fit", "loss", "unseen") if key in report}
+    result["mode"] = mode_name
+    result["slices"] = [{"label": label, "score": value} for label, value in worst]
+
+    lines = {"data": format_shape(model.shape), **quality(model)}
+    if report["unseen"]:
+        lines["unseen"] = ", ".join(f"{count:,} label(s) of {name}" for name, count in report["unseen"].items())
+    if unscored := report["scores"].count(None):
+        lines["unscored"] = f"{unscored:,} slice(s), whose cells are all missing or at unseen labels"
+    rows = [(label, f"{value:.4g}") for label, value in worst[:top]]
     heading = "the worst first; a score counts standard deviations from what is usual"
-    show_result(result, lines, as_json, reports.in_sections([(heading, table)]))
+    show_result(result, lines, as_json, [Section(heading, [(mode_name, "score"), *rows])])

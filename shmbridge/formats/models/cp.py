@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.formats.models.family import Axes, Description, Family, Tables, in_words, largest
+from shmbridge.formats.models.family import Axes, Description, Family, Section, Tables, in_words, largest
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.models import cancelling
 from shmbridge.tensor.models.cp import CP
@@ -64,7 +64,9 @@ class Cp(Family[Model]):
             heading += "" if agreement is None else f", agreement {agreement:.2f}"
             heading += ", mostly cancelled by others" * (column in cancels)
             if weight:
-                description.sections.append((heading, [("", name, in_words(some)) for name, some in modes.items()]))
+                description.sections.append(
+                    Section(heading, [("", name, in_words(some)) for name, some in modes.items()])
+                )
         if found:
             worst = {name: found.slices(mode)[:top] for mode, name in enumerate(model.labels.names)}
             description.data.update(explained=found.explained, core_consistency=found.core_consistency)
@@ -72,7 +74,9 @@ class Cp(Family[Model]):
             rows = [
                 ("", name, ", ".join(f"{s.label} ({s.residual:.3g})" for s in some)) for name, some in worst.items()
             ]
-            description.sections.append(("the slices explained worst, with their residuals over the average", rows))
+            description.sections.append(
+                Section("the slices explained worst, with their residuals over the average", rows)
+            )
         return description
 
     def column_titles(self, model: Model) -> list[str]:

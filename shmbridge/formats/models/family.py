@@ -7,16 +7,22 @@ from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
-TableRows = Sequence[Sequence[object]]
 Axes = dict[str, tuple[str, list[str | None]]]
 Tables = dict[str, Iterable[Sequence[object]]]
 
 MOST_VECTORS = 5  # of each factor, in a plot
 
 
+class Section(NamedTuple):
+    """A Section is a table for people to read, under a heading that may be empty."""
+
+    heading: str
+    rows: Sequence[Sequence[object]]
+
+
 class Description(NamedTuple):
     data: dict[str, Any]  # for programs
-    sections: list[tuple[str, TableRows]]  # for people, each with a heading that may be empty
+    sections: list[Section]  # for people
 
 
 class Chart(NamedTuple):
@@ -55,7 +61,7 @@ class Family(Generic[ModelT]):
         """With the `top` entries of its columns."""
         firsts = {name: largest(model, mode, 0, top) for mode, name in enumerate(model.labels.names)}
         rows = [("", name, in_words(entries)) for name, entries in firsts.items()]
-        return Description({"first_vectors": firsts}, [(f"{self.column} 1", rows)])
+        return Description({"first_vectors": firsts}, [Section(f"{self.column} 1", rows)])
 
     def column_titles(self, model: ModelT) -> list[str]:
         """Of those that a plot shows."""

@@ -1,7 +1,7 @@
 """The family of hierarchical Tucker models."""
 
 from shmbridge.formats.models.compressed import CompressedFamily
-from shmbridge.formats.models.family import Chart, Description, in_words, largest
+from shmbridge.formats.models.family import Chart, Description, Section, in_words, largest
 from shmbridge.tensor import HtModel
 
 
@@ -20,7 +20,9 @@ class HierarchicalTucker(CompressedFamily[HtModel]):
             first = largest(model, node[0], 0, top) if len(node) == 1 else []
             nodes.append({"modes": modes, "rank": rank, "error": error, "first_vector": first})
             rows.append((", ".join(modes), str(rank), "" if error is None else f"{error:.3g}", in_words(first)))
-        return Description({"error": model.error, "compression": model.compression, "nodes": nodes}, [("", rows)])
+        return Description(
+            {"error": model.error, "compression": model.compression, "nodes": nodes}, [Section("", rows)]
+        )
 
     def charts(self, model: HtModel) -> list[Chart]:
         nodes = model.report["nodes"] if model.is_ours else []

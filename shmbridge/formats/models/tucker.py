@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.formats.models.compressed import CompressedFamily
-from shmbridge.formats.models.family import Axes, Chart, Description, Tables, in_words, largest
+from shmbridge.formats.models.family import Axes, Chart, Description, Section, Tables, in_words, largest
 from shmbridge.tensor import Matrix, TuckerModel
 from shmbridge.tensor.models.tucker import unfolded
 
@@ -32,7 +32,7 @@ class Tucker(CompressedFamily[TuckerModel]):
             shares = unfolded(squares, mode).sum(axis=1)[:top].tolist()
             modes[name] = [{"share": s, "entries": largest(model, mode, k, top)} for k, s in enumerate(shares)]
             rows = [("", f"{k}", f"{v['share']:.1%}", in_words(v["entries"])) for k, v in enumerate(modes[name], 1)]
-            sections.append((f"{name}: the first vectors, with their shares of the core's sum of squares", rows))
+            sections.append(Section(f"{name}: the first vectors, with their shares of the core's sum of squares", rows))
         places = np.argsort(-squares, axis=None, kind="stable")[:top]
         entries: list[dict[str, Any]] = [
             {"vectors": [int(k) + 1 for k in cell], "value": float(model.core[cell]), "share": float(squares[cell])}
@@ -41,7 +41,9 @@ class Tucker(CompressedFamily[TuckerModel]):
         table = [(*model.labels.names, "value", "share")]
         table += [(*map(str, each["vectors"]), f"{each['value']:.6g}", f"{each['share']:.1%}") for each in entries]
         data = {"ranks": list(model.ranks), "error": model.error, "compression": model.compression}
-        return Description(data | {"modes": modes, "core": entries}, [*sections, ("the core's largest entries", table)])
+        return Description(
+            data | {"modes": modes, "core": entries}, [*sections, Section("the core's largest entries", table)]
+        )
 
     def charts(self, model: TuckerModel) -> list[Chart]:
         squares = _shares(model)
