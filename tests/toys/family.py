@@ -27,10 +27,10 @@ class MarginsModel(Fitted):
     def factors(self):
         return tuple(some[:, None] for some in self.shares)
 
-    def _combined(self, rows):
+    def _values_from_rows(self, rows):
         return self.mass * math.prod(rows)[:, 0]
 
-    def _expanded(self, rows):
+    def _values_on_grid(self, rows):
         return self.mass * reduce(np.kron, rows)
 
 

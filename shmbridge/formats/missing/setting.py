@@ -10,7 +10,7 @@ from shmbridge.formats.missing.listing import Listing, listing_of, read_listing
 from shmbridge.formats.tables.frames import is_table
 from shmbridge.tensor import Box, Labels, Missing, SparseTensor
 from shmbridge.tensor.boxes.box import format_shape
-from shmbridge.tensor.models.alignment import moved, with_labels_kept
+from shmbridge.tensor.models.relabelling import moved, with_labels_kept
 
 # The words that the setting can be. Any other text is the name of a file.
 _WORDS = {"none": Missing(), "unlisted": Missing(unlisted=True), "nan": Missing(nan=True)}

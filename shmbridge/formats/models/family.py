@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from shmbridge.tensor import Fitted, Matrix
-from shmbridge.tensor.models.fitted import leading
 
 ModelT = TypeVar("ModelT", bound=Fitted)
 Axes = dict[str, tuple[str, list[str | None]]]
@@ -89,6 +90,12 @@ class Family(Generic[ModelT]):
     def tables(self, model: ModelT) -> Tables:
         """For a spreadsheet, beside the factors: by the file's stem, with the header first."""
         return {}
+
+
+def leading(column: Matrix, count: int) -> list[int]:
+    """Return the indices of the largest entries in size, without those under a hundredth of the first."""
+    sizes = np.abs(column)
+    return [index for index in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[index] > sizes.max() / 100]
 
 
 def largest(model: Fitted, mode: int, column: int, top: int) -> list[dict[str, Any]]:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from shmbridge.formats.models.family import leading
 from shmbridge.formats.models.labelled import typed
 from shmbridge.on_demand import library
 from shmbridge.tensor import Fitted, Matrix
 from shmbridge.tensor.labels.labels import printable
-from shmbridge.tensor.models.fitted import leading
 
 BARS, MOST_BARS, TICKS = 5, 15, 4
 FEWEST_FOR_A_LINE = 8  # indices, from which the factor can show that they have an order

@@ -1,1 +1,1 @@
-"""The families of models, and what they share."""
+"""This package holds the families of models as plain data, and the ways to compare models and pair them with data."""

@@ -1,4 +1,4 @@
-"""What the Tucker forms have in common: they stand in for their data, at a known error."""
+"""This module has what Tucker and hierarchical Tucker models share."""
 
 import math
 
@@ -6,17 +6,24 @@ from shmbridge.tensor.models.fitted import Fitted
 
 
 class Compressed(Fitted):
+    """A Compressed is a model that stands in for its data, in fewer numbers and at a known error."""
+
     @property
     def error(self) -> float | None:
-        """Relative to the tensor's norm."""
+        """Return the relative error |X - M| / |X| of the model M for its data X, or None if the report has none."""
         return self.report.get("error")
 
     @property
     def numbers(self) -> int:
+        """Return how many numbers the model's arrays hold."""
         return sum(array.size for array in self.arrays().values())
 
     @property
     def compression(self) -> float:
-        """The data's numbers for each of the model's: its cells, or if it was sparse, its indices and values."""
+        """Return how many numbers the data have for each number in the model.
+
+        Dense data have one for each cell. Sparse data have a value and its indices for each nonzero.
+        """
         is_sparse = self.is_ours and self.report.get("kind") == "sparse"
-        return float(self.report["nnz"] * (len(self.shape) + 1) if is_sparse else math.prod(self.shape)) / self.numbers
+        numbers_in_data = self.report["nnz"] * (len(self.shape) + 1) if is_sparse else math.prod(self.shape)
+        return float(numbers_in_data) / self.numbers

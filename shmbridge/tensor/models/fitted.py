@@ -1,4 +1,4 @@
-"""What every kind of model has: labels, the report of the fit that made it, and predictions."""
+"""This module has what every family of models shares: labels, the report of a fit, indexing and predictions."""
 
 import json
 import logging
@@ -21,51 +21,85 @@ from shmbridge.tensor.part import read_only
 
 log = logging.getLogger(__name__)
 
-MAX_SUMMED_CELLS = 10**9  # where they must be visited one by one
+# The most cells that `total` visits one by one. A larger box is refused, so that a call does not seem to hang.
+MAX_SUMMED_CELLS = 10**9
+# `total` holds the values of this many cells at a time, which take 8 MB.
 _TILE_CELLS = 1 << 20
-_ENDINGS = {"max_iters": "stopped at max_iters"}
+# `evaluate_cells` gathers this many entries of each matrix at a time, so that they stay in the cache.
+_GATHERED_ENTRIES = 1 << 16
 
 Matrix = NDArray[np.float64]
 
 
 class Prediction(NamedTuple):
+    """A Prediction is the expected `value` of data, with the `lower` and `upper` bounds of an interval for them.
+
+    Each field is a float for one cell, and an array for several.
+    """
+
     value: Any
     lower: Any
     upper: Any
 
 
 class Scale(NamedTuple):
+    """A Scale says how a fit scaled its data: it divided each slice of `mode` by that slice's entry in `sizes`."""
+
     mode: int
-    sizes: Matrix  # of its slices
+    sizes: Matrix
 
     def as_data(self) -> dict[str, Any]:
+        """Return the scale as a report holds it."""
         return {"mode": self.mode, "sizes": self.sizes.tolist()}
 
     def at(self, coords: NDArray[np.int64]) -> Matrix:
-        """Of cells as `Fitted.values_at` takes them."""
+        """Return the divisor of each cell, given as for `Fitted.values_at`. A new label gets the mean divisor."""
         return np.asarray(np.append(self.sizes, self.sizes.mean())[coords[self.mode]])
 
 
 class Fitted:
-    """`report` holds what ``--json`` prints. After a fit on several procs, only proc 0 has the arrays and labels."""
+    """A Fitted is a model of a tensor. It is the base class of `Model`, `TuckerModel` and `HtModel`.
+
+    ``model[3, :, 10:20]`` gives the model's own values. `predict` and `total` give the means of the data, which are
+    the same except under losses such as ``poisson-log``.
+
+    - `report` is a dict of the figures of the fit, as ``--json`` prints them.
+    - `labels` has the names of the modes and the labels of their indices.
+    - `mean` is None, or a function from the model's values to the means of the data. It is for a loss of your own.
+      No file can hold a function, so set it again after loading such a model.
+
+    After a fit on several procs, only proc 0 has the factors and the labels.
+    """
 
     report: dict[str, Any]
     labels: Labels
-    mean: Callable[[Matrix], Any] | None = None  # of a loss of the user's own, which no file can hold
+    mean: Callable[[Matrix], Any] | None = None
+
+    # Each family defines the following.
 
     @property
     def factors(self) -> tuple[Matrix, ...]:
-        """A matrix for each mode, with a row for each index."""
+        """Return a matrix for each mode, with a row for each index."""
         raise NotImplementedError
 
     def arrays(self) -> dict[str, Matrix]:
-        """Under the names that files and segments give them."""
+        """Return all of the model's arrays, under the names that they have in files and in shared memory."""
         raise NotImplementedError
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, ArrayLike], report: Mapping[str, Any] | None = None) -> Self:
-        """The inverse of `arrays`."""
+        """Return the model that has these arrays, which are named as `arrays` names them."""
         raise NotImplementedError
+
+    def _values_from_rows(self, rows: Sequence[Matrix], /) -> Matrix:
+        """Return the value of each of some cells. ``rows[k][c]`` is the row that cell c has in factor k."""
+        raise NotImplementedError
+
+    def _values_on_grid(self, rows: Sequence[Matrix], /) -> Matrix:
+        """Return the values for all ways to pick one of the `rows` of each factor, in C order and in any shape."""
+        raise NotImplementedError
+
+    # A family defines the following if it needs them.
 
     def rearranged(self, modes: Sequence[int], factors: Sequence[Matrix]) -> "Fitted":
         """Return a model whose mode k is this one's ``modes[k]``, with ``factors[k]`` as its factor.
@@ -74,140 +108,177 @@ class Fitted:
         """
         raise NotImplementedError
 
-    def _combined(self, rows: Sequence[Matrix], /) -> Matrix:
-        """The value at the first of these rows of each factor, at the second of each, and so on."""
-        raise NotImplementedError
-
     def _deviation_at(self, coords: NDArray[np.int64]) -> Matrix:
-        """The standard deviations of the model's values, at cells as `values_at` takes them."""
+        """Return the standard deviation of the model's value at each cell, given as for `values_at`."""
         return np.zeros(coords.shape[1:])
 
-    def _expanded(self, rows: Sequence[Matrix], /) -> Matrix:
-        """The values at every combination of these rows of the factors, in C order."""
-        raise NotImplementedError
+    def _offsets_in(self, key: Any) -> Any:
+        """Return what is added to the values that the factors give at ``model[key]``."""
+        return 0.0
+
+    # The rest is the same for all families.
 
     @property
     def shape(self) -> Shape:
+        """Return the shape of the tensor that the model stands for."""
         return tuple(len(factor) for factor in self.factors)
 
     @property
     def fit(self) -> float | None:
-        """One minus the relative error, if its method reports that."""
+        """Return 1 - |X - M| / |X| for the model M and its data X, or None if the method does not report that."""
         return self.report.get("fit")
 
     @property
     def loss(self) -> float | None:
-        """The loss summed over every observed cell, if its method reports that."""
+        """Return the loss summed over every observed cell, or None if the method does not report that."""
         return self.report.get("loss")
 
     @property
     def scores(self) -> Matrix | None:
-        """How badly each step of a stream, or each slice that `transform` fitted, was explained. NaN if unknown."""
+        """Return how surprising each step of a stream was, or each slice that `transform` fitted.
+
+        A score counts standard deviations from what is usual, and is NaN if unknown. Other models have None.
+        """
         return np.array(self.report["scores"], float) if self.is_ours and "scores" in self.report else None
 
     @property
     def scale(self) -> Scale | None:
-        """By which the fit divided the slices of a mode. The factors have it multiplied in again."""
-        found = self.report.get("scale") if self.is_ours else None
-        return Scale(found["mode"], np.array(found["sizes"], float)) if found else None
+        """Return the numbers by which a fit with `scale` divided the slices of a mode, or None after any other fit.
+
+        The factors have them multiplied in again, so the model is in the units of the data.
+        """
+        scale = self.report.get("scale") if self.is_ours else None
+        return Scale(scale["mode"], np.array(scale["sizes"], float)) if scale else None
 
     @property
     def history(self) -> list[dict[str, Any]]:
+        """Return a dict of figures, such as ``fit`` or ``loss``, for each iteration of the fit."""
         return list(self.report.get("history", ()))
 
     @property
     def is_ours(self) -> bool:
-        """Whether shmbridge wrote the report. Another consumer's may hold anything."""
+        """Return whether shmbridge wrote the report. Another program's report may hold anything."""
         return "shmbridge" in self.report
 
     @property
     def stop_reason(self) -> str | None:
+        """Return why the fit ended, such as "converged" or "max_iters", or None if the report does not say."""
         return self.report.get("stop_reason")
 
     def predict(self, cells: Any = None, /, *, interval: Any = None, **by_name: Any) -> Any:
-        """The data's expected values at `cells`: an index, a label or an array of them for each mode.
+        """Return the expected values of the data at some cells: a float for one cell, and an array for several.
 
-        Keywords, or a table with a column for each mode, always give labels. One that the model has not seen counts
-        as its mode's typical row. The mode ``start:day`` also takes times under the name ``start``. With an `interval`
-        such as 0.9, this returns a `Prediction`, whose bounds hold that share of the data.
+        The cells can be given in three ways:
+
+            model.predict((3, 0, 17))                       # for each mode an index, a label or an array of them
+            model.predict(date="2013-07-04", carrier="UA")  # labels, by the names of all the modes
+            model.predict(table)                            # labels, in a table with a column for each mode
+
+        A mode of binned times, such as ``start:day``, also takes the times themselves under the name ``start``.
+        A label that the model has not seen counts as the mean row of its mode, and a warning is logged. An index
+        outside the shape is an error.
+
+        With an `interval` such as 0.9, the result is a `Prediction` of `value`, `lower` and `upper`, whose bounds
+        hold that share of the data. That needs the noise level, which a CP fit measures with its diagnostics.
         """
         if cells is None and interval is not None and "interval" in map(loosely, self.labels.names):
-            by_name, interval = by_name | {"interval": interval}, None
+            # A mode has the name of this parameter, so the keyword gives that mode's labels.
+            by_name["interval"] = interval
+            interval = None
         coords = on_demand.mode_columns.cells_asked(self.labels, cells, by_name)
-        mean = self.to_mean()
-        self._tell_of_new_labels(coords)
-        means = mean(values := self.values_at(coords))
+        to_mean = self.to_mean()
+        self._warn_of_new_labels(coords)
+        values = self.values_at(coords)
+        means = to_mean(values)
         if interval is None:
-            return means if means.ndim else float(means)
+            return _float_if_scalar(means)
+
         if not (isinstance(interval, Real) and 0 < float(interval) < 1):
             raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
         if not self.is_ours or self.report.get("noise") is None:
             raise InputError("an interval needs the noise, which a CP fit measures with its diagnostics; fit again")
-        noise, doubt = loss_in_report(self.report["settings"].get("loss", "")).noise, self._deviation_at(coords)
-        level = self.report["noise"] * (scale.at(coords) if (scale := self.scale) else 1)
-        deviations = np.hypot(level * noise.shape(means), mean(values + doubt) - means)
-        bounds = np.array(noise.bounds(means, deviations, float(interval)))
-        bounds = bounds.round() if self.report.get("whole_numbers") else bounds
-        return Prediction(*(each if each.ndim else float(each) for each in (means, *bounds)))
+        model_deviations = to_mean(values + self._deviation_at(coords)) - means
+        lower, upper = self._bounds(coords, means, model_deviations, float(interval))
+        return Prediction(_float_if_scalar(means), _float_if_scalar(lower), _float_if_scalar(upper))
 
-    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> Self:
-        """A model of the new data `x`, with only the rows of `mode` fitted. Its `scores` rate those slices.
+    def _bounds(self, coords: NDArray[np.int64], means: Matrix, model_deviations: Matrix, share: float) -> Matrix:
+        """Return the lower and the upper bounds that hold a `share` of the data at some cells, stacked in one array.
 
-        The other modes are paired by name and by label, and labels that this model lacks are left out. `x` may also
-        be one slice, without that mode. The loss and the kind of missing cells are by default those of the fit.
+        A datum's variance is that of the noise plus that of its mean, whose roots are the `model_deviations`.
         """
-        return cast(Self, on_demand.transform.transform(self, x, mode, missing, loss))
+        noise = loss_in_report(self.report["settings"].get("loss", "")).noise
+        noise_level = self.report["noise"]
+        if scale := self.scale:  # the level was measured on the divided data
+            noise_level = noise_level * scale.at(coords)
+        deviations = np.hypot(noise_level * noise.shape(means), model_deviations)
+        bounds = np.array(noise.bounds(means, deviations, share))
+        return bounds.round() if self.report.get("whole_numbers") else bounds
 
-    def plot(self, *, overlay: bool = False) -> Any:
-        """A matplotlib figure of the factors and the fit. With `overlay`, each mode's components share one panel."""
-        return on_demand.explain.plot(self, overlay)
+    def _mark_new_labels(self, coords: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Mark the indices that stand for labels which the model has not seen, in an array of modes x cells."""
+        return np.asarray(coords.reshape(len(coords), -1) == np.array(self.shape)[:, None])
 
-    def to_pandas(self, mode: int | str) -> Any:
-        """That mode's factor as a DataFrame, with its labels as the index and a column for each component."""
-        return on_demand.labelled.to_pandas(self, mode)
-
-    def to_xarray(self) -> Any:
-        """A Dataset of all its arrays, with the labels as coordinates."""
-        return on_demand.labelled.to_xarray(self)
-
-    def _repr_html_(self) -> str | None:
-        return on_demand.summary.as_html(self)
-
-    def _outcome(self) -> str:
-        """For a repr."""
-        if not self.is_ours or (self.fit is None and self.loss is None):
-            return ""
-        figure = f"loss {self.loss:.8g}" if self.fit is None else f"fit {self.fit:.6g}"
-        return f", {figure}, {_ENDINGS.get(self.stop_reason or '', self.stop_reason)}"
-
-    def _tell_of_new_labels(self, coords: NDArray[np.int64]) -> None:
-        is_new = coords.reshape(len(coords), -1) == np.array(self.shape)[:, None]
-        if count := np.count_nonzero(is_new.any(axis=0)):
-            names = " or ".join(printable(self.labels.names[mode]) for mode in np.flatnonzero(is_new.any(axis=1)))
-            log.warning(
-                "%s of %s rows have a label of %s that the model has not seen, and get the value for a typical one",
-                *(f"{count:,}", f"{is_new.shape[1]:,}", names),
-            )
+    def _warn_of_new_labels(self, coords: NDArray[np.int64]) -> None:
+        is_new = self._mark_new_labels(coords)
+        count = np.count_nonzero(is_new.any(axis=0))
+        if not count:
+            return
+        modes = np.flatnonzero(is_new.any(axis=1))
+        log.warning(
+            "%s of %s rows have a label of %s that the model has not seen, and get the value for a typical one",
+            f"{count:,}",
+            f"{is_new.shape[1]:,}",
+            " or ".join(printable(self.labels.names[mode]) for mode in modes),
+        )
 
     def values_at(self, coords: NDArray[np.int64]) -> Matrix:
-        """The model's own values, at 0-based cells whose modes come first. One past a mode's end is its mean row."""
-        return over_cells(coords, self.factors, lambda mode: self.factors[mode].mean(axis=0), self._combined)
+        """Return the model's own values at the cells whose indices in mode k are ``coords[k]``.
+
+        Indices count from 0. One that equals its mode's length stands for a new label, and gets the mean row.
+        """
+        return evaluate_cells(coords, self.factors, self._mean_row, self._values_from_rows)
+
+    def _mean_row(self, mode: int) -> Matrix:
+        return np.asarray(self.factors[mode].mean(axis=0))
 
     def total(self, box: Iterable[Iterable[int]] | None = None, /, **by_name: Any) -> float:
-        """The sum of the predictions over a box: by default everything, narrowed by keywords as for `Labels.box`."""
-        check_boxes([cells := Box.whole(self.shape) if box is None else Box(box)], self.shape)
-        cells, mean = cells.meet(self.labels.box(by_name)), self.to_mean()
-        if not mean.curve:
-            own = self._expanded([rows.sum(axis=0)[None] for rows in self._rows_in(cells)]).item()
-            return mean.scale * (own + float(np.sum(self._baseline(cells.slices()))))
-        if cells.cells > MAX_SUMMED_CELLS:
+        """Return the sum of the predictions over a box of cells, which by default is the whole tensor.
+
+        `box` has a half-open range ``(start, stop)`` of indices from 0 for each mode. A keyword narrows the mode of
+        that name to one label, or to the labels from a first to a last, both included:
+
+            model.total(carrier="UA", date=("2013-07-01", "2013-07-31"))
+
+        Under a loss whose mean is not a multiple of the model's value, every cell must be visited, and a box of more
+        than 10^9 cells is refused.
+        """
+        given = Box.whole(self.shape) if box is None else Box(box)
+        check_boxes([given], self.shape)
+        summed = given.meet(self.labels.box(by_name))
+        to_mean = self.to_mean()
+        if not to_mean.curve:
+            # The model is linear in each factor, so its sum over a box is its value at the sums of the rows.
+            row_sums = [rows.sum(axis=0)[None] for rows in self._rows_in(summed)]
+            from_factors = self._values_on_grid(row_sums).item()
+            from_offsets = float(np.sum(self._offsets_in(summed.slices())))
+            return to_mean.scale * (from_factors + from_offsets)
+        if summed.cells > MAX_SUMMED_CELLS:
             raise InputError(
                 f"under this model's loss a total visits every cell, up to {MAX_SUMMED_CELLS:,}, "
-                f"and this box has {cells.cells:,}; narrow it"
+                f"and this box has {summed.cells:,}; narrow it"
             )
-        return math.fsum(mean(self._expanded(self._rows_in(tile))).sum() for tile in tiles(cells, _TILE_CELLS))
+        values_by_tile = (self._values_on_grid(self._rows_in(tile)) for tile in tiles(summed, _TILE_CELLS))
+        return math.fsum(to_mean(values).sum() for values in values_by_tile)
+
+    def _rows_in(self, box: Box) -> list[Matrix]:
+        return [factor[rows] for factor, rows in zip(self.factors, box.slices(), strict=True)]
 
     def to_mean(self) -> Mean:
+        """Return the function from the model's own values to the means of the data.
+
+        That is `mean` if it is set, and otherwise the function of the fit's loss. If neither is known, it is the
+        identity.
+        """
         if self.mean or not self.is_ours:
             return Mean(self.mean)
         if self.report.get("needs_mean"):
@@ -217,106 +288,169 @@ class Fitted:
             )
         return loss_in_report(self.report.get("settings", {}).get("loss", "")).to_mean
 
-    def _rows_in(self, box: Box) -> list[Matrix]:
-        return [factor[rows] for factor, rows in zip(self.factors, box.slices(), strict=True)]
-
     def __getitem__(self, key: Any) -> Any:
-        """The model's own values, by numpy's basic indexing. It needs room for the slice, not the tensor."""
-        rows = [factor[index] for factor, index in zip(self.factors, self._for_each_mode(key), strict=True)]
-        values = self._expanded([np.atleast_2d(some) for some in rows]).reshape([len(r) for r in rows if r.ndim == 2])
-        if np.any(baseline := self._baseline(key)):
-            values = values + baseline
-        return values if values.ndim else float(values)
+        """Return the model's own values at integers and slices, as numpy would. ``model[...]`` is the whole tensor.
 
-    def _baseline(self, key: Any) -> Any:
-        """What is added to the values that the factors give at ``model[key]``."""
-        return 0.0
+        The result is a float for one cell, and otherwise an array. Only the cells that are asked for take memory.
+        For labels or arrays of indices, use `predict`.
+        """
+        rows = [factor[index] for factor, index in zip(self.factors, self._index_per_mode(key), strict=True)]
+        shape = [len(picked) for picked in rows if picked.ndim == 2]  # an integer drops its mode
+        values = self._values_on_grid([np.atleast_2d(picked) for picked in rows]).reshape(shape)
+        offsets = self._offsets_in(key)
+        if np.any(offsets):
+            values = values + offsets
+        return _float_if_scalar(values)
+
+    __iter__ = None  # Without this, Python would iterate over a model by `__getitem__`.
 
     def indices_in(self, key: Any) -> tuple[range | int, ...]:
-        """Those of each mode that ``model[key]`` has."""
-        return tuple(range(length)[index] for length, index in zip(self.shape, self._for_each_mode(key), strict=True))
+        """Return the indices that ``model[key]`` covers in each mode: a range for a slice, or a single index."""
+        return tuple(range(length)[index] for length, index in zip(self.shape, self._index_per_mode(key), strict=True))
 
-    def _for_each_mode(self, key: Any) -> list[Any]:
+    def _index_per_mode(self, key: Any) -> list[Any]:
+        """Return an integer or a slice for each mode, or refuse the key. Modes that it leaves out are taken whole."""
+        order = len(self.shape)
         given = list(key) if isinstance(key, tuple) else [key]
-        gap = next((place for place, index in enumerate(given) if index is Ellipsis), len(given))
-        given[gap : gap + 1] = [slice(None)] * (len(self.shape) - len(given) + (gap < len(given)))
-        if len(given) != len(self.shape) or not all(map(_is_basic, given)):
-            raise BadIndexError(
-                f"expected an integer or a slice for up to {len(self.shape)} modes; predict takes arrays"
-            )
-        for mode, (length, index) in enumerate(zip(self.shape, given, strict=True)):
+        ellipsis_at = next((position for position, index in enumerate(given) if index is Ellipsis), len(given))
+        before = given[:ellipsis_at]
+        after = given[ellipsis_at + 1 :]
+        indices = before + [slice(None)] * (order - len(before) - len(after)) + after
+        if len(indices) != order or not all(map(_is_integer_or_slice, indices)):
+            raise BadIndexError(f"expected an integer or a slice for up to {order} modes; predict takes arrays")
+        for mode, (length, index) in enumerate(zip(self.shape, indices, strict=True)):
             try:
                 range(length)[index]
             except (IndexError, TypeError, ValueError):
                 raise BadIndexError(f"cannot take {index} of mode {mode}, whose length is {length:,}") from None
-        return given
+        return indices
+
+    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> Self:
+        """Return a model of the new data `x`, in which only the rows of one `mode` are fitted.
+
+        `mode` is a name, or a number from 0. The result has a row of that mode for each slice of `x`, and this
+        model's other factors. Its `scores` say how surprising each slice is. `x` may also be a single slice, without
+        that mode.
+
+        The other modes are paired by name, and their indices by label. Labels that this model has not seen are left
+        out, and counted in the result's ``report["unseen"]``. `missing` and `loss` are as for `decompose`, and by
+        default are those of the fit. Only CP and Tucker models can transform.
+        """
+        return cast(Self, on_demand.transform.transform(self, x, mode, missing, loss))
+
+    def plot(self, *, overlay: bool = False) -> Any:
+        """Return a matplotlib figure of the factors and of how the fit went. This needs the ``plot`` extra.
+
+        The figure has a column of panels for each mode, and a row for each component. With `overlay`, the components
+        of a mode share one panel, which suits spectra.
+        """
+        return on_demand.explain.plot(self, overlay)
+
+    def to_pandas(self, mode: int | str) -> Any:
+        """Return a copy of one factor as a pandas DataFrame. `mode` is a name, or a number from 0.
+
+        The index has the mode's labels, as numbers or dates if all of them are. The columns count from 1.
+        """
+        return on_demand.labelled.to_pandas(self, mode)
+
+    def to_xarray(self) -> Any:
+        """Return copies of the model's arrays as an xarray Dataset, with the labels as coordinates.
+
+        A factor is named after its mode, as in ``factor_date``. The attributes have the main figures of the fit.
+        """
+        return on_demand.labelled.to_xarray(self)
 
     def with_factors(self, factors: Sequence[Matrix]) -> Self:
-        """With its report and its `mean`, but with no labels, variances, offsets or state of a stream."""
-        new = {id(old): factor for old, factor in zip(self.factors, factors, strict=True)}
-        kept = {
-            name: array
-            for name, array in self.arrays().items()
-            if not name.startswith(("variance", "stream", "offsets"))
-        }
-        model = self.from_arrays({name: new.get(id(array), array) for name, array in kept.items()}, self.report)
+        """Return a model with other `factors`, whose numbers of rows may differ.
+
+        It keeps the report, the `mean`, and arrays such as the weights or the core. It has no labels, variances,
+        offsets or state of a stream, since those belong to the old rows.
+        """
+        # Each family has its own names for its factors, so they are found among its arrays by identity.
+        replacements = {id(old): new for old, new in zip(self.factors, factors, strict=True)}
+        arrays = {}
+        for name, array in self.arrays().items():
+            if not name.startswith(("variance", "stream", "offsets")):
+                arrays[name] = replacements.get(id(array), array)
+        model = self.from_arrays(arrays, self.report)
         model.mean = self.mean
         return model
 
-    __iter__ = None  # or Python would iterate by `__getitem__`
-
     def report_json(self) -> str:
-        """A consumer's own figures may be numpy's."""
+        """Return the report as JSON. numpy's values become lists and numbers, and other foreign values become text."""
         return json.dumps(self.report, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
 
     def check_shape(self, shape: Shape, role: str) -> None:
+        """Raise an InputError unless the model has a tensor's `shape`. The message calls the model by its `role`."""
         if self.shape != shape:
             raise InputError(f"{role} has shape {format_shape(self.shape)}, but the tensor has {format_shape(shape)}")
 
+    def _repr_html_(self) -> str | None:
+        """Return the summary that a notebook shows."""
+        return on_demand.summary.as_html(self)
 
-def over_cells(
+    def _outcome(self) -> str:
+        """Return the end of a repr, such as ", fit 0.93, converged", or nothing if the fit's outcome is unknown."""
+        if not self.is_ours or (self.fit is None and self.loss is None):
+            return ""
+        figure = f"loss {self.loss:.8g}" if self.fit is None else f"fit {self.fit:.6g}"
+        ending = "stopped at max_iters" if self.stop_reason == "max_iters" else self.stop_reason
+        return f", {figure}, {ending}"
+
+
+def evaluate_cells(
     coords: NDArray[np.int64],
     matrices: Sequence[Matrix],
-    new_row: Callable[[int], Matrix],
-    combined: Callable[[Sequence[Matrix]], Matrix],
+    row_for_new_label: Callable[[int], Matrix],
+    from_rows: Callable[[Sequence[Matrix]], Matrix],
 ) -> Matrix:
-    """Of each cell's rows of the `matrices`, a few cells at a time. A matrix's `new_row` comes after its last."""
-    step = max(2**16 // max(matrix.shape[1] for matrix in matrices), 1)
-    flat, values = coords.reshape(len(coords), -1), np.empty(coords.shape[1:])
-    whole = [
-        np.vstack([matrix, new_row(k)]) if indices.max(initial=0) == len(matrix) else matrix
-        for k, (matrix, indices) in enumerate(zip(matrices, flat, strict=True))
-    ]
-    for start in range(0, values.size, step):
-        rows = [matrix.take(indices[start : start + step], axis=0) for matrix, indices in zip(whole, flat, strict=True)]
-        values.reshape(-1)[start : start + step] = combined(rows)
+    """Return a number for each cell, which `from_rows` computes from the cell's row in each mode's matrix.
+
+    `from_rows` gets the rows of a batch of cells at a time. An index just past the end of a matrix picks
+    ``row_for_new_label(mode)``.
+    """
+    indices_by_mode = coords.reshape(len(coords), -1)
+    extended = list(matrices)
+    for mode, (matrix, indices) in enumerate(zip(matrices, indices_by_mode, strict=True)):
+        if indices.max(initial=0) == len(matrix):
+            extended[mode] = np.vstack([matrix, row_for_new_label(mode)])
+
+    widest = max(matrix.shape[1] for matrix in matrices)
+    batch_cells = max(_GATHERED_ENTRIES // widest, 1)
+    values = np.empty(coords.shape[1:])
+    for start in range(0, values.size, batch_cells):
+        batch = slice(start, start + batch_cells)
+        rows = [matrix.take(indices[batch], axis=0) for matrix, indices in zip(extended, indices_by_mode, strict=True)]
+        values.reshape(-1)[batch] = from_rows(rows)
     return values
 
 
-def _is_basic(index: object) -> bool:
-    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)
-
-
 def finite_array(values: ArrayLike, name: str) -> Matrix:
+    """Return `values` as a read-only array of float64. Refuse them, under their `name`, unless all are finite reals."""
     array = np.asarray(values)
-    if array.dtype.kind not in "biuf" or not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+    is_real = array.dtype.kind in "biuf"
+    # The extremes show any NaN or infinity, and need no temporary as large as the array.
+    if not is_real or not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         raise InputError(f"a model's {name} must be finite real numbers")
     return read_only(array.astype(np.float64, copy=False))
 
 
-def leading(column: Matrix, count: int) -> list[int]:
-    """The indices of the largest entries in size, without those under a hundredth of the first."""
-    sizes = np.abs(column)
-    return [index for index in np.argsort(-sizes, kind="stable")[:count].tolist() if sizes[index] > sizes.max() / 100]
-
-
 def held_elsewhere() -> ShmBridgeError:
+    """Return the error for a proc that asks for arrays which only proc 0 holds."""
     return ShmBridgeError("only proc 0 holds the factors; call x.broadcast(model) on every proc to copy them")
 
 
 def numbered(arrays: Mapping[str, ArrayLike], prefix: str) -> list[ArrayLike]:
-    """``prefix_0``, ``prefix_1`` and so on."""
+    """Return the arrays named ``prefix_0``, ``prefix_1`` and so on, up to the first number that is absent."""
     found: list[ArrayLike] = []
-    while (name := f"{prefix}_{len(found)}") in arrays:
-        found.append(arrays[name])
+    while f"{prefix}_{len(found)}" in arrays:
+        found.append(arrays[f"{prefix}_{len(found)}"])
     return found
+
+
+def _float_if_scalar(values: Matrix) -> Matrix | float:
+    return values if values.ndim else float(values)
+
+
+def _is_integer_or_slice(index: object) -> bool:
+    return isinstance(index, int | np.integer | slice) and not isinstance(index, bool)

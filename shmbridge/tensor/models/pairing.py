@@ -1,4 +1,4 @@
-"""Other data beside a model: modes are paired by name, and indices by label."""
+"""Pair new data with a model: their modes by name, and their indices by label."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -12,112 +12,141 @@ from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.dense import DenseTensor, Tensor
 from shmbridge.tensor.labels.labels import Labels, printable
 from shmbridge.tensor.missing import Coords, Missing
-from shmbridge.tensor.models.alignment import NEW, keys_of, modes_named, runs_at
+from shmbridge.tensor.models.alignment import UNMATCHED, Indices, covering_ranges, find_labels, modes_named
 from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
 from shmbridge.tensor.sparse import SparseTensor
 
-Indices = NDArray[np.intp]
 F = TypeVar("F", bound=Fitted)
 
 
 class Pairing(NamedTuple):
-    """Each list has the model's modes in order."""
+    """A Pairing maps the cells of some data to those of a model. Both lists have an item for each mode of the model."""
 
-    modes: list[int]  # of the data
-    rows: list[Indices]  # the model's for each of the data's indices, or `NEW`
+    modes: list[int]  # The data's mode that goes with this mode of the model.
+    rows: list[Indices]  # The model's row for each index of that mode, or `UNMATCHED` for a label that it has not seen.
 
     @classmethod
-    def of(cls, ours: Labels, theirs: Labels, is_sparse: bool, free: int | None = None) -> "Pairing":
-        """The `free` mode is not paired: all of its indices stay."""
-        if len(ours) != len(theirs):
+    def of(cls, model: Labels, data: Labels, is_sparse: bool, free: int | None = None) -> "Pairing":
+        """Return the pairing of a `model`'s labels with those of the `data`, or refuse them.
+
+        In the model's mode `free`, whose rows are to be fitted anew, the data's indices stay as they are.
+        """
+        if len(model) != len(data):
             raise InputError(
-                f"the model has shape {format_shape(ours.shape)}, but the tensor has {format_shape(theirs.shape)}"
+                f"the model has shape {format_shape(model.shape)}, but the tensor has {format_shape(data.shape)}"
             )
-        modes = np.argsort(modes_named(ours, theirs)).tolist()
-        rows = [
-            np.arange(theirs.shape[place]) if mode == free else _rows(ours, mode, theirs, place, is_sparse)
-            for mode, place in enumerate(modes)
-        ]
-        return cls(modes, rows)
+        data_modes = np.argsort(modes_named(model, data)).tolist()  # argsort inverts the permutation
+        rows = []
+        for model_mode, data_mode in enumerate(data_modes):
+            if model_mode == free:
+                rows.append(np.arange(data.shape[data_mode]))
+            elif model[model_mode] and data[data_mode] and model[model_mode] != data[data_mode]:
+                rows.append(_rows_by_label(model, model_mode, data, data_mode))
+            else:
+                rows.append(_rows_by_position(model, model_mode, data, data_mode, is_sparse))
+        return cls(data_modes, rows)
 
     def unseen(self, names: Sequence[str]) -> dict[str, int]:
-        """How many of the data's labels the model lacks, in the modes that have such."""
-        counts = (int(np.count_nonzero(rows == NEW)) for rows in self.rows)
+        """Count the data's labels that the model lacks, under the `names` of its modes. Leave out counts of 0."""
+        counts = (int(np.count_nonzero(rows == UNMATCHED)) for rows in self.rows)
         return {name: count for name, count in zip(names, counts, strict=True) if count}
 
     @property
     def shared(self) -> list[Indices]:
-        """The model's rows that the data have, in the data's order."""
-        return [rows[rows != NEW] for rows in self.rows]
+        """Return, for each mode, the model's rows whose labels the data have too, in the data's order."""
+        return [rows[rows != UNMATCHED] for rows in self.rows]
 
     def narrowed(self) -> "Pairing":
-        """For a model that has only the `shared` rows."""
-        return self._replace(rows=[np.where(rows == NEW, NEW, np.cumsum(rows != NEW) - 1) for rows in self.rows])
+        """Return the pairing of the same data with a model that has only the `shared` rows."""
+        renumbered = []
+        for rows in self.rows:
+            is_shared = rows != UNMATCHED
+            renumbered.append(np.where(is_shared, np.cumsum(is_shared) - 1, UNMATCHED))
+        return self._replace(rows=renumbered)
 
     def tensor(self, x: Tensor, labels: Labels) -> Tensor:
-        """Without what is unseen. A dense one needs a pairing that was `narrowed`."""
+        """Return the data `x` with the model's modes and indices and these `labels`, without cells at unseen labels.
+
+        A dense tensor keeps the order of its indices, so it needs a pairing that was `narrowed`.
+        """
         if isinstance(x, SparseTensor):
-            coords, is_seen = self._cells(x.coords)
-            missing_cells = self._cells(x.missing_cells)[0]
+            coords, is_seen = self._model_cells(x.coords)
+            missing_cells, _ = self._model_cells(x.missing_cells)
             return SparseTensor(
                 coords, x.values[is_seen], labels.shape, labels, missing_cells=missing_cells, unlisted=x.unlisted
             )
         array = x.array.transpose(self.modes)
         for mode, rows in enumerate(self.rows):
-            array = array.compress(rows != NEW, axis=mode) if (rows == NEW).any() else array
+            is_seen = rows != UNMATCHED
+            if not is_seen.all():  # `compress` always copies
+                array = array.compress(is_seen, axis=mode)
         return DenseTensor(array, labels)
 
     def missing(self, missing: Missing) -> Missing:
-        boxes = [
-            box
-            for old in missing.boxes.tolist()
-            for box in product(*(runs_at(rows[slice(*old[place])]) for place, rows in zip(*self, strict=True)))
-        ]
-        cells = self._cells(missing.cells.reshape(len(self.modes), -1))[0]
+        """Return the data's `missing` cells with the model's modes and indices. A box may fall into several."""
+        boxes: list[tuple[tuple[int, int], ...]] = []
+        for data_box in missing.boxes.tolist():
+            ranges_by_mode = []
+            for data_mode, rows in zip(self.modes, self.rows, strict=True):
+                start, stop = data_box[data_mode]
+                ranges_by_mode.append(covering_ranges(rows[start:stop]))
+            boxes.extend(product(*ranges_by_mode))
+        cells, _ = self._model_cells(missing.cells.reshape(len(self.modes), -1))
         return Missing(cells, boxes, unlisted=missing.unlisted, nan=missing.nan)
 
-    def _cells(self, coords: Coords) -> tuple[Coords, NDArray[np.bool_]]:
-        moved = np.array([rows[coords[place]] for place, rows in zip(*self, strict=True)])
-        is_seen = (moved != NEW).all(axis=0)
-        return moved[:, is_seen], is_seen
+    def _model_cells(self, coords: Coords) -> tuple[Coords, NDArray[np.bool_]]:
+        """Return the model's coordinates for those of the data's cells that it has, and a mask of which those are."""
+        mapped = np.array([rows[coords[data_mode]] for data_mode, rows in zip(self.modes, self.rows, strict=True)])
+        is_seen = (mapped != UNMATCHED).all(axis=0)
+        return mapped[:, is_seen], is_seen
 
 
-def _rows(ours: Labels, mode: int, theirs: Labels, place: int, is_sparse: bool) -> Indices:
-    name, length, count = printable(ours.names[mode]), ours.shape[mode], theirs.shape[place]
-    if not (ours[mode] and theirs[place]) or ours[mode] == theirs[place]:
-        may_differ = is_sparse and not theirs[place] and (count < length or not ours[mode])  # it ends with its data
-        if count != length and not may_differ:
-            raise InputError(
-                f"{name} has {length:,} indices in the model and {count:,} in the tensor, "
-                "and no labels in both to pair them by"
-            )
-        return np.where(np.arange(count) < length, np.arange(count), NEW)
-    known, wanted = {key: row for row, key in enumerate(keys_of(ours, mode))}, keys_of(theirs, place)
-    if len(known) < length or len(set(wanted)) < count:
+def _rows_by_position(model: Labels, model_mode: int, data: Labels, data_mode: int, is_sparse: bool) -> Indices:
+    """Pair each of the data's indices with the model's row of the same number. Refuse lengths that should agree."""
+    model_length = model.shape[model_mode]
+    data_length = data.shape[data_mode]
+    # Without labels, a sparse tensor's mode just ends at its last nonzero. It may be shorter than the model's for
+    # that reason, and longer if the model's has no labels either.
+    ends_at_last_nonzero = is_sparse and not data[data_mode]
+    may_differ = ends_at_last_nonzero and (data_length < model_length or not model[model_mode])
+    if data_length != model_length and not may_differ:
+        name = printable(model.names[model_mode])
+        raise InputError(
+            f"{name} has {model_length:,} indices in the model and {data_length:,} in the tensor, "
+            "and no labels in both to pair them by"
+        )
+    indices = np.arange(data_length)
+    return np.where(indices < model_length, indices, UNMATCHED)
+
+
+def _rows_by_label(model: Labels, model_mode: int, data: Labels, data_mode: int) -> Indices:
+    """Pair each of the data's indices with the model's row of the same label. Refuse modes that have none in common."""
+    name = printable(model.names[model_mode])
+    rows = find_labels(data, data_mode, model, model_mode)
+    if rows is None:
         raise InputError(f"the labels of {name} repeat, so they cannot be paired")
-    as_typed = {text: row for row, text in enumerate(ours[mode] or ())}
-    rows = np.array(
-        [as_typed.get(text, known.get(key, NEW)) for text, key in zip(theirs[place] or (), wanted, strict=True)]
-    )
-    if (rows == NEW).all():
-        found = f"the model has {ours.text(mode, 0)!r:.40}, and the tensor {theirs.text(place, 0)!r:.40}"
+    if (rows == UNMATCHED).all():
+        found = f"the model has {model.text(model_mode, 0)!r:.40}, and the tensor {data.text(data_mode, 0)!r:.40}"
         raise InputError(f"the model and the tensor have different labels for {name}, with none in common: {found}")
     return rows
 
 
 def with_rows(model: F, rows: Sequence[Indices]) -> F:
-    """Return the model of some of its slices, with its report, and their variances, offsets and sizes."""
-    if all(np.array_equal(some, np.arange(length)) for some, length in zip(rows, model.shape, strict=True)):
+    """Return a model that has only these `rows` of each factor, with their labels, variances, offsets and scale."""
+    if all(np.array_equal(kept, np.arange(length)) for kept, length in zip(rows, model.shape, strict=True)):
         return model
-    result, labels = model.with_factors([f[some] for f, some in zip(model.factors, rows, strict=True)]), model.labels
+    result = model.with_factors([factor[kept] for factor, kept in zip(model.factors, rows, strict=True)])
     if isinstance(model, Model) and isinstance(result, Model):
-        result.variances = tuple(each[some] for each, some in zip(model.variances, rows, strict=False))
+        result.variances = tuple(matrix[rows[mode]] for mode, matrix in enumerate(model.variances))
         if model.offsets is not None:
-            fibers = [[0] if mode == model.centred_mode else some for mode, some in enumerate(rows)]
+            fibers = [[0] if mode == model.centred_mode else kept for mode, kept in enumerate(rows)]
             result.offsets = model.offsets[np.ix_(*fibers)]
     if scale := model.scale:
         result.report["scale"] = scale._replace(sizes=scale.sizes[rows[scale.mode]]).as_data()
-    texts = [[labels.text(mode, row) for row in some.tolist()] for mode, some in enumerate(rows)]
-    result.labels = Labels(result.shape, dict(zip(labels.names, texts, strict=True)), timekeeping=labels.timekeeping)
+    labels = model.labels
+    texts = {}
+    for mode, name in enumerate(labels.names):
+        texts[name] = [labels.text(mode, row) for row in rows[mode].tolist()]
+    result.labels = Labels(result.shape, texts, timekeeping=labels.timekeeping)
     return result
