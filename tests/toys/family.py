@@ -35,7 +35,10 @@ class MarginsModel(Fitted):
 
 
 class Margins(Family):
-    name, model_type, code, mark = "margins", MarginsModel, 100, "mass"
+    name = "margins"
+    model_type = MarginsModel
+    code = 100
+    marker_array = "mass"
 
 
 FAMILIES.append(Margins())

@@ -1,1 +1,1 @@
-"""Models in files, plots and spreadsheets."""
+"""This package saves, loads, describes, plots and exports models. Each family of models has one record here."""

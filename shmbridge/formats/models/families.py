@@ -1,4 +1,4 @@
-"""The table of model families."""
+"""This module has the table of the families of models, and finds the family of a model or a file."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +14,7 @@ FAMILIES: list[Family[Any]] = [Cp(), HierarchicalTucker(), Tucker()]
 
 
 def family_of(model: Fitted) -> Family[Any]:
+    """Return the family to which a model belongs, or refuse a model of an unknown class."""
     for family in FAMILIES:
         if isinstance(model, family.model_type):
             return family
@@ -21,5 +22,8 @@ def family_of(model: Fitted) -> Family[Any]:
 
 
 def family_with(arrays: Collection[str]) -> Family[Any]:
-    """By the names of a model's arrays. If they tell none, the first family will say what is lacking."""
-    return next((family for family in FAMILIES if family.mark in arrays), FAMILIES[0])
+    """Return the family of a model whose `arrays` have these names.
+
+    If the names show no family, return the first, whose `from_arrays` will then say what is lacking.
+    """
+    return next((family for family in FAMILIES if family.marker_array in arrays), FAMILIES[0])
