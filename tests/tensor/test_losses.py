@@ -7,7 +7,7 @@ import pytest
 import shmbridge as sb
 from shmbridge.kernels.cpu.sampling import weigh
 from shmbridge.solvers.core.loss import inlined
-from shmbridge.tensor.losses import LOSSES, loss_named, takes_parameter
+from shmbridge.tensor.losses import EPS, LOSSES, loss_named, takes_parameter
 
 NAMES = [f"{name}:0.5" if takes_parameter(name) else name for name in LOSSES]
 
@@ -88,3 +88,18 @@ def test_two_losses_of_the_users_are_not_confused():
 def test_bad_names(text, message):
     with pytest.raises(sb.InputError, match=message):
         loss_named(text)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if loss_named(name).closed_form])
+def test_a_closed_form_keeps_its_promises(name):
+    loss = loss_named(name)
+    form = loss.closed_form
+    x, m = points(loss)
+    assert form.value(x, m, EPS) == pytest.approx(compiled(loss, "value", x, m))
+    assert form.slope(x, m, EPS) == pytest.approx(compiled(loss, "derivative", x, m))
+    differences = (form.slope(x, m + 1e-6, EPS) - form.slope(x, m - 1e-6, EPS)) / 2e-6
+    assert form.curvature(x, m, EPS) == pytest.approx(differences, rel=1e-5, abs=1e-6)
+    assert form.value(np.zeros_like(m), m, EPS) == pytest.approx(m**form.degree)
+    assert (form.least(x, EPS) <= form.value(x, m, EPS)).all()
+    scaled = form.value(8 * x, 8 * m, 8 * EPS).sum()
+    assert form.unscaled(scaled, 8 * x.sum(), 8) == pytest.approx(form.value(x, m, EPS).sum())

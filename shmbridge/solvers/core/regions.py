@@ -1,4 +1,4 @@
-"""The cells that one proc answers for, and the table of those that are stored."""
+"""Say which cells each proc answers for, and look up which of them are stored."""
 
 from functools import cached_property
 
@@ -10,34 +10,45 @@ from shmbridge.tensor.boxes.box import hull
 
 
 class Region:
-    """Cells, 0-based, and the share that stores some of them. The procs' regions tile the index space."""
+    """A Region is a 0-based box, with the share whose part stores some of its cells, if there is one.
+
+    The regions of all procs cover every cell outside the dense blocks exactly once.
+    """
 
     def __init__(self, box: Box, share: Share | None = None) -> None:
-        self.box, self.share = box, share
+        self.box = box
+        self.share = share
         self._table: cells.Table | None = None
 
     @cached_property
     def stored(self) -> int:
-        """How many of the part's entries lie in the box."""
+        """Return how many of the part's entries lie in the box."""
         if not self.share:
             return 0
-        part, box = self.share.part, self.box.shifted(self.share.part.base)
-        is_all = box == part.box or not part.nnz
-        return part.nnz if is_all else int(cells.count_inside(part.coords, box.starts, box.stops))
+        part = self.share.part
+        box = self.box.shifted(part.base)
+        if box == part.box or not part.nnz:
+            return part.nnz
+        return int(cells.count_inside(part.coords, box.starts, box.stops))
 
     def table(self, shifts: tuple[int, ...]) -> cells.Table:
-        """Six bytes for each stored cell, built once. `shifts` lead from the part's indices to rows of the stack."""
+        """Return a hash table of the stored cells, and refuse duplicates. It is built once, at six bytes a cell.
+
+        `shifts` lead from the part's indices to rows of the stack, which are the table's keys.
+        """
         if self._table is None:
             self._table = cells.new_table(self.stored)
             if self.share and self.stored:
-                part, box = self.share.part, self.box.shifted(self.share.part.base)
-                if (position := cells.fill_table(self._table, part.coords, shifts, box.starts, box.stops)) >= 0:
-                    raise duplicate_error(part, position)
+                part = self.share.part
+                box = self.box.shifted(part.base)
+                duplicate = cells.fill_table(self._table, part.coords, shifts, box.starts, box.stops)
+                if duplicate >= 0:
+                    raise duplicate_error(part, duplicate)
         return self._table
 
 
 def regions_of(tensor: DistributedTensor) -> tuple[list[Region], Box]:
-    """This proc's, and the rows that they and its shares need."""
+    """Return this proc's regions, and the window of factor rows that they and its stored entries need."""
     regions = [Region(share.cells, share) for share in tensor.shares] + [Region(gap) for gap in tensor.own_gaps()]
     return regions, hull([*tensor.own_boxes, *(region.box for region in regions)], len(tensor.shape))
 

@@ -1,11 +1,11 @@
-"""The pass over the data that comes before any solver: trust nothing that was mapped."""
+"""Check a tensor and sum its values, before any solver runs. Nothing that was mapped from a producer is trusted."""
 
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,11 +22,12 @@ from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.losses import GAUSSIAN, REAL, Loss
 from shmbridge.tensor.part import Run
 
-_TAME = 2**20  # values of such sizes need no scaling, which spares the kernels a multiplication
+_TAME = 2**20  # Values within this factor of 1 need no scaling, which spares the kernels a multiplication.
+_MOST_EXPONENT = 1000  # of a scale, so that both the scale and its inverse are normal floats
 
 
 class Sums(NamedTuple):
-    """The last fields of a `Survey`."""
+    """Sums describe the values times `scale`, a power of two that brings the largest magnitude near 1."""
 
     scale: float
     largest: float
@@ -37,15 +38,29 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class Survey:
-    """Sums are of the values times `scale`, a power of two that brings the largest within `_TAME` of 1."""
+    """A Survey says which factor rows the data need, and has all the fields of their `Sums`."""
 
     used: NDArray[np.bool_]  # the rows of the stack that this proc's nonzeros touch
-    solved: NDArray[np.bool_]  # those, or all where an empty slice need not be zero
+    solved: NDArray[np.bool_]  # the same, or all rows if that of an empty slice need not be zero
     scale: float
     largest: float
     sum_of_squares: float
     sum_of_magnitudes: float
     sum: float
+
+
+class Tally(NamedTuple):
+    """A Tally describes the values of some entries."""
+
+    largest: float  # magnitude
+    sum_of_squares: float
+    sum_of_magnitudes: float
+    sum: float
+
+    @property
+    def sums(self) -> Matrix:
+        """Return the three sums as an array, to add up over procs."""
+        return np.array([self.sum_of_squares, self.sum_of_magnitudes, self.sum])
 
 
 def check_contents(tensor: DistributedTensor, loss: Loss = GAUSSIAN, threads: Threads | None = None) -> None:
@@ -86,10 +101,10 @@ def _used_rows(
 
 
 def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads, may_be_zeros: bool = False) -> Sums:
-    """Check the values too."""
+    """Check the values, and return their sums over all procs. Collective."""
     with tensor.team.together():
         own = tally(tensor, loss, 1.0, threads)
-    largest = max(tensor.team.gather_all(float(own[:, 0].max())))
+    largest = max(tensor.team.gather_all(own.largest))
     if not (largest or may_be_zeros):
         raise InputError("the tensor is all zeros, so there is nothing to fit")
     if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
@@ -98,37 +113,46 @@ def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads, may_be_zero
             f"but {tensor.zeros:,} cells are not listed, and so are 0; `missing='unlisted'` takes them as unknown"
         )
     scale = scale_for(largest)
-    own = own if scale == 1 else tally(tensor, loss, scale, threads)
-    return Sums(scale, largest * scale, *tensor.team.sum(own[:, 1:].sum(0)).tolist())
+    if scale != 1:
+        own = tally(tensor, loss, scale, threads)
+    return Sums(scale, largest * scale, *tensor.team.sum(own.sums).tolist())
 
 
 def scale_for(largest: float) -> float:
-    return 1.0 if 1 / _TAME <= largest <= _TAME else 2.0 ** -min(max(math.frexp(largest)[1], -1000), 1000)
+    """Return the power of two that brings the `largest` magnitude near 1, or 1 if it is near enough."""
+    if 1 / _TAME <= largest <= _TAME:
+        return 1.0
+    _, exponent = math.frexp(largest)
+    return 2.0 ** -min(max(exponent, -_MOST_EXPONENT), _MOST_EXPONENT)
 
 
-def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads, hints: bool = True) -> Matrix:
-    """A row for each run of this proc's entries: its largest magnitude, and its sums as in `Survey`.
+def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads, hints: bool = True) -> Tally:
+    """Check this proc's values, and return their largest magnitude as it is, and their sums times `scale`.
 
-    An error `hints` at the setting for missing cells.
+    With `hints`, the error for a NaN names the setting for missing cells.
     """
 
-    def of_run(run: Run) -> list[Any]:
+    def of_run(run: Run) -> Tally:
         values = run.values.astype(np.float64, copy=False)
         lowest, highest = float(values.min()), float(values.max())
         if not (math.isfinite(lowest) and math.isfinite(highest)) or loss.domain is not REAL:
             _check_values(run, loss, tensor.mask, hints)
-        values = values if scale == 1 else values * scale
-        with np.errstate(all="ignore"):  # then they are tallied again, scaled
+        if scale != 1:
+            values = values * scale
+        with np.errstate(all="ignore"):  # sums that overflow are taken again with a scale
             total = values.sum()
-            return [max(highest, -lowest), values @ values, total if lowest >= 0 else np.abs(values).sum(), total]
+            return Tally(max(highest, -lowest), values @ values, total if lowest >= 0 else np.abs(values).sum(), total)
 
     runs = tensor.runs()
     spans = threads.spans(0, len(runs), 2**18)
-    tallies = threads.map(lambda span: [of_run(run) for run in runs[slice(*span)]], spans)
-    return np.array([[0.0] * 4, *chain.from_iterable(tallies)])
+    by_thread = threads.map(lambda span: [of_run(run) for run in runs[slice(*span)]], spans)
+    by_run = np.array([Tally(0.0, 0.0, 0.0, 0.0), *chain.from_iterable(by_thread)])
+    with np.errstate(all="ignore"):
+        return Tally(float(by_run[:, 0].max()), *by_run[:, 1:].sum(axis=0).tolist())
 
 
 def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:
+    """Refuse indices outside the box, and in a sorted part any duplicates or disorder. Mark the rows in `used`."""
     part = share.part
     order = part.sorted_by or tuple(range(len(shifts)))
     arguments = used, part.coords, shifts, part.box.starts, part.box.stops, order, part.sorted_by is not None
@@ -142,15 +166,21 @@ def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...
             raise InputError(f"expected a part sorted by modes {order}, as its header says, found {found}")
 
 
-def _check_values(chunk: Run, loss: Loss, mask: Mask | None, hints: bool) -> None:
-    finite = (good := np.isfinite(chunk.values)).all()
-    if (good := loss.domain.contains(chunk.values) if finite else good).all():
+def _check_values(run: Run, loss: Loss, mask: Mask | None, hints: bool) -> None:
+    """Refuse a value that is not finite, or else one outside the loss's domain, unless the mask hides it."""
+    is_finite = np.isfinite(run.values)
+    are_finite = is_finite.all()
+    is_good = loss.domain.contains(run.values) if are_finite else is_finite
+    if is_good.all():
         return
-    if mask and (good := good | mask.hides(chunk.coords - chunk.base)).all():  # a dense block has zeros there
-        return
-    bad = int(good.argmin())
-    hint = "; for CP, `missing='nan'` takes such cells as unknown" * (hints and isinstance(chunk.part, DensePart))
-    found = f"found {chunk.values[bad]:g} at {tuple(chunk.coords[:, bad].tolist())}, counting from {chunk.base}"
-    if not finite:
-        raise InputError(f"values must be finite, {found}{hint if np.isnan(chunk.values[bad]) else ''}")
-    raise InputError(f"the {loss.name} loss needs every value to be {loss.domain.description}, {found}")
+    if mask:  # a dense block has zeros in its hidden cells
+        is_good = is_good | mask.hides(run.coords - run.base)
+        if is_good.all():
+            return
+    bad = int(is_good.argmin())
+    found = f"found {run.values[bad]:g} at {tuple(run.coords[:, bad].tolist())}, counting from {run.base}"
+    if are_finite:
+        raise InputError(f"the {loss.name} loss needs every value to be {loss.domain.description}, {found}")
+    if hints and isinstance(run.part, DensePart) and np.isnan(run.values[bad]):
+        found += "; for CP, `missing='nan'` takes such cells as unknown"
+    raise InputError(f"values must be finite, {found}")

@@ -9,7 +9,7 @@ class ClosedForm(ABC):
     """A ClosedForm has numpy formulas for a loss f(x, m) that is homogeneous, of the `degree` p = 1 or 2:
 
     - f(0, m) = mᵖ, so that the sum over a tensor's zeros factorises by mode;
-    - f(x, m) is least at m = x, and the best constant for many cells is their mean;
+    - f(x, m) is least at m = x;
     - multiplying x and m by s multiplies f(x, m) - f(x, x) by sᵖ, so that the data may be rescaled.
 
     In the formulas, `epsilon` stands for the ε that a loss may add to m.

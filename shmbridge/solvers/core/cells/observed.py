@@ -1,7 +1,11 @@
-"""Sums over the cells that a mask leaves, for each factor row, without visiting the zeros.
+"""Take sums over the cells that a mask leaves, for each factor row, without visiting the zeros.
 
 Over a box, a sum of products of factor rows is the product of sums. So a row's sum is that over all its cells, less
 that over each missing box, less the missing cells one by one. Where only listed cells count, they are added instead.
+
+To hold cells out, each index belongs to one of FOLDS *groups*. A cell is in the fold if its indices' groups add up to
+one of the fold's totals, modulo FOLDS. A sum over a fold is thus a circular convolution of each mode's sums by group,
+and is taken as a product of their Fourier transforms. Without a fold there is just one group.
 """
 
 from functools import partial
@@ -25,25 +29,32 @@ NO_RATES = np.empty(0)
 
 
 class Kinds:
-    """One mode's owned rows. Those that the same boxes and groups hold are of one kind, and have the same sums."""
+    """Kinds classify one mode's owned rows, so that all rows of one kind have the same sums over boxes.
+
+    The boxes' faces cut the mode into *intervals*. A kind is an interval, and a group within it.
+    """
 
     def __init__(self, indices: Indices, mode: int, ranges: Indices, fold: Fold | None) -> None:
-        """A kind is a stretch between the boxes' faces, and a group within it."""
+        """`indices` are those of the owned rows, and `ranges` are each box's start and stop in this mode."""
         faces = np.unique(ranges)
-        self.groups, self.stretches = FOLDS if fold else 1, faces.size - 1
-        self.boxes = np.searchsorted(faces, ranges).T  # each one's first stretch, and the one after its last
+        self.groups = FOLDS if fold else 1
+        self.intervals = faces.size - 1
+        self.box_starts, self.box_stops = np.searchsorted(faces, ranges).T  # counted in intervals
         self.of_rows = (np.searchsorted(faces, indices, "right") - 1) * self.groups
-        self.of_rows += fold.groups(mode, indices) if fold else 0
+        if fold:
+            self.of_rows += fold.groups(mode, indices)
         self.order = np.argsort(self.of_rows, kind="stable")
         edges = [*np.flatnonzero(np.diff(self.of_rows[self.order], prepend=-1)).tolist(), indices.size]
-        self.members: dict[int, Indices | slice] = {
-            int(self.of_rows[self.order[a]]): self.order[a:b] if fold else slice(a, b) for a, b in pairwise(edges)
-        }
+        self.members: dict[int, Indices | slice] = {}  # by kind, as positions among the owned rows
+        for start, stop in pairwise(edges):
+            kind = int(self.of_rows[self.order[start]])
+            self.members[kind] = self.order[start:stop] if fold else slice(start, stop)  # without a fold, they ascend
 
 
 class Observed:
-    """Of p, the product of a cell's rows in the other modes. Every call is collective.
+    """Observed sums p, the product of a cell's rows in all modes but one. Every call is collective.
 
+    If it is `of_squares`, it sums p pᵀ, from which the sums of m p and m² follow, where m is the model's value.
     Call `note_all` first, and `note` for a mode whenever its factor has changed.
     """
 
@@ -56,26 +67,33 @@ class Observed:
         threads: Threads,
         variances: Matrix | None = None,
     ) -> None:
-        """The entries' `variances` count only in the last row of `over_boxes`."""
-        self._factors, self._of_squares, self._threads, self._variances = factors, of_squares, threads, variances
-        mask, self.listed = tensor.mask, Listed(tensor, factors)
+        """`used` marks the stack's rows to sum for. The entries' `variances` count only in `over_boxes`."""
+        self._factors = factors
+        self._of_squares = of_squares
+        self._threads = threads
+        self._variances = variances
+        self.listed = Listed(tensor, factors)
+        mask = tensor.mask
         self._has_boxes = not (mask and mask.only_listed)
         self._fold = mask.fold if mask and self._has_boxes else None
-        self._item = (factors.rank + 1, factors.rank) if of_squares else (factors.rank,)
-        self._listed_sums = factors.allocate((max(factors.window.lengths) * self.listed.exist, factors.columns))
+        self._sum_shape = (factors.rank + 1, factors.rank) if of_squares else (factors.rank,)  # for one kind
+        longest = max(factors.window.lengths)
+        self._listed_sums = factors.allocate((longest if self.listed.exist else 0, factors.columns))
         factors.reserve(2 * factors.longest_bytes)  # the owned rows, and their sums
-        boxes = np.array([Box.whole(tensor.shape), *(mask.marked.boxes if mask and self._has_boxes else ())])
+
+        missing_boxes = mask.marked.boxes if mask and self._has_boxes else ()
+        boxes = np.array([Box.whole(tensor.shape), *missing_boxes])
         modes = range(len(tensor.shape))
         self.exchanges: list[RowExchange] = [factors.exchange(mode, used, np.float64) for mode in modes]
         self.owned = [exchange.owned for exchange in self.exchanges]
         self.kinds = [
             Kinds(self.owned[mode] + factors.window[mode][0], mode, boxes[:, mode], self._fold) for mode in modes
         ]
-        self.truncated = 0.0  # over this proc's cells
-        self._spectra = [np.empty(0, complex) for _ in modes]  # by box, of the sums by group
+        self.truncated = 0.0  # this proc's part of the last call's sum for zero-truncated counts
+        self._spectra = [np.empty(0, complex) for _ in modes]  # for each box, the transform of its sums by group
 
     def rows(self, mode: int) -> Matrix:
-        """The owned ones."""
+        """Return a copy of the mode's owned rows."""
         return np.asarray(self._factors.of(mode).take(self.owned[mode], axis=0)[:, : self._factors.rank], float)
 
     def note_all(self) -> None:
@@ -83,74 +101,95 @@ class Observed:
             self.note(mode)
 
     def note(self, mode: int) -> None:
+        """Take up the mode's present factor: sum its rows, or their outer products, within each box and group."""
         if not self._has_boxes:
             return
-        factors, kinds, rank = self._factors, self.kinds[mode], self._factors.rank
-        sums = np.zeros((kinds.stretches * kinds.groups, *self._item))
+        kinds = self.kinds[mode]
+        by_kind = np.zeros((kinds.intervals * kinds.groups, *self._sum_shape))
         for kind, members in kinds.members.items():
-            rows = factors.offsets[mode] + self.owned[mode][members]
-            values = np.asarray(factors.stack.take(rows, axis=0)[:, :rank], float)
-            if not self._of_squares:
-                sums[kind] = np.einsum("ir->r", values)
-                continue
-            sums[kind, :rank] = values.T @ values
-            sums[kind, rank] = sums[kind].diagonal()
-            if self._variances is not None:
-                sums[kind, rank] += np.einsum("ir->r", self._variances.take(rows, axis=0))[:rank]
-        running = np.zeros((kinds.stretches + 1, kinds.groups, *self._item))
-        np.cumsum(factors.team.sum(sums).reshape(running[1:].shape), axis=0, out=running[1:])
-        self._spectra[mode] = np.fft.rfft(running[kinds.boxes[1]] - running[kinds.boxes[0]], axis=1)
+            self._sum_rows(by_kind[kind], self._factors.offsets[mode] + self.owned[mode][members])
+        running = np.zeros((kinds.intervals + 1, kinds.groups, *self._sum_shape))
+        np.cumsum(self._factors.team.sum(by_kind).reshape(running[1:].shape), axis=0, out=running[1:])
+        self._spectra[mode] = np.fft.rfft(running[kinds.box_stops] - running[kinds.box_starts], axis=1)
 
     def __call__(self, mode: int, rates: Matrix = NO_RATES) -> Matrix:
-        """For each owned row, the sum of p, or `of_squares` that of p times the model's value.
+        """Return Σ p for each of the mode's owned rows, or if `of_squares`, Σ m p.
 
-        `rates` are the weights of a model of zero-truncated counts, as in `sum_products`. Its sum is `truncated`.
+        For zero-truncated counts, `rates` are the components' weights. Each p is then divided by the chance that its
+        count is not zero, and `truncated` is set to the sum of the loss's terms that lack x, as `sum_products` says.
         """
-        kinds, by_kind = self.kinds[mode], self.over_boxes(mode)
         if not self._has_boxes:
             return self._over_listed(mode, rates)
+        kinds = self.kinds[mode]
+        by_kind = self.over_boxes(mode)
         if self._of_squares:
             sums = self.rows(mode)
             for kind, members in kinds.members.items():
                 sums[members] = sums[members] @ by_kind[kind, :-1]
         else:
             sums = by_kind[kinds.of_rows]
-        return np.subtract(sums, self._over_listed(mode, rates), out=sums) if self.listed.exist else sums
+        if self.listed.exist:
+            sums -= self._over_listed(mode, rates)
+        return sums
 
     def total(self, weights: Matrix | float = 1.0) -> float:
-        """The sum of the model's values, or `of_squares` that of their squares."""
+        """Return Σ m for components with these `weights`, or if `of_squares`, Σ m²."""
         shortest = int(np.argmin(self._factors.shape))
-        return float(self._factors.team.sum(np.array([np.vdot(self.rows(shortest) * weights, self(shortest))]))[0])
+        own = np.vdot(self.rows(shortest) * weights, self(shortest))
+        return float(self._factors.team.sum(np.array([own]))[0])
 
     def over_boxes(self, mode: int) -> Matrix:
-        """By kind, without regard to listed cells: the sum of p, or of p pᵀ with the expected squares of p below it.
+        """Return Σ p for each kind of the mode's rows, over its cells outside the missing boxes, listed or not.
 
-        The groups of a cell add up, so over the other modes their sums convolve.
+        If `of_squares`, return Σ p pᵀ, with one more row below it: the sum of p's expected squares under the variances.
         """
-        kinds, fold = self.kinds[mode], self._fold
         if not self._has_boxes:
-            return np.zeros((1, *self._item))
+            return np.zeros((1, *self._sum_shape))
+        kinds = self.kinds[mode]
         spectrum = np.ones_like(self._spectra[mode])
         for other in self._spectra[:mode] + self._spectra[mode + 1 :]:
             spectrum *= other
-        sums = np.fft.irfft(spectrum, kinds.groups, axis=1)
-        if fold:
-            sums = sum((sums[:, (total - np.arange(FOLDS)) % FOLDS] for total in fold.totals), np.zeros_like(sums))
-        sums[1:] *= -1
-        steps = np.zeros((kinds.stretches + 1, *sums.shape[1:]))
-        np.add.at(steps, kinds.boxes[0], sums)
-        np.subtract.at(steps, kinds.boxes[1], sums)
-        return np.cumsum(steps[:-1], axis=0).reshape(-1, *self._item)
+        by_box = np.fft.irfft(spectrum, kinds.groups, axis=1)  # and by the sum of the other modes' groups
+        if self._fold:  # a row of the group g meets the cells whose other groups add up to total - g
+            by_total = (by_box[:, (total - np.arange(FOLDS)) % FOLDS] for total in self._fold.totals)
+            by_box = sum(by_total, np.zeros_like(by_box))
+        by_box[1:] *= -1  # the first box is the whole tensor, and the others are missing
+        changes = np.zeros((kinds.intervals + 1, *by_box.shape[1:]))  # from each interval to the next
+        np.add.at(changes, kinds.box_starts, by_box)
+        np.subtract.at(changes, kinds.box_stops, by_box)
+        return np.cumsum(changes[:-1], axis=0).reshape(-1, *self._sum_shape)
+
+    def _sum_rows(self, out: Matrix, rows: Indices) -> None:
+        """Set `out` to the sum of these rows of the stack, or to their Gram matrix and their expected squares."""
+        rank = self._factors.rank
+        values = np.asarray(self._factors.stack.take(rows, axis=0)[:, :rank], float)
+        if not self._of_squares:
+            out[:] = np.einsum("ir->r", values)
+            return
+        out[:rank] = values.T @ values
+        out[rank] = out.diagonal()
+        if self._variances is not None:
+            out[rank] += np.einsum("ir->r", self._variances.take(rows, axis=0))[:rank]
 
     def _over_listed(self, mode: int, rates: Matrix) -> Matrix:
-        factors, by_row, length = self._factors, self.listed(mode), self._factors.window.lengths[mode]
-        out, weights = self._listed_sums[:length], np.zeros(factors.columns)
+        """Return the sums of `__call__` over the listed cells alone."""
+        factors = self._factors
+        order = len(factors.shape)
+        length = factors.window.lengths[mode]
+        by_row = self.listed(mode)
+        sums = self._listed_sums[:length]
+        weights = np.zeros(factors.columns)
         weights[: factors.rank] = rates if rates.size else 1
-        term = products.TIMES_MODEL if self._of_squares else products.OVER_CHANCE if rates.size else products.PLAIN
+        if self._of_squares:
+            term = products.TIMES_MODEL
+        elif rates.size:
+            term = products.OVER_CHANCE
+        else:
+            term = products.PLAIN
         constants = {name: factors.constants[name] for name in ("COLUMNS", "LOOKAHEAD")}
-        task = partial(products.sum_products, out, read_only(factors.stack), factors.offsets[mode], *by_row)
-        spans = by_row.pieces(np.arange(length), self._threads, factors.columns * len(factors.shape))
-        calls = [partial(task, span, weights, **constants, OTHERS=len(factors.shape) - 1, TERM=term) for span in spans]
+        task = partial(products.sum_products, sums, read_only(factors.stack), factors.offsets[mode], *by_row)
+        spans = by_row.pieces(np.arange(length), self._threads, factors.columns * order)
+        calls = [partial(task, span, weights, **constants, OTHERS=order - 1, TERM=term) for span in spans]
         self.truncated = sum(self._threads.run(calls))
-        self.exchanges[mode].sum_at_owners(out[None])
-        return np.asarray(out.take(self.owned[mode], axis=0)[:, : factors.rank])
+        self.exchanges[mode].sum_at_owners(sums[None])
+        return np.asarray(sums.take(self.owned[mode], axis=0)[:, : factors.rank])

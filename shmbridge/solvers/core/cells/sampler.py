@@ -1,4 +1,8 @@
-"""GCP's strata: stored entries, and the regions whose zeros this proc answers for (Kolda and Hong 2020)."""
+"""Draw weighted samples of a tensor's cells, by strata (Kolda and Hong 2020).
+
+The strata are each share's stored entries, each dense block, and the zeros of each region that this proc answers for.
+A cell's *mass* is the value that the model would have there if all factor entries were replaced by their magnitudes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +14,7 @@ from shmbridge.kernels.cpu import sampling
 from shmbridge.kernels.cpu.cells import Table, new_table
 from shmbridge.kernels.cpu.matrices import in_blocks
 from shmbridge.kernels.runtime.compiler import rehearsal
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.parallel.stripes import stripe_of
 from shmbridge.solvers.core.cells.cell_list import CellList
@@ -17,20 +22,23 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.regions import Region
 from shmbridge.tensor import Box, DensePart, Mask
 
-TRIES = 16  # draws per zero sample: bounds the time in a nearly full box, and the weights make up for the misses
+TRIES = 16  # draws for each zero. This bounds the time in a nearly full box, and the weights make up for the misses.
 WORKING_COPIES = 2  # of the drawn cells, to look them up in a mask or a dense block
+
+Columns = tuple[int, int]  # the start and stop of some samples within a step
 
 
 class Magnitudes:
-    """A snapshot of the factors' magnitudes to draw by. A stale one costs variance, but no bias."""
+    """Magnitudes are a snapshot of the factors' magnitudes, to draw by. A stale one costs variance, but no bias."""
 
     def __init__(self, factors: Factors) -> None:
         self.factors = factors
-        self.running = factors.shared(len(factors.stack) + 1, np.float64)  # row i sums the rows before it
+        self.running = factors.shared(len(factors.stack) + 1, np.float64)  # row i sums the stack's rows before i
 
     def refresh(self) -> None:
-        """Collective."""
-        stack, node = self.factors.stack, self.factors.node
+        """Take a new snapshot. Each of the node's procs sums a stripe, and then adds the stripes before. Collective."""
+        stack = self.factors.stack
+        node = self.factors.node
         start, stop = stripe_of(len(stack), node)
         node.barrier()
         own = self.running[start + 1 : stop + 1]
@@ -41,43 +49,48 @@ class Magnitudes:
         node.barrier()
 
 
-class Zeros(NamedTuple):
-    """How one region's zeros are drawn."""
+class ZeroStratum(NamedTuple):
+    """A ZeroStratum says how one region's zeros are drawn."""
 
-    rows: Box  # of the stack
-    table: Table  # of the cells to reject
-    uniform: int
-    by_mass: int
+    rows: Box  # the region, in rows of the stack
+    table: Table  # of the stored cells, which are rejected
+    uniform: int  # how many are drawn uniformly at each step
+    by_mass: int  # and how many in proportion to their mass
     weight: float  # of a uniform draw, if there were no others
 
 
-def zero_strata(factors: Factors, regions: Sequence[Region], samples: int, kind: str) -> list[Zeros]:
-    stratified, by_mass = kind != "semi-stratified", samples // 2 if kind == "weighted" else 0
-    sizes = [region.box.cells - (region.stored if stratified else 0) for region in regions]
-    masses = [size and by_mass and region.stored + 1 for region, size in zip(regions, sizes, strict=True)]
+def zero_strata(factors: Factors, regions: Sequence[Region], samples: int, kind: str) -> list[ZeroStratum]:
+    """Share so many `samples` among the regions that have zeros. `kind` is as for a `Sampler`."""
+    rejects_stored = kind != "semi-stratified"
+    samples_by_mass = samples // 2 if kind == "weighted" else 0
+    sizes = [region.box.cells - (region.stored if rejects_stored else 0) for region in regions]
+    # A model's mass lies where the stored entries do, so their number stands in for it.
+    masses = [region.stored + 1 if size and samples_by_mass else 0 for region, size in zip(regions, sizes, strict=True)]
+    uniform_counts = allot(sizes, samples - samples_by_mass)
+    mass_counts = allot(masses, samples_by_mass)
     strata = []
-    for region, size, evenly, unevenly in zip(
-        regions, sizes, allot(sizes, samples - by_mass), allot(masses, by_mass), strict=True
-    ):
-        if evenly:
-            checked = region.share if stratified else None
-            table = region.table(factors.shifts(checked.part.base)) if checked else new_table(0)
-            # The chance of finding a zero.
-            found = -math.expm1(TRIES * math.log(region.stored / region.box.cells)) if table.size else 1
-            rows = Box(
-                (start + shift, stop + shift) for (start, stop), shift in zip(region.box, factors.shifts(), strict=True)
-            )
-            strata.append(Zeros(rows, table, evenly, unevenly, size / found / evenly))
+    for region, size, uniform, by_mass in zip(regions, sizes, uniform_counts, mass_counts, strict=True):
+        if not uniform:
+            continue
+        share = region.share if rejects_stored else None
+        table = region.table(factors.shifts(share.part.base)) if share else new_table(0)
+        chance_of_finding = -math.expm1(TRIES * math.log(region.stored / region.box.cells)) if table.size else 1
+        rows = _in_stack(region.box, factors)
+        strata.append(ZeroStratum(rows, table, uniform, by_mass, size / chance_of_finding / uniform))
     return strata
 
 
 class Sampler:
-    """Draws weighted samples, whose weighted sum estimates a sum over this proc's entries and regions without bias.
+    """A Sampler draws cells whose weighted sum estimates a sum over this proc's entries and regions, without bias.
 
-    A dense block's cells are drawn uniformly.
-    `stratified` draws a region's zeros uniformly. `semi-stratified` counts every cell as a zero, and the first
-    `corrected` samples, the stored entries, take that back. `weighted` draws half of the zeros in proportion to the
-    model's magnitude, since in a very sparse tensor uniform draws never find the cells that the model gets wrong.
+    Stored entries and a dense block's cells are drawn uniformly. For the zeros there are three kinds of sampler:
+
+    - "stratified" draws a region's zeros uniformly.
+    - "semi-stratified" counts every cell as a zero. The first `corrected` samples, the stored entries, take that back.
+    - "weighted" draws half of the zeros by their mass, since in a very sparse tensor uniform draws never find the cells
+      that the model gets wrong.
+
+    Each stratum has some columns of `cells`, `data` and `weights`, and a key for its own random stream.
     """
 
     def __init__(
@@ -92,101 +105,117 @@ class Sampler:
         seed: Sequence[int],
         mask: Mask | None,
     ) -> None:
-        """`samples` is per stratum and step on this proc, and `steps` how many steps' samples it holds."""
+        """At each step, the shares, the blocks and the regions each get `samples`. The arrays hold so many `steps`."""
         self._factors = factors = magnitudes.factors
-        self._magnitudes, self._mask, self.size = magnitudes, mask, 0
-        random, stratified = np.random.default_rng([*seed, factors.team.proc]), kind != "semi-stratified"
-        self._entries = [
-            (share, self._columns(count), int(random.integers(2**62)))
-            for share, count in zip(shares, allot([share.nnz for share in shares], samples), strict=True)
-            if count
-        ]
-        self.corrected = 0 if stratified else self.size
-        self._first_unchecked = self.size  # the columns from here on may have hidden cells
-        self._blocks = [
-            (block, self._columns(count), int(random.integers(2**62)))
-            for block, count in zip(blocks, allot([block.nnz for block in blocks], samples), strict=True)
-        ]
+        self._magnitudes = magnitudes
+        self._mask = mask
+        self.size = 0  # the samples of one step
+        random = np.random.default_rng([*seed, factors.team.proc])
 
+        def new_key() -> int:
+            return int(random.integers(2**62))
+
+        counts = allot([share.nnz for share in shares], samples)
+        self._entries = [
+            (share, self._take_columns(count), new_key()) for share, count in zip(shares, counts, strict=True) if count
+        ]
+        self.corrected = self.size if kind == "semi-stratified" else 0
+        self._first_unchecked = self.size  # the columns from here on may have hidden cells
+        counts = allot([block.nnz for block in blocks], samples)
+        self._blocks = [
+            (block, self._take_columns(count), new_key()) for block, count in zip(blocks, counts, strict=True)
+        ]
         self._zeros = [
-            (stratum, int(random.integers(2**62)), self._columns(stratum.uniform), self._columns(stratum.by_mass))
+            (stratum, new_key(), self._take_columns(stratum.uniform), self._take_columns(stratum.by_mass))
             for stratum in zero_strata(factors, regions, samples, kind)
         ]
         self.is_weighted = any(stratum.by_mass for stratum, *_ in self._zeros)
 
-        self.cells = factors.allocate((steps, len(factors.shape), self.size), np.int64)
+        self.cells = factors.allocate((steps, len(factors.shape), self.size), np.int64)  # as rows of the stack
         self.data, self.weights = factors.allocate((2, steps, self.size))
-        factors.reserve(WORKING_COPIES * self.cells.nbytes * bool(mask or blocks))
+        factors.reserve(WORKING_COPIES * self.cells.nbytes if mask or blocks else 0)
         for share, (start, stop), _ in self._entries:
             self.weights[:, start:stop] = share.nnz / (stop - start)
 
-    def draw(self, first_step: int, slots: slice) -> None:
-        """Fill these rows of `cells`, `data` and `weights`. If `is_weighted`, by the `magnitudes`."""
+    def draw(self, first_step: int, steps: slice) -> None:
+        """Fill these `steps` of `cells`, `data` and `weights`. `first_step` numbers the first one's random stream."""
         for share, columns, key in self._entries:
             part = share.part
             source = self._factors.shifts(part.base), part.coords, part.values, share.entries
-            sampling.draw_entries(self.cells[slots], self.data[slots], columns, key, first_step, *source)
+            sampling.draw_entries(self.cells[steps], self.data[steps], columns, key, first_step, *source)
         for block, columns, key in self._blocks:
-            self._draw_block(block, columns, key, slots, first_step)
-        for stratum in self._zeros:
-            self._draw_zeros(*stratum, slots, first_step)
-        if self._mask and (first := self._first_unchecked) < self.size:
-            rows = self.cells[slots, :, first:].transpose(1, 0, 2)
-            hidden = self._mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
-            self.weights[slots, first:][hidden.reshape(rows.shape[1:])] = 0
+            self._draw_block(block, columns, key, steps, first_step)
+        for stratum, key, uniform, by_mass in self._zeros:
+            self._draw_zeros(stratum, key, uniform, by_mass, steps, first_step)
+        if self._mask and self._first_unchecked < self.size:
+            self._drop_hidden(self._mask, steps)
 
     def rehearse(self) -> None:
-        """Collective."""
+        """Announce the kernels, so that a proc which is waiting can compile them. Collective."""
         if self._factors.node.any(self.is_weighted):
             self._magnitudes.refresh()
         with rehearsal():
             self.draw(0, slice(0))
 
-    def _columns(self, count: int) -> tuple[int, int]:
+    def _take_columns(self, count: int) -> Columns:
         self.size += count
         return self.size - count, self.size
 
-    def _draw_block(self, block: DensePart, columns: tuple[int, int], key: int, steps: slice, first: int) -> None:
-        starts, stops = (
-            tuple(np.add(self._factors.shifts(), corner).tolist()) for corner in (block.box.starts, block.box.stops)
-        )
-        sampling.draw_cells(self.cells[steps], columns, key, first, starts, stops)
+    def _drop_hidden(self, mask: Mask, steps: slice) -> None:
+        """Take the weight from the samples that the mask hides."""
+        rows = self.cells[steps, :, self._first_unchecked :].transpose(1, 0, 2)
+        is_hidden = mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
+        self.weights[steps, self._first_unchecked :][is_hidden.reshape(rows.shape[1:])] = 0
+
+    def _draw_block(self, block: DensePart, columns: Columns, key: int, steps: slice, first_step: int) -> None:
+        rows = _in_stack(block.box, self._factors)
+        start, stop = columns
+        sampling.draw_cells(self.cells[steps], columns, key, first_step, rows.starts, rows.stops)
         strides = np.array(block.values.strides) // block.values.itemsize
-        places = np.einsum("k,skj->sj", strides, self.cells[steps, :, slice(*columns)]) - strides @ starts
-        self.data[steps, slice(*columns)] = block.flat.take(places)
-        self.weights[steps, slice(*columns)] = block.nnz / (columns[1] - columns[0])
+        positions = np.einsum("k,skj->sj", strides, self.cells[steps, :, start:stop]) - strides @ rows.starts
+        self.data[steps, start:stop] = block.flat.take(positions)
+        self.weights[steps, start:stop] = block.nnz / (stop - start)
 
     def _draw_zeros(
-        self, stratum: Zeros, key: int, uniform: tuple[int, int], by_mass: tuple[int, int], steps: slice, first: int
+        self, stratum: ZeroStratum, key: int, uniform: Columns, by_mass: Columns, steps: slice, first_step: int
     ) -> None:
-        cells, weights, shifts = self.cells[steps], self.weights[steps], self._factors.shifts()
-        starts, stops, table, weight = stratum.rows.starts, stratum.rows.stops, stratum.table, stratum.weight
+        cells = self.cells[steps]
+        weights = self.weights[steps]
+        starts, stops = stratum.rows.starts, stratum.rows.stops
 
-        def keep_zeros(columns: tuple[int, int], weight: float, tries: int) -> None:
-            if table.size:
-                box = starts, stops, (0,) * len(shifts)
-                sampling.keep_zeros(cells, weights, columns, key + 2, first, *box, table, weight, tries)
+        def keep_zeros(columns: Columns, weight: float, tries: int) -> None:
+            """Give the zeros among these samples the `weight`. A stored cell is drawn again, or gets none."""
+            if stratum.table.size:
+                box = starts, stops, (0,) * len(starts)
+                sampling.keep_zeros(cells, weights, columns, key + 2, first_step, *box, stratum.table, weight, tries)
             else:
                 weights[:, slice(*columns)] = weight
 
-        sampling.draw_cells(cells, uniform, key, first, starts, stops)
-        keep_zeros(uniform, weight, TRIES)
+        sampling.draw_cells(cells, uniform, key, first_step, starts, stops)
+        keep_zeros(uniform, stratum.weight, TRIES)
         if not self.is_weighted:
             return
-        running, blocks = self._magnitudes.running, in_blocks(self._magnitudes.running)
+
+        running = self._magnitudes.running
+        layout = in_blocks(running)
         with np.errstate(all="ignore"):
-            components = np.cumsum((running[list(stops)] - running[list(starts)]).prod(axis=0))
-        if not 1e-290 < components[-1] < math.inf:  # the model is zero here, or has diverged
+            running_masses = np.cumsum((running[list(stops)] - running[list(starts)]).prod(axis=0))  # by component
+        total_mass = float(running_masses[-1])
+        if not MASS_GUARD < total_mass < math.inf:  # the model is zero here, or has diverged
             weights[:, slice(*by_mass)] = 0
             cells[:, :, slice(*by_mass)] = np.array(starts)[:, None]  # even without weight, each must be a cell
             return
         sampling.draw_by_mass(
-            cells, by_mass, key + 1, first, starts, stops, running, components, COLUMNS=blocks["COLUMNS"]
+            cells, by_mass, key + 1, first_step, starts, stops, running, running_masses, COLUMNS=layout["COLUMNS"]
         )
         keep_zeros(by_mass, 1.0, 1)
-        rates = 1 / weight, (by_mass[1] - by_mass[0]) / float(components[-1])
-        constants = self._factors.constants | blocks
-        sampling.balance(cells, weights, (uniform[0], by_mass[1]), running, shifts, *rates, **constants)
+        # Either kind of draw can find any zero, so its weight is one over how often both together are expected to.
+        draws_per_cell = 1 / stratum.weight
+        draws_per_mass = stratum.by_mass / total_mass
+        both = uniform[0], by_mass[1]
+        constants = self._factors.constants | layout
+        shifts = self._factors.shifts()
+        sampling.balance(cells, weights, both, running, shifts, draws_per_cell, draws_per_mass, **constants)
 
 
 class ZeroSample:
@@ -198,7 +227,7 @@ class ZeroSample:
     def __init__(
         self, tensor: DistributedTensor, magnitudes: Magnitudes, regions: Sequence[Region], samples: int, seed: int
     ) -> None:
-        """Collective. `samples` counts those of all procs."""
+        """`samples` counts those of all procs. Collective."""
         own_samples = samples // tensor.team.size
         self._magnitudes = magnitudes
         self._sampler = Sampler(magnitudes, [], [], regions, own_samples, "weighted", 1, [seed, 1], tensor.mask)
@@ -218,6 +247,11 @@ class ZeroSample:
 
 
 def allot(sizes: Sequence[int], samples: int) -> list[int]:
-    """Samples for each stratum, in proportion to its size, and at least one unless it is empty."""
+    """Share the samples among strata in proportion to their sizes. Each gets at least one, unless it is empty."""
     total = sum(sizes)
-    return [size and max(samples * size // total, 1) for size in sizes]
+    return [max(samples * size // total, 1) if size else 0 for size in sizes]
+
+
+def _in_stack(box: Box, factors: Factors) -> Box:
+    """Return a 0-based box as rows of the stack."""
+    return Box((start + shift, stop + shift) for (start, stop), shift in zip(box, factors.shifts(), strict=True))

@@ -1,4 +1,4 @@
-"""The diagnostics of a CP model, as a report holds them."""
+"""Put the diagnostics of a CP model into the form that a report holds."""
 
 import math
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
+from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.core.task.method import Figures
@@ -15,7 +16,7 @@ from shmbridge.tensor.losses import Loss
 
 
 class LastPass:
-    """One pass over the data with a finished model. Every call is collective."""
+    """A LastPass is one pass over the data with a finished model. Every call is collective."""
 
     def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads) -> None:
         self._tensor = tensor
@@ -30,41 +31,58 @@ class LastPass:
         return {name: self._account.fit if name == "fit" else self._account.loss}
 
     def noise(self, parameters: float | None = None) -> Figures:
-        """Return the noise level, for a fit whose prior has left so many `parameters` free, or else all."""
-        shape, cells, account = self._tensor.shape, self._tensor.cells, self._account
-        free = self._model.rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
-        figures = {"noise": account.noise * math.sqrt(cells / (cells - free)) if free < cells else None}
-        if not self._accountant.loss.is_least_squares:  # whose fit says the same
+        """Return the noise level and related figures, corrected for the degrees of freedom that the model has used.
+
+        Those are so many `parameters` if a prior has counted them, and otherwise all that a CP model of its rank has.
+        """
+        shape = self._tensor.shape
+        cells = self._tensor.cells
+        account = self._account
+        if parameters is None:
+            parameters = self._model.rank * (sum(shape) - len(shape) + 1)
+        figures: Figures = {"noise": None}
+        if parameters < cells:
+            figures["noise"] = account.noise * math.sqrt(cells / (cells - parameters))
+        if not self._accountant.loss.is_least_squares:  # for which the fit says the same
             figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
-        return figures | ({} if account.is_whole is None else {"whole_numbers": account.is_whole})
+        if account.is_whole is not None:
+            figures["whole_numbers"] = account.is_whole
+        return figures
 
     def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
         """Return what `Diagnostics` reads. The core consistency is left out if it takes over `most_work`."""
-        tensor, account = self._tensor, self._account
+        account = self._account
+        modes = range(len(self._tensor.shape))
         return {
             "explained": account.explained,
             "component_explained": (account.gains / account.of_constant).tolist(),
             **spare_signs(self._model, self._accountant, account, most_work),
-            "slices": [_worst_slices(account, tensor, mode, most_slices) for mode in range(len(tensor.shape))],
+            "slices": [_slices_by_residual(account, self._tensor, mode, most_slices) for mode in modes],
         }
 
 
-def _worst_slices(account: Account, tensor: DistributedTensor, mode: int, count: int | None) -> dict[str, list[Any]]:
-    """A slice of few cells can be far off by chance, so the order also goes by the root of their number."""
-    excess, cells = account.by_slice[mode].clip(0), account.cells[mode]
-    seen = np.flatnonzero(cells > 0.5)
-    team, first = tensor.team, stripe_of(tensor.shape[mode], tensor.team)[0]
+def _slices_by_residual(account: Account, tensor: DistributedTensor, mode: int, count: int | None) -> dict[str, Any]:
+    """Return the positions and residuals of the mode's `count` worst slices, the worst first.
+
+    A slice's residual is its excess per cell, over that of the whole tensor. A slice of few cells can be far off by
+    chance, so the order is by (residual - 1) √cells.
+    """
+    team = tensor.team
+    excess = account.by_slice[mode].clip(0)
+    cells = account.cells[mode]
+    seen = np.flatnonzero(cells > 0.5)  # the counts are rounded or estimated
     all_excess, all_cells = team.sum(np.array([excess.sum(), cells.sum()]))
-    residuals = excess[seen] / cells[seen] / (all_excess / all_cells + 1e-300)
+    residuals = excess[seen] / cells[seen] / (all_excess / all_cells + ZERO_GUARD)
     if account.excess <= account.rounding:  # which says nothing of any slice
         residuals[:] = 1
     keys = (1 - residuals) * np.sqrt(cells[seen])
     own = np.argsort(keys, kind="stable")[:count]
+    first, _ = stripe_of(tensor.shape[mode], team)
     candidates = team.gather((keys[own], first + seen[own], residuals[own]))
 
-    def leading() -> dict[str, list[Any]]:
+    def worst_of_all_procs() -> dict[str, Any]:
         keys, positions, residuals = map(np.concatenate, zip(*candidates, strict=True))
         order = np.argsort(keys, kind="stable")[:count]
         return {"positions": positions[order].tolist(), "residuals": residuals[order].round(6).tolist()}
 
-    return team.on_first(leading)
+    return team.on_first(worst_of_all_procs)

@@ -1,4 +1,4 @@
-"""The cells that a model explains worst: those with the most loss above the least that their value allows."""
+"""Find the cells that a model explains worst: those with the most loss above the least that their value allows."""
 
 import math
 from collections.abc import Iterator
@@ -14,11 +14,14 @@ from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.models.tucker import multiplied
 from shmbridge.tensor.part import runs_of
 
-CANDIDATES = 1 << 22  # cells among which unlisted ones are sought
-CORE_TERMS = 64
+CANDIDATES = 1 << 22  # The zeros of a sparse tensor are sought among about so many cells.
+CORE_TERMS = 64  # of a Tucker model, the largest, at whose peaks zeros are sought
+LEAST_CANDIDATES = 1000  # for each term
 
 
 class Misfit(NamedTuple):
+    """A Misfit is one cell that a model explains badly."""
+
     cell: tuple[int, ...]
     labels: tuple[str, ...]
     value: float
@@ -27,30 +30,35 @@ class Misfit(NamedTuple):
 
 
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
-    judges_means = loss.built_in and loss.to_mean == Mean()  # whatever loss the model was fitted with
-    mean = model.to_mean() if loss.to_mean == Mean() else loss.to_mean
+    """Return the `count` cells with the most excess loss, the worst first."""
+    loss_takes_means = loss.to_mean == Mean()
+    judges_means = loss.built_in and loss_takes_means  # whatever loss the model was fitted with
+    to_mean = model.to_mean() if loss_takes_means else loss.to_mean
     array_loss = ArrayLoss(loss)
     scale = scale_under(model, loss)
-    found: dict[tuple[int, ...], tuple[float, float, float]] = {}
+    found: dict[tuple[int, ...], Misfit] = {}  # by cell, since one may be a candidate twice
     for coords, values in _candidates(model, x, mask, count):
         seen = ~(mask.hides(coords) | np.isnan(values))
         coords, values = coords[:, seen], values[seen]
-        predicted = mean(raw := model.values_at(coords))
-        modelled = predicted if judges_means else raw
+        model_values = model.values_at(coords)
+        predicted = to_mean(model_values)
+        modelled = predicted if judges_means else model_values
         excess = np.nan_to_num(array_loss.value(values, modelled) - array_loss.least(values), nan=math.inf)
         if scale:
             excess /= scale.at(coords) ** 2
         for place in np.argsort(-excess, kind="stable")[:count]:
             cell = tuple(coords[:, place].tolist())
-            found[cell] = float(values[place]), float(predicted[place]), float(excess[place])
+            found[cell] = Misfit(cell, (), float(values[place]), float(predicted[place]), float(excess[place]))
     labels = x.labels if model.labels.are_plain else model.labels
+    leading = sorted(found.values(), key=lambda misfit: -misfit.excess)[:count]
     return [
-        Misfit(cell, tuple(labels.text(*each) for each in enumerate(cell)), *found[cell])
-        for cell in sorted(found, key=lambda cell: -found[cell][2])[:count]
+        misfit._replace(labels=tuple(labels.text(mode, index) for mode, index in enumerate(misfit.cell)))
+        for misfit in leading
     ]
 
 
 def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix]]:
+    """Yield cells and their values: all stored entries, and then the zeros that are likely to be explained worst."""
     for run in runs_of(x.as_part("float64") if isinstance(x, DenseTensor) else x.as_part()):
         yield run.coords.astype(np.int64), run.values.astype(float)
     if isinstance(x, DenseTensor) or mask.only_listed:
@@ -65,33 +73,51 @@ def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tu
 
 
 def _first_zeros(x: SparseTensor, cells: Coords, count: int) -> tuple[Coords, Matrix]:
-    """Looks up no more cells than it has to."""
+    """Return at least the first `count` of these `cells` that are zeros, with few more look-ups than that needs."""
     taken = count
-    while (zeros := cells[:, :taken][:, x[tuple(cells[:, :taken])] == 0]).shape[1] < count and taken < cells.shape[1]:
+    while True:
+        first = cells[:, :taken]
+        zeros = first[:, x[tuple(first)] == 0]
+        if zeros.shape[1] >= count or taken >= cells.shape[1]:
+            return zeros, np.zeros(zeros.shape[1])
         taken *= 8
-    return zeros, np.zeros(zeros.shape[1])
 
 
 def _likely_cells(model: Model | TuckerModel) -> Iterator[Coords]:
-    """All of a small tensor's; otherwise those where each component is largest, or each of a core's largest terms."""
-    if (cells := math.prod(model.shape)) <= CANDIDATES:
+    """Yield all cells of a small tensor, and otherwise those at which each of the model's rank-one terms is largest."""
+    cells = math.prod(model.shape)
+    if cells <= CANDIDATES:
         yield np.array(np.unravel_index(np.arange(cells), model.shape))
         return
-    if isinstance(model, Model):
-        terms = [(component,) * len(model.shape) for component in range(model.rank)]
-    else:
-        peaks = multiplied(np.abs(model.core), {k: np.diag(np.abs(f).max(axis=0)) for k, f in enumerate(model.factors)})
-        terms = list(zip(*np.unravel_index(np.argsort(-peaks, axis=None)[:CORE_TERMS], model.ranks), strict=True))
-    wanted = max(CANDIDATES // len(terms) // 8, 1000)
+    terms = _leading_terms(model)
+    wanted = max(CANDIDATES // len(terms) // 8, LEAST_CANDIDATES)  # the search forms about 8 times as many products
     for term in terms:
-        coords, sizes = np.empty((0, 1), np.int64), np.ones(1)
-        for factor, component in zip(model.factors, term, strict=True):
-            column = np.abs(factor[:, component])
-            rows = np.argsort(-column)[:wanted]
-            # The pair of the i-th and the j-th largest is beaten by i * j - 1 others.
-            reach = np.minimum(wanted // np.arange(1, sizes.size + 1), rows.size)
-            left = np.repeat(np.arange(sizes.size), reach)
-            right = rows[np.arange(left.size) - np.repeat(np.cumsum(reach) - reach, reach)]
-            best = np.argsort(-(products := sizes[left] * column[right]))[:wanted]
-            coords, sizes = np.vstack([coords[:, left[best]], right[best]]), products[best]
-        yield coords
+        columns = [np.abs(factor[:, column]) for factor, column in zip(model.factors, term, strict=True)]
+        yield _largest_products(columns, wanted)
+
+
+def _leading_terms(model: Model | TuckerModel) -> list[tuple[int, ...]]:
+    """Return rank-one terms, as a column of each factor: all of a CP model's, or those of a core that peak highest."""
+    if isinstance(model, Model):
+        return [(component,) * len(model.shape) for component in range(model.rank)]
+    column_peaks = {mode: np.diag(np.abs(factor).max(axis=0)) for mode, factor in enumerate(model.factors)}
+    peaks = multiplied(np.abs(model.core), column_peaks)
+    highest = np.argsort(-peaks, axis=None)[:CORE_TERMS]
+    return list(zip(*np.unravel_index(highest, model.ranks), strict=True))
+
+
+def _largest_products(columns: list[Matrix], wanted: int) -> Coords:
+    """Return the `wanted` cells at which the outer product of non-negative `columns` is largest, mode by mode."""
+    coords = np.empty((0, 1), np.int64)
+    sizes = np.ones(1)  # of the products so far, the largest first
+    for column in columns:
+        rows = np.argsort(-column)[:wanted]
+        # The pair of the i-th and the j-th largest is beaten by i * j - 1 others, so only i * j <= wanted can be kept.
+        partners = np.minimum(wanted // np.arange(1, sizes.size + 1), rows.size)
+        left = np.repeat(np.arange(sizes.size), partners)
+        right = rows[np.arange(left.size) - np.repeat(np.cumsum(partners) - partners, partners)]
+        products = sizes[left] * column[right]
+        best = np.argsort(-products)[:wanted]
+        coords = np.vstack([coords[:, left[best]], right[best]])
+        sizes = products[best]
+    return coords

@@ -1,4 +1,6 @@
-"""The slices of a dense tensor that a model has the largest relative error in."""
+"""Find the slices of a dense tensor in which a model has the largest relative error."""
+
+from functools import partial
 
 import numpy as np
 
@@ -10,38 +12,46 @@ from shmbridge.solvers.core.task.method import Figures
 from shmbridge.tensor import DensePart, Fitted, Matrix
 from shmbridge.tensor.dense import in_pieces
 
-FAR = 5  # times the tolerance
+FAR = 5  # A slice is far off if its error is so many times the tolerance.
+WORK_PER_PIECE = 2**22  # in the units in which `Threads` judges whether a thread is worth waking
 
 
 def worst_slices(tensor: DistributedTensor, model: Fitted, tol: float, threads: Threads) -> Figures:
-    """For each mode, and the shortest mode where that is far above `tol`. Collective, with the `model` on proc 0."""
+    """Return each mode's worst slice, and the shortest mode in which that is far above `tol`.
+
+    Collective, with the `model` on proc 0.
+    """
     team = tensor.team
-    size = team.on_first(lambda: sum(array.nbytes for array in model.arrays().values()))
-    require_memory(team, size * (team.proc > 0), "a copy of the model")
-    model, ends = team.broadcast(model), np.cumsum(tensor.shape)
-    peaks = (max(block.values.max(), -block.values.min()) for block in tensor.blocks)
-    unit = scale_for(max(team.gather_all(float(max(peaks, default=0)))))
-
-    def sums(piece: DensePart) -> Matrix:
-        values, result = np.multiply(piece.values, unit, dtype=float, order="C"), np.zeros((2, ends[-1]))
-        residuals = model[piece.box.slices()] * unit
-        residuals -= values
-        for row, squares in zip(result, (residuals, values), strict=True):
-            squares *= squares
-            for mode, (start, stop) in enumerate(piece.box):  # each sum over the first axis leaves the later ones
-                row[ends[mode] - tensor.shape[mode] :][start:stop] = squares.reshape(stop - start, -1).sum(axis=1)
-                squares = squares.sum(axis=0)
-        return result
-
-    def over(pieces: list[DensePart]) -> Matrix:
-        return np.asarray(sum(map(sums, pieces), np.zeros((2, ends[-1]))))
+    model_bytes = team.on_first(lambda: sum(array.nbytes for array in model.arrays().values()))
+    require_memory(team, model_bytes if team.proc else 0, "a copy of the model")
+    model = team.broadcast(model)
+    own_largest = max((max(block.values.max(), -block.values.min()) for block in tensor.blocks), default=0)
+    scale = scale_for(max(team.gather_all(float(own_largest))))
 
     pieces = list(in_pieces(tensor.blocks))
-    own = threads.map(over, [pieces[slice(*span)] for span in threads.spans(0, len(pieces), 2**22)])
-    lost, held = team.broadcast(team.sum(np.sum(own, axis=0)))
-    errors = np.split(np.sqrt(np.divide(lost, held, out=np.zeros_like(lost), where=held > 0)), ends[:-1])
-    far = [mode for mode, some in enumerate(errors) if some.max() > FAR * tol]
+    shares = [pieces[start:stop] for start, stop in threads.spans(0, len(pieces), WORK_PER_PIECE)]
+    by_thread = threads.map(partial(_squares_by_slice, model, scale), shares)
+    of_residual, of_data = team.broadcast(team.sum(np.sum(by_thread, axis=0)))
+    errors = np.sqrt(np.divide(of_residual, of_data, out=np.zeros_like(of_data), where=of_data > 0))
+    by_mode = np.split(errors, np.cumsum(tensor.shape[:-1]))
+    far_modes = [mode for mode, some in enumerate(by_mode) if some.max() > FAR * tol]
     return {
-        "worst_slices": [{"index": int(some.argmax()), "error": float(some.max())} for some in errors],
-        "far_off_mode": min(far, key=tensor.shape.__getitem__, default=None),
+        "worst_slices": [{"index": int(some.argmax()), "error": float(some.max())} for some in by_mode],
+        "far_off_mode": min(far_modes, key=lambda mode: tensor.shape[mode], default=None),
     }
+
+
+def _squares_by_slice(model: Fitted, scale: float, pieces: list[DensePart]) -> Matrix:
+    """Return two rows: each slice's sum of squares of the residual, and of the data. The modes stand end to end."""
+    firsts = np.cumsum([0, *model.shape])
+    sums = np.zeros((2, firsts[-1]))
+    for piece in pieces:
+        values = np.multiply(piece.values, scale, dtype=float, order="C")
+        residuals = model[piece.box.slices()] * scale
+        residuals -= values
+        for row, squares in zip(sums, (residuals, values), strict=True):
+            squares *= squares
+            for first, (start, stop) in zip(firsts, piece.box, strict=False):
+                row[first + start : first + stop] += squares.reshape(stop - start, -1).sum(axis=1)
+                squares = squares.sum(axis=0)  # which leaves the later modes
+    return sums

@@ -1,1 +1,1 @@
-"""Generalised CP: samples, their gradient, and Adam's epochs."""
+"""These modules fit a CP model under any loss, by stochastic gradient steps on sampled cells (GCP)."""

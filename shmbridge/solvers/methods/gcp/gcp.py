@@ -1,4 +1,8 @@
-"""Generalised CP by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1)."""
+"""Fit a CP model under any loss, by Adam on sampled gradients (Kolda and Hong 2020, algorithm 5.1).
+
+The steps come in epochs. After each epoch the loss is measured, and the best epoch so far is kept. When a rate has done
+what it can, the fit returns to that epoch and goes on with a smaller rate.
+"""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -6,17 +10,14 @@ from contextlib import suppress
 from itertools import count
 from typing import NamedTuple
 
-import numpy as np
-
 from shmbridge import on_demand
 from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
-from shmbridge.solvers.core.factors import guess
-from shmbridge.solvers.core.factors.balance import in_first_mode
 from shmbridge.solvers.core.task.method import Figures, Solver, Task
 from shmbridge.solvers.methods.gcp.cpu.epochs import CpuEpochs
+from shmbridge.solvers.methods.gcp.first_guess import fill_first_guess, fill_from_means
 from shmbridge.solvers.methods.gcp.method import GcpOptions
 from shmbridge.solvers.methods.gcp.priors.gamma import GammaPosterior
 from shmbridge.solvers.methods.gcp.priors.normal import NormalPosterior
@@ -25,14 +26,18 @@ from shmbridge.solvers.methods.gcp.snapshot import Snapshot
 from shmbridge.solvers.methods.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling
 from shmbridge.tensor import Matrix, Model
-from shmbridge.tensor.losses import EPS, Loss
 
-DECAY = 0.1  # of the rate, when it has done what it can
-PATIENCE, LEAST_PATIENCE = 0.5, 5  # epochs without a lower loss: as a share of those at this rate, and at least
-MAX_STALLS = 3
-WARM_STEPS = 3000  # from a random guess, with a weak prior
-LEAST_EVIDENCE = 0.1  # a smaller gain in its logarithm is none: a component that fades gains a little for ever
-RELATIVE_RATE = 0.01  # of a typical factor entry
+RELATIVE_RATE = 0.01  # the first rate, as a share of a typical factor entry
+DECAY = 0.1  # the ratio of each rate to the one before, as in the paper
+RATES = 3  # that are used up before the fit has converged
+
+# A rate is given up after so many epochs without a gain: this share of all its epochs, and at least this number.
+PATIENCE = 0.5
+LEAST_PATIENCE = 5
+
+WARM_STEPS = 3000  # that are taken from a random guess with a weak prior
+LEAST_EVIDENCE = 0.1  # A smaller gain in the log evidence is none, since a fading component gains a little for ever.
+LEAST_LOSS_SAMPLES = 100_000  # of the zeros, for a loss that is steady enough to compare epochs by
 
 
 class Start(NamedTuple):
@@ -43,112 +48,141 @@ class Start(NamedTuple):
 
 
 class Gcp(Solver):
+    """Gcp judges epochs by their *cost*: the loss, or with a learned prior, minus the logarithm of the evidence."""
+
     def __init__(self, task: Task[GcpOptions], start: Start | None = None) -> None:
         self._task = task
         self._start = start
         self._options = options = task.options
         self.work = work = GcpWorkspace(task)
-        self._rate = _start(work, task)
+        fill_first_guess(work, task)
+        self._is_guess_random = not task.has_guess
+        self._first_rate = options.rate or RELATIVE_RATE * work.typical_entry
         self.epochs = _epochs_on(task.engine, work)
-        samples, self._is_random = max(100_000, 10 * work.samples), not task.has_guess
-        self._posterior = _posterior_for(work, task, samples) if task.learns_prior else None
-        work.pull = self._posterior.pull if self._posterior else None
-        self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
-        self._best_steps, self._least_cost = 0, math.inf
-        self._settling = Settling(work.factors, options.tol)
-        self._cells = work.cells(samples)
 
-        self.plan, self.resolved = self.epochs.words, {"samples": work.samples, "rate": self._rate}
-        self.figures = {"loss": (loss := self._loss()), "loss_is_exact": self._cells.is_exact}
-        self.figures |= {"needs_mean": True} if options.loss.hides_its_mean else {}
+        loss_samples = max(LEAST_LOSS_SAMPLES, 10 * work.samples)
+        self._posterior = _posterior_for(work, task, loss_samples) if task.learns_prior else None
+        if self._posterior:
+            work.add_prior_gradient = self._posterior.add_gradient
+        self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
+        self._best_steps = 0  # that led to the best epoch
+        self._best_cost = math.inf
+        self._settling = Settling(work.factors, options.tol)
+        self._cells = work.cells(loss_samples)
+
+        self.plan = self.epochs.words
+        self.resolved = {"samples": work.samples, "rate": self._first_rate}
+        loss = self._loss()
         if not math.isfinite(loss):
             raise InputError(f"the {options.loss.name} loss of the initial guess is {loss}; rescale the data")
-
-    def _loss(self) -> float:
-        return self._cells.total_loss(self.epochs.over_entries)
-
-    def _begin_with(self, start: Start) -> Iterator[Figures]:
-        """Replace the guess by the start's model, scaled from the data's means to the loss's own values."""
-        model = yield from start.fit(self._task)
-        data = self.work.data
-        mean = data.sum_of_magnitudes / data.scale / self._task.tensor.cells
-        scale = self._options.loss.link(mean) / mean
-        guess.fill_with_weights(self.work.factors, model, self._options.bounds[0] >= 0, scale)
-        guess.clip(self.work.factors, self._options.bounds, False)
-        self._best.save()
-        self.figures["loss"], self._is_random = self._loss(), False
-        self.ran = {"start": start.name}
+        self.figures = {"loss": loss, "loss_is_exact": self._cells.is_exact}
+        if options.loss.hides_its_mean:
+            self.figures["needs_mean"] = True
 
     def iterations(self) -> Iterator[Figures | None]:
-        """One entry per epoch, with None between its batches. Each rate runs until the components stop drifting."""
-        options, rate, stalls = self._options, self._rate, 0
+        """Yield an entry for each epoch, and None between the batches of steps within one."""
         if self._start:
             with suppress(NoRoomError):  # then the random guess will do
                 yield from self._begin_with(self._start)
         if self.work.is_relative:
             self.work.keep_from_zero()
-        if self._posterior and self._is_random:
+        if self._posterior and self._is_guess_random:
             yield from self._warm_up(self._posterior)
-        self._least_cost = self._cost(self.figures["loss"])
+        self._best_cost = self._cost(self.figures["loss"])
         self._best.save()
-        while stalls < MAX_STALLS or not options.tol:
-            yield from self._at_rate(rate)
+        rate = self._first_rate
+        rates_used = 0
+        while rates_used < RATES or not self._options.tol:
+            yield from self._run_at(rate)
             rate *= DECAY
-            stalls += self._best_steps > 0  # until an epoch has gained, the rate is merely too high
+            if self._best_steps:  # until an epoch has gained, the rate was merely too high
+                rates_used += 1
 
-    def _warm_up(self, posterior: "SampledPosterior") -> Iterator[Figures | None]:
-        """With a faint prior. At its full strength, it would take all that a random guess leaves for noise."""
+    def model(self) -> Model:
+        """Return the model of the best epoch."""
+        return self._best.model()
+
+    def _begin_with(self, start: Start) -> Iterator[Figures]:
+        """Replace the guess by the start's model."""
+        model = yield from start.fit(self._task)
+        fill_from_means(self.work, model)
+        self._best.save()
+        self._is_guess_random = False
+        self.figures["loss"] = self._loss()
+        self.ran = {"start": start.name}
+
+    def _warm_up(self, posterior: SampledPosterior) -> Iterator[Figures | None]:
+        """Run some epochs with a weak prior. A full one would take all that a random guess leaves for noise."""
         options = self._options
-        for _ in range(min(-(-WARM_STEPS // options.epoch_iters), options.max_iters)):
+        for _ in range(min(math.ceil(WARM_STEPS / options.epoch_iters), options.max_iters)):
             posterior.learn(self.figures["loss"], is_warming_up=True)
-            yield from self.epochs.run(self._rate, self._best_steps)
-            if not -math.inf < (loss := self._loss()) <= self.figures["loss"]:
+            yield from self.epochs.run(self._first_rate, self._best_steps)
+            loss = self._loss()
+            if not -math.inf < loss <= self.figures["loss"]:
                 self._best.restore()
                 return
-            self.figures["loss"], self._best_steps = loss, self._best_steps + options.epoch_iters
+            self.figures["loss"] = loss
+            self._best_steps += options.epoch_iters
             self._best.save()
             yield {}
 
-    def _at_rate(self, rate: float) -> Iterator[Figures | None]:
-        """A small rise is the samples' noise. Going back for it would end the fit in the first flat valley."""
-        first, steps, idle = self._least_cost, self._best_steps, 0
+    def _run_at(self, rate: float) -> Iterator[Figures | None]:
+        """Run epochs at one rate, until the components stop drifting or the cost stops falling.
+
+        A small rise of the cost is the samples' noise. Going back for it would end the fit in the first flat valley.
+        """
+        first_cost = self._best_cost
+        steps = self._best_steps
+        epochs_since_best = 0
         for epoch in count(1):
             yield from self.epochs.run(rate, steps)
-            cost, steps, idle = self._cost(loss := self._loss()), steps + self._options.epoch_iters, idle + 1
+            steps += self._options.epoch_iters
+            loss = self._loss()
+            cost = self._cost(loss)
             least_gain = LEAST_EVIDENCE if self._posterior and self._best_steps else 0
-            if -math.inf < cost <= self._least_cost - least_gain:
-                self.figures |= {"loss": loss} | (self._posterior.figures if self._posterior else {})
-                self._least_cost, self._best_steps, idle = cost, steps, 0
-                self._best.save()
-            has_failed = not -math.inf < cost <= first or idle > max(LEAST_PATIENCE, PATIENCE * epoch)
-            is_over = has_failed or self._settling.is_finished(self._misfit(), self._rows)
-            if is_over and idle:
+            if -math.inf < cost <= self._best_cost - least_gain:
+                self._keep_as_best(loss, cost, steps)
+                epochs_since_best = 0
+            else:
+                epochs_since_best += 1
+
+            has_diverged = not -math.inf < cost <= first_cost
+            has_stalled = epochs_since_best > max(LEAST_PATIENCE, PATIENCE * epoch)
+            is_over = has_diverged or has_stalled or self._settling.is_finished(self._misfit(), self._owned_rows)
+            rolls_back = is_over and epochs_since_best > 0
+            if rolls_back:
                 self._best.restore()
-                self._cost(self.figures["loss"])
-            yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": is_over and idle > 0}
+                self._cost(self.figures["loss"])  # so that any prior suits the restored factors
+            yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": rolls_back}
             if is_over:
                 return
 
+    def _keep_as_best(self, loss: float, cost: float, steps: int) -> None:
+        self.figures["loss"] = loss
+        if self._posterior:
+            self.figures |= self._posterior.figures
+        self._best_cost = cost
+        self._best_steps = steps
+        self._best.save()
+
+    def _loss(self) -> float:
+        """Return the loss of the present factors."""
+        return self._cells.total_loss(self.epochs.over_entries)
+
     def _cost(self, loss: float) -> float:
-        """What epochs are judged by. Any prior learns from the present factors, whose `loss` this is."""
+        """Return the cost of the present factors, whose `loss` this is. Any prior learns from them first."""
         return self._posterior.learn(loss) if self._posterior and math.isfinite(loss) else loss
 
     def _misfit(self) -> float:
-        """Other losses have no residual to judge by."""
+        """Return ‖X - M‖² / ‖X‖² of the best epoch. Other losses have no residual to judge by, and give 1."""
+        if not self._options.loss.is_least_squares:
+            return 1
         data = self.work.data
-        return (
-            max(self.figures["loss"] * data.scale**2 / data.sum_of_squares, 0)
-            if self._options.loss.is_least_squares
-            else 1
-        )
+        return float(max(self.figures["loss"] * data.scale**2 / data.sum_of_squares, 0))
 
-    def _rows(self) -> list[Matrix]:
+    def _owned_rows(self) -> list[Matrix]:
         factors = self.work.factors
         return [factors.rows_on_host(factors.of(mode)[None], rows) for mode, rows in enumerate(self.work.owned)]
-
-    def model(self) -> Model:
-        """Of the best epoch."""
-        return self._best.model()
 
 
 def _epochs_on(engine: Engine, work: GcpWorkspace) -> Epochs:
@@ -159,38 +193,8 @@ def _epochs_on(engine: Engine, work: GcpWorkspace) -> Epochs:
     return on_demand.gpu_epochs.GpuEpochs(engine, work)
 
 
-def _start(work: "GcpWorkspace", task: Task[GcpOptions]) -> float:
-    """Fill in the guess, and return the rate to start at."""
-    factors, tensor, options, order = work.factors, task.tensor, task.options, len(task.tensor.shape)
-    # Match the data's mean. Matching its norm would start a very sparse fit orders of magnitude too high.
-    total = work.data.sum_of_magnitudes / work.data.scale
-    _check_scale(total / tensor.nnz, options.loss, options.dtype)
-    level = options.loss.link(total / tensor.cells)
-    entry = (abs(level) / options.rank) ** (1 / order)
-    if task.cp_guess:
-        guess.fill_with_weights(factors, task.cp_guess, upright=options.bounds[0] >= 0)
-    else:
-        guess.fill_random(factors, options.seed)
-        signs = np.full(options.rank, -1.0 if level < 0 and options.bounds[0] < 0 else 1.0)
-        factors.rescale(2 * entry * in_first_mode(signs, order))
-    guess.clip(factors, options.bounds, task.has_guess)
-    # In a sparse tensor, entries must grow from fitting the mean cell to fitting a stored one: aim between.
-    stored_entry = (abs(options.loss.link(total / tensor.nnz)) / options.rank) ** (1 / order)
-    work.typical_entry = math.sqrt(entry * stored_entry)
-    return options.rate or RELATIVE_RATE * work.typical_entry
-
-
-def _posterior_for(work: "GcpWorkspace", task: Task[GcpOptions], samples: int) -> "SampledPosterior":
-
-    return GammaPosterior(work, samples, task.engine.threads) if work.is_relative else NormalPosterior(work, samples)
-
-
-def _check_scale(typical: float, loss: Loss, dtype: str) -> None:
-    """Adam squares the gradient, and the bounded losses add ε to the model."""
-    highest = 1e40 if dtype == "float64" else 1e6
-    lowest = max(1 / highest, 100 * EPS if loss.has_positive_model else 0)
-    if not lowest <= typical <= highest:
-        raise InputError(
-            f"gcp with the {loss.name} loss in {dtype} needs values of a size from {lowest:g} to {highest:g}, "
-            f"and these average {typical:.3g}; rescale the data"
-        )
+def _posterior_for(work: GcpWorkspace, task: Task[GcpOptions], samples: int) -> SampledPosterior:
+    """Return the Gamma prior where the entries take relative steps, and so stay positive, or else the normal prior."""
+    if work.is_relative:
+        return GammaPosterior(work, samples, task.engine.threads)
+    return NormalPosterior(work, samples)

@@ -1,4 +1,4 @@
-"""GCP's best epoch so far, to go back to. Of the rows that procs share, each keeps those that it owns."""
+"""Keep GCP's best epoch so far, to go back to."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,37 +11,42 @@ from shmbridge.tensor import Matrix, Model
 
 
 class Snapshot:
-    """Every call is collective."""
+    """A Snapshot is a copy of the factors, their variances and the epochs' state. Every call is collective.
+
+    Of the rows that procs share, each proc copies those that it owns.
+    """
 
     def __init__(self, work: GcpWorkspace, state: Sequence[Array], variances: Rows | None) -> None:
-        """`state` is this proc's own."""
-        self._work, self._state, factors = work, state, work.factors
-        self._shared = [factors.stack, *([] if variances is None else [variances])]
-        self._rows = [
-            factors.allocate((work.exchange.owned.size, factors.columns), factors.dtype) for _ in self._shared
-        ]
+        """The arrays of the `state` belong to this proc alone, and are copied whole."""
+        factors = work.factors
+        self._work = work
+        self._shared = [factors.stack] if variances is None else [factors.stack, variances]
+        owned_shape = work.exchange.owned.size, factors.columns
+        self._saved_rows = [factors.allocate(owned_shape, factors.dtype) for _ in self._shared]
         factors.reserve(sum(array.nbytes for array in state))
-        self._copies = [array.copy() for array in state]
+        self._state = state
+        self._saved_state = [array.copy() for array in state]
         self.save()
 
     def save(self) -> None:
-        for array, copy in zip(self._state, self._copies, strict=True):
-            np.copyto(copy, array)
-        for matrix, rows in zip(self._shared, self._rows, strict=True):
-            HOST.take_rows(rows, matrix[None], self._work.exchange.owned, False)
+        for array, saved in zip(self._state, self._saved_state, strict=True):
+            np.copyto(saved, array)
+        for matrix, saved in zip(self._shared, self._saved_rows, strict=True):
+            HOST.take_rows(saved, matrix[None], self._work.exchange.owned, False)
 
     def restore(self) -> None:
-        for array, copy in zip(self._state, self._copies, strict=True):
-            np.copyto(array, copy)
+        for array, saved in zip(self._state, self._saved_state, strict=True):
+            np.copyto(array, saved)
         self._work.factors.node.barrier()
-        for matrix, rows in zip(self._shared, self._rows, strict=True):
-            HOST.put_rows(matrix, rows, self._work.exchange.owned, False)
+        for matrix, saved in zip(self._shared, self._saved_rows, strict=True):
+            HOST.put_rows(matrix, saved, self._work.exchange.owned, False)
             self._work.exchange.fetch(matrix)
 
     def model(self) -> Model:
-        means, *variances = map(self._by_mode, self._rows)
-        return self._work.factors.model(self._work.owned, means, 1.0, *variances)
+        """Return the saved model, with its variances if it has any."""
+        rows, *variances = map(self._by_mode, self._saved_rows)
+        return self._work.factors.model(self._work.owned, rows, 1.0, *variances)
 
-    def _by_mode(self, rows: Rows) -> Iterator[Matrix]:
-        for some in np.split(rows, np.cumsum([owned.size for owned in self._work.owned[:-1]], dtype=int)):
-            yield np.array(some[:, : self._work.factors.rank], float, order="C")
+    def _by_mode(self, saved: Rows) -> Iterator[Matrix]:
+        for rows in self._work.split_by_mode(saved):
+            yield np.array(rows[:, : self._work.factors.rank], float, order="C")

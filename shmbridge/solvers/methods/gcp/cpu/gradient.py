@@ -1,4 +1,6 @@
-"""The gradient of one step's samples, in every mode, with no two threads writing the same row."""
+"""Sum the gradient of one step's samples in every mode, with no two threads writing the same row."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,42 +16,44 @@ from shmbridge.tensor.part import read_only
 
 
 class SampledGradient:
-    """Threads split the samples where there are few rows, each with a private output, and otherwise the rows."""
+    """A SampledGradient shares its work among threads in two ways, which combine.
+
+    Where there are few rows, threads split the samples, and each adds to one of several `copies` of the sums.
+    Otherwise they split each mode's rows into `ranges`, and each thread looks at all samples for those in its own.
+    """
 
     def __init__(self, factors: Factors, routes: EveryRow, sampler: Sampler, loss: Loss, threads: Threads) -> None:
-        self._threads, order, stack = threads, len(factors.shape), factors.stack
-        size = routes.count * factors.columns * stack.itemsize
+        order = len(factors.shape)
+        self._threads = threads
         tasks = threads.worth(4 * sampler.size * factors.columns * order)
-        self.copies = min(tasks, 1 + sampler.size // max(2 * routes.count, 1), 1 + factors.budget // max(size, 1))
-        # A sample is evaluated by the owner of each of its rows, so a few owners would all evaluate most samples.
+        copy_bytes = routes.slots * factors.columns * factors.dtype.itemsize
+        copies_worth_adding_up = 1 + sampler.size // max(2 * routes.slots, 1)
+        copies_within_budget = 1 + factors.budget // max(copy_bytes, 1)
+        self.copies = min(tasks, copies_worth_adding_up, copies_within_budget)
+        # A sample is evaluated for each range that has one of its rows. With few ranges, each would evaluate most.
         self.ranges = tasks // self.copies if tasks // self.copies >= order else 1
         self.words = f"the gradient has {describe_sharing(self.copies, self.ranges)}"
-        self.sums = factors.allocate((self.copies, routes.count, factors.columns), stack.dtype)
+        self.sums = factors.allocate((self.copies, routes.slots, factors.columns), factors.dtype)
 
-        spans = [even_spans(rows.start, rows.stop, self.ranges) for rows in map(factors.span, range(order))]
-        owned_rows = [np.array(owned) for owned in zip(*spans, strict=True)]
+        spans_by_mode = [even_spans(span.start, span.stop, self.ranges) for span in map(factors.span, range(order))]
+        row_ranges = [np.array(spans) for spans in zip(*spans_by_mode, strict=True)]  # each as modes x (start, stop)
+        sample_spans = even_spans(0, sampler.size, self.copies)
         constants = factors.constants | {"ORDER": order, "FILTERED": self.ranges > 1}
         derivative = inlined(loss, "derivative")
-        self._steps = [
-            [
-                add_gradient.bind(
-                    out,
-                    read_only(stack),
-                    cells,
-                    read_only(routes.slots_for(cells)),
-                    *drawn,
-                    sampler.corrected,
-                    span,
-                    owned,
-                    **constants,
-                    DERIVATIVE=derivative,
-                )
-                for out, span in zip(self.sums, even_spans(0, sampler.size, self.copies), strict=True)
-                for owned in owned_rows
+
+        def calls_for(step: int) -> list[Callable[[], None]]:
+            cells = read_only(sampler.cells[step])
+            slots = read_only(routes.slots_for(cells))
+            samples = cells, slots, read_only(sampler.data[step]), read_only(sampler.weights[step]), sampler.corrected
+            stack = read_only(factors.stack)
+            return [
+                add_gradient.bind(sums, stack, *samples, span, rows, **constants, DERIVATIVE=derivative)
+                for sums, span in zip(self.sums, sample_spans, strict=True)
+                for rows in row_ranges
             ]
-            for cells, *drawn in zip(*map(read_only, (sampler.cells, sampler.data, sampler.weights)), strict=True)
-        ]
+
+        self._calls = [calls_for(step) for step in range(len(sampler.cells))]
 
     def add(self, step: int) -> None:
-        """To `sums`. `step` is a row of the sampler's arrays."""
-        self._threads.run(self._steps[step])
+        """Add one step's gradient to `sums`. `step` is a row of the sampler's arrays."""
+        self._threads.run(self._calls[step])

@@ -1,4 +1,7 @@
-"""Which rows a step of GCP updates and exchanges, and the slots in which a proc keeps their gradients and moments."""
+"""Choose which rows a step of GCP updates, and how they travel between procs.
+
+A *slot* is a row of the arrays in which a proc keeps gradients and Adam's moments.
+"""
 
 from collections.abc import Callable
 
@@ -10,37 +13,43 @@ from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.parallel.exchange import Hop, RowExchange, Traffic
 from shmbridge.solvers.core.factors.factors import Factors
 
-SAMPLES_PER_ROW = 1  # with more, nearly every row is touched, and listing them costs more than it saves
+SAMPLES_PER_ROW = 1  # With more, nearly every row is touched, and listing the rows costs more than it saves.
 
-Settle = Callable[[Indices, Indices, bool], None]  # some owned rows, their slots, and whether they are distinct
+# A function that brings some owned rows up to date. It takes the rows, their slots, and whether they are distinct.
+Settle = Callable[[Indices, Indices, bool], None]
 
 
 class EveryRow:
-    """A row's slot is its place in the stack, which is short beside the samples. Every call is collective."""
+    """EveryRow updates and exchanges the whole stack at each step, which suits a stack with fewer rows than samples.
+
+    A row's slot is its place in the stack. `update` and `sum_at_owners` are collective.
+    """
 
     words = "a step updates every row"
 
     def __init__(self, factors: Factors, exchange: RowExchange) -> None:
-        self._factors, self._exchange = factors, exchange
+        self._factors = factors
+        self._exchange = exchange
         self.owned_slots = exchange.owned
-        self.kept = self.count = len(factors.stack)  # the slots that have moments, and all
+        self.slots = len(factors.stack)
+        self.slots_with_moments = self.slots  # which come first
 
     def slots_for(self, cells: Indices) -> Indices:
-        """Where `update` will leave the slots of a step's `cells`. Not collective."""
+        """Return the array in which `update` will leave the slots of a step's `cells`."""
         return cells
 
     def update(self, settle: Settle, cells: Indices | None) -> None:
-        """Bring the rows in `cells` up to date, or all rows."""
+        """Bring at least the rows of these `cells` up to date, or for None, all rows."""
         settle(self._exchange.owned, self.owned_slots, True)
         self._exchange.fetch(self._factors.stack)
 
     def sum_at_owners(self, gradient: Rows) -> None:
-        """After an `update` for some cells."""
+        """Send the gradient of the cells of the last `update` to the owners of their rows."""
         self._exchange.sum_at_owners(gradient)
 
 
 class TouchedRows(EveryRow):
-    """For one proc alone."""
+    """TouchedRows updates only the rows that a step's samples have. It is for one proc alone."""
 
     words = "a step updates the rows that it touches"
 
@@ -53,49 +62,63 @@ class TouchedRows(EveryRow):
         if cells is None:
             super().update(settle, cells)
         else:
-            self._update(settle, cells, self._touched[: list_distinct(self._touched, cells, self._seen)])
+            count = list_distinct(self._touched, cells, self._seen)
+            self._update_touched(settle, cells, self._touched[:count])
 
-    def _update(self, settle: Settle, cells: Indices, touched: Indices) -> None:
+    def _update_touched(self, settle: Settle, cells: Indices, touched: Indices) -> None:
         settle(touched, touched, True)
 
 
 class TradedRows(TouchedRows):
-    """The owned rows have the first slots, and the others that a step touches the rest. They go straight to owners."""
+    """TradedRows does the same on several procs. Each step, a proc borrows the touched rows straight from their owners.
+
+    The owned rows have the first slots. The borrowed ones get the rest, anew at each step.
+    """
 
     def __init__(self, factors: Factors, exchange: RowExchange, samples: int) -> None:
         super().__init__(factors, exchange, samples)
-        self._direct, team = exchange.direct(), factors.team
-        borrowed, self.kept = self._direct.borrowed.rows, exchange.owned.size
-        self.owned_slots, self.count = np.arange(self.kept), self.kept + min(self._touched.size, borrowed.size)
-        self._slots, self._places = np.empty((2, len(factors.stack)), np.int64)
-        self._slots[exchange.owned], self._places[exchange.owned] = self.owned_slots, -1
-        self._places[borrowed] = np.arange(borrowed.size)
-        self._of_cells = np.zeros((len(factors.shape), samples), np.int64)
-        neighbours = factors.node.gather_all(team.proc)
-        self._is_remote = [proc not in neighbours for proc in range(team.size)]
+        self._direct = exchange.direct()
+        borrowable = self._direct.borrowed.rows
+        self.owned_slots = np.arange(exchange.owned.size)
+        self.slots_with_moments = exchange.owned.size
+        self.slots = exchange.owned.size + min(self._touched.size, borrowable.size)
+        self._slot_of_row = np.empty(len(factors.stack), np.int64)
+        self._slot_of_row[exchange.owned] = self.owned_slots
+        self._place_of_row = np.empty(len(factors.stack), np.int64)  # among the borrowable rows, or -1 if it is owned
+        self._place_of_row[exchange.owned] = -1
+        self._place_of_row[borrowable] = np.arange(borrowable.size)
+        self._slots_of_cells = np.zeros((len(factors.shape), samples), np.int64)
+        on_this_node = factors.node.gather_all(factors.team.proc)
+        self._is_remote = [proc not in on_this_node for proc in range(factors.team.size)]
 
     def slots_for(self, cells: Indices) -> Indices:
-        return self._of_cells
+        return self._slots_of_cells
 
-    def _update(self, settle: Settle, cells: Indices, touched: Indices) -> None:
-        places, slots, team = self._places.take(touched), self._slots, self._factors.team
+    def _update_touched(self, settle: Settle, cells: Indices, touched: Indices) -> None:
+        team = self._factors.team
+        places = self._place_of_row.take(touched)
         borrowed, lent = self._direct.narrowed(np.sort(places.compress(places >= 0)))
-        slots[borrowed.rows] = spare = np.arange(self.kept, self.kept + borrowed.rows.size)
-        settle(lent.rows, lent_slots := slots.take(lent.rows), False)
-        settle(own := touched.compress(places < 0), slots.take(own), True)
-        if any(self._is_remote):
+        borrowed_slots = np.arange(self.slots_with_moments, self.slots_with_moments + borrowed.rows.size)
+        self._slot_of_row[borrowed.rows] = borrowed_slots
+        lent_slots = self._slot_of_row.take(lent.rows)
+        settle(lent.rows, lent_slots, False)  # several procs may have asked for the same row
+        own = touched.compress(places < 0)
+        settle(own, self._slot_of_row.take(own), True)
+        if any(self._is_remote):  # procs on this node share the stack
             Hop(team, borrowed.only(self._is_remote), lent.only(self._is_remote)).fetch(self._factors.stack)
-        slots.take(cells, out=self._of_cells, mode="clip")
-        self._summing = Hop(team, Traffic(spare, borrowed.counts), Traffic(lent_slots, lent.counts))
+        self._slot_of_row.take(cells, out=self._slots_of_cells, mode="clip")
+        self._way_back = Hop(team, Traffic(borrowed_slots, borrowed.counts), Traffic(lent_slots, lent.counts))
         self._factors.node.barrier()
 
     def sum_at_owners(self, gradient: Rows) -> None:
-        self._summing.sum(gradient)
+        self._way_back.sum(gradient)
         self._factors.node.barrier()
 
 
 def routes_for(factors: Factors, exchange: RowExchange, samples: int) -> EveryRow:
-    """`samples` is how many this proc draws for a step."""
+    """Return the routes that suit so many `samples` for each step on this proc. Collective."""
     if not factors.team.any(samples < SAMPLES_PER_ROW * len(factors.stack)):
         return EveryRow(factors, exchange)
-    return (TouchedRows if factors.team.size == 1 else TradedRows)(factors, exchange, samples)
+    if factors.team.size == 1:
+        return TouchedRows(factors, exchange, samples)
+    return TradedRows(factors, exchange, samples)

@@ -1,33 +1,35 @@
-"""The Gamma prior for any loss with non-negative factors.
+"""Learn the Gamma prior under any loss with non-negative factors.
 
-The loss's slope at a cell is f'(0, m) less the pull of the datum, f'(0, m) - f'(x, m). Under the Poisson loss those
-are 1 and x / m, and their MTTKRPs give an entry its exposure and its counts. Here they do so for any loss.
+The prior needs each entry's exposure and its counts. Under the Poisson loss, they come from the MTTKRPs of 1 and of
+x / m. Those are f'(0, m) and f'(0, m) - f'(x, m), with f' the loss's slope in m, and in that form they serve any loss.
 """
 
 import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.kernels.thresholds import TINY
+from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
 from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 
-ROUNDS = 5  # of learning after each epoch, which cost little beside it
+ROUNDS = 5  # of learning after each epoch, which cost little beside the epoch
 
 
 class GammaPosterior(SampledPosterior):
+    """A GammaPosterior takes each mode's entries for draws from Gamma distributions."""
+
     def __init__(self, work: GcpWorkspace, samples: int, threads: Threads) -> None:
         super().__init__(work, samples)
         factors = work.factors
-        self._exposures = factors.own_zeros()
-        self._pulls = factors.own_zeros()
+        self._exposures = factors.own_zeros()  # the MTTKRP of f'(0, m)
+        self._data_terms = factors.own_zeros()  # the MTTKRP of f'(0, m) - f'(x, m)
         self._priors = [
             GammaPrior(factors, mode, owned, self._strengths.by_row[mode], threads)
             for mode, owned in enumerate(work.owned)
         ]
-        # The kernel takes one mode's sums and variances, in float64.
+        # The prior's kernel takes one mode's sums and variances, in float64.
         self._scratch = factors.allocate((2, max(factors.window.lengths), factors.columns))
         self.figures["parameters"] = 0.0
 
@@ -38,40 +40,41 @@ class GammaPosterior(SampledPosterior):
             self._learn_mode(mode, learns_shapes=not is_warming_up)
         self._work.exchange.fetch(self.variances)
         self.figures["parameters"] = sum(prior.parameters for prior in self._priors)
-        return self._misfit(deviance, self._noise) + sum(prior.cost for prior in self._priors)
+        return self._minus_log_likelihood(deviance, self._noise) + sum(prior.cost for prior in self._priors)
 
     def _learn_mode(self, mode: int, learns_shapes: bool) -> None:
+        """Learn one mode's prior and its entries' variances. The entries themselves stay as they are."""
         factors = self._factors
         rank = factors.rank
         prior = self._priors[mode]
-        rows, owned = self._owned[mode], self._work.owned[mode]
-        entries = self._take(factors.stack, rows)
+        owned = self._work.owned[mode]
+        in_stack = self._owned_in_stack[mode]
+        entries = self._take_owned(factors.stack, mode)
         if not prior.has_begun:
             prior.begin(entries.sum(axis=1), factors.team.sum(entries.sum(axis=0)))
         sums, relative_variances = self._scratch
-        exposures = self._take(self._exposures, rows)
-        no_anchor = PseudoCounts(np.zeros(rank), np.zeros(rank))
+        exposures = self._take_owned(self._exposures, mode)
+        no_extra = PseudoCounts(np.zeros(rank), np.zeros(rank))
         for _ in range(ROUNDS):
-            sums[owned] = self._pulls[rows]
-            totals = prior.update(sums[None], relative_variances, exposures, np.ones(rank), no_anchor, self._noise)
+            sums[owned] = self._data_terms[in_stack]  # which each update drains
+            totals = prior.update(sums[None], relative_variances, exposures, np.ones(rank), no_extra, self._noise)
             prior.learn(totals, learns_shapes)
-        self.variances[rows, :rank] = entries**2 * relative_variances[owned, :rank]
+        self.variances[in_stack, :rank] = entries**2 * relative_variances[owned, :rank]
 
     def _slopes(self, mode: int, entries: Matrix, column_sums: Matrix) -> Matrix:
-        """An entry a with the prior mean μ costs a / μ - log a, times the prior's weight. One that is zero stays so."""
+        """Return the slope of w (a / μ - log a), for an entry a with the prior mean μ and weight w. Zeros stay zero."""
         prior = self._priors[mode]
-        means = prior.means()
-        slopes = prior.weights(self._noise) * (1 / (means + TINY) - 1 / (entries + TINY))
+        slopes = prior.weights(self._noise) * (1 / (prior.means() + MASS_GUARD) - 1 / (entries + MASS_GUARD))
         return np.where(entries > 0, slopes, 0)
 
     def _sum_slopes(self) -> None:
+        """Compute the exposures and the data terms of the owned rows."""
         factors = self._factors
-        for span in map(factors.span, range(len(factors.shape))):
-            self._exposures[span] = self._pulls[span] = 0
-        for cells, model in self._lists():
-            at_zero = self._array_loss.slope(np.zeros(model.size), model)
-            pulls = at_zero - self._array_loss.slope(cells.values, model)
+        self._clear(self._exposures, self._data_terms)
+        for cells, model in self._cells_with_model():
+            at_zero = self._loss.slope(np.zeros(model.size), model)
+            from_data = at_zero - self._loss.slope(cells.values, model)
             fused.add_mttkrps(self._exposures, factors.stack, cells, at_zero, factors)
-            fused.add_mttkrps(self._pulls, factors.stack, cells, pulls, factors)
-        for sums in self._exposures, self._pulls:
+            fused.add_mttkrps(self._data_terms, factors.stack, cells, from_data, factors)
+        for sums in self._exposures, self._data_terms:
             self._work.exchange.sum_at_owners(sums[None])

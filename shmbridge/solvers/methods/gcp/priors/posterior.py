@@ -1,6 +1,10 @@
-"""What GCP's two priors share. Each is learned between epochs, and pulls on the rows during them."""
+"""This module holds what GCP's two priors share. Each is learned between epochs, and adds to the gradient during them.
+
+The loss over the noise is taken for minus a log likelihood, up to a constant. docs/missing.md has the formulas.
+"""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import chain
 
@@ -17,26 +21,29 @@ from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import BINARY, REAL, Mean
 
+LEAST_NOISE = 1e-150  # so that an exact fit has a finite evidence, and the noise can still be squared
 
-class SampledPosterior:
-    """Every call is collective. The noise is in units of the loss, which it turns into minus a log likelihood."""
+
+class SampledPosterior(ABC):
+    """A SampledPosterior learns a prior, the noise and each entry's variance. Every call is collective."""
 
     def __init__(self, work: GcpWorkspace, samples: int) -> None:
         """Sums over the zeros are estimated from so many `samples`."""
+        tensor = work.tensor
+        loss = work.options.loss
         self._work = work
         self._factors = factors = work.factors
-        self._loss = loss = work.options.loss
         self._cells = work.cells(samples, uses_closed_form=False)
-        self._array_loss = self._cells.loss
+        self._loss = self._cells.loss
         factors.reserve(3 * factors.longest_bytes)
-        self._owned = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]  # in the stack
-        self._strengths = prior_strengths(work.tensor, factors.window)
+        self._owned_in_stack = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]
+        self._strengths = prior_strengths(tensor, factors.window)
         models_the_mean = loss.to_mean == Mean() and not loss.hides_its_mean
-        self._restraint = VarianceLimit(work.tensor, work.data, work.data.scale) if models_the_mean else None
-        self._least_loss = self._loss_of_the_data()
+        self._variance_limit = VarianceLimit(tensor, work.data, work.data.scale) if models_the_mean else None
+        self._least_loss = self._least_possible_loss()
         # Beside a positive mean, a zero tells little of how large the noise is.
-        self._count = float(work.tensor.cells if loss.domain is REAL else work.tensor.count_nonzeros())
-        self._noise = 0.0
+        self._observations = float(tensor.cells if loss.domain is REAL else tensor.count_nonzeros())
+        self._noise = 0.0  # in units of the loss
         self.variances = factors.variances(factors.dtype)
         self.figures: Figures = {}
 
@@ -47,56 +54,71 @@ class SampledPosterior:
         """
         deviance = 2 * max(loss - self._least_loss, 0)
         with_prior = self._learn(deviance, is_warming_up)
+        without_prior = self._minus_log_likelihood(deviance, self._noise_for(deviance))
         strength = self._strengths.mean
-        cost = strength * with_prior + (1 - strength) * self._misfit(deviance, self._noise_for(deviance))
-        self.figures["evidence"] = -self._factors.team.broadcast(float(cost))
-        return float(-self.figures["evidence"])
+        cost = self._factors.team.broadcast(float(strength * with_prior + (1 - strength) * without_prior))
+        self.figures["evidence"] = -cost
+        return cost
 
-    def pull(self, gradient: Rows, slots: Indices, steps: int) -> None:
-        """Add the prior's `gradient` for so many steps, at the owned rows' `slots`. Those must be up to date."""
+    def add_gradient(self, gradient: Rows, slots: Indices, steps: int) -> None:
+        """Add the prior's gradient for so many `steps`, at the owned rows' `slots`. Those rows must be up to date."""
         factors = self._factors
-        entries = [self._take(factors.stack, rows) for rows in self._owned]
-        moments = factors.team.sum(np.array([np.vstack([own.T @ own, own.sum(axis=0)]) for own in entries]))
-        grams, sums = moments[:, :-1], moments[:, -1]
-        by_mode = np.split(slots, np.cumsum([rows.size for rows in self._owned[:-1]], dtype=int))
-        for mode, own in enumerate(entries):
-            slopes = self._slopes(mode, own, sums[mode])
-            if self._restraint and (excess := self._restraint.excess(grams, sums)):
-                terms = self._restraint.quadratic(mode, grams, sums, excess, self._noise)
-                slopes += own @ terms.matrix - terms.side
+        rows_by_mode = [self._take_owned(factors.stack, mode) for mode in range(len(factors.shape))]
+        moments = factors.team.sum(np.array([np.vstack([rows.T @ rows, rows.sum(axis=0)]) for rows in rows_by_mode]))
+        grams = moments[:, :-1]
+        column_sums = moments[:, -1]
+        slots_by_mode = self._work.split_by_mode(slots)
+        limit = self._variance_limit
+        excess = limit.excess(grams, column_sums) if limit else 0
+        for mode, rows in enumerate(rows_by_mode):
+            slopes = self._slopes(mode, rows, column_sums[mode])
+            if limit and excess:
+                terms = limit.quadratic(mode, grams, column_sums, excess, self._noise)
+                slopes += rows @ terms.matrix - terms.side
             strengths = self._strengths.by_row[mode][self._work.owned[mode], None]
-            gradient[by_mode[mode], : factors.rank] += steps * strengths * slopes
+            gradient[slots_by_mode[mode], : factors.rank] += steps * strengths * slopes
 
+    @abstractmethod
     def _learn(self, deviance: float, is_warming_up: bool) -> float:
         """Set the noise, the variances and the prior. Return minus the log evidence, at the prior's full strength."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _slopes(self, mode: int, entries: Matrix, column_sums: Matrix) -> Matrix:
         """Return the prior's gradient at the mode's owned `entries`, in units of the loss."""
-        raise NotImplementedError
 
-    def _misfit(self, deviance: float, noise: float) -> float:
-        """Return minus the log likelihood."""
-        return (self._count * math.log(noise) + deviance / noise) / 2
+    def _minus_log_likelihood(self, deviance: float, noise: float) -> float:
+        """Return (n log noise + deviance / noise) / 2, for n observations."""
+        return (self._observations * math.log(noise) + deviance / noise) / 2
 
     def _noise_for(self, deviance: float) -> float:
-        data = self._work.data
-        noise = max(deviance / self._count, 1e-150)
-        if self._loss.domain is BINARY:
+        """Return the deviance per observation. Binary data have the noise 1, and counts at most their mean."""
+        loss = self._loss.record
+        if loss.domain is BINARY:
             return 1.0
-        return min(noise, data.sum_of_magnitudes / data.scale / self._count) if self._loss.noise.of_counts else noise
+        noise = max(deviance / self._observations, LEAST_NOISE)
+        if loss.noise.of_counts:
+            data = self._work.data
+            return min(noise, data.sum_of_magnitudes / data.scale / self._observations)
+        return noise
 
-    def _loss_of_the_data(self) -> float:
+    def _least_possible_loss(self) -> float:
         """Return the least loss that any model could have."""
         tensor = self._work.tensor
-        own = sum(self._array_loss.least(cells.values) @ cells.weights for cells in self._cells.stored_lists())
-        of_zeros = tensor.zeros * float(self._array_loss.least(np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
+        own = sum(self._loss.least(cells.values) @ cells.weights for cells in self._cells.stored_lists())
+        of_zeros = tensor.zeros * float(self._loss.least(np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
         return float(tensor.team.sum(np.array([own], float))[0]) + of_zeros
 
-    def _lists(self) -> Iterator[tuple[CellList, Matrix]]:
-        """Yield the stored entries and a sample of the zeros, with the model's values there."""
+    def _cells_with_model(self) -> Iterator[tuple[CellList, Matrix]]:
+        """Yield the stored entries and a sample of the zeros, each with the model's values there."""
         for cells in chain(self._cells.stored_lists(), self._cells.sampled_lists()):
             yield cells, fused.model_at(cells, self._factors)
 
-    def _take(self, stack: Rows, rows: Indices) -> Matrix:
-        return np.asarray(stack.take(rows, axis=0)[:, : self._factors.rank], float)
+    def _clear(self, *matrices: Rows) -> None:
+        """Set this proc's window to zero in matrices that are laid out like the stack."""
+        for mode in range(len(self._factors.shape)):
+            for matrix in matrices:
+                matrix[self._factors.span(mode)] = 0
+
+    def _take_owned(self, matrix: Rows, mode: int) -> Matrix:
+        """Return the mode's owned rows of a matrix that is laid out like the stack, in float64 and without padding."""
+        return np.asarray(matrix.take(self._owned_in_stack[mode], axis=0)[:, : self._factors.rank], float)

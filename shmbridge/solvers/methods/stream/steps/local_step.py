@@ -51,8 +51,8 @@ class LocalStep:
                 if share.nnz and first_entry == 0:  # procs may split a part, and one of them checks all of it
                     _check_indices(share.part)
             self._tally = tally(tensor, loss, 1.0, threads, hints=False)
-        self.largest = max(team.gather_all(float(self._tally[:, 0].max())))  # magnitude, on any proc
-        self.unscaled_totals = Totals(0.0, *team.sum(self._tally[:, 1:].sum(axis=0)).tolist())
+        self.largest = max(team.gather_all(self._tally.largest))  # magnitude, on any proc
+        self.unscaled_totals = Totals(0.0, *team.sum(self._tally.sums).tolist())
         self.parts = [IndexedPart.of(share.part.entries(*share.entries)) for share in tensor.shares]
         self.parts += map(IndexedPart.of, tensor.blocks)
 
@@ -65,7 +65,7 @@ class LocalStep:
             for run in self.tensor.runs():
                 values = run.values.astype(float, copy=False)
                 x_log_x += (values - form.least(values, ZERO_GUARD)).sum()
-        return Totals(0.0, *self.tensor.team.sum(np.append(own[:, 1:].sum(axis=0), x_log_x)).tolist())
+        return Totals(0.0, *self.tensor.team.sum(np.append(own.sums, x_log_x)).tolist())
 
     def cells(self, rows: Sequence[ByMode], scale: float, as_lists: bool) -> list[CellList | Block]:
         """Return each part's cells, with their values times `scale`, as step 0 of the stream's model.

@@ -1,0 +1,63 @@
+"""A new loss is one record in one table. Fits, predictions and diagnostics need nothing more."""
+
+import numpy as np
+import pytest
+from toys.loss import TOY_LOSSES
+
+import shmbridge as sb
+from shmbridge.tensor.losses import EPS, LOSSES
+
+SHAPE = 20, 15, 10
+SHORT = {"epoch_iters": 200, "max_iters": 30}
+VARIATION = 0.1  # of the Gamma data: their standard deviation over their mean
+
+
+@pytest.fixture(autouse=True)
+def toys_in_the_table(monkeypatch):
+    for name, definition in TOY_LOSSES.items():
+        monkeypatch.setitem(LOSSES, name, definition)
+
+
+def planted(random, lowest):
+    return np.einsum("ir,jr,kr->ijk", *(random.uniform(lowest, 1.5, (length, 2)).clip(0) for length in SHAPE))
+
+
+def test_a_loss_with_its_own_mean_and_noise():
+    random = np.random.default_rng(0)
+    means = np.exp(planted(random, 0.3))
+    data = random.gamma(VARIATION**-2, means * VARIATION**2)
+    sb.decompose(data, 2, loss="gamma-log", **SHORT).save("model.npz")
+    model = sb.load_model("model.npz")  # whose report names the loss, and so leads back to its record
+    logs = model[...]
+    assert model.loss == pytest.approx((data * np.exp(-logs) + logs).sum())
+
+    predicted, lower, upper = model.predict(tuple(np.indices(SHAPE)), interval=0.9)
+    assert predicted == pytest.approx(np.exp(logs))
+    assert np.abs(predicted / means - 1).mean() < VARIATION / 3
+    assert model.report["noise"] == pytest.approx(VARIATION, rel=0.1)
+    assert ((lower <= data) & (data <= upper)).mean() == pytest.approx(0.9, abs=0.03)
+
+    def deviance(fitted):
+        return (data / fitted - np.log(data / fitted) - 1).sum()
+
+    assert model.diagnostics.explained == pytest.approx(1 - deviance(predicted) / deviance(data.mean()))
+
+
+def test_a_loss_with_a_closed_form_counts_the_zeros_exactly():
+    random = np.random.default_rng(0)
+    rates = 50 * planted(random, -1)
+    data = random.poisson(rates).astype(float)
+    assert (data == 0).mean() > 0.3
+    x = sb.as_tensor(data).to_sparse()
+    model = sb.decompose(x, 2, loss="hellinger", **SHORT)
+
+    def distance(fitted):
+        return (fitted - 2 * np.sqrt(data * (fitted + EPS)) + data).sum()
+
+    fitted = model.predict(tuple(np.indices(SHAPE)))
+    assert np.linalg.norm(fitted - rates) < 0.05 * np.linalg.norm(rates)
+    assert model.report["loss_is_exact"]
+    assert model.loss == pytest.approx(distance(fitted))
+    assert model.diagnostics.explained == pytest.approx(1 - distance(fitted) / distance(data.mean()))
+    of_dense = sb.diagnose(model, data)
+    assert model.diagnostics.component_explained == pytest.approx(of_dense.component_explained)

@@ -1,0 +1,50 @@
+"""Two losses from outside the package. Each is one record, which a test enters in the table for its own duration."""
+
+import math
+
+import numpy as np
+
+from shmbridge.tensor.losses import EPS, ClosedForm, Loss, Noise
+from shmbridge.tensor.losses.record import NONNEGATIVE, NONNEGATIVE_FACTORS, POSITIVE
+
+
+def gamma_log():
+    """Return the Gamma loss for a model of the mean's logarithm, which has a mean and a noise of its own."""
+    return Loss(
+        value=lambda x, m: x * math.exp(-m) + m,
+        derivative=lambda x, m: 1 - x * math.exp(-m),
+        domain=POSITIVE,
+        link=math.log,
+        mean=np.exp,
+        noise=Noise(np.abs, lowest=0),
+    )
+
+
+class HellingerForm(ClosedForm):
+    """The loss is f(x, m) = m - 2 √(x (m + ε)) + x, which is (√m - √x)² but for ε."""
+
+    degree = 1
+
+    def value(self, x, m, epsilon):
+        return m - 2 * np.sqrt(x * (m + epsilon)) + x
+
+    def slope(self, x, m, epsilon):
+        return 1 - np.sqrt(x / (m + epsilon))
+
+    def curvature(self, x, m, epsilon):
+        return np.sqrt(x / (m + epsilon)) / (m + epsilon) / 2
+
+
+def hellinger():
+    """Return the squared Hellinger distance, which has a closed form for the zeros."""
+    return Loss(
+        value=lambda x, m: m - 2 * math.sqrt(x * (m + EPS)) + x,
+        derivative=lambda x, m: 1 - math.sqrt(x / (m + EPS)),
+        bounds=NONNEGATIVE_FACTORS,
+        domain=NONNEGATIVE,
+        noise=Noise(np.sqrt, lowest=0),
+        closed_form=HellingerForm(),
+    )
+
+
+TOY_LOSSES = {"gamma-log": gamma_log, "hellinger": hellinger}
