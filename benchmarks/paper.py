@@ -17,7 +17,7 @@ from synthetic import SIZES, tensor_file
 import shmbridge as sb
 from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.job import Job
-from shmbridge.jobs.processes.launcher import consumer_command
+from shmbridge.jobs.processes.command import consumer_command
 from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.world import world_comm

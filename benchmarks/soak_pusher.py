@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import shmbridge as sb
-from shmbridge.jobs.processes.child import die_with_launcher
+from shmbridge.jobs.processes.own_programs import die_with_launcher
 
 RANK, _random = 3, np.random.default_rng(0)
 STEPS = np.einsum("ir,jr,kr->ijk", *(_random.normal(size=(n, RANK)) for n in (400, 12, 10)))

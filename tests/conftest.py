@@ -13,7 +13,7 @@ from helpers import FLIGHTS, ROOT, Processes, segments
 
 import shmbridge as sb
 from shmbridge.bridge.sweep import sweep
-from shmbridge.jobs.processes.child import collect_seldom
+from shmbridge.jobs.processes.own_programs import collect_seldom
 
 if not os.path.exists("/dev/nvidiactl"):  # before Numba is imported
     os.environ.setdefault("NUMBA_ENABLE_CUDASIM", "1")

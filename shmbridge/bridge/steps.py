@@ -7,6 +7,7 @@ is written by only one end, so neither end ever waits for a lock that the other 
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import sizeof
+from enum import Enum, auto
 from typing import NamedTuple
 
 from shmbridge.bridge import segment
@@ -38,6 +39,20 @@ class PartSet(NamedTuple):
     shape: Shape  # of the whole tensor or step
     base: int  # the first index of every mode
     labels: int  # the generation in the name of the labels' segment, or 0 if there are no labels
+
+
+class QueuedStep(NamedTuple):
+    """A QueuedStep is one writer's share of a step, which that writer has pushed."""
+
+    parts: PartSet
+    label: str  # empty if the step has none
+
+
+class Absence(Enum):
+    """An Absence says why a step is not in a writer's queue."""
+
+    SKIPPED = auto()  # The writer has gone past this step without pushing it.
+    NOT_YET = auto()
 
 
 class _Queue:
@@ -154,11 +169,8 @@ class Inbox(_Queue):
         """Tell whether the producer is waiting for a model, and a model of so many `steps` would do."""
         return bool(self._counters.modelled < self._load("wanted") <= steps)
 
-    def find(self, step: int) -> tuple[PartSet, str] | bool:
-        """Give all steps before `step` back to the producer, and look for `step` itself.
-
-        Return its parts and its label if it was pushed, True if it was skipped, and False if it has not come yet.
-        """
+    def find(self, step: int) -> QueuedStep | Absence:
+        """Give all steps before `step` back to the producer, and return `step` itself, or why it is not there."""
         # A push stores `steps` last. Loading that first ensures that a step in mid-push is not taken for skipped.
         steps = self._load("steps")
         pushed = self._load("pushed")
@@ -168,14 +180,14 @@ class Inbox(_Queue):
             self._taken += 1
             self._store("taken", self._taken)
         if self._taken == pushed:
-            return steps > step
+            return Absence.SKIPPED if steps > step else Absence.NOT_YET
         entry = StepEntry.from_buffer_copy(self._entry(self._taken))  # a copy cannot change once it is checked
         if entry.step > step:
-            return True
+            return Absence.SKIPPED
         shape = checked_shape(entry.shape[: checked_order(entry.order)])
         checked_part_count(entry.parts or 1)  # A single writer may have no parts.
         parts = PartSet(entry.generation, entry.parts, shape, entry.base, entry.labels)
-        return parts, entry.label.decode(errors="replace")
+        return QueuedStep(parts, entry.label.decode(errors="replace"))
 
     def refuse(self, why: str) -> None:
         """Record why the step that `find` last returned is left out of the model."""

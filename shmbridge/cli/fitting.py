@@ -14,7 +14,7 @@ from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies
 from shmbridge.jobs.decompose import decompose_own
-from shmbridge.jobs.processes.child import die_with_launcher, stop_with_launcher
+from shmbridge.jobs.processes.own_programs import die_with_launcher, stop_with_launcher
 from shmbridge.jobs.processes.signals import raise_on_signals
 from shmbridge.parallel.launchers import launch
 from shmbridge.parallel.striped_files import load_guess

@@ -15,7 +15,7 @@ from shmbridge.cli import converting, fitting, housekeeping, info, producing, sc
 from shmbridge.cli.display import say, with_options
 from shmbridge.cli.progress import progress_display
 from shmbridge.errors import InputError, LaunchError, ShmBridgeError, Terminated, describe
-from shmbridge.jobs.processes.child import collect_seldom
+from shmbridge.jobs.processes.own_programs import collect_seldom
 from shmbridge.jobs.processes.signals import die_on_signals, raise_on_signals
 from shmbridge.parallel.launchers import launch
 from shmbridge.parallel.world import CONSUMERS, PUBLISHERS, launched_proc, world_comm

@@ -18,7 +18,7 @@ from shmbridge.formats.models.model_file import save_model
 from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.processes import pair
-from shmbridge.jobs.processes.child import die_with_launcher
+from shmbridge.jobs.processes.own_programs import die_with_launcher
 from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import read_tensor

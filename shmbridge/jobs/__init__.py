@@ -1,1 +1,1 @@
-"""The public verbs (publish, attach, decompose, reply) across procs, and the launcher."""
+"""This package holds the public verbs, such as publish, attach and decompose, and the launcher of consumers."""

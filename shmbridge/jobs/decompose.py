@@ -14,7 +14,8 @@ from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.job import Outline, Request, resolve
-from shmbridge.jobs.processes.launcher import Consumers, consumer_command
+from shmbridge.jobs.processes.command import consumer_command
+from shmbridge.jobs.processes.launcher import Consumers
 from shmbridge.jobs.processes.messages import Assignment
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication

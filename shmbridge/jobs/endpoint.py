@@ -1,4 +1,4 @@
-"""What the two ends of a hand-off share: a team, and being closed exactly once."""
+"""Define what the producer's and the consumer's ends of a shared tensor have in common."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,22 +9,31 @@ from shmbridge.parallel.team import Team
 
 
 class Endpoint:
+    """An Endpoint is one end of a shared tensor, which belongs to a team of procs and is closed exactly once.
+
+    Use it in a ``with`` statement, which closes it.
+    """
+
     def __init__(self, team: Team) -> None:
         self.team = team
         self._closed = False
 
     def _release(self, error: BaseException | None) -> None:
-        """Give up what is held, and wait for the other procs to leave."""
+        """Give up what this end holds, and wait for the other procs to leave. `error` is what was given to `close`."""
         raise NotImplementedError
 
     def close(self, error: BaseException | None = None) -> None:
-        """Collective. Views of the parts stay valid."""
+        """Close this end of the shared tensor. Views of the parts stay valid, and a second call does nothing.
+
+        If an exception is the reason to close, pass it as `error`. With several procs, all must call this.
+        """
         if not self._closed:
             self._closed = True
             self._release(error)
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
+        """Close this end if the block raises, and otherwise leave it open."""
         try:
             yield
         except BaseException as error:
@@ -33,6 +42,7 @@ class Endpoint:
 
     @contextmanager
     def verb(self, name: str) -> Iterator[None]:
+        """Guard the collective operation with this `name`, as `Team.verb` does. Refuse it if this end is closed."""
         if self._closed:
             raise ShmBridgeError(f"cannot {name}: the shared tensor is closed")
         with self.team.verb(name):
@@ -42,4 +52,5 @@ class Endpoint:
         return self
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self.close(None if isinstance(error, SystemExit) and not error.code else error)
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        self.close(None if is_clean_exit else error)

@@ -1,4 +1,4 @@
-"""The verbs that explain a model: a picture of it, its diagnostics, and the cells of its data that it fits worst."""
+"""Explain a model, by a picture of it, by its diagnostics, or by the cells of its data that it fits worst."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,35 +13,52 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.models.diagnostics import Diagnostics
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # This module loads Numba.
     from shmbridge.solvers.judge.diagnostics.misfits import Misfit
 
 
 def save_plot(model: Any, path: PathLike, *, overlay: bool = False) -> None:
-    """`Fitted.plot` as PNG, SVG or PDF, by the name's suffix."""
-    kind = picture_format(path)
+    """Save the figure that `model.plot` draws to `path`, as PNG, SVG or PDF according to the suffix.
+
+    With `overlay`, each mode's components share one panel. This needs matplotlib. `model` may also be the path of a
+    saved model, or a model of pyttb or TensorLy.
+    """
+    file_format = picture_format(path)
     with replacing(path) as file:
-        plot(as_model(model), overlay).savefig(file, format=kind)
+        plot(as_model(model), overlay).savefig(file, format=file_format)
 
 
 def plot(model: Fitted, overlay: bool) -> Any:
+    """Return a matplotlib figure of the model's factors and of its fit."""
     return figure_of(model, unit_of(model), overlay)
 
 
 def unit_of(model: Fitted) -> str | None:
-    """What the history of its fit counts, if that was ours and iterated."""
+    """Return the word for one entry in the history of the model's fit, such as "iteration" or "epoch".
+
+    Return None if the method does not iterate, or if another program fitted the model.
+    """
     if not model.is_ours:
         return None
-    return METHODS[name].unit if (name := model.report["method"]) in METHODS else "iteration"  # of a later release
+    name = model.report["method"]
+    if name not in METHODS:  # A later release may have saved the model.
+        return "iteration"
+    return METHODS[name].unit
 
 
 def worst_cells(
     model: Any, x: Any, count: int = 10, *, missing: Any = None, loss: Loss | str | None = None
 ) -> list["Misfit"]:
-    """The cells of `x`, zeros included, where the model has the most loss beyond what their value makes unavoidable.
+    """Return the `count` cells of the tensor `x` that `model` fits worst, the worst first. Zeros count as cells too.
 
-    Each has `cell`, `labels`, `value`, `predicted` and `excess`. The loss is by default that of the fit.
-    Modes and labels are paired by name, only those in both count, and `cell` has the model's indices.
+    Cells are ranked by their excess, which is their loss above the least that their value allows. For least squares,
+    that is the squared error. Each result has the fields `cell`, `labels`, `value`, `predicted` and `excess`.
+
+    `missing` names cells to leave out, and `loss` is the loss to judge by. Both are as for `decompose`, and default to
+    those of the model's fit.
+
+    If both the model and `x` have labels, their modes and labels are paired by name, and only the labels that both have
+    count. `cell` has the model's indices.
     """
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
@@ -49,9 +66,14 @@ def worst_cells(
 
 
 def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None = None) -> Diagnostics:
-    """How much of `x` a CP model explains, whoever fitted it, and which slices it explains worst.
+    """Measure how much of the tensor `x` a CP model explains, and which slices it explains worst.
 
-    The loss is by default that of the fit, with any `scale`. The components are in the order of ``model.normalized()``.
+    Any program may have fitted the model, which may also be given as the path of its file. The result has `explained`,
+    `component_explained`, `core_consistency` and the method `slices`. Its components are in the order of
+    ``model.normalized()``.
+
+    `missing` names cells to leave out, and `loss` is the loss to judge by. Both are as for `decompose`, and default to
+    those of the model's fit. If the fit scaled its slices, `x` is scaled in the same way.
     """
     diagnostics = on_demand.comparison.diagnosed(as_model(model), as_tensor(x), missing, loss).diagnostics
     assert diagnostics

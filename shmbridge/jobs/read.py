@@ -1,4 +1,4 @@
-"""Reading a tensor file of any format, whole or a share to each proc."""
+"""Read a tensor from a file of any format, whole or as a share for each proc."""
 
 import logging
 import os
@@ -36,117 +36,169 @@ def read(
     missing: Any = None,
     comm: Any = None,
 ) -> Tensor:
-    """Read a tensor, in the format that its content shows, or a table whose columns `modes` and `value` make one.
+    """Read a sparse or dense tensor from a file, in the format that its content shows.
 
-    In a text table without a header, columns go by number, from 1. A cell's rows are added, or averaged if `aggregate`
-    is "mean". A column of times takes a bin, as in ``date:day``, which follows the clock of `timezone`. `variable`
-    picks one of a file's arrays or sheets. `index_base` overrides the file's header and evidence. `labels` is a folder
-    of ``.map`` files. Cells that are `missing` may hold NaN. With an mpi4py `comm`, each proc gets a share, to pass to
-    ``publish(share, comm=comm)``.
+    A table, such as a CSV file, becomes a tensor if you say which columns make the `modes`::
+
+        x = sb.read("taxi.csv.gz", modes=["timestamp:day", "timestamp:hour"], value="value")
+
+    A file that is not valid, holds a model, or is all zeros raises InputError.
+
+    Args:
+        path: The file, which may be compressed. "-" reads standard input.
+        index_base: What the indices of a text format count from, 0 or 1. This overrides the file's header, and what
+            its indices suggest.
+        modes: The columns of a table that make the modes. In a text table without a header, columns go by number,
+            from 1. A column of times takes a bin, as in ``date:day``.
+        value: The column with the values. Without it, each cell counts its rows.
+        aggregate: Whether the values of one cell's rows are added ("sum", the default) or averaged ("mean").
+        timezone: The clock that bins of times follow.
+        variable: The array or the sheet to read, if the file has several.
+        encoding: The encoding of text that is not UTF-8.
+        labels: A folder of ``.map`` files with the labels of the modes.
+        missing: The cells that a fit will take as missing, as for `decompose`. Those may hold NaN.
+        comm: An mpi4py communicator whose procs read together. Each gets a share of the tensor, to pass to
+            ``publish(share, comm=comm)``.
     """
-    in_place = comm is not None
-    source = Source(path, index_base, modes, value, labels, missing, in_place, variable, encoding, timezone, aggregate)
+    source = Source(
+        path,
+        index_base=index_base,
+        modes=modes,
+        value=value,
+        labels=labels,
+        missing=missing,
+        in_place=comm is not None,
+        variable=variable,
+        encoding=encoding,
+        timezone=timezone,
+        aggregate=aggregate,
+    )
     return read_tensor(source, comm)
 
 
 def read_tensor(source: Source, comm: Any = None) -> Tensor:
+    """Return this proc's share of the tensor in `source`. Refuse a model, and a tensor that is all zeros."""
     with team_of(comm) as team, team.verb("read"):
-        if isinstance(tensor := read_content(source, team), Fitted):
+        content = read_content(source, team)
+        if isinstance(content, Fitted):
             raise InputError(f"{source.path} holds a model, not a tensor")
         with team.together():
-            has_nonzero = _has_nonzero(tensor)
+            has_nonzero = _has_nonzero(content)
         if not any(team.gather_all(has_nonzero)):
             raise InputError(f"{source.path}: the tensor is all zeros")
-    return tensor
+    return content
 
 
 def read_content(source: Source, team: Team) -> Tensor | Fitted:
-    path = source.path
-    log.info("reading %s", path, extra={"transient": True})
+    """Return the model in `source`, or this proc's share of the tensor in it. This is collective."""
+    log.info("reading %s", source.path, extra={"transient": True})
+    _check_options(source)
+    if team.size > 1:
+        source = source._replace(room=_memory_of(team))
+    with ExitStack() as open_files:
+        with team.together(), blaming(source.path):
+            if team.size > 1 and _can_be_read_only_once(source.path):
+                raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
+            path = open_files.enter_context(located(source.path))
+            in_place = source.in_place and not isinstance(path, Pipe)
+            file = InputFile(source._replace(path=path, in_place=in_place))
+            reader_number = READERS.index(_choose_reader(file)) if team.proc == 0 else 0
+        reader = READERS[team.broadcast(reader_number)]  # A reader holds functions, so only its number is sent.
+        return _read_with(reader, file, team)
+
+
+def _check_options(source: Source) -> None:
+    """Refuse the options that are wrong whatever the file holds."""
     if source.index_base not in (None, 0, 1):
         raise InputError(f"the index base is 0 or 1, found {source.index_base!r}")
     if source.value is not None and source.modes is None:
         raise InputError("`value` names a table's column, so it needs `modes` too")
     if source.aggregate is not None and source.modes is None:
         raise InputError("`aggregate` combines a table's rows, so it needs `modes` and `value` too")
-    if team.size > 1:
-        source = source._replace(room=_memory_of(team))
-    with ExitStack() as held:
-        with team.together(), blaming(path):
-            if team.size > 1 and (str(path) == "-" or (os.path.exists(path) and not _is_in_place(path))):
-                raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-            path = held.enter_context(located(path))
-            file = InputFile(source._replace(path=path, in_place=source.in_place and not isinstance(path, Pipe)))
-            number = 0 if team.proc else READERS.index(_reader_for(file))
-        return _read_by(READERS[team.broadcast(number)], file, team)
 
 
 def _memory_of(team: Team) -> float:
-    """Return the bytes that all procs can allocate together. Those of one host share its memory."""
-    by_host = dict(team.gather_all((os.uname().nodename, available_memory())))
-    return min(sum(by_host.values()), sum(team.gather_all(available_address_space())))
+    """Return the bytes that all procs can allocate together. The procs of one host share its memory."""
+    memory_by_host = dict(team.gather_all((os.uname().nodename, available_memory())))
+    address_space = sum(team.gather_all(available_address_space()))
+    return min(sum(memory_by_host.values()), address_space)
 
 
-def _is_in_place(path: PathLike) -> bool:
-    return os.path.isfile(path) or os.path.isdir(path)
+def _can_be_read_only_once(path: PathLike) -> bool:
+    """Tell whether `path` is standard input, a pipe or a device, and not a regular file or a folder."""
+    if str(path) == "-":
+        return True
+    return os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
 
 
-def _reader_for(file: InputFile) -> FileReader:
+def _choose_reader(file: InputFile) -> FileReader:
+    """Return the reader for the format of `file`, and refuse the options that do not apply to that format.
+
+    If `file` is a pipe that will have to be read more than once, a copy of it is kept.
+    """
     pipe = file.path if isinstance(file.path, Pipe) else None
-    if pipe and file.start.startswith(ZIP):  # whose contents are listed at its end
+    if pipe and file.start.startswith(ZIP):  # A zip archive lists its contents at its end.
         pipe.keep()
     reader = reader_for(file)
     if pipe and not reader.reads_once:
         pipe.keep()
-    given = (name for name in OPTIONS if getattr(file.source, name) is not None)
-    if reader is not FOREIGN and (refused := next((name for name in given if name not in reader.takes), None)):
-        raise InputError(f"{spelled(refused)} does not apply to this kind of file")
+    if reader is not FOREIGN:  # That reader refuses the whole file, with a more useful message.
+        for name in OPTIONS:
+            if getattr(file.source, name) is not None and name not in reader.takes:
+                raise InputError(f"{spelled(name)} does not apply to this kind of file")
     return reader
 
 
-def _read_by(reader: FileReader, file: InputFile, team: Team) -> Tensor | Fitted:
-    source, path = file.source, file.path
+def _read_with(reader: FileReader, file: InputFile, team: Team) -> Tensor | Fitted:
+    """Read `file` in the most parallel way that `reader` offers, and add any labels from ``.map`` files."""
     if reader.read_share:
         return reader.read_share(file, team)
-    content = (team.size > 1 and reader.read_slices and reader.read_slices(file, team)) or _read_and_share(
-        reader, file, team
-    )
-    if source.labels is not None or content.labels.are_plain:
-        content.labels = team.on_first(lambda: read_labels(path, source.labels, content.shape, content.labels.base))
+    slices = reader.read_slices(file, team) if team.size > 1 and reader.read_slices else None
+    content = slices or _read_and_share(reader, file, team)
+    folder = file.source.labels
+    if folder is not None or content.labels.are_plain:
+        content.labels = team.on_first(lambda: read_labels(file.path, folder, content.shape, content.labels.base))
     return content
 
 
 def _read_and_share(reader: FileReader, file: InputFile, team: Team) -> Tensor | Fitted:
-    """Proc 0 reads a sparse tensor for all. Anything else, each reads for itself."""
+    """Read `file` on proc 0. If it holds a sparse tensor, share that out. Otherwise let each proc read it too."""
     with team.together():
-        content = None if team.proc else _read_whole(reader, file)
+        content = _read_whole(reader, file) if team.proc == 0 else None
     if team.size > 1 and team.broadcast(isinstance(content, SparseTensor)):
-        return team.scatter(
-            [_share_of(content, proc, team.size) for proc in range(team.size)]
-            if isinstance(content, SparseTensor)
-            else []
-        )
+        shares = []
+        if isinstance(content, SparseTensor):  # as it is on proc 0 alone
+            shares = [_share_of(content, proc, team.size) for proc in range(team.size)]
+        return team.scatter(shares)
     with team.together():
         return content or _read_whole(reader, file)
 
 
 def _read_whole(reader: FileReader, file: InputFile) -> Tensor | Fitted:
+    """Read `file` on this proc. A dense tensor is loaded into memory, unless the source lets it stay in its file."""
     assert reader.read
     with blaming(file.path):
-        if isinstance(content := reader.read(file), DenseTensor) and content.stored and not file.source.in_place:
+        content = reader.read(file)
+        if isinstance(content, DenseTensor) and content.stored and not file.source.in_place:
             return DenseTensor(content.array, content.labels, nan_is_missing=content.nan_is_missing)
     return content
 
 
 def _has_nonzero(x: Tensor) -> bool:
-    if isinstance(x, DenseTensor) and x.stored:  # the first one ends the reading
+    if isinstance(x, DenseTensor) and x.stored:  # The file is read only as far as its first nonzero.
         return any(values.any() for _, values in x.stored.pieces(Box.whole(x.shape)))
     return bool(x.values.any())
 
 
 def _share_of(tensor: SparseTensor, proc: int, procs: int) -> SparseTensor:
-    some, missing = slice(tensor.nnz * proc // procs, tensor.nnz * (proc + 1) // procs), tensor.missing_cells
-    entries = tensor.coords[:, some], tensor.values[some]
+    """Return the equal run of the nonzeros that goes to `proc`. Proc 0 also gets all of the missing cells."""
+    start = tensor.nnz * proc // procs
+    stop = tensor.nnz * (proc + 1) // procs
     return SparseTensor(
-        *entries, tensor.shape, tensor.labels, missing_cells=None if proc else missing, unlisted=tensor.unlisted
+        tensor.coords[:, start:stop],
+        tensor.values[start:stop],
+        tensor.shape,
+        tensor.labels,
+        missing_cells=tensor.missing_cells if proc == 0 else None,
+        unlisted=tensor.unlisted,
     )

@@ -1,6 +1,7 @@
-"""How far to trust a model, in words for a terminal or a page."""
+"""Say in words how far to trust a model, for a terminal or for a notebook."""
 
 import html
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,108 +15,150 @@ from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
 
-AGREES = 0.9  # a match score from which two models tell the same story
-TOP, MOST_SECTIONS = 5, 33  # of a model's entries, and of its components, on a page
+AGREEING_MATCH = 0.9  # From this factor match score on, two starts count as having found the same components.
+
+# These keep a summary short enough to read.
+WORST_SCORES_SHOWN = 3
+TOP_ENTRIES_SHOWN = 5  # of each column of a factor, in a notebook
+MOST_SECTIONS_SHOWN = 33  # in a notebook; a CP model has about one for each component
 
 
 def as_html(model: Fitted) -> str | None:
-    """What `show` prints. Nothing where another proc holds the model."""
+    """Return what ``shmbridge show`` prints, as HTML. Return None on a proc that does not hold the model's factors."""
     family = family_of(model)
     try:
-        sections = family.describe(model := family.standard(model), TOP).sections
+        model = family.standard(model)
+        sections = family.describe(model, TOP_ENTRIES_SHOWN).sections
     except ShmBridgeError:
         return None
     modes = ", ".join(model.labels.names)
     lines = {"model": f"{family.name}, {family.size(model)}", "shape": f"{format_shape(model.shape)}: {modes}"}
-    details = (
-        f"<details><summary>{_text(heading or 'nodes')}</summary>{_table(rows)}</details>"
-        for heading, rows in sections[:MOST_SECTIONS]
+    lines |= quality(model)
+    details = "".join(
+        f"<details><summary>{_escaped(heading or 'nodes')}</summary>{_table(rows)}</details>"
+        for heading, rows in sections[:MOST_SECTIONS_SHOWN]
     )
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore">{_table((lines | quality(model)).items())}{"".join(details)}</div>'
-    )
+    return f'<div class="tex2jax_ignore mathjax_ignore">{_table(lines.items())}{details}</div>'
 
 
-def _table(rows: Any) -> str:
-    cells = ("".join(f'<td style="text-align: left">{_text(cell)}</td>' for cell in row) for row in rows)
-    return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+def _table(rows: Iterable[Iterable[object]]) -> str:
+    return f"<table>{''.join(map(_table_row, rows))}</table>"
 
 
-def _text(value: object) -> str:
-    """A notebook would take text between dollars for a formula, unless they are in different elements."""
+def _table_row(row: Iterable[object]) -> str:
+    cells = "".join(f'<td style="text-align: left">{_escaped(cell)}</td>' for cell in row)
+    return f"<tr>{cells}</tr>"
+
+
+def _escaped(value: object) -> str:
+    """Return `value` as HTML. Each dollar gets an element of its own, or a notebook would see a formula between two."""
     return html.escape(printable(str(value))).replace("$", "<span>$</span>")
 
 
 def quality(model: Fitted) -> dict[str, str]:
-    """Whatever the report says about how far to trust the model. Another program's may say nothing."""
-    report, own, unit = model.report, family_of(model).quality(model), unit_of(model)
-    if isinstance(model, Model) and model.centred_mode is not None:
-        own["centred"] = f"across {model.labels.names[model.centred_mode]}, for the fit and its figures"
-    if scale := model.scale:
-        own["scaled"] = f"each slice of {model.labels.names[scale.mode]} to one size, for the fit and its figures"
-    if not model.is_ours or (own and not unit):
-        return own
-    lines, ending = {}, f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
-    if model.fit is not None:
-        lines["fit"] = f"{model.fit:.8f}{ending}"
-    elif model.loss is not None:
-        kind = f"{report['settings']['loss']}, {'exact' if report.get('loss_is_exact', True) else 'estimated'}"
-        lines["loss"] = f"{model.loss:.8g} ({kind}){ending}"
-    lines |= own | _scores_in_words(model)
+    """Return what a model and its report say about how far to trust it, as lines of text by their headings.
+
+    The report of a model that another program fitted is not read, so the result may be empty.
+    """
+    model_lines = family_of(model).quality(model) | _preparation_lines(model)
+    unit = unit_of(model)
+    # A method that does not iterate has no course of a fit to tell, so its family's lines say it all.
+    if not model.is_ours or (model_lines and not unit):
+        return model_lines
+    report = model.report
+    lines = _fit_lines(model, unit) | model_lines | _score_lines(model)
     if columns := report.get("cancelling"):
         lines["beware"] = in_words(columns)
-    if (sweep := report.get("sweep")) and sweep["best"] is None:
-        lines["rank"] = (
-            f"{report['rank']} was being tried when the sweep was stopped; the figure leaves out held-out cells"
-        )
-    elif sweep:
-        lines["rank"] = _choice_in_words(sweep)
-    if starts := report.get("starts"):
-        others = [start["match"] for start in starts if start["seed"] != report["seed"]]
-        lines["starts"] = (
-            f"{sum(match >= AGREES for match in others)} of {len(others)} others found the same components "
-            f"(match score {AGREES} or more); the mean score is {report['agreement']:.2f}"
-        )
+    if sweep := report.get("sweep"):
+        lines["rank"] = _rank_in_words(sweep, report["rank"])
+    if report.get("starts"):
+        lines["starts"] = _starts_in_words(report)
     return lines
 
 
-def _scores_in_words(model: Fitted) -> dict[str, str]:
+def _preparation_lines(model: Fitted) -> dict[str, str]:
+    """Return the lines that say how the data were centred and scaled before the fit."""
+    lines = {}
+    if isinstance(model, Model) and model.centred_mode is not None:
+        lines["centred"] = f"across {model.labels.names[model.centred_mode]}, for the fit and its figures"
+    if scale := model.scale:
+        lines["scaled"] = f"each slice of {model.labels.names[scale.mode]} to one size, for the fit and its figures"
+    return lines
+
+
+def _fit_lines(model: Fitted, unit: str | None) -> dict[str, str]:
+    """Return the line with the model's fit, or else with its loss. `unit` is the method's word for an iteration."""
+    report = model.report
+    ending = f" after {report['iterations']} {unit}s ({model.stop_reason})" if unit else ""
+    if model.fit is not None:
+        return {"fit": f"{model.fit:.8f}{ending}"}
+    if model.loss is not None:
+        accuracy = "exact" if report.get("loss_is_exact", True) else "estimated"
+        return {"loss": f"{model.loss:.8g} ({report['settings']['loss']}, {accuracy}){ending}"}
+    return {}
+
+
+def _score_lines(model: Fitted) -> dict[str, str]:
+    """Return the lines about a stream's steps, and about the scores of a model that has any."""
     if model.scores is None:
         return {}
-    lines, report = {}, model.report
-    if "skipped" in report:
-        lines["steps"] = f"{len(model.scores):,} taken, {len(report['skipped']):,} skipped ({model.stop_reason})"
-    if worst := worst_scores(model)[:3]:
-        lines["scores"] = f"median {np.nanmedian(model.scores):.3g}; the worst are " + ", ".join(
-            f"{label} ({score:.3g})" for label, score in worst
-        )
+    lines = {}
+    if "skipped" in model.report:
+        skipped = model.report["skipped"]
+        lines["steps"] = f"{len(model.scores):,} taken, {len(skipped):,} skipped ({model.stop_reason})"
+    if worst := worst_scores(model)[:WORST_SCORES_SHOWN]:
+        listed = ", ".join(f"{label} ({score:.3g})" for label, score in worst)
+        lines["scores"] = f"median {np.nanmedian(model.scores):.3g}; the worst are {listed}"
     return lines
 
 
 def worst_scores(model: Fitted) -> list[tuple[str, float]]:
-    """Of a model that has scores."""
-    scores, mode = np.asarray(model.scores), model.report["scored_mode"]
-    order = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+    """Return the label and the score of each scored slice, the highest score first. The model must have scores."""
+    scores = np.asarray(model.scores)
+    mode = model.report["scored_mode"]
+    scored_count = np.count_nonzero(~np.isnan(scores))
+    order = np.argsort(-scores, kind="stable")[:scored_count]  # NaN sorts last.
     return [(model.labels.text(mode, index), float(scores[index])) for index in order.tolist()]
 
 
-def _choice_in_words(sweep: Sweep) -> str:
-    best, reliable, highest = sweep["best"], sweep.get("reliable"), sweep["ranks"][-1]["rank"]
+def _starts_in_words(report: Mapping[str, Any]) -> str:
+    """Say how well the other starts agree with the one that gave the model."""
+    matches = [start["match"] for start in report["starts"] if start["seed"] != report["seed"]]
+    agreeing = sum(match >= AGREEING_MATCH for match in matches)
+    return (
+        f"{agreeing} of {len(matches)} others found the same components "
+        f"(match score {AGREEING_MATCH} or more); the mean score is {report['agreement']:.2f}"
+    )
+
+
+def _rank_in_words(sweep: Sweep, rank: int) -> str:
+    """Say why a `sweep` over ranks gave a model of this `rank`, and which other ranks are worth trying."""
+    best = sweep["best"]
+    if best is None:
+        return f"{rank} was being tried when the sweep was stopped; the figure leaves out held-out cells"
+    reliable = sweep.get("reliable")
     if sweep.get("saved") == "reliable":
         words = f"{reliable}, the highest whose components are reliable"
         words += "; it also predicts best" if best == reliable else f"; {best} predicts best"
-        return words + _untried_above(reliable, sweep)
+        return words + _advice_on_ranks_above(reliable, sweep)
+
     words = f"{best}, which predicts held-out cells best"
     if reliable:
         words += f", as completion needs; the highest whose components are reliable is {reliable}"
-    elif "reliable" in sweep:
+    elif "reliable" in sweep:  # A report without this key says nothing about reliability.
         words += "; no rank that was tried has reliable components"
-    return words + ". It is still improving, so try higher ranks" * (best == highest)
+    highest_tried = sweep["ranks"][-1]["rank"]
+    if best == highest_tried:
+        words += ". It is still improving, so try higher ranks"
+    return words
 
 
-def _untried_above(rank: Any, sweep: Sweep) -> str:
-    following = next((entry["rank"] for entry in sweep["ranks"] if entry["rank"] > rank), None)
-    if following is None:
+def _advice_on_ranks_above(rank: Any, sweep: Sweep) -> str:
+    """Return a sentence to append if the sweep left out ranks just above `rank` that may be better, or else nothing."""
+    higher = [entry["rank"] for entry in sweep["ranks"] if entry["rank"] > rank]
+    if not higher:
         return ". Try higher ranks too"
-    may_be_between = following > rank + 1 and sweep["best"] != rank
-    return f". Try the ranks between {rank} and {following} too" if may_be_between else ""
+    next_tried = higher[0]
+    if next_tried > rank + 1 and sweep["best"] != rank:
+        return f". Try the ranks between {rank} and {next_tried} too"
+    return ""

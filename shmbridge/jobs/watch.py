@@ -1,4 +1,7 @@
-"""Noticing that a producer has written to its parts during a round. Both ends look, since neither sees all of it."""
+"""Notice that a producer has written to its parts during a round.
+
+Both the producer and the consumer keep a watch, since neither one's covers the whole round.
+"""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -12,17 +15,19 @@ from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.tensor import Box, DensePart, Part
 from shmbridge.tensor.boxes.tiling import tiles
 
-TILE_CELLS = 1 << 16  # so that a copy stays in the cache
+TILE_CELLS = 1 << 16  # A part with ghosts is copied in tiles of this size, so that each copy stays in the cache.
 
 
 class Watch:
-    """A checksum of each part, which is taken at the speed of memory."""
+    """A Watch remembers checksums of some parts, to compare them later. They are taken at the speed of memory."""
 
     def __init__(self, parts: Sequence[Part | DensePart], threads: int) -> None:
-        self._parts, self._threads = parts, threads
+        self._parts = parts
+        self._thread_count = threads
         self._before = self._checksums()
 
     def change(self) -> InputError | None:
+        """Return the error to raise if a part has changed since the watch began, and otherwise None."""
         for part, before, now in zip(self._parts, self._before, self._checksums(), strict=True):
             if before != now:
                 return InputError(
@@ -32,26 +37,38 @@ class Watch:
         return None
 
     def _checksums(self) -> list[tuple[int, ...]]:
-        with Threads(self._threads) as threads:
-            count = threads.worth(sum(part.values.nbytes for part in self._parts))
-            by_thread = threads.map(lambda n: [_checksum(part, n, count) for part in self._parts], range(count))
-        return list(zip(*by_thread, strict=True))
+        """Return a tuple for each part, with the checksum of each thread's share of that part."""
+        with Threads(self._thread_count) as threads:
+            share_count = threads.worth(sum(part.values.nbytes for part in self._parts))
+
+            def checksums_of(share: int) -> list[int]:
+                return [_checksum(part, share, share_count) for part in self._parts]
+
+            by_share = threads.map(checksums_of, range(share_count))
+        return list(zip(*by_share, strict=True))
 
 
-def _checksum(part: Part | DensePart, share: int, count: int) -> int:
+def _checksum(part: Part | DensePart, share: int, share_count: int) -> int:
+    """Divide `part` into `share_count` shares, and return the checksum of the one with the number `share`."""
     digest = xxhash.xxh3_64()
-    if isinstance(part, DensePart) and part.with_ghosts is not None:  # which the producer may write to
+    if isinstance(part, DensePart) and part.with_ghosts is not None:
+        # The producer may write to the ghosts, so the cells inside are copied out from between them.
         cells = part.values if part.order == "C" else part.values.T
-        for tile in islice(tiles(Box.whole(cells.shape), TILE_CELLS), share, None, count):
+        all_tiles = tiles(Box.whole(cells.shape), TILE_CELLS)
+        for tile in islice(all_tiles, share, None, share_count):
             digest.update(cells[tile.slices()].ravel().data)
     else:
-        for vector in _vectors(part):
-            digest.update(vector[slice(*even_spans(0, vector.size, count)[share])].data)
+        for vector in _contiguous_views(part):
+            start, stop = even_spans(0, vector.size, share_count)[share]
+            digest.update(vector[start:stop].data)
     return digest.intdigest()
 
 
-def _vectors(part: Part | DensePart) -> list[NDArray[Any]]:
-    """Contiguous, and not copied."""
+def _contiguous_views(part: Part | DensePart) -> list[NDArray[Any]]:
+    """Return contiguous vectors that together hold the values and the coordinates of `part`. Nothing is copied."""
     if isinstance(part, DensePart):
         return [part.flat]
-    return [part.values, *([part.coords.T.reshape(-1)] if part.coords.T.flags.c_contiguous else part.coords)]
+    is_interleaved = part.coords.T.flags.c_contiguous
+    if is_interleaved:
+        return [part.values, part.coords.T.reshape(-1)]
+    return [part.values, *part.coords]

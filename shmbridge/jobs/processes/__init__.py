@@ -1,1 +1,1 @@
-"""Other processes: launching them, signalling them, and seeing them off."""
+"""This package starts other processes, ends them in order, and handles signals."""

@@ -1,14 +1,10 @@
-"""A child process with a process group of its own, whose output is read line by line."""
+"""Run a child process in a process group of its own, read its output line by line, and end all of that group."""
 
-import atexit
-import ctypes
-import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -16,14 +12,13 @@ from typing import IO
 
 from shmbridge.errors import InputError
 from shmbridge.jobs.processes.fork import Fork
-from shmbridge.parallel.launchers import launch
 from shmbridge.polling import Patience
 
-SAVE_SECONDS = 30.0  # after SIGTERM, for a checkpoint
+# The shell that leads a child's group runs this. It reads the child's process id, and then blocks until its input
+# closes, which happens when the parent closes it or dies.
+_AWAIT_PARENTS_END = "trap '' INT TERM; read child; read line"
 
-_PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
-
+# The shell may go on with this. It sends SIGTERM to its group, and SIGKILL if the child outlasts so many naps.
 _END_GROUP = """
 kill -TERM 0
 naps=%d
@@ -31,160 +26,176 @@ while kill -0 $child; do
     [ $((naps -= 1)) -ge 0 ] || kill -KILL 0
     sleep 0.1
 done"""
+_NAPS_PER_SECOND = 10  # to match the script's `sleep`
 
+_SECONDS_TO_DIE = 1  # after SIGKILL, for the processes to vanish and their pipes to close; they rarely need any
+
+Program = Sequence[str] | Callable[[], int]  # a command line, or a function that returns an exit status
 OnLine = Callable[[str], None]
 
 
-def die_with_launcher(number: int = signal.SIGKILL) -> None:
-    """Some MPI launchers' procs would outlive them."""
-    if launch().may_have_peers:
-        _prctl(_PR_SET_PDEATHSIG, int(number), 0, 0, 0)
-
-
-def stop_with_launcher() -> None:
-    """As `die_with_launcher`, with time to save. The other procs may be gone, and never answer."""
-
-    def end_if_orphaned(launcher: int) -> None:
-        while os.getppid() == launcher:
-            time.sleep(1)
-        time.sleep(SAVE_SECONDS)
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if launch().may_have_peers:
-        die_with_launcher(signal.SIGTERM)
-        threading.Thread(target=end_if_orphaned, args=[os.getppid()], daemon=True).start()
-
-
-def collect_seldom() -> None:
-    """For our own programs: Numba loads many objects that stay, and seeking garbage in them slows start and exit."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-
-
 class Child:
-    """Its own process group keeps the terminal's Ctrl-C from it, so that the parent can end things in order.
+    """A Child is a running program, together with any processes that it starts.
 
-    A shell leads the group. It keeps the group's number from being reused, and if this process is killed it sees its
-    input close; with a `tether`, it then sends SIGTERM to the group, grandchildren included, and SIGKILL once the child
-    has had that many seconds.
+    It has a process group of its own. That keeps the terminal's Ctrl-C from it, so the parent can end things in order.
+
+    A shell leads the group, and keeps the group's number from being reused. The shell also notices if the parent is
+    killed, because its input then closes.
     """
 
     def __init__(
         self,
-        command: Sequence[str] | Callable[[], int],
+        program: Program,
         env: Mapping[str, str],
         on_stdout: OnLine,
         on_stderr: OnLine,
-        tether: float | None = None,
+        orphan_seconds: float | None = None,
         lingers: bool = False,
     ) -> None:
-        """A `command` that is a function runs in a copy of this process.
+        """Start `program`. If it is a function, it runs in a fork of this process.
 
-        One that `lingers` is a launcher, which is not waited for once it has no children.
+        Two threads pass each line of its output to `on_stdout` or `on_stderr`.
+
+        With `orphan_seconds`, the group does not outlive this process. If this process is killed, the whole group gets
+        SIGTERM, and then SIGKILL if the program is still running after that many seconds.
+
+        A program that `lingers` is a launcher that is slow to exit. It is not waited for once it has no children.
         """
         self._lingers = lingers
-        script = "trap '' INT TERM; read child; read line" + ("" if tether is None else _END_GROUP % (10 * tether))
-        quiet = subprocess.DEVNULL
-        self._leader = subprocess.Popen(
-            ["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-        )
+        self._leader = _start_leader(orphan_seconds)
         try:
-            self._process = _start(command, env, self._leader.pid)
+            self._process = _start(program, env, self._leader.pid)
         except InputError:
-            self._leader.communicate()
+            self._leader.communicate()  # This closes its input, and waits for it to end.
             raise
         assert self._leader.stdin
         os.write(self._leader.stdin.fileno(), b"%d\n" % self._process.pid)
-        streams = (self._process.stdout, on_stdout), (self._process.stderr, on_stderr)
-        self._readers = [threading.Thread(target=_read_lines, args=stream, daemon=True) for stream in streams]
+        self._readers = [
+            threading.Thread(target=_read_lines, args=(self._process.stdout, on_stdout), daemon=True),
+            threading.Thread(target=_read_lines, args=(self._process.stderr, on_stderr), daemon=True),
+        ]
         for reader in self._readers:
             reader.start()
 
     @property
     def status(self) -> int | None:
+        """Return the program's exit status, or None while it runs. A program that signal N killed has status -N."""
         return self._process.poll()
 
     def ends_within(self, seconds: float) -> bool:
+        """Wait up to so many `seconds` for the program to end, and tell whether it has."""
         patience = Patience(seconds)
         while self.status is None and not patience.spent:
             self._nap(patience)
         return self.status is not None
 
     def signal(self, number: int) -> None:
-        if self._leader.returncode is None:
+        """Send a signal to the program and to all processes of its group."""
+        if self._leader.returncode is None:  # Otherwise the group's number may belong to others by now.
             with suppress(ProcessLookupError):
                 os.killpg(self._leader.pid, number)
-        if self.status is None and os.getpgid(self._process.pid) != self._leader.pid:  # it left, as `timeout` does
+        # Some programs, such as `timeout`, leave the group to lead one of their own.
+        if self.status is None and os.getpgid(self._process.pid) != self._leader.pid:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, number)
 
-    def stop(self, grace: float, number: int, more_grace: float) -> None:
-        """Let it end by itself, then ask with the signal `number`, then kill all that is left of its group.
+    def stop(self, number: int, *, wait_before: float, wait_after: float) -> None:
+        """End the program and all that is left of its group.
 
-        A wrapper such as a shell ends at once, so the second wait is for the whole group.
+        The program has `wait_before` seconds to end by itself. Then the group gets the signal `number`, and
+        `wait_after` seconds later SIGKILL. That second wait is for the whole group, because a wrapper such as a shell
+        ends at once.
         """
         try:
-            if not self.ends_within(grace) or self._has_members():
+            if not self.ends_within(wait_before) or self._group_has_members():
                 self.signal(number)
-                self._await_group(more_grace)
+                self._await_group(wait_after)
         finally:
             self.signal(signal.SIGKILL)
             self._process.wait()
-            self._await_group(1)
+            self._await_group(_SECONDS_TO_DIE)
             self._leader.communicate()
             for reader in self._readers:
-                reader.join(1)  # a stray grandchild may keep the pipe open
+                reader.join(_SECONDS_TO_DIE)  # A grandchild that left the group may keep the pipe open for ever.
 
     def _await_group(self, seconds: float) -> None:
+        """Wait up to so many `seconds` for the program and the other members of its group to end."""
         patience = Patience(seconds)
-        while (self.status is None or self._has_members()) and not patience.spent:
+        while (self.status is None or self._group_has_members()) and not patience.spent:
             self._nap(patience)
 
     def _nap(self, patience: Patience) -> None:
+        """Sleep between two polls. First kill a launcher that lingers although its procs have ended."""
         if self._lingers and self.status is None and _is_childless(self._process.pid):
             self.signal(signal.SIGKILL)
         patience.nap()
 
-    def _has_members(self) -> bool:
-        """Whether any process but the leader still runs in the group."""
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with suppress(OSError):  # it has just ended
-                if os.getpgid(pid) == self._leader.pid != pid and not _is_zombie(pid):
+    def _group_has_members(self) -> bool:
+        """Tell whether any process but the leader still runs in the group."""
+        leader = self._leader.pid
+        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        for pid in pids:
+            with suppress(OSError):  # The process has just ended.
+                if os.getpgid(pid) == leader and pid != leader and not _is_zombie(pid):
                     return True
         return False
 
 
-def _start(
-    command: Sequence[str] | Callable[[], int], env: Mapping[str, str], group: int
-) -> subprocess.Popen[str] | Fork:
+def _start_leader(orphan_seconds: float | None) -> subprocess.Popen[bytes]:
+    """Start the shell that leads a new process group. `Child` explains `orphan_seconds`."""
+    script = _AWAIT_PARENTS_END
+    if orphan_seconds is not None:
+        script += _END_GROUP % (_NAPS_PER_SECOND * orphan_seconds)
+    return subprocess.Popen(
+        ["/bin/sh", "-c", script],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        process_group=0,
+    )
+
+
+def _start(program: Program, env: Mapping[str, str], group: int) -> subprocess.Popen[str] | Fork:
+    """Start `program` in the process group `group`, with no input, and with pipes for its output."""
     try:
-        if callable(command):
-            return Fork(command, env, group)
-        pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
+        if callable(program):
+            return Fork(program, env, group)
         return subprocess.Popen(
-            command, env=env, stdin=nothing, stdout=pipe, stderr=pipe, errors="replace", process_group=group
+            program,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            process_group=group,
         )
     except OSError as error:
-        program = sys.executable if callable(command) else command[0]
-        raise InputError(f"cannot start {program}: {error.strerror}") from None
+        name = sys.executable if callable(program) else program[0]
+        raise InputError(f"cannot start {name}: {error.strerror}") from None
 
 
 def _is_childless(pid: int) -> bool:
-    with suppress(OSError):  # a kernel built without this file
+    with suppress(OSError):  # Linux can be built without this file.
         return not Path(f"/proc/{pid}/task/{pid}/children").read_text()
     return False
 
 
 def _is_zombie(pid: int) -> bool:
-    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    """Tell whether a process has ended, and only waits for its parent to collect its status."""
+    # The file reads "PID (NAME) STATE ...", and the name may itself hold spaces and parentheses.
+    _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
+    state = after_name.split()[0]
+    return state == b"Z"
 
 
 def describe_status(status: int) -> str:
+    """Return the words for an exit status, to follow the program's name in a message."""
     return f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
 
 
 def _read_lines(stream: IO[str], on_line: OnLine) -> None:
     with stream:
         for line in stream:
-            with suppress(OSError):  # our own output was closed; keep draining, or the child would block
+            # Our own output may have been closed. Reading must go on even then, or the child would block.
+            with suppress(OSError):
                 on_line(line.rstrip("\n"))

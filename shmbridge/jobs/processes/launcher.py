@@ -1,186 +1,165 @@
-"""Starting our own consumer procs for a publication, and seeing them off."""
+"""Launch consumer procs for a publication of this process, relay their progress, and see that they end."""
 
-import importlib.metadata
 import json
 import logging
 import math
 import os
 import pickle
 import re
-import shlex
-import shutil
 import signal
-import sys
 import threading
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from shmbridge.bridge import segment
-from shmbridge.errors import InputError, PeerError, ShmBridgeError
+from shmbridge.errors import PeerError, ShmBridgeError
 from shmbridge.jobs import interactive
 from shmbridge.jobs.processes import worker
-from shmbridge.jobs.processes.child import Child, describe_status
+from shmbridge.jobs.processes.child import Child, Program, describe_status
+from shmbridge.jobs.processes.command import Command
 from shmbridge.jobs.processes.messages import EVENT, Assignment
 from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stops, pending_signal, pending_stop
+from shmbridge.jobs.processes.worker import ERROR_PREFIX
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel import mpi_segments
-from shmbridge.parallel.launchers import without_launcher_variables
-from shmbridge.parallel.world import NO_MPI
 from shmbridge.polling import Patience
 from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
 
-MAX_PROCS = 4096
-SHOWN = 8  # lines from either end of what a launcher printed before it failed
+_LINES_KEPT = 200  # of the consumers' latest output, in case they fail; a bound for procs that print without end
+_LINES_SHOWN = 8  # from either end of those lines, in the message of such a failure
 
-_WORKER = [sys.executable, "-P", "-m", "shmbridge.jobs.processes.worker_main"]
-_FORKER = "mpiexec.gforker"  # it often spins for up to two seconds after its procs have ended
-_FORKERS_NOTICE = re.compile(r"^\[\d+\](\d+):Return code = 0, signaled with (.*)")
+_SECONDS_TO_EXIT = 2  # for consumers that have nothing left to do, before each harsher way to end them
+_SECONDS_TO_REPLY = 60  # for consumers that were told to stop, to end their iteration and save the model
 
-# Open MPI's --oversubscribe and --allow-run-as-root, and no binding of a proc's threads to one core.
-_OPEN_MPI = {
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
-
-# By these, launchers find a batch job's other nodes. The procs must stay here, where the parts are.
-_ALLOCATIONS = ("SLURM_", "PBS_", "LSB_", "LSF_", "PE_HOSTFILE", "SGE_ROOT", "LOADL_", "COBALT_", "FLUX_URI")
-
-
-class Command(NamedTuple):
-    words: list[str]
-    env: dict[str, str]
-
-
-def consumer_command(procs: int) -> Command:
-    """Fails now, before any data is read, if the procs cannot be started."""
-    if not (isinstance(procs, int | np.integer) and 1 <= procs <= MAX_PROCS):
-        raise InputError(f"`procs` is a whole number from 1 to {MAX_PROCS:,}, found {procs}")
-    words = list(_WORKER)
-    env = without_launcher_variables(os.environ) | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),  # a user's loss may be in their own module
-        "OPENBLAS_NUM_THREADS": "1",
-    }
-    if procs == 1:
-        return Command(words, env)
-    chosen = shlex.split(os.environ.get("SHMBRIDGE_MPIEXEC", ""))
-    if chosen and os.path.basename(chosen[0]) == "srun":
-        here = [f"--nodelist={node}" for node in [os.environ.get("SLURMD_NODENAME")] if node]
-        return Command([*chosen, "--nodes=1", *here, "-n", str(procs), *words], env)
-    env = {name: value for name, value in env.items() if not name.startswith(_ALLOCATIONS)}
-    if chosen:
-        return Command([*chosen, "-n", str(procs), *words], _OPEN_MPI | env)
-    if forker := _mpich_wheel_forker():  # with this transport, the job opens no network port
-        return Command([forker, "-n", str(procs), *words], env | {"UCX_TLS": "self,sm"})
-    if found := shutil.which("mpiexec", path=os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])):
-        return Command([found, "-n", str(procs), *words], _OPEN_MPI | env)
-    raise InputError(NO_MPI)
-
-
-def _mpich_wheel_forker() -> str | None:
-    with suppress(importlib.metadata.PackageNotFoundError):
-        for file in importlib.metadata.files("mpich") or ():
-            if file.name == _FORKER:
-                return os.path.normpath(str(file.locate()))
-    return None
-
-
-def _work_here(meta: str, job_segment: str) -> int:
-    logging.getLogger("shmbridge").handlers.clear()  # the parent's
-    return worker.main(meta, job_segment)
+# gforker prints this when a signal has killed a proc. The groups are the proc and the signal.
+_GFORKER_NOTICE = re.compile(r"^\[\d+\](\d+):Return code = 0, signaled with (.*)")
 
 
 class Consumers:
-    """They start at once, and wait while `shared` is filled."""
+    """Consumers are the procs that this process launches to fit a tensor of its own.
+
+    They start at once, so that their start-up overlaps with the filling of the publication, and wait until `fit`.
+    """
 
     def __init__(self, shared: Publication, command: Command, may_fork: bool) -> None:
-        """`may_fork` if this process has started nothing that a copy of it would lack, such as MPI or CUDA."""
+        """Start the procs by `command`, as consumers of `shared`.
+
+        With `may_fork`, a single proc is forked from this process, which is faster. That is allowed only if this
+        process has started nothing that a fork would lack, such as MPI or CUDA.
+        """
         self._shared = shared
         self._job_segment = shared.home.name("job")
         self._is_asked = False
         self._earlier_mpi_segments = mpi_segments.names()
-        self._first_proc: int | None = None  # its process id, if it is on this host
-        self._saving: Patience | None = None
-        self._noise: deque[str] = deque(maxlen=200)
-        arguments = str(shared.meta), self._job_segment
-        forks = may_fork and command.words == _WORKER and threading.active_count() == 1
-        program = partial(_work_here, *arguments) if forks else [*command.words, *arguments]
+        self._first_proc_pid: int | None = None  # once proc 0 has told it, and only if that proc is on this host
+        self._since_signal: Patience | None = None  # once a signal has been passed on to proc 0
+        self._output: deque[str] = deque(maxlen=_LINES_KEPT)  # the lines that are not events
+        program = self._program(command, may_fork)
         # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
-        # save. So it starts with such signals blocked, and the workers unblock them.
+        # save. So the launcher starts with such signals blocked, and the workers unblock them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, FATAL)
         try:
-            lingers = os.path.basename(command.words[0]) == _FORKER
-            self._child = Child(program, command.env, self._on_line, self._on_line, lingers=lingers)
+            self._child = Child(program, command.env, self._on_line, self._on_line, lingers=command.lingers)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _program(self, command: Command, may_fork: bool) -> Program:
+        meta = str(self._shared.meta)
+        if may_fork and not command.has_launcher and threading.active_count() == 1:  # A fork lacks other threads.
+            return partial(_work_in_fork, meta, self._job_segment)
+        return [*command.words, meta, self._job_segment]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._is_asked:  # they are still waiting, and have nothing to tidy up
-            self._child.stop(0, signal.SIGINT, 2)
+        if not self._is_asked:  # The procs are still waiting, and have nothing to tidy up.
+            self._child.stop(signal.SIGINT, wait_before=0, wait_after=_SECONDS_TO_EXIT)
 
     def fit(self, assignment: Assignment, guess: Fitted | None) -> Fitted:
-        """Closes the publication, which also tells the consumers to end."""
+        """Have the procs carry out `assignment`, and return their model. This closes the publication, and ends them."""
+        job = assignment.job
         pickled = pickle.dumps(assignment)
         segment.create(self._job_segment, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
-        with deferring_stops(assignment.job.output is not None, assignment.job.keeps):
+        with deferring_stops(saves=job.output is not None, keeps=job.keeps):
             try:
                 try:
                     self._is_asked = True
-                    self._shared.ask(init=guess, stream=assignment.job.options.stream)
+                    self._shared.ask(init=guess, stream=job.options.stream)
                     log.info("starting the consumers", extra={"transient": True})
-                    defer_ctrl_c()
-                    model = self._shared.wait(math.inf, give_up=self._reason_to_give_up)
-                    if model.stop_reason != "interrupted":
-                        return model
-                    interactive.kept.append(model)
-                    raise KeyboardInterrupt
+                    return self._await_model()
                 finally:
-                    self._shared.close()
-                    self._child.stop(2, signal.SIGINT, 2)
-                    mpi_segments.remove_abandoned(mpi_segments.names() - self._earlier_mpi_segments)
-            except PeerError as error:
+                    self._end()
+            except PeerError as error:  # This comes after `_end`, by when all that the procs printed has been read.
                 raise pending_stop() or PeerError(f"{error}{self._explanation()}") from None
 
+    def _await_model(self) -> Fitted:
+        """Return the procs' model. If Ctrl-C cut their fit short, keep that model and raise KeyboardInterrupt."""
+        defer_ctrl_c()
+        model = self._shared.wait(math.inf, give_up=self._reason_to_give_up)
+        if model.stop_reason == "interrupted":
+            interactive.kept.append(model)
+            raise KeyboardInterrupt
+        return model
+
+    def _end(self) -> None:
+        self._shared.close()  # This also tells the procs to end.
+        self._child.stop(signal.SIGINT, wait_before=_SECONDS_TO_EXIT, wait_after=_SECONDS_TO_EXIT)
+        mpi_segments.remove_abandoned(mpi_segments.names() - self._earlier_mpi_segments)
+
     def _on_line(self, line: str) -> None:
+        """Act on a line that the procs or their launcher printed. This runs in the threads that read the pipes."""
         if not line.startswith(EVENT):
-            self._noise.append(_FORKERS_NOTICE.sub(r"proc \1 was ended by a signal: \2.", line))
+            self._output.append(_GFORKER_NOTICE.sub(r"proc \1 was ended by a signal: \2.", line))
             return
-        with suppress(ValueError):  # another proc's output cut into the line
+        with suppress(ValueError):  # Another proc's output may have cut into the line.
             event = json.loads(line.removeprefix(EVENT))
             if "pid" in event:
-                self._first_proc = event["pid"] if event["host"] == os.uname().nodename else None
+                is_on_this_host = event["host"] == os.uname().nodename
+                self._first_proc_pid = event["pid"] if is_on_this_host else None
             else:
-                log.log(event.pop("level"), "%s", event.pop("text"), extra=event)
+                level = event.pop("level")
+                text = event.pop("text")
+                log.log(level, "%s", text, extra=event)
 
     def _reason_to_give_up(self) -> ShmBridgeError | None:
+        """Return the error to raise if no model can come any more. Also pass a deferred signal on to proc 0, once."""
         status = self._child.status
-        if status == 0:  # which tells nothing: the forker ends so whatever became of its procs
+        if status == 0:  # This is no sign of success: gforker exits with 0 whatever became of its procs.
             return PeerError("the consumers ended before they replied")
         if status is not None:
             return PeerError(f"the consumers' launcher {describe_status(status)} before they replied")
-        if (number := pending_signal()) and self._first_proc and not self._saving:
-            self._saving = Patience(60)
+
+        number = pending_signal()
+        if not number:
+            return None
+        if self._first_proc_pid and not self._since_signal:
+            self._since_signal = Patience(_SECONDS_TO_REPLY)
             with suppress(ProcessLookupError):
-                os.kill(self._first_proc, number)
-        if number and (not self._saving or self._saving.spent):
-            return PeerError("stopped by a signal")
-        return None
+                os.kill(self._first_proc_pid, number)
+        may_be_saving = self._since_signal and not self._since_signal.spent
+        return None if may_be_saving else PeerError("stopped by a signal")
 
     def _explanation(self) -> str:
-        """The part of the consumers' own output that best explains an end without a message."""
-        lines = [line.strip() for line in list(self._noise) if any(c.isalpha() for c in line)]
-        ours = [line.removeprefix("shmbridge: ") for line in lines if line.startswith("shmbridge: ")]
-        shown = ours[:1] or (lines if len(lines) <= 2 * SHOWN else [*lines[:SHOWN], "...", *lines[-SHOWN:]])
-        return f" ({' '.join(shown)})" if lines else ""
+        """Return the part of the procs' output that best explains their failure, in parentheses, or else nothing."""
+        output = list(self._output)  # This is a copy, since a thread may still be adding lines.
+        lines = [line.strip() for line in output if any(map(str.isalpha, line))]
+        if not lines:
+            return ""
+        own_errors = [line.removeprefix(ERROR_PREFIX) for line in lines if line.startswith(ERROR_PREFIX)]
+        if own_errors:
+            lines = own_errors[:1]
+        elif len(lines) > 2 * _LINES_SHOWN:
+            lines = [*lines[:_LINES_SHOWN], "...", *lines[-_LINES_SHOWN:]]
+        return f" ({' '.join(lines)})"
+
+
+def _work_in_fork(meta: str, job_segment: str) -> int:
+    logging.getLogger("shmbridge").handlers.clear()  # These are the parent's. The worker adds its own.
+    return worker.main(meta, job_segment)

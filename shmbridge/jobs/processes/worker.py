@@ -1,4 +1,7 @@
-"""The consumer that `run` and ``decompose(procs=...)`` launch: its arguments are META and JOB_SEGMENT."""
+"""This module is the consumer that ``shmbridge run`` and ``decompose(procs=...)`` launch, once for each proc.
+
+The process that launched it is its producer, and is called the parent here.
+"""
 
 import json
 import logging
@@ -21,52 +24,92 @@ from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment, attach
 from shmbridge.jobs.consumer.supervisor import supervise
 from shmbridge.jobs.job import Job
-from shmbridge.jobs.processes.child import collect_seldom, die_with_launcher
 from shmbridge.jobs.processes.messages import EVENT, Assignment
+from shmbridge.jobs.processes.own_programs import collect_seldom, die_with_launcher
 from shmbridge.jobs.processes.signals import FATAL, deferring_stops, forget_stop, raise_on_signals
+from shmbridge.jobs.producer.buffers import FIRST_GENERATION
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.stripes import distributed
 from shmbridge.parallel.world import launched_proc
 from shmbridge.polling import Patience
 from shmbridge.tensor import DensePart, Fitted, Stored
 
+ERROR_PREFIX = "shmbridge: "  # begins the line with an error that could not be sent over the bridge
+
+_STDOUT_FD = 1
+_PROGRESS_FIELDS = "transient", "done", "total"  # the extras of a log record, with which a terminal shows progress
+
+
+def main(meta: str, job_segment: str) -> int:
+    """Serve one round of the producer whose metadata file is `meta`. The segment `job_segment` has the Assignment.
+
+    The exit status is always 0, and the round's state tells the outcome. On any other status, some launchers would kill
+    the procs that are still tidying up.
+    """
+    die_with_launcher()
+    collect_seldom()
+    if launched_proc() == 0:
+        logger = logging.getLogger("shmbridge")
+        logger.addHandler(_Relay())
+        logger.setLevel(logging.INFO)
+    is_attached = False
+    try:
+        _await_tensor(Home.of(job_segment))
+        with attach(meta, timeout=0) as x:
+            is_attached = True
+            raise_on_signals()
+            _serve(x, job_segment)
+    except BaseException as error:
+        sweep()  # This comes first, because printing fails if the parent was killed.
+        if not is_attached:  # Otherwise the parent has the message already.
+            print(f"{ERROR_PREFIX}{describe(error)}", file=sys.stderr)
+    return 0
+
 
 class _Relay(logging.Handler):
-    """Progress goes to the parent, which has the terminal."""
+    """A _Relay sends log messages to the parent, which has the terminal."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        extra = {key: value for key, value in vars(record).items() if key in ("transient", "done", "total")}
+        extra = {key: value for key, value in vars(record).items() if key in _PROGRESS_FIELDS}
         _send({"level": record.levelno, "text": record.getMessage(), **extra})
 
 
 def _send(event: dict[str, Any]) -> None:
-    with suppress(OSError):  # the parent died, which the next pause will notice
-        os.write(1, f"{EVENT}{json.dumps(event)}\n".encode())
+    """Send an event to the parent, as one line of standard output."""
+    with suppress(OSError):  # The parent has died, which the fit will notice at its next pause.
+        os.write(_STDOUT_FD, f"{EVENT}{json.dumps(event)}\n".encode())
 
 
 def _await_tensor(parent: Home) -> None:
-    """Load Numba while the parent reads. MPI starts only afterwards: a proc that is ended in its start-up leaks."""
+    """Wait until the parent has written its parts, and load Numba meanwhile.
+
+    MPI is started only afterwards. The parent may fail and end the procs, and MPI leaks if its start-up is cut short.
+    """
     if is_writing_here(parent):
-        with suppress(Exception):  # the fit imports it again, and can tell the parent what is wrong
+        with suppress(Exception):  # The fit will import this again, and can then tell the parent what is wrong.
             _ = on_demand.engines.open_engine
     patience = Patience()
     while is_writing_here(parent):
         patience.nap()
-    if not run_is_alive_here(parent.run):  # now, since a launcher may end all procs when the first of them prints
-        sweep()
+    if not run_is_alive_here(parent.run):
+        sweep()  # This cannot wait, since a launcher may end all procs when the first of them prints.
 
 
-def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
-    """On the parent's behalf, so that no process reads the whole tensor. Returns the seconds until all have."""
-    began = time.perf_counter()
-    with x.team.together():
-        name = Home.of(job_segment).part(1, x.team.proc)
-        part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
-    read_into([part], stored, x.team)
-    return max(x.team.gather_all(time.perf_counter() - began))
+def _serve(x: Attachment, job_segment: str) -> None:
+    """Read the assignment, fit the tensor, and reply with the model."""
+    assignment: Assignment = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
+    with deferring_stops(saves=assignment.job.output is not None, keeps=assignment.job.keeps):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)  # The parent started this process with those blocked.
+        if x.team.proc == 0:  # From now on, the parent can pass its signals on to this proc.
+            _send({"pid": os.getpid(), "host": os.uname().nodename})
+        with x.verb("decompose"):
+            _check_team_size(x, assignment.procs)
+            job = _with_data(assignment.job, x, job_segment)
+            model = _fit(x, job)
+        x.reply(model)
 
 
-def _check_size(x: Attachment, procs: int) -> None:
+def _check_team_size(x: Attachment, procs: int) -> None:
     if x.team.size != procs:
         raise InputError(
             f"{procs} procs were asked for, but the launcher made an MPI world of {x.team.size}; "
@@ -74,7 +117,30 @@ def _check_size(x: Attachment, procs: int) -> None:
         )
 
 
-def _fitted(x: Attachment, job: Job) -> Fitted:
+def _with_data(job: Job, x: Attachment, job_segment: str) -> Job:
+    """Return `job` with the guess and the labels that came over the bridge. Fill the parts if they are still empty."""
+    seconds = {**job.seconds, **x.seconds}
+    labels = x.labels if x.team.proc == 0 else None
+    if job.stored and not job.options.method.reads_steps:
+        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, job.stored)
+    return job._replace(seconds=seconds, guess=distributed(x.guess, x.team), labels=labels)
+
+
+def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
+    """Fill this proc's part from the file `stored`, and return the seconds that the slowest proc took for that.
+
+    The procs do this on the parent's behalf, so that no one process has to read the whole tensor.
+    """
+    began = time.perf_counter()
+    with x.team.together():
+        name = Home.of(job_segment).part(FIRST_GENERATION, x.team.proc)
+        part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
+    read_into([part], stored, x.team)
+    return max(x.team.gather_all(time.perf_counter() - began))
+
+
+def _fit(x: Attachment, job: Job) -> Fitted:
+    """Return the model. After Ctrl-C, return the best one so far if it was kept, so that the parent can keep it too."""
     try:
         return supervise(x.distributed, job, x)
     except KeyboardInterrupt:
@@ -82,35 +148,3 @@ def _fitted(x: Attachment, job: Job) -> Fitted:
             raise
         forget_stop()
         return interactive.kept.pop()
-
-
-def main(meta: str, job_segment: str) -> int:
-    die_with_launcher()
-    collect_seldom()
-    if launched_proc() == 0:
-        logging.getLogger("shmbridge").addHandler(_Relay())
-        logging.getLogger("shmbridge").setLevel(logging.INFO)
-    attached = False
-    try:
-        _await_tensor(Home.of(job_segment))
-        with attach(meta, timeout=0) as x:
-            attached = True
-            raise_on_signals()
-            assignment: Assignment = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-            with deferring_stops(assignment.job.output is not None, assignment.job.keeps):
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)
-                if x.team.proc == 0:
-                    _send({"pid": os.getpid(), "host": os.uname().nodename})
-                with x.verb("decompose"):
-                    _check_size(x, assignment.procs)
-                    seconds, labels = {**assignment.job.seconds, **x.seconds}, None if x.team.proc else x.labels
-                    if (stored := assignment.job.stored) and not assignment.job.options.method.reads_steps:
-                        seconds["read"] = seconds.get("read", 0) + _read_own_part(x, job_segment, stored)
-                    job = assignment.job._replace(seconds=seconds, guess=distributed(x.guess, x.team), labels=labels)
-                    model = _fitted(x, job)
-                x.reply(model)
-    except BaseException as error:
-        sweep()  # the parent may have been killed, and then printing fails
-        if not attached:  # otherwise the producer has the message already
-            print(f"shmbridge: {describe(error)}", file=sys.stderr)
-    return 0  # the state tells the outcome; any other status would make some launchers kill procs that are tidying up

@@ -1,4 +1,7 @@
-"""Run a launched consumer. `worker` cannot be the program itself, since importing the package has loaded it already."""
+"""Run a launched consumer, whose arguments are the metadata file and the name of the job's segment.
+
+The module `worker` cannot be the program itself, since importing the package has loaded it already.
+"""
 
 import sys
 

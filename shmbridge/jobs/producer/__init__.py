@@ -1,1 +1,1 @@
-"""The producer's verbs: cut a tensor into parts, publish them, and wait for the model."""
+"""This package is the producer's side: it cuts a tensor into parts, publishes them, and waits for the model."""

@@ -1,4 +1,4 @@
-"""From each proc's share of a tensor to the parts that it will write."""
+"""Cut a sparse tensor into boxes, and move the nonzeros of each box to the proc that will write its part."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -13,77 +13,83 @@ from shmbridge.tensor.boxes.partition import check_partition, grid_boxes, sample
 from shmbridge.tensor.boxes.tiling import check_boxes, locate
 from shmbridge.tensor.sorting import narrowed, sorting_order
 
-_CHUNK = 1 << 16
+_CHUNK = 1 << 16  # Nonzeros are copied this many at a time, so that the temporary arrays stay small.
 
-Boxes = Iterable[Iterable[Iterable[int]]]
+Boxes = Iterable[Iterable[Iterable[int]]]  # as a user gives them: each box is a (start, stop) pair for each mode
 
 
 class Selection(NamedTuple):
-    """The nonzeros of one box, not yet copied."""
+    """A Selection picks the nonzeros of one box out of a tensor, without copying them yet."""
 
     box: Box
     source: SparseTensor
-    positions: NDArray[Any] | None  # None for all of them
+    positions: NDArray[Any] | None  # of the nonzeros in `source`, or None for all of them in their own order
 
     @property
     def nnz(self) -> int:
         return self.source.nnz if self.positions is None else self.positions.size
 
     def sorted_by(self, modes: tuple[int, ...]) -> "Selection":
-        if modes == tuple(sorted(modes)):
+        """Return the same nonzeros, sorted by their indices in these `modes`, of which the first varies slowest."""
+        if modes == tuple(sorted(modes)):  # A SparseTensor is in this order already.
             return self
-        coords, shape, some = self.source.coords, self.source.shape, self.positions
-        columns = (coords[mode] if some is None else coords[mode].take(some) for mode in modes)
-        order = sorting_order(columns, tuple(shape[mode] for mode in modes))
-        return self._replace(positions=narrowed(order, order.size) if some is None else some[order])
+        lengths = tuple(self.source.shape[mode] for mode in modes)
+        order = sorting_order(map(self._indices, modes), lengths)
+        if self.positions is None:
+            return self._replace(positions=narrowed(order, order.size))
+        return self._replace(positions=self.positions[order])
+
+    def _indices(self, mode: int) -> NDArray[Any]:
+        indices: NDArray[Any] = self.source.coords[mode]
+        return indices if self.positions is None else indices.take(self.positions)
 
     def copy_to(self, part: Part) -> None:
-        for source, target in zip((*self.source.coords, self.source.values), (*part.coords, part.values), strict=True):
+        """Write the coordinates and the values of the nonzeros into `part`."""
+        sources = [*self.source.coords, self.source.values]
+        targets = [*part.coords, part.values]
+        for source, target in zip(sources, targets, strict=True):
             for start in range(0, self.nnz, _CHUNK):
                 chunk = slice(start, start + _CHUNK)
                 target[chunk] = source[chunk] if self.positions is None else source.take(self.positions[chunk])
 
 
+class _Piece(NamedTuple):
+    """A _Piece is the nonzeros that one proc has of one box, as they are sent to the proc that writes it."""
+
+    coords: NDArray[Any]
+    values: NDArray[Any]
+
+
 def distribute(
     tensor: SparseTensor, team: Team, parts: int | None, partition: str, boxes: Boxes | None
 ) -> tuple[Shape, list[Selection]]:
-    """Choose boxes together, and move each box's nonzeros to the proc that writes it."""
-    shapes = team.gather_all(tensor.shape)
-    if len(set(map(len, shapes))) > 1:
-        raise InputError(
-            f"every proc's share must have the same number of modes, found {sorted(set(map(len, shapes)))}"
-        )
-    shape = tuple(map(max, zip(*shapes, strict=True)))
+    """Choose the boxes, and move each box's nonzeros to the proc that writes it. This is collective.
+
+    `tensor` is this proc's share of the nonzeros, and the other arguments are those of `publish`. Return the shape of
+    the whole tensor, and a selection for each box that this proc writes.
+    """
+    shape = _common_shape(tensor, team)
     if boxes is None:
-        chosen = _grid(tensor, team, shape, team.size if parts is None else parts, partition)
+        all_boxes = _grid(tensor, team, shape, team.size if parts is None else parts, partition)
     else:
-        chosen = team.on_first(lambda: callers_boxes(boxes, shape, parts))
-    if team.size == 1 and chosen == [Box.whole(shape)]:
-        return shape, [Selection(chosen[0], tensor, None)]
+        all_boxes = team.on_first(lambda: callers_boxes(boxes, shape, parts))
+    if team.size == 1 and all_boxes == [Box.whole(shape)]:
+        return shape, [Selection(all_boxes[0], tensor, None)]
     with team.together():
-        located = locate(tensor.coords, chosen, shape)
-    if team.size == 1:
-        return shape, [Selection(box, tensor, positions) for box, positions in zip(chosen, located, strict=True)]
-
-    writes = np.array_split(np.arange(len(chosen)), team.size)
-    wanted = {proc: own for proc, own in enumerate(writes) if proc == team.proc or any(located[i].size for i in own)}
-    pieces = team.swap(
-        {proc: [(tensor.coords[:, located[i]], tensor.values[located[i]]) for i in own] for proc, own in wanted.items()}
-    )
-    with team.together():
-        merged = [_merged([sent.pop(0) for sent in pieces.values()], shape) for _ in writes[team.proc]]
-    return shape, [Selection(chosen[i], source, None) for i, source in zip(writes[team.proc], merged, strict=True)]
+        positions_by_box = locate(tensor.coords, all_boxes, shape)
+    selections = [Selection(box, tensor, positions) for box, positions in zip(all_boxes, positions_by_box, strict=True)]
+    if team.size > 1:
+        selections = _sent_to_writers(selections, team, shape)
+    return shape, selections
 
 
-def _grid(tensor: SparseTensor, team: Team, shape: Shape, parts: int, partition: str) -> list[Box]:
-    check_partition(parts, partition)
-    nnz = max(sum(team.gather_all(tensor.nnz)), 1)
-    wanted = -(-sample_size(parts) * tensor.nnz // nnz) if parts > 1 else 0
-    samples = team.gather(sample(tensor.coords, wanted))
-    return team.on_first(lambda: grid_boxes(np.concatenate(samples, axis=1), shape, parts, partition))
+def box_numbers_by_proc(box_count: int, team: Team) -> list[NDArray[Any]]:
+    """Return the numbers of the boxes that each proc writes. They are consecutive, and shared out evenly."""
+    return np.array_split(np.arange(box_count), team.size)
 
 
 def callers_boxes(ranges: Boxes, shape: Shape, parts: int | None) -> list[Box]:
+    """Return the boxes that a user gave, after checking them against each other, the shape and any count of `parts`."""
     boxes = [Box(box) for box in ranges]
     if parts not in (None, len(boxes)):
         raise InputError(f"parts is {parts}, but there are {len(boxes)} boxes")
@@ -91,6 +97,55 @@ def callers_boxes(ranges: Boxes, shape: Shape, parts: int | None) -> list[Box]:
     return boxes
 
 
-def _merged(pieces: Sequence[tuple[NDArray[Any], NDArray[Any]]], shape: Shape) -> SparseTensor:
-    coords, values = zip(*pieces, strict=True)
-    return SparseTensor(np.concatenate(coords, axis=1), np.concatenate(values), shape)  # which warns of duplicates
+def _common_shape(tensor: SparseTensor, team: Team) -> Shape:
+    """Return the smallest shape that holds every proc's share."""
+    shapes = team.gather_all(tensor.shape)
+    mode_counts = {len(shape) for shape in shapes}
+    if len(mode_counts) > 1:
+        raise InputError(f"every proc's share must have the same number of modes, found {sorted(mode_counts)}")
+    return tuple(max(lengths) for lengths in zip(*shapes, strict=True))
+
+
+def _grid(tensor: SparseTensor, team: Team, shape: Shape, parts: int, partition: str) -> list[Box]:
+    """Return a grid of so many boxes, which proc 0 chooses from a sample of all procs' nonzeros."""
+    check_partition(parts, partition)
+    total_nnz = max(sum(team.gather_all(tensor.nnz)), 1)
+    own_sample_size = 0
+    if parts > 1:  # Each proc adds to the sample in proportion to its nonzeros, rounded up.
+        own_sample_size = (sample_size(parts) * tensor.nnz + total_nnz - 1) // total_nnz
+    samples = team.gather(sample(tensor.coords, own_sample_size))
+    return team.on_first(lambda: grid_boxes(np.concatenate(samples, axis=1), shape, parts, partition))
+
+
+def _sent_to_writers(selections: list[Selection], team: Team, shape: Shape) -> list[Selection]:
+    """Send this proc's nonzeros of every box to its writer, and return all procs' nonzeros of this proc's boxes."""
+    numbers_by_proc = box_numbers_by_proc(len(selections), team)
+    pieces_by_sender = team.swap(_pieces_by_writer(selections, numbers_by_proc, team.proc))
+    merged = []
+    with team.together():
+        for number in numbers_by_proc[team.proc]:
+            # Popping the pieces lets their memory go as soon as their box is merged.
+            source = _joined([pieces.pop(0) for pieces in pieces_by_sender.values()], shape)
+            merged.append(Selection(selections[number].box, source, None))
+    return merged
+
+
+def _pieces_by_writer(
+    selections: list[Selection], numbers_by_proc: list[NDArray[Any]], own_proc: int
+) -> dict[int, list[_Piece]]:
+    """Return a piece for each box of each writer. Leave out the other procs whose pieces would all be empty."""
+    pieces = {}
+    for proc, numbers in enumerate(numbers_by_proc):
+        theirs = [selections[number] for number in numbers]
+        if proc == own_proc or any(selection.nnz for selection in theirs):
+            pieces[proc] = [
+                _Piece(source.coords[:, positions], source.values[positions]) for _, source, positions in theirs
+            ]
+    return pieces
+
+
+def _joined(pieces: Sequence[_Piece], shape: Shape) -> SparseTensor:
+    """Return the tensor of all these nonzeros. Its constructor sorts them, and warns of any duplicates."""
+    coords = [piece.coords for piece in pieces]
+    values = [piece.values for piece in pieces]
+    return SparseTensor(np.concatenate(coords, axis=1), np.concatenate(values), shape)

@@ -1,10 +1,10 @@
-"""A producer's stream: handing over one step after another, and fetching the model of them all."""
+"""Run a producer's stream: hand over one step after another, and fetch the model of them all."""
 
 import logging
 import math
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmbridge.bridge.layout import State
 from shmbridge.bridge.steps import PUSHED
@@ -22,8 +22,21 @@ from shmbridge.tensor.missing import Unlisted
 log = logging.getLogger(__name__)
 
 
+class _Poll(NamedTuple):
+    """A _Poll is what one proc sees while it waits for the consumer."""
+
+    is_done: bool
+    status: Status | None
+    reason_to_give_up: Exception | None
+    is_overdue: bool
+
+
 class Pusher:
-    """The whole stream is one round, which stays on offer whoever fails. `push` and `wait` are collective."""
+    """A Pusher hands a producer's buffers to a consumer as the steps of a stream.
+
+    The whole stream is one round. That round stays on offer if a consumer fails, so that another can go on with it.
+    The constructor, `push` and `wait` are collective.
+    """
 
     def __init__(
         self,
@@ -34,90 +47,114 @@ class Pusher:
         init: Fitted | PathLike | None,
         fit: Mapping[str, Any],
     ) -> None:
-        self._team, self._writer, self._buffers, self._rounds, self._pid = team, writer, buffers, rounds, os.getpid()
+        """Offer the stream's round, with the settings `fit` and any earlier stream's model `init`."""
+        self._team = team
+        self._writer = writer
+        self._buffers = buffers
+        self._rounds = rounds
+        self._pid = os.getpid()
         with team.together():
-            self._fit = {"stream": rounds.settings.get("stream", 0)} | checked_settings(fit)
+            self._settings = {"stream": rounds.settings.get("stream", 0)} | checked_settings(fit)
             self._outbox = writer.open_outbox(buffers.count)
-        self._told = team.on_first(lambda: writer.poll().ticket)  # the last ticket that needs no report of a failure
-        rounds.ask(init, self._fit, PUSHED)
+        # Each consumer's claim has a higher ticket than the last. Failures up to this ticket are not news.
+        self._reported_ticket = team.on_first(lambda: writer.poll().ticket)
+        rounds.ask(init, self._settings, PUSHED)
         self._init = init
         self._model: Fitted | None = None
-        self._refusals: list[str] = []  # that have not been raised yet
-        self._is_handed = False  # the only buffer, whose push was cut short
-        self._has_told_of_zeros = False
-        self._needs_consumer = not buffers.skips  # and has not just been told that there is none
+        self._refusals: list[str] = []  # the consumer's reasons for leaving steps out, until they are raised
+        self._is_mid_push = False  # whether the only buffer was handed over, and the wait to get it back has not ended
+        self._has_warned_of_zeros = False
+        # Closing waits for a consumer to appear, unless steps may be lost anyway, or the user has just had an error.
+        self._awaits_consumer_at_close = not buffers.skips_when_full
 
     def held(self) -> list[int]:
+        """Take back the buffers that the consumer is done with, and return the generations of those it still holds."""
         for refusal in self._outbox.refusals():
             log.warning("%s", refusal)
             self._refusals.append(refusal)
         return self._outbox.held()
 
     def push(self, label: bytes, init: Fitted | PathLike | None, fit: Mapping[str, Any], patience: Patience) -> bool:
+        """Hand the current buffer over as the next step, and move to a free one. Return False if it was skipped."""
         buffers = self._buffers
         with self._team.together():
-            self._check_same(init, checked_settings(fit))
+            self._check_same_request(init, checked_settings(fit))
             parts = buffers.current
             if self._rounds.settings.get("missing") != "none":
-                self._check_complete(buffers.contents)
-        has_room = True
-        if buffers.skips:
-            has_room = self._agree(buffers.spare(self.held()) > 1)
-            if failure := self._new_failure():
-                log.warning("%s; steps are skipped until another consumer attaches", failure)
-        elif buffers.count > 1:
-            self._await(lambda: buffers.spare(self.held()) > 0, patience)
-        if not self._is_handed:
+                self._check_nothing_missing(buffers.contents)
+        has_room = self._make_room(patience)
+        if not self._is_mid_push:
             with self._team.together():
                 self._raise_refusals()
         if not has_room:
             self._outbox.skip()
-        elif not self._is_handed:
+        elif not self._is_mid_push:  # Otherwise this call repeats one that failed, and the step is in the queue.
             self._outbox.push(parts, label)
         if buffers.count == 1:
-            self._is_handed = True
+            self._is_mid_push = True
             self._await(lambda: not self.held(), patience)
-            self._is_handed = False
+            self._is_mid_push = False
         buffers.rotate(self.held())
-        self._needs_consumer = not buffers.skips
+        self._awaits_consumer_at_close = not buffers.skips_when_full
         return has_room
 
+    def _make_room(self, patience: Patience) -> bool:
+        """Wait until there is a free buffer to move to, or else return False if this step is to be skipped."""
+        buffers = self._buffers
+        if buffers.skips_when_full:
+            # One spare buffer must be left after this push, so that a skipped step has another to move to.
+            has_room = self._on_all_procs(buffers.spare(self.held()) > 1)
+            if failure := self._new_failure():
+                log.warning("%s; steps are skipped until another consumer attaches", failure)
+            return has_room
+        if buffers.count > 1:
+            self._await(lambda: buffers.spare(self.held()) > 0, patience)
+        return True
+
     def wait(self, patience: Patience, give_up: GiveUp) -> Fitted:
-        self.check_pushed()
+        """Ask for the model of all steps so far, wait for it, and return it."""
+        self.check_last_push_ended()
         self._await(self._outbox.is_modelled, patience, give_up)
         with self._team.together():
             self._raise_refusals()
-            if not (model := self.latest()):
+            model = self.latest()
+            if not model:
                 raise InputError("no step of the stream was taken, so there is no model")
         return model
 
     def latest(self) -> Fitted | None:
+        """Return the newest model that the consumer has published, if any."""
         self._model = self._outbox.newer_model() or self._model
         return self._model
 
-    def check_pushed(self) -> None:
-        if self._is_handed:
+    def check_last_push_ended(self) -> None:
+        if self._is_mid_push:
             raise ShmBridgeError("the last push failed; push that step again first")
 
     def drain(self, may_fail: bool) -> ShmBridgeError | None:
-        """Before the parts are removed, let a consumer take the steps that it was handed. Not collective.
+        """Let a consumer take the steps that are still in the queue, before their parts are removed.
 
-        If it `may_fail`, this returns the error to raise for steps that were lost or refused.
+        If the caller `may_fail`, return the error that it is to raise for any steps that were lost or refused.
+        Otherwise lost steps get only a warning, and a consumer that has yet to appear is not waited for.
         """
-        if os.getpid() != self._pid:  # a forked child owns nothing
+        if os.getpid() != self._pid:  # A forked child owns nothing.
             return None
-        must_wait = may_fail and self._needs_consumer
+        must_wait = may_fail and self._awaits_consumer_at_close
         patience = Patience(DEFAULT_TIMEOUT if must_wait else 0)
-        while left := self._outbox.unmodelled():
-            held, status = self.held(), self._rounds.poll()
+        while steps_left := self._outbox.unmodelled():
+            held = self.held()
+            status = self._rounds.poll()
+            is_on_offer = status and status.state == State.READY
             if self._writer.has_consumer(status):
                 if not held:
                     break
-            elif patience.spent or not (status and status.state == State.READY):
-                loss = PeerError(f"the stream ends with no consumer, and no model has its last {left} step(s)")
-                if not must_wait and self._team.proc == 0:
-                    log.warning("%s", loss)
-                return loss if must_wait else None
+            elif patience.spent or not is_on_offer:
+                error = PeerError(f"the stream ends with no consumer, and no model has its last {steps_left} step(s)")
+                if must_wait:
+                    return error
+                if self._team.proc == 0:
+                    log.warning("%s", error)
+                return None
             patience.nap()
         refusal = self._new_refusal()
         return refusal if may_fail else None
@@ -128,64 +165,80 @@ class Pusher:
 
     def _new_refusal(self) -> InputError | None:
         """Return one error for the steps that the consumer has left out since the last call."""
-        self.held()
-        refusals, self._refusals = self._refusals, []
+        self.held()  # This collects the refusals.
+        refusals = self._refusals
+        self._refusals = []
         if len(refusals) > 1:
             return InputError(f"{refusals[0]}; so were {len(refusals) - 1} more")
         return InputError(refusals[0]) if refusals else None
 
-    def _check_complete(self, contents: Contents) -> None:
-        own, metadata = contents.own_missing, contents.metadata
-        lacks_rows = sum(part.nnz for part in metadata.parts) < math.prod(metadata.shape)
-        if own.cells.size or (lacks_rows and own.unlisted == Unlisted.UNKNOWN):
+    def _check_nothing_missing(self, contents: Contents) -> None:
+        """Refuse a step that has missing cells, and warn once of one whose unlisted cells may not be true zeros."""
+        missing = contents.own_missing
+        metadata = contents.metadata
+        has_unlisted_cells = sum(part.nnz for part in metadata.parts) < math.prod(metadata.shape)
+        if missing.cells.size or (has_unlisted_cells and missing.unlisted == Unlisted.UNKNOWN):
             raise InputError("a stream does not do missing cells; take this step's as zeros with missing='none'")
-        # One step's few values are too little to end a running stream on.
-        if lacks_rows and own.unlisted == Unlisted.IN_DOUBT and not self._has_told_of_zeros:
+        # A whole tensor would be refused for this, but one step's few values are too little to end a running stream on.
+        if has_unlisted_cells and missing.unlisted == Unlisted.IN_DOUBT and not self._has_warned_of_zeros:
             log.warning("a stream takes the cells without rows as zeros, which lie far outside this step's values")
-            self._has_told_of_zeros = True
+            self._has_warned_of_zeros = True
 
-    def _check_same(self, init: Fitted | PathLike | None, fit: Mapping[str, Any]) -> None:
+    def _check_same_request(self, init: Fitted | PathLike | None, fit: Mapping[str, Any]) -> None:
+        """Refuse a push whose `init` or settings differ from those of the first push."""
         if init is not None and not _is_same_init(init, self._init):
             raise InputError(f"only the first push can give {spelled('init')}; the stream has begun without this one")
         for name, value in fit.items():
-            if _plain(value) != _plain(self._fit.get(name)):
+            if _comparable(value) != _comparable(self._settings.get(name)):
                 raise InputError(
                     f"a stream keeps the settings of its first push, and {spelled(name)} differs from those"
                 )
 
-    def _agree(self, answer: bool) -> bool:
-        return not self._team.any(not answer)
+    def _on_all_procs(self, flag: bool) -> bool:
+        """Tell whether `flag` is true on every proc."""
+        return not self._team.any(not flag)
 
     def _new_failure(self) -> ShmBridgeError | None:
+        """Return the error of a consumer that has failed, but only once for each consumer. This is collective."""
         statuses = self._team.gather_all(self._rounds.poll())
-        if statuses[0] and statuses[0].ticket > self._told and (failure := self._rounds.failure(statuses)):
-            self._told = statuses[0].ticket
-            return failure
-        return None
+        deciding = statuses[0]
+        if not deciding or deciding.ticket <= self._reported_ticket:
+            return None
+        failure = self._rounds.failure(statuses)
+        if failure:
+            self._reported_ticket = deciding.ticket
+        return failure
 
-    def _await(self, is_over: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
-        def look() -> tuple[bool, Status | None, Exception | None, bool]:
-            return is_over(), self._rounds.poll(), give_up(), patience.spent
+    def _await(self, is_done: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
+        """Wait until `is_done` returns true on every proc.
 
-        while not self._agree(is_over()):
-            seen = _, status, reason, is_spent = look()
-            if self._agree(seen[0]):
+        Raise if the consumer fails, if `give_up` returns an error, or if no consumer is at work once `patience` ends.
+        """
+
+        def look() -> _Poll:
+            return _Poll(is_done(), self._rounds.poll(), give_up(), patience.spent)
+
+        while not self._on_all_procs(is_done()):
+            seen = look()
+            if self._on_all_procs(seen.is_done):  # The wait below is for a change, and would miss this.
                 return
             if failure := self._new_failure():
-                self._needs_consumer = False
+                self._awaits_consumer_at_close = False
                 raise failure
-            is_late = is_spent and bool(status and status.state != State.RUNNING)
-            reasons, lates = zip(*self._team.gather_all((reason, is_late)), strict=True)
-            if any(reasons):
-                raise next(filter(None, reasons))
-            if lates[0]:
-                self._needs_consumer = False
-                raise self._rounds.timed_out(patience)
+            is_unclaimed = bool(seen.status and seen.status.state != State.RUNNING)
+            verdicts = self._team.gather_all((seen.reason_to_give_up, seen.is_overdue and is_unclaimed))
+            for reason, _ in verdicts:
+                if reason:
+                    raise reason
+            _, has_timed_out = verdicts[0]  # by proc 0's clock
+            if has_timed_out:
+                self._awaits_consumer_at_close = False
+                raise self._rounds.timeout_error(patience)
             self._team.await_change(look, seen)
 
 
 def _is_same_init(later: Fitted | PathLike, first: Fitted | PathLike | None) -> bool:
-    """Say whether both name the same file, or both are models of the same stream."""
+    """Tell whether two values of `init` name the same file, or are models of the same stream."""
     if isinstance(later, str | os.PathLike) and isinstance(first, str | os.PathLike):
         return os.path.abspath(later) == os.path.abspath(first)
     if isinstance(later, Model) and isinstance(first, Model):
@@ -193,6 +246,6 @@ def _is_same_init(later: Fitted | PathLike, first: Fitted | PathLike | None) -> 
     return later is first
 
 
-def _plain(setting: Any) -> Any:
-    """A loss goes by its name."""
+def _comparable(setting: Any) -> Any:
+    """Return the name of a loss, and any other setting's value as it is."""
     return getattr(setting, "name", setting)

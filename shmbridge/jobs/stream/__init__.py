@@ -1,1 +1,1 @@
-"""Feeding steps to a stream: from a producer that pushes them, or from the slices of a tensor."""
+"""This package feeds steps to a stream, from a producer that pushes them or from the slices of a tensor."""

@@ -1,7 +1,7 @@
-"""What a source of steps must do."""
+"""Define the interface of a source of steps, which a stream takes them from."""
 
 from collections.abc import Callable
-from enum import Enum
+from enum import Enum, auto
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.methods.stream.steps.step import Step
@@ -10,44 +10,54 @@ from shmbridge.tensor import Model
 
 
 class Presence(Enum):
-    HERE, SKIPPED, NOT_YET, NEVER = range(4)
+    """A Presence says whether a feed has the step that was asked for."""
+
+    HERE = auto()
+    SKIPPED = auto()  # The producer left this step out.
+    NOT_YET = auto()
+    NEVER = auto()  # The feed has ended.
 
 
 class Feed:
-    """Steps go by their numbers, from 0, and are asked for in order. Every call is collective unless it says not."""
+    """A Feed is a source of steps. They are numbered from 0, and asked for in order.
 
-    run: str  # tells this source from others, so that a stream knows whether to go on from where it was
-    mode: int = 0  # the step's, in the model
+    For each number, the caller calls `find`, then `step` if the step is there, then `commit` and `offer_model`. Every
+    method is collective unless it says otherwise.
+    """
+
+    run: str  # identifies this source, so that a saved stream can tell whether to go on from where it was in it
+    mode: int = 0  # the model's mode that has a row for each step
     mode_name: str | None = None
-    count: int | None = None  # of the steps, if that is known
+    count: int | None = None  # the number of steps; it is known for the slices of a tensor, and not for pushed steps
 
-    def recovered(self) -> bytes:
-        """On proc 0, the state that an earlier consumer left."""
+    def recovered_state(self) -> bytes:
+        """Return the encoded state of the stream that an earlier consumer left, if any. Only proc 0 gets it."""
         return b""
 
     def check_follows(self, earlier: Model) -> None:
-        """Refuse a model that these steps cannot be meant to go on from. Not collective."""
+        """Refuse the model `earlier` if these steps cannot be meant to go on from it. This is not collective."""
 
     def find(self, number: int) -> Presence:
+        """Look for a step, without waiting."""
         raise NotImplementedError
 
     def await_news(self) -> None:
-        """After a step was not there yet."""
+        """Wait until it is worth looking again for a step that was not there yet."""
 
     def step(self, number: int) -> Step:
-        """Once it was found to be here."""
+        """Return a step that `find` has found."""
         raise NotImplementedError
 
     def check_unchanged(self) -> None:
-        """Of the last step. Not collective."""
+        """Raise an InputError if the last step was written to since `step` returned it. This is not collective."""
 
     def refuse(self, number: int, error: InputError) -> None:
-        """Returns if the stream is to go on without this step."""
+        """Deal with a step that is not valid. Raise to end the stream, or return to go on without the step."""
         raise error
 
-    def settle(self, number: int, stream: Stream) -> None:
-        """The steps before this one are dealt with."""
-        stream.unsaved()
+    def commit(self, number: int, stream: Stream) -> None:
+        """Record that `stream` has dealt with all steps before `number`, so that the source can let them go."""
+        stream.unsaved()  # There is no journal to save the records in, so they are dropped before they pile up.
 
-    def show(self, number: int, model: Callable[[], Model | None]) -> None:
-        """A chance to hand back the model of the steps before this one."""
+    def offer_model(self, number: int, make_model: Callable[[], Model | None]) -> None:
+        """Give the source the model of the steps before `number`, if it wants one. `make_model` is collective."""
