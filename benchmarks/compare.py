@@ -26,7 +26,7 @@ import shmbridge as sb
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines.cpu import Engine
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.judge.search.fit import Fit
 from shmbridge.solvers.request.requests import options_for
 

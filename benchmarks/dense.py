@@ -21,7 +21,7 @@ import tensorly
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.dimension_tree import best_split
+from shmbridge.kernels.cpu.dense.dimension_tree import best_split
 from shmbridge.tensor.models.hierarchical import children
 
 RANK, RUNS, ITERATIONS = 16, 5, 10

@@ -17,7 +17,7 @@ from shmbridge.parallel.resources import usable_cores
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.als.recipes import published
 from shmbridge.solvers.request.requests import options_for
 

@@ -15,12 +15,13 @@ from real import read
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import least_squares, matrices
+from shmbridge.kernels.cpu.basics import matrices
+from shmbridge.kernels.cpu.updates import least_squares
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.mttkrp import plan
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.als.recipes import published
 from shmbridge.solvers.request.requests import checked_settings, options_for
 

@@ -40,7 +40,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def spelled(name: str, value: object = None) -> str:
+def as_keyword(name: str, value: object = None) -> str:
     """Return a keyword argument, with its value if one is given, in the backticks that mark it in a message.
 
     The commands rewrite such text as an option, so that `missing='nan'` is shown as ``--missing nan``.

@@ -13,7 +13,7 @@ from pathlib import Path
 from shmbridge.errors import NoRoomError
 
 # Up to this many bytes are not checked, since filling them takes less time than finding what is available.
-SLIGHT = 16 << 20
+NEGLIGIBLE_BYTES = 16 << 20
 
 
 def require_room(size: int, purpose: str, room: float | None = None) -> None:
@@ -21,7 +21,7 @@ def require_room(size: int, purpose: str, room: float | None = None) -> None:
 
     `purpose` is the subject of the message, as in "a dense 9 x 9 tensor needs ...".
     """
-    if size <= SLIGHT:
+    if size <= NEGLIGIBLE_BYTES:
         return
     if room is None:
         room = min(available_memory(), available_address_space())

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from shmbridge.jobs import comparison, explain, summary, transform
     from shmbridge.jobs.consumer import searching
     from shmbridge.jobs.stream import following
-    from shmbridge.kernels.cpu import unimodal
+    from shmbridge.kernels.cpu.updates import unimodal
     from shmbridge.kernels.gpu import device as gpu_device
     from shmbridge.parallel import mpi
     from shmbridge.solvers.core import engines, survey
@@ -62,7 +62,7 @@ else:
     engines = OnDemand("shmbridge.solvers.core.engines")  # which launched procs load while they wait for the tensor
     survey = OnDemand("shmbridge.solvers.core.survey")  # a consumer's check of the parts
     plan = OnDemand("shmbridge.solvers.core.mttkrp.plan")  # the order in which to sort for launched procs
-    unimodal = OnDemand("shmbridge.kernels.cpu.unimodal")  # the kernel of a constraint whose name a producer checks
+    unimodal = OnDemand("shmbridge.kernels.cpu.updates.unimodal")  # of a constraint that a producer checks
     gpu_device = OnDemand("shmbridge.kernels.gpu.device")  # the check for a GPU, before any data are read
 
     # A fit on the CPU does not need these. The last two load CUDA.

@@ -12,8 +12,8 @@ _SHORTEST_NAP = 1e-4  # seconds; the system hardly sleeps for less
 _LONGEST_NAP = 0.02  # seconds; too short for a person to notice
 
 
-class Patience:
-    """A Patience times one wait, which may last for `seconds`, or for ever if that is None.
+class Poller:
+    """A Poller times one wait, which may last for `seconds`, or for ever if that is None.
 
     The caller polls in a loop, and calls `nap` between two polls. Naps grow with the wait, so that a quick peer is
     answered quickly, and a long wait costs next to no processor time.
@@ -31,7 +31,7 @@ class Patience:
         return time.monotonic() - self._began
 
     @property
-    def spent(self) -> bool:
+    def timed_out(self) -> bool:
         """Tell whether the time-out has passed."""
         return self.waited >= self.seconds
 

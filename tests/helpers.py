@@ -83,7 +83,7 @@ def random_model(shape, rank, seed=0):
 
 def stacked(shape, rank, dtype=np.float64):
     """Random factors as the kernels take them: the stack, each mode's view of it, and each mode's first row."""
-    from shmbridge.kernels.cpu.matrices import padded, zeros
+    from shmbridge.kernels.cpu.basics.matrices import padded, zeros
 
     offsets = np.cumsum([0, *shape]).tolist()
     stack = zeros((offsets[-1], padded(rank)), dtype)
@@ -102,7 +102,7 @@ def options_of(**settings):
 def solver_of(x, guess=None, **settings):
     """A method's solver, to look into or to drive by hand. `x` may be a tensor that is already distributed."""
     from shmbridge.solvers.core.engines import open_engine  # these load Numba
-    from shmbridge.solvers.core.task.method import Task, solver_for
+    from shmbridge.solvers.core.task.solver import Task, solver_for
 
     tensor = x if isinstance(x, DistributedTensor) else DistributedTensor.alone(sb.as_tensor(x))
     options = options_of(**{"rank": guess and guess.rank} | settings)

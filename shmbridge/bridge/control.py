@@ -10,9 +10,9 @@ from typing import Self
 from shmbridge.bridge import segment
 from shmbridge.bridge.layout import ControlRecord, Kind, State, decode, new_header
 from shmbridge.bridge.locks import LockFile
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.errors import InputError, PeerError
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 
 # These are the bytes of the control segment that are locked. See "Leases" in docs/protocol.md.
 OWNER = 0  # held by the writer for as long as it lives
@@ -30,46 +30,46 @@ class ControlBusyError(PeerError):
 
 
 class Control(LockFile):
-    """A Control is one process's open handle on the control segment of the writer `home`."""
+    """A Control is one process's open handle on the control segment of the writer `writer_id`."""
 
-    def __init__(self, fd: int, home: Home) -> None:
+    def __init__(self, fd: int, writer_id: WriterId) -> None:
         super().__init__(fd)
-        self.home = home
+        self.writer_id = writer_id
 
     @classmethod
-    def create(cls, home: Home) -> Self:
+    def create(cls, writer_id: WriterId) -> Self:
         """Create the control segment, and take its owner lease.
 
         A sweeper can seize the new segment before it is locked. Then wait until it is removed, and create it again.
         """
-        patience = Patience(_SWEEPER_TIMEOUT)
-        while not patience.spent:
-            if not (segment.SHM_DIR / home.control).exists():
-                control = cls(segment.create_fd(home.control), home)
+        poller = Poller(_SWEEPER_TIMEOUT)
+        while not poller.timed_out:
+            if not (segment.SHM_DIR / writer_id.control).exists():
+                control = cls(segment.create_fd(writer_id.control), writer_id)
                 if control._take_users_lease() and control.try_lock(OWNER):
                     control._initialise()
                     return control
                 control.close()
-            patience.nap()
-        raise PeerError(f"cannot create segment {home.control}: a stopped process is sweeping it")
+            poller.nap()
+        raise PeerError(f"cannot create segment {writer_id.control}: a stopped process is sweeping it")
 
     @classmethod
-    def open(cls, home: Home) -> Self | None:
+    def open(cls, writer_id: WriterId) -> Self | None:
         """Open the control segment as a consumer. Return None if it is not on this node, or is being swept.
 
         If the writer is alive, take the users lease, which keeps sweepers away.
         """
-        control = cls.inspect(home)
+        control = cls.inspect(writer_id)
         if control and control.owner_alive and not control._take_users_lease():
             control.close()
             return None
         return control
 
     @classmethod
-    def inspect(cls, home: Home) -> Self | None:
+    def inspect(cls, writer_id: WriterId) -> Self | None:
         """Open the control segment without taking a lease. Return None if it is not on this node."""
         try:
-            return cls(segment.open_fd(home.control, writable=True), home)
+            return cls(segment.open_fd(writer_id.control, writable=True), writer_id)
         except segment.MissingSegmentError:
             return None
 
@@ -79,13 +79,13 @@ class Control(LockFile):
 
     def _initialise(self) -> None:
         """Write the first record, whose state is WRITING. If that fails, remove the segment."""
-        header = new_header(Kind.CONTROL, sizeof(ControlRecord), self.home)
+        header = new_header(Kind.CONTROL, sizeof(ControlRecord), self.writer_id)
         try:
             segment.reserve(self.fd, header.size)
             record = ControlRecord(header, state=State.WRITING, created=int(time.time()))
             os.pwrite(self.fd, bytes(record), 0)
         except BaseException:
-            segment.unlink(self.home.control)
+            segment.unlink(self.writer_id.control)
             self.close()
             raise
 
@@ -101,16 +101,18 @@ class Control(LockFile):
         If a stopped process holds the mutex, wait for it without limit. A caller that has a deadline or is leaving
         passes `brief`, and then gets ControlBusyError after a short wait.
         """
-        patience = Patience(_MUTEX_TIMEOUT if brief else None)
+        poller = Poller(_MUTEX_TIMEOUT if brief else None)
         try:
             while not self.try_lock(MUTEX):
-                if patience.spent:
-                    raise ControlBusyError(f"a stopped process holds the lock on segment {self.home.control}")
-                patience.nap()
+                if poller.timed_out:
+                    raise ControlBusyError(f"a stopped process holds the lock on segment {self.writer_id.control}")
+                poller.nap()
             before = os.pread(self.fd, sizeof(ControlRecord), 0)
-            record = decode(ControlRecord, before, Kind.CONTROL, os.fstat(self.fd).st_size, self.home.control)
+            record = decode(ControlRecord, before, Kind.CONTROL, os.fstat(self.fd).st_size, self.writer_id.control)
             if not min(State) <= record.state <= max(State):
-                raise InputError(f"segment {self.home.control}: expected a state from 1 to 5, found {record.state}")
+                raise InputError(
+                    f"segment {self.writer_id.control}: expected a state from 1 to 5, found {record.state}"
+                )
             yield record
             after = bytes(record)
             if after != before:
@@ -138,9 +140,9 @@ class Control(LockFile):
             return record
 
 
-def is_writing_here(home: Home) -> bool:
-    """Tell whether the writer `home` is alive on this node, and has no round on offer."""
-    control = Control.inspect(home)
+def is_writing_here(writer_id: WriterId) -> bool:
+    """Tell whether the writer `writer_id` is alive on this node, and has no round on offer."""
+    control = Control.inspect(writer_id)
     if control is None:
         return False
     with control:
@@ -149,7 +151,7 @@ def is_writing_here(home: Home) -> bool:
 
 def run_is_alive_here(run: str) -> bool:
     """Tell whether writer 0 of `run` is alive on this node."""
-    control = Control.inspect(Home(run, 0))
+    control = Control.inspect(WriterId(run, 0))
     if control is None:
         return False
     with control:

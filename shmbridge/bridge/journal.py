@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable
 
 from shmbridge.bridge import segment
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 
 _FRAME_LENGTH = struct.Struct("=Q")  # stands before each frame, and counts its bytes
 # The changes may outgrow the snapshot by this many bytes, so that a small state is not rewritten at every step.
@@ -18,9 +18,9 @@ class Journal:
     It has no lock of its own, since only the consumer that holds the claim uses it.
     """
 
-    def __init__(self, home: Home) -> None:
-        self._name = home.journal
-        self._draft_name = f"{home.journal}.tmp"
+    def __init__(self, writer_id: WriterId) -> None:
+        self._name = writer_id.journal
+        self._draft_name = f"{writer_id.journal}.tmp"
         self._bytes_left = 0  # for changes, until a new snapshot is due
         self._fd: int | None = None  # None until this consumer has written a snapshot
 

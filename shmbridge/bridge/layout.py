@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import MAX_MODES
 
@@ -194,9 +194,9 @@ def aligned(offset: int) -> int:
     return -(-offset // ALIGNMENT) * ALIGNMENT
 
 
-def new_header(kind: Kind, size: int, home: Home) -> Header:
-    """Return the common header for a segment of `size` bytes that belongs to the writer `home`."""
-    return Header(MAGIC, VERSION, kind, size, home.run.encode(), home.writer)
+def new_header(kind: Kind, size: int, writer_id: WriterId) -> Header:
+    """Return the common header for a segment of `size` bytes that belongs to the writer `writer_id`."""
+    return Header(MAGIC, VERSION, kind, size, writer_id.run.encode(), writer_id.writer)
 
 
 def as_message(text: str) -> bytes:
@@ -217,11 +217,11 @@ def decode(record_type: type[Record], data: bytes, kind: Kind, size: int, name: 
     """
     if len(data) >= sizeof(Header):
         header = Header.from_buffer_copy(data)
-        home = Home.of(name)
+        writer_id = WriterId.of(name)
         expect(name, "the magic number", MAGIC, header.magic)
         expect(name, "format version", VERSION, header.version)
         expect(name, "kind", kind.value, header.kind)
-        expect(name, "run and writer", (home.run.encode(), home.writer), (header.run, header.writer))
+        expect(name, "run and writer", (writer_id.run.encode(), writer_id.writer), (header.run, header.writer))
         expect(name, "a size in bytes of", header.size, size)
     if len(data) < sizeof(record_type):
         raise InputError(f"segment {name}: expected at least {sizeof(record_type)} bytes, found {len(data)}")

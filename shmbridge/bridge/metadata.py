@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from shmbridge.bridge import plain_yaml
 from shmbridge.bridge.layout import VERSION
-from shmbridge.bridge.names import RUN_PATTERN, Home
+from shmbridge.bridge.names import RUN_PATTERN, WriterId
 from shmbridge.errors import InputError
 from shmbridge.tensor import Box, Shape
 from shmbridge.tensor.boxes.box import MAX_INDEX, MAX_PARTS, checked_part_count, checked_shape
@@ -29,7 +29,7 @@ class PartEntry:
 
     @property
     def writer(self) -> int:
-        return Home.of(self.segment).writer
+        return WriterId.of(self.segment).writer
 
     @property
     def number(self) -> int:
@@ -109,7 +109,7 @@ def _parse_parts(entries: list[Any], run: str, writers: int, generation: int) ->
     number = 0
     for entry in entries:
         name = _field(entry, "segment", str)
-        while writer < writers and name != Home(run, writer).part(generation, number):
+        while writer < writers and name != WriterId(run, writer).part(generation, number):
             writer += 1
             number = 0
         if writer == writers:

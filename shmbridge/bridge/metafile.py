@@ -18,7 +18,7 @@ from shmbridge.bridge.locks import LockFile
 from shmbridge.bridge.metadata import FIRST_LINES, MAX_METADATA_BYTES, Metadata, parse_metadata
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike, check_writable, draft_beside
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 
 # These are the bytes of the metadata file that are locked.
 _PRODUCER_LOCK = 0  # held by the file's producer for as long as it lives
@@ -110,7 +110,7 @@ class MetadataReader:
         except FileNotFoundError:
             return None
         if text != self._text:
-            with blaming(self.path):
+            with naming_in_errors(self.path):
                 self._metadata = parse_metadata(text)
             self._text = text
         return self._metadata

@@ -15,8 +15,8 @@ def new_run_id() -> str:
     return secrets.token_hex(16)
 
 
-class Home(NamedTuple):
-    """A Home identifies one writer of one run, and gives the names of that writer's segments.
+class WriterId(NamedTuple):
+    """A WriterId identifies one writer of one run, and gives the names of that writer's segments.
 
     "Names" in docs/protocol.md says what each segment holds.
     """
@@ -25,7 +25,7 @@ class Home(NamedTuple):
     writer: int
 
     @classmethod
-    def of(cls, name: str) -> "Home":
+    def of(cls, name: str) -> "WriterId":
         """Return the run and the writer that a segment's name holds."""
         _, run, writer, _ = name.split("-", 3)
         return cls(run, int(writer))

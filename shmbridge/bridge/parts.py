@@ -20,7 +20,7 @@ from shmbridge.bridge.layout import (
     decode,
     new_header,
 )
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.errors import InputError
 from shmbridge.tensor import Box, DensePart, Part
 from shmbridge.tensor.boxes.box import MAX_MODES
@@ -97,7 +97,7 @@ class PartLayout:
 
 def create_part(name: str, header: PartHeader) -> Part | DensePart:
     """Create the segment `name` with this header, and return a part whose arrays are writable views of it."""
-    header.header = new_header(Kind.PART, header.header.size, Home.of(name))
+    header.header = new_header(Kind.PART, header.header.size, WriterId.of(name))
     memory = segment.create(name, header.header.size)
     memory[: sizeof(header)] = np.frombuffer(bytes(header), np.uint8)
     return wrap_part(memory, name)

@@ -9,7 +9,7 @@ from shmbridge.bridge.control import CLAIM, Control, ControlBusyError
 from shmbridge.bridge.guess_segment import read_guess
 from shmbridge.bridge.layout import ControlRecord, Fault, State, as_message, expect
 from shmbridge.bridge.metadata import Metadata, PartEntry
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.tables import read_labels, read_missing, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
@@ -59,12 +59,12 @@ class Reader:
 
     def __init__(self, run: str) -> None:
         self.run = run
-        homes = {Home.of(name) for name in segment.own_segments(f"shmbridge-{run}-")}
-        homes.add(Home(run, 0))
+        writer_ids = {WriterId.of(name) for name in segment.own_segments(f"shmbridge-{run}-")}
+        writer_ids.add(WriterId(run, 0))
         self.controls: dict[int, Control] = {}  # by writer, for the writers on this node
-        for home in sorted(homes):
-            if control := Control.open(home):
-                self.controls[home.writer] = control
+        for writer_id in sorted(writer_ids):
+            if control := Control.open(writer_id):
+                self.controls[writer_id.writer] = control
 
     @property
     def sees_live_decider(self) -> bool:
@@ -108,7 +108,7 @@ class Reader:
         Check that each of them offers the same round, and that it agrees with `metadata` if that is given.
         """
         for writer in writers:
-            name = self.controls[writer].home.control
+            name = self.controls[writer].writer_id.control
             with self.controls[writer].edit() as record:
                 if record.ticket < claim.ticket and record.state != State.WRITING:
                     record.state = State.RUNNING
@@ -124,7 +124,7 @@ class Reader:
 
     def map_part(self, writer: int, generation: int, number: int) -> Part | DensePart:
         """Return one of a writer's parts, as read-only views of its segment."""
-        name = Home(self.run, writer).part(generation, number)
+        name = WriterId(self.run, writer).part(generation, number)
         return wrap_part(segment.attach(name), name)
 
     def attach(self, entry: PartEntry, generation: int, base: int) -> Part | DensePart:
@@ -137,15 +137,15 @@ class Reader:
 
     def read_guess(self, claim: Claim) -> Fitted:
         """Return the initial model that the producer gave for the claimed round."""
-        return read_guess(Home(self.run, 0).guess(claim.round))
+        return read_guess(WriterId(self.run, 0).guess(claim.round))
 
     def read_labels(self, generation: int) -> bytes:
         """Return the labels that go with the parts of this `generation`, as JSON."""
-        return read_labels(Home(self.run, 0).labels(generation))
+        return read_labels(WriterId(self.run, 0).labels(generation))
 
     def read_missing(self, claim: Claim) -> tuple[Missing, OwnMissing]:
         """Return the missing cells that the request marks, and those that belong to the tensor itself."""
-        return read_missing(Home(self.run, 0).missing(claim.round))
+        return read_missing(WriterId(self.run, 0).missing(claim.round))
 
     def check_producer(self, claim: Claim | None = None) -> None:
         """Raise PeerError if a writer on this node has closed or died, or if the `claim` no longer stands."""
@@ -172,7 +172,7 @@ class Reader:
 
         If the producer has gone or has withdrawn the round by then, remove the segment again and raise PeerError.
         """
-        name = Home(self.run, writer).result(claim.ticket)
+        name = WriterId(self.run, writer).result(claim.ticket)
         yield name
         try:
             self.check_producer(claim)
@@ -183,11 +183,11 @@ class Reader:
     @contextmanager
     def publishing(self, writer: int, serial: int, model: Fitted) -> Iterator[None]:
         """Write a stream's newest model, yield while the caller announces it, and then remove the earlier models."""
-        home = Home(self.run, writer)
-        newest = home.latest(serial)
+        writer_id = WriterId(self.run, writer)
+        newest = writer_id.latest(serial)
         write_model(newest, model)
         yield
-        for name in segment.own_segments(home.name("latest-")):
+        for name in segment.own_segments(writer_id.name("latest-")):
             # If the writer has gone, remove the newest model too, since nobody else may be left to do so.
             if name != newest or not self.controls[writer].owner_alive:
                 segment.unlink(name)

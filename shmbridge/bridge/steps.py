@@ -22,7 +22,7 @@ from shmbridge.bridge.layout import (
     expect,
     new_header,
 )
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.tables import read_model
 from shmbridge.errors import InputError
 from shmbridge.tensor import Fitted, Shape
@@ -59,7 +59,7 @@ class _Queue:
     """A _Queue views the counters and the entries in a queue's segment, for either end."""
 
     def __init__(self, control: Control, memory: segment.Memory) -> None:
-        name = control.home.steps
+        name = control.writer_id.steps
         header = decode(QueueHeader, memory[: sizeof(QueueHeader)].tobytes(), Kind.STEPS, memory.size, name)
         entry_count = min(max(header.entries, 1), MAX_BUFFERS)
         expect(name, "a size in bytes of", _segment_size(entry_count), memory.size)
@@ -88,8 +88,8 @@ class Outbox(_Queue):
     """An Outbox is the producer's end of the queue. It creates the queue's segment."""
 
     def __init__(self, control: Control, buffers: int) -> None:
-        memory = segment.create(control.home.steps, _segment_size(buffers))
-        header = QueueHeader(new_header(Kind.STEPS, memory.size, control.home), entries=buffers)
+        memory = segment.create(control.writer_id.steps, _segment_size(buffers))
+        header = QueueHeader(new_header(Kind.STEPS, memory.size, control.writer_id), entries=buffers)
         memory.data[: sizeof(header)] = bytes(header)
         super().__init__(control, memory)
         self.steps = 0  # how many steps were pushed or skipped
@@ -147,10 +147,10 @@ class Outbox(_Queue):
         """Return the consumer's newest model, or None if it has announced none since the last call."""
         while (serial := self._load("model")) != self._model_serial:
             self._model_serial = serial
-            home = Home(self._control.home.run, self._counters.model_writer)
+            writer_id = WriterId(self._control.writer_id.run, self._counters.model_writer)
             # The consumer removes a model once it has announced the next. So if this one has gone, look again.
             with suppress(segment.MissingSegmentError):
-                return read_model(home.latest(serial))
+                return read_model(writer_id.latest(serial))
         return None
 
 
@@ -158,7 +158,7 @@ class Inbox(_Queue):
     """An Inbox is the consumer's end of the queue."""
 
     def __init__(self, control: Control) -> None:
-        super().__init__(control, segment.attach(control.home.steps, writable=True))
+        super().__init__(control, segment.attach(control.writer_id.steps, writable=True))
         self._taken = self._load("taken")  # how many pushes were given back, which is also the number of the next one
 
     def counters(self) -> tuple[int, int]:
@@ -175,7 +175,9 @@ class Inbox(_Queue):
         steps = self._load("steps")
         pushed = self._load("pushed")
         if not 0 <= pushed - self._taken <= len(self._entries):
-            raise InputError(f"segment {self._control.home.steps}: {pushed} steps are pushed, and {self._taken} taken")
+            raise InputError(
+                f"segment {self._control.writer_id.steps}: {pushed} steps are pushed, and {self._taken} taken"
+            )
         while self._taken < pushed and self._entry(self._taken).step < step:
             self._taken += 1
             self._store("taken", self._taken)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shmbridge.bridge import segment
 from shmbridge.bridge.control import USERS, Control
 from shmbridge.bridge.layout import State
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.errors import ShmBridgeError
 
 
@@ -30,13 +30,13 @@ def list_runs() -> list[RunStatus]:
     """Return the status of each of this user's runs on this node, the oldest first."""
     runs: dict[str, RunStatus] = {}
     # Go from the highest writer to the lowest, so that the lowest one's state and round are those that remain.
-    for home, members in sorted(_segments_by_home().items(), reverse=True):
-        status = runs.setdefault(home.run, RunStatus(home.run))
+    for writer_id, members in sorted(_segments_by_writer_id().items(), reverse=True):
+        status = runs.setdefault(writer_id.run, RunStatus(writer_id.run))
         status.bytes += sum(member.st_size for member in members.values())
         created = min(member.st_mtime for member in members.values())
         # The record cannot be read if it is being created, is corrupt or of another version, or stays locked.
         with suppress(ShmBridgeError):
-            if control := Control.inspect(home):
+            if control := Control.inspect(writer_id):
                 with control:
                     status.alive |= control.owner_alive
                     status.in_use |= control.held_by_another(USERS)
@@ -51,28 +51,28 @@ def list_runs() -> list[RunStatus]:
 def sweep() -> dict[str, int]:
     """Remove the segments of every writer on which nobody holds a lease. Return the bytes that were freed, by run."""
     freed: dict[str, int] = defaultdict(int)
-    for home, members in _segments_by_home().items():
+    for writer_id, members in _segments_by_writer_id().items():
         with suppress(ShmBridgeError):  # Skip a writer whose control segment this user may not open.
-            control = Control.inspect(home)
+            control = Control.inspect(writer_id)
             if control is None:
                 # A control segment is created first and removed last, so the segments that were listed are orphans.
-                members.pop(home.control, None)
-                freed[home.run] += _remove(members)
+                members.pop(writer_id.control, None)
+                freed[writer_id.run] += _remove(members)
                 continue
             with control:
-                if control.try_lock(USERS) and control.is_at(segment.SHM_DIR / home.control):
-                    freed[home.run] += remove_members(home) + os.fstat(control.fd).st_size
-                    segment.unlink(home.control)
+                if control.try_lock(USERS) and control.is_at(segment.SHM_DIR / writer_id.control):
+                    freed[writer_id.run] += remove_members(writer_id) + os.fstat(control.fd).st_size
+                    segment.unlink(writer_id.control)
     return dict(freed)
 
 
-def remove_members(home: Home, prefix: str = "") -> int:
+def remove_members(writer_id: WriterId, prefix: str = "") -> int:
     """Remove the writer's segments whose member names begin with `prefix`, and return the bytes that were freed.
 
     The control segment always stays.
     """
-    members = segment.own_segments(home.name(prefix))
-    members.pop(home.control, None)
+    members = segment.own_segments(writer_id.name(prefix))
+    members.pop(writer_id.control, None)
     return _remove(members)
 
 
@@ -83,9 +83,9 @@ def _remove(members: dict[str, os.stat_result]) -> int:
     return sum(status.st_size for status in members.values())
 
 
-def _segments_by_home() -> dict[Home, dict[str, os.stat_result]]:
+def _segments_by_writer_id() -> dict[WriterId, dict[str, os.stat_result]]:
     """Return the status of each of this user's segments, by writer and then by name."""
-    homes: dict[Home, dict[str, os.stat_result]] = defaultdict(dict)
+    writer_ids: dict[WriterId, dict[str, os.stat_result]] = defaultdict(dict)
     for name, status in segment.own_segments().items():
-        homes[Home.of(name)][name] = status
-    return homes
+        writer_ids[WriterId.of(name)][name] = status
+    return writer_ids

@@ -24,7 +24,7 @@ from shmbridge.bridge.layout import (
     ModelHeader,
     TableContent,
 )
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.errors import InputError
 from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.tensor import Fitted, Labels, Missing, Model, Shape
@@ -46,13 +46,13 @@ def write_model(name: str, model: Fitted) -> None:
 def begin_model(name: str, model: Model, shapes: Mapping[str, Shape]) -> None:
     """Create a segment with the weights and the report of `model`, and with room for matrices of these `shapes`.
 
-    Several procs then write their own rows of the matrices, through `to_fill`.
+    Several procs then write their own rows of the matrices, through `writable_arrays`.
     """
     arrays: Arrays = {"weights": model.weights, "report": _byte_array(model.report_json().encode())}
     _write_table(name, family_of(model).code, arrays, blanks=shapes)
 
 
-def to_fill(name: str, model: Fitted) -> Arrays:
+def writable_arrays(name: str, model: Fitted) -> Arrays:
     """Return writable views of the arrays in a segment that `begin_model` has created."""
     return _view_arrays(segment.attach(name, writable=True), name, family_of(model).code)
 
@@ -94,7 +94,7 @@ def read_labels(name: str) -> bytes:
 
 def write_missing(name: str, asked: Missing | None, own: OwnMissing) -> None:
     """Create a segment with the missing cells that a request `asked` for, and those that are the tensor's `own`."""
-    missing = own.beside(asked)  # The tensor's own cells come first.
+    missing = own.combined_with(asked)  # The tensor's own cells come first.
     arrays: Arrays = {}
     if missing.cells.size:
         arrays["cells"] = missing.cells
@@ -152,7 +152,7 @@ def _write_table(name: str, family: int, arrays: Mapping[str, NDArray[Any]], bla
         offset = layout.aligned(size)
         entries.append(ArrayEntry(key.encode(), TYPE_CODES[dtype], len(shape), shape, offset))
         size = offset + dtype.itemsize * math.prod(shape)
-    header = ModelHeader(layout.new_header(Kind.MODEL, size, Home.of(name)), family, len(entries))
+    header = ModelHeader(layout.new_header(Kind.MODEL, size, WriterId.of(name)), family, len(entries))
     directory = bytes(header) + b"".join(map(bytes, entries))
 
     memory = segment.create(name, size)

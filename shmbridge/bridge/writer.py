@@ -10,7 +10,7 @@ from shmbridge.bridge.control import CLAIM, OWNER, USERS, Control
 from shmbridge.bridge.guess_segment import write_guess
 from shmbridge.bridge.layout import REQUEST_BYTES, ControlRecord, Fault, State, expect
 from shmbridge.bridge.metafile import MetadataFile
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.parts import PartLayout, create_part
 from shmbridge.bridge.steps import Outbox, PartSet
 from shmbridge.bridge.sweep import remove_members, sweep
@@ -42,16 +42,16 @@ class Writer:
     removes the segments.
     """
 
-    def __init__(self, home: Home, meta: PathLike | None = None) -> None:
+    def __init__(self, writer_id: WriterId, meta: PathLike | None = None) -> None:
         sweep()
-        self.home = home
-        self._control = Control.create(home)
+        self.writer_id = writer_id
+        self._control = Control.create(writer_id)
         files: list[MetadataFile] = []  # The finalizer must not refer to self, so it finds the metadata file here.
         self.close = weakref.finalize(self, _remove_all, self._control, files, os.getpid())
         try:
-            if home.writer == 0:
-                path = segment.SHM_DIR / home.name("meta") if meta is None else meta
-                self.metadata_file = MetadataFile(path, home.run)
+            if writer_id.writer == 0:
+                path = segment.SHM_DIR / writer_id.name("meta") if meta is None else meta
+                self.metadata_file = MetadataFile(path, writer_id.run)
                 files.append(self.metadata_file)
         except BaseException:
             self.close()
@@ -63,20 +63,20 @@ class Writer:
         """Create a part for each box, with room for the number of entries in `counts`, and return writable views."""
         headers = [layout.header(box, nnz) for box, nnz in zip(boxes, counts, strict=True)]
         segment.require_space(sum(header.header.size for header in headers))
-        return [create_part(self.home.part(generation, number), header) for number, header in enumerate(headers)]
+        return [create_part(self.writer_id.part(generation, number), header) for number, header in enumerate(headers)]
 
     def remove_parts(self, generation: int) -> None:
-        remove_members(self.home, f"part-{generation}-")
+        remove_members(self.writer_id, f"part-{generation}-")
 
     def write_labels(self, generation: int, labels: Labels) -> None:
-        write_labels(self.home.labels(generation), labels)
+        write_labels(self.writer_id.labels(generation), labels)
 
     def remove_labels(self, generation: int) -> None:
-        segment.unlink(self.home.labels(generation))
+        segment.unlink(self.writer_id.labels(generation))
 
     def open_outbox(self, buffers: int) -> Outbox:
         """Create the queue for a stream's steps, with one entry for each buffer."""
-        segment.unlink(self.home.steps)  # A stream that could not begin may have left one.
+        segment.unlink(self.writer_id.steps)  # A stream that could not begin may have left one.
         return Outbox(self._control, buffers)
 
     def write_round(
@@ -87,11 +87,11 @@ class Writer:
         `guess` is the initial model. `marked` has the missing cells that the request marks, and the tensor's own.
         """
         for prefix in "guess-", "missing-":
-            remove_members(self.home, prefix)
+            remove_members(self.writer_id, prefix)
         if marked is not None:
-            write_missing(self.home.missing(round_number), *marked)
+            write_missing(self.writer_id.missing(round_number), *marked)
         if guess is not None:
-            write_guess(self.home.guess(round_number), guess)
+            write_guess(self.writer_id.guess(round_number), guess)
 
     def offer(self, round_number: int, request: dict[str, Any], has_guess: bool, parts: PartSet, buffers: int) -> None:
         """Offer a round to consumers: record the request and the parts that it is about, and set the state to READY."""
@@ -142,7 +142,7 @@ class Writer:
 
     def _notice_death(self, record: ControlRecord) -> None:
         """Mark a running round as FAILED if its claim lease is free, which means that the consumer has died."""
-        if self.home.writer == 0 and record.state == State.RUNNING and not self._control.held_by_another(CLAIM):
+        if self.writer_id.writer == 0 and record.state == State.RUNNING and not self._control.held_by_another(CLAIM):
             record.state = State.FAILED
             record.fault = Fault.OTHER
             record.failed_proc = _UNKNOWN_PROC
@@ -151,11 +151,11 @@ class Writer:
     def read_result(self) -> Fitted:
         """Return the model that the consumer replied with. The state must be DONE."""
         record = self._control.read()
-        expect(self.home.control, "state", State.DONE.value, record.state)
-        return read_model(Home(self.home.run, record.result_writer).result(record.ticket))
+        expect(self.writer_id.control, "state", State.DONE.value, record.state)
+        return read_model(WriterId(self.writer_id.run, record.result_writer).result(record.ticket))
 
     def remove_results(self) -> None:
-        remove_members(self.home, "result-")
+        remove_members(self.writer_id, "result-")
 
 
 def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
@@ -169,5 +169,5 @@ def _remove_all(control: Control, files: list[MetadataFile], pid: int) -> None:
         # Drop the lease before removing the members. A consumer that creates its result later then sees that the
         # producer has gone, and removes the result itself.
         control.unlock(OWNER)
-        remove_members(control.home)
-        segment.unlink(control.home.control)
+        remove_members(control.writer_id)
+        segment.unlink(control.writer_id.control)

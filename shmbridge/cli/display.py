@@ -13,7 +13,7 @@ from shmbridge.tensor.labels.labels import printable
 
 # The keywords of the Python functions that are also options of a command.
 _KEYWORDS = {*all_settings(), *Source._fields, "init", "output", "procs", "checkpoint_every"}
-# A keyword in a message, perhaps with a value, as `errors.spelled` writes it.
+# A keyword in a message, perhaps with a value, as `errors.as_keyword` writes it.
 _SPELLED_KEYWORD = re.compile(r"`(?P<name>\w+)(?:=(?P<value>[^`]+))?`")
 
 _print_lock = threading.Lock()  # `launch` prints from several threads, whose lines must not mix.

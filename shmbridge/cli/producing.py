@@ -23,7 +23,7 @@ from shmbridge.jobs.processes.signals import noting_signals, raise_on_signals
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.read import read_tensor
 from shmbridge.parallel.world import PUBLISHERS, world_comm
-from shmbridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.polling import DEFAULT_TIMEOUT, Poller
 from shmbridge.solvers.request.requests import as_request, checked_settings
 from shmbridge.tensor.boxes.partition import check_partition
 
@@ -62,7 +62,7 @@ def publish(
     comm = world_comm(PUBLISHERS)
     if once and timeout is None:
         timeout = DEFAULT_TIMEOUT
-    timeout = Patience(timeout).seconds
+    timeout = Poller(timeout).seconds
     request = as_request(checked_settings(fit))
     check_partition(1 if parts is None else parts, partition)
     options.refuse_to_overwrite(output, source, meta, fit.get("missing"))

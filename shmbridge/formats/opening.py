@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from shmbridge.errors import InputError
+from shmbridge.formats.arrow import pa
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.libraries import pa
 
 FIRST_BYTES = 20  # enough to tell a format by; the headers of SPLATT and of MATLAB 4 need just as many
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".xz": "xz", ".zip": "zip"}  # by the file's last suffix
@@ -51,7 +51,7 @@ class Pipe(os.PathLike[str]):
 
 
 @contextmanager
-def located(path: PathLike) -> Iterator[PathLike]:
+def readable_path(path: PathLike) -> Iterator[PathLike]:
     """Yield the path that readers should use: `path` itself for a file or a folder, and otherwise a `Pipe`.
 
     The name ``-`` means standard input. If that is redirected from a file, the file's own path is yielded.

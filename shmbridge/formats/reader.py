@@ -11,7 +11,7 @@ import numpy as np
 
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.opening import first_bytes, members_of
-from shmbridge.formats.text.blocks import Block, blocks
+from shmbridge.formats.text.blocks import TextBlock, blocks
 from shmbridge.formats.text.preamble import Preamble, split_preamble
 from shmbridge.limits import require_room
 from shmbridge.tensor import Fitted, Labels, Matrix, SparseTensor, Tensor
@@ -72,7 +72,7 @@ class InputFile:
         return []
 
     @cached_property
-    def text(self) -> tuple[Preamble, Iterator[Block]]:
+    def text(self) -> tuple[Preamble, Iterator[TextBlock]]:
         """Return the preamble of a text file, and the blocks of lines after it, which can be iterated only once."""
         return split_preamble(blocks(self.path, encoding=self.source.encoding))
 

@@ -21,7 +21,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.missing.listing import read_listing
 from shmbridge.formats.opening import FIRST_BYTES, first_bytes, split_name
-from shmbridge.formats.text.blocks import NOT_TEXT, blaming, whole
+from shmbridge.formats.text.blocks import NOT_TEXT, naming_in_errors, read_bytes
 from shmbridge.tensor import Labels, Shape, SparseTensor
 from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names, loosely
@@ -77,7 +77,7 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
     lengths = list(shape)
     texts: dict[int, list[str] | None] = {}
     for path, file_name in _map_files(folder):
-        with blaming(path):
+        with naming_in_errors(path):
             mode = int(file_name["number"]) - 1
             if not 0 <= mode < len(shape) or mode in texts:
                 raise InputError(f"expected at most one file for each of the modes 1 to {len(shape)}")
@@ -88,7 +88,7 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
                 extra = len(lines) - shape[mode]
                 log.warning("%s has %d labels, so the mode ends with %d empty slices", path, len(lines), extra)
                 lengths[mode] = len(lines)
-    with blaming(folder):
+    with naming_in_errors(folder):
         per_mode = {name: texts.get(mode) for mode, name in enumerate(names)}
         return Labels(tuple(lengths), per_mode, base, _read_timekeeping(Path(folder, _TIMEKEEPING_FILE)))
 
@@ -96,7 +96,7 @@ def read_labels(source: PathLike, folder: PathLike | None, shape: Shape, base: i
 def _map_files(folder: PathLike) -> list[tuple[Path, re.Match[str]]]:
     """Return each ``.map`` file in `folder` with the parts of its name. Refuse a folder that has none."""
     files = []
-    with blaming(folder):
+    with naming_in_errors(folder):
         for path in sorted(Path(folder).iterdir()):
             if file_name := _MAP_FILE_NAME.fullmatch(path.name):
                 files.append((path, file_name))
@@ -118,7 +118,7 @@ def _read_map_file(path: Path, name: str, length: int) -> list[str]:
     Blank lines are skipped if the other lines are enough for the mode. Otherwise they are empty labels.
     """
     try:
-        text = whole(path).decode("utf-8-sig")
+        text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(NOT_TEXT) from None
     lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
@@ -181,7 +181,7 @@ def read_own_missing(source: PathLike, shape: Shape, with_cells: bool) -> OwnMis
     labels = Labels(shape, base=1)
     if not _is_ours(path):
         return OwnMissing()
-    with blaming(path), open(path, errors="replace") as file:
+    with naming_in_errors(path), open(path, errors="replace") as file:
         # After the mark, two lines are enough to show what the unlisted cells are, and whether any cell is listed.
         lines = [line.strip() for line in islice(file, 1, 3)]
         unlisted = Unlisted.ZEROS

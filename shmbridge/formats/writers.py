@@ -14,9 +14,9 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrays.archive import write_archive
 from shmbridge.formats.arrays.npy import write_npy
 from shmbridge.formats.arrays.splatt import write_splatt
+from shmbridge.formats.arrow import arrow_csv, pa
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.interop import as_sparse, as_tensor, warn_of_lost_offsets
-from shmbridge.formats.libraries import arrow_csv, pa
 from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_own_missing

@@ -22,7 +22,7 @@ from shmbridge.solvers.judge.diagnostics.misfits import Misfit, worst
 from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
-from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
+from shmbridge.tensor.labels.timekeeping import warn_of_other_time_zones
 from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.missing import Marked, all_missing
 from shmbridge.tensor.models.pairing import F, Pairing, with_rows
@@ -115,16 +115,16 @@ def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> _Pair
         tell_of_unseen(pairing.unseen(model.labels.names))
         rows = pairing.shared
         model = with_rows(model, rows)
-        narrowed = pairing.narrowed()
-        asked = narrowed.missing(asked) if isinstance(asked, Missing) else asked
-        x = narrowed.tensor(x, model.labels)
+        on_shared_rows = pairing.on_shared_rows()
+        asked = on_shared_rows.missing(asked) if isinstance(asked, Missing) else asked
+        x = on_shared_rows.tensor(x, model.labels)
     check_zeros(model, x, asked, chosen)
     return _Paired(model, x, asked, chosen, rows)
 
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:
     """Return the setting `missing` for `x`, and the loss. Each is as given, or else as in the fit that made `model`."""
-    tell_of_other_clocks(model.labels.timekeeping, x.labels.timekeeping, x.labels.names)
+    warn_of_other_time_zones(model.labels.timekeeping, x.labels.timekeeping, x.labels.names)
     settings = model.report.get("settings", {}) if model.is_ours else {}
     if missing is None:
         missing = settings.get("missing")

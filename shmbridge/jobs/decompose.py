@@ -61,7 +61,7 @@ def decompose(
     if procs is not None:
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
     model = decompose_attached(x, settings, init, output, checkpoint_every)
-    with x.verb("decompose"):
+    with x.operation("decompose"):
         return gathered(model)
 
 
@@ -77,7 +77,7 @@ def decompose_attached(
     """
     team = x.team
     is_saved = output is not None or x.saves_to is not None
-    with deferring_stops(is_saved), x.verb("decompose"):
+    with deferring_stops(is_saved), x.operation("decompose"):
         checked_output = team.on_first(lambda: Output.checked(output, every, x.round))
         if not x.is_pushed:  # Pushed steps outlast their producer.
             with team.together():
@@ -110,8 +110,8 @@ def decompose_own(
     options = resolve(request, Outline()).options
     if procs is None:
         x, outline = _read_if_file(x, options)
-        job = resolve(request, outline)._replace(keeps=True)
-        with deferring_stops(output is not None, keeps=True):
+        job = resolve(request, outline)._replace(keeps_partial_model=True)
+        with deferring_stops(output is not None, keeps_partial_model=True):
             return supervise(DistributedTensor.alone(x, options.dtype), job)
 
     command = consumer_command(procs)
@@ -126,7 +126,9 @@ def decompose_own(
         del x  # If it came from a file, this leaves one copy of the data.
         guess = gathered(job.guess) if job.guess else None
         seconds = {**job.seconds, **shared.seconds}
-        job = job._replace(seconds=seconds, guess=None, labels=None, stored=stored, keeps=not is_own_program)
+        job = job._replace(
+            seconds=seconds, guess=None, labels=None, stored=stored, keeps_partial_model=not is_own_program
+        )
         model = consumers.fit(Assignment(job, procs), guess)
     model.mean = options.loss.mean_for_model
     return model

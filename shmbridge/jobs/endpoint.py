@@ -41,11 +41,11 @@ class Endpoint:
             raise
 
     @contextmanager
-    def verb(self, name: str) -> Iterator[None]:
-        """Guard the collective operation with this `name`, as `Team.verb` does. Refuse it if this end is closed."""
+    def operation(self, name: str) -> Iterator[None]:
+        """Guard the collective call with this `name`, as `Team.operation` does. Refuse it if this end is closed."""
         if self._closed:
             raise ShmBridgeError(f"cannot {name}: the shared tensor is closed")
-        with self.team.verb(name):
+        with self.team.operation(name):
             yield
 
     def __enter__(self) -> Self:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.missing.setting import as_setting, with_nan
+from shmbridge.formats.missing.setting import as_setting, including_nan
 from shmbridge.jobs.consumer.output import Output
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.striped_files import aligned_together, load_guess
@@ -27,7 +27,7 @@ from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.guesses import can_start_from, settings_kept, settings_of_guess
-from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.overrides import overridden, warn_of_dropped
 from shmbridge.solvers.request.refusals import check_suits
 from shmbridge.solvers.request.requests import checked_settings, model_grows, modes_by_number, options_for
 from shmbridge.tensor import Fitted, Labels, Shape, Stored, Tensor
@@ -79,7 +79,7 @@ class Job(NamedTuple):
     labels: Labels | None = None  # on proc 0
     nan_is_missing: bool = False  # whether the tensor marks its own missing cells with NaN
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read this file
-    keeps: bool = False  # whether the model so far is kept for the caller after Ctrl-C
+    keeps_partial_model: bool = False  # whether the model so far is kept for the caller after Ctrl-C
 
     def check_suits(self, tensor: Tensor | DistributedTensor) -> None:
         """Refuse a kind of tensor, a device, a guess or checkpoints that the method's record rules out."""
@@ -98,7 +98,7 @@ class Job(NamedTuple):
         self._with_missing(missing).check_suits(tensor)
         refuse_doubtful_zeros(tensor, missing, options.loss, options.method.takes_missing)
         if all_missing(missing, tensor).unlisted:  # The report must say so, even if only the tensor did.
-            missing = OwnMissing(unlisted=Unlisted.UNKNOWN).beside(missing)
+            missing = OwnMissing(unlisted=Unlisted.UNKNOWN).combined_with(missing)
         return self._with_missing(missing)
 
     def _with_missing(self, missing: Any) -> "Job":
@@ -132,13 +132,13 @@ def resolve(request: Request, outline: Outline) -> Job:
         raise InputError(f"the producer pushes steps, which the method {options.method.name} cannot take")
     _check_procs_agree(options, team)
     if team.proc == 0:
-        name_dropped(outline.settings, values)
+        warn_of_dropped(outline.settings, values)
     return Job(options, request.output, outline.seconds, guess, outline.labels, outline.nan_is_missing)
 
 
 def with_own_nan(missing: Any, arrays: Iterable[NDArray[Any]], team: Team) -> Any:
     """Return the setting `missing` with the cells that hold NaN added, if any proc's `arrays` have some. Collective."""
-    return with_nan(missing) if team.any(any(map(has_nan, arrays))) else missing
+    return including_nan(missing) if team.any(any(map(has_nan, arrays))) else missing
 
 
 def _producers_guess(outline: Outline, settings: Settings) -> Fitted | None:

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.foreign import FOREIGN
-from shmbridge.formats.opening import Pipe, located
+from shmbridge.formats.opening import Pipe, readable_path
 from shmbridge.formats.reader import OPTIONS, ZIP, FileReader, InputFile, Source
 from shmbridge.formats.readers import READERS, reader_for
 from shmbridge.formats.sidecars import read_labels
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
@@ -78,7 +78,7 @@ def read(
 
 def read_tensor(source: Source, comm: Any = None) -> Tensor:
     """Return this proc's share of the tensor in `source`. Refuse a model, and a tensor that is all zeros."""
-    with team_of(comm) as team, team.verb("read"):
+    with team_of(comm) as team, team.operation("read"):
         content = read_content(source, team)
         if isinstance(content, Fitted):
             raise InputError(f"{source.path} holds a model, not a tensor")
@@ -96,10 +96,10 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
     if team.size > 1:
         source = source._replace(room=_memory_of(team))
     with ExitStack() as open_files:
-        with team.together(), blaming(source.path):
+        with team.together(), naming_in_errors(source.path):
             if team.size > 1 and _can_be_read_only_once(source.path):
                 raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
-            path = open_files.enter_context(located(source.path))
+            path = open_files.enter_context(readable_path(source.path))
             in_place = source.in_place and not isinstance(path, Pipe)
             file = InputFile(source._replace(path=path, in_place=in_place))
             reader_number = READERS.index(_choose_reader(file)) if team.proc == 0 else 0
@@ -145,7 +145,7 @@ def _choose_reader(file: InputFile) -> FileReader:
     if reader is not FOREIGN:  # That reader refuses the whole file, with a more useful message.
         for name in OPTIONS:
             if getattr(file.source, name) is not None and name not in reader.takes:
-                raise InputError(f"{spelled(name)} does not apply to this kind of file")
+                raise InputError(f"{as_keyword(name)} does not apply to this kind of file")
     return reader
 
 
@@ -177,7 +177,7 @@ def _read_and_share(reader: FileReader, file: InputFile, team: Team) -> Tensor |
 def _read_whole(reader: FileReader, file: InputFile) -> Tensor | Fitted:
     """Read `file` on this proc. A dense tensor is loaded into memory, unless the source lets it stay in its file."""
     assert reader.read
-    with blaming(file.path):
+    with naming_in_errors(file.path):
         content = reader.read(file)
         if isinstance(content, DenseTensor) and content.stored and not file.source.in_place:
             return DenseTensor(content.array, content.labels, nan_is_missing=content.nan_is_missing)

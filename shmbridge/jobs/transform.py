@@ -1,11 +1,11 @@
-"""This module holds the verb that sets new data against a fitted model."""
+"""This module holds `transform`, which sets new data against a fitted model."""
 
 import logging
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.comparison import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
@@ -91,7 +91,7 @@ def _paired(model: Model | TuckerModel, x: Tensor, missing: Any, free: int) -> _
     if x.is_dense:
         shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
         model = with_rows(model, shared)
-        pairing = pairing.narrowed()
+        pairing = pairing.on_shared_rows()
     had_entries = _slices_with_entries(x, pairing.modes[free])
     x = pairing.tensor(x, _with_mode(model.labels, free, new_texts, length, x.labels.base))
     missing = pairing.missing(missing) if isinstance(missing, Missing) else missing
@@ -109,7 +109,7 @@ def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
     kept = {"ridge": 0.0, "constraints": without_penalties(settings.get("constraints") or {})}
     dropped = {name: value for name, value in kept.items() if settings.get(name) and settings[name] != value}
     if dropped:
-        names = " and ".join(map(spelled, dropped))
+        names = " and ".join(map(as_keyword, dropped))
         log.warning("dropped the penalties of %s, which go with least squares only", names)
     return settings | dropped
 

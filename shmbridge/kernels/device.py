@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import row_moves
-from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
+from shmbridge.kernels.cpu.basics import row_moves
+from shmbridge.kernels.cpu.basics.matrices import Rows, in_blocks, zeros
 
 Array = Any  # an array of the device's `xp`
 

@@ -12,7 +12,6 @@ NORM_GUARD = 1e-150
 
 # For masses and non-negative factor entries. Its inverse can still be multiplied by a count of up to 1e18.
 MASS_GUARD = 1e-290
-TINY = MASS_GUARD
 
 # For a model's value m under a datum x. The ratio x / m can still be squared, summed and multiplied by factor rows.
 MODEL_GUARD = 1e-100

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST, Device
 from shmbridge.parallel.shares import RankGroups
 from shmbridge.parallel.stripes import stripe_of
@@ -86,11 +86,11 @@ class Hop:
         self.team = team
         self.borrowed = borrowed
         self.lent = lent
-        self._column_runs = groups.pieces if groups else 1
-        if groups and groups.pieces > 1:
+        self._column_runs = groups.column_runs if groups else 1
+        if groups and groups.column_runs > 1:
             # `_move` then views each run of a row's columns as a row of its own.
-            borrowed = Traffic(borrowed.rows * groups.pieces + groups.of(team.proc), borrowed.counts)
-            lent = Traffic(lent.rows * groups.pieces + np.repeat(groups.of_procs, lent.counts), lent.counts)
+            borrowed = Traffic(borrowed.rows * groups.column_runs + groups.of(team.proc), borrowed.counts)
+            lent = Traffic(lent.rows * groups.column_runs + np.repeat(groups.of_procs, lent.counts), lent.counts)
         most_rows = max(*borrowed.counts, *lent.counts)
         batches = -(-most_rows // rows_per_message)
         borrowed_batches = borrowed.in_batches(rows_per_message, batches)
@@ -122,7 +122,7 @@ class Hop:
         self.team.swap_rows(outgoing, sent.counts, incoming, received.counts)
         device.put_rows(matrix[0], incoming, received.rows, are_sums)
 
-    def narrowed(self, wanted: Indices) -> tuple[Traffic, Traffic]:
+    def restricted_to(self, wanted: Indices) -> tuple[Traffic, Traffic]:
         """Return the rows that this proc borrows and those that it lends, if each proc wants only some of its own.
 
         `wanted` has ascending positions in ``borrowed.rows``.
@@ -158,15 +158,15 @@ class Hop:
 class RowExchange:
     """A RowExchange chooses the owners of a matrix's rows, and moves the rows that have several users.
 
-    `owned` lists the rows that this proc owns. `guests` lists those that another node owns, and for which this proc is
-    the agent. Making an exchange is collective, and so are all of its methods.
+    `owned` lists the rows that this proc owns. `remote_rows` lists those that another node owns, and for which this
+    proc is the agent. Making an exchange is collective, and so are all of its methods.
     """
 
     def __init__(
         self,
         team: Team,
         node: Team,
-        names: Indices,
+        numbers: Indices,
         rows: Indices,
         count: int,
         row_bytes: int,
@@ -175,8 +175,8 @@ class RowExchange:
     ) -> None:
         """Plan the exchange for the rows that this proc uses.
 
-        `names` are their global numbers, on which all procs agree. They ascend, and are less than `count`. This proc
-        keeps the row ``names[j]`` at ``rows[j]`` in its own matrices.
+        `numbers` are their global numbers, on which all procs agree. They ascend, and are less than `count`. This proc
+        keeps the row ``numbers[j]`` at ``rows[j]`` in its own matrices.
         """
         self._team = team
         self._node = node
@@ -184,24 +184,24 @@ class RowExchange:
         self.device = device
         run_length = int(np.clip(count // (_RUNS_PER_PROC * team.size), 1, _LONGEST_RUN))
 
-        agents = _elect(node, names, count, run_length, shuffle=False)
+        agents = _elect(node, numbers, count, run_length, shuffle=False)
         node_groups = None
         if groups:  # all procs of a node are in one rank group
             node_groups = groups._replace(of_procs=[groups.of(team.proc)] * node.size)
-        self._within_node = self._hop(node, names, rows, agents, node_groups)
+        self._within_node = self._hop(node, numbers, rows, agents, node_groups)
 
         is_agent = agents == node.proc
-        agent_names = names[is_agent]
+        agent_numbers = numbers[is_agent]
         agent_rows = rows[is_agent]
         if node.size < team.size:  # this is true on every proc, or on none
-            owners = _elect(team, agent_names, count, run_length, shuffle=True)
+            owners = _elect(team, agent_numbers, count, run_length, shuffle=True)
         else:
             owners = np.full(agent_rows.size, team.proc)
-        self._between_nodes = self._hop(team, agent_names, agent_rows, owners, groups)
+        self._between_nodes = self._hop(team, agent_numbers, agent_rows, owners, groups)
 
         self.owned: Indices = agent_rows[owners == team.proc]
-        self.guests: Indices = self._between_nodes.borrowed.rows
-        self._names = names if team.size > 1 else np.empty(0, names.dtype)  # one proc never needs them again
+        self.remote_rows: Indices = self._between_nodes.borrowed.rows
+        self._numbers = numbers if team.size > 1 else np.empty(0, numbers.dtype)  # one proc never needs them again
 
     def sum_at_owners(self, sums: Rows) -> None:
         """Total each proc's own `sums` (copies x rows x columns): its owned rows get the totals, and its others zero.
@@ -222,39 +222,39 @@ class RowExchange:
         team = self._team
         if not team.any(self._node.size > 1):  # then every user is its own agent
             return self._between_nodes
-        guest_owners = np.repeat(np.arange(team.size), self._between_nodes.borrowed.counts)
-        rows = np.concatenate([self.owned, self.guests, self._within_node.borrowed.rows])
-        owners = np.concatenate([np.full(self.owned.size, team.proc), guest_owners, self._ask_agents(guest_owners)])
-        order = rows.argsort()  # which is the order of their names
-        return self._hop(team, self._names, rows[order], owners[order])
+        remote_owners = np.repeat(np.arange(team.size), self._between_nodes.borrowed.counts)
+        rows = np.concatenate([self.owned, self.remote_rows, self._within_node.borrowed.rows])
+        owners = np.concatenate([np.full(self.owned.size, team.proc), remote_owners, self._ask_agents(remote_owners)])
+        order = rows.argsort()  # which is the order of their numbers
+        return self._hop(team, self._numbers, rows[order], owners[order])
 
-    def _ask_agents(self, guest_owners: Indices) -> Indices:
+    def _ask_agents(self, remote_owners: Indices) -> Indices:
         """Return the owners of the rows that this proc borrows within its node, as their agents know them.
 
-        This proc answers in turn for the rows that it lends. It owns those, unless they are among its `guests`.
+        This proc answers in turn for the rows that it lends. It owns those, unless they are among its `remote_rows`.
         """
         borrowed, lent = self._within_node.borrowed, self._within_node.lent
-        is_guest = np.isin(lent.rows, self.guests)
-        by_row = np.argsort(self.guests)
-        among_guests = by_row[np.searchsorted(self.guests, lent.rows[is_guest], sorter=by_row)]
+        is_remote = np.isin(lent.rows, self.remote_rows)
+        by_row = np.argsort(self.remote_rows)
+        among_remote = by_row[np.searchsorted(self.remote_rows, lent.rows[is_remote], sorter=by_row)]
         lent_owners = np.full(lent.rows.size, self._team.proc)
-        lent_owners[is_guest] = guest_owners[among_guests]
+        lent_owners[is_remote] = remote_owners[among_remote]
         borrowed_owners = np.empty_like(borrowed.rows)
         self._node.swap_rows(lent_owners, lent.counts, borrowed_owners, borrowed.counts)
         return borrowed_owners
 
     def _hop(
-        self, team: Team, names: Indices, rows: Indices, lenders: Indices, groups: RankGroups | None = None
+        self, team: Team, numbers: Indices, rows: Indices, lenders: Indices, groups: RankGroups | None = None
     ) -> Hop:
         """Return the hop in which this proc borrows ``rows[j]`` from proc ``lenders[j]``, unless that is itself."""
         borrowed = np.flatnonzero(lenders != team.proc)
         borrowed = borrowed[np.argsort(lenders[borrowed], kind="stable")]
         borrowed_counts = np.bincount(lenders[borrowed], minlength=team.size)
 
-        # Each proc learns what it lends when the borrowers ask for their rows by name.
-        names_by_lender = np.split(names[borrowed], borrowed_counts.cumsum()[:-1])
-        asked = team.swap(_without_empty(names_by_lender))
-        lent = np.searchsorted(names, _joined(asked, names.dtype))
+        # Each proc learns what it lends when the borrowers ask for their rows by number.
+        numbers_by_lender = np.split(numbers[borrowed], borrowed_counts.cumsum()[:-1])
+        asked = team.swap(_without_empty(numbers_by_lender))
+        lent = np.searchsorted(numbers, _joined(asked, numbers.dtype))
         lent_counts = [len(asked.get(proc, ())) for proc in range(team.size)]
 
         own_peers = max(len(asked), int(np.count_nonzero(borrowed_counts)))
@@ -265,25 +265,25 @@ class RowExchange:
         return Hop(team, borrowed_traffic, lent_traffic, rows_per_message, groups)
 
 
-def _elect(team: Team, names: Indices, count: int, run_length: int, shuffle: bool) -> Indices:
-    """Return, for each of this proc's `names`, one of the procs that have that name. All of them get the same answer.
+def _elect(team: Team, numbers: Indices, count: int, run_length: int, shuffle: bool) -> Indices:
+    """Return, for each of this proc's `numbers`, one of the procs that use that row. All get the same answer.
 
-    Each proc decides for one range of the `count` names, so that none needs a table of all. Among the u users of a row
-    with the name n, the winner is number (n // run_length) mod u. With `shuffle`, that quotient is hashed first. A
-    second election among the winners of a first needs this, or some of them would win every row.
+    Each proc decides for one range of the `count` rows, so that none needs a table of all. Among the u users of a row
+    with the number n, the winner is the one at (n // run_length) mod u. With `shuffle`, that quotient is hashed first.
+    A second election among the winners of a first needs this, or some of them would win every row.
     """
     if team.size == 1:
-        return np.zeros_like(names)
+        return np.zeros_like(numbers)
     edges = [stripe_of(count, team, proc)[0] for proc in range(1, team.size)]
-    names_by_decider = np.split(names, np.searchsorted(names, edges))
-    asked = team.swap(_without_empty(names_by_decider))
+    numbers_by_decider = np.split(numbers, np.searchsorted(numbers, edges))
+    asked = team.swap(_without_empty(numbers_by_decider))
 
-    # A claim is one proc's use of one name. Sorting brings the claims to each name together.
+    # A claim is one proc's use of one row. Sorting brings the claims to each row together.
     claims_per_proc = list(map(len, asked.values()))
-    claims = _joined(asked, names.dtype)
-    by_name = np.argsort(claims, kind="stable")
-    sorted_claims = claims[by_name]
-    users = np.repeat(np.array(list(asked), np.int64), claims_per_proc)[by_name]
+    claims = _joined(asked, numbers.dtype)
+    by_number = np.argsort(claims, kind="stable")
+    sorted_claims = claims[by_number]
+    users = np.repeat(np.array(list(asked), np.int64), claims_per_proc)[by_number]
     first_claims = np.flatnonzero(np.diff(sorted_claims, prepend=-1))
     user_counts = np.diff(first_claims, append=claims.size)
 
@@ -291,11 +291,11 @@ def _elect(team: Team, names: Indices, count: int, run_length: int, shuffle: boo
     if shuffle:
         runs = (runs % 2**31 * 0x9E3779B1) >> 16  # Knuth's multiplicative hash, kept within 63 bits
     winners = np.empty_like(claims)
-    winners[by_name] = np.repeat(users[first_claims + runs % user_counts], user_counts)
+    winners[by_number] = np.repeat(users[first_claims + runs % user_counts], user_counts)
 
     winners_by_user = np.split(winners, np.cumsum(claims_per_proc)[:-1])  # one empty piece if nobody asked
     answers = team.swap(dict(zip(asked, winners_by_user, strict=False)))
-    return _joined(answers, names.dtype)
+    return _joined(answers, numbers.dtype)
 
 
 def _without_empty(by_proc: Sequence[Indices]) -> dict[int, Indices]:

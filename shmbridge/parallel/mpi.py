@@ -14,12 +14,12 @@ from mpi4py import MPI
 
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.parallel.mpi_group import MpiGroup
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 
 WORLD = MPI.COMM_WORLD
 GRACE_SECONDS = 3.0  # for the other procs to fail as well, before they are taken to be stuck
 
-# At a roll call, a proc that is not beginning a verb gives one of these names, which no verb has.
+# At a roll call, a proc that is not beginning an operation gives one of these names, which no operation has.
 _LEAVING = "leave"
 _FAILING = "raise"
 _NAME_BYTES = 7  # so many of a name are compared at a roll call, since they and their negative fit in an int64
@@ -38,7 +38,7 @@ class _Answer(NamedTuple):
 class MpiTeam(MpiGroup):
     """An MpiTeam is an `MpiGroup` that notices when its procs do not all do the same thing.
 
-    They hold a roll call when they begin a verb, when one raises in it, and when they leave.
+    They hold a roll call when they begin an operation, when one raises in it, and when they leave.
     """
 
     def __init__(self, comm: MPI.Intracomm) -> None:
@@ -52,13 +52,13 @@ class MpiTeam(MpiGroup):
         """Duplicate a communicator without blocking, so that Ctrl-C still works if another proc never comes."""
         try:
             duplicate, request = comm.Idup()
-            self.await_request(request, Patience())
+            self.await_request(request, Poller())
         except BaseException as interruption:
             self._abort(interruption)
         return duplicate
 
     @contextmanager
-    def verb(self, name: str) -> Iterator[None]:
+    def operation(self, name: str) -> Iterator[None]:
         if self._someone_left:
             raise PeerError(f"cannot {name}: a proc has left")
         self._roll_call(name)
@@ -71,8 +71,8 @@ class MpiTeam(MpiGroup):
     def _leave_at_exit(self) -> None:
         """Leave as the interpreter exits, with the uncaught error if that is why it does."""
         uncaught = getattr(sys, "last_value", None)
-        if uncaught and self.last_words:
-            self.last_words(uncaught)
+        if uncaught and self.before_abort:
+            self.before_abort(uncaught)
         self.leave(uncaught)
 
     def leave(self, error: BaseException | None = None) -> None:
@@ -86,7 +86,7 @@ class MpiTeam(MpiGroup):
             self._roll_comm.Free()
 
     def _roll_call(self, name: str, error: BaseException | None = None) -> None:
-        """Check that all procs are doing what `name` says. If not, raise on those that are beginning a verb."""
+        """Check that all procs are doing what `name` says. If not, raise on those that are beginning an operation."""
         if self._all_agree(name, error):
             self._someone_left = name == _LEAVING
             return
@@ -110,7 +110,7 @@ class MpiTeam(MpiGroup):
         extremes = np.array([code, -code], np.int64)  # so that one reduction finds the largest code and the smallest
         try:
             request = self._roll_comm.Iallreduce(MPI.IN_PLACE, extremes, MPI.MAX)
-            if not self.await_request(request, Patience(GRACE_SECONDS if error else None)):
+            if not self.await_request(request, Poller(GRACE_SECONDS if error else None)):
                 raise TimeoutError
         except BaseException as interruption:
             self._abort(error or interruption)
@@ -118,14 +118,14 @@ class MpiTeam(MpiGroup):
         return bool(largest == smallest)
 
     def _abort(self, error: BaseException) -> NoReturn:
-        _abort(error, self.proc, self.last_words)
+        _abort(error, self.proc, self.before_abort)
 
 
-def _abort(error: BaseException, proc: int, last_words: Callable[[BaseException], None] | None = None) -> NoReturn:
+def _abort(error: BaseException, proc: int, before_abort: Callable[[BaseException], None] | None = None) -> NoReturn:
     """Print `error`, and end all procs of this program. The exit status is 2 for bad input, and otherwise 1."""
     try:
-        if last_words:
-            last_words(error)
+        if before_abort:
+            before_abort(error)
         is_unexpected = isinstance(error, Exception) and not isinstance(error, ShmBridgeError)
         if is_unexpected:
             traceback.print_exception(error)

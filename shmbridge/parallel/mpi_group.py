@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.parallel import mpi_io, node_memory
 from shmbridge.parallel.team import Messages, Team
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.tensor import DensePart, Stored
 
 T = TypeVar("T")
@@ -31,13 +31,13 @@ _unfinished_requests: list[MPI.Request] = []  # a request that is abandoned stay
 
 
 def _timed(method: Call) -> Call:
-    """Make a method add its time to the whole team's `seconds_talking`. It then takes its arguments by position."""
+    """Make a method add its time to the whole team's `seconds_communicating`."""
 
     @functools.wraps(method)
-    def timed(team: "MpiGroup", *arguments: Any) -> Any:
+    def timed(team: "MpiGroup", *arguments: Any, **keywords: Any) -> Any:
         began = time.perf_counter()
-        result = method(team, *arguments)
-        team.whole.seconds_talking += time.perf_counter() - began
+        result = method(team, *arguments, **keywords)
+        team.whole.seconds_communicating += time.perf_counter() - began
         return result
 
     return cast(Call, timed)
@@ -143,7 +143,7 @@ class MpiGroup(Team):
             requests = self._tell_news_and_await_waking(has_news, token)
             has_told[self.proc] = len(requests)
         # Several procs may have had news at once. Proc 0 must learn which, and receive all of their messages.
-        self.await_request(self._comm.Iallreduce(MPI.IN_PLACE, has_told), Patience())
+        self.await_request(self._comm.Iallreduce(MPI.IN_PLACE, has_told), Poller())
         if self.proc == 0:
             for proc in np.flatnonzero(has_told).tolist():
                 self._comm.Recv(token.copy(), proc, _NEWS_TAG)
@@ -154,35 +154,35 @@ class MpiGroup(Team):
         self, has_news: Callable[[], object], token: NDArray[np.uint8]
     ) -> list[MPI.Request]:
         """Do proc 0's part of `_await_any`, and return the requests of the messages that it sent."""
-        patience = Patience()
+        poller = Poller()
         while not (self._comm.Iprobe(tag=_NEWS_TAG) or has_news()):
-            patience.nap()
+            poller.nap()
         return [self._comm.Isend(token, proc, _NEWS_TAG) for proc in range(1, self.size)]
 
     def _tell_news_and_await_waking(
         self, has_news: Callable[[], object], token: NDArray[np.uint8]
     ) -> list[MPI.Request]:
         """Do another proc's part of `_await_any`, and return the request of its one message if it sent that."""
-        patience = Patience()
+        poller = Poller()
         requests: list[MPI.Request] = []
         while not self._comm.Iprobe(tag=_NEWS_TAG):
             if not requests and has_news():
                 requests.append(self._comm.Isend(token, 0, _NEWS_TAG))
-            patience.nap()
+            poller.nap()
         self._comm.Recv(token.copy(), 0, _NEWS_TAG)
         return requests
 
-    def await_request(self, request: MPI.Request, patience: Patience) -> bool:
-        """Wait for a request, and return whether it completed before the `patience` was spent.
+    def await_request(self, request: MPI.Request, poller: Poller) -> bool:
+        """Wait for a request, and return whether it completed before the `poller` timed out.
 
         Unlike MPI's own wait, this keeps no core busy, and signals can interrupt it.
         """
         _unfinished_requests.append(request)
         while not request.Test():
-            if patience.spent:
+            if poller.timed_out:
                 return False
-            if patience.waited > _SPIN_SECONDS:
-                patience.nap()
+            if poller.waited > _SPIN_SECONDS:
+                poller.nap()
         _unfinished_requests.pop()
         return True
 

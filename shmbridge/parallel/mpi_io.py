@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrays.npy import RawArray
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import DensePart
 from shmbridge.tensor.chunks import chunks
@@ -31,7 +31,7 @@ _DIRECT_READ_HINTS = {"romio_cb_read": "disable", "romio_ds_read": "disable"}
 def read_part(team: Team, comm: MPI.Intracomm, stored: RawArray, part: DensePart) -> None:
     """Fill each proc's part with its box of the `stored` array, as `Team.read_part` describes. This is collective."""
     with ExitStack() as cleanup:
-        with team.together(), blaming(stored.path):
+        with team.together(), naming_in_errors(stored.path):
             python_file = cleanup.enter_context(open(stored.path, "rb"))
             _check_readable(python_file, stored)
         shortest_stretch = min(team.gather_all(_stretch_bytes(stored, part)))
@@ -62,7 +62,7 @@ def read_part(team: Team, comm: MPI.Intracomm, stored: RawArray, part: DensePart
 def write_at(team: Team, comm: MPI.Intracomm, path: str, pieces: Sequence[tuple[int, NDArray[np.uint8]]]) -> str | None:
     """Write each proc's pieces of bytes at their offsets, as `Team.write_at` describes. This is collective."""
     with ExitStack() as cleanup:
-        with team.together(), blaming(path):
+        with team.together(), naming_in_errors(path):
             python_file = cleanup.enter_context(open(path, "r+b"))
         file = MPI.File.Open(comm, _name_for_mpi(python_file), MPI.MODE_RDWR)
         cleanup.callback(file.Close)

@@ -90,7 +90,7 @@ class Regrouping:
             if box is None:
                 continue
             for block in self._blocks:
-                overlap = block.box.meet(box)
+                overlap = block.box.intersection(box)
                 if overlap.cells:
                     sent.setdefault(proc, []).append(prepared(block.within(overlap)))
         received = self._team.swap(sent)
@@ -99,13 +99,13 @@ class Regrouping:
     def _section(self, box: Box) -> Box:
         """Return the cross-section of a box, which has the single index 0 along each of the axes."""
         for axis in self._axes:
-            box = box.narrowed(axis, 0, 1)
+            box = box.with_range(axis, 0, 1)
         return box
 
     def _spanning(self, box: Box) -> Box:
         """Return the box extended over the whole length of each of the axes."""
         for axis in self._axes:
-            box = box.narrowed(axis, 0, self._shape[axis])
+            box = box.with_range(axis, 0, self._shape[axis])
         return box
 
 

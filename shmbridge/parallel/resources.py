@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from shmbridge.errors import NoRoomError
-from shmbridge.limits import SLIGHT, available_address_space, available_memory, cpu_quota
+from shmbridge.limits import NEGLIGIBLE_BYTES, available_address_space, available_memory, cpu_quota
 from shmbridge.parallel.team import Team
 
 log = logging.getLogger(__name__)
@@ -70,11 +70,11 @@ def require_memory(
     `size` is what this proc asks for, and `purpose` names that in the message. The limits are the present ones, unless
     `available` and `mappable` give earlier ones.
     """
-    is_slight = size * team.size <= SLIGHT  # then it is not worth the time to look the limits up
+    is_negligible = size * team.size <= NEGLIGIBLE_BYTES  # then it is not worth the time to look the limits up
     if available is None:
-        available = math.inf if is_slight else available_memory()
+        available = math.inf if is_negligible else available_memory()
     if mappable is None:
-        mappable = math.inf if is_slight else available_address_space()
+        mappable = math.inf if is_negligible else available_address_space()
     # Nearly always there would be room even with all procs on one host, and then the sizes need not be gathered.
     may_lack_room = size * team.size > available or size > mappable
     if not team.any(may_lack_room):

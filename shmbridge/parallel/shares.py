@@ -70,7 +70,7 @@ class Share:
 class RankGroups(NamedTuple):
     """A RankGroups says how the factors' columns are divided among the procs, as `rank_groups.py` describes."""
 
-    pieces: int = 1  # into how many runs the columns are cut
+    column_runs: int = 1  # into how many runs the columns are cut
     of_procs: Sequence[int] = ()  # which run each proc multiplies by; empty if there is only one
 
     def of(self, proc: int) -> int:
@@ -113,14 +113,14 @@ class DistributedTensor:
         return [share.box for share in self.shares] + [block.box for block in self.blocks]
 
     @property
-    def walked(self) -> list[Share]:
+    def mttkrp_shares(self) -> list[Share]:
         """Return the shares that this proc passes over in an MTTKRP: its own and its copies, unless they are empty."""
         return [share for share in (*self.shares, *self.copies) if share.nnz]
 
     @property
     def occupied(self) -> Box:
         """Return the smallest box around the parts in which this proc has entries."""
-        boxes = [share.box for share in self.walked] + [block.box for block in self.blocks]
+        boxes = [share.box for share in self.mttkrp_shares] + [block.box for block in self.blocks]
         return hull(boxes, len(self.shape))
 
     @property

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import ShmBridgeError
 from shmbridge.formats.arrays import archive, members
-from shmbridge.formats.arrays.members import Checked, Member, members_for_all, read_spans
+from shmbridge.formats.arrays.members import Member, PieceChecksum, members_for_all, read_spans
 from shmbridge.formats.atomic import PathLike, replacing
 from shmbridge.formats.models.model_file import as_guess, save_model
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.parallel.stripes import Striped, distributed, gathered, stripe_of
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Fitted, Labels, Shape
@@ -75,7 +75,7 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
             data = np.ascontiguousarray(stripe)
             first_row, _ = stripe_of(length, team)
             first_byte = _ENTRY_BYTES * model.rank * first_row
-            checksums.append(Checked(first_byte, data.nbytes, zlib.crc32(data.data)))
+            checksums.append(PieceChecksum(first_byte, data.nbytes, zlib.crc32(data.data)))
             writes.append((member.array.offset + first_byte, data))
         failure = team.write_at(draft_path, writes)
         with team.together():
@@ -86,7 +86,7 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
         # Closing the draft puts it in the file's place. That can fail too, so it happens inside `together`.
         with team.together(), open_draft:
             if file:
-                small_arrays = archive.beside(arrays, model.labels)
+                small_arrays = archive.companion_members(arrays, model.labels)
                 small_arrays |= {"report": model.report_json(), "weights": model.weights}
                 members.complete(file, dict(zip(planned, checksums_by_member, strict=True)), small_arrays)
 
@@ -115,7 +115,7 @@ def _outline_if_plain(path: PathLike, found: dict[str, Member]) -> _Outline | No
 
     `found` has the arrays of the file that are stored as raw bytes.
     """
-    with blaming(path), archive.opened(path) as arrays:
+    with naming_in_errors(path), archive.opened(path) as arrays:
         order = sum(name.startswith("factor_") for name in arrays)
         names = [f"factor_{mode}" for mode in range(order)]
         if not names or "stream_state" in arrays or not {"weights", *names} <= set(found):
@@ -137,11 +137,11 @@ def _read_stripes(path: PathLike, found: dict[str, Member], outline: _Outline, t
         start, stop = stripe_of(length, team)
         entries = read_spans(found[f"factor_{mode}"], [(start * rank, stop * rank)], team)
         stripes.append(entries.reshape(-1, rank))
-    with blaming(path):
+    with naming_in_errors(path):
         model = Striped(team, outline.shape, outline.weights, stripes)
     with team.together():
         if team.proc == 0:
-            with blaming(path), archive.opened(path) as arrays:
+            with naming_in_errors(path), archive.opened(path) as arrays:
                 model.labels = archive.labels_in(arrays, outline.shape)
                 model.report = json.loads(str(arrays.get("report", "{}")))
     return model

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import PeerError, ShmBridgeError, describe
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.tensor import DensePart, Stored
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ class Team:
 
     proc = 0
     size = 1
-    seconds_talking = 0.0  # spent in communication, which includes waiting for other procs
-    last_words: Callable[[BaseException], None] | None = None  # called before an error ends this proc abruptly
+    seconds_communicating = 0.0  # spent in communication, which includes waiting for other procs
+    before_abort: Callable[[BaseException], None] | None = None  # called before an error ends this proc abruptly
 
     @property
     def node(self) -> "Team":
@@ -84,9 +84,9 @@ class Team:
 
     def _await_any(self, has_news: Callable[[], object]) -> None:
         """Wait until `has_news` returns true on some proc. Meanwhile, no proc sends messages or keeps a core busy."""
-        patience = Patience()
+        poller = Poller()
         while not has_news():
-            patience.nap()
+            poller.nap()
 
     def await_change(self, look: Callable[[], object], seen: object) -> None:
         """Wait until, on some proc, `look` returns something other than what that proc has `seen`.
@@ -116,7 +116,7 @@ class Team:
         raise NotImplementedError("one process writes its files whole")
 
     @contextmanager
-    def verb(self, name: str) -> Iterator[None]:
+    def operation(self, name: str) -> Iterator[None]:
         """Guard a block with collective calls in it, which carries out the public operation with this `name`.
 
         No proc is left hanging if another raises in the block, or begins a different operation.

@@ -122,7 +122,7 @@ class OwnMissing(NamedTuple):
         """Return whether the tensor names any missing cell, or takes its unlisted cells for other than zeros."""
         return bool(self.cells.size) or self.unlisted != Unlisted.ZEROS
 
-    def beside(self, asked: Any) -> Missing:
+    def combined_with(self, asked: Any) -> Missing:
         """Return the tensor's own missing cells together with those that a fit `asked` for in its setting `missing`.
 
         If that setting is the word "none", no cell is missing at all.
@@ -158,7 +158,7 @@ def all_missing(asked: Any, tensor: WholeTensor) -> Missing:
     own = tensor.own_missing
     if own.unlisted == Unlisted.UNKNOWN and tensor.nnz == Box.whole(tensor.shape).cells:
         own = OwnMissing(own.cells)
-    return own.beside(asked)
+    return own.combined_with(asked)
 
 
 class _HashIndex(NamedTuple):

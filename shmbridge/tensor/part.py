@@ -137,10 +137,10 @@ class DensePart:
         corner = self.coords_at([position])[:, 0].tolist()
         box = self.box
         for mode in self.modes[:level]:
-            box = box.narrowed(mode, corner[mode], corner[mode] + 1)
+            box = box.with_range(mode, corner[mode], corner[mode] + 1)
         mode = self.modes[level]
         steps = most_cells // strides[level]
-        return box.narrowed(mode, corner[mode], min(corner[mode] + steps, box.stops[mode]))
+        return box.with_range(mode, corner[mode], min(corner[mode] + steps, box.stops[mode]))
 
 
 class Run(NamedTuple):

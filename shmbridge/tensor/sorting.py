@@ -62,7 +62,7 @@ def sort_in_place(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> N
             array[:] = array[order]
 
 
-def narrowed(positions: NDArray[np.intp], count: int) -> NDArray[Any]:
+def compact_positions(positions: NDArray[np.intp], count: int) -> NDArray[Any]:
     """Return `positions` among `count` nonzeros as 32-bit integers, if they fit.
 
     Their size matters, because they are held beside two copies of a tensor.

@@ -13,7 +13,7 @@ from helpers import SHMBRIDGE, program, segments, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge.control import MUTEX, Control
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.sweep import sweep
 
 
@@ -37,7 +37,7 @@ def test_metadata_replaces_neither_a_live_run_nor_another_file():
     with sb.publish(two_box_tensor(), meta="x.meta") as first:
         with pytest.raises(sb.InputError, match="still running"):
             sb.publish(two_box_tensor(), meta="x.meta")
-        assert first.home.run in Path("x.meta").read_text() and Path("notes.txt").read_text() == "mine"
+        assert first.writer_id.run in Path("x.meta").read_text() and Path("notes.txt").read_text() == "mine"
 
 
 def test_of_two_producers_that_start_together_the_second_to_finish_yields():
@@ -46,7 +46,7 @@ def test_of_two_producers_that_start_together_the_second_to_finish_yields():
         with pytest.raises(sb.InputError, match="still running"):
             slow.ask()
         slow.close()
-        assert quick.home.run in Path("x.meta").read_text()
+        assert quick.writer_id.run in Path("x.meta").read_text()
 
 
 def test_a_dropped_publication_is_removed(processes):
@@ -105,13 +105,13 @@ def test_ls_and_clean_tell_the_living_from_the_dead(processes):
     for name in "live", "stopped":
         started[name].signal(signal.SIGKILL).finish()
     with sb.publish(two_box_tensor(), meta="dead") as shared:  # the next run sweeps, and reuses the name
-        assert not set(listed()) & set(runs) and run_of("dead") == shared.home.run
+        assert not set(listed()) & set(runs) and run_of("dead") == shared.writer_id.run
 
 
 def test_looking_at_a_dead_run_does_not_hinder_its_sweep(processes):
     processes.start(*program("holding_producer", "x.meta", "ready")).says("holding").signal(signal.SIGKILL).finish()
     run = Path("x.meta").read_text().split('"')[1]
-    with Control.open(Home(run, 0)):
+    with Control.open(WriterId(run, 0)):
         assert list(sweep()) == [run]
 
 
@@ -134,7 +134,7 @@ def test_orphans_are_swept_and_strangers_files_are_not():
 
 
 def test_a_mutex_held_by_a_stopped_process_hangs_nobody():
-    with sb.publish(two_box_tensor()) as shared, Control.open(shared.home) as stopped:
+    with sb.publish(two_box_tensor()) as shared, Control.open(shared.writer_id) as stopped:
         assert stopped.try_lock(MUTEX)
         with pytest.raises(sb.WaitTimeoutError, match="a stopped process holds"):
             sb.attach(shared.meta, timeout=0)
@@ -146,7 +146,7 @@ def test_a_mutex_held_by_a_stopped_process_hangs_nobody():
 
 
 def test_a_close_is_recorded_past_a_consumer_stopped_in_mid_edit():
-    with sb.publish(two_box_tensor()) as shared, Control.open(shared.home) as stopped:
+    with sb.publish(two_box_tensor()) as shared, Control.open(shared.writer_id) as stopped:
         with stopped.edit() as record:
             shared.close()
             record.ticket += 1

@@ -16,12 +16,12 @@ import shmbridge as sb
 from shmbridge.bridge import segment
 from shmbridge.bridge.layout import ControlRecord, PartHeader
 from shmbridge.bridge.metadata import Metadata, PartEntry, parse_metadata
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.tables import unwrap_model, write_model
 from shmbridge.tensor.boxes.partition import grid_boxes
 
-HOME = Home("0123456789abcdef" * 2, 0)
+HOME = WriterId("0123456789abcdef" * 2, 0)
 ENTRIES = tuple(PartEntry(HOME.part(1, k), sb.Box(box), 5) for k, box in enumerate(TWO_BOXES))
 TEXT = Metadata(HOME.run, ("node",), 1, (8, 6, 7), 0, ENTRIES, {"rank": 3}).text()
 WORDS = st.sampled_from([0, 1, 2, 3, 7, 33, 64, 2**31, 2**32 - 1]).map(lambda n: n.to_bytes(4, "little"))
@@ -34,7 +34,7 @@ WORDS = st.sampled_from([0, 1, 2, 3, 7, 33, 64, 2**31, 2**32 - 1]).map(lambda n:
 )
 def test_metadata_survives_its_text(hosts, shape, base):
     boxes = grid_boxes(np.empty((len(shape), 0), int), shape, len(hosts), "uniform")
-    parts = tuple(PartEntry(Home(HOME.run, w).part(7, 0), box.shifted(base), 0) for w, box in enumerate(boxes))
+    parts = tuple(PartEntry(WriterId(HOME.run, w).part(7, 0), box.shifted(base), 0) for w, box in enumerate(boxes))
     metadata = Metadata(HOME.run, tuple(hosts), 7, shape, base, parts, {"tol": 1e-8, "loss": "huber:1"})
     assert parse_metadata(metadata.text()) == metadata
 
@@ -60,7 +60,7 @@ def test_fuzzed_metadata(start, length, insert):
         (b"shmbridge: 1", b"shmbridge: 2", "expected format version 1, found 2"),
         (b"shmbridge: 1", b"hello", "not shmbridge metadata"),
         (HOME.part(1, 1).encode(), b"../../etc/passwd", "this run's own parts"),
-        (HOME.part(1, 1).encode(), Home("f" * 32, 0).part(1, 1).encode(), "this run's own parts"),
+        (HOME.part(1, 1).encode(), WriterId("f" * 32, 0).part(1, 1).encode(), "this run's own parts"),
         (b"[[4, 8], [3, 6], [3, 7]]", b"[[3, 8], [2, 6], [2, 7]]", "boxes 0 and 1 overlap"),
         (b"[4, 8]", b"[4, 9]", "not inside"),
         (b"{rank: 3}", b"!!python/object/apply:os.getpid []", "tags are not allowed"),
@@ -80,8 +80,10 @@ def test_bad_metadata_is_refused(old, new, message):
 @pytest.fixture(scope="module")
 def valid_segments():
     with sb.publish(two_box_tensor()) as shared:
-        write_model(shared.home.result(1), random_model((3, 4), 2))
-        return [(name, segment.attach(name).copy()) for name in (shared.home.part(1, 0), shared.home.result(1))]
+        write_model(shared.writer_id.result(1), random_model((3, 4), 2))
+        return [
+            (name, segment.attach(name).copy()) for name in (shared.writer_id.part(1, 0), shared.writer_id.result(1))
+        ]
 
 
 @settings(max_examples=1000)
@@ -126,7 +128,7 @@ def overwrite(path, offset, value):
 )
 def test_damaged_segments_are_refused(member, damage, message):
     with sb.publish(two_box_tensor(), boxes=TWO_BOXES) as shared:
-        damage(segment.SHM_DIR / shared.home.name(member))
+        damage(segment.SHM_DIR / shared.writer_id.name(member))
         with pytest.raises(sb.InputError, match=message):
             sb.attach(shared.meta)
 
@@ -143,7 +145,7 @@ def test_metadata_cut_short_anywhere_never_gives_part_of_the_tensor():
 
 def test_another_users_segment_is_refused(as_root):
     with sb.publish(two_box_tensor()) as shared:
-        path = segment.SHM_DIR / shared.home.part(1, 0)
+        path = segment.SHM_DIR / shared.writer_id.part(1, 0)
         os.chown(path, 12345, -1)
         with pytest.raises(sb.InputError, match="belongs to user 12345"):
             sb.attach(shared.meta)

@@ -14,7 +14,7 @@ import pytest
 from helpers import SHMBRIDGE, mpiexec, program, random_tensor
 
 import shmbridge as sb
-from shmbridge.formats.arrays.members import Checked, Member
+from shmbridge.formats.arrays.members import Member, PieceChecksum
 from shmbridge.formats.text import blocks
 
 TABLE = {"modes": ["day", "shop", "size"], "value": "sold"}
@@ -92,7 +92,7 @@ def test_lines_are_found_wherever_a_look_ends(monkeypatch, look):
 
 def test_the_checksums_of_pieces_give_that_of_the_whole():
     data, edges = np.random.default_rng(0).bytes(5000), [0, 1, 1, 777, 5000]
-    pieces = [Checked(a, b - a, zlib.crc32(data[a:b])) for a, b in pairwise(edges)]
+    pieces = [PieceChecksum(a, b - a, zlib.crc32(data[a:b])) for a, b in pairwise(edges)]
     assert Member(None, b"head", None).crc_of(pieces[::-1]) == zlib.crc32(b"head" + data)
 
 

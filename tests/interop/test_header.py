@@ -143,7 +143,7 @@ def test_c_survives_corrupt_headers_and_metadata(driver):
         sb.publish(x, boxes=TWO_BOXES, meta="x.meta", init=random_model(x.shape, 2)) as shared,
         subprocess.Popen([driver, "probe", "x.meta"], **pipes) as probe,
     ):
-        targets = [Path("/dev/shm", shared.home.name(member)) for member in ("control", "part-1-1", "guess-1")]
+        targets = [Path("/dev/shm", shared.writer_id.name(member)) for member in ("control", "part-1-1", "guess-1")]
         for trial in range(3000):
             path = [*targets, Path("x.meta")][trial % 4]
             original = path.read_bytes()

@@ -33,7 +33,7 @@ def test_views_lie_in_the_shared_mapping_and_parts_are_exact(flights):
     with sb.publish(flights, parts=3, meta="x.meta") as shared, sb.attach("x.meta") as x:
         assert (x.shape, x.nnz, x.base) == (flights.shape, flights.nnz, 0)
         for number, part in enumerate(x.parts):
-            path = f"/dev/shm/{shared.home.part(1, number)}"
+            path = f"/dev/shm/{shared.writer_id.part(1, number)}"
             for view in part.coords, part.values:
                 assert mapping_of(view) == ("r--s", path) and view.ctypes.data % 64 == 0
                 with pytest.raises(ValueError, match="WRITEABLE"):
@@ -50,7 +50,7 @@ def test_views_outlive_close_and_then_free_the_mapping(flights):
     assert values.sum() == flights.values.sum()
     del values
     gc.collect()
-    assert shared.home.run not in Path("/proc/self/maps").read_text()
+    assert shared.writer_id.run not in Path("/proc/self/maps").read_text()
 
 
 def test_the_model_comes_back_whole(flights):
@@ -117,7 +117,7 @@ def test_rounds_with_new_values_settings_patterns_and_guesses():
         guess = random_model(other.shape, 4)
         shared.ask(init=guess)
         assert serve().fit == pytest.approx(sb.decompose(other, init=guess, max_iters=4).fit)
-        assert len(segment.own_segments(shared.home.name("part-"))) == 2 and shared.round == attached.round == 4
+        assert len(segment.own_segments(shared.writer_id.name("part-"))) == 2 and shared.round == attached.round == 4
         shared.close()
         assert not attached.next_round()
 
@@ -161,7 +161,7 @@ def test_a_reply_after_the_producer_left_leaves_nothing():
 
 def test_attached_procs_go_on_when_segments_are_removed_under_them():
     with sb.publish(two_box_tensor(), meta="x.meta") as shared, sb.attach("x.meta") as x:
-        for name in segment.own_segments(shared.home.name("")):
+        for name in segment.own_segments(shared.writer_id.name("")):
             segment.unlink(name)
         with pytest.raises(sb.InputError, match="were removed"):
             sb.attach("x.meta")

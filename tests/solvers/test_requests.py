@@ -5,7 +5,7 @@ import pytest
 from helpers import options_of, random_model, two_box_tensor
 
 import shmbridge as sb
-from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.overrides import overridden, warn_of_dropped
 from shmbridge.solvers.request.requests import all_settings, as_request, checked_settings, options_for
 from shmbridge.solvers.request.table import METHODS
 
@@ -92,7 +92,7 @@ POISSON = {"rank": 4, "loss": "poisson", "samples": 50, "max_iters": 7, "nonneg"
 )
 def test_an_override_keeps_what_still_applies_and_names_the_rest(earlier, later, method, dropped, caplog):
     values = overridden(earlier, checked_settings(later))
-    name_dropped(earlier, values)
+    warn_of_dropped(earlier, values)
     expected = {name: value for name, value in (earlier | later).items() if name not in dropped.split()}
     assert as_request(values) == as_request(checked_settings(expected))
     assert options_for(values).method.name == method

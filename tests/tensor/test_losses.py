@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.sampling import weigh
+from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.solvers.core.loss import inlined
 from shmbridge.tensor.losses import EPS, LOSSES, loss_named, takes_parameter
 

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.core.task.method import Solver
 from shmbridge.solvers.core.task.options import CpOptions
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import ABOVE_ZERO, Setting
+from shmbridge.solvers.core.task.solver import Solver
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr import starts
 from shmbridge.solvers.request.table import METHODS

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import numpy as np
 
-from shmbridge.solvers.core.task.method import Solver
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import ZERO_OR_MORE, Setting
+from shmbridge.solvers.core.task.solver import Solver
 from shmbridge.solvers.request.table import METHODS
 from toys.family import MarginsModel
 

@@ -20,7 +20,7 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.models.families import family_with
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import ZIP, FileReader, InputFile, Procs, own_span
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.limits import require_room
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Shape, SparseTensor, Tensor
 from shmbridge.tensor.boxes.box import checked_shape, format_shape
@@ -58,10 +58,10 @@ def write_archive(content: Tensor | Fitted, file: BinaryIO) -> None:
             members["missing_cells"] = content.missing_cells
         if content.unlisted != Unlisted.ZEROS:
             members["unlisted"] = str(content.unlisted)
-    np.savez(file, **beside(members, content.labels), **members)
+    np.savez(file, **companion_members(members, content.labels), **members)
 
 
-def beside(names: Iterable[str], labels: Labels) -> dict[str, Any]:
+def companion_members(names: Iterable[str], labels: Labels) -> dict[str, Any]:
     """Return the members that go with arrays of these `names`: the format's version, and the labels."""
     label_members = _label_members(labels)
     all_names = *names, *label_members
@@ -134,7 +134,7 @@ def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
         return None
 
     def read_all_but_entries() -> tuple[Labels, Any, str]:
-        with blaming(file.path), opened(file.path) as members:
+        with naming_in_errors(file.path), opened(file.path) as members:
             labels = labels_in(members, checked_shape(members["shape"].tolist()))
             return labels, members.get("missing_cells"), _unlisted_in(members)
 
@@ -148,7 +148,7 @@ def _read_slices(file: InputFile, team: Procs) -> SparseTensor | None:
     values = read_spans(raw_members["values"], [(start, stop)], team)
     if team.proc != 0:
         missing_cells = None  # They all go into proc 0's share.
-    with team.together(), blaming(file.path):
+    with team.together(), naming_in_errors(file.path):
         return SparseTensor(coords, values, labels.shape, labels, missing_cells=missing_cells, unlisted=unlisted)
 
 

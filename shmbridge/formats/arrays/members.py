@@ -24,7 +24,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrays.npy import RawArray
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.reader import Procs
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.tensor import Shape
 
 # A member's local zip header ends with the lengths of its name and of its extra field, which lie before its data.
@@ -36,8 +36,8 @@ _ONE = 1 << 31
 _X_TO_THE_8 = 1 << 23
 
 
-class Checked(NamedTuple):
-    """A Checked is one piece of a member's array, with the CRC-32 of its bytes."""
+class PieceChecksum(NamedTuple):
+    """A PieceChecksum is the CRC-32 of one piece of a member's array, with that piece's place."""
 
     start: int  # only puts an array's pieces in order, so it may count bytes or elements
     size: int  # in bytes
@@ -51,7 +51,7 @@ class Member(NamedTuple):
     header: bytes
     array: RawArray
 
-    def crc_of(self, pieces: Iterable[Checked]) -> int:
+    def crc_of(self, pieces: Iterable[PieceChecksum]) -> int:
         """Return the CRC-32 of the whole member, from `pieces` that make up its array, in any order.
 
         If the bytes B follow the bytes A, and B has n of them, then crc(AB) = crc(A) * x^(8n) + crc(B), as
@@ -125,13 +125,13 @@ def read_spans(member: Member, spans: Sequence[tuple[int, int]], team: Procs) ->
     values = np.empty(sum(stop - start for start, stop in spans), stored.dtype)
     own_pieces = []
     filled = 0
-    with team.together(), blaming(stored.path), open(stored.path, "rb") as file:
+    with team.together(), naming_in_errors(stored.path), open(stored.path, "rb") as file:
         for start, stop in spans:
             target = values[filled : filled + stop - start].view(np.uint8).data
             filled += stop - start
             file.seek(stored.offset + start * values.itemsize)
             size = file.readinto(target) if start < stop else 0
-            own_pieces.append(Checked(start, size, zlib.crc32(target)))
+            own_pieces.append(PieceChecksum(start, size, zlib.crc32(target)))
     all_pieces = list(chain.from_iterable(team.gather(own_pieces)))
     if team.on_first(lambda: member.crc_of(all_pieces) != member.info.CRC):
         raise InputError(f"{stored.path}: Bad CRC-32 for file {member.info.filename!r}")
@@ -168,7 +168,7 @@ def _npy_header(shape: Shape, dtype: np.dtype[Any]) -> bytes:
     return buffer.getvalue()
 
 
-def complete(file: BinaryIO, written: Mapping[Member, Iterable[Checked]], others: Mapping[str, Any]) -> None:
+def complete(file: BinaryIO, written: Mapping[Member, Iterable[PieceChecksum]], others: Mapping[str, Any]) -> None:
     """Make `file` a valid archive, once the data of the `planned` members are in it.
 
     `written` gives the pieces of each such member. Write their headers, append the arrays in `others`, and end with

@@ -15,7 +15,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.sidecars import read_own_missing
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.tensor import Shape, SparseTensor
 from shmbridge.tensor.boxes.box import checked_order, checked_shape
 
@@ -61,7 +61,7 @@ def _read_sizes(file: BinaryIO, index_type: np.dtype[Any]) -> tuple[Shape, int]:
 
 
 def _read_slices(file: InputFile, team: Procs) -> SparseTensor:
-    with team.together(), blaming(file.path):
+    with team.together(), naming_in_errors(file.path):
         return _read(file.path, team)
 
 

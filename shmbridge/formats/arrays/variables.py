@@ -115,7 +115,7 @@ def _in_whole_chunks(box: Box, chunks: Shape, mode: int = 0) -> Iterator[Box]:
     thickness = chunks[mode] * max(PIECE_CELLS // layer_cells, 1)
     # Cuts lie at multiples of the thickness from the array's start, and not the box's, as the chunks' edges do.
     for cut in range(start - start % thickness, stop, thickness):
-        slab = box.narrowed(mode, max(cut, start), min(cut + thickness, stop))
+        slab = box.with_range(mode, max(cut, start), min(cut + thickness, stop))
         yield from _in_whole_chunks(slab, chunks, mode + 1)
 
 

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.libraries import pa, pc
 from shmbridge.formats.missing.times import RANGE_DOTS, WHOLE_MODE, all_ends, ends_of, fields_in_bins
 from shmbridge.formats.tables.bins import Binning, column_and_bin
-from shmbridge.formats.tables.files.layout import Layout, layout_by_names
+from shmbridge.formats.tables.files.layout import UnparsedBatch, layout_by_names
 from shmbridge.formats.tables.frames import Frame, as_arrow, as_plain_array
 from shmbridge.formats.tables.keys import label_of_each_row
 from shmbridge.formats.tables.mode_columns import ModeColumn, bin_labels, mode_columns, refuse_unknown_names
-from shmbridge.formats.text.blocks import Block, blaming, whole
+from shmbridge.formats.text.blocks import TextBlock, naming_in_errors, read_bytes
 from shmbridge.formats.text.preamble import WORD, split_preamble
 from shmbridge.tensor import Box, Labels, Missing
 
@@ -72,7 +72,7 @@ class Listing(NamedTuple):
             labels = Labels(labels.shape, dict.fromkeys(labels.names), self.base)  # the modes keep only their names
         # spans[row, mode] is a (start, stop) pair.
         spans = np.tile(np.array(Box.whole(labels.shape)), (len(self.row_numbers), 1, 1))
-        with blaming(self.path or _TABLE_NAME):
+        with naming_in_errors(self.path or _TABLE_NAME):
             for name, fields in self.fields.items():
                 mode = labels.mode(name)
                 spans[:, mode] = np.reshape(self._spans(labels, mode, fields, full_labels), (-1, 2))
@@ -138,8 +138,8 @@ def _span(labels: Labels, mode: int, text: str, full_labels: FullLabels | None) 
 
 def read_listing(path: PathLike, labels: Labels) -> Listing:
     """Return what a file lists. It has labels if its header names some of the modes, and otherwise indices."""
-    with blaming(path):
-        data = whole(path)
+    with naming_in_errors(path):
+        data = read_bytes(path)
         time_columns = [column_and_bin(name)[0] for name in labels.names]
         layout = layout_by_names(data, {*labels.names, *time_columns})
         if mode_columns(labels, layout.names):
@@ -155,7 +155,7 @@ def listing_of(table: Any, labels: Labels) -> Listing:
     """Return what a pandas, Polars or Arrow table lists. Its fields mean what they would in a file."""
     frame = Frame(table)
     fields = {}
-    with blaming(_TABLE_NAME):
+    with naming_in_errors(_TABLE_NAME):
         columns = _checked_mode_columns(labels, frame.names)
         if not columns:
             raise InputError(f"expected {_expected_header(labels)}")
@@ -204,7 +204,7 @@ def _checked_mode_columns(labels: Labels, names: Sequence[str]) -> dict[str, Mod
     return columns
 
 
-def _from_labels(path: PathLike, layout: Layout, labels: Labels) -> Listing:
+def _from_labels(path: PathLike, layout: UnparsedBatch, labels: Labels) -> Listing:
     """Read the rows of labels below a header that names some of the modes."""
     columns = _checked_mode_columns(labels, layout.names)
     hash_mode = _first_mode_with_hashes(labels, columns)
@@ -247,10 +247,10 @@ def _from_indices(path: PathLike, data: bytes, labels: Labels) -> Listing:
     They count from the base that the file's preamble declares, and otherwise from that of the tensor.
     """
     order = len(labels)
-    block = Block(data, 1)
+    block = TextBlock(data, 1)
     base = labels.base
     if order > 1:  # a lone first index would pass for ParTI's number of modes
-        with_plain_line_ends = Block(re.sub(rb"\r\n?", b"\n", data), 1)
+        with_plain_line_ends = TextBlock(re.sub(rb"\r\n?", b"\n", data), 1)
         preamble, blocks = split_preamble(iter([with_plain_line_ends]))
         block = next(blocks)
         if preamble.base is not None:

@@ -65,7 +65,7 @@ def as_setting(given: Any, labels: Labels) -> Missing | str | None:
     return None if missing.name == "none" else missing
 
 
-def with_nan(setting: Any) -> Any:
+def including_nan(setting: Any) -> Any:
     """Return a result of `as_setting` with NaN cells missing too. The word "none" stays as it is."""
     if isinstance(setting, str):
         return setting

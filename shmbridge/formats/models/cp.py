@@ -33,8 +33,8 @@ def _as_tensorly(tensorly: Any, model: Model) -> Any:
     return tensorly.cp_tensor.CPTensor((tensorly.tensor(model.weights), factors))
 
 
-class Cp(Family[Model]):
-    """Cp is the family of CP models, which are shown component by component."""
+class CpFamily(Family[Model]):
+    """CpFamily is the family of CP models, which are shown component by component."""
 
     name = CP
     model_type = Model

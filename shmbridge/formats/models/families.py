@@ -4,13 +4,13 @@ from collections.abc import Collection
 from typing import Any
 
 from shmbridge.errors import InputError
-from shmbridge.formats.models.cp import Cp
+from shmbridge.formats.models.cp import CpFamily
 from shmbridge.formats.models.family import Family
-from shmbridge.formats.models.hierarchical import HierarchicalTucker
-from shmbridge.formats.models.tucker import Tucker
+from shmbridge.formats.models.hierarchical import HtFamily
+from shmbridge.formats.models.tucker import TuckerFamily
 from shmbridge.tensor import Fitted
 
-FAMILIES: list[Family[Any]] = [Cp(), HierarchicalTucker(), Tucker()]
+FAMILIES: list[Family[Any]] = [CpFamily(), HtFamily(), TuckerFamily()]
 
 
 def family_of(model: Fitted) -> Family[Any]:

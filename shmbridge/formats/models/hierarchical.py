@@ -6,8 +6,8 @@ from shmbridge.formats.models.family import Chart, Description, Section, Series
 from shmbridge.tensor import HtModel
 
 
-class HierarchicalTucker(CompressedFamily[HtModel]):
-    """HierarchicalTucker is the family of hierarchical Tucker models, which are shown node by node."""
+class HtFamily(CompressedFamily[HtModel]):
+    """HtFamily is the family of hierarchical Tucker models, which are shown node by node."""
 
     name = "hierarchical Tucker"
     model_type = HtModel

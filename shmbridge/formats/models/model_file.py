@@ -11,7 +11,7 @@ from shmbridge.formats.models.families import family_of
 from shmbridge.formats.reader import InputFile, Source
 from shmbridge.formats.readers import reader_for
 from shmbridge.formats.sidecars import read_labels
-from shmbridge.formats.text.blocks import blaming
+from shmbridge.formats.text.blocks import naming_in_errors
 from shmbridge.tensor import Fitted, Labels
 from shmbridge.tensor.models.alignment import aligned
 
@@ -32,7 +32,7 @@ def load_model(path: PathLike) -> Fitted:
     The result is a `Model`, a `TuckerModel` or an `HtModel`. Text holds no labels, so they are read from the .map
     files that go with it, if there are any. An InputError is raised if the file holds no model.
     """
-    with blaming(path):
+    with naming_in_errors(path):
         file = InputFile(Source(path))
         reader = reader_for(file)
         if not (reader.holds_models and reader.read):

@@ -23,8 +23,8 @@ def _as_tensorly(tensorly: Any, model: TuckerModel) -> Any:
     return tensorly.tucker_tensor.TuckerTensor((tensorly.tensor(model.core), factors))
 
 
-class Tucker(CompressedFamily[TuckerModel]):
-    """Tucker is the family of Tucker models, which are shown by their first vectors and their core."""
+class TuckerFamily(CompressedFamily[TuckerModel]):
+    """TuckerFamily is the family of Tucker models, which are shown by their first vectors and their core."""
 
     name = "Tucker"
     model_type = TuckerModel

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import spelled
+from shmbridge.errors import as_keyword
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables.query import Query
 from shmbridge.formats.tables.unlisted import judge_unlisted
@@ -17,8 +17,8 @@ from shmbridge.tensor.sparse import summed
 log = logging.getLogger(__name__)
 
 
-class Cells(NamedTuple):
-    """Cells are those of a tensor that have rows, each listed once. `unlisted` says what the other cells are."""
+class TableCells(NamedTuple):
+    """TableCells are those of a tensor that have rows, each listed once. `unlisted` says what the other cells are."""
 
     coords: NDArray[Any]
     values: Matrix
@@ -27,7 +27,7 @@ class Cells(NamedTuple):
 
 def cells_of(
     coords: NDArray[Any], sums: Matrix, row_counts: Matrix, shape: Shape, query: Query, team: Procs | None
-) -> Cells:
+) -> TableCells:
     """Merge entries into cells. Each entry has the sum of so many rows. With a `team`, a cell ends up on one proc."""
 
     def sum_over_procs(own: Any) -> Matrix:
@@ -44,12 +44,12 @@ def cells_of(
         _log_merging(f"{row_count:,.0f}", f"{cell_count:,.0f}", query)
 
     if query.aggregate == "mean":
-        return Cells(coords, values, Unlisted.UNKNOWN)
+        return TableCells(coords, values, Unlisted.UNKNOWN)
     if query.value is None or query.aggregate == "sum":
-        return Cells(coords, values, Unlisted.ZEROS)
+        return TableCells(coords, values, Unlisted.ZEROS)
     with np.errstate(all="ignore"):  # a spread that overflows just counts as wide
         unlisted = judge_unlisted(coords, values, shape, sum_over_procs, may_warn=not query.has_missing_setting)
-    return Cells(coords, values, unlisted)
+    return TableCells(coords, values, unlisted)
 
 
 def _merged(coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None) -> tuple[NDArray[Any], Matrix]:
@@ -74,5 +74,5 @@ def _log_merging(rows: str, cells: str, query: Query) -> None:
     elif query.aggregate:
         log.info("%s %s rows into %s cells", "averaged" if query.aggregate == "mean" else "added", rows, cells)
     else:
-        hint = spelled("aggregate", "mean")
+        hint = as_keyword("aggregate", "mean")
         log.warning("added %s rows into %s cells; if the values are measurements, use %s", rows, cells, hint)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa
+from shmbridge.formats.arrow import pa
 from shmbridge.tensor import Matrix
 
 # NumPy's times in hours, minutes, weeks and months, for which Arrow has no types.

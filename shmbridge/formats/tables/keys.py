@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import InputError, spelled
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.errors import InputError, as_keyword
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables import times
 from shmbridge.formats.tables.bins import NO_BIN, Binning
@@ -112,7 +112,7 @@ class LabelKey(Key):
         are_whole_hours = all(instant and instant["minutes"] == "00" for instant in instants)
         if are_whole_hours and rows >= 2 * len(labels):
             return
-        hint = spelled("modes", f"{self.name}:day,{self.name}:hour")
+        hint = as_keyword("modes", f"{self.name}:day,{self.name}:hour")
         count = f"{len(labels):,}"
         log.warning("the column %r has %s different times; put them in bins, as in %s", self.name, count, hint)
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa
+from shmbridge.formats.arrow import pa
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables.cells import cells_of
 from shmbridge.formats.tables.keys import Key

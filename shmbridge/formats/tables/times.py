@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.timekeeping import Timekeeping
 
@@ -116,7 +116,7 @@ def unambiguous_day(texts: Any) -> str | None:
             parts = pc.extract_regex(texts[start : start + _TEXTS_PER_SEARCH].drop_null(), dates.DAY_AND_CLOCK)
             yield from pc.unique(pc.struct_field(parts, "day")).to_pylist()
 
-    return dates.telling_day(days())
+    return dates.first_unambiguous_day(days())
 
 
 def possible_times(column: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:

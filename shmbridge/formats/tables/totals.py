@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.arrow import pa, pc
 
 log = logging.getLogger(__name__)
 

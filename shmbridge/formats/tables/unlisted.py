@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import spelled
+from shmbridge.errors import as_keyword
 from shmbridge.tensor import Box, Matrix, Shape
 from shmbridge.tensor.missing import Unlisted
 
@@ -67,7 +67,7 @@ def judge_unlisted(
             "%s of %s cells have no row, and are zeros; if the values are measurements, use %s",
             f"{cells - listed:,}",
             f"{cells:,}",
-            spelled("aggregate", "mean"),
+            as_keyword("aggregate", "mean"),
         )
     return Unlisted.ZEROS
 

@@ -23,8 +23,8 @@ NAME_THE_ENCODING = f"{NOT_TEXT}; name its `encoding`, which for a Windows sprea
 _LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
-class Block(NamedTuple):
-    """A Block is a run of whole lines of a file, with the number of its first line."""
+class TextBlock(NamedTuple):
+    """A TextBlock is a run of whole lines of a file, with the number of its first line."""
 
     data: bytes
     first_line: int
@@ -34,7 +34,7 @@ class Block(NamedTuple):
 
 
 @contextmanager
-def blaming(path: PathLike) -> Iterator[None]:
+def naming_in_errors(path: PathLike) -> Iterator[None]:
     """Put the file's name on whatever goes wrong while it is read."""
     try:
         yield
@@ -45,14 +45,14 @@ def blaming(path: PathLike) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {reason}") from None
 
 
-def whole(path: PathLike) -> bytes:
+def read_bytes(path: PathLike) -> bytes:
     """Return all of a file's content, decompressed."""
     return b"".join(_chunks(path, None))
 
 
 def blocks(
     path: PathLike, span: tuple[int, int] | None = None, first_line: int = 1, encoding: str | None = None
-) -> Iterator[Block]:
+) -> Iterator[TextBlock]:
     """Yield a file's text in blocks of about `BLOCK_BYTES`, with every line end turned into LF.
 
     The last block holds what follows the last line end, so it is often empty. A `span` (start, stop) picks a range
@@ -70,9 +70,9 @@ def blocks(
         unfinished = data[end:]
         if b"\r" in text:
             text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        yield Block(text, line)
+        yield TextBlock(text, line)
         line += text.count(b"\n")
-    yield Block(unfinished.rstrip(b"\r"), line)
+    yield TextBlock(unfinished.rstrip(b"\r"), line)
 
 
 def line_start(path: PathLike, offset: int, line_ends: int = 1) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text.blocks import NAME_THE_ENCODING, Block
+from shmbridge.formats.text.blocks import NAME_THE_ENCODING, TextBlock
 from shmbridge.tensor.boxes.box import MAX_MODES
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class _Heading(NamedTuple):
     text: str
 
 
-def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
+def find_dialect(blocks: Iterator[TextBlock]) -> tuple[Dialect, TextBlock]:
     """Skip comments and headings. Return the dialect, and the current block from the first entry on."""
     headings: list[_Heading] = []
     for block in blocks:
@@ -67,7 +67,7 @@ def find_dialect(blocks: Iterator[Block]) -> tuple[Dialect, Block]:
                 _refuse_column_numbers(line, dialect)
             for heading in headings:
                 _skip_heading(heading, dialect)
-            return dialect, Block("\n".join(lines[offset:]).encode(), number)
+            return dialect, TextBlock("\n".join(lines[offset:]).encode(), number)
     if headings:
         raise _not_an_entry(headings[0])
     raise InputError("the file is empty: it holds no entries")

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import arrow_csv, pa, pc
-from shmbridge.formats.text.blocks import Block
+from shmbridge.formats.arrow import arrow_csv, pa, pc
+from shmbridge.formats.text.blocks import TextBlock
 from shmbridge.formats.text.dialect import BLANKS, PADDING, TABLE_HINT, Dialect
 from shmbridge.formats.text.fields import NO_COMMA, Fields
 from shmbridge.tensor import Shape
@@ -40,7 +40,7 @@ class Limits(NamedTuple):
     allows_nan: bool = False
 
 
-def read_entries(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Entries:
+def read_entries(blocks: Iterator[TextBlock], dialect: Dialect, limits: Limits) -> Entries:
     """Return the entries of these blocks, in the order of their lines."""
     pieces = [
         Entries(_in_own_pages(coords), _in_own_pages(values))
@@ -74,7 +74,7 @@ def _joined(pieces: list[Entries]) -> Entries:
     return Entries(coords, values)
 
 
-def _parse_blocks(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> Iterator[Entries]:
+def _parse_blocks(blocks: Iterator[TextBlock], dialect: Dialect, limits: Limits) -> Iterator[Entries]:
     """Yield the entries of each block in turn. An empty piece comes first, since a proc may get no block at all."""
     if limits.highest and len(limits.highest) != dialect.order:
         expected = f"{len(limits.highest)} indices, as declared, and a value"
@@ -91,7 +91,7 @@ def _parse_blocks(blocks: Iterator[Block], dialect: Dialect, limits: Limits) -> 
         yield from (future.result() for future in pending)
 
 
-def _parse_block(block: Block, dialect: Dialect, limits: Limits) -> Entries:
+def _parse_block(block: TextBlock, dialect: Dialect, limits: Limits) -> Entries:
     """Return the entries of one block, with 32-bit indices if those are enough."""
     coords, values = _parse_clean(block, dialect, limits) or _parse_untidy(block, dialect, limits)
     if coords.max(initial=0) <= np.iinfo(np.int32).max:
@@ -99,7 +99,7 @@ def _parse_block(block: Block, dialect: Dialect, limits: Limits) -> Entries:
     return Entries(coords, values)
 
 
-def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | None:
+def _parse_clean(block: TextBlock, dialect: Dialect, limits: Limits) -> Entries | None:
     """Parse a block in one fast call. Return None if it holds anything but plain, finite entries within the limits."""
     if not dialect.delimiter.isascii():
         return None
@@ -126,7 +126,7 @@ def _parse_clean(block: Block, dialect: Dialect, limits: Limits) -> Entries | No
     return Entries(coords, values) if are_in_range and np.isfinite(values).all() else None
 
 
-def _parse_untidy(block: Block, dialect: Dialect, limits: Limits) -> Entries:
+def _parse_untidy(block: TextBlock, dialect: Dialect, limits: Limits) -> Entries:
     """Parse a block step by step. This copes with comments, padding and decimal commas, and names a bad line."""
     lines = pc.replace_substring_regex(pa.array(block.lines()), r"#.*|^\s*(//|%).*", "")
     lines = pc.utf8_rtrim(lines, PADDING + dialect.delimiter)  # so a row of empty cells is blank

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.tensor.labels.numerals import OTHER_MARK, decimal_marks, unsigned, usual_mark
 
 NO_COMMA = "a value with no thousands separator and no decimal comma"  # This follows "expected" in a message.

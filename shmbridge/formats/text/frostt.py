@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.missing.setting import as_missing
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.sidecars import read_labels, read_own_missing
 from shmbridge.formats.tables.times import unix_ticks_per_second
-from shmbridge.formats.text.blocks import blaming, blocks, line_number_at, line_start
+from shmbridge.formats.text.blocks import blocks, line_number_at, line_start, naming_in_errors
 from shmbridge.formats.text.dialect import Dialect, find_dialect
 from shmbridge.formats.text.entries import Entries, Limits, read_entries
 from shmbridge.formats.text.preamble import Preamble
@@ -39,7 +39,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
     entries = sum(team.gather_all(values.size))
     highest: Shape = tuple(np.max(team.gather_all(coords.max(axis=1, initial=0)), axis=0).tolist())
     has_zero = any(team.gather_all(coords.min(initial=1) == 0))
-    with blaming(file.path):
+    with naming_in_errors(file.path):
         if not preamble.shape and source.index_base is None and len(highest) > 1:
             _refuse_unix_times(values, len(highest), team)
         if preamble.entries not in (None, entries):
@@ -60,7 +60,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
             values = values[~is_left_out]
         sort_in_place(coords, values, labels.shape)  # SparseTensor would sort a copy
         own = read_own_missing(file.path, labels.shape, with_cells=team.proc == 0)
-        with blaming(file.path):
+        with naming_in_errors(file.path):
             return SparseTensor(coords, values, labels.shape, labels, missing_cells=own.cells, unlisted=own.unlisted)
 
 
@@ -76,7 +76,7 @@ def _limits(file: InputFile, preamble: Preamble) -> Limits:
 
 def _read_own_blocks(file: InputFile, limits: Limits, team: Procs) -> Entries:
     """Read all of the text, and parse the blocks that are this proc's turn. Compressed text allows no other way."""
-    with team.together(), blaming(file.path):
+    with team.together(), naming_in_errors(file.path):
         _, text = file.text
         dialect, first_block = find_dialect(text)
         own_blocks = islice(chain([first_block], text), team.proc, None, team.size)
@@ -89,7 +89,7 @@ def _read_own_bytes(file: InputFile, limits: Limits, team: Procs) -> Entries:
 
     def read_head() -> tuple[Dialect, int, int]:
         """Return the dialect, the offset of the first entry, and the size of the file."""
-        with blaming(path):
+        with naming_in_errors(path):
             _, text = file.text
             dialect, first_block = find_dialect(text)
             return dialect, line_start(path, 0, line_ends=first_block.first_line - 1), os.path.getsize(path)
@@ -99,7 +99,7 @@ def _read_own_bytes(file: InputFile, limits: Limits, team: Procs) -> Entries:
     def next_line(bytes_after_first_entry: int) -> int:
         return line_start(path, first_entry + bytes_after_first_entry) if bytes_after_first_entry else first_entry
 
-    with team.together(), blaming(path):
+    with team.together(), naming_in_errors(path):
         start, stop = map(next_line, own_span(size - first_entry, team))
         try:
             return read_entries(blocks(path, (start, stop)), dialect, limits)
@@ -125,9 +125,9 @@ def _refuse_unix_times(values: NDArray[Any], order: int, team: Procs) -> None:
     if not all(team.gather_all(are_whole)):
         return
     if order > 2:  # the column before the times is likely to be the value
-        columns = spelled("modes", ",".join(map(str, range(1, order)))) + f" `value={order}`"
+        columns = as_keyword("modes", ",".join(map(str, range(1, order)))) + f" `value={order}`"
     else:
-        columns = spelled("modes", "1,2")
+        columns = as_keyword("modes", "1,2")
     raise InputError(
         "its last column looks like Unix times, and not like a tensor's values; "
         f"pick the columns by number, as in {columns}, or give `index_base` if they are the values"

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.formats.reader import FileReader, InputFile
-from shmbridge.formats.text.blocks import Block
+from shmbridge.formats.text.blocks import TextBlock
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import DenseTensor, Labels, Model
 from shmbridge.tensor.boxes.box import format_shape
@@ -53,13 +53,13 @@ def _read_ktensor(file: InputFile) -> Model:
     return Model(weights, factors, labels=Labels(shape, base=1))
 
 
-def _ktensor_sections(blocks: list[Block]) -> list[NDArray[np.float64]]:
+def _ktensor_sections(blocks: list[TextBlock]) -> list[NDArray[np.float64]]:
     """Return the numbers before the first matrix of a ktensor, and then the numbers of each matrix."""
     data = _without_comments(b"".join(block.data for block in blocks))
     line = blocks[0].first_line
     sections = []
     for text in _MATRIX.split(data):
-        sections.append(numbers_in(Block(text, line), allows_nan=False))
+        sections.append(numbers_in(TextBlock(text, line), allows_nan=False))
         line += text.count(b"\n")
     return sections
 
@@ -70,7 +70,7 @@ def _without_comments(data: bytes) -> bytes:
     return re.sub(rb"(?:#|//|(?m:^)%).*", b"", data)
 
 
-def numbers_in(block: Block, allows_nan: bool) -> NDArray[np.float64]:
+def numbers_in(block: TextBlock, allows_nan: bool) -> NDArray[np.float64]:
     """Return all the numbers in a block, however they are spread over its lines.
 
     A comma is the decimal mark if the block has semicolons, and otherwise it separates numbers. A wrong guess

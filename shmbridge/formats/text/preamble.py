@@ -7,7 +7,7 @@ from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from shmbridge.errors import InputError
-from shmbridge.formats.text.blocks import Block
+from shmbridge.formats.text.blocks import TextBlock
 from shmbridge.formats.text.dialect import MAX_HEADINGS
 from shmbridge.tensor import Shape
 from shmbridge.tensor.boxes.box import MAX_MODES, checked_shape
@@ -43,14 +43,14 @@ class _Line(NamedTuple):
     end: int  # The offset in the block's bytes at which the next line begins.
 
 
-def split_preamble(blocks: Iterator[Block]) -> tuple[Preamble, Iterator[Block]]:
+def split_preamble(blocks: Iterator[TextBlock]) -> tuple[Preamble, Iterator[TextBlock]]:
     """Return a file's preamble, and the blocks of text after it."""
     first = next(blocks)
     (lines,) = tee(_lines(first), 1)  # unlike a generator, this can be copied to look ahead
     for line in islice(lines, MAX_HEADINGS + 1):  # titles may come first
         if parsed := _parse(line, lines):
             preamble, last_line = parsed
-            rest_of_first = Block(first.data[last_line.end :], last_line.number + 1)
+            rest_of_first = TextBlock(first.data[last_line.end :], last_line.number + 1)
             return preamble, chain([rest_of_first], blocks)
         if line.words[0][0].isdigit():  # the entries have begun
             break
@@ -65,7 +65,7 @@ def _shape_in_comment(data: bytes) -> Shape | None:
     return checked_shape(map(int, re.findall(rb"\d+", comment[1])))
 
 
-def _lines(block: Block) -> Iterator[_Line]:
+def _lines(block: TextBlock) -> Iterator[_Line]:
     """Yield the lines that hold more than a comment."""
     end = 0
     for number, raw in enumerate(block.data.split(b"\n"), block.first_line):

@@ -24,7 +24,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.striped_files import save_together
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of, world_comm
-from shmbridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.polling import DEFAULT_TIMEOUT, Poller
 from shmbridge.solvers.request.requests import model_grows
 from shmbridge.tensor import Coords, DensePart, Fitted, Labels, Part
 from shmbridge.tensor.lookup import look_up
@@ -66,20 +66,20 @@ class Attachment(Endpoint):
         self.round = 0
         self.parts: list[Any] = []
         self._labels: Labels | bytes | None = None  # JSON, until they are first wanted
-        team.last_words = self._report
-        with self.closing_on_error(), self.verb("attach"):
-            for_producer = Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
-            for_ready = Patience(timeout)
+        team.before_abort = self._report
+        with self.closing_on_error(), self.operation("attach"):
+            for_producer = Poller(DEFAULT_TIMEOUT if timeout is None else timeout)
+            for_ready = Poller(timeout)
             self._metadata, self._reader = find_producer(self._file, team, for_producer)
             self._begin_round(self._reader, for_ready)
 
     def next_round(self, timeout: float | None = None) -> bool:
         """Wait, after a reply, for the producer to ask again. Return False once it has closed the tensor."""
-        with self.verb("next_round"):
+        with self.operation("next_round"):
             if self._claim or not self._reader:
                 raise ShmBridgeError(f"round {self.round} has had no reply yet")
             try:
-                self._begin_round(self._reader, Patience(timeout))
+                self._begin_round(self._reader, Poller(timeout))
             except ProducerClosedError:
                 return False
         return True
@@ -90,7 +90,7 @@ class Attachment(Endpoint):
         If the producer asked for a file, the model goes there too, unless it `is_saved` there by `decompose` already.
         """
         team = self.team
-        with self.verb("reply"):
+        with self.operation("reply"):
             reader, claim = self.current()
             shape = None if model_grows(self.request) else self.shape
             team.on_first(lambda: _check_reply(model, shape))
@@ -131,14 +131,14 @@ class Attachment(Endpoint):
     def fail(self, error: BaseException) -> None:
         """End the round with FAILED in place of a reply, and stay attached."""
         self._report(error)  # This comes first, in case the other procs are not failing too.
-        with self.verb("fail"):
+        with self.operation("fail"):
             reader, _ = self.current()
             reader.release_claim()
             self._claim = None
 
     def broadcast(self, model: F) -> F:
         """Give every proc the factors that `decompose` left on proc 0."""
-        with self.verb("broadcast"):
+        with self.operation("broadcast"):
             return self.team.broadcast(model)
 
     def check(self) -> None:
@@ -146,7 +146,7 @@ class Attachment(Endpoint):
 
         `reply` then also checks that the parts have not changed since.
         """
-        with self.verb("check"):
+        with self.operation("check"):
             self.current()
             self._watch = self._watch or Watch(self.parts, default_threads(self.team))
             self.check_contents()
@@ -213,10 +213,10 @@ class Attachment(Endpoint):
             raise ShmBridgeError(f"round {self.round} is over, and the producer may be changing the tensor")
         return self._reader, self._claim
 
-    def _begin_round(self, reader: Reader, patience: Patience) -> None:
+    def _begin_round(self, reader: Reader, poller: Poller) -> None:
         """Wait for the next round and claim it. Then read its request, and map its parts."""
         team = self.team
-        claim = win_round(reader, team, self.round, patience)
+        claim = win_round(reader, team, self.round, poller)
         began = time.perf_counter()
         self._claim = claim
         self._watch = None

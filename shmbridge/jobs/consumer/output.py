@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError, ShmBridgeError, spelled
+from shmbridge.errors import InputError, ShmBridgeError, as_keyword
 from shmbridge.formats.atomic import PathLike, check_writable, remove_stale_drafts
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.parallel.striped_files import aligned_together, load_guess, save_together
@@ -143,7 +143,7 @@ class Checkpoints:
 
     def tell_how_to_resume(self) -> None:
         if self._latest:
-            how = spelled("init", str(self._latest.path))
+            how = as_keyword("init", str(self._latest.path))
             log.warning("the fit was stopped; resume from the checkpoint with %s", how)
 
     def _free_path(self) -> Path:

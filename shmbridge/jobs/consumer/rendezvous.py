@@ -12,7 +12,7 @@ from shmbridge.bridge.metafile import MetadataReader
 from shmbridge.bridge.reader import Claim, Reader
 from shmbridge.errors import InputError, PeerError, WaitTimeoutError
 from shmbridge.parallel.team import Team
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +24,13 @@ _WHY_NOT_READY = {
 }
 
 
-def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple[Metadata, Reader]:
+def find_producer(file: MetadataReader, team: Team, poller: Poller) -> tuple[Metadata, Reader]:
     """Wait until the metadata names a producer that is alive. Return the metadata, and a reader of its segments."""
     announced = False
 
     def look() -> object:
         """Return what this proc watches for a change. Only proc 0 reads the file and the clock."""
-        return (file.read(), patience.spent) if team.proc == 0 else None
+        return (file.read(), poller.timed_out) if team.proc == 0 else None
 
     while True:
         with team.together():
@@ -40,8 +40,8 @@ def find_producer(file: MetadataReader, team: Team, patience: Patience) -> tuple
         if metadata and reader:
             return metadata, reader
         why = "it was left by a run that has ended" if metadata else "it does not exist yet"
-        if team.broadcast(patience.spent):
-            raise WaitTimeoutError(f"no producer published {file.path} within {patience.seconds:g} s: {why}")
+        if team.broadcast(poller.timed_out):
+            raise WaitTimeoutError(f"no producer published {file.path} within {poller.seconds:g} s: {why}")
         if not announced:
             log.info("waiting for a producer to publish %s: %s", file.path, why, extra={"transient": True})
             announced = True
@@ -72,7 +72,7 @@ def unreachable(host: str, team: Team) -> InputError:
     return InputError(f"parts of the tensor are on {host}, where no consumer proc runs; the procs are on {here}")
 
 
-def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) -> Claim:
+def win_round(reader: Reader, team: Team, after_round: int, poller: Poller) -> Claim:
     """Wait for a round later than `after_round`, and claim it. Of several teams, one wins."""
     claimer = team.gather_all(0 in reader.controls).index(True)  # the first proc that can see writer 0
     why = "it had not raised READY"
@@ -82,7 +82,7 @@ def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) 
         """Check that the producer lives, and return what this proc watches for a change."""
         reader.check_producer()
         offer = reader.offer() if team.proc == claimer else None
-        is_out_of_time = team.proc == 0 and patience.spent
+        is_out_of_time = team.proc == 0 and poller.timed_out
         return offer, is_out_of_time
 
     while True:
@@ -95,8 +95,8 @@ def win_round(reader: Reader, team: Team, after_round: int, patience: Patience) 
         if isinstance(outcome, Claim):
             return outcome
         why = _WHY_NOT_READY.get(outcome, "another consumer has the round")
-        if team.broadcast(patience.spent):
-            raise WaitTimeoutError(f"READY was not raised within {patience.seconds:g} s: {why}")
+        if team.broadcast(poller.timed_out):
+            raise WaitTimeoutError(f"READY was not raised within {poller.seconds:g} s: {why}")
         if not announced:
             log.info("waiting for READY: %s", why, extra={"transient": True})
             announced = True

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shmbridge.bridge import tables
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.reader import Claim, Reader
 from shmbridge.jobs.consumer.holding import Node
 from shmbridge.parallel.stripes import Striped, stripe_of
@@ -18,7 +18,7 @@ def write_result(model: Fitted, node: Node, reader: Reader, claim: Claim) -> Non
         model.report = node.team.broadcast(model.report)
         shapes = {key: (length, model.rank) for key, (length, _) in model.by_name().items()}
         _create_segment(node, reader, claim, lambda name: tables.begin_model(name, model, shapes))
-        name = Home(reader.run, node.writers[0]).result(claim.ticket) if node.writers else None
+        name = WriterId(reader.run, node.writers[0]).result(claim.ticket) if node.writers else None
         _fill_in_stripes(model, node, name)
     else:
         copy = node.for_leaders(model)
@@ -40,7 +40,7 @@ def _fill_in_stripes(model: Striped, node: Node, name: str | None) -> None:
     """
     team = node.team
     with team.together():
-        arrays = tables.to_fill(name, model) if name else None
+        arrays = tables.writable_arrays(name, model) if name else None
     receiving_nodes = [procs for procs in team.gather_all(node.procs if node.leads else None) if procs]
 
     def receiver(procs: list[int], sender: int) -> int:

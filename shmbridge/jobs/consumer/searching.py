@@ -9,7 +9,7 @@ from shmbridge.jobs.job import Job
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.engines import open_engine
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.judge.search.search import Search
 
 

@@ -140,7 +140,7 @@ class _Supervisor:
             except InputError as error:  # This must not hide why the fit stopped.
                 if self._team.proc == 0:
                     log.warning("a checkpoint was not saved: %s", error)
-        if self._job.keeps and isinstance(reason, KeyboardInterrupt):
+        if self._job.keeps_partial_model and isinstance(reason, KeyboardInterrupt):
             interactive.kept.append(self._model("interrupted"))
 
     def _checkpoint(self, stop_reason: str) -> None:

@@ -12,7 +12,7 @@ from typing import IO
 
 from shmbridge.errors import InputError
 from shmbridge.jobs.processes.fork import Fork
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 
 # The shell that leads a child's group runs this. It reads the child's process id, and then blocks until its input
 # closes, which happens when the parent closes it or dies.
@@ -84,9 +84,9 @@ class Child:
 
     def ends_within(self, seconds: float) -> bool:
         """Wait up to so many `seconds` for the program to end, and tell whether it has."""
-        patience = Patience(seconds)
-        while self.status is None and not patience.spent:
-            self._nap(patience)
+        poller = Poller(seconds)
+        while self.status is None and not poller.timed_out:
+            self._nap(poller)
         return self.status is not None
 
     def signal(self, number: int) -> None:
@@ -120,15 +120,15 @@ class Child:
 
     def _await_group(self, seconds: float) -> None:
         """Wait up to so many `seconds` for the program and the other members of its group to end."""
-        patience = Patience(seconds)
-        while (self.status is None or self._group_has_members()) and not patience.spent:
-            self._nap(patience)
+        poller = Poller(seconds)
+        while (self.status is None or self._group_has_members()) and not poller.timed_out:
+            self._nap(poller)
 
-    def _nap(self, patience: Patience) -> None:
+    def _nap(self, poller: Poller) -> None:
         """Sleep between two polls. First kill a launcher that lingers although its procs have ended."""
         if self._lingers and self.status is None and _is_childless(self._process.pid):
             self.signal(signal.SIGKILL)
-        patience.nap()
+        poller.nap()
 
     def _group_has_members(self) -> bool:
         """Tell whether any process but the leader still runs in the group."""

@@ -26,7 +26,7 @@ from shmbridge.jobs.processes.signals import FATAL, defer_ctrl_c, deferring_stop
 from shmbridge.jobs.processes.worker import ERROR_PREFIX
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.parallel import mpi_segments
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
@@ -54,11 +54,11 @@ class Consumers:
         process has started nothing that a fork would lack, such as MPI or CUDA.
         """
         self._shared = shared
-        self._job_segment = shared.home.name("job")
+        self._job_segment = shared.writer_id.name("job")
         self._is_asked = False
         self._earlier_mpi_segments = mpi_segments.names()
         self._first_proc_pid: int | None = None  # once proc 0 has told it, and only if that proc is on this host
-        self._since_signal: Patience | None = None  # once a signal has been passed on to proc 0
+        self._since_signal: Poller | None = None  # once a signal has been passed on to proc 0
         self._output: deque[str] = deque(maxlen=_LINES_KEPT)  # the lines that are not events
         program = self._program(command, may_fork)
         # A batch system sends SIGTERM to every process, and a launcher that got it would kill the procs before they
@@ -87,7 +87,7 @@ class Consumers:
         job = assignment.job
         pickled = pickle.dumps(assignment)
         segment.create(self._job_segment, len(pickled))[:] = np.frombuffer(pickled, np.uint8)
-        with deferring_stops(saves=job.output is not None, keeps=job.keeps):
+        with deferring_stops(saves=job.output is not None, keeps_partial_model=job.keeps_partial_model):
             try:
                 try:
                     self._is_asked = True
@@ -140,10 +140,10 @@ class Consumers:
         if not number:
             return None
         if self._first_proc_pid and not self._since_signal:
-            self._since_signal = Patience(_SECONDS_TO_REPLY)
+            self._since_signal = Poller(_SECONDS_TO_REPLY)
             with suppress(ProcessLookupError):
                 os.kill(self._first_proc_pid, number)
-        may_be_saving = self._since_signal and not self._since_signal.spent
+        may_be_saving = self._since_signal and not self._since_signal.timed_out
         return None if may_be_saving else PeerError("stopped by a signal")
 
     def _explanation(self) -> str:

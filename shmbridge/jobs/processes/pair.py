@@ -18,7 +18,7 @@ from shmbridge.bridge.sweep import list_runs, sweep
 from shmbridge.errors import InputError, PeerError, ShmBridgeError
 from shmbridge.jobs.processes.child import Child, describe_status
 from shmbridge.jobs.processes.own_programs import SAVE_SECONDS
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 
 SIDES = ("producer", "consumer")  # in the order in which they are started
 MAX_JOB_BYTES = 1 << 20  # far more than two commands take, so a larger file is not a job file
@@ -111,9 +111,9 @@ def _sweep_once_released(earlier_runs: set[str]) -> None:
     def is_any_still_used() -> bool:
         return any(status.in_use and not status.alive and status.run not in earlier_runs for status in list_runs())
 
-    patience = Patience(GRACE_SECONDS)
-    while not patience.spent and is_any_still_used():
-        patience.nap()
+    poller = Poller(GRACE_SECONDS)
+    while not poller.timed_out and is_any_still_used():
+        poller.nap()
     sweep()
 
 
@@ -121,7 +121,7 @@ def _await_both(children: dict[str, Child], file: MetadataReader) -> None:
     """Wait for both sides to end. Raise if one fails, or ends and leaves the other waiting for ever."""
     producer = children["producer"]
     consumer = children["consumer"]
-    patience = Patience()
+    poller = Poller()
     has_published = False
     while producer.status is None or consumer.status is None:
         if producer.status or consumer.status:  # A status other than None and 0 is a failure.
@@ -134,7 +134,7 @@ def _await_both(children: dict[str, Child], file: MetadataReader) -> None:
             raise PeerError("the consumer ended while the producer still wanted a model")
         if producer.status == 0 and not has_published and not consumer.ends_within(GRACE_SECONDS):
             raise PeerError(f"the producer ended without publishing {file.path}")
-        patience.nap()
+        poller.nap()
 
     for side, child in children.items():
         if status := child.status:

@@ -50,16 +50,16 @@ _deferral: ContextVar[_Deferral | None] = ContextVar("deferral", default=None)
 
 
 @contextmanager
-def deferring_stops(saves: bool, keeps: bool = False) -> Iterator[None]:
+def deferring_stops(saves: bool, keeps_partial_model: bool = False) -> Iterator[None]:
     """Hold back the signals that would stop a fit, so that the block can act on them through `pending_stop`.
 
-    A fit that `saves` its model to a file defers SIGTERM, SIGHUP and Ctrl-C. One that only `keeps` its model in memory
-    defers just Ctrl-C. In both cases, Ctrl-C waits only once `defer_ctrl_c` has been called.
+    A fit that `saves` its model to a file defers SIGTERM, SIGHUP and Ctrl-C. With `keeps_partial_model` alone,
+    it defers just Ctrl-C. In both cases, Ctrl-C waits only once `defer_ctrl_c` has been called.
 
     A signal that the block does not act on is delivered when the block ends. SIGHUP and Ctrl-C are left alone if the
     program ignores them, or has handlers of its own for them.
     """
-    numbers = _signals_to_defer(saves, keeps)
+    numbers = _signals_to_defer(saves, keeps_partial_model)
     deferral = _Deferral()
     token = _deferral.set(deferral)
     try:
@@ -74,12 +74,12 @@ def deferring_stops(saves: bool, keeps: bool = False) -> Iterator[None]:
             signal.raise_signal(deferral.number)
 
 
-def _signals_to_defer(saves: bool, keeps: bool) -> list[int]:
+def _signals_to_defer(saves: bool, keeps_partial_model: bool) -> list[int]:
     stopping_handlers = signal.SIG_DFL, signal.default_int_handler, _raise_stop, _clean_up_and_die
     would_stop = [number for number in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(number) in stopping_handlers]
     if saves:
         return [signal.SIGTERM, *would_stop]
-    if keeps and signal.SIGINT in would_stop:
+    if keeps_partial_model and signal.SIGINT in would_stop:
         return [signal.SIGINT]
     return []
 

@@ -16,7 +16,7 @@ from typing import Any, cast
 from shmbridge import on_demand
 from shmbridge.bridge import segment
 from shmbridge.bridge.control import is_writing_here, run_is_alive_here
-from shmbridge.bridge.names import Home
+from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.parts import wrap_part
 from shmbridge.bridge.sweep import sweep
 from shmbridge.errors import InputError, describe
@@ -31,7 +31,7 @@ from shmbridge.jobs.producer.buffers import FIRST_GENERATION
 from shmbridge.jobs.producer.dense_parts import read_into
 from shmbridge.parallel.stripes import distributed
 from shmbridge.parallel.world import launched_proc
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.tensor import DensePart, Fitted, Stored
 
 ERROR_PREFIX = "shmbridge: "  # begins the line with an error that could not be sent over the bridge
@@ -54,7 +54,7 @@ def main(meta: str, job_segment: str) -> int:
         logger.setLevel(logging.INFO)
     is_attached = False
     try:
-        _await_tensor(Home.of(job_segment))
+        _await_tensor(WriterId.of(job_segment))
         with attach(meta, timeout=0) as x:
             is_attached = True
             raise_on_signals()
@@ -80,7 +80,7 @@ def _send(event: dict[str, Any]) -> None:
         os.write(_STDOUT_FD, f"{EVENT}{json.dumps(event)}\n".encode())
 
 
-def _await_tensor(parent: Home) -> None:
+def _await_tensor(parent: WriterId) -> None:
     """Wait until the parent has written its parts, and load Numba meanwhile.
 
     MPI is started only afterwards. The parent may fail and end the procs, and MPI leaks if its start-up is cut short.
@@ -88,9 +88,9 @@ def _await_tensor(parent: Home) -> None:
     if is_writing_here(parent):
         with suppress(Exception):  # The fit will import this again, and can then tell the parent what is wrong.
             _ = on_demand.engines.open_engine
-    patience = Patience()
+    poller = Poller()
     while is_writing_here(parent):
-        patience.nap()
+        poller.nap()
     if not run_is_alive_here(parent.run):
         sweep()  # This cannot wait, since a launcher may end all procs when the first of them prints.
 
@@ -98,11 +98,13 @@ def _await_tensor(parent: Home) -> None:
 def _serve(x: Attachment, job_segment: str) -> None:
     """Read the assignment, fit the tensor, and reply with the model."""
     assignment: Assignment = x.team.on_first(lambda: pickle.loads(segment.attach(job_segment).tobytes()))
-    with deferring_stops(saves=assignment.job.output is not None, keeps=assignment.job.keeps):
+    with deferring_stops(
+        saves=assignment.job.output is not None, keeps_partial_model=assignment.job.keeps_partial_model
+    ):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, FATAL)  # The parent started this process with those blocked.
         if x.team.proc == 0:  # From now on, the parent can pass its signals on to this proc.
             _send({"pid": os.getpid(), "host": os.uname().nodename})
-        with x.verb("decompose"):
+        with x.operation("decompose"):
             _check_team_size(x, assignment.procs)
             job = _with_data(assignment.job, x, job_segment)
             model = _fit(x, job)
@@ -133,7 +135,7 @@ def _read_own_part(x: Attachment, job_segment: str, stored: Stored) -> float:
     """
     began = time.perf_counter()
     with x.team.together():
-        name = Home.of(job_segment).part(FIRST_GENERATION, x.team.proc)
+        name = WriterId.of(job_segment).part(FIRST_GENERATION, x.team.proc)
         part = cast(DensePart, wrap_part(segment.attach(name, writable=True), name))
     read_into([part], stored, x.team)
     return max(x.team.gather_all(time.perf_counter() - began))

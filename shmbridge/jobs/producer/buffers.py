@@ -133,7 +133,7 @@ class Buffers:
         """Write the labels on writer 0, unless they are only the indices, or an earlier step's segment has them."""
         labels = contents.labels
         are_indices = labels.are_plain and labels.base == contents.metadata.base
-        if self._writer.home.writer == 0 and not are_indices and self._labels_generation == _NO_LABELS:
+        if self._writer.writer_id.writer == 0 and not are_indices and self._labels_generation == _NO_LABELS:
             self._writer.write_labels(self._generation, labels)
             self._labels_generation = self._generation
 
@@ -141,7 +141,7 @@ class Buffers:
         """Return the parts of a buffer, and create them if they do not exist yet."""
         if generation not in self._parts_of:
             contents = self.contents
-            entries = [entry for entry in contents.metadata.parts if entry.writer == self._writer.home.writer]
+            entries = [entry for entry in contents.metadata.parts if entry.writer == self._writer.writer_id.writer]
             boxes = [entry.box for entry in entries]
             counts = [entry.nnz for entry in entries]
             self._labels_generation_of[generation] = self._labels_generation

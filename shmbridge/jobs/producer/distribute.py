@@ -11,7 +11,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, Part, Shape, SparseTensor
 from shmbridge.tensor.boxes.partition import check_partition, grid_boxes, sample, sample_size
 from shmbridge.tensor.boxes.tiling import check_boxes, locate
-from shmbridge.tensor.sorting import narrowed, sorting_order
+from shmbridge.tensor.sorting import compact_positions, sorting_order
 
 _CHUNK = 1 << 16  # Nonzeros are copied this many at a time, so that the temporary arrays stay small.
 
@@ -36,7 +36,7 @@ class Selection(NamedTuple):
         lengths = tuple(self.source.shape[mode] for mode in modes)
         order = sorting_order(map(self._indices, modes), lengths)
         if self.positions is None:
-            return self._replace(positions=narrowed(order, order.size))
+            return self._replace(positions=compact_positions(order, order.size))
         return self._replace(positions=self.positions[order])
 
     def _indices(self, mode: int) -> NDArray[Any]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from shmbridge.bridge.metadata import Metadata, PartEntry
-from shmbridge.bridge.names import Home, new_run_id
+from shmbridge.bridge.names import WriterId, new_run_id
 from shmbridge.bridge.parts import PartLayout
 from shmbridge.bridge.writer import Writer
 from shmbridge.errors import InputError, ShmBridgeError
@@ -29,7 +29,7 @@ from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
-from shmbridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.polling import DEFAULT_TIMEOUT, Poller
 from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Missing, Shape, Tensor
 from shmbridge.tensor.boxes.box import MAX_INDEX, checked_shape
 from shmbridge.tensor.boxes.partition import check_partition
@@ -84,11 +84,11 @@ class Publication(Endpoint):
         self._pusher: Pusher | None = None  # from the first push on
         self._model: Fitted | None = None  # of the last round that was answered
         self._is_answered = False  # whether that model answers the latest request
-        with self.closing_on_error(), self.verb("publish"):
-            self.home = Home(self.team.broadcast(new_run_id()), self.team.proc)
-            self.team.last_words = lambda _: self._close_writer()
+        with self.closing_on_error(), self.operation("publish"):
+            self.writer_id = WriterId(self.team.broadcast(new_run_id()), self.team.proc)
+            self.team.before_abort = lambda _: self._close_writer()
             with self.team.together():
-                self._writer = Writer(self.home, meta)
+                self._writer = Writer(self.writer_id, meta)
                 before_fatal_signal(self._writer.close)
                 self._buffers = Buffers(self._writer, buffers, when_full)
             if self._procs_differ((buffers, when_full)):
@@ -143,7 +143,7 @@ class Publication(Endpoint):
         if parts is None and boxes is None and not self._buffers.is_empty:
             parts = len(self._buffers.contents.metadata.parts)
         log.info("partitioning", extra={"transient": True})
-        with self.verb("load"):
+        with self.operation("load"):
             with team.together():
                 x = as_tensor(x)
                 check_partition(1, partition)  # This checks only the name, since `boxes` may set the count.
@@ -176,7 +176,7 @@ class Publication(Endpoint):
         nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
         self._allocate(shape, local_boxes, counts, layout, x.labels, own_missing, nan_is_missing)
         if isinstance(x, DenseTensor):
-            with self.verb("fill"):
+            with self.operation("fill"):
                 fill(self.parts, x, team)
         else:
             for selection, part in zip(selections, self.parts, strict=True):
@@ -212,7 +212,7 @@ class Publication(Endpoint):
         has_several_buffers = self._buffers.count > 1
         if has_several_buffers and rounds.is_offered and not self._pusher:
             self.wait()
-        with self.verb("ask"):
+        with self.operation("ask"):
             if self._pusher:
                 raise ShmBridgeError("cannot ask after a push: wait returns the model of the steps so far")
             rounds.ask(init, fit)
@@ -236,14 +236,14 @@ class Publication(Endpoint):
         If the consumer has left out an earlier step as not valid, this raises InputError, once. After any error, the
         step is still in `parts`, and must be pushed again.
         """
-        patience = _patience_for(timeout)
-        with self.verb("push"):
+        poller = _poller_for(timeout)
+        with self.operation("push"):
             with self.team.together():
                 encoded_label = b"" if label is None else checked_texts([label])[0].encode(errors="replace")
             if not self._pusher:
                 self._pusher = Pusher(self.team, self._writer, self._buffers, self._rounds, init, fit)
                 self._drain_at_exit = weakref.finalize(self, self._pusher.drain, may_fail=False)
-            return self._pusher.push(encoded_label, init, fit, patience)
+            return self._pusher.push(encoded_label, init, fit, poller)
 
     def latest(self) -> Fitted | None:
         """Return the newest model that has come back, or None if none has. This neither waits nor is collective."""
@@ -251,7 +251,7 @@ class Publication(Endpoint):
 
     def offer_again(self) -> None:
         """Offer the same round once more, to a new consumer. The consumers that have served it are not woken."""
-        with self.verb("offer"):
+        with self.operation("offer"):
             self._rounds.withdraw()
             self._is_answered = False
             self._rounds.offer()
@@ -268,20 +268,20 @@ class Publication(Endpoint):
         The function `give_up` is called again and again during the wait. If it returns an exception, that is raised.
         """
         rounds = self._rounds
-        patience = _patience_for(timeout)
+        poller = _poller_for(timeout)
         if self._pusher:
-            with self.verb("wait"):
-                return self._pusher.wait(patience, give_up)
+            with self.operation("wait"):
+                return self._pusher.wait(poller, give_up)
         if self._model and self._is_answered:
             return self._model
         # With several buffers, `parts` has moved on, so a round that failed is repeated on the parts that it had.
         can_repeat_last = rounds.last and self._buffers.count > 1
         if not rounds.is_offered and not can_repeat_last:
             self.ask(init=rounds.last.guess if rounds.last else None)
-        with self.verb("wait"):
+        with self.operation("wait"):
             if not rounds.is_offered:
                 rounds.ask_again()
-            model = rounds.wait(patience, give_up)
+            model = rounds.wait(poller, give_up)
         consumers_seconds = model.report.get("seconds")
         if isinstance(consumers_seconds, dict):  # Another program's report may hold anything.
             model.report["seconds"] = self.seconds | consumers_seconds
@@ -313,7 +313,7 @@ class Publication(Endpoint):
         team = self.team
         buffers = self._buffers
         began = time.perf_counter()
-        with self.verb("allocate"):
+        with self.operation("allocate"):
             if self._pusher:
                 self._pusher.check_last_push_ended()
             with team.together():
@@ -350,13 +350,13 @@ class Publication(Endpoint):
         """Return the metadata of the next allocation, which lists the parts of all procs."""
         generation = self._buffers.next_generation
         local_entries = [
-            PartEntry(self.home.part(generation, number), box, count)
+            PartEntry(self.writer_id.part(generation, number), box, count)
             for number, (box, count) in enumerate(zip(local_boxes, counts, strict=True))
         ]
         gathered = self.team.gather_all((os.uname().nodename, local_entries))
         hosts = tuple(host for host, _ in gathered)
         all_entries = tuple(entry for _, entries in gathered for entry in entries)
-        return Metadata(self.home.run, hosts, generation, shape, base, all_entries)
+        return Metadata(self.writer_id.run, hosts, generation, shape, base, all_entries)
 
     def _close_writer(self) -> None:
         if hasattr(self, "_writer"):  # The constructor may have failed before it made one.
@@ -391,8 +391,8 @@ class _Allocation(NamedTuple):
     boxes: list[Box]
 
 
-def _patience_for(timeout: float | None) -> Patience:
-    return Patience(DEFAULT_TIMEOUT if timeout is None else timeout)
+def _poller_for(timeout: float | None) -> Poller:
+    return Poller(DEFAULT_TIMEOUT if timeout is None else timeout)
 
 
 def _entry_counts(boxes: list[Box], nnz: Sequence[int] | None, layout: PartLayout) -> list[int]:

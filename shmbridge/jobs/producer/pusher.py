@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from shmbridge.bridge.layout import State
 from shmbridge.bridge.steps import PUSHED
 from shmbridge.bridge.writer import Status, Writer
-from shmbridge.errors import InputError, PeerError, ShmBridgeError, spelled
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, as_keyword
 from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
 from shmbridge.parallel.team import Team
-from shmbridge.polling import DEFAULT_TIMEOUT, Patience
+from shmbridge.polling import DEFAULT_TIMEOUT, Poller
 from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.missing import Unlisted
@@ -74,7 +74,7 @@ class Pusher:
             self._refusals.append(refusal)
         return self._outbox.held()
 
-    def push(self, label: bytes, init: Fitted | PathLike | None, fit: Mapping[str, Any], patience: Patience) -> bool:
+    def push(self, label: bytes, init: Fitted | PathLike | None, fit: Mapping[str, Any], poller: Poller) -> bool:
         """Hand the current buffer over as the next step, and move to a free one. Return False if it was skipped."""
         buffers = self._buffers
         with self._team.together():
@@ -82,7 +82,7 @@ class Pusher:
             parts = buffers.current
             if self._rounds.settings.get("missing") != "none":
                 self._check_nothing_missing(buffers.contents)
-        has_room = self._make_room(patience)
+        has_room = self._make_room(poller)
         if not self._is_mid_push:
             with self._team.together():
                 self._raise_refusals()
@@ -92,13 +92,13 @@ class Pusher:
             self._outbox.push(parts, label)
         if buffers.count == 1:
             self._is_mid_push = True
-            self._await(lambda: not self.held(), patience)
+            self._await(lambda: not self.held(), poller)
             self._is_mid_push = False
         buffers.rotate(self.held())
         self._awaits_consumer_at_close = not buffers.skips_when_full
         return has_room
 
-    def _make_room(self, patience: Patience) -> bool:
+    def _make_room(self, poller: Poller) -> bool:
         """Wait until there is a free buffer to move to, or else return False if this step is to be skipped."""
         buffers = self._buffers
         if buffers.skips_when_full:
@@ -108,13 +108,13 @@ class Pusher:
                 log.warning("%s; steps are skipped until another consumer attaches", failure)
             return has_room
         if buffers.count > 1:
-            self._await(lambda: buffers.spare(self.held()) > 0, patience)
+            self._await(lambda: buffers.spare(self.held()) > 0, poller)
         return True
 
-    def wait(self, patience: Patience, give_up: GiveUp) -> Fitted:
+    def wait(self, poller: Poller, give_up: GiveUp) -> Fitted:
         """Ask for the model of all steps so far, wait for it, and return it."""
         self.check_last_push_ended()
-        self._await(self._outbox.is_modelled, patience, give_up)
+        self._await(self._outbox.is_modelled, poller, give_up)
         with self._team.together():
             self._raise_refusals()
             model = self.latest()
@@ -140,7 +140,7 @@ class Pusher:
         if os.getpid() != self._pid:  # A forked child owns nothing.
             return None
         must_wait = may_fail and self._awaits_consumer_at_close
-        patience = Patience(DEFAULT_TIMEOUT if must_wait else 0)
+        poller = Poller(DEFAULT_TIMEOUT if must_wait else 0)
         while steps_left := self._outbox.unmodelled():
             held = self.held()
             status = self._rounds.poll()
@@ -148,14 +148,14 @@ class Pusher:
             if self._writer.has_consumer(status):
                 if not held:
                     break
-            elif patience.spent or not is_on_offer:
+            elif poller.timed_out or not is_on_offer:
                 error = PeerError(f"the stream ends with no consumer, and no model has its last {steps_left} step(s)")
                 if must_wait:
                     return error
                 if self._team.proc == 0:
                     log.warning("%s", error)
                 return None
-            patience.nap()
+            poller.nap()
         refusal = self._new_refusal()
         return refusal if may_fail else None
 
@@ -187,11 +187,13 @@ class Pusher:
     def _check_same_request(self, init: Fitted | PathLike | None, fit: Mapping[str, Any]) -> None:
         """Refuse a push whose `init` or settings differ from those of the first push."""
         if init is not None and not _is_same_init(init, self._init):
-            raise InputError(f"only the first push can give {spelled('init')}; the stream has begun without this one")
+            raise InputError(
+                f"only the first push can give {as_keyword('init')}; the stream has begun without this one"
+            )
         for name, value in fit.items():
             if _comparable(value) != _comparable(self._settings.get(name)):
                 raise InputError(
-                    f"a stream keeps the settings of its first push, and {spelled(name)} differs from those"
+                    f"a stream keeps the settings of its first push, and {as_keyword(name)} differs from those"
                 )
 
     def _on_all_procs(self, flag: bool) -> bool:
@@ -209,14 +211,14 @@ class Pusher:
             self._reported_ticket = deciding.ticket
         return failure
 
-    def _await(self, is_done: Callable[[], bool], patience: Patience, give_up: GiveUp = lambda: None) -> None:
+    def _await(self, is_done: Callable[[], bool], poller: Poller, give_up: GiveUp = lambda: None) -> None:
         """Wait until `is_done` returns true on every proc.
 
-        Raise if the consumer fails, if `give_up` returns an error, or if no consumer is at work once `patience` ends.
+        Raise if the consumer fails, if `give_up` returns an error, or if no consumer is at work once `poller` ends.
         """
 
         def look() -> _Poll:
-            return _Poll(is_done(), self._rounds.poll(), give_up(), patience.spent)
+            return _Poll(is_done(), self._rounds.poll(), give_up(), poller.timed_out)
 
         while not self._on_all_procs(is_done()):
             seen = look()
@@ -233,7 +235,7 @@ class Pusher:
             _, has_timed_out = verdicts[0]  # by proc 0's clock
             if has_timed_out:
                 self._awaits_consumer_at_close = False
-                raise self._rounds.timeout_error(patience)
+                raise self._rounds.timeout_error(poller)
             self._team.await_change(look, seen)
 
 

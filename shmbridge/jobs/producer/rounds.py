@@ -19,9 +19,9 @@ from shmbridge.jobs.job import with_own_nan
 from shmbridge.jobs.producer.buffers import Buffers, Contents
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.solvers.request.guesses import settings_of_guess
-from shmbridge.solvers.request.overrides import name_dropped, overridden
+from shmbridge.solvers.request.overrides import overridden, warn_of_dropped
 from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
@@ -149,17 +149,17 @@ class Rounds:
             self._writer.withdraw(even_if_running=True)
         self.is_offered = False
 
-    def wait(self, patience: Patience, give_up: GiveUp) -> Fitted:
-        """Wait for the reply to the round on offer, and return its model. `patience` is for a consumer to appear."""
+    def wait(self, poller: Poller, give_up: GiveUp) -> Fitted:
+        """Wait for the reply to the round on offer, and return its model. `poller` is for a consumer to appear."""
         change = self.watch.change() if self.watch else None  # The checksums are taken while the consumer works.
         is_unclaimed = False  # as last seen, since a stopped process that holds the lock hides the state
 
         def look() -> _Poll:
-            return _Poll(self.poll(), give_up(), patience.spent)
+            return _Poll(self.poll(), give_up(), poller.timed_out)
 
         while True:
             reason = give_up()  # This comes before the state is read, so that a reply that was made in time counts.
-            own = _Poll(self.poll(), reason, patience.spent)
+            own = _Poll(self.poll(), reason, poller.timed_out)
             polls = self._team.gather_all(own)
             deciding = polls[0]
             if deciding.status and deciding.status.state == State.DONE:
@@ -173,7 +173,7 @@ class Rounds:
             if deciding.status:
                 is_unclaimed = deciding.status.state != State.RUNNING
             if deciding.is_overdue and is_unclaimed:
-                raise self.timeout_error(patience)
+                raise self.timeout_error(poller)
             self._team.await_change(look, own)
 
     def poll(self) -> Status | None:
@@ -199,10 +199,10 @@ class Rounds:
         who = f"consumer proc {status.failed_proc}" if from_known_procs else "the consumer"
         return PeerError(f"{who} failed: {status.message}")
 
-    def timeout_error(self, patience: Patience) -> WaitTimeoutError:
+    def timeout_error(self, poller: Poller) -> WaitTimeoutError:
         """Return the error to raise when no consumer has appeared in time."""
         meta = self._team.on_first(lambda: self._writer.metadata_file.path)
-        return WaitTimeoutError(f"no consumer attached to {meta} within {patience.seconds:g} s")
+        return WaitTimeoutError(f"no consumer attached to {meta} within {poller.seconds:g} s")
 
     def _merged_settings(self, fit: dict[str, Any], missing: Any, has_own_missing: bool) -> dict[str, Any]:
         """Return the last round's settings as overridden by `fit` and `missing`, in the form that a request has."""
@@ -210,7 +210,7 @@ class Rounds:
         given = fit if missing is None else fit | {"missing": missing}
         values = overridden(earlier, given)
         request = as_request(values)
-        name_dropped(earlier, values)
+        warn_of_dropped(earlier, values)
         if has_own_missing and missing != "none":
             return request | {"missing": "marked"}
         return request

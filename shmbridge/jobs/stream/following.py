@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.work import Work
 from shmbridge.jobs.job import Job
@@ -21,7 +21,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.solvers.judge.search.fit import Pause
-from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.methods.stream.method import StreamOptions
 from shmbridge.solvers.methods.stream.result import model_of
 from shmbridge.solvers.methods.stream.state.state import StreamState
 from shmbridge.solvers.methods.stream.steps.step import Step
@@ -77,7 +77,9 @@ class Following:
         recovered = feed.recovered_state()
         with team.together():
             if guess and not guess.stream_state:
-                raise InputError(f"a stream goes on only from a stream's model, and {spelled('init')} is another kind")
+                raise InputError(
+                    f"a stream goes on only from a stream's model, and {as_keyword('init')} is another kind"
+                )
             state = StreamState.of(recovered or (guess.stream_state if guess else b""))
             make_solver = pkgutil.resolve_name(options.method.solver)
             self._stream: Stream = make_solver(replace(options, stream=feed.mode), team, threads, state)
@@ -226,7 +228,7 @@ class Following:
             "plan": [],
             "history": [],
             "seconds": dict(self._seconds),
-            "communication": self._team.seconds_talking,
+            "communication": self._team.seconds_communicating,
             "settings": options.plain() | {"threads": self._threads.count},
         }
 

@@ -13,14 +13,14 @@ from shmbridge.bridge.journal import Journal
 from shmbridge.bridge.layout import MAX_BUFFERS
 from shmbridge.bridge.reader import ProducerClosedError
 from shmbridge.bridge.steps import Absence, Inbox, PartSet, QueuedStep
-from shmbridge.errors import InputError, PeerError, ShmBridgeError, spelled
+from shmbridge.errors import InputError, PeerError, ShmBridgeError, as_keyword
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.holding import Holding, Whole
 from shmbridge.jobs.consumer.output import WORK_PER_SAVE
 from shmbridge.jobs.processes.signals import pending_signal
 from shmbridge.jobs.stream.feed import Feed, Presence
 from shmbridge.jobs.watch import Watch
-from shmbridge.polling import Patience
+from shmbridge.polling import Poller
 from shmbridge.solvers.methods.stream.state.records import encoded
 from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.solvers.methods.stream.stream import Stream
@@ -65,14 +65,14 @@ class PushedSteps(Feed):
         self._reader, self._claim = x.current()
         is_number = str(mode).isdecimal()
         if is_number and int(mode) != 0:
-            raise InputError(f"pushed steps are the model's first mode, so {spelled('stream')} can only name it")
+            raise InputError(f"pushed steps are the model's first mode, so {as_keyword('stream')} can only name it")
         self.run = self._reader.run
         self.mode_name = None if is_number else str(mode)
         with self._team.together():
             self._inboxes = {writer: Inbox(self._reader.controls[writer]) for writer in self._node.leads}
         keeps_journal = 0 in self._inboxes
         self._journal_proc = self._team.gather_all(keeps_journal).index(True)
-        self._journal = Journal(self._reader.controls[0].home) if keeps_journal else None
+        self._journal = Journal(self._reader.controls[0].writer_id) if keeps_journal else None
 
         # What the last `find` saw.
         self._seen: object = None
@@ -116,10 +116,10 @@ class PushedSteps(Feed):
 
     def await_news(self) -> None:
         """Wait until a queue changes, the producer ends or a signal arrives, but no longer than _LONGEST_WAIT."""
-        patience = Patience(_LONGEST_WAIT)
+        poller = Poller(_LONGEST_WAIT)
 
         def look() -> tuple[object, bool, int | None]:
-            return self._look(), patience.spent, pending_signal()
+            return self._look(), poller.timed_out, pending_signal()
 
         nothing_new = self._seen, False, None
         self._team.await_change(look, nothing_new)

@@ -13,7 +13,7 @@ from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.methods.stream.steps.step import Step
 from shmbridge.tensor import Box, DensePart, Labels, Model, Part, Stored
 from shmbridge.tensor.labels.labels import default_names
-from shmbridge.tensor.labels.timekeeping import tell_of_other_clocks
+from shmbridge.tensor.labels.timekeeping import warn_of_other_time_zones
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class TensorSlices(Feed):
         self._batch_steps = range(0)  # the steps of the file that `_blocks` holds
 
     def check_follows(self, earlier: Model) -> None:
-        tell_of_other_clocks(earlier.labels.timekeeping, self._labels.timekeeping, self._labels.names)
+        warn_of_other_time_zones(earlier.labels.timekeeping, self._labels.timekeeping, self._labels.names)
         if self._modes_have_names():  # The stream itself then checks them against those of the earlier steps.
             return
         earlier_mode = earlier.report.get("scored_mode", self.mode)
@@ -151,12 +151,12 @@ class TensorSlices(Feed):
         slab = self._own_slab(stored)
         is_float32 = stored.dtype.kind == "f" and stored.dtype.itemsize <= 4
         dtype = np.dtype(np.float32 if is_float32 else np.float64)
-        bytes_per_step = dtype.itemsize * slab.narrowed(self.mode, 0, 1).cells
+        bytes_per_step = dtype.itemsize * slab.with_range(self.mode, 0, 1).cells
         step_count = max(BATCH_BYTES // max(bytes_per_step, 1), 1)
         stop = min(first + step_count, stored.shape[self.mode])
         self._batch_steps = range(first, stop)
         self._blocks = []  # The last batch goes first, so that there are never two in memory.
-        box = slab.narrowed(self.mode, first, stop)
+        box = slab.with_range(self.mode, first, stop)
         batch = DensePart(np.empty(box.lengths, dtype, stored.order), box)
         for piece, values in stored.pieces(box):
             batch.within(piece).values[...] = values

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import Array, Device
 from shmbridge.kernels.runtime.compiler import Inlined, Kernel, key_of
 from shmbridge.kernels.runtime.pipeline import renamed

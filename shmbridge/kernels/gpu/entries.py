@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
         return Chunk(self.rows.take(order, axis=1), self.values.take(order))
 
 
-class Entries:
+class GpuEntries:
     """These are all of a proc's nonzeros: the `resident` chunks on the GPU, and the `streamed` ones on the host."""
 
     def __init__(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Gpu
 from shmbridge.kernels.thresholds import FLOOR, MASS_GUARD

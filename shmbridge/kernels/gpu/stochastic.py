@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from shmbridge.kernels.cpu import cells
-from shmbridge.kernels.cpu.adam import BETA1, BETA2
-from shmbridge.kernels.cpu.cells import GOLDEN, SLOTS
+from shmbridge.kernels.cpu.nonzeros import cells
+from shmbridge.kernels.cpu.nonzeros.cells import GOLDEN, SLOTS
+from shmbridge.kernels.cpu.stochastic.adam import BETA1, BETA2
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.compiler import constant
 from shmbridge.kernels.thresholds import MASS_GUARD

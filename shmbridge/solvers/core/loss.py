@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from shmbridge.kernels.cpu.sampling import weigh
+from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.solvers.core.survey import Sums
 from shmbridge.tensor import Matrix

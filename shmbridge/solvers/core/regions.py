@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu import cells
+from shmbridge.kernels.cpu.nonzeros import cells
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.tensor import Box, Part
 from shmbridge.tensor.boxes.box import hull

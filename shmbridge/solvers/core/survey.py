@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu import cells
+from shmbridge.kernels.cpu.nonzeros import cells
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads, require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
@@ -49,8 +49,8 @@ class Survey:
     sum: float
 
 
-class Tally(NamedTuple):
-    """A Tally describes the values of some entries."""
+class ValueSums(NamedTuple):
+    """ValueSums are the sums and the largest magnitude of some entries' values."""
 
     largest: float  # magnitude
     sum_of_squares: float
@@ -89,7 +89,7 @@ def _used_rows(
     """Check indices and duplicates, and mark the rows of the stack that this proc's nonzeros touch. Collective."""
     used = np.zeros(layout.count, bool)
     with tensor.team.together():
-        for share in tensor.walked:
+        for share in tensor.mttkrp_shares:
             _check_indices(share, used, layout.shifts(share.part.base), threads)
         for region in regions or (Region(share.cells, share) for share in tensor.shares):
             if region.share and region.share.part.sorted_by is None:
@@ -126,13 +126,13 @@ def scale_for(largest: float) -> float:
     return 2.0 ** -min(max(exponent, -_MOST_EXPONENT), _MOST_EXPONENT)
 
 
-def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads, hints: bool = True) -> Tally:
+def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads, hints: bool = True) -> ValueSums:
     """Check this proc's values, and return their largest magnitude as it is, and their sums times `scale`.
 
     With `hints`, the error for a NaN names the setting for missing cells.
     """
 
-    def of_run(run: Run) -> Tally:
+    def of_run(run: Run) -> ValueSums:
         values = run.values.astype(np.float64, copy=False)
         lowest, highest = float(values.min()), float(values.max())
         if not (math.isfinite(lowest) and math.isfinite(highest)) or loss.domain is not REAL:
@@ -140,15 +140,16 @@ def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads,
         if scale != 1:
             values = values * scale
         with np.errstate(all="ignore"):  # sums that overflow are taken again with a scale
-            total = values.sum()
-            return Tally(max(highest, -lowest), values @ values, total if lowest >= 0 else np.abs(values).sum(), total)
+            total = float(values.sum())
+            absolute_total = total if lowest >= 0 else float(np.abs(values).sum())
+            return ValueSums(max(highest, -lowest), float(values @ values), absolute_total, total)
 
     runs = tensor.runs()
     spans = threads.spans(0, len(runs), 2**18)
     by_thread = threads.map(lambda span: [of_run(run) for run in runs[slice(*span)]], spans)
-    by_run = np.array([Tally(0.0, 0.0, 0.0, 0.0), *chain.from_iterable(by_thread)])
+    by_run = np.array([ValueSums(0.0, 0.0, 0.0, 0.0), *chain.from_iterable(by_thread)])
     with np.errstate(all="ignore"):
-        return Tally(float(by_run[:, 0].max()), *by_run[:, 1:].sum(axis=0).tolist())
+        return ValueSums(float(by_run[:, 0].max()), *by_run[:, 1:].sum(axis=0).tolist())
 
 
 def _check_indices(share: Share, used: NDArray[np.bool_], shifts: tuple[int, ...], threads: Threads) -> None:

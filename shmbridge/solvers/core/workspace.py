@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.survey import Survey, survey
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.tensor import Matrix, Model
 
 
@@ -50,7 +50,7 @@ class Workspace:
         self.mttkrp = engine.mttkrp(tensor, self.factors, self.data, not self._of_squares)
         self._exchanges = [self.factors.exchange(mode, self.data.solved, self.mttkrp.dtype) for mode in self.modes]
         self.owned = [exchange.owned for exchange in self._exchanges]  # by mode, as rows of the window
-        self.guests = [exchange.guests for exchange in self._exchanges]  # other nodes' rows, which this proc fetches
+        self.remote_rows = [exchange.remote_rows for exchange in self._exchanges]  # those that this proc fetches
         # With the learned prior, these are like the stack. Each proc has those of the rows that it owns.
         self.variances: Any = self.factors.variances() if task.learns_prior else None
         self.observed: Observed | None = None

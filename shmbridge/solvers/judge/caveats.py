@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from shmbridge.errors import spelled
+from shmbridge.errors import as_keyword
 from shmbridge.formats.models.compressed import far_off_in_words
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.tensor import Fitted
@@ -21,16 +21,16 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
     if model.stop_reason == "max_iters" and options.max_iters and options.stops_when_settled:
         yield (
             f"the fit is not finished: its components still moved at {options.method.unit} {options.max_iters:,}. "
-            f"To go on, give this model as {spelled('init')}, or raise {spelled('max_iters')}"
+            f"To go on, give this model as {as_keyword('init')}, or raise {as_keyword('max_iters')}"
         )
     if model.stop_reason == "diverged":
         yield (
             f"the fit ended worse than it began, so this is its best model, of {options.method.unit} "
-            f"{len(model.history):,}. Another {spelled('seed')} or a lower rank may finish"
+            f"{len(model.history):,}. Another {as_keyword('seed')} or a lower rank may finish"
         )
     cancelling = model.report.get("cancelling")
     if cancelling:
-        settings = [spelled(name) for name in ("nonneg", "ridge") if name in options.method.settings]
+        settings = [as_keyword(name) for name in ("nonneg", "ridge") if name in options.method.settings]
         remedies = " or ".join(["A lower rank", *settings])
         yield f"{in_words(cancelling)}, and cannot be read as separate patterns. {remedies} may avoid that"
     if isinstance(model, Compressed):
@@ -47,13 +47,13 @@ def _compression_caveats(model: Compressed, options: Options) -> Iterator[str]:
     """Yield a warning if a Tucker form is larger than its data, or if some of its slices miss the tolerance by far."""
     sizes = model.report["bytes"]
     if sizes["model"] > sizes["data"]:
-        remedy = f"A larger {spelled('tol')}" if options.error_bound else f"A lower {spelled('rank')}"
+        remedy = f"A larger {as_keyword('tol')}" if options.error_bound else f"A lower {as_keyword('rank')}"
         yield f"the model has {sizes['model']:,} bytes, and its data only {sizes['data']:,}. {remedy} makes it smaller"
     far_off = far_off_in_words(model)
     if far_off and options.scale is None:
         yield (
             f"the whole tensor meets the tolerance, but {printable(far_off)}. To give that mode's slices equal weight, "
-            f"use {spelled('scale', model.report['far_off_mode'])}"
+            f"use {as_keyword('scale', model.report['far_off_mode'])}"
         )
 
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from shmbridge.errors import spelled
+from shmbridge.errors import as_keyword
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.requests import checked_settings, method_for
@@ -26,9 +26,9 @@ def overridden(earlier: Settings, chosen: Settings) -> dict[str, Any]:
     return {**kept, **chosen}
 
 
-def name_dropped(earlier: Settings, values: Settings) -> None:
+def warn_of_dropped(earlier: Settings, values: Settings) -> None:
     """Warn of the `earlier` settings that `overridden` has left out of its result, `values`."""
-    dropped = [spelled(name, value) for name, value in earlier.items() if value is not None and name not in values]
+    dropped = [as_keyword(name, value) for name, value in earlier.items() if value is not None and name not in values]
     if dropped:
         log.warning("dropped %s, to fit by %s as now asked", ", ".join(dropped), method_for(values).name)
 

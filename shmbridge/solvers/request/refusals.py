@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from shmbridge import on_demand
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.models.families import family_of
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
@@ -21,7 +21,7 @@ def check_missing(method: Method, missing: Any) -> None:
     is_known_already = isinstance(missing, str | os.PathLike | Missing)
     if is_known_already and not method.takes_missing and _marks_cells(missing):
         raise InputError(
-            f"{spelled('missing')} does not apply to the method {method.name}, which needs every cell to be known"
+            f"{as_keyword('missing')} does not apply to the method {method.name}, which needs every cell to be known"
         )
 
 
@@ -103,5 +103,5 @@ def _lacking_on_gpu(options: Options, kind: str) -> str | None:
         return f"{method.name} of {kind} tensors"
     for name in method.cpu_settings:
         if getattr(options, name):
-            return f"{method.name} with {spelled(name)}"
+            return f"{method.name} with {as_keyword(name)}"
     return None

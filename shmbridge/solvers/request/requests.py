@@ -5,7 +5,7 @@ Throughout, `settings` are as the user gave them, and `values` are settings that
 
 from typing import Any
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.solvers.core.penalties.setting import by_number
 from shmbridge.solvers.core.task.options import AUTO, Options
 from shmbridge.solvers.core.task.record import Method
@@ -137,4 +137,4 @@ def _why_refused(method: Method, name: str, value: Any) -> str:
         return f"the method {method.name} fits only the {losses} loss; {value.name} needs the method {others}"
     if name in method.settings:  # Of its own settings, a method refuses only too low a `max_iters`.
         return f"the method {method.name} needs at least one {method.unit}"
-    return f"{spelled(name)} does not apply to the method {method.name}; it needs the method {others}"
+    return f"{as_keyword(name)} does not apply to the method {method.name}; it needs the method {others}"

@@ -3,7 +3,7 @@
 from shmbridge.solvers.methods.als.method import ALS
 from shmbridge.solvers.methods.apr.method import APR
 from shmbridge.solvers.methods.gcp.method import GCP
-from shmbridge.solvers.methods.stream.options import STREAM
+from shmbridge.solvers.methods.stream.method import STREAM
 from shmbridge.solvers.methods.tucker.ht_method import HT
 from shmbridge.solvers.methods.tucker.method import TUCKER
 

@@ -57,7 +57,7 @@ class Box(tuple[tuple[int, int], ...]):
         """Return the box with `offset` added to the indices of every mode."""
         return Box((start + offset, stop + offset) for start, stop in self)
 
-    def narrowed(self, mode: int, start: int, stop: int) -> "Box":
+    def with_range(self, mode: int, start: int, stop: int) -> "Box":
         """Return the box with the range of one mode replaced by ``(start, stop)``."""
         return Box((*self[:mode], (start, stop), *self[mode + 1 :]))
 
@@ -71,9 +71,9 @@ class Box(tuple[tuple[int, int], ...]):
             mode = lengths.index(max(lengths))
         start, _ = self[mode]
         length = lengths[mode]
-        return self.narrowed(mode, start + length * first // of, start + length * last // of)
+        return self.with_range(mode, start + length * first // of, start + length * last // of)
 
-    def meet(self, other: "Box") -> "Box":
+    def intersection(self, other: "Box") -> "Box":
         """Return the intersection of the two boxes, which has no cells if they are disjoint."""
         ranges = []
         for (own_start, own_stop), (other_start, other_stop) in zip(self, other, strict=True):

@@ -99,7 +99,7 @@ def _cut(layer: _Layer, mode: int, pieces: int, is_balanced: bool) -> list[_Laye
     edges = [start, *cuts, stop]
     positions = np.searchsorted(indices, edges)
     return [
-        _Layer(layer.box.narrowed(mode, edges[i], edges[i + 1]), coords[:, positions[i] : positions[i + 1]])
+        _Layer(layer.box.with_range(mode, edges[i], edges[i + 1]), coords[:, positions[i] : positions[i + 1]])
         for i in range(pieces)
     ]
 

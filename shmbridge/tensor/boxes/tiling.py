@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, checked_part_count, format_shape
-from shmbridge.tensor.sorting import narrowed
+from shmbridge.tensor.sorting import compact_positions
 
 
 class Plane(NamedTuple):
@@ -78,7 +78,7 @@ def locate(coords: NDArray[Any], boxes: Sequence[Box], shape: Shape) -> list[NDA
     for number, positions in holders(coords, boxes, shape):
         if number is None:
             raise InputError(f"the nonzero at {tuple(coords[:, positions[0]].tolist())} is in none of the boxes")
-        groups_by_box[number].append(narrowed(positions, coords.shape[1]))
+        groups_by_box[number].append(compact_positions(positions, coords.shape[1]))
     return [_merged(groups) for groups in groups_by_box]
 
 
@@ -139,7 +139,7 @@ def best_plane(region: Box, starts: NDArray[np.int64], stops: NDArray[np.int64])
 def sides_of(region: Box, plane: Plane) -> tuple[Box, Box]:
     """Return the parts of `region` below the plane and above it."""
     start, stop = region[plane.mode]
-    return region.narrowed(plane.mode, start, plane.cut), region.narrowed(plane.mode, plane.cut, stop)
+    return region.with_range(plane.mode, start, plane.cut), region.with_range(plane.mode, plane.cut, stop)
 
 
 def _corners(boxes: Sequence[Box], order: int) -> tuple[NDArray[np.intp], NDArray[np.int64], NDArray[np.int64]]:

@@ -128,7 +128,7 @@ def days_meant(texts: Sequence[str], example: str | None) -> list[list[date]]:
     return [list(map(_as_day, spelling, texts)) for spelling in spellings]
 
 
-def telling_day(days: Iterable[str]) -> str | None:
+def first_unambiguous_day(days: Iterable[str]) -> str | None:
     """Return the first of the days that is not in ISO's form and can be read in only one way, such as 7/31/2013.
 
     It serves as the example by which other days of its kind are read.

@@ -320,7 +320,7 @@ class Labels:
             mode = self.mode(name)
             is_range = isinstance(wanted, tuple) and len(wanted) == 2
             start, stop = self.span(mode, *wanted) if is_range else self.matching(mode, wanted)
-            box = box.narrowed(mode, start, stop)
+            box = box.with_range(mode, start, stop)
         return box
 
     def is_ordered(self, mode: int) -> bool:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def from_data(data: Any) -> ByMode:
     return by_mode
 
 
-def tell_of_other_clocks(of_model: ByMode, of_data: ByMode, modes: Iterable[str]) -> None:
+def warn_of_other_time_zones(of_model: ByMode, of_data: ByMode, modes: Iterable[str]) -> None:
     """Warn, once, if in any of the `modes` the data's bins follow another time zone than the model's.
 
     This is no error, since the data may come from another place, and be meant in that place's time.
@@ -47,6 +47,6 @@ def tell_of_other_clocks(of_model: ByMode, of_data: ByMode, modes: Iterable[str]
         data = of_data.get(mode, Timekeeping())
         is_taken_as_local = model.is_local and not data.zone
         if model.zone and model.zone != data.zone and not is_taken_as_local:
-            setting = spelled("timezone", model.zone)
+            setting = as_keyword("timezone", model.zone)
             log.warning("the data's bins follow another clock than the model's; unless that is meant, use %s", setting)
             return

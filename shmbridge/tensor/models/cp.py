@@ -96,7 +96,7 @@ class Model(Fitted):
         if "offsets" in arrays:
             # A segment merges the axes of an array that has many, so the centred mode has to tell the shape.
             centred_mode = int(np.ravel(arrays.get("offsets_mode", 0))[0])
-            shape = Box.whole(model.shape).narrowed(centred_mode, 0, 1).lengths
+            shape = Box.whole(model.shape).with_range(centred_mode, 0, 1).lengths
             model.offsets = finite_array(np.reshape(arrays["offsets"], shape), "offsets")
         return model
 

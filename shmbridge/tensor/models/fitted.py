@@ -254,7 +254,7 @@ class Fitted:
         """
         given = Box.whole(self.shape) if box is None else Box(box)
         check_boxes([given], self.shape)
-        summed = given.meet(self.labels.box(by_name))
+        summed = given.intersection(self.labels.box(by_name))
         to_mean = self.to_mean()
         if not to_mean.curve:
             # The model is linear in each factor, so its sum over a box is its value at the sums of the rows.

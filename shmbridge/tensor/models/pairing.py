@@ -57,7 +57,7 @@ class Pairing(NamedTuple):
         """Return, for each mode, the model's rows whose labels the data have too, in the data's order."""
         return [rows[rows != UNMATCHED] for rows in self.rows]
 
-    def narrowed(self) -> "Pairing":
+    def on_shared_rows(self) -> "Pairing":
         """Return the pairing of the same data with a model that has only the `shared` rows."""
         renumbered = []
         for rows in self.rows:
@@ -68,7 +68,7 @@ class Pairing(NamedTuple):
     def tensor(self, x: Tensor, labels: Labels) -> Tensor:
         """Return the data `x` with the model's modes and indices and these `labels`, without cells at unseen labels.
 
-        A dense tensor keeps the order of its indices, so it needs a pairing that was `narrowed`.
+        A dense tensor keeps the order of its indices, so it needs a pairing from `on_shared_rows`.
         """
         if isinstance(x, SparseTensor):
             coords, is_seen = self._model_cells(x.coords)

@@ -151,15 +151,15 @@ def padded_as_cp(model, **report):
 
 def offer_guess(shared, guess):
     """Put another guess in the place of the first round's, as a producer in another language might."""
-    Path("/dev/shm", shared.home.guess(1)).unlink()
-    write_model(shared.home.guess(1), guess)
+    Path("/dev/shm", shared.writer_id.guess(1)).unlink()
+    write_model(shared.writer_id.guess(1), guess)
 
 
 def test_a_tucker_guess_is_stored_as_protocol_1_says_and_reaches_the_consumer_as_a_tucker_model():
     x, fit = two_box_tensor(), {"tol": 0, "max_iters": 1}
     guess = random_tucker(x.shape, (2, 3, 2))
     with sb.publish(x, init=guess, **fit) as shared:
-        stored = read_model(shared.home.guess(1))
+        stored = read_model(shared.writer_id.guess(1))
         assert all(map(np.array_equal, stored.factors, padded_as_cp(guess).factors))
         assert stored.report.items() >= padded_as_cp(guess).report.items()
         with sb.attach(shared.meta) as attached:

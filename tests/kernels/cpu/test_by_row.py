@@ -6,10 +6,10 @@ import pytest
 from helpers import stacked
 from scipy.special import digamma
 
+from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row import gamma_rows
 from shmbridge.kernels.cpu.by_row.products import sum_moments
 from shmbridge.kernels.cpu.by_row.systems import FIRST_RECEIVED, SWEEPS, solve_each
-from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.tensor.part import read_only
 
 SHAPE = 50, 9, 7  # so the stack has mode 1 in its rows 50 to 58, and mode 2 in 59 to 65

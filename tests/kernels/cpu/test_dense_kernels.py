@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from helpers import stacked
 
-from shmbridge.kernels.cpu import adam, least_squares, multiplicative, row_moves, tiles
-from shmbridge.kernels.cpu.matrices import in_blocks, padded
+from shmbridge.kernels.cpu.basics import row_moves, tiles
+from shmbridge.kernels.cpu.basics.matrices import in_blocks, padded
+from shmbridge.kernels.cpu.stochastic import adam
+from shmbridge.kernels.cpu.updates import least_squares, multiplicative
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.kernels.thresholds import FLOOR, LIFT
 
@@ -42,7 +44,7 @@ def test_solve_rows(rank):
 
 
 @pytest.mark.parametrize(("rank", "dtype"), [(3, "f4"), (70, "f8")])
-def test_add_pulls(rank, dtype):
+def test_add_proximal_terms(rank, dtype):
     random = np.random.default_rng(0)
     columns = padded(rank)
     listed = np.arange(1, 50, 2)
@@ -56,8 +58,8 @@ def test_add_pulls(rank, dtype):
     before = sums.copy()
     kept = np.zeros_like(factor)
     constants = {"COLUMNS": columns, "WIDTH": tiles.tile_width(columns)}
-    least_squares.add_pulls(sums, factor, matrix, nonzero_rows, kept, listed, **constants)
-    least_squares.add_pulls(sums, factor, matrix, nonzero_rows, kept[:0], listed, **constants)
+    least_squares.add_proximal_terms(sums, factor, matrix, nonzero_rows, kept, listed, **constants)
+    least_squares.add_proximal_terms(sums, factor, matrix, nonzero_rows, kept[:0], listed, **constants)
     np.testing.assert_allclose(sums - before, 2 * terms, atol=1e-5)
     np.testing.assert_allclose(kept[: listed.size], terms[listed], atol=1e-5)
 

@@ -6,8 +6,9 @@ import pytest
 from helpers import random_tensor, stacked
 from scipy.stats import chisquare
 
-from shmbridge.kernels.cpu import cells, sampling
-from shmbridge.kernels.cpu.matrices import in_blocks
+from shmbridge.kernels.cpu.basics.matrices import in_blocks
+from shmbridge.kernels.cpu.nonzeros import cells
+from shmbridge.kernels.cpu.stochastic import sampling
 from shmbridge.tensor.part import read_only
 
 ORIGIN = (0, 0, 0)

@@ -19,7 +19,7 @@ def loss_script(loss, datum, model):
         from shmbridge.tensor.losses import loss_named
         logging.basicConfig(level=logging.INFO)
         exec(sys.argv[1])
-        from shmbridge.kernels.cpu.sampling import weigh
+        from shmbridge.kernels.cpu.stochastic.sampling import weigh
         from shmbridge.kernels.runtime.compiler import Inlined
         terms = np.full(1, {model}, float)
         weigh(terms, np.full(1, {datum}), np.ones(1), False, FUNCTION=Inlined(loss_named("{loss}").value, "{loss}"))
@@ -41,7 +41,8 @@ def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(
 def test_a_process_that_waits_for_a_kernel_compiles_those_that_it_has_rehearsed(processes, tmp_path):
     script = """if True:
         import numpy as np
-        from shmbridge.kernels.cpu import adam, cells
+        from shmbridge.kernels.cpu.stochastic import adam
+        from shmbridge.kernels.cpu.nonzeros import cells
         from shmbridge.kernels.runtime.compiler import rehearsal
         coords, listed = np.ones((1, 3), np.int64), np.zeros(4, np.int64)
         with rehearsal():
@@ -93,7 +94,8 @@ def test_an_upgrade_under_a_waiting_process_does_not_poison_the_cache(processes)
 def test_checkouts_share_a_cache_and_an_edit_recompiles_only_the_kernels_that_it_reaches(processes, tmp_path):
     script = """if True:
         import logging, numpy as np
-        from shmbridge.kernels.cpu import adam, cells
+        from shmbridge.kernels.cpu.stochastic import adam
+        from shmbridge.kernels.cpu.nonzeros import cells
         logging.basicConfig(level=logging.INFO, format="%(message)s")
         coords = np.ones((1, 3), np.int64)
         print(adam.list_distinct(np.zeros(4, np.int64), coords, np.zeros(2, np.uint8)))

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.unimodal import one_peak
+from shmbridge.kernels.cpu.updates.unimodal import one_peak
 
 RANDOM = np.random.default_rng(0)
 PEAKS = np.exp(-(((np.arange(40)[:, None] - [10, 18, 28]) / 5) ** 2))

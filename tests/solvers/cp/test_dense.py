@@ -7,7 +7,7 @@ import tensorly
 from helpers import from_dense, planted, random_model, relative_error, shared_file
 
 import shmbridge as sb
-from shmbridge.kernels.cpu import dimension_tree
+from shmbridge.kernels.cpu.dense import dimension_tree
 from shmbridge.kernels.runtime import threads
 
 FEW = {"max_iters": 3, "tol": 0}

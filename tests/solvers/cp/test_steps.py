@@ -8,7 +8,7 @@ import pytest
 from helpers import planted, random_model, random_tensor, solver_of
 
 import shmbridge as sb
-from shmbridge.kernels.cpu.momentum import LEAST_KEPT
+from shmbridge.kernels.cpu.updates.momentum import LEAST_KEPT
 from shmbridge.kernels.runtime import threads as threading
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.methods.als import peaks

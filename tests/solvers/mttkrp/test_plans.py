@@ -42,7 +42,7 @@ def hub_in_the_first_mode():
 
 def in_two_parts(x, keys):
     """Cut in mode 1, counted from 1, and sorted by `np.lexsort` of the modes `keys` without saying so."""
-    boxes, shares = [Box.whole(x.shape).narrowed(1, *rows) for rows in [(0, 70), (70, x.shape[1])]], []
+    boxes, shares = [Box.whole(x.shape).with_range(1, *rows) for rows in [(0, 70), (70, x.shape[1])]], []
     for box in boxes:
         inside = np.flatnonzero((box[1][0] <= x.coords[1]) & (x.coords[1] < box[1][1]))
         inside = inside[np.lexsort(x.coords[keys][:, inside])]

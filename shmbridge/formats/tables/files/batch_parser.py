@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import arrow_csv, pa, pc
-from shmbridge.formats.tables.files.layout import Layout
+from shmbridge.formats.arrow import arrow_csv, pa, pc
+from shmbridge.formats.tables.files.layout import UnparsedBatch
 from shmbridge.formats.text.blocks import NAME_THE_ENCODING
 from shmbridge.tensor.labels.labels import loosely
 
@@ -37,13 +37,13 @@ class LineWarnings:
             log.warning(f"{message}, from line %d on", self._counts[message], first_line)
 
 
-def parse_columns(layout: Layout, used: list[int], unused: list[int], warnings: LineWarnings) -> dict[int, Any]:
+def parse_columns(layout: UnparsedBatch, used: list[int], unused: list[int], warnings: LineWarnings) -> dict[int, Any]:
     """Return the columns at the positions `used` and `unused`, by position. Only the used ones must be UTF-8."""
     columns = _parse_clean(layout, used, unused) or _parse_untidy(layout, used, unused, warnings)
     return dict(zip(used + unused, columns, strict=True))
 
 
-def _parse_clean(layout: Layout, used: list[int], unused: list[int]) -> list[Any] | None:
+def _parse_clean(layout: UnparsedBatch, used: list[int], unused: list[int]) -> list[Any] | None:
     """Return the `used` columns and then the `unused` ones. Return None if Arrow fails, or may have misread a row."""
     # The first column is always read, since it shows comments. Arrow checks that strings are UTF-8, but not bytes.
     types = {str(position): pa.binary() for position in [0, *unused]}
@@ -83,7 +83,7 @@ def _as_name(field: str) -> str:
     return loosely(field.removeprefix("\ufeff").strip('"'))
 
 
-def _has_blanks_before_quotes(layout: Layout, columns: list[Any]) -> bool:
+def _has_blanks_before_quotes(layout: UnparsedBatch, columns: list[Any]) -> bool:
     """Tell whether blanks precede a field's opening quote, where that changes the `columns` that Arrow has read."""
     if layout.delimiter == " ":  # `body_from` has removed such blanks
         return False
@@ -111,7 +111,7 @@ def _has_line_ends_in_quotes(body: memoryview, rows: int) -> bool:
     return bool(lines != rows)
 
 
-def _parse_untidy(layout: Layout, used: list[int], unused: list[int], warnings: LineWarnings) -> list[Any]:
+def _parse_untidy(layout: UnparsedBatch, used: list[int], unused: list[int], warnings: LineWarnings) -> list[Any]:
     """Return the `used` columns and then the `unused` ones, and name the line of a row that is wrong.
 
     A row may have empty fields beyond the header's, and may lack the last fields if those have no names.
@@ -139,7 +139,7 @@ def _parse_untidy(layout: Layout, used: list[int], unused: list[int], warnings: 
     return [pa.chunked_array([column], pa.string()) for column in columns]
 
 
-def _wrong_width(line: int, fields: list[str], expected: int, layout: Layout) -> InputError:
+def _wrong_width(line: int, fields: list[str], expected: int, layout: UnparsedBatch) -> InputError:
     if fields[0].startswith("#"):
         hint = " (a comment needs a blank after its #)"
     elif len(fields) == len(layout.names) + 1:
@@ -150,7 +150,7 @@ def _wrong_width(line: int, fields: list[str], expected: int, layout: Layout) ->
     return InputError(f"line {line}: expected {expected} fields, as {layout.width_shown}, {found}")
 
 
-def _is_comment(fields: list[str], has_right_width: bool, layout: Layout) -> bool:
+def _is_comment(fields: list[str], has_right_width: bool, layout: UnparsedBatch) -> bool:
     """Tell whether a row is a comment. A # alone does not show that, since order numbers and colours have one too."""
     if not fields[0].startswith("#"):
         return False

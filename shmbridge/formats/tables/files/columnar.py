@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.libraries import pa, parquet
+from shmbridge.formats.arrow import pa, parquet
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.tables.files.folders import PARQUET_MAGIC, PARQUET_SUFFIXES, holds_parquet, parquet_files
@@ -17,7 +17,7 @@ from shmbridge.formats.tables.frames import as_values
 from shmbridge.formats.tables.query import Query, positions_to_read
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError
-from shmbridge.formats.text.blocks import blaming, whole
+from shmbridge.formats.text.blocks import naming_in_errors, read_bytes
 from shmbridge.on_demand import OnDemand
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import printable
@@ -83,7 +83,7 @@ def _translating_arrow_errors() -> Iterator[None]:
 
 def _own_share(file: InputFile, tally: Tally, team: Procs) -> SparseTensor | None:
     """Return this proc's share of the tensor, or None if one proc has to read all rows to tell which are totals."""
-    with suppress(NeedsAllRowsError), blaming(file.path), _translating_arrow_errors():
+    with suppress(NeedsAllRowsError), naming_in_errors(file.path), _translating_arrow_errors():
         return tally.tensor(team)
     return None
 
@@ -99,7 +99,7 @@ def _is_parquet(file: InputFile) -> bool:
 def _read_parquet(file: InputFile) -> SparseTensor:
     with _translating_arrow_errors(), open(file.path, "rb") as raw:
         # In x.parquet.gz, either the whole file is compressed or only its pages are.
-        stream = raw if file.start.startswith(PARQUET_MAGIC) else pa.BufferReader(whole(file.path))
+        stream = raw if file.start.startswith(PARQUET_MAGIC) else pa.BufferReader(read_bytes(file.path))
         metadata = parquet.read_metadata(stream)
         return _tally_row_groups(file, stream, metadata, range(metadata.num_row_groups)).tensor()
 
@@ -110,7 +110,7 @@ def _read_own_row_groups(file: InputFile, team: Procs) -> SparseTensor | None:
         return None
 
     def read_metadata() -> Any:
-        with blaming(file.path), _translating_arrow_errors(), open(file.path, "rb") as stream:
+        with naming_in_errors(file.path), _translating_arrow_errors(), open(file.path, "rb") as stream:
             return parquet.read_metadata(stream)
 
     metadata = team.on_first(read_metadata)
@@ -118,7 +118,7 @@ def _read_own_row_groups(file: InputFile, team: Procs) -> SparseTensor | None:
     edges = np.cumsum([0, *sizes])
     middles = (edges[:-1] + edges[1:]) // 2
     first, stop = np.searchsorted(middles, own_span(edges[-1], team))
-    with team.together(), blaming(file.path), _translating_arrow_errors(), open(file.path, "rb") as stream:
+    with team.together(), naming_in_errors(file.path), _translating_arrow_errors(), open(file.path, "rb") as stream:
         tally = _tally_row_groups(file, stream, metadata, range(first, stop), first_row=edges[first])
     return _own_share(file, tally, team)
 
@@ -154,7 +154,7 @@ def _read_folder(file: InputFile) -> SparseTensor:
 
 def _read_own_files(file: InputFile, team: Procs) -> SparseTensor | None:
     """Read this proc's share of a folder's files. Return None if procs cannot share the table."""
-    with team.together(), blaming(file.path), _translating_arrow_errors():
+    with team.together(), naming_in_errors(file.path), _translating_arrow_errors():
         tally = _tally_folder(file, team)
     return _own_share(file, tally, team)
 
@@ -166,7 +166,7 @@ def _tally_folder(file: InputFile, team: Procs | None = None) -> Tally:
     file_format = dataset.ParquetFileFormat(**_PARQUET_OPTIONS)
     schemas = []
     for path in paths:
-        with blaming(os.path.relpath(path, folder)), _translating_arrow_errors(), pa.OSFile(path) as stream:
+        with naming_in_errors(os.path.relpath(path, folder)), _translating_arrow_errors(), pa.OSFile(path) as stream:
             schemas.append(file_format.inspect(stream))
     partition_schema = _partition_schema(folder, paths, schemas)
     schema = pa.unify_schemas([*schemas, partition_schema], promote_options="permissive")
@@ -178,7 +178,7 @@ def _tally_folder(file: InputFile, team: Procs | None = None) -> Tally:
 
     def read_batches(columns: list[str]) -> Iterator[Any]:
         for fragment in table.get_fragments():
-            with blaming(os.path.relpath(fragment.path, folder)), _translating_arrow_errors():
+            with naming_in_errors(os.path.relpath(fragment.path, folder)), _translating_arrow_errors():
                 yield from fragment.to_batches(schema, columns, batch_readahead=_READ_AHEAD)
 
     return _tally(file, schema, read_batches)

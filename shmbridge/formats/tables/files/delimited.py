@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.libraries import pa, pc
+from shmbridge.formats.arrow import pa, pc
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.files.batch_parser import LineWarnings, parse_columns
-from shmbridge.formats.tables.files.layout import NO_VALUE, Layout, body_from, layout_by_names
+from shmbridge.formats.tables.files.layout import NO_VALUE, UnparsedBatch, body_from, layout_by_names
 from shmbridge.formats.tables.files.numbered_columns import layout_by_numbers
 from shmbridge.formats.tables.query import Query, positions_to_read
 from shmbridge.formats.tables.tally import Tally
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.text.blocks import Block, blocks
+from shmbridge.formats.text.blocks import TextBlock, blocks
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.numerals import decimal_marks, usual_mark
@@ -28,7 +28,7 @@ _NUMBER_STYLES = (".", ""), (",", ""), (".", ","), (",", ".")
 # The top of a file with :: between its fields, as MovieLens has: any comments, perhaps a header, and then a row.
 _DOUBLE_COLONS = re.compile(rb"\A(?:[#%].*\n)*+(?:.*::.*\n)?\d+::[^,;\t\n]*::")
 
-OpenText = Callable[[], Iterator[Block]]  # Each call gives the text from its start.
+OpenText = Callable[[], Iterator[TextBlock]]  # Each call gives the text from its start.
 
 
 class _NeedsMarksError(Exception):
@@ -96,7 +96,7 @@ class _TextTable:
             styles = [style for style in styles if fields.are_written_with(*style)]
         return decimal_marks(lambda mark, thousands: (mark, thousands) in styles, self._layout.delimiter)
 
-    def _batches(self) -> Iterator[Layout]:
+    def _batches(self) -> Iterator[UnparsedBatch]:
         """Yield the layout once for each batch of rows, with that batch as its body."""
         for block in _in_batches(self._open_text()):
             if block.first_line == 1:
@@ -106,7 +106,7 @@ class _TextTable:
                 yield self._layout._replace(body=body, first_line=block.first_line)
 
 
-def _in_batches(text: Iterator[Block]) -> Iterator[Block]:
+def _in_batches(text: Iterator[TextBlock]) -> Iterator[TextBlock]:
     """Yield the text in batches. If the first shows that :: is the delimiter, that becomes a tab in all of them."""
     has_double_colons = None
     for batch in _joined_blocks(text):
@@ -115,14 +115,14 @@ def _in_batches(text: Iterator[Block]) -> Iterator[Block]:
         yield batch._replace(data=batch.data.replace(b"::", b"\t")) if has_double_colons else batch
 
 
-def _joined_blocks(text: Iterator[Block]) -> Iterator[Block]:
+def _joined_blocks(text: Iterator[TextBlock]) -> Iterator[TextBlock]:
     """Join blocks until they have `BATCH_BYTES` and do not end inside quotes. Even an empty file gives one block."""
-    waiting: list[Block] = []
+    waiting: list[TextBlock] = []
     size = 0
     quotes = 0
 
-    def joined() -> Block:
-        return Block(b"".join(block.data for block in waiting), waiting[0].first_line)
+    def joined() -> TextBlock:
+        return TextBlock(b"".join(block.data for block in waiting), waiting[0].first_line)
 
     for block in text:
         if waiting and not block.data:
@@ -139,7 +139,7 @@ def _joined_blocks(text: Iterator[Block]) -> Iterator[Block]:
         yield joined()
 
 
-def _value_fields(column: Any, position: int, batch: Layout) -> Fields:
+def _value_fields(column: Any, position: int, batch: UnparsedBatch) -> Fields:
     """Return the fields of the column of values, with "NaN" for every way to write an empty one."""
     trimmed = pc.utf8_trim_whitespace(column)
 

@@ -43,8 +43,8 @@ _QUOTES_OR_BLANKS = re.compile(
 )
 
 
-class Layout(NamedTuple):
-    """A Layout is a batch of a text table's rows, still unparsed, with what is needed to parse them."""
+class UnparsedBatch(NamedTuple):
+    """An UnparsedBatch is some rows of a text table, with what is needed to parse them."""
 
     delimiter: str
     names: list[str]  # The name of each column, or "" for a column without one.
@@ -95,7 +95,7 @@ class _FieldKind(Enum):
     NUMBER = auto()
 
 
-def layout_by_names(data: bytes, wanted: Iterable[str]) -> Layout:
+def layout_by_names(data: bytes, wanted: Iterable[str]) -> UnparsedBatch:
     """Return the layout of a table, whose header is the line that has the most `wanted` names under some delimiter."""
     lines = first_lines(data)
     loosely_wanted = set(map(loosely, wanted))
@@ -119,7 +119,7 @@ def layout_by_names(data: bytes, wanted: Iterable[str]) -> Layout:
     if count_wanted(names) and rows_below:
         _check_titles(rows_among(lines[:position], delimiter), header, rows_below[0], delimiter)
     body = body_from(data, header.end, delimiter)
-    return Layout(delimiter, names, f"on line {header.number}", body, header.number + 1)
+    return UnparsedBatch(delimiter, names, f"on line {header.number}", body, header.number + 1)
 
 
 def first_lines(data: bytes) -> list[Line]:

@@ -10,8 +10,8 @@ from shmbridge.formats.tables.files.layout import (
     EMPTY_FILE,
     NO_VALUE,
     NUMERIC_START,
-    Layout,
     Line,
+    UnparsedBatch,
     body_from,
     first_lines,
     rows_among,
@@ -27,7 +27,7 @@ _DELIMITERS_RAREST_FIRST = "\t;|, "
 Row = list[str]
 
 
-def layout_by_numbers(data: bytes, wanted: list[str]) -> Layout | None:
+def layout_by_numbers(data: bytes, wanted: list[str]) -> UnparsedBatch | None:
     """Return the layout of a table whose `wanted` columns are numbers from 1.
 
     Return None if the table's header has those numbers as its names, since they then pick the columns by name.
@@ -66,7 +66,9 @@ def layout_by_numbers(data: bytes, wanted: list[str]) -> Layout | None:
         log.info("read the table without a header, from line %d, with %r between fields", first_line.number, delimiter)
         names = [f"column {number}" for number in range(1, named + 1)]
     names += [""] * (width - named)
-    return Layout(delimiter, names, "in most rows", body_from(data, first_line.start, delimiter), first_line.number)
+    return UnparsedBatch(
+        delimiter, names, "in most rows", body_from(data, first_line.start, delimiter), first_line.number
+    )
 
 
 def _names_in_header(header: Row, count: int, width: int) -> list[str] | None:

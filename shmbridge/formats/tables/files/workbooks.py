@@ -13,7 +13,7 @@ from shmbridge.formats.tables.files import open_document
 from shmbridge.formats.tables.files.delimited import from_text
 from shmbridge.formats.tables.files.layout import EMPTY_FILE, HEADER_WITHIN
 from shmbridge.formats.tables.query import Query
-from shmbridge.formats.text.blocks import Block
+from shmbridge.formats.text.blocks import TextBlock
 from shmbridge.on_demand import library
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.labels import as_text, find_name, loosely
@@ -41,7 +41,7 @@ def _read(file: InputFile) -> SparseTensor:
     merged = open_document.merged_ranges(file.path, sheet.name) if is_open_document else sheet.merged_cell_ranges
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(_fields, _rows(sheet, merged, query)))
-    return from_text(lambda: iter([Block(text.getvalue().encode(), 1)]), query)
+    return from_text(lambda: iter([TextBlock(text.getvalue().encode(), 1)]), query)
 
 
 def _choose_sheet(sheets: list[Any], query: Query) -> Any:

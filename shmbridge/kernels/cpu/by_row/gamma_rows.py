@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices, drain
-from shmbridge.kernels.cpu.rows import as_row, lane_sum, rows, square_root
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices, drain
+from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, rows, square_root
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.tensor import Matrix

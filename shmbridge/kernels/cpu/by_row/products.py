@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.rows import as_row, in_block, lane_sum, prefetch, rows
-from shmbridge.kernels.cpu.subscripts import index_at
-from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.basics.rows import as_row, in_block, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.subscripts import index_at
+from shmbridge.kernels.cpu.basics.tiles import CHUNK, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.tensor import Matrix

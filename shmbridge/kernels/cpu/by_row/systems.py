@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices, drain
+from shmbridge.kernels.cpu.basics.rows import as_row, if_less, in_block, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.tiles import CHUNK
 from shmbridge.kernels.cpu.by_row.products import CellRows, add_moments
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices, drain
-from shmbridge.kernels.cpu.rows import as_row, if_less, in_block, lane_sum, prefetch, rows
-from shmbridge.kernels.cpu.tiles import CHUNK
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.tensor import Matrix

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import dimension_tree
-from shmbridge.kernels.cpu.dimension_tree import CACHED_CELLS, KhatriRao
+from shmbridge.kernels.cpu.dense import dimension_tree
+from shmbridge.kernels.cpu.dense.dimension_tree import CACHED_CELLS, KhatriRao
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.kernels.thresholds import MODEL_GUARD
 from shmbridge.solvers.core.cells.stack import Stack, rows_in, spans_in

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shmbridge.kernels.cpu import listed
+from shmbridge.kernels.cpu.nonzeros import listed
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.stack import AnyStack, Stack
 from shmbridge.tensor import Coords, DensePart, Mask, Matrix

@@ -4,10 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.adam import add_gradient
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.sampling import weigh
-from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.nonzeros.sparse import predict
+from shmbridge.kernels.cpu.stochastic.adam import add_gradient
+from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.shares import DistributedTensor

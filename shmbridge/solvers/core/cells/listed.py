@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.kernels.cpu.basics.matrices import zeros
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.by_row.products import CellRows, count_cells, place_cells
-from shmbridge.kernels.cpu.matrices import zeros
-from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.cell_list import CellList

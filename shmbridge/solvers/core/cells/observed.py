@@ -14,8 +14,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.by_row import products
-from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.shares import DistributedTensor

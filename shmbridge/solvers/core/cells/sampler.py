@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import sampling
-from shmbridge.kernels.cpu.cells import Table, new_table
-from shmbridge.kernels.cpu.matrices import in_blocks
+from shmbridge.kernels.cpu.basics.matrices import in_blocks
+from shmbridge.kernels.cpu.nonzeros.cells import Table, new_table
+from shmbridge.kernels.cpu.stochastic import sampling
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor, Share
@@ -105,7 +105,7 @@ class Sampler:
         seed: Sequence[int],
         mask: Mask | None,
     ) -> None:
-        """At each step, the shares, the blocks and the regions each get `samples`. The arrays hold so many `steps`."""
+        """Give the shares, the blocks and the regions `samples` each per step, in arrays for so many `steps`."""
         self._factors = factors = magnitudes.factors
         self._magnitudes = magnitudes
         self._mask = mask

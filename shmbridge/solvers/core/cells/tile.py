@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shmbridge.kernels.cpu.dimension_tree import best_split
+from shmbridge.kernels.cpu.dense.dimension_tree import best_split
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.stack import AnyStack, rows_in, spans_in
 from shmbridge.tensor import Box, Matrix

@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.least_squares import new_panels, solve_rows
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.multiplicative import update_rows
-from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.tiles import CHUNK
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.basics.tiles import CHUNK
+from shmbridge.kernels.cpu.updates.least_squares import new_panels, solve_rows
+from shmbridge.kernels.cpu.updates.multiplicative import update_rows
 from shmbridge.kernels.device import HOST, Device
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
@@ -54,7 +54,7 @@ class Engine:
         """Prepare the MTTKRP of this tensor with these factors. With `ratios`, it is of the data over the model."""
         if tensor.is_dense:
             return DenseMttkrp(tensor.blocks, factors, data, ratios, self.threads)
-        return SparseMttkrp(tensor.walked, factors, data, ratios, self.threads)
+        return SparseMttkrp(tensor.mttkrp_shares, factors, data, ratios, self.threads)
 
     def row_solver(self, factors: Factors, sums: Sequence[Rows], owned: Sequence[Indices]) -> RowSolver:
         """Return a function of a mode and a matrix H⁻¹ that does the least-squares update A = M H⁻¹.

@@ -8,10 +8,10 @@ import numpy as np
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.gpu import device, rows
-from shmbridge.kernels.gpu.entries import Entries
+from shmbridge.kernels.gpu.entries import GpuEntries
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import place_on_host
 from shmbridge.parallel.shares import DistributedTensor
@@ -40,7 +40,7 @@ class GpuEngine(Engine):
         with team.together():
             self.device = device.open_gpu(place)
         self._blocks: Sequence[DensePart] | None = None
-        self._entries: Entries | None = None
+        self._entries: GpuEntries | None = None
 
     def close(self) -> None:
         """Give the GPU's memory back."""
@@ -64,14 +64,14 @@ class GpuEngine(Engine):
 
     def entries(
         self, tensor: DistributedTensor, factors: Factors, scale: float, dtype: np.dtype[np.floating]
-    ) -> Entries:
+    ) -> GpuEntries:
         """Return this proc's nonzeros times `scale`, with as many on the GPU as fit. Only the first call uploads."""
         if self._entries is None:
             budget = NONZEROS_SHARE * self._room_after(rows.WORKING_COPIES * factors.float64_bytes, "the factors")
             if factors.memory is not None:
                 budget = min(budget, factors.memory)
             parts = [share.part.entries(*share.entries) for share in tensor.shares]
-            self._entries = Entries(self.device, parts, factors.shifts(), scale, dtype, budget)
+            self._entries = GpuEntries(self.device, parts, factors.shifts(), scale, dtype, budget)
         return self._entries
 
     def mttkrp(self, tensor: DistributedTensor, factors: Factors, data: Survey, ratios: bool) -> Mttkrp:

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array, Device
 from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
@@ -72,7 +72,7 @@ class Factors:
         self.rank = rank
         self.memory = memory
         self.groups = tensor.groups  # of another node's rows, only this group's columns are kept up to date
-        self.columns = self.groups.pieces * padded(math.ceil(rank / self.groups.pieces))
+        self.columns = self.groups.column_runs * padded(math.ceil(rank / self.groups.column_runs))
         self.dtype = np.dtype(dtype)
         self.device = engine.device if engine else HOST
         if self.dtype == np.float32 and Box.whole(self.shape).cells > MAX_FLOAT32_CELLS:

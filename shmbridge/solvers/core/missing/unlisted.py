@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Box
 from shmbridge.tensor.losses import REAL, Loss
@@ -32,11 +32,11 @@ def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, tak
     if not zeros:
         return
     if marked.count:  # the setting "none" would turn the marked cells into zeros too
-        if_unknown = f"Read it with {spelled('aggregate', 'mean')}"
-        if_zeros = spelled("aggregate", "sum")
+        if_unknown = f"Read it with {as_keyword('aggregate', 'mean')}"
+        if_zeros = as_keyword("aggregate", "sum")
     else:
-        if_unknown = f"Use {spelled('missing', 'unlisted')}"
-        if_zeros = spelled("missing", "none")
+        if_unknown = f"Use {as_keyword('missing', 'unlisted')}"
+        if_zeros = as_keyword("missing", "none")
     limit = "" if takes_missing else " (only a whole CP fit can leave them out)"
     message = (
         f"the table has no row for {zeros:,} of its {cells:,} cells, and zero lies far outside its values. "

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu import dimension_tree
-from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, Span
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.dense import dimension_tree
+from shmbridge.kernels.cpu.dense.dimension_tree import KhatriRao, Prepare, Span
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.mttkrp.product import NO_LOGS, Mttkrp, ratio_guard
@@ -62,7 +62,7 @@ class DenseMttkrp(Mttkrp):
         self._threads = threads
         self._trees = [_DimensionTree(block, factors) for block in blocks]
         self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
-        self.words = [self._trees[0].describe()] if self._trees else []
+        self.plan_lines = [self._trees[0].describe()] if self._trees else []
 
     def __call__(self, mode: int, weights: Matrix | None = None) -> Matrix:
         rank = self._factors.rank

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.dimension_tree import KhatriRao, Prepare, multiply_whole
+from shmbridge.kernels.cpu.dense.dimension_tree import KhatriRao, Prepare, multiply_whole
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse
 from shmbridge.kernels.gpu.device import Gpu
-from shmbridge.kernels.gpu.entries import Chunk, Entries
+from shmbridge.kernels.gpu.entries import Chunk, GpuEntries
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.mttkrp.dense import DenseMttkrp
@@ -36,7 +36,7 @@ class GpuSparseMttkrp(Mttkrp):
     def __init__(
         self,
         gpu: Gpu,
-        upload: Callable[[np.dtype[Any]], Entries],
+        upload: Callable[[np.dtype[Any]], GpuEntries],
         tensor: DistributedTensor,
         factors: Factors,
         data: Survey,
@@ -47,17 +47,17 @@ class GpuSparseMttkrp(Mttkrp):
         self._gpu = gpu
         self.sums = [factors.allocate((1, length, factors.columns), self.dtype) for length in factors.window.lengths]
         self.entries = upload(self.dtype)
-        self.words = []
+        self.plan_lines = []
         if self.entries.streamed:
-            self.words.append(f"{len(self.entries.streamed)} chunk(s) of nonzeros stream from the host")
+            self.plan_lines.append(f"{len(self.entries.streamed)} chunk(s) of nonzeros stream from the host")
         sorted_modes = {share.part.sorted_by[0] if share.part.sorted_by else None for share in tensor.shares}
         for mode in range(len(tensor.shape)):
             if sparse.fits_on_chip(gpu, self.sums[mode][0]):
-                self.words.append(f"mode {mode} is summed on chip")
+                self.plan_lines.append(f"mode {mode} is summed on chip")
             elif sorted_modes != {mode} and self.entries.add_sorted_copy(mode):
-                self.words.append(f"mode {mode} walks a copy sorted by this mode")
+                self.plan_lines.append(f"mode {mode} walks a copy sorted by this mode")
             else:
-                self.words.append(f"mode {mode} walks the nonzeros")
+                self.plan_lines.append(f"mode {mode} walks the nonzeros")
 
     def __call__(self, mode: int, weights: Matrix | None = None) -> Matrix:
         gpu = self._gpu

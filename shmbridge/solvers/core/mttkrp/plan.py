@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import NamedTuple
 
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, padded
+from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, padded
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.budget import LEAST_BUDGET

@@ -25,7 +25,7 @@ class Mttkrp:
     """
 
     sums: list[Array]  # the output of each mode, as copies x rows x columns; the copies add up to the result
-    words: list[str]  # how each mode is computed, as lines for the report's `plan`
+    plan_lines: list[str]  # how each mode is computed, as lines for the report's `plan`
 
     def __init__(self, factors: Factors, data: Survey, ratios: bool) -> None:
         self._factors = factors

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import BATCH
+from shmbridge.kernels.cpu.basics.matrices import BATCH
 from shmbridge.parallel.shares import Share
 from shmbridge.tensor import Box
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import sparse
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, block_width, lookahead, zeros
+from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, REGISTER_BYTES, Rows, block_width, lookahead, zeros
+from shmbridge.kernels.cpu.nonzeros import sparse
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.core.factors.factors import Factors
@@ -45,7 +45,7 @@ class SparseMttkrp(Mttkrp):
         """Make the plan, build the lists that it walks, and bind the kernels. None of the `shares` may be empty."""
         super().__init__(factors, data, ratios)
         self._threads = threads
-        self._own_columns = factors.columns // factors.groups.pieces  # those that this proc's rank group computes
+        self._own_columns = factors.columns // factors.groups.column_runs  # those that this proc's rank group computes
         modes = range(len(factors.shape))
 
         used_rows = [int(data.used[factors.span(mode)].sum()) for mode in modes]
@@ -53,7 +53,7 @@ class SparseMttkrp(Mttkrp):
         row_bytes = factors.columns * self.dtype.itemsize
         may_copy = factors.memory is not None  # only within a budget that the user has set
         self.plan = plan = Planner(profile, row_bytes, threads, factors.budget, may_copy, reuses_sums=not ratios).best()
-        self.words = plan.describe()
+        self.plan_lines = plan.describe()
 
         # The modes take turns, so their outputs lie in one buffer.
         shapes = [(plan.passes[mode].copies, *factors.of(mode).shape) for mode in modes]

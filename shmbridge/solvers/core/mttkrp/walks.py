@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows, zeros
-from shmbridge.kernels.cpu.ordering import find_fibers, sort_by_mode
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows, zeros
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.nonzeros.ordering import find_fibers, sort_by_mode
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.shares import Share
 from shmbridge.tensor import Box
@@ -60,8 +60,8 @@ class EntryList(NamedTuple):
         return self.with_span(start, stop)
 
 
-class Piece(NamedTuple):
-    """A Piece is the part of one list that falls within a stretch."""
+class ListPiece(NamedTuple):
+    """A ListPiece is the part of one list that falls within a stretch."""
 
     source: int  # the position of that list among those that were cut
     entries: EntryList
@@ -125,18 +125,18 @@ def sorted_copy(source: EntryList, mode: int, index_range: tuple[int, int]) -> E
     return EntryList(new_coords, read_only(new_values), source.base, span=(0, values.size), heads=new_coords)
 
 
-def stretches(sources: list[EntryList], count: int) -> list[list[Piece]]:
+def stretches(sources: list[EntryList], count: int) -> list[list[ListPiece]]:
     """Lay the `sources` end to end, and cut them into `count` stretches of equal length. Return each one's pieces."""
     edges = np.cumsum([0, *(source.entry_count for source in sources)]).tolist()
 
-    def pieces_between(start: int, stop: int) -> list[Piece]:
+    def pieces_between(start: int, stop: int) -> list[ListPiece]:
         pieces = []
         for position, source in enumerate(sources):
             offset = edges[position]
             first = max(start, offset)
             last = min(stop, edges[position + 1])
             if first < last:
-                pieces.append(Piece(position, source.between(first - offset, last - offset)))
+                pieces.append(ListPiece(position, source.between(first - offset, last - offset)))
         return pieces
 
     return [pieces_between(start, stop) for start, stop in even_spans(0, edges[-1], count)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import all_but

@@ -68,7 +68,7 @@ class Centring:
         self._tensor = tensor
         self._mode = mode
         self._smooth_modes = smooth_modes
-        self._shape = Box.whole(tensor.shape).narrowed(mode, 0, 1).lengths
+        self._shape = Box.whole(tensor.shape).with_range(mode, 0, 1).lengths
         fibers = np.prod(self._shape, dtype=float)
         cells = sum(block.nnz for block in tensor.blocks)
         require_memory(tensor.team, BYTES_PER_FIBER * fibers + BYTES_PER_CELL * cells, "centring")
@@ -133,7 +133,7 @@ class Centring:
 
     def _fibers_of(self, box: Box) -> tuple[slice, ...]:
         """Return the index that picks the box's fibers from an array with a number for each fiber."""
-        return box.narrowed(self._mode, 0, 1).slices()
+        return box.with_range(self._mode, 0, 1).slices()
 
     def _fiber_sums(self, blocks: Iterable[DensePart]) -> Matrix:
         """Return each fiber's sum over these blocks of all procs, with the same rounding on every proc."""

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.by_row.gamma_rows import terms_of, update_by_prior
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.solvers.core.factors.factors import Factors

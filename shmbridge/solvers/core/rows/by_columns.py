@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row.products import sum_moments
-from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE, ZERO_GUARD
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.penalty import RowTerms
@@ -13,8 +13,8 @@ from shmbridge.solvers.core.penalties.setting import combination_in
 from shmbridge.solvers.core.rows.algebra import descend_by_columns
 from shmbridge.solvers.core.rows.turns import Turns
 from shmbridge.solvers.core.rows.update import Uncertainty, Update
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 

@@ -4,17 +4,17 @@ from functools import partial
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
-from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.tiles import tile_width
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.core.cells.listed import Listed
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
 from shmbridge.solvers.core.rows.turns import Turns
 from shmbridge.solvers.core.rows.update import SINGULAR, Uncertainty, Update
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 

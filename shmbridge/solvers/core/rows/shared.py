@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.least_squares import add_pulls
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, zeros
-from shmbridge.kernels.cpu.tiles import tile_width
+from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, zeros
+from shmbridge.kernels.cpu.basics.tiles import tile_width
+from shmbridge.kernels.cpu.updates.least_squares import add_proximal_terms
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.penalties.penalty import RowTerms
 from shmbridge.solvers.core.rows.algebra import pseudo_inverse
@@ -60,7 +60,9 @@ class SharedSystem:
         padded = np.pad(matrix, (0, columns - len(matrix)))
         nonzero_rows = np.flatnonzero(matrix.any(axis=1))
         sides = work.mttkrp.sums[mode][0]
-        add = partial(add_pulls, sides, factor, padded, nonzero_rows, COLUMNS=columns, WIDTH=tile_width(columns))
+        add = partial(
+            add_proximal_terms, sides, factor, padded, nonzero_rows, COLUMNS=columns, WIDTH=tile_width(columns)
+        )
         spans = self._threads.spans(0, owned.size, columns * (2 + nonzero_rows.size))
         self._threads.run([partial(add, kept[slice(*span)], owned[slice(*span)]) for span in spans])
 

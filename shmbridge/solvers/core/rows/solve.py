@@ -7,8 +7,8 @@ from shmbridge.solvers.core.rows.by_columns import ByColumns
 from shmbridge.solvers.core.rows.each import EachRow
 from shmbridge.solvers.core.rows.shared import SharedSystem
 from shmbridge.solvers.core.rows.update import SINGULAR, Update
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.by_row.products import sum_moments
-from shmbridge.kernels.cpu.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.exchange import Traffic
 from shmbridge.solvers.core.cells.listed import ByRow

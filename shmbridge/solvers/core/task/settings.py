@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 
 Settings = Mapping[str, Any]  # values by the names of their settings
 
@@ -27,7 +27,7 @@ class Check(NamedTuple):
 
     def __call__(self, name: str, value: Any) -> Any:
         """Return the converted `value` of the setting `name`."""
-        return self.check(spelled(name), value)
+        return self.check(as_keyword(name), value)
 
     def check(self, name: str, value: Any) -> Any:
         """Return the converted `value` of any argument. A refusal shows `name` just as it is given."""

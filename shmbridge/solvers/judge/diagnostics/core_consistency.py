@@ -11,7 +11,7 @@ from typing import cast
 
 import numpy as np
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.listed import hidden_cells

@@ -9,7 +9,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
-from shmbridge.solvers.core.task.method import Figures
+from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
 from shmbridge.tensor.losses import Loss

@@ -8,7 +8,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.survey import scale_for
-from shmbridge.solvers.core.task.method import Figures
+from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.tensor import DensePart, Fitted, Matrix
 from shmbridge.tensor.dense import in_pieces
 

@@ -46,7 +46,7 @@ class Slabs:
         tensor = self._tensor
         if len(slices) == tensor.shape[self._mode]:
             return tensor
-        box = Box.whole(tensor.shape).narrowed(self._mode, slices.start, slices.stop)
+        box = Box.whole(tensor.shape).with_range(self._mode, slices.start, slices.stop)
         if tensor.is_dense:
             return replace(tensor, blocks=[block.within(box) for block in tensor.blocks])
         entries = self._by_slice[self._stored_before[slices.start] : self._stored_before[slices.stop]]

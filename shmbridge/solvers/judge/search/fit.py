@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.kernels.runtime.compiler import Kernel
-from shmbridge.solvers.core.task.method import Figures, Task, objective_in, solver_for
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Figures, Task, objective_in, solver_for
 from shmbridge.solvers.methods.recipes.symmetry import untangled
 from shmbridge.tensor import Fitted
 
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     stop_reason: str
     resolved: Mapping[str, Any]  # the settings whose defaults depended on the data
     plan: Sequence[str]  # how the products were computed, in words
-    ran: Mapping[str, Any]  # what the report says about the start and the steps that were used
+    report_entries: Mapping[str, Any]  # what the report says about the start and the steps that were used
     seconds_communicating: float
 
     @property
@@ -65,7 +65,7 @@ class Fit:
             self._history = list(earlier.history)
             self._seconds_solving: float = earlier.history[-1]["seconds"]
             self._seconds_communicating = earlier.seconds_communicating
-            self._start = earlier.ran["start"]
+            self._start = earlier.report_entries["start"]
         else:
             self._history = []
             self._seconds_solving = 0.0
@@ -102,7 +102,7 @@ class Fit:
             stop_reason=self._stop_reason,
             resolved=solver.resolved,
             plan=solver.plan,
-            ran={"start": self._start, **solver.ran},
+            report_entries={"start": self._start, **solver.report_entries},
             seconds_communicating=self._seconds_communicating,
         )
 
@@ -129,7 +129,7 @@ class Fit:
         self._stop_reason = "max_iters"
         while len(self._history) < limit:
             began = _clock_without_compiling()
-            communicated_before = self._team.seconds_talking
+            communicated_before = self._team.seconds_communicating
             try:
                 entry = next(iterations)
             except StopIteration:
@@ -137,7 +137,7 @@ class Fit:
                 return
             seconds = max(_clock_without_compiling() - began, 0)  # another thread's compiling is taken off too
             self._seconds_solving += seconds
-            self._seconds_communicating += self._team.seconds_talking - communicated_before
+            self._seconds_communicating += self._team.seconds_communicating - communicated_before
             if entry:
                 self._history.append(entry | {"seconds": self._seconds_solving})
                 if len(self._history) == first_iteration:

@@ -13,8 +13,8 @@ from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.preparation.centring import Centring, as_dense
 from shmbridge.solvers.core.preparation.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.core.survey import check_contents
-from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.models.alignment import preparation_behind

@@ -10,8 +10,8 @@ from typing import Any
 from shmbridge.errors import NoRoomError
 from shmbridge.parallel.shares import balance_of
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.diagnostics.worst_slices import worst_slices
 from shmbridge.solvers.judge.report import REPORT_VERSION, Report
@@ -60,7 +60,7 @@ class Search:
         best = self._starts.best_so_far()
         model = copy.copy(best.model)
         figures = {**best.figures, **self._final_figures, **self._starts.agreement()}
-        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.ran, **figures}
+        model.report = {**self._report(best, stop_reason or best.stop_reason), **best.report_entries, **figures}
         _repeat_final_figure(model.report, self._options.figure, best.figure)
         if isinstance(model, Compressed):
             model.report |= self._compression_figures(model)

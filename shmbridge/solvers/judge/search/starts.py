@@ -7,8 +7,8 @@ import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Task, objective_in
 from shmbridge.solvers.core.task.options import CpOptions, Options
+from shmbridge.solvers.core.task.solver import Task, objective_in
 from shmbridge.solvers.judge.report import Agreement
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Fitted

@@ -17,8 +17,8 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.missing.masked import masked
 from shmbridge.solvers.core.survey import check_contents
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import SpareSigns, spare_signs
 from shmbridge.solvers.judge.report import RankScore, Sweep

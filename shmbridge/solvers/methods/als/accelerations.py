@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.methods.als.als import Als
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.recipes.momentum import Momentum
@@ -41,7 +41,7 @@ class WithMomentum(Acceleration):
         if is_guarded and not all(bounds):  # or nothing can cancel
             self._guards.append(Guard(work.team, work.data.sum_of_squares))
             work.factors.reserve(2 * work.factors.longest_bytes)
-        self.ran = {"momentum": True}
+        self.report_entries = {"momentum": True}
 
     def iterations(self) -> Iterator[Figures]:
         als = self._als

@@ -22,7 +22,7 @@ from shmbridge.solvers.core.penalties.stated import stated_penalties, units_of
 from shmbridge.solvers.core.residual import Residual
 from shmbridge.solvers.core.rows.solve import RowSolve
 from shmbridge.solvers.core.rows.update import Update
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.signs import flip_towards_bounds
@@ -42,7 +42,8 @@ class Als(MethodStep):
         size = DataSize(task.tensor.observed_share, work.data.sum_of_squares)
         self._stated = _penalties_of(task, work, size)
         if any(combination_in(text).has_penalty for text in (task.options.constraints or {}).values()):
-            self.ran = {"data_size": size.as_data(work.data.scale)}  # so that new data get the same strengths
+            # With this, `transform` gives new data the same strengths.
+            self.report_entries = {"data_size": size.as_data(work.data.scale)}
         self._penalties = [*priors, *self._stated]
         revives = not any(penalty.prunes for penalty in self._penalties)
         self._solve = RowSolve(task, work, task.options.nonneg, revives)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shmbridge.kernels.cpu.cells import GOLDEN
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.nonzeros.cells import GOLDEN
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Matrix
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from shmbridge.errors import InputError, NoRoomError
-from shmbridge.solvers.core.task.method import Solver, Task
+from shmbridge.solvers.core.task.solver import Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als import starts
 from shmbridge.solvers.methods.als.accelerations import Plainly, WithMomentum

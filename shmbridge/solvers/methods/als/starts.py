@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import column_lengths, in_first_mode
 from shmbridge.solvers.core.survey import Survey
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.peaks import peak_cells

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shmbridge.kernels.cpu.momentum import LEAST_KEPT
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.kernels.cpu.updates.momentum import LEAST_KEPT
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.methods.apr.apr import Apr
 from shmbridge.solvers.methods.apr.method import AprOptions
 from shmbridge.solvers.methods.recipes.momentum import Momentum, momentum_after
@@ -39,7 +39,7 @@ class OverSweeps(Acceleration):
         self._apr = apr
         self._momentum = Momentum(apr.work, task.engine.threads, in_roots=True)
         self._last_roots = np.zeros(apr.work.factors.rank)  # of the masses, before the last extrapolation
-        self.ran = {"momentum": True}
+        self.report_entries = {"momentum": True}
 
     def iterations(self) -> Iterator[Figures]:
         apr = self._apr

@@ -14,10 +14,10 @@ from functools import cached_property
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.thresholds import LIFT, ZERO_GUARD
 from shmbridge.solvers.core.factors.balance import all_but
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.method import AprOptions
 from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence, MethodStep

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.thresholds import FLOOR
 from shmbridge.solvers.core.factors.balance import all_but
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.apr import Apr
 from shmbridge.solvers.methods.apr.method import AprOptions

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from shmbridge.errors import NoRoomError
-from shmbridge.solvers.core.task.method import Solver, Task
+from shmbridge.solvers.core.task.solver import Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr import starts
 from shmbridge.solvers.methods.apr.accelerations import OverSweeps, WithinModes

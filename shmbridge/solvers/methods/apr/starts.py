@@ -5,8 +5,8 @@ import numpy as np
 from shmbridge.kernels.thresholds import LIFT
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import in_first_mode
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.recipes.recipe import Beginning, as_filled
 

@@ -8,7 +8,7 @@ from shmbridge.errors import InputError
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import in_first_mode
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.gcp.method import GcpOptions
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor.losses import EPS, Loss

@@ -15,7 +15,7 @@ from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
+from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.methods.gcp.cpu.epochs import CpuEpochs
 from shmbridge.solvers.methods.gcp.first_guess import fill_first_guess, fill_from_means
 from shmbridge.solvers.methods.gcp.method import GcpOptions
@@ -109,7 +109,7 @@ class Gcp(Solver):
         self._best.save()
         self._is_guess_random = False
         self.figures["loss"] = self._loss()
-        self.ran = {"start": start.name}
+        self.report_entries = {"start": start.name}
 
     def _warm_up(self, posterior: SampledPosterior) -> Iterator[Figures | None]:
         """Run some epochs with a weak prior. A full one would take all that a random guess leaves for noise."""

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import cast
 
 from shmbridge.parallel.stripes import Striped
-from shmbridge.solvers.core.task.method import Figures, Task, solver_for
+from shmbridge.solvers.core.task.solver import Figures, Task, solver_for
 from shmbridge.solvers.methods.apr.method import APR, MAX_RANK, AprOptions
 from shmbridge.solvers.methods.gcp.gcp import Gcp, Start
 from shmbridge.solvers.methods.gcp.method import GcpOptions

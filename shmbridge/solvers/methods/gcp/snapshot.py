@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.device import HOST, Array
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix, Model

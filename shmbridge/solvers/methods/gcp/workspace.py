@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from shmbridge.kernels.cpu.cells import fill_table, new_table
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.nonzeros.cells import fill_table, new_table
 from shmbridge.kernels.device import HOST, Array
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.thresholds import LIFT
@@ -21,7 +21,7 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import survey
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.gcp.method import GcpOptions
 
 

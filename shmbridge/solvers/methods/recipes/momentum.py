@@ -9,8 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.momentum import extrapolate
-from shmbridge.kernels.cpu.tiles import CHUNK, tile_width
+from shmbridge.kernels.cpu.basics.tiles import CHUNK, tile_width
+from shmbridge.kernels.cpu.updates.momentum import extrapolate
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
@@ -70,10 +70,10 @@ class Momentum:
     def _push_mode(self, mode: int, scales: Matrix) -> None:
         factors = self._work.factors
         owned = self._work.owned[mode]
-        guests = self._work.guests[mode]
+        remote_rows = self._work.remote_rows[mode]
         move = partial(self._kernel, factors.of(mode), self._previous[factors.span(mode)], scales)
         spans = self._threads.spans(0, owned.size, factors.columns**2 // 2)
         pieces = [(self._moments[mode, i], self._chunks[i], owned[slice(*span)]) for i, span in enumerate(spans)]
         self._threads.run([partial(move, *piece, self.strength, self._lowest[mode]) for piece in pieces])
-        if guests.size:
-            move(self._moments[mode, -1], self._chunks[0], guests, self.strength, self._lowest[mode])
+        if remote_rows.size:
+            move(self._moments[mode, -1], self._chunks[0], remote_rows, self.strength, self._lowest[mode])

@@ -7,8 +7,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from numpy.typing import ArrayLike
 
 from shmbridge.solvers.core.survey import Survey
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
 from shmbridge.solvers.core.task.options import CpOptions
+from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix, Model
 
@@ -37,7 +37,7 @@ class MethodStep:
 
     work: Workspace
     figures: Figures  # of the model, as of the last iteration
-    ran: Mapping[str, Any] = {}  # for the report
+    report_entries: Mapping[str, Any] = {}  # for the report
 
     def begin(self, beginning: Beginning) -> None:
         """Take up the factors that a start has filled in."""
@@ -58,7 +58,7 @@ class MethodStep:
 class Acceleration:
     """An Acceleration drives a step, and decides where each iteration begins. Every call is collective."""
 
-    ran: Mapping[str, Any] = {}  # for the report
+    report_entries: Mapping[str, Any] = {}  # for the report
 
     def iterations(self) -> Iterator[Figures]:
         """Yield an entry of the history after each iteration, for as long as another could gain."""
@@ -94,8 +94,8 @@ class RecipeSolver(Solver):
         self._is_finished = recipe.stopping(task, self.work)
         # The start comes last, so that a fit which has no room is refused before it fills any memory.
         self._beginning = recipe.start(task, self.work)
-        self.plan = self.work.mttkrp.words
-        self.ran = {**step.ran, **self._acceleration.ran}
+        self.plan = self.work.mttkrp.plan_lines
+        self.report_entries = {**step.report_entries, **self._acceleration.report_entries}
 
     def iterations(self) -> Iterator[Figures | None]:
         self.step.begin(self._beginning)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmbridge.solvers.core.task.method import Figures, Task
 from shmbridge.solvers.core.task.options import CpOptions
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.recipes.recipe import MethodStep, StoppingRule
 from shmbridge.solvers.methods.recipes.settling import LONGEST_WINDOW, Settling

@@ -7,7 +7,7 @@ from typing import Generic
 import numpy as np
 
 from shmbridge.solvers.core.survey import Survey
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
+from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.recipes.recipe import Beginning, OptionsT, Recipe, RecipeSolver, StepT, as_filled
 from shmbridge.tensor import Fitted, Matrix
@@ -79,5 +79,5 @@ class FromWideStart(Solver, Generic[OptionsT, StepT]):
 
         solver = RecipeSolver(replace(self._recipe, start=start), self._task, survey)
         self.plan = solver.plan
-        self.ran = {**solver.ran, "start": "wide"}
+        self.report_entries = {**solver.report_entries, "start": "wide"}
         return solver

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter
-from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.methods.stream.method import StreamOptions
 from shmbridge.solvers.methods.stream.state.catalogue import Catalogue, Growth
 from shmbridge.solvers.methods.stream.state.state import StreamState, growth_record, modes_record
 from shmbridge.solvers.methods.stream.steps.local_step import ByMode

@@ -18,8 +18,8 @@ from shmbridge.solvers.methods.stream.fitters.binary.replay import BinaryFitter
 from shmbridge.solvers.methods.stream.fitters.counts import CountsFitter
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext
 from shmbridge.solvers.methods.stream.fitters.squares import SquaresFitter
-from shmbridge.solvers.methods.stream.options import StreamOptions
-from shmbridge.solvers.methods.stream.scoring import LATEST_STEPS, Projection, misfits_in, scored
+from shmbridge.solvers.methods.stream.method import StreamOptions
+from shmbridge.solvers.methods.stream.scoring import LATEST_STEPS, ProjectedStep, misfits_in, scored
 from shmbridge.solvers.methods.stream.state.records import Record
 from shmbridge.solvers.methods.stream.state.state import StreamState, refit_record, waiting_step_record
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
@@ -108,7 +108,7 @@ class OnlineFit:
             or self._options.forget ** len(state.waiting) < LEAST_WAITING_WEIGHT
         )
 
-    def _project(self, data: StepData, totals: Totals, is_small: bool) -> Projection:
+    def _project(self, data: StepData, totals: Totals, is_small: bool) -> ProjectedStep:
         """Return a step's best row with the summary's factors fixed, and the loss that it leaves."""
         state = self._state
         summary, stack, gram = self._current_projector()
@@ -124,12 +124,12 @@ class OnlineFit:
             stack[0] = state.recent_rows.mean(axis=0)
         excess = self.fitter.project(stack, gram, data, totals.sum) - least_loss
         if not self._options.loss.is_least_squares:
-            return Projection(stack[0].copy(), excess, RESOLUTION, gram)
+            return ProjectedStep(stack[0].copy(), excess, RESOLUTION, gram)
         if excess < FEW_DIGITS_LEFT * totals.squares:
             of_stored_cells = data.squared_error(stack)
             if abs(excess - of_stored_cells) <= RESOLUTION**2 * totals.squares:  # or else unlisted cells add to it
                 excess = of_stored_cells
-        return Projection(stack[0].copy(), excess, CELLWISE_RESOLUTION, gram)
+        return ProjectedStep(stack[0].copy(), excess, CELLWISE_RESOLUTION, gram)
 
     def _current_projector(self) -> _Projector:
         summary = self._state.summary

@@ -35,8 +35,8 @@ class Measures(NamedTuple):
     is_empty: float  # 1 if all of the step's values are zero, and otherwise 0
 
 
-class Projection(NamedTuple):
-    """A Projection is a step's best row with the factors of the model before it fixed."""
+class ProjectedStep(NamedTuple):
+    """A ProjectedStep is a step's best row with the factors of the model before it fixed."""
 
     row: Matrix
     excess: float  # the loss that the row leaves, above the least that the step's values allow
@@ -44,7 +44,7 @@ class Projection(NamedTuple):
     gram: Matrix  # the elementwise product of the other modes' Gram matrices, which is the metric of the rows
 
 
-def scored(step: Projection, is_empty: bool, recent_rows: Matrix, table: Matrix) -> tuple[Measures, float | None]:
+def scored(step: ProjectedStep, is_empty: bool, recent_rows: Matrix, table: Matrix) -> tuple[Measures, float | None]:
     """Return a step's measures, and its score against a `table` of earlier measures.
 
     The `table` and the `recent_rows` both end with the step before this one. An empty step is fitted exactly, so it

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.samples.uniform import uniform_sample
 from shmbridge.solvers.core.survey import scale_for
 from shmbridge.solvers.methods.stream.indexing import Indexer
+from shmbridge.solvers.methods.stream.method import StreamOptions
 from shmbridge.solvers.methods.stream.online_fit import OnlineFit
-from shmbridge.solvers.methods.stream.options import StreamOptions
 from shmbridge.solvers.methods.stream.state.records import Record
 from shmbridge.solvers.methods.stream.state.state import StreamState
 from shmbridge.solvers.methods.stream.steps.identity import Identity
@@ -59,7 +59,7 @@ class Stream:
         for name, value in state.settings.items():
             if settings[name] != value:
                 raise InputError(
-                    f"the stream so far has {spelled(name)} {value}, and cannot go on with {settings[name]}"
+                    f"the stream so far has {as_keyword(name)} {value}, and cannot go on with {settings[name]}"
                 )
         self.note(settings=settings)
 

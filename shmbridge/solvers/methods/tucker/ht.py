@@ -6,7 +6,7 @@ the truncated axes of its two children into one, and truncates that. The nodes' 
 
 from collections.abc import Iterator
 
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
+from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.methods.tucker.dense.truncation import (
     TruncatedAxis,
     Truncation,

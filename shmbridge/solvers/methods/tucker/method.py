@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, MaxIters, Memory
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import RANKS, Setting, Settings
@@ -74,14 +74,16 @@ class TuckerOptions(TruncationOptions):
         if is_dense:
             return
         if self.tol:
-            raise InputError(f"for a sparse tensor tucker needs {spelled('rank')}; {spelled('tol')} is for dense ones")
+            raise InputError(
+                f"for a sparse tensor tucker needs {as_keyword('rank')}; {as_keyword('tol')} is for dense ones"
+            )
         if self.dtype != "float64":
-            raise InputError(f"tucker fits a sparse tensor in float64 only; leave out {spelled('dtype')}")
+            raise InputError(f"tucker fits a sparse tensor in float64 only; leave out {as_keyword('dtype')}")
         ranks = self.ranks_within(shape)
         if math.prod(ranks) > MOST_CORE_CELLS:
             raise InputError(
                 f"the core of a sparse tensor has at most {MOST_CORE_CELLS:,} cells, and {format_shape(ranks)} is "
-                f"{math.prod(ranks):,}; lower {spelled('rank')}"
+                f"{math.prod(ranks):,}; lower {as_keyword('rank')}"
             )
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Protocol
 
-from shmbridge.solvers.core.task.method import Figures, Solver, Task
+from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.methods.tucker.dense.sweeps import DenseSweeps
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
 from shmbridge.solvers.methods.tucker.sparse.sweeps import SparseSweeps
@@ -44,7 +44,7 @@ class Tucker(Solver):
         self._options = task.options
         self._sweeps: Sweeps = DenseSweeps(task) if task.tensor.is_dense else SparseSweeps(task)
         self.plan = self._sweeps.plan
-        self.ran = {"start": self._sweeps.start}
+        self.report_entries = {"start": self._sweeps.start}
 
     def iterations(self) -> Iterator[Figures]:
         kept_before = -math.inf

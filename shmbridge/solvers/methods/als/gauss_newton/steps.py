@@ -9,7 +9,7 @@ from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.mttkrp.plan import FEW_NONZEROS
 from shmbridge.solvers.core.penalties.guard import Cancellation, cancellation
 from shmbridge.solvers.core.penalties.penalty import Iterate
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Point, Workspace
 from shmbridge.solvers.methods.als.als import Als
 from shmbridge.solvers.methods.als.gauss_newton.secants import REMEMBERED, Secants
@@ -50,7 +50,7 @@ class GaussNewton(Acceleration):
         self._als = als
         self._system = System(als.work)
         self._runs_every_iteration = not task.options.tol
-        self.ran = {"method": "gauss-newton"}
+        self.report_entries = {"method": "gauss-newton"}
 
     def iterations(self) -> Iterator[Figures]:
         for _ in range(FIRST_SWEEPS):

@@ -11,8 +11,8 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from shmbridge.kernels.cpu.normal_equations import WORKING_STACKS, solve_step
-from shmbridge.kernels.cpu.tiles import tile_width
+from shmbridge.kernels.cpu.basics.tiles import tile_width
+from shmbridge.kernels.cpu.updates.normal_equations import WORKING_STACKS, solve_step
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.core.rows.algebra import damped_inverse
 from shmbridge.solvers.core.workspace import Workspace

@@ -7,7 +7,7 @@ share with it helps to predict it. So a mode counts only as far as the holes str
 
 import numpy as np
 
-from shmbridge.kernels.cpu.sparse import predict
+from shmbridge.kernels.cpu.nonzeros.sparse import predict
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.factors import Factors

@@ -15,7 +15,7 @@ from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, RowPrior,
 from shmbridge.solvers.core.priors.normal import VarianceLimit, normal_for
 from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.rows.update import Update
-from shmbridge.solvers.core.task.method import Figures
+from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.prior.neighbours import Neighbours
 from shmbridge.solvers.methods.als.prior.redrawing import Redrawing

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shmbridge.solvers.core.penalties.penalty import Penalty
 from shmbridge.solvers.core.rows.update import Update
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.als import Als
 from shmbridge.solvers.methods.als.method import AlsOptions

@@ -12,7 +12,7 @@ from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
 from shmbridge.solvers.core.priors.strength import prior_strengths
-from shmbridge.solvers.core.task.method import Figures
+from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.prior.hidden_peaks import HiddenPeaks
 from shmbridge.tensor import Matrix, Model

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from shmbridge.kernels.thresholds import FLOOR
-from shmbridge.solvers.core.task.method import Figures, Task
+from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.incomplete import IncompleteApr
 from shmbridge.solvers.methods.apr.method import AprOptions

@@ -7,9 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.kernels.cpu.adam import FLOOR_CEILING_EPSILON, schedule, settle_rows
-from shmbridge.kernels.cpu.matrices import Rows, in_blocks, zeros
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows, in_blocks, zeros
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.stochastic.adam import FLOOR_CEILING_EPSILON, schedule, settle_rows
 from shmbridge.kernels.runtime.compiler import rehearsal
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.solvers.methods.gcp.cpu.routes import EveryRow

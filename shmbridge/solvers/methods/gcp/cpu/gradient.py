@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmbridge.kernels.cpu.adam import add_gradient
+from shmbridge.kernels.cpu.stochastic.adam import add_gradient
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.cells.sampler import Sampler
 from shmbridge.solvers.core.factors.factors import Factors

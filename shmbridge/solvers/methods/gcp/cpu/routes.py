@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmbridge.kernels.cpu.adam import list_distinct
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.stochastic.adam import list_distinct
 from shmbridge.parallel.exchange import Hop, RowExchange, Traffic
 from shmbridge.solvers.core.factors.factors import Factors
 
@@ -97,7 +97,7 @@ class TradedRows(TouchedRows):
     def _update_touched(self, settle: Settle, cells: Indices, touched: Indices) -> None:
         team = self._factors.team
         places = self._place_of_row.take(touched)
-        borrowed, lent = self._direct.narrowed(np.sort(places.compress(places >= 0)))
+        borrowed, lent = self._direct.restricted_to(np.sort(places.compress(places >= 0)))
         borrowed_slots = np.arange(self.slots_with_moments, self.slots_with_moments + borrowed.rows.size)
         self._slot_of_row[borrowed.rows] = borrowed_slots
         lent_slots = self._slot_of_row.take(lent.rows)

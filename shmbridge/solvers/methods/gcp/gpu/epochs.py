@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.adam import FLOOR_CEILING_EPSILON
+from shmbridge.kernels.cpu.stochastic.adam import FLOOR_CEILING_EPSILON
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu import sparse, stochastic
 from shmbridge.kernels.gpu.device import Gpu, Launch

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.cells import new_table
+from shmbridge.kernels.cpu.nonzeros.cells import new_table
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.gpu.device import Launch
 from shmbridge.kernels.gpu.entries import Chunk

@@ -10,13 +10,13 @@ from itertools import chain
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.priors.normal import VarianceLimit
 from shmbridge.solvers.core.priors.strength import prior_strengths
-from shmbridge.solvers.core.task.method import Figures
+from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import BINARY, REAL, Mean

@@ -8,7 +8,7 @@ import numpy as np
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.loss import ArrayLoss
-from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.methods.stream.method import StreamOptions
 from shmbridge.solvers.methods.stream.state.step_rows import StepRows
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.limits import require_room
 from shmbridge.tensor.labels.labels import composed, printable
 

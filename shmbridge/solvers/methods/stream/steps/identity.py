@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.methods.stream.steps.local_step import ByMode, LocalStep
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.tensor import Matrix, Part

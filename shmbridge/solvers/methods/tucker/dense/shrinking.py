@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shmbridge.kernels.cpu import unfolding
-from shmbridge.kernels.cpu.unfolding import Tile
+from shmbridge.kernels.cpu.dense import unfolding
+from shmbridge.kernels.cpu.dense.unfolding import ColumnTile
 from shmbridge.kernels.device import Array
 from shmbridge.kernels.runtime.threads import even_spans
 from shmbridge.parallel.regrouping import Regrouping
@@ -110,7 +110,7 @@ class ShrinkingTensor:
         products = []
         tiles_and_targets = []
         for block in blocks:
-            box = block.box.narrowed(axis, 0, basis.shape[1])
+            box = block.box.with_range(axis, 0, basis.shape[1])
             # The product has its axes in the same order in memory as the block.
             values = device.xp.empty(tuple(box.lengths[mode] for mode in block.modes), dtype=self.dtype)
             target = unfolding.in_three(values, block.modes.index(axis))
@@ -121,7 +121,11 @@ class ShrinkingTensor:
         return products, lost
 
     def project_tiles(
-        self, tiles_and_targets: Sequence[tuple[Tile, Array]], blocks: Sequence[DensePart], basis: Matrix, measure: bool
+        self,
+        tiles_and_targets: Sequence[tuple[ColumnTile, Array]],
+        blocks: Sequence[DensePart],
+        basis: Matrix,
+        measure: bool,
     ) -> float:
         """Write each tile's coefficients in the `basis` to its target. The tiles are those of the `blocks`.
 
@@ -180,7 +184,7 @@ class ShrinkingTensor:
         Each proc applies `transform` to pieces of its blocks, and sends the results to the procs that add them up.
         """
         regrouping = Regrouping(self.engine.team, self.blocks, self.shape, [axis])
-        boxes = [domain.narrowed(axis, 0, length) for domain in regrouping.domains]
+        boxes = [domain.with_range(axis, 0, length) for domain in regrouping.domains]
         self.engine.require_room(sum(box.cells for box in boxes) * self.dtype.itemsize, "the truncated tensor")
         blocks = [DensePart(np.zeros(box.lengths, self.dtype), box) for box in boxes]
         for piece in regrouping.pieces(transform, length):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.solvers.methods.tucker.dense.truncation import (
     TRUSTED_MULTIPLE,

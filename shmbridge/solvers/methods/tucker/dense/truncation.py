@@ -12,8 +12,8 @@ import numpy as np
 
 from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.survey import survey
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.solvers.methods.tucker.dense.unfolded import Spectrum, Unfolded, by_gram
 from shmbridge.solvers.methods.tucker.options import LEAST_TOL

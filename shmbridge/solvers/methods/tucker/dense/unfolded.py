@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import unfolding
-from shmbridge.kernels.cpu.unfolding import Tile
+from shmbridge.kernels.cpu.dense import unfolding
+from shmbridge.kernels.cpu.dense.unfolding import ColumnTile
 from shmbridge.parallel.resources import require_memory
 from shmbridge.solvers.methods.tucker.dense.shrinking import ShrinkingTensor
 from shmbridge.tensor import Box, DensePart, Matrix
@@ -71,7 +71,7 @@ class Unfolded:
         and procs are stacked and factorised again, since the stack has the same R as the whole.
         """
 
-        def triangle_of(tiles: Sequence[Tile]) -> Matrix:
+        def triangle_of(tiles: Sequence[ColumnTile]) -> Matrix:
             matrices = (tile.matrix(np.dtype(float), self.core.scale).T for tile in tiles)
             return self._device.download(unfolding.triangle(matrices, self.size, self._device.xp))
 
@@ -153,12 +153,12 @@ class Unfolded:
     def _spanning_blocks(self) -> Iterator[Sequence[DensePart]]:
         return self.core.blocks_spanning(self._short_side)
 
-    def _tiles(self, block: DensePart) -> list[Tile]:
+    def _tiles(self, block: DensePart) -> list[ColumnTile]:
         """Cut a block into matrices whose rows are the shorter side."""
         cut = unfolding.slice_tiles if self.is_tall else unfolding.fiber_tiles
         return cut(block.values, self._axis, self._device.tile_cells)
 
-    def _over_tiles(self, task: Callable[[Sequence[Tile]], Matrix]) -> Iterator[Matrix]:
+    def _over_tiles(self, task: Callable[[Sequence[ColumnTile]], Matrix]) -> Iterator[Matrix]:
         """Yield the results of `task` for lists of tiles that together cover this proc's share of the unfolding."""
         for blocks in self._spanning_blocks():
             tiles = [tile for block in blocks for tile in self._tiles(block)]

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import padded, zeros
+from shmbridge.kernels.cpu.basics.matrices import padded, zeros
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
 from shmbridge.parallel.resources import require_memory

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu import chains
-from shmbridge.kernels.cpu.matrices import CACHED_BYTES, in_blocks, zeros
+from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, in_blocks, zeros
+from shmbridge.kernels.cpu.nonzeros import chains
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
@@ -60,7 +60,7 @@ class Chains:
         self._bases = bases
         self._walks: list[_TreeWalk] = []
         with tensor.team.together():
-            for share in tensor.walked:
+            for share in tensor.mttkrp_shares:
                 walk = _TreeWalk(tree_of(share, bases.ranks), bases, scale, threads, budget)
                 self._walks.append(walk)
                 budget -= walk.fiber_sums.nbytes

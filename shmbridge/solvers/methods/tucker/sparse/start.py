@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import padded
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.matrices import padded
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.parallel.exchange import RowExchange
 from shmbridge.parallel.stripes import own_stripe, rows_from_stripes
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.guess import random_rows
 from shmbridge.solvers.core.survey import Survey
-from shmbridge.solvers.core.task.method import Task
 from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.tensor import Matrix
 
 RANDOM_NORM = 0.1  # of the random part of a column, beside the 1 at its chosen slice

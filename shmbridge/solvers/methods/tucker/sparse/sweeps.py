@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmbridge.kernels.cpu.row_moves import Indices
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST
 from shmbridge.solvers.core.budget import speed_budget
 from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.survey import survey
-from shmbridge.solvers.core.task.method import Task
+from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
 from shmbridge.solvers.methods.tucker.sparse.bases import Bases, exchange_for, require_room
 from shmbridge.solvers.methods.tucker.sparse.chains import Chains

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import padded
+from shmbridge.kernels.cpu.basics.matrices import padded
 from shmbridge.parallel.shares import Share
 from shmbridge.tensor import Part
-from shmbridge.tensor.sorting import narrowed, sorting_order
+from shmbridge.tensor.sorting import compact_positions, sorting_order
 
 # The unit of cost is one multiplication.
 NODE_COST = 100  # to visit a node, besides its arithmetic
@@ -92,7 +92,7 @@ def tree_of(share: Share, ranks: Sequence[int]) -> Tree:
     index_limits = tuple(part.box.stops[mode] for mode in shortest_first)
     order = sorting_order((coords[mode] for mode in shortest_first), index_limits)
     order += start
-    sorted_tree = _build_tree(part, shortest_first, (0, share.nnz), narrowed(order, part.nnz))
+    sorted_tree = _build_tree(part, shortest_first, (0, share.nnz), compact_positions(order, part.nnz))
     return min(stored_tree, sorted_tree, key=lambda tree: tree.cost(ranks))
 
 

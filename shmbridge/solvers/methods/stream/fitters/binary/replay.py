@@ -23,7 +23,7 @@ from shmbridge.solvers.methods.stream.fitters.row_solve import (
     solve_nonnegative_rows,
     solve_rows,
 )
-from shmbridge.solvers.methods.stream.options import StreamOptions
+from shmbridge.solvers.methods.stream.method import StreamOptions
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.solvers.methods.stream.steps.step_data import StepData

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import REGISTER_BYTES
-from shmbridge.kernels.cpu.rows import as_row
+from shmbridge.kernels.cpu.basics.matrices import REGISTER_BYTES
+from shmbridge.kernels.cpu.basics.rows import as_row
 from shmbridge.kernels.runtime.compiler import helper
 
 CHUNK = 32  # rows that stay in the cache between their update and their Gram matrix

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices, upcoming
-from shmbridge.kernels.cpu.rows import as_row, if_less, prefetch, rows, square_root
-from shmbridge.kernels.cpu.tiles import CHUNK, add_to_gram
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices, upcoming
+from shmbridge.kernels.cpu.basics.rows import as_row, if_less, prefetch, rows, square_root
+from shmbridge.kernels.cpu.basics.tiles import CHUNK, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 

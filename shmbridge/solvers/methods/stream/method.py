@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from shmbridge.errors import InputError, spelled
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, Nonneg, Options, Rank
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
@@ -27,12 +27,12 @@ class StreamOptions(Options):
     @classmethod
     def of(cls, **values: Any) -> Self:
         if "stream" not in values:
-            raise InputError(f"a stream needs {spelled('stream')}, or a producer that pushes its steps")
+            raise InputError(f"a stream needs {as_keyword('stream')}, or a producer that pushes its steps")
         if not isinstance(values.get("rank", 0), int):
             raise InputError("a stream has one rank, since it sees each step once; choose it on some of the steps")
         if values.get("dtype", cls.dtype) != "float64":
             raise InputError(
-                f"a stream solves in float64, so {spelled('dtype', values['dtype'])} does not apply. "
+                f"a stream solves in float64, so {as_keyword('dtype', values['dtype'])} does not apply. "
                 "Its steps may be float32 all the same"
             )
         return cls(**values)

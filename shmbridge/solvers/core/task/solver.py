@@ -52,7 +52,7 @@ class Solver:
     figures: Figures  # for the report of `model()`: its fit or its loss, and any others
     resolved: Mapping[str, Any] = {}  # the values of settings whose defaults depend on the data
     plan: Sequence[str] = ()  # the kernels that this proc chose, in words
-    ran: Mapping[str, Any] = {}  # for the report: how the fit differs from the published method and its usual start
+    report_entries: Mapping[str, Any] = {}  # how the fit differs from the published method and its usual start
 
     def iterations(self) -> Iterator[Figures | None]:
         """Yield an entry of the history after each iteration, and end on convergence.

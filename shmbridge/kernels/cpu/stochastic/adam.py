@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upcoming
-from shmbridge.kernels.cpu.rows import as_row, if_less, lane_sum, prefetch, rows, square_root
-from shmbridge.kernels.cpu.subscripts import index_at
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices, drain, prefetch_copies, upcoming
+from shmbridge.kernels.cpu.basics.rows import as_row, if_less, lane_sum, prefetch, rows, square_root
+from shmbridge.kernels.cpu.basics.subscripts import index_at
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 

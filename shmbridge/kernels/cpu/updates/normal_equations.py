@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.rows import lane_sum, rows
-from shmbridge.kernels.cpu.tiles import TILE_ROWS, product_tile
+from shmbridge.kernels.cpu.basics.rows import lane_sum, rows
+from shmbridge.kernels.cpu.basics.tiles import TILE_ROWS, product_tile
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.tensor import Matrix
 

@@ -12,7 +12,7 @@ import numpy as np
 Array = Any  # numpy's or CuPy's
 
 
-class Tile(NamedTuple):
+class ColumnTile(NamedTuple):
     """A tile is some columns of an unfolding."""
 
     view: Array  # of the array, with the axes that make the rows first
@@ -35,7 +35,7 @@ def in_three(array: Array, axis: int) -> Array:
     return array.reshape(math.prod(array.shape[:axis]), array.shape[axis], -1)
 
 
-def fiber_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
+def fiber_tiles(array: Array, axis: int, cells: int) -> list[ColumnTile]:
     """Cut the unfolding that has a row for each index of `axis` into tiles of about so many `cells`.
 
     A tile's `place` selects from the `in_three` view of `array`, or of an array with another length on that axis.
@@ -52,10 +52,10 @@ def fiber_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
         for i in range(before):
             for some_columns in _even_slices(after, columns):
                 places.append((slice(i, i + 1), slice(None), some_columns))
-    return [Tile(view[place].transpose(1, 0, 2), 1, place) for place in places]
+    return [ColumnTile(view[place].transpose(1, 0, 2), 1, place) for place in places]
 
 
-def slice_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
+def slice_tiles(array: Array, axis: int, cells: int) -> list[ColumnTile]:
     """Cut the unfolding that has a column for each index of `axis` into tiles of about so many `cells`.
 
     The other axes go down the rows, in C order.
@@ -63,10 +63,10 @@ def slice_tiles(array: Array, axis: int, cells: int) -> list[Tile]:
     view = np.moveaxis(array, axis, -1)
     rows = array.size // array.shape[axis]
     slices = _even_slices(array.shape[axis], max(cells // rows, rows))
-    return [Tile(view[..., columns], array.ndim - 1, (columns,)) for columns in slices]
+    return [ColumnTile(view[..., columns], array.ndim - 1, (columns,)) for columns in slices]
 
 
-def gram(tiles: Sequence[Tile], size: int, dtype: np.dtype[Any], scale: float, xp: Any) -> Array:
+def gram(tiles: Sequence[ColumnTile], size: int, dtype: np.dtype[Any], scale: float, xp: Any) -> Array:
     """Return the sum of M Mᵀ over the tiles' matrices M, which have `size` rows. The sum is kept in float64."""
     total = xp.zeros((size, size))
     for tile in tiles:
@@ -86,7 +86,7 @@ def triangle(matrices: Iterable[Array], size: int, xp: Any) -> Array:
     return result
 
 
-def project(tiles: Sequence[tuple[Tile, Array]], basis: Array, scale: float, measure: bool) -> float:
+def project(tiles: Sequence[tuple[ColumnTile, Array]], basis: Array, scale: float, measure: bool) -> float:
     """Write Uᵀ M to the array that is paired with each tile, where U is `basis` and M is the tile's matrix.
 
     With `measure`, return the sum of ‖U Uᵀ M - M‖² over the tiles. Otherwise return 0.

@@ -15,11 +15,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.cells import CELLS_AHEAD, GOLDEN, Corner, Table, hash_of, is_stored, mix, prefetch_bucket
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices
-from shmbridge.kernels.cpu.rows import as_row, lane_sum, magnitude, prefetch, rows
-from shmbridge.kernels.cpu.subscripts import index_at
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, magnitude, prefetch, rows
+from shmbridge.kernels.cpu.basics.subscripts import index_at
+from shmbridge.kernels.cpu.nonzeros.cells import (
+    CELLS_AHEAD,
+    GOLDEN,
+    Corner,
+    Table,
+    hash_of,
+    is_stored,
+    mix,
+    prefetch_bucket,
+)
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()

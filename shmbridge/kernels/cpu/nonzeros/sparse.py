@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.logarithm import sum_of_logs
-from shmbridge.kernels.cpu.matrices import BATCH, Rows
-from shmbridge.kernels.cpu.rows import as_row, lane_sum, prefetch, rows, shifted
-from shmbridge.kernels.cpu.subscripts import index_at, int_at
+from shmbridge.kernels.cpu.basics.logarithm import sum_of_logs
+from shmbridge.kernels.cpu.basics.matrices import BATCH, Rows
+from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, prefetch, rows, shifted
+from shmbridge.kernels.cpu.basics.subscripts import index_at, int_at
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 VALUES_AHEAD = 512  # a page of float64, at whose end the processor's own prefetching stops

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.matrices import Rows, zeros
-from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies
-from shmbridge.kernels.cpu.rows import as_row, lane_sum, prefetch, rows
-from shmbridge.kernels.cpu.tiles import CHUNK, TILE_ROWS, add_to_gram, product_tile, tile_width
+from shmbridge.kernels.cpu.basics.matrices import Rows, zeros
+from shmbridge.kernels.cpu.basics.row_moves import Indices, drain, prefetch_copies
+from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.tiles import CHUNK, TILE_ROWS, add_to_gram, product_tile, tile_width
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
@@ -73,7 +73,9 @@ def solve_rows(
 
 
 @Kernel
-def add_pulls(sums: Rows, factor: Rows, matrix: Matrix, nonzero_rows: Indices, kept: Rows, listed: Indices) -> None:
+def add_proximal_terms(
+    sums: Rows, factor: Rows, matrix: Matrix, nonzero_rows: Indices, kept: Rows, listed: Indices
+) -> None:
     """Add ``factor[i] @ matrix`` to ``sums[i]`` for each listed row, as a proximal term does to the right-hand side.
 
     Only the `nonzero_rows` of `matrix` are read. Unless `kept` is empty, ``kept[j]`` gets the term of ``listed[j]``.

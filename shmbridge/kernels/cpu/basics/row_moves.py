@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.rows import as_row, prefetch, rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.rows import as_row, prefetch, rows
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()

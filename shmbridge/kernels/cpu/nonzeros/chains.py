@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.rows import as_row, lane_sum, prefetch, rows, shifted
-from shmbridge.kernels.cpu.subscripts import index_at, int_at
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, prefetch, rows, shifted
+from shmbridge.kernels.cpu.basics.subscripts import index_at, int_at
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
 COLUMNS: int = constant()  # of the last level's factor

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import Rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
 
 Span = tuple[int, int]
 

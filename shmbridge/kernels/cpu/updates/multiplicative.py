@@ -7,9 +7,9 @@ sum of those. The multiplicative update (Chi and Kolda 2012) multiplies each mas
 
 from typing import Any
 
-from shmbridge.kernels.cpu.matrices import Rows
-from shmbridge.kernels.cpu.row_moves import Indices, drain, prefetch_copies, upcoming
-from shmbridge.kernels.cpu.rows import as_row, if_less, lane_sum, magnitude, prefetch, rows
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices, drain, prefetch_copies, upcoming
+from shmbridge.kernels.cpu.basics.rows import as_row, if_less, lane_sum, magnitude, prefetch, rows
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.kernels.thresholds import FLOOR, MASS_GUARD
 from shmbridge.tensor import Matrix

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import zeros
-from shmbridge.kernels.cpu.rows import line_contains, prefetch
-from shmbridge.kernels.cpu.subscripts import index_at
+from shmbridge.kernels.cpu.basics.matrices import zeros
+from shmbridge.kernels.cpu.basics.rows import line_contains, prefetch
+from shmbridge.kernels.cpu.basics.subscripts import index_at
 from shmbridge.kernels.runtime.compiler import Kernel, helper
 
 # The faults that `scan` finds.

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.matrices import BATCH
-from shmbridge.kernels.cpu.subscripts import index_at
+from shmbridge.kernels.cpu.basics.matrices import BATCH
+from shmbridge.kernels.cpu.basics.subscripts import index_at
 from shmbridge.kernels.runtime.compiler import Kernel
 
 

@@ -1,0 +1,1 @@
+"""These functions multiply a dense block by factors, on BLAS."""

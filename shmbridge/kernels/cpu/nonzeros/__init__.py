@@ -1,0 +1,1 @@
+"""These kernels pass over a list of cells, such as the nonzeros of a sparse part."""

@@ -1,0 +1,1 @@
+"""These kernels draw GCP's samples and take its stochastic steps."""

@@ -1,0 +1,1 @@
+"""These kernels update the rows of a factor once its MTTKRP is known."""
