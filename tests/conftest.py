@@ -31,7 +31,7 @@ SYSTEM = (  # those of `make test-system`
     "tests/jobs/test_slurm.py",
     "tests/jobs/test_two_nodes.py",
     "tests/kernels/runtime/test_cache.py",
-    "tests/solvers/tucker/test_across_procs.py",
+    "tests/solvers/methods/tucker/test_across_procs.py",
 )
 
 
