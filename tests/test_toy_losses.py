@@ -1,4 +1,4 @@
-"""A new loss is one record in one table. Fits, predictions and diagnostics need nothing more."""
+"""A new loss is one record in one table. Fits, predictions, diagnostics and `transform` need nothing more."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ def test_a_loss_with_its_own_mean_and_noise():
     random = np.random.default_rng(0)
     means = np.exp(planted(random, 0.3))
     data = random.gamma(VARIATION**-2, means * VARIATION**2)
-    sb.decompose(data, 2, loss="gamma-log", **SHORT).save("model.npz")
+    sb.save_model(sb.decompose(data, 2, loss="gamma-log", **SHORT), "model.npz")
     model = sb.load_model("model.npz")  # whose report names the loss, and so leads back to its record
     logs = model[...]
     assert model.loss == pytest.approx((data * np.exp(-logs) + logs).sum())
@@ -41,6 +41,10 @@ def test_a_loss_with_its_own_mean_and_noise():
         return (data / fitted - np.log(data / fitted) - 1).sum()
 
     assert model.diagnostics.explained == pytest.approx(1 - deviance(predicted) / deviance(data.mean()))
+
+    new_means = np.exp(1.2 * np.log(means[:5]))  # the same components, with other rows of mode 0
+    new = model.transform(random.gamma(VARIATION**-2, new_means * VARIATION**2), 0)
+    assert np.abs(np.exp(new[...]) / new_means - 1).mean() < VARIATION / 3
 
 
 def test_a_loss_with_a_closed_form_counts_the_zeros_exactly():
@@ -61,3 +65,9 @@ def test_a_loss_with_a_closed_form_counts_the_zeros_exactly():
     assert model.diagnostics.explained == pytest.approx(1 - distance(fitted) / distance(data.mean()))
     of_dense = sb.diagnose(model, data)
     assert model.diagnostics.component_explained == pytest.approx(of_dense.component_explained)
+
+    new_rates = 2 * rates[:5]
+    new_data = random.poisson(new_rates).astype(float)
+    new = model.transform(sb.as_tensor(new_data).to_sparse(), 0)
+    assert np.linalg.norm(new[...] - new_rates) < 0.05 * np.linalg.norm(new_rates)
+    assert model.transform(new_data, 0)[...] == pytest.approx(new[...], rel=1e-4, abs=1e-6)

@@ -15,7 +15,8 @@ def test_the_best_start_is_kept_and_compared_with_the_others():
     assert np.array_equal(naive.full(model), naive.full(best)) and model.report["seed"] == best.report["seed"]
     scores = [naive.match_score(best, other) for other in each]
     assert [start["match"] for start in model.report["starts"]] == pytest.approx(scores)
-    assert [start["fit"] for start in model.report["starts"]] == [other.fit for other in each]
+    fits = [other.fit for other in each]  # from the last pass, which rounds otherwise than the solver
+    assert [start["fit"] for start in model.report["starts"]] == pytest.approx(fits, rel=1e-14)
     assert model.report["agreement"] == pytest.approx((sum(scores) - 1) / 3) and model.report["agreement"] < 0.9
     assert np.mean(model.report["component_agreement"]) == pytest.approx(model.report["agreement"])
 
