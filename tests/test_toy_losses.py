@@ -1,4 +1,4 @@
-"""A new loss is one record in one table. Fits, predictions, diagnostics and `transform` need nothing more."""
+"""A new loss is one record in one table. Fits, streams, predictions, diagnostics and `transform` need nothing more."""
 
 import numpy as np
 import pytest
@@ -71,3 +71,16 @@ def test_a_loss_with_a_closed_form_counts_the_zeros_exactly():
     new = model.transform(sb.as_tensor(new_data).to_sparse(), 0)
     assert np.linalg.norm(new[...] - new_rates) < 0.05 * np.linalg.norm(new_rates)
     assert model.transform(new_data, 0)[...] == pytest.approx(new[...], rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize(("name", "lookalike"), [("hellinger", "poisson"), ("presence", "bernoulli-odds")])
+def test_a_stream_lowers_the_new_loss_and_not_one_that_looks_like_it(name, lookalike):
+    random = np.random.default_rng(0)
+    counts = random.poisson(planted(random, 0.1) / 2)
+    data = counts.clip(0, 1 if name == "presence" else None).astype(float)
+
+    def loss_of(model):
+        return np.vectorize(TOY_LOSSES[name]().value)(data, model[...]).sum()
+
+    model = sb.decompose(data, 2, loss=name, stream=0)
+    assert loss_of(model) < loss_of(sb.decompose(data, 2, loss=lookalike, stream=0))

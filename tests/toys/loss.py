@@ -1,11 +1,11 @@
-"""Two losses from outside the package. Each is one record, which a test enters in the table for its own duration."""
+"""Three losses from outside the package. Each is one record, which a test enters in the table for its own duration."""
 
 import math
 
 import numpy as np
 
 from shmbridge.tensor.losses import EPS, ClosedForm, Loss, Noise
-from shmbridge.tensor.losses.record import NONNEGATIVE, NONNEGATIVE_FACTORS, POSITIVE
+from shmbridge.tensor.losses.record import BINARY, NONNEGATIVE, NONNEGATIVE_FACTORS, POSITIVE
 
 
 def gamma_log():
@@ -47,4 +47,17 @@ def hellinger():
     )
 
 
-TOY_LOSSES = {"gamma-log": gamma_log, "hellinger": hellinger}
+def presence():
+    """Return the loss for whether a Poisson count of the rate m is above zero. Its data are binary."""
+    return Loss(
+        value=lambda x, m: (1 - x) * m - x * math.log(EPS - math.expm1(-m)),
+        derivative=lambda x, m: 1 - x - x * math.exp(-m) / (EPS - math.expm1(-m)),
+        bounds=NONNEGATIVE_FACTORS,
+        domain=BINARY,
+        link=lambda chance: -math.log1p(-min(chance, 0.99)),
+        mean=lambda rates: -np.expm1(-rates),
+        noise=Noise(lambda chance: np.sqrt(chance * (1 - chance)), lowest=0, is_binary=True),
+    )
+
+
+TOY_LOSSES = {"gamma-log": gamma_log, "hellinger": hellinger, "presence": presence}

@@ -17,7 +17,7 @@ _BINARY_NOISE = Noise(lambda chance: np.sqrt(chance * (1 - chance)), lowest=0, i
 _PROPORTIONAL_NOISE = Noise(np.abs, lowest=0)
 
 
-class _GaussianForm(ClosedForm):
+class GaussianForm(ClosedForm):
     """The loss is f(x, m) = (m - x)²."""
 
     degree = 2
@@ -36,11 +36,11 @@ def gaussian() -> Loss:
     return Loss(
         value=lambda x, m: (m - x) ** 2,
         derivative=lambda x, m: 2 * (m - x),
-        closed_form=_GaussianForm(),
+        closed_form=GaussianForm(),
     )
 
 
-class _PoissonForm(ClosedForm):
+class PoissonForm(ClosedForm):
     """The loss is f(x, m) = m - x log(m + ε)."""
 
     degree = 1
@@ -66,7 +66,7 @@ def poisson() -> Loss:
         bounds=NONNEGATIVE_FACTORS,
         domain=NONNEGATIVE,
         noise=_COUNT_NOISE,
-        closed_form=_PoissonForm(),
+        closed_form=PoissonForm(),
     )
 
 

@@ -72,9 +72,13 @@ class Loss:
         except (TypeError, ValueError) as error:
             raise InputError(f"a loss's mean takes an array, as numpy.exp does: {error}") from None
 
+    def is_one_of(self, *names: str) -> bool:
+        """Say whether this is one of these built-in losses. A fast path asks so if it has their formulas written in."""
+        return self.built_in and self.name in names
+
     @property
     def is_least_squares(self) -> bool:
-        return self.built_in and self.name == "gaussian"
+        return self.is_one_of("gaussian")
 
     @property
     def degree(self) -> int | None:

@@ -7,7 +7,6 @@ from shmbridge.errors import InputError, as_keyword
 from shmbridge.solvers.core.task.options import DEFAULT_RANK, Nonneg, Options, Rank
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import MODE, Check, Setting, only
-from shmbridge.tensor.losses import BINARY
 
 _FRACTION = Check(float, "above 0 and at most 1", lambda value: only(float(value), 0 < float(value) <= 1))
 
@@ -39,13 +38,13 @@ class StreamOptions(Options):
 
     @property
     def is_binary(self) -> bool:
-        """Return whether the loss is one of the built-in ones for data of zeros and ones."""
-        return self.loss.built_in and self.loss.domain is BINARY
+        """Return whether the loss is a Bernoulli one, whose mean is the chance of a one."""
+        return self.loss.noise.is_binary
 
     @property
     def is_sampled(self) -> bool:
-        """Return whether the zeros must be sampled, since the loss has no closed form for the sum over them."""
-        return not self.loss.closed_form
+        """Return whether a step is fitted by a sample of its cells. Only two losses have exact updates."""
+        return not self.loss.is_one_of("gaussian", "poisson")
 
 
 STREAM = Method(

@@ -185,10 +185,8 @@ class OnlineFit:
 
 
 def _fitter_for(options: StreamOptions) -> Fitter:
+    if options.loss.bounds not in (FREE, (0, math.inf)):
+        raise InputError("a stream's loss has no bounds on the factors, or keeps them at 0 or more")
     if options.is_binary:
         return BinaryFitter(options)
-    if options.loss.bounds == FREE:
-        return SquaresFitter(options)
-    if options.loss.bounds == (0, math.inf):
-        return CountsFitter(options)
-    raise InputError("a stream's loss has no bounds on the factors, or keeps them at 0 or more")
+    return SquaresFitter(options) if options.loss.bounds == FREE else CountsFitter(options)

@@ -61,7 +61,7 @@ class LocalStep:
         own = self._tally if scale == 1 else tally(self.tensor, self._loss, scale, self._threads, hints=False)
         x_log_x = 0.0
         form = self._loss.closed_form
-        if form and form.degree == 1:  # Poisson's loss, whose least value is x - x log x
+        if form and self._loss.is_one_of("poisson"):  # whose least value is x - x log x
             for run in self.tensor.runs():
                 values = run.values.astype(float, copy=False)
                 x_log_x += (values - form.least(values, ZERO_GUARD)).sum()

@@ -15,7 +15,11 @@ from shmbridge.solvers.core.cells.samples.drawing import systematic_sample
 from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import squared_norms
-from shmbridge.solvers.methods.stream.fitters.binary.updates import LogitUpdates, OddsUpdates, column_mean_squares
+from shmbridge.solvers.methods.stream.fitters.binary.updates import (
+    MultiplicativeUpdates,
+    NewtonUpdates,
+    column_mean_squares,
+)
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, normalised, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
     CONVERGED_PASSES,
@@ -47,15 +51,17 @@ class BinaryFitter(Fitter):
     def __init__(self, options: StreamOptions) -> None:
         super().__init__(options)
         self.width = self.rank
-        self._is_logit = self.loss.bounds == FREE
-        self._updates = LogitUpdates(self.array_loss, options.nonneg) if self._is_logit else OddsUpdates()
-        self._is_nonneg = options.nonneg or not self._is_logit
+        self._is_free = self.loss.bounds == FREE
+        self._updates = (
+            NewtonUpdates(self.array_loss, options.nonneg) if self._is_free else MultiplicativeUpdates(self.array_loss)
+        )
+        self._is_nonneg = options.nonneg or not self._is_free
 
     def entries_per_refit(self, row_counts: Sequence[int]) -> int:
         return ONES_PER_FACTOR_ENTRY * super().entries_per_refit(row_counts)
 
     def bytes_per_refit(self, row_counts: Sequence[int]) -> int:
-        hessians = 2 * 8 * self.rank**2 * max(row_counts) if self._is_logit else 0
+        hessians = 2 * 8 * self.rank**2 * max(row_counts) if self._is_free else 0
         return super().bytes_per_refit(row_counts) + hessians
 
     def least_loss(self, data: StepData, totals: Totals) -> float:

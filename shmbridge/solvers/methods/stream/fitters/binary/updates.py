@@ -2,6 +2,8 @@
 
 A few steps of 0 and 1 can be fitted exactly, at infinite odds, so each loss has a weak prior. Its strength is
 multiplied by `new_share`, the new steps' share of all steps, since the model of the earlier ones has had the rest.
+
+A Bernoulli loss is linear in x, so its slope in m is s₀ + x (s₁ - s₀), where s₀ and s₁ are its slopes at x = 0 and 1.
 """
 
 from collections.abc import Sequence
@@ -17,15 +19,17 @@ from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.rows.algebra import damped_solve
 from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum, extrapolated_in_logs
 from shmbridge.tensor import Matrix
-from shmbridge.tensor.losses import EPS
 
 
 class BinaryUpdates:
-    """BinaryUpdates are the start and the update rule for one of the Bernoulli losses."""
+    """BinaryUpdates are the start and the update rule for a Bernoulli loss."""
 
     fewest_sweeps: int  # in a refit whose new steps add little to the past
     most_sweeps: int  # in a refit that has no past
     sweeps_per_sample: int  # before a new one is drawn, so that the model is not fitted to one sample's noise
+
+    def __init__(self, loss: ArrayLoss) -> None:
+        self._loss = loss
 
     def random_start(self, lengths: list[int], rank: int, level: float, random: np.random.Generator) -> list[Matrix]:
         """Return random factors whose model is near `level` everywhere."""
@@ -44,11 +48,12 @@ class BinaryUpdates:
         return current
 
 
-class OddsUpdates(BinaryUpdates):
-    """OddsUpdates are multiplicative, for the loss log(1 + m) - x log m. Each minimises a bound that touches the loss.
+class MultiplicativeUpdates(BinaryUpdates):
+    """MultiplicativeUpdates are for a loss with non-negative factors, such as log(1 + m) - x log m of the odds m.
 
     Let z be the product of the other modes' entries for a cell and a component. Over the cells of its slice, an entry a
-    is allocated a Σ z x / m of the ones, and has the exposure Σ z / (1 + m). Its update is the ratio of the two.
+    is allocated a Σ z x (s₀ - s₁) of the ones, and has the exposure Σ z s₀. Its update is the ratio of the two. For the
+    odds, s₀ - s₁ = 1 / m and s₀ = 1 / (1 + m), and the update minimises a bound that touches the loss.
     """
 
     fewest_sweeps = 12
@@ -82,8 +87,9 @@ class OddsUpdates(BinaryUpdates):
         """
         cells = stratum.cells
         model = cells.model(stack)
-        ones = stack[mode] * cells.weighted_products(stack, cells.values / (model + EPS), mode)
-        exposures = cells.weighted_products(stack, 1 / (1 + model), mode)
+        at_zero, at_one = _slopes(self._loss, model)
+        ones = stack[mode] * cells.weighted_products(stack, cells.values * (at_zero - at_one), mode)
+        exposures = cells.weighted_products(stack, at_zero, mode)
         if mode == 0:  # a step meets many cells
             return ones, exposures
         column_sums = [factor.sum(axis=0) for other, factor in enumerate(stack.factors) if other not in (0, mode)]
@@ -108,8 +114,8 @@ class _Evaluation(NamedTuple):
     losses: Matrix
 
 
-class LogitUpdates(BinaryUpdates):
-    """LogitUpdates take a damped Newton step for each row, under the loss log(1 + exp m) - x m."""
+class NewtonUpdates(BinaryUpdates):
+    """NewtonUpdates are for a loss with free factors, such as log(1 + exp m) - x m. Each row takes one damped step."""
 
     fewest_sweeps = 6
     most_sweeps = 16
@@ -121,7 +127,7 @@ class LogitUpdates(BinaryUpdates):
     BACKTRACKING = 4  # divides a step that did not gain
 
     def __init__(self, loss: ArrayLoss, nonneg: bool) -> None:
-        self._loss = loss
+        super().__init__(loss)
         self._nonneg = nonneg
         self._latest: _Evaluation | None = None
 
@@ -167,10 +173,11 @@ class LogitUpdates(BinaryUpdates):
     def _newton_step(self, stack: Stack, cells: CellList, model: Matrix, mode: int, precisions: Matrix) -> Matrix:
         """Return H⁻¹ g for each row of a mode, where g is its gradient and H its Hessian, both with the prior's."""
         rows = stack[mode]
-        probabilities = self._loss.record.to_mean(model)
-        slopes = probabilities - cells.values
+        at_zero, at_one = _slopes(self._loss, model)
+        slopes = at_zero + cells.values * (at_one - at_zero)
+        information = -at_zero * at_one  # Fisher's, which is the expected curvature
         # Where the model is sure and wrong, the loss is a straight line, and its own curvature would allow any step.
-        curvatures = np.maximum(probabilities * (1 - probabilities), np.abs(slopes) / (2 + np.abs(model)))
+        curvatures = np.maximum(information, np.abs(slopes) / (2 + np.abs(model)))
         gradients = cells.weighted_products(stack, slopes, mode) + precisions * rows
         hessians = np.zeros((len(rows), stack.rank, stack.rank))
         cells.add_outer_products(hessians, stack, curvatures * cells.weights, mode)
@@ -188,13 +195,18 @@ class LogitUpdates(BinaryUpdates):
         return np.abs(entries) if self._nonneg else entries
 
 
+def _slopes(loss: ArrayLoss, model: Matrix) -> tuple[Matrix, Matrix]:
+    """Return s₀ and s₁ at the `model`'s values."""
+    return loss.slope(np.zeros(model.size), model), loss.slope(np.ones(model.size), model)
+
+
 def column_mean_squares(factors: Sequence[Matrix]) -> Matrix:
     """Return the mean square of each column of each factor, as modes x components."""
     return np.array([np.einsum("ir,ir->r", factor, factor) / len(factor) for factor in factors])
 
 
 def _prior_precisions(stack: Stack, sample: Sample, mode: int, new_share: float) -> Matrix:
-    """Return the precision of the logit loss's prior for each entry of a mode's factor.
+    """Return the precision of the Newton updates' prior for each entry of a mode's factor.
 
     The prior is a unit normal one, for factors that are scaled to share each component's size equally among the modes.
     That would shrink a component ever harder as it gets smaller, and none could grow back from zero.
