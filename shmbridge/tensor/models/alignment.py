@@ -67,7 +67,7 @@ def covering_ranges(indices: Indices) -> list[tuple[int, int]]:
 def aligned(guess: Fitted, labels: Labels) -> Fitted:
     """Return the guess with its modes and rows in the order of `labels`. A new label gets its factor's mean row.
 
-    The result carries the `labels`, so aligning it again changes nothing.
+    If its shape then suits the `labels`, the result carries them, so that aligning it again changes nothing.
     """
     if guess.labels == labels or len(guess.labels) != len(labels):
         return guess
@@ -117,13 +117,8 @@ def _matched_factors(model: Fitted, labels: Labels) -> list[_MatchedFactor]:
     """
     matched = []
     for target_mode, model_mode in enumerate(modes_named(model.labels, labels)):
-        model_keys = label_keys(model.labels, model_mode)
-        target_keys = label_keys(labels, target_mode)
-        row_by_key = {key: row for row, key in enumerate(model_keys)}
-        are_distinct = len(row_by_key) == len(model_keys) and len(set(target_keys)) == len(target_keys)
-        if are_distinct and not row_by_key.keys().isdisjoint(target_keys):
-            rows = np.array([row_by_key.get(key, UNMATCHED) for key in target_keys])
-        else:
+        rows = find_labels(labels, target_mode, model.labels, model_mode)
+        if rows is None or (rows == UNMATCHED).all():
             rows = np.arange(model.shape[model_mode])
         matched.append(_MatchedFactor(model.factors[model_mode], rows))
     return matched

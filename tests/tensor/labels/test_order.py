@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import shmbridge as sb
+from shmbridge.tensor.models.alignment import aligned
 
 MOMENTS = [datetime(2012, 11, 3) + timedelta(hours=37 * step) for step in range(400)]
 
@@ -161,3 +162,14 @@ def test_ranges_across_the_night_when_the_clocks_go_back(typed):
 def test_the_start_of_a_time_with_an_offset_ends_a_range():
     labels = labels_of([f"2013-11-03T0{hour}:00:00Z" for hour in range(9)])
     assert labels.box(when=("2013-11-03T02", "2013-11-03T05")) == ((2, 6),)
+
+
+def test_a_guess_finds_its_dates_once_a_later_one_shows_how_to_read_them():
+    def model_of(days):
+        rows = {"day": [f"{day:02}/02/2020" for day in days] * 2, "shop": ["a"] * len(days) + ["b"] * len(days)}
+        labels = sb.from_table(rows, ["day", "shop"]).labels
+        return sb.Model([1.0], [np.array(days, float)[:, None], np.ones((2, 1))], labels=labels)
+
+    in_doubt, certain = model_of([1, 2, 3]), model_of([2, 3, 13])
+    assert aligned(in_doubt, certain.labels).factors[0].ravel().tolist() == [2, 3, 2]  # the new day has the mean
+    assert sb.match_score(in_doubt, certain) == pytest.approx(1)
