@@ -112,7 +112,8 @@ def resolve(request: Request, outline: Outline) -> Job:
     fit that made the guess, and the method's defaults. The setting `missing` counts on proc 0 only.
     """
     team = request.team
-    grows = model_grows({**outline.settings, **request.settings})  # then the guess need not match the tensor
+    with team.together():
+        grows = model_grows(overridden(outline.settings, request.settings))  # then the guess need not match the tensor
     guess = aligned_together(request.guess, None if grows else outline.labels, team)
     if guess is None:
         guess = distributed(_producers_guess(outline, request.settings), team)

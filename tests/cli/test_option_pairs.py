@@ -128,3 +128,11 @@ def test_a_server_whose_last_round_failed_ends_with_that_error(processes):
             shared.wait()
     assert "after round 2 had failed" in server.finish(2).stderr.splitlines()[-1]
     assert "put {round} in the name" in server.stderr and os.path.exists("m.npz")
+
+
+@pytest.mark.parametrize("shape", [(9, 6, 7), (3, 6, 7)])
+def test_a_guess_must_suit_the_tensor_once_a_consumer_overrules_the_stream(shape, own_signals):
+    sb.save_model(random_model(shape, 2), "guess.npz")
+    is_refused = pytest.raises(sb.InputError, match="the initial guess")
+    with sb.publish(X, meta="m.yaml", rank=2, stream=0), sb.attach("m.yaml") as x, is_refused:
+        sb.decompose(x, method="als", init="guess.npz")

@@ -18,8 +18,8 @@ def check_missing(method: Method, missing: Any) -> None:
 
     An array or a table passes for now, since it may turn out to mark no cell once there is a tensor to read it against.
     """
-    is_known_already = isinstance(missing, str | os.PathLike | Missing)
-    if is_known_already and not method.takes_missing and _marks_cells(missing):
+    can_tell_now = isinstance(missing, str | os.PathLike | Missing)
+    if can_tell_now and not method.takes_missing and _marks_cells(missing):
         raise InputError(
             f"{as_keyword('missing')} does not apply to the method {method.name}, which needs every cell to be known"
         )
@@ -48,6 +48,8 @@ def check_suits(
     _check_own_missing(options, tensor)
     if guess:
         check_guess(method, family_of(guess).name)
+        if not method.grows:
+            guess.check_shape(tensor.shape, "the initial guess")
     options.check_suits(tensor.shape, tensor.is_dense)
     if has_checkpoints and not method.unit:
         raise InputError(f"the method {method.name} does not iterate, so it has no checkpoints")
@@ -75,7 +77,7 @@ def _check_own_missing(options: Options, tensor: Tensor | DistributedTensor) -> 
     """Refuse a tensor that marks missing cells itself, if the method or the device cannot leave them out."""
     if not options.method.takes_missing:
         unable = f"the method {options.method.name}"
-        able = "a whole CP fit"
+        able = "a CP method such as als"
     elif options.device == "gpu":
         unable = "`device='gpu'`"
         able = "the cpu"
@@ -97,8 +99,12 @@ def _marks_cells(missing: Any) -> bool:
 def _lacking_on_gpu(options: Options, kind: str) -> str | None:
     """Return in words what a GPU cannot do of this fit to a sparse or dense tensor, or None if it can do it all."""
     method = options.method
-    if options.ranks or options.loss.needs_listed_cells or _marks_cells(options.missing):
-        return "missing cells or rank sweeps"
+    if options.ranks:
+        return "rank sweeps"
+    if _marks_cells(options.missing):
+        return "missing cells"
+    if options.loss.needs_listed_cells:
+        return f"the loss {options.loss.name}, under which unlisted cells are missing cells"
     if kind not in method.gpu_tensors:
         return f"{method.name} of {kind} tensors"
     for name in method.cpu_settings:

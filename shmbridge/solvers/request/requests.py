@@ -64,7 +64,7 @@ def method_for(values: Settings) -> Method:
             return method
     loss = values.get("loss", GAUSSIAN)
     candidates = _methods_that_take("loss", loss)
-    if loss.name == GAUSSIAN.name:
+    if loss.is_least_squares:
         return candidates[0]
     return min(candidates, key=lambda method: len(refused_settings(method, values)))
 
