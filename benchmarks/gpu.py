@@ -76,7 +76,7 @@ def sparse_speed(x: sb.SparseTensor, shrink: int) -> None:
         tensor, options = DistributedTensor.alone(x), options_for({"method": "als", "tol": 0})
         solvers = [published(Task(tensor, options, engine(tensor.team, threads))) for engine in (Engine, GpuEngine)]
         ours, factors = solvers[1].work.mttkrp, solvers[1].work.factors
-        for mode, first_row in enumerate(factors.offsets[:-1]):
+        for mode, first_row in enumerate(factors.offsets):
             operands = [(ours.sums[mode][0], factors.stack, *chunk, mode, first_row) for chunk in ours.entries.resident]
             launches = [GPU.bind(plain_mttkrp, GPU.blocks_for(each[3].size), *each) for each in operands]
             plain = timed(lambda launches=launches: [launch() for launch in launches])

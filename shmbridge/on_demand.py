@@ -1,7 +1,8 @@
-"""This module holds every import that waits until it is needed. All other imports stand at the top of their files.
+"""This module makes the imports that wait until they are needed, and lists those of the package's own modules.
 
 Use a late module as ``on_demand.survey.check_contents(...)``. mypy sees the real modules, and `pyproject.toml` lists
-them for import-linter. Only the solvers load late in another way: a method's record names its solver as a string.
+them for import-linter. A library that is heavy or optional is named where it is used, by `OnDemand` or `library`.
+The solvers load late in another way: a method's record names its solver as a string.
 """
 
 import importlib

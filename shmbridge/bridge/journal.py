@@ -52,11 +52,10 @@ class Journal:
             file.writelines([_FRAME_LENGTH.pack(len(changes)), changes])
         self._bytes_left -= len(changes)
 
-    def replace(self, snapshot: bytes, is_owned: Callable[[], bool]) -> None:
+    def replace(self, snapshot: bytes, has_producer_closed: Callable[[], bool]) -> None:
         """Atomically replace the journal with one that holds only `snapshot`.
 
-        `is_owned` tells whether the producer has yet to close. If it has closed, then nobody else is left to remove
-        the new journal, so it is removed here.
+        If the producer has closed by then, nobody else is left to remove the new journal, so it is removed here.
         """
         self.close()
         segment.unlink(self._draft_name)
@@ -67,7 +66,7 @@ class Journal:
         except FileNotFoundError:
             pass  # The producer closed meanwhile, and removed the draft.
         finally:
-            is_orphaned = not is_owned()
+            is_orphaned = has_producer_closed()
             segment.unlink(self._draft_name)
             if is_orphaned:
                 segment.unlink(self._name)

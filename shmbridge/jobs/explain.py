@@ -73,7 +73,7 @@ def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None
     ``model.normalized()``.
 
     `missing` names cells to leave out, and `loss` is the loss to judge by. Both are as for `decompose`, and default to
-    those of the model's fit. If the fit scaled its slices, `x` is scaled in the same way.
+    those of the model's fit. Under least squares, `x` is scaled as the fit's slices were, if they were.
     """
     diagnostics = on_demand.comparison.diagnosed(as_model(model), as_tensor(x), missing, loss).diagnostics
     assert diagnostics

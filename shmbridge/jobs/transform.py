@@ -13,6 +13,7 @@ from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.penalties.setting import without_penalties
+from shmbridge.solvers.core.penalties.stated import Stated
 from shmbridge.solvers.judge.new_data.penalties import RowSettings
 from shmbridge.solvers.judge.new_data.transform import transformed
 from shmbridge.solvers.judge.report import REPORT_VERSION
@@ -106,7 +107,7 @@ def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
     settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": loss.name}
     if loss.is_least_squares:
         return settings
-    kept = {"ridge": 0.0, "constraints": without_penalties(settings.get("constraints") or {})}
+    kept = Stated(constraints=without_penalties(settings.get("constraints") or {}))._asdict()
     dropped = {name: value for name, value in kept.items() if settings.get(name) and settings[name] != value}
     if dropped:
         names = " and ".join(map(as_keyword, dropped))
@@ -117,7 +118,7 @@ def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
 def _row_settings(settings: dict[str, Any]) -> RowSettings:
     """A report that was saved as JSON has the modes' numbers as text."""
     constraints = {int(mode): text for mode, text in (settings.get("constraints") or {}).items()}
-    return RowSettings(bool(settings.get("nonneg")), settings.get("ridge") or 0.0, constraints)
+    return RowSettings(bool(settings.get("nonneg")), Stated.among(settings | {"constraints": constraints}))
 
 
 def _report(

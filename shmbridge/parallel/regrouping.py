@@ -64,14 +64,15 @@ class Regrouping:
             return holders
         return {self._section(Box.whole(self._shape)): set(range(self._team.size))}
 
-    def pieces(self, prepared: Callable[[DensePart], DensePart], growth: int = 0) -> Iterator[Piece | None]:
+    def pieces(self, prepared: Callable[[DensePart], DensePart], prepared_length: int = 0) -> Iterator[Piece | None]:
         """Yield the pieces of this proc's domains, and then None for each turn in which only other procs get one.
 
-        The holder of a block passes its part of a piece through `prepared` before it sends that. This may make the part
-        up to `growth` long along the axes.
+        The holder of a block passes its part of a piece through `prepared` before it sends that. Along the axes, the
+        result may have another range, of up to `prepared_length` indices. The blocks of a piece can then overlap, as
+        the terms of a sum do, and the caller adds them up.
         """
         fiber_cells = math.prod(self._shape[axis] for axis in self._axes)
-        most_fibers = max(PIECE_CELLS // (fiber_cells + growth * self._most_senders), 1)
+        most_fibers = max(PIECE_CELLS // (fiber_cells + prepared_length * self._most_senders), 1)
         wanted = []
         for number, domain in enumerate(self.domains):
             for tile in tiles(self._section(domain), most_fibers):

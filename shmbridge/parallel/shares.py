@@ -134,7 +134,7 @@ class DistributedTensor:
         return self.cells / Box.whole(self.shape).cells
 
     @property
-    def zeros(self) -> int:
+    def unstored_count(self) -> int:
         """Return the number of cells that count in a fit, and are not stored."""
         return self.cells - self.nnz
 

@@ -50,7 +50,7 @@ def test_the_stack_has_each_row_of_the_node_once():
     rows, tended = {}, []
     for Node.proc, window in enumerate(windows):
         layout = Layout(window, Node)
-        tended += [(mode, i, some.start + i - a) for mode, (a, b), some in layout.tended for i in range(a, b)]
+        tended += [(mode, i, some.start + i - a) for mode, (a, b), some in layout.own_stretches for i in range(a, b)]
         for mode, shift in enumerate(layout.shifts()):
             assert all(rows.setdefault((mode, i), i + shift) == i + shift for i in range(*window[mode]))
     assert sorted(tended) == sorted((*key, row) for key, row in rows.items())

@@ -231,7 +231,7 @@ class PushedSteps(Feed):
             if journal and has_room:
                 journal.append(changes)
             elif journal:
-                journal.replace(snapshot, lambda: not isinstance(self._producers_end(), ProducerClosedError))
+                journal.replace(snapshot, lambda: isinstance(self._producers_end(), ProducerClosedError))
         with self._team.together():
             for inbox in self._inboxes.values():
                 inbox.find(number)  # Looking for a step gives back all those before it.

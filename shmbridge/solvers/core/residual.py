@@ -29,7 +29,8 @@ class Residual:
         self._total = work.data.sum_of_squares
         self._variation = self._total - work.data.sum * (work.data.sum / tensor.cells)
         # The zeros of a sparse tensor are too many to visit, and other devices and rank groups lack whole rows here.
-        self._can_sum_cells = not tensor.zeros and task.options.device == "cpu" and tensor.groups.column_runs == 1
+        has_whole_rows = task.options.device == "cpu" and tensor.groups.column_runs == 1
+        self._can_sum_cells = has_whole_rows and not tensor.unstored_count
         self._epsilon = float(np.finfo(work.factors.dtype).eps)
         arrays = [block.values for block in tensor.blocks] + [share.part.values for share in tensor.shares]
         has_float32 = tensor.team.any(any(array.dtype == np.float32 for array in arrays))

@@ -107,10 +107,11 @@ def sums_of(tensor: DistributedTensor, loss: Loss, threads: Threads, may_be_zero
     largest = max(tensor.team.gather_all(own.largest))
     if not (largest or may_be_zeros):
         raise InputError("the tensor is all zeros, so there is nothing to fit")
-    if tensor.zeros and not loss.domain.contains(np.zeros(1)).all():
+    if tensor.unstored_count and not loss.domain.contains(np.zeros(1)).all():
         raise InputError(
             f"the {loss.name} loss needs every cell to be {loss.domain.description}, "
-            f"but {tensor.zeros:,} cells are not listed, and so are 0; `missing='unlisted'` takes them as unknown"
+            f"but {tensor.unstored_count:,} cells are not listed, and so are 0; "
+            "`missing='unlisted'` takes them as unknown"
         )
     scale = scale_for(largest)
     if scale != 1:

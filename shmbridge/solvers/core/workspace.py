@@ -1,6 +1,5 @@
 """This module holds what the CP methods that pass over all data share: factors, survey, products and exchanges."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from shmbridge.solvers.core.survey import Survey, survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor.losses.definitions import PoissonForm
 
 
 class Point(NamedTuple):
@@ -39,8 +39,7 @@ class Workspace:
         tensor = task.tensor
         options = task.options
         engine = task.engine
-        assert options.loss.built_in
-        assert options.loss.name in ("gaussian", "poisson", "zero-truncated-poisson")
+        assert options.loss.is_one_of("gaussian", "poisson", "zero-truncated-poisson")
         self._of_squares = options.loss.is_least_squares
         self._is_truncated = options.loss.needs_listed_cells
         self.team = tensor.team
@@ -127,7 +126,7 @@ class Workspace:
 
     def poisson_loss(self, scaled: float) -> float:
         """Return the Poisson loss in the data's units, given that of the scaled data."""
-        return (scaled + self.data.sum_of_magnitudes * math.log(self.data.scale)) / self.data.scale
+        return PoissonForm().unscaled(scaled, self.data.sum_of_magnitudes, self.data.scale)
 
     def rates(self, weights: Matrix) -> Matrix:
         """Return the `weights` in the data's units if the counts are zero-truncated, and otherwise an empty array."""

@@ -42,7 +42,8 @@ class Diagnostics:
     - `core_consistency` is near 100 if the data want no interactions between components (Bro and Kiers 2003).
     - `weakest` is the least share that is lost by dropping one component, if the others may make up for it.
 
-    The last two are None unless the loss is least squares, and also where they would cost too much to find.
+    The last two are None unless the loss is least squares. They are also None if unlisted cells are missing, or if they
+    would cost too much to find.
     """
 
     def __init__(self, model: Fitted, figures: Mapping[str, Any]) -> None:

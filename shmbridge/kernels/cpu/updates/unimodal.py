@@ -17,7 +17,7 @@ def one_peak(out: Matrix, target: Matrix, weights: Matrix) -> None:
     """Set `out` to the unimodal, non-negative column that minimises the sum of ``weights * (out - target)²``.
 
     Every prefix gets its best rising fit, and every suffix its best falling fit. The peak is at the split where those
-    two together explain the largest sum of squares.
+    two together explain the largest sum of squares. The weights must be positive.
     """
     length = target.size
     levels = np.zeros((2, length + 1))

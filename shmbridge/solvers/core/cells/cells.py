@@ -253,9 +253,9 @@ def already_made(batch: Batch) -> BatchMaker:
 
 def way_for_zeros(tensor: DistributedTensor, has_closed_form: bool, most_listed: float) -> Zeros:
     """Choose a way. With a mask the closed form is a difference, which loses digits, so a short list goes first."""
-    if tensor.zeros <= 0:
+    if tensor.unstored_count <= 0:
         return Zeros.NONE
-    are_few = tensor.zeros <= most_listed
+    are_few = tensor.unstored_count <= most_listed
     if has_closed_form and not (tensor.mask and are_few):
         return Zeros.CLOSED_FORM
     return Zeros.LISTED if are_few else Zeros.SAMPLED

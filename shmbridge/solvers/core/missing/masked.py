@@ -56,7 +56,7 @@ def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
         raise InputError("there are too few entries to hold some out" if mask.fold else "every stored entry is missing")
 
     if mask.fold:  # the fold's share of the zeros, rounded up: only whether there are any must be exact
-        zeros = -(-tensor.zeros * len(mask.fold.totals) // FOLDS)
+        zeros = -(-tensor.unstored_count * len(mask.fold.totals) // FOLDS)
     elif mask.only_listed:
         zeros = 0
     else:

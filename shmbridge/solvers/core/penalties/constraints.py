@@ -168,6 +168,7 @@ def _second_differences(columns: Matrix) -> Matrix:
     return steps[1:] - steps[:-1]
 
 
+# The penalties apply in this order, and then the hard limits. The last two hand nothing on, so new ones go before them.
 CONSTRAINTS = {"fixed": Fixed(), "smooth": Smooth(), "l1": L1(), "unimodal": Unimodal(), "nonneg": NonNegative()}
 
 

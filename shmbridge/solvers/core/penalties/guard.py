@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.thresholds import NORM_GUARD
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, Penalty, Proximal, RowTerms
@@ -23,7 +24,8 @@ from shmbridge.tensor import Matrix
 STRENGTH = 2e-4
 OPPOSED = 0.3  # minus the cosine between two components, from which they count as cancelling
 OUTWEIGHED = 2  # the sum of the components' squared norms over the model's, from which they all do
-SATURATION = 0.05  # of the squared error: past it the penalty grows slowly, or it would keep an error to live on
+# Past this share of the squared error the penalty grows only logarithmically, so it cannot keep a fit from being exact.
+SATURATION = 0.05
 NEARLY_ONE = 1 + 1e-6  # keeps the penalty finite for a guess that cancels exactly
 
 
@@ -32,7 +34,7 @@ class Cancellation(NamedTuple):
 
     penalty: float
     slopes: Matrix  # its derivatives by the components' inner products
-    curvatures: Matrix  # roughly, over those of the squared error, when each component moves alone
+    curvatures: Matrix  # for each component, roughly its curvature as a multiple of the squared error's
 
 
 class Guard(Penalty):
@@ -57,7 +59,7 @@ class Guard(Penalty):
 
 
 def cancellation(at: Iterate) -> Cancellation | None:
-    """Return the guard's value and derivatives, or None if nothing cancels."""
+    """Return the guard's value and its derivatives at a constant error E, or None if nothing cancels."""
     products = at.grams.prod(axis=0)  # of the components with each other, as tensors
     error = at.residual
     if not error > 0 or products.min() >= 0:
@@ -77,11 +79,11 @@ def _price(squares: Matrix, error: float) -> tuple[Matrix, Matrix]:
 
 
 def _of_pairs(products: Matrix, error: float) -> Cancellation | None:
-    """Return the sum of -s(h) log(1 - x²) over the pairs of components, which holds small components too.
+    """Return the sum of -s(h) log(1 - x²) over the pairs of components, or None if no pair is opposed.
 
     x goes from 0 to 1 as the pair's cosine goes from -OPPOSED to -1, and h is the harmonic mean of their squared norms.
     """
-    squares = products.diagonal() + 1e-150
+    squares = products.diagonal() + NORM_GUARD
     norms = np.sqrt(squares)
     outer_norms = norms * norms[:, None]
     opposition = -products / outer_norms
@@ -106,7 +108,8 @@ def _of_pairs(products: Matrix, error: float) -> Cancellation | None:
 def _of_whole(products: Matrix, error: float) -> Cancellation | None:
     """Return s(‖M‖²) (q - OUTWEIGHED)², where the components' squared norms add up to q times the model's, ‖M‖².
 
-    Many components can cancel with no pair far opposed.
+    Return None if q is at most OUTWEIGHED. The term is there because many components can cancel
+    with no pair far opposed.
     """
     apart = products.trace()
     together = max(products.sum(), (NEARLY_ONE - 1) * apart)

@@ -5,6 +5,7 @@ Each step minimises the quadratic approximation of the loss, with its gradient g
     (a - a₀)·g + (a - a₀) (H + damping diag H) (a - a₀)ᵀ / 2
 
 plus the penalties' terms, within the bounds. A step that does not gain is taken back, and raises the damping.
+Rules for whole columns come in once the rows have settled without them, and the first step under them is always kept.
 """
 
 import math
@@ -41,16 +42,19 @@ class Solution(NamedTuple):
     rows: Matrix
     losses: Matrix
     steps: int
-    has_settled: bool
+    has_settled: bool  # whether the steps ended for lack of a gain, and not at their limit
 
 
 class NewtonRows:
-    """NewtonRows solve for one mode's rows in the window of some cells, on one proc. The rows step side by side."""
+    """NewtonRows minimise the loss over one mode's rows, with the other modes fixed. They work on one proc."""
 
     def __init__(
         self, cells: Cells, mode: int, terms: RowTerms, bounds: tuple[float, float], typical_entry: float
     ) -> None:
-        """The `terms` are in the units of the cells' loss. A sample of the zeros is drawn by the present factors."""
+        """The `terms` are in the units of the cells' loss.
+
+        If the zeros are sampled, they are drawn once and now, where the present model is large.
+        """
         assert not terms.proximal
         assert not terms.prior  # whose variances only least squares can give
         rank = cells.factors.rank
@@ -115,6 +119,7 @@ class NewtonRows:
         """Return each row's Newton step, in which an entry that is pressed against a bound stays there."""
         low, high = self._bounds
         is_held = ((rows <= low) & (gradients > 0)) | ((rows >= high) & (gradients < 0))
+        # The system is scaled by √diag H, and an infinite scale takes an entry out of it.
         lengths = np.where(is_held, np.inf, np.sqrt(self._diagonals(rows, gradients, hessians)))
         return -damped_solve(hessians, gradients, lengths, damping[:, None])
 

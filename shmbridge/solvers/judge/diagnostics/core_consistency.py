@@ -1,7 +1,9 @@
 """Compute the core consistency of a least-squares CP model (Bro and Kiers 2003).
 
 Let G be the Tucker core that fits the data best with the model's factors, and T the model's own superdiagonal core.
-With the components' weights in the first mode, the core consistency is 100 (1 - ‖G - T‖² / rank), in percent.
+With the components' weights in the first mode, the core consistency is 100 (1 - ‖G - T‖² / R), in percent, where R
+counts the components that are not zero.
+
 G - T is the residual times each factor's pseudo-inverse. The residual is taken as zero in missing cells.
 """
 
@@ -75,7 +77,7 @@ def _core_of_residual(cells: Cells, duals: StackView, owned: list[Indices]) -> M
     """
     tensor = cells.tensor
     stack = cells.stack
-    visits_all = tensor.is_dense and not tensor.zeros
+    visits_all = tensor.is_dense and not tensor.unstored_count
 
     def of_batches(batches: Iterator[Batch]) -> Matrix:
         core = np.zeros(duals.rank ** len(tensor.shape))

@@ -10,8 +10,8 @@ from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, RowTerms, total_terms
-from shmbridge.solvers.core.penalties.setting import ByMode, is_bounded
-from shmbridge.solvers.core.penalties.stated import stated_penalties, units_of
+from shmbridge.solvers.core.penalties.setting import is_bounded
+from shmbridge.solvers.core.penalties.stated import Stated, units_of
 from shmbridge.solvers.core.priors.normal import normal_for
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.losses import Loss
@@ -21,8 +21,7 @@ class RowSettings(NamedTuple):
     """RowSettings are the settings of a fit that act on its rows."""
 
     nonneg: bool
-    ridge: float
-    constraints: ByMode  # by the modes' numbers
+    stated: Stated
 
 
 def factors_for_rows(model: Model, mode: int, scale: float) -> list[Matrix]:
@@ -47,7 +46,7 @@ class FitPenalties:
 
     def bounds(self, loss: Loss) -> tuple[float, float]:
         lower, upper = loss.bounds
-        if self._settings.nonneg or is_bounded(self._settings.constraints.get(self._mode)):
+        if self._settings.nonneg or is_bounded(self._settings.stated.constraints.get(self._mode)):
             lower = max(lower, 0)
         return lower, upper
 
@@ -57,10 +56,11 @@ class FitPenalties:
 
     def _stated(self, scale: float, observed_share: float) -> RowTerms:
         model = self._model
-        constraints = dict(self._settings.constraints)
+        constraints = dict(self._settings.stated.constraints)
         if constraints.get(self._mode) in ("fixed", "nonneg"):  # the caller asks for a fit, and the bounds do the rest
             del constraints[self._mode]
-        if not (constraints or self._settings.ridge):
+        stated = self._settings.stated._replace(constraints=constraints)
+        if not any(stated):
             return NO_TERMS
         factors = factors_for_rows(model, self._mode, scale)
         at = Iterate(grams_of(factors))
@@ -73,7 +73,7 @@ class FitPenalties:
             length = model.shape[mode]
             return SharedFactor(Team(), np.arange(length), lambda: factors[mode], units_of(mode, length, model.scale))
 
-        penalties = stated_penalties(self._settings.ridge, constraints, factor_of, size, scale)
+        penalties = stated.penalties(factor_of, size, scale)
         for penalty in penalties:
             for mode in constraints:
                 penalty.note_change(mode)

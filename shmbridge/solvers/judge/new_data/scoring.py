@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.kernels.thresholds import NORM_GUARD
 from shmbridge.solvers.core.scores import (
     NEIGHBOURS,
     RESOLUTION,
@@ -14,6 +15,7 @@ from shmbridge.solvers.core.scores import (
     median,
     score_of,
     spread_of,
+    squared_norms,
 )
 from shmbridge.tensor import Matrix
 
@@ -52,7 +54,7 @@ def scores_for(
             for start in range(0, len(rows), ROWS_AT_ONCE)
         ]
     )
-    sizes = np.sqrt(np.abs(np.einsum("ir,ir->i", rows @ gram, rows)) + np.abs(excesses)) + distances
+    sizes = np.sqrt(squared_norms(rows, gram) + np.abs(excesses)) + distances
     roots = np.sqrt(np.where(is_seen, cells, 1))
     misfits = np.sqrt(np.maximum(excesses, 0)) / roots
     scores = score_of(
@@ -85,7 +87,7 @@ def _misfit_deviations(
     deviations: Matrix = np.abs(own) / spread_of(own[is_seen])
     if fit_misfit is None:
         return deviations
-    return np.asarray(np.maximum(deviations, (misfits - fit_misfit) / (fit_misfit + rounding + 1e-150)))
+    return np.asarray(np.maximum(deviations, (misfits - fit_misfit) / (fit_misfit + rounding + NORM_GUARD)))
 
 
 def _distance_deviations(distances: Matrix, known: Matrix, gram: Matrix, rounding: Matrix) -> Matrix:

@@ -18,7 +18,7 @@ from shmbridge.solvers.core.factors.balance import all_but, balancing_scales
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.setting import combination_in
-from shmbridge.solvers.core.penalties.stated import stated_penalties, units_of
+from shmbridge.solvers.core.penalties.stated import Stated, units_of
 from shmbridge.solvers.core.residual import Residual
 from shmbridge.solvers.core.rows.solve import RowSolve
 from shmbridge.solvers.core.rows.update import Update
@@ -166,4 +166,4 @@ def _penalties_of(task: Task[AlsOptions], work: Workspace, size: DataSize) -> li
         units = units_of(mode, task.tensor.shape[mode], task.tensor.scale)
         return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), units)
 
-    return stated_penalties(task.options.ridge, task.options.constraints or {}, factor_of, size, work.data.scale)
+    return Stated.among(vars(task.options)).penalties(factor_of, size, work.data.scale)

@@ -6,6 +6,7 @@ import numpy as np
 
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import column_lengths, in_first_mode
+from shmbridge.solvers.core.penalties.stated import Stated
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
@@ -39,7 +40,7 @@ def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
     factors = work.factors
     rank = factors.rank
     guess.fill_random(factors, task.options.seed, _lowest_entry(work.data, task.options.nonneg))
-    peaks = peak_cells(task.tensor, rank // 2) if task.tensor.zeros else np.empty((0, 0), int)
+    peaks = peak_cells(task.tensor, rank // 2) if task.tensor.unstored_count else np.empty((0, 0), int)
     with factors.editing() as stretches:
         for mode, indices, rows in stretches:
             factors.stack[rows, 0] = 1
@@ -54,7 +55,7 @@ def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
 def _first_solve_reads_sizes(task: Task[AlsOptions]) -> bool:
     """A plain first solve overwrites mode 0 without reading it, so the components' sizes do not matter to it."""
     options = task.options
-    return bool(options.nonneg or options.ridge or options.constraints or task.tensor.mask)
+    return bool(options.nonneg or any(Stated.among(vars(options))) or task.tensor.mask)
 
 
 def _fill(task: Task[AlsOptions], work: Workspace, has_sizes: bool) -> Matrix:

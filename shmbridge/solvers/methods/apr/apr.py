@@ -22,6 +22,7 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.apr.method import AprOptions
 from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence, MethodStep
 from shmbridge.tensor import Matrix, Model
+from shmbridge.tensor.losses.definitions import PoissonForm
 
 LEAST_MISFIT = 1e-11  # of the data's sum: the least deviance that the floor under the entries allows
 
@@ -131,9 +132,8 @@ class Apr(MethodStep):
     def _least_objective(self) -> float:
         """Return Σ x - x log x, which is the objective of a model that equals the data."""
         work = self.work
-        own_logs = 0.0
+        own_sum = 0.0
         for run in self._task.tensor.runs():
             values = np.multiply(run.values, work.data.scale, dtype=float)
-            own_logs += values @ np.log(np.maximum(values, ZERO_GUARD))
-        logs = float(work.team.sum(np.array([own_logs]))[0])
-        return work.team.broadcast(work.data.sum_of_magnitudes - logs)
+            own_sum += PoissonForm().least(values, ZERO_GUARD).sum()
+        return work.team.broadcast(float(work.team.sum(np.array([own_sum]))[0]))

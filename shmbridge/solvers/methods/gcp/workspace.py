@@ -55,7 +55,8 @@ class GcpWorkspace:
 
         # The entries of factors for counts span many orders of magnitude. A step of one size for all would either leave
         # the large ones where they are, or take small ones to zero, where the slope has no bound. So each entry takes
-        # relative steps, of a share of itself, unless the published method was asked for or runs on a GPU.
+        # relative steps, of a share of itself. The steps are the published ones if no prior is learned, and the method
+        # was asked for by name or runs on a GPU.
         is_published = (options.is_named or options.device != "cpu") and not task.learns_prior
         self.is_relative = options.loss.has_positive_model and not is_published
         self.typical_entry = 1.0  # An entry of this size moves as far by a relative step as by a plain one.

@@ -20,7 +20,7 @@ SHORTEST_WINDOW = 2
 LONGEST_WINDOW = 50
 SMALLEST = 1e-3  # of the model's size: a smaller component is judged as if it were this large
 STILL = 1e-2  # of the tolerance: a speed that is too low to ask whether it grows
-ROUNDINGS = 10  # a move of so many, in the factors' type, is none
+ROUNDINGS = 10  # A move under so many machine epsilons of the model's size counts as zero.
 CACHED_ENTRIES = 1 << 15  # that are compared at a time
 
 
@@ -28,7 +28,8 @@ class Settling:
     """Settling compares snapshots of the components. Every call is collective, and gives all procs the same answer.
 
     A component's speed is the norm of its change in one iteration, over its own norm or that of the residual, whichever
-    is smaller. A fit is finished when the highest speed is under the tolerance, and no longer grows.
+    is smaller. The residual's norm is taken as √misfit ‖w‖, for the components' norms w. A fit is finished when the
+    highest speed is under the tolerance, and no longer grows.
     """
 
     def __init__(self, factors: Factors, tol: float) -> None:
@@ -48,8 +49,8 @@ class Settling:
     ) -> bool:
         """Count one iteration, and return whether the fit is finished.
 
-        `misfit` is the share of the data left unexplained, and at the `least_misfit` nothing is left to fit.
-        `rows` returns a copy of this proc's rows.
+        `misfit` is ‖X - M‖² / ‖X‖² for least squares, the deviance over Σ x for APR, and 1 for other losses.
+        At the `least_misfit` nothing is left to fit. `rows` returns a copy of this proc's rows.
         """
         self._iterations += 1
         gain = self._misfit - misfit

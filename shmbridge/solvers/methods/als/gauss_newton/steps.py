@@ -9,6 +9,7 @@ from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.mttkrp.plan import FEW_NONZEROS
 from shmbridge.solvers.core.penalties.guard import Cancellation, cancellation
 from shmbridge.solvers.core.penalties.penalty import Iterate
+from shmbridge.solvers.core.penalties.stated import Stated
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Point, Workspace
 from shmbridge.solvers.methods.als.als import Als
@@ -34,7 +35,7 @@ def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
     """Return whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
     options = task.options
     tensor = task.tensor
-    if options.nonneg or options.constraints or options.ridge or tensor.mask or options.dtype != "float64":
+    if options.nonneg or any(Stated.among(vars(options))) or tensor.mask or options.dtype != "float64":
         return False
     rows = sum(work.lengths())
     nonzeros = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)

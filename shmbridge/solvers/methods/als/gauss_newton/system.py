@@ -2,8 +2,9 @@
 
     (JᵀJ + damping D) step = descent
 
-J is the Jacobian of the model's cells by all factor entries, and D is the diagonal of JᵀJ. The block of JᵀJ within a
-mode is the product of the other modes' Gram matrices. The block between two modes has the product of all but those two.
+J is the Jacobian of the model's cells by all factor entries, and D is the diagonal of JᵀJ. The descent is minus half
+the objective's gradient. The block of JᵀJ within a mode is the elementwise product of the other modes' Gram matrices.
+The block between two modes has that product over all but those two. The guard adds its curvature to both.
 """
 
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.tensor import Matrix
 
 ROUNDS = 60  # of conjugate gradients, at most
-GOAL = 1e-4  # the share of the squared residual at which they stop sooner
+GOAL = 1e-4  # They stop sooner once the system's own squared residual has fallen to this share of the first.
 
 
 class System:
@@ -74,7 +75,10 @@ class System:
         np.einsum("nkrr->nkr", self._couplings)[:] *= 1 + curvatures
 
     def solve(self, descent: Matrix) -> Matrix:
-        """Return the step. In each mode it is c g P + A X, for the descent g, the inverse P and the factor A."""
+        """Return the step. In each mode it is c g P + A X, for the descent g, the preconditioner P and the factor A.
+
+        So conjugate gradients need only find the number c, and an R x R matrix X for each mode.
+        """
         step = np.empty_like(descent)
         projected = np.empty_like(self._grams)  # Aᵀg
         for mode, span in enumerate(self._spans):

@@ -9,6 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.kernels.thresholds import NORM_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, RowPrior, RowTerms
@@ -186,7 +187,7 @@ class Posterior(Penalty):
             return np.asarray(self._variance_sums[mode])
         room = self._error / self._tensor.observed_share / is_spared.sum()
         others = all_but(mode, at.squared_lengths + 1e-3 * self._variance_sums)  # since some lengths may be zero
-        return np.asarray(np.where(is_spared, room / (others + 1e-150), self._variance_sums[mode]))
+        return np.asarray(np.where(is_spared, room / (others + NORM_GUARD), self._variance_sums[mode]))
 
     def _smaller_than(self, limit: float, grams: Matrix) -> NDArray[np.bool_]:
         """Mark the components whose sum of squares over the observed cells is under `limit`, by the Gram matrices."""

@@ -109,7 +109,7 @@ class CpuEpochs:
 def _sampler_for(work: GcpWorkspace, steps: int) -> Sampler:
     """Return a sampler that holds so many `steps`. Where a mask leaves no zeros, it draws only stored entries."""
     tensor = work.tensor
-    draws_zeros = bool(tensor.zeros) or not tensor.mask
+    draws_zeros = bool(tensor.unstored_count) or not tensor.mask
     return Sampler(
         work.magnitudes,
         tensor.shares,

@@ -105,7 +105,7 @@ class SampledPosterior(ABC):
         """Return the least loss that any model could have."""
         tensor = self._work.tensor
         own = sum(self._loss.least(cells.values) @ cells.weights for cells in self._cells.stored_lists())
-        of_zeros = tensor.zeros * float(self._loss.least(np.zeros(1))[0]) if tensor.zeros > 0 else 0.0
+        of_zeros = tensor.unstored_count * float(self._loss.least(np.zeros(1))[0]) if tensor.unstored_count > 0 else 0.0
         return float(tensor.team.sum(np.array([own], float))[0]) + of_zeros
 
     def _cells_with_model(self) -> Iterator[tuple[CellList, Matrix]]:
