@@ -10,6 +10,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.listed import hidden_cells
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.stack import StackView
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Matrix
 
@@ -87,13 +88,14 @@ class AllCells:
 
     def outer_products(self, mode: int) -> Matrix:
         """Return Σ p pᵀ for each of the mode's rows, or just one such matrix if there is no mask. For one proc only."""
+        stack = StackView.of(self._factors)
+        if not self._tensor.mask:  # then it is the elementwise product of the other modes' Gram matrices
+            modes = range(len(self._factors.shape))
+            others = [np.asarray(self._factors.of(k)[:, : stack.rank], float) for k in modes if k != mode]
+            return grams_of(others).prod(axis=0, keepdims=True)
         observed = self._observed(self._factors, 2)
         observed.note_all()
-        by_kind = observed.over_boxes(mode)[:, :-1]
-        if not self._tensor.mask:
-            return by_kind
-        systems = by_kind[observed.kinds[mode].of_rows]
-        stack = StackView.of(self._factors)
+        systems = observed.over_boxes(mode)[:, :-1][observed.kinds[mode].of_rows]
         first = self._factors.window[mode][0]
         for hidden in hidden_cells(self._tensor):
             hidden.add_outer_products(systems, stack, np.full(hidden.values.size, -1.0), mode, first)
