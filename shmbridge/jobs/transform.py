@@ -1,6 +1,7 @@
 """This module holds `transform`, which sets new data against a fitted model."""
 
 import logging
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,14 +48,16 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     _require_room(model, x, free)
     paired = _paired(model, x, missing, free)
     if isinstance(model, Model) and model.centred_mode not in (None, free):
+        name = printable(model.labels.names[free])
         raise InputError(
-            f"this model has offsets for each slice of {printable(model.labels.names[free])}, and none for new ones"
+            f"this model has offsets for each slice of {name}, and none for new ones; "
+            "only the mode that was given as `center` can take new slices"
         )
     check_zeros(model, paired.x, paired.missing, loss)
     centred, missing = without_offsets(paired.model, paired.x, paired.missing)
     settings = _settings_under(model, loss)
     with OneBlasThread():
-        rows, figures = transformed(model, paired.model, centred, free, loss, missing, _row_settings(settings))
+        rows, figures = transformed(model, paired.model, centred, free, loss, missing, _row_settings(model, settings))
     for index in paired.emptied_slices:
         figures["scores"][index] = None
 
@@ -115,10 +118,11 @@ def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
     return settings | dropped
 
 
-def _row_settings(settings: dict[str, Any]) -> RowSettings:
+def _row_settings(model: Fitted, settings: dict[str, Any]) -> RowSettings:
     """A report that was saved as JSON has the modes' numbers as text."""
     constraints = {int(mode): text for mode, text in (settings.get("constraints") or {}).items()}
-    return RowSettings(bool(settings.get("nonneg")), Stated.among(settings | {"constraints": constraints}))
+    stated = Stated.among(settings | {"constraints": constraints})
+    return RowSettings(bool(settings.get("nonneg")), stated, model.is_ours and settings.get("prior") != "none")
 
 
 def _report(
@@ -134,7 +138,11 @@ def _report(
         "scored_mode": free,
         "unseen": paired.unseen,
     }
-    report |= {name: model.report[name] for name in ("unlisted", "data_size") if name in model.report}
+    if "unlisted" in model.report:
+        report["unlisted"] = model.report["unlisted"]
+    if size := model.report.get("data_size"):
+        # The penalties go by a typical slice's norm. That stays, so the result transforms further data as `model` does.
+        report["data_size"] = size | {"norm": size["norm"] * math.sqrt(paired.labels.shape[free] / model.shape[free])}
     if loss.hides_its_mean:
         report["needs_mean"] = True
     if model.scale and model.scale.mode != free:

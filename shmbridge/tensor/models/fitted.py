@@ -196,7 +196,7 @@ class Fitted:
         if not (isinstance(interval, Real) and 0 < float(interval) < 1):
             raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
         if not self.is_ours or self.report.get("noise") is None:
-            raise InputError("an interval needs the noise, which a CP fit measures with its diagnostics; fit again")
+            raise InputError("an interval needs the noise, which only a whole CP fit measures, with its diagnostics")
         model_deviations = to_mean(values + self._deviation_at(coords)) - means
         lower, upper = self._bounds(coords, means, model_deviations, float(interval))
         return Prediction(_float_if_scalar(means), _float_if_scalar(lower), _float_if_scalar(upper))

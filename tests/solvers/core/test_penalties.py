@@ -85,6 +85,16 @@ def test_a_penalty_does_not_depend_on_which_mode_holds_a_components_size(name):
     assert value_of(name, [a / scales, b * scales, c]) == pytest.approx(value_of(name, [a, b, c]))
 
 
+@pytest.mark.parametrize("name", CHARGED)
+def test_a_constraint_states_the_degree_of_its_measure_and_whether_it_spans_rows(name):
+    constraint = CONSTRAINTS[name]
+    columns = np.random.default_rng(0).normal(size=(10, 3))
+    whole = constraint.measure(columns)
+    assert constraint.measure(3 * columns) == pytest.approx(3**constraint.degree * whole)
+    if not constraint.spans_rows:
+        assert constraint.measure(columns[:4]) + constraint.measure(columns[4:]) == pytest.approx(whole)
+
+
 @pytest.mark.parametrize(
     "text",
     ["+".join(some) for count in (1, 2, 3) for some in itertools.combinations([*STRONGLY, "nonneg"], count)],

@@ -92,7 +92,7 @@ class AllCells:
         if not self._tensor.mask:  # then it is the elementwise product of the other modes' Gram matrices
             modes = range(len(self._factors.shape))
             others = [np.asarray(self._factors.of(k)[:, : stack.rank], float) for k in modes if k != mode]
-            return grams_of(others).prod(axis=0, keepdims=True)
+            return np.asarray(grams_of(others).prod(axis=0, keepdims=True))
         observed = self._observed(self._factors, 2)
         observed.note_all()
         systems = observed.over_boxes(mode)[:, :-1][observed.kinds[mode].of_rows]

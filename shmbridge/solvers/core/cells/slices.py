@@ -10,6 +10,7 @@ from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.batching import BatchMaker
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.cells import Cells, Zeros, already_made
+from shmbridge.solvers.core.rows.algebra import times_each
 from shmbridge.tensor import Matrix
 
 
@@ -130,11 +131,7 @@ class Slices:
         if polynomial.constant:
             sums += polynomial.constant * self._products
         if polynomial.linear:
-            rows = self._rows()
-            systems = self._outer_products
-            sums += polynomial.linear * (
-                rows @ systems[0] if len(systems) == 1 else (systems @ rows[..., None])[..., 0]
-            )
+            sums += polynomial.linear * times_each(self._rows(), self._outer_products)
         return sums
 
     @cached_property

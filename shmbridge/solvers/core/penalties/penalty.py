@@ -60,7 +60,7 @@ class Proximal(NamedTuple):
 
 
 class RowPrior(NamedTuple):
-    """A RowPrior adds its `quadratic` to each row with that row's own strength. The solve then gives variances too."""
+    """A RowPrior adds its `quadratic` to each row with that row's own strength. Least squares gives variances too."""
 
     quadratic: Quadratic
     strengths: Matrix  # from 0 to 1, for each row of this proc's window

@@ -15,7 +15,7 @@ from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.parallel.team import Team
-from shmbridge.tensor import Box, DensePart, Fitted, Matrix
+from shmbridge.tensor import Box, DensePart, Fitted, Matrix, Shape
 from shmbridge.tensor.boxes.tiling import tiles
 from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import read_only, runs_of
@@ -69,13 +69,18 @@ def _indices_along(box: Box, mode: int) -> NDArray[np.int64]:
     return np.arange(*box[mode]).reshape(shape)
 
 
+def counted_cells_in_slice(shape: Shape, mode: int) -> float:
+    """Return how many cells a whole slice has, as far as they are counted."""
+    return float(min(Box.whole(shape).cells // shape[mode], MOST_COUNTED_CELLS))
+
+
 def cells_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
     """Return how many cells of each slice are not missing. Collective."""
     length = tensor.shape[mode]
     mask = tensor.mask
     if mask and mask.only_listed:
         return sums_by_slice(tensor, mode, lambda values, _: np.ones_like(values))
-    cells = np.full(length, float(min(Box.whole(tensor.shape).cells // length, MOST_COUNTED_CELLS)))
+    cells = np.full(length, counted_cells_in_slice(tensor.shape, mode))
     if mask:
         marked = mask.marked
         cells -= tensor.team.sum(np.bincount(marked.own_cells[mode], minlength=length).astype(float))

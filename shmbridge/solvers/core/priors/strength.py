@@ -26,6 +26,11 @@ class Strengths(NamedTuple):
     mean: float  # over the rows of all procs
 
 
+def strengths_for(hidden_shares: Matrix) -> Matrix:
+    """Return the strengths for rows that have these shares h."""
+    return np.clip(hidden_shares / FULL_STRENGTH_SHARE, 0, 1)
+
+
 def prior_strengths(tensor: DistributedTensor, window: Box) -> Strengths:
     """Return the strengths for a tensor that has a mask. Collective."""
     all_cells = Box.whole(tensor.shape).cells
@@ -37,7 +42,7 @@ def prior_strengths(tensor: DistributedTensor, window: Box) -> Strengths:
     for mode, length in enumerate(tensor.shape):
         seen = cells_by_slice(tensor, mode) / min(all_cells // length, 1e300)
         shares = np.maximum(1 - seen, hidden_share)
-        strengths = np.clip(shares / FULL_STRENGTH_SHARE, LEAST_STRENGTH, 1)
+        strengths = np.maximum(strengths_for(shares), LEAST_STRENGTH)
         by_row.append(strengths[slice(*window[mode])].copy())
         total += strengths.sum()
     return Strengths(by_row, total / sum(tensor.shape))

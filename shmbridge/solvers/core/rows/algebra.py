@@ -86,3 +86,8 @@ def descend_by_columns(
 def nonnegative(_component: int, target: Matrix, _weights: Matrix, _column: Matrix) -> Matrix:
     """Return the `BestColumn` without negative entries."""
     return np.maximum(target, 0)
+
+
+def times_each(rows: Matrix, systems: Matrix) -> Matrix:
+    """Return each of the `rows` times its own symmetric matrix. A single one of those `systems` serves all rows."""
+    return rows @ systems[0] if len(systems) == 1 else (systems @ rows[..., None])[..., 0]

@@ -5,7 +5,6 @@ Each step minimises the quadratic approximation of the loss, with its gradient g
     (a - a₀)·g + (a - a₀) (H + damping diag H) (a - a₀)ᵀ / 2
 
 plus the penalties' terms, within the bounds. A step that does not gain is taken back, and raises the damping.
-Rules for whole columns come in once the rows have settled without them, and the first step under them is always kept.
 """
 
 import math
@@ -19,7 +18,7 @@ from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.slices import Slices
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
-from shmbridge.solvers.core.rows.algebra import damped_solve, descend_by_columns
+from shmbridge.solvers.core.rows.algebra import damped_solve, descend_by_columns, times_each
 from shmbridge.tensor import Matrix
 
 MOST_STEPS = 300
@@ -56,30 +55,23 @@ class NewtonRows:
         If the zeros are sampled, they are drawn once and now, where the present model is large.
         """
         assert not terms.proximal
-        assert not terms.prior  # whose variances only least squares can give
         rank = cells.factors.rank
         self.slices = Slices(cells, mode)
         self._factor = cells.factors.of(mode)[:, :rank]
-        self._quadratic = terms.quadratic or Quadratic.ridge(np.zeros(rank))
-        self._rules = terms.columns
+        self._matrices, self._sides = _quadratics_by_row(terms, rank)
         self._bounds = bounds
         self._typical_entry = typical_entry
         self._rounding = np.zeros(len(self._factor))  # of each slice's loss
 
+    @np.errstate(all="ignore")  # a step that overflows is not taken
     def solve(self, start: Matrix) -> Solution:
-        """Return the best rows, from a `start` within the bounds, and leave them in the factors."""
+        """Return the best rows without rules for columns, from a `start` within the bounds.
+
+        They are left in the factors. Each row has its own damping, and stops by itself.
+        """
         rows = np.array(start, float)
         losses = self._losses_at(rows)
         self._rounding = ROUNDING * np.abs([self.slices.least_losses, losses]).max(axis=0)
-        with np.errstate(all="ignore"):  # a step that overflows is not taken
-            solution = self._row_by_row(rows, losses)
-            if self._rules:  # the descent is slow, and so begins as near to its end as it can
-                solution = self._all_together(self._rules, solution)
-        self._factor[:] = solution.rows
-        return solution
-
-    def _row_by_row(self, rows: Matrix, losses: Matrix) -> Solution:
-        """Take steps without the rules for columns. Each row then has its own damping, and stops by itself."""
         damping = np.full(len(rows), LEAST_DAMPING)
         is_moving = np.ones(len(rows), bool)
         steps = 0
@@ -95,14 +87,22 @@ class NewtonRows:
             losses[is_better] = trial_losses[is_better]
             damping = _next_damping(damping, is_better)
             steps += 1
+        self._factor[:] = rows
         return Solution(rows, losses, steps, not is_moving.any())
 
-    def _all_together(self, rules: ColumnRules, start: Solution) -> Solution:
-        """Take steps under the `rules`, which judge whole columns. So the rows keep or reject each step together."""
+    @np.errstate(all="ignore")
+    def solve_under(self, rules: ColumnRules, start: Solution) -> Solution:
+        """Return the best rows under the `rules`, and leave them in the factors.
+
+        The descent is slow, so it takes the result of `solve` as its `start`. The rules judge whole columns, so the
+        rows keep or reject each step together.
+        """
         rows, losses = start.rows, start.losses
         penalty = math.inf  # since the start need not meet the rules
         damping = np.array(LEAST_DAMPING)
-        for steps in range(start.steps + 1, start.steps + MOST_STEPS + 1):
+        has_settled = False
+        steps = 0
+        while not has_settled and steps < MOST_STEPS:
             trial = self._descended(rules, rows, *self._derivatives_at(rows), float(damping))
             trial_losses = self._losses_at(trial)
             trial_penalty = rules.penalty(trial)
@@ -110,10 +110,11 @@ class NewtonRows:
             if gain > 0:
                 rows, losses = trial, trial_losses
                 penalty = trial_penalty
-            if abs(gain) <= self._least_gains(losses).sum() or damping >= MOST_DAMPING:
-                return Solution(rows, losses, steps, True)
+            has_settled = bool(abs(gain) <= self._least_gains(losses).sum() or damping >= MOST_DAMPING)
             damping = _next_damping(damping, gain > 0)
-        return Solution(rows, losses, steps, False)
+            steps += 1
+        self._factor[:] = rows
+        return Solution(rows, losses, start.steps + steps, has_settled)
 
     def _projected_moves(self, rows: Matrix, gradients: Matrix, hessians: Matrix, damping: Matrix) -> Matrix:
         """Return each row's Newton step, in which an entry that is pressed against a bound stays there."""
@@ -159,17 +160,27 @@ class NewtonRows:
         """Return the gradients and the Hessians of the loss and the quadratic terms. One Hessian may serve all rows."""
         self._factor[:] = rows
         gradients, hessians = self.slices.derivatives()
-        matrix, side = self._quadratic
-        return gradients + 2 * (rows @ matrix - side), hessians + 2 * matrix
+        return gradients + 2 * (times_each(rows, self._matrices) - self._sides), hessians + 2 * self._matrices
 
     def _quadratic_rise(self, rows: Matrix, trial: Matrix) -> Matrix:
         """Return how much each row's quadratic term rises on the way to the `trial`, without subtracting two values."""
-        matrix, side = self._quadratic
-        return np.asarray(np.einsum("ir,ir->i", trial - rows, (trial + rows) @ matrix - 2 * side))
+        mean_slopes = times_each(trial + rows, self._matrices) - 2 * self._sides
+        return np.asarray(np.einsum("ir,ir->i", trial - rows, mean_slopes))
 
     def _least_gains(self, losses: Matrix) -> Matrix:
         """Return the gain under which each row has settled, at these `losses`."""
         return np.asarray(SETTLED * np.abs(losses - self.slices.least_losses) + self._rounding)
+
+
+def _quadratics_by_row(terms: RowTerms, rank: int) -> tuple[Matrix, Matrix]:
+    """Return the matrix and the side of each row's quadratic term, with its prior. One pair may serve all rows."""
+    matrix, side = terms.quadratic or Quadratic.ridge(np.zeros(rank))
+    if not terms.prior:
+        return matrix[None], side[None]
+    prior, strengths, _ = terms.prior
+    if not np.ptp(strengths):
+        strengths = strengths[:1]
+    return matrix + np.multiply.outer(strengths, prior.matrix), side + np.outer(strengths, prior.side)
 
 
 def _next_damping(damping: Matrix, has_gained: ArrayLike) -> Matrix:

@@ -13,8 +13,9 @@ from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.penalty import RowTerms
+from shmbridge.solvers.core.preparation.scaling import cells_by_slice
 from shmbridge.solvers.core.regions import regions_of
-from shmbridge.solvers.core.rows.newton import NewtonRows
+from shmbridge.solvers.core.rows.newton import NewtonRows, Solution
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
 from shmbridge.solvers.core.survey import Sums
 from shmbridge.solvers.judge.new_data.penalties import FitPenalties, factors_for_rows
@@ -31,15 +32,13 @@ WORKING_SYSTEMS = 4  # R x R matrices for each row that is being solved
 
 
 class SlabFit(NamedTuple):
-    """A SlabFit has the rows of some slices, and an entry for each of them in its other arrays."""
+    """A SlabFit has the solution for some slices, and what each of them is scored by."""
 
-    rows: Matrix
-    losses: Matrix
-    excesses: Matrix  # of the losses over the least that the values allow
-    cells: Matrix  # that count
+    solution: Solution
     shortfall: float  # of the losses' sum, as `ArrayLoss.shortfall` has it
-    steps: int
-    has_settled: bool
+    scored_rows: Matrix
+    excesses: Matrix  # of those rows' losses over the least that the values allow
+    cells: Matrix  # that count
 
 
 class NewRows:
@@ -57,6 +56,8 @@ class NewRows:
         self._loss = ArrayLoss.for_data(loss, data, tensor.cells)
         self._factors = factors_for_rows(model, mode, self._loss.scale)
         self._slice_cells = Box.whole(tensor.shape).cells // tensor.shape[mode]
+        self._gram = grams_of([factor for other, factor in enumerate(self._factors) if other != mode]).prod(axis=0)
+        self._fit_misfit = self._misfit_of_fit()
         self._most_listed = math.inf if self._slice_cells <= FEW_CELLS else 0
         self._zeros = way_for_zeros(tensor, loss.degree is not None, self._most_listed)
         self._slabs = Slabs(tensor, mode)
@@ -64,7 +65,8 @@ class NewRows:
 
     def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
         """Return the rows and their figures. The model will multiply the rows by their `units`, as in a `Column`."""
-        terms = penalties.terms(self._loss, self._tensor.observed_share)
+        terms = penalties.stated(self._loss.scale, self._tensor.observed_share)
+        prior = penalties.prior(self._loss, cells_by_slice(self._tensor, self._mode), self._fit_misfit)
         bounds = penalties.bounds(self._loss.record)
         length = self._tensor.shape[self._mode]
         rank = self._model.rank
@@ -75,8 +77,12 @@ class NewRows:
             spans = list(slab_spans(self._visited_by_slice(), rank))
         fits = []
         for slices in spans:
-            rules = terms.columns and terms.columns._replace(units=units[slices.start : slices.stop])
-            fits.append(self._fit_slab(slices, terms._replace(columns=rules), bounds))
+            span = slice(slices.start, slices.stop)
+            own_terms = terms._replace(
+                columns=terms.columns and terms.columns._replace(units=units[span]),
+                prior=prior and prior._replace(strengths=prior.strengths[span]),
+            )
+            fits.append(self._fit_slab(slices, own_terms, bounds))
         return self._transformed(fits)
 
     def _visited_by_slice(self) -> Coords:
@@ -99,18 +105,22 @@ class NewRows:
             slab, factors, self._loss, self._threads, most_listed=self._most_listed, samples=int(samples.sum())
         )
         newton = NewtonRows(cells, self._mode, terms, bounds, float(np.abs(own_rows).mean()))
-        rows, losses, steps, has_settled = newton.solve(start)
-        excesses = losses - newton.slices.least_losses
+        solution = alone = newton.solve(start)
+        if terms.columns:
+            solution = newton.solve_under(terms.columns, alone)
+        # A rule on the shape of a column would pull an odd slice's row back among its neighbours, and so hide it.
+        scored = alone if terms.columns and terms.columns.spans_rows else solution
+        excesses = scored.losses - newton.slices.least_losses
         shortfall = newton.slices.sums(self._loss.shortfall).sum() if self._loss.has_shortfall else 0.0
-        return SlabFit(rows, losses, excesses, newton.slices.counts, shortfall, steps, has_settled)
+        return SlabFit(solution, shortfall, scored.rows, excesses, newton.slices.counts)
 
     def _transformed(self, fits: list[SlabFit]) -> Transformed:
-        rows = np.concatenate([fit.rows for fit in fits])
-        total = float(sum(fit.losses.sum() for fit in fits))
+        rows = np.concatenate([fit.solution.rows for fit in fits])
+        total = float(sum(fit.solution.losses.sum() for fit in fits))
         figures: dict[str, Any] = {
-            "iterations": max(fit.steps for fit in fits),
-            "stop_reason": "converged" if all(fit.has_settled for fit in fits) else "max_iters",
-            "scores": self._scores(rows, fits),
+            "iterations": max(fit.solution.steps for fit in fits),
+            "stop_reason": "converged" if all(fit.solution.has_settled for fit in fits) else "max_iters",
+            "scores": self._scores(fits),
         }
         if self._loss.record.is_least_squares:
             figures["fit"] = 1 - math.sqrt(max(total, 0) / self._data.sum_of_squares) if self._data.largest else 1.0
@@ -119,20 +129,22 @@ class NewRows:
             figures["loss_is_exact"] = self._zeros is not Zeros.SAMPLED
         return Transformed(rows, figures)
 
-    def _scores(self, rows: Matrix, fits: list[SlabFit]) -> list[float | None]:
-        loss = self._loss.record
-        own_rows = self._model.factors[self._mode]
-        gram = grams_of([factor for mode, factor in enumerate(self._factors) if mode != self._mode]).prod(axis=0)
-        report = _report_under(self._model, loss)
-        if loss.is_least_squares:
-            fit_misfit = misfit_of_squares(report, own_rows, gram, self._slice_cells)
-        elif (fit_misfit := report.get("misfit")) is not None:
-            fit_misfit *= math.sqrt(self._loss.scale)
-        is_cellwise = loss.is_least_squares and self._zeros is not Zeros.CLOSED_FORM
+    def _scores(self, fits: list[SlabFit]) -> list[float | None]:
+        rows = np.concatenate([fit.scored_rows for fit in fits])
         excesses = np.concatenate([fit.excesses for fit in fits])
         cells = np.concatenate([fit.cells for fit in fits])
+        is_cellwise = self._loss.record.is_least_squares and self._zeros is not Zeros.CLOSED_FORM
         resolution = CELLWISE_RESOLUTION if is_cellwise else RESOLUTION
-        return scores_for(rows, excesses, cells, own_rows, gram, fit_misfit, resolution)
+        own_rows = self._model.factors[self._mode]
+        return scores_for(rows, excesses, cells, own_rows, self._gram, self._fit_misfit, resolution)
+
+    def _misfit_of_fit(self) -> float | None:
+        """Return the root of the mean excess loss that the model has on its own data, if its report tells."""
+        report = _report_under(self._model, self._loss.record)
+        if self._loss.record.is_least_squares:
+            return misfit_of_squares(report, self._model.factors[self._mode], self._gram, self._slice_cells)
+        misfit = report.get("misfit")
+        return None if misfit is None else misfit * math.sqrt(self._loss.scale)
 
 
 def _report_under(model: Model, loss: Loss) -> dict[str, Any]:

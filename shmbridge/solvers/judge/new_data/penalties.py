@@ -1,6 +1,5 @@
 """This module finds what a model's fit added to the rows of one mode, so that new rows get the same."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +8,12 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
-from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, RowTerms, total_terms
+from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, RowPrior, RowTerms, total_terms
 from shmbridge.solvers.core.penalties.setting import is_bounded
 from shmbridge.solvers.core.penalties.stated import Stated, units_of
+from shmbridge.solvers.core.preparation.scaling import counted_cells_in_slice
 from shmbridge.solvers.core.priors.normal import normal_for
+from shmbridge.solvers.core.priors.strength import strengths_for
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.losses import Loss
 
@@ -22,6 +23,7 @@ class RowSettings(NamedTuple):
 
     nonneg: bool
     stated: Stated
+    allows_prior: bool
 
 
 def factors_for_rows(model: Model, mode: int, scale: float) -> list[Matrix]:
@@ -50,11 +52,8 @@ class FitPenalties:
             lower = max(lower, 0)
         return lower, upper
 
-    def terms(self, loss: ArrayLoss, observed_share: float) -> RowTerms:
-        """Return the terms in the units of the `loss`. The new data's `observed_share` stands in for the fit's own."""
-        return self._stated(loss.scale, observed_share).plus(self._prior(loss))
-
-    def _stated(self, scale: float, observed_share: float) -> RowTerms:
+    def stated(self, scale: float, observed_share: float) -> RowTerms:
+        """Return the terms for data times `scale`. The new data's `observed_share` may stand in for the fit's own."""
         model = self._model
         constraints = dict(self._settings.stated.constraints)
         if constraints.get(self._mode) in ("fixed", "nonneg"):  # the caller asks for a fit, and the bounds do the rest
@@ -79,17 +78,36 @@ class FitPenalties:
                 penalty.note_change(mode)
         return total_terms(penalties, self._mode, at)
 
-    def _prior(self, loss: ArrayLoss) -> RowTerms:
-        """A fit with missing cells took the mode's rows for draws from one distribution, and so are the new ones.
+    def prior(self, loss: ArrayLoss, seen_cells: Matrix, misfit: float | None) -> RowPrior | None:
+        """Return the prior for new slices with so many `seen_cells`: their rows are draws from the model's own.
 
-        A squared error is minus twice the log likelihood times the noise's variance. Other losses are minus the log
-        likelihood itself.
+        If the fit had a prior, all new rows get it. Otherwise it acts on a row as far as its slice has holes, as it
+        would in a fit. `misfit` is the root of the fit's mean excess loss, in the units of the `loss`.
         """
         model = self._model
-        if not model.variances:
-            return NO_TERMS
         rows = model.factors[self._mode]
-        normal = normal_for(len(rows), rows.T @ rows, rows.sum(axis=0), model.variances[self._mode].sum(axis=0))
-        if loss.record.built_in and loss.record.noise.lowest == -math.inf:  # the noise is normal
-            return RowTerms(normal.quadratic(((model.report.get("noise") or 0) * loss.scale) ** 2))
-        return RowTerms(normal.quadratic(loss.scale / 2))
+        if model.variances:
+            variance_sums = model.variances[self._mode].sum(axis=0)
+            strengths = np.ones(seen_cells.size)
+        elif self._settings.allows_prior and len(rows) > model.rank + 1:  # fewer rows cannot show how rows vary
+            variance_sums = np.zeros(model.rank)
+            strengths = strengths_for(1 - seen_cells / counted_cells_in_slice(model.shape, self._mode))
+        else:
+            return None
+        if not strengths.any():
+            return None
+        noise = self._noise(loss, misfit)
+        normal = normal_for(len(rows), rows.T @ rows, rows.sum(axis=0), variance_sums)
+        return RowPrior(normal.quadratic(noise), strengths, noise)
+
+    def _noise(self, loss: ArrayLoss, misfit: float | None) -> float:
+        """Return the c for which the loss is 2 c times minus the log likelihood. For least squares, c is the variance.
+
+        At the true model, a cell's log likelihood is 1/2 under its largest on average, so c is the mean excess loss.
+        That is too low for counts and binary data that are mostly zeros, whose loss is minus the log likelihood itself.
+        """
+        record = loss.record
+        if record.is_least_squares and self._model.report.get("noise"):  # which allows for the fit's parameters
+            return float(self._model.report["noise"] * loss.scale) ** 2
+        least = loss.scale / 2 if record.noise.of_counts or record.noise.is_binary else 0.0
+        return max((misfit or 0.0) ** 2, least)

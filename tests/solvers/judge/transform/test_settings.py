@@ -109,3 +109,35 @@ def test_zeros_beside_missing_cells_are_summed_exactly_in_slices_of_any_size(los
     found = model.transform(from_dense(COUNTS), 0, loss=loss, missing=missing)
     np.testing.assert_allclose(found.factors[0], expected.factors[0], atol=1e-5)
     assert found.report.get("loss_is_exact", True)
+
+
+@pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+def test_a_model_of_complete_data_predicts_slices_that_are_mostly_missing(loss):
+    random = np.random.default_rng(0)
+    means = 10 * naive.full(random_model((120, 6, 5), 3))
+    data = random.poisson(means)
+    hidden = random.random((60, 6, 5)) < 0.9
+    hidden[0] = False
+
+    def error(predicted):
+        return np.linalg.norm((predicted - means[60:])[hidden])
+
+    model = sb.decompose(data[:60], 3, loss=loss)
+    new = model.transform(data[60:], 0, missing=hidden)
+    assert error(new[...]) < error(data[:60].mean(axis=0))
+    assert_same_slices(new[0], model.transform(data[60], 0)[0])  # a complete slice gets no prior
+    plain = sb.decompose(data[:60], 3, loss=loss, prior="none").transform(data[60:], 0, missing=hidden)
+    assert error(plain[...]) > 1.5 * error(new[...])
+
+
+def test_a_smooth_mode_does_not_hide_a_lost_slice():
+    model = sb.decompose(NOISY + 1, 2, constraints={0: "smooth:100"})
+    data = NOISY + 1
+    data[6] = 0
+    scores = model.transform(data, 0).scores
+    assert scores[6] > 2 * np.delete(scores, 6).max()
+
+
+def test_the_result_of_a_transform_has_the_same_l1_for_further_data():
+    model = sb.decompose(NOISY, 2, constraints={0: "l1:0.2"})
+    assert_same_slices(model.transform(NOISY[:1], 0).transform(NOISY, 0)[...], model.transform(NOISY, 0)[...])
