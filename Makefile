@@ -1,7 +1,7 @@
 PYTHON ?= python3
 GPU_PYTHON ?= $(PYTHON)
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses auto --maxschedchunk 1
+PYTEST := $(BIN)/pytest --numprocesses auto --dist worksteal
 EXTRAS_demo := mpich
 EXTRAS_dev := mpich,dev
 
@@ -13,13 +13,16 @@ FORTRAN ?= gfortran
 STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
 HEADERS := $(wildcard shmbridge/include/*.h shmbridge/include/shmbridge/*.h)
 
-.PHONY: demo test test-system gpu-kernels lint examples fortran-examples chapel-examples
+.PHONY: demo test test-quality test-system gpu-kernels lint examples fortran-examples chapel-examples
 
 demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
 
 test: .venv/for-dev
-	$(PYTEST) -m "not system"
+	$(PYTEST) -m "not system and not quality"
+
+test-quality: .venv/for-dev
+	$(PYTEST) -m "quality and not system"
 
 test-system: .venv/for-dev
 	$(PYTEST) -m system

@@ -23,7 +23,8 @@ hypothesis.settings.load_profile("quick")
 
 
 CLONE_NEWNS = 0x20000
-SYSTEM = (  # those of `make test-system`
+# `make test-system` has the tests that start programs through the fixture `processes`, and all that are named here.
+SYSTEM = (
     "tests/interop/",
     "tests/jobs/processes/",
     "tests/jobs/test_at_scale.py",
@@ -33,6 +34,8 @@ SYSTEM = (  # those of `make test-system`
     "tests/kernels/runtime/test_cache.py",
     "tests/solvers/methods/tucker/test_across_procs.py",
 )
+# This one stays in `make test`, which then shows whether an installation can run on several procs.
+HEADLINE = "tests/cli/test_commands.py::test_the_headline_command"
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -54,13 +57,9 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if item.nodeid.startswith(SYSTEM):
+    starts_programs = "processes" in item.fixturenames and item.nodeid != HEADLINE
+    if starts_programs or item.nodeid.startswith(SYSTEM):
         item.add_marker("system")
-
-
-def pytest_collection_modifyitems(items):
-    """Tests within one process go first: a kernel that they have compiled is not compiled by each of many procs."""
-    items.sort(key=lambda item: "processes" in item.fixturenames)
 
 
 @pytest.fixture(scope="session", autouse=True)

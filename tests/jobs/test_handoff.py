@@ -190,6 +190,7 @@ def test_a_failed_reallocation_does_not_leave_the_old_model_current():
             shared.wait()
 
 
+@pytest.mark.system
 def test_a_part_above_two_gib():
     count, space = 2**31 // 16 + 1000, os.statvfs("/dev/shm")
     if space.f_bavail * space.f_frsize < 2 * 16 * count:

@@ -48,6 +48,7 @@ def run(monkeypatch):
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.system
 def test_progress_forms_figures_and_interrupts(run):
     fitted = run("model = sb.decompose(x, 2, method='als', max_iters=2); model")
     lines, forms = (

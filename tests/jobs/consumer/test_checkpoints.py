@@ -100,6 +100,7 @@ def test_a_consumer_saves_on_a_signal_to_any_proc(processes, number, message):
     assert "Traceback" not in consumer.finish(1).stderr and is_checkpoint_of(two_box_tensor())
 
 
+@pytest.mark.system
 def test_a_terminal_that_hangs_up(flights):
     ours, theirs = pty.openpty()
     command = ["setsid", "--ctty", "--wait", *SHMBRIDGE, "run", FLIGHTS, "-o", "m.npz", *FOREVER]

@@ -77,6 +77,7 @@ def test_procs_share_out_the_same_gradient(processes):
         {"method": "gcp", "loss": "poisson", "epoch_iters": 2},
     ],
 )
+@pytest.mark.system
 def test_a_fit_takes_about_the_memory_that_it_reserved(fit, missing, monkeypatch):
     """One long mode with every row in use, so that the factors outweigh all else."""
     length = 60_000

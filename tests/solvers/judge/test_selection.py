@@ -26,6 +26,7 @@ def test_starts_agree_on_a_planted_model():
 
 
 @pytest.mark.parametrize("case", ["exact", "noisy", "counts", "completion"])
+@pytest.mark.quality
 def test_a_sweep_finds_a_planted_rank(case):
     random, fit = np.random.default_rng(1), {}
     array = naive.full(planted(SHAPE, 3, draw="sparse" if case == "counts" else "normal"))
@@ -45,6 +46,7 @@ def test_a_sweep_finds_a_planted_rank(case):
     assert sb.decompose(x, "1,2", starts=1, **fit).report["sweep"]["still_improving"]
 
 
+@pytest.mark.quality
 def test_a_weak_component_counts_beside_a_large_constant_in_the_loss():
     rates = naive.full(sb.Model([1e4, 1e4, 1e3], random_model((20, 16, 12), 3).factors))
     assert sb.decompose(np.random.default_rng(0).poisson(rates), [2, 3], loss="poisson").rank == 3
@@ -60,6 +62,7 @@ def test_a_sweep_needs_entries_to_hold_out():
         sb.decompose(sb.SparseTensor([[0], [0]], [1]), [1, 2])
 
 
+@pytest.mark.quality
 def test_three_chemicals_are_reliable_though_more_components_predict_better():
     model = sb.decompose(np.load(shared_file("data/aminoacid.npy")), [2, 3, 4], starts=1)
     assert (model.rank, model.report["sweep"]["reliable"], model.report["sweep"]["best"]) == (3, 3, 4)
@@ -67,6 +70,7 @@ def test_three_chemicals_are_reliable_though_more_components_predict_better():
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])
+@pytest.mark.quality
 def test_a_baseline_is_one_more_component(noise):
     data = 2000 + naive.full(planted(SHAPE, 3)) + noise * np.random.default_rng(0).normal(size=SHAPE)
     model = sb.decompose(data, [1, 3, 4, 5], starts=1)
@@ -80,6 +84,7 @@ def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated(draw):
     assert (model.rank, sweep["reliable"], sweep["saved"]) == (4, None, "best")
 
 
+@pytest.mark.quality
 def test_low_core_consistency_does_not_veto_components_that_explain_much():
     """The rank is as high as three modes are long, so noise alone makes the core far from diagonal."""
     random = np.random.default_rng(0)
@@ -90,22 +95,26 @@ def test_low_core_consistency_does_not_veto_components_that_explain_much():
     assert "core" not in repr(model.diagnostics)
 
 
+@pytest.mark.quality
 def test_trial_fits_of_counts_wait_for_their_prior(flights):
     """They settle while it is still next to nothing, and would then differ by their noise."""
     ranks = sb.decompose(flights, [3, 4], loss="poisson").report["sweep"]["ranks"]
     assert ranks[-1]["halves"] > 0.95
 
 
+@pytest.mark.quality
 def test_a_rank_is_judged_alike_in_any_list():
     x = np.load(shared_file("data/grape-hplc.npy"))
     assert [sb.decompose(x, ranks, nonneg=True).rank for ranks in ([3, 6], [2, 3, 6])] == [6, 6]
 
 
+@pytest.mark.quality
 def test_a_sweep_sees_that_higher_ranks_predict_kinship_better():
     model = sb.decompose(sb.read(shared_file("data/kinship.tns.gz")), [8, 20], loss="poisson", starts=1)
     assert model.report["sweep"]["best"] == 20
 
 
+@pytest.mark.quality
 def test_nearly_parallel_components_are_reliable_though_core_consistency_fails():
     kinetic = pytest.importorskip("tensorly.datasets").load_kinetic()
     x = np.where(kinetic.missing_values_position, np.nan, kinetic.tensor)[:, :, :, ::5]
@@ -113,12 +122,14 @@ def test_nearly_parallel_components_are_reliable_though_core_consistency_fails()
     assert sweep["reliable"] == 4 and all(entry["core_consistency"] < 0 for entry in sweep["ranks"])
 
 
+@pytest.mark.quality
 def test_a_gain_within_the_noise_does_not_win():
     random = np.random.default_rng(0)
     noise = [sb.decompose(5 + random.normal(size=SHAPE), [1, 2, 3], seed=seed, starts=1) for seed in range(3)]
     assert [model.report["sweep"]["best"] for model in noise] == [1, 1, 1]
 
 
+@pytest.mark.quality
 def test_a_spare_component_that_only_the_prior_holds_up_is_not_reliable():
     for seed in range(3):
         random = np.random.default_rng(seed)

@@ -6,6 +6,7 @@ from helpers import from_dense, random_model, random_tensor
 import shmbridge as sb
 
 
+@pytest.mark.quality
 def test_five_iterations_give_pyttbs_fit(flights):
     import pyttb
 
@@ -44,6 +45,7 @@ def test_a_seed_repeats_and_inputs_are_unchanged(flights):
     assert all(map(np.array_equal, a.factors, b.factors)) and a.fit != c.fit
 
 
+@pytest.mark.quality
 def test_it_converges_on_a_planted_model():
     random = np.random.default_rng(0)
     truth = sb.Model([3, 2, 1], [random.normal(size=(length, 3)) for length in (12, 11, 10)])
@@ -76,6 +78,7 @@ def test_singular_systems(array, rank, method):
     assert model.fit == pytest.approx(1, abs=1e-6) and naive.fit(x, model) == pytest.approx(1, abs=1e-6)
 
 
+@pytest.mark.quality
 def test_float32_stays_true_where_the_rank_is_above_the_datas():
     x = from_dense(naive.full(random_model((20, 20, 20), 2)))
     for seed in range(4):

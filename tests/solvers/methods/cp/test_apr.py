@@ -25,6 +25,7 @@ def test_a_converged_model_meets_the_conditions_for_a_minimum():
         assert ratios.max() < 1 + 1e-6 and np.abs(factor * (1 - ratios)).max() < 1e-6
 
 
+@pytest.mark.quality
 def test_a_very_sparse_planted_model_is_recovered():
     x, truth = very_sparse_counts()
     model = min((sb.decompose(x, 3, method="apr", seed=seed) for seed in range(3)), key=lambda start: start.loss)

@@ -28,6 +28,7 @@ def serology():
 
 
 @pytest.mark.parametrize("entries_per_row", [0, 10**9], ids=["gauss-newton", "momentum"])
+@pytest.mark.quality
 def test_the_guard_keeps_components_within_the_datas_size(serology, entries_per_row, monkeypatch, caplog):
     monkeypatch.setattr(steps, "NONZEROS_PER_ROW", entries_per_row)
     plain = sb.decompose(serology, 3, method="als", max_iters=2000)

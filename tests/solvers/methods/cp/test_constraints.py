@@ -15,6 +15,7 @@ def balanced(model):
 
 @pytest.mark.parametrize("fit", [{"ridge": 0.7}, {"nonneg": True}, {"nonneg": True, "ridge": 0.7}])
 @pytest.mark.parametrize("method", ["als", "auto"])
+@pytest.mark.quality
 def test_the_result_is_a_minimum_of_the_stated_objective(fit, method):
     model, ridge = sb.decompose(X, 3, method=method, tol=0, max_iters=1500, **fit), fit.get("ridge", 0)
     factors = balanced(model)
@@ -66,6 +67,7 @@ def test_components_that_a_ridge_drives_out_end_at_zero():
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
 @pytest.mark.parametrize("nonneg", [False, True])
 @pytest.mark.parametrize("ridge", [0, 1e-6, 0.1, 10])
+@pytest.mark.quality
 def test_more_components_than_the_data_need_stay_finite(dtype, nonneg, ridge):
     for seed in range(12):
         random = np.random.default_rng(seed)

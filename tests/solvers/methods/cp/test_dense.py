@@ -120,6 +120,7 @@ def test_a_mask_is_never_dropped():
         assert x.nan_is_missing and np.array_equal(x.array, [[1, np.nan]], equal_nan=True)
 
 
+@pytest.mark.quality
 def test_starts_and_sweeps_find_a_planted_model():
     truth = planted((20, 15, 12), 3)
     model = sb.decompose(naive.full(truth) + np.random.default_rng(0).normal(size=truth.shape) / 10, [2, 3, 4])

@@ -37,6 +37,7 @@ def kinetic():
 @pytest.mark.parametrize(
     "fit", [{}, {"loss": "poisson"}, {"nonneg": True}, {"missing": sb.Box([(0, 90), (3, 4), (0, 105)])}]
 )
+@pytest.mark.quality
 def test_more_iterations_change_nothing(flights, fit, caplog):
     model = sb.decompose(flights, 8, **fit)
     further = sb.decompose(flights, init=model, tol=0, max_iters=500, **fit)
@@ -44,6 +45,7 @@ def test_more_iterations_change_nothing(flights, fit, caplog):
 
 
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+@pytest.mark.quality
 def test_one_start_is_as_good_as_the_best_of_eight_plain_ones(flights, loss):
     method, sign = ("als", 1) if loss == "gaussian" else ("apr", -1)
     plain = sb.decompose(flights, 16, method=method, starts=8, max_iters=100, tol=0)
@@ -52,6 +54,7 @@ def test_one_start_is_as_good_as_the_best_of_eight_plain_ones(flights, loss):
 
 
 @pytest.mark.parametrize("method", ["als", "auto"])
+@pytest.mark.quality
 def test_a_resumed_fit_goes_on_through_a_swamp(kinetic, method):
     early = sb.decompose(kinetic, 4, method="als", max_iters=100)
     resumed = sb.decompose(kinetic, init=early, method=method, max_iters=300)
@@ -161,12 +164,14 @@ def test_procs_agree_with_one(processes, procs):
             assert naive.match_score(model, alone) > 0.999
 
 
+@pytest.mark.quality
 def test_gcp_does_not_stop_in_a_flat_valley(flights):
     model = sb.decompose(flights, 4, method="gcp", loss="poisson")
     exact = sb.decompose(flights, init=model, loss="poisson")
     assert model.stop_reason == "converged" and naive.match_score(model, exact) > 0.95
 
 
+@pytest.mark.quality
 def test_another_loss_gains_from_the_poisson_start(flights):
     fit = {"loss": "negative-binomial:2", "max_iters": 8}
     assert sb.decompose(flights, 8, **fit).loss < sb.decompose(flights, 8, method="gcp", **fit).loss

@@ -15,12 +15,14 @@ QUICK = {"method": "gcp", "epoch_iters": 50, "max_iters": 3, "samples": 200}
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.quality
 def test_flights_pass_the_peers_loss_in_five_epochs(flights, sampler):
     model = sb.decompose(flights, 16, method="gcp", loss="poisson", max_iters=5, sampler=sampler)
     assert model.loss < -172_475 and model.report["loss_is_exact"]
     assert model.loss == pytest.approx(naive.poisson_loss(flights, model), rel=1e-10)
 
 
+@pytest.mark.quality
 def test_the_default_sampler_nears_a_very_sparse_model_where_uniform_zeros_do_not():
     x, truth = very_sparse_counts()
     best = sb.decompose(x, init=truth, loss="poisson", max_iters=0).loss
@@ -31,6 +33,7 @@ def test_the_default_sampler_nears_a_very_sparse_model_where_uniform_zeros_do_no
     assert default - best < (uniform - best) / 3
 
 
+@pytest.mark.quality
 def test_the_estimate_of_a_very_sparse_loss_finds_the_models_mass():
     x, truth = very_sparse_counts()
     exact, estimate = (

@@ -37,6 +37,7 @@ def drawn(kind):
         ("gamma", {"loss": "gamma", **GCP}),
     ],
 )
+@pytest.mark.quality
 def test_spare_components_do_no_harm_and_intervals_hold_their_share(kind, fit):
     truth, data = drawn(kind)
     learned, plain = (
@@ -53,6 +54,7 @@ def test_spare_components_do_no_harm_and_intervals_hold_their_share(kind, fit):
 
 @pytest.mark.parametrize("hidden", [FEW, np.zeros(SHAPE, bool)])
 @pytest.mark.parametrize(("level", "dispersion"), [(0.02, 1), (1, 1), (10, 1), (10, 3)])
+@pytest.mark.quality
 def test_the_noise_of_counts_is_measured_without_visiting_zeros(level, dispersion, hidden):
     random = np.random.default_rng(0)
     rates = level * RATES if dispersion == 1 else random.gamma(level * RATES / (dispersion - 1), dispersion - 1)
@@ -70,6 +72,7 @@ def test_components_that_the_data_do_not_support_fade():
     assert model.report["noise"] == pytest.approx(1, rel=0.05)
 
 
+@pytest.mark.quality
 def test_ratings_with_a_long_tail_beat_their_offsets():
     random, shape = np.random.default_rng(0), (150, 600)
     users, films = (random.normal(size=(length, 3)) for length in shape)
@@ -81,6 +84,7 @@ def test_ratings_with_a_long_tail_beat_their_offsets():
 
 
 @pytest.mark.parametrize(("shape", "fit"), [((11, 10), {"rank": 2}), ((20, 15, 10), {"loss": "poisson"})])
+@pytest.mark.quality
 def test_a_few_values_among_zeros_predict_nothing_wild(shape, fit):
     peaks = []
     for seed in range(12):
@@ -110,6 +114,7 @@ def test_a_component_of_counts_does_not_grow_in_a_hidden_fiber():
     assert learned == pytest.approx(80, rel=0.1) and plain > 10_000
 
 
+@pytest.mark.quality
 def test_plain_least_squares_never_loses_ground_where_rows_have_too_few_cells():
     x = random_tensor((200, 150, 4), 1500)
     model = sb.decompose(x, 16, missing="unlisted", prior="none", max_iters=30)

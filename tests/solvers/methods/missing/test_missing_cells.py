@@ -99,6 +99,7 @@ def test_exact_data_are_completed_exactly(way, scale):
 
 
 @pytest.mark.parametrize("fit", [{}, {"method": "gcp", "epoch_iters": 300}])
+@pytest.mark.quality
 def test_truncated_counts_give_back_their_rates(fit):
     rates = 3 * naive.full(planted((30, 25, 20), 2, draw="sparse"))
     counts = from_dense(np.random.default_rng(0).poisson(rates).astype(float))
@@ -111,6 +112,7 @@ def test_truncated_counts_give_back_their_rates(fit):
 
 
 @pytest.mark.parametrize(("shape", "rank", "share"), [((10, 8, 6), 16, 0), ((20, 15), 3, 0), ((20, 15), 3, 0.4)])
+@pytest.mark.quality
 def test_the_prior_does_not_shrink_signed_data_away(shape, rank, share):
     truth = naive.full(planted(shape, 3))
     unknown = np.random.default_rng(0).random(shape) < share
@@ -126,11 +128,12 @@ def test_gamma_takes_a_sparse_tensor_only_if_the_rest_is_unknown():
 
 @pytest.mark.parametrize("fit", [{}, {"loss": "poisson"}])
 def test_a_slice_that_is_all_unknown_is_predicted_as_a_typical_one(flights, fit):
-    model = sb.decompose(flights, 16, missing=sb.Box([(100, 101), (0, 16), (0, 105)]), max_iters=20, **fit)
+    model = sb.decompose(flights, 4, missing=sb.Box([(100, 101), (0, 16), (0, 105)]), max_iters=20, **fit)
     assert model.total([(100, 101), (0, 16), (0, 105)]) == pytest.approx(model.total() / 365, rel=0.01)
 
 
 @pytest.mark.parametrize("rank", [4, 16])
+@pytest.mark.quality
 def test_a_quarter_of_one_carrier_is_predicted(rank):
     x = sb.read(FLIGHTS_TABLE, modes=["date", "carrier", "dest"])
     Path("unknown.csv").write_text("carrier,date\nUA,2013-07-01..2013-09-30\n")

@@ -33,6 +33,7 @@ def many_small_blocks():
 @pytest.mark.parametrize(
     "fit", [{}, {"nonneg": True}, {"constraints": {1: "nonneg"}}, {"method": "als"}, {"loss": "poisson"}]
 )
+@pytest.mark.quality
 def test_the_fit_goes_to_the_complete_fit_as_the_missing_share_goes_to_zero(fit):
     random = np.random.default_rng(1)
     x = random.poisson(rates() / 10)
@@ -46,6 +47,7 @@ def test_the_fit_goes_to_the_complete_fit_as_the_missing_share_goes_to_zero(fit)
 
 
 @pytest.mark.parametrize("loss", ["bernoulli-odds", "huber:1"])
+@pytest.mark.quality
 def test_one_missing_cell_costs_other_losses_nothing(loss):
     x = from_dense(many_small_blocks())
     complete, model = (sb.decompose(x, 12, loss=loss, missing=hole, **EPOCHS) for hole in (None, one_cell(x.shape)))
@@ -53,6 +55,7 @@ def test_one_missing_cell_costs_other_losses_nothing(loss):
 
 
 @pytest.mark.parametrize("fit", [{"loss": "poisson"}, {"method": "apr"}, {"loss": "bernoulli-odds", **EPOCHS}])
+@pytest.mark.quality
 def test_many_small_components_survive_the_whole_prior(fit):
     x = many_small_blocks()
     hidden = np.random.default_rng(1).random(x.shape) < 0.1
@@ -62,6 +65,7 @@ def test_many_small_components_survive_the_whole_prior(fit):
     assert errors[0] < 1.3 * errors[1]
 
 
+@pytest.mark.quality
 def test_one_missing_cell_leaves_kinship_its_components():
     x = sb.read(shared_file("data/kinship.tns.gz"))
     model = sb.decompose(x, 20, loss="poisson", missing=one_cell(x.shape))
@@ -94,6 +98,7 @@ def test_one_missing_cell_does_not_cost_a_small_component():
     assert model[20, 12, 10] == pytest.approx(100, rel=0.1)
 
 
+@pytest.mark.quality
 def test_components_that_differ_little_from_a_large_common_one_stay_apart():
     random = np.random.default_rng(0)
     truth = 100 * np.einsum("ir,jr,kr->ijk", *(random.uniform(0.5, 1.5, (length, 6)) for length in (30, 16, 12)))
@@ -105,6 +110,7 @@ def test_components_that_differ_little_from_a_large_common_one_stay_apart():
     assert (learned[...] - x)[hidden].std() < 1.03 * (plain[...] - x)[hidden].std()
 
 
+@pytest.mark.quality
 def test_components_that_truly_peak_on_a_hidden_diagonal_are_not_held_down():
     random = np.random.default_rng(0)
     origins, preferences = random.gamma(0.3, 1, (2, 30, 3))
@@ -132,6 +138,7 @@ def test_the_prior_finds_a_signal_on_a_large_baseline():
 
 
 @pytest.mark.parametrize("prior", ["learned", "none"])
+@pytest.mark.quality
 def test_counts_over_many_orders_of_magnitude_leave_their_poisson_start(prior):
     """No model of the right rank can do much better than the true one, and the Poisson fit does far worse."""
     random = np.random.default_rng(0)
@@ -143,6 +150,7 @@ def test_counts_over_many_orders_of_magnitude_leave_their_poisson_start(prior):
     assert model.loss < true_loss
 
 
+@pytest.mark.quality
 def test_the_negative_binomial_leaves_its_poisson_start_on_the_microbiome():
     x = np.load(shared_file("data/infant-microbiome.npy"))
     assert sb.decompose(x, 3, loss="negative-binomial:1", missing="nan", max_iters=75, epoch_iters=100).loss < 600_000

@@ -40,6 +40,7 @@ def test_one_pass_gains_about_what_the_truth_does(loss, kind):
 
 
 @pytest.mark.parametrize(("loss", "whole_gain"), [("bernoulli-odds", 0.302), ("bernoulli-logit", 0.806)])
+@pytest.mark.quality
 def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
     """The whole fits take too long to repeat here. benchmarks/streams.py measures them."""
     x = sb.read(shared_file("data/contacts.tns.gz"))
@@ -47,6 +48,7 @@ def test_contacts_get_four_fifths_of_the_whole_fits_gain(loss, whole_gain):
 
 
 @pytest.mark.parametrize(("loss", "least"), [("bernoulli-odds", 0.15), ("bernoulli-logit", 0.08)])
+@pytest.mark.quality
 def test_very_sparse_steps_with_hubs_and_rare_indices(loss, least):
     random = np.random.default_rng(0)
     groups = 1000 * random.integers(2, size=6000)
@@ -108,6 +110,7 @@ def test_zeros_are_drawn_only_where_the_model_has_rows():
 
 
 @pytest.mark.parametrize(("before", "after", "seed"), [(0.5, 0.97, 0), (0.5, 0.97, 1), (0.3, 0.9, 0)])
+@pytest.mark.quality
 def test_logits_stay_right_after_a_change_of_regime(before, after, seed):
     chances = np.full((200, 12, 10), before)
     chances[100:] = after

@@ -70,6 +70,7 @@ def test_a_baseline_costs_one_component_and_hides_no_other(baseline, shape):
 @pytest.mark.parametrize("size", [1e3, 1e5])
 @pytest.mark.parametrize("cells", [[(5, 3, 3)], [(0, 3, 3)], [(5, 3, 3), (5, 8, 1), (9, 0, 0)]])
 @pytest.mark.parametrize("nonneg", [False, True])
+@pytest.mark.quality
 def test_each_wild_cell_costs_one_component_and_spoils_no_step(size, cells, nonneg):
     array = RATES / RATES.std()
     array[*zip(*cells, strict=True)] = size
