@@ -22,14 +22,17 @@ def draft_beside(path: Path) -> Path:
 
     The draft's name begins like the target's, so that a sweep of /dev/shm which removes the one also removes the other.
     """
-    kept_name = os.fsencode(path.name)[:_KEPT_NAME_BYTES].decode(errors="ignore")
-    return path.with_name(f"{kept_name}.{secrets.token_hex(4)}.tmp")
+    return path.with_name(f"{_draft_stem(path)}.{secrets.token_hex(4)}.tmp")
+
+
+def _draft_stem(path: Path) -> str:
+    return os.fsencode(path.name)[:_KEPT_NAME_BYTES].decode(errors="ignore")
 
 
 def remove_stale_drafts(path: Path) -> None:
     """Remove the old drafts of `path`, which processes leave behind if they are killed while they write."""
     target = Path(os.path.realpath(path))
-    draft_name = re.compile(rf"{re.escape(target.name)}\.[0-9a-f]{{8}}\.tmp")
+    draft_name = re.compile(rf"{re.escape(_draft_stem(target))}\.[0-9a-f]{{8}}\.tmp")
     with suppress(OSError):
         for name in filter(draft_name.fullmatch, os.listdir(target.parent)):
             draft = target.with_name(name)

@@ -70,6 +70,7 @@ def _shared_bytes(node: Team, size: int) -> NDArray[np.uint8]:
     page_bytes = _HUGE_PAGE_BYTES if size >= _HUGE_PAGE_BYTES else mmap.PAGESIZE
     pages = -(-size // page_bytes)
     # The first proc closes its file only after `together` has ended, by when all the others have opened it.
+    # The broadcast may stand within `together`, since no error can keep a proc from reaching it.
     with ExitStack() as cleanup, node.together():
         created = None
         if node.proc == 0:

@@ -31,7 +31,7 @@ class Misfit(NamedTuple):
 
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
     """Return the `count` cells with the most excess loss, the worst first."""
-    loss_takes_means = loss.to_mean == Mean()
+    loss_takes_means = loss.to_mean == Mean()  # which is the identity
     judges_means = loss.built_in and loss_takes_means  # whatever loss the model was fitted with
     to_mean = model.to_mean() if loss_takes_means else loss.to_mean
     array_loss = ArrayLoss(loss)

@@ -9,7 +9,6 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.cells import Cells, Zeros, way_for_zeros
-from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.penalty import RowTerms
@@ -18,11 +17,12 @@ from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.rows.newton import NewtonRows, Solution
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
 from shmbridge.solvers.core.survey import Sums
-from shmbridge.solvers.judge.new_data.penalties import FitPenalties, factors_for_rows
-from shmbridge.solvers.judge.new_data.scoring import Transformed, misfit_of_squares, scores_for
+from shmbridge.solvers.judge.new_data.fitted import factors_for_rows, gram_of_others, misfit_of_fit
+from shmbridge.solvers.judge.new_data.penalties import FitPenalties
+from shmbridge.solvers.judge.new_data.scoring import Transformed, scores_for
 from shmbridge.solvers.judge.new_data.slabs import Slabs, slab_spans
 from shmbridge.tensor import Box, Coords, Matrix, Model
-from shmbridge.tensor.losses import GAUSSIAN, Loss
+from shmbridge.tensor.losses import Loss
 
 FEW_CELLS = 1 << 14  # in a slice, whose zeros may then all be visited
 # A larger slice gets a sample of its zeros, unless they have a closed form.
@@ -56,9 +56,7 @@ class NewRows:
         self._loss = ArrayLoss.for_data(loss, data, tensor.cells)
         self._factors = factors_for_rows(model, mode, self._loss.scale)
         self._slice_cells = Box.whole(tensor.shape).cells // tensor.shape[mode]
-        self._gram = grams_of([factor for other, factor in enumerate(self._factors) if other != mode]).prod(axis=0)
-        self._fit_misfit = self._misfit_of_fit()
-        self._most_listed = math.inf if self._slice_cells <= FEW_CELLS else 0
+        self._most_listed = math.inf if self._slice_cells <= FEW_CELLS else 0  # all zeros, or none
         self._zeros = way_for_zeros(tensor, loss.degree is not None, self._most_listed)
         self._slabs = Slabs(tensor, mode)
         self._samples = LEAST_SAMPLES + SAMPLES_PER_ENTRY * self._slabs.stored_by_slice  # by slice, if there are any
@@ -66,7 +64,7 @@ class NewRows:
     def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
         """Return the rows and their figures. The model will multiply the rows by their `units`, as in a `Column`."""
         terms = penalties.stated(self._loss.scale, self._tensor.observed_share)
-        prior = penalties.prior(self._loss, cells_by_slice(self._tensor, self._mode), self._fit_misfit)
+        prior = penalties.prior(self._loss, cells_by_slice(self._tensor, self._mode))
         bounds = penalties.bounds(self._loss.record)
         length = self._tensor.shape[self._mode]
         rank = self._model.rank
@@ -105,11 +103,11 @@ class NewRows:
             slab, factors, self._loss, self._threads, most_listed=self._most_listed, samples=int(samples.sum())
         )
         newton = NewtonRows(cells, self._mode, terms, bounds, float(np.abs(own_rows).mean()))
-        solution = alone = newton.solve(start)
+        solution = without_rules = newton.solve(start)
         if terms.columns:
-            solution = newton.solve_under(terms.columns, alone)
+            solution = newton.solve_under(terms.columns, without_rules)
         # A rule on the shape of a column would pull an odd slice's row back among its neighbours, and so hide it.
-        scored = alone if terms.columns and terms.columns.spans_rows else solution
+        scored = without_rules if terms.columns and terms.columns.spans_rows else solution
         excesses = scored.losses - newton.slices.least_losses
         shortfall = newton.slices.sums(self._loss.shortfall).sum() if self._loss.has_shortfall else 0.0
         return SlabFit(solution, shortfall, scored.rows, excesses, newton.slices.counts)
@@ -136,18 +134,6 @@ class NewRows:
         is_cellwise = self._loss.record.is_least_squares and self._zeros is not Zeros.CLOSED_FORM
         resolution = CELLWISE_RESOLUTION if is_cellwise else RESOLUTION
         own_rows = self._model.factors[self._mode]
-        return scores_for(rows, excesses, cells, own_rows, self._gram, self._fit_misfit, resolution)
-
-    def _misfit_of_fit(self) -> float | None:
-        """Return the root of the mean excess loss that the model has on its own data, if its report tells."""
-        report = _report_under(self._model, self._loss.record)
-        if self._loss.record.is_least_squares:
-            return misfit_of_squares(report, self._model.factors[self._mode], self._gram, self._slice_cells)
-        misfit = report.get("misfit")
-        return None if misfit is None else misfit * math.sqrt(self._loss.scale)
-
-
-def _report_under(model: Model, loss: Loss) -> dict[str, Any]:
-    """Return the model's report if it is of a fit under this `loss`, and otherwise an empty one."""
-    fitted_under = model.report.get("settings", {}).get("loss", GAUSSIAN.name) if model.is_ours else None
-    return dict(model.report) if fitted_under == loss.name else {}
+        gram = gram_of_others(self._factors, self._mode)
+        fit_misfit = misfit_of_fit(self._model, self._mode, self._loss)
+        return scores_for(rows, excesses, cells, own_rows, gram, fit_misfit, resolution)

@@ -14,6 +14,7 @@ from shmbridge.solvers.core.penalties.stated import Stated, units_of
 from shmbridge.solvers.core.preparation.scaling import counted_cells_in_slice
 from shmbridge.solvers.core.priors.normal import normal_for
 from shmbridge.solvers.core.priors.strength import strengths_for
+from shmbridge.solvers.judge.new_data.fitted import factors_for_rows, noise_of_fit
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.losses import Loss
 
@@ -24,14 +25,6 @@ class RowSettings(NamedTuple):
     nonneg: bool
     stated: Stated
     allows_prior: bool
-
-
-def factors_for_rows(model: Model, mode: int, scale: float) -> list[Matrix]:
-    """Return factors of the `model` times `scale`. The weights go into another mode, so that this one's rows stay."""
-    factors = list(model.factors)
-    other = 1 if mode == 0 else 0
-    factors[other] = factors[other] * (model.weights * scale)
-    return factors
 
 
 class FitPenalties:
@@ -53,7 +46,10 @@ class FitPenalties:
         return lower, upper
 
     def stated(self, scale: float, observed_share: float) -> RowTerms:
-        """Return the terms for data times `scale`. The new data's `observed_share` may stand in for the fit's own."""
+        """Return the terms of the ridge and the constraints, for data times `scale`.
+
+        The new data's `observed_share` counts only if the model's report has no `data_size`.
+        """
         model = self._model
         constraints = dict(self._settings.stated.constraints)
         if constraints.get(self._mode) in ("fixed", "nonneg"):  # the caller asks for a fit, and the bounds do the rest
@@ -78,11 +74,11 @@ class FitPenalties:
                 penalty.note_change(mode)
         return total_terms(penalties, self._mode, at)
 
-    def prior(self, loss: ArrayLoss, seen_cells: Matrix, misfit: float | None) -> RowPrior | None:
-        """Return the prior for new slices with so many `seen_cells`: their rows are draws from the model's own.
+    def prior(self, loss: ArrayLoss, seen_cells: Matrix) -> RowPrior | None:
+        """Return the normal prior that has the mean and the covariance of the mode's fitted rows.
 
-        If the fit had a prior, all new rows get it. Otherwise it acts on a row as far as its slice has holes, as it
-        would in a fit. `misfit` is the root of the fit's mean excess loss, in the units of the `loss`.
+        If the fit had a prior, this acts on all new rows. Otherwise it acts on a row as far as its slice has holes, as
+        it would in a fit. `seen_cells` counts each new slice's observed cells, so labels that it lacks are holes too.
         """
         model = self._model
         rows = model.factors[self._mode]
@@ -96,18 +92,6 @@ class FitPenalties:
             return None
         if not strengths.any():
             return None
-        noise = self._noise(loss, misfit)
+        noise = noise_of_fit(model, self._mode, loss)
         normal = normal_for(len(rows), rows.T @ rows, rows.sum(axis=0), variance_sums)
         return RowPrior(normal.quadratic(noise), strengths, noise)
-
-    def _noise(self, loss: ArrayLoss, misfit: float | None) -> float:
-        """Return the c for which the loss is 2 c times minus the log likelihood. For least squares, c is the variance.
-
-        At the true model, a cell's log likelihood is 1/2 under its largest on average, so c is the mean excess loss.
-        That is too low for counts and binary data that are mostly zeros, whose loss is minus the log likelihood itself.
-        """
-        record = loss.record
-        if record.is_least_squares and self._model.report.get("noise"):  # which allows for the fit's parameters
-            return float(self._model.report["noise"] * loss.scale) ** 2
-        least = loss.scale / 2 if record.noise.of_counts or record.noise.is_binary else 0.0
-        return max((misfit or 0.0) ** 2, least)

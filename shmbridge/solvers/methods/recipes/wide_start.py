@@ -42,7 +42,7 @@ class FromWideStart(Solver, Generic[OptionsT, StepT]):
 
     def iterations(self) -> Iterator[Figures | None]:
         for _ in self._solver.iterations():
-            yield {}
+            yield {}  # which marks a step in the search for a start
         self._leave_wide_model()
         for entry in self._solver.iterations():
             self.figures = self._solver.figures

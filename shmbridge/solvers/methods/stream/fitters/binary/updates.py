@@ -1,6 +1,6 @@
 """Fit a model to weighted cells whose values are 0, 1 or a probability between them, one mode at a time.
 
-A few steps of 0 and 1 can be fitted exactly, at infinite odds, so each loss has a weak prior. Its strength is
+A stream's first few steps can be fitted exactly, at infinite odds, so each loss has a weak prior. Its strength is
 multiplied by `new_share`, the new steps' share of all steps, since the model of the earlier ones has had the rest.
 
 A Bernoulli loss is linear in x, so its slope in m is s₀ + x (s₁ - s₀), where s₀ and s₁ are its slopes at x = 0 and 1.
@@ -177,6 +177,7 @@ class NewtonUpdates(BinaryUpdates):
         slopes = at_zero + cells.values * (at_one - at_zero)
         information = -at_zero * at_one  # Fisher's, which is the expected curvature
         # Where the model is sure and wrong, the loss is a straight line, and its own curvature would allow any step.
+        # With this floor, one cell alone moves m by at most 2 + |m|.
         curvatures = np.maximum(information, np.abs(slopes) / (2 + np.abs(model)))
         gradients = cells.weighted_products(stack, slopes, mode) + precisions * rows
         hessians = np.zeros((len(rows), stack.rank, stack.rank))
@@ -188,6 +189,7 @@ class NewtonUpdates(BinaryUpdates):
         if self._nonneg:  # an entry that is pressed against zero must not move the others
             is_free = (rows > 0) | (gradients < 0)
             hessians *= is_free[:, :, None] & is_free[:, None, :]
+        # The solve puts these `diagonals` in place of the Hessians' own, which brings in the prior and the damping.
         return damped_solve(hessians, gradients, np.sqrt(diagonals), damping=0.0)
 
     def _random_entries(self, shape: tuple[int, int], random: np.random.Generator) -> Matrix:
