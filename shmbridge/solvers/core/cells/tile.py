@@ -12,7 +12,10 @@ from shmbridge.tensor.models.cp import khatri_rao
 
 
 class Tile(Batch):
-    """A Tile is every cell of a box that is small enough for the processor's cache."""
+    """A Tile is every cell of a box that is small enough for the processor's cache.
+
+    It is made anew for each pass over the data, so the model must stay the same for as long as it lives.
+    """
 
     def __init__(self, box: Box, values: Matrix, weights: Matrix | None = None) -> None:
         """`box` is 0-based. The `values` and `weights` have its lengths, and are in C order."""
@@ -20,6 +23,7 @@ class Tile(Batch):
         self.values = values
         self.is_weighted = weights is not None
         self.weights = np.broadcast_to(1.0, values.shape) if weights is None else weights
+        self._known_sides: tuple[Matrix, Matrix] | None = None
 
     def model(self, stack: AnyStack) -> Matrix:
         left, right = self._sides(stack)
@@ -52,8 +56,10 @@ class Tile(Batch):
 
     def _sides(self, stack: AnyStack) -> tuple[Matrix, Matrix]:
         """Return `left` and `right` such that ``left @ right.T`` holds the model's values in C order."""
-        split = best_split(self.values.shape)
-        return model_sides(rows_in(stack, self.box), range(split), range(split, len(self.box)))
+        if self._known_sides is None:
+            split = best_split(self.values.shape)
+            self._known_sides = model_sides(rows_in(stack, self.box), range(split), range(split, len(self.box)))
+        return self._known_sides
 
     def _products(self, stack: AnyStack, mode: int) -> Matrix:
         """Return the Khatri-Rao product of the other modes, which has a row p for each cell of a slice."""

@@ -43,15 +43,20 @@ def worst_slices(tensor: DistributedTensor, model: Fitted, tol: float, threads: 
 
 def _squares_by_slice(model: Fitted, scale: float, pieces: list[DensePart]) -> Matrix:
     """Return two rows: each slice's sum of squares of the residual, and of the data. The modes stand end to end."""
-    firsts = np.cumsum([0, *model.shape])
-    sums = np.zeros((2, firsts[-1]))
+    sums = np.zeros((2, sum(model.shape)))
     for piece in pieces:
-        values = np.multiply(piece.values, scale, dtype=float, order="C")
-        residuals = model[piece.box.slices()] * scale
-        residuals -= values
-        for row, squares in zip(sums, (residuals, values), strict=True):
-            squares *= squares
-            for first, (start, stop) in zip(firsts, piece.box, strict=False):
-                row[first + start : first + stop] += squares.reshape(stop - start, -1).sum(axis=1)
-                squares = squares.sum(axis=0)  # which leaves the later modes
+        _add_squares(sums, model, scale, piece)
     return sums
+
+
+def _add_squares(sums: Matrix, model: Fitted, scale: float, piece: DensePart) -> None:
+    """Add one piece's squares. Its temporaries are freed on return, so the next piece gets the same warm memory."""
+    firsts = np.cumsum([0, *model.shape])
+    values = np.multiply(piece.values, scale, dtype=float, order="C")
+    residuals = model[piece.box.slices()] * scale
+    residuals -= values
+    for row, squares in zip(sums, (residuals, values), strict=True):
+        squares *= squares
+        for first, (start, stop) in zip(firsts, piece.box, strict=False):
+            row[first + start : first + stop] += squares.reshape(stop - start, -1).sum(axis=1)
+            squares = squares.sum(axis=0)  # which leaves the later modes
