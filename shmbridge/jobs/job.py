@@ -129,6 +129,8 @@ def resolve(request: Request, outline: Outline) -> Job:
     with team.together():
         options = options_for(values | by_index)
 
+    if guess and (shape := outline.shape) and grows and not options.method.grows:  # the guess chose another method
+        team.on_first(lambda: guess.check_shape(shape, "the initial guess"))
     if outline.is_pushed and not options.method.reads_steps:
         raise InputError(f"the producer pushes steps, which the method {options.method.name} cannot take")
     _check_procs_agree(options, team)

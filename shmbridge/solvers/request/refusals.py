@@ -48,8 +48,6 @@ def check_suits(
     _check_own_missing(options, tensor)
     if guess:
         check_guess(method, family_of(guess).name)
-        if not method.grows:
-            guess.check_shape(tensor.shape, "the initial guess")
     options.check_suits(tensor.shape, tensor.is_dense)
     if has_checkpoints and not method.unit:
         raise InputError(f"the method {method.name} does not iterate, so it has no checkpoints")
