@@ -12,6 +12,7 @@ from typing import TypeVar
 from shmbridge.errors import NoRoomError
 from shmbridge.limits import NEGLIGIBLE_BYTES, available_address_space, available_memory, cpu_quota
 from shmbridge.parallel.team import Team
+from shmbridge.tensor import Fitted
 
 log = logging.getLogger(__name__)
 
@@ -104,3 +105,10 @@ def _gather_on_host(team: Team, value: T) -> list[T]:
     """Return the values of the procs on this proc's host, its own included."""
     host = os.uname().nodename
     return [theirs for their_host, theirs in team.gather_all((host, value)) if their_host == host]
+
+
+def on_every_proc(model: Fitted, team: Team) -> Fitted:
+    """Return a copy of the `model` that proc 0 holds, if every proc has room for one."""
+    size = team.on_first(lambda: sum(array.nbytes for array in model.arrays().values()))
+    require_memory(team, size if team.proc else 0, "a copy of the model")
+    return team.broadcast(model)

@@ -19,6 +19,7 @@ from shmbridge.tensor.part import DensePart, read_only
 from shmbridge.tensor.sparse import SparseTensor, euclidean_norm
 
 PIECE_CELLS = 1 << 20  # the most cells to read or convert at a time, so that a temporary copy takes 8 MiB at most
+WORK_PER_PIECE = 2**22  # in the units in which `Threads` judges whether a thread is worth waking
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def is_cp_fit(case):
 
 def has_prior(case):
     is_fixed = "fixed" in case.settings.get("constraints", {}).values()
-    return case.holes.any() and case.settings.get("prior") != "none" and not is_fixed
+    return is_cp_fit(case) and case.holes.any() and case.settings.get("prior") != "none" and not is_fixed
 
 
 def shortened(case, iterations=4):

@@ -45,7 +45,7 @@ def check_suits(
         lacking = _lacking_on_gpu(options, kind)
         if lacking:
             raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
-    _check_own_missing(options, tensor)
+    _check_missing_cells(options, tensor, kind)
     if guess:
         check_guess(method, family_of(guess).name)
     options.check_suits(tensor.shape, tensor.is_dense)
@@ -71,21 +71,20 @@ def _check_kind(method: Method, kind: str) -> None:
     raise InputError(message)
 
 
-def _check_own_missing(options: Options, tensor: Tensor | DistributedTensor) -> None:
-    """Refuse a tensor that marks missing cells itself, if the method or the device cannot leave them out."""
-    if not options.method.takes_missing:
-        unable = f"the method {options.method.name}"
+def _check_missing_cells(options: Options, tensor: Tensor | DistributedTensor, kind: str) -> None:
+    """Refuse missing cells, which the tensor may mark itself, if the method or the device cannot leave them out."""
+    method = options.method
+    if kind not in method.missing_in:
+        of_kind = f" in a {kind} tensor" if method.takes_missing else ""
+        unable = f"the method {method.name} does not do missing cells{of_kind}"
         able = "a CP method such as als"
     elif options.device == "gpu":
-        unable = "`device='gpu'`"
+        unable = "`device='gpu'` does not do missing cells"
         able = "the cpu"
     else:
         return
     if _marks_cells(all_missing(options.missing, tensor)):
-        raise InputError(
-            f"{unable} does not do missing cells, and this tensor has some of its own; "
-            f"use {able}, or take them as zeros with `missing='none'`"
-        )
+        raise InputError(f"{unable}, and this tensor has some; use {able}, or take them as zeros with `missing='none'`")
 
 
 def _marks_cells(missing: Any) -> bool:

@@ -22,8 +22,11 @@ class Compressed(Fitted):
     def compression(self) -> float:
         """Return how many numbers the data have for each number in the model.
 
-        Dense data have one for each cell. Sparse data have a value and its indices for each nonzero.
+        Dense data have one for each observed cell. Sparse data have a value and its indices for each nonzero.
         """
-        is_sparse = self.is_ours and self.report.get("kind") == "sparse"
-        numbers_in_data = self.report["nnz"] * (len(self.shape) + 1) if is_sparse else math.prod(self.shape)
+        report = self.report if self.is_ours else {}
+        if report.get("kind") == "sparse":
+            numbers_in_data = report["nnz"] * (len(self.shape) + 1)
+        else:
+            numbers_in_data = report.get("observed", math.prod(self.shape))
         return float(numbers_in_data) / self.numbers

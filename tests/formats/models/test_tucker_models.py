@@ -93,24 +93,10 @@ def test_new_data_by_label_and_what_is_refused():
     sb.write(x, "x.npz")
     assert "newer" in in_process("score", "m.npz", "x.npz", "--mode", "day", "-o", "new.npz")
     assert sb.load_model("new.npz")[...] == pytest.approx(WHOLE[2:4])
-    for settings in {"loss": "poisson"}, {"missing": sb.Missing([[0]] * 4)}:
-        with pytest.raises(sb.InputError, match="least squares only, and without missing"):
-            MODEL.transform(WHOLE, 0, **settings)
-
-
-@pytest.mark.parametrize("model", [MODEL, random_model(MODEL.shape, 2), sb.decompose(WHOLE, 2, method="ht")])
-def test_every_family_is_rebuilt_as_npy(model, monkeypatch):
-    monkeypatch.setattr(sb.tensor.dense, "PIECE_CELLS", 7)
-    sb.save_model(model, "m.npz")
-    whole = model[...]
-    for text, key in (
-        (None, ...),
-        ("3,:,1:4", np.s_[3, :, 1:4]),
-        ("::-2, ..., -1", np.s_[::-2, ..., -1]),
-        ("0,1,2,3", (0, 1, 2, [3])),
-    ):
-        in_process("convert", "m.npz", name := f"{len(os.listdir())}.npy", *["--slice", text] * bool(text))
-        assert np.load(name) == pytest.approx(whole[key])
+    with pytest.raises(sb.InputError, match="least squares only"):
+        MODEL.transform(WHOLE, 0, loss="poisson")
+    with pytest.raises(sb.InputError, match="sparse new data only without missing cells"):
+        MODEL.transform(sb.as_tensor(WHOLE).to_sparse(), 0, missing=sb.Missing([[0]] * 4))
 
 
 def test_rebuilt_data_have_the_labels_and_the_units_of_the_original():

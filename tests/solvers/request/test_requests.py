@@ -102,15 +102,15 @@ def test_an_override_keeps_what_still_applies_and_names_the_rest(earlier, later,
 def test_an_override_keeps_the_loss_that_a_method_implied_and_never_drops_missing_cells():
     assert options_for(overridden({"method": "apr"}, {"method": "gcp"})).loss.name == "poisson"
     assert options_for(overridden({"method": "apr"}, {"method": "als"})).method.name == "als"
-    with pytest.raises(sb.InputError, match="`missing` does not apply to the method ht"):
-        options_for(overridden({"missing": "nan"}, {"method": "ht"}))
+    with pytest.raises(sb.InputError, match="`missing` does not apply to the method stream"):
+        options_for(overridden({"missing": "nan"}, {"stream": 0}))
 
 
 def test_a_mask_is_refused_by_a_method_without_missing_cells_only_if_it_marks_some():
     array = np.arange(24.0).reshape(2, 3, 4)
-    assert sb.decompose(array, 2, method="ht", missing=array < 0).error < 1e-9
-    with pytest.raises(sb.InputError, match="`missing` does not apply to the method ht"):
-        sb.decompose(array, 2, method="ht", missing=array < 1)
+    assert sb.decompose(array, 2, stream=0, missing=array < 0).rank == 2
+    with pytest.raises(sb.InputError, match="`missing` does not apply to the method stream"):
+        sb.decompose(array, 2, stream=0, missing=array < 1)
 
 
 def test_sizes_and_types_as_people_write_them():

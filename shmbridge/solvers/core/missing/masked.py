@@ -42,6 +42,7 @@ def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     selections = [(share, _entries_to_keep(share, mask)) for share in tensor.shares]
     copied_bytes = sum(share.nbytes for share, keep in selections if keep is not None)
     copied_bytes += sum(block.values.nbytes for block in tensor.blocks)
+    copied_bytes += max((block.nnz for block in tensor.blocks), default=0)  # for the marks of one block at a time
     require_memory(team, copied_bytes, "a copy of the tensor without its missing or held-out entries")
 
     shares = [share if keep is None else _with_only(share, keep) for share, keep in selections]
@@ -64,19 +65,22 @@ def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     return replace(tensor, nnz=nnz, shares=shares, blocks=blocks, mask=mask, observed=nnz + zeros)
 
 
+def hidden_in(block: DensePart, mask: Mask) -> NDArray[np.bool_]:
+    """Mark the cells of a contiguous block that the mask hides, in an array like its values."""
+    hidden = np.empty(block.nnz, bool)
+    for run in runs_of(block):
+        hidden[run.start : run.stop] = mask.hides(run.coords)
+    return hidden.reshape(block.box.lengths, order=block.order)
+
+
 def _with_hidden_cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:
     """Return the block with zeros in its hidden cells, copied only if it has any, and how many are not hidden."""
-    result = block
-    visible_cells = block.nnz
-    for run in runs_of(block):
-        hidden = mask.hides(run.coords)
-        if not hidden.any():
-            continue
-        if result is block:
-            result = replace(block, values=block.values.copy(block.order))
-        result.flat[run.start : run.stop][hidden] = 0
-        visible_cells -= int(hidden.sum())
-    return result, visible_cells
+    hidden = hidden_in(block, mask)
+    count = int(np.count_nonzero(hidden))
+    if count:
+        block = replace(block, values=block.values.copy(block.order))
+        np.copyto(block.values, 0, where=hidden)
+    return block, block.nnz - count
 
 
 def _entries_to_keep(share: Share, mask: Mask) -> NDArray[np.bool_] | None:

@@ -39,7 +39,7 @@ class Method:
     tensors: tuple[str, ...] = ("sparse", "dense")  # the kinds that it takes
     gpu_tensors: tuple[str, ...] = ()  # the kinds that it takes on a GPU
     cpu_settings: tuple[str, ...] = ()  # the settings that it takes only on the CPU
-    takes_missing: bool = False
+    missing_in: tuple[str, ...] = ()  # the kinds of tensor whose missing cells it can leave out
     takes_guess: bool = False
     kept_from_guess: tuple[str, ...] = ()  # settings that it takes from the guess's report, unless they are given
     least_iters: int = 1  # the lowest `max_iters`
@@ -52,6 +52,10 @@ class Method:
     def settings(self) -> dict[str, Setting]:
         """Return the settings that the method's options declare, by name."""
         return _declared_settings(cast(Hashable, self.options))
+
+    @property
+    def takes_missing(self) -> bool:
+        return bool(self.missing_in)
 
     @property
     def default_loss(self) -> Loss:

@@ -59,8 +59,10 @@ def transformed(
 
 
 def _check_suits_tucker(x: Tensor, missing: Any, loss: Loss) -> None:
-    if not loss.is_least_squares or as_observed(DistributedTensor.alone(x), missing, loss)[0].mask:
-        raise InputError("a Tucker model takes new data by least squares only, and without missing cells")
+    if not loss.is_least_squares:
+        raise InputError("a Tucker model takes new data by least squares only")
+    if not x.is_dense and as_observed(DistributedTensor.alone(x), missing, loss)[0].mask:
+        raise InputError("a Tucker model takes sparse new data only without missing cells")
 
 
 def _checked(x: Tensor, missing: Any, loss: Loss, threads: Threads) -> tuple[DistributedTensor, Sums]:

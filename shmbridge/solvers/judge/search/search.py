@@ -103,7 +103,7 @@ class Search:
         """Return the figures that compare the size of a Tucker form with that of the data."""
         tensor = self._task.tensor
         own_bytes = sum(share.nbytes for share in tensor.shares) + sum(block.values.nbytes for block in tensor.blocks)
-        data_bytes = sum(self._team.gather_all(own_bytes))
+        data_bytes = round(sum(self._team.gather_all(own_bytes)) * self._prepared.tensor.observed_share)
         return self._team.on_first(  # only proc 0 holds the model's arrays
             lambda: {"compression": model.compression, "bytes": {"data": data_bytes, "model": 8 * model.numbers}}
         )

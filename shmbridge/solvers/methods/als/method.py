@@ -55,7 +55,7 @@ ALS = Method(
     "shmbridge.solvers.methods.als.recipes:default",
     gpu_tensors=("sparse", "dense"),
     cpu_settings=("nonneg", "constraints"),
-    takes_missing=True,
+    missing_in=("sparse", "dense"),
     takes_guess=True,
     kept_from_guess=("center", "scale"),
     walks_nonzeros=True,

@@ -26,7 +26,7 @@ APR = Method(
     "shmbridge.solvers.methods.apr.recipes:default",
     losses=("poisson", "zero-truncated-poisson"),
     gpu_tensors=("sparse",),
-    takes_missing=True,
+    missing_in=("sparse", "dense"),
     takes_guess=True,
     most_cells=MOST_CELLS_TO_DIVIDE,
     implied=("nonneg",),

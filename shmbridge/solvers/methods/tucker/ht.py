@@ -7,6 +7,7 @@ the truncated axes of its two children into one, and truncates that. The nodes' 
 from collections.abc import Iterator
 
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
+from shmbridge.solvers.methods.tucker.completion import Completion
 from shmbridge.solvers.methods.tucker.dense.truncation import (
     TruncatedAxis,
     Truncation,
@@ -19,8 +20,13 @@ from shmbridge.tensor import HtModel, Matrix
 from shmbridge.tensor.models.hierarchical import Node, children, tree
 
 
+def solver(task: Task[HtOptions]) -> Solver:
+    """Return the solver of the method ht."""
+    return Completion(task, Ht) if task.tensor.mask else Ht(task)
+
+
 class Ht(Solver):
-    """Ht is the solver for hierarchical Tucker."""
+    """Ht is the solver for a complete tensor."""
 
     def __init__(self, task: Task[HtOptions]) -> None:
         order = len(task.tensor.shape)

@@ -43,7 +43,7 @@ class HtOptions(TruncationOptions):
         given = self.node_ranks
         below = nodes[:-1]
         if given is None:
-            return {} if self.tol else dict.fromkeys(below, self.rank)
+            return {} if self.tol and not self.caps_ranks else dict.fromkeys(below, self.rank)
         is_complete = set(given) == set(below) if isinstance(given, dict) else len(given) == len(below)
         if not is_complete:
             raise InputError(
@@ -56,10 +56,11 @@ HT = Method(
     "ht",
     "hierarchical Tucker",
     HtOptions,
-    "shmbridge.solvers.methods.tucker.ht:Ht",
+    "shmbridge.solvers.methods.tucker.ht:solver",
     family="hierarchical Tucker",
     unit=None,
     tensors=("dense",),
     gpu_tensors=("dense",),
+    missing_in=("dense",),
     rivals=("rank", "tol"),
 )

@@ -10,6 +10,9 @@ from shmbridge.solvers.core.task.settings import FLAG, ZERO_OR_MORE, Setting
 # The smallest relative error that can be promised in each type, which is well above its rounding.
 LEAST_TOL = {"float64": 1e-13, "float32": 1e-5}
 
+# A fit with ranks has converged when a sweep gains no more than this share of what it loses, or of what it keeps.
+SETTLED_GAIN = 1e-5
+
 _TOL = Setting(ZERO_OR_MORE, "X", "The relative error to meet, in place of a rank.", carries=lambda _: False)
 
 
@@ -18,8 +21,10 @@ class TruncationOptions(Options):
     """TruncationOptions are the settings of a fit that is given either its ranks or an error to meet."""
 
     tol: Annotated[float | None, _TOL] = None  # If this is above 0, it decides the ranks.
+    max_iters: int = 1000
     scale: ScaledMode = None
     diagnostics: Annotated[bool, Setting(FLAG, "", "With `tol`: find the worst slices, in one more pass.")] = True
+    caps_ranks: bool = False  # whether the ranks are upper limits for those that `tol` decides
 
     @property
     def error_bound(self) -> float:

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
+from shmbridge.solvers.methods.tucker.completion import Completion
 from shmbridge.solvers.methods.tucker.dense.sweeps import DenseSweeps
 from shmbridge.solvers.methods.tucker.method import TuckerOptions
+from shmbridge.solvers.methods.tucker.options import SETTLED_GAIN
 from shmbridge.solvers.methods.tucker.sparse.sweeps import SparseSweeps
 from shmbridge.tensor import Matrix, TuckerModel
 from shmbridge.tensor.models.tucker import in_standard_form
 
-# A fit has converged when a sweep gains no more than the larger of these two shares.
-SETTLED_GAIN = 1e-5  # of the smaller of the sums of squares that are kept and lost
-ROUNDING_GAIN = 1e-14  # of the sum of squares that is kept, which is known no better
+ROUNDING_GAIN = 1e-14  # of the sum of squares that is kept, which is known no better, so that a smaller gain is none
 
 
 class Sweeps(Protocol):
@@ -36,8 +36,13 @@ class Sweeps(Protocol):
         """Return the core and the orthonormal factors. Only proc 0's are valid."""
 
 
+def solver(task: Task[TuckerOptions]) -> Solver:
+    """Return the solver of the method tucker."""
+    return Completion(task, Tucker) if task.tensor.mask else Tucker(task)
+
+
 class Tucker(Solver):
-    """Tucker is the solver of the method of that name. With `tol` it makes one sweep, which chooses the ranks."""
+    """Tucker is the solver for a complete tensor. With `tol` it makes one sweep, which chooses the ranks."""
 
     def __init__(self, task: Task[TuckerOptions]) -> None:
         self._team = task.tensor.team

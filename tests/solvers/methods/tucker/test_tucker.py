@@ -150,7 +150,6 @@ def test_indian_pines():
         (SMOOTH, {"rank": [1, 2]}, "each of the 4 modes; found 1,2"),
         (SMOOTH, {"rank": {(0,): 1}}, "one for each mode"),
         (SMOOTH, {"starts": 2}, "does not apply to the method tucker"),
-        (SMOOTH, {"missing": "nan"}, "does not apply to the method tucker"),
         (SMOOTH, {"scale": 4}, "from 0 to 3"),
         (SMOOTH, {"init": random_model(SMOOTH.shape, 2)}, "must be a Tucker model"),
         (SMOOTH, {"init": random_tucker(SMOOTH.shape, [2] * 4), "method": "als"}, "must be a CP model"),

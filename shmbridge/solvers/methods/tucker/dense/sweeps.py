@@ -28,10 +28,11 @@ class DenseSweeps:
         shape = task.tensor.shape
         options = task.options
         self._tol = options.error_bound
-        self._ranks: Sequence[int | None] = [None] * len(shape) if self._tol else options.ranks_within(shape)
+        has_ranks = options.caps_ranks or not self._tol
+        self._ranks: Sequence[int | None] = options.ranks_within(shape) if has_ranks else [None] * len(shape)
         modes = truncation_order(shape, self._ranks)
         # A mode of full rank keeps the identity as its factor. One mode is truncated in any case, to give the figures.
-        self._modes = [mode for mode in modes if self._ranks[mode] != shape[mode]] or modes[:1]
+        self._modes = [mode for mode in modes if self._tol or self._ranks[mode] != shape[mode]] or modes[:1]
         self._tensor = whole_tensor(task)
         self._core = self._tensor
         self._factors: dict[int, Matrix] = {}

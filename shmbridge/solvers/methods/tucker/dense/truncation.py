@@ -59,7 +59,7 @@ class Truncation:
         return math.sqrt(self.lost / self.total)
 
     def truncate(self, axis: int, wanted_rank: int | None, early_spectrum: Spectrum | None = None) -> TruncatedAxis:
-        """Truncate one axis to the `wanted_rank`, or with None to the least rank that keeps to the tolerance.
+        """Truncate an axis to the least rank that keeps to the tolerance, if any, and at most the `wanted_rank`.
 
         The Gram matrix is tried first. If the eigenvalues that it drops are lost in rounding, the error is measured
         instead. If that is too large, the step is done again by a QR factorisation, which keeps all digits.
@@ -78,7 +78,7 @@ class Truncation:
         allowance = self._allowance()
         rounding = float(np.finfo(self._dtype).eps * squares[0] * math.sqrt(unfolded.size))
         margin = ROUNDING_MARGIN * rounding
-        rank, lost = _choose_rank(wanted_rank, squares, max(allowance - margin, margin))
+        rank, lost = self._choose_rank(wanted_rank, squares, max(allowance - margin, margin))
         is_trusted = lost > TRUSTED_MULTIPLE[self._dtype] * rounding or rank == unfolded.size
         must_measure = early_spectrum is not None or not is_trusted
         projection = unfolded.projected(vectors[:, :rank], measure=must_measure)
@@ -90,7 +90,7 @@ class Truncation:
             del projection  # to make room for the next
             algorithm = "QR factorisation"
             squares, vectors = unfolded.by_qr()
-            rank, lost = _choose_rank(wanted_rank, squares, allowance)
+            rank, lost = self._choose_rank(wanted_rank, squares, allowance)
             projection = unfolded.projected(vectors[:, :rank], measure=False)
 
         self.core = projection.core
@@ -108,13 +108,13 @@ class Truncation:
         tol = max(self._tol * (1 - TOL_MARGIN) - LEAST_TOL[self._dtype] / 10, 0)
         return max(tol**2 * self.total - self.lost, 0) / max(self._steps_left, 1)
 
-
-def _choose_rank(wanted_rank: int | None, squares: Matrix, allowance: float) -> tuple[int, float]:
-    """Return a rank, and the sum of the `squares` beyond it. If none is wanted, take the least within `allowance`."""
-    from_each_on = np.cumsum(squares[::-1])[::-1]
-    beyond = np.append(from_each_on[1:], 0)  # beyond[r - 1] is what rank r drops
-    rank = min(wanted_rank, squares.size) if wanted_rank else 1 + int(np.argmax(beyond <= allowance))
-    return rank, max(float(beyond[rank - 1]), 0)
+    def _choose_rank(self, wanted_rank: int | None, squares: Matrix, allowance: float) -> tuple[int, float]:
+        """Return a rank, and the sum of the `squares` beyond it. A tolerance takes the least within `allowance`."""
+        from_each_on = np.cumsum(squares[::-1])[::-1]
+        beyond = np.append(from_each_on[1:], 0)  # beyond[r - 1] is what rank r drops
+        rank = 1 + int(np.argmax(beyond <= allowance)) if self._tol or not wanted_rank else squares.size
+        rank = min(rank, wanted_rank or rank)
+        return rank, max(float(beyond[rank - 1]), 0)
 
 
 def truncation_order(shape: Shape, ranks: Sequence[int | None]) -> list[int]:
