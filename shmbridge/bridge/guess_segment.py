@@ -1,7 +1,7 @@
 """Write and read the segment that holds a producer's guess.
 
 Protocol 1 lays out every guess like a CP model, so that a peer needs only one reader. Of a Tucker guess it stores the
-factors, padded to one width, since a fit needs no core to start. Only this module knows of that layout.
+factors, padded to one width, since HOOI needs no core to start. Only this module knows of that layout.
 """
 
 import math

@@ -108,7 +108,7 @@ def _gather_on_host(team: Team, value: T) -> list[T]:
 
 
 def on_every_proc(model: Fitted, team: Team) -> Fitted:
-    """Return a copy of the `model` that proc 0 holds, if every proc has room for one."""
+    """Return a copy of the `model` that proc 0 holds, if every proc has room for one. Collective."""
     size = team.on_first(lambda: sum(array.nbytes for array in model.arrays().values()))
     require_memory(team, size if team.proc else 0, "a copy of the model")
     return team.broadcast(model)

@@ -184,5 +184,5 @@ def _check_values(run: Run, loss: Loss, mask: Mask | None, hints: bool) -> None:
     if are_finite:
         raise InputError(f"the {loss.name} loss needs every value to be {loss.domain.description}, {found}")
     if hints and isinstance(run.part, DensePart) and np.isnan(run.values[bad]):
-        found += "; for CP, `missing='nan'` takes such cells as unknown"
+        found += "; `missing='nan'` takes such cells as unknown"
     raise InputError(f"values must be finite, {found}")

@@ -14,11 +14,11 @@ from shmbridge.tensor.missing import Marked, Unlisted, all_missing
 log = logging.getLogger(__name__)
 
 
-def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, takes_missing: bool = True) -> None:
+def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, can_leave_out: bool = True) -> None:
     """Refuse to fit unlisted cells as zeros if zero lies far outside the listed values. Collective.
 
     There is no doubt if the setting `missing`, which is `asked`, says what is meant. A loss for counts expects zeros,
-    so it gets only a warning. `takes_missing` says whether the method could leave the cells out, for the message.
+    so it gets only a warning. `can_leave_out` says whether the method could leave the cells out, for the message.
     """
     if tensor.own_missing.unlisted != Unlisted.IN_DOUBT or asked == "none":
         return
@@ -37,7 +37,7 @@ def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, tak
     else:
         if_unknown = f"Use {as_keyword('missing', 'unlisted')}"
         if_zeros = as_keyword("missing", "none")
-    limit = "" if takes_missing else " (only a whole CP fit can leave them out)"
+    limit = "" if can_leave_out else " (only a whole CP fit can leave them out)"
     message = (
         f"the table has no row for {zeros:,} of its {cells:,} cells, and zero lies far outside its values. "
         f"{if_unknown} if those cells are unknown{limit}, or {if_zeros} if they are zeros"

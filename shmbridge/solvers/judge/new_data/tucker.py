@@ -91,7 +91,7 @@ def _observed_grams(tensor: DistributedTensor, mode: int, bases: dict[int, Matri
 def _solved_with_prior(grams: Matrix, sides: Matrix, known: Matrix, noise: float, strengths: Matrix) -> Matrix:
     """Solve (G + s noise P) c = b + s noise P μ for each slice and its strength s. μ and P are of the `known` rows."""
     rank = sides.shape[1]
-    if noise and len(known) > 1:
+    if 0 < noise < math.inf and len(known) > 1:
         # The directions are orthonormal, so each known coefficient has the variance of the noise.
         prior = normal_for(len(known), known.T @ known, known.sum(axis=0), np.full(rank, noise * len(known)))
         matrix, side = prior.quadratic(noise)

@@ -59,6 +59,17 @@ def test_the_worst_slices_count_only_observed_cells(order):
     assert model.report["worst_slices"][0] == {"index": np.argmax(errors), "error": pytest.approx(max(errors))}
 
 
+@each_method
+def test_a_slice_that_is_wholly_missing_gets_the_mean_slice(method):
+    data = NOISY + CLEAN[0]
+    model = sb.decompose(data, method=method, tol=0.05, missing=sb.Box([(5, 6), (0, 18), (0, 16)]))
+    others = np.delete(data, 5, axis=0)
+    assert np.linalg.norm(model[5] - others.mean(axis=0)) < 0.05 * np.linalg.norm(model[5])
+    assert model.error == pytest.approx(
+        np.linalg.norm(np.delete(model[...], 5, axis=0) - others) / np.linalg.norm(others)
+    )
+
+
 def test_hidden_values_have_no_effect_and_stay_as_they_were():
     wild = np.where(HOLES, 1e30, NOISY)
     found, expected = (sb.decompose(x, RANKS, method="tucker", missing=HOLES) for x in (wild, NOISY))
@@ -72,6 +83,11 @@ def test_a_guess_is_continued():
     assert resumed.report["start"] == "given"
     assert len(resumed.history) == 2
     assert resumed.error <= model.error
+
+
+def test_a_guess_that_is_wrong_in_the_holes_does_not_trap_the_fit():
+    guess = sb.decompose(NOISY * ~HOLES, 7, method="tucker")
+    assert error_in(HOLES, sb.decompose(NOISY, init=guess, missing=HOLES), CLEAN) < 0.02
 
 
 @pytest.mark.parametrize("settings", [{"rank": RANKS}, {"tol": 0.02}], ids=str)
@@ -119,6 +135,11 @@ def test_a_new_slice_of_few_cells_keeps_to_the_prior():
     hidden = np.random.default_rng(2).random(SHAPE) < 0.99
     new = sb.decompose(data, RANKS, method="tucker").transform(data, 0, missing=hidden)
     assert error_in(hidden, new, CLEAN) < 0.9
+
+
+def test_a_guess_through_the_bridge_has_no_core_to_fill_the_holes_with(processes):
+    guess = sb.decompose(NOISY, 7, method="tucker", missing=HOLES)
+    assert error_in(HOLES, sb.decompose(NOISY, init=guess, missing=HOLES, procs=2), CLEAN) < 0.02
 
 
 def test_missing_cells_of_a_sparse_tensor_are_refused():
