@@ -55,7 +55,7 @@ def look_up(key: Any, shape: Shape, boxes: Sequence[Box], part_of: Callable[[int
     return values if values.ndim else float(values)
 
 
-def cells_in_turn(labels: Labels, cells: Any) -> Coords:
+def cells_by_position(labels: Labels, cells: Any) -> Coords:
     """Return the coordinates of `cells`, which has indices or texts for each mode in turn.
 
     A text that is not among the `labels` gets the length of its mode as its index.
@@ -108,7 +108,7 @@ def _values_in_unsorted(part: Part, wanted: Coords) -> NDArray[np.float64]:
 def _bisect(coords: NDArray[Any], sorted_by: Sequence[int], wanted: Coords) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """Search the sorted `coords` for all of the `wanted` cells at once.
 
-    Return for each cell the last position whose coordinate is not beyond it, and whether the cell is at that position.
+    Return for each cell the last position whose coordinate is not beyond it, or 0, and whether the cell is there.
     """
     positions = np.zeros(wanted.shape[1], np.intp)
     remaining = coords.shape[1]  # the length of the range, from each position on, that is still to be searched

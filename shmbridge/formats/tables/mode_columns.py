@@ -15,7 +15,7 @@ from shmbridge.formats.tables.times import blaming_column, check_zone, with_zone
 from shmbridge.tensor import Coords, Labels
 from shmbridge.tensor.labels.labels import find_name, loosely, unpadded
 from shmbridge.tensor.labels.timekeeping import Timekeeping
-from shmbridge.tensor.lookup import BadIndexError, cells_in_turn, cells_named
+from shmbridge.tensor.lookup import BadIndexError, cells_by_position, cells_named
 
 
 class ModeColumn(NamedTuple):
@@ -44,7 +44,7 @@ def cells_asked(labels: Labels, cells: Any, keywords: Mapping[str, Any]) -> Coor
     `cells` is a table, or has an item for each mode in turn. If it is None, `keywords` give the labels by mode.
     """
     if cells is not None and not is_table(cells):
-        return cells_in_turn(labels, cells)
+        return cells_by_position(labels, cells)
     frame = Frame(keywords if cells is None else cells)
     columns = mode_columns(labels, frame.names)
     if cells is None:

@@ -98,6 +98,7 @@ def _mirrored(coords: NDArray[Any], values: NDArray[np.float64], sign: int) -> E
 
 
 def _is_packed(file: InputFile) -> bool:
+    """Tell whether the file leaves out a triangle or its values. The preamble names other files "Matrix Market"."""
     preamble, _ = file.text
     return preamble.format.startswith("MatrixMarket")
 

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _WHY_NOT_READY = {
     State.WRITING: "the producer is still writing",
     State.DONE: "the producer has its model, and has not asked for another",
+    State.FAILED: "the last round failed, and the producer has not asked for another",
     None: "a stopped process holds the state's lock",
 }
 

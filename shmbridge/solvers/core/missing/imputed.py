@@ -1,4 +1,4 @@
-"""Keep a private copy of a dense tensor in which each missing cell holds a guess."""
+"""Keep a private copy of a dense tensor in which each missing cell holds an imputed value."""
 
 from dataclasses import replace
 from functools import partial
@@ -32,7 +32,7 @@ class _Piece(NamedTuple):
 class Imputed:
     """An Imputed has the copy as its `tensor`, which has no mask. Every call is collective.
 
-    Its sums of squares are shares of that of the observed cells.
+    Every sum of squares here is divided by that of the observed cells.
     """
 
     def __init__(self, masked: DistributedTensor, threads: Threads) -> None:
@@ -40,8 +40,8 @@ class Imputed:
         team = masked.team
         self._threads = threads
         self._data = data = sums_of(masked, GAUSSIAN, threads)
-        size = sum(block.values.nbytes + block.nnz for block in masked.blocks)
-        require_memory(team, size, "a copy of the tensor with guesses in its missing cells")
+        size = sum(block.values.nbytes + block.nnz for block in masked.blocks)  # with a byte to mark each cell
+        require_memory(team, size, "a copy of the tensor with values in its missing cells")
 
         self._pieces: list[_Piece] = []
         blocks = []
@@ -51,7 +51,9 @@ class Imputed:
         own_count = sum(int(np.count_nonzero(piece.is_missing)) for piece in self._pieces)
         self._count = sum(team.gather_all(own_count))
         if self._count != Box.whole(masked.shape).cells - masked.cells:
-            raise InputError("a Tucker form needs the missing cells of a dense tensor to lie within its parts")
+            raise InputError(
+                "a Tucker form needs the missing cells of a dense tensor to lie within its parts; let those cover it"
+            )
         self.tensor = replace(masked, blocks=blocks, nnz=masked.nnz + self._count, mask=None, observed=None)
         self._is_seen = [cells_by_slice(masked, mode) > 0 for mode in range(len(masked.shape))]  # of each slice
 
@@ -64,24 +66,24 @@ class Imputed:
 
     @property
     def rounding(self) -> float:
-        """Return the squared move that the guesses can have from their rounding alone."""
+        """Return the squared move that the imputed values can have from their rounding alone."""
         return self._epsilon**2 * self.sum_of_squares
 
     def begin_at_mean(self) -> None:
-        """Set every guess to the mean of the observed cells."""
+        """Set every imputed value to the mean of the observed cells."""
         for piece in self._pieces:
             np.copyto(piece.values, self._mean / self._data.scale, where=piece.is_missing)
-        of_guesses = self._count * self._mean**2 / self._data.sum_of_squares
-        self.sum_of_squares: float = self.tensor.team.broadcast(1 + of_guesses)  # of the whole copy
+        of_imputed = self._count * self._mean**2 / self._data.sum_of_squares
+        self.sum_of_squares: float = self.tensor.team.broadcast(1 + of_imputed)  # of the whole copy
 
     def move_to(self, model: Fitted) -> float:
-        """Take the guesses from a `model` that proc 0 holds, and return its `distance_to` the old ones."""
-        distance, of_guesses = self._compared_with(model, takes_values=True)
-        self.sum_of_squares = 1 + of_guesses
+        """Impute the values of a `model` that proc 0 holds, and return its `distance_to` the old ones."""
+        distance, of_imputed = self._compared_with(model, takes_values=True)
+        self.sum_of_squares = 1 + of_imputed
         return distance
 
     def distance_to(self, model: Fitted) -> float:
-        """Return the sum of squares of the `model` less the guesses, and leave those as they are."""
+        """Return Σ (model - imputed)² over the missing cells, and leave those as they are."""
         return self._compared_with(model, takes_values=False)[0]
 
     def _copied(self, block: DensePart, is_missing: NDArray[np.bool_]) -> DensePart:
@@ -94,7 +96,7 @@ class Imputed:
         return replace(block, values=values)
 
     def _compared_with(self, model: Fitted, takes_values: bool) -> list[float]:
-        """Return two sums of squares over the missing cells: of the model less the old guesses, and of any new ones."""
+        """Return two sums of squares over the missing cells: of the model less the old values, and of any new ones."""
         team = self.tensor.team
         model = on_every_proc(model, team)
         task = partial(self._compare_pieces, model, self._with_mean_slices(model) if takes_values else None)
@@ -110,7 +112,7 @@ class Imputed:
         return model.with_factors([np.where(seen[:, None], rows, rows[seen].mean(axis=0)) for rows, seen in pairs])
 
     def _compare_pieces(self, model: Fitted, source: Fitted | None, pieces: list[_Piece]) -> Matrix:
-        """Return the sums of `_compared_with` for some `pieces`, and take their new guesses from any `source`."""
+        """Return the sums of `_compared_with` for some `pieces`, and impute the values of any `source`."""
         scale = self._data.scale
         sums = np.zeros(2)
         for box, values, is_missing in pieces:
@@ -118,7 +120,7 @@ class Imputed:
             differences = fitted * scale - np.multiply(values[is_missing], scale, dtype=float)
             sums[0] += differences @ differences
             if source:
-                values[is_missing] = guesses = fitted if source is model else source[box.slices()][is_missing]
-                guesses *= scale
-                sums[1] += guesses @ guesses
+                values[is_missing] = imputed = fitted if source is model else source[box.slices()][is_missing]
+                imputed *= scale
+                sums[1] += imputed @ imputed
         return sums

@@ -24,7 +24,7 @@ class Plainly(Acceleration):
             self._als.sort_components()
         while True:
             yield self._als.sweep()
-            self._als.redraw_idle()
+            self._als.between_sweeps()
             self._als.sort_components()
 
 
@@ -51,7 +51,7 @@ class WithMomentum(Acceleration):
             yield als.sweep(self._guards)
             # The guard grows with the residual, so both sides of the comparison take the same one.
             has_gained = als.work.team.broadcast(als.cost(self._guard_at(last_residual)) < last_cost)
-            has_redrawn = als.redraw_idle()
+            has_redrawn = als.between_sweeps()
             last_cost = als.cost(self._guard_at(als.residual))
             als.extrapolate(self._momentum, has_gained and not has_redrawn)
 

@@ -111,8 +111,8 @@ class Als(MethodStep):
         self.grams = self.grams[:, order][:, :, order]
         self._note_all_changed()
 
-    def redraw_idle(self) -> bool:
-        """Between sweeps, draw anew the components that a prior has made idle, and return whether there were any."""
+    def between_sweeps(self) -> bool:
+        """Let any prior renew its estimates and draw idle components anew, and return whether it drew any."""
         return False
 
     def extrapolate(self, momentum: Momentum, has_gained: bool) -> None:

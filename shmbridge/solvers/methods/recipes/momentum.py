@@ -27,7 +27,8 @@ class Momentum:
     def __init__(self, work: Workspace, threads: Threads, in_roots: bool = False, bounds: Sequence[bool] = ()) -> None:
         """`in_roots` extrapolates the entries' square roots, in which the Poisson loss is about evenly curved.
 
-        `bounds` say of each mode whether its entries stay at zero or above.
+        `bounds` say of each mode whether its entries stay at zero or above. With `in_roots` they are not used, since
+        every root then keeps a share of itself.
         """
         factors = work.factors
         columns = factors.columns

@@ -31,6 +31,7 @@ def error_in(cells, model, array):
 def test_exact_data_are_completed_exactly():
     model = sb.decompose(CLEAN, RANKS, method="tucker", missing=HOLES)
     assert model.stop_reason == "converged"
+    assert model.report["start"] == "coarse"
     assert error_in(HOLES, model, CLEAN) < 1e-9
 
 

@@ -34,6 +34,7 @@ class VariationalAls(Als):
         return entry
 
     def cost(self, more_penalty: float) -> float:
+        """Return minus the log evidence, blended with the plain likelihood as far as the prior has faded."""
         return self._posterior.cost(self._stated_penalty() + more_penalty)
 
     def model(self) -> Model:
@@ -42,7 +43,7 @@ class VariationalAls(Als):
     def sort_components(self) -> None:
         """Leave the components in their order, since the posterior knows them by it."""
 
-    def redraw_idle(self) -> bool:
+    def between_sweeps(self) -> bool:
         if not self._posterior.between_sweeps(self.grams):
             return False
         self.grams = self.work.moments(self.work.rows())

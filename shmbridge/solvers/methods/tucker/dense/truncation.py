@@ -45,7 +45,7 @@ class Truncation:
     """A Truncation is a tensor in the course of being truncated. Every call is collective."""
 
     def __init__(self, core: ShrinkingTensor, steps: int = 1, tol: float = 0.0) -> None:
-        """Prepare for so many `steps`. If they are given no ranks, they share the relative error `tol` between them."""
+        """Prepare for so many `steps`. They share any relative error `tol`, and their ranks are then upper limits."""
         self.core = core  # what is left of the tensor
         self.total = 0.0  # the sum of squares of the whole tensor, which the first step finds
         self.lost = 0.0  # the sum of squares that the steps so far have dropped
