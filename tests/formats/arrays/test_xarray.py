@@ -19,8 +19,9 @@ def test_a_data_array_brings_its_labels_and_its_gaps():
     assert relative_error(WHOLE, model[...]) < 1e-4
     assert sb.diagnose(model, ARRAY).explained > 0.9999
     assert sb.decompose(ARRAY.copy(data=WHOLE), 2, method="tucker").error < 1e-9
+    assert relative_error(WHOLE, sb.decompose(ARRAY, 2, method="tucker")[...]) < 1e-4
     with pytest.raises(sb.InputError, match="needs every cell to be known"):
-        sb.decompose(ARRAY, 2, method="tucker")
+        sb.decompose(ARRAY, 2, stream="day")
     with pytest.raises(sb.InputError, match="pick one variable"):
         sb.as_tensor(xarray.Dataset({"a": ARRAY, "b": ARRAY}))
 

@@ -52,7 +52,7 @@ class Imputed:
         self._count = sum(team.gather_all(own_count))
         if self._count != Box.whole(masked.shape).cells - masked.cells:
             raise InputError(
-                "a Tucker form needs the missing cells of a dense tensor to lie within its parts; let those cover it"
+                "some missing cells lie outside the tensor's parts; a Tucker fit needs parts that hold them"
             )
         self.tensor = replace(masked, blocks=blocks, nnz=masked.nnz + self._count, mask=None, observed=None)
         self._is_seen = [cells_by_slice(masked, mode) > 0 for mode in range(len(masked.shape))]  # of each slice
