@@ -99,6 +99,7 @@ def test_the_tutorial(processes):
     assert scope["predicted"] == pytest.approx(14_884, rel=0.1)
 
 
+@pytest.mark.quality
 def test_the_example_of_spectra():
     page, scope = (ROOT / "docs" / "spectra.md").read_text(), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), scope)

@@ -53,6 +53,7 @@ def test_a_weak_component_counts_beside_a_large_constant_in_the_loss():
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 2), (3, 3, 3)])
+@pytest.mark.quality
 def test_small_tensors_have_cells_to_hold_out(shape):
     assert all(sb.decompose(np.ones(shape), [1, 2], seed=seed, starts=1).rank == 1 for seed in range(8))
 
@@ -78,6 +79,7 @@ def test_a_baseline_is_one_more_component(noise):
 
 
 @pytest.mark.parametrize("draw", ["normal", "sparse"])
+@pytest.mark.quality
 def test_a_matrix_has_no_reliable_components_since_they_can_be_rotated(draw):
     model = sb.decompose(naive.full(planted((60, 50), 4, draw=draw)), [1, 4, 5], starts=1)
     sweep = model.report["sweep"]
@@ -139,6 +141,7 @@ def test_a_spare_component_that_only_the_prior_holds_up_is_not_reliable():
 
 
 @pytest.mark.parametrize("rank", [2, 4])
+@pytest.mark.quality
 def test_a_guess_beside_a_list_of_ranks_starts_only_the_last_fit(rank):
     data = naive.full(planted(SHAPE, 2)) + np.random.default_rng(0).normal(size=SHAPE) / 10
     plain = sb.decompose(data, [1, 2, 4], starts=1)

@@ -50,6 +50,7 @@ def test_the_fits_own_data_get_the_fits_own_rows(settings):
 
 @pytest.mark.parametrize("size", [1e-100, 1e100])
 @pytest.mark.parametrize("form", ["nan", "unlisted"])
+@pytest.mark.quality
 def test_that_holds_with_missing_cells_and_in_any_units(form, size):
     x = np.where(HIDDEN, np.nan, size * NOISY) if form == "nan" else listed(size * NOISY, ~HIDDEN)
     settings = {"constraints": {0: "smooth+l1"}, "ridge": 0.1 * size ** (4 / 3), "missing": form, "prior": "none"}

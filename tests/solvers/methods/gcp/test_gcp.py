@@ -52,6 +52,7 @@ def test_a_guess_keeps_its_meaning_under_bounds(caplog):
     assert "clipped" in caplog.text
 
 
+@pytest.mark.quality
 def test_a_planted_poisson_model_is_recovered():
     random = np.random.default_rng(0)
     truth = sb.Model([8000, 6000, 5000, 4000], [random.dirichlet([0.3] * length, 4).T for length in (40, 35, 30)])

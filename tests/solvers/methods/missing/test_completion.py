@@ -142,6 +142,7 @@ def test_the_prior_is_the_same_in_any_unit(loss, scale):
 
 
 @pytest.mark.parametrize("missing", ["unlisted", "nan"])
+@pytest.mark.quality
 def test_without_the_prior_it_is_plain_masked_least_squares(missing):
     data, guess, seen = drawn("normal")[1], random_model(SHAPE, 3), np.random.default_rng(0).random(SHAPE) < 0.5
     factors = [factor.copy() for factor in guess.factors]

@@ -74,6 +74,7 @@ def test_one_missing_cell_leaves_kinship_its_components():
 
 
 @pytest.mark.parametrize("fit", [{}, {"constraints": {1: "nonneg"}}])
+@pytest.mark.quality
 def test_a_slice_that_is_largely_missing_gets_the_whole_prior_among_many_whole_ones(fit):
     random = np.random.default_rng(0)
     truth = rates((2000, 6, 5), 4)

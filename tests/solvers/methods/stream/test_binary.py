@@ -65,6 +65,7 @@ def test_stopping_and_going_on_changes_nothing(loss):
 
 
 @pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.quality
 def test_forgetting_follows_a_change(loss):
     ones = np.concatenate([ONES[loss], ONES[loss][:12, ::-1, ::-1]])
     keeping, forgetting = (chances_of(sb.decompose(ones, 3, stream=0, loss=loss, forget=f)) for f in (1, 0.8))

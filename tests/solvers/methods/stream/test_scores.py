@@ -41,6 +41,7 @@ def stands_out(scores, place):
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
+@pytest.mark.quality
 def test_an_odd_step_stands_out(change, loss):
     scores = sb.decompose(with_odd_day(change), 2, stream=0, loss=loss).scores
     assert np.isnan(scores).tolist() == [True] * 2 + [False] * 58

@@ -17,6 +17,7 @@ COUNTS = np.random.default_rng(0).poisson(RATES).astype(float)
 
 @pytest.mark.parametrize("kind", [np.asarray, np.asfortranarray, from_dense])
 @pytest.mark.parametrize("mode", [0, 1, 2])
+@pytest.mark.quality
 def test_one_pass_finds_planted_components(kind, mode):
     model = sb.decompose(kind(np.moveaxis(SIGNED, 0, mode)), 3, stream=mode)
     error = np.linalg.norm(np.moveaxis(model[...], mode, 0) - SIGNED) / np.linalg.norm(SIGNED)
@@ -38,6 +39,7 @@ def test_non_negative_factors_fit_as_well_as_a_batch():
 
 @pytest.mark.parametrize("kind", [np.asarray, from_dense])
 @pytest.mark.parametrize("loss", ["poisson", "negative-binomial:2", "huber:1"])
+@pytest.mark.quality
 def test_other_losses_explain_about_what_the_truth_does(kind, loss):
     model = sb.decompose(kind(COUNTS), 3, stream=0, loss=loss)
     errors = [np.linalg.norm(each - RATES) for each in (model.to_mean()(model[...]), COUNTS)]
