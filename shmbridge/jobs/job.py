@@ -29,7 +29,13 @@ from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.guesses import can_start_from, settings_kept, settings_of_guess
 from shmbridge.solvers.request.overrides import overridden, warn_of_dropped
 from shmbridge.solvers.request.refusals import check_suits
-from shmbridge.solvers.request.requests import checked_settings, model_grows, modes_by_number, options_for
+from shmbridge.solvers.request.requests import (
+    checked_settings,
+    model_grows,
+    modes_by_number,
+    options_for,
+    second_choice,
+)
 from shmbridge.tensor import Fitted, Labels, Shape, Stored, Tensor
 from shmbridge.tensor.dense import has_nan
 from shmbridge.tensor.missing import OwnMissing, Unlisted, all_missing
@@ -80,6 +86,7 @@ class Job(NamedTuple):
     nan_is_missing: bool = False  # whether the tensor marks its own missing cells with NaN
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read this file
     keeps_partial_model: bool = False  # whether the model so far is kept for the caller after Ctrl-C
+    second_choice: Options | None = None  # of another method, in case the first turns out to be slow on the tensor
 
     def check_suits(self, tensor: Tensor | DistributedTensor) -> None:
         """Refuse a kind of tensor, a device, a guess or checkpoints that the method's record rules out."""
@@ -89,7 +96,7 @@ class Job(NamedTuple):
     def completed(self, tensor: DistributedTensor) -> "Job":
         """Return the job with the tensor's own NaN and unlisted cells in its setting `missing`. Collective.
 
-        This refuses a tensor that does not suit the job.
+        This refuses a tensor that does not suit the job, and takes the second choice if the first would be slow.
         """
         options = self.options
         missing = options.missing
@@ -97,9 +104,13 @@ class Job(NamedTuple):
             missing = with_own_nan(missing, (block.values for block in tensor.blocks), tensor.team)
         self._with_missing(missing).check_suits(tensor)
         refuse_doubtful_zeros(tensor, missing, options.loss, "sparse" in options.method.missing_in)
-        if all_missing(missing, tensor).unlisted:  # The report must say so, even if only the tensor did.
+        is_only_listed = bool(all_missing(missing, tensor).unlisted)
+        if is_only_listed:  # The report must say so, even if only the tensor did.
             missing = OwnMissing(unlisted=Unlisted.UNKNOWN).combined_with(missing)
-        return self._with_missing(missing)
+        zeros = 0 if is_only_listed or options.loss.needs_listed_cells else tensor.unstored_count
+        if self.second_choice and options.is_slow_on(tensor.shape, tensor.nnz, zeros):
+            options = self.second_choice
+        return self._replace(options=options)._with_missing(missing)
 
     def _with_missing(self, missing: Any) -> "Job":
         return self._replace(options=replace(self.options, missing=missing))
@@ -128,6 +139,7 @@ def resolve(request: Request, outline: Outline) -> Job:
     by_index = team.on_first(lambda: _by_index(values, outline.labels))
     with team.together():
         options = options_for(values | by_index)
+        second = second_choice(values | by_index)
 
     if guess and (shape := outline.shape) and grows and not options.method.grows:  # the guess chose another method
         team.on_first(lambda: guess.check_shape(shape, "the initial guess"))
@@ -136,7 +148,9 @@ def resolve(request: Request, outline: Outline) -> Job:
     _check_procs_agree(options, team)
     if team.proc == 0:
         warn_of_dropped(outline.settings, values)
-    return Job(options, request.output, outline.seconds, guess, outline.labels, outline.nan_is_missing)
+    return Job(
+        options, request.output, outline.seconds, guess, outline.labels, outline.nan_is_missing, second_choice=second
+    )
 
 
 def with_own_nan(missing: Any, arrays: Iterable[NDArray[Any]], team: Team) -> Any:

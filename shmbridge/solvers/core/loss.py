@@ -4,21 +4,28 @@ from functools import cached_property
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.elementary import vectorisable
+from shmbridge.kernels.cpu.newton.bisection import bisect_slope
 from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.kernels.runtime.compiler import Inlined
+from shmbridge.kernels.thresholds import LEAST_CURVATURE, NEAR
 from shmbridge.solvers.core.survey import Sums
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import EPS, Loss
 
-NEAR = 1e-6  # Two values are near if they differ by this share. Their difference quotient still has ten digits.
 WIDE_STEP = 0.1  # of the model's value or of the typical residual: wide enough to see a kink such as Huber's
-LEAST_CURVATURE = 1e-3  # of |slope| / (|m| + |x|), so that a Newton step is finite where the loss is a straight line
-BISECTIONS = 80  # which narrow the first bracket to the last digit of a float64
+FAR = 50  # a model value beyond any logarithm or logit of a mean
 
 
 def inlined(loss: Loss, which: str) -> Inlined:
     """Return the loss's "value" or "derivative" as a constant for a kernel."""
     return Inlined(getattr(loss, which), f"{loss.name} {which}" if loss.built_in else None)
+
+
+def vectorised(loss: Loss, which: str) -> Inlined:
+    """Do as `inlined` does, for a loop on the CPU that takes several cells at a time."""
+    function, name = inlined(loss, which)
+    return Inlined(vectorisable(function), name and f"{name}, vectorised")
 
 
 class ArrayLoss:
@@ -115,6 +122,13 @@ class ArrayLoss:
             best[is_elsewhere] = self._root_of_slope(distinct)[places]
         return best
 
+    @cached_property
+    def can_run_off(self) -> bool:
+        """Say whether the loss of a 0 or of a 1 falls for ever as m grows in size, as it does for a logit."""
+        data = np.array([0.0, 1.0])
+        data = data[self.record.domain.contains(data)]
+        return bool((np.abs(self.best_for(data)) > FAR / 2).any())
+
     @property
     def has_shortfall(self) -> bool:
         """Say whether `value` uses a smaller ε than the loss states."""
@@ -132,13 +146,9 @@ class ArrayLoss:
         return self._form.unscaled(total, data_sum, self.scale) if self._form else total
 
     def _root_of_slope(self, x: Matrix) -> Matrix:
-        high = 1e3 * np.abs(x) + 50  # far beyond any mean, and any logarithm or logit of one
+        high = 1e3 * np.abs(x, dtype=float) + FAR
         low = np.zeros_like(high) if self.record.bounds[0] >= 0 else -high
-        for _ in range(BISECTIONS):
-            middle = (low + high) / 2
-            rises = self.slope(x, middle) > 0
-            low = np.where(rises, low, middle)
-            high = np.where(rises, middle, high)
+        bisect_slope(low, high, np.array(x, float), SLOPE=inlined(self.record, "derivative"))
         return high
 
     def _compiled(self, which: str, x: Matrix, m: Matrix) -> Matrix:

@@ -62,11 +62,15 @@ def method_for(values: Settings) -> Method:
     for method in METHODS.values():
         if method.chosen_by in values:
             return method
-    loss = values.get("loss", GAUSSIAN)
-    candidates = _methods_that_take("loss", loss)
-    if loss.is_least_squares:
-        return candidates[0]
-    return min(candidates, key=lambda method: len(refused_settings(method, values)))
+    return _by_preference(values)[0]
+
+
+def second_choice(values: Settings) -> Options | None:
+    """Return the options of the next best method that takes all of these `values`, if they leave the method open."""
+    others = _by_preference(values)
+    if _names_method(values) or method_for(values) is not others[0]:
+        return None
+    return next((_options_of(method, values) for method in others[1:] if not refused_settings(method, values)), None)
 
 
 def model_grows(settings: Settings) -> bool:
@@ -76,11 +80,13 @@ def model_grows(settings: Settings) -> bool:
 
 def options_for(values: Settings) -> Options:
     """Return the options of the method for `values`. This refuses settings that do not go with it, or each other."""
-    method = method_for(values)
+    return _options_of(method_for(values), values)
+
+
+def _options_of(method: Method, values: Settings) -> Options:
     refused = refused_settings(method, values)
     if refused:
-        name = refused[0]
-        raise InputError(_why_refused(method, name, values[name]))
+        raise InputError(_why_refused(method, refused[0], values))
     check_missing(method, values.get("missing"))
     fields = {name: value for name, value in values.items() if name != "method" and name not in method.implied}
     fields.setdefault("loss", method.default_loss)
@@ -123,18 +129,41 @@ def _names_method(values: Settings) -> bool:
     return bool(values.get("method", AUTO) != AUTO)
 
 
+def _by_preference(values: Settings) -> list[Method]:
+    """Return the methods for the loss, those first that refuse the fewest of the `values`, the device among them."""
+    loss = values.get("loss", GAUSSIAN)
+    candidates = _methods_that_take("loss", loss)
+    if loss.is_least_squares:
+        return candidates[:1]
+    wants_gpu = values.get("device") == "gpu"
+
+    def refusals(method: Method) -> int:
+        return len(refused_settings(method, values)) + (wants_gpu and not method.gpu_tensors)
+
+    return sorted(candidates, key=refusals)
+
+
 def _methods_that_take(name: str, value: Any) -> list[Method]:
     """Return the methods that take this setting. One that a setting must ask for counts only if there is no other."""
     methods = [method for method in METHODS.values() if method.understands(name, value)]
     return [method for method in methods if not method.chosen_by] or methods
 
 
-def _why_refused(method: Method, name: str, value: Any) -> str:
-    """Return the message for a setting that `method` does not take."""
-    others = " or ".join(other.name for other in _methods_that_take(name, value))
+def _why_refused(method: Method, name: str, values: Settings) -> str:
+    """Return the message for the setting `name` of the `values`, which `method` does not take."""
+    value = values[name]
+    takers = _methods_that_take(name, value)
+    others = " or ".join(other.name for other in takers)
     if name == "loss":
         losses = " or ".join(method.losses or ())
         return f"the method {method.name} fits only the {losses} loss; {value.name} needs the method {others}"
     if name in method.settings:  # Of its own settings, a method refuses only too low a `max_iters`.
         return f"the method {method.name} needs at least one {method.unit}"
+    loss = values.get("loss", GAUSSIAN)
+    if not (_names_method(values) or method.chosen_by or loss.is_least_squares):  # The user knows of no method.
+        for_loss = [other for other in takers if other.understands("loss", loss)]
+        if not for_loss:
+            return f"{as_keyword(name)} applies only to least squares, and the loss is {loss.name}"
+        rival = refused_settings(for_loss[0], values)[0]
+        return f"{as_keyword(name)} does not go with {as_keyword(rival, values[rival])} under the {loss.name} loss"
     return f"{as_keyword(name)} does not apply to the method {method.name}; it needs the method {others}"

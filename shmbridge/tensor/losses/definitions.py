@@ -110,9 +110,13 @@ def bernoulli_odds() -> Loss:
 
 
 def bernoulli_logit() -> Loss:
+    def derivative(x: float, m: float) -> float:
+        lesser_odds = math.exp(-abs(m))  # which the value has too, so that a kernel computes it once
+        return (1.0 if m > 0 else lesser_odds) / (1 + lesser_odds) - x
+
     return Loss(
         value=lambda x, m: max(m, 0.0) + math.log1p(math.exp(-abs(m))) - x * m,  # exp(m) overflows past 709
-        derivative=lambda x, m: math.exp(min(m, 0.0)) / (1 + math.exp(-abs(m))) - x,
+        derivative=derivative,
         domain=BINARY,
         link=lambda mean: _log_link(_odds(mean)),
         mean=lambda logits: 1 / (1 + np.exp(-logits)),

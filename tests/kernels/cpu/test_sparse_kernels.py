@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from helpers import random_tensor, stacked
 
-from shmbridge.kernels.cpu.basics.logarithm import sum_of_logs
+from shmbridge.kernels.cpu.basics.elementary import sum_of_logs
 from shmbridge.kernels.cpu.basics.matrices import in_blocks, padded
 from shmbridge.kernels.cpu.nonzeros import ordering, sparse
 from shmbridge.tensor.part import read_only

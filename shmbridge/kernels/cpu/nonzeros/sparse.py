@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.kernels.cpu.basics.logarithm import sum_of_logs
+from shmbridge.kernels.cpu.basics.elementary import sum_of_logs
 from shmbridge.kernels.cpu.basics.matrices import BATCH, Rows
 from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, prefetch, rows, shifted
 from shmbridge.kernels.cpu.basics.subscripts import index_at, int_at

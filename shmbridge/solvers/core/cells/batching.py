@@ -1,7 +1,8 @@
 """Cut a proc's cells into batches that fit the processor's cache. Each batch is made only when it is needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,24 +36,61 @@ def stored_batches(tensor: DistributedTensor, scale: float, list_size: int) -> l
 
 def zero_batches(tensor: DistributedTensor, regions: Sequence[Region]) -> list[BatchMaker]:
     """Return every zero of the `regions`, as tiles in which the stored cells have no weight."""
-    makers: list[BatchMaker] = []
+    return [
+        _TileMaker(box, tensor.mask, left_out=stored.coords)
+        for region in regions
+        for box, stored in _stored_by_tile(tensor, region, TILE_CELLS)
+    ]
+
+
+def all_tiles(tensor: DistributedTensor, regions: Sequence[Region], most_cells: int) -> list[Callable[[], Tile]]:
+    """Return every cell of this proc's dense blocks and of the `regions`, whether it is stored or not, as tiles."""
+    makers: list[Callable[[], Tile]] = []
+    for block in tensor.blocks:
+        makers += [_TileMaker(box, tensor.mask, block) for box in tiles(block.box, most_cells)]
     for region in regions:
-        own = [_TileMaker(box, tensor.mask) for box in tiles(region.box, TILE_CELLS)]
-        if own and region.share and region.share.part.nnz:
-            coords = region.share.part.coords.astype(np.int64) - region.share.part.base
-            for number, positions in holders(coords, [maker.box for maker in own], tensor.shape):
-                if number is not None:
-                    own[number].left_out.append(coords[:, positions])
-        makers += own
+        for box, stored in _stored_by_tile(tensor, region, most_cells):
+            makers.append(_FilledTileMaker(box, tensor.mask, stored))
     return makers
+
+
+class _Stored(NamedTuple):
+    """_Stored are the entries that lie in one tile."""
+
+    coords: Coords  # as modes x cells, counted from the tile's corner
+    values: NDArray[Any]
+
+
+def _stored_by_tile(tensor: DistributedTensor, region: Region, most_cells: int) -> Iterator[tuple[Box, _Stored]]:
+    """Cut the `region` into boxes, and yield each with the entries that lie in it."""
+    boxes = list(tiles(region.box, most_cells))
+    if not (boxes and region.share and region.share.part.nnz):
+        yield from ((box, _Stored(np.empty((len(box), 0), int), np.empty(0))) for box in boxes)
+        return
+    part = region.share.part
+    coords = part.coords.astype(np.int64) - part.base
+    groups: list[list[NDArray[np.intp]]] = [[np.empty(0, int)] for _ in boxes]
+    for number, positions in holders(coords, boxes, tensor.shape):
+        if number is not None:
+            groups[number].append(positions)
+    for box, positions in zip(boxes, map(np.concatenate, groups), strict=True):
+        yield box, _Stored(coords[:, positions] - np.array(box.starts)[:, None], part.values[positions])
 
 
 class _TileMaker:
     """A _TileMaker makes the tile of one box, with the values of a dense `block` or else with zeros."""
 
-    def __init__(self, box: Box, mask: Mask | None, block: DensePart | None = None, scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        box: Box,
+        mask: Mask | None,
+        block: DensePart | None = None,
+        scale: float = 1.0,
+        left_out: Coords | None = None,
+    ) -> None:
+        """The cells that are `left_out` get no weight although the mask leaves them. They count from the corner."""
         self.box = box
-        self.left_out: list[Coords] = []  # cells that get no weight although the mask leaves them, as modes x cells
+        self._left_out = left_out
         self._mask = mask
         self._block = block
         self._scale = scale
@@ -70,13 +108,27 @@ class _TileMaker:
     @cached_property
     def _weight_bits(self) -> NDArray[np.uint8] | None:
         """Return one bit for each cell that says whether it counts, or None if all do. Asking a mask is slow."""
-        if not (self._mask or self.left_out):
+        if not self._mask and self._left_out is None:
             return None
         starts = np.array(self.box.starts)[:, None]
         counts = np.ones(self.box.lengths, bool)
         if self._mask:
             coords = np.indices(self.box.lengths).reshape(len(self.box), -1) + starts
             counts &= ~self._mask.hides(coords).reshape(counts.shape)
-        for coords in self.left_out:
-            counts[tuple(coords - starts)] = False
+        if self._left_out is not None:
+            counts[tuple(self._left_out)] = False
         return None if counts.all() else np.packbits(counts)
+
+
+class _FilledTileMaker(_TileMaker):
+    """A _FilledTileMaker makes a tile of a sparse tensor, with its `stored` entries among the zeros."""
+
+    def __init__(self, box: Box, mask: Mask | None, stored: _Stored) -> None:
+        super().__init__(box, mask)
+        self._positions = np.ravel_multi_index(tuple(stored.coords), box.lengths)
+        self._values = stored.values
+
+    def __call__(self) -> Tile:
+        tile = super().__call__()
+        tile.values.reshape(-1)[self._positions] = self._values
+        return tile

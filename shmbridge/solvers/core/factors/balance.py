@@ -40,6 +40,13 @@ def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> M
     return np.where(has_drifted, scales, 1)
 
 
+def even_scales(grams: Matrix) -> Matrix:
+    """Return scales that spread each component's size evenly over the modes. One that is zero stays as it is."""
+    lengths = np.sqrt(np.einsum("krr->kr", grams))
+    lengths[:, ~lengths.all(axis=0)] = 1
+    return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
+
+
 def grams_of(factors: Sequence[Matrix]) -> Matrix:
     """Return the Gram matrix of each factor, as one array."""
     return np.array([factor.T @ factor for factor in factors])

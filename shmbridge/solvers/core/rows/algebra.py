@@ -91,3 +91,8 @@ def nonnegative(_component: int, target: Matrix, _weights: Matrix, _column: Matr
 def times_each(rows: Matrix, systems: Matrix) -> Matrix:
     """Return each of the `rows` times its own symmetric matrix. A single one of those `systems` serves all rows."""
     return rows @ systems[0] if len(systems) == 1 else (systems @ rows[..., None])[..., 0]
+
+
+def diagonal_matrices(diagonals: Matrix) -> Matrix:
+    """Return a diagonal matrix for each row of `diagonals`."""
+    return np.asarray(diagonals[..., None] * np.eye(diagonals.shape[1]))

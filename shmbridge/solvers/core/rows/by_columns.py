@@ -13,6 +13,7 @@ from shmbridge.solvers.core.penalties.setting import combination_in
 from shmbridge.solvers.core.rows.algebra import descend_by_columns
 from shmbridge.solvers.core.rows.turns import Turns
 from shmbridge.solvers.core.rows.update import Uncertainty, Update
+from shmbridge.solvers.core.rows.whole_columns import solved_by_columns
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
@@ -134,19 +135,14 @@ class ByColumns:
         return matrices, sides
 
     def _descend(self, mode: int, matrices: Matrix, sides: Matrix, old: Matrix, rules: ColumnRules) -> Matrix:
-        """Return the new owned rows. Where the rules need whole columns, proc 0 solves for all procs."""
-        team = self._work.team
-        indices = self._work.indices_of(mode)
-        if not rules.spans_rows or team.size == 1:
-            return _descended(matrices, sides, old, rules._replace(units=rules.units[indices]))
-        shares = team.gather((indices, matrices, sides, old))
-        if not shares:
-            return team.scatter([])
-        all_indices, all_matrices, all_sides, all_old = map(np.concatenate, zip(*shares, strict=True))
-        order = np.argsort(all_indices)
-        whole_matrices = all_matrices[order] if self._work.observed else matrices
-        whole = _descended(whole_matrices, all_sides[order], all_old[order], rules)
-        return team.scatter([whole[theirs] for theirs, *_ in shares])
+        """Return the new owned rows."""
+        work = self._work
+
+        def descend(rules: ColumnRules, sides: Matrix, old: Matrix, matrices: Matrix = matrices) -> Matrix:
+            return _descended(matrices, sides, old, rules)
+
+        by_row = (sides, old, matrices) if work.observed else (sides, old)  # on complete data, one matrix serves all
+        return solved_by_columns(work.team, work.indices_of(mode), rules, descend, *by_row)
 
     def _keep_remnants(self, mode: int, rows: Matrix, old_gram: Matrix, units: Matrix) -> None:
         """Set each column of the `rows` that is zero on all procs to a small constant, in the data's units."""

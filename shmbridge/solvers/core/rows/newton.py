@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shmbridge.kernels.thresholds import LEAST_SQUARE, ZERO_GUARD
 from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.slices import Slices
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
-from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
-from shmbridge.solvers.core.rows.algebra import damped_solve, descend_by_columns, times_each
+from shmbridge.solvers.core.penalties.penalty import RowTerms
+from shmbridge.solvers.core.rows.approximation import Approximation, RowQuadratics
 from shmbridge.tensor import Matrix
 
 MOST_STEPS = 300
@@ -27,12 +26,7 @@ ROUNDING = 1e-14  # of a slice's loss
 LEAST_DAMPING = 1e-12  # It keeps a row that its cells do not decide near its start.
 DAMPING_AFTER_FAILURE = 1e-4  # at least
 MOST_DAMPING = 1e20
-LONGEST_STEP = 1e3  # times a row's size, where the loss is a straight line
-SMALL_ROW = 1e-3  # of a typical entry: the size that a row of zeros is taken to have
-# The descent by columns goes on in rounds of so many passes, until no row moves by more than a share of its size.
-PASSES = 10
-MOST_ROUNDS = 50
-STILL = 1e-9
+MOST_PASSES = 500  # of the descent by columns, in one step
 
 
 class Solution(NamedTuple):
@@ -58,7 +52,7 @@ class NewtonRows:
         rank = cells.factors.rank
         self.slices = Slices(cells, mode)
         self._factor = cells.factors.of(mode)[:, :rank]
-        self._matrices, self._sides = _quadratics_by_row(terms, rank)
+        self._quadratics = RowQuadratics.of(terms, rank)
         self._bounds = bounds
         self._typical_entry = typical_entry
         self._rounding = np.zeros(len(self._factor))  # of each slice's loss
@@ -76,12 +70,11 @@ class NewtonRows:
         is_moving = np.ones(len(rows), bool)
         steps = 0
         while is_moving.any() and steps < MOST_STEPS:
-            gradients, hessians = self._derivatives_at(rows)
-            moves = self._projected_moves(rows, gradients, hessians, damping)
-            trial = (rows + moves).clip(*self._bounds)
+            approximation = self._approximation_at(rows)
+            trial = approximation.least_within(*self._bounds, damping[:, None])
             trial_losses = self._losses_at(trial)
-            is_better = is_moving & (losses - trial_losses - self._quadratic_rise(rows, trial) > 0)
-            foreseen_gains = -np.einsum("ir,ir->i", gradients, moves)
+            is_better = is_moving & (losses - trial_losses - self._quadratics.rises(rows, trial) > 0)
+            foreseen_gains = -np.einsum("ir,ir->i", approximation.gradients, trial - rows)
             is_moving &= (foreseen_gains > self._least_gains(losses)) & (damping < MOST_DAMPING)
             rows[is_better] = trial[is_better]
             losses[is_better] = trial_losses[is_better]
@@ -103,10 +96,10 @@ class NewtonRows:
         has_settled = False
         steps = 0
         while not has_settled and steps < MOST_STEPS:
-            trial = self._descended(rules, rows, *self._derivatives_at(rows), float(damping))
+            trial = self._approximation_at(rows).least_under(rules, self._bounds, MOST_PASSES, float(damping))
             trial_losses = self._losses_at(trial)
             trial_penalty = rules.penalty(trial)
-            gain = (losses - trial_losses - self._quadratic_rise(rows, trial)).sum() + penalty - trial_penalty
+            gain = (losses - trial_losses - self._quadratics.rises(rows, trial)).sum() + penalty - trial_penalty
             if gain > 0:
                 rows, losses = trial, trial_losses
                 penalty = trial_penalty
@@ -116,71 +109,19 @@ class NewtonRows:
         self._factor[:] = rows
         return Solution(rows, losses, start.steps + steps, has_settled)
 
-    def _projected_moves(self, rows: Matrix, gradients: Matrix, hessians: Matrix, damping: Matrix) -> Matrix:
-        """Return each row's Newton step, in which an entry that is pressed against a bound stays there."""
-        low, high = self._bounds
-        is_held = ((rows <= low) & (gradients > 0)) | ((rows >= high) & (gradients < 0))
-        # The system is scaled by √diag H, and an infinite scale takes an entry out of it.
-        lengths = np.where(is_held, np.inf, np.sqrt(self._diagonals(rows, gradients, hessians)))
-        return -damped_solve(hessians, gradients, lengths, damping[:, None])
-
-    def _descended(
-        self, rules: ColumnRules, rows: Matrix, gradients: Matrix, hessians: Matrix, damping: float
-    ) -> Matrix:
-        """Return the minimum of the quadratic approximation under the `rules`, by a descent from the `rows`."""
-        rank = rows.shape[1]
-        systems = np.array(np.broadcast_to(hessians, (len(rows), rank, rank))) / 2
-        diagonals = self._diagonals(rows, gradients, hessians) * (1 + damping) / 2
-        np.einsum("irr->ir", systems)[:] = diagonals + LEAST_SQUARE
-        sides = np.einsum("irs,is->ir", systems, rows) - gradients / 2
-
-        def best(component: int, target: Matrix, weights: Matrix, old: Matrix) -> Matrix:
-            return rules.best(component, target, weights, old).clip(*self._bounds)
-
-        for _ in range(MOST_ROUNDS):
-            before = rows
-            rows = descend_by_columns(systems, sides, before, PASSES, rules.is_alive, best)
-            if (np.abs(rows - before) <= STILL * self._sizes(rows)).all():
-                break
-        return rows
-
-    def _diagonals(self, rows: Matrix, gradients: Matrix, hessians: Matrix) -> Matrix:
-        """Return the Hessians' diagonals, raised where the loss is so straight that a step would have no end."""
-        least = np.abs(gradients) / (LONGEST_STEP * self._sizes(rows))
-        return np.asarray(np.maximum(np.einsum("irr->ir", hessians), least) + ZERO_GUARD)
-
-    def _sizes(self, rows: Matrix) -> Matrix:
-        return np.asarray(np.abs(rows).max(axis=1, keepdims=True) + SMALL_ROW * self._typical_entry + ZERO_GUARD)
-
     def _losses_at(self, rows: Matrix) -> Matrix:
         self._factor[:] = rows
         return self.slices.losses()
 
-    def _derivatives_at(self, rows: Matrix) -> tuple[Matrix, Matrix]:
-        """Return the gradients and the Hessians of the loss and the quadratic terms. One Hessian may serve all rows."""
+    def _approximation_at(self, rows: Matrix) -> Approximation:
+        """Return the approximation of the loss and the quadratic terms."""
         self._factor[:] = rows
-        gradients, hessians = self.slices.derivatives()
-        return gradients + 2 * (times_each(rows, self._matrices) - self._sides), hessians + 2 * self._matrices
-
-    def _quadratic_rise(self, rows: Matrix, trial: Matrix) -> Matrix:
-        """Return how much each row's quadratic term rises on the way to the `trial`, without subtracting two values."""
-        mean_slopes = times_each(trial + rows, self._matrices) - 2 * self._sides
-        return np.asarray(np.einsum("ir,ir->i", trial - rows, mean_slopes))
+        of_loss = Approximation(rows, *self.slices.derivatives(), self._typical_entry)
+        return of_loss.plus(self._quadratics.gradients(rows), self._quadratics.hessians)
 
     def _least_gains(self, losses: Matrix) -> Matrix:
         """Return the gain under which each row has settled, at these `losses`."""
         return np.asarray(SETTLED * np.abs(losses - self.slices.least_losses) + self._rounding)
-
-
-def _quadratics_by_row(terms: RowTerms, rank: int) -> tuple[Matrix, Matrix]:
-    """Return the matrix and the side of each row's quadratic term, with its prior. One pair may serve all rows."""
-    matrix, side = terms.quadratic or Quadratic.ridge(np.zeros(rank))
-    if not terms.prior:
-        return matrix[None], side[None]
-    prior, strengths, _ = terms.prior
-    if not np.ptp(strengths):
-        strengths = strengths[:1]
-    return matrix + np.multiply.outer(strengths, prior.matrix), side + np.outer(strengths, prior.side)
 
 
 def _next_damping(damping: Matrix, has_gained: ArrayLike) -> Matrix:

@@ -1,9 +1,10 @@
 """This module declares the settings that methods share. Each method adds its own in a subclass, beside its record."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self, cast
 
 from shmbridge.errors import InputError
+from shmbridge.solvers.core.penalties.setting import BY_MODE, ByMode, is_bounded, spellings
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import (
     FLAG,
@@ -51,6 +52,8 @@ Prior = Annotated[
 ]
 ScaledMode = Annotated[int | str | None, Setting(MODE, "MODE", "Give each of this mode's slices equal weight.")]
 Nonneg = Annotated[bool, Setting(FLAG, "", "Keep the factors non-negative.")]
+Ridge = Annotated[float, Setting(ZERO_OR_MORE, "X", "Add X times the factors' squared norms to the loss.")]
+Constraints = Annotated[ByMode | None, Setting(BY_MODE, "MODE=A+B,...", f"For chosen modes, any of {spellings()}.")]
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,10 @@ class Options:
 
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
         """Refuse settings that do not go with such a tensor."""
+
+    def is_slow_on(self, shape: Shape, entries: int, zeros: int) -> bool:
+        """Say whether a fit that names no method should go to another, given the stored `entries` and other `zeros`."""
+        return False
 
     def ranks_within(self, lengths: Shape) -> list[int]:
         """Return the fewest columns that each factor gets, for modes of these `lengths`."""
@@ -179,3 +186,31 @@ class CpOptions(Options):
             values["rank"] = ranks[-1]
             values["ranks"] = ranks if len(ranks) > 1 else ()
         return cls(**values)
+
+
+@dataclass(frozen=True)
+class ConstrainedOptions(CpOptions):
+    """ConstrainedOptions add the bounds, the penalties and the constraints by mode that a row solve can take."""
+
+    nonneg: Nonneg = False
+    ridge: Ridge = 0.0
+    constraints: Constraints = None  # keyed by mode number once a fit begins
+
+    @classmethod
+    def of(cls, **values: Any) -> Self:
+        options = super().of(**values)
+        if options.fixed_modes and options.start_count > 1:
+            raise InputError("a fixed mode comes from the guess, so there can be only one rank and one start")
+        if options.fixed_modes:
+            return replace(options, prior="none")
+        return options
+
+    def bounds(self, order: int) -> list[bool]:
+        """Return, for each of `order` modes, whether its factor must stay at zero or above."""
+        constraints = self.constraints or {}
+        return [self.nonneg or is_bounded(constraints.get(mode)) for mode in range(order)]
+
+    def check_guess(self, has_guess: bool) -> None:
+        """Refuse a fixed mode without a guess."""
+        if self.fixed_modes and not has_guess:
+            raise InputError("a fixed mode keeps its factor from a guess, so give one as `init`")

@@ -16,10 +16,9 @@ Figures = dict[str, Any]  # what a fit has measured, by the names in its report,
 
 
 def objective_in(figures: Figures) -> float:
-    """Return the loss in `figures`. If they have a fit instead, return (1 - fit)² + penalty, a share of ‖X‖²."""
-    if "loss" in figures:
-        return float(figures["loss"])
-    return float((1 - figures["fit"]) ** 2 + figures.get("penalty", 0.0))
+    """Return the loss in `figures` plus any penalty. If they have a fit instead, both are shares of ‖X‖²."""
+    loss = figures["loss"] if "loss" in figures else (1 - figures["fit"]) ** 2
+    return float(loss + figures.get("penalty", 0.0))
 
 
 @dataclass(frozen=True)

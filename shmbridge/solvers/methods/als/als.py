@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shmbridge.solvers.core.factors.balance import all_but, balancing_scales
+from shmbridge.solvers.core.factors.balance import all_but, balancing_scales, even_scales
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.setting import combination_in
@@ -25,9 +25,9 @@ from shmbridge.solvers.core.rows.update import Update
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als.method import AlsOptions
-from shmbridge.solvers.methods.als.signs import flip_towards_bounds
 from shmbridge.solvers.methods.recipes.momentum import Momentum
 from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence, MethodStep
+from shmbridge.solvers.methods.recipes.signs import flipped_towards_bounds
 from shmbridge.tensor import Matrix, Model
 
 
@@ -56,7 +56,7 @@ class Als(MethodStep):
         """The penalties of a guess count from the first update, as they do in a fit that was never stopped."""
         self.grams = beginning.moments
         if self._options.constraints:
-            flip_towards_bounds(self.work, self._options.constraints)
+            self.work.set_rows(flipped_towards_bounds(self.work.team, self.work.rows(), self._options.constraints))
             self.grams = self.work.moments(self.work.rows())
             self._note_all_changed()
 
@@ -117,7 +117,7 @@ class Als(MethodStep):
 
     def extrapolate(self, momentum: Momentum, has_gained: bool) -> None:
         """Move the factors on in the direction that they came from."""
-        self.grams = momentum.push(self._even_scales(), has_gained)
+        self.grams = momentum.push(even_scales(self._expected_grams()), has_gained)
 
     def _note_update(self, mode: int, update: Update) -> None:
         self.grams[mode] = update.gram
@@ -147,12 +147,6 @@ class Als(MethodStep):
         self.work.factors.rescale(scales)
         self.grams[:] = self.grams * scales[:, None] * scales[..., None]
         self.work.refresh()
-
-    def _even_scales(self) -> Matrix:
-        """Return scales that spread each component's size evenly over the modes. One that is zero stays as it is."""
-        lengths = np.sqrt(np.einsum("krr->kr", self._expected_grams()))
-        lengths[:, ~lengths.all(axis=0)] = 1
-        return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
 
     def _expected_grams(self) -> Matrix:
         """Return the Gram matrices by which the columns' sizes are judged."""

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from shmbridge.errors import InputError, NoRoomError
+from shmbridge.errors import NoRoomError
 from shmbridge.solvers.core.task.solver import Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.als import starts
@@ -39,22 +39,17 @@ DEFAULT = Recipe(starts.with_sizes, _step, _fastest, UntilSettled)
 
 def published(task: Task[AlsOptions]) -> Solver:
     """Return the solver for a fit that names the method als."""
-    _check_guess(task)
+    task.options.check_guess(task.has_guess)
     return RecipeSolver(PUBLISHED, task)
 
 
 def default(task: Task[AlsOptions]) -> Solver:
     """Return the solver for a fit that names no method. It starts wide, unless it has a guess or lacks the memory."""
-    _check_guess(task)
+    task.options.check_guess(task.has_guess)
     if not task.has_guess:
         with suppress(NoRoomError):
             return FromWideStart(_wide_solver(task), partial(_narrowed, task.options), DEFAULT, task)
     return RecipeSolver(DEFAULT, task)
-
-
-def _check_guess(task: Task[AlsOptions]) -> None:
-    if task.options.fixed_modes and not task.has_guess:
-        raise InputError("a fixed mode keeps its factor from a guess, so give one as `init`")
 
 
 def _wide_solver(task: Task[AlsOptions]) -> RecipeSolver:

@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from shmbridge.errors import InputError
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import in_first_mode
 from shmbridge.solvers.core.task.solver import Task
+from shmbridge.solvers.methods.any_loss.beginning import check_scale
 from shmbridge.solvers.methods.gcp.method import GcpOptions
 from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
-from shmbridge.tensor.losses import EPS, Loss
 
 
 def fill_first_guess(work: GcpWorkspace, task: Task[GcpOptions]) -> None:
@@ -23,7 +22,7 @@ def fill_first_guess(work: GcpWorkspace, task: Task[GcpOptions]) -> None:
     options = task.options
     order = len(task.tensor.shape)
     mean_of_stored = _sum_of_magnitudes(work) / task.tensor.nnz
-    _check_scale(mean_of_stored, options.loss, options.dtype)
+    check_scale(mean_of_stored, options)
     level = options.loss.link(_sum_of_magnitudes(work) / task.tensor.cells)
     entry = (abs(level) / options.rank) ** (1 / order)  # which gives the model that level, if all entries are equal
     may_be_negative = options.bounds[0] < 0
@@ -50,14 +49,3 @@ def fill_from_means(work: GcpWorkspace, model: Striped) -> None:
 def _sum_of_magnitudes(work: GcpWorkspace) -> float:
     """Return Σ |x| in the data's own units, which are those that GCP fits in."""
     return work.data.sum_of_magnitudes / work.data.scale
-
-
-def _check_scale(typical: float, loss: Loss, dtype: str) -> None:
-    """Refuse values so large or small that Adam's squared gradients leave the `dtype`, or that the loss's ε matters."""
-    highest = 1e40 if dtype == "float64" else 1e6
-    lowest = max(1 / highest, 100 * EPS if loss.has_positive_model else 0)
-    if not lowest <= typical <= highest:
-        raise InputError(
-            f"gcp with the {loss.name} loss in {dtype} needs values of a size from {lowest:g} to {highest:g}, "
-            f"and these average {typical:.3g}; rescale the data"
-        )

@@ -16,12 +16,11 @@ from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
+from shmbridge.solvers.methods.any_loss.priors.choice import posterior_for
+from shmbridge.solvers.methods.any_loss.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.cpu.epochs import CpuEpochs
 from shmbridge.solvers.methods.gcp.first_guess import fill_first_guess, fill_from_means
 from shmbridge.solvers.methods.gcp.method import GcpOptions
-from shmbridge.solvers.methods.gcp.priors.gamma import GammaPosterior
-from shmbridge.solvers.methods.gcp.priors.normal import NormalPosterior
-from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.gcp.snapshot import Snapshot
 from shmbridge.solvers.methods.gcp.workspace import Epochs, GcpWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling
@@ -61,7 +60,7 @@ class Gcp(Solver):
         self.epochs = _epochs_on(task.engine, work)
 
         loss_samples = max(LEAST_LOSS_SAMPLES, 10 * work.samples)
-        self._posterior = _posterior_for(work, task, loss_samples) if task.learns_prior else None
+        self._posterior = posterior_for(work, loss_samples, task.engine.threads) if task.learns_prior else None
         if self._posterior:
             work.add_prior_gradient = self._posterior.add_gradient
         self._best = Snapshot(work, self.epochs.state, self._posterior.variances if self._posterior else None)
@@ -191,10 +190,3 @@ def _epochs_on(engine: Engine, work: GcpWorkspace) -> Epochs:
         return CpuEpochs(work, engine.threads)
     engine.admit(work.factors)
     return on_demand.gpu_epochs.GpuEpochs(engine, work)
-
-
-def _posterior_for(work: GcpWorkspace, task: Task[GcpOptions], samples: int) -> SampledPosterior:
-    """Return the Gamma prior where the entries take relative steps, and so stay positive, or else the normal prior."""
-    if work.is_relative:
-        return GammaPosterior(work, samples, task.engine.threads)
-    return NormalPosterior(work, samples)

@@ -75,6 +75,12 @@ class GcpWorkspace:
             uses_closed_form=uses_closed_form,
         )
 
+    def sum_at_owners(self, sums: Rows) -> None:
+        self.exchange.sum_at_owners(sums[None])
+
+    def fetch(self, matrix: Rows) -> None:
+        self.exchange.fetch(matrix)
+
     def split_by_mode(self, array: Array) -> list[Array]:
         """Split an array that has an item for each owned row of the stack into one for each mode."""
         return np.split(array, np.cumsum([rows.size for rows in self.owned[:-1]], dtype=int))

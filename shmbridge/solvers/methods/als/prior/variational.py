@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from shmbridge.solvers.core.factors.balance import even_scales
 from shmbridge.solvers.core.penalties.penalty import Penalty
 from shmbridge.solvers.core.rows.update import Update
 from shmbridge.solvers.core.task.solver import Figures, Task
@@ -51,7 +52,7 @@ class VariationalAls(Als):
         return True
 
     def extrapolate(self, momentum: Momentum, has_gained: bool) -> None:
-        scales = self._even_scales()
+        scales = even_scales(self._expected_grams())
         self._posterior.rescale(scales)
         self.grams = momentum.push(scales, has_gained)
         self._posterior.extrapolate(momentum.strength)

@@ -1,4 +1,4 @@
-"""This module holds what GCP's two priors share. Each is learned between epochs, and adds to the gradient during them.
+"""This module holds what the two priors for any loss share. Each is learned between a fit's steps, and acts in them.
 
 The loss over the noise is taken for minus a log likelihood, up to a constant. docs/missing.md has the formulas.
 """
@@ -7,27 +7,55 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import chain
+from typing import Protocol
 
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.cells import Cells
+from shmbridge.solvers.core.cells.data_sums import least_loss
+from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.penalties.penalty import Quadratic
 from shmbridge.solvers.core.priors.normal import VarianceLimit
 from shmbridge.solvers.core.priors.strength import prior_strengths
+from shmbridge.solvers.core.survey import Survey
+from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures
-from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import BINARY, REAL, Mean
 
 LEAST_NOISE = 1e-150  # so that an exact fit has a finite evidence, and the noise can still be squared
 
 
+class FitState(Protocol):
+    """A FitState is what a posterior needs of a method's workspace. Matrices are laid out like the stack."""
+
+    tensor: DistributedTensor
+    data: Survey
+    factors: Factors
+    owned: list[Indices]  # by mode, as rows of the window
+
+    @property
+    def options(self) -> Options: ...
+
+    def cells(self, samples: int, uses_closed_form: bool) -> Cells:
+        """Return the cells that count, with so many `samples` of the zeros."""
+
+    def sum_at_owners(self, sums: Rows) -> None:
+        """Total the procs' own `sums` in the rows that each one owns."""
+
+    def fetch(self, matrix: Rows) -> None:
+        """Hand the owned rows of a shared `matrix` to the procs that use them."""
+
+
 class SampledPosterior(ABC):
     """A SampledPosterior learns a prior, the noise and each entry's variance. Every call is collective."""
 
-    def __init__(self, work: GcpWorkspace, samples: int) -> None:
+    def __init__(self, work: FitState, samples: int) -> None:
         """Sums over the zeros are estimated from so many `samples`."""
         tensor = work.tensor
         loss = work.options.loss
@@ -40,7 +68,7 @@ class SampledPosterior(ABC):
         self._strengths = prior_strengths(tensor, factors.window)
         models_the_mean = loss.to_mean == Mean() and not loss.hides_its_mean
         self._variance_limit = VarianceLimit(tensor, work.data, work.data.scale) if models_the_mean else None
-        self._least_loss = self._least_possible_loss()
+        self._least_loss = least_loss(tensor, self._loss)
         # Beside a positive mean, a zero tells little of how large the noise is.
         self._observations = float(tensor.cells if loss.domain is REAL else tensor.count_nonzeros())
         self._noise = 0.0  # in units of the loss
@@ -60,23 +88,51 @@ class SampledPosterior(ABC):
         self.figures["evidence"] = -cost
         return cost
 
+    @property
+    def is_strengthening(self) -> bool:
+        """Say whether the prior is still on its way from its weak beginning."""
+        return False
+
+    def own_variances(self) -> Iterator[Matrix]:
+        """Yield a copy of the variances of each mode's owned rows."""
+        return (self._take_owned(self.variances, mode) for mode in range(len(self._factors.shape)))
+
+    def moments(self) -> Matrix:
+        """Return each mode's Gram matrix, with its column sums below it."""
+        factors = self._factors
+        rows_by_mode = (self._take_owned(factors.stack, mode) for mode in range(len(factors.shape)))
+        return factors.team.sum(np.array([np.vstack([rows.T @ rows, rows.sum(axis=0)]) for rows in rows_by_mode]))
+
+    def gradients(self, mode: int, rows: Matrix, moments: Matrix) -> Matrix:
+        """Return the prior's gradient at these owned `rows` of a mode, beside factors that have the `moments`."""
+        slopes = self._slopes(mode, rows, moments[mode, -1])
+        if limit := self._limit_terms(mode, moments):
+            slopes += rows @ limit.matrix - limit.side
+        return np.asarray(self._strengths.by_row[mode][self._work.owned[mode], None] * slopes)
+
+    def hessians(self, mode: int, rows: Matrix, moments: Matrix) -> Matrix:
+        """Return the derivatives of the `gradients`."""
+        hessians = self._hessians(mode, rows)
+        if limit := self._limit_terms(mode, moments):
+            hessians += limit.matrix
+        return np.asarray(self._strengths.by_row[mode][self._work.owned[mode], None, None] * hessians)
+
     def add_gradient(self, gradient: Rows, slots: Indices, steps: int) -> None:
         """Add the prior's gradient for so many `steps`, at the owned rows' `slots`. Those rows must be up to date."""
         factors = self._factors
-        rows_by_mode = [self._take_owned(factors.stack, mode) for mode in range(len(factors.shape))]
-        moments = factors.team.sum(np.array([np.vstack([rows.T @ rows, rows.sum(axis=0)]) for rows in rows_by_mode]))
+        moments = self.moments()
+        ends = np.cumsum([owned.size for owned in self._work.owned])
+        for mode, own_slots in enumerate(np.split(slots, ends[:-1])):
+            rows = self._take_owned(factors.stack, mode)
+            gradient[own_slots, : factors.rank] += steps * self.gradients(mode, rows, moments)
+
+    def _limit_terms(self, mode: int, moments: Matrix) -> Quadratic | None:
+        """Return the gradient of the limit on the model's variance as a matrix and a side, if the model exceeds it."""
+        limit = self._variance_limit
         grams = moments[:, :-1]
         column_sums = moments[:, -1]
-        slots_by_mode = self._work.split_by_mode(slots)
-        limit = self._variance_limit
         excess = limit.excess(grams, column_sums) if limit else 0
-        for mode, rows in enumerate(rows_by_mode):
-            slopes = self._slopes(mode, rows, column_sums[mode])
-            if limit and excess:
-                terms = limit.quadratic(mode, grams, column_sums, excess, self._noise)
-                slopes += rows @ terms.matrix - terms.side
-            strengths = self._strengths.by_row[mode][self._work.owned[mode], None]
-            gradient[slots_by_mode[mode], : factors.rank] += steps * strengths * slopes
+        return limit.quadratic(mode, grams, column_sums, excess, self._noise) if limit and excess else None
 
     @abstractmethod
     def _learn(self, deviance: float, is_warming_up: bool) -> float:
@@ -85,6 +141,10 @@ class SampledPosterior(ABC):
     @abstractmethod
     def _slopes(self, mode: int, entries: Matrix, column_sums: Matrix) -> Matrix:
         """Return the prior's gradient at the mode's owned `entries`, in units of the loss."""
+
+    @abstractmethod
+    def _hessians(self, mode: int, entries: Matrix) -> Matrix:
+        """Return the derivatives of the `_slopes`, as a matrix for each row."""
 
     def _minus_log_likelihood(self, deviance: float, noise: float) -> float:
         """Return (n log noise + deviance / noise) / 2, for n observations."""
@@ -100,13 +160,6 @@ class SampledPosterior(ABC):
             data = self._work.data
             return min(noise, data.sum_of_magnitudes / data.scale / self._observations)
         return noise
-
-    def _least_possible_loss(self) -> float:
-        """Return the least loss that any model could have."""
-        tensor = self._work.tensor
-        own = sum(self._loss.least(cells.values) @ cells.weights for cells in self._cells.stored_lists())
-        of_zeros = tensor.unstored_count * float(self._loss.least(np.zeros(1))[0]) if tensor.unstored_count > 0 else 0.0
-        return float(tensor.team.sum(np.array([own], float))[0]) + of_zeros
 
     def _cells_with_model(self) -> Iterator[tuple[CellList, Matrix]]:
         """Yield the stored entries and a sample of the zeros, each with the model's values there."""

@@ -7,20 +7,20 @@ x / m. Those are f'(0, m) and f'(0, m) - f'(x, m), with f' the loss's slope in m
 import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.kernels.thresholds import MASS_GUARD
+from shmbridge.kernels.thresholds import LEAST_SQUARE, MASS_GUARD
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.gamma import GammaPrior, PseudoCounts
-from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
-from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
+from shmbridge.solvers.core.rows.algebra import diagonal_matrices
+from shmbridge.solvers.methods.any_loss.priors.posterior import FitState, SampledPosterior
 from shmbridge.tensor import Matrix
 
-ROUNDS = 5  # of learning after each epoch, which cost little beside the epoch
+ROUNDS = 5  # of learning from one pass over the cells, which cost little beside that pass
 
 
 class GammaPosterior(SampledPosterior):
     """A GammaPosterior takes each mode's entries for draws from Gamma distributions."""
 
-    def __init__(self, work: GcpWorkspace, samples: int, threads: Threads) -> None:
+    def __init__(self, work: FitState, samples: int, threads: Threads) -> None:
         super().__init__(work, samples)
         factors = work.factors
         self._exposures = factors.own_zeros()  # the MTTKRP of f'(0, m)
@@ -33,12 +33,16 @@ class GammaPosterior(SampledPosterior):
         self._scratch = factors.allocate((2, max(factors.window.lengths), factors.columns))
         self.figures["parameters"] = 0.0
 
+    @property
+    def is_strengthening(self) -> bool:
+        return any(prior.is_strengthening for prior in self._priors)
+
     def _learn(self, deviance: float, is_warming_up: bool) -> float:
         self._sum_slopes()
         self._noise = self._noise_for(deviance + self._noise * self.figures["parameters"])
         for mode in range(len(self._priors)):
             self._learn_mode(mode, learns_shapes=not is_warming_up)
-        self._work.exchange.fetch(self.variances)
+        self._work.fetch(self.variances)
         self.figures["parameters"] = sum(prior.parameters for prior in self._priors)
         return self._minus_log_likelihood(deviance, self._noise) + sum(prior.cost for prior in self._priors)
 
@@ -67,6 +71,9 @@ class GammaPosterior(SampledPosterior):
         slopes = prior.weights(self._noise) * (1 / (prior.means() + MASS_GUARD) - 1 / (entries + MASS_GUARD))
         return np.where(entries > 0, slopes, 0)
 
+    def _hessians(self, mode: int, entries: Matrix) -> Matrix:
+        return diagonal_matrices(self._priors[mode].weights(self._noise) / (entries**2 + LEAST_SQUARE))
+
     def _sum_slopes(self) -> None:
         """Compute the exposures and the data terms of the owned rows."""
         factors = self._factors
@@ -77,4 +84,4 @@ class GammaPosterior(SampledPosterior):
             fused.add_mttkrps(self._exposures, factors.stack, cells, at_zero, factors)
             fused.add_mttkrps(self._data_terms, factors.stack, cells, from_data, factors)
         for sums in self._exposures, self._data_terms:
-            self._work.exchange.sum_at_owners(sums[None])
+            self._work.sum_at_owners(sums)

@@ -5,8 +5,8 @@ import numpy as np
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.solvers.core.cells import fused
 from shmbridge.solvers.core.priors.normal import normal_for
-from shmbridge.solvers.methods.gcp.priors.posterior import SampledPosterior
-from shmbridge.solvers.methods.gcp.workspace import GcpWorkspace
+from shmbridge.solvers.core.rows.algebra import diagonal_matrices
+from shmbridge.solvers.methods.any_loss.priors.posterior import FitState, SampledPosterior
 from shmbridge.tensor import Matrix
 
 # This share of a random guess's error is taken for noise. If all of it were, the components would fade.
@@ -19,7 +19,7 @@ class NormalPosterior(SampledPosterior):
     Below, p is the product of a cell's entries in the other modes, and E is the expectation under their variances.
     """
 
-    def __init__(self, work: GcpWorkspace, samples: int) -> None:
+    def __init__(self, work: FitState, samples: int) -> None:
         super().__init__(work, samples)
         factors = work.factors
         self._squares = factors.zeros()  # of the entries
@@ -46,7 +46,7 @@ class NormalPosterior(SampledPosterior):
             precision, cost_of_mode = self._learn_mode(mode, noise)
             precisions.append(noise * precision)
             cost += cost_of_mode
-        self._work.exchange.fetch(self.variances)
+        self._work.fetch(self.variances)
         self._precisions = precisions
         self._noise = noise
         self.figures["parameters"] = from_variances / noise
@@ -79,6 +79,9 @@ class NormalPosterior(SampledPosterior):
         ridges = self._take_owned(self._ridges, mode)
         return np.asarray((entries - centre) @ self._precisions[mode] + ridges * entries)
 
+    def _hessians(self, mode: int, entries: Matrix) -> Matrix:
+        return self._precisions[mode] + diagonal_matrices(self._take_owned(self._ridges, mode))
+
     def _sum_curvatures(self) -> None:
         """Compute the curvatures and the ridges of the owned rows."""
         factors = self._factors
@@ -94,4 +97,4 @@ class NormalPosterior(SampledPosterior):
         for span in map(factors.span, range(len(factors.shape))):  # so far, the ridges hold Σ h p²
             np.subtract(self._curvatures[span], self._ridges[span], out=self._ridges[span])
         for sums in self._curvatures, self._ridges:
-            self._work.exchange.sum_at_owners(sums[None])
+            self._work.sum_at_owners(sums)

@@ -1,0 +1,28 @@
+"""Sum functions of the data alone over the cells that count. All zeros give the same term, so none is visited."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.tensor import DensePart, Matrix
+
+
+def sums_over_data(tensor: DistributedTensor, terms_at: Callable[[Matrix], Sequence[Matrix]]) -> Matrix:
+    """Return the sum of each of the terms that ``terms_at(x)`` gives for some data. Collective."""
+    own = np.zeros(len(terms_at(np.ones(1))))
+    for run in tensor.runs():
+        values = run.values.astype(float)
+        if tensor.mask and isinstance(run.part, DensePart):  # a sparse part holds no hidden cells
+            values = values[~tensor.mask.hides(run.coords)]
+        own += np.sum(terms_at(values), axis=1)
+    totals = tensor.team.sum(own)
+    if tensor.unstored_count > 0:
+        totals += float(tensor.unstored_count) * np.ravel(terms_at(np.zeros(1)))
+    return tensor.team.broadcast(totals)
+
+
+def least_loss(tensor: DistributedTensor, loss: ArrayLoss) -> float:
+    """Return the least loss that any model could have. Collective."""
+    return float(sums_over_data(tensor, lambda x: [loss.least(x)])[0])

@@ -1,0 +1,40 @@
+"""This module declares the method newton and its settings."""
+
+from dataclasses import dataclass
+
+from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, ConstrainedOptions
+from shmbridge.solvers.core.task.record import Method
+from shmbridge.tensor import Shape
+
+# Beyond any of these limits, sampling is so much faster that a fit which names no method goes to gcp.
+FEW_ZEROS = 1 << 24  # So many are always worth a visit, and more only if there are few for each stored entry.
+ZEROS_PER_ENTRY = 30
+HIGHEST_RANK = 64  # A cell's work grows with the square of the rank.
+MOST_HESSIAN_ENTRIES = 1 << 25  # of all rows together
+
+
+@dataclass(frozen=True)
+class NewtonOptions(ConstrainedOptions):
+    """NewtonOptions are the settings of CP under any loss, by Newton steps for each row."""
+
+    def is_slow_on(self, shape: Shape, entries: int, zeros: int) -> bool:
+        has_many_zeros = zeros > max(FEW_ZEROS, ZEROS_PER_ENTRY * entries)
+        return has_many_zeros or self.rank > HIGHEST_RANK or sum(shape) * self.rank**2 > MOST_HESSIAN_ENTRIES
+
+    def bounds_by_mode(self, order: int) -> list[tuple[float, float]]:
+        """Return the lowest and the highest value that an entry may take, for each of `order` modes."""
+        lower, upper = self.loss.bounds
+        return [(max(lower, 0.0) if is_bounded else lower, upper) for is_bounded in self.bounds(order)]
+
+
+NEWTON = Method(
+    "newton",
+    "CP with any loss, from every cell",
+    NewtonOptions,
+    "shmbridge.solvers.methods.newton.solver:Newton",
+    squares_as="loss",
+    losses=None,
+    missing_in=("sparse", "dense"),
+    takes_guess=True,
+    most_cells=MOST_CELLS_TO_DIVIDE,
+)

@@ -1,0 +1,88 @@
+"""This module holds what a Newton fit knows of its data, whatever the rank and the factors."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from shmbridge.errors import InputError
+from shmbridge.kernels.thresholds import FLOOR
+from shmbridge.solvers.core.cells.data_sums import least_loss, sums_over_data
+from shmbridge.solvers.core.cells.passes import Visited
+from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.penalties.by_mode import DataSize
+from shmbridge.solvers.core.regions import regions_of
+from shmbridge.solvers.core.survey import survey
+from shmbridge.solvers.core.task.solver import Task
+from shmbridge.solvers.methods.any_loss.beginning import check_scale
+from shmbridge.solvers.methods.newton.method import NewtonOptions
+from shmbridge.tensor import Matrix
+
+MOST_ZEROS = 10**10  # A pass over so many takes about a minute on one core, and a fit takes hundreds.
+
+
+class Problem:
+    """A Problem is a task's checked cells with their loss, in the data's units. Every call is collective."""
+
+    def __init__(self, task: Task[NewtonOptions]) -> None:
+        self.tensor = tensor = task.tensor
+        self.options = options = task.options
+        self.threads = task.engine.threads
+        order = len(tensor.shape)
+        _check_zeros(task)
+        self.regions, self.window = regions_of(tensor)
+        # Making factors refuses a shape that has no room, before the survey would fill memory for every index.
+        layout = Factors(tensor, self.window, options.rank, options.dtype).layout
+        self.data = data = survey(tensor, layout, options.loss, self.threads)
+        magnitudes = data.sum_of_magnitudes / data.scale
+        check_scale(magnitudes / tensor.nnz, options)
+        self.cells = Visited(tensor, self.regions, options.loss, self.threads)
+
+        self.mean_magnitude = magnitudes / tensor.cells
+        self._mean = data.sum / data.scale / tensor.cells
+        self.loss = ArrayLoss(options.loss, self._mean or self.mean_magnitude)
+        self.level = float(options.loss.link(self.mean_magnitude)) or 1.0  # a typical value of the model
+        self.typical_entry = (abs(self.level) / options.rank) ** (1 / order)
+        self.bounds = options.bounds_by_mode(order)
+        if task.learns_prior and options.loss.has_positive_model:  # the Gamma prior takes the entries' logarithms
+            self.bounds = [(FLOOR * self.typical_entry, math.inf)] * order
+        least = least_loss(tensor, self.loss)
+        self._least_loss = least if math.isfinite(least) else 0.0
+
+    @property
+    def is_scale_free(self) -> bool:
+        """Say whether the bounds let a component's size move freely from one mode to another."""
+        return all(bound in (0, -math.inf, math.inf) for bounds in self.bounds for bound in bounds)
+
+    def excess(self, loss: float) -> float:
+        """Return how far a `loss` is from the least that any model could have. That is half of the deviance."""
+        return abs(loss - self._least_loss)
+
+    @cached_property
+    def size(self) -> DataSize:
+        """Return the size that gives a constraint the effect that it has under least squares.
+
+        Near the best constant c, the loss is taken for κ (m - z)². A datum's z is twice as far from c as the best value
+        for a datum halfway to the mean, which is finite even for a logit. κ makes the sums agree at m = c.
+        """
+        loss = self.loss
+        constant = float(loss.best_for(np.array([self._mean]))[0])
+
+        def terms_at(x: Matrix) -> list[Matrix]:
+            distances = 2 * (loss.best_for((x + self._mean) / 2) - constant)
+            return [loss.value(x, np.array(constant)), distances**2, (constant + distances) ** 2]
+
+        at_constant, variation, sum_of_squares = sums_over_data(self.tensor, terms_at).tolist()
+        curvature = self.excess(at_constant) / variation if variation > FLOOR * sum_of_squares else 1.0
+        return DataSize(curvature * self.tensor.observed_share, curvature * sum_of_squares)
+
+
+def _check_zeros(task: Task[NewtonOptions]) -> None:
+    zeros = task.tensor.unstored_count
+    loss = task.options.loss
+    if zeros > MOST_ZEROS and loss.degree != 1:
+        raise InputError(
+            f"under the {loss.name} loss, `ridge`, `constraints` and the method newton must visit every zero, and they "
+            f"take up to {MOST_ZEROS:.0e}; this tensor has {zeros:.2g}. Leave them out, or use `loss='poisson'`"
+        )
