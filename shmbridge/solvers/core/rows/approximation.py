@@ -36,6 +36,11 @@ class Approximation(NamedTuple):
         """Return the approximation with each row's Hessian times its own one of the `factors`."""
         return self._replace(hessians=self.hessians * factors[:, None, None])
 
+    def rises_to(self, trial: Matrix) -> Matrix:
+        """Return the approximation's value at each row of the `trial`."""
+        steps = trial - self.rows
+        return np.asarray(np.einsum("ir,ir->i", steps, self.gradients + times_each(steps, self.hessians) / 2))
+
     def least_within(self, low: Matrix | float, high: Matrix | float, damping: Matrix | float = 0.0) -> Matrix:
         """Return the rows at the minimum between these bounds for their entries, or near it."""
         rows = np.ascontiguousarray(self.rows)

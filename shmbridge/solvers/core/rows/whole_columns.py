@@ -26,4 +26,5 @@ def solved_by_columns(
     all_indices, *arrays = map(np.concatenate, zip(*shares, strict=True))
     order = np.argsort(all_indices)
     whole = solve(rules, *(array[order] for array in arrays))
-    return team.scatter([whole[theirs] for theirs, *_ in shares])
+    by_proc: list[Matrix] = [whole[theirs] for theirs, *_ in shares]
+    return team.scatter(by_proc)

@@ -12,7 +12,7 @@ from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.sizes import ComponentSizes
 from shmbridge.solvers.core.penalties.stated import Stated
-from shmbridge.solvers.core.rows.approximation import RowQuadratics
+from shmbridge.solvers.core.rows.approximation import Approximation, RowQuadratics
 from shmbridge.solvers.methods.any_loss.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.newton.workspace import NewtonWorkspace
 from shmbridge.tensor import Matrix
@@ -31,13 +31,29 @@ class RowPenalties(NamedTuple):
     posterior: SampledPosterior | None
     moments: Matrix  # for the posterior
 
+    def at_excess(self, excess: float) -> "RowPenalties":
+        """Return these with the charge of the posterior's limit on the variance, as it is at this `excess`."""
+        assert self.posterior
+        matrices, sides = self.posterior.limit_terms(self.mode, self.moments, excess)
+        return self._replace(
+            quadratics=RowQuadratics(self.quadratics.matrices + matrices, self.quadratics.sides + sides)
+        )
+
+    def added_to(self, approximation: Approximation) -> Approximation:
+        return approximation.plus(self.gradients(approximation.rows), self.hessians(approximation.rows))
+
     def gradients(self, rows: Matrix) -> Matrix:
         gradients = self.quadratics.gradients(rows)
         return gradients + self.posterior.gradients(self.mode, rows, self.moments) if self.posterior else gradients
 
     def hessians(self, rows: Matrix) -> Matrix:
         hessians = self.quadratics.hessians
-        return hessians + self.posterior.hessians(self.mode, rows, self.moments) if self.posterior else hessians
+        return hessians + self.posterior.hessians(self.mode, rows) if self.posterior else hessians
+
+    def rises(self, old: Matrix, new: Matrix) -> Matrix:
+        """Return how much more each of the `new` rows is charged than the `old` one, apart from the `columns`."""
+        rises = self.quadratics.rises(old, new)
+        return rises + self.posterior.rises(self.mode, old, new, self.moments) if self.posterior else rises
 
 
 class Objective:
@@ -86,13 +102,11 @@ class Objective:
             rise += self._curvature * (
                 self._guard.value(Iterate(work.grams(), self._residual)) - self._guard.value(then)
             )
-        if self.posterior:  # by the trapezoidal rule
-            moments = self.posterior.moments()
-            own = 0.0
-            for mode, (old, new) in enumerate(zip(before, work.rows, strict=True)):
-                slopes = self.posterior.gradients(mode, old, moments) + self.posterior.gradients(mode, new, moments)
-                own += float(np.vdot(slopes, new - old)) / 2
-            rise += work.total(own)
+        if self.posterior:
+            moments = self.posterior.moments(work.rows)
+            rise += self.posterior.limit_charge(moments) - self.posterior.limit_charge(self.posterior.moments(before))
+            by_mode = (self.posterior.rises(mode, before[mode], work.rows[mode], moments) for mode in work.modes)
+            rise += work.total(sum(rises.sum() for rises in by_mode))
         return rise
 
     def of_rows(self, mode: int) -> RowPenalties:
@@ -107,7 +121,7 @@ class Objective:
             quadratics = RowQuadratics(
                 matrices, quadratics.sides + self._curvature * work.rows[mode] @ proximal.to_side
             )
-        moments = self.posterior.moments() if self.posterior else np.empty(0)
+        moments = self.posterior.moments(work.rows) if self.posterior else np.empty(0)
         return RowPenalties(mode, quadratics, terms.columns, self.posterior, moments)
 
 

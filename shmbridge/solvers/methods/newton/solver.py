@@ -13,12 +13,13 @@ from shmbridge.solvers.methods.newton.problem import Problem
 from shmbridge.solvers.methods.newton.starts import Starts
 from shmbridge.solvers.methods.newton.sweeps import Sweeps
 from shmbridge.solvers.methods.recipes.settling import Settling
+from shmbridge.solvers.methods.recipes.stopping import FEWEST_PARAMETERS
 from shmbridge.tensor import Model
 
-# A fit is also finished once so many sweeps have each gained on average under a share of `tol` times the deviance.
-# Where a model has no minimum, or many that are equal, the components would move for ever.
+# A fit is also finished once so many sweeps have each gained next to nothing on average. Where a model has no minimum,
+# or many that are equal, the components would move for ever.
 PLATEAU_SWEEPS = 20
-PLATEAU_SHARE = 0.1
+PLATEAU_SHARE = 0.1  # of `tol` times the deviance. With a prior, the evidence must gain `tol` for each parameter
 
 LEARNING_INTERVAL = 4  # sweeps. Learning the prior costs several of them
 WARM_SWEEPS = 12  # that are taken from a random guess with a weak prior
@@ -36,7 +37,7 @@ class Newton(Solver):
         self._final: Sweeps | None = None
         work = self._starts.best.work
         self._settling = Settling(work.factors, task.options.tol)
-        self._recent_gains = deque[float](maxlen=PLATEAU_SWEEPS)
+        self._least_costs = deque[float](maxlen=PLATEAU_SWEEPS + 1)  # up to each of the last sweeps
         self._posterior = posterior_for(work, PRIOR_SAMPLES, task.engine.threads) if task.learns_prior else None
         self.plan = [self._problem.cells.words]
         self._note_start()
@@ -54,7 +55,7 @@ class Newton(Solver):
             gain = sweeps.sweep()
             entry = self._note_figures(sweeps)
             yield entry
-            if gain is not None and self._is_finished(sweeps, gain):
+            if gain is not None and self._is_finished(sweeps):
                 return
 
     def objective(self) -> float | None:
@@ -71,15 +72,22 @@ class Newton(Solver):
         posterior.learn(sweeps.loss, is_warming_up=self._starts.name == "random" and number < WARM_SWEEPS)
         sweeps.objective.posterior = posterior
 
-    def _is_finished(self, sweeps: Sweeps, gain: float) -> bool:
-        tol = self._task.options.tol
+    def _is_finished(self, sweeps: Sweeps) -> bool:
         has_settled = self._settling.is_finished(sweeps.misfit, lambda: [own.copy() for own in sweeps.rows])
-        self._recent_gains.append(abs(gain))
-        least_gains = PLATEAU_SWEEPS * PLATEAU_SHARE * tol * self._problem.excess(sweeps.cost)
-        is_on_plateau = len(self._recent_gains) == PLATEAU_SWEEPS and sum(self._recent_gains) < least_gains
-        if self._posterior and self._posterior.is_strengthening:
+        if not self._posterior:
+            return has_settled or self._is_on_plateau(sweeps.cost, PLATEAU_SHARE * self._problem.excess(sweeps.cost))
+        if self._posterior.is_strengthening:
             return False
-        return has_settled or is_on_plateau
+        figures = self._posterior.figures
+        return has_settled or self._is_on_plateau(-figures["evidence"], max(figures["parameters"], FEWEST_PARAMETERS))
+
+    def _is_on_plateau(self, cost: float, unit: float) -> bool:
+        """Note one more `cost`, and say whether the least so far falls by under `tol` times the `unit` in a sweep."""
+        least_costs = self._least_costs
+        least_costs.append(min(cost, least_costs[-1]) if least_costs else cost)
+        least_gain = PLATEAU_SWEEPS * self._task.options.tol * unit
+        is_flat = len(least_costs) > PLATEAU_SWEEPS and least_costs[0] - least_costs[-1] < least_gain
+        return self._problem.tensor.team.broadcast(is_flat)
 
     def _note_start(self) -> None:
         options = self._task.options

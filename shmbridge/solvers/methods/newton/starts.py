@@ -24,10 +24,10 @@ from shmbridge.solvers.methods.recipes.signs import flipped_towards_bounds
 from shmbridge.solvers.methods.recipes.wide_start import wide_rank
 from shmbridge.tensor import Matrix
 
-WIDE_SWEEPS = 15
+WIDE_SWEEPS = 8
 STAGES = 5  # at most, in which the spare components are dropped
-STAGE_SWEEPS = 2  # after each
-TRIAL_SWEEPS = 8  # of each start, before they are compared
+STAGE_SWEEPS = 3  # after each
+TRIAL_SWEEPS = 30  # of each start, before they are compared
 LEAST_GAIN = 1e-4  # of the deviance: a sweep that gains less ends any of those runs
 PEAKEDNESS = 3  # the power of uniform draws in a non-negative guess, which makes its components differ
 
@@ -51,7 +51,8 @@ class Starts:
         if task.has_guess:
             return
         kinds = {}
-        if not task.learns_prior:  # without the prior, spare components would fit the noise beside the holes
+        # The Poisson fit has a prior of its own. The wide model has none, and would win by fitting the noise.
+        if not (suits_poisson_start(task) and task.learns_prior):
             kinds["wide"] = self._from_wide_model
         if suits_poisson_start(task):
             kinds["poisson"] = self._from_poisson_fit

@@ -4,6 +4,7 @@ The pass that prepares the next mode also tells which rows have gained. A row th
 then on. The step is taken back only if such rows undo much of what the others gained, since that costs another pass.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -12,12 +13,12 @@ from numpy.typing import NDArray
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.rows.approximation import Approximation
 from shmbridge.solvers.core.rows.whole_columns import solved_by_columns
-from shmbridge.solvers.methods.newton.objective import Objective
+from shmbridge.solvers.methods.newton.objective import Objective, RowPenalties
 from shmbridge.solvers.methods.newton.workspace import Measurement, NewtonWorkspace
 from shmbridge.tensor import Matrix
 
 # In one step an entry keeps this share of its distance from its lower bound. At the bound, a model can be zero where
-# the data are not, and from there Newton's steps only double it. An entry that has become negligible may reach the bound.
+# the data are not, and from there Newton's steps only double it. A negligible entry may reach the bound.
 LEAST_KEPT = 0.1
 NEGLIGIBLE = 1e-9  # of a typical entry
 
@@ -28,6 +29,9 @@ MOST_TRIES = 12  # of one update
 TOLERATED_LOSS = 0.5  # of what the other rows gained
 ROUNDING = 1e-14  # of the size of a slice's terms
 PASSES = 4  # of the descent by columns under constraints, in one update
+# The excess over a limit on the variance is bisected from this share of what it could be, down to this ratio.
+LEAST_EXCESS = 1e-9
+CLOSE = 1.02
 
 
 class ModeUpdate:
@@ -45,23 +49,19 @@ class ModeUpdate:
         mode = self.mode
         reaches = self._reaches
         old = work.rows[mode]
-        penalties = self._objective.of_rows(mode)
-        old_slopes = penalties.gradients(old)
         of_loss = Approximation(old, before.gradients, before.hessians, work.problem.typical_entry)
-        approximation = of_loss.plus(old_slopes, penalties.hessians(old))
+        penalties = self._with_variance_limit(self._objective.of_rows(mode), of_loss)
+        approximation = penalties.added_to(of_loss)
         trial_for = self._trials_under(penalties.columns, approximation)
         rounding = ROUNDING * (np.abs(before.by_slice[mode]) + before.curved_squares(old))
 
         for _ in range(MOST_TRIES):
             work.set_mode(mode, trial_for(reaches))
             after = work.measure(next_mode)
-            steps = work.rows[mode] - old
-            rises = after.by_slice[mode] - before.by_slice[mode]
+            rises = after.by_slice[mode] - before.by_slice[mode] + penalties.rises(old, work.rows[mode])
             if penalties.columns:
-                # Constraints may ask a row to lose. The step is safe if it loses no more than was foreseen.
-                rises -= np.einsum("ir,ir->i", before.gradients, steps) + before.curved_squares(steps) / reaches
-            else:  # by the trapezoidal rule, which is exact for all but the Gamma prior
-                rises += np.einsum("ir,ir->i", old_slopes + penalties.gradients(work.rows[mode]), steps) / 2
+                # Constraints may ask a row to lose. It is safe to lose no more than twice the curvature foresees.
+                rises -= approximation.stiffened(2 / reaches).rises_to(work.rows[mode])
             has_failed = ~(rises <= rounding)
             reaches[has_failed] /= SHRINKING
             lost, gained = work.totals([rises[has_failed].sum(), np.abs(rises[~has_failed]).sum()])
@@ -74,6 +74,30 @@ class ModeUpdate:
         reaches.clip(LEAST_REACH, 1, out=reaches)
         self._objective.note_change(mode)
         return after
+
+    def _with_variance_limit(self, penalties: RowPenalties, of_loss: Approximation) -> RowPenalties:
+        """Add any prior's charge for too much variance, at the excess that the step itself will then leave.
+
+        The charge is so steep that steps which took it at the present excess would swing from one side to the other.
+        """
+        posterior = penalties.posterior
+        if not (posterior and posterior.limits_variance):
+            return penalties
+
+        def excess_after(tried: RowPenalties) -> float:
+            moments = penalties.moments.copy()
+            rows = self._trials_under(tried.columns, tried.added_to(of_loss))(self._reaches)
+            moments[self.mode] = posterior.moments([rows])[0]
+            return posterior.excess(moments)
+
+        high = excess_after(penalties)
+        if not 0 < high < np.inf:
+            return penalties
+        low = LEAST_EXCESS * min(high, 1)
+        while high > CLOSE * low:
+            middle = math.sqrt(low * high)
+            low, high = (middle, high) if excess_after(penalties.at_excess(middle)) > middle else (low, middle)
+        return penalties.at_excess(high)
 
     def _last_resort(self, rules: ColumnRules | None, old: Matrix, has_failed: NDArray[np.bool_]) -> Matrix:
         """Return the rows to keep when every try has failed. Only those of a try are sure to meet any `rules`."""

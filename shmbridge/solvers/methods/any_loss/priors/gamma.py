@@ -71,6 +71,12 @@ class GammaPosterior(SampledPosterior):
         slopes = prior.weights(self._noise) * (1 / (prior.means() + MASS_GUARD) - 1 / (entries + MASS_GUARD))
         return np.where(entries > 0, slopes, 0)
 
+    def _mean_slopes(self, mode: int, old: Matrix, new: Matrix, column_sums: Matrix) -> Matrix:
+        """Return the slopes at the logarithmic means of the entries, which must be above zero."""
+        growth = new / old - 1
+        means = old * np.divide(growth, np.log1p(growth), out=np.ones_like(old), where=growth != 0)
+        return self._slopes(mode, means, column_sums)
+
     def _hessians(self, mode: int, entries: Matrix) -> Matrix:
         return diagonal_matrices(self._priors[mode].weights(self._noise) / (entries**2 + LEAST_SQUARE))
 

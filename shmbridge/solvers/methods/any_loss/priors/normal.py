@@ -79,6 +79,9 @@ class NormalPosterior(SampledPosterior):
         ridges = self._take_owned(self._ridges, mode)
         return np.asarray((entries - centre) @ self._precisions[mode] + ridges * entries)
 
+    def _mean_slopes(self, mode: int, old: Matrix, new: Matrix, column_sums: Matrix) -> Matrix:
+        return self._slopes(mode, (old + new) / 2, column_sums)
+
     def _hessians(self, mode: int, entries: Matrix) -> Matrix:
         return self._precisions[mode] + diagonal_matrices(self._take_owned(self._ridges, mode))
 

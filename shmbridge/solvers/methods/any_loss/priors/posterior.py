@@ -5,7 +5,7 @@ The loss over the noise is taken for minus a log likelihood, up to a constant. d
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Protocol
 
@@ -22,6 +22,7 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.penalties.penalty import Quadratic
 from shmbridge.solvers.core.priors.normal import VarianceLimit
 from shmbridge.solvers.core.priors.strength import prior_strengths
+from shmbridge.solvers.core.rows.approximation import RowQuadratics
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures
@@ -97,42 +98,64 @@ class SampledPosterior(ABC):
         """Yield a copy of the variances of each mode's owned rows."""
         return (self._take_owned(self.variances, mode) for mode in range(len(self._factors.shape)))
 
-    def moments(self) -> Matrix:
-        """Return each mode's Gram matrix, with its column sums below it."""
-        factors = self._factors
-        rows_by_mode = (self._take_owned(factors.stack, mode) for mode in range(len(factors.shape)))
-        return factors.team.sum(np.array([np.vstack([rows.T @ rows, rows.sum(axis=0)]) for rows in rows_by_mode]))
+    def moments(self, rows: Iterable[Matrix]) -> Matrix:
+        """Return each mode's Gram matrix, with its column sums below it, from its owned `rows`."""
+        team = self._factors.team
+        return team.broadcast(team.sum(np.array([np.vstack([own.T @ own, own.sum(axis=0)]) for own in rows])))
+
+    def strengths(self, mode: int) -> Matrix:
+        """Return the share of the whole prior that acts on each of the mode's owned rows, as a column."""
+        return np.asarray(self._strengths.by_row[mode][self._work.owned[mode], None])
 
     def gradients(self, mode: int, rows: Matrix, moments: Matrix) -> Matrix:
         """Return the prior's gradient at these owned `rows` of a mode, beside factors that have the `moments`."""
-        slopes = self._slopes(mode, rows, moments[mode, -1])
-        if limit := self._limit_terms(mode, moments):
-            slopes += rows @ limit.matrix - limit.side
-        return np.asarray(self._strengths.by_row[mode][self._work.owned[mode], None] * slopes)
+        return self.strengths(mode) * self._slopes(mode, rows, moments[mode, -1])
 
-    def hessians(self, mode: int, rows: Matrix, moments: Matrix) -> Matrix:
+    def hessians(self, mode: int, rows: Matrix) -> Matrix:
         """Return the derivatives of the `gradients`."""
-        hessians = self._hessians(mode, rows)
-        if limit := self._limit_terms(mode, moments):
-            hessians += limit.matrix
-        return np.asarray(self._strengths.by_row[mode][self._work.owned[mode], None, None] * hessians)
+        return self.strengths(mode)[..., None] * self._hessians(mode, rows)
+
+    def rises(self, mode: int, old: Matrix, new: Matrix, moments: Matrix) -> Matrix:
+        """Return how much more the prior charges for each of the `new` rows than for the `old` one."""
+        slopes = self.strengths(mode) * self._mean_slopes(mode, old, new, moments[mode, -1])
+        return np.asarray(np.einsum("ir,ir->i", slopes, new - old))
+
+    @property
+    def limits_variance(self) -> bool:
+        """Say whether there is a `VarianceLimit`, whose charge the methods above leave out."""
+        return self._variance_limit is not None
+
+    def excess(self, moments: Matrix) -> float:
+        """Return the share by which factors with these `moments` exceed the limit on the variance, or else 0."""
+        return self._variance_limit.excess(moments[:, :-1], moments[:, -1]) if self._variance_limit else 0.0
+
+    def limit_charge(self, moments: Matrix) -> float:
+        """Return the charge for the `excess`, in units of the loss."""
+        return self._strengths.mean * self._noise * self._work.tensor.cells * self.excess(moments) ** 2 / 2
+
+    def limit_terms(self, mode: int, moments: Matrix, excess: float) -> RowQuadratics:
+        """Return a quadratic for each of the mode's owned rows that has the gradient of the charge at this `excess`."""
+        matrix, side = self._limit_quadratic(mode, moments, excess)
+        halves = self.strengths(mode) / 2
+        return RowQuadratics(halves[..., None] * matrix, halves * side)
 
     def add_gradient(self, gradient: Rows, slots: Indices, steps: int) -> None:
-        """Add the prior's gradient for so many `steps`, at the owned rows' `slots`. Those rows must be up to date."""
+        """Add the whole gradient for so many `steps`, at the owned rows' `slots`. Those rows must be up to date."""
         factors = self._factors
-        moments = self.moments()
-        ends = np.cumsum([owned.size for owned in self._work.owned])
-        for mode, own_slots in enumerate(np.split(slots, ends[:-1])):
-            rows = self._take_owned(factors.stack, mode)
-            gradient[own_slots, : factors.rank] += steps * self.gradients(mode, rows, moments)
+        rows_by_mode = [self._take_owned(factors.stack, mode) for mode in range(len(factors.shape))]
+        moments = self.moments(rows_by_mode)
+        excess = self.excess(moments)
+        slots_by_mode = np.split(slots, np.cumsum([len(rows) for rows in rows_by_mode[:-1]]))
+        for mode, rows in enumerate(rows_by_mode):
+            slopes = self.gradients(mode, rows, moments)
+            if excess:
+                matrix, side = self._limit_quadratic(mode, moments, excess)
+                slopes += self.strengths(mode) * (rows @ matrix - side)
+            gradient[slots_by_mode[mode], : factors.rank] += steps * slopes
 
-    def _limit_terms(self, mode: int, moments: Matrix) -> Quadratic | None:
-        """Return the gradient of the limit on the model's variance as a matrix and a side, if the model exceeds it."""
-        limit = self._variance_limit
-        grams = moments[:, :-1]
-        column_sums = moments[:, -1]
-        excess = limit.excess(grams, column_sums) if limit else 0
-        return limit.quadratic(mode, grams, column_sums, excess, self._noise) if limit and excess else None
+    def _limit_quadratic(self, mode: int, moments: Matrix, excess: float) -> Quadratic:
+        assert self._variance_limit
+        return self._variance_limit.quadratic(mode, moments[:, :-1], moments[:, -1], excess, self._noise)
 
     @abstractmethod
     def _learn(self, deviance: float, is_warming_up: bool) -> float:
@@ -141,6 +164,10 @@ class SampledPosterior(ABC):
     @abstractmethod
     def _slopes(self, mode: int, entries: Matrix, column_sums: Matrix) -> Matrix:
         """Return the prior's gradient at the mode's owned `entries`, in units of the loss."""
+
+    @abstractmethod
+    def _mean_slopes(self, mode: int, old: Matrix, new: Matrix, column_sums: Matrix) -> Matrix:
+        """Return the mean of the `_slopes` on the straight way from the `old` entries to the `new`."""
 
     @abstractmethod
     def _hessians(self, mode: int, entries: Matrix) -> Matrix:
