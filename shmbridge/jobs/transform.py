@@ -21,7 +21,7 @@ from shmbridge.solvers.judge.report import REPORT_VERSION
 from shmbridge.tensor import DenseTensor, Fitted, Labels, Missing, Model, SparseTensor, Tensor, TuckerModel
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import default_names, printable
-from shmbridge.tensor.losses import Loss
+from shmbridge.tensor.losses import GAUSSIAN, Loss
 from shmbridge.tensor.models.alignment import modes_named
 from shmbridge.tensor.models.pairing import Pairing, with_rows
 
@@ -105,16 +105,18 @@ def _paired(model: Model | TuckerModel, x: Tensor, missing: Any, free: int) -> _
 def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
     """Return the settings of the model's fit, for new data under this `loss`.
 
-    The strengths of penalties are in units of the squared error, so under another loss only the hard limits stay.
+    The strengths of penalties are in units of the fit's loss, so under another only the hard limits stay.
     """
-    settings = {**(model.report.get("settings", {}) if model.is_ours else {}), "loss": loss.name}
-    if loss.is_least_squares:
+    of_fit = model.report.get("settings", {}) if model.is_ours else {}
+    fitted_under = of_fit.get("loss", GAUSSIAN.name)
+    settings = {**of_fit, "loss": loss.name}
+    if loss.name == fitted_under:
         return settings
     kept = Stated(constraints=without_penalties(settings.get("constraints") or {}))._asdict()
     dropped = {name: value for name, value in kept.items() if settings.get(name) and settings[name] != value}
     if dropped:
         names = " and ".join(map(as_keyword, dropped))
-        log.warning("dropped the penalties of %s, which go with least squares only", names)
+        log.warning("dropped the penalties of %s, which go with the loss of the fit only", names)
     return settings | dropped
 
 

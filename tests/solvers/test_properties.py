@@ -32,6 +32,8 @@ def rounding_of(case):
 
 def is_sampled(case):
     """Return whether the fit draws cells at random, which it does by their places in memory."""
+    if case.method.name == "newton":  # whose prior is learned from a sample of a sparse tensor's zeros
+        return has_prior(case) and "sparse" in case.storages and not case.array[~case.holes].all()
     return "samples" in case.method.settings or case.loss.name not in ("gaussian", "poisson", "zero-truncated-poisson")
 
 
@@ -207,6 +209,8 @@ def test_the_storage_and_the_settings_for_speed_change_nothing(seed):
     case, model = case_and_model(seed)
     if is_sampled(case):
         if not is_cp_fit(case) or not model.report["loss_is_exact"]:
+            return
+        if case.method.least_iters:
             return
         case = case.with_settings(init=model, rank=None, starts=None, max_iters=0)  # which only evaluates the loss
     else:

@@ -18,6 +18,7 @@ from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate
 from shmbridge.solvers.core.penalties.ridge import Ridge
 from shmbridge.solvers.core.penalties.setting import combination_in
+from shmbridge.solvers.core.penalties.sizes import ComponentSizes
 from shmbridge.solvers.core.rows.algebra import damped_inverse, damped_solve, descend_by_columns, nonnegative
 
 SHAPE = 7, 6, 5
@@ -42,6 +43,8 @@ def cancelling_factors():
 def penalty_named(name, factors):
     if name == "ridge":
         return Ridge(0.7, 1.0, 100.0)
+    if name == "sizes":
+        return ComponentSizes(0.7)
     if name == "guard":
         return Guard(Team(), 100.0)
     shared = SharedFactor(Team(), np.arange(SHAPE[1]), lambda: factors[1], np.linspace(0.5, 1.5, SHAPE[1]))
@@ -66,7 +69,7 @@ def objective_of(terms, rows, present):
 
 
 @pytest.mark.parametrize("mode", range(3))
-@pytest.mark.parametrize("name", ["ridge", "guard", *CHARGED, "+".join(CHARGED)])
+@pytest.mark.parametrize("name", ["ridge", "sizes", "guard", *CHARGED, "+".join(CHARGED)])
 def test_a_penaltys_terms_have_the_gradient_of_its_value(name, mode):
     factors = cancelling_factors()
     terms = penalty_named(name, factors).terms(mode, Iterate(grams_of(factors), RESIDUAL))

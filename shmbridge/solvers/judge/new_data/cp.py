@@ -63,7 +63,7 @@ class NewRows:
 
     def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
         """Return the rows and their figures. The model will multiply the rows by their `units`, as in a `Column`."""
-        terms = penalties.stated(self._loss.scale, self._tensor.observed_share)
+        terms = penalties.stated(self._loss, self._tensor.observed_share)
         prior = penalties.prior(self._loss, cells_by_slice(self._tensor, self._mode))
         bounds = penalties.bounds(self._loss.record)
         length = self._tensor.shape[self._mode]

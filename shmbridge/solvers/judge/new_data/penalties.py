@@ -45,8 +45,8 @@ class FitPenalties:
             lower = max(lower, 0)
         return lower, upper
 
-    def stated(self, scale: float, observed_share: float) -> RowTerms:
-        """Return the terms of the ridge and the constraints, for data times `scale`.
+    def stated(self, loss: ArrayLoss, observed_share: float) -> RowTerms:
+        """Return the terms of the ridge and the constraints, in the units of the `loss` of the scaled data.
 
         The new data's `observed_share` counts only if the model's report has no `data_size`.
         """
@@ -57,6 +57,10 @@ class FitPenalties:
         stated = self._settings.stated._replace(constraints=constraints)
         if not any(stated):
             return NO_TERMS
+        scale = loss.scale
+        # Penalties grow with the square of the scale, and the Poisson loss only with the scale itself.
+        units = scale ** ((loss.degree or 2) - 2)
+        stated = stated._replace(ridge=stated.ridge * units)
         factors = factors_for_rows(model, self._mode, scale)
         at = Iterate(grams_of(factors))
         if "data_size" in model.report:
@@ -68,7 +72,7 @@ class FitPenalties:
             length = model.shape[mode]
             return SharedFactor(Team(), np.arange(length), lambda: factors[mode], units_of(mode, length, model.scale))
 
-        penalties = stated.penalties(factor_of, size, scale)
+        penalties = stated.penalties(factor_of, DataSize(*(units * each for each in size)), scale)
         for penalty in penalties:
             for mode in constraints:
                 penalty.note_change(mode)

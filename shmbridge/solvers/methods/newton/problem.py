@@ -12,6 +12,7 @@ from shmbridge.solvers.core.cells.passes import Visited
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.by_mode import DataSize
+from shmbridge.solvers.core.preparation.scaling import cells_by_slice
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.solver import Task
@@ -47,6 +48,9 @@ class Problem:
         self.bounds = options.bounds_by_mode(order)
         if task.learns_prior and options.loss.has_positive_model:  # the Gamma prior takes the entries' logarithms
             self.bounds = [(FLOOR * self.typical_entry, math.inf)] * order
+        self.is_unseen = [np.zeros(length, bool) for length in tensor.shape]  # the slices that are wholly missing
+        if tensor.mask:
+            self.is_unseen = [cells_by_slice(tensor, mode) == 0 for mode in range(order)]
         least = least_loss(tensor, self.loss)
         self._least_loss = least if math.isfinite(least) else 0.0
 

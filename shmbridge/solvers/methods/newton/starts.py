@@ -29,6 +29,7 @@ STAGES = 5  # at most, in which the spare components are dropped
 STAGE_SWEEPS = 3  # after each
 TRIAL_SWEEPS = 30  # of each start, before they are compared
 LEAST_GAIN = 1e-4  # of the deviance: a sweep that gains less ends any of those runs
+RANDOM_SHARE = 1e-3  # of the level: about what the random components of a guess add up to
 PEAKEDNESS = 3  # the power of uniform draws in a non-negative guess, which makes its components differ
 
 
@@ -109,23 +110,23 @@ def _given_rows(work: NewtonWorkspace, model: Striped) -> list[Matrix]:
 
 
 def _random_rows(work: NewtonWorkspace) -> list[Matrix]:
-    """Return random rows whose model has the data's level on average. They do not depend on the number of procs.
+    """Return one constant component that has the data's level, and small random ones. Any procs draw the same.
 
-    A mode that may be negative has entries about zero, and then one constant component has the level.
+    Random components that shared a large baseline between them would be so alike that no step could part them.
     """
     problem = work.problem
-    order = len(work.modes)
-    entry = (abs(problem.level) / work.factors.rank) ** (1 / order)
+    entry = abs(problem.level) ** (1 / len(work.modes))
+    spread = entry * (RANDOM_SHARE / work.factors.rank) ** (1 / len(work.modes))
     guess.fill_random(work.factors, work.options.seed)
-    free_modes = [mode for mode, (lower, _) in enumerate(problem.bounds) if lower < 0]
+    is_free = [lower < 0 for lower, _ in problem.bounds]
     rows = [
-        entry * (2 * draws - 1 if mode in free_modes else (PEAKEDNESS + 1) * draws**PEAKEDNESS)
-        for mode, draws in enumerate(work.take_filled())
+        spread * (2 * draws - 1 if may_be_negative else (PEAKEDNESS + 1) * draws**PEAKEDNESS)
+        for may_be_negative, draws in zip(is_free, work.take_filled(), strict=True)
     ]
-    if free_modes:
-        for own in rows:
-            own[:, 0] = abs(problem.level) ** (1 / order)
-        rows[free_modes[0]][:, 0] *= math.copysign(1, problem.level)
+    for own in rows:
+        own[:, 0] = entry
+    if problem.level < 0 and any(is_free):
+        rows[is_free.index(True)][:, 0] *= -1
     return _within_bounds(work, rows)
 
 

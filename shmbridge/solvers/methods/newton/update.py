@@ -114,6 +114,9 @@ class ModeUpdate:
         old = approximation.rows
         lower, upper = problem.bounds[self.mode]
         steps = approximation.least_within(lowest_after(old, lower, problem.typical_entry), upper) - old
+        if not self._objective.posterior:  # nothing else decides the row of a missing slice, and ALS makes it zero too
+            is_unseen = self._work.is_unseen[self.mode]
+            steps[is_unseen] = np.clip(0, lower, upper) - old[is_unseen]
         return lambda reaches: old + reaches[:, None] * steps
 
     def _descended(self, rules: ColumnRules, approximation: Approximation) -> Matrix:

@@ -52,6 +52,7 @@ class NewtonWorkspace:
         self.exchanges = [factors.exchange(mode, every_row, np.float64) for mode in self.modes]
         self.owned = [exchange.owned for exchange in self.exchanges]  # by mode, as rows of the window
         self.rows = [np.zeros((owned.size, rank)) for owned in self.owned]
+        self.is_unseen = [problem.is_unseen[mode][self.indices_of(mode)] for mode in self.modes]  # by owned row
         self._all_cells = None
         if problem.cells.has_linear_zeros:
             self._all_cells = Observed(self.tensor, factors, every_row, False, problem.threads)
@@ -79,7 +80,7 @@ class NewtonWorkspace:
         """Pass over the cells. Without a `mode`, leave the derivatives empty."""
         losses, sums = self._passes(mode)
         by_slice = [self._at_owners(each, losses[self.factors.span(each), None])[:, 0] for each in self.modes]
-        over_all_cells = [self._all_cells(each) for each in self.modes] if self._all_cells else []  # Σ p
+        over_all_cells = [self._products(each) for each in self.modes] if self._all_cells else []
         for losses, rows, products in zip(by_slice, self.rows, over_all_cells, strict=False):
             losses += np.einsum("ir,ir->i", rows, products)
         loss = self.total(by_slice[0].sum())
@@ -126,6 +127,11 @@ class NewtonWorkspace:
         """Hand the owned rows of a shared `matrix`, which is like the stack, to the procs that use them."""
         for mode, exchange in enumerate(self.exchanges):
             exchange.fetch(matrix[self.factors.span(mode)])
+
+    def _products(self, mode: int) -> Matrix:
+        """Return Σ p over all cells of each owned row. For a missing slice, the closed form would leave rounding."""
+        assert self._all_cells
+        return np.where(self.is_unseen[mode][:, None], 0, self._all_cells(mode))
 
     def _at_owners(self, mode: int, sums: Matrix) -> Matrix:
         """Return the owned rows of the total of all procs' `sums`."""
