@@ -44,11 +44,11 @@ def write_model(name: str, model: Fitted) -> None:
 
 
 def begin_model(name: str, model: Model, shapes: Mapping[str, Shape]) -> None:
-    """Create a segment with the weights and the report of `model`, and with room for matrices of these `shapes`.
+    """Create a segment with the small arrays and the report of `model`, and room for matrices of these `shapes`.
 
     Several procs then write their own rows of the matrices, through `writable_arrays`.
     """
-    arrays: Arrays = {"weights": model.weights, "report": _byte_array(model.report_json().encode())}
+    arrays: Arrays = model.small_arrays() | {"report": _byte_array(model.report_json().encode())}
     _write_table(name, family_of(model).code, arrays, blanks=shapes)
 
 

@@ -1,6 +1,7 @@
 """Write and read model files with each proc handling its own stripes. The files are the same as one process makes."""
 
 import json
+import math
 import os
 import zlib
 from contextlib import ExitStack
@@ -67,14 +68,14 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
         if team.any(not os.access(draft_path, os.W_OK)):
             raise _UnreachableError
 
-        shapes = {name: (length, model.rank) for name, (length, _) in arrays.items()}
+        shapes = {name: (length, *stripe.shape[1:]) for name, (length, stripe) in arrays.items()}
         planned = members.planned(draft_path, shapes)
         checksums = []
         writes = []
         for member, (length, stripe) in zip(planned, arrays.values(), strict=True):
             data = np.ascontiguousarray(stripe)
             first_row, _ = stripe_of(length, team)
-            first_byte = _ENTRY_BYTES * model.rank * first_row
+            first_byte = _ENTRY_BYTES * math.prod(stripe.shape[1:]) * first_row
             checksums.append(PieceChecksum(first_byte, data.nbytes, zlib.crc32(data.data)))
             writes.append((member.array.offset + first_byte, data))
         failure = team.write_at(draft_path, writes)
@@ -86,8 +87,8 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
         # Closing the draft puts it in the file's place. That can fail too, so it happens inside `together`.
         with team.together(), open_draft:
             if file:
-                small_arrays = archive.companion_members(arrays, model.labels)
-                small_arrays |= {"report": model.report_json(), "weights": model.weights}
+                small_arrays = archive.companion_members([*arrays, *model.small_arrays()], model.labels)
+                small_arrays |= {"report": model.report_json(), **model.small_arrays()}
                 members.complete(file, dict(zip(planned, checksums_by_member, strict=True)), small_arrays)
 
 

@@ -12,6 +12,7 @@ from shmbridge.tensor import Fitted, Labels, Matrix, Model, Shape
 from shmbridge.tensor.chunks import CHUNK_LENGTH, chunks
 from shmbridge.tensor.models.cp import column_moments, standard_form
 from shmbridge.tensor.models.fitted import finite_array
+from shmbridge.tensor.part import read_only
 
 AnyFitted = TypeVar("AnyFitted", bound=Fitted)
 Span = tuple[int, int]  # a half-open range of rows
@@ -90,7 +91,7 @@ def _overlap(span: Span, other: Span) -> slice | None:
 
 
 class Striped(Model):
-    """A Striped is a CP model of whose factors, and any variances, each proc holds only its own stripes.
+    """A Striped is a CP model of whose arrays with a row for each index each proc holds only its own stripes.
 
     Making one is collective, and so is whatever involves its factors. Only proc 0 has any labels and `stream_state`.
     """
@@ -102,6 +103,7 @@ class Striped(Model):
         self.team = team
         self._shape = shape
         self.labels = Labels(shape)
+        self.noise_stripes: list[Matrix] = []  # of `slice_noise`
         with team.together():
             self.stripes = [finite_array(stripe, "factors") for stripe in stripes]
             self.variance_stripes = [finite_array(stripe, "variances") for stripe in variances]
@@ -171,7 +173,11 @@ class Striped(Model):
     def by_name(self) -> dict[str, tuple[int, Matrix]]:
         """Return each striped array's whole length and this proc's stripe, under its name in files and segments."""
         arrays = {}
-        for kind, stripes in ("factor", self.stripes), ("variance", self.variance_stripes):
+        for kind, stripes in (
+            ("factor", self.stripes),
+            ("variance", self.variance_stripes),
+            ("noise", self.noise_stripes),
+        ):
             for mode, stripe in enumerate(stripes):
                 arrays[f"{kind}_{mode}"] = self.shape[mode], stripe
         return arrays
@@ -180,8 +186,11 @@ class Striped(Model):
         """Return the whole model on proc 0, and on the other procs a model without factors or labels."""
         factors = self._gathered_matrices(self.stripes)
         variances = self._gathered_matrices(self.variance_stripes)
+        slice_noise = self._gathered_matrices(self.noise_stripes)
         if self.team.proc == 0:
             model = Model(self.weights, factors, variances=variances)
+            model.slice_noise = tuple(map(read_only, slice_noise))
+            model.gaps = self.gaps
             model.labels = self.labels
         else:
             model = Model(self.weights, None)

@@ -28,12 +28,13 @@ from shmbridge.tensor.labels import timekeeping
 from shmbridge.tensor.labels.labels import default_names
 from shmbridge.tensor.missing import Unlisted
 
-FORMAT_VERSION = 3  # the newest that this code reads
+FORMAT_VERSION = 4  # the newest that this code reads
 # Each version brought the members whose names begin like this. A file is marked with the lowest version that has all
 # of its members, so that an older shmbridge can open it if it can understand it.
 _NEW_IN_VERSION = {
     2: ("packed_labels_", "missing_cells", "variance_", "core", "nan_is", "offsets"),
     3: ("stream_state", "timekeeping", "unlisted"),
+    4: ("noise_", "gaps"),
 }
 _SPARSE_MEMBERS = {"coords", "values", "shape"}  # An archive that has these holds a sparse tensor.
 

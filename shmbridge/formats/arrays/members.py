@@ -5,6 +5,7 @@ combined into that of the whole, so that no proc needs to see all of the bytes.
 """
 
 import io
+import math
 import os
 import struct
 import zipfile
@@ -139,7 +140,7 @@ def read_spans(member: Member, spans: Sequence[tuple[int, int]], team: Procs) ->
 
 
 def planned(path: str, shapes: Mapping[str, Shape]) -> list[Member]:
-    """Lay out float64 matrices of these names and `shapes` at the start of a new archive. Nothing is written.
+    """Lay out float64 arrays of these names and `shapes` at the start of a new archive. Nothing is written.
 
     Each member says where its data go. Once the procs have written those, call `complete`.
     """
@@ -147,10 +148,9 @@ def planned(path: str, shapes: Mapping[str, Shape]) -> list[Member]:
     members = []
     end = 0
     for name, shape in shapes.items():
-        rows, columns = shape
         header = _npy_header(shape, dtype)
         info = zipfile.ZipInfo(f"{name}.npy")
-        info.file_size = len(header) + dtype.itemsize * rows * columns
+        info.file_size = len(header) + dtype.itemsize * math.prod(shape)
         info.compress_size = info.file_size
         info.header_offset = end
         info.CRC = 0  # `complete` fills this in.

@@ -110,6 +110,8 @@ class CpFamily(Family[Model]):
         for kind in "factor", "variance":
             for mode, name in enumerate(names):
                 variables[f"{kind}_{mode}"] = Variable(f"{kind}_{name}", [name, component])
+        for mode, name in enumerate(names):
+            variables[f"noise_{mode}"] = Variable(f"noise_{name}", [name])
         offset_dimensions = [None if mode == model.centred_mode else name for mode, name in enumerate(names)]
         variables["offsets"] = Variable("offsets", offset_dimensions)
         present = model.arrays()

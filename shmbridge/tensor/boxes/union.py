@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape
+from shmbridge.tensor.boxes.ranges import START, STOP, Ranges, cell_counts, cells_of, joined
 from shmbridge.tensor.boxes.tiling import Plane, best_plane, sides_of
 
 # These limits bound the time and the memory that a user's boxes can take.
@@ -22,10 +23,6 @@ _ROOT = 2
 # The places of a node's two children.
 _BELOW = 0
 _ABOVE = 1
-
-Ranges = NDArray[np.int64]  # boxes x modes x 2, where the last axis holds a start and a stop
-_START = 0
-_STOP = 1
 
 
 class _Node(NamedTuple):
@@ -43,11 +40,14 @@ class BoxUnion:
     """
 
     def __init__(self, ranges: Ranges, shape: Shape) -> None:
-        has_cells = (ranges[..., _START] < ranges[..., _STOP]).all(axis=1)
-        ranges = _joined(ranges[has_cells])
-        sizes = _lengths(ranges).prod(axis=1, dtype=float)
-        largest_first = ranges[np.argsort(-sizes, kind="stable")]
-        self.left_over = _cells_of(largest_first[KEPT_BOXES:])
+        has_cells = (ranges[..., START] < ranges[..., STOP]).all(axis=1)
+        ranges = joined(ranges[has_cells])
+        largest_first = ranges[np.argsort(-cell_counts(ranges), kind="stable")]
+        if cell_counts(largest_first[KEPT_BOXES:]).sum() > MAX_LEFT_OVER:
+            raise InputError(
+                f"the missing boxes beyond the {KEPT_BOXES:,} largest may hold {MAX_LEFT_OVER:,} cells at most"
+            )
+        self.left_over = cells_of(largest_first[KEPT_BOXES:])
         nodes, self.boxes = _tree(largest_first[:KEPT_BOXES], shape)
         self._modes = np.array([node.plane.mode for node in nodes])
         self._cuts = np.array([node.plane.cut for node in nodes])
@@ -84,7 +84,7 @@ def _tree(ranges: Ranges, shape: Shape) -> tuple[list[_Node], list[Box]]:
     pending = [(Box.whole(shape), ranges, root, _ABOVE)]
     while pending:
         region, meeting, parent, side = pending.pop()
-        starts, stops = meeting[..., _START], meeting[..., _STOP]
+        starts, stops = meeting[..., START], meeting[..., STOP]
         covers_region = ((starts <= region.starts) & (region.stops <= stops)).all(axis=1)
         if covers_region.any():
             parent.children[side] = _INSIDE
@@ -102,46 +102,3 @@ def _tree(ranges: Ranges, shape: Shape) -> tuple[list[_Node], list[Box]]:
         pending.append((lower, meeting[starts[:, plane.mode] < plane.cut], node, _BELOW))
         pending.append((upper, meeting[stops[:, plane.mode] > plane.cut], node, _ABOVE))
     return nodes, inside
-
-
-def _lengths(ranges: Ranges) -> NDArray[np.int64]:
-    return ranges[..., _STOP] - ranges[..., _START]
-
-
-def _joined(ranges: Ranges) -> Ranges:
-    """Return the boxes without repeats, and with any that continue each other along one mode joined into one."""
-    ranges = np.unique(ranges, axis=0)
-    if not len(ranges):
-        return ranges
-    for mode in range(ranges.shape[1]):
-        # After this sort, boxes that agree in all other modes follow each other, in the order of their starts.
-        other_modes = np.delete(ranges, mode, axis=1).reshape(len(ranges), -1)
-        order = np.lexsort([ranges[:, mode, _START], *other_modes.T])
-        ranges = ranges[order]
-        other_modes = other_modes[order]
-        agrees = (other_modes[1:] == other_modes[:-1]).all(axis=1)
-        continues = agrees & (ranges[1:, mode, _START] == ranges[:-1, mode, _STOP])
-        # The first box of each chain is kept, and gets the stop of the last.
-        is_first = np.append(True, ~continues)
-        is_last = np.append(~continues, True)
-        stops = ranges[is_last, mode, _STOP]
-        ranges = ranges[is_first]
-        ranges[:, mode, _STOP] = stops
-    return ranges
-
-
-def _cells_of(ranges: Ranges) -> NDArray[np.int64]:
-    """Return the coordinates (modes x count) of every cell of every box."""
-    lengths = _lengths(ranges)
-    if lengths.prod(axis=1, dtype=float).sum() > MAX_LEFT_OVER:
-        raise InputError(
-            f"the missing boxes beyond the {KEPT_BOXES:,} largest may hold {MAX_LEFT_OVER:,} cells at most"
-        )
-    counts = lengths.prod(axis=1)
-    # Number the cells within each box. A cell's indices are the digits of its number, with the lengths as the bases.
-    numbers = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    cells = np.empty((ranges.shape[1], numbers.size), np.int64)
-    for mode, indices in enumerate(cells):
-        numbers, indices[:] = np.divmod(numbers, np.repeat(lengths[:, mode], counts))
-        indices += np.repeat(ranges[:, mode, _START], counts)
-    return cells

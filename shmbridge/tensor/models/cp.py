@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.tensor.boxes.box import Box, checked_shape, format_shape
+from shmbridge.tensor.boxes.box import Box, Shape, checked_shape, format_shape
+from shmbridge.tensor.boxes.ranges import Ranges, are_inside
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.fitted import Fitted, Matrix, evaluate_cells, finite_array, held_elsewhere, numbered
+from shmbridge.tensor.part import read_only
 
 CP = "CP"  # The name of this family of models.
 
@@ -34,6 +36,9 @@ class Model(Fitted):
     - `weights` has a number for each component.
     - `variances` has the variance of each entry of each factor, after a fit with the prior for missing cells.
       Otherwise it is empty.
+    - `slice_noise` has a vector for each mode, with the variance of the noise in each slice over that in the whole
+      tensor. It is empty if the fit did not measure that.
+    - `gaps` are the boxes of missing cells in which intervals are widened, as boxes x modes x (start, stop), or None.
     - `offsets` are the means that a fit with `center` took from the data, or None. They are added to the model's
       values, and have the tensor's shape but for a length of 1 in the centred mode.
     - `stream_state` has the bytes from which the stream that made the model can go on, or is empty.
@@ -41,6 +46,8 @@ class Model(Fitted):
 
     stream_state = b""
     offsets: Matrix | None = None
+    slice_noise: tuple[Matrix, ...] = ()
+    gaps: Ranges | None = None
 
     def __init__(
         self,
@@ -93,6 +100,9 @@ class Model(Fitted):
             raise InputError(f"a model needs the arrays weights, factor_0, factor_1, ...; found {list(arrays)!r:.200}")
         model = cls(arrays["weights"], factors, report=report, variances=numbered(arrays, "variance"))
         model.stream_state = np.asarray(arrays["stream_state"]).tobytes() if "stream_state" in arrays else b""
+        model.slice_noise = _checked_slice_noise(numbered(arrays, "noise"), model.shape)
+        if "gaps" in arrays:
+            model.gaps = _checked_gaps(arrays["gaps"], model.shape)
         if "offsets" in arrays:
             # A segment merges the axes of an array that has many, so the centred mode has to tell the shape.
             centred_mode = int(np.ravel(arrays.get("offsets_mode", 0))[0])
@@ -103,16 +113,25 @@ class Model(Fitted):
     def arrays(self) -> dict[str, Matrix]:
         """Return the model's arrays by name: ``weights``, then ``factor_0``, ``factor_1`` and so on.
 
-        If the model has them, ``variance_0`` and so on, ``offsets``, ``offsets_mode`` and ``stream_state`` follow.
+        A model may also have ``gaps``, ``variance_0`` and so on, ``noise_0`` and so on, ``offsets``, ``offsets_mode``
+        and ``stream_state``.
         """
-        arrays: dict[str, Any] = {"weights": self.weights}
+        arrays = self.small_arrays()
         arrays |= {f"factor_{mode}": factor for mode, factor in enumerate(self.factors)}
         arrays |= {f"variance_{mode}": matrix for mode, matrix in enumerate(self.variances)}
+        arrays |= {f"noise_{mode}": vector for mode, vector in enumerate(self.slice_noise)}
         if self.offsets is not None:
             arrays["offsets"] = self.offsets
             arrays["offsets_mode"] = np.array([self.centred_mode])
         if self.stream_state:
             arrays["stream_state"] = np.frombuffer(self.stream_state, np.uint8)
+        return arrays
+
+    def small_arrays(self) -> dict[str, Any]:
+        """Return those of the `arrays` that every proc holds whole: the weights, and any gaps."""
+        arrays: dict[str, Any] = {"weights": self.weights}
+        if self.gaps is not None:
+            arrays["gaps"] = self.gaps
         return arrays
 
     @property
@@ -177,6 +196,8 @@ class Model(Fitted):
         model = Model(weights[order], factors, report=self.report, labels=self.labels, variances=variances)
         model.mean = self.mean
         model.offsets = self.offsets
+        model.slice_noise = self.slice_noise
+        model.gaps = self.gaps
         model.stream_state = self.stream_state
         model._diagnosis = self._diagnosis
         return model
@@ -229,6 +250,8 @@ class Model(Fitted):
         An entry for a new label varies as its whole column does.
         """
         variances = self.variances or [np.zeros_like(factor) for factor in self.factors]
+        if self.slice_noise:  # The fit took all slices to be equally noisy, but a row is as uncertain as its own.
+            variances = [matrix * noise[:, None] for matrix, noise in zip(variances, self.slice_noise, strict=True)]
         # In each of these matrices, the first R columns hold a^2, and the last R hold a^2 + v.
         moments = []
         for factor, variance in zip(self.factors, variances, strict=True):
@@ -255,9 +278,37 @@ class Model(Fitted):
         variances = self._by_fiber(centred**2, coords) - self._by_fiber(centred, coords) ** 2
         return np.asarray(np.sqrt(np.maximum(variances, 0)))
 
+    def _relative_noise_at(self, coords: NDArray[np.int64]) -> Matrix | float:
+        """Return the root of the product of the `slice_noise` of each cell's slices. That of a new label is 1."""
+        by_mode = (np.append(noise, 1.0)[indices] for noise, indices in zip(self.slice_noise, coords, strict=False))
+        return np.asarray(np.sqrt(math.prod(by_mode)))
+
+    def _widening_at(self, coords: NDArray[np.int64]) -> Matrix | float:
+        if self.gaps is None:
+            return 1.0
+        is_in_gap = are_inside(self.gaps, coords.reshape(len(coords), -1)).reshape(coords.shape[1:])
+        return np.where(is_in_gap, self.report.get("gap_widening", 1.0), 1.0)
+
     def __repr__(self) -> str:
         where = "held by proc 0" if self._factors is None else format_shape(self.shape)
         return f"<Model of rank {self.rank}, {where}{self._outcome()}>"
+
+
+def _checked_slice_noise(given: Sequence[ArrayLike], shape: Shape) -> tuple[Matrix, ...]:
+    """Return the vectors of `Model.slice_noise`, or refuse them unless they suit a model of this `shape`."""
+    vectors = tuple(finite_array(vector, "noise") for vector in given)
+    has_shape = [vector.shape for vector in vectors] == [(length,) for length in shape]
+    if vectors and not (has_shape and all(vector.min() >= 0 for vector in vectors)):
+        raise InputError("a model's noise has a number for each index of each mode, and is not negative")
+    return vectors
+
+
+def _checked_gaps(given: ArrayLike, shape: Shape) -> Ranges:
+    """Return the ranges of `Model.gaps`, or refuse them unless they suit a model of this `shape`."""
+    gaps = np.asarray(given)
+    if gaps.dtype.kind not in "iu" or gaps.shape[1:] != (len(shape), 2):
+        raise InputError(f"a model's gaps are boxes x {len(shape)} x 2 integers, found {gaps.dtype} of {gaps.shape}")
+    return read_only(gaps.astype(np.int64, copy=False))
 
 
 def khatri_rao(factors: Iterable[NDArray[Any]], weights: Matrix) -> Matrix:

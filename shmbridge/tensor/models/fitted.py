@@ -16,7 +16,7 @@ from shmbridge.tensor.boxes.box import Box, Shape, format_shape
 from shmbridge.tensor.boxes.tiling import check_boxes, tiles
 from shmbridge.tensor.labels.labels import Labels, loosely, printable
 from shmbridge.tensor.lookup import BadIndexError
-from shmbridge.tensor.losses import Mean, loss_in_report
+from shmbridge.tensor.losses import Mean, Noise, loss_in_report
 from shmbridge.tensor.part import read_only
 
 log = logging.getLogger(__name__)
@@ -112,6 +112,14 @@ class Fitted:
         """Return the standard deviation of the model's value at each cell, given as for `values_at`."""
         return np.zeros(coords.shape[1:])
 
+    def _relative_noise_at(self, coords: NDArray[np.int64]) -> Matrix | float:
+        """Return the noise level of each cell, over that of the whole tensor."""
+        return 1.0
+
+    def _widening_at(self, coords: NDArray[np.int64]) -> Matrix | float:
+        """Return how many times larger the error at each cell is expected to be than `moments_at` says."""
+        return 1.0
+
     def _offsets_in(self, key: Any) -> Any:
         """Return what is added to the values that the factors give at ``model[key]``."""
         return 0.0
@@ -188,31 +196,31 @@ class Fitted:
         coords = on_demand.mode_columns.cells_asked(self.labels, cells, by_name)
         to_mean = self.to_mean()
         self._warn_of_new_labels(coords)
-        values = self.values_at(coords)
-        means = to_mean(values)
         if interval is None:
-            return _float_if_scalar(means)
+            return _float_if_scalar(to_mean(self.values_at(coords)))
 
         if not (isinstance(interval, Real) and 0 < float(interval) < 1):
             raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
         if not self.is_ours or self.report.get("noise") is None:
             raise InputError("an interval needs the noise, which only a whole CP fit measures, with its diagnostics")
-        model_deviations = to_mean(values + self._deviation_at(coords)) - means
-        lower, upper = self._bounds(coords, means, model_deviations, float(interval))
+        noise = loss_in_report(self.report["settings"].get("loss", "")).noise
+        means, deviations = self.moments_at(coords, to_mean, noise, self.report["noise"])
+        bounds = np.array(noise.bounds(means, deviations * self._widening_at(coords), float(interval)))
+        lower, upper = bounds.round() if self.report.get("whole_numbers") else bounds
         return Prediction(_float_if_scalar(means), _float_if_scalar(lower), _float_if_scalar(upper))
 
-    def _bounds(self, coords: NDArray[np.int64], means: Matrix, model_deviations: Matrix, share: float) -> Matrix:
-        """Return the lower and the upper bounds that hold a `share` of the data at some cells, stacked in one array.
+    def moments_at(self, coords: NDArray[np.int64], to_mean: Mean, noise: Noise, level: float) -> tuple[Matrix, Matrix]:
+        """Return the mean and the standard deviation of the datum at each cell, given as for `values_at`.
 
-        A datum's variance is that of the noise plus that of its mean, whose roots are the `model_deviations`.
+        A datum's variance is that of its mean plus that of the `noise`, which has this `level` over the whole tensor.
         """
-        noise = loss_in_report(self.report["settings"].get("loss", "")).noise
-        noise_level = self.report["noise"]
+        values = self.values_at(coords)
+        means = to_mean(values)
+        of_means = to_mean(values + self._deviation_at(coords)) - means
+        levels = level * self._relative_noise_at(coords)
         if scale := self.scale:  # the level was measured on the divided data
-            noise_level = noise_level * scale.at(coords)
-        deviations = np.hypot(noise_level * noise.shape(means), model_deviations)
-        bounds = np.array(noise.bounds(means, deviations, share))
-        return bounds.round() if self.report.get("whole_numbers") else bounds
+            levels = levels * scale.at(coords)
+        return means, np.hypot(levels * noise.shape(means), of_means)
 
     def _mark_new_labels(self, coords: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Mark the indices that stand for labels which the model has not seen, in an array of modes x cells."""
@@ -364,13 +372,13 @@ class Fitted:
         """Return a model with other `factors`, whose numbers of rows may differ.
 
         It keeps the report, the `mean`, and arrays such as the weights or the core. It has no labels, variances,
-        offsets or state of a stream, since those belong to the old rows.
+        noise by slice, gaps, offsets or state of a stream, since those belong to the old rows.
         """
         # Each family has its own names for its factors, so they are found among its arrays by identity.
         replacements = {id(old): new for old, new in zip(self.factors, factors, strict=True)}
         arrays = {}
         for name, array in self.arrays().items():
-            if not name.startswith(("variance", "stream", "offsets")):
+            if not name.startswith(("variance", "noise", "gaps", "stream", "offsets")):
                 arrays[name] = replacements.get(id(array), array)
         model = self.from_arrays(arrays, self.report)
         model.mean = self.mean

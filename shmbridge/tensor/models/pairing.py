@@ -133,12 +133,13 @@ def _rows_by_label(model: Labels, model_mode: int, data: Labels, data_mode: int)
 
 
 def with_rows(model: F, rows: Sequence[Indices]) -> F:
-    """Return a model that has only these `rows` of each factor, with their labels, variances, offsets and scale."""
+    """Return a model of only these `rows` of each factor, with their labels, variances, noise, offsets and scale."""
     if all(np.array_equal(kept, np.arange(length)) for kept, length in zip(rows, model.shape, strict=True)):
         return model
     result = model.with_factors([factor[kept] for factor, kept in zip(model.factors, rows, strict=True)])
     if isinstance(model, Model) and isinstance(result, Model):
         result.variances = tuple(matrix[rows[mode]] for mode, matrix in enumerate(model.variances))
+        result.slice_noise = tuple(vector[rows[mode]] for mode, vector in enumerate(model.slice_noise))
         if model.offsets is not None:
             fibers = [[0] if mode == model.centred_mode else kept for mode, kept in enumerate(rows)]
             result.offsets = model.offsets[np.ix_(*fibers)]

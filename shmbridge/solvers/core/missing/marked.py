@@ -9,6 +9,7 @@ from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Missing
+from shmbridge.tensor.boxes.ranges import Ranges, are_inside, as_ranges
 from shmbridge.tensor.boxes.tiling import holders
 from shmbridge.tensor.missing import Marked
 from shmbridge.tensor.part import runs_of
@@ -24,6 +25,21 @@ def marked_in(tensor: DistributedTensor, missing: Missing) -> Marked:
     if isinstance(marked, _MarkedAndNan):
         marked.find_nan_cells()  # this communicates, so it must wait until no proc has failed above
     return marked
+
+
+class WithMoreBoxes(Marked):
+    """A WithMoreBoxes is the cells that are `marked` in a tensor, and some boxes besides. Making it is collective."""
+
+    def __init__(self, marked: Marked, boxes: Ranges, tensor: DistributedTensor) -> None:
+        all_boxes = np.concatenate([as_ranges(marked.boxes, len(tensor.shape)), boxes])
+        super().__init__(Missing(marked.cells, all_boxes), tensor.shape)
+        self._marked = marked
+        self._more_boxes = boxes
+        self.own_cells = marked.own_cells.compress(~super().contains(marked.own_cells), axis=1)
+        self.count += sum(tensor.team.gather_all(self.own_cells.shape[1]))
+
+    def contains(self, coords: NDArray[Any]) -> NDArray[np.bool_]:
+        return are_inside(self._more_boxes, coords) | self._marked.contains(coords)
 
 
 class _MarkedAndNan(Marked):

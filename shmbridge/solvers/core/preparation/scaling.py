@@ -162,7 +162,10 @@ def _cp_multiplied_back(model: Striped, scale: Scale) -> tuple[Fitted, NDArray[n
         variances[mode] *= sizes**2
     squares = model.team.broadcast(model.team.sum(np.square(stripes[mode]).sum(axis=0)))
     order = np.argsort(-model.weights * np.sqrt(squares), kind="stable")
-    return Striped.standard(model.team, model.shape, model.weights * largest, stripes, variances), order
+    result = Striped.standard(model.team, model.shape, model.weights * largest, stripes, variances)
+    result.noise_stripes = model.noise_stripes  # these are ratios, on top of which a prediction applies the sizes
+    result.gaps = model.gaps
+    return result, order
 
 
 def _sizes_of_stripe(scale: Scale, team: Team) -> Matrix:

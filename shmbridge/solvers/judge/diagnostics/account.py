@@ -19,6 +19,7 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import sums_of
+from shmbridge.solvers.judge.intervals.slice_noise import SliceResiduals
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
 
@@ -39,6 +40,7 @@ class Account(NamedTuple):
     loss: float  # in the data's units
     fit: float  # 1 - ‖X - M‖ / ‖X‖, which has a meaning only for least squares
     noise: float  # the noise level that the residuals show, in the data's units
+    residuals: list[SliceResiduals]  # for each mode, the sums from which the noise of each slice follows
     is_whole: bool | None  # whether every value is a whole number, for a loss of counts
 
     @property
@@ -59,7 +61,8 @@ class Accountant:
         self._data = sums_of(tensor, loss, threads)
         regions, window = regions_of(tensor)
         self.factors = Factors(tensor, window, model.rank)
-        self.factors.reserve(16 * sum(window.lengths) * threads.count)  # each thread's two sums by slice
+        sums_by_slice = 2 if loss.is_least_squares else 4
+        self.factors.reserve(8 * sums_by_slice * sum(window.lengths) * threads.count)  # each thread has its own
         self._array_loss = ArrayLoss.for_data(loss, self._data, tensor.cells)
         self.scale = self._array_loss.scale
         guess.fill_with_weights(self.factors, model, scale=self.scale)
@@ -73,9 +76,17 @@ class Accountant:
         shortfall = sums["shortfall"].total if "shortfall" in sums else 0.0
         rounding = self._rounding(least, of_constant)
         gains = self._gains(sums["gain_rate"], sums["cells"].by_component)
+        by_slice = self._in_stripes(sums["excess"].by_row)
+        cells = self._in_stripes(sums["cells"].by_row)
+        if self.loss.is_least_squares:
+            squares = by_slice
+            variances = cells
+        else:
+            squares = self._in_stripes(sums["squares"].by_row)
+            variances = self._in_stripes(sums["variances"].by_row)
         return Account(
-            by_slice=self._in_stripes(sums["excess"].by_row),
-            cells=self._in_stripes(sums["cells"].by_row),
+            by_slice=by_slice,
+            cells=cells,
             excess=excess,
             of_constant=max(of_constant, rounding),
             rounding=rounding,
@@ -83,6 +94,7 @@ class Accountant:
             loss=self._array_loss.unscaled(excess + least + shortfall, self._data.sum),
             fit=1 - math.sqrt(excess / self._data.sum_of_squares),
             noise=self._noise_level(sums),
+            residuals=list(map(SliceResiduals, squares, variances)),
             is_whole=not sums["fractions"].total if "fractions" in sums else None,
         )
 
@@ -100,8 +112,8 @@ class Accountant:
         }
         if not self.loss.is_least_squares:
             is_normal = self.loss.noise.lowest < 0  # otherwise a zero adds nothing to these two
-            quantities["squares"] = Quantity(Polynomial(square=1) if is_normal else Polynomial())
-            quantities["variances"] = Quantity(Polynomial(1) if is_normal else Polynomial())
+            quantities["squares"] = Quantity(Polynomial(square=1) if is_normal else Polynomial(), by_slice=True)
+            quantities["variances"] = Quantity(Polynomial(1) if is_normal else Polynomial(), by_slice=True)
         if self._array_loss.has_shortfall:
             quantities["shortfall"] = Quantity()
         if self.loss.noise.of_counts:

@@ -12,6 +12,8 @@ from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
+from shmbridge.solvers.judge.intervals.slice_noise import relative_variances
+from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
 
 
@@ -48,6 +50,16 @@ class LastPass:
         if account.is_whole is not None:
             figures["whole_numbers"] = account.is_whole
         return figures
+
+    def slice_noise(self) -> list[Matrix]:
+        """Return this proc's stripe of each mode's `Model.slice_noise`, or nothing if the slices' noise means nothing.
+
+        That is so for binary data, whose means say all, and for a model whose residuals are only rounding.
+        """
+        account = self._account
+        if self._accountant.loss.noise.is_binary or account.excess <= account.rounding:
+            return []
+        return [relative_variances(residuals, self._tensor.team) for residuals in account.residuals]
 
     def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
         """Return what `Diagnostics` reads. The core consistency is left out if it takes over `most_work`."""

@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shmbridge.errors import NoRoomError
+from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.shares import balance_of
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.diagnostics.worst_slices import worst_slices
+from shmbridge.solvers.judge.intervals.calibration import calibrate
 from shmbridge.solvers.judge.report import REPORT_VERSION, Report
 from shmbridge.solvers.judge.search.fit import Outcome, Pause
 from shmbridge.solvers.judge.search.prepared import Prepared
@@ -79,6 +80,8 @@ class Search:
             best = yield from self._starts.continued(prepared.tensor)
         with suppress(NoRoomError):  # the model matters more than its diagnostics
             self._final_figures = self._last_pass(best)
+        with suppress(InputError):  # There may be no room for a trial, or the placebos may leave it nothing to fit.
+            yield from self._calibrate(best)
 
     def _last_pass(self, best: Outcome) -> Figures:
         """Return the figures that a pass over the data gives of the finished model. They overrule the solver's."""
@@ -94,10 +97,22 @@ class Search:
             return {}
         last_pass = LastPass(tensor, model, options.loss, threads)
         figures = last_pass.figure(options.figure) | last_pass.noise(best.figures.get("parameters"))
+        if figures["noise"]:
+            model.noise_stripes = last_pass.slice_noise()
         if options.diagnostics:
             work_of_fit = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
             figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_MULTIPLICATIONS, MULTIPLE_OF_FIT * work_of_fit))
         return figures
+
+    def _calibrate(self, best: Outcome) -> Iterator[Pause]:
+        """Give the finished model its gaps and the widening of its intervals there, if those depend on the noise."""
+        model = best.model
+        if not (isinstance(model, Striped) and model.noise_stripes and self._options.diagnostics and best.history):
+            return
+        task = replace(self._task, tensor=self._prepared.tensor)
+        if calibration := (yield from calibrate(task, self._prepared.mask, best)):
+            model.gaps = calibration.gaps
+            self._final_figures["gap_widening"] = calibration.widening
 
     def _compression_figures(self, model: Compressed) -> Figures:
         """Return the figures that compare the size of a Tucker form with that of the data."""

@@ -1,0 +1,103 @@
+"""This module finds how much wider intervals must be in a tensor's gaps, by trying the fit on placebos of them."""
+
+import math
+from collections.abc import Generator
+from dataclasses import replace
+from statistics import NormalDist
+from typing import NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.missing.marked import WithMoreBoxes
+from shmbridge.solvers.core.missing.masked import masked
+from shmbridge.solvers.core.task.options import Options
+from shmbridge.solvers.core.task.solver import Task
+from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
+from shmbridge.solvers.judge.intervals.gaps import gaps_in
+from shmbridge.solvers.judge.intervals.placebos import placebos_for
+from shmbridge.solvers.judge.intervals.sample import cells_from, known_among, model_for
+from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
+from shmbridge.tensor import Coords, Mask, Matrix
+from shmbridge.tensor.boxes.ranges import Ranges, hull_of
+from shmbridge.tensor.losses import Noise
+
+SHARE = 0.9  # of the placebos' cells, which the widened intervals of that share are made to hold
+LEAST_CELLS = 10  # of which that share can be told from all
+MOST_GAPS = 4096  # that a model keeps. More would make it large, and its intervals slow
+
+# The trial begins at the finished model, and has only to forget the placebos. It takes this share of the fit's
+# iterations, within these limits.
+SHARE_OF_ITERATIONS = 1 / 8
+LEAST_ITERATIONS = 3
+MOST_ITERATIONS = 10
+
+
+class Calibration(NamedTuple):
+    """A Calibration says that errors in the `gaps` are `widening` times as large as the model expects."""
+
+    gaps: Ranges
+    widening: float
+
+
+def calibrate(task: Task[Options], mask: Mask, best: Outcome) -> Generator[Pause, None, Calibration | None]:
+    """Return the calibration of the `best` fit of the task's tensor, or None if it has no gaps or they cannot be tried.
+
+    The tensor must already be without the cells that the `mask` hides. This is collective.
+    """
+    tensor = task.tensor
+    gaps = gaps_in(tensor, mask)
+    if not len(gaps):
+        return None
+    random = np.random.default_rng(task.options.seed)
+    placebos = placebos_for(gaps, tensor.shape, random)
+    cells, values = known_among(cells_from(placebos, random), tensor, mask)
+    if values.size < LEAST_CELLS:
+        return None
+
+    trial = replace(task, tensor=_without(placebos, tensor, mask), options=_trial_options(best), guess=best.model)
+    fit = Fit(trial, stage=["calibrating intervals"])
+    yield from fit.pauses()
+    errors = _standard_errors(trial, fit.outcome(), cells, values)
+    if errors.size < LEAST_CELLS:
+        return None
+    widening = float(np.quantile(errors, SHARE)) / NormalDist().inv_cdf((1 + SHARE) / 2)
+    # The trial may not have forgotten all, so it is no evidence that a gap is easier than the known cells.
+    widening = tensor.team.broadcast(max(widening, 1.0))
+    return Calibration(gaps if len(gaps) <= MOST_GAPS else hull_of(gaps), widening)
+
+
+def _without(placebos: Ranges, tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
+    """Return the tensor with the `placebos` missing too. Collective."""
+    whole = replace(tensor, observed=None)  # the new mask includes the old, so it counts its cells from all
+    return masked(whole, replace(mask, marked=WithMoreBoxes(mask.marked, placebos, tensor)))
+
+
+def _trial_options(best: Outcome) -> Options:
+    iterations = math.ceil(SHARE_OF_ITERATIONS * len(best.history))
+    return replace(best.options, max_iters=min(max(iterations, LEAST_ITERATIONS), MOST_ITERATIONS))
+
+
+def _standard_errors(trial: Task[Options], outcome: Outcome, cells: Coords, values: Matrix) -> Matrix:
+    """Return the sizes of the trial's errors at the `cells`, in the deviations that its own intervals would have."""
+    loss = trial.options.loss
+    model = cast(Striped, outcome.model)
+    last_pass = LastPass(trial.tensor, model, loss, trial.engine.threads)
+    level = last_pass.noise(outcome.figures.get("parameters"))["noise"]
+    if not level:
+        return np.empty(0)
+    model.noise_stripes = last_pass.slice_noise()
+    small, positions = model_for(cells, model)
+    means, deviations = small.moments_at(positions, loss.to_mean, loss.noise, level)
+    tells = _can_tell(loss.noise, means, deviations)
+    return np.asarray(np.abs(values - means)[tells] / deviations[tells])
+
+
+def _can_tell(noise: Noise, means: Matrix, deviations: Matrix) -> NDArray[np.bool_]:
+    """Mark the cells whose errors say how wide an interval must be.
+
+    A datum whose mean is within a deviation of the lowest value is nearly always about that value, whatever the width.
+    """
+    return np.asarray((deviations > 0) & (deviations < means - noise.lowest) & np.isfinite(means))
