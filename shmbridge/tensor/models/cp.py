@@ -14,6 +14,7 @@ from shmbridge.tensor.boxes.ranges import Ranges, are_inside
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.models.diagnostics import Diagnostics
 from shmbridge.tensor.models.fitted import Fitted, Matrix, evaluate_cells, finite_array, held_elsewhere, numbered
+from shmbridge.tensor.models.uneven_noise import column_sums, corrected_variances
 from shmbridge.tensor.part import read_only
 
 CP = "CP"  # The name of this family of models.
@@ -250,8 +251,8 @@ class Model(Fitted):
         An entry for a new label varies as its whole column does.
         """
         variances = self.variances or [np.zeros_like(factor) for factor in self.factors]
-        if self.slice_noise:  # The fit took all slices to be equally noisy, but a row is as uncertain as its own.
-            variances = [matrix * noise[:, None] for matrix, noise in zip(variances, self.slice_noise, strict=True)]
+        if self.variances and self.slice_noise:
+            variances = corrected_variances(self.variances, self.slice_noise, self._noise_by_column())
         # In each of these matrices, the first R columns hold a^2, and the last R hold a^2 + v.
         moments = []
         for factor, variance in zip(self.factors, variances, strict=True):
@@ -269,6 +270,13 @@ class Model(Fitted):
 
         from_factors = largest_weight * np.sqrt(evaluate_cells(coords, moments, row_for_new_label, cell_variances))
         return np.asarray(np.hypot(from_factors, self._offset_deviation_at(coords)))
+
+    def _noise_by_column(self) -> Matrix:
+        """Return each mode's `column_sums`, for the factors as they were fitted."""
+        factors = list(self.factors)
+        if scale := self.scale:
+            factors[scale.mode] = factors[scale.mode] * (scale.sizes.max() / scale.sizes[:, None])
+        return np.array(list(map(column_sums, factors, self.slice_noise)))
 
     def _offset_deviation_at(self, coords: NDArray[np.int64]) -> Matrix | float:
         """Return, for each cell, the standard deviation of the offsets over the modes in which its label is new."""

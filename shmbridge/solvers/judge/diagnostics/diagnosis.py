@@ -37,11 +37,9 @@ class LastPass:
 
         Those are so many `parameters` if a prior has counted them, and otherwise all that a CP model of its rank has.
         """
-        shape = self._tensor.shape
         cells = self._tensor.cells
         account = self._account
-        if parameters is None:
-            parameters = self._model.rank * (sum(shape) - len(shape) + 1)
+        parameters = self._or_all(parameters)
         figures: Figures = {"noise": None}
         if parameters < cells:
             figures["noise"] = account.noise * math.sqrt(cells / (cells - parameters))
@@ -51,15 +49,22 @@ class LastPass:
             figures["whole_numbers"] = account.is_whole
         return figures
 
-    def slice_noise(self) -> list[Matrix]:
+    def slice_noise(self, parameters: float | None = None) -> list[Matrix]:
         """Return this proc's stripe of each mode's `Model.slice_noise`, or nothing if the slices' noise means nothing.
 
-        That is so for binary data, whose means say all, and for a model whose residuals are only rounding.
+        That is so for binary data, whose means say all, and for a model whose residuals are only rounding. The
+        `parameters` are as for `noise`.
         """
         account = self._account
         if self._accountant.loss.noise.is_binary or account.excess <= account.rounding:
             return []
-        return [relative_variances(residuals, self._tensor.team) for residuals in account.residuals]
+        count = self._or_all(parameters)
+        return [relative_variances(sums, self._model, mode, count) for mode, sums in enumerate(account.residuals)]
+
+    def _or_all(self, parameters: float | None) -> float:
+        """Return the `parameters` that a prior has counted, or else all that a CP model of this rank has."""
+        shape = self._tensor.shape
+        return self._model.rank * (sum(shape) - len(shape) + 1) if parameters is None else parameters
 
     def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
         """Return what `Diagnostics` reads. The core consistency is left out if it takes over `most_work`."""

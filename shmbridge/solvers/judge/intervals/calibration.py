@@ -7,7 +7,6 @@ from statistics import NormalDist
 from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
@@ -18,21 +17,19 @@ from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.intervals.gaps import gaps_in
 from shmbridge.solvers.judge.intervals.placebos import placebos_for
-from shmbridge.solvers.judge.intervals.sample import cells_from, known_among, model_for
+from shmbridge.solvers.judge.intervals.sample import Excerpt, cells_from, known_among
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Coords, Mask, Matrix
 from shmbridge.tensor.boxes.ranges import Ranges, hull_of
-from shmbridge.tensor.losses import Noise
 
 SHARE = 0.9  # of the placebos' cells, which the widened intervals of that share are made to hold
 LEAST_CELLS = 10  # of which that share can be told from all
 MOST_GAPS = 4096  # that a model keeps. More would make it large, and its intervals slow
 
 # The trial begins at the finished model, and has only to forget the placebos. It takes this share of the fit's
-# iterations, within these limits.
-SHARE_OF_ITERATIONS = 1 / 8
+# iterations, since a method that is slow to converge is slow to forget too.
+SHARE_OF_ITERATIONS = 1 / 32
 LEAST_ITERATIONS = 3
-MOST_ITERATIONS = 10
 
 
 class Calibration(NamedTuple):
@@ -77,7 +74,7 @@ def _without(placebos: Ranges, tensor: DistributedTensor, mask: Mask) -> Distrib
 
 def _trial_options(best: Outcome) -> Options:
     iterations = math.ceil(SHARE_OF_ITERATIONS * len(best.history))
-    return replace(best.options, max_iters=min(max(iterations, LEAST_ITERATIONS), MOST_ITERATIONS))
+    return replace(best.options, max_iters=max(iterations, LEAST_ITERATIONS))
 
 
 def _standard_errors(trial: Task[Options], outcome: Outcome, cells: Coords, values: Matrix) -> Matrix:
@@ -85,19 +82,13 @@ def _standard_errors(trial: Task[Options], outcome: Outcome, cells: Coords, valu
     loss = trial.options.loss
     model = cast(Striped, outcome.model)
     last_pass = LastPass(trial.tensor, model, loss, trial.engine.threads)
-    level = last_pass.noise(outcome.figures.get("parameters"))["noise"]
-    if not level:
+    parameters = outcome.figures.get("parameters")
+    level = last_pass.noise(parameters)["noise"]
+    model.noise_stripes = last_pass.slice_noise(parameters)
+    if not (level and model.noise_stripes):
         return np.empty(0)
-    model.noise_stripes = last_pass.slice_noise()
-    small, positions = model_for(cells, model)
-    means, deviations = small.moments_at(positions, loss.to_mean, loss.noise, level)
-    tells = _can_tell(loss.noise, means, deviations)
-    return np.asarray(np.abs(values - means)[tells] / deviations[tells])
-
-
-def _can_tell(noise: Noise, means: Matrix, deviations: Matrix) -> NDArray[np.bool_]:
-    """Mark the cells whose errors say how wide an interval must be.
-
-    A datum whose mean is within a deviation of the lowest value is nearly always about that value, whatever the width.
-    """
-    return np.asarray((deviations > 0) & (deviations < means - noise.lowest) & np.isfinite(means))
+    rows, positions = zip(*(np.unique(indices, return_inverse=True) for indices in cells), strict=True)
+    means, deviations = Excerpt(model, rows).moments_at(np.array(positions), loss.to_mean, loss.noise, level)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        errors = np.abs(values - means) / deviations
+    return np.asarray(errors[np.isfinite(errors)])  # An interval of no width stays so, however much it is widened.

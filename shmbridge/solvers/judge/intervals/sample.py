@@ -1,5 +1,7 @@
 """This module draws cells from some boxes, and gives every proc their data and the rows that a model has for them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
@@ -7,6 +9,7 @@ from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.tensor import Coords, Mask, Matrix, Model
 from shmbridge.tensor.boxes.ranges import START, STOP, Ranges, are_inside, as_ranges, cell_counts, cells_of
 from shmbridge.tensor.missing import Marked, Missing, keys_of
+from shmbridge.tensor.models.uneven_noise import column_sums
 
 MOST_CELLS = 4096  # which tell the share that an interval holds to about half a percent
 
@@ -54,21 +57,28 @@ def _look_up_entries(cells: Coords, tensor: DistributedTensor, values: Matrix, i
         is_listed[positions] = 1
 
 
-def model_for(cells: Coords, model: Striped) -> tuple[Model, Coords]:
-    """Return a whole model that has only the rows which the `cells` use, and the cells' indices in it. Collective."""
-    team = model.team
-    used, positions = zip(*(np.unique(indices, return_inverse=True) for indices in cells), strict=True)
+class Excerpt(Model):
+    """An Excerpt has some rows of a striped model, on every proc. It predicts their cells as that model would."""
 
-    def used_rows(stripes: list[Matrix]) -> list[Matrix]:
-        matrices = []
+    def __init__(self, model: Striped, rows: Sequence[Coords]) -> None:
+        """Copy these `rows` of each mode. This is collective."""
+        self._model = model
+        self._rows = rows
+        super().__init__(model.weights, self._rows_of(model.stripes), variances=self._rows_of(model.variance_stripes))
+        self.slice_noise = tuple(self._rows_of(model.noise_stripes))
+        self._column_sums = model.summed(lambda mode, stripe: column_sums(stripe, model.noise_stripes[mode]))
+
+    def _noise_by_column(self) -> Matrix:
+        return self._column_sums
+
+    def _rows_of(self, stripes: list[Matrix]) -> list[Matrix]:
+        team = self._model.team
+        arrays = []
         for mode, stripe in enumerate(stripes):
-            start, stop = stripe_of(model.shape[mode], team)
-            is_own = (start <= used[mode]) & (used[mode] < stop)
-            rows = np.zeros((used[mode].size, *stripe.shape[1:]))
-            rows[is_own] = stripe[used[mode][is_own] - start]
-            matrices.append(team.sum(rows))
-        return matrices
-
-    small = Model(model.weights, used_rows(model.stripes), variances=used_rows(model.variance_stripes))
-    small.slice_noise = tuple(used_rows(model.noise_stripes))
-    return small, np.array(positions)
+            wanted = self._rows[mode]
+            start, stop = stripe_of(self._model.shape[mode], team)
+            is_own = (start <= wanted) & (wanted < stop)
+            own = np.zeros((wanted.size, *stripe.shape[1:]))
+            own[is_own] = stripe[wanted[is_own] - start]
+            arrays.append(team.sum(own))
+        return arrays

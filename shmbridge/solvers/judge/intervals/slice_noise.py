@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.parallel.team import Team
+from shmbridge.parallel.stripes import Striped
 from shmbridge.tensor import Matrix
 
 # A slice counts as having so many more cells, with the noise of the whole tensor. A few cells may be close by chance.
-PRIOR_CELLS = 2
+PRIOR_CELLS = 4
 
 
 class SliceResiduals(NamedTuple):
@@ -18,16 +18,33 @@ class SliceResiduals(NamedTuple):
     cells: Matrix  # what those squares would add up to at that level, which is about the number of cells
 
 
-def relative_variances(residuals: SliceResiduals, team: Team) -> Matrix:
-    """Return the variance of the noise in each slice, over that in the whole tensor. Collective.
+def relative_variances(residuals: SliceResiduals, model: Striped, mode: int, parameters: float) -> Matrix:
+    """Return the variance of the noise in each slice of a `mode`, over that in the whole tensor. Collective.
 
-    With r a slice's mean square over that of all slices, and n its cells, that is
+    Let q be a slice's squares, and n its cells less the `parameters` that were spent on it. The result is
 
-        (n r + PRIOR_CELLS) / (n + PRIOR_CELLS)
+        (q Σn / Σq + PRIOR_CELLS) / (n + PRIOR_CELLS)
+
+    It is exactly 1 for a slice without cells.
     """
-    squares = residuals.squares.clip(0)  # a sum in closed form is a difference, which may be slightly negative
-    cells = residuals.cells.clip(0)
-    all_squares, all_cells = team.sum(np.array([squares.sum(), cells.sum()]))
+    # A sum in closed form is a difference, which for a slice without cells may be slightly off zero.
+    has_cells = residuals.cells > 0.5
+    squares = np.where(has_cells, residuals.squares.clip(0), 0)
+    free_cells = np.where(has_cells, (residuals.cells - _parameters_spent(model, mode, parameters)).clip(0), 0)
+    all_squares, all_free_cells = model.team.sum(np.array([squares.sum(), free_cells.sum()]))
     if not 0 < all_squares < np.inf:
-        return np.ones_like(cells)
-    return np.asarray((squares / all_squares * all_cells + PRIOR_CELLS) / (cells + PRIOR_CELLS))
+        return np.ones_like(squares)
+    return np.asarray((squares / all_squares * all_free_cells + PRIOR_CELLS) / (free_cells + PRIOR_CELLS))
+
+
+def _parameters_spent(model: Striped, mode: int, parameters: float) -> Matrix:
+    """Return how many of the other modes' parameters each slice of a `mode` decides.
+
+    A slice that has a component to itself decides that component's other factors, which then fit its noise. In
+    general it decides them by its share a² of the component's unit column.
+    """
+    is_alive = model.weights != 0
+    rows = model.stripes[mode]
+    shares = np.einsum("ir,ir,r->i", rows, rows, is_alive / max(is_alive.sum(), 1))
+    of_other_modes = parameters * (1 - model.shape[mode] / sum(model.shape))
+    return np.asarray(of_other_modes * shares)

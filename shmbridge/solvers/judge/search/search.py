@@ -96,9 +96,10 @@ class Search:
         if not (options.diagnostics or model.variance_stripes):
             return {}
         last_pass = LastPass(tensor, model, options.loss, threads)
-        figures = last_pass.figure(options.figure) | last_pass.noise(best.figures.get("parameters"))
+        parameters = best.figures.get("parameters")
+        figures = last_pass.figure(options.figure) | last_pass.noise(parameters)
         if figures["noise"]:
-            model.noise_stripes = last_pass.slice_noise()
+            model.noise_stripes = last_pass.slice_noise(parameters)
         if options.diagnostics:
             work_of_fit = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
             figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_MULTIPLICATIONS, MULTIPLE_OF_FIT * work_of_fit))
