@@ -36,7 +36,10 @@ def test_weights_and_factors_are_enough():
 @pytest.mark.parametrize(
     ("members", "message"),
     [
-        ({"format_version": 4}, "it has format 4"),
+        ({"format_version": 5}, "it has format 5"),
+        ({"weights": [1], "factor_0": [[1], [2]], "noise_0": [1]}, "a number for each index"),
+        ({"weights": [1], "factor_0": [[1], [2]], "noise_0": [1, -1]}, "not negative"),
+        ({"weights": [1], "factor_0": [[1], [2]], "gaps": [[0, 1]]}, "gaps are boxes x 1 x 2 integers"),
         ({"weights": [1]}, "needs the arrays"),
         ({"weights": [1], "factor_0": np.ones((2, 2))}, "one column per weight"),
         ({"weights": [1], "factor_0": [[np.nan]]}, "finite"),

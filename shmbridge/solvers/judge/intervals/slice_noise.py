@@ -32,7 +32,7 @@ def relative_variances(residuals: SliceResiduals, model: Striped, mode: int, par
     squares = np.where(has_cells, residuals.squares.clip(0), 0)
     free_cells = np.where(has_cells, (residuals.cells - _parameters_spent(model, mode, parameters)).clip(0), 0)
     all_squares, all_free_cells = model.team.sum(np.array([squares.sum(), free_cells.sum()]))
-    if not 0 < all_squares < np.inf:
+    if not (0 < all_squares < np.inf and all_free_cells < np.inf):
         return np.ones_like(squares)
     return np.asarray((squares / all_squares * all_free_cells + PRIOR_CELLS) / (free_cells + PRIOR_CELLS))
 

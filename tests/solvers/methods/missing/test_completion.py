@@ -161,7 +161,7 @@ def test_intervals_are_wider_where_less_was_seen_and_last_in_a_file():
     sb.save_model(model := sb.decompose(listed(drawn("normal")[1], seen), 3, missing="unlisted"), "m.npz")
     cells = np.indices((2, 30, 20))
     _, lower, upper = found = model.predict(cells, interval=0.9)
-    assert (upper - lower)[0].mean() > 1.1 * (upper - lower)[1].mean() and np.load("m.npz")["format_version"] == 2
+    assert (upper - lower)[0].mean() > 1.1 * (upper - lower)[1].mean() and np.load("m.npz")["format_version"] == 4
     np.testing.assert_allclose(sb.load_model("m.npz").normalized().predict(cells, interval=0.9), found, atol=1e-12)
 
 
