@@ -9,18 +9,18 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.stripes import Striped
+from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.solvers.core.missing.marked import WithMoreBoxes
 from shmbridge.solvers.core.missing.masked import masked
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.intervals.gaps import gaps_in
-from shmbridge.solvers.judge.intervals.placebos import placebos_for
+from shmbridge.solvers.judge.intervals.placebos import placebos_for, thinnest_mode
 from shmbridge.solvers.judge.intervals.sample import Excerpt, cells_from, known_among
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Coords, Mask, Matrix
-from shmbridge.tensor.boxes.ranges import Ranges, hull_of
+from shmbridge.tensor.boxes.ranges import Ranges, are_inside, hull_of
 
 SHARE = 0.9  # of the placebos' cells, which the widened intervals of that share are made to hold
 LEAST_CELLS = 10  # of which that share can be told from all
@@ -28,7 +28,7 @@ MOST_GAPS = 4096  # that a model keeps. More would make it large, and its interv
 
 # The trial begins at the finished model, and has only to forget the placebos. It takes this share of the fit's
 # iterations, since a method that is slow to converge is slow to forget too.
-SHARE_OF_ITERATIONS = 1 / 32
+SHARE_OF_ITERATIONS = 1 / 16
 LEAST_ITERATIONS = 3
 
 
@@ -54,7 +54,11 @@ def calibrate(task: Task[Options], mask: Mask, best: Outcome) -> Generator[Pause
     if values.size < LEAST_CELLS:
         return None
 
-    trial = replace(task, tensor=_without(placebos, tensor, mask), options=_trial_options(best), guess=best.model)
+    guess = cast(Striped, best.model)
+    mode = thinnest_mode(gaps, tensor.shape)
+    if mode not in task.options.fixed_modes:
+        guess = _with_rows_forgotten(guess, mode, placebos)
+    trial = replace(task, tensor=_without(placebos, tensor, mask), options=_trial_options(best), guess=guess)
     fit = Fit(trial, stage=["calibrating intervals"])
     yield from fit.pauses()
     errors = _standard_errors(trial, fit.outcome(), cells, values)
@@ -70,6 +74,19 @@ def _without(placebos: Ranges, tensor: DistributedTensor, mask: Mask) -> Distrib
     """Return the tensor with the `placebos` missing too. Collective."""
     whole = replace(tensor, observed=None)  # the new mask includes the old, so it counts its cells from all
     return masked(whole, replace(mask, marked=WithMoreBoxes(mask.marked, placebos, tensor)))
+
+
+def _with_rows_forgotten(model: Striped, mode: int, placebos: Ranges) -> Striped:
+    """Return the model with the mode's mean row in each slice that has a placebo. Collective.
+
+    Whatever only a placebo's cells say about a row would otherwise stay in it, since nothing draws it away.
+    """
+    length = model.shape[mode]
+    mean_row = model.summed(lambda _, stripe: stripe.sum(axis=0))[mode] / length
+    has_placebo = are_inside(placebos[:, [mode]], np.arange(*stripe_of(length, model.team))[None])
+    stripes = list(model.stripes)
+    stripes[mode] = np.where(has_placebo[:, None], mean_row, stripes[mode])
+    return Striped(model.team, model.shape, model.weights, stripes)
 
 
 def _trial_options(best: Outcome) -> Options:

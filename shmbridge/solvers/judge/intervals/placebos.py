@@ -14,12 +14,17 @@ SHARE_OF_SLICES = 1 / 4  # that get a placebo. Fewer give a noisy result, and mo
 MOST_PLACEBOS = 64  # since every box adds to the cost of an iteration
 
 
+def thinnest_mode(boxes: Ranges, shape: Shape) -> int:
+    """Return the mode of which the `boxes` span the least share, on average over their cells."""
+    return int(np.average(lengths_of(boxes) / np.array(shape), axis=0, weights=cell_counts(boxes)).argmin())
+
+
 def placebos_for(gaps: Ranges, shape: Shape, random: np.random.Generator) -> Ranges:
-    """Return copies of some of the `gaps`, which are all moved along the mode in which the gaps are thinnest.
+    """Return copies of some of the `gaps`, which are all moved along their `thinnest_mode`.
 
     Gaps that begin at the same index of that mode move together. They go to the slices that have the least missing.
     """
-    mode = int(np.average(lengths_of(gaps) / np.array(shape), axis=0, weights=cell_counts(gaps)).argmin())
+    mode = thinnest_mode(gaps, shape)
     length = shape[mode]
     missing_by_slice = _cells_by_slice(gaps, mode, length)
     targets = np.lexsort([random.random(length), missing_by_slice])

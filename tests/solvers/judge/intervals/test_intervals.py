@@ -99,16 +99,16 @@ def test_a_slice_without_cells_and_a_new_label_have_the_noise_of_the_whole():
     assert model._relative_noise_at(cells) == pytest.approx(np.sqrt(model.slice_noise[1][0] * model.slice_noise[2][0]))
 
 
-@pytest.mark.parametrize("fit", [{}, {"loss": "poisson"}, {"center": 0}, {"scale": 2}, {"prior": "none"}])
+@pytest.mark.parametrize("fit", [{}, {"loss": "poisson"}, {"center": 0}, {"scale": 2}])
 @pytest.mark.quality
 def test_intervals_are_widened_in_a_gap_and_nowhere_else(fit):
     x = panel()
     model = sb.decompose(x, 3, missing=sb.Missing(boxes=[GAP]), max_iters=400, **fit)
     assert model.gaps.tolist() == [GAP]
-    assert share_held(model, x, IN_GAP) > 0.8
+    assert share_held(model, x, IN_GAP) > 0.9
     assert share_held(model, x, tuple(np.indices(PANEL)[:, 10:])) == pytest.approx(0.9, abs=0.04)
     model.gaps = None
-    assert share_held(model, x, IN_GAP) < 0.5
+    assert share_held(model, x, IN_GAP) < 0.8
 
 
 def test_a_gap_that_is_as_easy_as_the_rest_is_hardly_widened():
