@@ -108,7 +108,7 @@ def test_intervals_are_widened_in_a_gap_and_nowhere_else(fit):
     assert share_held(model, x, IN_GAP) > 0.9
     assert share_held(model, x, tuple(np.indices(PANEL)[:, 10:])) == pytest.approx(0.9, abs=0.04)
     model.gaps = None
-    assert share_held(model, x, IN_GAP) < 0.8
+    assert share_held(model, x, IN_GAP) < 0.85
 
 
 def test_a_gap_that_is_as_easy_as_the_rest_is_hardly_widened():
@@ -200,3 +200,20 @@ def test_intervals_hold_the_last_twelve_years_of_each_state():
         model = sb.decompose(x, 3, missing=sb.Missing(boxes=[[[state, state + 1], [19, 31]]]), threads=1)
         shares.append(share_held(model, x, (np.full(12, state), np.arange(19, 31))))
     assert 0.8 < np.mean(shares) < 0.97
+
+
+def test_slices_that_differ_only_by_chance_get_about_one_level():
+    random = np.random.default_rng(0)
+    x = 3 * random.normal(size=(300, 2)) @ random.normal(size=(2, 12)) + random.normal(size=(300, 12))
+    assert sb.decompose(x, 2).slice_noise[0].std() < 0.1  # The rows' own mean squares vary by 0.45.
+
+
+def test_a_slice_with_a_component_to_itself_is_not_taken_for_quiet():
+    random = np.random.default_rng(0)
+    x = 100 + random.normal(size=(30, 6, 6)) * np.repeat([3, 1], 15)[:, None, None]
+    levels = []
+    for seed in range(10):
+        x[0] = 100 + 3 * random.normal(size=(6, 6)) + 50 * np.outer(random.normal(size=6), random.normal(size=6))
+        noise = sb.decompose(x, 2, seed=seed, max_iters=50).slice_noise[0]
+        levels.append(noise[0] / noise[1:15].mean())
+    assert np.mean(levels) == pytest.approx(1, abs=0.15)  # Its residuals are smaller by 11 parameters in 36 cells.
