@@ -39,10 +39,12 @@ class Calibration(NamedTuple):
     widening: float
 
 
-def calibrate(task: Task[Options], mask: Mask, best: Outcome) -> Generator[Pause, None, Calibration | None]:
+def calibrate(
+    task: Task[Options], mask: Mask, best: Outcome, level: float
+) -> Generator[Pause, None, Calibration | None]:
     """Return the calibration of the `best` fit of the task's tensor, or None if it has no gaps or they cannot be tried.
 
-    The tensor must already be without the cells that the `mask` hides. This is collective.
+    The tensor must already be without the cells that the `mask` hides. `level` is that of the fit's noise. Collective.
     """
     tensor = task.tensor
     gaps = gaps_in(tensor, mask)
@@ -61,7 +63,7 @@ def calibrate(task: Task[Options], mask: Mask, best: Outcome) -> Generator[Pause
     trial = replace(task, tensor=_without(placebos, tensor, mask), options=_trial_options(best), guess=guess)
     fit = Fit(trial, stage=["calibrating intervals"])
     yield from fit.pauses()
-    errors = _standard_errors(trial, fit.outcome(), cells, values)
+    errors = _standard_errors(trial, fit.outcome(), cells, values, level)
     if errors.size < LEAST_CELLS:
         return None
     widening = float(np.quantile(errors, SHARE)) / NormalDist().inv_cdf((1 + SHARE) / 2)
@@ -94,8 +96,14 @@ def _trial_options(best: Outcome) -> Options:
     return replace(best.options, max_iters=max(iterations, LEAST_ITERATIONS))
 
 
-def _standard_errors(trial: Task[Options], outcome: Outcome, cells: Coords, values: Matrix) -> Matrix:
-    """Return the sizes of the trial's errors at the `cells`, in the deviations that its own intervals would have."""
+def _standard_errors(
+    trial: Task[Options], outcome: Outcome, cells: Coords, values: Matrix, highest_level: float
+) -> Matrix:
+    """Return the sizes of the trial's errors at the `cells`, in the deviations that its own intervals would have.
+
+    Its noise level counts as at most the `highest_level`. Otherwise a trial that has not found its way back to the
+    data would take its large errors for noise, and widen nothing.
+    """
     loss = trial.options.loss
     model = cast(Striped, outcome.model)
     last_pass = LastPass(trial.tensor, model, loss, trial.engine.threads)
@@ -104,6 +112,7 @@ def _standard_errors(trial: Task[Options], outcome: Outcome, cells: Coords, valu
     model.noise_stripes = last_pass.slice_noise(parameters)
     if not (level and model.noise_stripes):
         return np.empty(0)
+    level = min(level, highest_level)
     rows, positions = zip(*(np.unique(indices, return_inverse=True) for indices in cells), strict=True)
     means, deviations = Excerpt(model, rows).moments_at(np.array(positions), loss.to_mean, loss.noise, level)
     with np.errstate(divide="ignore", invalid="ignore"):

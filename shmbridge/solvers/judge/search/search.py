@@ -108,10 +108,13 @@ class Search:
     def _calibrate(self, best: Outcome) -> Iterator[Pause]:
         """Give the finished model its gaps and the widening of its intervals there, if those depend on the noise."""
         model = best.model
-        if not (isinstance(model, Striped) and model.noise_stripes and self._options.diagnostics and best.history):
+        level = self._final_figures.get("noise")
+        if not (isinstance(model, Striped) and level and model.noise_stripes):
+            return
+        if not (self._options.diagnostics and best.history):
             return
         task = replace(self._task, tensor=self._prepared.tensor)
-        if calibration := (yield from calibrate(task, self._prepared.mask, best)):
+        if calibration := (yield from calibrate(task, self._prepared.mask, best, level)):
             model.gaps = calibration.gaps
             self._final_figures["gap_widening"] = calibration.widening
 
