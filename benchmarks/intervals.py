@@ -82,7 +82,7 @@ CASES = {
     "smoking": Case(smoking, ("gaussian",)),
     "housing": Case(housing, ("gaussian", "poisson")),
     "crime": Case(crime, ("gaussian", "poisson")),
-    # These had no part in the design of the method.
+    # No constant of the method was chosen on these.
     "life": Case(life, ("gaussian", "huber:1", "gamma"), rank=4),
     "deaths": Case(deaths, ("poisson", "negative-binomial:50"), rank=2),
     "measles": Case(measles, ("gaussian", "poisson"), rank=4),
