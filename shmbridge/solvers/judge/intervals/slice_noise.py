@@ -36,7 +36,7 @@ def relative_variances(residuals: SliceResiduals, model: Striped, mode: int, par
     free_cells = np.maximum(cells - _parameters_spent(model, mode, cells, parameters), LEAST_FREE_SHARE * cells)
     all_squares, all_free_cells = team.sum(np.array([squares.sum(), free_cells.sum()]))
     if not (0 < all_squares < np.inf and 0 < all_free_cells < np.inf):
-        return np.ones_like(squares)
+        return np.ones(squares.size)
     squares = squares / all_squares * all_free_cells
     prior_cells = _prior_cells(squares, free_cells, team)
     return np.asarray((squares + prior_cells) / (free_cells + prior_cells))
