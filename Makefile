@@ -16,7 +16,7 @@ HEADERS := $(wildcard shmbridge/include/*.h shmbridge/include/shmbridge/*.h)
 .PHONY: demo test test-quality test-system gpu-kernels lint examples fortran-examples chapel-examples
 
 demo: .venv/for-demo
-	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --method gcp --loss poisson -n 2 -o model.npz
+	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --loss poisson -n 2 -o model.npz
 
 test: .venv/for-dev
 	$(PYTEST) -m "not system and not quality"

@@ -22,10 +22,6 @@ LEAST_SQUARE = 1e-280
 # Two values are near if they differ by this share. Their difference quotient still has ten digits.
 NEAR = 1e-6
 
-# A loss's curvature counts as at least this share of |slope| / (|m| + |x|), so that a Newton step is finite where the
-# loss is a straight line.
-LEAST_CURVATURE = 1e-3
-
 # A multiplicative update cannot move an entry away from zero. So every entry keeps at least FLOOR of its row's mass,
 # which is too little to show in the loss. An entry that should grow gets LIFT, from which it needs far fewer updates.
 FLOOR = 1e-12

@@ -8,12 +8,13 @@ from shmbridge.kernels.cpu.basics.elementary import vectorisable
 from shmbridge.kernels.cpu.newton.bisection import bisect_slope
 from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.kernels.runtime.compiler import Inlined
-from shmbridge.kernels.thresholds import LEAST_CURVATURE, NEAR
+from shmbridge.kernels.thresholds import NEAR
 from shmbridge.solvers.core.survey import Sums
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import EPS, Loss
 
 WIDE_STEP = 0.1  # of the model's value or of the typical residual: wide enough to see a kink such as Huber's
+LEAST_CURVATURE = 1e-3  # of |slope| / (|m| + |x|), so that a Newton step is finite where the loss is a straight line
 FAR = 50  # a model value beyond any logarithm or logit of a mean
 
 

@@ -105,6 +105,11 @@ class Loss:
         """Say whether m is not the data's mean, and a model's report cannot say what is."""
         return not self.built_in and (self.mean is not None or self.link is not _identity_link)
 
+    @property
+    def models_the_mean(self) -> bool:
+        """Say whether m itself predicts the datum."""
+        return self.to_mean == Mean() and not self.hides_its_mean
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""
         return _unpickled, (serialize.dumps(vars(self)),)

@@ -77,7 +77,7 @@ def test_a_pass_has_each_rows_loss_gradient_and_hessian(monkeypatch, shape, rank
     m = naive.predict(rows, coords)
     values = np.vectorize(loss.value)(data, m)
     slopes = np.vectorize(loss.derivative)(data, m)
-    curvatures = np.maximum(np.abs(data / m**2 - (2 + data) / (m + 1) ** 2), 1e-3 * np.abs(slopes) / (m + data + 1))
+    curvatures = np.abs(data / m**2 - (2 + data) / (m + 1) ** 2)
     outer = [np.einsum("ir,is->irs", own, own).reshape(len(own), -1) for own in rows]
     for mode, (losses, sums) in enumerate(results):
         for each, length in enumerate(shape):
@@ -100,7 +100,9 @@ def test_a_step_without_bounds_solves_its_system_at_any_scale():
     products = random.normal(size=(30, 5)) * 10.0 ** np.array([-40, -3, 0, 3, 40])
     solutions = random.normal(size=(4, 5)) / np.abs(products).max(axis=0)
     hessian = products.T @ products
-    assert steps_for(-solutions @ hessian, hessian, np.full((4, 5), -np.inf)) == pytest.approx(solutions, rel=1e-8, abs=0)
+    assert steps_for(-solutions @ hessian, hessian, np.full((4, 5), -np.inf)) == pytest.approx(
+        solutions, rel=1e-8, abs=0
+    )
 
 
 @pytest.mark.parametrize("cells", [30, 3])

@@ -60,5 +60,5 @@ def test_guesses_and_new_data_are_weighed_alike(method):
 
 
 def test_other_losses_refuse_it():
-    with pytest.raises(sb.InputError, match="`scale` does not apply"):
+    with pytest.raises(sb.InputError, match="`scale` applies only to least squares"):
         sb.decompose(np.abs(DATA), loss="poisson", scale=1)

@@ -25,11 +25,12 @@ from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, rows, shifted
 from shmbridge.kernels.cpu.basics.tiles import TILE_ROWS, product_tile, tile_width
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
-from shmbridge.kernels.thresholds import LEAST_CURVATURE, NEAR
+from shmbridge.kernels.thresholds import NEAR
 from shmbridge.tensor import Matrix
 
 VALUE: Any = constant()  # f(x, m)
 SLOPE: Any = constant()  # f'(x, m)
+SECANT_SHARE: float = constant()  # The curvature is at least this share of f'(x, m) / (m - x).
 
 LANES = tile_width(16)
 LISTED_AT_ONCE = 64  # cells, whose widened rows stay in the cache between their two uses
@@ -54,7 +55,9 @@ def widen(widened: Matrix, factor: Rows, rank: int, first_product: int) -> None:
 
 
 @helper
-def _evaluate(terms: Matrix, count: int, typical: float, linear: float, value: Any, slope: Any) -> None:
+def _evaluate(
+    terms: Matrix, count: int, typical: float, linear: float, value: Any, slope: Any, secant_share: float
+) -> None:
     """Replace the first `count` columns of the three rows x, m and w of `terms` by w f, w f' and w h.
 
     Here f is the loss less `linear` times m. A cell without weight may lie outside the domain. The curvature h is the
@@ -67,7 +70,7 @@ def _evaluate(terms: Matrix, count: int, typical: float, linear: float, value: A
         step = NEAR * (abs(m) + NEAR * typical)
         here = slope(x, m)
         curvature = abs(slope(x, m + step) - here) / step
-        least = LEAST_CURVATURE * abs(here) / (abs(m) + abs(x) + typical)
+        least = secant_share * abs(here) / (abs(m - x) + step) if secant_share else 0.0
         loss = value(x, m) - linear * m
         terms[0, n] = weight * loss if weight else 0.0
         terms[1, n] = weight * (here - linear) if weight else 0.0
@@ -143,7 +146,7 @@ def over_tile(
             a, b, c, d = product_tile(inner_rows, k * rank, rank, 1, rows(products, LANES, LANES, 0), rank)
             model = shifted(term_rows, height + k)
             model[0], model[1], model[2], model[3] = a, b, c, d
-        _evaluate(terms, length * LANES, typical, 0.0, VALUE, SLOPE)
+        _evaluate(terms, length * LANES, typical, 0.0, VALUE, SLOPE, SECANT_SHARE)
 
         along_fibers = as_row(term_rows, 0.0)
         for k in range(length):
@@ -226,7 +229,7 @@ def over_list(
             terms[0, n] = values[np.uint64(first + n)]
             terms[1, n] = lane_sum(components)
             terms[2, n] = 1
-        _evaluate(terms, count, typical, linear, VALUE, SLOPE)
+        _evaluate(terms, count, typical, linear, VALUE, SLOPE, SECANT_SHARE)
         for n in range(count):
             for k in range(modes.size):
                 losses[places[n, k]] += terms[0, n]

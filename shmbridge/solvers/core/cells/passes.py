@@ -23,6 +23,10 @@ MOST_KEPT_CELLS = 1 << 20  # A proc with more makes its tiles anew for each pass
 LOSS_WORK = 64  # for each cell, in the units in which `Threads` judges whether a thread is worth waking
 LISTED_WORK = 8  # A listed cell takes so many times as long as one of a tile.
 
+# A robust loss is a straight line far from the datum, where its curvature would say nothing of how far to step. So the
+# curvature is at least this share of the one that reweighted least squares would take, which is safe but slow.
+SECANT_SHARE = 0.2
+
 NO_WEIGHTS = np.empty(0)
 
 
@@ -84,7 +88,11 @@ class Passes:
         self._factors = factors
         self._threads = threads
         self._typical = typical
-        self._functions = {"VALUE": vectorised(loss, "value"), "SLOPE": vectorised(loss, "derivative")}
+        self._functions = {
+            "VALUE": vectorised(loss, "value"),
+            "SLOPE": vectorised(loss, "derivative"),
+            "SECANT_SHARE": SECANT_SHARE if loss.models_the_mean and not loss.has_positive_model else 0.0,
+        }
         self._tasks = threads.worth(cells.work * (LOSS_WORK + packing.width))
         lengths = factors.window.lengths
         factors.reserve(8 * packing.width * (sum(lengths) + self._tasks * max(lengths)))

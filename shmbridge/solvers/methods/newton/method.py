@@ -7,7 +7,7 @@ from shmbridge.solvers.core.task.record import Method
 from shmbridge.tensor import Shape
 
 # Beyond any of these limits, sampling is so much faster that a fit which names no method goes to gcp.
-FEW_ZEROS = 1 << 24  # So many are always worth a visit, and more only if there are few for each stored entry.
+FEW_ZEROS = 1 << 21  # So many are always worth a visit, and more only if there are few for each stored entry.
 ZEROS_PER_ENTRY = 30
 HIGHEST_RANK = 64  # A cell's work grows with the square of the rank.
 MOST_HESSIAN_ENTRIES = 1 << 25  # of all rows together

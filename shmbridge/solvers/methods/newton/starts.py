@@ -29,7 +29,7 @@ STAGES = 5  # at most, in which the spare components are dropped
 STAGE_SWEEPS = 3  # after each
 TRIAL_SWEEPS = 30  # of each start, before they are compared
 LEAST_GAIN = 1e-4  # of the deviance: a sweep that gains less ends any of those runs
-RANDOM_SHARE = 1e-3  # of the level: about what the random components of a guess add up to
+RANDOM_SHARE = 0.01  # of the level: about what the random components of a guess add up to
 PEAKEDNESS = 3  # the power of uniform draws in a non-negative guess, which makes its components differ
 
 

@@ -188,7 +188,7 @@ def test_procs_agree_with_one(processes):
         ({"constraints": "time=fixed"}, "give one as `init`"),
         ({"constraints": "time=fixed", "init": TRUTH, "starts": 2}, "one start"),
         ({"constraints": "0=fixed,1=fixed,2=fixed", "init": TRUTH}, "nothing to fit"),
-        ({"constraints": "time=nonneg", "loss": "poisson"}, "needs the method als"),
+        ({"constraints": "time=nonneg", "method": "apr"}, "needs the method als or newton"),
         ({"center": 0, "constraints": "sample=unimodal"}, "needs negative entries"),
         ({"center": 3}, "from 0 to 2"),
     ],

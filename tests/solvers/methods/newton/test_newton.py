@@ -70,7 +70,9 @@ def test_a_plain_fit_with_missing_cells_ends_at_a_minimum_over_the_others(storag
     array = drawn(NEGATIVE_BINOMIAL)
     seen = np.random.default_rng(1).random(SHAPE) < 0.7
     x = sb.DenseTensor(np.where(seen, array, np.nan), nan_is_missing=True)
-    x, missing = {"dense": (x, None), "sparse": (x.to_sparse(), None), "listed": (listed(array, seen), "unlisted")}[storage]
+    x, missing = {"dense": (x, None), "sparse": (x.to_sparse(), None), "listed": (listed(array, seen), "unlisted")}[
+        storage
+    ]
     model = sb.decompose(x, 2, loss=NEGATIVE_BINOMIAL, missing=missing, prior="none")
     assert share_left_to_gain(array, model, NEGATIVE_BINOMIAL, seen) < 1e-5
 
@@ -209,7 +211,9 @@ def test_who_names_only_a_loss_is_not_sent_to_als(settings, message):
 
 def test_procs_take_the_same_steps(processes):
     array = drawn(NEGATIVE_BINOMIAL)
-    with_holes = sb.DenseTensor(np.where(np.random.default_rng(1).random(SHAPE) < 0.2, np.nan, array), nan_is_missing=True)
+    with_holes = sb.DenseTensor(
+        np.where(np.random.default_rng(1).random(SHAPE) < 0.2, np.nan, array), nan_is_missing=True
+    )
     cases = [
         (from_dense(array), {"loss": NEGATIVE_BINOMIAL}),
         (from_dense(array), {"loss": "poisson", "constraints": {0: "smooth", 1: "l1"}}),

@@ -27,7 +27,7 @@ from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.tensor import Matrix
-from shmbridge.tensor.losses import BINARY, REAL, Mean
+from shmbridge.tensor.losses import BINARY, REAL
 
 LEAST_NOISE = 1e-150  # so that an exact fit has a finite evidence, and the noise can still be squared
 
@@ -67,8 +67,7 @@ class SampledPosterior(ABC):
         factors.reserve(3 * factors.longest_bytes)
         self._owned_in_stack = [rows + first for rows, first in zip(work.owned, factors.offsets, strict=False)]
         self._strengths = prior_strengths(tensor, factors.window)
-        models_the_mean = loss.to_mean == Mean() and not loss.hides_its_mean
-        self._variance_limit = VarianceLimit(tensor, work.data, work.data.scale) if models_the_mean else None
+        self._variance_limit = VarianceLimit(tensor, work.data, work.data.scale) if loss.models_the_mean else None
         self._least_loss = least_loss(tensor, self._loss)
         # Beside a positive mean, a zero tells little of how large the noise is.
         self._observations = float(tensor.cells if loss.domain is REAL else tensor.count_nonzeros())
