@@ -6,7 +6,7 @@ from typing import Any
 from shmbridge.errors import as_keyword
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.solvers.core.task.settings import Settings
-from shmbridge.solvers.request.requests import checked_settings, method_for
+from shmbridge.solvers.request.requests import checked_settings, method_for, refusal_count
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,8 @@ def _carried_over(earlier: Settings, chosen: Settings, old: Method) -> dict[str,
     if not all(old.understands(name, value) for name, value in chosen.items()):
         kept.pop("method", None)
     new = method_for({**kept, **chosen})
+    if refusal_count(new, chosen):  # The earlier settings must not lead to a method that refuses the chosen ones.
+        new = method_for({name: kept[name] for name in ("method", "loss") if name in kept} | dict(chosen))
 
     def still_holds(name: str, value: Any) -> bool:
         if name == "method":

@@ -70,7 +70,7 @@ def second_choice(values: Settings) -> Options | None:
     others = _by_preference(values)
     if _names_method(values) or method_for(values) is not others[0]:
         return None
-    return next((_options_of(method, values) for method in others[1:] if not refused_settings(method, values)), None)
+    return next((_options_of(method, values) for method in others[1:] if not refusal_count(method, values)), None)
 
 
 def model_grows(settings: Settings) -> bool:
@@ -89,6 +89,7 @@ def _options_of(method: Method, values: Settings) -> Options:
         raise InputError(_why_refused(method, refused[0], values))
     check_missing(method, values.get("missing"))
     fields = {name: value for name, value in values.items() if name != "method" and name not in method.implied}
+    fields = {name: value for name, value in fields.items() if method.understands(name, value)}  # or it is no penalty
     fields.setdefault("loss", method.default_loss)
     options: Options = method.options.of(method=method, is_named=_names_method(values), **fields)
     return options
@@ -122,7 +123,18 @@ def modes_by_number(values: Settings, labels: Labels) -> dict[str, Any]:
 
 def refused_settings(method: Method, values: Settings) -> list[str]:
     """Return the sorted names of the `values` that `method` does not take."""
-    return sorted(name for name, value in values.items() if name != "method" and not method.understands(name, value))
+    asked = {name: value for name, value in values.items() if name != "method" and not _is_no_penalty(name, value)}
+    return sorted(name for name, value in asked.items() if not method.understands(name, value))
+
+
+def refusal_count(method: Method, values: Settings) -> int:
+    """Return how many of the `values` the `method` does not take. A GPU that it cannot use counts as one."""
+    return len(refused_settings(method, values)) + (values.get("device") == "gpu" and not method.gpu_tensors)
+
+
+def _is_no_penalty(name: str, value: Any) -> bool:
+    """Say whether this setting is a ridge of 0 or no constraint at all, which asks nothing of any method."""
+    return name in ("ridge", "constraints") and not value
 
 
 def _names_method(values: Settings) -> bool:
@@ -130,17 +142,12 @@ def _names_method(values: Settings) -> bool:
 
 
 def _by_preference(values: Settings) -> list[Method]:
-    """Return the methods for the loss, those first that refuse the fewest of the `values`, the device among them."""
+    """Return the methods for the loss, those first that refuse the fewest of the `values`."""
     loss = values.get("loss", GAUSSIAN)
     candidates = _methods_that_take("loss", loss)
     if loss.is_least_squares:
         return candidates[:1]
-    wants_gpu = values.get("device") == "gpu"
-
-    def refusals(method: Method) -> int:
-        return len(refused_settings(method, values)) + (wants_gpu and not method.gpu_tensors)
-
-    return sorted(candidates, key=refusals)
+    return sorted(candidates, key=lambda method: refusal_count(method, values))
 
 
 def _methods_that_take(name: str, value: Any) -> list[Method]:

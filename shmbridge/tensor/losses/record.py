@@ -72,6 +72,13 @@ class Loss:
         except (TypeError, ValueError) as error:
             raise InputError(f"a loss's mean takes an array, as numpy.exp does: {error}") from None
 
+    def bounds_if(self, nonneg: bool) -> tuple[float, float]:
+        """Return the `bounds`, with the lower one raised to zero if the entries are to be `nonneg`."""
+        lower, upper = self.bounds
+        if nonneg and upper <= 0:
+            raise InputError(f"the loss's bounds {self.bounds} leave no room for factors that are `nonneg`")
+        return max(lower, 0.0) if nonneg else lower, upper
+
     def is_one_of(self, *names: str) -> bool:
         """Say whether this is one of these built-in losses. A fast path asks so if it has their formulas written in."""
         return self.built_in and self.name in names
@@ -109,6 +116,11 @@ class Loss:
     def models_the_mean(self) -> bool:
         """Say whether m itself predicts the datum."""
         return self.to_mean == Mean() and not self.hides_its_mean
+
+    @property
+    def may_be_robust(self) -> bool:
+        """Say whether this may be a loss of the residual that grows as slowly as Huber's. A user's own may be one."""
+        return self.models_the_mean and not (self.has_positive_model or self.closed_form)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle lambdas and closures by value, so that a loss can reach the procs that `decompose` launches."""

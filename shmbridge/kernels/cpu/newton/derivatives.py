@@ -12,7 +12,8 @@ columns. So one compilation serves every rank and order. Both passes take:
   columns, only the losses are summed;
 - `losses`, with Σ w f for each row of the stack, in all modes;
 - `widened`, the stack of all modes' widened rows;
-- `typical`, a typical magnitude of the model's values.
+- `typical`, a typical magnitude of the model's values;
+- `linear`: the loss is taken less this times m, for a caller that sums that term over all cells in closed form.
 """
 
 from typing import Any
@@ -85,14 +86,15 @@ def over_tile(
     widened: Matrix,
     rank: int,
     typical: float,
+    linear: float,
     values: Matrix,
     weights: Matrix,
     axes: Indices,
 ) -> None:
     """Add the sums over a dense box, whose `values` and `weights` are flat. Without any weights, each is 1.
 
-    `axes` has a column for each mode: the box's first row of the stack, its length, and its stride. The mode of the
-    `sums` comes first. The cells are taken as fibers along the last, LANES fibers side by side.
+    `axes` has a column for each of at least two modes: the box's first row of the stack, its length, and its stride.
+    The mode of the `sums` comes first. The cells are taken as fibers along the last, LANES fibers side by side.
     """
     outer = axes.shape[1] - 1
     first_inner, length, stride = axes[0, outer], axes[1, outer], axes[2, outer]
@@ -146,7 +148,7 @@ def over_tile(
             a, b, c, d = product_tile(inner_rows, k * rank, rank, 1, rows(products, LANES, LANES, 0), rank)
             model = shifted(term_rows, height + k)
             model[0], model[1], model[2], model[3] = a, b, c, d
-        _evaluate(terms, length * LANES, typical, 0.0, VALUE, SLOPE, SECANT_SHARE)
+        _evaluate(terms, length * LANES, typical, linear, VALUE, SLOPE, SECANT_SHARE)
 
         along_fibers = as_row(term_rows, 0.0)
         for k in range(length):
@@ -196,17 +198,16 @@ def over_list(
     widened: Matrix,
     rank: int,
     typical: float,
+    linear: float,
     values: NDArray[Any],
     coords: NDArray[Any],
     shifts: Indices,
     modes: Indices,
     span: tuple[int, int],
-    linear: float,
 ) -> None:
     """Add the sums over a `span` of listed cells. Their `coords` plus the `shifts` are rows of the stack.
 
-    `modes` has all modes, with that of the `sums` first. The loss is taken less `linear` times m, for a caller that
-    sums that term over all cells in closed form.
+    `modes` has all modes, with that of the `sums` first.
     """
     panels = sums.shape[1] // LANES
     all_panels = widened.shape[1] // LANES

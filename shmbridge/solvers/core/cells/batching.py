@@ -68,13 +68,16 @@ def _stored_by_tile(tensor: DistributedTensor, region: Region, most_cells: int) 
         yield from ((box, _Stored(np.empty((len(box), 0), int), np.empty(0))) for box in boxes)
         return
     part = region.share.part
-    coords = part.coords.astype(np.int64) - part.base
+    coords = part.coords - part.base if part.base else part.coords
     groups: list[list[NDArray[np.intp]]] = [[np.empty(0, int)] for _ in boxes]
     for number, positions in holders(coords, boxes, tensor.shape):
         if number is not None:
             groups[number].append(positions)
     for box, positions in zip(boxes, map(np.concatenate, groups), strict=True):
-        yield box, _Stored(coords[:, positions] - np.array(box.starts)[:, None], part.values[positions])
+        yield (
+            box,
+            _Stored(coords[:, positions].astype(np.int64) - np.array(box.starts)[:, None], part.values[positions]),
+        )
 
 
 class _TileMaker:
@@ -125,7 +128,9 @@ class _FilledTileMaker(_TileMaker):
 
     def __init__(self, box: Box, mask: Mask | None, stored: _Stored) -> None:
         super().__init__(box, mask)
-        self._positions = np.ravel_multi_index(tuple(stored.coords), box.lengths)
+        self._positions = np.ravel_multi_index(tuple(stored.coords), box.lengths).astype(
+            np.min_scalar_type(box.cells - 1)
+        )
         self._values = stored.values
 
     def __call__(self) -> Tile:

@@ -9,6 +9,7 @@ import numpy as np
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.newton.derivatives import in_panels, over_list, over_tile, widen
 from shmbridge.kernels.runtime.threads import Threads, even_spans
+from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.batching import all_tiles
 from shmbridge.solvers.core.cells.tile import Tile
@@ -19,7 +20,8 @@ from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
 
 TILE_CELLS = 1 << 16  # whose values stay in a core's own cache while they are read in any order
-MOST_KEPT_CELLS = 1 << 20  # A proc with more makes its tiles anew for each pass, so as to hold no copy of the data.
+MOST_KEPT_CELLS = 1 << 20  # A proc with more makes its tiles anew for each pass, so as to hold no dense copy.
+SORTING_BYTES = 32  # for each entry of a sparse part, at the peak. Ten of them are kept
 LOSS_WORK = 64  # for each cell, in the units in which `Threads` judges whether a thread is worth waking
 LISTED_WORK = 8  # A listed cell takes so many times as long as one of a tile.
 
@@ -60,6 +62,8 @@ class Visited:
         self.shares = [] if visits_zeros else [share for share in tensor.shares if share.nnz]
         regions = regions if visits_zeros else []
         self.tile_cells = sum(block.nnz for block in tensor.blocks) + sum(region.box.cells for region in regions)
+        listed = sum(region.share.part.nnz for region in regions if region.share)
+        require_memory(tensor.team, SORTING_BYTES * listed, "sorting the nonzeros into tiles")
         for_each_thread = max(self.tile_cells // threads.count, TILE_CELLS // 4)
         self.tiles = all_tiles(tensor, regions, min(TILE_CELLS, for_each_thread))
         if self.tile_cells <= MOST_KEPT_CELLS:
@@ -69,7 +73,7 @@ class Visited:
     def words(self) -> str:
         """Describe the passes for a report's plan."""
         if self.tiles:
-            return f"every cell, in {len(self.tiles):,} dense tiles"
+            return "every cell, in dense tiles"
         return "the listed cells" + (", and the zeros in closed form" if self.has_linear_zeros else "")
 
     @property
@@ -91,12 +95,15 @@ class Passes:
         self._functions = {
             "VALUE": vectorised(loss, "value"),
             "SLOPE": vectorised(loss, "derivative"),
-            "SECANT_SHARE": SECANT_SHARE if loss.models_the_mean and not loss.has_positive_model else 0.0,
+            "SECANT_SHARE": SECANT_SHARE if loss.may_be_robust else 0.0,
         }
         self._tasks = threads.worth(cells.work * (LOSS_WORK + packing.width))
         lengths = factors.window.lengths
-        factors.reserve(8 * packing.width * (sum(lengths) + self._tasks * max(lengths)))
-        self._widened = factors.device.zeros((len(factors.stack), packing.width), np.dtype(float))
+        factors.reserve(
+            8 * packing.width * (sum(lengths) + self._tasks * (max(lengths) + min(max(lengths), TILE_CELLS)))
+        )
+        self._widened = factors.device.zeros((len(factors.stack) + 1, packing.width), np.dtype(float))
+        self._widened[-1] = 1  # the one row of a second mode, for a tensor that has none
 
     def note(self, mode: int) -> None:
         factors = self._factors
@@ -120,8 +127,9 @@ class Passes:
         factors = self._factors
         first = mode or 0
         sums = np.zeros((factors.window.lengths[first], 0 if mode is None else self.packing.width))
-        losses = np.zeros(len(factors.stack))
-        common = sums, factors.offsets[first], losses, self._widened, factors.rank, self._typical
+        losses = np.zeros(len(self._widened))
+        linear = float(self._cells.has_linear_zeros)
+        common = sums, factors.offsets[first], losses, self._widened, factors.rank, self._typical, linear
         for make in self._cells.tiles[slice(*tile_span)]:
             tile = make()
             weights = tile.weights.reshape(-1) if tile.is_weighted else NO_WEIGHTS
@@ -131,7 +139,7 @@ class Passes:
             part = share.part
             span = even_spans(*share.entries, self._tasks)[number]
             entries = part.values, part.coords, np.array(factors.shifts(part.base))
-            over_list(*common, *entries, modes, span, float(self._cells.has_linear_zeros), **self._functions)
+            over_list(*common, *entries, modes, span, **self._functions)
         return losses, sums
 
     def _axes_of(self, tile: Tile, first: int) -> Indices:
@@ -140,4 +148,5 @@ class Passes:
         modes = [first, *sorted((mode for mode in range(len(lengths)) if mode != first), key=lengths.__getitem__)]
         first_rows = np.add(tile.box.starts, self._factors.shifts())
         strides = np.floor_divide(tile.values.strides, tile.values.itemsize)
-        return np.array([first_rows, lengths, strides]).take(modes, axis=1)
+        axes = np.array([first_rows, lengths, strides]).take(modes, axis=1)
+        return axes if len(modes) > 1 else np.column_stack([axes, [len(self._widened) - 1, 1, 0]])

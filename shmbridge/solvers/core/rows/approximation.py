@@ -14,7 +14,7 @@ from shmbridge.tensor import Matrix
 LONGEST_STEP = 1e3  # times a row's size, where the loss is a straight line
 SMALL_ROW = 1e-3  # of a typical entry: the size that a row of zeros is taken to have
 # The descent by columns goes on in rounds of so many passes, until no row moves by more than a share of its size.
-PASSES = 10
+ROUND_PASSES = 10
 STILL = 1e-9
 
 
@@ -60,9 +60,9 @@ class Approximation(NamedTuple):
         def best(component: int, target: Matrix, weights: Matrix, old: Matrix) -> Matrix:
             return rules.best(component, target, weights, old).clip(*bounds)
 
-        for done in range(0, passes, PASSES):
+        for done in range(0, passes, ROUND_PASSES):
             before = rows
-            rows = descend_by_columns(systems, sides, before, min(PASSES, passes - done), rules.is_alive, best)
+            rows = descend_by_columns(systems, sides, before, min(ROUND_PASSES, passes - done), rules.is_alive, best)
             if (np.abs(rows - before) <= STILL * self._sizes(rows)).all():
                 break
         return rows

@@ -40,10 +40,7 @@ class FitPenalties:
         self._settings = settings
 
     def bounds(self, loss: Loss) -> tuple[float, float]:
-        lower, upper = loss.bounds
-        if self._settings.nonneg or is_bounded(self._settings.stated.constraints.get(self._mode)):
-            lower = max(lower, 0)
-        return lower, upper
+        return loss.bounds_if(self._settings.nonneg or is_bounded(self._settings.stated.constraints.get(self._mode)))
 
     def stated(self, loss: ArrayLoss, observed_share: float) -> RowTerms:
         """Return the terms of the ridge and the constraints, in the units of the `loss` of the scaled data.

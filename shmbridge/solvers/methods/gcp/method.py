@@ -28,10 +28,7 @@ class GcpOptions(CpOptions):
     @property
     def bounds(self) -> tuple[float, float]:
         """Return the lowest and the highest value that an entry of a factor may take."""
-        lower, upper = self.loss.bounds
-        if self.nonneg:
-            lower = max(lower, 0.0)
-        return lower, upper
+        return self.loss.bounds_if(self.nonneg)
 
 
 GCP = Method(

@@ -6,6 +6,8 @@ from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, Constraine
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.tensor import Shape
 
+MOST_ZEROS = 10**10  # A pass over so many takes about a minute on one core, and a fit takes hundreds.
+
 # Beyond any of these limits, sampling is so much faster that a fit which names no method goes to gcp.
 FEW_ZEROS = 1 << 21  # So many are always worth a visit, and more only if there are few for each stored entry.
 ZEROS_PER_ENTRY = 30
@@ -18,13 +20,12 @@ class NewtonOptions(ConstrainedOptions):
     """NewtonOptions are the settings of CP under any loss, by Newton steps for each row."""
 
     def is_slow_on(self, shape: Shape, entries: int, zeros: int) -> bool:
-        has_many_zeros = zeros > max(FEW_ZEROS, ZEROS_PER_ENTRY * entries)
+        has_many_zeros = zeros > min(max(FEW_ZEROS, ZEROS_PER_ENTRY * entries), MOST_ZEROS)
         return has_many_zeros or self.rank > HIGHEST_RANK or sum(shape) * self.rank**2 > MOST_HESSIAN_ENTRIES
 
     def bounds_by_mode(self, order: int) -> list[tuple[float, float]]:
         """Return the lowest and the highest value that an entry may take, for each of `order` modes."""
-        lower, upper = self.loss.bounds
-        return [(max(lower, 0.0) if is_bounded else lower, upper) for is_bounded in self.bounds(order)]
+        return [self.loss.bounds_if(nonneg) for nonneg in self.bounds(order)]
 
 
 NEWTON = Method(

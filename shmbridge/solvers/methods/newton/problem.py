@@ -17,10 +17,8 @@ from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.any_loss.beginning import check_scale
-from shmbridge.solvers.methods.newton.method import NewtonOptions
+from shmbridge.solvers.methods.newton.method import MOST_ZEROS, NewtonOptions
 from shmbridge.tensor import Matrix
-
-MOST_ZEROS = 10**10  # A pass over so many takes about a minute on one core, and a fit takes hundreds.
 
 
 class Problem:

@@ -2,11 +2,15 @@
 
 The start decides which minimum the fit ends in, and no one kind of start is the best for all data. So a wide model
 under the loss itself competes with a Poisson fit, where the loss has a positive model.
+
+A robust loss begins at plain random guesses. A wide model would spend its spare components on outliers and keep them,
+since fitting one outlier can lower the loss more than a true pattern does.
 """
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -29,7 +33,9 @@ STAGES = 5  # at most, in which the spare components are dropped
 STAGE_SWEEPS = 3  # after each
 TRIAL_SWEEPS = 30  # of each start, before they are compared
 LEAST_GAIN = 1e-4  # of the deviance: a sweep that gains less ends any of those runs
-RANDOM_SHARE = 0.01  # of the level: about what the random components of a guess add up to
+RANDOM_GUESSES = 3  # that compete under a robust loss
+SEEDS_APART = 2**63  # for those guesses, so that no other fit has the same
+RANDOM_SHARE = 0.1  # of the level: about what the random components of a guess add up to
 PEAKEDNESS = 3  # the power of uniform draws in a non-negative guess, which makes its components differ
 
 
@@ -40,24 +46,18 @@ class Starts:
         self._task = task
         self._problem = problem
         self._work = work = NewtonWorkspace(problem, task.options.rank)
-        self.name = "given" if task.has_guess else "random"
-        self.best = Sweeps(work, _given_rows(work, task.cp_guess) if task.cp_guess else _random_rows(work))
+        # Within a choice of ranks, the guess is an earlier fit, which bounds or penalties may have left at zero.
+        given = task.cp_guess if task.cp_guess and task.cp_guess.weights.any() else None
+        self.name = "given" if given else "random"
+        self.best = Sweeps(work, _given_rows(work, given) if given else _random_rows(work))
         if not math.isfinite(self.best.loss):
             loss = task.options.loss
             raise InputError(f"the {loss.name} loss of the initial guess is {self.best.loss}; rescale the data")
 
     def search(self) -> Iterator[Figures]:
         """Try each kind of start that suits the task and has room. Yield an empty entry at each step."""
-        task = self._task
-        if task.has_guess:
-            return
-        kinds = {}
-        # The Poisson fit has a prior of its own. The wide model has none, and would win by fitting the noise.
-        if not (suits_poisson_start(task) and task.learns_prior):
-            kinds["wide"] = self._from_wide_model
-        if suits_poisson_start(task):
-            kinds["poisson"] = self._from_poisson_fit
-        for name, rows_of_start in kinds.items():
+        kinds = self._kinds()
+        for name, rows_of_start in kinds:
             with suppress(NoRoomError):
                 start = Sweeps(self._work, (yield from rows_of_start()))
                 if len(kinds) > 1:
@@ -65,6 +65,25 @@ class Starts:
                 if start.cost < self.best.cost:
                     self.best = start
                     self.name = name
+
+    def _kinds(self) -> list[tuple[str, Callable[[], Generator[Figures, None, list[Matrix]]]]]:
+        """Return the name of each start to try, and what finds its rows."""
+        task = self._task
+        wide = "wide", self._from_wide_model
+        poisson = "poisson", self._from_poisson_fit
+        if task.has_guess:
+            return []
+        # Starts are compared without the prior, so beside missing cells the one that fits most noise would win.
+        if task.options.loss.may_be_robust:
+            count = 0 if task.learns_prior else RANDOM_GUESSES
+            return [("random", partial(self._from_random_guess, number)) for number in range(count)]
+        if suits_poisson_start(task):
+            return [poisson] if task.learns_prior else [wide, poisson]
+        return [wide]
+
+    def _from_random_guess(self, number: int) -> Generator[Figures, None, list[Matrix]]:
+        yield {}
+        return _random_rows(self._work, number)
 
     def _from_wide_model(self) -> Generator[Figures, None, list[Matrix]]:
         rank = self._task.options.rank
@@ -98,18 +117,16 @@ class Starts:
 def _given_rows(work: NewtonWorkspace, model: Striped) -> list[Matrix]:
     """Return the owned rows of a caller's guess, turned and clipped to suit the bounds."""
     options = work.options
-    lower, upper = options.loss.bounds
-    if options.nonneg:
-        lower = max(lower, 0.0)
-    guess.fill_with_weights(work.factors, model, upright=lower >= 0)
-    guess.clip(work.factors, (lower, upper), is_callers=True)
+    bounds = options.loss.bounds_if(options.nonneg)
+    guess.fill_with_weights(work.factors, model, upright=bounds[0] >= 0)
+    guess.clip(work.factors, bounds, is_callers=True)
     rows = work.take_filled()
     if options.constraints:
         rows = flipped_towards_bounds(work.team, rows, options.constraints)
     return _within_bounds(work, rows)
 
 
-def _random_rows(work: NewtonWorkspace) -> list[Matrix]:
+def _random_rows(work: NewtonWorkspace, number: int = 0) -> list[Matrix]:
     """Return one constant component that has the data's level, and small random ones. Any procs draw the same.
 
     Random components that shared a large baseline between them would be so alike that no step could part them.
@@ -117,7 +134,7 @@ def _random_rows(work: NewtonWorkspace) -> list[Matrix]:
     problem = work.problem
     entry = abs(problem.level) ** (1 / len(work.modes))
     spread = entry * (RANDOM_SHARE / work.factors.rank) ** (1 / len(work.modes))
-    guess.fill_random(work.factors, work.options.seed)
+    guess.fill_random(work.factors, work.options.seed + number * SEEDS_APART)
     is_free = [lower < 0 for lower, _ in problem.bounds]
     rows = [
         spread * (2 * draws - 1 if may_be_negative else (PEAKEDNESS + 1) * draws**PEAKEDNESS)

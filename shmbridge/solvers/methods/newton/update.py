@@ -28,7 +28,7 @@ LEAST_REACH = 1e-6
 MOST_TRIES = 12  # of one update
 TOLERATED_LOSS = 0.5  # of what the other rows gained
 ROUNDING = 1e-14  # of the size of a slice's terms
-PASSES = 4  # of the descent by columns under constraints, in one update
+MOST_PASSES = 4  # of the descent by columns under constraints, in one update
 # The excess over a limit on the variance is bisected from this share of what it could be, down to this ratio.
 LEAST_EXCESS = 1e-9
 CLOSE = 1.02
@@ -106,9 +106,8 @@ class ModeUpdate:
 
     def _trials_under(self, rules: ColumnRules | None, approximation: Approximation) -> Callable[[Matrix], Matrix]:
         """Return the function from the rows' reaches to their new values."""
-        if (
-            rules
-        ):  # a part of the way to a column that meets them need not meet them, so the curvature is raised instead
+        if rules:
+            # A part of the way to a column that meets them need not meet them, so the curvature is raised instead.
             return lambda reaches: self._descended(rules, approximation.stiffened(1 / reaches))
         problem = self._work.problem
         old = approximation.rows
@@ -126,7 +125,7 @@ class ModeUpdate:
 
         def descend(rules: ColumnRules, rows: Matrix, gradients: Matrix, hessians: Matrix) -> Matrix:
             return Approximation(rows, gradients, hessians, approximation.typical_entry).least_under(
-                rules, bounds, PASSES
+                rules, bounds, MOST_PASSES
             )
 
         return solved_by_columns(work.team, work.indices_of(self.mode), rules, descend, *approximation[:3])

@@ -122,7 +122,7 @@ def test_the_history_counts_the_seconds_of_the_start():
         (noisy(), {"method": "als"}, ("als", "random", None)),
         (counts(), {"loss": "poisson"}, ("apr", "wide", True)),
         (counts(), {"loss": "negative-binomial:2", "epoch_iters": 100}, ("gcp", "poisson", None)),
-        (counts(), {"loss": "huber:1"}, ("newton", "wide", True)),
+        (counts(), {"loss": "huber:1"}, ("newton", "random", True)),
     ],
 )
 def test_the_report_says_what_ran(x, fit, ran):

@@ -1,14 +1,18 @@
 """Fits under any loss end at a minimum, and take every penalty."""
 
 import math
+from dataclasses import replace
 
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, planted, served
+from helpers import from_dense, listed, planted, relative_error, served, solver_of
+from properties.brute_force import peaks_in
 from scipy.optimize import minimize
 
 import shmbridge as sb
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import gathered
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.methods.newton import method, objective
 from shmbridge.tensor.losses import loss_named
@@ -19,7 +23,7 @@ NEGATIVE_BINOMIAL = "negative-binomial:2"
 DRAWS = {
     NEGATIVE_BINOMIAL: lambda random, m: random.negative_binomial(2, 1 / (1 + 3 * m)),
     "bernoulli-odds": lambda random, m: random.random(m.shape) < m / (1 + m),
-    "bernoulli-logit": lambda random, m: random.logistic(size=m.shape) < m,
+    "bernoulli-logit": lambda random, m: random.logistic(size=m.shape) < planted(SHAPE, 2)[...],
     "poisson-log": lambda random, m: random.poisson(np.exp(1 + np.sqrt(m))),
     "gamma": lambda random, m: random.gamma(5, m / 5),
     "rayleigh": lambda random, m: random.rayleigh(m),
@@ -106,7 +110,7 @@ def test_the_poisson_loss_takes_penalties_among_any_number_of_zeros():
     random = np.random.default_rng(0)
     x = sb.SparseTensor(random.integers(5000, size=(3, 300)), np.full(300, 2.0), (5000,) * 3)
     model = sb.decompose(x, 2, loss="poisson", ridge=1e-3, max_iters=10, tol=0)
-    assert model.loss == pytest.approx(model.total() - x.values @ np.log(model[tuple(x.coords)] + 1e-10))
+    assert model.loss == pytest.approx(model.total() - x.values @ np.log(model.predict(tuple(x.coords)) + 1e-10))
     with pytest.raises(sb.InputError, match=r"must visit every zero.*1\.2e\+11"):
         sb.decompose(x, 2, loss=NEGATIVE_BINOMIAL, ridge=1)
 
@@ -190,7 +194,7 @@ def test_sampling_takes_over_where_zeros_are_too_many_unless_a_setting_needs_new
     def method_of(**settings):
         return sb.decompose(x, 2, loss=NEGATIVE_BINOMIAL, max_iters=1, **settings).report["method"]
 
-    assert method_of() == "gcp"
+    assert method_of() == method_of(ridge=0, constraints="none") == "gcp"
     assert [method_of(ridge=1), method_of(method="newton"), method_of(missing="unlisted")] == ["newton"] * 3
 
 
@@ -209,6 +213,41 @@ def test_who_names_only_a_loss_is_not_sent_to_als(settings, message):
     assert "als" not in str(refusal.value)
 
 
+def test_a_vector_is_fitted_too():
+    counts = np.arange(14.0)
+    assert 2 * sb.decompose(counts, 1, loss=NEGATIVE_BINOMIAL)[...] == pytest.approx(counts, abs=1e-3)
+
+
+def test_the_zeros_beside_a_dense_part_count_once():
+    array = drawn(NEGATIVE_BINOMIAL)
+    array[10:] = 0
+    tensor = replace(DistributedTensor.alone(sb.as_tensor(array[:10])), shape=SHAPE)
+    with solver_of(tensor, rank=2, loss="poisson", ridge=1e-6) as solver:
+        list(solver.iterations())
+        assert gathered(solver.model()).total() == pytest.approx(array.sum(), rel=1e-4)
+
+
+def test_a_model_from_the_search_for_a_start_meets_the_constraints():
+    x = from_dense(drawn(NEGATIVE_BINOMIAL))
+    settings = {"rank": 2, "loss": NEGATIVE_BINOMIAL, "constraints": {0: "unimodal"}, "max_iters": 3, "tol": 0}
+    with solver_of(x, **settings) as solver:
+        steps = solver.iterations()
+        while not next(steps):
+            assert max(peaks_in(column, 1e-9) for column in gathered(solver.model()).factors[0].T) <= 1
+        next(steps), next(steps)
+        assert solver.figures["loss"] == pytest.approx(sb.decompose(x, **settings).loss, rel=1e-12)
+
+
+@pytest.mark.quality
+def test_a_robust_loss_spends_no_component_on_an_outlier():
+    errors = []
+    for seed in range(6):
+        truth = planted((30, 25, 20), 4, seed, "sparse")[...]
+        array = truth + 500 * (np.random.default_rng(seed).random(truth.shape) < 0.02)
+        errors.append(relative_error(truth, sb.decompose(array, 4, loss="huber:0.5")[...]))
+    assert max(errors) < 0.05
+
+
 def test_procs_take_the_same_steps(processes):
     array = drawn(NEGATIVE_BINOMIAL)
     with_holes = sb.DenseTensor(
@@ -217,7 +256,10 @@ def test_procs_take_the_same_steps(processes):
     cases = [
         (from_dense(array), {"loss": NEGATIVE_BINOMIAL}),
         (from_dense(array), {"loss": "poisson", "constraints": {0: "smooth", 1: "l1"}}),
-        (listed(array, array > 0), {"loss": "huber:1", "missing": "unlisted", "init": sb.decompose(array, 2)}),
+        (
+            listed(array, array > 0),
+            {"loss": "huber:1", "missing": "unlisted", "init": sb.decompose(array, 2), "prior": "none"},
+        ),
         (with_holes, {"loss": NEGATIVE_BINOMIAL, "ridge": 1}),
     ]
     for x, settings in cases:
