@@ -172,5 +172,5 @@ def _why_refused(method: Method, name: str, values: Settings) -> str:
         if not for_loss:
             return f"{as_keyword(name)} applies only to least squares, and the loss is {loss.name}"
         rival = refused_settings(for_loss[0], values)[0]
-        return f"{as_keyword(name)} does not go with {as_keyword(rival, values[rival])} under the {loss.name} loss"
+        return f"{as_keyword(name)} does not go with {as_keyword(rival)} under the {loss.name} loss"
     return f"{as_keyword(name)} does not apply to the method {method.name}; it needs the method {others}"

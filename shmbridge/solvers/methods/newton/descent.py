@@ -17,7 +17,7 @@ PLATEAU_SWEEPS = 20
 PLATEAU_SHARE = 0.1  # of `tol` times the deviance. With a prior, the evidence must gain `tol` for each parameter
 
 LEARNING_INTERVAL = 4  # sweeps. Learning the prior costs several of them
-WARM_SWEEPS = 12  # from a random guess have a weak prior, since a full one would take all that is unfitted for noise
+WARM_SWEEPS = 12  # with a weak prior, since a full one would take all that is not yet fitted for noise
 PRIOR_SAMPLES = 100_000  # of the zeros
 
 
@@ -26,12 +26,15 @@ class Descent:
 
     figures: Figures  # as of the last step
 
-    def __init__(self, work: NewtonWorkspace, rows: Sequence[Matrix], learns_prior: bool, is_random: bool) -> None:
+    def __init__(self, work: NewtonWorkspace, rows: Sequence[Matrix], begins_weak: bool) -> None:
+        """Any prior `begins_weak` if the rows were not fitted with one."""
         self._work = work
         self._sweeps = Sweeps(work, rows, is_final=True)
-        self._posterior = posterior_for(work, PRIOR_SAMPLES, work.problem.threads) if learns_prior else None
+        self._posterior = (
+            posterior_for(work, PRIOR_SAMPLES, work.problem.threads) if work.problem.learns_prior else None
+        )
         self._sweeps.objective.posterior = self._posterior
-        self._warm_sweeps = WARM_SWEEPS if is_random else 0
+        self._warm_sweeps = WARM_SWEEPS if begins_weak else 0
         self._count = 0  # of the sweeps so far
         self._settling = Settling(work.factors, work.options.tol)
         self._least_costs = deque[float](maxlen=PLATEAU_SWEEPS + 1)  # up to each of the last sweeps

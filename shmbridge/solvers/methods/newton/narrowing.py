@@ -20,15 +20,29 @@ LEAST_SHARE = 1e-3  # of its row's mean: a non-negative entry is raised to this,
 
 @np.errstate(all="ignore")
 def narrowed(work: NewtonWorkspace, count: int) -> list[Matrix]:
-    """Return the workspace's rows without the `count` components that cost least to drop. Collective."""
+    """Return the workspace's rows without the `count` components that cost least to drop.
+
+    This is collective, and leaves other rows in the workspace.
+    """
     tries = [_dropped_in(work, mode, count) for mode in work.modes]
     mode = int(np.argmin([cost for cost, _, _ in tries]))
     _, kept, made_up = tries[mode]
-    rows = [made_up if each == mode else own[:, kept] for each, own in enumerate(work.rows)]
+    rows = [own[:, kept] for own in work.rows]
+    # Where the loss is nearly straight, a Hessian can send its row far astray.
+    is_better = _slice_losses(work, mode, kept, made_up) < _slice_losses(work, mode, kept, rows[mode])
+    rows[mode][is_better] = made_up[is_better]
     return [
         np.maximum(own, LEAST_SHARE * own.mean(axis=1, keepdims=True)) if lower >= 0 else own
         for own, (lower, _) in zip(rows, work.problem.bounds, strict=True)
     ]
+
+
+def _slice_losses(work: NewtonWorkspace, mode: int, kept: Indices, rows: Matrix) -> Matrix:
+    """Return the losses of the mode's slices if only the `kept` components are left, with these `rows`."""
+    wide = np.zeros_like(work.rows[mode])
+    wide[:, kept] = rows
+    work.set_mode(mode, wide)
+    return work.measure(None).by_slice[mode]
 
 
 def _dropped_in(work: NewtonWorkspace, mode: int, count: int) -> tuple[float, Indices, Matrix]:

@@ -20,6 +20,9 @@ from shmbridge.tensor import Matrix
 # For a loss that can run off, each cell is charged so much for the square of each component's value there. That is next
 # to nothing up to odds or logits in the hundreds, and it gives data that can be separated a minimum.
 SIZE_PRICE = 1e-8
+# A start for a fit with the prior pays more. Where logits have run off, the loss has no curvature, so the prior would
+# find the entries uncertain and let their components fade.
+PRICE_BEFORE_PRIOR = 1e-2
 
 
 class RowPenalties(NamedTuple):
@@ -68,7 +71,8 @@ class Objective:
         self._guard: Guard | None = None
         self.posterior: SampledPosterior | None = None
         if problem.loss.can_run_off:
-            self._penalties.append(ComponentSizes(SIZE_PRICE * work.tensor.observed_share))
+            price = PRICE_BEFORE_PRIOR if problem.learns_prior and not is_final else SIZE_PRICE
+            self._penalties.append(ComponentSizes(price * work.tensor.observed_share))
         elif is_final and any(lower < 0 for lower, _ in problem.bounds):  # or nothing can cancel
             self._guard = Guard(work.team, np.inf)
         # The guard is made for least squares, so it takes the loss for a squared error times this mean curvature.

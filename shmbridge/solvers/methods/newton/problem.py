@@ -28,6 +28,7 @@ class Problem:
         self.tensor = tensor = task.tensor
         self.options = options = task.options
         self.threads = task.engine.threads
+        self.learns_prior = task.learns_prior
         order = len(tensor.shape)
         _check_zeros(task)
         self.regions, self.window = regions_of(tensor)

@@ -50,4 +50,4 @@ class Newton(Solver):
         if any(combination_in(text).has_penalty for text in (work.options.constraints or {}).values()):
             entries["data_size"] = self._problem.size.as_data(1.0)  # for `transform` to give the same strengths
         self.report_entries = entries
-        return Descent(work, starts.best.rows, self._task.learns_prior, is_random=starts.name == "random")
+        return Descent(work, starts.best.rows, begins_weak=starts.name in ("wide", "random"))

@@ -1,7 +1,7 @@
 """This module finds the factors that a Newton fit begins at. Every call is collective.
 
 The start decides which minimum the fit ends in, and no one kind of start is the best for all data. So a wide model
-under the loss itself competes with a Poisson fit, where the loss has a positive model.
+under the loss itself competes with a Poisson fit, where the loss has a positive model, and else with a random guess.
 
 A robust loss begins at plain random guesses. A wide model would spend its spare components on outliers and keep them,
 since fitting one outlier can lower the loss more than a true pattern does.
@@ -56,11 +56,10 @@ class Starts:
 
     def search(self) -> Iterator[Figures]:
         """Try each kind of start that suits the task and has room. Yield an empty entry at each step."""
-        kinds = self._kinds()
-        for name, rows_of_start in kinds:
+        for name, rows_of_start in self._kinds():
             with suppress(NoRoomError):
                 start = Sweeps(self._work, (yield from rows_of_start()))
-                if len(kinds) > 1:
+                if not (name == "poisson" and self._task.learns_prior):  # which would undo what its own prior did
                     yield from self._sweep(start, TRIAL_SWEEPS)
                 if start.cost < self.best.cost:
                     self.best = start
@@ -75,11 +74,11 @@ class Starts:
             return []
         # Starts are compared without the prior, so beside missing cells the one that fits most noise would win.
         if task.options.loss.may_be_robust:
-            count = 0 if task.learns_prior else RANDOM_GUESSES
+            count = 1 if task.learns_prior else RANDOM_GUESSES
             return [("random", partial(self._from_random_guess, number)) for number in range(count)]
         if suits_poisson_start(task):
             return [poisson] if task.learns_prior else [wide, poisson]
-        return [wide]
+        return [wide, ("random", partial(self._from_random_guess, 0))]
 
     def _from_random_guess(self, number: int) -> Generator[Figures, None, list[Matrix]]:
         yield {}

@@ -13,7 +13,9 @@ from scipy.optimize import minimize
 import shmbridge as sb
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import gathered
+from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.methods.any_loss.priors.outliers import Excesses
 from shmbridge.solvers.methods.newton import method, objective
 from shmbridge.tensor.losses import loss_named
 
@@ -202,7 +204,7 @@ def test_sampling_takes_over_where_zeros_are_too_many_unless_a_setting_needs_new
     ("settings", "message"),
     [
         ({"center": 0}, "`center` applies only to least squares, and the loss is gamma"),
-        ({"ridge": 1, "samples": 100}, "`samples` does not go with `ridge=1.0` under the gamma loss"),
+        ({"ridge": 1, "samples": 100}, "`samples` does not go with `ridge` under the gamma loss"),
         ({"ridge": 1, "max_iters": 0}, "needs at least one iteration"),
         ({"ridge": 1, "device": "gpu"}, "gpu"),
     ],
@@ -246,6 +248,39 @@ def test_a_robust_loss_spends_no_component_on_an_outlier():
         array = truth + 500 * (np.random.default_rng(seed).random(truth.shape) < 0.02)
         errors.append(relative_error(truth, sb.decompose(array, 4, loss="huber:0.5")[...]))
     assert max(errors) < 0.05
+
+
+@pytest.mark.quality
+@pytest.mark.parametrize("settings", [{}, {"epoch_iters": 200}])
+def test_outliers_do_not_strengthen_the_prior_of_a_robust_loss(settings):
+    random = np.random.default_rng(0)
+    truth = planted(SHAPE, 2)[...]
+    array = (
+        truth + 0.05 * random.normal(size=SHAPE) + 50 * (random.random(SHAPE) < 0.03) * random.choice([-1, 1], SHAPE)
+    )
+    model = sb.decompose(array, 2, loss="huber:0.1", missing=random.random(SHAPE) < 0.5, **settings)
+    assert relative_error(truth, model[...]) < 0.05
+
+
+def test_the_cap_on_excesses_leaves_noise_alone_and_takes_outliers_away():
+    noise = np.random.default_rng(0).normal(size=10_000) ** 2
+    excesses = Excesses()
+    excesses.add(noise)
+    assert excesses.above_cap(Team()) < 0.01 * noise.sum()
+    excesses.add(np.full(300, 1e9))
+    assert 300e9 - excesses.above_cap(Team()) == pytest.approx(300 * 10 * noise.sum() / (10_300 - 3000), rel=0.1)
+
+
+@pytest.mark.quality
+@pytest.mark.parametrize("loss", ["poisson-log", "bernoulli-logit"])
+def test_the_prior_keeps_the_components_of_sparse_data_under_a_link(loss):
+    random = np.random.default_rng(0)
+    truth = 1.5 * planted((30, 25, 20), 3)[...].clip(-4, 3) - 2
+    is_binary = loss == "bernoulli-logit"
+    array = random.logistic(size=truth.shape) < truth if is_binary else random.poisson(np.exp(truth))
+    hidden = random.random(truth.shape) < 0.2
+    model = sb.decompose(array.astype(float), 4, loss=loss, missing=hidden)
+    assert np.corrcoef(model[...][hidden], truth[hidden])[0, 1] > 0.85
 
 
 def test_procs_take_the_same_steps(processes):

@@ -26,6 +26,7 @@ from shmbridge.solvers.core.rows.approximation import RowQuadratics
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures
+from shmbridge.solvers.methods.any_loss.priors.outliers import Excesses
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import BINARY, REAL
 
@@ -80,7 +81,7 @@ class SampledPosterior(ABC):
 
         While the fit `is_warming_up` from a random guess, the prior stays weak.
         """
-        deviance = 2 * max(loss - self._least_loss, 0)
+        deviance = 2 * max(loss - self._least_loss - self._excess_of_outliers(), 0)
         with_prior = self._learn(deviance, is_warming_up)
         without_prior = self._minus_log_likelihood(deviance, self._noise_for(deviance))
         strength = self._strengths.mean
@@ -171,6 +172,16 @@ class SampledPosterior(ABC):
     @abstractmethod
     def _hessians(self, mode: int, entries: Matrix) -> Matrix:
         """Return the derivatives of the `_slopes`, as a matrix for each row."""
+
+    def _excess_of_outliers(self) -> float:
+        """Return what a robust loss's outliers have above a cap. As noise, they would make the prior too strong."""
+        if not self._loss.record.may_be_robust:
+            return 0.0
+        excesses = Excesses()
+        for cells in self._cells.stored_lists():
+            losses = self._loss.value(cells.values, fused.model_at(cells, self._factors))
+            excesses.add((losses - self._loss.least(cells.values))[(cells.weights > 0) & (cells.values != 0)])
+        return excesses.above_cap(self._factors.team)
 
     def _minus_log_likelihood(self, deviance: float, noise: float) -> float:
         """Return (n log noise + deviance / noise) / 2, for n observations."""
