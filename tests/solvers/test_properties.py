@@ -67,6 +67,15 @@ def distance(case, a, b):
     return np.linalg.norm((a - b)[seen]) / max(np.linalg.norm(case.array[seen]), np.linalg.norm(a[seen]))
 
 
+def rounded_otherwise(case, random, share):
+    """Return the case with its data moved by this `share`. Zeros and ones cannot move, so then its guess does."""
+    if not case.loss.noise.is_binary:
+        return replace(case, array=case.array * (1 + share * random.random(case.array.shape)))
+    guess = case.settings.get("init") or case.guess()
+    factors = [factor * (1 + share * random.random(factor.shape)) for factor in guess.factors]
+    return case.with_settings(init=sb.Model(guess.weights, factors, labels=guess.labels))
+
+
 def assert_same_model(case, expected, found, because):
     """Two fits that differ only in their rounding may be as far apart as fits of data that differ in theirs."""
     epsilon = np.finfo(case.settings.get("dtype", "float64")).eps
@@ -74,7 +83,7 @@ def assert_same_model(case, expected, found, because):
     if apart < 1000 * epsilon:
         return
     random = case.random()
-    nearby = (replace(case, array=case.array * (1 + 10 * epsilon * random.random(case.array.shape))) for _ in range(3))
+    nearby = (rounded_otherwise(case, random, 10 * epsilon) for _ in range(3))
     sensitivity = max(distance(case, expected, other.fit()[...]) for other in nearby)
     assert apart < 100 * sensitivity + np.sqrt(epsilon) + DROPPED, (because, case)
 
@@ -245,8 +254,10 @@ def test_the_units_of_the_data_change_nothing(seed):
     assert_same_model(case, expected[...], found, "units")
 
 
-def shuffled(case, kept=()):
-    """Return the case with the labels of all but the `kept` modes in another order, and the way back."""
+def shuffled(case):
+    """Return the case with its labels in another order, where no constraint is on their order, and the way back."""
+    constraints = case.settings.get("constraints", {})
+    kept = [mode for mode, text in constraints.items() if any(name in text for name in SHAPE_CONSTRAINTS)]
     random = case.random()
     indices = [np.arange(n) if mode in kept else random.permutation(n) for mode, n in enumerate(case.array.shape)]
     return case.taken(indices), np.ix_(*map(np.argsort, indices))
@@ -258,9 +269,7 @@ def test_the_order_of_labels_changes_no_fit(seed):
     if is_sampled(case) or case.method.reads_steps:  # their random numbers go by index
         return
     case = from_a_guess(case)
-    constraints = case.settings.get("constraints", {})
-    ordered = [mode for mode, text in constraints.items() if any(name in text for name in SHAPE_CONSTRAINTS)]
-    other, back = shuffled(case, ordered)
+    other, back = shuffled(case)
     expected = case.fit()
     if not draws_at_random(case):
         assert_same_model(case, expected[...], other.fit()[...][back], "shuffled")
