@@ -86,7 +86,7 @@ class Job(NamedTuple):
     nan_is_missing: bool = False  # whether the tensor marks its own missing cells with NaN
     stored: Stored | None = None  # if set, the parts are empty, and the consumers read this file
     keeps_partial_model: bool = False  # whether the model so far is kept for the caller after Ctrl-C
-    second_choice: Options | None = None  # of another method, in case the first turns out to be slow on the tensor
+    second_choice: Options | None = None  # of another method, in case the first turns out to be worse on the tensor
 
     def check_suits(self, tensor: Tensor | DistributedTensor) -> None:
         """Refuse a kind of tensor, a device, a guess or checkpoints that the method's record rules out."""
@@ -96,7 +96,7 @@ class Job(NamedTuple):
     def completed(self, tensor: DistributedTensor) -> "Job":
         """Return the job with the tensor's own NaN and unlisted cells in its setting `missing`. Collective.
 
-        This refuses a tensor that does not suit the job, and takes the second choice if the first would be slow.
+        This refuses a tensor that does not suit the job, and takes the second choice if that would do better.
         """
         options = self.options
         missing = options.missing
@@ -108,7 +108,7 @@ class Job(NamedTuple):
         if is_only_listed:  # The report must say so, even if only the tensor did.
             missing = OwnMissing(unlisted=Unlisted.UNKNOWN).combined_with(missing)
         zeros = 0 if is_only_listed or options.loss.needs_listed_cells else tensor.unstored_count
-        if self.second_choice and options.is_slow_on(tensor.shape, tensor.nnz, zeros):
+        if self.second_choice and options.is_outdone_on(tensor.shape, tensor.nnz, zeros):
             options = self.second_choice
         return self._replace(options=options)._with_missing(missing)
 

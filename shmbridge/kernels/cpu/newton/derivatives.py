@@ -97,7 +97,9 @@ def over_tile(
     The mode of the `sums` comes first. The cells are taken as fibers along the last, LANES fibers side by side.
     """
     outer = axes.shape[1] - 1
-    first_inner, length, stride = axes[0, outer], axes[1, outer], axes[2, outer]
+    first_inner = axes[0, outer]
+    length = axes[1, outer]
+    stride = axes[2, outer]
     panels = sums.shape[1] // LANES
     all_panels = widened.shape[1] // LANES
     wide = rows(widened, LANES, LANES, 0)
@@ -145,9 +147,9 @@ def over_tile(
                 terms[2, np.uint64(k * LANES + lane)] = 0
 
         for k in range(0, length, TILE_ROWS):
-            a, b, c, d = product_tile(inner_rows, k * rank, rank, 1, rows(products, LANES, LANES, 0), rank)
-            model = shifted(term_rows, height + k)
-            model[0], model[1], model[2], model[3] = a, b, c, d
+            model = product_tile(inner_rows, k * rank, rank, 1, rows(products, LANES, LANES, 0), rank)
+            for j in range(TILE_ROWS):
+                term_rows[height + k + j] = model[j]
         _evaluate(terms, length * LANES, typical, linear, VALUE, SLOPE, SECANT_SHARE)
 
         along_fibers = as_row(term_rows, 0.0)

@@ -108,7 +108,7 @@ class Options:
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
         """Refuse settings that do not go with such a tensor."""
 
-    def is_slow_on(self, shape: Shape, entries: int, zeros: int) -> bool:
+    def is_outdone_on(self, shape: Shape, entries: int, zeros: int) -> bool:
         """Say whether a fit that names no method should go to another, given the stored `entries` and other `zeros`."""
         return False
 

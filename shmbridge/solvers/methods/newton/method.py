@@ -1,5 +1,6 @@
 """This module declares the method newton and its settings."""
 
+import math
 from dataclasses import dataclass
 
 from shmbridge.solvers.core.task.options import MOST_CELLS_TO_DIVIDE, ConstrainedOptions
@@ -19,9 +20,13 @@ MOST_HESSIAN_ENTRIES = 1 << 25  # of all rows together
 class NewtonOptions(ConstrainedOptions):
     """NewtonOptions are the settings of CP under any loss, by Newton steps for each row."""
 
-    def is_slow_on(self, shape: Shape, entries: int, zeros: int) -> bool:
+    def is_outdone_on(self, shape: Shape, entries: int, zeros: int) -> bool:
         has_many_zeros = zeros > min(max(FEW_ZEROS, ZEROS_PER_ENTRY * entries), MOST_ZEROS)
-        return has_many_zeros or self.rank > HIGHEST_RANK or sum(shape) * self.rank**2 > MOST_HESSIAN_ENTRIES
+        is_large = self.rank > HIGHEST_RANK or sum(shape) * self.rank**2 > MOST_HESSIAN_ENTRIES
+        # Ratings have many rows of few cells. Under the normal prior, whole steps let weak components fade there.
+        is_only_listed = entries + zeros < math.prod(shape)
+        loses_components = is_only_listed and self.prior == "learned" and not self.loss.has_positive_model
+        return has_many_zeros or is_large or loses_components
 
     def bounds_by_mode(self, order: int) -> list[tuple[float, float]]:
         """Return the lowest and the highest value that an entry may take, for each of `order` modes."""

@@ -198,6 +198,7 @@ def test_sampling_takes_over_where_zeros_are_too_many_unless_a_setting_needs_new
 
     assert method_of() == method_of(ridge=0, constraints="none") == "gcp"
     assert [method_of(ridge=1), method_of(method="newton"), method_of(missing="unlisted")] == ["newton"] * 3
+    assert sb.decompose(x, 2, loss="huber:1", missing="unlisted", max_iters=1).report["method"] == "gcp"
 
 
 @pytest.mark.parametrize(
