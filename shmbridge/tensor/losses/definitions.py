@@ -12,7 +12,7 @@ from shmbridge.tensor.losses.record import BINARY, NONNEGATIVE, NONNEGATIVE_FACT
 
 EPS = 1e-10  # the ε that keeps logarithms and ratios finite at m = 0, as in Hong, Kolda and Duersch (2020)
 
-_COUNT_NOISE = Noise(np.sqrt, lowest=0, of_counts=True)
+_COUNT_NOISE = Noise(np.sqrt, lowest=0, of_counts=True, reaches_lowest=True)
 _BINARY_NOISE = Noise(lambda chance: np.sqrt(chance * (1 - chance)), lowest=0, is_binary=True)
 _PROPORTIONAL_NOISE = Noise(np.abs, lowest=0)
 
@@ -82,7 +82,7 @@ def zero_truncated_poisson() -> Loss:
         domain=Domain("at least 1", lambda x: x >= 1),
         needs_listed_cells=True,
         mean=mean,
-        noise=Noise(lambda mean: np.sqrt(np.maximum(mean - 1, 0)), lowest=1, of_counts=True),
+        noise=Noise(lambda mean: np.sqrt(np.maximum(mean - 1, 0)), lowest=1, of_counts=True, reaches_lowest=True),
     )
 
 
@@ -163,7 +163,7 @@ def negative_binomial(r: float) -> Loss:
         domain=NONNEGATIVE,
         link=lambda mean: mean / r,
         mean=Mean(scale=r),
-        noise=Noise(lambda mean: np.sqrt(mean + mean**2 / r), lowest=0, of_counts=True),
+        noise=Noise(lambda mean: np.sqrt(mean + mean**2 / r), lowest=0, of_counts=True, reaches_lowest=True),
     )
 
 
@@ -175,7 +175,7 @@ def beta(b: float) -> Loss:
         derivative=lambda x, m: (m + EPS) ** (b - 1) - x * (m + EPS) ** (b - 2),
         bounds=NONNEGATIVE_FACTORS,
         domain=NONNEGATIVE if b > 0 else POSITIVE,
-        noise=Noise(lambda mean: np.maximum(mean, 1e-30) ** (1 - b / 2), lowest=0),
+        noise=Noise(lambda mean: np.maximum(mean, 1e-30) ** (1 - b / 2), lowest=0, reaches_lowest=b > 0),
     )
 
 

@@ -17,6 +17,7 @@ from shmbridge.tensor.boxes.tiling import check_boxes, tiles
 from shmbridge.tensor.labels.labels import Labels, loosely, printable
 from shmbridge.tensor.lookup import BadIndexError
 from shmbridge.tensor.losses import Mean, Noise, loss_in_report
+from shmbridge.tensor.losses.noise import level_in
 from shmbridge.tensor.part import read_only
 
 log = logging.getLogger(__name__)
@@ -201,12 +202,13 @@ class Fitted:
 
         if not (isinstance(interval, Real) and 0 < float(interval) < 1):
             raise InputError(f"an interval is a share between 0 and 1, such as 0.9; found {interval!r:.80}")
-        if not self.is_ours or self.report.get("noise") is None:
+        level = level_in(self.report) if self.is_ours else None
+        if level is None:
             raise InputError("an interval needs the noise, which only a whole CP fit measures, with its diagnostics")
         noise = loss_in_report(self.report["settings"].get("loss", "")).noise
-        means, deviations = self.moments_at(coords, to_mean, noise, self.report["noise"])
-        bounds = np.array(noise.bounds(means, deviations * self._widening_at(coords), float(interval)))
-        lower, upper = bounds.round() if self.report.get("whole_numbers") else bounds
+        means, deviations = self.moments_at(coords, to_mean, noise, level)
+        are_whole = bool(self.report.get("whole_numbers"))
+        lower, upper = noise.bounds(means, deviations * self._widening_at(coords), float(interval), are_whole)
         return Prediction(_float_if_scalar(means), _float_if_scalar(lower), _float_if_scalar(upper))
 
     def moments_at(self, coords: NDArray[np.int64], to_mean: Mean, noise: Noise, level: float) -> tuple[Matrix, Matrix]:

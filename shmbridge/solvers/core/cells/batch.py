@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shmbridge.solvers.core.cells.stack import AnyStack
-from shmbridge.tensor import Matrix
+from shmbridge.tensor import Coords, Matrix
 
 
 class Batch(ABC):
@@ -26,6 +26,10 @@ class Batch(ABC):
         if not self.is_weighted:
             return terms
         return np.asarray(np.where(self.weights, terms, 0) * self.weights)
+
+    @abstractmethod
+    def coords_at(self, positions: Coords) -> Coords:
+        """Return the 0-based indices of the cells at these `positions` of the flattened values, as modes x count."""
 
     @abstractmethod
     def model(self, stack: AnyStack) -> Matrix:

@@ -60,6 +60,9 @@ class CellList(Batch):
             self._shifts = stack.shifts
         return self._places
 
+    def coords_at(self, positions: Coords) -> Coords:
+        return self.coords[positions].T.astype(np.int64)
+
     def model(self, stack: AnyStack) -> Matrix:
         model = np.empty(self.values.size)
         listed.model_at(model, *self._kernel_arguments(stack))

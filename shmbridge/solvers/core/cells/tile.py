@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.kernels.cpu.dense.dimension_tree import best_split
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.stack import AnyStack, rows_in, spans_in
-from shmbridge.tensor import Box, Matrix
+from shmbridge.tensor import Box, Coords, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 
 
@@ -24,6 +24,10 @@ class Tile(Batch):
         self.is_weighted = weights is not None
         self.weights = np.broadcast_to(1.0, values.shape) if weights is None else weights
         self._known_sides: tuple[Matrix, Matrix] | None = None
+
+    def coords_at(self, positions: Coords) -> Coords:
+        in_box = np.unravel_index(positions, self.values.shape)
+        return np.array([indices + start for indices, start in zip(in_box, self.box.starts, strict=True)])
 
     def model(self, stack: AnyStack) -> Matrix:
         left, right = self._sides(stack)

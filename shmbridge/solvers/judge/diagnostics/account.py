@@ -19,6 +19,7 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import sums_of
+from shmbridge.solvers.judge.intervals import outliers
 from shmbridge.solvers.judge.intervals.slice_noise import SliceResiduals
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
@@ -98,6 +99,46 @@ class Accountant:
             is_whole=not sums["fractions"].total if "fractions" in sums else None,
         )
 
+    def without_outliers(self, account: Account) -> Account | None:
+        """Return the `account` with the `noise` and `residuals` of all cells but the outliers, if there are any."""
+        tensor = self.tensor
+        team = tensor.team
+        suspects, threshold = outliers.suspects_among(self.cells, self._noise_terms)
+        other_squares = team.sum(np.array([account.residuals[0].squares.sum()]))[0] - suspects.squares.sum()
+        least_outlier = outliers.OUTLYING_SQUARE * max(other_squares, 0) / tensor.nnz
+        if not team.broadcast(bool((suspects.sizes > least_outlier).any())):  # This spares most data a further pass.
+            return None
+        others = self._residuals_up_to(threshold)
+        is_outlier = outliers.are_outliers(suspects, others, tensor.shape, tensor.nnz, team)
+        if not is_outlier.any():
+            return None
+        residuals = outliers.with_cells(others, suspects.only(~is_outlier), tensor.shape, team)
+        squares, cells = team.broadcast(team.sum(np.array(residuals[0]).sum(axis=1)))
+        return account._replace(noise=self._level_for(squares / cells), residuals=residuals)
+
+    def _residuals_up_to(self, threshold: float) -> list[SliceResiduals]:
+        """Return each mode's sums without the suspects, whose sizes are over the `threshold`.
+
+        They are summed anew, since a huge outlier has rounded the other cells out of the account's sums.
+        """
+
+        def terms_at(x: Matrix, m: Matrix) -> dict[str, Matrix]:
+            squares, variances = self._noise_terms(x, m)
+            is_suspect = (outliers.sizes_of(squares, variances) > threshold) & outliers.may_be_suspect(x, self.cells)
+            return {"squares": np.where(is_suspect, 0, squares), "variances": np.where(is_suspect, 0, variances)}
+
+        sums = self.cells.sums(self._noise_quantities(), terms_at)
+        squares = self._in_stripes(sums["squares"].by_row)
+        return list(map(SliceResiduals, squares, self._in_stripes(sums["variances"].by_row)))
+
+    def _noise_quantities(self) -> dict[str, Quantity]:
+        """Describe the two results of `_noise_terms`."""
+        is_normal = self.loss.noise.lowest < 0  # otherwise a zero adds nothing to these two
+        return {
+            "squares": Quantity(Polynomial(square=1) if is_normal else Polynomial(), by_slice=True),
+            "variances": Quantity(Polynomial(1) if is_normal else Polynomial(), by_slice=True),
+        }
+
     def _quantities(self) -> dict[str, Quantity]:
         """Say what `_terms_at` returns, and what each of those terms is at a zero under a closed form."""
         degree = self.loss.degree
@@ -111,9 +152,7 @@ class Accountant:
             "gain_rate": Quantity(gain_rate_at_zero, by_component=True),
         }
         if not self.loss.is_least_squares:
-            is_normal = self.loss.noise.lowest < 0  # otherwise a zero adds nothing to these two
-            quantities["squares"] = Quantity(Polynomial(square=1) if is_normal else Polynomial(), by_slice=True)
-            quantities["variances"] = Quantity(Polynomial(1) if is_normal else Polynomial(), by_slice=True)
+            quantities |= self._noise_quantities()
         if self._array_loss.has_shortfall:
             quantities["shortfall"] = Quantity()
         if self.loss.noise.of_counts:
@@ -143,6 +182,8 @@ class Accountant:
 
     def _noise_terms(self, x: Matrix, m: Matrix) -> tuple[Matrix, Matrix]:
         """Return weighted squared residuals, and their expected values at the noise level 1."""
+        if self.loss.is_least_squares:
+            return (x - m) ** 2, np.ones(m.shape)
         noise = self.loss.noise
         means = self.loss.to_mean(m)
         variances = noise.shape(means) ** 2 + ZERO_GUARD
@@ -163,6 +204,10 @@ class Accountant:
             ratio = sums["excess"].total / self.tensor.cells
         else:
             ratio = sums["squares"].total / (sums["variances"].total or 1)
+        return self._level_for(ratio)
+
+    def _level_for(self, ratio: float) -> float:
+        """Return the noise level in the data's units, for a `ratio` of scaled squares to their expected values."""
         return float(math.sqrt(max(ratio, 0)) / self.scale ** ((self.loss.degree or 2) / 2))
 
     def _gains(self, gain_rates: Sum, component_sums: Matrix) -> Matrix:

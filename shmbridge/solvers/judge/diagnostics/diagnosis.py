@@ -1,6 +1,7 @@
 """Put the diagnostics of a CP model into the form that a report holds."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,17 +50,32 @@ class LastPass:
             figures["whole_numbers"] = account.is_whole
         return figures
 
+    def typical_noise(self, parameters: float | None = None) -> Figures:
+        """Return the noise level without the outliers, or nothing if there are none. It is corrected as `noise` is."""
+        level = self.noise(parameters)["noise"]
+        if not (level and self._has_slice_noise and self._without_outliers):
+            return {}
+        return {"typical_noise": level * self._without_outliers.noise / self._account.noise}
+
     def slice_noise(self, parameters: float | None = None) -> list[Matrix]:
         """Return this proc's stripe of each mode's `Model.slice_noise`, or nothing if the slices' noise means nothing.
 
         That is so for binary data, whose means say all, and for a model whose residuals are only rounding. The
-        `parameters` are as for `noise`.
+        `parameters` are as for `noise`. Outliers do not count.
         """
-        account = self._account
-        if self._accountant.loss.noise.is_binary or account.excess <= account.rounding:
+        if not self._has_slice_noise:
             return []
+        account = self._without_outliers or self._account
         count = self._or_all(parameters)
         return [relative_variances(sums, self._model, mode, count) for mode, sums in enumerate(account.residuals)]
+
+    @property
+    def _has_slice_noise(self) -> bool:
+        return not (self._accountant.loss.noise.is_binary or self._account.excess <= self._account.rounding)
+
+    @cached_property
+    def _without_outliers(self) -> Account | None:
+        return self._accountant.without_outliers(self._account)
 
     def _or_all(self, parameters: float | None) -> float:
         """Return the `parameters` that a prior has counted, or else all that a CP model of this rank has."""

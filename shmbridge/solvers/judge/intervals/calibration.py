@@ -1,5 +1,6 @@
 """This module finds how much wider intervals must be in a tensor's gaps, by trying the fit on placebos of them."""
 
+import logging
 import math
 from collections.abc import Generator
 from dataclasses import replace
@@ -21,6 +22,9 @@ from shmbridge.solvers.judge.intervals.sample import Excerpt, cells_from, known_
 from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Coords, Mask, Matrix
 from shmbridge.tensor.boxes.ranges import Ranges, are_inside, hull_of
+from shmbridge.tensor.losses.noise import level_in
+
+log = logging.getLogger(__name__)
 
 SHARE = 0.9  # of the placebos' cells, which the widened intervals of that share are made to hold
 LEAST_CELLS = 10  # of which that share can be told from all
@@ -61,7 +65,8 @@ def calibrate(
     if mode not in task.options.fixed_modes:
         guess = _with_rows_forgotten(guess, mode, placebos)
     trial = replace(task, tensor=_without(placebos, tensor, mask), options=_trial_options(best), guess=guess)
-    fit = Fit(trial, stage=["calibrating intervals"])
+    log.info("calibrating intervals", extra={"transient": True})
+    fit = Fit(trial, is_quiet=True)  # Its figures are of other cells, and would be taken for the model's.
     yield from fit.pauses()
     errors = _standard_errors(trial, fit.outcome(), cells, values, level)
     if errors.size < LEAST_CELLS:
@@ -108,7 +113,7 @@ def _standard_errors(
     model = cast(Striped, outcome.model)
     last_pass = LastPass(trial.tensor, model, loss, trial.engine.threads)
     parameters = outcome.figures.get("parameters")
-    level = last_pass.noise(parameters)["noise"]
+    level = level_in(last_pass.noise(parameters) | last_pass.typical_noise(parameters))
     model.noise_stripes = last_pass.slice_noise(parameters)
     if not (level and model.noise_stripes):
         return np.empty(0)

@@ -50,15 +50,19 @@ class Outcome(NamedTuple):
 class Fit:
     """A Fit drives one solver, at one rank and from one start. Every call is collective."""
 
-    def __init__(self, task: Task[Options], stage: Sequence[str] = (), earlier: Outcome | None = None) -> None:
+    def __init__(
+        self, task: Task[Options], stage: Sequence[str] = (), earlier: Outcome | None = None, *, is_quiet: bool = False
+    ) -> None:
         """Make the task's solver. The words of `stage`, such as "rank 3", begin this fit's lines of progress.
 
-        If this fit continues an `earlier` one, it takes over that one's history and times.
+        If this fit continues an `earlier` one, it takes over that one's history and times. One that `is_quiet`
+        logs no progress.
         """
         options = task.options
         self._team = task.tensor.team
         self._options = options
         self._stage = stage
+        self._is_quiet = is_quiet
         self._stop_reason = "max_iters"
         self._first_objective: float | None = None
         if earlier:
@@ -144,6 +148,8 @@ class Fit:
                     self._first_objective = self._solver.objective()
             yield Pause(seconds, ends_iteration=entry is not None)
 
+            if self._is_quiet:
+                continue
             is_starting = entry == {}
             if entry:  # after the pause, so that an iteration that is shown can be saved
                 self._log_iteration()

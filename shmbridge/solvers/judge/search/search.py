@@ -21,6 +21,7 @@ from shmbridge.solvers.judge.search.prepared import Prepared
 from shmbridge.solvers.judge.search.starts import StartPool
 from shmbridge.solvers.judge.search.sweep import RankSweep
 from shmbridge.tensor import Fitted
+from shmbridge.tensor.losses.noise import level_in
 from shmbridge.tensor.models.compressed import Compressed
 
 MOST_SLICES = 1000  # of each mode whose residuals a report lists, which keeps it small
@@ -100,6 +101,7 @@ class Search:
         figures = last_pass.figure(options.figure) | last_pass.noise(parameters)
         if figures["noise"]:
             model.noise_stripes = last_pass.slice_noise(parameters)
+            figures |= last_pass.typical_noise(parameters)
         if options.diagnostics:
             work_of_fit = len(best.history) * len(tensor.shape) * tensor.nnz * model.rank
             figures |= last_pass.diagnostics(MOST_SLICES, max(FREE_MULTIPLICATIONS, MULTIPLE_OF_FIT * work_of_fit))
@@ -108,7 +110,7 @@ class Search:
     def _calibrate(self, best: Outcome) -> Iterator[Pause]:
         """Give the finished model its gaps and the widening of its intervals there, if those depend on the noise."""
         model = best.model
-        level = self._final_figures.get("noise")
+        level = level_in(self._final_figures)
         if not (isinstance(model, Striped) and level and model.noise_stripes):
             return
         if not (self._options.diagnostics and best.history):

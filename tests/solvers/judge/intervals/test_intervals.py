@@ -217,3 +217,26 @@ def test_a_slice_with_a_component_to_itself_is_not_taken_for_quiet():
         noise = sb.decompose(x, 2, seed=seed, max_iters=50).slice_noise[0]
         levels.append(noise[0] / noise[1:15].mean())
     assert np.mean(levels) == pytest.approx(1, abs=0.15)  # Its residuals are smaller by 11 parameters in 36 cells.
+
+
+def test_the_trial_shows_none_of_its_iterations(caplog):
+    with caplog.at_level("INFO", "shmbridge"):
+        sb.decompose(panel(), 3, missing=sb.Missing(boxes=[GAP]), **FEW)
+    assert "calibrating intervals" in caplog.messages
+    assert [record.done for record in caplog.records if hasattr(record, "done")] == list(range(1, 21))
+
+
+@pytest.mark.parametrize("loss", ["poisson", "beta:0.5"])
+def test_intervals_hold_the_zeros_of_data_that_are_not_whole_numbers(loss):
+    x = 0.37 * np.random.default_rng(0).poisson(MEANS / MEANS.mean())
+    model = sb.decompose(x, 1, loss=loss, **FEW)
+    assert share_held(model, x, np.nonzero(x == 0)) > 0.99
+    assert share_held(model, x, tuple(np.indices(SHAPE))) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("loss", "mean", "holds_zero"), [("poisson", 2.9, True), ("poisson", 3.1, False), ("gamma", 1, False)]
+)
+def test_an_interval_holds_zero_if_that_is_likelier_than_its_tail(loss, mean, holds_zero):
+    model = sb.Model([mean], [[[1]], [[1]]], report={"shmbridge": 1, "settings": {"loss": loss}, "noise": 1})
+    assert (model.predict((0, 0), interval=0.9).lower == 0) == holds_zero  # exp(-3) is about 0.05
