@@ -82,6 +82,8 @@ def split(data: Path, name: str, seed: int, share: float = HELD_OUT) -> Split:
 
 
 def scores(case: Split, rank: int, loss: str, **fit: Any) -> dict[str, float]:
+    if loss not in ("gaussian", "poisson"):
+        fit["epoch_iters"] = 1000  # which asks for GCP, from its best start
     model = sb.decompose(case.x, rank, loss=loss, missing=case.missing, **fit)
     x, m = case.truth, model.predict(case.cells)
     found = {"error": np.sqrt(np.mean((m - x) ** 2))}
