@@ -5,6 +5,7 @@ can drift away from the model unseen.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from shmbridge.parallel.stripes import stripe_of, summed_in_stripes
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, Mask, Shape
 from shmbridge.tensor.boxes.ranges import Ranges, as_ranges, cell_counts, joined
+from shmbridge.tensor.chunks import CHUNK_LENGTH
 from shmbridge.tensor.missing import keys_of
 from shmbridge.tensor.sorting import sorting_order, steps_between
 
 FALSE_ALARMS = 0.01  # the chance, at most, that cells which are missing at random form a gap anywhere
+PIECES = 16  # Long lists of cells are searched in so many pieces, since sorting takes several times their memory.
 
 Cells = NDArray[Any]  # modes x count
 
@@ -41,15 +44,23 @@ def gaps_in(tensor: DistributedTensor, mask: Mask) -> Ranges:
         cells = _unlisted_cells(tensor)
     else:
         boxes = as_ranges(mask.marked.boxes, len(shape))
+        cells = mask.marked.own_cells
         shared_cells = mask.marked.cells[:, slice(*stripe_of(mask.marked.cells.shape[1], team))]
-        cells = np.hstack([shared_cells.astype(mask.marked.own_cells.dtype), mask.marked.own_cells])
+        if shared_cells.size:  # The own cells can be very many, and are otherwise not copied.
+            cells = np.hstack([shared_cells.astype(cells.dtype), cells])
 
     own_runs = [none]
     # A short mode is the likeliest to be missing whole, and then its runs are alike and join into few boxes.
     for mode in np.argsort(shape, kind="stable").tolist():
         if shape[mode] >= least:
-            runs, cells = _long_runs(_in_whole_fibers(cells, mode, team), shape, mode, least)
-            own_runs.append(runs)
+            cells = _in_whole_fibers(cells, mode, team)
+            is_left = np.ones(cells.shape[1], bool)
+            for positions in _pieces_of_whole_fibers(cells, shape, mode):
+                runs, in_runs = _long_runs(cells.take(positions, axis=1), shape, mode, least)
+                own_runs.append(runs)
+                is_left[positions[in_runs]] = False
+            if not is_left.all():
+                cells = cells[:, is_left]
     runs_by_proc = team.gather(np.concatenate(own_runs))
     return team.on_first(lambda: joined(np.concatenate([boxes[cell_counts(boxes) >= least], *runs_by_proc])))
 
@@ -87,8 +98,20 @@ def _in_whole_fibers(cells: Cells, mode: int, team: Team) -> Cells:
     return np.hstack([cells[:, :0], *received.values()])
 
 
-def _long_runs(cells: Cells, shape: Shape, mode: int, least: int) -> tuple[Ranges, Cells]:
-    """Return the runs of at `least` so many cells along the `mode` as boxes, and the cells that are in none of them."""
+def _pieces_of_whole_fibers(cells: Cells, shape: Shape, mode: int) -> Iterator[NDArray[np.intp]]:
+    """Yield the positions of the cells in pieces, so that all those of a fiber along the `mode` are in one piece."""
+    other_modes = [other for other in range(len(shape)) if other != mode]
+    if cells.shape[1] <= CHUNK_LENGTH or not other_modes:
+        yield np.arange(cells.shape[1])
+        return
+    longest = max(other_modes, key=lambda other: shape[other])
+    pieces = cells[longest] % PIECES
+    for piece in range(PIECES):
+        yield np.flatnonzero(pieces == piece)
+
+
+def _long_runs(cells: Cells, shape: Shape, mode: int, least: int) -> tuple[Ranges, NDArray[np.intp]]:
+    """Return the runs of at `least` so many cells along the `mode` as boxes, and the positions of their cells."""
     other_modes = [other for other in range(len(shape)) if other != mode]
     slowest_first = [*other_modes, mode]
     order = sorting_order((cells[each] for each in slowest_first), tuple(shape[each] for each in slowest_first))
@@ -103,4 +126,4 @@ def _long_runs(cells: Cells, shape: Shape, mode: int, least: int) -> tuple[Range
     starts = cells[:, firsts[is_long]].T.astype(np.int64)
     stops = starts + 1
     stops[:, mode] = starts[:, mode] + lengths[is_long]
-    return np.stack([starts, stops], axis=-1), cells.compress(np.repeat(~is_long, lengths), axis=1)
+    return np.stack([starts, stops], axis=-1), order[np.repeat(is_long, lengths)]

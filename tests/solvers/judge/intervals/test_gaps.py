@@ -11,6 +11,7 @@ from shmbridge.solvers.judge.intervals.gaps import gaps_in, least_gap
 from shmbridge.solvers.judge.intervals.placebos import MOST_PLACEBOS, placebos_for
 from shmbridge.solvers.judge.intervals.sample import MOST_CELLS, cells_from, known_among
 from shmbridge.tensor.boxes.ranges import are_inside
+from shmbridge.tensor.chunks import CHUNK_LENGTH
 from shmbridge.tensor.losses import GAUSSIAN
 
 SHAPE = 20, 30, 12
@@ -57,6 +58,16 @@ def test_scattered_cells_form_no_gap(storage, share):
 def test_a_gap_is_told_from_the_scattered_cells_around_it(storage):
     hidden = marks_of([BOX]) | (np.random.default_rng(1).random(SHAPE) < 0.1)
     assert gaps_in(*observed(hidden, storage)).tolist() == [BOX]
+
+
+def test_a_gap_is_found_among_more_cells_than_are_sorted_at_once():
+    box = [[3, 5], [10, 70], [0, 60]]
+    data = np.random.default_rng(1).random((70, 80, 60))
+    data[data < 0.3] = np.nan
+    data[3:5, 10:70] = np.nan
+    assert np.isnan(data).sum() > CHUNK_LENGTH
+    tensor = DistributedTensor.alone(sb.DenseTensor(data))
+    assert gaps_in(*as_observed(tensor, sb.Missing(nan=True), GAUSSIAN)).tolist() == [box]
 
 
 def test_the_least_gap_is_the_first_length_that_chance_seldom_reaches():
