@@ -134,7 +134,8 @@ def test_a_weak_component_is_not_lost_beside_strong_ones():
 @pytest.mark.parametrize("scale", [1e-6, 1e6])
 @pytest.mark.parametrize("loss", ["gaussian", "poisson"])
 def test_the_prior_is_the_same_in_any_unit(loss, scale):
-    fit, data = {"loss": loss, "missing": "unlisted", "max_iters": 15, "tol": 0}, drawn("counts")[1] + 0.5
+    fit = {"loss": loss, "missing": "unlisted", "max_iters": 15, "tol": 0}
+    data = drawn("counts")[1] + 1 / 3  # These are whole in none of the units, since true counts get other bounds.
     ones, others = (sb.decompose(listed(data * unit, FEW), 3, **fit) for unit in (1, scale))
     np.testing.assert_allclose(
         np.divide(others.predict(HIDDEN, interval=0.8), scale), ones.predict(HIDDEN, interval=0.8), 1e-3
