@@ -66,7 +66,7 @@ def test_a_method_on_the_shared_workspace_fits_each_of_its_losses(processes, los
 def test_the_help_follows_from_the_record(processes):
     words = " ".join(processes.run(*TOYS, "run", "--help").stdout.split())
     assert (
-        "als|apr|gcp|tucker|ht|stream|descent|sums" in words
+        "als|apr|newton|gcp|tucker|ht|stream|descent|sums" in words
         and "--padding X sums: Add X to the sum of each slice. Default: 0.5." in words
     )
 
