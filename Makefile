@@ -13,7 +13,7 @@ FORTRAN ?= gfortran
 STRICT := -O2 -g -Wall -Wextra -Werror -Ishmbridge/include $(SANITIZE)
 HEADERS := $(wildcard shmbridge/include/*.h shmbridge/include/shmbridge/*.h)
 
-.PHONY: demo test test-quality test-system gpu-kernels lint examples fortran-examples chapel-examples
+.PHONY: demo test test-quality test-system test-slow gpu-kernels lint examples fortran-examples chapel-examples
 
 demo: .venv/for-demo
 	$(BIN)/shmbridge run examples/data/flights-3d.tns.gz --rank 16 --loss poisson -n 2 -o model.npz
@@ -26,6 +26,10 @@ test-quality: .venv/for-dev
 
 test-system: .venv/for-dev
 	$(PYTEST) -m system
+
+# Both together end sooner than one after the other, since the long fits use the cores while the programs wait.
+test-slow: .venv/for-dev
+	$(PYTEST) -m "quality or system"
 
 # Compiles the GPU's kernels without a GPU. The compiler replaces Numba's simulator, so it gets its own environment.
 gpu-kernels: .venv/gpu/installed

@@ -53,7 +53,10 @@ def pytest_configure(config):
         if ctypes.CDLL(None).unshare(CLONE_NEWNS):
             raise pytest.UsageError("parallel workers need mount namespaces; use -n auto")
         subprocess.run("mount --make-rprivate / && mount -t tmpfs tmpfs /dev/shm", shell=True, check=True)
-        os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # the workers share the cores
+        # The workers share the cores, so a proc that waits must soon give up its own.
+        os.environ["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"
+        os.environ["MPIR_CVAR_CH4_PROGRESS_THROTTLE"] = "1"
+        os.environ["MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT"] = "16"
 
 
 def pytest_itemcollected(item):
