@@ -80,12 +80,18 @@ class Descent:
         return has_settled or self._is_on_plateau(-figures["evidence"], max(figures["parameters"], FEWEST_PARAMETERS))
 
     def _is_on_plateau(self, cost: float, unit: float) -> bool:
-        """Note one more `cost`, and say whether the least so far falls by under `tol` times the `unit` in a sweep."""
+        """Note one more `cost`, and say whether the least so far falls by under `tol` times the `unit` in a sweep.
+
+        Gains are as small near a saddle point, but there they grow.
+        """
         least_costs = self._least_costs
         least_costs.append(min(cost, least_costs[-1]) if least_costs else cost)
-        least_gain = PLATEAU_SWEEPS * self._work.options.tol * unit
-        is_flat = len(least_costs) > PLATEAU_SWEEPS and least_costs[0] - least_costs[-1] < least_gain
-        return self._work.team.broadcast(is_flat)
+        if len(least_costs) <= PLATEAU_SWEEPS:
+            return False
+        first, middle, last = least_costs[0], least_costs[PLATEAU_SWEEPS // 2], least_costs[-1]
+        is_flat = first - last < PLATEAU_SWEEPS * self._work.options.tol * unit
+        is_slowing = middle - last <= first - middle
+        return self._work.team.broadcast(is_flat and is_slowing)
 
     def _copied_rows(self) -> list[Matrix]:
         return [own.copy() for own in self._sweeps.rows]

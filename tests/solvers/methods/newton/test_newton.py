@@ -6,7 +6,7 @@ from dataclasses import replace
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, planted, relative_error, served, solver_of
+from helpers import from_dense, listed, planted, relative_error, served, shared_file, solver_of
 from properties.brute_force import peaks_in
 from scipy.optimize import minimize
 
@@ -249,6 +249,14 @@ def test_a_robust_loss_spends_no_component_on_an_outlier():
         array = truth + 500 * (np.random.default_rng(seed).random(truth.shape) < 0.02)
         errors.append(relative_error(truth, sb.decompose(array, 4, loss="huber:0.5")[...]))
     assert max(errors) < 0.05
+
+
+@pytest.mark.quality
+def test_a_fit_goes_on_past_a_saddle_point():
+    """With this seed, the best start has found two of the three amino acids, and gains very slowly at first."""
+    spectra = np.load(shared_file("data/aminoacid.npy"))
+    array = spectra + 2000 * (np.random.default_rng(0).random(spectra.shape) < 0.02)
+    assert relative_error(spectra, sb.decompose(array, 3, loss="huber:5", seed=0)[...]) < 0.03
 
 
 @pytest.mark.quality
