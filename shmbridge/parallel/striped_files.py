@@ -68,8 +68,7 @@ def _write_in_stripes(model: Striped, path: PathLike, team: Team) -> None:
         if team.any(not os.access(draft_path, os.W_OK)):
             raise _UnreachableError
 
-        shapes = {name: (length, *stripe.shape[1:]) for name, (length, stripe) in arrays.items()}
-        planned = members.planned(draft_path, shapes)
+        planned = members.planned(draft_path, model.whole_shapes())
         checksums = []
         writes = []
         for member, (length, stripe) in zip(planned, arrays.values(), strict=True):

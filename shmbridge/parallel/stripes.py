@@ -81,6 +81,18 @@ def rows_from_stripes(team: Team, length: int, stripe: Matrix, spans: Sequence[S
     return results
 
 
+def rows_at(team: Team, length: int, stripe: Matrix, indices: NDArray[np.int64]) -> Matrix:
+    """Return the rows at these `indices` of a matrix with `length` rows, of which each proc has a `stripe`.
+
+    This is collective, and all procs must ask for the same indices.
+    """
+    start, stop = stripe_of(length, team)
+    is_own = (start <= indices) & (indices < stop)
+    own = np.zeros((indices.size, *stripe.shape[1:]))
+    own[is_own] = stripe[indices[is_own] - start]
+    return team.sum(own)
+
+
 def _overlap(span: Span, other: Span) -> slice | None:
     """Return the rows that two spans have in common, counted from the start of the first, or None if they have none."""
     origin, end = span
@@ -181,6 +193,10 @@ class Striped(Model):
             for mode, stripe in enumerate(stripes):
                 arrays[f"{kind}_{mode}"] = self.shape[mode], stripe
         return arrays
+
+    def whole_shapes(self) -> dict[str, Shape]:
+        """Return the shape that each array of `by_name` has as a whole."""
+        return {name: (length, *stripe.shape[1:]) for name, (length, stripe) in self.by_name().items()}
 
     def gathered(self) -> Model:
         """Return the whole model on proc 0, and on the other procs a model without factors or labels."""

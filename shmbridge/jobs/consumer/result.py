@@ -16,7 +16,7 @@ def write_result(model: Fitted, node: Node, reader: Reader, claim: Claim) -> Non
     """Write `model`, which is in stripes or else on proc 0, as the result of the claimed round. Collective."""
     if isinstance(model, Striped):
         model.report = node.team.broadcast(model.report)
-        shapes = {key: (length, *stripe.shape[1:]) for key, (length, stripe) in model.by_name().items()}
+        shapes = model.whole_shapes()
         _create_segment(node, reader, claim, lambda name: tables.begin_model(name, model, shapes))
         name = WriterId(reader.run, node.writers[0]).result(claim.ticket) if node.writers else None
         _fill_in_stripes(model, node, name)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.parallel.stripes import stripe_of
+from shmbridge.parallel.stripes import rows_at, stripe_of
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.cells import Cells, Zeros
@@ -87,12 +87,11 @@ def are_outliers(
 ) -> NDArray[np.bool_]:
     """Mark the outliers among the `suspects`, given each mode's sums over the `others` of the cells. Collective."""
     totals = team.sum(np.array(others[0]).sum(axis=1))
-    in_slices = np.zeros((len(shape), 2, suspects.squares.size))
-    for mode, indices in enumerate(suspects.coords):
-        start, stop = stripe_of(shape[mode], team)
-        is_own = (start <= indices) & (indices < stop)
-        in_slices[mode][:, is_own] = np.array(others[mode])[:, indices[is_own] - start]
-    in_slices = team.sum(in_slices).clip(0)
+    by_mode = [
+        rows_at(team, length, np.column_stack(sums), indices).T
+        for length, sums, indices in zip(shape, others, suspects.coords, strict=True)
+    ]
+    in_slices = np.array(by_mode).clip(0)
     return team.on_first(lambda: _never_cleared(suspects, in_slices, totals, nnz))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.parallel.stripes import Striped, stripe_of
+from shmbridge.parallel.stripes import Striped, rows_at
 from shmbridge.tensor import Coords, Mask, Matrix, Model
 from shmbridge.tensor.boxes.ranges import START, STOP, Ranges, are_inside, as_ranges, cell_counts, cells_of
 from shmbridge.tensor.missing import Marked, Missing, keys_of
@@ -72,13 +72,5 @@ class Excerpt(Model):
         return self._column_sums
 
     def _rows_of(self, stripes: list[Matrix]) -> list[Matrix]:
-        team = self._model.team
-        arrays = []
-        for mode, stripe in enumerate(stripes):
-            wanted = self._rows[mode]
-            start, stop = stripe_of(self._model.shape[mode], team)
-            is_own = (start <= wanted) & (wanted < stop)
-            own = np.zeros((wanted.size, *stripe.shape[1:]))
-            own[is_own] = stripe[wanted[is_own] - start]
-            arrays.append(team.sum(own))
-        return arrays
+        model = self._model
+        return [rows_at(model.team, model.shape[mode], stripe, self._rows[mode]) for mode, stripe in enumerate(stripes)]

@@ -88,9 +88,9 @@ class Descent:
         least_costs.append(min(cost, least_costs[-1]) if least_costs else cost)
         if len(least_costs) <= PLATEAU_SWEEPS:
             return False
-        first, middle, last = least_costs[0], least_costs[PLATEAU_SWEEPS // 2], least_costs[-1]
-        is_flat = first - last < PLATEAU_SWEEPS * self._work.options.tol * unit
-        is_slowing = middle - last <= first - middle
+        halfway = least_costs[PLATEAU_SWEEPS // 2]
+        is_flat = least_costs[0] - least_costs[-1] < PLATEAU_SWEEPS * self._work.options.tol * unit
+        is_slowing = halfway - least_costs[-1] <= least_costs[0] - halfway
         return self._work.team.broadcast(is_flat and is_slowing)
 
     def _copied_rows(self) -> list[Matrix]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.kernels.thresholds import ZERO_GUARD
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.guard import Guard
@@ -91,18 +92,24 @@ class Objective:
 
     def stated_value(self) -> float:
         """Return the user's penalties at the present factors."""
-        return sum(penalty.value(Iterate(self._work.grams())) for penalty in self._stated)
+        return self._value_of(self._stated)
 
     def value(self) -> float:
         """Return all penalties at the present factors, but for the guard and the prior, which change as a fit goes."""
-        return sum(penalty.value(Iterate(self._work.grams())) for penalty in self._penalties)
+        return self._value_of(self._penalties)
+
+    def _value_of(self, penalties: Sequence[Penalty]) -> float:
+        if not penalties:  # which spares the procs a sum
+            return 0.0
+        at = Iterate(self._work.grams())
+        return sum(penalty.value(at) for penalty in penalties)
 
     def rise_since(self, before: Sequence[Matrix]) -> float:
         """Return how much the guard and the prior charge more for the present rows than for those `before`."""
         work = self._work
         rise = 0.0
         if self._guard and np.isfinite(self._residual):
-            then = Iterate(work.totals([own.T @ own for own in before]), self._residual)
+            then = Iterate(work.totals(grams_of(before)), self._residual)
             rise += self._curvature * (
                 self._guard.value(Iterate(work.grams(), self._residual)) - self._guard.value(then)
             )

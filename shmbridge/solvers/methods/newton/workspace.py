@@ -10,8 +10,10 @@ from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.passes import Passes
+from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.rows.algebra import times_each
 from shmbridge.solvers.methods.newton.problem import Problem
 from shmbridge.tensor import Matrix
 
@@ -29,7 +31,7 @@ class Measurement(NamedTuple):
 
     def curved_squares(self, vectors: Matrix) -> Matrix:
         """Return v H vᵀ for each row's Hessian H and its own row v of the `vectors`."""
-        return np.asarray(np.einsum("ir,ir->i", (self.hessians @ vectors[..., None])[..., 0], vectors))
+        return np.asarray(np.einsum("ir,ir->i", times_each(vectors, self.hessians), vectors))
 
 
 class NewtonWorkspace:
@@ -81,8 +83,8 @@ class NewtonWorkspace:
         losses, sums = self._passes(mode)
         by_slice = [self._at_owners(each, losses[self.factors.span(each), None])[:, 0] for each in self.modes]
         over_all_cells = [self._products(each) for each in self.modes] if self._all_cells else []
-        for losses, rows, products in zip(by_slice, self.rows, over_all_cells, strict=False):
-            losses += np.einsum("ir,ir->i", rows, products)
+        for slice_losses, rows, products in zip(by_slice, self.rows, over_all_cells, strict=False):
+            slice_losses += np.einsum("ir,ir->i", rows, products)
         loss = self.total(by_slice[0].sum())
         if mode is None:
             return Measurement(loss, by_slice, np.empty(0), np.empty(0))
@@ -94,12 +96,12 @@ class NewtonWorkspace:
         """Return the sum of a number over the procs, which is the very same on each."""
         return float(self.totals([own])[0])
 
-    def totals(self, own: Sequence[float] | Sequence[Matrix] | Matrix) -> Matrix:
+    def totals(self, own: Sequence[float] | Matrix) -> Matrix:
         """Do as `total` does, for an array."""
         return self.team.broadcast(self.team.sum(np.array(own, float)))
 
     def grams(self) -> Matrix:
-        return self.totals([own.T @ own for own in self.rows])
+        return self.totals(grams_of(self.rows))
 
     def indices_of(self, mode: int) -> Indices:
         """Return the indices in the tensor of the mode's owned rows."""
