@@ -2,7 +2,7 @@
 
 import argparse
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,11 @@ def read(folder: Path, name: str) -> sb.SparseTensor | np.ndarray:
 
 def run_parts(description: str, *parts: Callable[[Path], None]) -> None:
     """The main function of a benchmark whose parts each take the data folder."""
-    by_name = {part.__name__: part for part in parts}
+    run_named(description, {part.__name__: part for part in parts})
+
+
+def run_named(description: str, by_name: Mapping[str, Callable[[Path], None]]) -> None:
+    """Run the parts that the command line names, or else all of them."""
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder with the tensors")
     parser.add_argument("parts", nargs="*", default=by_name)
