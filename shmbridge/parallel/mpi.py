@@ -1,7 +1,11 @@
 """Run a team over MPI, so that no proc is left waiting for one that has failed. Importing this module starts MPI."""
 
 import atexit
+import fcntl
+import os
+import stat
 import sys
+import termios
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -130,8 +134,18 @@ def _abort(error: BaseException, proc: int, before_abort: Callable[[BaseExceptio
         if is_unexpected:
             traceback.print_exception(error)
         print(f"shmbridge: proc {proc} ends the job: {describe(error)!r}", file=sys.stderr, flush=True)
+        _await_reader_of(sys.stderr.fileno())
     finally:
         _program_comm.Abort(2 if isinstance(error, InputError) else 1)
+
+
+def _await_reader_of(descriptor: int) -> None:
+    """If this is a pipe, wait a little for it to empty. A launcher that hears of an abort drops what it has not read."""
+    if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+        return
+    poller = Poller(GRACE_SECONDS)
+    while any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4))) and not poller.timed_out:
+        poller.nap()
 
 
 def split_world(colour: int) -> MPI.Intracomm:
