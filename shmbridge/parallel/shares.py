@@ -5,6 +5,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -51,9 +52,10 @@ class Share:
 
     @property
     def nbytes(self) -> int:
-        """Return the bytes that the coordinates and the values of the share's entries take."""
-        modes = len(self.cells)
-        return self.nnz * (modes * self.part.coords.itemsize + self.part.values.itemsize)
+        """Return the bytes that the coordinates, the values and any weights of the share's entries take."""
+        part = self.part
+        weight_bytes = 0 if part.cell_weights is None else part.cell_weights.itemsize
+        return self.nnz * (len(self.cells) * part.coords.itemsize + part.values.itemsize + weight_bytes)
 
     @property
     def box(self) -> Box:
@@ -96,16 +98,18 @@ class DistributedTensor:
     copies: Sequence[Share] = ()  # the shares of this proc's partners in other rank groups, which only an MTTKRP uses
     keeps_empty_rows: bool = False  # set if a constraint can give an empty slice a row that is not zero
     scale: Scale | None = None  # the sizes by which the slices of a mode have been divided
+    has_weights: bool = False  # whether the parts of all procs have `cell_weights`
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
         """Return a tensor that this process holds alone. A dense tensor of integers is converted to `dtype`."""
+        of_one_proc = partial(cls, Team(), tensor.shape, has_weights=tensor.cell_weights is not None)
         if isinstance(tensor, DenseTensor):
             block = tensor.as_part(dtype)
-            return cls(Team(), tensor.shape, block.nnz, [block.box], shares=[], blocks=[block], is_dense=True)
+            return of_one_proc(block.nnz, [block.box], shares=[], blocks=[block], is_dense=True)
         part = tensor.as_part()
         shares = [Share(part, (0, part.nnz), part.box)]
-        return cls(Team(), tensor.shape, tensor.nnz, [part.box], shares, own_missing=tensor.own_missing)
+        return of_one_proc(tensor.nnz, [part.box], shares, own_missing=tensor.own_missing)
 
     @property
     def own_boxes(self) -> list[Box]:

@@ -1,5 +1,6 @@
 """Define the dense tensor, which is either in one process's memory or still in its file."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from shmbridge.errors import InputError
 from shmbridge.limits import require_room
 from shmbridge.tensor.boxes.box import Box, Shape, checked_shape, format_shape
+from shmbridge.tensor.cell_weights import as_cell_weights, check_spreads_over
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.missing import OwnMissing
 from shmbridge.tensor.part import DensePart, read_only
@@ -83,12 +85,20 @@ class DenseTensor:
 
     If the array is still in its file, `stored` describes it, and each proc will read its own parts. Otherwise `stored`
     is None.
+
+    `cell_weights` say how many times each cell's loss counts. They may have the length 1 in modes along which they are
+    constant.
     """
 
     is_dense = True
 
     def __init__(
-        self, array: ArrayLike | Stored, labels: Labels | PerMode | None = None, *, nan_is_missing: bool = False
+        self,
+        array: ArrayLike | Stored,
+        labels: Labels | PerMode | None = None,
+        *,
+        nan_is_missing: bool = False,
+        cell_weights: ArrayLike | None = None,
     ) -> None:
         self.nan_is_missing = nan_is_missing or bool(np.ma.is_masked(array))
         if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
@@ -104,6 +114,13 @@ class DenseTensor:
         self.labels = Labels.of(self.shape, labels)
         self.missing_cells = np.empty((len(self.shape), 0), np.int64)  # none are listed, since NaN marks them
         self.own_missing = OwnMissing(self.missing_cells)
+        self.cell_weights = _for_each_cell(cell_weights, self.shape)
+
+    def with_cell_weights(self, weights: ArrayLike | None) -> "DenseTensor":
+        """Return the same tensor with these weights for its cells, or with none. The values are shared."""
+        weighted = copy.copy(self)
+        weighted.cell_weights = _for_each_cell(weights, self.shape)
+        return weighted
 
     @cached_property
     def array(self) -> NDArray[Any]:
@@ -128,7 +145,12 @@ class DenseTensor:
         dtype = self.value_type(wanted)
         if dtype != self.dtype:
             self._require_room(dtype)
-        return DensePart(read_only(np.asarray(self.array, dtype, self.order)), Box.whole(self.shape))
+        values = read_only(np.asarray(self.array, dtype, self.order))
+        weights = self.cell_weights
+        if weights is not None and not weights.flags[self.order]:
+            self._require_room(weights.dtype)
+            weights = read_only(np.asarray(weights, order=self.order))
+        return DensePart(values, Box.whole(self.shape), cell_weights=weights)
 
     @property
     def nnz(self) -> int:
@@ -146,10 +168,13 @@ class DenseTensor:
         return euclidean_norm(self.values)
 
     def to_sparse(self) -> SparseTensor:
-        """Return the same tensor as a list of its nonzeros, and of its unknown cells."""
+        """Return the same tensor as a list of its nonzeros and its weighted zeros, and of its unknown cells."""
         is_unknown = np.isnan(self.array) if self.nan_is_missing else np.zeros(self.shape, bool)
-        cells = np.nonzero((self.array != 0) & ~is_unknown)
-        return SparseTensor(cells, self.array[cells], self.shape, self.labels, missing_cells=np.nonzero(is_unknown))
+        weights = self.cell_weights
+        is_listed = self.array != 0 if weights is None else (self.array != 0) | (weights != 1)
+        cells = np.nonzero(is_listed & ~is_unknown)
+        listed = SparseTensor(cells, self.array[cells], self.shape, self.labels, missing_cells=np.nonzero(is_unknown))
+        return listed if weights is None else listed.with_cell_weights(weights[cells])
 
     @property
     def has_unknown(self) -> bool:
@@ -161,6 +186,15 @@ class DenseTensor:
 
     def __repr__(self) -> str:
         return f"<DenseTensor {format_shape(self.shape)}, {self.dtype}>"
+
+
+def _for_each_cell(cell_weights: ArrayLike | None, shape: Shape) -> NDArray[Any] | None:
+    """Return any weights as a read-only view that has this `shape`."""
+    if cell_weights is None:
+        return None
+    weights = as_cell_weights(cell_weights)
+    check_spreads_over(weights.shape, shape)
+    return np.broadcast_to(weights, shape)
 
 
 Tensor = SparseTensor | DenseTensor

@@ -19,7 +19,7 @@ class Part:
     """A Part holds the nonzeros that a sparse tensor has in one `box`, as `coords` (modes x nnz) and `values`.
 
     The indices of the coordinates and of the box count from `base`. If the entries are sorted, `sorted_by` lists the
-    modes of the sort, the slowest first.
+    modes of the sort, the slowest first. Any `cell_weights` are like the values, and say how often each entry counts.
     """
 
     coords: NDArray[Any]
@@ -27,6 +27,7 @@ class Part:
     box: Box
     base: int = 0
     sorted_by: tuple[int, ...] | None = None
+    cell_weights: NDArray[Any] | None = None
 
     @property
     def nnz(self) -> int:
@@ -34,7 +35,14 @@ class Part:
 
     def entries(self, start: int, stop: int) -> "Part":
         """Return a view of the nonzeros at the positions from `start` up to `stop`."""
-        return replace(self, coords=self.coords[:, start:stop], values=self.values[start:stop])
+        weights = None if self.cell_weights is None else self.cell_weights[start:stop]
+        return replace(self, coords=self.coords[:, start:stop], values=self.values[start:stop], cell_weights=weights)
+
+    def copy_of(self, positions: NDArray[np.integer[Any]]) -> "Part":
+        """Return a read-only copy of the nonzeros at these `positions`. They stay sorted only if those ascend."""
+        weights = None if self.cell_weights is None else read_only(self.cell_weights[positions])
+        coords = read_only(np.ascontiguousarray(self.coords.take(positions, axis=1)))
+        return replace(self, coords=coords, values=read_only(self.values[positions]), cell_weights=weights)
 
     def coordinate(self, position: int) -> tuple[int, ...]:
         """Return the indices of the nonzero at `position`."""
@@ -54,12 +62,14 @@ class DensePart:
 
     `values` has the box's lengths, and is in C or Fortran order. A simulation may keep ghost cells around the box. The
     array that includes them is `with_ghosts`, and `values` is then a view of its interior, which is not contiguous.
+    Any `cell_weights` have the lengths and the order of the values, and say how often each cell counts.
     """
 
     values: NDArray[Any]
     box: Box
     base: int = 0
     with_ghosts: NDArray[Any] | None = None
+    cell_weights: NDArray[Any] | None = None
 
     @property
     def padded(self) -> NDArray[Any]:
@@ -67,8 +77,9 @@ class DensePart:
         return self.values if self.with_ghosts is None else self.with_ghosts
 
     def packed(self) -> "DensePart":
-        """Return the part with contiguous values, which are a copy if it has ghost cells."""
-        return DensePart(np.asarray(self.values, order=self.order), self.box, self.base)
+        """Return the part with contiguous arrays, which are copies if it has ghost cells."""
+        weights = None if self.cell_weights is None else np.asarray(self.cell_weights, order=self.order)
+        return DensePart(np.asarray(self.values, order=self.order), self.box, self.base, cell_weights=weights)
 
     @property
     def nnz(self) -> int:
@@ -103,7 +114,9 @@ class DensePart:
 
     def within(self, box: Box) -> "DensePart":
         """Return a view of the cells in `box`, which must lie in the part's own box."""
-        return replace(self, values=self.values[box.slices(self.box.starts)], box=box)
+        inside = box.slices(self.box.starts)
+        weights = None if self.cell_weights is None else self.cell_weights[inside]
+        return replace(self, values=self.values[inside], box=box, cell_weights=weights)
 
     def pieces(self, start: int, stop: int, procs: int) -> list["DensePart"]:
         """Return contiguous views that cover about the positions from `start` up to `stop` in `flat`.
@@ -158,6 +171,15 @@ class Run(NamedTuple):
     def values(self) -> NDArray[Any]:
         all_values = self.part.flat if isinstance(self.part, DensePart) else self.part.values
         return all_values[self.start : self.stop]
+
+    @property
+    def weights(self) -> NDArray[np.float64] | None:
+        """Return the entries' cell weights in float64, or None if each counts once."""
+        weights = self.part.cell_weights
+        if weights is None:
+            return None
+        flat = weights.reshape(-1, order=self.part.order) if isinstance(self.part, DensePart) else weights
+        return np.asarray(flat[self.start : self.stop], np.float64)
 
     @property
     def coords(self) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """Define the sparse tensor that one process holds, and check the arrays from which it is made."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.tensor.boxes.box import Box, Shape, checked_order, checked_shape, format_shape
+from shmbridge.tensor.cell_weights import as_cell_weights
 from shmbridge.tensor.chunks import chunks
 from shmbridge.tensor.labels.labels import Labels, PerMode
 from shmbridge.tensor.lookup import look_up
@@ -29,6 +31,8 @@ class SparseTensor:
     Every fit takes the `missing_cells` (modes x count) as unknown, and not as zeros. `unlisted` says what the other
     cells without an entry are: "zeros", "unknown" or "in doubt". If they are in doubt, a least-squares fit must be told
     by ``missing=`` how to take them.
+
+    `cell_weights` has a number for each entry, which says how many times its loss counts. Other cells count once.
     """
 
     is_dense = False
@@ -42,12 +46,14 @@ class SparseTensor:
         *,
         missing_cells: ArrayLike | None = None,
         unlisted: str = "zeros",
+        cell_weights: ArrayLike | None = None,
     ) -> None:
         coords, values = _checked_arrays(coords, values)
         self.shape = _shape_around(coords, shape)
         self.labels = Labels.of(self.shape, labels)
         entries = values.size
         coords = np.ascontiguousarray(coords, index_dtype(self.shape))
+        self.cell_weights = None if cell_weights is None else _sorted_weights(cell_weights, coords, self.shape)
         coords, values = summed(coords, values, self.shape)
         if values.size < entries:
             summary = f"{entries:,} entries became {values.size:,} nonzeros"
@@ -78,7 +84,14 @@ class SparseTensor:
 
     def as_part(self) -> Part:
         """Return the whole tensor as one part, without a copy."""
-        return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=tuple(range(len(self.shape))))
+        modes = tuple(range(len(self.shape)))
+        return Part(self.coords, self.values, Box.whole(self.shape), sorted_by=modes, cell_weights=self.cell_weights)
+
+    def with_cell_weights(self, weights: ArrayLike | None) -> "SparseTensor":
+        """Return the same tensor with these weights for its entries, or with none. The other arrays are shared."""
+        weighted = copy.copy(self)
+        weighted.cell_weights = None if weights is None else _one_for_each(weights, self.nnz)
+        return weighted
 
     def __getitem__(self, key: Any) -> Any:
         """Return the value at one index per mode, or the values at arrays of indices."""
@@ -90,6 +103,21 @@ class SparseTensor:
     def __repr__(self) -> str:
         missing = f", {self.missing_cells.shape[1]:,} missing cells" if self.missing_cells.size else ""
         return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros{missing}>"
+
+
+def _one_for_each(cell_weights: ArrayLike, entries: int) -> NDArray[Any]:
+    weights = as_cell_weights(cell_weights)
+    if weights.shape != (entries,):
+        raise InputError(f"expected a cell weight for each of the {entries:,} entries, found the shape {weights.shape}")
+    return read_only(np.ascontiguousarray(weights))
+
+
+def _sorted_weights(cell_weights: ArrayLike, coords: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """Return the entries' weights in the order of their `coords`. No one weight would suit a sum of duplicates."""
+    _, weights = summed(coords, _one_for_each(cell_weights, coords.shape[1]), shape)
+    if weights.size < coords.shape[1]:
+        raise InputError("entries with cell weights must be in different cells; merge the duplicates first")
+    return read_only(weights)
 
 
 def euclidean_norm(values: NDArray[Any]) -> float:
