@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -38,6 +38,9 @@ class Source(NamedTuple):
     encoding: str | None = None
     timezone: str | None = None
     aggregate: str | None = None
+    cell_weights: Any = None
+    only_listed: bool = False  # whether the fit will take the unlisted cells as unknown, whatever `missing` says
+    base_of_data: int | None = None  # in a file of cell weights, what indices count from unless its header says
     stream: int | str | None = None  # the mode along which a tensor that stays in place is read, a step at a time
     room: float | None = None  # if several procs read the file, the bytes of memory that they have together
 
@@ -98,6 +101,11 @@ class Procs(Protocol):
     def on_first(self, action: Callable[[], T]) -> T: ...
 
     def together(self) -> AbstractContextManager[None]: ...
+
+
+def together(team: Procs | None) -> AbstractContextManager[None]:
+    """Return a context in which all procs fail if one does. Without a `team`, it does nothing."""
+    return team.together() if team else nullcontext()
 
 
 def own_span(count: int, team: Procs) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """Give a tensor the weights that a user passes as ``cell_weights=``, in an array or in another tensor."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -7,31 +8,38 @@ from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.formats.interop import as_tensor
+from shmbridge.formats.reader import Procs, together
 from shmbridge.limits import require_room
 from shmbridge.tensor import Box, Coords, DenseTensor, Labels, Missing, Shape, SparseTensor, Tensor
-from shmbridge.tensor.cell_weights import as_cell_weights, check_spreads_over
+from shmbridge.tensor.cell_weights import as_cell_weights, check_cell_weights, check_spreads_over, means_no_weights
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.missing import Marked, Unlisted
+
+log = logging.getLogger(__name__)
 
 BYTES_PER_INDEX = 40  # of a cell that becomes an entry, while it is listed and sorted
 
 
-def with_cell_weights(x: Tensor, given: Any, only_listed: bool = False) -> Tensor:
+def with_cell_weights(x: Tensor, given: Any, only_listed: bool = False, team: Procs | None = None) -> Tensor:
     """Return `x` with the `given` weights in place of any that it has. None keeps those, and "none" drops them.
 
     A zero of a sparse tensor that gets a weight becomes a stored zero. That is not so if the fit takes `only_listed`
     cells, or the tensor itself says that the others are unknown, since storing it would make it known.
+
+    With a `team`, the call is collective. Each proc has a share of a sparse `x`, and all of the weights.
     """
     if given is None:
         return x
-    if isinstance(given, str) and given == "none":
+    if means_no_weights(given):
         return x.with_cell_weights(None)
-    weights = _as_weights_of(x, given)
-    if isinstance(x, DenseTensor):
-        return x.with_cell_weights(_as_array(weights, x.shape))
-    if not (only_listed or x.unlisted != Unlisted.ZEROS):
-        x = _with_zeros_stored(x, _weighted_cells(weights, x.shape))
-    return x.with_cell_weights(_at(weights, x.coords, x.shape))
+    with together(team):
+        weights = _as_weights_of(x, given)
+        if isinstance(x, DenseTensor):
+            return x.with_cell_weights(_as_array(weights, x.shape))
+    if not (only_listed or x.unlisted == Unlisted.UNKNOWN):
+        x = _with_zeros_stored(x, weights, team)
+    with together(team):
+        return x.with_cell_weights(_at(weights, x.coords, x.shape))
 
 
 def _as_weights_of(x: Tensor, given: Any) -> Tensor:
@@ -44,6 +52,8 @@ def _as_weights_of(x: Tensor, given: Any) -> Tensor:
     if not weights.is_dense and len(own) == len(x.shape):  # A list of cells ends at its last one, which may be early.
         own = tuple(map(max, own, x.shape))
     check_spreads_over(own, x.shape)
+    if not weights.is_dense:  # A bad weight is refused even if its cell turns out not to need one.
+        check_cell_weights(weights.values)
     if not (weights.labels.are_plain or x.labels.are_plain):
         _check_same_labels(weights.labels, x.labels)
     return weights
@@ -61,6 +71,7 @@ def _check_same_labels(of_weights: Labels, of_data: Labels) -> None:
 def _as_array(weights: Tensor, shape: Shape) -> NDArray[Any]:
     """Return an array that broadcasts to the `shape`, with 1 wherever the `weights` have none."""
     if isinstance(weights, SparseTensor):
+        require_room(Box.whole(shape).cells * weights.values.itemsize, "a weight for each cell")
         array = np.ones(shape, weights.values.dtype)
         array[tuple(weights.coords)] = weights.values
     else:
@@ -78,10 +89,18 @@ def _weighted_cells(weights: Tensor, shape: Shape) -> Coords:
     return np.array(np.nonzero(np.broadcast_to(differs, shape)))
 
 
-def _with_zeros_stored(x: SparseTensor, cells: Coords) -> SparseTensor:
-    """Return `x` with an entry in each of these distinct `cells`."""
-    new = cells[:, ~_are_listed(cells, x)]
-    if not new.size:
+def _with_zeros_stored(x: SparseTensor, weights: Tensor, team: Procs | None) -> SparseTensor:
+    """Return `x` with an entry for each of its zeros whose weight is not 1. In a `team`, proc 0 gets those."""
+    with together(team):
+        cells = _weighted_cells(weights, x.shape)
+        is_taken = _are_among(cells, x.coords, x.shape) | _are_among(cells, x.missing_cells, x.shape)
+    if team:
+        is_taken = team.sum(is_taken.astype(float)) > 0
+    new = cells[:, ~is_taken]
+    if not new.size or (team and team.proc):
+        return x
+    if x.unlisted == Unlisted.IN_DOUBT:  # Storing them would settle that doubt unasked.
+        log.warning("left out the weights of %s unlisted cell(s), which may not be zeros", f"{new.shape[1]:,}")
         return x
     values = np.append(x.values, np.zeros(new.shape[1], x.values.dtype))
     return SparseTensor(np.hstack([x.coords, new]), values, x.shape, x.labels, missing_cells=x.missing_cells)
@@ -94,12 +113,13 @@ def _at(weights: Tensor, cells: Coords, shape: Shape) -> NDArray[Any]:
     if np.array_equal(weights.coords, cells):
         return weights.values
     found = np.ones(cells.shape[1], weights.values.dtype)
-    is_listed = _are_listed(cells, weights)
+    is_listed = _are_among(cells, weights.coords, shape)
     found[is_listed] = weights[tuple(cells[:, is_listed])]
     return found
 
 
-def _are_listed(cells: Coords, x: SparseTensor) -> NDArray[np.bool_]:
-    if np.array_equal(x.coords, cells):  # as is usual, and quick to tell
-        return np.ones(x.nnz, bool)
-    return Marked(Missing(x.coords), x.shape).contains(cells)
+def _are_among(cells: Coords, others: Coords, shape: Shape) -> NDArray[np.bool_]:
+    """Mark the `cells` that are also among the `others`."""
+    if np.array_equal(others, cells):  # as is usual, and quick to tell
+        return np.ones(cells.shape[1], bool)
+    return Marked(Missing(others), shape).contains(cells)

@@ -9,15 +9,18 @@ from typing import Any
 from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.foreign import FOREIGN
+from shmbridge.formats.missing.setting import says_unlisted
 from shmbridge.formats.opening import Pipe, readable_path
 from shmbridge.formats.reader import OPTIONS, ZIP, FileReader, InputFile, Source
 from shmbridge.formats.readers import READERS, reader_for
 from shmbridge.formats.sidecars import read_labels
 from shmbridge.formats.text.blocks import naming_in_errors
+from shmbridge.formats.weighting import with_cell_weights
 from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.team import Team
 from shmbridge.parallel.world import team_of
 from shmbridge.tensor import Box, DenseTensor, Fitted, SparseTensor, Tensor
+from shmbridge.tensor.cell_weights import means_no_weights
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,7 @@ def read(
     encoding: str | None = None,
     labels: PathLike | None = None,
     missing: Any = None,
+    cell_weights: Any = None,
     comm: Any = None,
 ) -> Tensor:
     """Read a sparse or dense tensor from a file, in the format that its content shows.
@@ -57,6 +61,8 @@ def read(
         encoding: The encoding of text that is not UTF-8.
         labels: A folder of ``.map`` files with the labels of the modes.
         missing: The cells that a fit will take as missing, as for `decompose`. Those may hold NaN.
+        cell_weights: How many times each cell's loss counts. For a table, this names a column. Otherwise it is a
+            file with a tensor of the same cells, another array of the same file, or an array or a tensor in memory.
         comm: An mpi4py communicator whose procs read together. Each gets a share of the tensor, to pass to
             ``publish(share, comm=comm)``.
     """
@@ -72,6 +78,7 @@ def read(
         encoding=encoding,
         timezone=timezone,
         aggregate=aggregate,
+        cell_weights=cell_weights,
     )
     return read_tensor(source, comm)
 
@@ -97,14 +104,74 @@ def read_content(source: Source, team: Team) -> Tensor | Fitted:
         source = source._replace(room=_memory_of(team))
     with ExitStack() as open_files:
         with team.together(), naming_in_errors(source.path):
-            if team.size > 1 and _can_be_read_only_once(source.path):
-                raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
+            _check_shareable(source.path, team)
             path = open_files.enter_context(readable_path(source.path))
             in_place = source.in_place and not isinstance(path, Pipe)
             file = InputFile(source._replace(path=path, in_place=in_place))
             reader_number = READERS.index(_choose_reader(file)) if team.proc == 0 else 0
         reader = READERS[team.broadcast(reader_number)]  # A reader holds functions, so only its number is sent.
-        return _read_with(reader, file, team)
+        content = _read_with(reader, file, team)
+        if source.cell_weights is None or source.modes is not None:  # A table's reader has seen to its weights.
+            return content
+        return _with_weights_beside(content, file.source, reader, team)
+
+
+def weighted(x: Tensor, given: Any, only_listed: bool = False) -> Tensor:
+    """Return `x` with the `given` cell weights, as `with_cell_weights` does. They may also be the path of a file."""
+    if not _is_name(given):
+        return with_cell_weights(x, given, only_listed)
+    # A tensor that was made in Python has the base 0 too, so only the base 1 says how the user's text counts.
+    weights = _read_weights(Source(given, base_of_data=x.labels.base or None))
+    if isinstance(weights, SparseTensor) and weights.labels.base > x.labels.base and _may_count_from_0(weights, x):
+        raise InputError(
+            f"the indices in {given} could count from 0 or from 1; "
+            "pass the weights as sb.read(path, index_base=...) returns them"
+        )
+    return with_cell_weights(x, weights, only_listed)
+
+
+def _may_count_from_0(weights: SparseTensor, x: Tensor) -> bool:
+    """Tell whether weights that were read as counting from 1 would also fit in `x` if they counted from 0."""
+    highest = weights.coords.max(axis=1, initial=0).tolist()
+    return weights.shape != x.shape and all(index + 1 < length for index, length in zip(highest, x.shape, strict=False))
+
+
+def _is_name(given: Any) -> bool:
+    """Tell whether the setting `cell_weights` names a file or an array in one."""
+    return isinstance(given, str | os.PathLike) and not means_no_weights(given)
+
+
+def _with_weights_beside(content: Tensor | Fitted, source: Source, reader: FileReader, team: Team) -> Tensor:
+    """Return this proc's share of a tensor with the cell weights of its `source`. Each proc reads all of those."""
+    if isinstance(content, Fitted):
+        raise InputError(f"`cell_weights` applies to a tensor, and {source.path} holds a model")
+    given = source.cell_weights
+    if _is_name(given):
+        with team.together():
+            if "variable" in reader.takes and not os.path.exists(given):
+                of_weights = Source(source.path, variable=os.fspath(given))
+            else:
+                of_weights = Source(given, base_of_data=content.labels.base if "index_base" in reader.takes else None)
+            _check_shareable(of_weights.path, team)
+            given = _read_weights(of_weights)
+    only_listed = source.only_listed or says_unlisted(source.missing)
+    return with_cell_weights(content, given, only_listed, team)
+
+
+def _read_weights(source: Source) -> Tensor:
+    """Read a whole tensor of cell weights on this proc. Unlike data, a list of them may be all zeros."""
+    try:
+        weights = read_content(source, Team())
+    except InputError as error:
+        raise InputError(f"`cell_weights`: {error}") from None
+    if isinstance(weights, Fitted):
+        raise InputError(f"`cell_weights`: {source.path} holds a model, not a tensor")
+    return weights
+
+
+def _check_shareable(path: PathLike, team: Team) -> None:
+    if team.size > 1 and _can_be_read_only_once(path):
+        raise InputError("several procs can share only a regular file; from a pipe, each would miss lines")
 
 
 def _check_options(source: Source) -> None:
@@ -201,4 +268,5 @@ def _share_of(tensor: SparseTensor, proc: int, procs: int) -> SparseTensor:
         tensor.labels,
         missing_cells=tensor.missing_cells if proc == 0 else None,
         unlisted=tensor.unlisted,
+        cell_weights=None if tensor.cell_weights is None else tensor.cell_weights[start:stop],
     )

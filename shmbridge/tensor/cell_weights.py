@@ -12,6 +12,11 @@ from shmbridge.tensor.boxes.box import Shape, format_shape
 WIDEST_WEIGHT = 1e30
 
 
+def means_no_weights(given: Any) -> bool:
+    """Tell whether the setting `cell_weights` is the word "none"."""
+    return isinstance(given, str) and given == "none"
+
+
 def as_cell_weights(given: ArrayLike) -> NDArray[Any]:
     """Return an array of valid weights, as float32 or float64. Masked cells have no weight, and so count once."""
     weights = np.ma.filled(given, 1) if isinstance(given, np.ma.MaskedArray) else np.asarray(given)

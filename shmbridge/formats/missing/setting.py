@@ -21,6 +21,12 @@ def is_file(given: Any) -> bool:
     return isinstance(given, os.PathLike) or (isinstance(given, str) and given not in _WORDS)
 
 
+def says_unlisted(given: Any) -> bool:
+    """Tell whether the setting makes all cells unknown that a sparse tensor does not list."""
+    missing = _WORDS.get(given) if isinstance(given, str) else given
+    return isinstance(missing, Missing) and missing.unlisted
+
+
 def _as_listing(given: Any, labels: Labels) -> Listing | None:
     """Return what a file or a table lists, or None if the setting is neither."""
     if is_file(given):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.missing.setting import as_missing
 from shmbridge.formats.opening import split_name
-from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
+from shmbridge.formats.reader import FileReader, InputFile, Procs, Source, own_span
 from shmbridge.formats.sidecars import read_labels, read_own_missing
 from shmbridge.formats.tables.times import unix_ticks_per_second
 from shmbridge.formats.text.blocks import blocks, line_number_at, line_start, naming_in_errors
@@ -46,7 +46,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
             raise InputError(f"it declares {preamble.entries:,} entries, but holds {entries:,}")
         if not preamble.shape:
             _refuse_line_of_sizes(Entries(coords, values), entries, highest, team)
-        base, reason = _index_base(preamble, source.index_base, has_zero, highest)
+        base, reason = _index_base(preamble, source, has_zero, highest)
     log.info("read %s as %s text whose indices count from %d, %s", file.path, preamble.format, base, reason)
 
     coords -= base
@@ -67,7 +67,7 @@ def _read_share(file: InputFile, team: Procs) -> SparseTensor:
 def _limits(file: InputFile, preamble: Preamble) -> Limits:
     """Return the limits on the entries. While the index base is unknown, they allow for both 0 and 1."""
     source = file.source
-    base = preamble.base if source.index_base is None else source.index_base
+    base, _ = _stated_base(preamble, source)
     highest = preamble.shape
     if preamble.shape and base == 0:
         highest = tuple(length - 1 for length in preamble.shape)
@@ -147,12 +147,20 @@ def _refuse_line_of_sizes(share: Entries, entries: int, highest: Shape, team: Pr
         )
 
 
-def _index_base(preamble: Preamble, asked: int | None, has_zero: bool, highest: Shape) -> tuple[int, str]:
-    """Return the number from which the indices count, and the reason for it as the end of a message."""
-    if asked is not None:
-        return asked, "as asked"
+def _stated_base(preamble: Preamble, source: Source) -> tuple[int | None, str]:
+    """Return the index base and the reason for it. The base is None if only the indices themselves can show it."""
+    if source.index_base is not None:
+        return source.index_base, "as asked"
     if preamble.base is not None:
         return preamble.base, "as its header says"
+    return source.base_of_data, "as the data's do"
+
+
+def _index_base(preamble: Preamble, source: Source, has_zero: bool, highest: Shape) -> tuple[int, str]:
+    """Return the number from which the indices count, and the reason for it as the end of a message."""
+    base, reason = _stated_base(preamble, source)
+    if base is not None:
+        return base, reason
     reaches_length = any(np.equal(highest, preamble.shape)) if preamble.shape else False
     if has_zero and reaches_length:
         raise InputError("it holds an index 0 and an index equal to its mode's length, so neither base fits its shape")
