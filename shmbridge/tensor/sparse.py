@@ -102,7 +102,8 @@ class SparseTensor:
 
     def __repr__(self) -> str:
         missing = f", {self.missing_cells.shape[1]:,} missing cells" if self.missing_cells.size else ""
-        return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros{missing}>"
+        weights = "" if self.cell_weights is None else ", with cell weights"
+        return f"<SparseTensor {format_shape(self.shape)}, {self.nnz:,} nonzeros{missing}{weights}>"
 
 
 def _one_for_each(cell_weights: ArrayLike, entries: int) -> NDArray[Any]:
@@ -174,10 +175,12 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
     return shape
 
 
-def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
+def summed(
+    coords: NDArray[Any], values: NDArray[Any], shape: Shape, add: np.ufunc = np.add
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return the coordinates sorted and without repeats, and the sum of the values at each.
 
-    `values` may also be a matrix, with a row for each entry.
+    `values` may also be a matrix, with a row for each entry. Another operation can take the place of `add`.
     """
     steps = steps_between(coords)
     if steps.min(initial=1) < 0:
@@ -189,4 +192,4 @@ def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[ND
         return coords, values
     starts = np.flatnonzero(np.append(True, steps != 0))  # of the runs of equal coordinates
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
-        return coords.take(starts, axis=1), np.add.reduceat(values, starts, dtype=np.float64)
+        return coords.take(starts, axis=1), add.reduceat(values, starts, dtype=np.float64)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as parquet
 import pytest
@@ -52,9 +53,20 @@ def write_files():
     days = ["2024-01-30"] * 2 + [f"1/{day}/2024" for day in range(1, 31)]
     dated = {"day": days, "shop": ["a", "b"] * 16, "sold": 50 + random.random(32)}
     parquet.write_table(pa.table(dated), "dated.parquet", row_group_size=2)
+    rates = {"day": [1, 2, 1, 3], "shop": list("abab"), "sold": [1.0, 2, 3, None], "w": [2, 3, 2, 0]}
+    for name in "weighted-sums.parquet", "weighted-means.parquet":
+        parquet.write_table(pa.table(rates), name, row_group_size=1)
+    pd.DataFrame(rates).to_csv("weighted.csv", index=False)
+    Path("weighted.tns").write_text("1 1 5\n2 2 6\n3 3 7\n")
+    Path("weights.tns").write_text("1 2 4\n3 3 2\n")
     files = {name: TABLE if name.endswith(("parquet", "csv")) else {} for name in os.listdir()}
     files["means.parquet"] = TABLE | {"aggregate": "mean"}
     files["dated.parquet"] = {"modes": ["day:day", "shop"], "value": "sold"}
+    by_weight = {"modes": ["day", "shop"], "value": "sold", "cell_weights": "w"}
+    files["weighted.csv"] = by_weight
+    files["weighted-sums.parquet"] = by_weight
+    files["weighted-means.parquet"] = by_weight | {"aggregate": "mean"}
+    files["weighted.tns"] = {"cell_weights": "weights.tns"}
     return files
 
 
@@ -75,6 +87,9 @@ def test_the_shares_add_up_to_the_file_and_little_is_read_twice(processes):
         assert all(share.unlisted == whole.unlisted for share in shares), name
         assert all(share.labels == whole.labels for share in shares), name
         assert np.array_equal(np.hstack([share.missing_cells for share in shares]), whole.missing_cells), name
+        if name.startswith("weighted"):
+            weights = sb.SparseTensor(entries[0], np.hstack([share.cell_weights for share in shares]), whole.shape)
+            assert np.array_equal(weights.values, whole.cell_weights), name
         if name in ("x.tns", "x.bin", "x.npz", "fortran.npz", "x.parquet"):
             assert sum(sizes) < 1.5 * os.path.getsize(name) and max(sizes) < 2 * np.mean(sizes), name
 

@@ -7,55 +7,84 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import as_keyword
-from shmbridge.formats.reader import Procs
+from shmbridge.formats.reader import Procs, together
 from shmbridge.formats.tables.query import Query
+from shmbridge.formats.tables.row_weights import agreed_weights, merging, weighted_means
 from shmbridge.formats.tables.unlisted import judge_unlisted
-from shmbridge.tensor import Matrix, Shape
+from shmbridge.formats.tables.valueless import Valueless, missing_cells
+from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
 from shmbridge.tensor.missing import Unlisted, keys_of
 from shmbridge.tensor.sparse import summed
 
 log = logging.getLogger(__name__)
 
 
-class TableCells(NamedTuple):
-    """TableCells are those of a tensor that have rows, each listed once. `unlisted` says what the other cells are."""
+class Entries(NamedTuple):
+    """Entries are rows of a table, some of which have been merged. Several entries may still share a cell."""
 
     coords: NDArray[Any]
-    values: Matrix
-    unlisted: Unlisted
+    sums: Matrix
+    row_counts: Matrix
+    weight_pairs: Matrix | None  # These are explained in row_weights.py.
 
 
-def cells_of(
-    coords: NDArray[Any], sums: Matrix, row_counts: Matrix, shape: Shape, query: Query, team: Procs | None
-) -> TableCells:
-    """Merge entries into cells. Each entry has the sum of so many rows. With a `team`, a cell ends up on one proc."""
+def tensor_of(entries: Entries, valueless: Valueless, labels: Labels, query: Query, team: Procs | None) -> SparseTensor:
+    """Merge entries into the cells of a tensor. With a `team`, a cell ends up on one proc."""
 
     def sum_over_procs(own: Any) -> Matrix:
         return team.sum(np.array(own, float)) if team else np.array(own, float)
 
-    if query.aggregate == "mean":
-        coords, merged = _merged(coords, np.column_stack([sums, row_counts]), shape, team)
-        cell_sums, rows_per_cell = merged.T
-        values = cell_sums / rows_per_cell
-    else:
-        coords, values = _merged(coords, sums, shape, team)
-    row_count, cell_count = sum_over_procs([row_counts.sum(dtype=float), values.size])
+    shape = labels.shape
+    coords, values, weights = _cells(entries, labels, query, team)
+    own_counts = [entries.row_counts.sum(dtype=float), values.size, valueless.coords.shape[1]]
+    row_count, cell_count, valueless_count = sum_over_procs(own_counts)
     if row_count > cell_count:
         _log_merging(f"{row_count:,.0f}", f"{cell_count:,.0f}", query)
 
-    if query.aggregate == "mean":
-        return TableCells(coords, values, Unlisted.UNKNOWN)
-    if query.value is None or query.aggregate == "sum":
-        return TableCells(coords, values, Unlisted.ZEROS)
-    with np.errstate(all="ignore"):  # a spread that overflows just counts as wide
-        unlisted = judge_unlisted(coords, values, shape, sum_over_procs, may_warn=not query.has_missing_setting)
-    return TableCells(coords, values, unlisted)
+    is_mean = query.aggregate == "mean"
+    missing = missing_cells(valueless, coords, row_count + valueless_count, not is_mean, team)
+    if is_mean:
+        unlisted = Unlisted.UNKNOWN
+    elif query.value is None or query.aggregate == "sum":
+        unlisted = Unlisted.ZEROS
+    else:
+        may_warn = not query.has_missing_setting
+        with np.errstate(all="ignore"):  # a spread that overflows just counts as wide
+            unlisted = judge_unlisted(coords, values, shape, missing.shape[1], sum_over_procs, may_warn)
+    own = None if team and team.proc else missing  # the first proc holds them all
+    with together(team):
+        return SparseTensor(coords, values, shape, labels, missing_cells=own, unlisted=unlisted).with_cell_weights(
+            weights
+        )
 
 
-def _merged(coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None) -> tuple[NDArray[Any], Matrix]:
+def _cells(
+    entries: Entries, labels: Labels, query: Query, team: Procs | None
+) -> tuple[NDArray[Any], Matrix, Matrix | None]:
+    """Return the sorted coordinates of this proc's cells, their values, and their weights if the rows have any."""
+    shape = labels.shape
+    pairs = entries.weight_pairs
+    if pairs is not None:
+        _, pairs = _merged(entries.coords, pairs, shape, team, merging(query))
+    if query.aggregate != "mean":
+        coords, sums = _merged(entries.coords, entries.sums, shape, team)
+        with together(team):
+            return coords, sums, None if pairs is None else agreed_weights(pairs, coords, labels)
+
+    coords, merged = _merged(entries.coords, np.column_stack([entries.sums, entries.row_counts]), shape, team)
+    sums, rows_per_cell = merged.T
+    means = sums / rows_per_cell
+    if pairs is None:
+        return coords, means, None
+    return coords, *weighted_means(pairs, means, rows_per_cell)
+
+
+def _merged(
+    coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None, add: np.ufunc = np.add
+) -> tuple[NDArray[Any], Matrix]:
     """Return the distinct coordinates, and the total of `sums` at each. A hash of a cell decides which proc gets it."""
     if not team:
-        return summed(coords, sums, shape)
+        return summed(coords, sums, shape, add)
     with team.together():
         owners = keys_of(coords) % np.uint64(team.size)
         outgoing = {}
@@ -64,7 +93,7 @@ def _merged(coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None
             outgoing[proc] = coords.take(entries, axis=1), sums[entries]
     received_coords, received_sums = zip(*team.swap(outgoing).values(), strict=True)
     with team.together():
-        return summed(np.hstack(received_coords), np.concatenate(received_sums), shape)
+        return summed(np.hstack(received_coords), np.concatenate(received_sums), shape, add)
 
 
 def _log_merging(rows: str, cells: str, query: Query) -> None:

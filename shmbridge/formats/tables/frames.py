@@ -7,7 +7,6 @@ import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.formats.arrow import pa
-from shmbridge.tensor import Matrix
 
 # NumPy's times in hours, minutes, weeks and months, for which Arrow has no types.
 _NUMPY_ONLY_TIMES = "M8[h]", "M8[m]", "M8[W]", "M8[M]"
@@ -49,19 +48,6 @@ def as_arrow(name: str, column: Any) -> Any:
         return column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         raise InputError(f"the column {name!r} does not hold values of one type: {error}") from None
-
-
-def as_values(name: str, column: Any, first_row: int) -> Matrix:
-    """Return an Arrow column as floats, with NaN where it is empty. Messages count its rows from `first_row`."""
-    try:
-        values: Matrix = np.asarray(column.cast(pa.float64(), safe=False))
-    except pa.ArrowException as error:
-        raise InputError(f"the column {name!r} must hold numbers: {error}") from None
-    is_infinite = np.isinf(values)
-    if is_infinite.any():
-        row = is_infinite.argmax()
-        raise InputError(f"the column {name!r} must be finite, found {values[row]} in row {first_row + row}")
-    return values
 
 
 def in_one_chunk(column: Any) -> Any:

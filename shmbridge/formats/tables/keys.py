@@ -16,7 +16,7 @@ from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables import times
 from shmbridge.formats.tables.bins import NO_BIN, Binning
 from shmbridge.formats.tables.frames import as_plain_array, in_one_chunk
-from shmbridge.formats.tables.totals import CodedColumn, Codes
+from shmbridge.formats.tables.totals import CodedColumn, Codes, Flags
 from shmbridge.tensor.labels.labels import as_text, checked_texts, composed, without_midnights
 from shmbridge.tensor.labels.order import Texts, naturally_sorted
 from shmbridge.tensor.labels.timekeeping import Timekeeping
@@ -56,6 +56,10 @@ class Key:
     def labels(self, texts: list[str], row_counts: NDArray[Any]) -> Texts:
         """Return the mode's labels in their order, given how many rows have each of the `texts`."""
         raise NotImplementedError
+
+    def unknown_slices(self, has_value: Flags, has_row: Flags) -> Flags:
+        """Mark the labels that the table leaves wholly unknown, given which have a value, and which have any row."""
+        return has_row & ~has_value
 
 
 class LabelKey(Key):
@@ -200,6 +204,15 @@ class BinnedKey(Key):
             return tuple(texts)
         used = np.flatnonzero(row_counts)
         return tuple(texts[used[0] : used[-1] + 1])
+
+    def unknown_slices(self, has_value: Flags, has_row: Flags) -> Flags:
+        """Also mark the empty bins before the first value and after the last, which only valueless rows have added."""
+        is_unknown = super().unknown_slices(has_value, has_row)
+        if not self._binning.repeats:
+            with_value = np.flatnonzero(has_value)
+            is_unknown[: with_value[0]] = True
+            is_unknown[with_value[-1] + 1 :] = True
+        return is_unknown
 
 
 class _Dictionary:

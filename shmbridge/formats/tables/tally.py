@@ -5,9 +5,8 @@ entries with the same tag are merged. That keeps apart the rows without a value,
 """
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,9 +14,10 @@ from numpy.typing import NDArray
 from shmbridge.errors import InputError
 from shmbridge.formats.arrow import pa
 from shmbridge.formats.reader import Procs
-from shmbridge.formats.tables.cells import cells_of
+from shmbridge.formats.tables.cells import Entries, tensor_of
 from shmbridge.formats.tables.keys import Key
 from shmbridge.formats.tables.query import Query
+from shmbridge.formats.tables.row_weights import merging, pairs_of_rows
 from shmbridge.formats.tables.totals import (
     Amounts,
     CodedColumn,
@@ -28,10 +28,10 @@ from shmbridge.formats.tables.totals import (
     leniently_decoded,
     total_rows,
 )
-from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
+from shmbridge.formats.tables.valueless import Valueless
+from shmbridge.tensor import Labels, Matrix, SparseTensor
 from shmbridge.tensor.labels.order import Texts
 from shmbridge.tensor.sorting import sorting_order
-from shmbridge.tensor.sparse import summed
 
 log = logging.getLogger(__name__)
 
@@ -56,18 +56,21 @@ class Tally:
         self._tags: Pieces = []
         self._row_counts: Pieces = []
         self._amounts: list[Pieces] = [[] for _ in Amounts._fields] if self._has_values else []
+        self._weight_pairs: Pieces = []
         self._unused_columns: dict[str, _UnusedColumn] = {}
         self._next_tag = _FIRST_SUSPECT_TAG
         self._entries = 0
         self._entries_after_merge = 0
 
-    def add(self, columns: Sequence[Any], values: Matrix | None, unused: Mapping[str, Any] = {}) -> None:
-        """Add a batch of rows, given as an Arrow column for each key and as `values`, in which NaN is an empty one.
+    def add(
+        self, columns: Sequence[Any], values: Matrix | None, weights: Matrix | None, unused: Mapping[str, Any] = {}
+    ) -> None:
+        """Add a batch of rows, given as an Arrow column for each key, and `values` and `weights` with NaN if empty.
 
         `unused` has more of the table's columns by name, since their text may mark a row as a total.
         """
         rows = len(columns[0] if values is None else values)
-        if any(len(column) != rows for column in columns):
+        if any(len(column) != rows for column in (*columns, weights) if column is not None):
             raise InputError("the columns differ in length")
         # Merging only when the entries have doubled keeps the work in proportion to the rows.
         if self._entries >= 2 * max(self._entries_after_merge, BATCH_ROWS):
@@ -91,6 +94,8 @@ class Tally:
             amounts = Amounts(values, magnitudes=np.abs(values), nonzeros=(values != 0).astype(np.float32))
             for pieces, by_row in zip(self._amounts, amounts, strict=True):
                 pieces.append(by_row)
+        if weights is not None:
+            self._weight_pairs.append(pairs_of_rows(weights, values, self._query))
         self._entries += rows
 
     def tensor(self, team: Procs | None = None) -> SparseTensor:
@@ -111,30 +116,35 @@ class Tally:
         lacks_value = np.isnan(sums)
         is_kept = has_keys & ~lacks_value
         _report_incomplete_rows(row_counts, is_kept, team)
+        is_valueless = has_keys & lacks_value
+        adds_labels = is_valueless & (not self._query.has_no_missing)
         if has_suspects:
+            is_complete = is_kept
             is_kept = self._without_totals(columns, tags, amounts, is_kept)
+            adds_labels &= ~_may_be_totals(columns.values(), is_complete & ~is_kept, is_kept)
         sums = sums[is_kept]
         row_counts = row_counts[is_kept]
+        weight_pairs = _joined(self._weight_pairs)[is_kept] if self._weight_pairs else None
         del amounts, tags  # frees their memory before the coordinates are made
 
         labels_by_mode = {}
         coords = np.empty((len(self._keys), sums.size), np.int32)
         valueless_coords = []
-        for mode, key in enumerate(self._keys):
+        unknown_slices = []
+        for number, key in enumerate(self._keys):
             codes, texts = columns.pop(key.name)
             kept_codes = codes[is_kept]
-            labels_by_mode[key.name], index_of_code = _labels(key, texts, kept_codes, row_counts, team)
-            coords[mode] = index_of_code[kept_codes]
-            valueless_coords.append(index_of_code[codes[has_keys & lacks_value]])
-        shape = tuple(map(len, labels_by_mode.values()))
+            mode = _mode_of(key, texts, kept_codes, row_counts, codes[adds_labels], team)
+            labels_by_mode[key.name] = mode.labels
+            coords[number] = mode.index_of_code[kept_codes]
+            valueless_coords.append(mode.index_of_code[codes[is_valueless]])
+            unknown_slices.append(mode.unknown_slices)
 
-        coords, sums, unlisted = cells_of(coords, sums, row_counts, shape, self._query, team)
-        missing = _missing_cells(np.array(valueless_coords), coords, shape, team)
-        own_missing = None if team and team.proc else missing  # the first proc holds them all
+        shape = tuple(map(len, labels_by_mode.values()))
         timekeeping = {key.name: key.timekeeping for key in self._keys if any(key.timekeeping)}
         labels = Labels(shape, labels_by_mode, base=1, timekeeping=timekeeping)
-        with team.together() if team else nullcontext():
-            return SparseTensor(coords, sums, shape, labels, missing_cells=own_missing, unlisted=unlisted)
+        entries = Entries(coords, sums, row_counts, weight_pairs)
+        return tensor_of(entries, Valueless(np.array(valueless_coords), unknown_slices), labels, self._query, team)
 
     def _new_tags(self, rows: int, values: Matrix | None, resemblances: list[NDArray[np.int8]]) -> NDArray[np.int32]:
         """Return the tags for a batch of rows, given how much each row of each text column resembles a total."""
@@ -172,6 +182,8 @@ class Tally:
         with np.errstate(over="ignore", invalid="ignore"):  # the tensor refuses what is not finite
             for pieces in [*self._amounts, self._row_counts]:
                 pieces.append(np.add.reduceat(_joined(pieces)[order], starts))
+            if self._weight_pairs:
+                self._weight_pairs.append(merging(self._query).reduceat(_joined(self._weight_pairs)[order], starts))
         self._entries = starts.size
         self._entries_after_merge = starts.size
 
@@ -219,34 +231,37 @@ def _report_incomplete_rows(row_counts: Matrix, is_complete: Flags, team: Procs 
         raise InputError("the table has no rows with every key and a value")
 
 
-def _labels(
-    key: Key, texts: list[str], codes: Codes, row_counts: Matrix, team: Procs | None
-) -> tuple[Texts, NDArray[np.int32]]:
-    """Return a mode's labels for entries with these `codes`, and the index of each of the `texts` there, or -1."""
-    rows_per_text = np.asarray(np.bincount(codes, row_counts, len(texts)), float)
-    labels = key.labels(texts, team.sum(rows_per_text) if team else rows_per_text)
+def _may_be_totals(columns: Iterable[CodedColumn], is_total: Flags, is_kept: Flags) -> Flags:
+    """Mark the entries with a label that only totals have, or that looks like one. No sum can tell without a value."""
+    may_be_total = np.zeros_like(is_total)
+    for column in columns:
+        is_doubtful = (column.resemblance() >= Resemblance.LIKELY) | np.isin(column.codes, column.codes[is_total])
+        may_be_total |= is_doubtful & ~np.isin(column.codes, column.codes[is_kept])
+    return may_be_total
+
+
+class _Mode(NamedTuple):
+    """A _Mode is what one key has made of its column."""
+
+    labels: Texts
+    index_of_code: NDArray[np.int32]  # The index of each of the column's texts among the labels, or -1.
+    unknown_slices: Flags
+
+
+def _mode_of(
+    key: Key, texts: list[str], codes: Codes, row_counts: Matrix, valueless_codes: Codes, team: Procs | None
+) -> _Mode:
+    """Return the mode for entries with these `codes` and `row_counts`, and for the entries without a value."""
+    own = [np.bincount(codes, row_counts, len(texts)), np.bincount(valueless_codes, minlength=len(texts))]
+    with_value, valueless = team.sum(np.array(own, float)) if team else own
+    with_row = with_value + valueless
+    labels = key.labels(texts, with_row)
     indices = {label: index for index, label in enumerate(labels)}
-    return labels, np.array([indices.get(text, -1) for text in texts], np.int32)
+    index_of_code = np.array([indices.get(text, -1) for text in texts], np.int32)
 
+    def labels_with(counts: NDArray[Any]) -> Flags:
+        has_any = np.zeros(len(labels), bool)
+        has_any[index_of_code[counts > 0]] = True
+        return has_any
 
-def _missing_cells(
-    valueless: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None
-) -> NDArray[Any] | None:
-    """Return the cells of all procs that have only rows without a value, or None if no such row is in the tensor.
-
-    `valueless` has the coordinates of this proc's rows without a value, with -1 for a label that the tensor lacks.
-    `stored` has those of this proc's cells that do have a value.
-    """
-    if team:
-        valueless = np.hstack(team.gather_all(valueless))
-    valueless = valueless[:, (valueless >= 0).all(axis=0)]
-    if not valueless.size:
-        return None
-    cells, _ = summed(valueless, np.zeros(valueless.shape[1]), shape)  # each cell once
-    times_stored = SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)]
-    if team:
-        times_stored = team.sum(times_stored)
-    cells = cells[:, times_stored == 0]
-    if cells.size:
-        log.warning("%s cell(s) have only rows without a value, and count as missing", f"{cells.shape[1]:,}")
-    return cells
+    return _Mode(labels, index_of_code, key.unknown_slices(labels_with(with_value), labels_with(with_row)))

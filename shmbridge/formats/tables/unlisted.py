@@ -36,11 +36,12 @@ SumOverProcs = Callable[[Any], Matrix]  # This adds up a list of numbers or arra
 
 
 def judge_unlisted(
-    coords: NDArray[Any], values: Matrix, shape: Shape, sum_over_procs: SumOverProcs, may_warn: bool
+    coords: NDArray[Any], values: Matrix, shape: Shape, missing: int, sum_over_procs: SumOverProcs, may_warn: bool
 ) -> Unlisted:
     """Return ZEROS if the cells without rows can be zeros, given the other cells, and otherwise IN_DOUBT.
 
-    If they pass for zeros although the values may be measurements, and `may_warn` is set, log a warning.
+    `missing` counts the cells that are known to be missing, and so are not in question.
+    If the rest pass for zeros although the values may be measurements, and `may_warn` is set, log a warning.
     """
     own_fractions = np.count_nonzero(values != np.rint(values))
     count, fractions, total = sum_over_procs([values.size, own_fractions, values.sum()])
@@ -54,7 +55,8 @@ def judge_unlisted(
 
     listed = int(count)
     cells = Box.whole(shape).cells
-    is_well_filled = listed >= WELL_FILLED * min(cells, _MANY_CELLS)
+    zeros = cells - listed - missing
+    is_well_filled = listed >= WELL_FILLED * min(listed + zeros, _MANY_CELLS)
     is_far_from_zero = _log_spread(coords, values, shape, sum_over_procs, within_slices=is_well_filled) < NARROW
     # Counts vary at least as much as a Poisson's, whose variance is their mean. Half of that is let pass.
     may_be_counts = are_whole and mean > 0 and _upper_bound(deviation, count - 1) ** 2 >= mean / 2
@@ -62,10 +64,10 @@ def judge_unlisted(
         return Unlisted.IN_DOUBT
 
     may_be_measurements = is_far_from_zero or (is_well_filled and not are_whole)
-    if may_be_measurements and listed < cells and may_warn:
+    if may_be_measurements and zeros and may_warn:
         log.warning(
             "%s of %s cells have no row, and are zeros; if the values are measurements, use %s",
-            f"{cells - listed:,}",
+            f"{zeros:,}",
             f"{cells:,}",
             as_keyword("aggregate", "mean"),
         )

@@ -47,7 +47,7 @@ def entries(x):
         CLEAN.replace(",a,", ',"a,\n""b""",').replace(",b,", ',5" disk,'),
         CLEAN.replace(",NA,", ', "NA",'),
         CLEAN.replace("1.5\n", "1.5,\n"),
-        CLEAN + "11,x,e,\n12,y,f,NA\n,z,g,3\n13,x,e,NaN\n14,x,e,nan\n",
+        CLEAN + "9,NA,e,\n10,w9,f,NA\n,z,g,3\n9,w9,e,NaN\n9,w10,e,nan\n",
     ],
 )
 def test_tables_as_people_save_them(text):

@@ -13,8 +13,8 @@ from shmbridge.formats.arrow import pa, parquet
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.reader import FileReader, InputFile, Procs, own_span
 from shmbridge.formats.tables.files.folders import PARQUET_MAGIC, PARQUET_SUFFIXES, holds_parquet, parquet_files
-from shmbridge.formats.tables.frames import as_values
-from shmbridge.formats.tables.query import Query, positions_to_read
+from shmbridge.formats.tables.numeric_columns import numbers_in
+from shmbridge.formats.tables.query import Query
 from shmbridge.formats.tables.tally import BATCH_ROWS, Tally
 from shmbridge.formats.tables.totals import NeedsAllRowsError
 from shmbridge.formats.text.blocks import naming_in_errors, read_bytes
@@ -38,20 +38,19 @@ def _tally(file: InputFile, schema: Any, read_batches: ReadBatches, first_row: i
     """Tally the rows of a table with this schema. Messages count the rows from `first_row`."""
     names = schema.names
     query = Query.of(file.source)
-    keys, value_position = query.find_columns(names)
-    wanted = [names[position] for position in positions_to_read(keys, value_position)]
+    columns = query.find_columns(names)
+    wanted = [names[position] for position in columns.positions]
     extension_columns = [name for name in wanted if b"ARROW:extension:name" in (schema.field(name).metadata or {})]
     if extension_columns:
         name = extension_columns[0]
         raise InputError(f"the column {name!r} has a type that only its writer knows; convert it to text")
-    tally = Tally(keys, query)
+    tally = Tally(columns.keys, query)
 
     def add(batches: list[Any], first_row: int) -> None:
         table = pa.Table.from_batches(batches) if batches else schema.empty_table()
-        values = None
-        if value_position is not None:
-            values = as_values(names[value_position], table[names[value_position]], first_row)
-        tally.add([table[names[key.position]] for key in keys], values)
+        batch = {position: table[names[position]] for position in columns.positions}
+        values, weights = numbers_in(batch, columns, names, first_row)
+        tally.add([batch[key.position] for key in columns.keys], values, weights)
 
     # Arrow's batches may be small, so they wait until they have `BATCH_ROWS` together.
     waiting: list[Any] = []

@@ -13,7 +13,8 @@ from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.files.batch_parser import LineWarnings, parse_columns
 from shmbridge.formats.tables.files.layout import NO_VALUE, UnparsedBatch, body_from, layout_by_names
 from shmbridge.formats.tables.files.numbered_columns import layout_by_numbers
-from shmbridge.formats.tables.query import Query, positions_to_read
+from shmbridge.formats.tables.query import Columns, Query
+from shmbridge.formats.tables.row_weights import VALID_WEIGHT, are_valid
 from shmbridge.formats.tables.tally import Tally
 from shmbridge.formats.tables.totals import TOTAL_WORDS
 from shmbridge.formats.text.blocks import TextBlock, blocks
@@ -29,10 +30,11 @@ _NUMBER_STYLES = (".", ""), (",", ""), (".", ","), (",", ".")
 _DOUBLE_COLONS = re.compile(rb"\A(?:[#%].*\n)*+(?:.*::.*\n)?\d+::[^,;\t\n]*::")
 
 OpenText = Callable[[], Iterator[TextBlock]]  # Each call gives the text from its start.
+Marks = dict[int, list[str]]  # The decimal marks that suit each column of numbers, by its position.
 
 
 class _NeedsMarksError(Exception):
-    """Some values are not plain numbers, so the whole column has to show what its commas and points are."""
+    """Some values or weights are not plain numbers, so the whole column has to show what its commas and points are."""
 
 
 def from_text(open_text: OpenText, query: Query) -> SparseTensor:
@@ -62,39 +64,45 @@ class _TextTable:
             self._layout = layout_by_names(head, {*wanted, *without_bins})
             self._names_in_query = self._layout.names
 
-    def tensor(self, marks: list[str] | None) -> SparseTensor:
-        """Return the tensor, given the decimal `marks` that the values may have. Without those they must be plain."""
+    def tensor(self, marks: Marks | None) -> SparseTensor:
+        """Return the tensor, given the decimal `marks` that the numbers may have. Without those they must be plain."""
         names = self._layout.names
-        keys, value_position = self._query.find_columns(self._names_in_query, names)
-        used = positions_to_read(keys, value_position)
+        columns = self._find_columns()
+        used = columns.positions
         all_unused = [position for position, name in enumerate(names) if name and position not in used]
-        tally = Tally(keys, self._query)
+        tally = Tally(columns.keys, self._query)
         warnings = LineWarnings()
         for batch in self._batches():
             # Unused columns are worth parsing only if they may mark a row as a total.
-            may_mark_totals = value_position is not None and all_unused and _mentions_totals(batch.body)
+            may_mark_totals = columns.value is not None and all_unused and _mentions_totals(batch.body)
             unused = all_unused if may_mark_totals else []
-            columns = parse_columns(batch, used, unused, warnings)
+            texts = parse_columns(batch, used, unused, warnings)
             values = None
-            if value_position is not None:
-                fields = _value_fields(columns[value_position], value_position, batch)
-                values = _values(fields, batch.delimiter, marks)
-            key_columns = [columns[key.position] for key in keys]
-            tally.add(key_columns, values, {names[position]: columns[position] for position in unused})
+            weights = None
+            if columns.value is not None:
+                values, _ = _numbers(texts, columns.value, batch, marks)
+            if columns.weight is not None:
+                weights, fields = _numbers(texts, columns.weight, batch, marks)
+                fields.require(are_valid(weights), VALID_WEIGHT)
+            key_texts = [texts[key.position] for key in columns.keys]
+            tally.add(key_texts, values, weights, {names[position]: texts[position] for position in unused})
         warnings.log()
         return tally.tensor()
 
-    def possible_decimal_marks(self) -> list[str]:
-        """Pass over all the values, and return the decimal marks that suit every one of them."""
-        keys, value_position = self._query.find_columns(self._names_in_query, self._layout.names)
-        assert value_position is not None
-        used = positions_to_read(keys, value_position)
-        styles = list(_NUMBER_STYLES)
+    def possible_decimal_marks(self) -> Marks:
+        """Pass over all the values and weights, and return the decimal marks that suit the whole of each column."""
+        columns = self._find_columns()
+        numeric = {columns.value, columns.weight}
+        styles = {position: list(_NUMBER_STYLES) for position in numeric if position is not None}
         for batch in self._batches():
-            columns = parse_columns(batch, used, [], LineWarnings())  # the last pass logs the warnings
-            fields = _value_fields(columns[value_position], value_position, batch)
-            styles = [style for style in styles if fields.are_written_with(*style)]
-        return decimal_marks(lambda mark, thousands: (mark, thousands) in styles, self._layout.delimiter)
+            texts = parse_columns(batch, columns.positions, [], LineWarnings())  # the last pass logs the warnings
+            for position, so_far in styles.items():
+                fields = _value_fields(texts[position], position, batch)
+                styles[position] = [style for style in so_far if fields.are_written_with(*style)]
+        return {position: _marks_of(suiting, self._layout.delimiter) for position, suiting in styles.items()}
+
+    def _find_columns(self) -> Columns:
+        return self._query.find_columns(self._names_in_query, self._layout.names)
 
     def _batches(self) -> Iterator[UnparsedBatch]:
         """Yield the layout once for each batch of rows, with that batch as its body."""
@@ -140,7 +148,7 @@ def _joined_blocks(text: Iterator[TextBlock]) -> Iterator[TextBlock]:
 
 
 def _value_fields(column: Any, position: int, batch: UnparsedBatch) -> Fields:
-    """Return the fields of the column of values, with "NaN" for every way to write an empty one."""
+    """Return the fields of a column of numbers, with "NaN" for every way to write an empty one."""
     trimmed = pc.utf8_trim_whitespace(column)
 
     def line_of(row: int) -> int:
@@ -152,17 +160,26 @@ def _value_fields(column: Any, position: int, batch: UnparsedBatch) -> Fields:
     return Fields(texts, line_of, f" in the column {batch.names[position]!r}")
 
 
-def _values(fields: Fields, delimiter: str, marks: list[str] | None) -> NDArray[np.float64]:
-    """Return the fields as numbers, given the decimal `marks` that suit their whole column if those are known."""
+def _marks_of(styles: list[tuple[str, str]], delimiter: str) -> list[str]:
+    """Return the decimal marks that a column may have, if all its numbers are written in each of these `styles`."""
+    return decimal_marks(lambda mark, thousands: (mark, thousands) in styles, delimiter)
+
+
+def _numbers(
+    texts: dict[int, Any], position: int, batch: UnparsedBatch, marks: Marks | None
+) -> tuple[NDArray[np.float64], Fields]:
+    """Return one of a batch's columns as numbers and as fields, given the decimal `marks` if those are known."""
+    fields = _value_fields(texts[position], position, batch)
+    delimiter = batch.delimiter
     if marks is not None:
-        values = fields.with_decimal_points(delimiter, "a number", marks).numbers("a number")
+        values = fields.with_decimal_points(delimiter, "a number", marks[position]).numbers("a number")
     elif _are_plain(fields, delimiter):
         values = fields.numbers("a number")
     else:
         raise _NeedsMarksError
     is_empty = np.asarray(pc.equal(fields.texts, "NaN"))
     fields.require(np.isfinite(values) | is_empty, "a finite number, or an empty field")
-    return values
+    return values, fields
 
 
 def _are_plain(fields: Fields, delimiter: str) -> bool:
