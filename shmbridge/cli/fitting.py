@@ -9,7 +9,6 @@ from shmbridge.cli import options
 from shmbridge.cli.reports import show_fit
 from shmbridge.errors import InputError, LaunchError
 from shmbridge.formats.atomic import PathLike
-from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output, named_for_round
 from shmbridge.jobs.consumer.serve import replies
@@ -40,8 +39,8 @@ def run(
     """Decompose a tensor file. This publishes it, launches consumers, collects the model and cleans up."""
     if launch().least_procs > 1:
         raise LaunchError("run launches its own procs: use run -n PROCS, or start consume under the launcher")
-    options.refuse_to_overwrite(output, source, fit.get("missing"))
-    file = Source(source, missing=fit.get("missing"), in_place=True, **reading)
+    options.refuse_to_overwrite(output, source, fit.get("missing"), reading.get("cell_weights"))
+    file = options.source_for_fit(source, reading, fit)
     saving = Output.checked(output, checkpoint_every)
     model = decompose_own(file, fit, procs, init, saving, partition, is_own_program=True)
     show_fit(model, _saved_as(output, round_number=1), as_json)

@@ -45,14 +45,27 @@ def info(source: options.Input, *, as_json: options.Json = False, reading: dict[
     if missing_count:
         result["missing"] = missing_count
         lines["missing"] = f"{missing_count:,} cells"
-    if tensor.own_missing.unlisted == Unlisted.IN_DOUBT and nnz < cells:
+    if tensor.own_missing.unlisted == Unlisted.IN_DOUBT and nnz + missing_count < cells:
         lines["unlisted"] = "in doubt, since zero lies far outside the values"
+    if tensor.cell_weights is not None:
+        result["cell_weights"], lines["cell weights"] = _weights_described(tensor.cell_weights)
     if has_indices:
         lines["index base"] = tensor.labels.base
     for mode, (name, texts) in enumerate(tensor.labels.by_name().items()):
         if texts:
             lines[f"mode {mode}"] = f"{name}: {texts[0]} to {texts[-1]}"
     show_result(result, lines, as_json)
+
+
+def _weights_described(weights: NDArray[Any]) -> tuple[dict[str, Any], str]:
+    """Return the range of the weights and the number that are 0, for programs and in words."""
+    least = float(weights.min())
+    largest = float(weights.max())
+    zeros = weights.size - int(np.count_nonzero(weights))
+    words = f"from {least:.6g} to {largest:.6g}"
+    if zeros:
+        words += f"; {zeros:,} cell(s) have 0, and count as missing"
+    return {"min": least, "max": largest, "zeros": zeros}, words
 
 
 def _known_values(tensor: Tensor) -> tuple[NDArray[Any], int]:

@@ -11,11 +11,14 @@ from typer import Argument, Option
 
 from shmbridge.cli.display import with_options
 from shmbridge.errors import InputError
+from shmbridge.formats.reader import Source
 from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.jobs.consumer.output import named_for_round
+from shmbridge.jobs.read import read_tensor
 from shmbridge.solvers.request.help import help_for
-from shmbridge.solvers.request.requests import all_settings
-from shmbridge.tensor import Fitted
+from shmbridge.solvers.request.requests import all_settings, checked_settings
+from shmbridge.tensor import Fitted, Tensor
+from shmbridge.tensor.losses import loss_in_report
 from shmbridge.tensor.missing import Unlisted
 
 Input = Annotated[
@@ -55,6 +58,9 @@ _INPUT_OPTIONS = {
     "value": _OptionSpec(str, "COLUMN", "For a table: the column to sum. Default: count the rows."),
     "aggregate": _OptionSpec(
         str, "sum|mean", "For a table's value: how the rows of one cell are combined. Default: sum."
+    ),
+    "cell_weights": _OptionSpec(
+        str, "FILE|COLUMN", "How many times each cell's loss counts: a tensor of the same cells, or a table's column."
     ),
     "timezone": _OptionSpec(str, "ZONE", "For bins of times: the clock that they follow, such as Europe/Zurich."),
     "variable": _OptionSpec(str, "NAME", "The array or the sheet to read, if the file has several."),
@@ -120,10 +126,29 @@ def with_defaults_from(model: Fitted, reading: dict[str, Any]) -> dict[str, Any]
     return defaults | reading
 
 
+def source_for_fit(path: Path, reading: dict[str, Any], fit: dict[str, Any]) -> Source:
+    """Return the input of a fit with these settings. A dense tensor may stay in its file."""
+    only_listed = "loss" in fit and checked_settings({"loss": fit["loss"]})["loss"].needs_listed_cells
+    return Source(path, missing=fit.get("missing"), only_listed=only_listed, in_place=True, **reading)
+
+
+def read_for_model(
+    path: Path, model: Fitted, reading: dict[str, Any], missing: str | None, loss: str | None = None
+) -> Tensor:
+    """Read data that are to be set against a `model`. The settings `missing` and `loss` default to those of its fit."""
+    of_fit = model.report.get("settings", {}) if model.is_ours else {}
+    # The reader refuses NaN unless it is told that NaN marks missing cells.
+    if missing is None and of_fit.get("missing") in ("nan", "unlisted"):
+        missing = of_fit["missing"]
+    only_listed = loss_in_report((loss or of_fit.get("loss", "")).lower()).needs_listed_cells
+    return read_tensor(Source(path, missing=missing, only_listed=only_listed, **with_defaults_from(model, reading)))
+
+
 def refuse_to_overwrite(output: Path | None, *inputs: Path | str | None) -> None:
     """Refuse an `output` that is the same file as one of the `inputs`, as it is written or with round 1 filled in."""
     input_paths = {os.path.realpath(path) for path in inputs if path}
     if output and any(os.path.realpath(path) in input_paths for path in (output, named_for_round(output, 1))):
         raise InputError(
-            f"the output {output} is also the input, the metadata or the missing cells; choose another name"
+            f"the output {output} is also the input, the metadata, the missing cells or the cell weights; "
+            "choose another name"
         )

@@ -15,7 +15,6 @@ from shmbridge.cli.display import say
 from shmbridge.errors import InputError, PeerError
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.model_file import save_model
-from shmbridge.formats.reader import Source
 from shmbridge.jobs.consumer.output import named_for_round
 from shmbridge.jobs.processes import pair
 from shmbridge.jobs.processes.own_programs import die_with_launcher
@@ -65,11 +64,11 @@ def publish(
     timeout = Poller(timeout).seconds
     request = as_request(checked_settings(fit))
     check_partition(1 if parts is None else parts, partition)
-    options.refuse_to_overwrite(output, source, meta, fit.get("missing"))
+    options.refuse_to_overwrite(output, source, meta, fit.get("missing"), reading.get("cell_weights"))
     with Publication(meta, comm, watched=False) as shared:
         raise_on_signals()
         shared.team.on_first(partial(_check_output, output))
-        tensor = read_tensor(Source(source, missing=fit.get("missing"), in_place=True, **reading), comm)
+        tensor = read_tensor(options.source_for_fit(source, reading, fit), comm)
         shared.load(tensor, parts, partition=partition, dtype=request.get("dtype", "float64"))
         del tensor  # leaves one copy of the data
         with noting_signals([signal.SIGINT, signal.SIGTERM]) as signals:

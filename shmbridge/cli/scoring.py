@@ -10,7 +10,6 @@ from shmbridge.cli.reports import show_result
 from shmbridge.formats.atomic import check_writable
 from shmbridge.formats.models.family import Section
 from shmbridge.formats.models.model_file import load_model, save_model
-from shmbridge.jobs.read import read
 from shmbridge.jobs.summary import quality, worst_scores
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
@@ -30,15 +29,12 @@ def score(
     reading: dict[str, Any],
 ) -> None:
     """List how surprising each slice of new data is to a model, the worst first."""
-    options.refuse_to_overwrite(output, path, source, missing)
+    options.refuse_to_overwrite(output, path, source, missing, reading.get("cell_weights"))
     model = load_model(path)
     mode_name = model.labels.names[model.labels.mode_meant(mode)]
     if output:
         check_writable(output)
-    # The reader refuses NaN unless it is told that NaN marks missing cells.
-    missing_in_fit = model.report.get("settings", {}).get("missing") if model.is_ours else None
-    missing_in_file = missing or ("nan" if missing_in_fit == "nan" else None)
-    tensor = read(source, missing=missing_in_file, **options.with_defaults_from(model, reading))
+    tensor = options.read_for_model(source, model, reading, missing, loss)
     transformed = model.transform(tensor, mode, missing=missing, loss=loss)
     if output:
         save_model(transformed, output)

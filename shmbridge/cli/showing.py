@@ -15,7 +15,6 @@ from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Section
 from shmbridge.formats.models.model_file import load_model
 from shmbridge.jobs.explain import save_plot, worst_cells
-from shmbridge.jobs.read import read
 from shmbridge.jobs.summary import quality
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
@@ -47,13 +46,13 @@ def show(
     model = load_model(path)
     csv_files = table_paths(model, csv) if csv else []
     for output in plot, *csv_files:
-        options.refuse_to_overwrite(output, path, worst, missing)
+        options.refuse_to_overwrite(output, path, worst, missing, reading.get("cell_weights"))
 
     family = family_of(model)
     model = family.standard(model)
     tensor = None
     if worst:
-        tensor = read(worst, missing=missing, **options.with_defaults_from(model, reading))
+        tensor = options.read_for_model(worst, model, reading, missing)
         if isinstance(model, Model):
             model = on_demand.comparison.diagnosed(model, tensor, missing)
 

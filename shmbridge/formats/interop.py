@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shmbridge.errors import InputError
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.arrays.labelled import from_xarray
 from shmbridge.formats.models.families import family_of
 from shmbridge.on_demand import library
@@ -92,7 +92,7 @@ def to_pyttb(x: Tensor | Fitted) -> Any:
     pyttb = library("pyttb")
     if isinstance(x, Fitted):
         return _export_model(x, pyttb)
-    x = as_tensor(x)
+    x = _for_export(x)
     if isinstance(x, DenseTensor):
         return pyttb.tensor(np.array(x.array, float, order="F"), copy=False)
     x = _sparse_for_export(x)
@@ -108,7 +108,7 @@ def to_tensorly(x: Tensor | Fitted) -> Any:
     tensorly = library("tensorly")
     if isinstance(x, Fitted):
         return _export_model(x, tensorly)
-    x = as_tensor(x)
+    x = _for_export(x)
     return tensorly.tensor(x.array) if isinstance(x, DenseTensor) else to_pydata(x)
 
 
@@ -116,6 +116,21 @@ def as_sparse(x: Any) -> SparseTensor:
     """Return anything that `as_tensor` takes as a SparseTensor."""
     tensor = as_tensor(x)
     return tensor.to_sparse() if isinstance(tensor, DenseTensor) else tensor
+
+
+def refuse_to_drop_weights(x: Tensor, target: str) -> None:
+    """Refuse a tensor with cell weights, for which the `target` of a conversion has no place."""
+    if x.cell_weights is not None:
+        raise InputError(
+            f"{target} has no place for cell weights; read the tensor without {as_keyword('cell_weights')}, or in "
+            "Python take x.with_cell_weights(None), and keep the weights in a file or an array of their own"
+        )
+
+
+def _for_export(x: Any) -> Tensor:
+    tensor = as_tensor(x)
+    refuse_to_drop_weights(tensor, "that library")
+    return tensor
 
 
 def _export_model(model: Fitted, module: Any) -> Any:
@@ -135,7 +150,7 @@ def warn_of_lost_offsets(content: object) -> None:
 
 def _sparse_for_export(x: Any) -> SparseTensor:
     """Return `x` as a SparseTensor, and warn if it has missing cells, which another library will take for zeros."""
-    tensor = as_sparse(x)
+    tensor = as_sparse(_for_export(x))
     missing = all_missing(None, tensor)
     count = math.prod(tensor.shape) - tensor.nnz if missing.unlisted else missing.cells.shape[1]
     if count:

@@ -16,7 +16,7 @@ from shmbridge.formats.arrays.npy import write_npy
 from shmbridge.formats.arrays.splatt import write_splatt
 from shmbridge.formats.arrow import arrow_csv, pa
 from shmbridge.formats.atomic import PathLike, replacing
-from shmbridge.formats.interop import as_sparse, as_tensor, warn_of_lost_offsets
+from shmbridge.formats.interop import as_sparse, as_tensor, refuse_to_drop_weights, warn_of_lost_offsets
 from shmbridge.formats.models.families import FAMILIES, family_of
 from shmbridge.formats.opening import split_name
 from shmbridge.formats.sidecars import labels_to_write, write_label_files, write_own_missing
@@ -46,10 +46,11 @@ def write(content: Tensor | Fitted, path: PathLike, to: str | None = None) -> No
 
     The file appears whole or not at all. Only ``.npz`` has a place for labels and missing cells. With another format,
     labels go into ``.map`` files in a folder beside the file, and a tensor's missing cells into a file beside it. A
-    model that is written as ``.npy`` becomes the data that it predicts.
+    model that is written as ``.npy`` becomes the data that it predicts. A tensor with cell weights is refused.
     """
     if not isinstance(content, Fitted):
         content = as_tensor(content)
+        refuse_to_drop_weights(content, "a tensor's file")
     name = format_for(path, to)
     if name == "npz":
         _write_file(content, path, name)

@@ -185,7 +185,8 @@ class DenseTensor:
         return self.array[key]
 
     def __repr__(self) -> str:
-        return f"<DenseTensor {format_shape(self.shape)}, {self.dtype}>"
+        weights = "" if self.cell_weights is None else ", with cell weights"
+        return f"<DenseTensor {format_shape(self.shape)}, {self.dtype}{weights}>"
 
 
 def _for_each_cell(cell_weights: ArrayLike | None, shape: Shape) -> NDArray[Any] | None:
