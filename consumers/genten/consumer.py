@@ -24,6 +24,8 @@ def wrap(x: sb.Attachment) -> pygenten.Sptensor:
     """GenTen counts from 0, so a tensor with base 1 becomes one with an empty first slice in every mode."""
     if x.is_dense:
         raise sb.InputError("this consumer takes only sparse tensors")
+    if x.has_weights:
+        raise sb.InputError("this consumer takes no cell weights; shmbridge consume does")
     (part, *others), wanted = x.parts, "one part of 64-bit, nnz x modes indices from 0 or 1, with float64 values"
     indices = part.coords.T
     layout = indices.itemsize == 8 and indices.flags.c_contiguous and part.values.dtype == np.float64

@@ -21,6 +21,7 @@ MAX_ARRAYS = 1024  # in one table of arrays
 MAX_ARRAY_DIMENSIONS = 3  # of an array in such a table
 MAX_BUFFERS = 256  # the sets of parts that a producer may fill in turn
 MAX_GHOSTS = 255  # on one side of a dense part; the header has one byte for each mode
+CELL_WEIGHTS = 16  # This flag is added to the storage of a part that has weights, so that older consumers refuse it.
 
 # Headers give the type of an array's elements by these codes.
 ELEMENT_TYPES = {

@@ -1,4 +1,4 @@
-"""Create and view the segments of parts. Each holds a header, the coordinates if it is sparse, and the values."""
+"""Create and view the segments of parts. Each holds a header, any coordinates, the values, and any cell weights."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from shmbridge.bridge import segment
 from shmbridge.bridge.layout import (
+    CELL_WEIGHTS,
     ELEMENT_TYPES,
     TYPE_CODES,
     Kind,
@@ -43,6 +44,7 @@ class PartLayout:
     sorted_by: tuple[int, ...] | None = None  # if the entries are sorted, the modes from the slowest to the fastest
     dense: str | None = None  # "C" or "F" for the order of dense parts, which have no coordinates
     ghosts: tuple[int, ...] = ()  # for each mode, how many cells a dense part has on either side of its box
+    has_weights: bool = False  # whether an array of cell weights follows the values
 
     def _storage(self) -> Storage:
         if not self.dense:
@@ -54,7 +56,7 @@ class PartLayout:
         index = np.dtype(self.index_dtype)
         value = np.dtype(self.value_dtype)
         header = PartHeader(
-            storage=self._storage(),
+            storage=self._storage() | (CELL_WEIGHTS if self.has_weights else 0),
             index_type=TYPE_CODES.get(index, 0),
             value_type=TYPE_CODES.get(value, 0),
             order=len(box),
@@ -70,7 +72,9 @@ class PartLayout:
         coords_bytes = 0 if self.dense else nnz * len(box) * index.itemsize
         header.values_offset = aligned(header.coords_offset + coords_bytes)
         value_count = math.prod(_lengths_with_ghosts(box, self.ghosts)) if any(self.ghosts) else nnz
-        header.header.size = header.values_offset + value_count * value.itemsize
+        array_bytes = value_count * value.itemsize
+        last_offset = _weights_offset(header, array_bytes) if self.has_weights else header.values_offset
+        header.header.size = last_offset + array_bytes
         return header
 
     def check(self, boxes: list[Box]) -> None:
@@ -100,7 +104,10 @@ def create_part(name: str, header: PartHeader) -> Part | DensePart:
     header.header = new_header(Kind.PART, header.header.size, WriterId.of(name))
     memory = segment.create(name, header.header.size)
     memory[: sizeof(header)] = np.frombuffer(bytes(header), np.uint8)
-    return wrap_part(memory, name)
+    part = wrap_part(memory, name)
+    if part.cell_weights is not None:  # A weight that the producer forgets must count once, and not hide its cell.
+        part.cell_weights[...] = 1
+    return part
 
 
 def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
@@ -110,18 +117,21 @@ def wrap_part(memory: segment.Memory, name: str) -> Part | DensePart:
     """
     header = decode(PartHeader, memory[: sizeof(PartHeader)].tobytes(), Kind.PART, memory.size, name)
     order = header.order
-    if not min(Storage) <= header.storage <= max(Storage):
-        raise InputError(f"segment {name}: expected a storage from 1 to 6, found {header.storage}")
+    if not min(Storage) <= _storage_of(header) <= max(Storage):
+        raise InputError(
+            f"segment {name}: expected a storage from 1 to 6, or with cell weights from 17 to 22, "
+            f"found {header.storage}"
+        )
     if not 1 <= order <= MAX_MODES:
         raise InputError(f"segment {name}: expected 1 to {MAX_MODES} modes, found {order}")
     box = Box(zip(header.starts[:order], header.stops[:order], strict=True))
-    if header.storage >= Storage.DENSE_C:
+    if _storage_of(header) >= Storage.DENSE_C:
         return _wrap_dense(memory, name, header, box)
     return _wrap_sparse(memory, name, header, box)
 
 
 def _wrap_sparse(memory: segment.Memory, name: str, header: PartHeader, box: Box) -> Part:
-    """Check the fields that describe a sparse part, and return views of its coordinates and values."""
+    """Check the fields that describe a sparse part, and return views of its coordinates, values and any weights."""
     order = header.order
     nnz = header.nnz
     index = ELEMENT_TYPES.get(header.index_type)
@@ -137,8 +147,12 @@ def _wrap_sparse(memory: segment.Memory, name: str, header: PartHeader, box: Box
     values = segment.view(memory, name, "values", header.values_offset, value, nnz)
     if np.may_share_memory(coords, values) or min(header.coords_offset, header.values_offset) < sizeof(PartHeader):
         raise InputError(f"segment {name}: expected the header, coordinates and values apart, found them overlapping")
-    coords = coords.reshape(nnz, order).T if header.storage == Storage.NNZ_BY_MODES else coords.reshape(order, nnz)
-    return Part(coords, values, box, header.base, sorted_by)
+    weights = _weights_after(values, memory, name, header)
+    if weights is not None and np.may_share_memory(coords, weights):
+        raise InputError(f"segment {name}: expected the coordinates and cell weights apart, found them overlapping")
+    is_interleaved = _storage_of(header) == Storage.NNZ_BY_MODES
+    coords = coords.reshape(nnz, order).T if is_interleaved else coords.reshape(order, nnz)
+    return Part(coords, values, box, header.base, sorted_by, weights)
 
 
 def _wrap_dense(memory: segment.Memory, name: str, header: PartHeader, box: Box) -> DensePart:
@@ -150,13 +164,34 @@ def _wrap_dense(memory: segment.Memory, name: str, header: PartHeader, box: Box)
         raise InputError(f"segment {name}: expected a value for each cell of the box {box}, found {header.nnz}")
     if header.values_offset < sizeof(PartHeader):
         raise InputError(f"segment {name}: expected the header and the values apart, found them overlapping")
-    ghosts = header.ghosts[: len(box)] if header.storage in _PADDED.values() else [0] * len(box)
+    storage = _storage_of(header)
+    ghosts = header.ghosts[: len(box)] if storage in _PADDED.values() else [0] * len(box)
     lengths = _lengths_with_ghosts(box, ghosts)
-    is_c_order = header.storage in (Storage.DENSE_C, Storage.PADDED_C)
+    is_c_order = storage in (Storage.DENSE_C, Storage.PADDED_C)
     cells = segment.view(memory, name, "values", header.values_offset, value, math.prod(lengths))
     cells = cells.reshape(lengths, order="C" if is_c_order else "F")
     interior = tuple(slice(count, count + length) for count, length in zip(ghosts, box.lengths, strict=True))
-    return DensePart(cells[interior], box, header.base, cells if any(ghosts) else None)
+    weights = _weights_after(cells, memory, name, header)
+    if weights is not None:
+        weights = weights.reshape(lengths, order="C" if is_c_order else "F")[interior]
+    return DensePart(cells[interior], box, header.base, cells if any(ghosts) else None, weights)
+
+
+def _storage_of(header: PartHeader) -> int:
+    """Return the code of the part's storage, without the flag for cell weights."""
+    return int(header.storage & ~CELL_WEIGHTS)
+
+
+def _weights_offset(header: PartHeader, values_bytes: int) -> int:
+    return aligned(header.values_offset + values_bytes)
+
+
+def _weights_after(values: NDArray[Any], memory: segment.Memory, name: str, header: PartHeader) -> NDArray[Any] | None:
+    """Return a flat view of the cell weights that follow all of the part's `values`, or None if it has none."""
+    if not header.storage & CELL_WEIGHTS:
+        return None
+    offset = _weights_offset(header, values.nbytes)
+    return segment.view(memory, name, "cell weights", offset, values.dtype, values.size)
 
 
 def _lengths_with_ghosts(box: Box, ghosts: Sequence[int]) -> list[int]:

@@ -11,6 +11,7 @@ from shmbridge.bridge.layout import ControlRecord, Fault, State, as_message, exp
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import WriterId
 from shmbridge.bridge.parts import wrap_part
+from shmbridge.bridge.steps import NO_WEIGHTED_STEPS
 from shmbridge.bridge.tables import read_labels, read_missing, write_model
 from shmbridge.errors import InputError, PeerError, ShmBridgeError, describe
 from shmbridge.tensor import DensePart, Fitted, Missing, Part
@@ -123,13 +124,19 @@ class Reader:
                 expect(name, "a part count of", listed_parts, record.parts)
 
     def map_part(self, writer: int, generation: int, number: int) -> Part | DensePart:
-        """Return one of a writer's parts, as read-only views of its segment."""
+        """Return one of a writer's parts of a pushed step, as read-only views of its segment."""
+        part = self._map(writer, generation, number)
+        if part.cell_weights is not None:
+            raise InputError(NO_WEIGHTED_STEPS)
+        return part
+
+    def _map(self, writer: int, generation: int, number: int) -> Part | DensePart:
         name = WriterId(self.run, writer).part(generation, number)
         return wrap_part(segment.attach(name), name)
 
     def attach(self, entry: PartEntry, generation: int, base: int) -> Part | DensePart:
         """Map the part that `entry` describes, from the buffer of this `generation`, and check that the two agree."""
-        part = self.map_part(entry.writer, generation, entry.number)
+        part = self._map(entry.writer, generation, entry.number)
         expect(entry.segment, "box", entry.box, part.box)
         expect(entry.segment, "a nonzero count of", entry.nnz, part.nnz)
         expect(entry.segment, "base", base, part.base)

@@ -29,6 +29,7 @@ from shmbridge.tensor import Fitted, Shape
 from shmbridge.tensor.boxes.box import checked_order, checked_part_count, checked_shape
 
 PUSHED = {"steps": "pushed"}  # A request with this line asks for a stream, whose steps come through the queue.
+NO_WEIGHTED_STEPS = "a stream takes no cell weights; ask for a model of each step instead"
 
 
 class PartSet(NamedTuple):

@@ -53,10 +53,11 @@ def _checksum(part: Part | DensePart, share: int, share_count: int) -> int:
     digest = xxhash.xxh3_64()
     if isinstance(part, DensePart) and part.with_ghosts is not None:
         # The producer may write to the ghosts, so the cells inside are copied out from between them.
-        cells = part.values if part.order == "C" else part.values.T
-        all_tiles = tiles(Box.whole(cells.shape), TILE_CELLS)
-        for tile in islice(all_tiles, share, None, share_count):
-            digest.update(cells[tile.slices()].ravel().data)
+        for array in _values_and_weights(part):
+            cells = array if part.order == "C" else array.T
+            all_tiles = tiles(Box.whole(cells.shape), TILE_CELLS)
+            for tile in islice(all_tiles, share, None, share_count):
+                digest.update(cells[tile.slices()].ravel().data)
     else:
         for vector in _contiguous_views(part):
             start, stop = even_spans(0, vector.size, share_count)[share]
@@ -64,11 +65,16 @@ def _checksum(part: Part | DensePart, share: int, share_count: int) -> int:
     return digest.intdigest()
 
 
+def _values_and_weights(part: Part | DensePart) -> list[NDArray[Any]]:
+    return [part.values] if part.cell_weights is None else [part.values, part.cell_weights]
+
+
 def _contiguous_views(part: Part | DensePart) -> list[NDArray[Any]]:
-    """Return contiguous vectors that together hold the values and the coordinates of `part`. Nothing is copied."""
+    """Return contiguous vectors that together hold all arrays of `part`. Nothing is copied."""
+    numbers = _values_and_weights(part)
     if isinstance(part, DensePart):
-        return [part.flat]
+        return [array.reshape(-1, order=part.order) for array in numbers]
     is_interleaved = part.coords.T.flags.c_contiguous
     if is_interleaved:
-        return [part.values, part.coords.T.reshape(-1)]
-    return [part.values, *part.coords]
+        return [*numbers, part.coords.T.reshape(-1)]
+    return [*numbers, *part.coords]

@@ -24,7 +24,7 @@ from shmbridge.tensor.boxes.partition import grid_boxes
 HOME = WriterId("0123456789abcdef" * 2, 0)
 ENTRIES = tuple(PartEntry(HOME.part(1, k), sb.Box(box), 5) for k, box in enumerate(TWO_BOXES))
 TEXT = Metadata(HOME.run, ("node",), 1, (8, 6, 7), 0, ENTRIES, {"rank": 3}).text()
-WORDS = st.sampled_from([0, 1, 2, 3, 7, 33, 64, 2**31, 2**32 - 1]).map(lambda n: n.to_bytes(4, "little"))
+WORDS = st.sampled_from([0, 1, 2, 3, 7, 17, 33, 64, 2**31, 2**32 - 1]).map(lambda n: n.to_bytes(4, "little"))
 
 
 @given(

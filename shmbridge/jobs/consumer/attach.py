@@ -240,6 +240,7 @@ class Attachment(Endpoint):
         self.shape = metadata.shape
         self.base = metadata.base
         self.is_dense = False
+        self.has_weights = False  # whether every part has `cell_weights`
         self.nnz = sum(entry.nnz for entry in metadata.parts)
         self._boxes = [entry.box.shifted(-self.base) for entry in metadata.parts]
 
@@ -286,6 +287,7 @@ class Attachment(Endpoint):
         self._holding = Holding(self.node, whole, [entry.nnz for entry in entries], lambda n: self._part(entries[n]))
         self.parts = self._holding.parts
         self.is_dense = self._holding.is_dense
+        self.has_weights = self._holding.has_weights
 
     def _from_decider(self, read: Callable[[], T]) -> T:
         """Call `read` on the proc that leads writer 0, which alone has some segments, and give all its result."""

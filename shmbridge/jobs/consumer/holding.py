@@ -5,6 +5,7 @@ A writer is one process of the producer, with its own segments on its own node.
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -81,7 +82,10 @@ class Holding:
             place_in_node = node.procs.index(node.team.proc)
             portions = share_out(counts, len(node.procs))[place_in_node]
             parts = [part(portion.part) for portion in portions]
-        self.is_dense = _are_dense(parts, node.team)
+        are_dense = [isinstance(held, DensePart) for held in parts]
+        self.is_dense = _all_or_none(are_dense, node.team, "the parts to be all sparse or all dense")
+        have_weights = [held.cell_weights is not None for held in parts]
+        self.has_weights = _all_or_none(have_weights, node.team, "cell weights in all parts or in none")
         self._shares: list[Share] = []
         self._dense_pieces: list[DensePart] = []
         for held, portion in zip(parts, portions, strict=True):
@@ -99,15 +103,24 @@ class Holding:
         The solvers need contiguous blocks, so this copies the inside of any dense part that has ghost cells.
         """
         shape, base, nnz, boxes, own_missing = self._whole
-        blocks = [DensePart(piece.packed().values, piece.box.shifted(-base)) for piece in self._dense_pieces]
+        blocks = [replace(piece.packed(), box=piece.box.shifted(-base), base=0) for piece in self._dense_pieces]
         boxes = [box.shifted(-base) for box in boxes]
-        return DistributedTensor(self._team, shape, nnz, boxes, self._shares, blocks, self.is_dense, own_missing)
+        return DistributedTensor(
+            self._team,
+            shape,
+            nnz,
+            boxes,
+            self._shares,
+            blocks,
+            self.is_dense,
+            own_missing,
+            has_weights=self.has_weights,
+        )
 
 
-def _are_dense(own_parts: Sequence[Part | DensePart], team: Team) -> bool:
-    """Return whether the parts of all procs are dense. Refuse a mix of sparse and dense ones. Collective."""
-    own_answers = {isinstance(part, DensePart) for part in own_parts}
-    answers = set().union(*team.gather_all(own_answers))
+def _all_or_none(own_answers: Sequence[bool], team: Team, expected: str) -> bool:
+    """Return the answer that the parts of all procs share. Refuse a mix, and say what was `expected`. Collective."""
+    answers = set().union(*team.gather_all(set(own_answers)))
     if len(answers) > 1:
-        raise InputError("expected the parts to be all sparse or all dense, found both kinds")
+        raise InputError(f"expected {expected}, found both kinds")
     return True in answers

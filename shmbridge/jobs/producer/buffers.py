@@ -34,6 +34,7 @@ class Contents(NamedTuple):
     labels: Labels
     own_missing: OwnMissing  # Only proc 0 has the cells that this lists.
     nan_is_missing: bool = False
+    has_added_zeros: bool = False  # whether any proc has listed zeros only in order to give them weights
 
 
 class Buffers:
@@ -162,5 +163,6 @@ class Buffers:
 
 def _read_only_view(part: Part | DensePart) -> Part | DensePart:
     """Return a view of `part` that cannot be written to, except through `padded`: ghosts are never handed over."""
-    part = replace(part, values=read_only(part.values))
+    weights = None if part.cell_weights is None else read_only(part.cell_weights)
+    part = replace(part, values=read_only(part.values), cell_weights=weights)
     return replace(part, coords=read_only(part.coords)) if isinstance(part, Part) else part

@@ -4,11 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shmbridge.bridge.parts import PartLayout
 from shmbridge.errors import InputError
 from shmbridge.jobs.producer.distribute import Boxes, box_numbers_by_proc, callers_boxes
+from shmbridge.jobs.producer.weights import type_to_hold
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, DensePart, DenseTensor, Stored
 from shmbridge.tensor.boxes.box import checked_part_count
+
+
+def dense_layout(x: DenseTensor, dtype: str) -> PartLayout:
+    """Return the layout for the parts of `x`, in a fit whose precision is `dtype`."""
+    value_type = type_to_hold(x.cell_weights, x.value_type(dtype))
+    return PartLayout(np.int64, value_type, dense=x.order, has_weights=x.cell_weights is not None)
 
 
 def own_boxes(x: DenseTensor, team: Team, parts: int | None, boxes: Boxes | None) -> list[Box]:
@@ -44,6 +52,16 @@ def fill(parts: Sequence[DensePart], x: DenseTensor, team: Team) -> None:
     else:
         for part in parts:
             part.values[...] = x.array[part.box.slices()]
+    fill_weights(parts, x)
+
+
+def fill_weights(parts: Sequence[DensePart], x: DenseTensor) -> None:
+    """Copy each part's box of any cell weights of `x` into that part."""
+    if x.cell_weights is None:
+        return
+    for part in parts:
+        assert part.cell_weights is not None
+        part.cell_weights[...] = x.cell_weights[part.box.slices()]
 
 
 def read_into(parts: Sequence[DensePart], stored: Stored, team: Team) -> None:

@@ -44,9 +44,12 @@ class Selection(NamedTuple):
         return indices if self.positions is None else indices.take(self.positions)
 
     def copy_to(self, part: Part) -> None:
-        """Write the coordinates and the values of the nonzeros into `part`."""
+        """Write the coordinates, the values and any weights of the nonzeros into `part`."""
         sources = [*self.source.coords, self.source.values]
         targets = [*part.coords, part.values]
+        if self.source.cell_weights is not None:
+            sources.append(self.source.cell_weights)
+            targets.append(part.cell_weights)
         for source, target in zip(sources, targets, strict=True):
             for start in range(0, self.nnz, _CHUNK):
                 chunk = slice(start, start + _CHUNK)
@@ -58,6 +61,14 @@ class _Piece(NamedTuple):
 
     coords: NDArray[Any]
     values: NDArray[Any]
+    cell_weights: NDArray[Any] | None
+
+    @classmethod
+    def of(cls, selection: Selection) -> "_Piece":
+        """Return a copy of the selected nonzeros."""
+        _, source, positions = selection
+        weights = None if source.cell_weights is None else source.cell_weights[positions]
+        return cls(source.coords[:, positions], source.values[positions], weights)
 
 
 def distribute(
@@ -138,14 +149,23 @@ def _pieces_by_writer(
     for proc, numbers in enumerate(numbers_by_proc):
         theirs = [selections[number] for number in numbers]
         if proc == own_proc or any(selection.nnz for selection in theirs):
-            pieces[proc] = [
-                _Piece(source.coords[:, positions], source.values[positions]) for _, source, positions in theirs
-            ]
+            pieces[proc] = [_Piece.of(selection) for selection in theirs]
     return pieces
 
 
 def _joined(pieces: Sequence[_Piece], shape: Shape) -> SparseTensor:
-    """Return the tensor of all these nonzeros. Its constructor sorts them, and warns of any duplicates."""
-    coords = [piece.coords for piece in pieces]
-    values = [piece.values for piece in pieces]
-    return SparseTensor(np.concatenate(coords, axis=1), np.concatenate(values), shape)
+    """Return the tensor of all these nonzeros. Its constructor sorts them, and warns of any duplicates.
+
+    With cell weights, duplicates are refused.
+    """
+    coords = np.concatenate([piece.coords for piece in pieces], axis=1)
+    values = np.concatenate([piece.values for piece in pieces])
+    weights = [piece.cell_weights for piece in pieces if piece.cell_weights is not None]
+    if not weights:
+        return SparseTensor(coords, values, shape)
+    try:
+        return SparseTensor(coords, values, shape, cell_weights=np.concatenate(weights))
+    except InputError:  # Each share is valid by itself, so only a duplicate can be at fault.
+        raise InputError(
+            "two procs give an entry or a cell weight for the same cell; each must give the weights of its own share"
+        ) from None

@@ -6,6 +6,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,17 +16,20 @@ from numpy.typing import DTypeLike
 from shmbridge.bridge.metadata import Metadata, PartEntry
 from shmbridge.bridge.names import WriterId, new_run_id
 from shmbridge.bridge.parts import PartLayout
+from shmbridge.bridge.steps import NO_WEIGHTED_STEPS
 from shmbridge.bridge.writer import Writer
 from shmbridge.errors import InputError, ShmBridgeError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
+from shmbridge.formats.weighting import with_cell_weights
 from shmbridge.jobs.endpoint import Endpoint
 from shmbridge.jobs.processes.signals import before_fatal_signal, cancel_before_fatal_signal
 from shmbridge.jobs.producer.buffers import Buffers, Contents
-from shmbridge.jobs.producer.dense_parts import fill, own_boxes
+from shmbridge.jobs.producer.dense_parts import dense_layout, fill, own_boxes
 from shmbridge.jobs.producer.distribute import Boxes, distribute
 from shmbridge.jobs.producer.pusher import Pusher
 from shmbridge.jobs.producer.rounds import GiveUp, Rounds
+from shmbridge.jobs.producer.weights import type_to_hold, wants_weights
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.resources import default_threads
 from shmbridge.parallel.world import team_of
@@ -100,9 +104,11 @@ class Publication(Endpoint):
     def parts(self) -> list[Any]:
         """Return this proc's parts, whose arrays are views of shared memory.
 
-        Each part has a `box` and `values`, and a sparse one also has `coords`. With one buffer, you may write to them
-        before the first `ask`, and between `wait` and the next `ask`. With several buffers you may always write to
-        them, but `ask` and `push` move to another set, so read this property again after each.
+        Each part has a `box`, `values` and `cell_weights`, which may be None. A sparse one also has `coords`.
+
+        With one buffer, you may write to them before the first `ask`, and between `wait` and the next `ask`. With
+        several buffers you may always write to them, but `ask` and `push` move to another set, so read this property
+        again after each.
         """
         return self._buffers.parts
 
@@ -131,12 +137,17 @@ class Publication(Endpoint):
         index_type: DTypeLike | None = None,
         interleaved: bool = False,
         sorted_by: Iterable[int] | None = None,
+        cell_weights: Any = None,
+        only_listed: bool | None = None,
         dtype: str = "float64",
     ) -> None:
         """Replace the parts with a copy of the tensor `x`. Follow this with `ask`, `wait` or `push`.
 
         The arguments are those of `publish`, except that by default there are as many `parts` as before. `dtype` is
         that of the fit, and decides the type in which a dense tensor's values are stored.
+
+        A zero of a sparse tensor that gets one of the `cell_weights` becomes an entry, unless the fit will take
+        `only_listed` cells. By default, that goes by the last round's settings.
         """
         team = self.team
         began = time.perf_counter()
@@ -144,22 +155,26 @@ class Publication(Endpoint):
             parts = len(self._buffers.contents.metadata.parts)
         log.info("partitioning", extra={"transient": True})
         with self.operation("load"):
+            only_listed = team.broadcast(self._rounds.only_listed if only_listed is None else only_listed)
             with team.together():
-                x = as_tensor(x)
+                given = as_tensor(x)
+                x = with_cell_weights(given, cell_weights, only_listed)
                 check_partition(1, partition)  # This checks only the name, since `boxes` may set the count.
             if self._procs_differ(type(x)):
                 raise InputError("every proc must give the same kind of tensor, sparse or dense")
+            has_weights = x.cell_weights is not None
+            self._check_procs_agree_on_weights(has_weights)
+            has_added_zeros = team.any(not x.is_dense and x.nnz > given.nnz)
             own_missing = self._gathered_missing(x)
             sort_modes = None if sorted_by is None else tuple(sorted_by)
             if isinstance(x, DenseTensor):
-                value_type = x.value_type(dtype)
-                layout = PartLayout(np.int64, value_type, interleaved=interleaved, sorted_by=sort_modes, dense=x.order)
+                layout = replace(dense_layout(x, dtype), interleaved=interleaved, sorted_by=sort_modes)
                 shape = x.shape
                 local_boxes = own_boxes(x, team, parts, boxes)
                 counts = None
             else:
                 shape, selections = distribute(x, team, parts, partition, boxes)
-                procs_types = team.gather_all(x.values.dtype)
+                procs_types = team.gather_all(type_to_hold(x.cell_weights, x.values.dtype))
                 value_type = np.result_type(*procs_types, *(selection.source.values for selection in selections))
                 local_boxes = [selection.box for selection in selections]
                 counts = [selection.nnz for selection in selections]
@@ -168,13 +183,15 @@ class Publication(Endpoint):
                         sort_modes = tuple(range(len(shape)))
                     if index_type is None:
                         index_type = index_dtype(shape)
-                    layout = PartLayout(index_type, value_type, interleaved=interleaved, sorted_by=sort_modes)
+                    layout = PartLayout(
+                        index_type, value_type, interleaved=interleaved, sorted_by=sort_modes, has_weights=has_weights
+                    )
                     layout.check(local_boxes)
                     selections = [selection.sorted_by(sort_modes) for selection in selections]
         partitioned = time.perf_counter()
 
         nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
-        self._allocate(shape, local_boxes, counts, layout, x.labels, own_missing, nan_is_missing)
+        self._allocate(shape, local_boxes, counts, layout, x.labels, own_missing, nan_is_missing, has_added_zeros)
         if isinstance(x, DenseTensor):
             with self.operation("fill"):
                 fill(self.parts, x, team)
@@ -191,13 +208,21 @@ class Publication(Endpoint):
         layout: PartLayout | None = None,
         *,
         labels: Labels | PerMode | None = None,
+        cell_weights: bool | None = None,
     ) -> None:
         """Replace the parts with empty ones, for you to fill in place. Follow that with `ask`, `wait` or `push`.
 
         `shape`, `boxes`, `nnz` and `labels` are as for `allocate`. Unless you give a `layout`, the new parts have the
-        same types, base, order and ghosts as the old ones.
+        same types, base, order and ghosts as the old ones. They have cell weights if those had, unless `cell_weights`
+        says otherwise. The new weights are all 1.
         """
-        self._allocate(shape, boxes, nnz, layout or self._layout, labels, OwnMissing())
+        layout = layout or self._layout
+        with self.operation("allocate"):
+            with self.team.together():
+                if cell_weights is not None:
+                    layout = replace(layout, has_weights=wants_weights(cell_weights))
+            self._check_procs_agree_on_weights(layout.has_weights)
+        self._allocate(shape, boxes, nnz, layout, labels, OwnMissing())
 
     def ask(self, *, init: Fitted | PathLike | None = None, **fit: Any) -> None:
         """Start a round, which offers the parts to a consumer and asks for their model. `wait` returns that model.
@@ -239,6 +264,8 @@ class Publication(Endpoint):
         poller = _poller_for(timeout)
         with self.operation("push"):
             with self.team.together():
+                if self._layout.has_weights:
+                    raise InputError(NO_WEIGHTED_STEPS)
                 encoded_label = b"" if label is None else checked_texts([label])[0].encode(errors="replace")
             if not self._pusher:
                 self._pusher = Pusher(self.team, self._writer, self._buffers, self._rounds, init, fit)
@@ -294,6 +321,10 @@ class Publication(Endpoint):
         """Tell whether any two procs give different values."""
         return len(set(self.team.gather_all(value))) > 1
 
+    def _check_procs_agree_on_weights(self, has_weights: bool) -> None:
+        if self._procs_differ(has_weights):
+            raise InputError("every proc must give cell weights, or none")
+
     def _gathered_missing(self, x: Tensor) -> OwnMissing:
         """Return the missing cells of all procs' shares `x`. Only proc 0 gets the list, and the others an empty one."""
         cells_by_proc = self.team.gather(x.missing_cells) or [Missing().cells]
@@ -308,6 +339,7 @@ class Publication(Endpoint):
         labels: Labels | PerMode | None,
         own_missing: OwnMissing,
         nan_is_missing: bool = False,
+        has_added_zeros: bool = False,
     ) -> None:
         """Replace the parts with empty ones for this proc's `boxes`. The old parts stay if an argument is refused."""
         team = self.team
@@ -334,7 +366,7 @@ class Publication(Endpoint):
             self.labels = checked_labels
             metadata = self._next_metadata(shape, layout.base, local_boxes, counts)
             with team.together():
-                contents = Contents(metadata, layout, self.labels, own_missing, nan_is_missing)
+                contents = Contents(metadata, layout, self.labels, own_missing, nan_is_missing, has_added_zeros)
                 held = self._pusher.held() if self._pusher else self._rounds.held()
                 buffers.replace(contents, held, is_stream=self._pusher is not None)
             self.seconds = {"publish": time.perf_counter() - began}

@@ -10,9 +10,10 @@ from shmbridge import on_demand
 from shmbridge.bridge.layout import MAX_GHOSTS
 from shmbridge.bridge.parts import PartLayout
 from shmbridge.formats.atomic import PathLike
-from shmbridge.jobs.producer.dense_parts import own_boxes
+from shmbridge.jobs.producer.dense_parts import dense_layout, fill_weights, own_boxes
 from shmbridge.jobs.producer.distribute import Boxes
 from shmbridge.jobs.producer.publication import Publication
+from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import whole_number
@@ -33,6 +34,7 @@ def publish(
     index_type: DTypeLike | None = None,
     interleaved: bool = False,
     sorted_by: Iterable[int] | None = None,
+    cell_weights: Any = None,
     comm: Any = None,
     init: Fitted | PathLike | None = None,
     **fit: Any,
@@ -54,6 +56,8 @@ def publish(
             every nonzero of a sparse tensor, or every cell of a dense one.
         index_type, interleaved: How to store the coordinates, as for `allocate`.
         sorted_by: The modes to sort each part's nonzeros by, the slowest first. By default they keep the order of `x`.
+        cell_weights: How many times each cell's loss counts, as an array or a sparse tensor like `x`. They replace any
+            that `x` has. With several procs, each gives those of its own share.
         comm: An mpi4py communicator whose procs publish together. Each passes its share of the nonzeros as `x`, and
             the parts end up on the procs' own nodes.
         init, **fit: The model to start from and the settings of the fit, as for `decompose`.
@@ -68,6 +72,8 @@ def publish(
             index_type=index_type,
             interleaved=interleaved,
             sorted_by=sorted_by,
+            cell_weights=cell_weights,
+            only_listed=takes_only_listed(fit),
             dtype=checked_settings(fit).get("dtype", "float64"),
         )
         shared.ask(init=init, **fit)
@@ -87,6 +93,7 @@ def allocate(
     sorted_by: Iterable[int] | None = None,
     order: str | None = None,
     ghosts: int | Iterable[int] = 0,
+    cell_weights: bool = False,
     buffers: int = 1,
     when_full: str = "wait",
     labels: Labels | PerMode | None = None,
@@ -118,6 +125,8 @@ def allocate(
         order: The order of a dense part's cells in memory: "C", which is the default, or "F".
         ghosts: How many more cells a dense part's `padded` has on every side of its `values`. Give one number, or one
             for each mode. No consumer reads those cells.
+        cell_weights: Whether each part has `cell_weights`, an array like its `values` that says how many times each
+            entry's loss counts. They all start at 1.
         buffers: How many sets of parts to make. With several, you can fill one while a consumer reads another.
         when_full: What `push` does when no set is free: "wait" for the consumer, or "skip" the step. Skipping takes at
             least three buffers.
@@ -134,7 +143,7 @@ def allocate(
             index_type = index_dtype(shape, base)
         ghost_widths = _ghost_widths(ghosts, len(shape))
         layout = PartLayout(index_type, value_type, base, interleaved, sort_modes, order, ghost_widths)
-        shared.reallocate(shape, boxes, nnz, layout, labels=labels)
+        shared.reallocate(shape, boxes, nnz, layout, labels=labels, cell_weights=cell_weights)
     return shared
 
 
@@ -149,14 +158,15 @@ def load_for_own_consumers(
 ) -> Stored | None:
     """Put `x` into `shared` for the consumers that this process launches, as one part for each of so many `procs`.
 
-    If `x` is a dense tensor that is still in its file, the parts stay empty, and this returns that file for the
-    consumers to read. Otherwise it returns None.
+    If `x` is a dense tensor that is still in its file, the parts get only its cell weights, and this returns that file
+    for the consumers to read. Otherwise it returns None.
     """
     if isinstance(x, DenseTensor) and x.stored:
-        layout = PartLayout(np.int64, x.value_type(options.dtype), dense=x.order)
+        layout = dense_layout(x, options.dtype)
         empty_box = Box([(0, 0)] * len(x.shape))  # A stream reads a few steps at a time, so it needs no parts.
         boxes = [empty_box] if options.method.reads_steps else own_boxes(x, shared.team, procs, None)
         shared.reallocate(x.shape, boxes, None, layout, labels=x.labels)
+        fill_weights(shared.parts, x)
         return x.stored
     sort_modes = None
     if options.method.walks_nonzeros and options.device == "cpu" and not x.is_dense:

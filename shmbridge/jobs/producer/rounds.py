@@ -17,6 +17,7 @@ from shmbridge.formats.missing.setting import CarriedMissing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.job import with_own_nan
 from shmbridge.jobs.producer.buffers import Buffers, Contents
+from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Poller
@@ -65,6 +66,7 @@ class Rounds:
         self.last: Round | None = None
         self.watch: Watch | None = None  # over the parts of the last round
         self.settings: dict[str, Any] = {}  # which carry over to the next round
+        self.only_listed = False  # whether those settings take the unlisted cells as unknown
         self._carried_missing: CarriedMissing | None = None  # on proc 0
         self._written_metadata: Metadata | None = None
 
@@ -95,9 +97,16 @@ class Rounds:
         if contents.nan_is_missing:  # The protocol has no other way to say so.
             missing = with_own_nan(missing, (part.values for part in self._buffers.parts), team)
         settings = team.on_first(lambda: self._merged_settings(fit, missing, contents.own_missing.says_anything))
+        only_listed = team.on_first(lambda: takes_only_listed(settings | {"missing": missing}))
+        if only_listed and contents.has_added_zeros:
+            raise InputError(
+                "this fit takes only the listed cells, but the zeros that have cell weights were listed too; "
+                "load the tensor with only_listed=True"
+            )
 
         self.withdraw()
         self.settings = settings
+        self.only_listed = only_listed
         self._carried_missing = carried_missing
         self.watch = None
         self.last = Round(contents, parts, settings | dict(extra_lines), guess, missing)
