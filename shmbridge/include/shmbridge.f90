@@ -15,6 +15,8 @@ module shmbridge
   type, public :: shmb_producer
     real(c_double), pointer, contiguous :: values(:) => null(), previous(:) => null()
     real(c_float), pointer, contiguous :: values32(:) => null(), previous32(:) => null() ! with single=.true.
+    real(c_double), pointer, contiguous :: cell_weights(:) => null() ! like the values, with cell_weights=.true.
+    real(c_float), pointer, contiguous :: cell_weights32(:) => null() ! in their place, with single=.true.
     integer(c_int64_t), pointer, contiguous :: coords(:, :) => null() ! modes x nnz, if it is sparse
     integer(c_int64_t) :: steps = 0, skipped = 0
     character(:), allocatable :: error
@@ -26,7 +28,7 @@ module shmbridge
   end type
 
   type, bind(c) :: view
-    type(c_ptr) :: values, previous, coords
+    type(c_ptr) :: values, previous, coords, cell_weights
     integer(c_int64_t) :: size, previous_size, order, steps, skipped
   end type
 
@@ -34,12 +36,12 @@ module shmbridge
     type(c_ptr) function shmb_fortran_new() bind(c)
       import
     end function
-    integer(c_int) function shmb_fortran_open(handle, path, order, bounds, nnz, is_single, buffers, skips, names, &
-                                              stream, comm) bind(c)
+    integer(c_int) function shmb_fortran_open(handle, path, order, bounds, nnz, is_single, has_weights, buffers, &
+                                              skips, names, stream, comm) bind(c)
       import
       type(c_ptr), value :: handle
       character(kind=c_char), intent(in) :: path(*), names(*), stream(*)
-      integer(c_int), value :: order, is_single, buffers, skips
+      integer(c_int), value :: order, is_single, has_weights, buffers, skips
       integer(c_int64_t), intent(in), optional :: bounds(*)
       integer(c_int64_t), value :: nnz
       integer(c_int), intent(in), optional :: comm
@@ -104,20 +106,21 @@ contains
 
   ! With `stream`, the settings of a stream to begin, push each step. Without it, ask and wait.
   ! With a communicator, each proc gives the `lower` and `upper` corners of its own box, and every call is collective.
-  subroutine open_producer(self, meta, shape, lower, upper, ghosts, names, nnz, single, buffers, skip, stream, comm, stat)
+  subroutine open_producer(self, meta, shape, lower, upper, ghosts, names, nnz, single, buffers, skip, stream, comm, &
+                           stat, cell_weights)
     class(shmb_producer), intent(inout) :: self
     character(*), intent(in) :: meta
     integer, intent(in) :: shape(:)
     integer, intent(in), optional :: lower(:), upper(:), ghosts(:), nnz, buffers
     character(*), intent(in), optional :: names(:), stream(:)
-    logical, intent(in), optional :: single, skip
+    logical, intent(in), optional :: single, skip, cell_weights
     class(*), intent(in), optional :: comm ! an integer, whose kind is that of the MPI library's build
     integer, intent(out), optional :: stat
     integer(c_int64_t), allocatable :: bounds(:, :) ! unallocated, and so absent, if the lengths differ
     integer(c_int), allocatable :: comm_handle ! likewise without a communicator
     integer(c_int64_t) :: entries
     logical :: lengths_agree
-    integer(c_int) :: sets, skips, status
+    integer(c_int) :: sets, skips, has_weights, status
     character(:), allocatable :: all_names, request
 
     call discard(self)
@@ -157,13 +160,15 @@ contains
     if (present(buffers)) sets = clamped(buffers)
     skips = 0
     if (present(skip)) skips = flag(skip)
+    has_weights = 0
+    if (present(cell_weights)) has_weights = flag(cell_weights)
     request = c_null_char
     if (present(stream)) request = c_new_line//joined(stream, c_new_line)
 
     self%handle = shmb_fortran_new()
     if (.not. c_associated(self%handle)) error stop "shmbridge: out of memory"
     status = shmb_fortran_open(self%handle, trim(meta)//c_null_char, clamped(size(shape)), bounds, entries, &
-                               flag(self%is_single), sets, skips, all_names, request, comm_handle)
+                               flag(self%is_single), has_weights, sets, skips, all_names, request, comm_handle)
     call conclude(self, status, stat)
   contains
     subroutine set_bounds(column, given)
@@ -232,10 +237,16 @@ contains
     ignored = shmb_fortran_close(self%handle)
     call shmb_fortran_free(self%handle)
     self%handle = c_null_ptr
-    nullify (self%values, self%previous, self%values32, self%previous32, self%coords)
+    call forget_arrays(self)
   end subroutine
 
-  ! Returns a copy of the weights, which is empty while there is no model.
+  subroutine forget_arrays(self)
+    class(shmb_producer), intent(inout) :: self
+    nullify (self%values, self%previous, self%cell_weights, self%coords)
+    nullify (self%values32, self%previous32, self%cell_weights32)
+  end subroutine
+
+  ! Returns a copy of the model's weights, which is empty while there is no model.
   function weights(self)
     class(shmb_producer), intent(in) :: self
     real(c_double), allocatable :: weights(:)
@@ -281,14 +292,16 @@ contains
     self%steps = now%steps
     self%skipped = now%skipped
     self%error = ""
-    nullify (self%values, self%previous, self%values32, self%previous32, self%coords)
+    call forget_arrays(self)
     if (c_associated(now%coords)) call c_f_pointer(now%coords, self%coords, [now%order, now%size])
     if (self%is_single) then
       if (c_associated(now%values)) call c_f_pointer(now%values, self%values32, [now%size])
       if (c_associated(now%previous)) call c_f_pointer(now%previous, self%previous32, [now%previous_size])
+      if (c_associated(now%cell_weights)) call c_f_pointer(now%cell_weights, self%cell_weights32, [now%size])
     else
       if (c_associated(now%values)) call c_f_pointer(now%values, self%values, [now%size])
       if (c_associated(now%previous)) call c_f_pointer(now%previous, self%previous, [now%previous_size])
+      if (c_associated(now%cell_weights)) call c_f_pointer(now%cell_weights, self%cell_weights, [now%size])
     end if
     if (present(stat)) stat = shmb_ok
     if (status == shmb_ok) return

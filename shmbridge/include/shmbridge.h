@@ -20,6 +20,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
@@ -47,12 +48,21 @@
 #define SHMB_MAX_PARTS 65536              /* of a run, and the limit on its writers too */
 #define SHMB_MAX_BUFFERS 256              /* sets of parts, of one writer */
 #define SHMB_MAX_INDEX (INT64_C(1) << 62) /* bounds a mode's length, and the size of the base */
+#define SHMB_MAX_CELL_WEIGHT 1e30         /* so that weighted sums of squares stay finite */
 
 /* Kinds of segment, states of a writer, types of element, storages of a part, and families of model. */
 enum { SHMB_CONTROL = 1, SHMB_PART, SHMB_MODEL, SHMB_STEPS };
 enum { SHMB_WRITING = 1, SHMB_READY, SHMB_RUNNING, SHMB_DONE, SHMB_FAILED };
 enum { SHMB_I32 = 1, SHMB_U32, SHMB_I64, SHMB_U64, SHMB_F32, SHMB_F64, SHMB_U8 };
-enum { SHMB_MODES_BY_NNZ = 1, SHMB_NNZ_BY_MODES, SHMB_DENSE_C, SHMB_DENSE_FORTRAN, SHMB_PADDED_C, SHMB_PADDED_FORTRAN };
+enum {
+  SHMB_MODES_BY_NNZ = 1,
+  SHMB_NNZ_BY_MODES,
+  SHMB_DENSE_C,
+  SHMB_DENSE_FORTRAN,
+  SHMB_PADDED_C,
+  SHMB_PADDED_FORTRAN,
+  SHMB_CELL_WEIGHTS = 16 /* a flag to add to any of those: the part has a weight for each value */
+};
 enum {
   SHMB_FAMILY_CP = 1,
   SHMB_FAMILY_HIERARCHICAL_TUCKER,
@@ -98,7 +108,10 @@ typedef struct {
   char request[2048];            /* producer: the fit wanted, as lines of "name: value" */
 } shmb_control_record;
 
-/* The start of a part: the entries of one box. Its writer writes it once, and consumers only read the segment. */
+/* The start of a part: the entries of one box. Its writer writes it once, and consumers only read the segment.
+ * If `storage` also has the flag SHMB_CELL_WEIGHTS, a second array like the values, ghosts included, begins at the
+ * first multiple of 64 at or after their end. It says how many times each entry's loss counts. All parts have it, or
+ * none. */
 typedef struct {
   shmb_header header;                /* of kind SHMB_PART */
   uint32_t storage;                  /* SHMB_MODES_BY_NNZ or SHMB_NNZ_BY_MODES; or SHMB_DENSE_* or SHMB_PADDED_* */
@@ -172,6 +185,7 @@ typedef enum {
   SHMB_CLOSED     /* the producer has finished */
 } shmb_status;
 
+/* How a writer stores its parts. A `storage` such as SHMB_DENSE_C | SHMB_CELL_WEIGHTS gives them weights, all 1. */
 typedef struct {
   int index_type, value_type, storage; /* dense storage ignores the index type and the sort */
   int64_t base;                        /* the first index of every mode */
@@ -190,8 +204,9 @@ typedef struct {
   int64_t nnz;
   void *coords; /* index k of entry n is element k * mode_stride + n * entry_stride */
   int64_t mode_stride, entry_stride;
-  void *values; /* with ghosts, the first cell inside them; see shmb_stride */
-  void *padded; /* the first ghost cell, or without ghosts the same as `values` */
+  void *values;       /* with ghosts, the first cell inside them; see shmb_stride */
+  void *padded;       /* the first ghost cell, or without ghosts the same as `values` */
+  void *cell_weights; /* of the same type as `values`, and indexed like them; or NULL if each entry counts once */
   shmb_mapping_ mapping_;
 } shmb_part;
 
@@ -295,6 +310,7 @@ typedef struct {
   int writers, writers_here; /* in the whole run, and on this node */
   int decides;               /* writer 0 is on this node */
   int node;                  /* its lowest writer, or `writers` if it has none: a key to group processes by */
+  int takes_cell_weights;    /* set it after shmb_attach if your solver honours them */
   shmb_round round;          /* this and the rest are set by shmb_join */
   int order;
   int64_t base, shape[SHMB_MAX_MODES];
@@ -312,7 +328,7 @@ typedef struct {
 /* Sweeps dead runs and starts this one. Writer 0 passes a NULL `run`, and the others its p->run; else BAD_INPUT. */
 SHMB_API shmb_status shmb_producer_open(shmb_producer *p, const char *run, int writer);
 /* Drops this writer's parts and model, and starts a new set. Every writer calls it equally often.
- * BAD_INPUT if the shape is beyond the limits, or a consumer is working on a round. */
+ * BAD_INPUT if the shape is beyond the limits, a consumer is working on a round, or a stream would get cell weights. */
 SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t *shape, shmb_layout layout);
 /* Appends to p->parts a part of exactly `nnz` entries to fill, for the half-open box from `starts` to `stops`.
  * BAD_INPUT if the box leaves the tensor, overlaps another of this writer's, or does not suit `nnz` or the layout. */
@@ -352,9 +368,10 @@ SHMB_API shmb_status shmb_producer_close(shmb_producer *p);
 /* All that a lone writer of one part does before it fills it: from shmb_producer_open to shmb_begin_stream. */
 SHMB_API shmb_status shmb_open(shmb_producer *p, const char *path, const shmb_field *field);
 /* Before the first shmb_begin_parts: have `count` sets of parts. `when_full` is SHMB_WAIT, or SHMB_SKIP with 3 or more.
- * A set holds what was last written to it, so sparse ones need their coordinates too. */
+ * A set holds what was last written to it, so each needs its own coordinates and cell weights too. */
 SHMB_API shmb_status shmb_set_buffers(shmb_producer *p, int count, int when_full);
-/* In place of shmb_ask, and like it on writer 0 last. Between steps, shmb_begin_parts needs no new shmb_publish. */
+/* In place of shmb_ask, and like it on writer 0 last. Between steps, shmb_begin_parts needs no new shmb_publish.
+ * BAD_INPUT if the parts have cell weights. */
 SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request);
 /* Hands p->parts over as the next step, under a `label` that may be NULL, and moves p->parts to a free set.
  * It fails as shmb_wait does, once for each consumer, but only if it has to wait. It returns BAD_INPUT, once, if the
@@ -375,9 +392,11 @@ SHMB_API shmb_status shmb_attach(shmb_consumer *c, const char *path, double time
 SHMB_API shmb_status shmb_claim(shmb_consumer *c, double timeout, shmb_round *round);
 /* Every process maps its node's parts, read-only. Headers and sizes are checked, in time that does not grow with the
  * data. BAD_INPUT if boxes overlap or writers disagree, and FAILURE if the round has ended.
- * A stream of pushed steps is BAD_INPUT too: only the Python consumer takes those. */
+ * A stream of pushed steps is BAD_INPUT too: only the Python consumer takes those. So are cell weights, unless
+ * c->takes_cell_weights is set and all parts have them. */
 SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round);
-/* One pass over a part. BAD_INPUT unless indices are in the box, in order and distinct, and values are finite. */
+/* One pass over a part. BAD_INPUT unless indices are in the box, in order and distinct, values are finite, and any cell
+ * weights are from 0 to SHMB_MAX_CELL_WEIGHT. */
 SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part);
 /* Call it now and then while solving. FAILURE once the round was withdrawn, or has failed on this node. */
 SHMB_API shmb_status shmb_check_producer(shmb_consumer *c);
@@ -406,6 +425,11 @@ SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n);
 SHMB_API double shmb_value(const shmb_part *part, int64_t n);
 /* For producers. In a dense part the position says which cell it is, and `coordinate` is not read. */
 SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *coordinate, double value);
+/* Entry n's cell weight, which is 1 in a part that has none. */
+SHMB_API double shmb_cell_weight(const shmb_part *part, int64_t n);
+/* For producers. Returns 1, or else 0 and writes nothing: if the part has no cell weights, or if they are floats and
+ * this one is too small or too large for that type. */
+SHMB_API int shmb_set_cell_weight(const shmb_part *part, int64_t n, double weight);
 /* The position of the entry at `coordinate`, or -1. A sparse part is bisected if sorted, and otherwise scanned. */
 SHMB_API int64_t shmb_find(const shmb_part *part, const int64_t *coordinate);
 /* The value of a Tucker model at a cell, whose indices count from 0. NaN if there is no such model. */

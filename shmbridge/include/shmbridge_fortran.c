@@ -18,7 +18,7 @@ typedef struct {
 
 /* The same as `view` in shmbridge.f90. */
 typedef struct {
-  void *values, *previous, *coords;
+  void *values, *previous, *coords, *cell_weights;
   int64_t size, previous_size, order, steps, skipped;
 } view;
 
@@ -28,7 +28,7 @@ writer *shmb_fortran_new(void) { return (writer *)calloc(1, sizeof(writer)); }
  * lengths differ. `names` follow each other, each with its NUL. A negative `nnz` means dense. An empty `stream` means
  * rounds, and `comm` may be NULL. */
 int shmb_fortran_open(writer *w, const char *path, int order, const int64_t *bounds, int64_t nnz, int is_single,
-                      int buffers, int skips, const char *names, const char *stream, const int *comm) {
+                      int has_weights, int buffers, int skips, const char *names, const char *stream, const int *comm) {
   shmb_field *field = &w->field;
   if (!bounds)
     return shmb_say_(w->p.error, SHMB_BAD_INPUT, "lower, upper, ghosts and names need one entry for each mode");
@@ -41,6 +41,7 @@ int shmb_fortran_open(writer *w, const char *path, int order, const int64_t *bou
   field->order = order, field->nnz = nnz, field->buffers = buffers, field->when_full = skips,
   field->stream = *stream ? stream : NULL;
   field->layout.storage = nnz < 0 ? SHMB_DENSE_FORTRAN : SHMB_NNZ_BY_MODES;
+  if (has_weights) field->layout.storage |= SHMB_CELL_WEIGHTS;
   field->layout.value_type = is_single ? SHMB_F32 : SHMB_F64, field->layout.index_type = SHMB_I64,
   field->layout.base = 1;
   if (!(w->has_comm = comm != NULL)) {
@@ -88,9 +89,12 @@ void shmb_fortran_view(const writer *w, view *result) {
   const shmb_producer *p = &w->p;
   memset(result, 0, sizeof *result);
   result->order = w->field.order, result->steps = (int64_t)p->steps, result->skipped = (int64_t)p->skipped;
-  if (p->part_count)
-    result->values = p->parts->padded, result->coords = p->parts->coords,
+  if (p->part_count) {
+    result->values = p->parts->padded;
+    result->coords = p->parts->coords;
+    result->cell_weights = shmb_padded_weights_(p->parts);
     result->size = (int64_t)shmb_stored_(&p->parts->info);
+  }
   if (p->previous_count)
     result->previous = p->previous->padded, result->previous_size = (int64_t)shmb_stored_(&p->previous->info);
 }

@@ -27,7 +27,7 @@ SHMB_API shmb_status shmb_mpi_close(shmb_producer *p, MPI_Comm comm);
 SHMB_API shmb_status shmb_mpi_start(shmb_producer *p, MPI_Comm comm);
 /* Makes each proc's own `status` common: it returns the first failure, and copies its message to all. */
 SHMB_API shmb_status shmb_mpi_agree(shmb_producer *p, MPI_Comm comm, shmb_status status);
-/* As shmb_publish. */
+/* As shmb_publish. BAD_INPUT also if only some procs' parts have cell weights. */
 SHMB_API shmb_status shmb_mpi_publish(shmb_producer *p, MPI_Comm comm, const char *path);
 /* As shmb_begin_stream. */
 SHMB_API shmb_status shmb_mpi_begin_stream(shmb_producer *p, MPI_Comm comm, const char *request);

@@ -5,22 +5,25 @@
 
 static shmb_producer p;
 static shmb_consumer c;
+static int takes_weights;
 
 static shmb_status take_round(const char *meta, double timeout) {
   shmb_round round;
   shmb_status status = shmb_attach(&c, meta, timeout);
+  c.takes_cell_weights = takes_weights;
   if (!status) status = shmb_claim(&c, timeout, &round);
   if (!status) status = shmb_join(&c, &round);
   for (int n = 0; !status && n < c.part_count; n++) status = shmb_check_part(&c, &c.parts[n]);
   return status;
 }
 
-/* Prints every entry, 0-based, and whether shmb_find leads back to it. */
+/* Prints every entry, 0-based, with its weight if those are taken, and whether shmb_find leads back to it. */
 static void dump(void) {
   for (const shmb_part *part = c.parts; part < c.parts + c.part_count; part++)
     for (int64_t n = 0; n < part->nnz; n++) {
       int64_t cell[SHMB_MAX_MODES];
       for (int k = 0; k < c.order; k++) printf("%" PRId64 " ", (cell[k] = shmb_index(part, k, n)) - c.base);
+      if (takes_weights) printf("%.17g ", shmb_cell_weight(part, n));
       printf("%.17g %d\n", shmb_value(part, n), n % 997 || shmb_find(part, cell) == n);
     }
 }
@@ -99,10 +102,31 @@ static shmb_status produce(const char *mode, const char *meta) {
   return status;
 }
 
+/* A 4 x 3 tensor with ghosts. Entry n is 1 + n^2 mod 7, and has the weight n, but the first keeps its weight of 1. */
+static shmb_status produce_weighted(const char *meta) {
+  const shmb_field field = {
+      .order = 2, .shape = {4, 3}, .ghosts = {1, 2}, .layout = {.value_type = SHMB_F32, .storage = SHMB_CELL_WEIGHTS}};
+  shmb_status status = shmb_open(&p, meta, &field);
+  if (status) return shmb_producer_close(&p), status;
+  for (int n = 0; n < 12; n++) shmb_set_entry(p.parts, n, NULL, 1 + n * n % 7);
+  for (int n = 1; n < 12; n++) shmb_set_cell_weight(p.parts, n, n);
+  printf("%d %d\n", shmb_set_cell_weight(p.parts, 0, 1e-50), shmb_set_cell_weight(p.parts, 0, 1e50));
+  printf("%d %s\n", shmb_begin_stream(&p, "rank: 1\n"), p.error);
+  status = shmb_ask(&p, "rank: 1\n", NULL);
+  shmb_set_cell_weight(p.parts, 11, 20);
+  puts("written");
+  printf("%d %s\n", shmb_wait(&p, 60), p.error);
+  show_round("rank: 1\ntol: 1e-12\nsave: saved.npz\n", NULL, 60);
+  shmb_producer_close(&p);
+  return status;
+}
+
 int main(int argc, char **argv) {
   setvbuf(stdout, NULL, _IOLBF, 0);
   if (argc != 3) return 9;
-  if (!strcmp(argv[1], "dump") || !strcmp(argv[1], "hold")) return (int)consume(argv[1], argv[2]);
+  takes_weights = !strcmp(argv[1], "dump-weights") || !strcmp(argv[1], "probe");
+  if (!strcmp(argv[1], "weighted")) return (int)produce_weighted(argv[2]);
+  if (!strncmp(argv[1], "dump", 4) || !strcmp(argv[1], "hold")) return (int)consume(argv[1], argv[2]);
   if (strcmp(argv[1], "probe")) return (int)produce(argv[1], argv[2]);
   while (getchar() != EOF) { /* one whole attach for each byte of input */
     printf("%d\n", take_round(argv[2], 0));

@@ -58,6 +58,8 @@ int main(int argc, char **argv) {
   if (!status && !strcmp(mode, "alone")) return patience = 0, push(0), push(1), (int)told(shmb_producer_close(&p));
   if (!status && is_endless) return ask_without_end();
   if (!status && !strcmp(mode, "idle")) push_and_idle();
+  const shmb_layout weighted = {SHMB_I64, SHMB_F64, SHMB_NNZ_BY_MODES | SHMB_CELL_WEIGHTS, 0, NULL};
+  if (!status && is_sparse && shmb_begin_parts(&p, 2, field.shape, weighted) != SHMB_BAD_INPUT) return 7;
   for (int step = 0; !status && step < 8; step++) {
     if (is_sparse && step)
       status = shmb_begin_parts(&p, 2, field.shape, (shmb_layout){SHMB_I32, SHMB_F32, SHMB_NNZ_BY_MODES, 0, NULL});

@@ -25,6 +25,7 @@ from helpers import (
 import shmbridge as sb
 from shmbridge.bridge import layout
 from shmbridge.bridge.sweep import sweep
+from shmbridge.tensor.cell_weights import WIDEST_WEIGHT
 
 C_TYPES = {"char": "char", "u8": "uint8_t", "u32": "uint32_t", "i32": "int32_t", "u64": "uint64_t", "i64": "int64_t"}
 STRUCTS = {
@@ -44,6 +45,8 @@ def test_the_header_has_the_documented_offsets_and_types_in_cpp(tree, include):
             checks.append(f"static_assert(std::is_same_v<decltype({struct}::{field}), {kind}>);")
     for member in (*layout.Kind, *layout.State, *layout.Storage):
         checks.append(f"static_assert(SHMB_{member.name} == {member.value});")
+    checks.append(f"static_assert(SHMB_CELL_WEIGHTS == {layout.CELL_WEIGHTS});")
+    checks.append(f"static_assert(SHMB_MAX_CELL_WEIGHT == {WIDEST_WEIGHT});")
     for code, dtype in layout.ELEMENT_TYPES.items():
         checks.append(f"static_assert(SHMB_{dtype.kind.upper()}{8 * dtype.itemsize} == {code});")
     for code, family in re.findall(r"(\d+) ([\w ]+\w)", re.search(r"`family` \|(.*)", PROTOCOL)[1]):
@@ -135,9 +138,42 @@ def test_c_refuses_bad_contents(processes, driver, coords, value, sorted_by, mes
             shared.wait()
 
 
+@pytest.mark.parametrize("options", [{"nnz": [3], "value_type": np.float32}, {"ghosts": (1, 2), "order": "F"}])
+def test_a_c_consumer_gets_cell_weights_only_if_it_takes_them(processes, driver, options):
+    with sb.allocate((3, 1), [[(0, 3), (0, 1)]], meta="x.meta", cell_weights=True, **options) as shared:
+        part = shared.parts[0]
+        if "nnz" in options:
+            part.coords[0] = range(3)
+        part.cell_weights.flat = 0, 0.5, 3
+        shared.ask(init=random_model((3, 1), 1))
+        assert "takes no cell weights" in processes.run(driver, "dump", "x.meta", status=1).stdout
+        rows = np.loadtxt(processes.run(driver, "dump-weights", "x.meta").stdout.splitlines())
+        assert rows[:, 2].tolist() == [0, 0.5, 3]
+        shared.wait()
+        part.cell_weights.flat[2] = -1
+        shared.ask()
+        assert "(2, 0) has a cell weight that" in processes.run(driver, "dump-weights", "x.meta", status=1).stdout
+
+
+def test_a_c_producers_cell_weights(processes, driver):
+    producer = processes.start(driver, "weighted", "x.meta").says("written")
+    values = 1 + np.arange(12).reshape(4, 3) ** 2 % 7
+    weights = np.reshape([1, *range(1, 11), 20], (4, 3))
+    with sb.attach("x.meta") as x:
+        assert np.array_equal(x.parts[0].values, values)
+        assert np.array_equal(x.parts[0].cell_weights, weights)
+        x.reply(random_model((4, 3), 1))
+        x.next_round()
+        x.reply(random_model((4, 3), 1))
+    beyond_floats, stream, _, change, _ = producer.finish(0).stdout.splitlines()
+    assert beyond_floats == "0 0"
+    assert stream.startswith("1 a stream takes no cell weights")
+    assert change.startswith("1 the parts changed after shmb_ask")
+
+
 def test_c_survives_corrupt_headers_and_metadata(driver):
     random, x, outcomes = np.random.default_rng(0), two_box_tensor(), []
-    words = np.array([0, 1, 2, 3, 7, 33, 64, 704, 2**30, 2**31, 2**32 - 1], np.uint32)
+    words = np.array([0, 1, 2, 3, 7, 17, 21, 33, 64, 704, 2**30, 2**31, 2**32 - 1], np.uint32)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with (
         sb.publish(x, boxes=TWO_BOXES, meta="x.meta", init=random_model(x.shape, 2)) as shared,

@@ -113,6 +113,16 @@ def test_other_consumers_refuse_what_they_cannot_do(processes, tree):
                 shared.wait()
 
 
+def test_other_consumers_refuse_cell_weights(processes, tree):
+    x = two_box_tensor()
+    with sb.publish(x, meta="x.meta", cell_weights=x, index_type=np.int64, interleaved=True) as shared:
+        for consumer in [*mpiexec(2), tree / "build/cpp-consumer", "x.meta"], GENTEN:
+            shared.ask()
+            assert processes.run(*consumer, status=None).status
+            with pytest.raises(sb.InputError, match="takes no cell weights"):
+                shared.wait()
+
+
 def test_c_and_cpp_across_two_nodes(processes, tree, flights_fit):
     producer = f"on node1:2,node2:1 -n 3 {tree}/build/c-mpi-producer {tree}/build/flights-3d.tns x.meta"
     consumers = f"{tree}/build/cpp-consumer", "shmbridge consume"

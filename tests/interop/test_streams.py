@@ -201,6 +201,12 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes, flags):
     for word in "streamed", "refused", "asked":
         producer.says(word)
         serve()
+    producer.says("rebuilt")
+    values = np.array([[1, 9, 25], [4, 16, 36], [8, 16, 32], [11, 23, 43]])
+    weights = np.where([False, True, True], values, 1)
+    with sb.attach("x.meta", timeout=60) as x:
+        assert np.array_equal(np.vstack([part.cell_weights for part in x.parts]), weights)
+        x.reply(random_model((4, 3), 1))
     lines = set(producer.finish(0).stdout.splitlines())
     assert lines == {
         "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",
@@ -213,6 +219,8 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes, flags):
         "1 step 0 was left out",
         "refused one, and took 1",
         "asked 12.0",
+        "1 every proc must give cell weights, or none",
+        "1 a stream takes no cell weights",
         "rebuilt 1 4 8 11 9 16 16 23 25 36 32 43",
     }
     np.testing.assert_allclose(sb.load_model("saved.npz")[...], STEPS, rtol=1e-4)

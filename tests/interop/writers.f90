@@ -14,6 +14,7 @@ program writers
   end interface
   type(shmb_producer) :: shared
   real(c_double), allocatable :: steps(:, :), rows(:, :), columns(:, :)
+  real(c_double), pointer :: field(:, :), weights(:, :)
   integer(c_int) :: proc, comm
   integer :: step, n, stat, lower(2), upper(2)
 
@@ -79,6 +80,20 @@ program writers
   call shared%wait()
   rows = matmul(matmul(shared%factor(1), reshape(shared%core(), [3, 3])), transpose(shared%factor(2)))
   print "(a, 12(1x, i0))", "rebuilt", nint(rows)
+  flush (6)
+  call shared%close()
+
+  call shared%open("x.meta", [4, 3], lower, upper, cell_weights=proc == 0, comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error
+  call shared%open("x.meta", [4, 3], lower, upper, cell_weights=.true., stream=["rank: 1"], comm=comm, stat=stat)
+  print "(i0, 1x, a)", stat, shared%error(1:30)
+  call shared%open("x.meta", [4, 3], lower, upper, ghosts=[1, 0], cell_weights=.true., comm=comm)
+  field(0:3, 1:3) => shared%values
+  weights(0:3, 1:3) => shared%cell_weights
+  field(1:2, :) = reshape([(real(n**2 + 7*proc, c_double), n=1, 6)], [2, 3])
+  weights(1:2, 2:3) = field(1:2, 2:3) ! The first column keeps its weights of 1.
+  call shared%ask([character(20) :: "rank: 1", "tol: 1e-12", "save: weighted.npz"])
+  call shared%wait()
   call shared%close()
   call finalize()
 end program

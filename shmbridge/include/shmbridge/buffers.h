@@ -23,6 +23,7 @@ SHMB_API shmb_status shmb_create_part_(shmb_producer *p, int slot, const shmb_pa
   memcpy(part.mapping_.start, &part.info, sizeof part.info);
   shmb_status status = shmb_append_(p->error, parts, count, part);
   if (status) unlink(name.path);
+  else shmb_reset_cell_weights_(&(*parts)[*count - 1]);
   return status;
 }
 

@@ -32,7 +32,16 @@ SHMB_API shmb_status shmb_mpi_start(shmb_producer *p, MPI_Comm comm) {
   return shmb_mpi_agree(p, comm, proc ? shmb_producer_open(p, run, proc) : SHMB_OK);
 }
 
+SHMB_API shmb_status shmb_agree_on_weights_(shmb_producer *p, MPI_Comm comm) {
+  const int is_weighted = shmb_has_cell_weights_(&p->layout_);
+  int found[2] = {p->part_count && is_weighted, p->part_count && !is_weighted};
+  MPI_Allreduce(MPI_IN_PLACE, found, 2, MPI_INT, MPI_MAX, comm);
+  if (!(found[0] && found[1])) return SHMB_OK;
+  return shmb_say_(p->error, SHMB_BAD_INPUT, "every proc must give cell weights, or none");
+}
+
 SHMB_API shmb_status shmb_mpi_publish(shmb_producer *p, MPI_Comm comm, const char *path) {
+  SHMB_TRY_(shmb_agree_on_weights_(p, comm));
   const char *mine = shmb_describe(p);
   const int proc = shmb_proc_(comm);
   SHMB_TRY_(shmb_mpi_agree(p, comm, mine ? SHMB_OK : SHMB_FAILURE));

@@ -96,6 +96,18 @@ SHMB_API shmb_status shmb_claim(shmb_consumer *c, double timeout, shmb_round *ro
   return shmb_say_(c->error, SHMB_TIMEOUT, "no round was on offer within %g s", timeout);
 }
 
+/* Whether a part's arrays are aligned, inside its segment and apart. The rest of its header has been checked. */
+SHMB_API int shmb_arrays_fit_(const shmb_part *part) {
+  const shmb_part_header *info = &part->info;
+  const uint64_t entry = shmb_coords_width_(info), numbers = shmb_numbers_size_(info);
+  if (!shmb_fits_(&part->mapping_, info->values_offset, numbers, 1) || info->values_offset < sizeof *info) return 0;
+  if (!entry) return 1;
+  if (!shmb_fits_(&part->mapping_, info->coords_offset, info->nnz, entry) || info->coords_offset < sizeof *info)
+    return 0;
+  return info->coords_offset + info->nnz * entry <= info->values_offset ||
+         info->values_offset + numbers <= info->coords_offset;
+}
+
 SHMB_API shmb_status shmb_map_part_(shmb_consumer *c, const shmb_control_record *record, uint32_t number) {
   shmb_part part;
   const shmb_part_header *info = &part.info;
@@ -104,17 +116,21 @@ SHMB_API shmb_status shmb_map_part_(shmb_consumer *c, const shmb_control_record 
   memset(&part, 0, sizeof part);
   SHMB_TRY_(shmb_map_(c->error, &part.mapping_, name, SHMB_PART, &part.info, sizeof part.info));
   const char *fault = shmb_part_fault_(info, record);
-  uint64_t entry = shmb_coords_width_(info), value = shmb_width_(info->value_type);
-  if (!fault && !(shmb_fits_(&part.mapping_, info->values_offset, (uint64_t)shmb_stored_(info), value) &&
-                  info->values_offset >= sizeof *info &&
-                  (!entry || (shmb_fits_(&part.mapping_, info->coords_offset, info->nnz, entry) &&
-                              info->coords_offset >= sizeof *info &&
-                              (info->coords_offset + info->nnz * entry <= info->values_offset ||
-                               info->values_offset + info->nnz * value <= info->coords_offset)))))
-    fault = "aligned arrays that lie inside the segment, and apart";
+  if (!fault && !shmb_arrays_fit_(&part)) fault = "aligned arrays that lie inside the segment, and apart";
   if (!fault) return shmb_append_(c->error, &c->parts, &c->part_count, part);
   shmb_unmap_(&part.mapping_);
   return shmb_say_(c->error, SHMB_BAD_INPUT, "%s: expected %s", name.path, fault);
+}
+
+/* A solver that was written without cell weights in mind must not fit their tensor as if it had none. */
+SHMB_API shmb_status shmb_check_weighting_(shmb_consumer *c) {
+  int weighted = 0;
+  for (int n = 0; n < c->part_count; n++) weighted += shmb_has_cell_weights_(&c->parts[n].info);
+  if (weighted && !c->takes_cell_weights)
+    return shmb_say_(c->error, SHMB_BAD_INPUT, "this consumer takes no cell weights; shmbridge consume does");
+  if (weighted && weighted < c->part_count)
+    return shmb_say_(c->error, SHMB_BAD_INPUT, "expected cell weights in all parts or in none, found both kinds");
+  return SHMB_OK;
 }
 
 SHMB_API shmb_status shmb_read_guess_(shmb_consumer *c, const shmb_control_record *record) {
@@ -151,7 +167,7 @@ SHMB_API shmb_status shmb_join(shmb_consumer *c, const shmb_round *round) {
     for (uint32_t number = 0; number < record.parts; number++) SHMB_TRY_(shmb_map_part_(c, &record, number));
     if (!control->writer && c->round.has_guess) SHMB_TRY_(shmb_read_guess_(c, &record));
   }
-  return SHMB_OK;
+  return shmb_check_weighting_(c);
 }
 
 SHMB_API const char *shmb_setting(const shmb_round *round, const char *name) {

@@ -39,7 +39,8 @@ SHMB_API shmb_status shmb_make_field_(shmb_producer *p, const shmb_field *field,
   int has_ghosts = 0;
   if (!layout.index_type) layout.index_type = SHMB_I64;
   if (!layout.value_type) layout.value_type = SHMB_F64;
-  if (!layout.storage) layout.storage = SHMB_DENSE_C;
+  if (!(layout.storage & ~SHMB_CELL_WEIGHTS)) layout.storage |= SHMB_DENSE_C;
+  if (field->stream && (layout.storage & SHMB_CELL_WEIGHTS)) return shmb_refuse_weighted_steps_(p);
   SHMB_TRY_(shmb_set_buffers(p, field->buffers ? field->buffers : 1, field->when_full));
   SHMB_TRY_(shmb_begin_parts(p, field->order, field->shape, layout));
   const int64_t *starts = is_whole ? p->layout_.starts : field->starts,

@@ -1,13 +1,18 @@
 /* The entries of a part, the checks of its header and contents, and a handle's list of parts. */
 
-SHMB_API int shmb_is_dense(const shmb_part_header *info) { return info->storage >= SHMB_DENSE_C; }
+/* The storage without its flag for cell weights. */
+SHMB_API uint32_t shmb_storage_(const shmb_part_header *info) { return info->storage & ~(uint32_t)SHMB_CELL_WEIGHTS; }
+
+SHMB_API int shmb_has_cell_weights_(const shmb_part_header *info) { return (info->storage & SHMB_CELL_WEIGHTS) != 0; }
+
+SHMB_API int shmb_is_dense(const shmb_part_header *info) { return shmb_storage_(info) >= SHMB_DENSE_C; }
 
 SHMB_API int shmb_ghosts_(const shmb_part_header *info, int mode) {
-  return info->storage >= SHMB_PADDED_C ? info->ghosts[mode] : 0;
+  return shmb_storage_(info) >= SHMB_PADDED_C ? info->ghosts[mode] : 0;
 }
 
 SHMB_API int shmb_is_c_order_(const shmb_part_header *info) {
-  return info->storage == SHMB_DENSE_C || info->storage == SHMB_PADDED_C;
+  return shmb_storage_(info) == SHMB_DENSE_C || shmb_storage_(info) == SHMB_PADDED_C;
 }
 
 /* The stride of `mode` among the entries, or if `padded` in memory. */
@@ -24,14 +29,30 @@ SHMB_API double shmb_stored_(const shmb_part_header *info) {
   double cells = 1;
   for (int k = 0; k < (int)info->order; k++)
     cells *= (double)info->stops[k] - (double)info->starts[k] + 2 * shmb_ghosts_(info, k);
-  return info->storage >= SHMB_PADDED_C ? cells : (double)info->nnz;
+  return shmb_storage_(info) >= SHMB_PADDED_C ? cells : (double)info->nnz;
+}
+
+/* The bytes from each value to its cell weight. */
+SHMB_API uint64_t shmb_weights_shift_(const shmb_part_header *info) {
+  return shmb_align_((uint64_t)shmb_stored_(info) * shmb_width_(info->value_type));
+}
+
+/* The bytes from the first value to the end of any cell weights, or else of the values. */
+SHMB_API uint64_t shmb_numbers_size_(const shmb_part_header *info) {
+  const uint64_t one_array = (uint64_t)shmb_stored_(info) * shmb_width_(info->value_type);
+  return shmb_has_cell_weights_(info) ? shmb_weights_shift_(info) + one_array : one_array;
+}
+
+/* The cell weight that belongs to the first of `padded`, or NULL. */
+SHMB_API void *shmb_padded_weights_(const shmb_part *part) {
+  return shmb_has_cell_weights_(&part->info) ? (char *)part->padded + shmb_weights_shift_(&part->info) : NULL;
 }
 
 SHMB_API int64_t shmb_stride(const shmb_part *part, int mode) { return shmb_step_(&part->info, mode, 1); }
 
 SHMB_API int64_t shmb_offset(const shmb_part *part, int64_t n) {
   int64_t offset = 0;
-  if (part->info.storage < SHMB_PADDED_C) return n;
+  if (shmb_storage_(&part->info) < SHMB_PADDED_C) return n;
   for (int k = 0; k < (int)part->info.order; k++)
     offset += (shmb_index(part, k, n) - part->info.starts[k]) * shmb_stride(part, k);
   return offset;
@@ -47,9 +68,36 @@ SHMB_API int64_t shmb_index(const shmb_part *part, int mode, int64_t n) {
   return ((const int64_t *)part->coords)[at];
 }
 
+/* In these two, `array` is the part's values or its cell weights. */
+SHMB_API double shmb_number_(const shmb_part *part, const void *array, int64_t at) {
+  return part->info.value_type == SHMB_F32 ? ((const float *)array)[at] : ((const double *)array)[at];
+}
+
+SHMB_API void shmb_set_number_(const shmb_part *part, void *array, int64_t at, double number) {
+  if (part->info.value_type == SHMB_F32) ((float *)array)[at] = (float)number;
+  else ((double *)array)[at] = number;
+}
+
 SHMB_API double shmb_value(const shmb_part *part, int64_t n) {
-  n = shmb_offset(part, n);
-  return part->info.value_type == SHMB_F32 ? ((const float *)part->values)[n] : ((const double *)part->values)[n];
+  return shmb_number_(part, part->values, shmb_offset(part, n));
+}
+
+SHMB_API double shmb_cell_weight(const shmb_part *part, int64_t n) {
+  return part->cell_weights ? shmb_number_(part, part->cell_weights, shmb_offset(part, n)) : 1;
+}
+
+SHMB_API int shmb_set_cell_weight(const shmb_part *part, int64_t n, double weight) {
+  const int is_beyond_floats = (0 < weight && weight < FLT_MIN) || weight > FLT_MAX;
+  if (!part->cell_weights || (part->info.value_type == SHMB_F32 && is_beyond_floats)) return 0;
+  shmb_set_number_(part, part->cell_weights, shmb_offset(part, n), weight);
+  return 1;
+}
+
+/* Sets any cell weights to 1, so that one that the producer forgets counts once. */
+SHMB_API void shmb_reset_cell_weights_(const shmb_part *part) {
+  void *weights = shmb_padded_weights_(part);
+  const int64_t count = weights ? (int64_t)shmb_stored_(&part->info) : 0;
+  for (int64_t at = 0; at < count; at++) shmb_set_number_(part, weights, at, 1);
 }
 
 SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *coordinate, double value) {
@@ -57,9 +105,7 @@ SHMB_API void shmb_set_entry(const shmb_part *part, int64_t n, const int64_t *co
     if (part->info.index_type <= SHMB_U32) ((uint32_t *)part->coords)[at] = (uint32_t)coordinate[k];
     else ((int64_t *)part->coords)[at] = coordinate[k];
   }
-  n = shmb_offset(part, n);
-  if (part->info.value_type == SHMB_F32) ((float *)part->values)[n] = (float)value;
-  else ((double *)part->values)[n] = value;
+  shmb_set_number_(part, part->values, shmb_offset(part, n), value);
 }
 
 SHMB_API int shmb_compare_(const shmb_part *part, int64_t n, const int64_t *coordinate) {
@@ -102,7 +148,8 @@ SHMB_API const char *shmb_part_fault_(const shmb_part_header *info, const shmb_c
   uint64_t seen = 0;
   double cells = 1;
   if (info->order != record->order || info->base != record->base) return "the order and base of the whole tensor";
-  if (info->storage < SHMB_MODES_BY_NNZ || info->storage > SHMB_PADDED_FORTRAN) return "a storage from 1 to 6";
+  if (shmb_storage_(info) < SHMB_MODES_BY_NNZ || shmb_storage_(info) > SHMB_PADDED_FORTRAN)
+    return "a storage from 1 to 6, or with cell weights from 17 to 22";
   if (!shmb_is_dense(info) && (info->index_type < SHMB_I32 || info->index_type > SHMB_U64))
     return "an index type from 1 to 4";
   if (info->value_type != SHMB_F32 && info->value_type != SHMB_F64) return "value type 5 or 6";
@@ -133,7 +180,7 @@ SHMB_API int shmb_overlap_(const shmb_part_header *a, const shmb_part_header *b)
 
 /* Takes over the mapping in `part`, whose header has been checked. */
 SHMB_API shmb_status shmb_append_(char *error, shmb_part **parts, int *count, shmb_part part) {
-  int interleaved = part.info.storage == SHMB_NNZ_BY_MODES, other = 0;
+  int interleaved = shmb_storage_(&part.info) == SHMB_NNZ_BY_MODES, other = 0;
   while (other < *count && !shmb_overlap_(&(*parts)[other].info, &part.info)) other++;
   shmb_part *grown = other < *count ? NULL : (shmb_part *)realloc(*parts, sizeof part * (size_t)(*count + 1));
   if (!grown) {
@@ -144,9 +191,10 @@ SHMB_API shmb_status shmb_append_(char *error, shmb_part **parts, int *count, sh
   part.nnz = (int64_t)part.info.nnz;
   part.coords = shmb_is_dense(&part.info) ? NULL : part.mapping_.start + part.info.coords_offset;
   char *first = (char *)(part.padded = part.mapping_.start + part.info.values_offset);
-  for (int k = 0; part.nnz && part.info.storage >= SHMB_PADDED_C && k < (int)part.info.order; k++)
+  for (int k = 0; part.nnz && shmb_storage_(&part.info) >= SHMB_PADDED_C && k < (int)part.info.order; k++)
     first += (uint64_t)(part.info.ghosts[k] * shmb_stride(&part, k)) * shmb_width_(part.info.value_type);
   part.values = first;
+  part.cell_weights = shmb_has_cell_weights_(&part.info) ? first + shmb_weights_shift_(&part.info) : NULL;
   part.mode_stride = interleaved ? 1 : part.nnz, part.entry_stride = interleaved ? part.info.order : 1;
   (*parts = grown)[(*count)++] = part;
   return SHMB_OK;
@@ -173,18 +221,26 @@ SHMB_API void shmb_add_to_sums_(uint64_t sums[4], const char *bytes, size_t size
   }
 }
 
+/* Adds the cells inside the ghosts. `array` is the part's values or its cell weights. */
+SHMB_API void shmb_add_interior_(uint64_t sums[4], const shmb_part *part, const void *array) {
+  const int fastest = shmb_is_c_order_(&part->info) ? (int)part->info.order - 1 : 0;
+  const int64_t row = part->info.stops[fastest] - part->info.starts[fastest];
+  const int64_t width = (int64_t)shmb_width_(part->info.value_type);
+  for (int64_t n = 0; n < part->nnz; n += row)
+    shmb_add_to_sums_(sums, (const char *)array + shmb_offset(part, n) * width, (size_t)(row * width));
+}
+
 /* Notices writes to a writer's parts, but not to their ghosts. */
 SHMB_API uint64_t shmb_checksum_(const shmb_part *parts, int count) {
   uint64_t sums[4] = {0, 0, 0, 0};
   for (int number = 0; number < count; number++) {
     const shmb_part *part = &parts[number];
-    const int fastest = shmb_is_c_order_(&part->info) ? (int)part->info.order - 1 : 0;
-    const int64_t row = part->info.stops[fastest] - part->info.starts[fastest];
-    const int64_t width = (int64_t)shmb_width_(part->info.value_type);
-    if (part->info.storage < SHMB_PADDED_C) shmb_add_to_sums_(sums, part->mapping_.start, part->mapping_.size);
-    else
-      for (int64_t n = 0; n < part->nnz; n += row)
-        shmb_add_to_sums_(sums, (const char *)part->values + shmb_offset(part, n) * width, (size_t)(row * width));
+    if (shmb_storage_(&part->info) < SHMB_PADDED_C) {
+      shmb_add_to_sums_(sums, part->mapping_.start, part->mapping_.size);
+    } else {
+      shmb_add_interior_(sums, part, part->values);
+      if (part->cell_weights) shmb_add_interior_(sums, part, part->cell_weights);
+    }
   }
   return sums[0] + 3 * sums[1] + 5 * sums[2] + 7 * sums[3];
 }
@@ -199,6 +255,15 @@ SHMB_API int shmb_is_new_(int64_t *table, uint64_t slots, const shmb_part *part,
   return 1;
 }
 
+/* What is wrong with entry n's value or its cell weight, or NULL. */
+SHMB_API const char *shmb_number_fault_(const shmb_part *part, int64_t n) {
+  const double weight = shmb_cell_weight(part, n);
+  /* The limit is rounded as the weights were. */
+  const double most = part->info.value_type == SHMB_F32 ? (float)SHMB_MAX_CELL_WEIGHT : SHMB_MAX_CELL_WEIGHT;
+  if (!(0 <= weight && weight <= most)) return "has a cell weight that is not a number from 0 to 1e30";
+  return isfinite(shmb_value(part, n)) ? NULL : "is not finite";
+}
+
 SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
   const shmb_part_header *info = &part->info;
   uint64_t slots = info->nnz + info->nnz / 2 + 1;
@@ -207,7 +272,8 @@ SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
   const char *fault = NULL;
   if (needs_table && !table) return shmb_out_of_memory_(c->error);
   for (int64_t n = 0; n < part->nnz && !fault; n++) {
-    if (is_dense && isfinite(shmb_value(part, n))) continue;
+    const char *number_fault = shmb_number_fault_(part, n);
+    if (is_dense && !number_fault) continue;
     for (int k = 0; k < (int)info->order; k++) {
       coordinate[k] = shmb_index(part, k, n);
       if (coordinate[k] < info->starts[k] || coordinate[k] >= info->stops[k]) fault = "is outside its box";
@@ -216,7 +282,7 @@ SHMB_API shmb_status shmb_check_part(shmb_consumer *c, const shmb_part *part) {
                 : n   ? shmb_compare_(part, n - 1, coordinate)
                       : -1;
     if (order >= 0) fault = order ? "breaks the order that its part promises" : "is there twice";
-    if (!isfinite(shmb_value(part, n))) fault = "is not finite";
+    if (number_fault) fault = number_fault;
   }
   free(table);
   if (!fault) return SHMB_OK;

@@ -42,10 +42,15 @@ SHMB_API shmb_status shmb_take_back_(shmb_producer *p, shmb_control_record *reco
   return SHMB_OK;
 }
 
+SHMB_API shmb_status shmb_refuse_weighted_steps_(shmb_producer *p) {
+  return shmb_say_(p->error, SHMB_BAD_INPUT, "a stream takes no cell weights; ask for a model of each step instead");
+}
+
 SHMB_API shmb_status shmb_begin_parts(shmb_producer *p, int order, const int64_t *shape, shmb_layout layout) {
   shmb_control_record record;
   shmb_part_header *info = &p->layout_;
   SHMB_TRY_(shmb_check_shape_(p->error, order, shape, layout.base));
+  if (shmb_queue_(p) && (layout.storage & SHMB_CELL_WEIGHTS)) return shmb_refuse_weighted_steps_(p);
   if (!shmb_queue_(p)) { /* a step has its own entry for all this */
     SHMB_TRY_(shmb_take_back_(p, &record));
     record.parts = 0, record.order = (uint32_t)order, record.base = layout.base;
@@ -86,7 +91,7 @@ SHMB_API shmb_status shmb_add_as_(shmb_producer *p, shmb_part_header *info, cons
 
   info->coords_offset = shmb_align_(sizeof *info);
   info->values_offset = shmb_align_(info->coords_offset + info->nnz * shmb_coords_width_(info));
-  info->header.size = info->values_offset + (uint64_t)shmb_stored_(info) * shmb_width_(info->value_type);
+  info->header.size = info->values_offset + shmb_numbers_size_(info);
   return shmb_create_part_(p, p->slot_, info, &p->parts, &p->part_count);
 }
 
@@ -98,13 +103,13 @@ SHMB_API shmb_status shmb_add_part(shmb_producer *p, const int64_t *starts, cons
 SHMB_API shmb_status shmb_add_padded_part(shmb_producer *p, const int64_t *starts, const int64_t *stops,
                                           const int *ghosts) {
   shmb_part_header info = p->layout_;
+  const uint32_t padded = shmb_is_c_order_(&info) ? SHMB_PADDED_C : SHMB_PADDED_FORTRAN;
   double cells = 1;
   if (!shmb_is_dense(&info)) return shmb_say_(p->error, SHMB_BAD_INPUT, "expected a layout with dense storage");
   for (uint32_t k = 0; k < info.order; k++) {
     cells *= (double)stops[k] - (double)starts[k];
     if (ghosts[k] < 0 || ghosts[k] > UINT8_MAX) return shmb_say_(p->error, SHMB_BAD_INPUT, "ghosts are 0 to 255 cells");
-    if ((info.ghosts[k] = (uint8_t)ghosts[k]))
-      info.storage = shmb_is_c_order_(&info) ? SHMB_PADDED_C : SHMB_PADDED_FORTRAN;
+    if ((info.ghosts[k] = (uint8_t)ghosts[k])) info.storage = padded | (info.storage & SHMB_CELL_WEIGHTS);
   }
   return shmb_add_as_(p, &info, starts, stops, 0 <= cells && cells < 1e18 ? (int64_t)cells : -1);
 }
@@ -155,6 +160,7 @@ SHMB_API shmb_status shmb_begin_stream(shmb_producer *p, const char *request) {
   char lines[sizeof record.request + 1]; /* one more, so that a request that is cut is refused */
   if (shmb_queue_(p) || !p->first_generation_)
     return shmb_say_(p->error, SHMB_BAD_INPUT, "a stream begins once, and after shmb_begin_parts");
+  if (shmb_has_cell_weights_(&p->layout_)) return shmb_refuse_weighted_steps_(p);
   if (p->layout_.order == SHMB_MAX_MODES)
     return shmb_say_(p->error, SHMB_BAD_INPUT, "a step has at most 31 modes, since its model has one more");
   SHMB_TRY_(shmb_peek_(p, &record));
