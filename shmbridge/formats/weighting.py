@@ -12,7 +12,7 @@ from shmbridge.formats.reader import Procs, together
 from shmbridge.limits import require_room
 from shmbridge.tensor import Box, Coords, DenseTensor, Labels, Missing, Shape, SparseTensor, Tensor
 from shmbridge.tensor.cell_weights import as_cell_weights, check_cell_weights, check_spreads_over, means_no_weights
-from shmbridge.tensor.labels.labels import printable
+from shmbridge.tensor.labels.labels import default_names, printable
 from shmbridge.tensor.missing import Marked, Unlisted
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,8 @@ def _as_weights_of(x: Tensor, given: Any) -> Tensor:
         weights = as_tensor(given)
     except InputError as error:
         raise InputError(f"`cell_weights` takes an array or a sparse tensor like the data: {error}") from None
+    if isinstance(weights, DenseTensor):
+        weights = _with_modes_of(x.labels, weights)
     own = weights.shape
     if not weights.is_dense and len(own) == len(x.shape):  # A list of cells ends at its last one, which may be early.
         own = tuple(map(max, own, x.shape))
@@ -57,6 +59,18 @@ def _as_weights_of(x: Tensor, given: Any) -> Tensor:
     if not (weights.labels.are_plain or x.labels.are_plain):
         _check_same_labels(weights.labels, x.labels)
     return weights
+
+
+def _with_modes_of(data: Labels, weights: DenseTensor) -> DenseTensor:
+    """Give named `weights` the modes of the `data`, in their order, as area(lat, lon) needs for sst(time, lat, lon)."""
+    texts = weights.labels.by_name()
+    is_named = weights.labels.names != default_names(len(weights.shape))
+    if not (is_named and texts.keys() <= set(data.names)):
+        return weights
+    own_modes = [weights.labels.names.index(name) for name in data.names if name in texts]
+    new_modes = [mode for mode, name in enumerate(data.names) if name not in texts]
+    array = np.expand_dims(weights.array.transpose(own_modes), new_modes)
+    return DenseTensor(array, {name: texts.get(name) for name in data.names}, nan_is_missing=weights.nan_is_missing)
 
 
 def _check_same_labels(of_weights: Labels, of_data: Labels) -> None:

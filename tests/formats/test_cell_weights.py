@@ -92,6 +92,14 @@ def test_weights_may_be_another_array_of_the_file_and_constant_along_a_mode():
     assert described["cell_weights"] == {"min": 0, "max": 2, "zeros": 2}
 
 
+def test_named_weights_are_paired_by_their_modes_names():
+    x = sb.DenseTensor(np.ones((2, 2, 3)), {"time": None, "lat": ["n", "s"], "lon": None})
+    area = np.arange(6.0).reshape(3, 2)
+    assert np.array_equal(weighted(x, sb.DenseTensor(area, {"lon": None, "lat": ["n", "s"]})).cell_weights[1], area.T)
+    with pytest.raises(sb.InputError, match="different labels for lat"):
+        weighted(x, sb.DenseTensor(area, {"lon": None, "lat": ["s", "n"]}))
+
+
 def test_a_missing_cell_gets_no_stored_zero_and_other_shapes_are_refused():
     x = sb.SparseTensor([[0], [0]], [5.0], (2, 2), missing_cells=[[1], [1]])
     assert by_cell(weighted(x, np.array([[2, 1], [3, 4]]))) == {(0, 0): (5, 2), (1, 0): (0, 3)}
