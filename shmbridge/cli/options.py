@@ -14,9 +14,10 @@ from shmbridge.errors import InputError
 from shmbridge.formats.reader import Source
 from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.jobs.consumer.output import named_for_round
+from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.jobs.read import read_tensor
 from shmbridge.solvers.request.help import help_for
-from shmbridge.solvers.request.requests import all_settings, checked_settings
+from shmbridge.solvers.request.requests import all_settings
 from shmbridge.tensor import Fitted, Tensor
 from shmbridge.tensor.losses import loss_in_report
 from shmbridge.tensor.missing import Unlisted
@@ -128,8 +129,7 @@ def with_defaults_from(model: Fitted, reading: dict[str, Any]) -> dict[str, Any]
 
 def source_for_fit(path: Path, reading: dict[str, Any], fit: dict[str, Any]) -> Source:
     """Return the input of a fit with these settings. A dense tensor may stay in its file."""
-    only_listed = "loss" in fit and checked_settings({"loss": fit["loss"]})["loss"].needs_listed_cells
-    return Source(path, missing=fit.get("missing"), only_listed=only_listed, in_place=True, **reading)
+    return Source(path, missing=fit.get("missing"), only_listed=takes_only_listed(fit), in_place=True, **reading)
 
 
 def read_for_model(
