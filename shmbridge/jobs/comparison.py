@@ -3,10 +3,13 @@
 import logging
 from typing import Any, Generic, NamedTuple, cast
 
-from shmbridge.errors import InputError
+import numpy as np
+
+from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.missing.setting import as_setting
 from shmbridge.formats.models.families import family_of
 from shmbridge.jobs.job import with_own_nan
+from shmbridge.jobs.read import weighted
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import default_threads
@@ -15,10 +18,11 @@ from shmbridge.parallel.stripes import Striped
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.missing.unlisted import refuse_doubtful_zeros
-from shmbridge.solvers.core.preparation.centring import as_dense
+from shmbridge.solvers.core.preparation.filling import as_dense
 from shmbridge.solvers.judge.as_fitted import model_divided, scale_under, tensor_divided
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
 from shmbridge.solvers.judge.diagnostics.misfits import Misfit, worst
+from shmbridge.solvers.judge.new_data.fitted import mean_weight_in
 from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor import DenseTensor, Fitted, Mask, Missing, Model, SparseTensor, Tensor
 from shmbridge.tensor.labels.labels import printable
@@ -40,9 +44,11 @@ class _Paired(NamedTuple, Generic[F]):
     rows: list[Any]  # for each mode, the indices that these rows have in the whole model
 
 
-def worst_cells(model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss | str | None) -> list[Misfit]:
+def worst_cells(
+    model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss | str | None, cell_weights: Any
+) -> list[Misfit]:
     """Return the `count` cells of `x` that the model fits worst, each with its indices in the model."""
-    paired = _paired(model, x, missing, loss)
+    paired = _paired(model, x, missing, loss, cell_weights)
     unknown = all_missing(paired.missing, paired.x)
     only_listed = unknown.unlisted or paired.loss.needs_listed_cells
     mask = Mask(Marked(unknown, paired.x.shape), only_listed)
@@ -53,11 +59,13 @@ def worst_cells(model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss |
     return misfits
 
 
-def diagnosed(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None) -> Model:
+def diagnosed(
+    model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None = None, cell_weights: Any = None
+) -> Model:
     """Return a CP `model` in its standard form, with the diagnostics that it has on `x`."""
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
-    model, x, asked, chosen, _ = _paired(model, x, missing, loss)
+    model, x, asked, chosen, _ = _paired(model, x, missing, loss, cell_weights)
     check_judges(chosen, model)
     centred, asked = without_offsets(model, x, asked)
     model = model.normalized()
@@ -78,8 +86,9 @@ def without_offsets(model: Fitted, x: Tensor, asked: Any) -> tuple[Tensor, Any]:
     """Return `x` less a centred model's offsets, and the setting `missing` for that tensor in place of `asked`."""
     if not isinstance(model, Model) or model.offsets is None:
         return x, asked
-    dense, asked = as_dense(DistributedTensor.alone(x), asked)
-    return DenseTensor(dense.blocks[0].values - model.offsets, x.labels), asked
+    dense, asked = as_dense(DistributedTensor.alone(x), asked, "`center`")
+    (block,) = dense.blocks
+    return DenseTensor(block.values - model.offsets, x.labels, cell_weights=block.cell_weights), asked
 
 
 def check_judges(loss: Loss, model: Model) -> None:
@@ -104,9 +113,10 @@ def check_zeros(model: Fitted, x: Tensor, asked: Any, loss: Loss) -> None:
         refuse_doubtful_zeros(DistributedTensor.alone(x), asked, loss)
 
 
-def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> _Paired[F]:
+def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None, cell_weights: Any) -> _Paired[F]:
     """Pair the modes and labels of `model` and `x` by name. If either has no labels, they must have the same shape."""
     asked, chosen = fitted_with(model, x, missing, loss)
+    x = weighted_like_fit(model, x, cell_weights, asked, chosen)
     rows: list[Any] = [range(length) for length in x.shape]
     if not (any(model.labels) and any(x.labels)):
         model.check_shape(x.shape, "the model")
@@ -120,6 +130,24 @@ def _paired(model: F, x: Tensor, missing: Any, loss: Loss | str | None) -> _Pair
         x = on_shared_rows.tensor(x, model.labels)
     check_zeros(model, x, asked, chosen)
     return _Paired(model, x, asked, chosen, rows)
+
+
+def weighted_like_fit(model: Fitted, x: Tensor, given: Any, asked: Any, loss: Loss) -> Tensor:
+    """Return `x` with the weights that are `given`, or with its own. `asked` is its setting `missing`.
+
+    If it has none although the model's data had, its cells get their mean weight, so that the fit's penalties and its
+    prior keep their strength beside them. Unlisted zeros can only count once, and so the entries among them do too.
+    """
+    only_listed = all_missing(asked, x).unlisted or loss.needs_listed_cells
+    x = weighted(x, given, only_listed)
+    mean_weight = mean_weight_in(model)
+    if x.cell_weights is not None or not mean_weight:
+        return x
+    if given is None:
+        log.warning("the model was fitted with %s, but all cells of these data count alike", as_keyword("cell_weights"))
+    if isinstance(x, DenseTensor):
+        return x.with_cell_weights(np.full([1] * len(x.shape), mean_weight))
+    return x.with_cell_weights(np.full(x.nnz, mean_weight)) if only_listed else x
 
 
 def fitted_with(model: Fitted, x: Tensor, missing: Any, loss: Loss | str | None) -> tuple[Any, Loss]:

@@ -9,6 +9,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.atomic import PathLike
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.reader import Source
+from shmbridge.formats.tables.unknown_slices import without_unknown_slices
 from shmbridge.jobs import interactive
 from shmbridge.jobs.consumer.attach import Attachment
 from shmbridge.jobs.consumer.output import Output
@@ -20,7 +21,8 @@ from shmbridge.jobs.processes.messages import Assignment
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
-from shmbridge.jobs.read import read_tensor
+from shmbridge.jobs.producer.weights import takes_only_listed
+from shmbridge.jobs.read import read_tensor, weighted
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import gathered
 from shmbridge.parallel.team import Team
@@ -36,6 +38,7 @@ def decompose(
     x: Any,
     rank: int | Iterable[Any] | None = None,
     *,
+    cell_weights: Any = None,
     procs: int | None = None,
     init: Fitted | PathLike | None = None,
     output: PathLike | None = None,
@@ -43,6 +46,9 @@ def decompose(
     **fit: Any,
 ) -> Fitted:
     """Fit a model to `x`. `fit` takes the settings below.
+
+    `cell_weights` say how many times each cell's loss counts, in an array or a sparse tensor like `x`. A cell without
+    a weight counts once, and one with the weight 0 is missing.
 
     With `procs`, the tensor goes through shared memory to that many MPI procs. On an attached tensor the call is
     collective, overrides the producer's request, and leaves the factors on proc 0. `output` names a file for the
@@ -53,13 +59,16 @@ def decompose(
         interactive.kept.clear()
         try:
             with interactive.notebook_progress():
-                return decompose_own(as_tensor(x), settings, procs, init, Output.checked(output, checkpoint_every))
+                x = weighted(as_tensor(x), cell_weights, takes_only_listed(settings))
+                return decompose_own(x, settings, procs, init, Output.checked(output, checkpoint_every))
         except KeyboardInterrupt as interruption:
             if interactive.kept:
                 interruption.add_note("shmbridge.interrupted_model() returns the best model so far")
             raise
     if procs is not None:
         raise InputError("procs does not apply to an attached tensor, which is fitted on the procs that attached")
+    if cell_weights is not None:
+        raise InputError("`cell_weights` does not apply to an attached tensor, whose producer gives any weights")
     model = decompose_attached(x, settings, init, output, checkpoint_every)
     with x.operation("decompose"):
         return gathered(model)
@@ -141,5 +150,7 @@ def _read_if_file(x: Tensor | Source, options: Options) -> tuple[Tensor, Outline
         began = time.perf_counter()
         x = read_tensor(x._replace(stream=options.stream))
         seconds["read"] = time.perf_counter() - began
+    if "sparse" not in options.method.missing_in or options.device == "gpu":
+        x = without_unknown_slices(x)
     nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
     return x, Outline(x.shape, x.labels, nan_is_missing, seconds)

@@ -47,7 +47,13 @@ def unit_of(model: Fitted) -> str | None:
 
 
 def worst_cells(
-    model: Any, x: Any, count: int = 10, *, missing: Any = None, loss: Loss | str | None = None
+    model: Any,
+    x: Any,
+    count: int = 10,
+    *,
+    missing: Any = None,
+    loss: Loss | str | None = None,
+    cell_weights: Any = None,
 ) -> list["Misfit"]:
     """Return the `count` cells of the tensor `x` that `model` fits worst, the worst first. Zeros count as cells too.
 
@@ -55,17 +61,19 @@ def worst_cells(
     that is the squared error. Each result has the fields `cell`, `labels`, `value`, `predicted` and `excess`.
 
     `missing` names cells to leave out, and `loss` is the loss to judge by. Both are as for `decompose`, and default to
-    those of the model's fit.
+    those of the model's fit. Any `cell_weights` multiply the excesses.
 
     If both the model and `x` have labels, their modes and labels are paired by name, and only the labels that both have
     count. `cell` has the model's indices.
     """
     if not (isinstance(count, int) and count > 0):
         raise InputError(f"the count of cells is a whole number above 0, found {count!r}")
-    return on_demand.comparison.worst_cells(as_model(model), as_tensor(x), count, missing, loss)
+    return on_demand.comparison.worst_cells(as_model(model), as_tensor(x), count, missing, loss, cell_weights)
 
 
-def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None = None) -> Diagnostics:
+def diagnose(
+    model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None = None, cell_weights: Any = None
+) -> Diagnostics:
     """Measure how much of the tensor `x` a CP model explains, and which slices it explains worst.
 
     Any program may have fitted the model, which may also be given as the path of its file. The result has `explained`,
@@ -73,8 +81,9 @@ def diagnose(model: Any, x: Any, *, missing: Any = None, loss: Loss | str | None
     ``model.normalized()``.
 
     `missing` names cells to leave out, and `loss` is the loss to judge by. Both are as for `decompose`, and default to
-    those of the model's fit. Under least squares, `x` is scaled as the fit's slices were, if they were.
+    those of the model's fit. Under least squares, `x` is scaled as the fit's slices were, if they were. Any
+    `cell_weights` are those of `x`.
     """
-    diagnostics = on_demand.comparison.diagnosed(as_model(model), as_tensor(x), missing, loss).diagnostics
+    diagnostics = on_demand.comparison.diagnosed(as_model(model), as_tensor(x), missing, loss, cell_weights).diagnostics
     assert diagnostics
     return diagnostics

@@ -103,7 +103,7 @@ class Job(NamedTuple):
         if self.nan_is_missing:
             missing = with_own_nan(missing, (block.values for block in tensor.blocks), tensor.team)
         self._with_missing(missing).check_suits(tensor)
-        refuse_doubtful_zeros(tensor, missing, options.loss, "sparse" in options.method.missing_in)
+        refuse_doubtful_zeros(tensor, missing, options.loss, options.method.takes_missing)
         is_only_listed = bool(all_missing(missing, tensor).unlisted)
         if is_only_listed:  # The report must say so, even if only the tensor did.
             missing = OwnMissing(unlisted=Unlisted.UNKNOWN).combined_with(missing)

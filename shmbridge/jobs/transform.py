@@ -9,7 +9,14 @@ import numpy as np
 from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.interop import as_tensor
 from shmbridge.formats.models.families import family_of
-from shmbridge.jobs.comparison import check_judges, check_zeros, fitted_with, tell_of_unseen, without_offsets
+from shmbridge.jobs.comparison import (
+    check_judges,
+    check_zeros,
+    fitted_with,
+    tell_of_unseen,
+    weighted_like_fit,
+    without_offsets,
+)
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.team import Team
@@ -32,7 +39,9 @@ BYTES_PER_INDEX = 17
 BYTES_PER_SLICE = 300
 
 
-def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None) -> Fitted:
+def transform(
+    model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss | str | None, cell_weights: Any
+) -> Fitted:
     """Return the model of `x` that has new rows in one mode, as `Fitted.transform` describes."""
     if not isinstance(model, Model | TuckerModel):
         raise InputError(f"new data need a CP or a Tucker model, and this one is {family_of(model).name}")
@@ -41,6 +50,7 @@ def transform(model: Fitted, x: Any, mode: int | str, missing: Any, loss: Loss |
     free = model.labels.mode_meant(mode)
     x = as_tensor(x)
     missing, loss = fitted_with(model, x, missing, loss)
+    x = weighted_like_fit(model, x, cell_weights, missing, loss)
     if isinstance(model, Model):
         check_judges(loss, model)
     if len(x.shape) == len(model.shape) - 1:
@@ -140,8 +150,7 @@ def _report(
         "scored_mode": free,
         "unseen": paired.unseen,
     }
-    if "unlisted" in model.report:
-        report["unlisted"] = model.report["unlisted"]
+    report |= {name: model.report[name] for name in ("unlisted", "mean_cell_weight") if name in model.report}
     if size := model.report.get("data_size"):
         # The penalties go by a typical slice's norm. That stays, so the result transforms further data as `model` does.
         report["data_size"] = size | {"norm": size["norm"] * math.sqrt(paired.labels.shape[free] / model.shape[free])}
@@ -189,6 +198,8 @@ def _as_one_slice(x: Tensor, asked: Any, mode: int, name: str) -> tuple[Tensor, 
         boxes = np.insert(asked.boxes.reshape(-1, len(x.shape), 2), mode, (0, 1), axis=1)
         asked = Missing(cells, boxes, unlisted=asked.unlisted, nan=asked.nan)
     if isinstance(x, DenseTensor):
-        return DenseTensor(np.expand_dims(x.array, mode), labels), asked
+        weights = None if x.cell_weights is None else np.expand_dims(x.cell_weights, mode)
+        return DenseTensor(np.expand_dims(x.array, mode), labels, cell_weights=weights), asked
     coords, missing_cells = (np.insert(cells, mode, 0, axis=0) for cells in (x.coords, x.missing_cells))
-    return SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells, unlisted=x.unlisted), asked
+    listed = SparseTensor(coords, x.values, shape, labels, missing_cells=missing_cells, unlisted=x.unlisted)
+    return listed.with_cell_weights(x.cell_weights), asked

@@ -23,8 +23,8 @@ def in_rank_groups(tensor: DistributedTensor, count: int) -> DistributedTensor:
     """
     if count == 1:
         return tensor
-    if tensor.is_dense or tensor.mask:
-        raise InputError("`rank_groups` needs a sparse tensor without missing cells")
+    if tensor.is_dense or tensor.is_uneven:
+        raise InputError("`rank_groups` needs a sparse tensor without missing cells or weights")
     team = tensor.team
     node_of_proc = _node_numbers(team)
     nodes = [np.flatnonzero(node_of_proc == node).tolist() for node in np.unique(node_of_proc)]  # the procs of each

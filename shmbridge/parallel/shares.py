@@ -99,6 +99,7 @@ class DistributedTensor:
     keeps_empty_rows: bool = False  # set if a constraint can give an empty slice a row that is not zero
     scale: Scale | None = None  # the sizes by which the slices of a mode have been divided
     has_weights: bool = False  # whether the parts of all procs have `cell_weights`
+    sum_of_weights: float | None = None  # of all procs' entries, once those that are hidden have lost theirs
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
@@ -134,8 +135,28 @@ class DistributedTensor:
 
     @property
     def observed_share(self) -> float:
-        """Return the share of all cells that count in a fit."""
-        return self.cells / Box.whole(self.shape).cells
+        """Return the share of all cells that count in a fit. With weights, a cell counts so many times."""
+        return self.total_weight / Box.whole(self.shape).cells
+
+    @property
+    def stored_weight(self) -> float:
+        """Return how many times the stored entries count together, which is `nnz` if they have no weights."""
+        return self.nnz if self.sum_of_weights is None else self.sum_of_weights
+
+    @property
+    def total_weight(self) -> float:
+        """Return how many times all cells count together, which is `cells` if they have no weights."""
+        return self.stored_weight + self.unstored_count
+
+    @property
+    def mean_weight(self) -> float:
+        """Return the mean weight of the cells that count."""
+        return self.total_weight / self.cells
+
+    @property
+    def is_uneven(self) -> bool:
+        """Return whether some cells may count less than others, because of a mask or of weights."""
+        return bool(self.mask) or self.has_weights
 
     @property
     def unstored_count(self) -> int:

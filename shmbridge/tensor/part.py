@@ -181,6 +181,11 @@ class Run(NamedTuple):
         flat = weights.reshape(-1, order=self.part.order) if isinstance(self.part, DensePart) else weights
         return np.asarray(flat[self.start : self.stop], np.float64)
 
+    def weighted(self, terms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Return the `terms`, one for each entry, times any weights."""
+        weights = self.weights
+        return terms if weights is None else terms * weights
+
     @property
     def coords(self) -> NDArray[Any]:
         """Return the coordinates (modes x count), which count from `base`. Those of a dense part are computed anew."""

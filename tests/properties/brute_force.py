@@ -20,14 +20,19 @@ def as_fitted(case, model):
     return (centred / sizes)[~case.holes], (values / sizes)[~case.holes]
 
 
+def weights_of(case):
+    """Return the weight of each observed cell."""
+    return (np.ones(case.array.shape) if case.weights is None else case.weights)[~case.holes]
+
+
 def relative_error(case, model):
     x, m = as_fitted(case, model)
-    return np.linalg.norm(x - m) / np.linalg.norm(x)
+    return np.sqrt(weights_of(case) @ (x - m) ** 2 / (weights_of(case) @ x**2))
 
 
 def losses(case, model):
     """Return the loss in each observed cell."""
-    return np.vectorize(case.loss.value)(*as_fitted(case, model))
+    return weights_of(case) * np.vectorize(case.loss.value)(*as_fitted(case, model))
 
 
 def explained(case, model):
@@ -36,10 +41,12 @@ def explained(case, model):
     It is None for counts that are constant but for the rounding of their loss.
     """
     x, m = as_fitted(case, model)
+    weights = weights_of(case)
+    mean = np.average(x, weights=weights)
     if case.loss.name == "gaussian":
-        return 1 - np.sum((x - m) ** 2) / np.sum((x - x.mean()) ** 2)
-    epsilon = min(1e-10, 1e-6 * x.mean())
-    own, constant = (np.sum(y - x + x * np.log((x + epsilon) / (y + epsilon))) for y in (m, x.mean()))
+        return 1 - weights @ (x - m) ** 2 / (weights @ (x - mean) ** 2)
+    epsilon = min(1e-10, 1e-6 * mean)
+    own, constant = (weights @ (y - x + x * np.log((x + epsilon) / (y + epsilon))) for y in (m, mean))
     return 1 - own / constant if constant > 1e-9 * x.sum() else None
 
 

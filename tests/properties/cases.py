@@ -50,6 +50,7 @@ class Case:
     array: np.ndarray = field(repr=False)
     holes: np.ndarray = field(repr=False)
     orders: tuple = field(repr=False)  # for each mode, the index that each of the array's had at first
+    weights: np.ndarray | None = field(default=None, repr=False)  # of the cells
 
     @property
     def loss(self):
@@ -70,12 +71,12 @@ class Case:
 
     def tensor(self):
         if self.storage == "listed":
-            return sb.SparseTensor(np.nonzero(~self.holes), self.array[~self.holes], self.array.shape, self.labels)
-        array = np.where(self.holes, np.nan, self.array)
-        dense = sb.DenseTensor(np.asfortranarray(array) if self.storage == "fortran" else array, self.labels)
-        return (
-            sb.DenseTensor(array, self.labels, nan_is_missing=True).to_sparse() if self.storage == "sparse" else dense
-        )
+            seen = ~self.holes
+            entries = sb.SparseTensor(np.nonzero(seen), self.array[seen], self.array.shape, self.labels)
+            return entries.with_cell_weights(None if self.weights is None else self.weights[seen])
+        array = np.asarray(np.where(self.holes, np.nan, self.array), order="F" if self.storage == "fortran" else "C")
+        dense = sb.DenseTensor(array, self.labels, nan_is_missing=self.storage == "sparse", cell_weights=self.weights)
+        return dense.to_sparse() if self.storage == "sparse" else dense
 
     @property
     def missing(self):
@@ -96,7 +97,8 @@ class Case:
         """Return the case with these indices of each mode, which keep their labels."""
         cells = np.ix_(*indices)
         orders = tuple(order[some] for order, some in zip(self.orders, indices, strict=True))
-        return replace(self, array=self.array[cells], holes=self.holes[cells], orders=orders)
+        weights = None if self.weights is None else self.weights[cells]
+        return replace(self, array=self.array[cells], holes=self.holes[cells], orders=orders, weights=weights)
 
     def random(self):
         return np.random.default_rng([self.seed, 0])
@@ -178,6 +180,8 @@ def _drawn(random, seed):
     is_fixed = "fixed" in settings.get("constraints", {}).values()
     if method.takes_guess and method.family == "CP" and not method.reads_steps and (is_fixed or random.random() < 0.2):
         case = case.with_settings(init=case.guess())
+    if method.takes_weights and random.random() < 0.35:
+        case = replace(case, weights=np.where(random.random(shape) < 0.3, 1, random.lognormal(1, size=shape)))
     return case
 
 

@@ -47,7 +47,7 @@ class ArrayLoss:
         self._epsilon = min(self._stated_epsilon, NEAR * abs(mean))  # a larger one would swamp a very sparse model
 
     @classmethod
-    def for_data(cls, record: Loss, data: Sums, cells: int) -> "ArrayLoss":
+    def for_data(cls, record: Loss, data: Sums, cells: float) -> "ArrayLoss":
         """Return the loss at the scale that suits the `data`, of which so many `cells` count. They may be all zeros."""
         scale = data.scale if record.closed_form else 1.0
         mean = data.sum / cells * (scale / data.scale) if data.largest else 1.0

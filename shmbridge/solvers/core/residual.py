@@ -27,7 +27,7 @@ class Residual:
         self._threads = task.engine.threads
         self._work = work
         self._total = work.data.sum_of_squares
-        self._variation = self._total - work.data.sum * (work.data.sum / tensor.cells)
+        self._variation = self._total - work.data.sum * (work.data.sum / tensor.total_weight)
         # The zeros of a sparse tensor are too many to visit, and other devices and rank groups lack whole rows here.
         has_whole_rows = task.options.device == "cpu" and tensor.groups.column_runs == 1
         self._can_sum_cells = has_whole_rows and not tensor.unstored_count
@@ -40,7 +40,7 @@ class Residual:
 
     def refined(self, estimate: float, grams: Matrix) -> float:
         """Return the squared error of the present factors, from their `grams` and the `estimate` that those gave."""
-        squares = grams.diagonal(0, 1, 2).prod(axis=0).tolist()
+        squares = (self._tensor.mean_weight * grams.diagonal(0, 1, 2).prod(axis=0)).tolist()
         largest_term = max(self._total, sum(squares))
         signal = min(self._variation, sum(squares) - max(squares))
         has_lost_digits = estimate < self._epsilon ** (2 / 3) * largest_term

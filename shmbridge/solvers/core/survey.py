@@ -27,7 +27,10 @@ _MOST_EXPONENT = 1000  # of a scale, so that both the scale and its inverse are 
 
 
 class Sums(NamedTuple):
-    """Sums describe the values times `scale`, a power of two that brings the largest magnitude near 1."""
+    """Sums describe the values times `scale`, a power of two that brings the largest magnitude near 1.
+
+    In each sum, a value counts as many times as its cell's weight says.
+    """
 
     scale: float
     largest: float
@@ -65,11 +68,16 @@ class ValueSums(NamedTuple):
 
 def check_contents(tensor: DistributedTensor, loss: Loss = GAUSSIAN, threads: Threads | None = None) -> None:
     """Check indices, duplicates and values, as `survey` does, but fill no memory for unused rows. Collective."""
+    with nullcontext(threads) if threads else Threads(default_threads(tensor.team)) as working:
+        check_indices(tensor, working)
+        sums_of(tensor, loss, working)
+
+
+def check_indices(tensor: DistributedTensor, threads: Threads) -> None:
+    """Check indices and duplicates alone. Collective."""
     layout = Layout(tensor.occupied)
     require_memory(tensor.team, layout.count, f"checking a {format_shape(tensor.shape)} tensor")
-    with nullcontext(threads) if threads else Threads(default_threads(tensor.team)) as working:
-        _used_rows(tensor, layout, working)
-        sums_of(tensor, loss, working)
+    _used_rows(tensor, layout, threads)
 
 
 def survey(
@@ -141,9 +149,10 @@ def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads,
         if scale != 1:
             values = values * scale
         with np.errstate(all="ignore"):  # sums that overflow are taken again with a scale
-            total = float(values.sum())
-            absolute_total = total if lowest >= 0 else float(np.abs(values).sum())
-            return ValueSums(max(highest, -lowest), float(values @ values), absolute_total, total)
+            weighted = run.weighted(values)
+            total = float(weighted.sum())
+            absolute_total = total if lowest >= 0 else float(np.abs(weighted).sum())
+            return ValueSums(max(highest, -lowest), float(weighted @ values), absolute_total, total)
 
     runs = tensor.runs()
     spans = threads.spans(0, len(runs), 2**18)

@@ -1,6 +1,7 @@
 """This module holds what the CP methods that pass over all data share: factors, survey, products and exchanges."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.missing.weights import times_weights
+from shmbridge.solvers.core.mttkrp.product import Mttkrp
 from shmbridge.solvers.core.survey import Survey, survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Task
@@ -46,17 +49,26 @@ class Workspace:
         self.modes = range(len(tensor.shape))
         self.factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
         self.data = data or survey(tensor, self.factors.layout, options.loss, engine.threads)
-        self.mttkrp = engine.mttkrp(tensor, self.factors, self.data, not self._of_squares)
+        self.mttkrp = self._mttkrp_for(task)
         self._exchanges = [self.factors.exchange(mode, self.data.solved, self.mttkrp.dtype) for mode in self.modes]
         self.owned = [exchange.owned for exchange in self._exchanges]  # by mode, as rows of the window
         self.remote_rows = [exchange.remote_rows for exchange in self._exchanges]  # those that this proc fetches
         # With the learned prior, these are like the stack. Each proc has those of the rows that it owns.
         self.variances: Any = self.factors.variances() if task.learns_prior else None
         self.observed: Observed | None = None
-        if tensor.mask:
+        if tensor.is_uneven:
             self.observed = Observed(
                 tensor, self.factors, self.data.solved, self._of_squares, engine.threads, self.variances
             )
+
+    def _mttkrp_for(self, task: Task[Options]) -> Mttkrp:
+        """Both kinds of MTTKRP are linear in the data, so with weights they are those of the values w x."""
+        tensor = task.tensor
+        data = self.data
+        if tensor.has_weights:
+            tensor = times_weights(tensor)
+            data = replace(data, largest=data.sum_of_magnitudes)  # which no weighted value exceeds
+        return task.engine.mttkrp(tensor, self.factors, data, not self._of_squares)
 
     def multiply(self, mode: int, weights: Matrix | None = None) -> Matrix:
         """Take the mode's MTTKRP, and add it up at the rows' owners. Return the sums of logarithms as `Mttkrp` does."""
@@ -133,7 +145,7 @@ class Workspace:
         return weights / self.data.scale if self._is_truncated else np.empty(0)
 
     def squared_error(self) -> float:
-        """Return ‖X‖² - 2 ⟨X, M⟩ + ‖M‖² over the observed cells of a tensor that has missing ones."""
+        """Return ‖X‖² - 2 ⟨X, M⟩ + ‖M‖² over the observed cells of an uneven tensor."""
         assert self.observed
         self.multiply(0)
         own_inner = np.vdot(self.rows_of(0), self.take_mttkrp(0))

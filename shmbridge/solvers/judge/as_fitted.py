@@ -25,6 +25,9 @@ def model_divided(model: F, scale: Scale) -> F:
 def tensor_divided(x: Tensor, scale: Scale) -> Tensor:
     """Return the tensor with its slices divided by their sizes, and without labels."""
     if isinstance(x, DenseTensor):
-        return DenseTensor(x.array / np.expand_dims(scale.sizes, [k for k in range(len(x.shape)) if k != scale.mode]))
+        sizes = np.expand_dims(scale.sizes, [k for k in range(len(x.shape)) if k != scale.mode])
+        return DenseTensor(x.array / sizes, cell_weights=x.cell_weights)
     values = x.values / scale.sizes[x.coords[scale.mode]]
-    return SparseTensor(x.coords, values, x.shape, missing_cells=x.missing_cells, unlisted=x.unlisted)
+    return SparseTensor(
+        x.coords, values, x.shape, missing_cells=x.missing_cells, unlisted=x.unlisted, cell_weights=x.cell_weights
+    )

@@ -62,6 +62,8 @@ def _may_be_ratings(model: Fitted, options: Options) -> bool:
     report = model.report
     is_very_sparse = report["kind"] == "sparse" and report["nnz"] < FEW_CELLS_LISTED * math.prod(report["shape"])
     unlisted_are_zeros = not getattr(options.missing, "unlisted", False)
+    if "mean_cell_weight" in report:  # Whoever weighs the listed cells against the others has thought of those.
+        return False
     if not (options.loss.is_least_squares and is_very_sparse and unlisted_are_zeros):
         return False
     return bool(report.get("explained", 1) < LITTLE_EXPLAINED)

@@ -45,6 +45,7 @@ class Report(TypedDict):
     shape: list[int]
     nnz: int
     unlisted: NotRequired[str]  # what the tensor said its unlisted cells are, unless they are zeros
+    mean_cell_weight: NotRequired[float]  # of the cells that are not missing, if they have weights
     procs: int
     balance: NotRequired[float]  # the mean proc's entries over the busiest one's
     device: str

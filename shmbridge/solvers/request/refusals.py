@@ -7,6 +7,7 @@ from shmbridge import on_demand
 from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.models.families import family_of
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.preparation.filling import check_fillable
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.record import Method
 from shmbridge.tensor import Box, Fitted, Missing, Tensor
@@ -45,10 +46,16 @@ def check_suits(
         lacking = _lacking_on_gpu(options, kind)
         if lacking:
             raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
-    _check_missing_cells(options, tensor, kind)
+    if _marks_cells(all_missing(options.missing, tensor)):
+        _check_missing_cells(options)
+        if kind not in method.missing_in:
+            check_fillable(tensor.shape, f"with missing cells, {method.name}")
+            kind = "dense"
+    if tensor.has_weights if isinstance(tensor, DistributedTensor) else tensor.cell_weights is not None:
+        _check_takes_weights(options)
     if guess:
         check_guess(method, family_of(guess).name)
-    options.check_suits(tensor.shape, tensor.is_dense)
+    options.check_suits(tensor.shape, kind == "dense")
     if has_checkpoints and not method.unit:
         raise InputError(f"the method {method.name} does not iterate, so it has no checkpoints")
     if Box.whole(tensor.shape).cells > method.most_cells:
@@ -71,20 +78,26 @@ def _check_kind(method: Method, kind: str) -> None:
     raise InputError(message)
 
 
-def _check_missing_cells(options: Options, tensor: Tensor | DistributedTensor, kind: str) -> None:
+def _check_missing_cells(options: Options) -> None:
     """Refuse missing cells, which the tensor may mark itself, if the method or the device cannot leave them out."""
-    method = options.method
-    if kind not in method.missing_in:
-        of_kind = f" in a {kind} tensor" if method.takes_missing else ""
-        unable = f"the method {method.name} does not do missing cells{of_kind}"
+    if not options.method.takes_missing:
+        unable = f"the method {options.method.name} does not do missing cells"
         able = "a CP method such as als"
     elif options.device == "gpu":
         unable = "`device='gpu'` does not do missing cells"
         able = "the cpu"
     else:
         return
-    if _marks_cells(all_missing(options.missing, tensor)):
-        raise InputError(f"{unable}, and this tensor has some; use {able}, or take them as zeros with `missing='none'`")
+    raise InputError(f"{unable}, and this tensor has some; use {able}, or take them as zeros with `missing='none'`")
+
+
+def _check_takes_weights(options: Options) -> None:
+    if not options.method.takes_weights:
+        raise InputError(f"the method {options.method.name} takes no `cell_weights`; they need a whole CP fit")
+    if options.device == "gpu":
+        raise InputError("`device='gpu'` does not do `cell_weights`; the cpu does")
+    if options.plain().get("sampler") == "semi-stratified":
+        raise InputError("`sampler='semi-stratified'` counts all cells alike, so it takes no `cell_weights`")
 
 
 def _marks_cells(missing: Any) -> bool:

@@ -335,7 +335,9 @@ class Fitted:
                 raise BadIndexError(f"cannot take {index} of mode {mode}, whose length is {length:,}") from None
         return indices
 
-    def transform(self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None) -> Self:
+    def transform(
+        self, x: Any, mode: int | str, *, missing: Any = None, loss: Any = None, cell_weights: Any = None
+    ) -> Self:
         """Return a model of the new data `x`, in which only the rows of one `mode` are fitted.
 
         `mode` is a name, or a number from 0. The result has a row of that mode for each slice of `x`, and this
@@ -344,9 +346,9 @@ class Fitted:
 
         The other modes are paired by name, and their indices by label. Labels that this model has not seen are left
         out, and counted in the result's ``report["unseen"]``. `missing` and `loss` are as for `decompose`, and by
-        default are those of the fit. Only CP and Tucker models can transform.
+        default are those of the fit. `cell_weights` are those of `x`. Only CP and Tucker models can transform.
         """
-        return cast(Self, on_demand.transform.transform(self, x, mode, missing, loss))
+        return cast(Self, on_demand.transform.transform(self, x, mode, missing, loss, cell_weights))
 
     def plot(self, *, overlay: bool = False) -> Any:
         """Return a matplotlib figure of the factors and of how the fit went. This needs the ``plot`` extra.

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -73,15 +73,27 @@ class Pairing(NamedTuple):
         if isinstance(x, SparseTensor):
             coords, is_seen = self._model_cells(x.coords)
             missing_cells, _ = self._model_cells(x.missing_cells)
+            weights = None if x.cell_weights is None else x.cell_weights[is_seen]
             return SparseTensor(
-                coords, x.values[is_seen], labels.shape, labels, missing_cells=missing_cells, unlisted=x.unlisted
+                coords,
+                x.values[is_seen],
+                labels.shape,
+                labels,
+                missing_cells=missing_cells,
+                unlisted=x.unlisted,
+                cell_weights=weights,
             )
-        array = x.array.transpose(self.modes)
+        weights = None if x.cell_weights is None else self._on_seen_cells(x.cell_weights)
+        return DenseTensor(self._on_seen_cells(x.array), labels, cell_weights=weights)
+
+    def _on_seen_cells(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Return an `array` like the dense data, with the model's order of modes and without the unseen labels."""
+        array = array.transpose(self.modes)
         for mode, rows in enumerate(self.rows):
             is_seen = rows != UNMATCHED
             if not is_seen.all():  # `compress` always copies
                 array = array.compress(is_seen, axis=mode)
-        return DenseTensor(array, labels)
+        return array
 
     def missing(self, missing: Missing) -> Missing:
         """Return the data's `missing` cells with the model's modes and indices. A box may fall into several."""

@@ -95,8 +95,6 @@ def test_new_data_by_label_and_what_is_refused():
     assert sb.load_model("new.npz")[...] == pytest.approx(WHOLE[2:4])
     with pytest.raises(sb.InputError, match="least squares only"):
         MODEL.transform(WHOLE, 0, loss="poisson")
-    with pytest.raises(sb.InputError, match="sparse new data only without missing cells"):
-        MODEL.transform(sb.as_tensor(WHOLE).to_sparse(), 0, missing=sb.Missing([[0]] * 4))
 
 
 def test_rebuilt_data_have_the_labels_and_the_units_of_the_original():

@@ -26,14 +26,19 @@ def problem(rank, counts):
     variances[:, rank:] = 0
     cells = np.column_stack([random.integers(50, 59, counts.sum()), random.integers(59, 66, counts.sum())])
     constants = {"COLUMNS": columns, "WIDTH": tile_width(columns), "OTHERS": 2, "LOOKAHEAD": 4, "SPREADS": True}
+    constants["WEIGHTED"] = True
     return stack, variances, read_only(cells.astype(np.uint16)), np.cumsum([0, *counts]), constants
+
+
+def weights_of(cells):
+    return np.sin(cells @ [1, 0.1]) + 0.8  # a few are negative
 
 
 def moments_of(stack, variances, cells):
     """Return the Gram matrix of the cells' products of rows, with the sum of their expected squares below it."""
     products = stack[cells].prod(axis=1)
     expected_squares = (stack**2 + variances)[cells].prod(axis=1)
-    return np.vstack([products.T @ products, expected_squares.sum(axis=0)])
+    return np.vstack([weights_of(cells) * products.T @ products, weights_of(cells) @ expected_squares])
 
 
 @pytest.mark.parametrize("rank", [3, 70])
@@ -42,7 +47,7 @@ def test_the_moments_of_rows(rank):
     listed = np.array([40, 0, 3])
     columns = stack.shape[1]
     out = np.ones((3, (columns + 1) * columns))
-    sum_moments(out, stack, variances, cells, starts, listed, **constants)
+    sum_moments(out, stack, variances, cells, weights_of(cells), starts, listed, **constants)
     for found, row in zip(out.reshape(3, -1, columns), listed, strict=True):
         expected = moments_of(stack, variances, cells[starts[row] : starts[row + 1]])
         np.testing.assert_allclose(np.triu(found[:-1]), np.triu(expected[:-1]), atol=1e-9)
@@ -67,6 +72,8 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
     plan[30, FIRST_RECEIVED:] = 2, 3
     shared = np.vstack([np.eye(rank) + 0.5, random.normal(size=rank)])
     prior = np.vstack([np.eye(rank) + 2, random.normal(size=rank)])
+    ridge = random.random(rank)
+    shares = np.where(np.arange(50) % 11, 1, random.random(50))
     strengths = np.where(np.arange(50) % 7, 1, random.random(50))
     proximal = np.vstack([random.normal(size=(rank, rank)), random.random(rank)]) / 1e3
     sums = random.normal(size=(2, 50, stack.shape[1])) * 100
@@ -81,19 +88,19 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
         squares = moments[-1, :rank]
         mttkrp = sums[:, row, :rank].sum(axis=0)
         old = expected_rows[row]
-        system = gram + np.diag(gram.trace() * proximal[-1]) + shared[:-1]
+        system = gram + np.diag(gram.trace() * proximal[-1] + shares[row] * ridge) + shared[:-1]
         system += strengths[row] * (prior[:-1] + np.diag(squares - gram.diagonal()))
         right_side = mttkrp + shared[-1] + strengths[row] * prior[-1] + gram.trace() * old @ proximal[:-1]
         a = naive.descend(old, right_side, system, SWEEPS) if nonneg else np.linalg.solve(system, right_side)
-        v = NOISE / (squares + (shared + prior).diagonal())
+        v = NOISE / (squares + (shared + prior).diagonal() + shares[row] * ridge)
         added_error = squares @ v + (squares - gram.diagonal()) @ a**2
         expected_rows[row] = a
         expected_variances[row] = v
         expected_sums += a @ mttkrp, a @ gram @ a, added_error, np.log(v).sum()
 
     totals = np.zeros((rank + 2, rank))
-    systems = cells, starts, sign, plan, sign * by_kind, received.reshape(3, -1)
-    terms = shared, prior, strengths, proximal
+    systems = cells, weights_of(cells), starts, sign, plan, sign * by_kind, received.reshape(3, -1)
+    terms = shared, ridge, shares, prior, strengths, proximal
     found = solve_each(stack, variances, 0, sums, *systems, *terms, NOISE, SINGULAR, nonneg, totals, **constants)
     np.testing.assert_allclose(stack[:50, :rank], expected_rows, atol=1e-11)
     np.testing.assert_allclose(variances[:50, :rank], expected_variances)
@@ -112,8 +119,8 @@ def test_a_singular_system_gets_a_finite_solution():
     sums = (data @ design).reshape(1, 1, 4)
     plan = np.zeros((1, 4), int)
     by_kind = np.vstack([gram, gram.diagonal()])[None]
-    systems = cells, starts, 1.0, plan, by_kind, np.empty((0, 0))
-    no_terms = np.zeros((5, 4)), np.zeros((5, 4)), np.ones(50), np.empty((0, 4))
+    systems = cells, weights_of(cells), starts, 1.0, plan, by_kind, np.empty((0, 0))
+    no_terms = np.zeros((5, 4)), np.zeros(4), np.empty(0), np.zeros((5, 4)), np.ones(50), np.empty((0, 4))
     totals = np.zeros((6, 4))
     solve_each(stack, variances, 0, sums, *systems, *no_terms, NOISE, SINGULAR, False, totals, **constants)
     np.testing.assert_allclose(design @ stack[0], data)

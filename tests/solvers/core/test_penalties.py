@@ -13,7 +13,7 @@ import shmbridge as sb
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor
-from shmbridge.solvers.core.penalties.constraints import CONSTRAINTS, Column
+from shmbridge.solvers.core.penalties.constraints import CONSTRAINTS, Column, RowScales
 from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate
 from shmbridge.solvers.core.penalties.ridge import Ridge
@@ -47,9 +47,14 @@ def penalty_named(name, factors):
         return ComponentSizes(0.7)
     if name == "guard":
         return Guard(Team(), 100.0)
-    shared = SharedFactor(Team(), np.arange(SHAPE[1]), lambda: factors[1], np.linspace(0.5, 1.5, SHAPE[1]))
-    penalty = ModeConstraints(1, combination_in(name), shared, DataSize(0.8, 100.0))
-    penalty.note_change(1)
+
+    def shared(mode):
+        scales = RowScales(np.linspace(0.5, 1.5, SHAPE[mode]), np.linspace(2, 0, SHAPE[mode]))
+        return SharedFactor(Team(), np.arange(SHAPE[mode]), lambda: factors[mode], scales)
+
+    penalty = ModeConstraints(1, combination_in(name), shared(1), DataSize(0.8, 100.0), uneven={0: shared(0)})
+    for mode in range(3):
+        penalty.note_change(mode)
     return penalty
 
 
@@ -62,6 +67,8 @@ def objective_of(terms, rows, present):
     total = terms.columns.penalty(rows) if terms.columns else 0.0
     if terms.quadratic:
         total += np.vdot(rows @ terms.quadratic.matrix - 2 * terms.quadratic.side, rows)
+    if terms.ridge:
+        total += terms.ridge.shares @ rows**2 @ terms.ridge.diagonal
     if terms.proximal:
         total += 2 * np.vdot(present @ terms.proximal.slopes, rows)
         total += np.sum(terms.proximal.weights * (rows - present) ** 2)
@@ -108,15 +115,15 @@ def test_best_columns_never_lose_and_end_at_the_minimum(text):
     weights = random.random(15) + 0.1
     combination = combination_in(text)
     bound = combination.is_bounded
-    units = np.ones(15)
+    scales = RowScales(np.ones(15), np.linspace(0, 2, 15))
 
     def objective(a):
-        return weights @ (a - target) ** 2 + combination.penalty(a, units)
+        return weights @ (a - target) ** 2 + combination.penalty(a, scales)
 
     column = np.ones(15)
     for _ in range(2000):
         before = objective(column)
-        column = combination.best(Column(target, weights, column, bound, units))
+        column = combination.best(Column(target, weights, column, bound, scales))
         assert objective(column) <= before + 1e-12
         if objective(column) > before - 1e-14:
             break

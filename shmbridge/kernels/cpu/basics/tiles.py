@@ -46,6 +46,7 @@ def add_to_gram(gram: Any, flat: Any, block: Any, columns: int, count: int, heig
     """Add one block of the columns of AᵀA to the view `gram`, in its first `height` rows, rounded up to whole tiles.
 
     A is `count` x `columns`. `flat` holds all of A, and `block` is the view of the same columns of A as `gram` has.
+    If `flat` holds another such matrix B, the product is BᵀA.
     """
     for r in range(0, height, TILE_ROWS):
         a, b, c, d = product_tile(flat, r, 1, columns, block, count)

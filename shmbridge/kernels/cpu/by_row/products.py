@@ -1,7 +1,8 @@
 """Sum products of factor rows over a list of cells, row by row, as a fit with missing cells needs.
 
 For one mode, the cells of its row i are ``cells[starts[i] : starts[i + 1]]``. A cell is given by its rows of the stack
-in the other modes, and p is the elementwise product of those rows.
+in the other modes, and p is the elementwise product of those rows. If the cells are WEIGHTED, each one's terms are
+multiplied by its element of `cell_weights`, which may be negative. Otherwise that array is not read.
 
 The *moments* of some cells are a matrix of (COLUMNS + 1) x COLUMNS. Its upper triangle is the sum of p pᵀ. Its last row
 is the sum of the expected squares of p, which exceed the diagonal if the factors' entries have variances.
@@ -28,11 +29,14 @@ WIDTH: int = constant()
 OTHERS: int = constant()  # the number of other modes
 LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
 SPREADS: bool = constant()  # the factors' entries have variances
+WEIGHTED: bool = constant()
 TERM: int = constant()  # what `sum_products` sums: one of the three below, where m is the model's value at the cell
 
 PLAIN = 0  # p
 TIMES_MODEL = 1  # m p
 OVER_CHANCE = 2  # p / (1 - exp(-m)), whose divisor is the chance that a Poisson count of rate m is not zero
+
+CHUNK_ROWS = 2 * CHUNK  # the p of so many cells, and below them the same times their weights
 
 CellRows = NDArray[np.unsignedinteger[Any]]  # cells x other modes
 
@@ -47,8 +51,10 @@ def count_cells(counts: Indices, coords: NDArray[Any], mode: int, shift: int, sp
 @Kernel
 def place_cells(
     cells: CellRows,
+    cell_weights: Matrix,
     places: Indices,
     coords: NDArray[Any],
+    weights: Matrix,
     mode: int,
     shift: int,
     shifts: Indices,
@@ -56,19 +62,29 @@ def place_cells(
 ) -> None:
     """Sort the entries in `span` into `cells` by their index i in `mode`, as the second pass of a counting sort.
 
-    ``places[shift + i]`` is where the next cell of that index goes, and is advanced.
+    ``places[shift + i]`` is where the next cell of that index goes, and is advanced. If there are `weights`, one for
+    each entry in `span`, they go into `cell_weights` in the same order.
     """
     for n in range(span[0], span[1]):
         row = np.uint64(index_at(coords, mode, n) + shift)
         for k in range(cells.shape[1]):
             other = k + 1 if k >= mode else k
             cells[np.uint64(places[row]), k] = index_at(coords, other, n) + shifts[np.uint64(other)]
+        if weights.size:
+            cell_weights[np.uint64(places[row])] = weights[np.uint64(n - span[0])]
         places[row] += 1
 
 
 @Kernel
 def sum_products(
-    out: Matrix, stack: Rows, first_row: int, cells: CellRows, starts: Indices, span: tuple[int, int], weights: Matrix
+    out: Matrix,
+    stack: Rows,
+    first_row: int,
+    cells: CellRows,
+    cell_weights: Matrix,
+    starts: Indices,
+    span: tuple[int, int],
+    weights: Matrix,
 ) -> float:
     """Set ``out[i]`` to the sum of TERM over the cells of row i, for each i in `span`.
 
@@ -88,39 +104,52 @@ def sum_products(
                 if LOOKAHEAD:
                     prefetch(factors, index_at(cells, min(n + LOOKAHEAD, len(cells) - 1), k))
                 term *= factors[index_at(cells, n, k)]
+            cell_weight = cell_weights[np.uint64(n)] if WEIGHTED else 1.0
             if TERM == TIMES_MODEL:
                 term *= lane_sum(term * own_row)
             elif TERM == OVER_CHANCE:
                 rate = lane_sum(term * own_row)
                 chance = max(-math.expm1(-rate), MASS_GUARD)
-                loss += rate + math.log(chance + EPS)
+                loss += cell_weight * (rate + math.log(chance + EPS))
                 term *= 1 / chance
-            row_sum += term
+            row_sum += cell_weight * term
         out_rows[i] = row_sum
     return loss
 
 
 @Kernel
-def sum_moments(out: Matrix, stack: Rows, variances: Matrix, cells: CellRows, starts: Indices, listed: Indices) -> None:
+def sum_moments(
+    out: Matrix, stack: Rows, variances: Matrix, cells: CellRows, cell_weights: Matrix, starts: Indices, listed: Indices
+) -> None:
     """Set ``out[j]`` to the moments of the cells of row ``listed[j]``, flat. `variances` is shaped like the stack."""
-    chunk = np.empty(CHUNK * COLUMNS)
+    chunk = np.empty(CHUNK_ROWS * COLUMNS)
     views = rows(chunk, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
     for j, i in enumerate(listed):
         out[j] = 0
-        constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS
-        add_moments(rows(out[j], COLUMNS, WIDTH, 0), chunk, views, cells, starts[i], starts[i + 1], constants)
+        constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS, WEIGHTED
+        add_moments(
+            rows(out[j], COLUMNS, WIDTH, 0), chunk, views, cells, cell_weights, starts[i], starts[i + 1], constants
+        )
 
 
 @helper
 def add_moments(
-    moments: Any, chunk: Matrix, views: Any, cells: CellRows, start: int, stop: int, constants: Any
+    moments: Any,
+    chunk: Matrix,
+    views: Any,
+    cells: CellRows,
+    cell_weights: Matrix,
+    start: int,
+    stop: int,
+    constants: Any,
 ) -> None:
     """Add the moments of ``cells[start:stop]`` to the matrix whose first block is the view `moments`.
 
-    `chunk` is flat scratch space for CHUNK rows. `views` are the first blocks of `chunk`, of the stack, and of the
+    `chunk` is flat scratch space for CHUNK_ROWS. `views` are the first blocks of `chunk`, of the stack, and of the
     stack's variances. `constants` passes on the kernel's own, which a helper cannot see.
     """
-    columns, width, others, lookahead, has_variances = constants
+    columns, width, others, lookahead, has_variances, is_weighted = constants
+    times_weights = chunk[CHUNK * columns :] if is_weighted else chunk
     chunk_view, stack_view, variance_view = views
     for first in range(start, stop, CHUNK):
         count = min(CHUNK, stop - first)
@@ -142,8 +171,12 @@ def add_moments(
                     product *= mean
                     expected_square *= mean * mean + variances[i] if has_variances else mean * mean
                 products[j] = product
+                if is_weighted:
+                    weight = cell_weights[np.uint64(first + j)]
+                    products[CHUNK + j] = weight * product
+                    expected_square *= weight
                 square_sums += expected_square
             in_block(moments, block)[columns] += square_sums
         for block in range(columns // width):
             height = (block + 1) * width  # down to the diagonal
-            add_to_gram(in_block(moments, block), chunk, in_block(chunk_view, block), columns, count, height)
+            add_to_gram(in_block(moments, block), times_weights, in_block(chunk_view, block), columns, count, height)

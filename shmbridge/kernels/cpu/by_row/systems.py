@@ -17,8 +17,7 @@ import numpy as np
 from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.basics.row_moves import Indices, drain
 from shmbridge.kernels.cpu.basics.rows import as_row, if_less, in_block, lane_sum, prefetch, rows
-from shmbridge.kernels.cpu.basics.tiles import CHUNK
-from shmbridge.kernels.cpu.by_row.products import CellRows, add_moments
+from shmbridge.kernels.cpu.by_row.products import CHUNK_ROWS, CellRows, add_moments
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.tensor import Matrix
@@ -28,6 +27,7 @@ WIDTH: int = constant()
 OTHERS: int = constant()  # the number of other modes
 LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
 SPREADS: bool = constant()  # the factors' entries have variances, and there is a prior
+WEIGHTED: bool = constant()  # the cells have weights
 
 LANES = 16  # two or four vectors of float64, whose chains of dependent operations overlap
 SWEEPS = 8  # of coordinate descent. The number is fixed, so that a row's result does not depend on its neighbours
@@ -64,12 +64,15 @@ def solve_each(
     first_row: int,
     sums: Rows,
     cells: CellRows,
+    cell_weights: Matrix,
     starts: Indices,
     sign: float,
     plan: Indices,
     by_kind: Matrix,
     received: Matrix,
     shared: Matrix,
+    ridge: Matrix,
+    shares: Matrix,
     prior: Matrix,
     strengths: Matrix,
     proximal: Matrix,
@@ -80,20 +83,21 @@ def solve_each(
 ) -> tuple[float, float, float, float]:
     """Set each row a of the `plan` to the minimiser of ``a H aᵀ - 2 a · h``. Row 0 is the stack's `first_row`.
 
-        H = G + S + trace(G) diag(d) + t (P + diag(q - diag(G)))
+        H = G + S + u diag(c) + trace(G) diag(d) + t (P + diag(q - diag(G)))
         h = b + s + trace(G) a₀ Q + t p
 
     - G and q are the Gram matrix and the expected squares of the row's observed cells. Together they are `sign` times
       the sum of three sets of moments: those of the row's kind in `by_kind`, its span of `received` from other procs,
-      and those of its own `cells`. The sign is -1 if those cells are the missing ones.
+      and those of its own `cells`. The sign is -1 if those cells are taken back from all.
     - b is the row's MTTKRP, which is drained from `sums`.
     - `shared` is S with s below it. All rows have these terms.
+    - `ridge` is c, and u is the row's element of `shares`, or 0 if there are none.
     - `proximal` is Q with d below it, or is empty. a₀ is the row before the update.
     - `prior` is P with p below it, and t is the row's element of `strengths`. These terms count only with SPREADS.
 
     With `nonneg`, the row takes `SWEEPS` of non-negative coordinate descent from a₀. Otherwise the system is solved
     exactly, and a pivot under `singular` times its diagonal element counts as 0. With SPREADS, the row's `variances`
-    become ``v = noise / (q + diag(S) + diag(P))``.
+    become ``v = noise / (q + diag(S) + u c + diag(P))``.
 
     `totals` gets the lower triangle of the new rows' Gram matrix, then a row of their sums, then one of the sums of v.
     Return four sums over the rows: of a · b, of a G aᵀ, of ``q · v + (q - diag(G)) · a²``, which is what the variances
@@ -104,7 +108,7 @@ def solve_each(
 
     # Cut all scratch space from one aligned array, since a vector across two cache lines takes twice as long to load.
     moments_size = (COLUMNS + 1) * COLUMNS
-    lanes_start = moments_size + CHUNK * COLUMNS
+    lanes_start = moments_size + CHUNK_ROWS * COLUMNS
     gram_start = triangle + rank  # this and the next three count rows of LANES
     vectors_start = gram_start + triangle
     system_start = vectors_start + _VECTOR_COUNT * rank
@@ -126,6 +130,7 @@ def solve_each(
 
     lane_kinds = np.full(LANES, _NO_KIND)
     lane_strengths = np.zeros(LANES)
+    lane_shares = np.zeros(LANES)
     lane_is_used = np.zeros(LANES)
 
     # These views are of ordinary rows.
@@ -175,6 +180,9 @@ def solve_each(
             if SPREADS and lane_strengths[lane] != strengths[i]:
                 lane_strengths[lane] = strengths[i]
                 systems_changed = True
+            if shares.size and lane_shares[lane] != shares[i]:
+                lane_shares[lane] = shares[i]
+                systems_changed = True
 
             has_only_its_kind = first_received == end_received and starts[i] == starts[i + 1]
             if has_only_its_kind and lane_kinds[lane] == kind:
@@ -190,8 +198,8 @@ def solve_each(
                     for r in range(COLUMNS + 1):
                         target[r] += rows(received, COLUMNS, WIDTH, block)[j * (COLUMNS + 1) + r]
             views = chunk_rows, stack_rows, variance_rows
-            constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS
-            add_moments(moment_rows, chunk, views, cells, starts[i], starts[i + 1], constants)
+            constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS, WEIGHTED
+            add_moments(moment_rows, chunk, views, cells, cell_weights, starts[i], starts[i + 1], constants)
             for t in range(triangle + rank):
                 packed_moments[np.uint64(t), np.uint64(lane)] = one_rows_moments[sources[np.uint64(t)]]
         lane_is_used[:] = 0
@@ -199,8 +207,11 @@ def solve_each(
 
         # Build H and h, and solve.
         strength = rows(lane_strengths, LANES, LANES, 0)[0]
+        share = rows(lane_shares, LANES, LANES, 0)[0]
         if systems_changed:
             trace = _assemble(system, moments, sign, shared, proximal)
+            for r in range(rank):
+                system[r * rank + r] += share * ridge[r]
             if SPREADS:
                 _add_prior(system, moments, sign, prior, strength)
             if not nonneg:
@@ -224,7 +235,7 @@ def solve_each(
             if SPREADS:
                 q = sign * moments[triangle + r]
                 q = if_less(q, 0.0, 0.0, q)  # a difference of moments can round to below 0
-                v[r] = is_used * noise / (q + shared[r, r] + prior[r, r])
+                v[r] = is_used * noise / (q + shared[r, r] + share * ridge[r] + prior[r, r])
                 a[r] = if_less(a[r] * a[r], VANISHED * v[r], 0.0, a[r])
                 added_error += q * v[r] + is_used * (q - sign * moments[_diagonal(r)]) * a[r] * a[r]
                 variance_sums[r] += v[r]

@@ -202,6 +202,7 @@ def over_list(
     typical: float,
     linear: float,
     values: NDArray[Any],
+    weights: NDArray[Any],
     coords: NDArray[Any],
     shifts: Indices,
     modes: Indices,
@@ -209,7 +210,7 @@ def over_list(
 ) -> None:
     """Add the sums over a `span` of listed cells. Their `coords` plus the `shifts` are rows of the stack.
 
-    `modes` has all modes, with that of the `sums` first.
+    Without any `weights`, each is 1. `modes` has all modes, with that of the `sums` first.
     """
     panels = sums.shape[1] // LANES
     all_panels = widened.shape[1] // LANES
@@ -231,7 +232,7 @@ def over_list(
                 components += row
             terms[0, n] = values[np.uint64(first + n)]
             terms[1, n] = lane_sum(components)
-            terms[2, n] = 1
+            terms[2, n] = weights[np.uint64(first + n)] if weights.size else 1
         _evaluate(terms, count, typical, linear, VALUE, SLOPE, SECANT_SHARE)
         for n in range(count):
             for k in range(modes.size):

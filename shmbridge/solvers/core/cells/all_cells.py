@@ -7,7 +7,7 @@ import numpy as np
 
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.cells.listed import hidden_cells
+from shmbridge.solvers.core.cells.listed import cells_taken_back
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.stack import StackView
 from shmbridge.solvers.core.factors.balance import grams_of
@@ -49,7 +49,7 @@ class PowerSums(NamedTuple):
 class AllCells:
     """AllCells takes every cell that the mask leaves, whether it is stored or not. Every call is collective.
 
-    Sums are of the factors as they stand at the call.
+    Each cell counts as many times as its weight says. Sums are of the factors as they stand at the call.
     """
 
     def __init__(self, tensor: DistributedTensor, factors: Factors, threads: Threads) -> None:
@@ -87,9 +87,9 @@ class AllCells:
         return observed(mode)
 
     def outer_products(self, mode: int) -> Matrix:
-        """Return Σ p pᵀ for each of the mode's rows, or just one such matrix if there is no mask. For one proc only."""
+        """Return Σ p pᵀ for each of the mode's rows, or just one such matrix if all count alike. For one proc only."""
         stack = StackView.of(self._factors)
-        if not self._tensor.mask:  # then it is the elementwise product of the other modes' Gram matrices
+        if not self._tensor.is_uneven:  # then it is the elementwise product of the other modes' Gram matrices
             modes = range(len(self._factors.shape))
             others = [np.asarray(self._factors.of(k)[:, : stack.rank], float) for k in modes if k != mode]
             return np.asarray(grams_of(others).prod(axis=0, keepdims=True))
@@ -97,8 +97,8 @@ class AllCells:
         observed.note_all()
         systems = observed.over_boxes(mode)[:, :-1][observed.kinds[mode].of_rows]
         first = self._factors.window[mode][0]
-        for hidden in hidden_cells(self._tensor):
-            hidden.add_outer_products(systems, stack, np.full(hidden.values.size, -1.0), mode, first)
+        for cells in cells_taken_back(self._tensor):
+            cells.add_outer_products(systems, stack, -cells.weights, mode, first)
         return systems
 
     def _power_sums(self, factors: Factors, exponent: int) -> PowerSums:

@@ -18,7 +18,9 @@ class Batch(ABC):
     """
 
     values: Matrix
-    weights: Matrix  # how many cells each one stands for: 0 if it is hidden, and many if it was sampled
+    weights: (
+        Matrix  # how many cells each one stands for: 0 if it is hidden, many if it was sampled, or as the user says
+    )
     is_weighted: bool  # otherwise every weight is 1
 
     def weighted(self, terms: Matrix) -> Matrix:

@@ -59,6 +59,7 @@ class _Stored(NamedTuple):
 
     coords: Coords  # as modes x cells, counted from the tile's corner
     values: NDArray[Any]
+    weights: NDArray[Any] | None = None
 
 
 def _stored_by_tile(tensor: DistributedTensor, region: Region, most_cells: int) -> Iterator[tuple[Box, _Stored]]:
@@ -74,10 +75,9 @@ def _stored_by_tile(tensor: DistributedTensor, region: Region, most_cells: int) 
         if number is not None:
             groups[number].append(positions)
     for box, positions in zip(boxes, map(np.concatenate, groups), strict=True):
-        yield (
-            box,
-            _Stored(coords[:, positions].astype(np.int64) - np.array(box.starts)[:, None], part.values[positions]),
-        )
+        in_tile = coords[:, positions].astype(np.int64) - np.array(box.starts)[:, None]
+        weights = None if part.cell_weights is None else part.cell_weights[positions]
+        yield box, _Stored(in_tile, part.values[positions], weights)
 
 
 class _TileMaker:
@@ -103,7 +103,10 @@ class _TileMaker:
         if self._block is None:
             values = np.zeros(box.lengths)
         else:
-            values = np.multiply(self._block.within(box).values, self._scale, dtype=float, order="C")
+            cells = self._block.within(box)
+            values = np.multiply(cells.values, self._scale, dtype=float, order="C")
+            if cells.cell_weights is not None:  # which are 0 in hidden cells
+                return Tile(box, values, np.array(cells.cell_weights, float, order="C"))
         if self._weight_bits is None:
             return Tile(box, values)
         return Tile(box, values, np.unpackbits(self._weight_bits, count=box.cells).astype(float).reshape(box.lengths))
@@ -132,8 +135,13 @@ class _FilledTileMaker(_TileMaker):
             np.min_scalar_type(box.cells - 1)
         )
         self._values = stored.values
+        self._weights = stored.weights
 
     def __call__(self) -> Tile:
         tile = super().__call__()
         tile.values.reshape(-1)[self._positions] = self._values
-        return tile
+        if self._weights is None:
+            return tile
+        weights = np.array(tile.weights, order="C")
+        weights.reshape(-1)[self._positions] = self._weights
+        return Tile(tile.box, tile.values, weights)

@@ -41,9 +41,7 @@ class CellList(Batch):
         """Return some stored entries, with their values times `scale`."""
         coords = run.coords.astype(np.int64) - run.base if run.base else run.coords
         values = np.multiply(run.values, scale, dtype=float)
-        if mask and isinstance(run.part, DensePart):  # a sparse part holds no hidden cells
-            return cls(coords.T, values, np.where(mask.hides(coords), 0.0, 1.0))
-        return cls(coords.T, values)
+        return cls(coords.T, values, weights_in(run, mask))
 
     def pieces(self, size: int) -> Iterator["CellList"]:
         """Yield views of at most `size` cells each."""
@@ -126,6 +124,15 @@ class CellList(Batch):
     def _kernel_arguments(self, stack: AnyStack) -> tuple[Matrix, Coords, Matrix]:
         """Return what every kernel takes after its output."""
         return stack.matrix, self.places(stack), np.empty(stack.rank)
+
+
+def weights_in(run: Run, mask: Mask | None) -> Matrix | None:
+    """Return how many times each of a masked tensor's entries counts, or None if each counts once."""
+    if (
+        run.part.cell_weights is None and mask and isinstance(run.part, DensePart)
+    ):  # a sparse part holds no hidden cells
+        return np.where(mask.hides(run.coords), 0.0, 1.0)
+    return run.weights
 
 
 def _kronecker_by_cell(stack: AnyStack, places: Coords, scales: Matrix) -> Matrix:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.cells.cell_list import weights_in
 from shmbridge.solvers.core.loss import ArrayLoss
-from shmbridge.tensor import DensePart, Matrix
+from shmbridge.tensor import Matrix
 
 
 def sums_over_data(tensor: DistributedTensor, terms_at: Callable[[Matrix], Sequence[Matrix]]) -> Matrix:
@@ -14,9 +15,12 @@ def sums_over_data(tensor: DistributedTensor, terms_at: Callable[[Matrix], Seque
     own = np.zeros(len(terms_at(np.ones(1))))
     for run in tensor.runs():
         values = run.values.astype(float)
-        if tensor.mask and isinstance(run.part, DensePart):  # a sparse part holds no hidden cells
-            values = values[~tensor.mask.hides(run.coords)]
-        own += np.sum(terms_at(values), axis=1)
+        weights = weights_in(run, tensor.mask)
+        if weights is None:
+            own += np.sum(terms_at(values), axis=1)
+        else:  # A hidden cell may lie outside the loss's domain.
+            counts = weights > 0
+            own += np.dot(terms_at(values[counts]), weights[counts])
     totals = tensor.team.sum(own)
     if tensor.unstored_count > 0:
         totals += float(tensor.unstored_count) * np.ravel(terms_at(np.zeros(1)))

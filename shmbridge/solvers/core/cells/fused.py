@@ -11,7 +11,7 @@ from shmbridge.kernels.cpu.stochastic.sampling import weigh
 from shmbridge.kernels.runtime.compiler import Inlined
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.cells.cell_list import CellList
+from shmbridge.solvers.core.cells.cell_list import CellList, weights_in
 from shmbridge.solvers.core.cells.stack import StackView
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import inlined
@@ -64,18 +64,22 @@ class EntryLoss:
         total = 0.0
         for run in runs:
             data = run.values.astype(np.float64)
-            weights = np.ones(data.size)
+            weights = weights_in(run, mask)
             if isinstance(run.part, DensePart):
                 coords = read_only(run.coords)
                 first = 0
-                if mask:
-                    weights[mask.hides(coords)] = 0
             else:
                 coords = run.part.coords
                 first = run.start
             terms = np.empty(data.size)
             predict(terms, factors.stack, coords, factors.shifts(run.base), first, **factors.constants)
-            weigh(terms, data, weights, corrected, FUNCTION=inlined(self._loss, "value"))
+            weigh(
+                terms,
+                data,
+                np.ones(data.size) if weights is None else weights,
+                corrected,
+                FUNCTION=inlined(self._loss, "value"),
+            )
             with np.errstate(all="ignore"):
                 total += float(terms.sum())
         return total

@@ -2,6 +2,7 @@
 
 Over a box, a sum of products of factor rows is the product of sums. So a row's sum is that over all its cells, less
 that over each missing box, less the missing cells one by one. Where only listed cells count, they are added instead.
+Cells with weights are taken one by one too, as `Listed` says.
 
 To hold cells out, each index belongs to one of FOLDS *groups*. A cell is in the fold if its indices' groups add up to
 one of the fold's totals, modulo FOLDS. A sum over a fold is thus a circular convolution of each mode's sums by group,
@@ -74,7 +75,7 @@ class Observed:
         self._variances = variances
         self.listed = Listed(tensor, factors)
         mask = tensor.mask
-        self._has_boxes = not (mask and mask.only_listed)
+        self._has_boxes = not self.listed.are_all
         self._fold = mask.fold if mask and self._has_boxes else None
         self._sum_shape = (factors.rank + 1, factors.rank) if of_squares else (factors.rank,)  # for one kind
         longest = max(factors.window.lengths)
@@ -187,6 +188,7 @@ class Observed:
         else:
             term = products.PLAIN
         constants = {name: factors.constants[name] for name in ("COLUMNS", "LOOKAHEAD")}
+        constants["WEIGHTED"] = self.listed.are_weighted
         task = partial(products.sum_products, sums, read_only(factors.stack), factors.offsets[mode], *by_row)
         spans = by_row.pieces(np.arange(length), self._threads, factors.columns * order)
         calls = [partial(task, span, weights, **constants, OTHERS=order - 1, TERM=term) for span in spans]

@@ -138,7 +138,8 @@ class Passes:
         for share in self._cells.shares:
             part = share.part
             span = even_spans(*share.entries, self._tasks)[number]
-            entries = part.values, part.coords, np.array(factors.shifts(part.base))
+            entry_weights = NO_WEIGHTS if part.cell_weights is None else part.cell_weights
+            entries = part.values, entry_weights, part.coords, np.array(factors.shifts(part.base))
             over_list(*common, *entries, modes, span, **self._functions)
         return losses, sums
 

@@ -140,9 +140,7 @@ class Sampler:
     def draw(self, first_step: int, steps: slice) -> None:
         """Fill these `steps` of `cells`, `data` and `weights`. `first_step` numbers the first one's random stream."""
         for share, columns, key in self._entries:
-            part = share.part
-            source = self._factors.shifts(part.base), part.coords, part.values, share.entries
-            sampling.draw_entries(self.cells[steps], self.data[steps], columns, key, first_step, *source)
+            self._draw_entries(share, columns, key, steps, first_step)
         for block, columns, key in self._blocks:
             self._draw_block(block, columns, key, steps, first_step)
         for stratum, key, uniform, by_mass in self._zeros:
@@ -167,6 +165,15 @@ class Sampler:
         is_hidden = mask.hides(rows.reshape(len(rows), -1) - np.array(self._factors.shifts())[:, None])
         self.weights[steps, self._first_unchecked :][is_hidden.reshape(rows.shape[1:])] = 0
 
+    def _draw_entries(self, share: Share, columns: Columns, key: int, steps: slice, first_step: int) -> None:
+        part = share.part
+        same_draws = columns, key, first_step, self._factors.shifts(part.base), part.coords
+        sampling.draw_entries(self.cells[steps], self.data[steps], *same_draws, part.values, share.entries)
+        if part.cell_weights is not None:
+            start, stop = columns
+            sampling.draw_entries(self.cells[steps], self.weights[steps], *same_draws, part.cell_weights, share.entries)
+            self.weights[steps, start:stop] *= share.nnz / (stop - start)
+
     def _draw_block(self, block: DensePart, columns: Columns, key: int, steps: slice, first_step: int) -> None:
         rows = _in_stack(block.box, self._factors)
         start, stop = columns
@@ -175,6 +182,8 @@ class Sampler:
         positions = np.einsum("k,skj->sj", strides, self.cells[steps, :, start:stop]) - strides @ rows.starts
         self.data[steps, start:stop] = block.flat.take(positions)
         self.weights[steps, start:stop] = block.nnz / (stop - start)
+        if block.cell_weights is not None:
+            self.weights[steps, start:stop] *= block.cell_weights.reshape(-1, order=block.order).take(positions)
 
     def _draw_zeros(
         self, stratum: ZeroStratum, key: int, uniform: Columns, by_mass: Columns, steps: slice, first_step: int

@@ -36,9 +36,10 @@ class Slices:
 
     @cached_property
     def counts(self) -> Matrix:
-        """Return how many cells of each slice count. This is exact even if the zeros are sampled."""
+        """Return how many times each slice's cells count together. This is exact even if the zeros are sampled."""
         if self._cells.zeros in (Zeros.CLOSED_FORM, Zeros.SAMPLED):
-            return self._cells.all_cells.counts[self._span].round()
+            counts = self._cells.all_cells.counts[self._span]
+            return counts if self._cells.tensor.has_weights else counts.round()
         return self.sums(lambda x, m: np.ones(x.shape))
 
     @cached_property
@@ -74,8 +75,8 @@ class Slices:
     def derivatives(self) -> tuple[Matrix, Matrix]:
         """Return each row's gradient Σ f'(x, m) p, and its Hessian Σ h p pᵀ, with h the loss's non-negative curvature.
 
-        The Hessians of least squares are the same read-only array at every call. If there is no mask either, that
-        array has a single matrix, which serves all rows.
+        The Hessians of least squares are the same read-only array at every call. If all cells count alike,
+        that array has a single matrix, which serves all rows.
         """
         is_quadratic = self._loss.record.is_least_squares
         by_thread = self._cells.map(partial(self._derivatives_over, not is_quadratic), self._makers)
@@ -110,7 +111,7 @@ class Slices:
 
     @cached_property
     def _hessians_of_squares(self) -> Matrix:
-        if self._is_closed or not self._cells.tensor.mask:
+        if self._is_closed or not self._cells.tensor.is_uneven:
             hessians = 2 * self._outer_products
         else:
             rank = self._cells.factors.rank
@@ -160,7 +161,7 @@ def _kept(make: BatchMaker) -> BatchMaker:
     batch = make()
     if not isinstance(batch, CellList):
         return make
-    if batch.is_weighted:  # a sample, whose arrays the next draw would overwrite
+    if batch.is_weighted:  # It may be a sample, whose arrays the next draw would overwrite.
         counts = batch.weights != 0
         batch = CellList(batch.coords[counts], batch.values[counts], batch.weights[counts])
     return already_made(batch)

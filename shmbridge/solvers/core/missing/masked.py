@@ -10,10 +10,11 @@ from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.solvers.core.missing.marked import marked_in
+from shmbridge.solvers.core.missing.weights import check_weights, with_weights_summed
 from shmbridge.tensor import DensePart, Mask
 from shmbridge.tensor.losses import Loss
 from shmbridge.tensor.missing import FOLDS, all_missing
-from shmbridge.tensor.part import read_only, runs_of
+from shmbridge.tensor.part import runs_of
 
 _CHUNK = 1 << 16  # entries at a time, so that temporaries stay small
 
@@ -21,27 +22,28 @@ _CHUNK = 1 << 16  # entries at a time, so that temporaries stay small
 def as_observed(tensor: DistributedTensor, asked: Any, loss: Loss) -> tuple[DistributedTensor, Mask]:
     """Return the tensor without its missing cells, and the mask that hides them. Collective.
 
-    A cell is missing if the tensor itself says so, if the setting `missing` that was `asked` for does, or if it is
-    unlisted and the loss takes only listed cells.
+    A cell is missing if the tensor itself says so, if the setting `missing` that was `asked` for does, if its
+    weight is 0, or if it is unlisted and the loss takes only listed cells.
     """
+    check_weights(tensor)
     missing = all_missing(asked, tensor)
     mask = Mask(marked_in(tensor, missing), only_listed=missing.unlisted or loss.needs_listed_cells)
     if tensor.is_dense and mask.only_listed:
         raise InputError("a dense tensor lists every cell; for unknown ones, write NaN and use `missing='nan'`")
-    observed = masked(tensor, mask) if mask.has_missing else tensor
+    observed = masked(tensor, mask) if mask.has_missing else with_weights_summed(tensor)
     return observed, mask
 
 
 def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
     """Return the tensor as a fit under this mask sees it. Collective.
 
-    A sparse share with entries to hide is copied without them, and a dense block is copied with zeros in their place.
-    So what the hidden cells hold has no effect, even if it is NaN.
+    A sparse share with entries to hide is copied without them, and a dense block is copied with zeros in their place,
+    as values and as weights. So what the hidden cells hold has no effect, even if it is NaN.
     """
     team = tensor.team
     selections = [(share, _entries_to_keep(share, mask)) for share in tensor.shares]
     copied_bytes = sum(share.nbytes for share, keep in selections if keep is not None)
-    copied_bytes += sum(block.values.nbytes for block in tensor.blocks)
+    copied_bytes += sum(array.nbytes for block in tensor.blocks for array in _arrays_of(block).values())
     copied_bytes += max((block.nnz for block in tensor.blocks), default=0)  # for the marks of one block at a time
     require_memory(team, copied_bytes, "a copy of the tensor without its missing or held-out entries")
 
@@ -62,7 +64,7 @@ def masked(tensor: DistributedTensor, mask: Mask) -> DistributedTensor:
         zeros = 0
     else:
         zeros = tensor.cells - mask.marked.count - nnz
-    return replace(tensor, nnz=nnz, shares=shares, blocks=blocks, mask=mask, observed=nnz + zeros)
+    return with_weights_summed(replace(tensor, nnz=nnz, shares=shares, blocks=blocks, mask=mask, observed=nnz + zeros))
 
 
 def hidden_in(block: DensePart, mask: Mask) -> NDArray[np.bool_]:
@@ -78,9 +80,16 @@ def _with_hidden_cleared(block: DensePart, mask: Mask) -> tuple[DensePart, int]:
     hidden = hidden_in(block, mask)
     count = int(np.count_nonzero(hidden))
     if count:
-        block = replace(block, values=block.values.copy(block.order))
-        np.copyto(block.values, 0, where=hidden)
+        copies: dict[str, Any] = {name: array.copy(block.order) for name, array in _arrays_of(block).items()}
+        for copy in copies.values():
+            np.copyto(copy, 0, where=hidden)
+        block = replace(block, **copies)
     return block, block.nnz - count
+
+
+def _arrays_of(block: DensePart) -> dict[str, NDArray[Any]]:
+    """Return the block's values and any weights, by the names of their fields."""
+    return {"values": block.values} | ({} if block.cell_weights is None else {"cell_weights": block.cell_weights})
 
 
 def _entries_to_keep(share: Share, mask: Mask) -> NDArray[np.bool_] | None:
@@ -111,9 +120,6 @@ def _entries_to_keep(share: Share, mask: Mask) -> NDArray[np.bool_] | None:
 
 def _with_only(share: Share, keep: NDArray[np.bool_]) -> Share:
     """Return the share on a copy of its part that has only the entries marked in `keep`."""
-    part = share.part
-    coords = read_only(np.ascontiguousarray(part.coords.compress(keep, axis=1)))
-    values = read_only(part.values[keep])
     first, last = share.entries
     entries = int(np.count_nonzero(keep[:first])), int(np.count_nonzero(keep[:last]))
-    return replace(share, part=replace(part, coords=coords, values=values), entries=entries)
+    return replace(share, part=share.part.copy_of(np.flatnonzero(keep)), entries=entries)

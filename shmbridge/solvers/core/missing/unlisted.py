@@ -37,7 +37,7 @@ def refuse_doubtful_zeros(tensor: DistributedTensor, asked: Any, loss: Loss, can
     else:
         if_unknown = f"Use {as_keyword('missing', 'unlisted')}"
         if_zeros = as_keyword("missing", "none")
-    limit = "" if can_leave_out else " (only a whole CP fit can leave them out)"
+    limit = "" if can_leave_out else " (only a whole fit can leave them out)"
     message = (
         f"the table has no row for {zeros:,} of its {cells:,} cells, and zero lies far outside its values. "
         f"{if_unknown} if those cells are unknown{limit}, or {if_zeros} if they are zeros"

@@ -1,7 +1,7 @@
 """This module holds the table of what users can ask of a mode's columns, and finds a column's best value under it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,18 @@ from shmbridge.on_demand import library
 from shmbridge.tensor import Matrix
 
 
+class RowScales(NamedTuple):
+    """RowScales say how the rows of a mode differ, for the constraints on its columns."""
+
+    units: (
+        Matrix  # The model will have a column times these, whose shape is what counts. They are 1 but in a scaled mode
+    )
+    shares: Matrix  # how much each row's slice counts in the loss, over the mean slice. They are 1 for complete data
+
+    def of(self, rows: NDArray[np.integer[Any]] | slice) -> "RowScales":
+        return RowScales(self.units[rows], self.shares[rows])
+
+
 class Column(NamedTuple):
     """A Column is the problem of finding the a that minimises Σ `weights` (a - `target`)²."""
 
@@ -18,7 +30,7 @@ class Column(NamedTuple):
     weights: Matrix
     old: Matrix  # the value of a so far
     is_bounded: bool  # by zero, through one of the mode's constraints
-    units: Matrix  # the model will have `units` times a, and its shape is what counts. They are 1 but in a scaled mode
+    scales: RowScales
 
 
 class Constraint:
@@ -32,6 +44,10 @@ class Constraint:
     def measure(self, columns: Matrix) -> Matrix:
         """Return the measure of each of the `columns`. Unless it `spans_rows`, it is a sum over their entries."""
         return np.zeros(columns.shape[1:])
+
+    def multipliers(self, scales: RowScales) -> Matrix:
+        """Return what a column is multiplied by before it is measured."""
+        return scales.units if self.spans_rows else scales.shares
 
     def best(self, column: Column, strength: float, rest: "Combination") -> Matrix:
         """Solve the `column` problem with this constraint and the `rest`, or at least improve on the old column."""
@@ -62,12 +78,9 @@ class Combination(NamedTuple):
         first, strength = self.members[0]
         return first.best(column, strength, Combination(self.members[1:]))
 
-    def penalty(self, column: Matrix, units: Matrix) -> float:
+    def penalty(self, column: Matrix, scales: RowScales) -> float:
         """Return what the constraints charge for the `column`."""
-        return sum(
-            strength * float(each.measure(units * column if each.spans_rows else column))
-            for each, strength in self.members
-        )
+        return sum(strength * float(each.measure(each.multipliers(scales) * column)) for each, strength in self.members)
 
 
 class Fixed(Constraint):
@@ -94,12 +107,16 @@ class Unimodal(Constraint):
 
     def best(self, column: Column, strength: float, rest: Combination) -> Matrix:
         result = np.empty(column.old.size)
-        on_demand.unimodal.one_peak(result, column.target * column.units, column.weights / column.units**2)
-        return result / column.units
+        units = column.scales.units
+        on_demand.unimodal.one_peak(result, column.target * units, column.weights / units**2)
+        return result / units
 
 
 class L1(Constraint):
-    """L1 charges 2 Σ |a|, which moves each target towards zero by the strength over its weight."""
+    """L1 charges 2 Σ s |a|, where s are the rows' shares.
+
+    That moves a target towards zero by s times the strength over its weight, and so as far in a slice with few cells.
+    """
 
     default_strength = 0.05
     degree = 1
@@ -108,7 +125,7 @@ class L1(Constraint):
         return np.asarray(2 * np.abs(columns).sum(axis=0))
 
     def best(self, column: Column, strength: float, rest: Combination) -> Matrix:
-        threshold = strength / column.weights
+        threshold = strength * column.scales.shares / column.weights
         # Above a bound at zero the penalty is linear, so the rest may see the targets that it takes below zero.
         shrinkage = threshold if column.is_bounded else column.target.clip(-threshold, threshold)
         return rest.best(column._replace(target=column.target - shrinkage))
@@ -136,7 +153,7 @@ class Smooth(Constraint):
 
         def objective(a: Matrix) -> float:
             misfit = column.weights @ (a - column.target) ** 2
-            return float(misfit + strength * self.measure(column.units * a) + rest.penalty(a, column.units))
+            return float(misfit + strength * self.measure(column.scales.units * a) + rest.penalty(a, column.scales))
 
         safe = self._gradient_step(column.old, column, strength, rest)
         solved = self._banded_solve(column, strength, is_pinned=safe == 0)
@@ -144,7 +161,7 @@ class Smooth(Constraint):
 
     def _gradient_step(self, a: Matrix, column: Column, strength: float, rest: Combination) -> Matrix:
         """Minimise a bound on the objective that touches it at `a`, under the `rest` of the constraints."""
-        units = column.units
+        units = column.scales.units
         curvatures = column.weights + self.LARGEST_EIGENVALUE * (strength * units**2)
         of_roughness = strength * units * np.convolve(_second_differences(units * a), self.STENCIL)
         half_gradient = column.weights * (a - column.target) + of_roughness
@@ -153,7 +170,7 @@ class Smooth(Constraint):
     def _banded_solve(self, column: Column, strength: float, is_pinned: NDArray[np.bool_]) -> Matrix:
         """Solve (W + strength DᵀD) a = W target, with the pinned entries held at zero. W has the weights."""
         length = column.old.size
-        weights, units = column.weights, column.units
+        weights, units = column.weights, column.scales.units
         bands = strength * np.array([np.convolve(np.ones(length - 2), band) for band in self.BANDS])
         for distance, band in enumerate(bands):
             band[: length - distance] *= units[: length - distance] * units[distance:]
@@ -177,7 +194,7 @@ class ColumnRules(NamedTuple):
 
     combinations: Sequence[Combination]  # one for each component
     is_alive: NDArray[np.bool_]  # whether the component's columns in the other modes are all nonzero
-    units: Matrix  # of the rows, as in a `Column`
+    scales: RowScales
 
     @property
     def spans_rows(self) -> bool:
@@ -186,8 +203,8 @@ class ColumnRules(NamedTuple):
     def best(self, component: int, target: Matrix, weights: Matrix, old: Matrix) -> Matrix:
         """Solve the `Column` problem of one component. A single weight stands for all rows."""
         combination = self.combinations[component]
-        return combination.best(Column(target, np.full(old.shape, weights), old, combination.is_bounded, self.units))
+        return combination.best(Column(target, np.full(old.shape, weights), old, combination.is_bounded, self.scales))
 
     def penalty(self, factor: Matrix) -> float:
         """Return what the constraints charge for all columns of the `factor`."""
-        return sum(each.penalty(column, self.units) for each, column in zip(self.combinations, factor.T, strict=True))
+        return sum(each.penalty(column, self.scales) for each, column in zip(self.combinations, factor.T, strict=True))

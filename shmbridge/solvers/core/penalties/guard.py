@@ -40,22 +40,27 @@ class Cancellation(NamedTuple):
 class Guard(Penalty):
     """The Guard is that penalty as a sweep of ALS takes it: by its gradient, with a proximal term for its curvature."""
 
-    def __init__(self, team: Team, sum_of_squares: float) -> None:
+    def __init__(self, team: Team, sum_of_squares: float, mean_weight: float = 1.0) -> None:
+        """The error and the `sum_of_squares` are of cells with this `mean_weight`, and so is the penalty."""
         self._team = team
         self._sum_of_squares = sum_of_squares
+        self._mean_weight = mean_weight
 
     def value(self, at: Iterate) -> float:
-        found = cancellation(at)
-        return found.penalty if found else 0.0
+        found = self._cancellation(at)
+        return self._mean_weight * found.penalty if found else 0.0
 
     def terms(self, mode: int, at: Iterate) -> RowTerms:
         if not at.residual < self._sum_of_squares:  # before the first sweep, the error is not known
             return NO_TERMS
-        found = self._team.broadcast(cancellation(at))
+        found = self._team.broadcast(self._cancellation(at))
         if not found:
             return NO_TERMS
         others = all_but(mode, at.grams)
         return RowTerms(proximal=Proximal(found.slopes * others, found.curvatures * others.diagonal()))
+
+    def _cancellation(self, at: Iterate) -> Cancellation | None:
+        return cancellation(Iterate(at.grams, at.residual / self._mean_weight))
 
 
 def cancellation(at: Iterate) -> Cancellation | None:

@@ -5,11 +5,12 @@ or else limits the columns that the rows make up. Other losses add the same term
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shmbridge.solvers.core.penalties.constraints import ColumnRules
+from shmbridge.solvers.core.penalties.constraints import ColumnRules, RowScales
 from shmbridge.tensor import Matrix
 
 
@@ -38,6 +39,20 @@ class Quadratic(NamedTuple):
 
     def plus(self, other: "Quadratic") -> "Quadratic":
         return Quadratic(self.matrix + other.matrix, self.side + other.side)
+
+
+class RowRidge(NamedTuple):
+    """A RowRidge adds s Σ `diagonal` a² to the objective of a row a, where s is its own one of the `shares`."""
+
+    diagonal: Matrix
+    shares: Matrix  # for each index of the mode
+
+    def at(self, indices: NDArray[np.integer[Any]] | slice) -> Matrix:
+        """Return what it adds to the diagonal of the system of each row with these `indices`."""
+        return np.outer(self.shares[indices], self.diagonal)
+
+    def plus(self, other: "RowRidge") -> "RowRidge":
+        return RowRidge(self.diagonal + other.diagonal, self.shares)
 
 
 class Proximal(NamedTuple):
@@ -74,16 +89,29 @@ class RowTerms(NamedTuple):
     proximal: Proximal | None = None
     prior: RowPrior | None = None
     columns: ColumnRules | None = None
+    ridge: RowRidge | None = None
 
     def plus(self, other: "RowTerms") -> "RowTerms":
         """Return both sets of terms together. A mode has at most one prior, and one set of rules for its columns."""
-        quadratic = self.quadratic or other.quadratic
-        if self.quadratic and other.quadratic:
-            quadratic = self.quadratic.plus(other.quadratic)
-        proximal = self.proximal or other.proximal
-        if self.proximal and other.proximal:
-            proximal = self.proximal.plus(other.proximal)
-        return RowTerms(quadratic, proximal, self.prior or other.prior, self.columns or other.columns)
+        return RowTerms(
+            _sum_of(self.quadratic, other.quadratic),
+            _sum_of(self.proximal, other.proximal),
+            self.prior or other.prior,
+            self.columns or other.columns,
+            _sum_of(self.ridge, other.ridge),
+        )
+
+    def with_scales(self, scales: RowScales) -> "RowTerms":
+        """Return the terms for other rows of the same mode, which have these `scales`."""
+        columns = self.columns and self.columns._replace(scales=scales)
+        return self._replace(columns=columns, ridge=self.ridge and self.ridge._replace(shares=scales.shares))
+
+
+Term = TypeVar("Term", Quadratic, Proximal, RowRidge)
+
+
+def _sum_of(first: Term | None, second: Term | None) -> Term | None:
+    return first.plus(second) if first and second else first or second
 
 
 NO_TERMS = RowTerms()

@@ -1,14 +1,18 @@
 """This module makes the penalties that a fit's settings state. A whole fit and `transform` both get theirs here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor
+from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import Penalty
 from shmbridge.solvers.core.penalties.ridge import Ridge
 from shmbridge.solvers.core.penalties.setting import combination_in
+from shmbridge.solvers.core.preparation.scaling import weights_by_slice
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.models.fitted import Scale
 
@@ -26,14 +30,29 @@ class Stated(NamedTuple):
         """Pick these out of all `settings` of a fit."""
         return cls(**{name: settings[name] for name in cls._fields if settings.get(name)})
 
-    def penalties(self, factor_of: Callable[[int], SharedFactor], size: DataSize, scale: float) -> list[Penalty]:
-        """Return the penalties for factors that fit the data times `scale`. The data's `size` is in those units too."""
+    def penalties(
+        self, factor_of: Callable[[int], SharedFactor], size: DataSize, scale: float, uneven_modes: Sequence[int]
+    ) -> list[Penalty]:
+        """Return the penalties for factors that fit the data times `scale`. The data's `size` is in those units too.
+
+        In the `uneven_modes`, some slices may count for less than others.
+        """
         penalties: list[Penalty] = []
+        factor_of = cache(factor_of)
         for mode, text in self.constraints.items():
-            penalties.append(ModeConstraints(mode, combination_in(text), factor_of(mode), size))
+            asked = combination_in(text)
+            uneven = {other: factor_of(other) for other in uneven_modes if other != mode and asked.has_penalty}
+            penalties.append(ModeConstraints(mode, asked, factor_of(mode), size, uneven))
         if self.ridge:
             penalties.append(Ridge(self.ridge, scale, size.sum_of_squares))
         return penalties
+
+
+def scales_of(tensor: DistributedTensor, mode: int) -> RowScales:
+    """Return the scales of all rows of one mode of the tensor that a solver sees. Collective."""
+    length = tensor.shape[mode]
+    weights = weights_by_slice(tensor, mode) if tensor.is_uneven else np.ones(length)
+    return RowScales(units_of(mode, length, tensor.scale), weights / weights.mean())
 
 
 def units_of(mode: int, length: int, scale: Scale | None) -> Matrix:

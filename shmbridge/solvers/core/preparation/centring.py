@@ -1,60 +1,25 @@
 """This module centres a tensor across one mode: it subtracts an offset from each fiber along that mode.
 
-If all cells are known, a fiber's offset is its mean. With missing cells, the mean of the known ones is biased. The
-offsets are then fitted in turn with the model, which stands in for the missing cells.
+If all cells count alike, a fiber's offset is its mean. With missing cells or weights, the weighted mean of the known
+cells is biased. The offsets are then fitted in turn with the model.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.tensor import Box, DensePart, Matrix, Missing, Model
-from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.solvers.core.missing.masked import hidden_in
+from shmbridge.tensor import Box, DensePart, Matrix, Model
 from shmbridge.tensor.dense import in_pieces
-from shmbridge.tensor.missing import all_missing
-from shmbridge.tensor.part import read_only, runs_of
+from shmbridge.tensor.part import read_only
 
-MOST_CELLS_TO_FILL = 1 << 24  # of a sparse tensor that is made dense, which every proc then holds whole for a moment
-BYTES_TO_FILL_CELL = 32  # its value and its flag, before and after they are summed over the procs
 BYTES_PER_FIBER = 48  # six arrays with a number for each fiber
 BYTES_PER_CELL = 9  # the centred value, and whether the cell is missing
 ROUNDING = 4 * float(np.finfo(np.float64).eps)  # relative to an offset: a value that is no further from it equals it
-
-
-def as_dense(tensor: DistributedTensor, asked: Any) -> tuple[DistributedTensor, Any]:
-    """Return the tensor as a dense one, and the setting `missing` that means for it what `asked` did. Collective.
-
-    Each proc gets one slab of a sparse tensor. Its unlisted cells become zeros, or NaN if they are missing.
-    """
-    if tensor.is_dense:
-        return tensor, asked
-    whole = Box.whole(tensor.shape)
-    if whole.cells > MOST_CELLS_TO_FILL:
-        raise InputError(
-            f"`center` fills in a sparse tensor's zeros, so it takes up to {MOST_CELLS_TO_FILL:,} cells; "
-            f"this one is {format_shape(tensor.shape)}"
-        )
-    team = tensor.team
-    missing = all_missing(asked, tensor)
-    require_memory(team, BYTES_TO_FILL_CELL * whole.cells, "the centred tensor")
-    own = np.zeros((2, *tensor.shape))  # one array, so that one sum serves both
-    own_values, own_listed = own[0], own[1]
-    for run in tensor.runs():
-        cells = tuple(run.coords.astype(np.int64) - run.base)
-        own_values[cells] = run.values
-        own_listed[cells] = 1
-    values, listed = team.sum(own)
-    if missing.unlisted:
-        values = np.where(listed > 0, values, np.nan)
-    box = whole.slab(team.proc, team.proc + 1, team.size)
-    blocks = [DensePart(read_only(values[box.slices()].copy()), box)] if box.cells else []
-    dense = DistributedTensor(team, tensor.shape, whole.cells, boxes=[whole], shares=[], blocks=blocks, is_dense=True)
-    return dense, Missing(missing.cells, missing.boxes, nan=missing.unlisted)
 
 
 class Centring:
@@ -72,17 +37,19 @@ class Centring:
         fibers = np.prod(self._shape, dtype=float)
         cells = sum(block.nnz for block in tensor.blocks)
         require_memory(tensor.team, BYTES_PER_FIBER * fibers + BYTES_PER_CELL * cells, "centring")
-        self._missing = [self._missing_in(block) for block in tensor.blocks]
-        self._known_counts = tensor.shape[mode] - self._fiber_sums(self._missing)
+        self._weights = [self._weights_in(block) for block in tensor.blocks]
+        self._known_counts = self._fiber_sums(self._weights)  # in which a cell counts by its weight
+        self._divisors = np.where(self._known_counts > 0, self._known_counts, 1)
         # The rounding of a sum grows with its length. A second sum, of what the first leaves, takes that back.
-        self._rough_means = self._fiber_sums(tensor.blocks) / self._known_counts.clip(1)
-        self._remainders = self._fiber_sums(self._minus(self._rough_means))
+        self._rough_means = self._fiber_sums(self._weighted(tensor.blocks)) / self._divisors
+        self._remainders = self._fiber_sums(self._weighted(self._minus(self._rough_means)))
         self.offsets = self._offsets_from(self._remainders)
 
     @property
     def is_exact(self) -> bool:
         """Return whether the first offsets are final, which they are if each fiber is known whole or not at all."""
-        return bool(np.isin(self._known_counts, (0, self._tensor.shape[self._mode])).all())
+        tensor = self._tensor
+        return not tensor.has_weights and bool(np.isin(self._known_counts, (0, tensor.shape[self._mode])).all())
 
     def centred(self) -> DistributedTensor:
         """Return the tensor minus its offsets. What is only their rounding is zero, or scaling would magnify it."""
@@ -90,7 +57,7 @@ class Centring:
         for block in self._minus(self.offsets):
             rounding = ROUNDING * np.abs(self.offsets[self._fibers_of(block.box)])
             block.values[(-rounding <= block.values) & (block.values <= rounding)] = 0
-            blocks.append(DensePart(read_only(block.values), block.box))
+            blocks.append(replace(block, values=read_only(block.values)))
         if not self._tensor.team.any(any(block.values.any() for block in blocks)):
             raise InputError("the tensor does not vary across the mode of `center`, so there is nothing left to fit")
         return replace(self._tensor, blocks=blocks)
@@ -98,38 +65,43 @@ class Centring:
     def refine(self, model: Model) -> float:
         """Fit the offsets again, given a `model` of the centred data. Return how far they moved.
 
-        The model is centred first, so that each of its fibers m sums to zero. For a fiber x with n known cells,
+        The model is centred first, so that each of its fibers m sums to zero. For a fiber x with the weights w,
+        which are 0 in its missing cells,
 
-            offset = Σ_known (x - m) / n = (Σ_known x + Σ_missing m) / n.
+            offset = Σ w (x - m) / Σ w
 
         The move is the norm of the change over the known cells, divided by the model's largest weight.
         """
         factors = list(model.factors)
         factors[self._mode] = factors[self._mode] - factors[self._mode].mean(axis=0)
         centred_model = Model(model.weights, factors)
-        model_where_missing = (
-            DensePart(centred_model[piece.box.slices()] * piece.values, piece.box) for piece in in_pieces(self._missing)
+        weighted_model = (
+            DensePart(centred_model[piece.box.slices()] * piece.values, piece.box) for piece in in_pieces(self._weights)
         )
         before = self.offsets
-        self.offsets = self._offsets_from(self._remainders + self._fiber_sums(model_where_missing))
+        self.offsets = self._offsets_from(self._remainders - self._fiber_sums(weighted_model))
         largest_weight = float(np.abs(model.weights).max()) or 1.0
-        return float(np.linalg.norm(np.sqrt(self._known_counts) * ((self.offsets - before) / largest_weight)))
+        counts = self._known_counts / self._tensor.mean_weight
+        return float(np.linalg.norm(np.sqrt(counts) * ((self.offsets - before) / largest_weight)))
 
     def _minus(self, offsets: Matrix) -> Iterator[DensePart]:
         """Yield a copy of each block minus the `offsets`, with zeros in its missing cells."""
-        for block, missing in zip(self._tensor.blocks, self._missing, strict=True):
+        for block, weights in zip(self._tensor.blocks, self._weights, strict=True):
             values = np.subtract(block.values, offsets[self._fibers_of(block.box)], order=block.order)
-            values[missing.values] = 0
-            yield DensePart(values, block.box)
+            values[weights.values == 0] = 0
+            yield replace(block, values=values)
 
-    def _missing_in(self, block: DensePart) -> DensePart:
-        """Return a block like this one that is true in the missing cells."""
-        missing = DensePart(np.zeros(block.box.lengths, bool, block.order), block.box)
+    def _weighted(self, blocks: Iterable[DensePart]) -> Iterator[DensePart]:
+        """Yield the values of the `blocks` times any weights that they have."""
+        for piece in in_pieces(blocks):
+            yield piece if piece.cell_weights is None else DensePart(piece.values * piece.cell_weights, piece.box)
+
+    def _weights_in(self, block: DensePart) -> DensePart:
+        """Return a block like this one with each cell's weight, or if there are none, whether the cell is known."""
+        if block.cell_weights is not None:
+            return DensePart(block.cell_weights, block.box)
         mask = self._tensor.mask
-        if mask:
-            for run in runs_of(block):
-                missing.flat[run.start : run.stop] = mask.hides(run.coords)
-        return missing
+        return DensePart(~hidden_in(block, mask) if mask else np.ones(block.box.lengths, bool, block.order), block.box)
 
     def _fibers_of(self, box: Box) -> tuple[slice, ...]:
         """Return the index that picks the box's fibers from an array with a number for each fiber."""
@@ -148,7 +120,7 @@ class Centring:
         A fiber with no known cell is interpolated between its neighbours in a smooth mode, or gets the mean of all.
         """
         counts = self._known_counts
-        means = self._rough_means + remainders / counts.clip(1)
+        means = self._rough_means + remainders / self._divisors
         mean_of_all = np.average(means, weights=counts)
         if not counts.all():
             means[counts == 0] = np.nan

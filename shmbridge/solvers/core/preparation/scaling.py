@@ -90,6 +90,21 @@ def cells_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
     return cells
 
 
+def weights_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
+    """Return how many times the cells of each slice count together. Collective."""
+    cells = cells_by_slice(tensor, mode)
+    if not tensor.has_weights:
+        return cells
+    stored = np.zeros((2, tensor.shape[mode]))  # the number of the entries that count, and their weight
+    for run in tensor.runs():
+        assert run.weights is not None
+        indices = run.coords[mode].astype(np.int64) - run.base
+        np.add.at(stored[0], indices, run.weights > 0)
+        np.add.at(stored[1], indices, run.weights)
+    entries, weights = tensor.team.sum(stored)
+    return np.asarray(weights + (cells - entries if tensor.unstored_count else 0))
+
+
 def divided(tensor: DistributedTensor, scale: Scale, dtype: str = "float64") -> DistributedTensor:
     """Return the tensor with each slice divided by its size, in a private copy of the values. Collective.
 
@@ -106,7 +121,7 @@ def divided(tensor: DistributedTensor, scale: Scale, dtype: str = "float64") -> 
 def _block_divided(block: DensePart, scale: Scale, dtype: str) -> DensePart:
     values = np.empty(block.box.lengths, dtype, block.order)
     np.divide(block.values, scale.sizes[_indices_along(block.box, scale.mode)], out=values, casting="same_kind")
-    return DensePart(read_only(values), block.box)
+    return replace(block, values=read_only(values))
 
 
 def _share_divided(share: Share, scale: Scale) -> Share:

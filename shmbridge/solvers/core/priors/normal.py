@@ -59,19 +59,20 @@ class VarianceLimit:
         """The model is of the data's values, as the survey has them, over `scale`."""
         self._cells = float(tensor.cells)
         self._all_cells = float(Box.whole(tensor.shape).cells)
-        self._mean = data.sum / scale / self._cells
+        self._observed_share = tensor.observed_share
+        self._mean = data.sum / scale / tensor.total_weight
         squares = data.sum_of_squares / scale**2
         self._rounding = ROUNDING * squares
-        self.variation = max(squares - self._cells * self._mean**2, self._rounding)  # Σ (x - mean)²
+        self.variation = max(squares - tensor.total_weight * self._mean**2, self._rounding)  # Σ (x - mean)²
 
     def excess(self, grams: Matrix, sums: Matrix) -> float:
         """Return h, or 0 if the model varies less than the data, from each mode's Gram matrix and column sums."""
         total = sums.prod(axis=0).sum()
         variation = grams.prod(axis=0).sum() - self._mean * (2 * total - self._mean * self._all_cells)
-        over_as_many_cells = variation * self._cells / self._all_cells - self._rounding
+        over_as_many_cells = variation * self._observed_share - self._rounding
         return max(float(over_as_many_cells / self.variation - 1), 0)
 
     def quadratic(self, mode: int, grams: Matrix, sums: Matrix, excess: float, noise: float) -> Quadratic:
         """Return the term of a row's squared error that has the charge's gradient: a multiple of Σ (m - mean)²."""
-        weight = 2 * excess * self._cells / self.variation * self._cells / self._all_cells
+        weight = 2 * excess * self._cells / self.variation * self._observed_share
         return Quadratic(noise * (weight * all_but(mode, grams)), noise * (weight * (self._mean * all_but(mode, sums))))

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.newton.steps import bounded_steps
 from shmbridge.kernels.thresholds import LEAST_SQUARE, ZERO_GUARD
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
-from shmbridge.solvers.core.rows.algebra import descend_by_columns, times_each
+from shmbridge.solvers.core.rows.algebra import descend_by_columns, diagonal_matrices, times_each
 from shmbridge.tensor import Matrix
 
 LONGEST_STEP = 1e3  # times a row's size, where the loss is a straight line
@@ -83,15 +84,16 @@ class RowQuadratics(NamedTuple):
     sides: Matrix
 
     @classmethod
-    def of(cls, terms: RowTerms, rank: int) -> "RowQuadratics":
-        """Return the quadratic of the `terms`, with their prior."""
+    def of(cls, terms: RowTerms, rank: int, indices: Indices | slice = slice(None)) -> "RowQuadratics":
+        """Return the quadratic of the `terms`, with their ridge and their prior, for the rows with these `indices`."""
         matrix, side = terms.quadratic or Quadratic.ridge(np.zeros(rank))
+        matrices = matrix + diagonal_matrices(terms.ridge.at(indices)) if terms.ridge else matrix[None]
         if not terms.prior:
-            return cls(matrix[None], side[None])
+            return cls(matrices, side[None])
         prior, strengths, _ = terms.prior
         if not np.ptp(strengths):
             strengths = strengths[:1]
-        return cls(matrix + np.multiply.outer(strengths, prior.matrix), side + np.outer(strengths, prior.side))
+        return cls(matrices + np.multiply.outer(strengths, prior.matrix), side + np.outer(strengths, prior.side))
 
     @property
     def hessians(self) -> Matrix:

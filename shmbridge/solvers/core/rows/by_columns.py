@@ -67,7 +67,7 @@ class ByColumns:
         matrices, sides = self._systems(mode, moments, from_data, old, others, terms)
         rows = self._descend(mode, matrices, sides, old, terms.columns)
         if self._revives:
-            self._keep_remnants(mode, rows, grams[mode], terms.columns.units)
+            self._keep_remnants(mode, rows, grams[mode], terms.columns.scales.units)
         rows = rows.astype(factors.dtype).astype(float)  # the sums below are of the rows as they are stored
         factors.put_rows(factors.of(mode), rows, work.owned[mode])
 
@@ -104,6 +104,7 @@ class ByColumns:
             "WIDTH": tile_width(columns),
             "OTHERS": len(work.modes) - 1,
             "SPREADS": work.variances is not None,
+            "WEIGHTED": work.observed.listed.are_weighted,
         }
         sums = np.empty((owned.size, (columns + 1) * columns))
         sum_moments(sums, factors.stack, variances, *cells, owned, **constants)
@@ -122,6 +123,8 @@ class ByColumns:
         if terms.quadratic:
             matrices += terms.quadratic.matrix
             sides += terms.quadratic.side
+        if terms.ridge:
+            diagonals += terms.ridge.at(self._work.indices_of(mode))
         diagonals += LEAST_SQUARE
         if terms.prior:
             strengths = terms.prior.strengths[self._work.owned[mode], None]
@@ -157,7 +160,8 @@ class ByColumns:
         assert terms.prior
         work = self._work
         quadratic = terms.quadratic.plus(terms.prior.quadratic) if terms.quadratic else terms.prior.quadratic
-        variances = terms.prior.noise / (moments.expected_squares + quadratic.matrix.diagonal())
+        ridges = terms.ridge.at(work.indices_of(mode)) if terms.ridge else 0
+        variances = terms.prior.noise / (moments.expected_squares + quadratic.matrix.diagonal() + ridges)
         work.factors.put_rows(work.variances[work.factors.span(mode)], variances, work.owned[mode])
         own_error = np.sum(moments.expected_squares * variances + moments.from_variances * rows**2)
         own = np.concatenate([rows.sum(axis=0), variances.sum(axis=0), [own_error, np.log(variances).sum()]])

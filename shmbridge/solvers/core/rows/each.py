@@ -1,6 +1,7 @@
-"""This module is the fast path of the row solve with missing cells or a bound at zero."""
+"""This module is the fast path of the row solve with missing cells, weights or a bound at zero."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class EachRow:
             "WIDTH": tile_width(factors.columns),
             "OTHERS": len(work.modes) - 1,
             "SPREADS": work.variances is not None,
+            "WEIGHTED": self._listed.are_weighted,
         }
         observed = work.observed
         self._turns = [Turns(factors, observed, mode, self._threads) for mode in work.modes] if observed else []
@@ -67,7 +69,7 @@ class EachRow:
         arrays = factors.stack, self._variances, factors.offsets[mode], work.mttkrp.sums[mode], *cells
         sign = self._listed.sign
         by_kind = self._moments_by_kind(mode, others)
-        penalties = _as_kernel_arguments(terms, others)
+        penalties = _as_kernel_arguments(terms, others, factors.window[mode])
         limits = SINGULAR[factors.dtype.name], self._nonneg
 
         def solve(plan: Indices, received: Matrix) -> Matrix:
@@ -106,8 +108,8 @@ class EachRow:
             factors.of(mode)[owned, component] = draws[owned] ** PEAKEDNESS
 
 
-def _as_kernel_arguments(terms: RowTerms, others: Matrix) -> tuple[Matrix, Matrix, Matrix, Matrix, float]:
-    """Return the shared quadratic, the prior's, its strengths, the proximal term and the noise, for `solve_each`."""
+def _as_kernel_arguments(terms: RowTerms, others: Matrix, window: tuple[int, int]) -> tuple[Any, ...]:
+    """Return the arguments of `solve_each` from `shared` to `noise`, for a mode with this `window` of indices."""
     rank = len(others)
 
     def stacked(quadratic: Quadratic | None) -> Matrix:
@@ -117,4 +119,5 @@ def _as_kernel_arguments(terms: RowTerms, others: Matrix) -> tuple[Matrix, Matri
     if terms.proximal:  # for each unit of the trace of a row's own system
         proximal = np.vstack([terms.proximal.to_side, terms.proximal.weights]) / (others.trace() + LEAST_SQUARE)
     prior, strengths, noise = terms.prior or (None, np.empty(0), 0.0)
-    return stacked(terms.quadratic), stacked(prior), strengths, proximal, noise
+    ridge, shares = terms.ridge or (np.zeros(rank), np.empty(0))
+    return stacked(terms.quadratic), ridge, shares[slice(*window)], stacked(prior), strengths, proximal, noise

@@ -18,15 +18,17 @@ PROXIMAL_WEIGHT = 1000  # times SINGULAR: how firmly a row keeps to its values, 
 class RowSolve:
     """A RowSolve sets each row a of a mode to minimise a G aᵀ - 2 a·b plus the terms of the penalties.
 
-    With p the product of a cell's rows in the other modes, G is Σ p pᵀ and b is Σ x p over the row's observed cells.
+    With p the product of a cell's rows in the other modes, G is Σ p pᵀ and b is Σ x p over the row's observed cells,
+    each times its weight.
     `ByColumns` solves the general case, and `SharedSystem` and `EachRow` are fused fast paths. Calls are collective.
     """
 
     def __init__(self, task: Task[Options], work: Workspace, nonneg: bool, revives: bool) -> None:
         """A solve that `revives` gives a component that a bound has driven to zero the chance to come back."""
         self._work = work
-        self._observed_share = task.tensor.observed_share
-        is_shared = not (nonneg or task.tensor.mask)
+        self._mean_weight = task.tensor.mean_weight
+        self._counted_share = task.tensor.observed_share / self._mean_weight
+        is_shared = not (nonneg or task.tensor.is_uneven)
         self._fused = SharedSystem(work, task.engine) if is_shared else EachRow(task, work, nonneg, revives)
         self._by_columns = ByColumns(task, work, revives)
 
@@ -49,6 +51,6 @@ class RowSolve:
         assert observed
         ridge = SINGULAR[self._work.factors.dtype.name] * others.diagonal()
         proximal = Proximal(np.zeros_like(others), PROXIMAL_WEIGHT * ridge)
-        if observed.listed.sign > 0:  # the systems are sums over the listed cells, which may be a tiny share of all
-            ridge = ridge * min(PROXIMAL_WEIGHT * self._observed_share, 1)
+        if observed.listed.are_all:  # the systems are sums over the listed cells, which may be a tiny share of all
+            ridge = ridge * self._mean_weight * min(PROXIMAL_WEIGHT * self._counted_share, 1)
         return RowTerms(Quadratic.ridge(ridge), proximal)

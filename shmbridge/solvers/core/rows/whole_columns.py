@@ -19,7 +19,7 @@ def solved_by_columns(
     Each array has an item for each of those rows. Where the rules need whole columns, proc 0 solves for all procs.
     """
     if not rules.spans_rows or team.size == 1:
-        return solve(rules._replace(units=rules.units[indices]), *by_row)
+        return solve(rules._replace(scales=rules.scales.of(indices)), *by_row)
     shares: list[Any] = team.gather((indices, *by_row))
     if not shares:
         return team.scatter([])

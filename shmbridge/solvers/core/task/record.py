@@ -39,7 +39,8 @@ class Method:
     tensors: tuple[str, ...] = ("sparse", "dense")  # the kinds that it takes
     gpu_tensors: tuple[str, ...] = ()  # the kinds that it takes on a GPU
     cpu_settings: tuple[str, ...] = ()  # the settings that it takes only on the CPU
-    missing_in: tuple[str, ...] = ()  # the kinds of tensor whose missing cells it can leave out
+    missing_in: tuple[str, ...] = ()  # the kinds of tensor whose missing cells it can leave out. Others are made dense
+    takes_weights: bool = False  # for cells, on the CPU
     takes_guess: bool = False
     kept_from_guess: tuple[str, ...] = ()  # settings that it takes from the guess's report, unless they are given
     least_iters: int = 1  # the lowest `max_iters`

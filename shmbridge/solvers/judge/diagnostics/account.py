@@ -1,6 +1,7 @@
 """Find where a CP model's deviance lies: in which slices, and how much of a constant's each component takes away.
 
-A cell's *excess* is its loss above the least that its value allows, which is half of its deviance.
+A cell's *excess* is its loss above the least that its value allows, which is half of its deviance. With cell weights,
+every sum is weighted. Only an account without them says anything of the noise.
 """
 
 import math
@@ -64,7 +65,7 @@ class Accountant:
         self.factors = Factors(tensor, window, model.rank)
         sums_by_slice = 2 if loss.is_least_squares else 4
         self.factors.reserve(8 * sums_by_slice * sum(window.lengths) * threads.count)  # each thread has its own
-        self._array_loss = ArrayLoss.for_data(loss, self._data, tensor.cells)
+        self._array_loss = ArrayLoss.for_data(loss, self._data, tensor.total_weight)
         self.scale = self._array_loss.scale
         guess.fill_with_weights(self.factors, model, scale=self.scale)
         self.cells = Cells(tensor, self.factors, self._array_loss, threads, regions=regions, seed=seed)
@@ -215,7 +216,7 @@ class Accountant:
 
         Each component takes its own mean as its part of c, and an equal share of the rest. So it gains only by varying.
         """
-        cells = self.tensor.cells
+        cells = self.tensor.total_weight
         rest = self._array_loss.constant - component_sums.sum() / cells
         parts_of_constant = component_sums / cells + rest / self.factors.rank
         return np.asarray(gain_rates.by_component - gain_rates.total * parts_of_constant)

@@ -16,7 +16,7 @@ import numpy as np
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.cells import Cells
-from shmbridge.solvers.core.cells.listed import hidden_cells
+from shmbridge.solvers.core.cells.listed import cells_taken_back
 from shmbridge.solvers.core.cells.stack import StackView, spans_in
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Box, Matrix
@@ -34,7 +34,7 @@ def core_consistency(cells: Cells, most_work: float) -> float | None:
     """Return the core consistency, or None if it needs over `most_work` or has no meaning here. Collective."""
     tensor = cells.tensor
     factors = cells.factors
-    if not cells.loss.record.is_least_squares or (tensor.mask and tensor.mask.only_listed):
+    if not cells.loss.record.is_least_squares or tensor.has_weights or (tensor.mask and tensor.mask.only_listed):
         return None
     core_cells = factors.rank ** len(tensor.shape)
     entries = Box.whole(tensor.shape).cells // DENSE_CELLS if tensor.is_dense else tensor.nnz
@@ -94,7 +94,7 @@ def _core_of_residual(cells: Cells, duals: StackView, owned: list[Indices]) -> M
     of_boxes = of_missing_boxes - _core_of_model(cells, duals, owned, Box.whole(tensor.shape))
     if tensor.team.proc == 0:  # every proc has the same
         core += of_boxes
-    for hidden in hidden_cells(tensor):
+    for hidden in cells_taken_back(tensor):
         for piece in hidden.pieces(HIDDEN_AT_ONCE):
             core += piece.core(duals, piece.model(stack))
     return core

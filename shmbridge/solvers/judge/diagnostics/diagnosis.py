@@ -10,6 +10,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
+from shmbridge.solvers.core.missing.weights import without_weights
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
@@ -19,13 +20,22 @@ from shmbridge.tensor.losses import Loss
 
 
 class LastPass:
-    """A LastPass is one pass over the data with a finished model. Every call is collective."""
+    """A LastPass is one pass over the data with a finished model. Every call is collective.
+
+    Weights take a second pass, in which every cell counts once, for the noise. A weight may be a precision, but may as
+    well say how much a cell matters. And intervals are asked for cells whose weights are not known.
+    """
 
     def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads) -> None:
         self._tensor = tensor
         self._model = model
         self._accountant = Accountant(tensor, model, loss, threads)
         self._account = self._accountant.account()
+        self._noise_accountant = self._accountant
+        self._noise_account = self._account
+        if tensor.has_weights:
+            self._noise_accountant = Accountant(without_weights(tensor), model, loss, threads)
+            self._noise_account = self._noise_accountant.account()
 
     def figure(self, name: str) -> Figures:
         """Return the model's `fit` or its `loss`, or nothing if the pass only estimates that."""
@@ -39,13 +49,15 @@ class LastPass:
         Those are so many `parameters` if a prior has counted them, and otherwise all that a CP model of its rank has.
         """
         cells = self._tensor.cells
-        account = self._account
+        account = self._noise_account
+        loss = self._accountant.loss
         parameters = self._or_all(parameters)
         figures: Figures = {"noise": None}
         if parameters < cells:
             figures["noise"] = account.noise * math.sqrt(cells / (cells - parameters))
-        if not self._accountant.loss.is_least_squares:  # for which the fit says the same
-            figures["misfit"] = math.sqrt(account.excess / self._accountant.scale / cells)
+        if self._tensor.has_weights or not loss.is_least_squares:  # otherwise the fit says the same
+            scale = self._accountant.scale ** ((loss.degree or 1) / 2)
+            figures["misfit"] = math.sqrt(self._account.excess / cells) / scale
         if account.is_whole is not None:
             figures["whole_numbers"] = account.is_whole
         return figures
@@ -55,7 +67,7 @@ class LastPass:
         level = self.noise(parameters)["noise"]
         if not (level and self._has_slice_noise and self._without_outliers):
             return {}
-        return {"typical_noise": level * self._without_outliers.noise / self._account.noise}
+        return {"typical_noise": level * self._without_outliers.noise / self._noise_account.noise}
 
     def slice_noise(self, parameters: float | None = None) -> list[Matrix]:
         """Return this proc's stripe of each mode's `Model.slice_noise`, or nothing if the slices' noise means nothing.
@@ -65,7 +77,7 @@ class LastPass:
         """
         if not self._has_slice_noise:
             return []
-        account = self._without_outliers or self._account
+        account = self._without_outliers or self._noise_account
         count = self._or_all(parameters)
         return [relative_variances(sums, self._model, mode, count) for mode, sums in enumerate(account.residuals)]
 
@@ -75,7 +87,7 @@ class LastPass:
 
     @cached_property
     def _without_outliers(self) -> Account | None:
-        return self._accountant.without_outliers(self._account)
+        return self._noise_accountant.without_outliers(self._noise_account)
 
     def _or_all(self, parameters: float | None) -> float:
         """Return the `parameters` that a prior has counted, or else all that a CP model of this rank has."""
@@ -84,7 +96,7 @@ class LastPass:
 
     def diagnostics(self, most_slices: int | None = None, most_work: float = math.inf) -> Figures:
         """Return what `Diagnostics` reads. The core consistency is left out if it takes over `most_work`."""
-        account = self._account
+        account = self._account._replace(cells=self._noise_account.cells)  # each of which is one piece of evidence
         modes = range(len(self._tensor.shape))
         return {
             "explained": account.explained,

@@ -26,7 +26,7 @@ class Misfit(NamedTuple):
     labels: tuple[str, ...]
     value: float
     predicted: float  # in the data's units
-    excess: float  # for the Gaussian loss, the squared error, over the squared size of a scaled slice
+    excess: float  # times any weight. For least squares, the squared error, over the squared size of a scaled slice
 
 
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
@@ -37,13 +37,14 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
     array_loss = ArrayLoss(loss)
     scale = scale_under(model, loss)
     found: dict[tuple[int, ...], Misfit] = {}  # by cell, since one may be a candidate twice
-    for coords, values in _candidates(model, x, mask, count):
-        seen = ~(mask.hides(coords) | np.isnan(values))
+    for coords, values, weights in _candidates(model, x, mask, count):
+        seen = ~(mask.hides(coords) | np.isnan(values)) & (weights > 0)
         coords, values = coords[:, seen], values[seen]
         model_values = model.values_at(coords)
         predicted = to_mean(model_values)
         modelled = predicted if judges_means else model_values
         excess = np.nan_to_num(array_loss.value(values, modelled) - array_loss.least(values), nan=math.inf)
+        excess *= weights[seen]
         if scale:
             excess /= scale.at(coords) ** 2
         for place in np.argsort(-excess, kind="stable")[:count]:
@@ -57,29 +58,31 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
     ]
 
 
-def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix]]:
-    """Yield cells and their values: all stored entries, and then the zeros that are likely to be explained worst."""
+def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix, Matrix]]:
+    """Yield cells, their values and their weights: all stored entries, then the zeros that may be explained worst."""
     for run in runs_of(x.as_part("float64") if isinstance(x, DenseTensor) else x.as_part()):
-        yield run.coords.astype(np.int64), run.values.astype(float)
+        yield run.coords.astype(np.int64), run.values.astype(float), run.weighted(np.ones(run.values.size))
     if isinstance(x, DenseTensor) or mask.only_listed:
         return
     if not isinstance(model, Model | TuckerModel):
         raise InputError("a hierarchical Tucker model cannot be set beside a sparse tensor; it needs a dense one")
+    is_stored = SparseTensor(x.coords, np.ones(x.nnz), x.shape)  # A stored zero may have a weight.
     for cells in _likely_cells(model):
         cells = cells[:, ~mask.hides(cells)]
         order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other
         for ordered in order, order[::-1]:
-            yield _first_zeros(x, cells[:, ordered], count)
+            zeros = _first_zeros(is_stored, cells[:, ordered], count)
+            yield zeros, np.zeros(zeros.shape[1]), np.ones(zeros.shape[1])
 
 
-def _first_zeros(x: SparseTensor, cells: Coords, count: int) -> tuple[Coords, Matrix]:
-    """Return at least the first `count` of these `cells` that are zeros, with few more look-ups than that needs."""
+def _first_zeros(is_stored: SparseTensor, cells: Coords, count: int) -> Coords:
+    """Return at least the first `count` of these `cells` that are not stored, with few more look-ups than needed."""
     taken = count
     while True:
         first = cells[:, :taken]
-        zeros = first[:, x[tuple(first)] == 0]
+        zeros = first[:, is_stored[tuple(first)] == 0]
         if zeros.shape[1] >= count or taken >= cells.shape[1]:
-            return zeros, np.zeros(zeros.shape[1])
+            return zeros
         taken *= 8
 
 

@@ -11,8 +11,9 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.cells import Cells, Zeros, way_for_zeros
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
+from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import RowTerms
-from shmbridge.solvers.core.preparation.scaling import cells_by_slice
+from shmbridge.solvers.core.preparation.scaling import cells_by_slice, weights_by_slice
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.rows.newton import NewtonRows, Solution
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
@@ -38,7 +39,6 @@ class SlabFit(NamedTuple):
     shortfall: float  # of the losses' sum, as `ArrayLoss.shortfall` has it
     scored_rows: Matrix
     excesses: Matrix  # of those rows' losses over the least that the values allow
-    cells: Matrix  # that count
 
 
 class NewRows:
@@ -53,7 +53,7 @@ class NewRows:
         self._mode = mode
         self._data = data
         self._threads = threads
-        self._loss = ArrayLoss.for_data(loss, data, tensor.cells)
+        self._loss = ArrayLoss.for_data(loss, data, tensor.total_weight)
         self._factors = factors_for_rows(model, mode, self._loss.scale)
         self._slice_cells = Box.whole(tensor.shape).cells // tensor.shape[mode]
         self._most_listed = math.inf if self._slice_cells <= FEW_CELLS else 0  # all zeros, or none
@@ -62,9 +62,11 @@ class NewRows:
         self._samples = LEAST_SAMPLES + SAMPLES_PER_ENTRY * self._slabs.stored_by_slice  # by slice, if there are any
 
     def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
-        """Return the rows and their figures. The model will multiply the rows by their `units`, as in a `Column`."""
-        terms = penalties.stated(self._loss, self._tensor.observed_share)
-        prior = penalties.prior(self._loss, cells_by_slice(self._tensor, self._mode))
+        """Return the rows and their figures. The model will multiply the rows by their `units`, as in `RowScales`."""
+        scales = RowScales(units, weights_by_slice(self._tensor, self._mode) / penalties.weight_of_slice)
+        terms = penalties.stated(self._loss)
+        cells = cells_by_slice(self._tensor, self._mode)
+        prior = penalties.prior(self._loss, cells)
         bounds = penalties.bounds(self._loss.record)
         length = self._tensor.shape[self._mode]
         rank = self._model.rank
@@ -76,12 +78,10 @@ class NewRows:
         fits = []
         for slices in spans:
             span = slice(slices.start, slices.stop)
-            own_terms = terms._replace(
-                columns=terms.columns and terms.columns._replace(units=units[span]),
-                prior=prior and prior._replace(strengths=prior.strengths[span]),
-            )
+            own_prior = prior and prior._replace(strengths=prior.strengths[span])
+            own_terms = terms.with_scales(scales.of(span))._replace(prior=own_prior)
             fits.append(self._fit_slab(slices, own_terms, bounds))
-        return self._transformed(fits)
+        return self._transformed(fits, cells)
 
     def _visited_by_slice(self) -> Coords:
         stored = self._slabs.stored_by_slice
@@ -110,15 +110,16 @@ class NewRows:
         scored = without_rules if terms.columns and terms.columns.spans_rows else solution
         excesses = scored.losses - newton.slices.least_losses
         shortfall = newton.slices.sums(self._loss.shortfall).sum() if self._loss.has_shortfall else 0.0
-        return SlabFit(solution, shortfall, scored.rows, excesses, newton.slices.counts)
+        return SlabFit(solution, shortfall, scored.rows, excesses)
 
-    def _transformed(self, fits: list[SlabFit]) -> Transformed:
+    def _transformed(self, fits: list[SlabFit], cells: Matrix) -> Transformed:
+        """Join the slabs' results. So many `cells` of each slice count."""
         rows = np.concatenate([fit.solution.rows for fit in fits])
         total = float(sum(fit.solution.losses.sum() for fit in fits))
         figures: dict[str, Any] = {
             "iterations": max(fit.solution.steps for fit in fits),
             "stop_reason": "converged" if all(fit.solution.has_settled for fit in fits) else "max_iters",
-            "scores": self._scores(fits),
+            "scores": self._scores(fits, cells),
         }
         if self._loss.record.is_least_squares:
             figures["fit"] = 1 - math.sqrt(max(total, 0) / self._data.sum_of_squares) if self._data.largest else 1.0
@@ -127,10 +128,9 @@ class NewRows:
             figures["loss_is_exact"] = self._zeros is not Zeros.SAMPLED
         return Transformed(rows, figures)
 
-    def _scores(self, fits: list[SlabFit]) -> list[float | None]:
+    def _scores(self, fits: list[SlabFit], cells: Matrix) -> list[float | None]:
         rows = np.concatenate([fit.scored_rows for fit in fits])
         excesses = np.concatenate([fit.excesses for fit in fits])
-        cells = np.concatenate([fit.cells for fit in fits])
         is_cellwise = self._loss.record.is_least_squares and self._zeros is not Zeros.CLOSED_FORM
         resolution = CELLWISE_RESOLUTION if is_cellwise else RESOLUTION
         own_rows = self._model.factors[self._mode]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.new_data.scoring import misfit_of_squares
-from shmbridge.tensor import Box, Matrix, Model
+from shmbridge.tensor import Box, Fitted, Matrix, Model
 from shmbridge.tensor.losses import GAUSSIAN, Loss, loss_in_report
 
 
@@ -28,12 +28,12 @@ def misfit_of_fit(model: Model, mode: int, loss: ArrayLoss) -> float | None:
     """Return the root of the model's mean excess `loss` on its own data, or None if its report does not tell."""
     if _fitted_under(model) != loss.record.name:
         return None
-    if loss.record.is_least_squares:
+    if loss.record.is_least_squares and not mean_weight_in(model):
         gram = gram_of_others(factors_for_rows(model, mode, loss.scale), mode)
         slice_cells = Box.whole(model.shape).cells // model.shape[mode]
         return misfit_of_squares(model.report, model.factors[mode], gram, slice_cells)
     misfit = model.report.get("misfit")
-    return None if misfit is None else misfit * math.sqrt(loss.scale)
+    return None if misfit is None else misfit * loss.scale ** ((loss.degree or 1) / 2)
 
 
 def noise_of_fit(model: Model, mode: int, loss: ArrayLoss) -> float:
@@ -45,7 +45,8 @@ def noise_of_fit(model: Model, mode: int, loss: ArrayLoss) -> float:
     """
     record = loss.record
     name = _fitted_under(model)
-    noise = model.report.get("noise") if name else None  # which, unlike the misfit, allows for the fit's parameters
+    # Unlike the misfit, the noise allows for the fit's parameters. But it leaves any weights aside.
+    noise = model.report.get("noise") if name and not mean_weight_in(model) else None
     if name and noise and _has_normal_noise(record) and _has_normal_noise(loss_in_report(name)):
         return float(noise * loss.scale) ** 2
     misfit = misfit_of_fit(model, mode, loss)
@@ -53,6 +54,11 @@ def noise_of_fit(model: Model, mode: int, loss: ArrayLoss) -> float:
         return 0.0 if record.noise.lowest == -math.inf else loss.scale / 2
     least = loss.scale / 2 if record.noise.of_counts or record.noise.is_binary else 0.0
     return max(misfit**2, least)
+
+
+def mean_weight_in(model: Fitted) -> float | None:
+    """Return the mean weight of the cells that the model was fitted to, or None if they had no weights."""
+    return model.report.get("mean_cell_weight") if model.is_ours else None
 
 
 def _has_normal_noise(loss: Loss) -> bool:

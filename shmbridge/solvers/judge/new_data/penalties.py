@@ -8,6 +8,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
+from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, RowPrior, RowTerms, total_terms
 from shmbridge.solvers.core.penalties.setting import is_bounded
 from shmbridge.solvers.core.penalties.stated import Stated, units_of
@@ -42,10 +43,16 @@ class FitPenalties:
     def bounds(self, loss: Loss) -> tuple[float, float]:
         return loss.bounds_if(self._settings.nonneg or is_bounded(self._settings.stated.constraints.get(self._mode)))
 
-    def stated(self, loss: ArrayLoss, observed_share: float) -> RowTerms:
+    @property
+    def weight_of_slice(self) -> float:
+        """Return how many times the cells of the fit's mean slice counted together."""
+        observed_share: float = self._model.report.get("data_size", {}).get("observed_share", 1.0)
+        return observed_share * counted_cells_in_slice(self._model.shape, self._mode)
+
+    def stated(self, loss: ArrayLoss) -> RowTerms:
         """Return the terms of the ridge and the constraints, in the units of the `loss` of the scaled data.
 
-        The new data's `observed_share` counts only if the model's report has no `data_size`.
+        New rows must give them their own scales.
         """
         model = self._model
         constraints = dict(self._settings.stated.constraints)
@@ -56,20 +63,21 @@ class FitPenalties:
             return NO_TERMS
         scale = loss.scale
         # Penalties grow with the square of the scale, and the Poisson loss only with the scale itself.
-        units = scale ** ((loss.degree or 2) - 2)
-        stated = stated._replace(ridge=stated.ridge * units)
+        to_loss = scale ** ((loss.degree or 2) - 2)
+        stated = stated._replace(ridge=stated.ridge * to_loss)
         factors = factors_for_rows(model, self._mode, scale)
         at = Iterate(grams_of(factors))
         if "data_size" in model.report:
             size = DataSize.from_data(model.report["data_size"], scale)
         else:  # the model's own size is near that of its data
-            size = DataSize(observed_share, observed_share * abs(float(at.grams.prod(axis=0).sum())))
+            size = DataSize(1.0, abs(float(at.grams.prod(axis=0).sum())))
 
         def factor_of(mode: int) -> SharedFactor:
             length = model.shape[mode]
-            return SharedFactor(Team(), np.arange(length), lambda: factors[mode], units_of(mode, length, model.scale))
+            scales = RowScales(units_of(mode, length, model.scale), np.ones(length))  # A model keeps no shares.
+            return SharedFactor(Team(), np.arange(length), lambda: factors[mode], scales)
 
-        penalties = stated.penalties(factor_of, DataSize(*(units * each for each in size)), scale)
+        penalties = stated.penalties(factor_of, size._replace(curvature=to_loss * size.curvature), scale, [self._mode])
         for penalty in penalties:
             for mode in constraints:
                 penalty.note_change(mode)

@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor, Share
-from shmbridge.tensor import Box, Coords, Part
-from shmbridge.tensor.part import read_only
+from shmbridge.tensor import Box, Coords
 
 SLAB_CELLS = 1 << 19  # that are visited in one slab, unless a single slice has more
 SYSTEM_ENTRIES = 1 << 22  # in the R x R matrices of one slab's rows
@@ -50,5 +49,5 @@ class Slabs:
         if tensor.is_dense:
             return replace(tensor, blocks=[block.within(box) for block in tensor.blocks])
         entries = self._by_slice[self._stored_before[slices.start] : self._stored_before[slices.stop]]
-        part = Part(read_only(self._part.coords.take(entries, axis=1)), read_only(self._part.values[entries]), box)
+        part = replace(self._part.copy_of(entries), box=box, sorted_by=None)
         return replace(tensor, shares=[Share(part, (0, part.nnz), box)])

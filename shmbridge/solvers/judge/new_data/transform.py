@@ -11,6 +11,7 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.penalties.stated import relative_units
+from shmbridge.solvers.core.preparation.filling import as_dense
 from shmbridge.solvers.core.preparation.scaling import scale_of
 from shmbridge.solvers.core.survey import Sums, sums_of
 from shmbridge.solvers.judge.as_fitted import model_divided, scale_under, tensor_divided
@@ -18,8 +19,9 @@ from shmbridge.solvers.judge.new_data.cp import NewRows
 from shmbridge.solvers.judge.new_data.penalties import FitPenalties, RowSettings
 from shmbridge.solvers.judge.new_data.scoring import Transformed
 from shmbridge.solvers.judge.new_data.tucker import tucker_rows_for
-from shmbridge.tensor import Model, Tensor, TuckerModel
+from shmbridge.tensor import DenseTensor, Model, Tensor, TuckerModel
 from shmbridge.tensor.losses import Loss
+from shmbridge.tensor.missing import all_missing
 
 
 def transformed(
@@ -37,7 +39,10 @@ def transformed(
     by their sizes, the new slices are divided by their own.
     """
     if isinstance(model, TuckerModel):
-        _check_suits_tucker(x, missing, loss)
+        _check_suits_tucker(x, loss)
+        if not x.is_dense and all_missing(missing, x).name != "none":
+            dense, missing = as_dense(DistributedTensor.alone(x), missing, "with missing cells, a Tucker model")
+            x = DenseTensor(dense.blocks[0].values)
     with Threads(default_threads(Team())) as threads:
         units = np.ones(x.shape[mode])
         new_scale = None
@@ -58,11 +63,11 @@ def transformed(
     return Transformed(rows, figures)
 
 
-def _check_suits_tucker(x: Tensor, missing: Any, loss: Loss) -> None:
+def _check_suits_tucker(x: Tensor, loss: Loss) -> None:
     if not loss.is_least_squares:
         raise InputError("a Tucker model takes new data by least squares only")
-    if not x.is_dense and as_observed(DistributedTensor.alone(x), missing, loss)[0].mask:
-        raise InputError("a Tucker model takes sparse new data only without missing cells")
+    if x.cell_weights is not None:
+        raise InputError("a Tucker model takes new data only without `cell_weights`")
 
 
 def _checked(x: Tensor, missing: Any, loss: Loss, threads: Threads) -> tuple[DistributedTensor, Sums]:

@@ -10,13 +10,15 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.solvers.core.factors.factors import ROW_LIST_BYTES, model_bytes
 from shmbridge.solvers.core.missing.masked import as_observed
-from shmbridge.solvers.core.preparation.centring import Centring, as_dense
+from shmbridge.solvers.core.preparation.centring import Centring
+from shmbridge.solvers.core.preparation.filling import as_dense, check_fillable
 from shmbridge.solvers.core.preparation.scaling import divided, guess_divided, multiplied_back, scale_of
-from shmbridge.solvers.core.survey import check_contents
+from shmbridge.solvers.core.survey import check_contents, check_indices
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.missing import all_missing
 from shmbridge.tensor.models.alignment import preparation_behind
 from shmbridge.tensor.models.cancelling import cancelling
 
@@ -35,8 +37,13 @@ class Prepared:
         self._options = options = task.options
         tensor = task.tensor
         missing = options.missing
-        if options.center is not None:
-            tensor, missing = as_dense(tensor, missing)
+        has_missing = all_missing(missing, tensor).name != "none"
+        needs_dense = options.center is not None or (has_missing and "sparse" not in options.method.missing_in)
+        if needs_dense and not tensor.is_dense:
+            purpose = "`center`" if options.center is not None else options.method.name
+            check_fillable(tensor.shape, purpose)
+            check_indices(tensor, task.engine.threads)
+            tensor, missing = as_dense(tensor, missing, purpose)
         if options.scale is not None and not tensor.is_dense:
             _require_room_for_model(tensor, options)
         tensor, self.mask = as_observed(tensor, missing, options.loss)

@@ -124,7 +124,8 @@ class Search:
         """Return the figures that compare the size of a Tucker form with that of the data."""
         tensor = self._task.tensor
         own_bytes = sum(share.nbytes for share in tensor.shares) + sum(block.values.nbytes for block in tensor.blocks)
-        data_bytes = round(sum(self._team.gather_all(own_bytes)) * self._prepared.tensor.observed_share)
+        observed_share = self._prepared.tensor.observed_share if tensor.is_dense else 1  # of what is stored
+        data_bytes = round(sum(self._team.gather_all(own_bytes)) * observed_share)
         return self._team.on_first(  # only proc 0 holds the model's arrays
             lambda: {"compression": model.compression, "bytes": {"data": data_bytes, "model": 8 * model.numbers}}
         )
@@ -156,6 +157,8 @@ class Search:
             communication=best.seconds_communicating,
             settings={**best.options.plain(), **best.resolved, **search_settings},
         )
+        if tensor.has_weights:
+            report["mean_cell_weight"] = self._prepared.tensor.mean_weight
         if self._sweep:
             report["sweep"] = self._sweep.report
         return report

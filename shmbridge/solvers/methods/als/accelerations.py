@@ -39,7 +39,7 @@ class WithMomentum(Acceleration):
         self._momentum = Momentum(work, task.engine.threads, bounds=bounds)
         self._guards: list[Guard] = []
         if is_guarded and not all(bounds):  # or nothing can cancel
-            self._guards.append(Guard(work.team, work.data.sum_of_squares))
+            self._guards.append(Guard(work.team, work.data.sum_of_squares, task.tensor.mean_weight))
             work.factors.reserve(2 * work.factors.longest_bytes)
         self.report_entries = {"momentum": True}
 

@@ -18,7 +18,7 @@ from shmbridge.solvers.core.factors.balance import all_but, balancing_scales, ev
 from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.setting import combination_in
-from shmbridge.solvers.core.penalties.stated import Stated, units_of
+from shmbridge.solvers.core.penalties.stated import Stated, scales_of
 from shmbridge.solvers.core.residual import Residual
 from shmbridge.solvers.core.rows.solve import RowSolve
 from shmbridge.solvers.core.rows.update import Update
@@ -39,6 +39,7 @@ class Als(MethodStep):
     def __init__(self, task: Task[AlsOptions], work: Workspace, priors: Sequence[Penalty] = ()) -> None:
         self.work = work
         self._options = task.options
+        self._mean_weight = task.tensor.mean_weight
         size = DataSize(task.tensor.observed_share, work.data.sum_of_squares)
         self._stated = _penalties_of(task, work, size)
         if any(combination_in(text).has_penalty for text in (task.options.constraints or {}).values()):
@@ -138,7 +139,7 @@ class Als(MethodStep):
     def _normalise(self) -> None:
         """Bring columns that have drifted back into the range of floats."""
         has_ridge = bool(self._options.ridge)
-        scales = balancing_scales(self._expected_grams(), self.work.data.sum_of_squares, has_ridge)
+        scales = balancing_scales(self._expected_grams(), self.work.data.sum_of_squares / self._mean_weight, has_ridge)
         scales = self.work.team.broadcast(scales)
         if scales is not None:
             self._rescale(scales)
@@ -157,7 +158,7 @@ def _penalties_of(task: Task[AlsOptions], work: Workspace, size: DataSize) -> li
     """Return the penalties that the task's settings state."""
 
     def factor_of(mode: int) -> SharedFactor:
-        units = units_of(mode, task.tensor.shape[mode], task.tensor.scale)
-        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), units)
+        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), scales_of(task.tensor, mode))
 
-    return Stated.among(vars(task.options)).penalties(factor_of, size, work.data.scale)
+    uneven_modes = work.modes if task.tensor.is_uneven else ()
+    return Stated.among(vars(task.options)).penalties(factor_of, size, work.data.scale, uneven_modes)

@@ -41,6 +41,7 @@ ALS = Method(
     gpu_tensors=("sparse", "dense"),
     cpu_settings=("nonneg", "constraints"),
     missing_in=("sparse", "dense"),
+    takes_weights=True,
     takes_guess=True,
     kept_from_guess=("center", "scale"),
     walks_nonzeros=True,

@@ -55,7 +55,7 @@ def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
 def _first_solve_reads_sizes(task: Task[AlsOptions]) -> bool:
     """A plain first solve overwrites mode 0 without reading it, so the components' sizes do not matter to it."""
     options = task.options
-    return bool(options.nonneg or any(Stated.among(vars(options))) or task.tensor.mask)
+    return bool(options.nonneg or any(Stated.among(vars(options))) or task.tensor.is_uneven)
 
 
 def _fill(task: Task[AlsOptions], work: Workspace, has_sizes: bool) -> Matrix:
@@ -75,7 +75,9 @@ def _fill(task: Task[AlsOptions], work: Workspace, has_sizes: bool) -> Matrix:
             weights = _typical_size(task, work) / lengths.prod(axis=0)
         if has_sizes:
             sizes = weights * lengths.prod(axis=0)
-            lengths[0] /= np.where(sizes != 0, sizes, LEAST_SIZE * math.sqrt(work.data.sum_of_squares))
+            lengths[0] /= np.where(
+                sizes != 0, sizes, LEAST_SIZE * math.sqrt(work.data.sum_of_squares / task.tensor.mean_weight)
+            )
         factors.rescale(1 / lengths)
         grams /= lengths[:, None] * lengths[..., None]
     work.refresh()
@@ -86,7 +88,7 @@ def _wide_scales(task: Task[AlsOptions], work: Workspace) -> Matrix:
     """Return scales that give the constant component the data's mean, and the others the size of what it leaves."""
     data = work.data
     lengths = np.sqrt(np.einsum("krr->kr", work.moments(work.rows())))
-    mean = data.sum / task.tensor.cells
+    mean = data.sum / task.tensor.total_weight
     centred_share = max(1 - mean * data.sum / data.sum_of_squares, LEAST_CENTRED)
     scales = math.sqrt(centred_share) * _typical_size(task, work) / np.where(lengths > 0, lengths, 1).prod(axis=0)
     reachable_mean = mean if task.options.nonneg else abs(mean)

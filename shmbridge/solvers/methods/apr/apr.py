@@ -135,5 +135,5 @@ class Apr(MethodStep):
         own_sum = 0.0
         for run in self._task.tensor.runs():
             values = np.multiply(run.values, work.data.scale, dtype=float)
-            own_sum += PoissonForm().least(values, ZERO_GUARD).sum()
+            own_sum += run.weighted(PoissonForm().least(values, ZERO_GUARD)).sum()
         return work.team.broadcast(float(work.team.sum(np.array([own_sum]))[0]))

@@ -1,6 +1,7 @@
-"""This module is APR for a tensor with missing cells, or for zero-truncated counts.
+"""This module is APR for a tensor with missing cells or weights, or for zero-truncated counts.
 
-Only part of an entry's mass then lies in cells that count. That share is its exposure, and Φ is divided by it.
+Only part of an entry's mass then lies in cells that count. That share, with each cell times its weight, is its
+exposure, and Φ is divided by it.
 """
 
 from collections.abc import Iterable
@@ -59,7 +60,7 @@ class IncompleteApr(Apr):
         An entry of 1 stands for its component's unit mass, of which the share in `exposures` is observed.
         """
         work = self.work
-        ratios = work.take_mttkrp(mode) / np.maximum(exposures, FLOOR)
+        ratios = work.take_mttkrp(mode) / np.maximum(exposures, FLOOR * self._task.tensor.mean_weight)
         work.factors.put_rows(work.mttkrp.sums[mode][0], ratios, work.owned[mode])
 
     def _mass_in_loss(self) -> float:
@@ -73,5 +74,5 @@ class IncompleteApr(Apr):
     def _misfit(self) -> float:
         """A truncated count's loss can be up to 1 lower than the least of a plain one."""
         data = self.work.data
-        slack = self._task.tensor.nnz * data.scale if self._is_truncated else 0
+        slack = self._task.tensor.stored_weight * data.scale if self._is_truncated else 0
         return 2 * (self._objective - self._least_objective + slack) / data.sum_of_magnitudes

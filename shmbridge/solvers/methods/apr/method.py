@@ -27,6 +27,7 @@ APR = Method(
     losses=("poisson", "zero-truncated-poisson"),
     gpu_tensors=("sparse",),
     missing_in=("sparse", "dense"),
+    takes_weights=True,
     takes_guess=True,
     most_cells=MOST_CELLS_TO_DIVIDE,
     implied=("nonneg",),

@@ -33,7 +33,7 @@ LAST_SMOOTHING = 0.01
 def _step(task: Task[AprOptions], work: Workspace, smoothings: Collection[float] = ()) -> Apr:
     if task.learns_prior:
         return VariationalApr(task, work, smoothings)
-    return IncompleteApr(task, work, smoothings) if task.tensor.mask else Apr(task, work, smoothings)
+    return IncompleteApr(task, work, smoothings) if task.tensor.is_uneven else Apr(task, work, smoothings)
 
 
 PUBLISHED = Recipe(starts.plain, _step, WithinModes, UntilSettled)

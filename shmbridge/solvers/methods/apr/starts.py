@@ -27,7 +27,7 @@ def plain(task: Task[Options], work: Workspace) -> Beginning:
         factors.rescale(1 / sums)
     work.refresh()
     masses = masses * sums.prod(axis=0) if task.has_guess else np.ones(factors.rank)
-    weights = np.maximum(masses / masses.sum(), LIFT) * work.data.sum_of_magnitudes
+    weights = np.maximum(masses / masses.sum(), LIFT) * _data_mass(task, work)
     return Beginning(np.ones_like(sums), weights)
 
 
@@ -47,6 +47,11 @@ def wide(task: Task[Options], work: Workspace) -> Beginning:
         own += min(FLAT_BELOW * length / task.tensor.nnz, FLATTEST)
     for own, sums in zip(rows, work.moments(rows), strict=True):
         own /= sums
-    rows[0] *= work.data.sum_of_magnitudes / work.factors.rank
+    rows[0] *= _data_mass(task, work) / work.factors.rank
     work.set_rows(rows)
     return as_filled(work)
+
+
+def _data_mass(task: Task[Options], work: Workspace) -> float:
+    """Return what the data would sum to if their cells' mean weight were 1."""
+    return work.data.sum_of_magnitudes / task.tensor.mean_weight

@@ -21,9 +21,9 @@ def fill_first_guess(work: GcpWorkspace, task: Task[GcpOptions]) -> None:
     factors = work.factors
     options = task.options
     order = len(task.tensor.shape)
-    mean_of_stored = _sum_of_magnitudes(work) / task.tensor.nnz
+    mean_of_stored = _sum_of_magnitudes(work) / task.tensor.stored_weight
     check_scale(mean_of_stored, options)
-    level = options.loss.link(_sum_of_magnitudes(work) / task.tensor.cells)
+    level = options.loss.link(_sum_of_magnitudes(work) / task.tensor.total_weight)
     entry = (abs(level) / options.rank) ** (1 / order)  # which gives the model that level, if all entries are equal
     may_be_negative = options.bounds[0] < 0
     if task.cp_guess:
@@ -41,7 +41,7 @@ def fill_first_guess(work: GcpWorkspace, task: Task[GcpOptions]) -> None:
 def fill_from_means(work: GcpWorkspace, model: Striped) -> None:
     """Fill in a `model` of the data's means, scaled so that its average is the loss's model value for their mean."""
     options = work.options
-    mean = _sum_of_magnitudes(work) / work.tensor.cells
+    mean = _sum_of_magnitudes(work) / work.tensor.total_weight
     guess.fill_with_weights(work.factors, model, options.bounds[0] >= 0, options.loss.link(mean) / mean)
     guess.clip(work.factors, options.bounds, False)
 

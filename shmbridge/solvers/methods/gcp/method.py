@@ -42,6 +42,7 @@ GCP = Method(
     losses=None,
     gpu_tensors=("sparse",),
     missing_in=("sparse", "dense"),
+    takes_weights=True,
     takes_guess=True,
     least_iters=0,
     most_cells=MOST_CELLS_TO_DIVIDE,

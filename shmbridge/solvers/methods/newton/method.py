@@ -41,6 +41,7 @@ NEWTON = Method(
     squares_as="loss",
     losses=None,
     missing_in=("sparse", "dense"),
+    takes_weights=True,
     takes_guess=True,
     most_cells=MOST_CELLS_TO_DIVIDE,
 )

@@ -12,7 +12,7 @@ from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.sizes import ComponentSizes
-from shmbridge.solvers.core.penalties.stated import Stated
+from shmbridge.solvers.core.penalties.stated import Stated, scales_of
 from shmbridge.solvers.core.rows.approximation import Approximation, RowQuadratics
 from shmbridge.solvers.methods.any_loss.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.newton.workspace import NewtonWorkspace
@@ -125,7 +125,7 @@ class Objective:
         work = self._work
         at = Iterate(work.grams() if self._penalties or self._guard else np.empty(0), self._residual)
         terms = total_terms(self._penalties, mode, at)
-        quadratics = RowQuadratics.of(terms, work.factors.rank)
+        quadratics = RowQuadratics.of(terms, work.factors.rank, work.indices_of(mode))
         proximal = self._guard.terms(mode, at).proximal if self._guard else None
         if proximal:
             matrices = quadratics.matrices + self._curvature * np.diag(proximal.weights)
@@ -140,6 +140,7 @@ def _stated_penalties(work: NewtonWorkspace) -> list[Penalty]:
     stated = Stated.among(vars(work.options))
 
     def factor_of(mode: int) -> SharedFactor:
-        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows[mode], np.ones(work.tensor.shape[mode]))
+        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows[mode], scales_of(work.tensor, mode))
 
-    return stated.penalties(factor_of, work.problem.size if any(stated) else DataSize(1, 1), 1.0)
+    size = work.problem.size if any(stated) else DataSize(1, 1)
+    return stated.penalties(factor_of, size, 1.0, work.modes if work.tensor.is_uneven else ())

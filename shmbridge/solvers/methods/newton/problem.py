@@ -36,11 +36,11 @@ class Problem:
         layout = Factors(tensor, self.window, options.rank, options.dtype).layout
         self.data = data = survey(tensor, layout, options.loss, self.threads)
         magnitudes = data.sum_of_magnitudes / data.scale
-        check_scale(magnitudes / tensor.nnz, options)
+        check_scale(magnitudes / tensor.stored_weight, options)
         self.cells = Visited(tensor, self.regions, options.loss, self.threads)
 
-        self.mean_magnitude = magnitudes / tensor.cells
-        self._mean = data.sum / data.scale / tensor.cells
+        self.mean_magnitude = magnitudes / tensor.total_weight
+        self._mean = data.sum / data.scale / tensor.total_weight
         self.loss = ArrayLoss(options.loss, self._mean or self.mean_magnitude)
         self.level = float(options.loss.link(self.mean_magnitude)) or 1.0  # a typical value of the model
         self.typical_entry = (abs(self.level) / options.rank) ** (1 / order)
@@ -78,7 +78,7 @@ class Problem:
 
         at_constant, variation, sum_of_squares = sums_over_data(self.tensor, terms_at).tolist()
         curvature = self.excess(at_constant) / variation if variation > FLOOR * sum_of_squares else 1.0
-        return DataSize(curvature * self.tensor.observed_share, curvature * sum_of_squares)
+        return DataSize(self.tensor.observed_share, sum_of_squares, curvature)
 
 
 def _check_zeros(task: Task[NewtonOptions]) -> None:

@@ -143,6 +143,17 @@ def test_a_guess_through_the_bridge_has_no_core_to_fill_the_holes_with(processes
     assert error_in(HOLES, sb.decompose(NOISY, init=guess, missing=HOLES, procs=2), CLEAN) < 0.02
 
 
-def test_missing_cells_of_a_sparse_tensor_are_refused():
-    with pytest.raises(sb.InputError, match="tucker does not do missing cells in a sparse tensor"):
-        sb.decompose(from_dense(NOISY * ~HOLES), 2, method="tucker", missing="unlisted")
+def test_a_sparse_tensor_with_missing_cells_is_fitted_as_a_dense_one():
+    table = from_dense(NOISY * ~HOLES)
+    model = sb.decompose(table, method="tucker", tol=0.05, missing="unlisted")
+    assert model[...] == pytest.approx(sb.decompose(NOISY, method="tucker", tol=0.05, missing=HOLES)[...])
+    assert model.transform(table, 0)[...] == pytest.approx(model.transform(NOISY, 0, missing=HOLES)[...])
+    huge = sb.SparseTensor(table.coords, table.values, [10**6] * NOISY.ndim)
+    with pytest.raises(sb.InputError, match="with missing cells, tucker fills in a sparse tensor's zeros"):
+        sb.decompose(huge, 2, method="tucker", missing="unlisted")
+
+
+def test_a_label_without_any_value_is_left_out_of_a_sparse_tucker_model():
+    rows = {"day": [1, 1, 2, 2, 3], "shop": list("ababa"), "sales": [1, 2, 3, 5, np.nan]}
+    model = sb.decompose(sb.from_table(rows, ["day", "shop"], "sales"), 1, method="tucker")
+    assert model.labels["day"] == ("1", "2")

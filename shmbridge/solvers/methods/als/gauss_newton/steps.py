@@ -35,7 +35,7 @@ def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
     """Return whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
     options = task.options
     tensor = task.tensor
-    if options.nonneg or any(Stated.among(vars(options))) or tensor.mask or options.dtype != "float64":
+    if options.nonneg or any(Stated.among(vars(options))) or tensor.is_uneven or options.dtype != "float64":
         return False
     rows = sum(work.lengths())
     nonzeros = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)

@@ -130,7 +130,7 @@ class Posterior(Penalty):
         is_idle = self._smaller_than(IDLE * sum(self._lengths) * self._error / self._cells, grams)
         is_due = work.team.broadcast(self._redrawing.is_due(self._sweeps, self._error, self._gain) and is_idle.any())
         if is_due:
-            self._redrawing.draw(is_idle, self._sweeps, self._error, self._cells)
+            self._redrawing.draw(is_idle, self._sweeps, self._error, self._tensor.total_weight)
         return bool(is_due)
 
     def has_faded(self, grams: Matrix) -> NDArray[np.bool_]:

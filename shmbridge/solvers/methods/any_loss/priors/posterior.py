@@ -180,7 +180,7 @@ class SampledPosterior(ABC):
         excesses = Excesses()
         for cells in self._cells.stored_lists():
             losses = self._loss.value(cells.values, fused.model_at(cells, self._factors))
-            excesses.add((losses - self._loss.least(cells.values))[(cells.weights > 0) & (cells.values != 0)])
+            excesses.add(cells.weighted(losses - self._loss.least(cells.values))[cells.values != 0])
         return excesses.above_cap(self._factors.team)
 
     def _minus_log_likelihood(self, deviance: float, noise: float) -> float:
@@ -188,10 +188,10 @@ class SampledPosterior(ABC):
         return (self._observations * math.log(noise) + deviance / noise) / 2
 
     def _noise_for(self, deviance: float) -> float:
-        """Return the deviance per observation. Binary data have the noise 1, and counts at most their mean."""
+        """Return the deviance per observation. Binary data have a fixed noise, and counts at most their mean."""
         loss = self._loss.record
         if loss.domain is BINARY:
-            return 1.0
+            return self._work.tensor.mean_weight
         noise = max(deviance / self._observations, LEAST_NOISE)
         if loss.noise.of_counts:
             data = self._work.data

@@ -30,6 +30,7 @@ class CountPosterior:
         assert work.variances is not None
         self._work = work
         self._nnz = tensor.count_nonzeros()
+        self._mean_weight = tensor.mean_weight
         self._peaks = HiddenPeaks(work, tensor, threads)
         self._mean_count = work.data.sum_of_magnitudes / self._nnz
         self._noise = self._mean_count
@@ -95,7 +96,7 @@ class CountPosterior:
         originals = work.team.broadcast((products / lengths / lengths[:, None] > COPIES).argmax(axis=0))
         norms = weights * lengths / weights.max()
         merged_norms = np.bincount(originals, norms, rank)
-        merged_masses = np.bincount(originals, self._priors[-1].masses, rank)
+        merged_masses = np.bincount(originals, self._mean_weight * self._priors[-1].masses, rank)
         least_mass = self._strengths.mean * min(FEW_COUNTS * self._noise, FADED * merged_masses.max())
         merged_norms[merged_masses < least_mass] = 0
         # The priors give relative variances. Those of a sum of independent copies are smaller by this factor.
