@@ -17,6 +17,7 @@ from helpers import (
     documented_fields,
     is_same_tensor,
     mpi_compiler,
+    mpiexec,
     program,
     random_model,
     two_box_tensor,
@@ -163,8 +164,10 @@ def test_a_c_producers_cell_weights(processes, driver):
         assert np.array_equal(x.parts[0].values, values)
         assert np.array_equal(x.parts[0].cell_weights, weights)
         x.reply(random_model((4, 3), 1))
-        x.next_round()
-        x.reply(random_model((4, 3), 1))
+    producer.says("the parts changed")
+    processes.run(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta")
+    expected = sb.decompose(values, 1, cell_weights=weights, tol=1e-12)
+    np.testing.assert_allclose(sb.load_model("saved.npz")[...], expected[...], rtol=1e-4)
     beyond_floats, stream, _, change, _ = producer.finish(0).stdout.splitlines()
     assert beyond_floats == "0 0"
     assert stream.startswith("1 a stream takes no cell weights")

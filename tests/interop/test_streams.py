@@ -204,9 +204,9 @@ def test_fortran_procs_push_sparse_steps_and_ask_rounds(processes, flags):
     producer.says("rebuilt")
     values = np.array([[1, 9, 25], [4, 16, 36], [8, 16, 32], [11, 23, 43]])
     weights = np.where([False, True, True], values, 1)
-    with sb.attach("x.meta", timeout=60) as x:
-        assert np.array_equal(np.vstack([part.cell_weights for part in x.parts]), weights)
-        x.reply(random_model((4, 3), 1))
+    processes.run(*mpiexec(2), *SHMBRIDGE, "consume", "x.meta")
+    expected = sb.decompose(values, 1, cell_weights=weights, tol=1e-12)
+    np.testing.assert_allclose(sb.load_model("weighted.npz")[...], expected[...], rtol=1e-4)
     lines = set(producer.finish(0).stdout.splitlines())
     assert lines == {
         "1 expected 1 to 256 buffers with SHMB_WAIT, or 3 to 256 with SHMB_SKIP",

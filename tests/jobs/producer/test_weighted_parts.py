@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import TWO_BOXES, mpiexec, options_of, random_model, two_box_tensor
+from helpers import TWO_BOXES, mpiexec, options_of, random_model, served, two_box_tensor
 
 import shmbridge as sb
 from shmbridge.bridge import segment
@@ -153,6 +153,17 @@ def test_weights_must_lie_inside_their_segment_and_apart_from_the_coordinates():
     header.values_offset += 128
     with pytest.raises(sb.InputError, match="expected cell weights aligned to 64 within"):
         wrap_part(memory, name)
+
+
+def test_two_procs_fit_with_the_weights_as_one_process_does(processes):
+    fit = {"init": random_model(SHAPE, 2), "method": "als", "max_iters": 5, "tol": 0}
+    with served(processes, 2) as on_two_procs:
+        for x in ARRAY, two_box_tensor():
+            expected = sb.decompose(x, cell_weights=WEIGHTS, **fit)
+            for parts in 1, 3:
+                model = on_two_procs(x, {"parts": parts, "cell_weights": WEIGHTS}, **fit)
+                np.testing.assert_allclose(model[...], expected[...], atol=1e-8)
+            assert not np.allclose(expected[...], sb.decompose(x, **fit)[...], atol=1e-3)
 
 
 TWO_WRITERS = """
