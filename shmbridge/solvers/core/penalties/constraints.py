@@ -46,11 +46,14 @@ class Constraint:
         return np.zeros(columns.shape[1:])
 
     def multipliers(self, scales: RowScales) -> Matrix:
-        """Return what a column is multiplied by before it is measured."""
-        return scales.units if self.spans_rows else scales.shares
+        """Return what a column is multiplied by before it is measured. A sum over entries takes each by its share."""
+        return scales.units if self.spans_rows else scales.shares ** (1 / self.degree)
 
-    def best(self, column: Column, strength: float, rest: "Combination") -> Matrix:
-        """Solve the `column` problem with this constraint and the `rest`, or at least improve on the old column."""
+    def best(self, column: Column, strength: Any, rest: "Combination") -> Matrix:
+        """Solve the `column` problem with this constraint and the `rest`, or at least improve on the old column.
+
+        Unless the constraint `spans_rows`, its `strength` is an array, which has each row's share in it.
+        """
         raise NotImplementedError
 
 
@@ -76,7 +79,8 @@ class Combination(NamedTuple):
         if not self.members:
             return column.target
         first, strength = self.members[0]
-        return first.best(column, strength, Combination(self.members[1:]))
+        by_row = strength if first.spans_rows else strength * column.scales.shares
+        return first.best(column, by_row, Combination(self.members[1:]))
 
     def penalty(self, column: Matrix, scales: RowScales) -> float:
         """Return what the constraints charge for the `column`."""
@@ -86,7 +90,7 @@ class Combination(NamedTuple):
 class Fixed(Constraint):
     """A Fixed column stays as it is."""
 
-    def best(self, column: Column, strength: float, rest: Combination) -> Matrix:
+    def best(self, column: Column, strength: Matrix, rest: Combination) -> Matrix:
         return column.old
 
 
@@ -95,7 +99,7 @@ class NonNegative(Constraint):
 
     is_bounded = True
 
-    def best(self, column: Column, strength: float, rest: Combination) -> Matrix:
+    def best(self, column: Column, strength: Matrix, rest: Combination) -> Matrix:
         return np.maximum(column.target, 0)
 
 
@@ -113,10 +117,7 @@ class Unimodal(Constraint):
 
 
 class L1(Constraint):
-    """L1 charges 2 Σ s |a|, where s are the rows' shares.
-
-    That moves a target towards zero by s times the strength over its weight, and so as far in a slice with few cells.
-    """
+    """L1 charges 2 Σ |a|, which moves each target towards zero by the strength over its weight."""
 
     default_strength = 0.05
     degree = 1
@@ -124,8 +125,8 @@ class L1(Constraint):
     def measure(self, columns: Matrix) -> Matrix:
         return np.asarray(2 * np.abs(columns).sum(axis=0))
 
-    def best(self, column: Column, strength: float, rest: Combination) -> Matrix:
-        threshold = strength * column.scales.shares / column.weights
+    def best(self, column: Column, strength: Matrix, rest: Combination) -> Matrix:
+        threshold = strength / column.weights
         # Above a bound at zero the penalty is linear, so the rest may see the targets that it takes below zero.
         shrinkage = threshold if column.is_bounded else column.target.clip(-threshold, threshold)
         return rest.best(column._replace(target=column.target - shrinkage))
