@@ -33,12 +33,18 @@ _READ_INTO_EVERY_CACHE = _I32(0), _I32(3), _I32(1)  # for llvm.prefetch: a read,
 
 
 class RowType(types.Type):
-    """This is Numba's type for a row: `width` numbers of the type `lane`, held in registers."""
+    """This is Numba's type for a row: `width` numbers of the type `lane`, held in registers.
+
+    Its `vector` has a power of two of lanes, since LLVM takes any other apart into scalars at each turn of a loop.
+    The spare lanes are undefined, and registers that hold only those are never computed.
+    """
 
     def __init__(self, lane: Any, width: int) -> None:
         self.lane = lane
         self.width = width
-        self.vector = ir.VectorType(ir.DoubleType() if lane == types.float64 else ir.FloatType(), width)
+        element = ir.DoubleType() if lane == types.float64 else ir.FloatType()
+        self.in_memory = ir.VectorType(element, width)
+        self.vector = ir.VectorType(element, 1 << (width - 1).bit_length())
         super().__init__(f"Row({lane}, {width})")
 
 
@@ -141,12 +147,21 @@ def _broadcast(builder: Any, vector: Any, value: Any) -> Any:
     return builder.shuffle_vector(in_first_lane, in_first_lane, all_from_first)
 
 
+def _resized(builder: Any, value: Any, vector: Any) -> Any:
+    """Emit a vector of the type `vector` that begins with the lanes of `value`. Any further lanes are undefined."""
+    if value.type == vector:
+        return value
+    lanes = [_I32(min(lane, value.type.count)) for lane in range(vector.count)]
+    undefined = ir.Constant(value.type, ir.Undefined)
+    return builder.shuffle_vector(value, undefined, ir.Constant(ir.VectorType(_I32, vector.count), lanes))
+
+
 def _row_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit the address of the row that a call's first two arguments, a view and an index, select."""
     view, index_type = signature.args[:2]
     pointer, index = args[:2]
     offset = builder.mul(context.cast(builder, index, index_type, types.int64), _I64(view.columns))
-    return builder.bitcast(builder.gep(pointer, [offset]), view.row.vector.as_pointer())
+    return builder.bitcast(builder.gep(pointer, [offset]), view.row.in_memory.as_pointer())
 
 
 @type_callable(operator.getitem)
@@ -160,7 +175,7 @@ def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     row = builder.load(_row_address(context, builder, signature, args), align=_ALIGNMENT)
     if not signature.args[0].mutable:
         row.set_metadata("invariant.load", builder.module.add_metadata([]))
-    return row
+    return _resized(builder, row, signature.return_type.vector)
 
 
 @type_callable(operator.setitem)
@@ -174,7 +189,8 @@ def _type_store(_: Any) -> Any:
 @lower_builtin(operator.setitem, ViewType, types.Integer, RowType)
 def _store(context: Any, builder: Any, signature: Any, args: Any) -> None:
     """Emit ``view[index] = row``."""
-    builder.store(args[2], _row_address(context, builder, signature, args), align=_ALIGNMENT)
+    row = _resized(builder, args[2], signature.args[2].in_memory)
+    builder.store(row, _row_address(context, builder, signature, args), align=_ALIGNMENT)
 
 
 @intrinsic
@@ -203,7 +219,7 @@ def prefetch(_: Any, source: Any, index: Any) -> Any:
 def _call_llvm(builder: Any, name: str, row: RowType, result: Any, args: list[Any], flags: tuple[str, ...] = ()) -> Any:
     """Emit a call of LLVM's built-in function `name` for vectors like `row`. `result` is the type that it returns."""
     function_type = ir.FunctionType(result, [arg.type for arg in args])
-    full_name = f"llvm.{name}.v{row.width}f{row.lane.bitwidth}"
+    full_name = f"llvm.{name}.v{args[-1].type.count}f{row.lane.bitwidth}"
     function = cgutils.get_or_insert_function(builder.module, function_type, full_name)
     return builder.call(function, args, fastmath=flags)
 
@@ -214,7 +230,14 @@ def lane_sum(_: Any, row: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         lane = row.vector.element
-        return _call_llvm(builder, "vector.reduce.fadd", row, lane, [lane(-0.0), args[0]], ("reassoc",))
+        return _call_llvm(
+            builder,
+            "vector.reduce.fadd",
+            row,
+            lane,
+            [lane(-0.0), _resized(builder, args[0], row.in_memory)],
+            ("reassoc",),
+        )
 
     return row.lane(row), emit
 
