@@ -8,6 +8,7 @@ from scipy.special import digamma
 
 from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row import gamma_rows
+from shmbridge.kernels.cpu.by_row.conjugate import STEPS, improve_rows
 from shmbridge.kernels.cpu.by_row.products import sum_moments
 from shmbridge.kernels.cpu.by_row.systems import FIRST_RECEIVED, SWEEPS, solve_each
 from shmbridge.tensor.part import read_only
@@ -109,6 +110,35 @@ def test_each_row_is_solved_as_if_alone(rank, kinds, most_cells, nonneg, sign):
     expected_totals = np.vstack([np.tril(rows.T @ rows), rows.sum(axis=0), expected_variances[:solved].sum(axis=0)])
     np.testing.assert_allclose(totals, expected_totals, atol=1e-10)
     assert not sums[:, :solved].any()
+
+
+def test_conjugate_gradients_find_the_best_move_among_their_directions():
+    rank = 19
+    random = np.random.default_rng(0)
+    stack, _, cells, starts, constants = problem(rank, random.integers(1, 40, size=50))
+    weights = -5 * random.random(len(cells))
+    shared = 3 * np.eye(rank) + 0.5
+    at_present = shared - 0.1 * np.eye(rank)
+    sums = np.pad(random.normal(size=(2, 50, rank)), ((0, 0), (0, 0), (0, stack.shape[1] - rank)))
+    expected = stack[:50, :rank].copy()
+    expected_sums = np.zeros(2)
+    for row, a in enumerate(expected[:47]):
+        own = slice(starts[row], starts[row + 1])
+        products = stack[cells[own]].prod(axis=1)[:, :rank]
+        of_cells = weights[own] * products.T @ products
+        b = sums[:, row, :rank].sum(axis=0)
+        residual = b - a @ (at_present - of_cells)
+        operator = np.linalg.solve(shared, shared - of_cells)
+        krylov = np.array(
+            [np.linalg.matrix_power(operator, k) @ np.linalg.solve(shared, residual) for k in range(STEPS)]
+        )
+        a += np.linalg.solve(krylov @ (shared - of_cells) @ krylov.T, krylov @ residual) @ krylov
+        expected_sums += a @ b, a @ of_cells @ a
+    matrices = [np.pad(each, ((0, 0), (0, stack.shape[1] - rank))) for each in (at_present, np.linalg.inv(shared))]
+    constants = {name: constants[name] for name in ("COLUMNS", "OTHERS", "LOOKAHEAD")}
+    found = improve_rows(stack, 0, sums, cells, weights, starts, *matrices, np.arange(47), **constants)
+    np.testing.assert_allclose(stack[:50, :rank], expected, atol=1e-7)
+    np.testing.assert_allclose(found, expected_sums)
 
 
 def test_a_singular_system_gets_a_finite_solution():

@@ -5,6 +5,7 @@ import pytest
 from helpers import listed, planted
 
 import shmbridge as sb
+from shmbridge.solvers.core.rows import conjugate
 from shmbridge.tensor.losses import loss_named
 
 SHAPE = 9, 8, 7
@@ -109,6 +110,20 @@ def test_the_unit_of_the_weights_changes_nothing(settings, unit):
     assert distance(expected, found) < 1e-4
     assert found.report["noise"] == pytest.approx(expected.report["noise"], rel=1e-3)
     assert found.report["explained"] == pytest.approx(expected.report["explained"], rel=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(60, 50), (20, 18, 17)])
+def test_conjugate_gradients_end_where_exact_solves_do(shape, monkeypatch):
+    random = np.random.default_rng(0)
+    ones = listed(np.ones(shape), random.random(shape) < 0.1)
+    ones = ones.with_cell_weights(random.uniform(0.5, 20, ones.nnz))
+    model = sb.decompose(ones, conjugate.LEAST_RANK + 1, ridge=2, tol=1e-4, diagnostics=False)
+    weights = np.ones(shape)
+    weights[tuple(ones.coords)] = ones.cell_weights
+    error = weighted_loss("gaussian", model, 1.0 * (weights != 1), weights)
+    assert model.fit == pytest.approx(1 - np.sqrt(error / ones.cell_weights.sum()))
+    monkeypatch.setattr(conjugate, "LEAST_RANK", 100)
+    assert distance(model, sb.decompose(ones, init=model, ridge=2, method="als", tol=0, max_iters=30)) < 0.01
 
 
 def test_centring_takes_weighted_offsets():

@@ -82,9 +82,7 @@ class AllCells:
 
     def products(self, mode: int) -> Matrix:
         """Return Σ p for each of the mode's rows, where p is the product of a cell's other rows. For one proc only."""
-        observed = self._observed(self._factors, 1)
-        observed.note_all()
-        return observed(mode)
+        return self._observed(self._factors, 1)(mode)
 
     def outer_products(self, mode: int) -> Matrix:
         """Return Σ p pᵀ for each of the mode's rows, or just one such matrix if all count alike. For one proc only."""
@@ -94,7 +92,6 @@ class AllCells:
             others = [np.asarray(self._factors.of(k)[:, : stack.rank], float) for k in modes if k != mode]
             return np.asarray(grams_of(others).prod(axis=0, keepdims=True))
         observed = self._observed(self._factors, 2)
-        observed.note_all()
         systems = observed.over_boxes(mode)[:, :-1][observed.kinds[mode].of_rows]
         first = self._factors.window[mode][0]
         for cells in cells_taken_back(self._tensor):
@@ -103,7 +100,6 @@ class AllCells:
 
     def _power_sums(self, factors: Factors, exponent: int) -> PowerSums:
         observed = self._observed(factors, exponent)
-        observed.note_all()
         by_row = np.zeros(len(factors.stack))
         for mode, owned in enumerate(observed.owned):
             by_row_and_component = observed.rows(mode) * observed(mode)

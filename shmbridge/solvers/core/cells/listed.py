@@ -36,9 +36,14 @@ class ByRow(NamedTuple):
     weights: Matrix  # by which each one's terms are multiplied, or empty if the tensor has none
     starts: Indices
 
-    def pieces(self, rows: Indices, threads: Threads, work_each: int) -> list[tuple[int, int]]:
-        """Split these `rows` into spans of about equal work, one for each thread that is worth waking."""
-        running_loads = np.cumsum(self.starts[rows + 1] - self.starts[rows] + CELLS_PER_ROW)
+    def pieces(
+        self, rows: Indices, threads: Threads, work_each: int, cells_per_row: int = CELLS_PER_ROW
+    ) -> list[tuple[int, int]]:
+        """Split these `rows` into spans of about equal work, one for each thread that is worth waking.
+
+        A cell takes `work_each`, and a row itself as much as `cells_per_row`.
+        """
+        running_loads = np.cumsum(self.starts[rows + 1] - self.starts[rows] + cells_per_row)
         total = int(running_loads[-1]) if rows.size else 0
         count = threads.worth(total * work_each)
         cuts = np.searchsorted(running_loads, total * np.arange(1, count) / count).tolist()

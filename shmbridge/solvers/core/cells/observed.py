@@ -56,7 +56,7 @@ class Observed:
     """Observed sums p, the product of a cell's rows in all modes but one. Every call is collective.
 
     If it is `of_squares`, it sums p pᵀ, from which the sums of m p and m² follow, where m is the model's value.
-    Call `note_all` first, and `note` for a mode whenever its factor has changed.
+    Call `note` for a mode whenever its factor has changed.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Observed:
             Kinds(self.owned[mode] + factors.window[mode][0], mode, boxes[:, mode], self._fold) for mode in modes
         ]
         self.truncated = 0.0  # this proc's part of the last call's sum for zero-truncated counts
-        self._spectra = [np.empty(0, complex) for _ in modes]  # for each box, the transform of its sums by group
+        self._spectra: dict[int, NDArray[np.complex128]] = {}  # of the modes whose factors have not changed since
 
     def rows(self, mode: int) -> Matrix:
         """Return a copy of the mode's owned rows."""
@@ -102,9 +102,13 @@ class Observed:
             self.note(mode)
 
     def note(self, mode: int) -> None:
-        """Take up the mode's present factor: sum its rows, or their outer products, within each box and group."""
-        if not self._has_boxes:
-            return
+        """Take note that the mode's factor has changed. It is read when a sum next needs it."""
+        self._spectra.pop(mode, None)
+
+    def _spectrum(self, mode: int) -> NDArray[np.complex128]:
+        """Return, for each box, the transform of the sums by group of the mode's rows, or of their outer products."""
+        if mode in self._spectra:
+            return self._spectra[mode]
         kinds = self.kinds[mode]
         by_kind = np.zeros((kinds.intervals * kinds.groups, *self._sum_shape))
         for kind, members in kinds.members.items():
@@ -112,6 +116,7 @@ class Observed:
         running = np.zeros((kinds.intervals + 1, kinds.groups, *self._sum_shape))
         np.cumsum(self._factors.team.sum(by_kind).reshape(running[1:].shape), axis=0, out=running[1:])
         self._spectra[mode] = np.fft.rfft(running[kinds.box_stops] - running[kinds.box_starts], axis=1)
+        return self._spectra[mode]
 
     def __call__(self, mode: int, rates: Matrix = NO_RATES) -> Matrix:
         """Return Σ p for each of the mode's owned rows, or if `of_squares`, Σ m p.
@@ -147,9 +152,10 @@ class Observed:
         if not self._has_boxes:
             return np.zeros((1, *self._sum_shape))
         kinds = self.kinds[mode]
-        spectrum = np.ones_like(self._spectra[mode])
-        for other in self._spectra[:mode] + self._spectra[mode + 1 :]:
-            spectrum *= other
+        spectrum = np.ones((kinds.box_starts.size, kinds.groups // 2 + 1, *self._sum_shape), complex)
+        for other in range(len(self.kinds)):
+            if other != mode:
+                spectrum *= self._spectrum(other)
         by_box = np.fft.irfft(spectrum, kinds.groups, axis=1)  # and by the sum of the other modes' groups
         if self._fold:  # a row of the group g meets the cells whose other groups add up to total - g
             by_total = (by_box[:, (total - np.arange(FOLDS)) % FOLDS] for total in self._fold.totals)

@@ -9,7 +9,7 @@ from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
 from shmbridge.kernels.thresholds import LEAST_SQUARE
-from shmbridge.solvers.core.cells.listed import Listed
+from shmbridge.solvers.core.cells.listed import CELLS_PER_ROW, Listed
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.penalties.penalty import Quadratic, RowTerms
 from shmbridge.solvers.core.rows.turns import Turns
@@ -83,7 +83,9 @@ class EachRow:
             turns = iter([(np.pad(work.owned[mode][:, None], ((0, 0), (0, 3))), np.empty((0, 0)))])
         result = np.zeros((rank + 2) * rank + SCALAR_SUMS)
         for plan, received in turns:
-            spans = cells.pieces(plan[:, 0], self._threads, factors.columns**2 // 2)
+            spans = cells.pieces(
+                plan[:, 0], self._threads, factors.columns**2 // 2, max(CELLS_PER_ROW, factors.columns)
+            )
             result += sum(self._threads.run([partial(solve, plan[slice(*span)], received) for span in spans]))
         return result
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from shmbridge.solvers.core.penalties.penalty import Proximal, Quadratic, RowTerms
 from shmbridge.solvers.core.rows.by_columns import ByColumns
+from shmbridge.solvers.core.rows.conjugate import ConjugateRows, suits_conjugate_rows
 from shmbridge.solvers.core.rows.each import EachRow
 from shmbridge.solvers.core.rows.shared import SharedSystem
 from shmbridge.solvers.core.rows.update import SINGULAR, Update
@@ -20,7 +21,8 @@ class RowSolve:
 
     With p the product of a cell's rows in the other modes, G is Σ p pᵀ and b is Σ x p over the row's observed cells,
     each times its weight.
-    `ByColumns` solves the general case, and `SharedSystem` and `EachRow` are fused fast paths. Calls are collective.
+    `ByColumns` solves the general case. `SharedSystem`, `EachRow` and `ConjugateRows` are fused fast paths.
+    Calls are collective.
     """
 
     def __init__(self, task: Task[Options], work: Workspace, nonneg: bool, revives: bool) -> None:
@@ -30,6 +32,8 @@ class RowSolve:
         self._counted_share = task.tensor.observed_share / self._mean_weight
         is_shared = not (nonneg or task.tensor.is_uneven)
         self._fused = SharedSystem(work, task.engine) if is_shared else EachRow(task, work, nonneg, revives)
+        is_conjugate = not nonneg and suits_conjugate_rows(task.tensor, work.factors.rank)
+        self._conjugate = ConjugateRows(task, work) if is_conjugate else None
         self._by_columns = ByColumns(task, work, revives)
 
     def __call__(self, mode: int, grams: Matrix, others: Matrix, terms: RowTerms) -> Update:
@@ -38,6 +42,8 @@ class RowSolve:
             terms = terms.plus(self._regularisation(others))
         if terms.columns:
             return self._by_columns(mode, grams, others, terms)
+        if self._conjugate and not terms.ridge:
+            return self._conjugate(mode, others, terms)
         return self._fused(mode, others, terms)
 
     def _regularisation(self, others: Matrix) -> RowTerms:
