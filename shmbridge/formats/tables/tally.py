@@ -15,7 +15,7 @@ from shmbridge.errors import InputError
 from shmbridge.formats.arrow import pa
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables.cells import Entries, tensor_of
-from shmbridge.formats.tables.keys import Key
+from shmbridge.formats.tables.keys import Key, LabelKey
 from shmbridge.formats.tables.query import Query
 from shmbridge.formats.tables.row_weights import merging, pairs_of_rows
 from shmbridge.formats.tables.totals import (
@@ -28,7 +28,7 @@ from shmbridge.formats.tables.totals import (
     leniently_decoded,
     total_rows,
 )
-from shmbridge.formats.tables.valueless import Valueless
+from shmbridge.formats.tables.valueless import Valueless, notes_among
 from shmbridge.tensor import Labels, Matrix, SparseTensor
 from shmbridge.tensor.labels.order import Texts
 from shmbridge.tensor.sorting import sorting_order
@@ -255,6 +255,8 @@ def _mode_of(
     own = [np.bincount(codes, row_counts, len(texts)), np.bincount(valueless_codes, minlength=len(texts))]
     with_value, valueless = team.sum(np.array(own, float)) if team else own
     with_row = with_value + valueless
+    if isinstance(key, LabelKey):
+        with_row[notes_among(texts, with_value > 0, with_row > 0)] = 0
     labels = key.labels(texts, with_row)
     indices = {label: index for index, label in enumerate(labels)}
     index_of_code = np.array([indices.get(text, -1) for text in texts], np.int32)

@@ -15,6 +15,7 @@ from shmbridge.errors import as_keyword
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables.totals import Flags
 from shmbridge.tensor import Shape, SparseTensor
+from shmbridge.tensor.labels.order import naturally_sorted
 from shmbridge.tensor.sparse import summed
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,26 @@ def missing_cells(
     if added := all_cells.shape[1] - cells.shape[1]:
         log.warning("so do %s cell(s) without a row, at %s label(s) that have no value at all", f"{added:,}", labels)
     return all_cells
+
+
+def notes_among(texts: Sequence[str], has_value: Flags, has_row: Flags) -> list[int]:
+    """Return the positions of the `texts` without any value that would put the order of the others in doubt.
+
+    Among dates or numbers, such a text is a heading or a note, and no label.
+    """
+    unknown = np.flatnonzero(has_row & ~has_value).tolist()
+    known = np.flatnonzero(has_value).tolist()
+
+    def are_in_doubt(more: list[int]) -> bool:
+        return naturally_sorted(tuple(texts[position] for position in known + more))[1] is not None
+
+    def notes_in(some: list[int]) -> list[int]:
+        if not are_in_doubt(some):
+            return []
+        half = len(some) // 2
+        return notes_in(some[:half]) + notes_in(some[half:]) if half else some
+
+    return notes_in(unknown) if unknown and not are_in_doubt([]) else []
 
 
 def _without_any_value(valueless: NDArray[Any], stored: NDArray[Any], shape: Shape, team: Procs | None) -> NDArray[Any]:

@@ -88,8 +88,8 @@ def test_a_number_does_not_find_a_weekday():
 
 
 def test_a_row_that_is_left_out_has_no_say_in_the_order():
-    table = {"day": ["1/13/2014", "2/1/2013", "Total 2013"], "count": [1, 2, None]}
-    assert sb.from_table(table, ["day"], "count").labels[0] == ("2/1/2013", "1/13/2014")
+    table = {"day": ["1/13/2014", "2/1/2013", "Total 2013", "3/1/2013"], "count": [1, 2, None, None]}
+    assert sb.from_table(table, ["day"], "count").labels[0] == ("2/1/2013", "3/1/2013", "1/13/2014")
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ class ConjugateRows:
 
         owned = self._work.owned[mode]
         spans = cells.pieces(owned, self._threads, 2 * STEPS * factors.columns, factors.columns // 2)
-        totals = sum(self._threads.run([partial(improve, owned[slice(*span)]) for span in spans]))
+        totals = np.sum(self._threads.run([partial(improve, owned[slice(*span)]) for span in spans]), axis=0)
         gram = totals[:-2].reshape(others.shape)
         inner, taken_back = totals[-2:].tolist()
         return Update(gram, inner, float(np.vdot(gram, others)) - taken_back)
