@@ -3,9 +3,10 @@
 Every fit has one thread, and its seconds are the processor's, until the call returns. Losses are given above the least
 that the data allow, which is half of the deviance.
 
-python benchmarks/any_loss.py DATA_FOLDER [minima] [pyttb]
+python benchmarks/any_loss.py DATA_FOLDER [minima] [pyttb] [genten] [zeros]
 """
 
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -118,19 +119,57 @@ def pyttb(folder: Path) -> None:
         objective = loss.value, loss.slope, loss.record.bounds[0]
         theirs, *_ = ttb.gcp_opt(data, case.rank, objective, LBFGSB(), mask=mask, printitn=0)
         their_seconds = time.process_time() - began
-        goal = case.excess(theirs.full().data)
-        least = case.least()
-        passing = []
-        for seed in range(SEEDS):
-            model, seconds = case.fit(seed=seed)
-            later = [entry["seconds"] for entry in model.history if entry["loss"] - least <= goal]
-            if later:
-                passing.append(seconds * later[0] / model.history[-1]["seconds"])
-        soon = f"{np.median(passing):.2g}" if passing else ""
-        print(
-            f"| {case.name} | `{case.loss}` | {goal:,.1f} | {their_seconds:.2g} | {len(passing)} | {soon} |", flush=True
-        )
+        print_race(case, theirs.full().data, their_seconds)
+
+
+def genten(folder: Path) -> None:
+    """Do the same with GenTen's `gcp_opt`, for those of the losses that it has."""
+    os.environ["OMP_NUM_THREADS"] = "1"
+    import pygenten
+    import pyttb as ttb
+
+    print("| Data | Loss | GenTen's loss | Its seconds | Seeds that pass it | Their median seconds to it |")
+    for case in cases(folder):
+        if name := {"gamma": "gamma", "bernoulli-odds": "bernoulli"}.get(case.loss):
+            case.fit(max_iters=1)
+            data = ttb.tensor(case.array)
+            began = time.process_time()
+            theirs = pygenten.gcp_opt(data, rank=case.rank, loss_function_type=name, seed=1, printitn=0)[0]
+            their_seconds = time.process_time() - began
+            print_race(case, theirs.full().data, their_seconds)
+
+
+def print_race(case: Case, their_values: np.ndarray, their_seconds: float) -> None:
+    """Print when the default fit passes the loss of a peer's model."""
+    goal = case.excess(their_values)
+    least = case.least()
+    passing = []
+    for seed in range(SEEDS):
+        model, seconds = case.fit(seed=seed)
+        later = [entry["seconds"] for entry in model.history if entry["loss"] - least <= goal]
+        if later:
+            passing.append(seconds * later[0] / model.history[-1]["seconds"])
+    soon = f"{np.median(passing):.2g}" if passing else ""
+    print(f"| {case.name} | `{case.loss}` | {goal:,.1f} | {their_seconds:.2g} | {len(passing)} | {soon} |", flush=True)
+
+
+def zeros(folder: Path) -> None:
+    """Among many zeros, set the default, which is GCP, beside Newton with a sample, and finish both on all cells."""
+    contacts = sb.to_scipy(read(folder, "contacts")).toarray()
+    print("| Loss | Method | Median loss | Seconds | Left to gain | Match |")
+    for loss in "bernoulli-odds", "negative-binomial:1":
+        case = Case("contacts", contacts, loss, 8)
+        for method in "auto", "newton":
+            case.fit(max_iters=1, method=method)
+            models, seconds = zip(*(case.fit(seed=seed, method=method) for seed in range(SEEDS)), strict=True)
+            finished = [sb.decompose(contacts, init=model, loss=loss, max_iters=30) for model in models]
+            before, after = (np.array([case.excess(model[...]) for model in each]) for each in (models, finished))
+            print(
+                f"| `{loss}` | {models[0].report['method']} | {np.median(before):,.0f} | {np.median(seconds):.2g} "
+                f"| {max(1 - after / before):.2%} | {min(map(sb.match_score, models, finished)):.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, minima, pyttb)
+    run_parts(__doc__, minima, pyttb, genten, zeros)

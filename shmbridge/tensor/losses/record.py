@@ -22,6 +22,7 @@ FREE = (-math.inf, math.inf)
 NONNEGATIVE_FACTORS = (0.0, math.inf)
 
 Elementwise = Callable[[float, float], float]
+SMALL_MEAN = 1e-3  # up to which a loss is tried for being a straight line
 
 
 class Domain(NamedTuple):
@@ -96,6 +97,14 @@ class Loss:
     def has_positive_model(self) -> bool:
         """Say whether m is known to be a positive quantity, such as a rate, to which the loss adds ε."""
         return self.built_in and self.bounds[0] == 0
+
+    @property
+    def slope_at_zero(self) -> float:
+        """Return the c for which f(0, m) is about c m while m is small, or 0 if the loss is not known to have one."""
+        if not self.has_positive_model:
+            return 0.0
+        at_zero, nearby = (self.derivative(0.0, m) for m in (0.0, SMALL_MEAN))
+        return float(at_zero) if math.isclose(at_zero, nearby, rel_tol=2 * SMALL_MEAN) else 0.0
 
     @property
     def to_mean(self) -> Mean:

@@ -1,4 +1,4 @@
-"""Visit every cell that counts, for any loss and its derivatives by the factor rows. Nothing is sampled."""
+"""Pass over the cells that count, for any loss and its derivatives by the factor rows."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -12,6 +12,7 @@ from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.batching import all_tiles
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.tile import Tile
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import vectorised
@@ -52,13 +53,14 @@ class Packing(NamedTuple):
 class Visited:
     """Visited are this proc's cells: its entries as lists if no zero needs a visit, and otherwise all cells as tiles.
 
-    The Poisson loss of a zero is m, whose sum over all cells has a closed form. Then `has_linear_zeros` is true, and
-    the entries add only how their losses differ from that.
+    The Poisson loss of a zero is m, whose sum over all cells has a closed form. The entries then add only how their
+    losses differ from that. Other losses can be about c m at a zero, and a sample of the zeros adds the difference.
     """
 
-    def __init__(self, tensor: DistributedTensor, regions: Sequence[Region], loss: Loss, threads: Threads) -> None:
-        self.has_linear_zeros = tensor.unstored_count > 0 and loss.degree == 1
-        visits_zeros = tensor.unstored_count > 0 and not self.has_linear_zeros
+    def __init__(self, tensor: DistributedTensor, regions: Sequence[Region], linear: float, threads: Threads) -> None:
+        """`linear` is the c for a caller that sums c m in closed form, and otherwise 0."""
+        self.linear = linear
+        visits_zeros = tensor.unstored_count > 0 and not linear
         self.shares = [] if visits_zeros else [share for share in tensor.shares if share.nnz]
         regions = regions if visits_zeros else []
         self.tile_cells = sum(block.nnz for block in tensor.blocks) + sum(region.box.cells for region in regions)
@@ -74,7 +76,7 @@ class Visited:
         """Describe the passes for a report's plan."""
         if self.tiles:
             return "every cell, in dense tiles"
-        return "the listed cells" + (", and the zeros in closed form" if self.has_linear_zeros else "")
+        return "the listed cells" + (", and the zeros in closed form" if self.linear else "")
 
     @property
     def work(self) -> int:
@@ -97,6 +99,7 @@ class Passes:
             "SLOPE": vectorised(loss, "derivative"),
             "SECANT_SHARE": SECANT_SHARE if loss.may_be_robust else 0.0,
         }
+        self.sample: Sequence[CellList] = ()  # of the zeros, which each pass takes beside the cells
         self._tasks = threads.worth(cells.work * (LOSS_WORK + packing.width))
         lengths = factors.window.lengths
         factors.reserve(
@@ -128,8 +131,7 @@ class Passes:
         first = mode or 0
         sums = np.zeros((factors.window.lengths[first], 0 if mode is None else self.packing.width))
         losses = np.zeros(len(self._widened))
-        linear = float(self._cells.has_linear_zeros)
-        common = sums, factors.offsets[first], losses, self._widened, factors.rank, self._typical, linear
+        common = sums, factors.offsets[first], losses, self._widened, factors.rank, self._typical, self._cells.linear
         for make in self._cells.tiles[slice(*tile_span)]:
             tile = make()
             weights = tile.weights.reshape(-1) if tile.is_weighted else NO_WEIGHTS
@@ -140,6 +142,10 @@ class Passes:
             span = even_spans(*share.entries, self._tasks)[number]
             entry_weights = NO_WEIGHTS if part.cell_weights is None else part.cell_weights
             entries = part.values, entry_weights, part.coords, np.array(factors.shifts(part.base))
+            over_list(*common, *entries, modes, span, **self._functions)
+        for zeros in self.sample:
+            span = even_spans(0, zeros.values.size, self._tasks)[number]
+            entries = zeros.values, zeros.weights, zeros.coords.T, np.array(factors.shifts())
             over_list(*common, *entries, modes, span, **self._functions)
         return losses, sums
 

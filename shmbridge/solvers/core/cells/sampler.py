@@ -24,6 +24,7 @@ from shmbridge.tensor import Box, DensePart, Mask
 
 TRIES = 16  # draws for each zero. This bounds the time in a nearly full box, and the weights make up for the misses.
 WORKING_COPIES = 2  # of the drawn cells, to look them up in a mask or a dense block
+SHARES_BY_MASS = {"weighted": 1 / 2, "by mass": 15 / 16}  # of the zeros' samples, by the kind of sampler
 
 Columns = tuple[int, int]  # the start and stop of some samples within a step
 
@@ -62,7 +63,7 @@ class ZeroStratum(NamedTuple):
 def zero_strata(factors: Factors, regions: Sequence[Region], samples: int, kind: str) -> list[ZeroStratum]:
     """Share so many `samples` among the regions that have zeros. `kind` is as for a `Sampler`."""
     rejects_stored = kind != "semi-stratified"
-    samples_by_mass = samples // 2 if kind == "weighted" else 0
+    samples_by_mass = int(samples * SHARES_BY_MASS.get(kind, 0))
     sizes = [region.box.cells - (region.stored if rejects_stored else 0) for region in regions]
     # A model's mass lies where the stored entries do, so their number stands in for it.
     masses = [region.stored + 1 if size and samples_by_mass else 0 for region, size in zip(regions, sizes, strict=True)]
@@ -83,12 +84,13 @@ def zero_strata(factors: Factors, regions: Sequence[Region], samples: int, kind:
 class Sampler:
     """A Sampler draws cells whose weighted sum estimates a sum over this proc's entries and regions, without bias.
 
-    Stored entries and a dense block's cells are drawn uniformly. For the zeros there are three kinds of sampler:
+    Stored entries and a dense block's cells are drawn uniformly. For the zeros there are four kinds of sampler:
 
     - "stratified" draws a region's zeros uniformly.
     - "semi-stratified" counts every cell as a zero. The first `corrected` samples, the stored entries, take that back.
     - "weighted" draws half of the zeros by their mass, since in a very sparse tensor uniform draws never find the cells
       that the model gets wrong.
+    - "by mass" draws nearly all of them so, for a term that vanishes with the model.
 
     Each stratum has some columns of `cells`, `data` and `weights`, and a key for its own random stream.
     """
@@ -230,26 +232,33 @@ class Sampler:
 class ZeroSample:
     """A ZeroSample stands for the zeros of this proc's regions.
 
-    Each draw follows the model's present magnitudes but has the same random numbers, so that two models compare well.
+    Each draw follows the model's present magnitudes and by default has the same random numbers, so that two
+    models compare well.
     """
 
     def __init__(
-        self, tensor: DistributedTensor, magnitudes: Magnitudes, regions: Sequence[Region], samples: int, seed: int
+        self,
+        tensor: DistributedTensor,
+        magnitudes: Magnitudes,
+        regions: Sequence[Region],
+        samples: int,
+        seed: int,
+        kind: str = "weighted",
     ) -> None:
-        """`samples` counts those of all procs. Collective."""
+        """`samples` counts those of all procs, and `kind` is as for a `Sampler`. Collective."""
         own_samples = samples // tensor.team.size
         self._magnitudes = magnitudes
-        self._sampler = Sampler(magnitudes, [], [], regions, own_samples, "weighted", 1, [seed, 1], tensor.mask)
+        self._sampler = Sampler(magnitudes, [], [], regions, own_samples, kind, 1, [seed, 1], tensor.mask)
         self._has_any = tensor.team.any(self._sampler.size)  # on any proc
 
-    def draw(self) -> list[CellList]:
-        """Return the sample as one list, or as none if this proc has no zeros. Collective."""
+    def draw(self, number: int = 0) -> list[CellList]:
+        """Return the sample with this `number` as one list, or as none if this proc has no zeros. Collective."""
         sampler = self._sampler
         if self._has_any:
             self._magnitudes.refresh()
         if not sampler.size:
             return []
-        sampler.draw(0, slice(1))
+        sampler.draw(number, slice(1))
         coords = sampler.cells[0]
         coords -= np.array(self._magnitudes.factors.shifts())[:, None]  # in place, since each draw writes all of them
         return [CellList(coords.T, sampler.data[0], sampler.weights[0])]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.methods.any_loss.priors.choice import posterior_for
+from shmbridge.solvers.methods.newton.sampling import Stages
 from shmbridge.solvers.methods.newton.sweeps import Sweeps
 from shmbridge.solvers.methods.newton.workspace import NewtonWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling
@@ -38,7 +39,12 @@ class Descent:
         self._count = 0  # of the sweeps so far
         self._settling = Settling(work.factors, work.options.tol)
         self._least_costs = deque[float](maxlen=PLATEAU_SWEEPS + 1)  # up to each of the last sweeps
+        self._stages = Stages(self._sweeps) if work.samples else None
         self.is_finished = False
+
+    @property
+    def rows(self) -> list[Matrix]:
+        return self._sweeps.rows
 
     def step(self) -> Figures:
         """Take one sweep, and return the entry for the history."""
@@ -47,21 +53,26 @@ class Descent:
         if self._posterior and self._count % LEARNING_INTERVAL == 0:
             self._posterior.learn(sweeps.loss, is_warming_up=self._count < self._warm_sweeps)
         self._count += 1
-        was_kept = sweeps.sweep() is not None
-        self.is_finished = was_kept and self._has_converged()
+        if self._stages:
+            self.is_finished = self._stages.sweep() and not self._is_prior_rising()
+        else:
+            was_kept = sweeps.sweep() is not None
+            self.is_finished = was_kept and self._has_converged()
 
         entry = {"loss": sweeps.loss}
         penalty = sweeps.objective.stated_value()
         if penalty or options.ridge:
             entry["penalty"] = penalty
-        self.figures = entry | {"loss_is_exact": True} | (self._posterior.figures if self._posterior else {})
+        self.figures = (
+            entry | {"loss_is_exact": not self._stages} | (self._posterior.figures if self._posterior else {})
+        )
         if options.loss.hides_its_mean:
             self.figures["needs_mean"] = True
         return entry
 
     def objective(self) -> float | None:
         """Do as `Solver.objective` does."""
-        return None if self._posterior else self._sweeps.cost
+        return None if self._posterior or self._stages else self._sweeps.cost
 
     def model(self) -> Model:
         work = self._work
@@ -74,10 +85,13 @@ class Descent:
         if not self._posterior:
             unit = PLATEAU_SHARE * self._work.problem.excess(sweeps.cost)
             return has_settled or self._is_on_plateau(sweeps.cost, unit)
-        if self._posterior.is_strengthening or self._count <= self._warm_sweeps:
+        if self._is_prior_rising():
             return False
         figures = self._posterior.figures
         return has_settled or self._is_on_plateau(-figures["evidence"], max(figures["parameters"], FEWEST_PARAMETERS))
+
+    def _is_prior_rising(self) -> bool:
+        return bool(self._posterior and (self._posterior.is_strengthening or self._count <= self._warm_sweeps))
 
     def _is_on_plateau(self, cost: float, unit: float) -> bool:
         """Note one more `cost`, and say whether the least so far falls by under `tol` times the `unit` in a sweep.

@@ -16,17 +16,21 @@ HIGHEST_RANK = 64  # A cell's work grows with the square of the rank.
 MOST_HESSIAN_ENTRIES = 1 << 25  # of all rows together
 
 
+def are_many(zeros: int, entries: int) -> bool:
+    """Say whether so many `zeros` are better sampled than visited, beside so many stored `entries`."""
+    return zeros > min(max(FEW_ZEROS, ZEROS_PER_ENTRY * entries), MOST_ZEROS)
+
+
 @dataclass(frozen=True)
 class NewtonOptions(ConstrainedOptions):
     """NewtonOptions are the settings of CP under any loss, by Newton steps for each row."""
 
     def is_outdone_on(self, shape: Shape, entries: int, zeros: int) -> bool:
-        has_many_zeros = zeros > min(max(FEW_ZEROS, ZEROS_PER_ENTRY * entries), MOST_ZEROS)
         is_large = self.rank > HIGHEST_RANK or sum(shape) * self.rank**2 > MOST_HESSIAN_ENTRIES
         # Ratings have many rows of few cells. Under the normal prior, whole steps let weak components fade there.
         is_only_listed = entries + zeros < math.prod(shape)
         loses_components = is_only_listed and self.prior == "learned" and not self.loss.has_positive_model
-        return has_many_zeros or is_large or loses_components
+        return are_many(zeros, entries) or is_large or loses_components
 
     def bounds_by_mode(self, order: int) -> list[tuple[float, float]]:
         """Return the lowest and the highest value that an entry may take, for each of `order` modes."""
@@ -35,7 +39,7 @@ class NewtonOptions(ConstrainedOptions):
 
 NEWTON = Method(
     "newton",
-    "CP with any loss, from every cell",
+    "CP with any loss, to a minimum",
     NewtonOptions,
     "shmbridge.solvers.methods.newton.solver:Newton",
     squares_as="loss",

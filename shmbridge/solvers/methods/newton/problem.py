@@ -17,8 +17,10 @@ from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.methods.any_loss.beginning import check_scale
-from shmbridge.solvers.methods.newton.method import MOST_ZEROS, NewtonOptions
+from shmbridge.solvers.methods.newton.method import MOST_ZEROS, NewtonOptions, are_many
 from shmbridge.tensor import Matrix
+
+LEAST_SAMPLES = 10_000  # of the zeros
 
 
 class Problem:
@@ -30,14 +32,18 @@ class Problem:
         self.threads = task.engine.threads
         self.learns_prior = task.learns_prior
         order = len(tensor.shape)
-        _check_zeros(task)
+        self.can_visit_zeros = tensor.unstored_count <= MOST_ZEROS
+        linear = _linear_part(task)
+        if not linear:
+            self._check_can_visit_zeros()
+        self.first_samples = max(tensor.nnz, LEAST_SAMPLES)
         self.regions, self.window = regions_of(tensor)
         # Making factors refuses a shape that has no room, before the survey would fill memory for every index.
         layout = Factors(tensor, self.window, options.rank, options.dtype).layout
         self.data = data = survey(tensor, layout, options.loss, self.threads)
         magnitudes = data.sum_of_magnitudes / data.scale
         check_scale(magnitudes / tensor.stored_weight, options)
-        self.cells = Visited(tensor, self.regions, options.loss, self.threads)
+        self.cells = Visited(tensor, self.regions, linear, self.threads)
 
         self.mean_magnitude = magnitudes / tensor.total_weight
         self._mean = data.sum / data.scale / tensor.total_weight
@@ -52,6 +58,23 @@ class Problem:
             self.is_unseen = [cells_by_slice(tensor, mode) == 0 for mode in range(order)]
         least = least_loss(tensor, self.loss)
         self._least_loss = least if math.isfinite(least) else 0.0
+
+    @property
+    def samples_zeros(self) -> bool:
+        return bool(self.cells.linear) and self.options.loss.degree != 1
+
+    def stop_sampling(self) -> None:
+        """Let the workspaces that are made from now on visit every zero."""
+        self._check_can_visit_zeros()
+        self.cells = Visited(self.tensor, self.regions, 0.0, self.threads)
+
+    def _check_can_visit_zeros(self) -> None:
+        if not self.can_visit_zeros:
+            raise InputError(
+                f"for these data under the {self.options.loss.name} loss, `ridge`, `constraints` and the method newton "
+                f"must visit every zero, and they take up to {MOST_ZEROS:.0e}; this tensor has "
+                f"{self.tensor.unstored_count:.2g}. Leave them out, or use `loss='poisson'`"
+            )
 
     @property
     def is_scale_free(self) -> bool:
@@ -81,11 +104,14 @@ class Problem:
         return DataSize(self.tensor.observed_share, sum_of_squares, curvature)
 
 
-def _check_zeros(task: Task[NewtonOptions]) -> None:
+def _linear_part(task: Task[NewtonOptions]) -> float:
+    """Return the c for which the zeros' losses are taken for c m plus a remainder, or 0 if the zeros are all visited.
+
+    Poisson leaves no remainder. Another loss needs so many zeros that a sample pays, and must be nearly linear for a
+    small m, as are the negative binomial and the Bernoulli loss of odds.
+    """
     zeros = task.tensor.unstored_count
     loss = task.options.loss
-    if zeros > MOST_ZEROS and loss.degree != 1:
-        raise InputError(
-            f"under the {loss.name} loss, `ridge`, `constraints` and the method newton must visit every zero, and they "
-            f"take up to {MOST_ZEROS:.0e}; this tensor has {zeros:.2g}. Leave them out, or use `loss='poisson'`"
-        )
+    if zeros and loss.degree == 1:
+        return 1.0
+    return loss.slope_at_zero if are_many(zeros, task.tensor.nnz) else 0.0

@@ -48,6 +48,8 @@ class Starts:
         self._work = work = NewtonWorkspace(problem, task.options.rank)
         # Within a choice of ranks, the guess is an earlier fit, which bounds or penalties may have left at zero.
         given = task.cp_guess if task.cp_guess and task.cp_guess.weights.any() else None
+        # Trial sweeps would undo what a Poisson fit's own prior did, or fit the noise of one sample of the zeros.
+        self._trusts_poisson = task.learns_prior or problem.samples_zeros
         self.name = "given" if given else "random"
         self.best = Sweeps(work, _given_rows(work, given) if given else _random_rows(work))
         if not math.isfinite(self.best.loss):
@@ -59,7 +61,7 @@ class Starts:
         for name, rows_of_start in self._kinds():
             with suppress(NoRoomError):
                 start = Sweeps(self._work, (yield from rows_of_start()))
-                if not (name == "poisson" and self._task.learns_prior):  # which would undo what its own prior did
+                if not (name == "poisson" and self._trusts_poisson):
                     yield from self._sweep(start, TRIAL_SWEEPS)
                 if start.cost < self.best.cost:
                     self.best = start
@@ -77,7 +79,7 @@ class Starts:
             count = 1 if task.learns_prior else RANDOM_GUESSES
             return [("random", partial(self._from_random_guess, number)) for number in range(count)]
         if suits_poisson_start(task):
-            return [poisson] if task.learns_prior else [wide, poisson]
+            return [poisson] if self._trusts_poisson else [wide, poisson]
         return [wide, ("random", partial(self._from_random_guess, 0))]
 
     def _from_random_guess(self, number: int) -> Generator[Figures, None, list[Matrix]]:

@@ -33,10 +33,29 @@ class Sweeps:
         self._set(rows)
         self.rows = list(work.rows)
         self._previous = self.rows
-        self._measurement: Measurement | None = work.measure(self._updates[0].mode)  # of the `rows`, if it is known
+        self.draw_anew()
+        self.misfit = 1.0  # the deviance over Σ h m², which for least squares is ‖X - M‖² / ‖M‖²
+
+    def draw_anew(self) -> None:
+        """Measure the `rows`, on a new sample if the zeros are sampled."""
+        self.work.draw_zeros()
+        self._measurement: Measurement | None = self.work.measure(self._updates[0].mode)  # of the `rows`, if known
         self.loss = self._measurement.loss
         self.cost = self.loss + self.objective.value()  # what the sweeps lower, as far as it never changes
-        self.misfit = 1.0  # the deviance over Σ h m², which for least squares is ‖X - M‖² / ‖M‖²
+
+    def go_back(self, rows: Sequence[Matrix]) -> None:
+        """Go on from these earlier `rows`, without momentum."""
+        self._set(rows)
+        self.rows = list(self.work.rows)
+        self._gains = 0
+        self.draw_anew()
+
+    def loss_of(self, rows: Sequence[Matrix]) -> float:
+        """Return the loss of other owned `rows`."""
+        self.work.set_rows(rows)
+        loss = self.work.measure(None).loss
+        self.work.set_rows(self.rows)
+        return loss
 
     @np.errstate(all="ignore")  # a step that overflows is taken back
     def sweep(self) -> float | None:

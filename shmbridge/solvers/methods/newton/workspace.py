@@ -1,6 +1,7 @@
 """This module holds what Newton's sweeps work on: the factors of one rank, and the loss's derivatives by their rows."""
 
 from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.cells.cells import Cells
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.cells.passes import Passes
+from shmbridge.solvers.core.cells.sampler import Magnitudes, ZeroSample
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
@@ -56,8 +58,29 @@ class NewtonWorkspace:
         self.rows = [np.zeros((owned.size, rank)) for owned in self.owned]
         self.is_unseen = [problem.is_unseen[mode][self.indices_of(mode)] for mode in self.modes]  # by owned row
         self._all_cells = None
-        if problem.cells.has_linear_zeros:
+        self._linear = problem.cells.linear
+        if self._linear:
             self._all_cells = Observed(self.tensor, factors, every_row, False, problem.threads)
+        self.samples = 0  # of the zeros, on all procs
+        if problem.samples_zeros:
+            self._magnitudes = Magnitudes(factors)
+            self._draws = count()
+            self.resize_sample(problem.first_samples)
+
+    def resize_sample(self, samples: int) -> None:
+        """Let the draws from now on have so many `samples`."""
+        regions = self.problem.regions
+        self._sample = ZeroSample(self.tensor, self._magnitudes, regions, samples, self.options.seed, "by mass")
+        self.samples = samples
+
+    def draw_zeros(self) -> None:
+        """If the zeros are sampled, draw new ones where the present model is large."""
+        if self.samples:
+            self._passes.sample = self._sample.draw(next(self._draws))
+
+    def model_sum(self) -> float:
+        """Return Σ m over all cells that count, if the zeros have a linear term."""
+        return self.total(np.vdot(self.rows[0], self._products(0))) / self._linear
 
     def take_filled(self) -> list[Matrix]:
         """Return the owned rows of a guess that was filled into the factors."""
@@ -131,9 +154,9 @@ class NewtonWorkspace:
             exchange.fetch(matrix[self.factors.span(mode)])
 
     def _products(self, mode: int) -> Matrix:
-        """Return Σ p over all cells of each owned row. For a missing slice, the closed form would leave rounding."""
+        """Return Σ c p over all cells of each owned row. For a missing slice, the closed form would leave rounding."""
         assert self._all_cells
-        return np.where(self.is_unseen[mode][:, None], 0, self._all_cells(mode))
+        return np.where(self.is_unseen[mode][:, None], 0, self._linear * self._all_cells(mode))
 
     def _at_owners(self, mode: int, sums: Matrix) -> Matrix:
         """Return the owned rows of the total of all procs' `sums`."""

@@ -114,7 +114,7 @@ def test_the_poisson_loss_takes_penalties_among_any_number_of_zeros():
     model = sb.decompose(x, 2, loss="poisson", ridge=1e-3, max_iters=10, tol=0)
     assert model.loss == pytest.approx(model.total() - x.values @ np.log(model.predict(tuple(x.coords)) + 1e-10))
     with pytest.raises(sb.InputError, match=r"must visit every zero.*1\.2e\+11"):
-        sb.decompose(x, 2, loss=NEGATIVE_BINOMIAL, ridge=1)
+        sb.decompose(x, 2, loss="poisson-log", ridge=1)
 
 
 @pytest.mark.parametrize("constraints", [{0: "smooth"}, {1: "l1:0.1"}, {0: "smooth:3", 2: "l1"}])
