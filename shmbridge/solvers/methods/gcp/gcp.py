@@ -7,12 +7,14 @@ what it can, the fit returns to that epoch and goes on with a smaller rate.
 import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
 from shmbridge import on_demand
 from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.cells.data_sums import least_loss
 from shmbridge.solvers.core.engines.cpu import Engine
 from shmbridge.solvers.core.engines.gpu import GpuEngine
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
@@ -33,6 +35,10 @@ RATES = 3  # that are used up before the fit has converged
 # A rate is given up after so many epochs without a gain: this share of all its epochs, and at least this number.
 PATIENCE = 0.5
 LEAST_PATIENCE = 5
+# After a start, a rate is also given up once the last few epochs have gained too little of the deviance on average.
+# Among many rows of few entries, there is always some such gain to be had.
+CREEPING_EPOCHS = 2
+CREEPING_SHARE = 0.01  # of `tol`
 
 WARM_STEPS = 3000  # that are taken from a random guess with a weak prior
 LEAST_EVIDENCE = 0.1  # A smaller gain in the log evidence is none, since a fading component gains a little for ever.
@@ -133,6 +139,7 @@ class Gcp(Solver):
         first_cost = self._best_cost
         steps = self._best_steps
         epochs_since_best = 0
+        best_costs = [first_cost]
         for epoch in count(1):
             yield from self.epochs.run(rate, steps)
             steps += self._options.epoch_iters
@@ -146,7 +153,8 @@ class Gcp(Solver):
                 epochs_since_best += 1
 
             has_diverged = not -math.inf < cost <= first_cost
-            has_stalled = epochs_since_best > max(LEAST_PATIENCE, PATIENCE * epoch)
+            best_costs.append(self._best_cost)
+            has_stalled = epochs_since_best > max(LEAST_PATIENCE, PATIENCE * epoch) or self._creeps(best_costs)
             is_over = has_diverged or has_stalled or self._settling.is_finished(self._misfit(), self._owned_rows)
             rolls_back = is_over and epochs_since_best > 0
             if rolls_back:
@@ -155,6 +163,17 @@ class Gcp(Solver):
             yield {"loss": self.figures["loss"], "rate": rate, "rolled_back": rolls_back}
             if is_over:
                 return
+
+    def _creeps(self, best_costs: list[float]) -> bool:
+        """Say whether a fit among sampled zeros has all but stopped, by the best cost after each epoch at this rate."""
+        if not self._start or self._posterior or self._cells.is_exact or len(best_costs) <= CREEPING_EPOCHS:
+            return False
+        gain = (best_costs[-1 - CREEPING_EPOCHS] - best_costs[-1]) / CREEPING_EPOCHS
+        return gain < CREEPING_SHARE * self._options.tol * abs(best_costs[-1] - self._least_loss)
+
+    @cached_property
+    def _least_loss(self) -> float:
+        return least_loss(self.work.tensor, self._cells.loss)
 
     def _keep_as_best(self, loss: float, cost: float, steps: int) -> None:
         self.figures["loss"] = loss
