@@ -80,7 +80,7 @@ class NewtonWorkspace:
 
     def model_sum(self) -> float:
         """Return Σ m over all cells that count, if the zeros have a linear term."""
-        return self.total(np.vdot(self.rows[0], self._products(0))) / self._linear
+        return self.total(float(np.vdot(self.rows[0], self._products(0)))) / self._linear
 
     def take_filled(self) -> list[Matrix]:
         """Return the owned rows of a guess that was filled into the factors."""
