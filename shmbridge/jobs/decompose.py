@@ -150,7 +150,8 @@ def _read_if_file(x: Tensor | Source, options: Options) -> tuple[Tensor, Outline
         began = time.perf_counter()
         x = read_tensor(x._replace(stream=options.stream))
         seconds["read"] = time.perf_counter() - began
-    if "sparse" not in options.method.missing_in or options.device == "gpu":
+    leaves_out_cells = "sparse" in options.method.missing_in and options.device == "cpu" and options.rank_groups == 1
+    if options.missing is None and not leaves_out_cells:  # A setting may refer to the indices as they are.
         x = without_unknown_slices(x)
     nan_is_missing = isinstance(x, DenseTensor) and x.nan_is_missing
     return x, Outline(x.shape, x.labels, nan_is_missing, seconds)

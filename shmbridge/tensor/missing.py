@@ -67,6 +67,10 @@ class Missing:
             return "nan"
         return "none"
 
+    @property
+    def hides_any(self) -> bool:
+        return self.name != "none"
+
     def check(self, shape: Shape) -> None:
         """Refuse any cell or box that is not inside a tensor of this shape."""
         cells_as_boxes = np.stack([self.cells.T, self.cells.T + 1], axis=-1)

@@ -52,6 +52,12 @@ def test_weights_survive_the_merging_of_batches(monkeypatch):
         sb.from_table(frame, "a,b", "v", cell_weights="w")
 
 
+def test_empty_weights_are_counted_in_a_warning(caplog):
+    rows = {"day": [1, 2, 3], "rate": [0.1, 0.2, None], "people": [None, 5, None]}
+    assert sb.from_table(rows, ["day"], "rate", cell_weights="people").cell_weights.tolist() == [1, 5]
+    assert "1 row(s) have an empty weight" in caplog.text
+
+
 def test_rows_that_are_summed_share_their_weight():
     x = read_table("p,x,1,2 / p,x,3,2 / p,x,NA,0 / q,x,2, / Total,Total,6,9")
     assert by_cell(x) == {(0, 0): (4, 2), (1, 0): (2, 1)}

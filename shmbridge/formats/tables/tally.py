@@ -59,6 +59,7 @@ class Tally:
         self._weight_pairs: Pieces = []
         self._unused_columns: dict[str, _UnusedColumn] = {}
         self._next_tag = _FIRST_SUSPECT_TAG
+        self._empty_weights = 0  # the rows that have a value, but no weight
         self._entries = 0
         self._entries_after_merge = 0
 
@@ -95,6 +96,8 @@ class Tally:
             for pieces, by_row in zip(self._amounts, amounts, strict=True):
                 pieces.append(by_row)
         if weights is not None:
+            has_value = True if values is None else ~np.isnan(values)
+            self._empty_weights += int(np.count_nonzero(np.isnan(weights) & has_value))
             self._weight_pairs.append(pairs_of_rows(weights, values, self._query))
         self._entries += rows
 
@@ -116,6 +119,11 @@ class Tally:
         lacks_value = np.isnan(sums)
         is_kept = has_keys & ~lacks_value
         _report_incomplete_rows(row_counts, is_kept, team)
+        if empty_weights := sum(team.gather_all(self._empty_weights)) if team else self._empty_weights:
+            log.warning(
+                "%s row(s) have an empty weight, and so count once; a weight of 0 leaves a row out",
+                f"{empty_weights:,}",
+            )
         is_valueless = has_keys & lacks_value
         adds_labels = is_valueless & (not self._query.has_no_missing)
         if has_suspects:

@@ -46,11 +46,12 @@ def check_suits(
         lacking = _lacking_on_gpu(options, kind)
         if lacking:
             raise InputError(f"`device='gpu'` does not do {lacking}; the cpu does")
-    if _marks_cells(all_missing(options.missing, tensor)):
+    has_missing = all_missing(options.missing, tensor).hides_any
+    if has_missing:
         _check_missing_cells(options)
-        if kind not in method.missing_in:
-            check_fillable(tensor.shape, f"with missing cells, {method.name}")
-            kind = "dense"
+    if kind == "sparse" and (purpose := options.dense_copy_for(has_missing)):
+        check_fillable(tensor.shape, purpose)
+        kind = "dense"
     if tensor.has_weights if isinstance(tensor, DistributedTensor) else tensor.cell_weights is not None:
         _check_takes_weights(options)
     if guess:

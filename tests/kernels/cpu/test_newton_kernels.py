@@ -9,6 +9,7 @@ from helpers import from_dense, listed
 from scipy.optimize import lsq_linear
 
 import shmbridge as sb
+from shmbridge.formats.weighting import with_cell_weights
 from shmbridge.kernels.cpu.basics.elementary import vectorisable
 from shmbridge.kernels.cpu.newton.steps import bounded_steps
 from shmbridge.kernels.cpu.stochastic.sampling import weigh
@@ -61,12 +62,14 @@ def test_a_pass_has_each_rows_loss_gradient_and_hessian(monkeypatch, shape, rank
     holes = random.random(shape) < 0.2
     loss = loss_named("negative-binomial:2")
     x, missing = as_stored(array, holes, storage)
+    weights = random.uniform(0.5, 2, shape) if rank > 1 else np.ones(shape)
+    x = with_cell_weights(x, weights if rank > 1 else None, only_listed=storage == "listed")
     tensor, _ = as_observed(DistributedTensor.alone(x), missing, loss)
     regions, window = regions_of(tensor)
     factors = Factors(tensor, window, rank)
     rows = [random.uniform(0.2, 1, (length, rank)) for length in shape]
     with Threads(1) as threads:
-        take_pass = passes.Passes(passes.Visited(tensor, regions, loss, threads), factors, loss, 1.0, threads)
+        take_pass = passes.Passes(passes.Visited(tensor, regions, 0.0, threads), factors, loss, 1.0, threads)
         for mode, own in enumerate(rows):
             factors.of(mode)[:, :rank] = own
             take_pass.note(mode)
@@ -75,9 +78,9 @@ def test_a_pass_has_each_rows_loss_gradient_and_hessian(monkeypatch, shape, rank
     coords = np.array(np.nonzero(~holes))
     data = array[~holes]
     m = naive.predict(rows, coords)
-    values = np.vectorize(loss.value)(data, m)
-    slopes = np.vectorize(loss.derivative)(data, m)
-    curvatures = np.abs(data / m**2 - (2 + data) / (m + 1) ** 2)
+    values = weights[tuple(coords)] * np.vectorize(loss.value)(data, m)
+    slopes = weights[tuple(coords)] * np.vectorize(loss.derivative)(data, m)
+    curvatures = weights[tuple(coords)] * np.abs(data / m**2 - (2 + data) / (m + 1) ** 2)
     outer = [np.einsum("ir,is->irs", own, own).reshape(len(own), -1) for own in rows]
     for mode, (losses, sums) in enumerate(results):
         for each, length in enumerate(shape):

@@ -76,6 +76,17 @@ def test_rates_weighted_by_their_exposures_give_the_rates_of_the_counts():
     assert distance(truth, weighted) < 0.1 < distance(truth, plain)
 
 
+def test_the_prior_does_not_take_a_slice_of_little_exposure_for_hidden():
+    random = np.random.default_rng(0)
+    levels = np.where(np.arange(SHAPE[0]) == 0, 100, 1)[:, None, None]
+    truth = levels * sb.Model([5, 5], [random.uniform(0.1, 1.1, (length, RANK)) for length in SHAPE])[...]
+    exposures = 1000 / levels * (random.random(SHAPE) > 0.2)
+    rates = random.poisson(truth * exposures) / np.maximum(exposures, 1)
+    fits = (sb.decompose(rates, RANK, loss="poisson", cell_weights=exposures, prior=p) for p in ("learned", "none"))
+    with_prior, without = (distance(truth, model) for model in fits)
+    assert with_prior < 1.2 * without
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("storage", ["C", "sparse"])
 def test_a_weight_of_zero_is_a_missing_cell(loss, storage):
@@ -124,6 +135,25 @@ def test_conjugate_gradients_end_where_exact_solves_do(shape, monkeypatch):
     assert model.fit == pytest.approx(1 - np.sqrt(error / ones.cell_weights.sum()))
     monkeypatch.setattr(conjugate, "LEAST_RANK", 100)
     assert distance(model, sb.decompose(ones, init=model, ridge=2, method="als", tol=0, max_iters=30)) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("unit", "settings"),
+    [
+        (10, {"missing": sb.Missing([[1], [1], [1]])}),
+        (10, {"missing": sb.Missing([[1], [1], [1]]), "method": "newton"}),
+        (1e7, {}),
+        (1e-7, {}),
+    ],
+    ids=str,
+)
+def test_inverse_variances_fit_slices_in_different_units(unit, settings):
+    random = np.random.default_rng(0)
+    units = np.where(np.arange(SHAPE[0]) == 0, unit, 1)[:, None, None]
+    truth = sb.Model([1, 1], [random.uniform(0.2, 2, (length, RANK)) for length in SHAPE])[...]
+    x = units * (truth + 0.01 * random.normal(size=SHAPE))
+    model = sb.decompose(x, RANK, cell_weights=units**-2.0, **settings)
+    assert np.abs(model[...] / units - truth).max() < 0.03
 
 
 def test_centring_takes_weighted_offsets():

@@ -54,7 +54,7 @@ def place_cells(
     cell_weights: Matrix,
     places: Indices,
     coords: NDArray[Any],
-    weights: Matrix,
+    entry_weights: Matrix,
     mode: int,
     shift: int,
     shifts: Indices,
@@ -62,16 +62,16 @@ def place_cells(
 ) -> None:
     """Sort the entries in `span` into `cells` by their index i in `mode`, as the second pass of a counting sort.
 
-    ``places[shift + i]`` is where the next cell of that index goes, and is advanced. If there are `weights`, one for
-    each entry in `span`, they go into `cell_weights` in the same order.
+    ``places[shift + i]`` is where the next cell of that index goes, and is advanced. Any `entry_weights`, one for
+    each entry in `span`, go into `cell_weights` in the same order.
     """
     for n in range(span[0], span[1]):
         row = np.uint64(index_at(coords, mode, n) + shift)
         for k in range(cells.shape[1]):
             other = k + 1 if k >= mode else k
             cells[np.uint64(places[row]), k] = index_at(coords, other, n) + shifts[np.uint64(other)]
-        if weights.size:
-            cell_weights[np.uint64(places[row])] = weights[np.uint64(n - span[0])]
+        if entry_weights.size:
+            cell_weights[np.uint64(places[row])] = entry_weights[np.uint64(n - span[0])]
         places[row] += 1
 
 

@@ -18,9 +18,8 @@ class Batch(ABC):
     """
 
     values: Matrix
-    weights: (
-        Matrix  # how many cells each one stands for: 0 if it is hidden, many if it was sampled, or as the user says
-    )
+    # A weight is how many times a cell counts: 0 if it is hidden, many if it was sampled, or as the user says.
+    weights: Matrix
     is_weighted: bool  # otherwise every weight is 1
 
     def weighted(self, terms: Matrix) -> Matrix:

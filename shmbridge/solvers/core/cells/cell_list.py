@@ -128,9 +128,8 @@ class CellList(Batch):
 
 def weights_in(run: Run, mask: Mask | None) -> Matrix | None:
     """Return how many times each of a masked tensor's entries counts, or None if each counts once."""
-    if (
-        run.part.cell_weights is None and mask and isinstance(run.part, DensePart)
-    ):  # a sparse part holds no hidden cells
+    # A sparse part holds no hidden cells, and any weights of a dense one are 0 in them.
+    if run.part.cell_weights is None and mask and isinstance(run.part, DensePart):
         return np.where(mask.hides(run.coords), 0.0, 1.0)
     return run.weights
 

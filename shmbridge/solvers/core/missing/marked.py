@@ -19,11 +19,7 @@ from shmbridge.tensor.sparse import index_dtype
 
 def marked_in(tensor: DistributedTensor, missing: Missing) -> Marked:
     """Return the cells that `missing` marks or asks for by their NaN, and those whose weight is 0. Collective."""
-    if missing.nan and not tensor.is_dense:
-        raise InputError(
-            "`missing='nan'` applies to dense tensors; `missing='unlisted'` takes the cells that a sparse tensor or a "
-            "table does not list as unknown"
-        )
+    check_nan_applies(missing, tensor)
     team = tensor.team
     has_weightless = tensor.has_weights and team.any(any(_are_weightless(run).any() for run in tensor.runs()))
     if tensor.is_dense and (missing.nan or has_weightless):
@@ -35,6 +31,14 @@ def marked_in(tensor: DistributedTensor, missing: Missing) -> Marked:
         missing = _with_weightless_entries(missing, tensor)
     with team.together():
         return Marked(missing, tensor.shape)
+
+
+def check_nan_applies(missing: Missing, tensor: DistributedTensor) -> None:
+    if missing.nan and not tensor.is_dense:
+        raise InputError(
+            "`missing='nan'` applies to dense tensors; `missing='unlisted'` takes the cells that a sparse tensor or a "
+            "table does not list as unknown"
+        )
 
 
 def _are_weightless(run: Run) -> NDArray[np.bool_]:

@@ -51,7 +51,7 @@ class DataSize(NamedTuple):
     @classmethod
     def from_data(cls, data: Mapping[str, float], scale: float) -> "DataSize":
         """Return the size of the data times `scale`, from what `as_data` gave."""
-        return cls(data["observed_share"], (data["norm"] * scale) ** 2, data["curvature"])
+        return cls(data["observed_share"], (data["norm"] * scale) ** 2, data.get("curvature", 1.0))
 
 
 class ModeConstraints(Penalty):

@@ -14,9 +14,7 @@ from shmbridge.tensor import Matrix
 class RowScales(NamedTuple):
     """RowScales say how the rows of a mode differ, for the constraints on its columns."""
 
-    units: (
-        Matrix  # The model will have a column times these, whose shape is what counts. They are 1 but in a scaled mode
-    )
+    units: Matrix  # The model has a column times these, whose shape is what counts. They are 1 but in a scaled mode
     shares: Matrix  # how much each row's slice counts in the loss, over the mean slice. They are 1 for complete data
 
     def of(self, rows: NDArray[np.integer[Any]] | slice) -> "RowScales":

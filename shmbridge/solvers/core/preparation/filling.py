@@ -7,6 +7,7 @@ import numpy as np
 from shmbridge.errors import InputError
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.missing.marked import check_nan_applies
 from shmbridge.tensor import Box, DensePart, Missing, Shape
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.missing import all_missing
@@ -37,6 +38,7 @@ def as_dense(tensor: DistributedTensor, asked: Any, purpose: str) -> tuple[Distr
     check_fillable(tensor.shape, purpose)
     team = tensor.team
     missing = all_missing(asked, tensor)
+    check_nan_applies(missing, tensor)
     require_memory(team, BYTES_TO_FILL * (2 + tensor.has_weights) * whole.cells, "a dense copy of the tensor")
     own = np.zeros((2 + tensor.has_weights, *tensor.shape))  # one array, so that one sum serves all
     for run in tensor.runs():

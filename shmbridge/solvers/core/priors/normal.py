@@ -10,7 +10,9 @@ import numpy as np
 
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.cells.data_sums import sums_over_data
 from shmbridge.solvers.core.factors.balance import all_but
+from shmbridge.solvers.core.missing.weights import without_weights
 from shmbridge.solvers.core.penalties.penalty import Quadratic
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import Box, Matrix
@@ -59,20 +61,28 @@ class VarianceLimit:
         """The model is of the data's values, as the survey has them, over `scale`."""
         self._cells = float(tensor.cells)
         self._all_cells = float(Box.whole(tensor.shape).cells)
-        self._observed_share = tensor.observed_share
-        self._mean = data.sum / scale / tensor.total_weight
-        squares = data.sum_of_squares / scale**2
-        self._rounding = ROUNDING * squares
-        self.variation = max(squares - tensor.total_weight * self._mean**2, self._rounding)  # Σ (x - mean)²
+        sums = data.sum / scale, data.sum_of_squares / scale**2
+        self.variation = _variation(*sums, tensor.total_weight)  # with any weights, as the fit's error has them
+        if tensor.has_weights:  # The model's variation has none, so neither has the one that it is set against.
+            unit = data.scale / scale
+            sums = sums_over_data(without_weights(tensor), lambda x: [unit * x, (unit * x) ** 2]).tolist()
+        self._mean = sums[0] / self._cells
+        self._rounding = ROUNDING * sums[1]
+        self._limit = _variation(*sums, self._cells)
 
     def excess(self, grams: Matrix, sums: Matrix) -> float:
         """Return h, or 0 if the model varies less than the data, from each mode's Gram matrix and column sums."""
         total = sums.prod(axis=0).sum()
         variation = grams.prod(axis=0).sum() - self._mean * (2 * total - self._mean * self._all_cells)
-        over_as_many_cells = variation * self._observed_share - self._rounding
-        return max(float(over_as_many_cells / self.variation - 1), 0)
+        over_as_many_cells = variation * self._cells / self._all_cells - self._rounding
+        return max(float(over_as_many_cells / self._limit - 1), 0)
 
     def quadratic(self, mode: int, grams: Matrix, sums: Matrix, excess: float, noise: float) -> Quadratic:
         """Return the term of a row's squared error that has the charge's gradient: a multiple of Σ (m - mean)²."""
-        weight = 2 * excess * self._cells / self.variation * self._observed_share
+        weight = 2 * excess * self._cells / self._limit * self._cells / self._all_cells
         return Quadratic(noise * (weight * all_but(mode, grams)), noise * (weight * (self._mean * all_but(mode, sums))))
+
+
+def _variation(total: float, squares: float, count: float) -> float:
+    """Return Σ (x - mean)² for so many values, from their `total` and the sum of their `squares`."""
+    return max(squares - count * (total / count) ** 2, ROUNDING * squares)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shmbridge.kernels.thresholds import NORM_GUARD
 from shmbridge.solvers.core.penalties.penalty import Proximal, Quadratic, RowTerms
 from shmbridge.solvers.core.rows.by_columns import ByColumns
 from shmbridge.solvers.core.rows.conjugate import ConjugateRows, suits_conjugate_rows
@@ -28,8 +29,8 @@ class RowSolve:
     def __init__(self, task: Task[Options], work: Workspace, nonneg: bool, revives: bool) -> None:
         """A solve that `revives` gives a component that a bound has driven to zero the chance to come back."""
         self._work = work
-        self._mean_weight = task.tensor.mean_weight
-        self._counted_share = task.tensor.observed_share / self._mean_weight
+        # Sums over the listed cells alone may be a tiny share of those over all. With weights, they may have any size.
+        self._listed_share = NORM_GUARD if task.tensor.has_weights else task.tensor.observed_share
         is_shared = not (nonneg or task.tensor.is_uneven)
         self._fused = SharedSystem(work, task.engine) if is_shared else EachRow(task, work, nonneg, revives)
         is_conjugate = not nonneg and suits_conjugate_rows(task.tensor, work.factors.rank)
@@ -57,6 +58,6 @@ class RowSolve:
         assert observed
         ridge = SINGULAR[self._work.factors.dtype.name] * others.diagonal()
         proximal = Proximal(np.zeros_like(others), PROXIMAL_WEIGHT * ridge)
-        if observed.listed.are_all:  # the systems are sums over the listed cells, which may be a tiny share of all
-            ridge = ridge * self._mean_weight * min(PROXIMAL_WEIGHT * self._counted_share, 1)
+        if observed.listed.are_all:
+            ridge = ridge * min(PROXIMAL_WEIGHT * self._listed_share, 1)
         return RowTerms(Quadratic.ridge(ridge), proximal)

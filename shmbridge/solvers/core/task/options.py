@@ -108,6 +108,14 @@ class Options:
     def check_suits(self, shape: Shape, is_dense: bool) -> None:
         """Refuse settings that do not go with such a tensor."""
 
+    def dense_copy_for(self, has_missing: bool) -> str | None:
+        """Return in words what makes this fit need a dense copy of a sparse tensor, or None if nothing does."""
+        if self.center is not None:
+            return "`center`"
+        if has_missing and "sparse" not in self.method.missing_in:
+            return f"with missing cells, {self.method.name}"
+        return f"with `tol`, {self.method.name}" if self.error_bound else None
+
     def is_outdone_on(self, shape: Shape, entries: int, zeros: int) -> bool:
         """Say whether a fit that names no method should go to another, given the stored `entries` and other `zeros`."""
         return False

@@ -40,7 +40,7 @@ def transformed(
     """
     if isinstance(model, TuckerModel):
         _check_suits_tucker(x, loss)
-        if not x.is_dense and all_missing(missing, x).name != "none":
+        if not x.is_dense and all_missing(missing, x).hides_any:
             dense, missing = as_dense(DistributedTensor.alone(x), missing, "with missing cells, a Tucker model")
             x = DenseTensor(dense.blocks[0].values)
     with Threads(default_threads(Team())) as threads:

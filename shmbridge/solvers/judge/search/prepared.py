@@ -37,10 +37,8 @@ class Prepared:
         self._options = options = task.options
         tensor = task.tensor
         missing = options.missing
-        has_missing = all_missing(missing, tensor).name != "none"
-        needs_dense = options.center is not None or (has_missing and "sparse" not in options.method.missing_in)
-        if needs_dense and not tensor.is_dense:
-            purpose = "`center`" if options.center is not None else options.method.name
+        has_missing = all_missing(missing, tensor).hides_any
+        if not tensor.is_dense and (purpose := options.dense_copy_for(has_missing)):
             check_fillable(tensor.shape, purpose)
             check_indices(tensor, task.engine.threads)
             tensor, missing = as_dense(tensor, missing, purpose)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.matrices import Rows
-from shmbridge.kernels.thresholds import FLOOR
+from shmbridge.kernels.thresholds import FLOOR, NORM_GUARD
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.solvers.core.workspace import Workspace
@@ -29,6 +29,8 @@ class IncompleteApr(Apr):
         assert work.observed
         self._observed = work.observed
         self._is_truncated = task.options.loss.needs_listed_cells
+        # Only a difference of sums leaves rounding in a small exposure, and weights can make a true one of any size.
+        self._least_exposure = NORM_GUARD if task.tensor.has_weights and work.observed.listed.are_all else FLOOR
         work.factors.reserve(WORKING_COPIES * work.factors.longest_bytes)
 
     def convergence(self) -> Convergence | None:
@@ -60,7 +62,7 @@ class IncompleteApr(Apr):
         An entry of 1 stands for its component's unit mass, of which the share in `exposures` is observed.
         """
         work = self.work
-        ratios = work.take_mttkrp(mode) / np.maximum(exposures, FLOOR * self._task.tensor.mean_weight)
+        ratios = work.take_mttkrp(mode) / np.maximum(exposures, self._least_exposure)
         work.factors.put_rows(work.mttkrp.sums[mode][0], ratios, work.owned[mode])
 
     def _mass_in_loss(self) -> float:

@@ -42,7 +42,7 @@ class Stages:
                 if self._count < STAGE_SWEEPS:
                     return False
                 noise = self._noise_on_new_sample()
-                if self._gain - 2 * noise > -abs(noise) / 2:
+                if self._gain - 2 * noise >= -abs(noise) / 2:
                     return self._is_last(noise)
             self._sweeps.go_back(self._first_rows)
             if not self._grow():

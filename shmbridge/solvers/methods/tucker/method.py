@@ -73,10 +73,6 @@ class TuckerOptions(TruncationOptions):
             raise InputError(f"tucker takes one rank, or one for each of the {len(shape)} modes; found {found}")
         if is_dense:
             return
-        if self.tol:
-            raise InputError(
-                f"for a sparse tensor tucker needs {as_keyword('rank')}; {as_keyword('tol')} is for dense ones"
-            )
         if self.dtype != "float64":
             raise InputError(f"tucker fits a sparse tensor in float64 only; leave out {as_keyword('dtype')}")
         ranks = self.ranks_within(shape)

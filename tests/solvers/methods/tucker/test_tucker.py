@@ -142,7 +142,8 @@ def test_indian_pines():
 @pytest.mark.parametrize(
     ("x", "fit", "message"),
     [
-        (from_dense(SMOOTH), {"tol": 0.1}, "for dense ones"),
+        (sb.SparseTensor([[0], [0]], [1.0], (5000, 5000)), {"tol": 0.1}, "with `tol`, tucker fills in"),
+        (from_dense(SMOOTH), {"missing": "nan"}, "applies to dense tensors"),
         (from_dense(SMOOTH), {"dtype": "float32"}, "float64 only"),
         (random_tensor((20,) * 6, 50), {}, "at most 4,194,304 cells, and 16 x 16 x 16 x 16 x 16 x 16 is 16,777,216"),
         (sb.SparseTensor([[0], [0]], [1.0], (2**50, 2)), {}, "GiB of memory"),

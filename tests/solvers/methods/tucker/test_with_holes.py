@@ -155,5 +155,7 @@ def test_a_sparse_tensor_with_missing_cells_is_fitted_as_a_dense_one():
 
 def test_a_label_without_any_value_is_left_out_of_a_sparse_tucker_model():
     rows = {"day": [1, 1, 2, 2, 3], "shop": list("ababa"), "sales": [1, 2, 3, 5, np.nan]}
-    model = sb.decompose(sb.from_table(rows, ["day", "shop"], "sales"), 1, method="tucker")
-    assert model.labels["day"] == ("1", "2")
+    x = sb.from_table(rows, ["day", "shop"], "sales")
+    assert sb.decompose(x, 1, method="tucker").labels["day"] == ("1", "2")
+    assert sb.decompose(x, method="tucker", tol=0.01)[1, 1] == pytest.approx(5, rel=0.02)
+    assert sb.decompose(x, 1, method="tucker", missing=sb.Missing([[0], [0]])).shape == x.shape  # whose indices stay

@@ -11,6 +11,7 @@ from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.observed import Observed
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.missing.weights import without_weights
 from shmbridge.solvers.core.workspace import Workspace
 
 WELL_SEEN = 0.5  # of the tensor's observed share: a component that is seen so far needs no pseudo-counts
@@ -22,6 +23,7 @@ class HiddenPeaks:
 
     def __init__(self, work: Workspace, tensor: DistributedTensor, threads: Threads) -> None:
         self._work = work
+        tensor = without_weights(tensor)  # A component is not hidden for lying in cells of little weight.
         self._observed_share = tensor.observed_share
         self._squares = Factors(tensor, work.factors.window, work.factors.rank)
         self._observed = Observed(tensor, self._squares, work.data.solved, False, threads)
