@@ -150,7 +150,11 @@ def _report(
         "scored_mode": free,
         "unseen": paired.unseen,
     }
-    report |= {name: model.report[name] for name in ("unlisted", "mean_cell_weight") if name in model.report}
+    report |= {
+        name: model.report[name]
+        for name in ("unlisted", "mean_cell_weight", "component_shares")
+        if name in model.report
+    }
     if size := model.report.get("data_size"):
         # The penalties go by a typical slice's norm. That stays, so the result transforms further data as `model` does.
         report["data_size"] = size | {"norm": size["norm"] * math.sqrt(paired.labels.shape[free] / model.shape[free])}

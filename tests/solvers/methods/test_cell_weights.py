@@ -177,6 +177,13 @@ def test_a_models_own_data_and_weights_give_its_rows_and_figures_back(loss, stor
     assert sb.diagnose(model, x, cell_weights=weights).explained == pytest.approx(model.report["explained"], rel=0.01)
 
 
+def test_that_holds_under_penalties_where_the_weights_differ_by_slice():
+    x, _ = counts_and_weights()
+    weights = np.geomspace(1, 1000, SHAPE[2])[None, None]
+    model = sb.decompose(x, RANK, cell_weights=weights, constraints={0: "l1", 1: "smooth"}, scale=2, tol=1e-9)
+    assert distance(model, model.transform(x, 0, cell_weights=weights)) < 1e-4
+
+
 def test_new_data_without_weights_count_as_the_fits_mean_cell(caplog):
     x, _ = counts_and_weights()
     model = sb.decompose(x, RANK, cell_weights=np.full((1, 1, 1), 1e6), ridge=1e6, tol=1e-8)

@@ -88,7 +88,7 @@ class ModeConstraints(Penalty):
 
     def note_change(self, mode: int) -> None:
         if mode in self._uneven:
-            self._mean_shares[mode] = _mean_shares(self._uneven[mode])
+            self._mean_shares[mode] = mean_shares(self._uneven[mode])
         if mode != self._mode or not self._strengths.any():
             return
         team = self._factor.team
@@ -96,6 +96,10 @@ class ModeConstraints(Penalty):
         squares = team.broadcast(team.sum(np.square(rows).sum(axis=0)))
         measures = team.broadcast(self._measures(rows))
         self._unit_penalties = self._strengths * measures / np.where(squares > 0, squares, 1) ** (self._degrees / 2)
+
+    def assume_shares(self, by_component: Matrix) -> None:
+        """Take each component's `mean_shares` in every mode as given, where the data are no longer at hand."""
+        self._mean_shares = {mode: shares for mode, shares in enumerate(by_component.T) if mode != self._mode}
 
     def _squared_lengths(self, at: Iterate) -> Matrix:
         """Return Σ s a² for every column of the other modes, and Σ a² for this one's, as modes x components."""
@@ -129,7 +133,7 @@ class ModeConstraints(Penalty):
         return measures(team.sum(whole), scales)
 
 
-def _mean_shares(factor: SharedFactor) -> Matrix:
+def mean_shares(factor: SharedFactor) -> Matrix:
     """Return Σ s a² / Σ a² for each column a, or 1 for a column of zeros. Collective."""
     squares = np.square(factor.rows())
     own = np.array([factor.scales.shares[factor.indices] @ squares, squares.sum(axis=0)])

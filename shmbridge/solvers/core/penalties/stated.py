@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor
-from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor
+from shmbridge.parallel.stripes import Striped, stripe_of
+from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor, mean_shares
 from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import Penalty
 from shmbridge.solvers.core.penalties.ridge import Ridge
@@ -53,6 +54,15 @@ def scales_of(tensor: DistributedTensor, mode: int) -> RowScales:
     length = tensor.shape[mode]
     weights = weights_by_slice(tensor, mode) if tensor.is_uneven else np.ones(length)
     return RowScales(units_of(mode, length, tensor.scale), weights / weights.mean())
+
+
+def component_shares(tensor: DistributedTensor, model: Striped) -> Matrix:
+    """Return the `mean_shares` of a finished model of the `tensor`, as components x modes. Collective."""
+    by_mode = []
+    for mode, stripe in enumerate(model.stripes):
+        indices = np.arange(*stripe_of(model.shape[mode], model.team))
+        by_mode.append(mean_shares(SharedFactor(model.team, indices, stripe.copy, scales_of(tensor, mode))))
+    return np.transpose(by_mode)
 
 
 def units_of(mode: int, length: int, scale: Scale | None) -> Matrix:

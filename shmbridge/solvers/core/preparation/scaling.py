@@ -20,7 +20,8 @@ from shmbridge.tensor.boxes.tiling import tiles
 from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import read_only, runs_of
 
-LISTS_BY_COMPONENT = "component_explained", "component_agreement"  # a report's lists that follow the components' order
+# These lists of a report follow the order of the components.
+LISTS_BY_COMPONENT = "component_explained", "component_agreement", "component_shares"
 BYTES_PER_SLICE = 64  # eight arrays with a number for each slice
 SUM_HEADROOM = 2**32  # magnitudes are divided by this before they are summed, so that the sum cannot overflow
 MOST_COUNTED_CELLS = 1e300  # of a slice; a huge sparse tensor can have more than a float holds

@@ -7,7 +7,7 @@ import numpy as np
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.loss import ArrayLoss
-from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
+from shmbridge.solvers.core.penalties.by_mode import DataSize, ModeConstraints, SharedFactor
 from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import NO_TERMS, Iterate, RowPrior, RowTerms, total_terms
 from shmbridge.solvers.core.penalties.setting import is_bounded
@@ -39,6 +39,8 @@ class FitPenalties:
         self._model = model
         self._mode = mode
         self._settings = settings
+        shares = np.array(model.report.get("component_shares", []))  # which a fit of complete data has none of
+        self._component_shares = shares if shares.shape == (model.rank, len(model.shape)) else None
 
     def bounds(self, loss: Loss) -> tuple[float, float]:
         return loss.bounds_if(self._settings.nonneg or is_bounded(self._settings.stated.constraints.get(self._mode)))
@@ -74,13 +76,15 @@ class FitPenalties:
 
         def factor_of(mode: int) -> SharedFactor:
             length = model.shape[mode]
-            scales = RowScales(units_of(mode, length, model.scale), np.ones(length))  # A model keeps no shares.
+            scales = RowScales(units_of(mode, length, model.scale), np.ones(length))
             return SharedFactor(Team(), np.arange(length), lambda: factors[mode], scales)
 
         penalties = stated.penalties(factor_of, size._replace(curvature=to_loss * size.curvature), scale, [self._mode])
         for penalty in penalties:
             for mode in constraints:
                 penalty.note_change(mode)
+            if isinstance(penalty, ModeConstraints) and self._component_shares is not None:
+                penalty.assume_shares(self._component_shares)
         return total_terms(penalties, self._mode, at)
 
     def prior(self, loss: ArrayLoss, seen_cells: Matrix) -> RowPrior | None:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from shmbridge.errors import InputError, NoRoomError
 from shmbridge.parallel.shares import balance_of
 from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.penalties.stated import component_shares
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.judge.diagnostics.diagnosis import LastPass
@@ -64,6 +65,9 @@ class Search:
         figures = {**best.figures, **self._final_figures, **self._starts.agreement()}
         model.report = {**self._report(best, stop_reason or best.stop_reason), **best.report_entries, **figures}
         _repeat_final_figure(model.report, self._options.figure, best.figure)
+        tensor = self._prepared.tensor
+        if "data_size" in model.report and tensor.is_uneven:  # `transform` needs both for the penalties' strengths
+            model.report["component_shares"] = component_shares(tensor, cast(Striped, model)).tolist()
         if isinstance(model, Compressed):
             model.report |= self._compression_figures(model)
         return self._prepared.restored(model)
