@@ -14,10 +14,9 @@ from shmbridge.errors import InputError
 from shmbridge.formats.reader import Source
 from shmbridge.formats.tables.bins import column_and_bin
 from shmbridge.jobs.consumer.output import named_for_round
-from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.jobs.read import read_tensor
 from shmbridge.solvers.request.help import help_for
-from shmbridge.solvers.request.requests import all_settings
+from shmbridge.solvers.request.requests import all_settings, takes_only_listed
 from shmbridge.tensor import Fitted, Tensor
 from shmbridge.tensor.losses import loss_in_report
 from shmbridge.tensor.missing import Unlisted

@@ -21,7 +21,6 @@ from shmbridge.jobs.processes.messages import Assignment
 from shmbridge.jobs.processes.signals import deferring_stops
 from shmbridge.jobs.producer.publication import Publication
 from shmbridge.jobs.producer.publish import load_for_own_consumers
-from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.jobs.read import read_tensor, weighted
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import gathered
@@ -30,6 +29,7 @@ from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import Settings
 from shmbridge.solvers.request.help import settings_in_words
 from shmbridge.solvers.request.refusals import check_device
+from shmbridge.solvers.request.requests import takes_only_listed
 from shmbridge.tensor import DenseTensor, Fitted, Tensor
 from shmbridge.tensor.boxes.partition import check_partition
 
@@ -59,7 +59,9 @@ def decompose(
         interactive.kept.clear()
         try:
             with interactive.notebook_progress():
-                x = weighted(as_tensor(x), cell_weights, takes_only_listed(settings))
+                x = as_tensor(x)
+                if cell_weights is not None:
+                    x = weighted(x, cell_weights, takes_only_listed(settings))
                 return decompose_own(x, settings, procs, init, Output.checked(output, checkpoint_every))
         except KeyboardInterrupt as interruption:
             if interactive.kept:

@@ -140,7 +140,7 @@ def _abort(error: BaseException, proc: int, before_abort: Callable[[BaseExceptio
 
 
 def _await_reader_of(descriptor: int) -> None:
-    """If this is a pipe, wait a little for it to empty. At an abort, a launcher drops what it has not read."""
+    """Wait a little for this output to be read, if it is a pipe. At an abort, a launcher drops what it has not read."""
     if not stat.S_ISFIFO(os.fstat(descriptor).st_mode):
         return
     poller = Poller(GRACE_SECONDS)

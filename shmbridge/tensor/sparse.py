@@ -53,8 +53,15 @@ class SparseTensor:
         self.labels = Labels.of(self.shape, labels)
         entries = values.size
         coords = np.ascontiguousarray(coords, index_dtype(self.shape))
-        self.cell_weights = None if cell_weights is None else _sorted_weights(cell_weights, coords, self.shape)
-        coords, values = summed(coords, values, self.shape)
+        self.cell_weights: NDArray[Any] | None = None
+        if cell_weights is None:
+            coords, values = summed(coords, values, self.shape)
+        else:
+            weights = _one_for_each(cell_weights, entries)
+            coords, (values, weights), steps = _sorted(coords, [values, weights], self.shape)
+            if not steps.all():  # No one weight would suit a sum of duplicates.
+                raise InputError("entries with cell weights must be in different cells; merge the duplicates first")
+            self.cell_weights = read_only(weights)
         if values.size < entries:
             summary = f"{entries:,} entries became {values.size:,} nonzeros"
             log.warning("duplicates were summed: %s", summary, extra={"every_proc": True})
@@ -111,14 +118,6 @@ def _one_for_each(cell_weights: ArrayLike, entries: int) -> NDArray[Any]:
     if weights.shape != (entries,):
         raise InputError(f"expected a cell weight for each of the {entries:,} entries, found the shape {weights.shape}")
     return read_only(np.ascontiguousarray(weights))
-
-
-def _sorted_weights(cell_weights: ArrayLike, coords: NDArray[Any], shape: Shape) -> NDArray[Any]:
-    """Return the entries' weights in the order of their `coords`. No one weight would suit a sum of duplicates."""
-    _, weights = summed(coords, _one_for_each(cell_weights, coords.shape[1]), shape)
-    if weights.size < coords.shape[1]:
-        raise InputError("entries with cell weights must be in different cells; merge the duplicates first")
-    return read_only(weights)
 
 
 def euclidean_norm(values: NDArray[Any]) -> float:
@@ -182,14 +181,30 @@ def summed(
 
     `values` may also be a matrix, with a row for each entry. Another operation can take the place of `add`.
     """
-    steps = steps_between(coords)
-    if steps.min(initial=1) < 0:
-        order = sorting_order(coords, shape)
-        coords = coords.take(order, axis=1)
-        values = values[order]
-        steps = steps_between(coords)
+    coords, (values,), steps = _sorted(coords, [values], shape)
     if steps.all():
         return coords, values
     starts = np.flatnonzero(np.append(True, steps != 0))  # of the runs of equal coordinates
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
         return coords.take(starts, axis=1), add.reduceat(values, starts, dtype=np.float64)
+
+
+def distinct(coords: NDArray[Any], shape: Shape) -> NDArray[Any]:
+    """Return the coordinates sorted and without repeats."""
+    cells, _ = summed(coords, np.zeros(coords.shape[1]), shape)
+    return cells
+
+
+def _sorted(
+    coords: NDArray[Any], arrays: list[NDArray[Any]], shape: Shape
+) -> tuple[NDArray[Any], list[NDArray[Any]], NDArray[Any]]:
+    """Return the sorted coordinates, the `arrays` in the same order, and the `steps_between` those coordinates.
+
+    Nothing is copied if they are sorted already.
+    """
+    steps = steps_between(coords)
+    if steps.min(initial=1) >= 0:
+        return coords, arrays, steps
+    order = sorting_order(coords, shape)
+    coords = coords.take(order, axis=1)
+    return coords, [array[order] for array in arrays], steps_between(coords)

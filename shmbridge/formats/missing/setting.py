@@ -68,7 +68,7 @@ def as_setting(given: Any, labels: Labels) -> Missing | str | None:
     if given is None or (isinstance(given, str) and given == "none"):
         return given
     missing = as_missing(given, labels)
-    return None if missing.name == "none" else missing
+    return missing if missing.hides_any else None
 
 
 def including_nan(setting: Any) -> Any:

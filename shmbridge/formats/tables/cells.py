@@ -53,9 +53,7 @@ def tensor_of(entries: Entries, valueless: Valueless, labels: Labels, query: Que
             unlisted = judge_unlisted(coords, values, shape, missing.shape[1], sum_over_procs, may_warn)
     own = None if team and team.proc else missing  # the first proc holds them all
     with together(team):
-        return SparseTensor(coords, values, shape, labels, missing_cells=own, unlisted=unlisted).with_cell_weights(
-            weights
-        )
+        return SparseTensor(coords, values, shape, labels, missing_cells=own, unlisted=unlisted, cell_weights=weights)
 
 
 def _cells(

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from shmbridge.tensor import Labels, SparseTensor, Tensor
-from shmbridge.tensor.sparse import summed
+from shmbridge.tensor.sparse import distinct
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ def without_unknown_slices(x: Tensor) -> Tensor:
     """
     if not (isinstance(x, SparseTensor) and x.missing_cells.size and all(x.labels)):
         return x
-    missing, _ = summed(x.missing_cells, np.zeros(x.missing_cells.shape[1]), x.shape)  # each cell once
+    missing = distinct(x.missing_cells, x.shape)
     cells = math.prod(x.shape)
     are_known = []
     for listed, indices, length in zip(x.coords, missing, x.shape, strict=True):

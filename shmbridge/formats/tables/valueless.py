@@ -16,7 +16,7 @@ from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables.totals import Flags
 from shmbridge.tensor import Shape, SparseTensor
 from shmbridge.tensor.labels.order import naturally_sorted
-from shmbridge.tensor.sparse import summed
+from shmbridge.tensor.sparse import distinct
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def missing_cells(
             as_keyword("missing", "unlisted"),
         )
         return cells
-    all_cells = _distinct(np.hstack([cells, _cells_in(valueless.unknown_slices)]), shape)
+    all_cells = distinct(np.hstack([cells, _cells_in(valueless.unknown_slices)]), shape)
     if added := all_cells.shape[1] - cells.shape[1]:
         log.warning("so do %s cell(s) without a row, at %s label(s) that have no value at all", f"{added:,}", labels)
     return all_cells
@@ -87,7 +87,7 @@ def _without_any_value(valueless: NDArray[Any], stored: NDArray[Any], shape: Sha
     """Return the cells of all procs that have rows without a value, and no others."""
     if team:
         valueless = np.hstack(team.gather_all(valueless))
-    cells = _distinct(valueless[:, (valueless >= 0).all(axis=0)], shape)
+    cells = distinct(valueless[:, (valueless >= 0).all(axis=0)], shape)
     if not cells.size:
         return cells
     times_stored = SparseTensor(stored, np.ones(stored.shape[1]), shape)[tuple(cells)]
@@ -106,8 +106,3 @@ def _cells_in(slices: Sequence[Flags]) -> NDArray[Any]:
             pieces.append(np.reshape(grid, (len(slices), -1)))
             indices[mode] = indices[mode][~is_marked]  # the later modes must not list these cells again
     return np.hstack(pieces)
-
-
-def _distinct(coords: NDArray[Any], shape: Shape) -> NDArray[Any]:
-    cells, _ = summed(coords, np.zeros(coords.shape[1]), shape)
-    return cells

@@ -267,10 +267,10 @@ class Attachment(Endpoint):
         if self.request.get("missing") != "marked":
             return
         asked, self.own_missing = self._from_decider(lambda: reader.read_missing(claim))
-        if asked.name == "none":
-            del self.request["missing"]
-        else:
+        if asked.hides_any:
             self.request["missing"] = asked
+        else:
+            del self.request["missing"]
 
     @property
     def missing_cells(self) -> Coords:

@@ -13,11 +13,10 @@ from shmbridge.formats.atomic import PathLike
 from shmbridge.jobs.producer.dense_parts import dense_layout, fill_weights, own_boxes
 from shmbridge.jobs.producer.distribute import Boxes
 from shmbridge.jobs.producer.publication import Publication
-from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.settings import whole_number
-from shmbridge.solvers.request.requests import checked_settings
+from shmbridge.solvers.request.requests import checked_settings, takes_only_listed
 from shmbridge.tensor import Box, DenseTensor, Fitted, Labels, Stored, Tensor
 from shmbridge.tensor.boxes.box import checked_shape
 from shmbridge.tensor.labels.labels import PerMode

@@ -17,13 +17,12 @@ from shmbridge.formats.missing.setting import CarriedMissing
 from shmbridge.formats.models.model_file import as_guess
 from shmbridge.jobs.job import with_own_nan
 from shmbridge.jobs.producer.buffers import Buffers, Contents
-from shmbridge.jobs.producer.weights import takes_only_listed
 from shmbridge.jobs.watch import Watch
 from shmbridge.parallel.team import Team
 from shmbridge.polling import Poller
 from shmbridge.solvers.request.guesses import settings_of_guess
 from shmbridge.solvers.request.overrides import overridden, warn_of_dropped
-from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows
+from shmbridge.solvers.request.requests import as_request, checked_settings, model_grows, takes_only_listed
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.boxes.box import format_shape
 

@@ -1,4 +1,4 @@
-"""Decide how a producer stores cell weights: in which type, and whether a sparse tensor's zeros get entries."""
+"""Decide whether a producer's parts have cell weights, and in which type."""
 
 from typing import Any
 
@@ -6,11 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.missing.setting import says_unlisted
-from shmbridge.solvers.core.task.settings import Settings
-from shmbridge.solvers.request.requests import checked_settings
 from shmbridge.tensor.chunks import CHUNK_LENGTH
-from shmbridge.tensor.losses import GAUSSIAN
 
 
 def type_to_hold(weights: NDArray[Any] | None, value_type: np.dtype[Any]) -> np.dtype[Any]:
@@ -25,12 +21,6 @@ def type_to_hold(weights: NDArray[Any] | None, value_type: np.dtype[Any]) -> np.
     chunks: Any = np.nditer(weights, ["external_loop", "buffered", "zerosize_ok"], buffersize=CHUNK_LENGTH)
     would_underflow = any(((chunk > 0) & (chunk < least)).any() for chunk in chunks)
     return weights.dtype if would_underflow else value_type
-
-
-def takes_only_listed(settings: Settings) -> bool:
-    """Tell whether a fit with these `settings` takes the cells that a sparse tensor does not list as unknown."""
-    values = checked_settings(settings)
-    return says_unlisted(values.get("missing")) or values.get("loss", GAUSSIAN).needs_listed_cells
 
 
 def wants_weights(cell_weights: object) -> bool:

@@ -52,7 +52,8 @@ def check_suits(
     if kind == "sparse" and (purpose := options.dense_copy_for(has_missing)):
         check_fillable(tensor.shape, purpose)
         kind = "dense"
-    if tensor.has_weights if isinstance(tensor, DistributedTensor) else tensor.cell_weights is not None:
+    has_weights = tensor.has_weights if isinstance(tensor, DistributedTensor) else tensor.cell_weights is not None
+    if has_weights:
         _check_takes_weights(options)
     if guess:
         check_guess(method, family_of(guess).name)

@@ -6,6 +6,7 @@ Throughout, `settings` are as the user gave them, and `values` are settings that
 from typing import Any
 
 from shmbridge.errors import InputError, as_keyword
+from shmbridge.formats.missing.setting import says_unlisted
 from shmbridge.solvers.core.penalties.setting import by_number
 from shmbridge.solvers.core.task.options import AUTO, Options
 from shmbridge.solvers.core.task.record import Method
@@ -71,6 +72,12 @@ def second_choice(values: Settings) -> Options | None:
     if _names_method(values) or method_for(values) is not others[0]:
         return None
     return next((_options_of(method, values) for method in others[1:] if not refusal_count(method, values)), None)
+
+
+def takes_only_listed(settings: Settings) -> bool:
+    """Tell whether a fit with these `settings` takes the cells that a sparse tensor does not list as unknown."""
+    values = checked_settings(settings)
+    return says_unlisted(values.get("missing")) or values.get("loss", GAUSSIAN).needs_listed_cells
 
 
 def model_grows(settings: Settings) -> bool:

@@ -1,10 +1,11 @@
 """This module makes the penalties that a fit's settings state. A whole fit and `transform` both get theirs here."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, stripe_of
@@ -13,7 +14,7 @@ from shmbridge.solvers.core.penalties.constraints import RowScales
 from shmbridge.solvers.core.penalties.penalty import Penalty
 from shmbridge.solvers.core.penalties.ridge import Ridge
 from shmbridge.solvers.core.penalties.setting import combination_in
-from shmbridge.solvers.core.preparation.scaling import weights_by_slice
+from shmbridge.solvers.core.preparation.scaling import cells_by_slice, weights_by_slice
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.models.fitted import Scale
 
@@ -48,11 +49,30 @@ class Stated(NamedTuple):
             penalties.append(Ridge(self.ridge, scale, size.sum_of_squares))
         return penalties
 
+    def penalties_of_fit(
+        self,
+        tensor: DistributedTensor,
+        indices_of: Callable[[int], NDArray[np.int64]],
+        rows_of: Callable[[int], Matrix],
+        size: DataSize,
+        scale: float,
+    ) -> list[Penalty]:
+        """Return the `penalties` for a whole fit of the `tensor`. Collective.
 
-def scales_of(tensor: DistributedTensor, mode: int) -> RowScales:
+        For a mode, `indices_of` gives the indices of the rows that this proc owns, and `rows_of` their present values.
+        """
+
+        def factor_of(mode: int) -> SharedFactor:
+            return SharedFactor(tensor.team, indices_of(mode), partial(rows_of, mode), _scales_of(tensor, mode))
+
+        uneven_modes = range(len(tensor.shape)) if tensor.is_uneven else ()
+        return self.penalties(factor_of, size, scale, uneven_modes)
+
+
+def _scales_of(tensor: DistributedTensor, mode: int) -> RowScales:
     """Return the scales of all rows of one mode of the tensor that a solver sees. Collective."""
     length = tensor.shape[mode]
-    weights = weights_by_slice(tensor, mode) if tensor.is_uneven else np.ones(length)
+    weights = weights_by_slice(tensor, mode, cells_by_slice(tensor, mode)) if tensor.is_uneven else np.ones(length)
     return RowScales(units_of(mode, length, tensor.scale), weights / weights.mean())
 
 
@@ -61,7 +81,7 @@ def component_shares(tensor: DistributedTensor, model: Striped) -> Matrix:
     by_mode = []
     for mode, stripe in enumerate(model.stripes):
         indices = np.arange(*stripe_of(model.shape[mode], model.team))
-        by_mode.append(mean_shares(SharedFactor(model.team, indices, stripe.copy, scales_of(tensor, mode))))
+        by_mode.append(mean_shares(SharedFactor(model.team, indices, stripe.copy, _scales_of(tensor, mode))))
     return np.transpose(by_mode)
 
 

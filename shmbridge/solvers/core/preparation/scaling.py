@@ -91,9 +91,8 @@ def cells_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
     return cells
 
 
-def weights_by_slice(tensor: DistributedTensor, mode: int) -> Matrix:
-    """Return how many times the cells of each slice count together. Collective."""
-    cells = cells_by_slice(tensor, mode)
+def weights_by_slice(tensor: DistributedTensor, mode: int, cells: Matrix) -> Matrix:
+    """Return how many times the cells of each slice count together. `cells` is from `cells_by_slice`. Collective."""
     if not tensor.has_weights:
         return cells
     stored = np.zeros((2, tensor.shape[mode]))  # the number of the entries that count, and their weight

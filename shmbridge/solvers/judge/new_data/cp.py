@@ -63,9 +63,9 @@ class NewRows:
 
     def fit(self, penalties: FitPenalties, units: Matrix) -> Transformed:
         """Return the rows and their figures. The model will multiply the rows by their `units`, as in `RowScales`."""
-        scales = RowScales(units, weights_by_slice(self._tensor, self._mode) / penalties.weight_of_slice)
-        terms = penalties.stated(self._loss)
         cells = cells_by_slice(self._tensor, self._mode)
+        scales = RowScales(units, weights_by_slice(self._tensor, self._mode, cells) / penalties.weight_of_slice)
+        terms = penalties.stated(self._loss)
         prior = penalties.prior(self._loss, cells)
         bounds = penalties.bounds(self._loss.record)
         length = self._tensor.shape[self._mode]

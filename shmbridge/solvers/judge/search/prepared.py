@@ -11,7 +11,7 @@ from shmbridge.parallel.stripes import Striped, gathered
 from shmbridge.solvers.core.factors.factors import ROW_LIST_BYTES, model_bytes
 from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.core.preparation.centring import Centring
-from shmbridge.solvers.core.preparation.filling import as_dense, check_fillable
+from shmbridge.solvers.core.preparation.filling import as_dense
 from shmbridge.solvers.core.preparation.scaling import divided, guess_divided, multiplied_back, scale_of
 from shmbridge.solvers.core.survey import check_contents, check_indices
 from shmbridge.solvers.core.task.options import Options
@@ -39,7 +39,6 @@ class Prepared:
         missing = options.missing
         has_missing = all_missing(missing, tensor).hides_any
         if not tensor.is_dense and (purpose := options.dense_copy_for(has_missing)):
-            check_fillable(tensor.shape, purpose)
             check_indices(tensor, task.engine.threads)
             tensor, missing = as_dense(tensor, missing, purpose)
         if options.scale is not None and not tensor.is_dense:

@@ -15,10 +15,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from shmbridge.solvers.core.factors.balance import all_but, balancing_scales, even_scales
-from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
+from shmbridge.solvers.core.penalties.by_mode import DataSize
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.setting import combination_in
-from shmbridge.solvers.core.penalties.stated import Stated, scales_of
+from shmbridge.solvers.core.penalties.stated import Stated
 from shmbridge.solvers.core.residual import Residual
 from shmbridge.solvers.core.rows.solve import RowSolve
 from shmbridge.solvers.core.rows.update import Update
@@ -156,9 +156,5 @@ class Als(MethodStep):
 
 def _penalties_of(task: Task[AlsOptions], work: Workspace, size: DataSize) -> list[Penalty]:
     """Return the penalties that the task's settings state."""
-
-    def factor_of(mode: int) -> SharedFactor:
-        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows_of(mode), scales_of(task.tensor, mode))
-
-    uneven_modes = work.modes if task.tensor.is_uneven else ()
-    return Stated.among(vars(task.options)).penalties(factor_of, size, work.data.scale, uneven_modes)
+    stated = Stated.among(vars(task.options))
+    return stated.penalties_of_fit(task.tensor, work.indices_of, work.rows_of, size, work.data.scale)

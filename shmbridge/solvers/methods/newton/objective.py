@@ -7,12 +7,12 @@ import numpy as np
 
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.solvers.core.factors.balance import grams_of
-from shmbridge.solvers.core.penalties.by_mode import DataSize, SharedFactor
+from shmbridge.solvers.core.penalties.by_mode import DataSize
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
 from shmbridge.solvers.core.penalties.guard import Guard
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, total_terms
 from shmbridge.solvers.core.penalties.sizes import ComponentSizes
-from shmbridge.solvers.core.penalties.stated import Stated, scales_of
+from shmbridge.solvers.core.penalties.stated import Stated
 from shmbridge.solvers.core.rows.approximation import Approximation, RowQuadratics
 from shmbridge.solvers.methods.any_loss.priors.posterior import SampledPosterior
 from shmbridge.solvers.methods.newton.workspace import NewtonWorkspace
@@ -138,9 +138,5 @@ class Objective:
 
 def _stated_penalties(work: NewtonWorkspace) -> list[Penalty]:
     stated = Stated.among(vars(work.options))
-
-    def factor_of(mode: int) -> SharedFactor:
-        return SharedFactor(work.team, work.indices_of(mode), lambda: work.rows[mode], scales_of(work.tensor, mode))
-
     size = work.problem.size if any(stated) else DataSize(1, 1)
-    return stated.penalties(factor_of, size, 1.0, work.modes if work.tensor.is_uneven else ())
+    return stated.penalties_of_fit(work.tensor, work.indices_of, lambda mode: work.rows[mode], size, 1.0)

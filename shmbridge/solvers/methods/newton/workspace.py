@@ -74,7 +74,7 @@ class NewtonWorkspace:
         self.samples = samples
 
     def draw_zeros(self) -> None:
-        """If the zeros are sampled, draw new ones where the present model is large."""
+        """Draw a new sample of the zeros, mostly where the model is large. Do nothing if the zeros are not sampled."""
         if self.samples:
             self._passes.sample = self._sample.draw(next(self._draws))
 
