@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, needs, random_model
+from helpers import BIN, ROOT, SHMBRIDGE, mpi_compiler, mpiexec, needs, random_model, segments, wait_until
 from nodes import with_mount
 
 import shmbridge as sb
@@ -19,10 +19,12 @@ INCLUDE = ROOT / "shmbridge/include"
 
 def serve():
     with sb.attach("x.meta", timeout=60) as x:
-        while True:
+        run = x._metadata.run
+        x.reply(sb.decompose(x))
+        while x.next_round():
             x.reply(sb.decompose(x))
-            if not x.next_round():
-                return
+    # A producer's procs close one by one, and the next consumer must not attach to the last of them.
+    wait_until(lambda: not any(run in name for name in segments()), "all of the producer's procs to close")
 
 
 @pytest.mark.parametrize("buffers", [1, 2, 5])
