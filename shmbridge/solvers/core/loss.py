@@ -17,6 +17,10 @@ WIDE_STEP = 0.1  # of the model's value or of the typical residual: wide enough 
 LEAST_CURVATURE = 1e-3  # of |slope| / (|m| + |x|), so that a Newton step is finite where the loss is a straight line
 FAR = 50  # a model value beyond any logarithm or logit of a mean
 
+# A robust loss is a straight line far from the datum, where its curvature would say nothing of how far to step. So the
+# curvature is at least this share of the one that reweighted least squares would take, which is safe but slow.
+SECANT_SHARE = 0.2
+
 
 def inlined(loss: Loss, which: str) -> Inlined:
     """Return the loss's "value" or "derivative" as a constant for a kernel."""
@@ -82,6 +86,8 @@ class ArrayLoss:
             return slopes, self._form.curvature(x, m, self._epsilon)
         sizes = np.abs(m) + NEAR * abs(self.constant)
         curvatures = np.abs(self.slope(x, m + NEAR * sizes) - slopes) / NEAR / sizes
+        if self.record.may_be_robust:
+            curvatures = np.maximum(curvatures, SECANT_SHARE * np.abs(slopes) / (np.abs(m - x) + NEAR * sizes))
         return slopes, np.maximum(curvatures, LEAST_CURVATURE * np.abs(slopes) / (sizes + np.abs(x)))
 
     @np.errstate(all="ignore")

@@ -15,7 +15,7 @@ from shmbridge.solvers.core.cells.batching import all_tiles
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.tile import Tile
 from shmbridge.solvers.core.factors.factors import Factors
-from shmbridge.solvers.core.loss import vectorised
+from shmbridge.solvers.core.loss import SECANT_SHARE, vectorised
 from shmbridge.solvers.core.regions import Region
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
@@ -25,10 +25,6 @@ MOST_KEPT_CELLS = 1 << 20  # A proc with more makes its tiles anew for each pass
 SORTING_BYTES = 32  # for each entry of a sparse part, at the peak. Ten of them are kept
 LOSS_WORK = 64  # for each cell, in the units in which `Threads` judges whether a thread is worth waking
 LISTED_WORK = 8  # A listed cell takes so many times as long as one of a tile.
-
-# A robust loss is a straight line far from the datum, where its curvature would say nothing of how far to step. So the
-# curvature is at least this share of the one that reweighted least squares would take, which is safe but slow.
-SECANT_SHARE = 0.2
 
 NO_WEIGHTS = np.empty(0)
 

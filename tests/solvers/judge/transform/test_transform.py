@@ -173,3 +173,19 @@ def test_a_model_that_is_scaled_in_the_mode_takes_a_slice_of_zeros(method):
         assert new.scores[0] > model.transform(COUNTS, 0).scores.max()
     with pytest.raises(sb.InputError, match="finite"):
         model.transform(np.full(SHAPE, np.inf), 0)
+
+
+def test_own_rows_come_back_where_most_residuals_are_far_beyond_hubers_threshold():
+    random = np.random.default_rng(0)
+    factors = [random.random((length, 6)) for length in (20, 30, 4)]
+    x = np.einsum("ir,jr,kr->ijk", *factors) * random.lognormal(0, 0.1, (20, 30, 4)) * [1, 10, 100, 1e5]
+    x *= random.lognormal(0, 2, (30, 1))
+    model = sb.decompose(x, 6, loss="huber:1", max_iters=30)
+    again = model.transform(x, 0)
+
+    def huber(fitted):
+        size = np.abs(fitted[...] - x)
+        return np.where(size < 1, size**2, 2 * size - 1).sum()
+
+    assert again.stop_reason == "converged"
+    assert huber(again) <= (1 + 1e-6) * huber(model)
