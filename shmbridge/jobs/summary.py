@@ -14,6 +14,7 @@ from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
+from shmbridge.tensor.models.undetermined import undetermined_in_words
 
 AGREEING_MATCH = 0.9  # From this factor match score on, two starts count as having found the same components.
 
@@ -69,6 +70,8 @@ def quality(model: Fitted) -> dict[str, str]:
     lines = _fit_lines(model, unit) | model_lines | _score_lines(model)
     if columns := report.get("cancelling"):
         lines["beware"] = in_words(columns)
+    if clause := undetermined_in_words(model):
+        lines["unsure"] = clause
     if sweep := report.get("sweep"):
         lines["rank"] = _rank_in_words(sweep, report["rank"])
     if report.get("starts"):

@@ -1,5 +1,6 @@
 """A device is where a fit's large arrays live. `Device` is the host's memory, and `gpu.device.Gpu` is a GPU's."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.basics import row_moves
 from shmbridge.kernels.cpu.basics.matrices import Rows, in_blocks, zeros
+from shmbridge.tensor.passes import by_chunks
 
 Array = Any  # an array of the device's `xp`
 
@@ -31,11 +33,16 @@ class Device:
 
     def take_rows(self, buffer: Rows, matrix: Array, listed: row_moves.Indices, are_sums: bool) -> None:
         """Copy the listed rows of `matrix` (copies x rows x columns) to the host's `buffer`. Sums are drained."""
-        row_moves.take_rows(buffer, matrix, listed, are_sums, **in_blocks(matrix))
+        take = partial(row_moves.take_rows, **in_blocks(matrix))
+        by_chunks(lambda chunk: take(buffer[chunk], matrix, listed[chunk], are_sums), buffer.shape)
 
     def put_rows(self, matrix: Array, buffer: Rows, listed: row_moves.Indices, add: bool) -> None:
-        """Copy the host's `buffer` to the listed rows of `matrix`. With `add`, add it to them."""
-        row_moves.put_rows(matrix, buffer, listed, add, **in_blocks(matrix))
+        """Copy the host's `buffer` to the listed rows of `matrix`. With `add`, add it to them, and rows may repeat."""
+        put = partial(row_moves.put_rows, **in_blocks(matrix))
+        if add:
+            put(matrix, buffer, listed, add)
+        else:
+            by_chunks(lambda chunk: put(matrix, buffer[chunk], listed[chunk], add), buffer.shape)
 
 
 HOST = Device()

@@ -247,6 +247,9 @@ class RowExchange:
         self, team: Team, numbers: Indices, rows: Indices, lenders: Indices, groups: RankGroups | None = None
     ) -> Hop:
         """Return the hop in which this proc borrows ``rows[j]`` from proc ``lenders[j]``, unless that is itself."""
+        if team.size == 1:  # Planning no traffic would take longer than an iteration of a small fit.
+            nothing = Traffic(rows[:0], [0])
+            return Hop(team, nothing, nothing, _LEAST_ROWS_PER_MESSAGE, groups)
         borrowed = np.flatnonzero(lenders != team.proc)
         borrowed = borrowed[np.argsort(lenders[borrowed], kind="stable")]
         borrowed_counts = np.bincount(lenders[borrowed], minlength=team.size)

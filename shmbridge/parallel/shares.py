@@ -3,11 +3,11 @@
 import logging
 import os
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import Run, runs_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POOR_BALANCE = 0.7  # below this ratio of the mean load to the largest, enough time is lost to be worth a warning
 _SLACK = 0.15  # a cut between two procs may move by this fraction of a fair load, to keep a part whole
@@ -100,6 +102,7 @@ class DistributedTensor:
     scale: Scale | None = None  # the sizes by which the slices of a mode have been divided
     has_weights: bool = False  # whether the parts of all procs have `cell_weights`
     sum_of_weights: float | None = None  # of all procs' entries, once those that are hidden have lost theirs
+    _remembered: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def alone(cls, tensor: Tensor, dtype: str = "float64") -> "DistributedTensor":
@@ -128,12 +131,12 @@ class DistributedTensor:
         boxes = [share.box for share in self.mttkrp_shares] + [block.box for block in self.blocks]
         return hull(boxes, len(self.shape))
 
-    @property
+    @cached_property
     def cells(self) -> int:
         """Return the number of cells that count in a fit, which is all that no mask hides."""
         return Box.whole(self.shape).cells if self.observed is None else self.observed
 
-    @property
+    @cached_property
     def observed_share(self) -> float:
         """Return the share of all cells that count in a fit. With weights, a cell counts so many times."""
         return self.total_weight / Box.whole(self.shape).cells
@@ -172,6 +175,15 @@ class DistributedTensor:
     def needs_every_row(self) -> bool:
         """Return whether a fit must compute the factor rows of empty slices too. Otherwise those rows are zero."""
         return self.has_missing or self.keeps_empty_rows
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return what `make` returned when this `key` was first asked for.
+
+        The fits of one search thus share what depends on the data alone. A copy by `replace` remembers nothing.
+        """
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return cast(T, self._remembered[key])
 
     def runs(self) -> list[Run]:
         """Return this proc's own entries, in runs that are short enough for the cache."""

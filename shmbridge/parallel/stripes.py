@@ -1,5 +1,6 @@
 """Hold a CP model of which no proc has the whole. Each has a *stripe* of every factor: an equal run of its rows."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -9,10 +10,10 @@ from numpy.typing import NDArray
 from shmbridge.formats.models.families import family_of
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Fitted, Labels, Matrix, Model, Shape
-from shmbridge.tensor.chunks import CHUNK_LENGTH, chunks
 from shmbridge.tensor.models.cp import column_moments, standard_form
 from shmbridge.tensor.models.fitted import finite_array
 from shmbridge.tensor.part import read_only
+from shmbridge.tensor.passes import by_chunks, inner_products, mapped_by_chunks, summed_by_chunks
 
 AnyFitted = TypeVar("AnyFitted", bound=Fitted)
 Span = tuple[int, int]  # a half-open range of rows
@@ -42,7 +43,7 @@ def summed_in_stripes(team: Team, length: int, indices: NDArray[np.int64], rows:
     ``rows[j]`` is added to row ``indices[j]``, and the indices must ascend. The result may be `rows` itself. This is
     collective.
     """
-    if team.size == 1 and indices.size == length:
+    if team.size == 1 and indices.size == length and rows.flags.c_contiguous:
         return rows
     starts = [start for start, _ in _all_stripes(length, team)]
     cuts = np.searchsorted(indices, starts[1:])
@@ -53,9 +54,17 @@ def summed_in_stripes(team: Team, length: int, indices: NDArray[np.int64], rows:
     start, stop = stripe_of(length, team)
     stripe = np.zeros((stop - start, *rows.shape[1:]))
     for received_indices, received_rows in team.swap(sent).values():
-        for chunk in chunks(received_indices.size):
-            stripe[received_indices[chunk] - start] += received_rows[chunk]
+        _add_rows(stripe, received_indices - start, received_rows)
     return stripe
+
+
+def _add_rows(matrix: Matrix, indices: NDArray[np.int64], rows: Matrix) -> None:
+    """Add the `rows` to those of the `matrix` at these distinct `indices`."""
+
+    def add(chunk: slice) -> None:
+        matrix[indices[chunk]] += rows[chunk]
+
+    by_chunks(add, (len(rows), math.prod(rows.shape[1:])))
 
 
 def rows_from_stripes(team: Team, length: int, stripe: Matrix, spans: Sequence[Span]) -> list[Matrix]:
@@ -116,6 +125,7 @@ class Striped(Model):
         self._shape = shape
         self.labels = Labels(shape)
         self.noise_stripes: list[Matrix] = []  # of `slice_noise`
+        self.origins = np.arange(self.rank)  # the column that each component had before it was put in the standard form
         with team.together():
             self.stripes = [finite_array(stripe, "factors") for stripe in stripes]
             self.variance_stripes = [finite_array(stripe, "variances") for stripe in variances]
@@ -147,13 +157,15 @@ class Striped(Model):
 
         That has unit columns, fixed signs, and the largest weight first. The arrays are changed in place, and kept.
         """
-        moments = team.sum(np.array([column_moments(stripe) for stripe in stripes]))
+        moments = team.sum(np.array([summed_by_chunks(column_moments, stripe) for stripe in stripes]))
         weights, order, column_scales = team.broadcast(standard_form(moments, scale))
         for stripe, scales in zip(stripes, column_scales, strict=True):
             _scale_and_reorder(stripe, scales, order)
         for stripe, scales in zip(variances, column_scales, strict=False):  # there may be none
             _scale_and_reorder(stripe, scales**2, order)
-        return cls(team, shape, weights[order], stripes, variances)
+        model = cls(team, shape, weights[order], stripes, variances)
+        model.origins = order
+        return model
 
     @property
     def shape(self) -> Shape:
@@ -166,7 +178,7 @@ class Striped(Model):
     def products(self, other: Model) -> Matrix:
         """Return, for each mode, the inner products of this model's columns with those of another striped model."""
         other_stripes = cast(Striped, other).stripes
-        return self.summed(lambda mode, stripe: stripe.T @ other_stripes[mode])
+        return self.summed(lambda mode, stripe: inner_products(stripe, other_stripes[mode]))
 
     def summed(self, of_stripe: Callable[[int, Matrix], Any]) -> Matrix:
         """Return, for each mode, the sum over the procs of ``of_stripe(mode, stripe)``."""
@@ -245,9 +257,7 @@ def gathered(model: AnyFitted) -> AnyFitted:
 
 def _scale_and_reorder(stripe: Matrix, scales: Matrix, order: NDArray[np.intp]) -> None:
     """Multiply the columns by `scales` and then put them in `order`, in place and a few rows at a time."""
-    rows_per_chunk = max(CHUNK_LENGTH // order.size, 1)
-    for chunk in chunks(len(stripe), rows_per_chunk):
-        stripe[chunk] = (stripe[chunk] * scales).take(order, axis=1)
+    mapped_by_chunks(lambda rows: (rows * scales).take(order, axis=1), stripe, stripe)
 
 
 def _copy_description(source: Model, target: Model) -> None:

@@ -18,6 +18,7 @@ from shmbridge.tensor.models.diagnostics import (
     leverages,
     telling_core,
 )
+from shmbridge.tensor.models.undetermined import undetermined
 
 # A plot shows at most this many components. Each has a row of about an inch, and more would be too tall to read.
 _MOST_PLOTTED_COMPONENTS = 32
@@ -131,6 +132,7 @@ def _components(model: Model, top: int) -> list[dict[str, Any]]:
     shares = diagnostics.component_explained if diagnostics else unknown
     agreements = model.report.get("component_agreement") if model.is_ours else None  # only several starts give these
     cancelling_columns = cancelling(model)
+    undetermined_columns = undetermined(model)
     figures = zip(model.weights.tolist(), shares, agreements or unknown, strict=False)
     components = []
     for column, (weight, share, agreement) in enumerate(figures):
@@ -141,6 +143,7 @@ def _components(model: Model, top: int) -> list[dict[str, Any]]:
                 "explained": share,
                 "agreement": agreement,
                 "cancels": column in cancelling_columns,
+                "determined": column not in undetermined_columns,
                 "modes": entries,
             }
         )
@@ -156,6 +159,8 @@ def _component_section(number: int, component: dict[str, Any]) -> Section:
         heading += f", agreement {component['agreement']:.2f}"
     if component["cancels"]:
         heading += ", mostly cancelled by others"
+    if not component["determined"]:
+        heading += ", not determined by the data"
     return Section(heading, [("", name, entries_in_words(entries)) for name, entries in component["modes"].items()])
 
 

@@ -21,6 +21,7 @@ from shmbridge.parallel.team import Team
 from shmbridge.solvers.judge.caveats import caveats
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.missing import Unlisted
+from shmbridge.tensor.passes import passes_on
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def supervise(tensor: DistributedTensor, job: Job, peer: Attachment | None = Non
     open_work = on_demand.following.open_work if options.method.reads_steps else on_demand.searching.open_work
     with (
         Threads(options.threads or cores) as threads,
+        passes_on(threads),
         OneBlasThread() as blas,
         open_work(tensor, job, peer, threads) as work,
     ):

@@ -1,9 +1,10 @@
 """Run serial kernels on several threads. Each task has its own output, so results never depend on timing."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Self, TypeVar
@@ -13,6 +14,7 @@ R = TypeVar("R")
 
 # Work is counted in the vector lanes that a task touches. Below this much, waking a thread costs more than it saves.
 MIN_TASK_WORK = 3_000_000
+HAND_OVERS_PER_TASK = 30  # that take as long as that much work. Python makes them one after another
 
 _Outcome = tuple[int, Any, BaseException | None]  # a task's number, its result, and its error
 _Assignment = tuple[int, Callable[[], Any], SimpleQueue[_Outcome]]  # a task's number, the task, and where to report
@@ -37,12 +39,22 @@ class Threads:
         return fewer
 
     def worth(self, work: int) -> int:
-        """Return how many tasks this much work is worth cutting into."""
-        return max(1, min(self.count, work // MIN_TASK_WORK))
+        """Return how many tasks this much work is worth cutting into.
+
+        With n tasks, and a hand-over that costs h, the time is work / n + n h. That is least at n = √(work / h).
+        """
+        if work < 2 * MIN_TASK_WORK:
+            return 1
+        return min(self.count, math.isqrt(work * HAND_OVERS_PER_TASK // MIN_TASK_WORK))
 
     def spans(self, start: int, stop: int, work_each: int) -> list[tuple[int, int]]:
         """Cut the items from `start` up to `stop` into as many spans as their work is worth."""
         return even_spans(start, stop, self.worth((stop - start) * work_each))
+
+    def map_in_runs(self, task: Callable[[T], R], items: Sequence[T], work_each: int) -> list[R]:
+        """Do as `map` does, but give each thread that is worth waking a run of neighbouring items."""
+        by_run = self.map(lambda span: list(map(task, items[slice(*span)])), self.spans(0, len(items), work_each))
+        return list(chain.from_iterable(by_run))
 
     def map(self, task: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """Call `task` on all items in parallel, and return the results in order."""

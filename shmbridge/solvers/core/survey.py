@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -154,10 +153,7 @@ def tally(tensor: DistributedTensor, loss: Loss, scale: float, threads: Threads,
             absolute_total = total if lowest >= 0 else float(np.abs(weighted).sum())
             return ValueSums(max(highest, -lowest), float(weighted @ values), absolute_total, total)
 
-    runs = tensor.runs()
-    spans = threads.spans(0, len(runs), 2**18)
-    by_thread = threads.map(lambda span: [of_run(run) for run in runs[slice(*span)]], spans)
-    by_run = np.array([ValueSums(0.0, 0.0, 0.0, 0.0), *chain.from_iterable(by_thread)])
+    by_run = np.array([ValueSums(0.0, 0.0, 0.0, 0.0), *threads.map_in_runs(of_run, tensor.runs(), 2**18)])
     with np.errstate(all="ignore"):
         return ValueSums(float(by_run[:, 0].max()), *by_run[:, 1:].sum(axis=0).tolist())
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.missing.weights import times_weights
 from shmbridge.solvers.core.mttkrp.product import Mttkrp
-from shmbridge.solvers.core.survey import Survey, survey
+from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Task
 from shmbridge.tensor import Matrix, Model
 from shmbridge.tensor.losses.definitions import PoissonForm
+from shmbridge.tensor.passes import summed_by_chunks, times_matrix
 
 
 class Point(NamedTuple):
@@ -37,8 +39,7 @@ class Workspace:
     and then shares them.
     """
 
-    def __init__(self, task: Task[Options], data: Survey | None = None) -> None:
-        """`data` may be the survey of another workspace of the same tensor."""
+    def __init__(self, task: Task[Options]) -> None:
         tensor = task.tensor
         options = task.options
         engine = task.engine
@@ -48,7 +49,8 @@ class Workspace:
         self.team = tensor.team
         self.modes = range(len(tensor.shape))
         self.factors = Factors(tensor, tensor.reach(), options.rank, options.dtype, options.memory, engine)
-        self.data = data or survey(tensor, self.factors.layout, options.loss, engine.threads)
+        take_survey = partial(survey, tensor, self.factors.layout, options.loss, engine.threads)
+        self.data = tensor.remembered((survey, options.loss.name), take_survey)
         self.mttkrp = self._mttkrp_for(task)
         self._exchanges = [self.factors.exchange(mode, self.data.solved, self.mttkrp.dtype) for mode in self.modes]
         self.owned = [exchange.owned for exchange in self._exchanges]  # by mode, as rows of the window
@@ -134,7 +136,10 @@ class Workspace:
 
     def moments(self, rows: Sequence[Matrix]) -> Matrix:
         """Return each mode's Gram matrix, or for the Poisson losses its column sums, from the owned `rows`."""
-        return self.team.sum(np.array([own.T @ own if self._of_squares else own.sum(axis=0) for own in rows]))
+        return self.team.sum(np.array([summed_by_chunks(self._moments_of, own) for own in rows]))
+
+    def _moments_of(self, rows: Matrix) -> Matrix:
+        return np.asarray(rows.T @ rows if self._of_squares else np.einsum("ir->r", rows))
 
     def poisson_loss(self, scaled: float) -> float:
         """Return the Poisson loss in the data's units, given that of the scaled data."""
@@ -171,7 +176,7 @@ class Workspace:
                 from_model = self.observed(mode, self.rates(ones))
             else:
                 others = all_but(mode, moments)
-                from_model = own @ others if self._of_squares else others
+                from_model = times_matrix(own, others) if self._of_squares else others
             gradient.append(2 * (from_model - from_data) if self._of_squares else from_model - from_data)
             if mode == 0:
                 own_value = self._own_value(own, from_model, from_data, logs[0])

@@ -10,6 +10,7 @@ from shmbridge.tensor import Fitted
 from shmbridge.tensor.labels.labels import printable
 from shmbridge.tensor.models.cancelling import in_words
 from shmbridge.tensor.models.compressed import Compressed
+from shmbridge.tensor.models.undetermined import undetermined_in_words
 
 # A least-squares fit that is under both of these shares has probably taken unknown cells for zeros.
 FEW_CELLS_LISTED = 0.1  # of all cells
@@ -33,6 +34,8 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
         settings = [as_keyword(name) for name in ("nonneg", "ridge") if name in options.method.settings]
         remedies = " or ".join(["A lower rank", *settings])
         yield f"{in_words(cancelling)}, and cannot be read as separate patterns. {remedies} may avoid that"
+    if clause := undetermined_in_words(model):
+        yield f"{clause}: others would fit about as well. A lower rank may avoid that"
     if isinstance(model, Compressed):
         yield from _compression_caveats(model, options)
     if _may_be_ratings(model, options):

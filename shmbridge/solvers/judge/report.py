@@ -62,6 +62,7 @@ class Report(TypedDict):
     start: NotRequired[str]  # where the first factors came from
     momentum: NotRequired[bool]
     cancelling: NotRequired[list[int]]  # the components that cancel each other, counted from 0
+    component_determined: NotRequired[list[bool]]  # only if some still drifted when the loss stood still
     sweep: NotRequired[Sweep]
     scored_mode: NotRequired[int]
     scores: NotRequired[list[float | None]]  # of that mode's slices; None for steps that came before there was a model

@@ -19,6 +19,7 @@ from shmbridge.tensor.lookup import BadIndexError
 from shmbridge.tensor.losses import Mean, Noise, loss_in_report
 from shmbridge.tensor.losses.noise import level_in
 from shmbridge.tensor.part import read_only
+from shmbridge.tensor.passes import by_chunks
 
 log = logging.getLogger(__name__)
 
@@ -441,8 +442,9 @@ def finite_array(values: ArrayLike, name: str) -> Matrix:
     """Return `values` as a read-only array of float64. Refuse them, under their `name`, unless all are finite reals."""
     array = np.asarray(values)
     is_real = array.dtype.kind in "biuf"
-    # The extremes show any NaN or infinity, and need no temporary as large as the array.
-    if not is_real or not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+    rows = np.atleast_1d(array)
+    shape = len(rows), math.prod(rows.shape[1:])
+    if not (is_real and all(by_chunks(lambda chunk: np.isfinite(rows[chunk]).all(), shape))):
         raise InputError(f"a model's {name} must be finite real numbers")
     return read_only(array.astype(np.float64, copy=False))
 

@@ -1,9 +1,12 @@
 import naive
 import numpy as np
 import pytest
-from helpers import from_dense, listed, planted, random_model, random_tensor, shared_file
+from helpers import from_dense, listed, planted, random_model, random_tensor, shared_file, solver_of
 
 import shmbridge as sb
+from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.solvers.core.missing.masked import masked
+from shmbridge.tensor.missing import HALVES, TRAINING, Fold, Marked, Mask
 
 SHAPE = 30, 25, 20
 
@@ -67,7 +70,10 @@ def test_a_sweep_needs_entries_to_hold_out():
 def test_three_chemicals_are_reliable_though_more_components_predict_better():
     model = sb.decompose(np.load(shared_file("data/aminoacid.npy")), [2, 3, 4], starts=1)
     assert (model.rank, model.report["sweep"]["reliable"], model.report["sweep"]["best"]) == (3, 3, 4)
-    assert model.report["sweep"]["ranks"][-1]["halves"] > 0.8  # so it is the spare component that rules out rank 4
+    two, three, four = model.report["sweep"]["ranks"]
+    assert four["halves"] is None  # since its spare component rules it out
+    assert three["halves"] > 0.99
+    assert two["halves"] is None  # since a higher rank is reliable
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])
@@ -137,7 +143,7 @@ def test_a_spare_component_that_only_the_prior_holds_up_is_not_reliable():
         random = np.random.default_rng(seed)
         rates = 3 * np.einsum("ir,jr,kr->ijk", *(random.gamma(0.5, size=(n, 2)) for n in (20, 15, 10)))
         ranks = sb.decompose(random.poisson(rates), [2, 3], loss="poisson").report["sweep"]["ranks"]
-        assert [entry["halves"] >= 0.8 for entry in ranks] == [True, False]
+        assert [(entry["halves"] or 0) >= 0.8 for entry in ranks] == [True, False]
 
 
 @pytest.mark.parametrize("rank", [2, 4])
@@ -149,3 +155,27 @@ def test_a_guess_beside_a_list_of_ranks_starts_only_the_last_fit(rank):
     assert resumed.report["sweep"] == plain.report["sweep"] and resumed.fit == pytest.approx(plain.fit)
     with pytest.raises(sb.InputError, match="has rank 2, but rank"):
         sb.decompose(data, [1, 3], init=plain)
+
+
+@pytest.mark.parametrize("totals", [TRAINING, HALVES[0]])
+def test_gauss_newton_finds_the_minimum_of_a_fold(totals):
+    data = naive.full(planted(SHAPE, 3)) + np.random.default_rng(0).normal(size=SHAPE) / 10
+    fold = Fold(0, totals)
+    whole = DistributedTensor.alone(sb.DenseTensor(data))
+    tensor = masked(whole, Mask(Marked(sb.Missing(), SHAPE), False, fold))
+    with solver_of(tensor, None, rank=3, prior="none") as solver:
+        list(solver.iterations())
+        assert solver.report_entries["method"] == "gauss-newton"
+        model = solver.model().gathered()
+    by_als = sb.decompose(data, init=model, missing=~fold.contains(np.indices(SHAPE)), prior="none", tol=1e-9)
+    assert naive.match_score(model, by_als) > 0.999
+    assert solver.figures["fit"] == pytest.approx(by_als.fit, abs=1e-6)
+
+
+@pytest.mark.quality
+def test_the_fits_of_each_rank_are_compared_with_each_other():
+    data = naive.full(planted(SHAPE, 3)) + np.random.default_rng(0).normal(size=SHAPE) / 10
+    model = sb.decompose(data, [3, 4])
+    assert model.report["sweep"]["ranks"][0]["agreement"] > 0.99
+    assert model.report["sweep"]["ranks"][1]["agreement"] is not None
+    assert len(model.report["starts"]) == 3

@@ -148,6 +148,8 @@ def finish(partial: Rows, factors: Sequence[Rows], place: int) -> Rows:
 
 def _transposed_khatri_rao(factors: Sequence[Rows], partial: Rows) -> Rows:
     """Return the factors' Khatri-Rao product as components x rows, with the type and the device of `partial`."""
+    if len(factors) == 1:
+        return factors[0].T.astype(partial.dtype, order="C")
     ones = np.ones_like(partial.reshape(len(partial), -1)[:, 0])
     length = math.prod(map(len, factors))
     return KhatriRao(factors, ones).rows(0, length).T.copy()

@@ -9,8 +9,9 @@ one of the fold's totals, modulo FOLDS. A sum over a fold is thus a circular con
 and is taken as a product of their Fourier transforms. Without a fold there is just one group.
 """
 
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial, reduce
+from itertools import pairwise, starmap
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,9 @@ from shmbridge.tensor.missing import FOLDS, Fold
 from shmbridge.tensor.part import read_only
 
 NO_RATES = np.empty(0)
+_TO_SPECTRUM = np.fft.rfft(np.eye(FOLDS), axis=0)
+
+Spectra = NDArray[Any]  # complex, or real if there is only one group
 
 
 class Kinds:
@@ -40,16 +44,44 @@ class Kinds:
         faces = np.unique(ranges)
         self.groups = FOLDS if fold else 1
         self.intervals = faces.size - 1
-        self.box_starts, self.box_stops = np.searchsorted(faces, ranges).T  # counted in intervals
+        self._box_starts, self._box_stops = np.searchsorted(faces, ranges).T  # counted in intervals
         self.of_rows = (np.searchsorted(faces, indices, "right") - 1) * self.groups
         if fold:
             self.of_rows += fold.groups(mode, indices)
         self.order = np.argsort(self.of_rows, kind="stable")
-        edges = [*np.flatnonzero(np.diff(self.of_rows[self.order], prepend=-1)).tolist(), indices.size]
-        self.members: dict[int, Indices | slice] = {}  # by kind, as positions among the owned rows
-        for start, stop in pairwise(edges):
-            kind = int(self.of_rows[self.order[start]])
-            self.members[kind] = self.order[start:stop] if fold else slice(start, stop)  # without a fold, they ascend
+        self.firsts = np.flatnonzero(np.diff(self.of_rows[self.order], prepend=-1))  # of each kind, in that order
+        self.present = self.of_rows[self.order[self.firsts]]  # the kinds that have rows
+        edges = [*self.firsts.tolist(), indices.size]
+        self.runs = dict(zip(self.present.tolist(), starmap(slice, pairwise(edges)), strict=True))
+
+    def to_boxes(self, by_interval: Matrix) -> Matrix:
+        """Return, for each box, the total over its intervals."""
+        if self._box_starts.size == 1:
+            return by_interval
+        running = np.zeros((self.intervals + 1, *by_interval.shape[1:]))
+        np.cumsum(by_interval, axis=0, out=running[1:])
+        return np.asarray(running[self._box_stops] - running[self._box_starts])
+
+    def to_intervals(self, by_box: Matrix) -> Matrix:
+        """Return, for each interval, the term of the first box less the terms of the other boxes that cover it."""
+        if self._box_starts.size == 1:
+            return by_box
+        signed = np.concatenate([by_box[:1], -by_box[1:]])
+        changes = np.zeros((self.intervals + 1, *by_box.shape[1:]))  # from each interval to the next
+        np.add.at(changes, self._box_starts, signed)
+        np.subtract.at(changes, self._box_stops, signed)
+        return np.cumsum(changes[:-1], axis=0)
+
+
+@cache
+def _from_spectrum(totals: range) -> Spectra:
+    """Return the matrix that takes a transform of sums by the other modes' groups to the fold's sums by a row's group.
+
+    A row of the group g meets the cells whose other groups add up to one of the fold's `totals` less g.
+    """
+    units = np.eye(FOLDS // 2 + 1)
+    inverse = np.fft.irfft(units, axis=0) - 1j * np.fft.irfft(1j * units, axis=0)  # its products' real parts count
+    return np.asarray(inverse[np.subtract.outer(totals, np.arange(FOLDS)) % FOLDS].sum(axis=0))
 
 
 class Observed:
@@ -76,7 +108,8 @@ class Observed:
         self.listed = Listed(tensor, factors)
         mask = tensor.mask
         self._has_boxes = not self.listed.are_all
-        self._fold = mask.fold if mask and self._has_boxes else None
+        fold = mask.fold if mask and self._has_boxes else None
+        self._from_spectrum = _from_spectrum(fold.totals) if fold else None
         self._sum_shape = (factors.rank + 1, factors.rank) if of_squares else (factors.rank,)  # for one kind
         longest = max(factors.window.lengths)
         self._listed_sums = factors.allocate((longest if self.listed.exist else 0, factors.columns))
@@ -87,11 +120,10 @@ class Observed:
         modes = range(len(tensor.shape))
         self.exchanges: list[RowExchange] = [factors.exchange(mode, used, np.float64) for mode in modes]
         self.owned = [exchange.owned for exchange in self.exchanges]
-        self.kinds = [
-            Kinds(self.owned[mode] + factors.window[mode][0], mode, boxes[:, mode], self._fold) for mode in modes
-        ]
+        self.kinds = [Kinds(self.owned[mode] + factors.window[mode][0], mode, boxes[:, mode], fold) for mode in modes]
+        self._rows_by_kind = [factors.offsets[mode] + self.owned[mode][self.kinds[mode].order] for mode in modes]
         self.truncated = 0.0  # this proc's part of the last call's sum for zero-truncated counts
-        self._spectra: dict[int, NDArray[np.complex128]] = {}  # of the modes whose factors have not changed since
+        self._spectra: dict[int, Spectra] = {}  # of the modes whose factors have not changed since
 
     def rows(self, mode: int) -> Matrix:
         """Return a copy of the mode's owned rows."""
@@ -105,17 +137,13 @@ class Observed:
         """Take note that the mode's factor has changed. It is read when a sum next needs it."""
         self._spectra.pop(mode, None)
 
-    def _spectrum(self, mode: int) -> NDArray[np.complex128]:
+    def _spectrum(self, mode: int) -> Spectra:
         """Return, for each box, the transform of the sums by group of the mode's rows, or of their outer products."""
-        if mode in self._spectra:
-            return self._spectra[mode]
-        kinds = self.kinds[mode]
-        by_kind = np.zeros((kinds.intervals * kinds.groups, *self._sum_shape))
-        for kind, members in kinds.members.items():
-            self._sum_rows(by_kind[kind], self._factors.offsets[mode] + self.owned[mode][members])
-        running = np.zeros((kinds.intervals + 1, kinds.groups, *self._sum_shape))
-        np.cumsum(self._factors.team.sum(by_kind).reshape(running[1:].shape), axis=0, out=running[1:])
-        self._spectra[mode] = np.fft.rfft(running[kinds.box_stops] - running[kinds.box_starts], axis=1)
+        if mode not in self._spectra:
+            kinds = self.kinds[mode]
+            by_kind = self._factors.team.sum(self._own_sums_by_kind(mode))
+            by_box = kinds.to_boxes(by_kind.reshape(kinds.intervals, kinds.groups, -1))
+            self._spectra[mode] = by_box if self._from_spectrum is None else _TO_SPECTRUM @ by_box
         return self._spectra[mode]
 
     def __call__(self, mode: int, rates: Matrix = NO_RATES) -> Matrix:
@@ -129,9 +157,11 @@ class Observed:
         kinds = self.kinds[mode]
         by_kind = self.over_boxes(mode)
         if self._of_squares:
-            sums = self.rows(mode)
-            for kind, members in kinds.members.items():
-                sums[members] = sums[members] @ by_kind[kind, :-1]
+            in_order = self._rows_in_order_of_kinds(mode)
+            for kind, run in kinds.runs.items():
+                in_order[run] = np.dot(in_order[run], by_kind[kind, :-1])
+            sums = np.empty(in_order.shape)
+            sums[kinds.order] = in_order
         else:
             sums = by_kind[kinds.of_rows]
         if self.listed.exist:
@@ -152,31 +182,33 @@ class Observed:
         if not self._has_boxes:
             return np.zeros((1, *self._sum_shape))
         kinds = self.kinds[mode]
-        spectrum = np.ones((kinds.box_starts.size, kinds.groups // 2 + 1, *self._sum_shape), complex)
-        for other in range(len(self.kinds)):
-            if other != mode:
-                spectrum *= self._spectrum(other)
-        by_box = np.fft.irfft(spectrum, kinds.groups, axis=1)  # and by the sum of the other modes' groups
-        if self._fold:  # a row of the group g meets the cells whose other groups add up to total - g
-            by_total = (by_box[:, (total - np.arange(FOLDS)) % FOLDS] for total in self._fold.totals)
-            by_box = sum(by_total, np.zeros_like(by_box))
-        by_box[1:] *= -1  # the first box is the whole tensor, and the others are missing
-        changes = np.zeros((kinds.intervals + 1, *by_box.shape[1:]))  # from each interval to the next
-        np.add.at(changes, kinds.box_starts, by_box)
-        np.subtract.at(changes, kinds.box_stops, by_box)
-        return np.cumsum(changes[:-1], axis=0).reshape(-1, *self._sum_shape)
+        spectra = [self._spectrum(other) for other in range(len(self.kinds)) if other != mode]
+        by_box = reduce(np.multiply, spectra or [np.ones_like(self._spectrum(mode))])  # a vector has no other mode
+        if self._from_spectrum is not None:
+            by_box = (self._from_spectrum @ by_box).real
+        return kinds.to_intervals(by_box).reshape(-1, *self._sum_shape)
 
-    def _sum_rows(self, out: Matrix, rows: Indices) -> None:
-        """Set `out` to the sum of these rows of the stack, or to their Gram matrix and their expected squares."""
+    def _rows_in_order_of_kinds(self, mode: int) -> Matrix:
+        """Return a copy of the mode's owned rows, with those of each kind together."""
+        return np.asarray(self._factors.stack.take(self._rows_by_kind[mode], axis=0)[:, : self._factors.rank], float)
+
+    def _own_sums_by_kind(self, mode: int) -> Matrix:
+        """Return for each kind the sum of the mode's owned rows, or their Gram matrix and their expected squares."""
         rank = self._factors.rank
-        values = np.asarray(self._factors.stack.take(rows, axis=0)[:, :rank], float)
+        kinds = self.kinds[mode]
+        rows = self._rows_in_order_of_kinds(mode)
+        sums = np.zeros((kinds.intervals * kinds.groups, *self._sum_shape))
         if not self._of_squares:
-            out[:] = np.einsum("ir->r", values)
-            return
-        out[:rank] = values.T @ values
-        out[rank] = out.diagonal()
+            sums[kinds.present] = np.add.reduceat(rows, kinds.firsts)
+            return sums
+        for kind, run in kinds.runs.items():
+            of_kind = rows[run]
+            np.dot(of_kind.T, of_kind, out=sums[kind, :rank])
+        sums[:, rank] = sums.diagonal(0, 1, 2)
         if self._variances is not None:
-            out[rank] += np.einsum("ir->r", self._variances.take(rows, axis=0))[:rank]
+            variances = self._variances.take(self._rows_by_kind[mode], axis=0)
+            sums[kinds.present, rank] += np.add.reduceat(variances, kinds.firsts)[:, :rank]
+        return sums
 
     def _over_listed(self, mode: int, rates: Matrix) -> Matrix:
         """Return the sums of `__call__` over the listed cells alone."""

@@ -6,8 +6,10 @@ one mode is huge in another.
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.tensor import Matrix
@@ -21,7 +23,7 @@ def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> M
 
     A component that has drifted gets columns of about unit length, with its size in mode 0.
     """
-    squares = np.einsum("krr->kr", grams)
+    squares = grams.diagonal(0, 1, 2)
     bits = np.log2(np.where(squares > 0, squares, 1))
     data_bits = math.log2(sum_of_squares)
     has_drifted = np.abs(bits).sum(axis=0) > MOST_DRIFT + abs(data_bits)
@@ -42,7 +44,7 @@ def balancing_scales(grams: Matrix, sum_of_squares: float, has_ridge: bool) -> M
 
 def even_scales(grams: Matrix) -> Matrix:
     """Return scales that spread each component's size evenly over the modes. One that is zero stays as it is."""
-    lengths = np.sqrt(np.einsum("krr->kr", grams))
+    lengths = np.sqrt(grams.diagonal(0, 1, 2))
     lengths[:, ~lengths.all(axis=0)] = 1
     return np.asarray((lengths ** (1 / len(lengths))).prod(axis=0) / lengths)
 
@@ -60,7 +62,12 @@ def column_lengths(gram: Matrix) -> Matrix:
 
 def all_but(mode: int, moments: Matrix) -> Matrix:
     """Return the product, entry by entry, of the other modes' Gram matrices or column sums."""
-    return np.asarray(moments[:mode].prod(axis=0) * moments[mode + 1 :].prod(axis=0))
+    return np.asarray(np.multiply.reduce(moments.take(_other_modes(mode, len(moments)), axis=0)))
+
+
+@cache
+def _other_modes(mode: int, order: int) -> NDArray[np.intp]:
+    return np.delete(np.arange(order), mode)
 
 
 def in_first_mode(scales: Matrix, order: int) -> Matrix:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from shmbridge.errors import InputError
 from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, Rows, in_blocks, lookahead, padded
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array, Device
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.limits import available_address_space, available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
@@ -19,10 +21,11 @@ from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, summed_in_stripes
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.core.budget import speed_budget
+from shmbridge.solvers.core.budget import BUDGET_PER_THREAD, speed_budget
 from shmbridge.solvers.core.factors.layout import Layout, Stretch
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.boxes.box import format_shape
+from shmbridge.tensor.passes import mapped_by_chunks
 
 MAX_FLOAT32_CELLS = 1e24  # a model's values are near 1 / cells, and float32 ends at 1e-38
 ROW_LIST_BYTES = 48  # for each row, in the lists of those that are used, owned and exchanged
@@ -34,10 +37,13 @@ def model_bytes(entries: int, procs: int) -> int:
 
 
 class Placement(Protocol):
-    """A Placement is what `Factors` need of an engine: the device that is to hold them, and its consent."""
+    """A Placement is what `Factors` need of an engine: the device that is to hold them, its threads and its consent."""
 
     @property
     def device(self) -> Device: ...
+
+    @property
+    def threads(self) -> Threads: ...
 
     def admit(self, factors: "Factors") -> None:
         """Refuse factors that the device cannot hold."""
@@ -98,7 +104,8 @@ class Factors:
             engine.admit(self)
         self.stack = self.zeros()
         wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes // self.node.size)
-        self.budget = speed_budget(self.team, memory, wanted)
+        wanted = max(wanted, BUDGET_PER_THREAD * engine.threads.count if engine else 0)
+        self.budget = speed_budget(self.team, memory, wanted, self._available)
         row_bytes = len(self.shape) * self.columns * self.dtype.itemsize
         ahead = lookahead(row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
@@ -145,12 +152,16 @@ class Factors:
         yield self.layout.own_stretches
         self.node.barrier()
 
-    def rescale(self, scales: Matrix) -> None:
-        """Multiply each column by its entry in `scales`, which are modes x components."""
+    def rescale(self, scales: Matrix, like_stack: Rows | None = None) -> None:
+        """Multiply each column of the stack, or of a matrix like it, by its entry in `scales` (modes x components)."""
+        matrix = self.stack if like_stack is None else like_stack
         with self.editing() as stretches:
             for mode, _, rows in stretches:
-                on_host = isinstance(self.stack, np.ndarray)
-                self.stack[rows, : self.rank] *= scales[mode] if on_host else self.device.upload(scales[mode])
+                entries = matrix[rows, : self.rank]
+                if isinstance(entries, np.ndarray):
+                    mapped_by_chunks(partial(np.multiply, scales[mode]), entries, entries)
+                else:
+                    entries *= self.device.upload(scales[mode])
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
@@ -175,7 +186,11 @@ class Factors:
     def padded(self, rows: Matrix) -> Matrix:
         """Return the `rows` as a contiguous matrix that is as wide as the stack."""
         spare = self.columns - rows.shape[1]
-        return np.ascontiguousarray(np.hstack([rows, np.zeros((len(rows), spare))]) if spare else rows)
+        if not spare:
+            return np.ascontiguousarray(rows)
+        wider = np.zeros((len(rows), self.columns))
+        mapped_by_chunks(np.asarray, rows, wider[:, :-spare])
+        return wider
 
     def of(self, mode: int) -> Rows:
         """Return a view of the window's rows of one mode's factor."""
@@ -195,9 +210,6 @@ class Factors:
 
         def in_stripes(by_mode: Iterable[Matrix]) -> list[Matrix]:
             modes = zip(self.shape, self.window.starts, owned, by_mode, strict=False)
-            return [
-                summed_in_stripes(self.team, length, own + start, np.ascontiguousarray(values))
-                for length, start, own, values in modes
-            ]
+            return [summed_in_stripes(self.team, length, own + start, values) for length, start, own, values in modes]
 
         return Striped.standard(self.team, self.shape, scale, in_stripes(rows), in_stripes(variances))

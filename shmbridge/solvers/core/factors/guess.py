@@ -3,13 +3,16 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
 from shmbridge.errors import InputError
+from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.parallel.stripes import Striped, rows_from_stripes, stripe_of
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import by_chunks
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +43,15 @@ def random_column(seed: int, mode: int, indices: tuple[int, int]) -> Matrix:
 def fill_random(factors: Factors, seed: int, lowest: float = 0.0) -> None:
     """Fill the factors with entries that are uniform from `lowest` to one more."""
     with factors.editing() as stretches:
-        for mode, (start, stop), rows in stretches:
-            for first, chunk in random_rows(seed, mode, start, stop, factors.rank, lowest):
-                factors.stack[rows][first - start : first - start + len(chunk), : factors.rank] = chunk
+        for mode, (start, _), rows in stretches:
+            entries = factors.stack[rows, : factors.rank]
+            by_chunks(partial(_draw, entries, start, seed, mode, lowest), entries.shape)
+
+
+def _draw(entries: Rows, start: int, seed: int, mode: int, lowest: float, chunk: slice) -> None:
+    """Fill a `chunk` of the `entries` of a random factor, whose first row has the index `start`."""
+    for first, rows in random_rows(seed, mode, start + chunk.start, start + chunk.stop, entries.shape[1], lowest):
+        entries[first - start : first - start + len(rows)] = rows
 
 
 def random_grams(factors: Factors, seed: int, lowest: float) -> Matrix:

@@ -32,10 +32,11 @@ class Layout:
         self.own_stretches: list[Stretch] = []  # this proc's share of the stack, for work that every row needs once
         for mode, spans in enumerate(zip(*node.gather_all(window), strict=True)):
             self._add_mode(mode, _merged(spans), node)
+        self._spans = [slice(first, first + length) for first, length in zip(self.offsets, window.lengths, strict=True)]
 
     def span(self, mode: int) -> slice:
         """Return the rows of the stack that hold the window's indices in the mode."""
-        return slice(self.offsets[mode], self.offsets[mode] + self.window.lengths[mode])
+        return self._spans[mode]
 
     def shifts(self, base: int = 0) -> tuple[int, ...]:
         """Return what to add to each mode's indices, counted from `base`, to get their rows."""

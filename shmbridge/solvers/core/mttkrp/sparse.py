@@ -30,6 +30,11 @@ from shmbridge.tensor.part import read_only
 Call = Callable[[], tuple[float, float]]  # returns its terms of the two sums of logarithms; see `Mttkrp.__call__`
 Tasks = list[Call]  # one for each thread
 
+# With fewer threads, the nonzeros are copied only within a budget that the user has set. With so many, private outputs
+# would take more memory than a copy, and a sort is worth sharing although every thread must read all indices.
+MANY_THREADS = 8
+SORTING_WORK = 64  # for each nonzero
+
 
 class _SplitRow(NamedTuple):
     """A _SplitRow holds one thread's terms of an output row whose slice began in another thread's stretch."""
@@ -51,7 +56,7 @@ class SparseMttkrp(Mttkrp):
         used_rows = [int(data.used[factors.span(mode)].sum()) for mode in modes]
         profile = Profile.of(shares, factors.window, used_rows)
         row_bytes = factors.columns * self.dtype.itemsize
-        may_copy = factors.memory is not None  # only within a budget that the user has set
+        may_copy = factors.memory is not None or threads.count >= MANY_THREADS
         self.plan = plan = Planner(profile, row_bytes, threads, factors.budget, may_copy, reuses_sums=not ratios).best()
         self.plan_lines = plan.describe()
 
@@ -113,7 +118,10 @@ class SparseMttkrp(Mttkrp):
         return lists
 
     def _sorted_copies(self, nonzeros: list[EntryList], mode: int) -> list[EntryList]:
-        return [walks.sorted_copy(source, mode, self._factors.window[mode]) for source in nonzeros]
+        threads = self._threads
+        count = threads.worth(SORTING_WORK * self.plan.profile.nnz) if threads.count >= MANY_THREADS else 1
+        index_ranges = self.plan.profile.row_ranges(mode, count)
+        return [walks.sorted_copy(source, mode, index_ranges, threads) for source in nonzeros]
 
     def _fibers_as_runs(self, nonzeros: list[EntryList]) -> tuple[list[EntryList], list[EntryList]]:
         """Return the nonzeros in fibers, and the lists of those fibers' sums. Bind the tasks that form the sums."""

@@ -21,7 +21,7 @@ from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import read_only, runs_of
 
 # These lists of a report follow the order of the components.
-LISTS_BY_COMPONENT = "component_explained", "component_agreement", "component_shares"
+LISTS_BY_COMPONENT = "component_explained", "component_agreement", "component_determined", "component_shares"
 BYTES_PER_SLICE = 64  # eight arrays with a number for each slice
 SUM_HEADROOM = 2**32  # magnitudes are divided by this before they are summed, so that the sum cannot overflow
 MOST_COUNTED_CELLS = 1e300  # of a slice; a huge sparse tensor can have more than a float holds
@@ -150,10 +150,10 @@ def multiplied_back(model: Fitted, scale: Scale, team: Team) -> Fitted:
     """Turn a model of the scaled tensor into one of the data, with the `scale` in its report. Collective."""
     report = model.report | {"scale": scale.as_data()}
     if isinstance(model, Striped):
-        model, order = _cp_multiplied_back(model, scale)
+        model = _cp_multiplied_back(model, scale)
         for key in LISTS_BY_COMPONENT:
             if key in report:
-                report[key] = np.array(report[key])[order].tolist()
+                report[key] = np.array(report[key])[model.origins].tolist()
     elif team.proc == 0:
         factors = list(model.factors)
         factors[scale.mode] = factors[scale.mode] * scale.sizes[:, None]
@@ -162,8 +162,8 @@ def multiplied_back(model: Fitted, scale: Scale, team: Team) -> Fitted:
     return model
 
 
-def _cp_multiplied_back(model: Striped, scale: Scale) -> tuple[Fitted, NDArray[np.intp]]:
-    """Return the CP model of the data in the standard form, and the old position of each of its components.
+def _cp_multiplied_back(model: Striped, scale: Scale) -> Striped:
+    """Return the CP model of the data in the standard form.
 
     The weights change, and so the order of the components may too.
     """
@@ -175,12 +175,10 @@ def _cp_multiplied_back(model: Striped, scale: Scale) -> tuple[Fitted, NDArray[n
     stripes[mode] *= sizes
     if variances:
         variances[mode] *= sizes**2
-    squares = model.team.broadcast(model.team.sum(np.square(stripes[mode]).sum(axis=0)))
-    order = np.argsort(-model.weights * np.sqrt(squares), kind="stable")
     result = Striped.standard(model.team, model.shape, model.weights * largest, stripes, variances)
     result.noise_stripes = model.noise_stripes  # these are ratios, on top of which a prediction applies the sizes
     result.gaps = model.gaps
-    return result, order
+    return result
 
 
 def _sizes_of_stripe(scale: Scale, team: Team) -> Matrix:

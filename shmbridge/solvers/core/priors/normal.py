@@ -14,6 +14,7 @@ from shmbridge.solvers.core.cells.data_sums import sums_over_data
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.missing.weights import without_weights
 from shmbridge.solvers.core.penalties.penalty import Quadratic
+from shmbridge.solvers.core.rows.algebra import equilibrated
 from shmbridge.solvers.core.survey import Survey
 from shmbridge.tensor import Box, Matrix
 
@@ -25,7 +26,9 @@ class Normal(NamedTuple):
 
     centre: Matrix
     precision: Matrix
-    cost: float  # what the rows take from the log evidence, before half the sum of their log variances is taken off
+    cost: float = (
+        0.0  # what the rows take from the log evidence, before half the sum of their log variances is taken off
+    )
 
     def quadratic(self, noise: float) -> Quadratic:
         """Return `noise` (a - centre) precision (a - centre)ᵀ, which the distribution adds to a row's squared error."""
@@ -33,21 +36,37 @@ class Normal(NamedTuple):
 
 
 def normal_for(length: int, gram: Matrix, sums: Matrix, variance_sums: Matrix) -> Normal:
-    """Return the distribution that best explains so many rows, from their Gram matrix and their columns' sums.
+    """Return the distribution that best explains so many rows, from their Gram matrix and their columns' sums."""
+    normals = Normals(np.array([length]), gram[None], sums[None], variance_sums[None])
+    return Normal(normals.centres[0], normals.precisions()[0], float(normals.costs()[0]))
+
+
+class Normals:
+    """Normals are what `normal_for` finds, for several modes at once. Each argument has an item for each mode.
 
     Few rows cannot show how components go together, so the columns' variances count on their own for R more rows.
-    With C the covariance and S the inverse of C + diag(C) R / `length`, the precision is S + diag(S) R / `length`.
+    With C the covariance and S the inverse of C + diag(C) R / length, the precision is S + diag(S) R / length.
     """
-    centre = sums / length
-    covariance = (gram + np.diag(variance_sums + ROUNDING * gram.diagonal())) / length - np.outer(centre, centre)
-    deviations = np.sqrt(np.where(covariance.diagonal() > LEAST_SQUARE, covariance.diagonal(), 1))
-    outer = np.outer(deviations, deviations)
-    shrinkage = len(gram) / length
-    correlations = covariance / outer
-    np.fill_diagonal(correlations, 1 + shrinkage)
-    inverse = np.linalg.inv(correlations)
-    cost = length * (np.linalg.slogdet(correlations)[1] / 2 + np.log(deviations).sum())
-    return Normal(centre, (inverse + np.diag(inverse.diagonal() * shrinkage)) / outer, float(cost))
+
+    def __init__(self, lengths: Matrix, grams: Matrix, sums: Matrix, variance_sums: Matrix) -> None:
+        self._lengths = lengths
+        lengths = lengths[:, None]
+        self.centres = sums / lengths
+        variances = ((1 + ROUNDING) * grams.diagonal(0, 1, 2) + variance_sums) / lengths - self.centres**2
+        covariances = grams / lengths[..., None] - self.centres[:, None] * self.centres[..., None]
+        self._deviations = np.sqrt(np.where(variances > LEAST_SQUARE, variances, 1))
+        self._shrinkages = sums.shape[1] / lengths
+        self._correlations, self._outer = equilibrated(covariances, self._deviations, self._shrinkages)
+
+    def precisions(self) -> Matrix:
+        inverses = np.linalg.inv(self._correlations)
+        np.einsum("krr->kr", inverses)[:] *= 1 + self._shrinkages
+        return np.asarray(inverses / self._outer)
+
+    def costs(self) -> Matrix:
+        """Return the `cost` of each mode's `Normal`."""
+        log_volumes = np.linalg.slogdet(self._correlations)[1] / 2 + np.log(self._deviations).sum(axis=1)
+        return np.asarray(self._lengths * log_volumes)
 
 
 class VarianceLimit:

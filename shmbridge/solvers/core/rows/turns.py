@@ -63,14 +63,15 @@ class Turns:
     ) -> Iterator[tuple[Indices, Matrix]]:
         """Yield each turn's plan, with the moments that other procs have sent for its rows."""
         for turn in self._turns:
-            sent = np.empty((turn.sent_rows.size, self._entries))
             received = np.empty((turn.by_row.size, self._entries))
             if self._moments_travel:
+                sent = np.empty((turn.sent_rows.size, self._entries))
                 pieces = (slice(*span) for span in cells.pieces(turn.sent_rows, self._threads, self._entries // 4))
                 tasks = [(sent[piece], stack, variances, *cells, turn.sent_rows[piece]) for piece in pieces]
                 self._threads.run([partial(sum_moments, *task, **constants) for task in tasks])
                 self._team.swap_rows(sent, turn.sent_counts, received, turn.received_counts)
-            yield turn.plan, received[turn.by_row]
+                received = received[turn.by_row]
+            yield turn.plan, received
 
     def _turn_of(self, rows: Indices) -> Indices:
         return (rows + self._first_index) % self._count

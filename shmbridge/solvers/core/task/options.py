@@ -23,8 +23,8 @@ from shmbridge.tensor.losses import GAUSSIAN, Loss
 
 AUTO = "auto"  # the value of `method` that leaves the choice to us
 DEFAULT_RANK = 16
-# The starts for each rank of a list. With only one, a poor start at the right rank would make a larger one look better.
-SWEEP_STARTS = 3
+DEFAULT_TOL = 1e-5
+SWEEP_STARTS = 3  # for the rank that is chosen from a list
 # A model's values can be near 1 / cells. For a method that divides by them, this limit keeps the squares in float64.
 MOST_CELLS_TO_DIVIDE = 1e150
 
@@ -136,7 +136,7 @@ class Options:
 
     @property
     def start_count(self) -> int:
-        """Return how many starts are tried at each rank."""
+        """Return how many starts are tried for the model that is returned."""
         return self.starts or (SWEEP_STARTS if self.ranks else 1)
 
     @property
@@ -173,11 +173,12 @@ class CpOptions(Options):
 
     rank: Rank = DEFAULT_RANK
     max_iters: MaxIters = 10_000
-    tol: Tol = 1e-5
+    tol: Tol = DEFAULT_TOL
     memory: Memory = None
     starts: Starts = None
     prior: Prior = "learned"
     diagnostics: Annotated[bool, Setting(FLAG, "", "Measure what the model explains, in one more pass.")] = True
+    patience: int = 50  # the iterations without a gain after which a fit ends although components still drift
 
     @property
     def stops_when_settled(self) -> bool:

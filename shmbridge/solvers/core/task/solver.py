@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.engines.cpu import Engine
@@ -63,6 +66,10 @@ class Solver:
     def objective(self) -> float | None:
         """Return the current value of what the iterations lower, or None under a prior, which changes as they go."""
         return None if "evidence" in self.figures else objective_in(self.figures)
+
+    def undetermined(self) -> NDArray[np.bool_] | None:
+        """Mark the components that still drifted when the fit ended on a flat loss, in the solver's own order."""
+        return None
 
     def model(self) -> Fitted:
         """Return the current model. A CP model is in stripes, and any other has its arrays on proc 0."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmbridge.kernels.runtime.compiler import Kernel
+from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.task.options import Options
 from shmbridge.solvers.core.task.solver import Figures, Task, objective_in, solver_for
 from shmbridge.solvers.methods.recipes.symmetry import untangled
@@ -106,9 +107,17 @@ class Fit:
             stop_reason=self._stop_reason,
             resolved=solver.resolved,
             plan=solver.plan,
-            report_entries={"start": self._start, **solver.report_entries},
+            report_entries={"start": self._start, **solver.report_entries, **self._determined_in(model)},
             seconds_communicating=self._seconds_communicating,
         )
+
+    def _determined_in(self, model: Fitted) -> Figures:
+        """Return the report's entry that says which components the data determine, unless that is all of them."""
+        undetermined = self._solver.undetermined()
+        if undetermined is None or not isinstance(model, Striped):
+            return {}
+        determined = ~undetermined[model.origins] | (model.weights == 0)  # one that has faded is known to be absent
+        return {} if determined.all() else {"component_determined": determined.tolist()}
 
     def _has_diverged(self) -> bool:
         """Return whether the last iteration is worse than the first."""

@@ -14,7 +14,12 @@ from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.agreement import component_scores
 
-TRIAL_TOL = 1e-3  # the least `tol` of a trial: spare components drift for long, and change no prediction
+# A trial that is scored ends sooner than other fits, since spare components drift for long and change no prediction.
+TRIAL_TOL = 1e-3  # at least
+TRIAL_PATIENCE = 16
+# Of a trial, with any warm start. With only one, a poor start at the right rank would make a larger rank look better.
+TRIAL_STARTS = 2
+AMPLE_CELLS = 10  # for each parameter of the highest rank
 
 Fitting = Generator[Pause, None, Outcome]  # yields the pauses of some fits, and returns the outcome of the best
 
@@ -22,37 +27,43 @@ Fitting = Generator[Pause, None, Outcome]  # yields the pauses of some fits, and
 class StartPool:
     """A StartPool runs fits, and holds the outcomes of those at the current rank. Every call is collective.
 
-    A fit to some of the task's cells is a trial. It serves only to score a rank, so it stops early and takes no guess
-    from the user. Any tensor but the task's own counts as such.
+    A fit to some of the task's cells is a trial. It serves only to judge a rank, so it takes no guess from the user.
+    Any tensor but the task's own counts as such.
     """
 
     def __init__(self, task: Task[Options]) -> None:
         self._task = task
         self._running: Fit | None = None
         self._finished: list[Outcome] = []  # the independent starts first, and then any warm start
+        self._compared = 0  # how many of those count in the agreement
         self._earlier_agreement = Agreement()  # of starts whose outcomes are no longer held
 
     def best(self, tensor: DistributedTensor, rank: int, warm_start: Striped | None, stage: Sequence[str]) -> Fitting:
         """Fit from each start, and return the best outcome. The first start takes the user's guess, if that suits.
 
-        A `warm_start`, which is a model from an earlier stage, is one more start. It is not independent of the others,
-        so it has no say in their agreement.
+        A `warm_start`, which is a model from an earlier stage, is one more start. It counts in the agreement only
+        in a trial, where it comes from another rank, and so is independent of the others.
         """
         self._finished = []
-        count = self._task.options.start_count
+        options = replace(self._task.options, rank=rank)
+        count = self._compared = options.start_count
+        if self._is_trial(tensor):
+            options = self._only_to_predict(options)
+            count = options.starts or TRIAL_STARTS - (warm_start is not None)
+            self._compared = count + 1
         has_rivals = count > 1 or warm_start is not None
         for start in range(count):
             guess = self._guess_for(tensor, rank, rank_was_chosen=warm_start is not None) if start == 0 else None
             words = [*stage, f"start {start + 1} of {count}"] if has_rivals else stage
-            yield from self._run_start(tensor, rank, start, words, guess)
+            yield from self._run_start(tensor, options, start, words, guess)
         if warm_start is not None:
-            yield from self._run_start(tensor, rank, count, [*stage, "warm start"], warm_start)
+            yield from self._run_start(tensor, options, count, [*stage, "warm start"], warm_start)
         return self.best_so_far()
 
     def one(self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str]) -> Fitting:
         """Fit from the start with this number alone, and return its outcome."""
         self._finished = []
-        yield from self._run_start(tensor, rank, start, stage, None)
+        yield from self._run_start(tensor, replace(self._task.options, rank=rank), start, stage, None)
         return self.best_so_far()
 
     def continued(self, tensor: DistributedTensor) -> Fitting:
@@ -72,7 +83,7 @@ class StartPool:
 
     def agreement(self) -> Agreement:
         """Return how well the independent starts agree with the best. It is measured only when no fit is running."""
-        independent = self._finished[: self._task.options.start_count]
+        independent = self._finished[: self._compared]
         if self._running or len(independent) < 2:
             return self._earlier_agreement
         return _agreement(self.best_so_far(), independent)
@@ -89,14 +100,27 @@ class StartPool:
     def _is_trial(self, tensor: DistributedTensor) -> bool:
         return tensor is not self._task.tensor
 
+    def _only_to_predict(self, options: Options) -> Options:
+        """Return quicker options for a trial whose predictions matter, but not whether its components have settled."""
+        assert isinstance(options, CpOptions)
+        tol = max(options.tol, TRIAL_TOL) if options.tol else 0.0
+        prior = options.prior if self._trials_need_prior() else "none"
+        return replace(options, tol=tol, patience=TRIAL_PATIENCE, prior=prior)
+
     def _run_start(
-        self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str], guess: Fitted | None
+        self, tensor: DistributedTensor, options: Options, start: int, stage: Sequence[str], guess: Fitted | None
     ) -> Generator[Pause, None, None]:
         """Run the start with this number, which is added to the seed."""
-        options = replace(self._task.options, rank=rank, seed=self._task.options.seed + start)
-        if self._is_trial(tensor) and isinstance(options, CpOptions) and options.tol:
-            options = replace(options, tol=max(options.tol, TRIAL_TOL))
+        options = replace(options, seed=options.seed + start)
         yield from self._run(Fit(Task(tensor, options, self._task.engine, guess), stage))
+
+    def _trials_need_prior(self) -> bool:
+        """Say whether the cells of a fold may leave a model open. If not, trials are far quicker without a prior."""
+        tensor = self._task.tensor
+        options = self._task.options
+        parameters = max(options.ranks) * sum(tensor.shape)
+        is_full = not (tensor.is_uneven or tensor.unstored_count)
+        return not (is_full and options.loss.is_least_squares and tensor.cells >= AMPLE_CELLS * parameters)
 
     def _run(self, fit: Fit) -> Generator[Pause, None, None]:
         self._running = fit

@@ -61,10 +61,7 @@ class RankSweep:
     def choose(self) -> Generator[Pause, None, Striped]:
         """Run the sweep, and return the model of the chosen rank, as fitted without the held-out cells."""
         best = yield from self._best_predicting_rank()
-        if not self._can_rotate():
-            yield from self._compare_halves()
-        reliable_ranks = [score["rank"] for score in self._scores if _is_reliable(score)]
-        reliable = max((rank for rank in reliable_ranks if rank <= best), default=None)
+        reliable = yield from self._highest_reliable_rank(best)
 
         ranks = self._task.options.ranks
         self.report["best"] = best
@@ -133,26 +130,37 @@ class RankSweep:
         is_matrix = len(self._task.tensor.shape) == 2
         return is_matrix and options.loss.bounds == FREE and not options.plain().get("nonneg")
 
-    def _compare_halves(self) -> Generator[Pause, None, None]:
-        """Fit each rank to two halves of the cells, and note how well they match, unless a half has nothing to fit."""
+    def _highest_reliable_rank(self, best: int) -> Generator[Pause, None, int | None]:
+        """Go down from the `best` rank, to the first that has no spare component and whose two halves match."""
+        candidates = [
+            score
+            for score in reversed(self._scores)
+            if score["rank"] <= best and not has_spare_component(score["core_consistency"], score["weakest"])
+        ]
+        if not candidates or self._can_rotate() or not (halves := self._halves()):
+            return None
+        for score in candidates:
+            score["halves"] = match = yield from self._match_of_halves(halves, score["rank"])
+            log.info("rank %d: the halves match by %.2f", score["rank"], match)
+            if match >= RELIABLE_MATCH:
+                return score["rank"]
+        return None
+
+    def _halves(self) -> list[DistributedTensor]:
+        """Return the two halves of the cells, or neither if one has nothing to fit."""
         try:
             halves = [self._fold(totals) for totals in HALVES]
         except NoRoomError:  # this is an InputError too, but not the one that is meant below
             raise
         except InputError:  # one half has no entry
-            return
-        if not all(half.count_nonzeros() for half in halves):
-            return
-        for score in self._scores:
-            yield from self._match_halves(halves, score)
-            log.info("rank %d: the halves match by %.2f", score["rank"], score["halves"])
+            return []
+        return halves if all(half.count_nonzeros() for half in halves) else []
 
-    def _match_halves(self, halves: Sequence[DistributedTensor], score: RankScore) -> Generator[Pause, None, None]:
-        """Put into one rank's `score` how well the best models of the two halves match.
+    def _match_of_halves(self, halves: Sequence[DistributedTensor], rank: int) -> Generator[Pause, None, float]:
+        """Return how well the best models of the two halves match at this `rank`.
 
         A poor start can only make them differ, so more starts are tried until they agree.
         """
-        rank = score["rank"]
         outcomes_by_half: list[list[Outcome]] = [[] for _ in halves]
         for start in range(self._task.options.start_count):
             for number, half in enumerate(halves):
@@ -160,9 +168,10 @@ class RankSweep:
                 outcome = yield from self._starts.one(half, rank, 2 * start + number, stage)  # no two share a seed
                 outcomes_by_half[number].append(outcome)
             first, second = (cast(Striped, max(outcomes, key=merit).model) for outcomes in outcomes_by_half)
-            score["halves"] = match = _least_match(first, second)
+            match = _least_match(first, second)
             if match >= RELIABLE_MATCH:
-                return
+                break
+        return match
 
     def _spare_signs(self, model: Striped) -> SpareSigns:
         """Return the signs of a spare component, measured on all cells.
@@ -205,9 +214,3 @@ def _least_match(a: Model, b: Model) -> float:
     Two vanished components would match, which is no evidence of anything.
     """
     return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
-
-
-def _is_reliable(score: RankScore) -> bool:
-    """Return whether a rank's components are reliable. Only its own figures count, whichever others were tried."""
-    halves_agree = (score["halves"] or 0) >= RELIABLE_MATCH
-    return halves_agree and not has_spare_component(score["core_consistency"], score["weakest"])

@@ -38,6 +38,7 @@ class WithMomentum(Acceleration):
         self._als = als
         self._momentum = Momentum(work, task.engine.threads, bounds=bounds)
         self._guards: list[Guard] = []
+        self._guard = 0.0  # their value after the last sweep
         if is_guarded and not all(bounds):  # or nothing can cancel
             self._guards.append(Guard(work.team, work.data.sum_of_squares, task.tensor.mean_weight))
             work.factors.reserve(2 * work.factors.longest_bytes)
@@ -48,15 +49,17 @@ class WithMomentum(Acceleration):
         last_cost = math.inf
         while True:
             last_residual = als.residual
-            yield als.sweep(self._guards)
+            entry = als.sweep(self._guards)
+            self._guard = self._guard_at(als.residual)
+            yield entry
             # The guard grows with the residual, so both sides of the comparison take the same one.
             has_gained = als.work.team.broadcast(als.cost(self._guard_at(last_residual)) < last_cost)
             has_redrawn = als.between_sweeps()
-            last_cost = als.cost(self._guard_at(als.residual))
+            last_cost = als.cost(self._guard_at(als.residual) if has_redrawn else self._guard)
             als.extrapolate(self._momentum, has_gained and not has_redrawn)
 
     def penalty(self) -> float:
-        return self._guard_at(self._als.residual) / self._als.work.data.sum_of_squares
+        return self._guard / self._als.work.data.sum_of_squares
 
     def _guard_at(self, residual: float) -> float:
         return sum(guard.value(Iterate(self._als.grams, residual)) for guard in self._guards)

@@ -1,21 +1,28 @@
 """This module finds a sparse tensor's largest cells, at which components of a wide start begin."""
 
+from functools import partial
+
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.nonzeros.cells import GOLDEN
+from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.part import Run
 
 CANDIDATES = 100  # of the largest values, for each peak
 SHARED_INDEX = 0.5  # what a value counts for, for each index that it shares with an earlier peak
+RUN_WORK = 1 << 20  # to look through a run of entries
 
 
-def peak_cells(tensor: DistributedTensor, count: int) -> Indices:
+def peak_cells(tensor: DistributedTensor, count: int, threads: Threads) -> Indices:
     """Return at most `count` cells, as cells x modes, with large values and few indices in common. Collective."""
-    own = _own_largest(tensor, CANDIDATES * count)
-    sizes, cells = map(np.hstack, zip(*tensor.team.gather_all(own), strict=True))
-    sizes, cells = largest(sizes, cells, CANDIDATES * count)
+    runs = tensor.runs()
+    most = CANDIDATES * count
+    by_thread = [runs[slice(*span)] for span in threads.spans(0, len(runs), RUN_WORK)]
+    own = _merged(threads.map(partial(_largest_in, len(tensor.shape), most), by_thread), most)
+    sizes, cells = _merged(tensor.team.gather_all(own), most)
     order = len(cells)
     is_shared = np.zeros(cells.shape, bool)
     chosen: list[Indices] = []
@@ -26,14 +33,20 @@ def peak_cells(tensor: DistributedTensor, count: int) -> Indices:
         is_same = cells == peak[:, None]
         sizes[is_same.sum(axis=0) >= order - 1] = 0  # in one fiber, they would become the same component
         is_shared |= is_same
-    return np.array(chosen)
+    return np.array(chosen, int).reshape(-1, order)
 
 
-def _own_largest(tensor: DistributedTensor, count: int) -> tuple[Matrix, Indices]:
-    """Return this proc's largest magnitudes, and their 0-based cells."""
+def _merged(found: list[tuple[Matrix, Indices]], count: int) -> tuple[Matrix, Indices]:
+    """Return the `count` largest among several results of `largest`."""
+    sizes, cells = map(np.hstack, zip(*found, strict=True))
+    return largest(sizes, cells, count)
+
+
+def _largest_in(order: int, count: int, runs: list[Run]) -> tuple[Matrix, Indices]:
+    """Return the largest magnitudes in these `runs` of a tensor with `order` modes, and their 0-based cells."""
     sizes = np.empty(0)
-    cells = np.empty((len(tensor.shape), 0), np.int64)
-    for run in tensor.runs():
+    cells = np.empty((order, 0), np.int64)
+    for run in runs:
         magnitudes = np.abs(run.values)
         threshold = sizes[-1] if sizes.size == count else 0
         places = np.flatnonzero(magnitudes >= threshold)

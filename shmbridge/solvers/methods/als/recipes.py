@@ -18,9 +18,10 @@ from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.prior.variational import VariationalAls
 from shmbridge.solvers.methods.recipes.narrowing import by_dropping
 from shmbridge.solvers.methods.recipes.recipe import Acceleration, Recipe, RecipeSolver
-from shmbridge.solvers.methods.recipes.stopping import UntilSettled, after
+from shmbridge.solvers.methods.recipes.stopping import UntilAnswered, UntilSettled, after
 from shmbridge.solvers.methods.recipes.wide_start import FromWideStart, wide_rank
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import times_matrix
 
 WIDE_SWEEPS = 6
 
@@ -34,7 +35,7 @@ def _fastest(task: Task[AlsOptions], als: Als) -> Acceleration:
 
 
 PUBLISHED = Recipe(starts.plain, _step, Plainly, UntilSettled)
-DEFAULT = Recipe(starts.with_sizes, _step, _fastest, UntilSettled)
+DEFAULT = Recipe(starts.with_sizes, _step, _fastest, UntilAnswered)
 
 
 def published(task: Task[AlsOptions]) -> Solver:
@@ -69,5 +70,5 @@ def _wide_solver(task: Task[AlsOptions]) -> RecipeSolver:
 def _narrowed(options: AlsOptions, work: Workspace, rows: Sequence[Matrix]) -> list[Matrix]:
     grams = work.moments(rows)
     mixes = work.team.on_first(lambda: by_dropping(grams, options.rank))
-    narrow = [own @ mix for own, mix in zip(rows, mixes, strict=True)]
+    narrow = [times_matrix(own, mix) for own, mix in zip(rows, mixes, strict=True)]
     return [np.maximum(own, 0, out=own) for own in narrow] if options.nonneg else narrow

@@ -1,9 +1,12 @@
 """This module holds the starts of least squares: a caller's guess or a random one, and that of a wide model."""
 
 import math
+from functools import partial
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.balance import column_lengths, in_first_mode
 from shmbridge.solvers.core.penalties.stated import Stated
@@ -14,6 +17,7 @@ from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.peaks import peak_cells
 from shmbridge.solvers.methods.recipes.recipe import Beginning, as_filled
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import by_chunks
 
 LEAST_SIZE = 1e-6  # of the data's norm: what a guess's component of size zero is given
 LEAST_CENTRED = 1e-20  # of the sum of squares: what a baseline is taken to leave
@@ -40,16 +44,23 @@ def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
     factors = work.factors
     rank = factors.rank
     guess.fill_random(factors, task.options.seed, _lowest_entry(work.data, task.options.nonneg))
-    peaks = peak_cells(task.tensor, rank // 2) if task.tensor.unstored_count else np.empty((0, 0), int)
+    peaks = np.empty((0, len(work.modes)), int)
+    if task.tensor.unstored_count:
+        peaks = peak_cells(task.tensor, rank // 2, task.engine.threads)
     with factors.editing() as stretches:
-        for mode, indices, rows in stretches:
-            factors.stack[rows, 0] = 1
-            if peaks.size:
-                factors.stack[rows, rank - len(peaks) : rank] = np.arange(*indices)[:, None] == peaks[:, mode]
+        for mode, (start, _), rows in stretches:
+            entries = factors.stack[rows, :rank]
+            by_chunks(partial(_set_constant_and_peaks, entries, peaks[:, mode] - start), entries.shape)
     if _first_solve_reads_sizes(task):
         factors.rescale(in_first_mode(_wide_scales(task, work), len(work.modes)))
     work.refresh()
     return as_filled(work)
+
+
+def _set_constant_and_peaks(entries: Rows, peak_rows: Indices, chunk: slice) -> None:
+    """In a `chunk` of a factor's `entries`, set the first column to 1, and let each of the last mark one peak's row."""
+    entries[chunk, 0] = 1
+    entries[chunk, entries.shape[1] - peak_rows.size :] = np.arange(chunk.start, chunk.stop)[:, None] == peak_rows
 
 
 def _first_solve_reads_sizes(task: Task[AlsOptions]) -> bool:

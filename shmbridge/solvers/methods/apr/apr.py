@@ -39,6 +39,7 @@ class Apr(MethodStep):
         self.work = work
         self._task = task
         self._smoothings = iter(smoothings)
+        self._smoothing = 0.0  # of the last sweep
         self._violation = math.inf
         self._objective = math.inf  # what the updates minimise: the loss of the scaled data, without ε
         self.mass = 0.0  # of the model, in the cells that count
@@ -56,7 +57,7 @@ class Apr(MethodStep):
     def sweep(self, momentum: float = 0.0, previous: Rows | None = None) -> None:
         """Update every mode once. With `previous`, which is like the stack, each update goes on by `momentum`."""
         work = self.work
-        smoothing = next(self._smoothings, 0.0)
+        smoothing = self._smoothing = next(self._smoothings, 0.0)
         previous = work.factors.stack[:0] if previous is None else previous
         self._violation = 0.0
         for mode in work.modes:
@@ -79,6 +80,8 @@ class Apr(MethodStep):
         return {"loss": loss, "kkt_violation": self._violation}
 
     def convergence(self) -> Convergence | None:
+        if self._smoothing:
+            return None
         return Convergence(self._misfit(), LEAST_MISFIT, self.weights, self._violation < self._task.options.tol)
 
     def set_masses(self, masses: Matrix, column_sums: Matrix) -> None:

@@ -18,9 +18,10 @@ from shmbridge.solvers.methods.apr.method import MAX_RANK, AprOptions
 from shmbridge.solvers.methods.apr.prior.variational import VariationalApr
 from shmbridge.solvers.methods.recipes.narrowing import by_merging
 from shmbridge.solvers.methods.recipes.recipe import Recipe, RecipeSolver
-from shmbridge.solvers.methods.recipes.stopping import UntilSettled, after
+from shmbridge.solvers.methods.recipes.stopping import UntilAnswered, UntilSettled, after
 from shmbridge.solvers.methods.recipes.wide_start import FromWideStart, wide_rank
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import summed_by_chunks, times_matrix
 
 WIDE_SWEEPS = 40
 SMOOTHED_NARROW_SWEEPS = 20
@@ -37,7 +38,7 @@ def _step(task: Task[AprOptions], work: Workspace, smoothings: Collection[float]
 
 
 PUBLISHED = Recipe(starts.plain, _step, WithinModes, UntilSettled)
-DEFAULT = Recipe(starts.with_masses, _step, OverSweeps, UntilSettled)
+DEFAULT = Recipe(starts.with_masses, _step, OverSweeps, UntilAnswered)
 
 
 def published(task: Task[AprOptions]) -> Solver:
@@ -65,6 +66,11 @@ def _wide_solver(task: Task[AprOptions]) -> RecipeSolver:
 
 
 def _narrowed(rank: int, work: Workspace, rows: Sequence[Matrix]) -> list[Matrix]:
-    root_grams = work.team.sum(np.array([roots.T @ roots for roots in map(np.sqrt, rows)]))
+    root_grams = work.team.sum(np.array([summed_by_chunks(_gram_of_roots, own) for own in rows]))
     mixes = work.team.on_first(lambda: by_merging(root_grams, rank))
-    return [own @ mix for own, mix in zip(rows, mixes, strict=True)]
+    return [times_matrix(own, mix) for own, mix in zip(rows, mixes, strict=True)]
+
+
+def _gram_of_roots(rows: Matrix) -> Matrix:
+    roots = np.sqrt(rows)
+    return np.asarray(roots.T @ roots)

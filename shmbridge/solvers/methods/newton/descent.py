@@ -3,19 +3,22 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.methods.any_loss.priors.choice import posterior_for
 from shmbridge.solvers.methods.newton.sampling import Stages
 from shmbridge.solvers.methods.newton.sweeps import Sweeps
 from shmbridge.solvers.methods.newton.workspace import NewtonWorkspace
 from shmbridge.solvers.methods.recipes.settling import Settling
-from shmbridge.solvers.methods.recipes.stopping import FEWEST_PARAMETERS
 from shmbridge.tensor import Matrix, Model
 
 # A fit is also finished once so many sweeps have each gained next to nothing on average. Where a model has no minimum,
 # or many that are equal, the components would move for ever.
 PLATEAU_SWEEPS = 20
 PLATEAU_SHARE = 0.1  # of `tol` times the deviance. With a prior, the evidence must gain `tol` for each parameter
+FEWEST_PARAMETERS = 1000  # a model with fewer is judged as if it had so many
 
 LEARNING_INTERVAL = 4  # sweeps. Learning the prior costs several of them
 WARM_SWEEPS = 12  # with a weak prior, since a full one would take all that is not yet fitted for noise
@@ -73,6 +76,10 @@ class Descent:
     def objective(self) -> float | None:
         """Do as `Solver.objective` does."""
         return None if self._posterior or self._stages else self._sweeps.cost
+
+    def undetermined(self) -> NDArray[np.bool_] | None:
+        """Do as `Solver.undetermined` does."""
+        return self._settling.drifting() if self.is_finished else None
 
     def model(self) -> Model:
         work = self._work

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shmbridge.solvers.core.penalties.setting import combination_in
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.methods.newton.descent import Descent
@@ -33,6 +36,9 @@ class Newton(Solver):
 
     def objective(self) -> float | None:
         return self._descent.objective() if self._descent else None
+
+    def undetermined(self) -> NDArray[np.bool_] | None:
+        return self._descent.undetermined() if self._descent else None
 
     def model(self) -> Model:
         """Return the current model. During the search, take one step from the best start, to meet any constraints."""

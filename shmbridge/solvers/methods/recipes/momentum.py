@@ -4,11 +4,14 @@ After a sweep has led to the factors A, and the one before it to A₀, the next 
 each mode's update is less stable: every mode would repeat the same change in a component's size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
+from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.cpu.basics.tiles import CHUNK, tile_width
 from shmbridge.kernels.cpu.updates.momentum import extrapolate
 from shmbridge.kernels.runtime.threads import Threads
@@ -19,6 +22,13 @@ from shmbridge.tensor import Matrix
 def momentum_after(gains: float) -> float:
     """Return β after so many iterations in a row that gained."""
     return gains / (gains + 3)
+
+
+class _Move(NamedTuple):
+    """A _Move is the kernel with its arguments for some rows of one mode, but for the momentum and the bound."""
+
+    call: Callable[[float, float], None]
+    lowest: float
 
 
 class Momentum:
@@ -41,7 +51,11 @@ class Momentum:
         # Each thread sums the new rows' moments by itself. One more takes those of other nodes' rows, and is not used.
         self._moments = factors.allocate((len(work.modes), threads.count + 1, 1 if in_roots else columns, columns))
         self._chunks = factors.allocate((threads.count, CHUNK, columns))
-        self._kernel = partial(extrapolate, COLUMNS=columns, WIDTH=tile_width(columns), ROOTS=in_roots)
+        self._scales = np.zeros((len(work.modes), columns))
+        self._is_lower = np.tri(factors.rank, dtype=bool)
+        self._moves = self._moves_by_thread(
+            partial(extrapolate, COLUMNS=columns, WIDTH=tile_width(columns), ROOTS=in_roots)
+        )
 
     @property
     def strength(self) -> float:
@@ -56,25 +70,38 @@ class Momentum:
         work = self._work
         rank = work.factors.rank
         self._gains = self._gains + 1 if has_gained else 0
-        padded_scales = work.factors.padded(scales)
+        self._scales[:, :rank] = scales
         self._moments.fill(0)
         work.factors.node.barrier()
-        for mode in work.modes:
-            self._push_mode(mode, padded_scales[mode])
+        self._threads.map(self._make, self._moves)
         work.factors.node.barrier()
         work.refresh()
         moments = work.team.sum(self._moments[:, :-1, :rank, :rank].sum(axis=1))
         if self._in_roots:
             return moments[:, 0]
-        return np.where(np.tri(rank, dtype=bool), moments.transpose(0, 2, 1), moments)  # from the upper triangles
+        return np.where(self._is_lower, moments.transpose(0, 2, 1), moments)  # from the upper triangles
 
-    def _push_mode(self, mode: int, scales: Matrix) -> None:
-        factors = self._work.factors
-        owned = self._work.owned[mode]
-        remote_rows = self._work.remote_rows[mode]
-        move = partial(self._kernel, factors.of(mode), self._previous[factors.span(mode)], scales)
-        spans = self._threads.spans(0, owned.size, factors.columns**2 // 2)
-        pieces = [(self._moments[mode, i], self._chunks[i], owned[slice(*span)]) for i, span in enumerate(spans)]
-        self._threads.run([partial(move, *piece, self.strength, self._lowest[mode]) for piece in pieces])
-        if remote_rows.size:
-            move(self._moments[mode, -1], self._chunks[0], remote_rows, self.strength, self._lowest[mode])
+    def _moves_by_thread(self, kernel: Callable[..., None]) -> list[list[_Move]]:
+        """Lay the owned rows of all modes end to end, and give each thread an equal run of them, for one batch."""
+        work = self._work
+        factors = work.factors
+
+        def move(mode: int, rows: Indices, thread: int, sums: int) -> _Move:
+            matrices = factors.of(mode), self._previous[factors.span(mode)], self._scales[mode]
+            call = partial(kernel, *matrices, self._moments[mode, sums], self._chunks[thread], rows)
+            return _Move(call, self._lowest[mode])
+
+        firsts = list(accumulate((owned.size for owned in work.owned), initial=0))
+        moves = []
+        for thread, (start, stop) in enumerate(self._threads.spans(0, firsts[-1], factors.columns**2 // 2)):
+            runs = (
+                owned[max(start - first, 0) : max(stop - first, 0)]
+                for owned, first in zip(work.owned, firsts, strict=False)
+            )
+            moves.append([move(mode, rows, thread, thread) for mode, rows in enumerate(runs) if rows.size])
+        moves[0] += [move(mode, rows, 0, -1) for mode, rows in enumerate(work.remote_rows) if rows.size]
+        return moves
+
+    def _make(self, moves: list[_Move]) -> None:
+        for call, lowest in moves:
+            call(self.strength, lowest)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.options import CpOptions
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
@@ -69,7 +69,14 @@ class Acceleration:
         return 0.0
 
 
-StoppingRule = Callable[[MethodStep], bool]  # asked once after each iteration
+class StoppingRule:
+    """A StoppingRule decides when a fit ends. Every call is collective."""
+
+    undetermined: NDArray[np.bool_] | None = None  # marks the components that still drifted at the end
+
+    def is_finished(self, step: MethodStep, acceleration: Acceleration) -> bool:
+        """Count one more iteration, and return whether it was the last."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -85,13 +92,12 @@ class Recipe(Generic[OptionsT, StepT]):
 class RecipeSolver(Solver):
     """A RecipeSolver follows a recipe."""
 
-    def __init__(self, recipe: Recipe[OptionsT, StepT], task: Task[OptionsT], survey: Survey | None = None) -> None:
-        """A `survey` from an earlier workspace of the same tensor spares a pass over the data."""
-        self.work = Workspace(task, survey)
+    def __init__(self, recipe: Recipe[OptionsT, StepT], task: Task[OptionsT]) -> None:
+        self.work = Workspace(task)
         step = recipe.step(task, self.work)
         self.step: MethodStep = step
         self._acceleration = recipe.acceleration(task, step)
-        self._is_finished = recipe.stopping(task, self.work)
+        self._stopping = recipe.stopping(task, self.work)
         # The start comes last, so that a fit which has no room is refused before it fills any memory.
         self._beginning = recipe.start(task, self.work)
         self.plan = self.work.mttkrp.plan_lines
@@ -102,7 +108,7 @@ class RecipeSolver(Solver):
         for entry in self._acceleration.iterations():
             self.figures = self.step.figures
             yield entry
-            if self._is_finished(self.step):
+            if self._stopping.is_finished(self.step, self._acceleration):
                 return
 
     def objective(self) -> float | None:
@@ -111,6 +117,9 @@ class RecipeSolver(Solver):
 
     def model(self) -> Model:
         return self.step.model()
+
+    def undetermined(self) -> NDArray[np.bool_] | None:
+        return self._stopping.undetermined
 
 
 def as_filled(work: Workspace) -> Beginning:

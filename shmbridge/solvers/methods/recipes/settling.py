@@ -1,19 +1,22 @@
-"""This module tells when a CP fit is finished: its components have stopped moving.
+"""This module watches how fast the components of a CP fit move, and tells when they have stopped.
 
-The loss cannot tell. In a swamp it falls by next to nothing for hundreds of iterations, while the components turn into
-others.
+The loss alone cannot tell. In a swamp it falls by next to nothing for hundreds of iterations, while the components turn
+into others.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from shmbridge.kernels.thresholds import ZERO_GUARD
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.factors.factors import Factors
+from shmbridge.solvers.core.task.options import DEFAULT_TOL
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import summed_by_chunks
 
 # The iterations between two snapshots are an eighth of those so far, within these limits.
 SHORTEST_WINDOW = 2
@@ -21,7 +24,11 @@ LONGEST_WINDOW = 50
 SMALLEST = 1e-3  # of the model's size: a smaller component is judged as if it were this large
 STILL = 1e-2  # of the tolerance: a speed that is too low to ask whether it grows
 ROUNDINGS = 10  # A move under so many machine epsilons of the model's size counts as zero.
-CACHED_ENTRIES = 1 << 15  # that are compared at a time
+
+# A component drifts if, at its present speed, it would move far while the fit went on for a few times as long again.
+FAR = 0.2  # of its norm, which leaves it a match of 0.98
+HORIZON = 3  # times the iterations so far
+LONGEST_HORIZON = 500  # iterations
 
 
 class Settling:
@@ -32,69 +39,90 @@ class Settling:
     highest speed is under the tolerance, and no longer grows.
     """
 
-    def __init__(self, factors: Factors, tol: float) -> None:
+    def __init__(self, factors: Factors, tol: float, shortest_window: int = SHORTEST_WINDOW) -> None:
         self._team = factors.team
         self._tol = tol
+        self._shortest_window = shortest_window
         self._rounding = ROUNDINGS * float(np.finfo(factors.dtype).eps)
         if tol:
             factors.reserve(2 * factors.float64_bytes)
         self._iterations = 0
         self._misfit = math.inf
-        self._speed = 0.0
+        self._speed = 0.0  # the highest
+        self._own_speeds = np.zeros(factors.rank)  # over the components' own norms, whatever the residual's
         self._snapshot: Components | None = None
         self._snapshot_at = 0
+        self._has_speeds = False  # until there have been two snapshots
 
     def is_finished(
-        self, misfit: float, rows: Callable[[], Sequence[Matrix]], weights: ArrayLike = 1.0, least_misfit: float = 0.0
+        self,
+        misfit: float,
+        rows: Callable[[], Sequence[Matrix]],
+        weights: ArrayLike = 1.0,
+        least_misfit: float = 0.0,
+        is_flat: bool = False,
     ) -> bool:
         """Count one iteration, and return whether the fit is finished.
 
         `misfit` is ‖X - M‖² / ‖X‖² for least squares, the deviance over Σ x for APR, and 1 for other losses.
-        At the `least_misfit` nothing is left to fit. `rows` returns a copy of this proc's rows.
+        At the `least_misfit` nothing is left to fit. `rows` returns a copy of this proc's rows. A snapshot costs a pass
+        over the factors, so the first one waits until the misfit has all but stopped, or the caller says it `is_flat`.
         """
         self._iterations += 1
-        gain = self._misfit - misfit
+        has_stopped = is_flat or not self._misfit - misfit > self._tol * misfit
         self._misfit = misfit
         if not self._tol:
             return False
         if misfit <= least_misfit:
             return True
-        window = self._iterations - self._snapshot_at
-        if not self._is_time_to_look(window, gain):
-            return False
         before = self._snapshot
+        window = self._iterations - self._snapshot_at
+        is_due = window >= min(max(self._iterations // 8, self._shortest_window), LONGEST_WINDOW)
+        if not (is_due if before else has_stopped):
+            return False
         self._snapshot = Components(self._team, rows(), weights)
         self._snapshot_at = self._iterations
         if not before:
             return False
         last_speed = self._speed
-        self._speed = self._highest_speed(self._snapshot, before, window)
+        self._speed, self._own_speeds = self._speeds_between(self._snapshot, before, window)
+        self._has_speeds = True
         # A fit that leaves a saddle, or was just resumed, is slow but speeding up.
-        return self._speed <= self._tol and self._speed <= max(last_speed, STILL * self._tol)
+        return self._speed <= min(self._tol, max(last_speed, STILL * self._tol))
 
-    def _is_time_to_look(self, window: int, gain: float) -> bool:
-        """A snapshot costs a pass over the factors, so the first one waits until the loss has all but stopped."""
-        if not self._snapshot:
-            return not gain > self._tol * self._misfit
-        return window >= min(max(self._iterations // 8, SHORTEST_WINDOW), LONGEST_WINDOW)
+    def is_calm(self) -> bool:
+        """Say whether the last two snapshots show that no component drifts, not even beside the residual.
 
-    def _highest_speed(self, now: "Components", before: "Components", iterations: int) -> float:
+        A tolerance under the default asks for a speed that is lower in proportion.
+        """
+        strictness = min(self._tol / DEFAULT_TOL, 1)
+        return self._has_speeds and self._speed <= strictness * self._drifting_speed()
+
+    def drifting(self) -> NDArray[np.bool_]:
+        """Mark the components that drift, as of the last two snapshots."""
+        return self._own_speeds > self._drifting_speed()
+
+    def _drifting_speed(self) -> float:
+        return FAR / min(HORIZON * self._iterations, LONGEST_HORIZON)
+
+    def _speeds_between(self, now: "Components", before: "Components", iterations: int) -> tuple[float, Matrix]:
+        """Return the highest speed, and each component's speed over its own norm."""
         whole = float(np.linalg.norm(now.norms))
-        units = np.maximum(now.norms, SMALLEST * whole).clip(max=math.sqrt(self._misfit) * whole)
+        norms = np.maximum(now.norms, SMALLEST * whole)
         moves = now.moves_since(before) / iterations - self._rounding * whole
-        return self._team.broadcast(float((moves / (units + ZERO_GUARD)).max()))
+        speeds = moves / (norms.clip(max=math.sqrt(self._misfit) * whole) + ZERO_GUARD)
+        return self._team.broadcast((float(speeds.max()), moves / (norms + ZERO_GUARD)))
 
 
 class Components:
-    """Components are a snapshot of a model: this proc's rows in columns of unit length, and the components' norms."""
+    """Components are a snapshot of a model: this proc's rows, their columns' lengths, and the components' norms."""
 
     def __init__(self, team: Team, rows: Sequence[Matrix], weights: ArrayLike = 1.0) -> None:
-        """The `rows` are scaled in place, and kept."""
-        lengths = np.sqrt(team.sum(np.array([np.einsum("ir,ir->r", own, own) for own in rows])))
-        for own, length in zip(rows, lengths, strict=True):
-            own *= 1 / np.where(length > 0, length, 1)
+        """The `rows` are kept."""
         self._team = team
         self.rows = rows
+        lengths = np.sqrt(team.sum(np.array([summed_by_chunks(_column_squares, own) for own in rows])))
+        self.to_unit_length = 1 / np.where(lengths > 0, lengths, 1)
         self.norms = lengths.prod(axis=0) * weights
 
     def moves_since(self, before: "Components") -> Matrix:
@@ -103,10 +131,20 @@ class Components:
         That is √((w - w₀)² + w w₀ Σ ‖a - a₀‖²), for its norm w and unit columns a. Cosines would lose half the digits.
         """
         column_moves = np.zeros(self.norms.size)
-        step = max(CACHED_ENTRIES // self.norms.size, 1)
-        for new, old in zip(self.rows, before.rows, strict=True):
-            for first in range(0, len(new), step):
-                change = new[first : first + step] - old[first : first + step]
-                column_moves += np.einsum("ir,ir->r", change, change)
+        for mode, (new, old) in enumerate(zip(self.rows, before.rows, strict=True)):
+            old_scales = before.to_unit_length[mode]
+            squared_change = partial(_squared_change, self.to_unit_length[mode] / old_scales)
+            column_moves += summed_by_chunks(squared_change, new, old) * old_scales**2
         squares = (self.norms - before.norms) ** 2 + self.norms * before.norms * self._team.sum(column_moves)
         return np.asarray(np.sqrt(squares))
+
+
+def _squared_change(scales: Matrix, new: Matrix, old: Matrix) -> Matrix:
+    """Return the sums of squares down the columns of `new` times `scales`, less `old`."""
+    change = new * scales
+    change -= old
+    return _column_squares(change)
+
+
+def _column_squares(rows: Matrix) -> Matrix:
+    return np.asarray(np.einsum("ir,ir->r", rows, rows))

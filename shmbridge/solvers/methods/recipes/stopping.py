@@ -1,66 +1,126 @@
 """This module holds the stopping rules of recipes."""
 
-import itertools
 import math
 from collections import deque
 from collections.abc import Callable
-
-import numpy as np
+from itertools import islice
 
 from shmbridge.solvers.core.task.options import CpOptions
 from shmbridge.solvers.core.task.solver import Figures, Task
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.solvers.methods.recipes.recipe import MethodStep, StoppingRule
-from shmbridge.solvers.methods.recipes.settling import LONGEST_WINDOW, Settling
+from shmbridge.solvers.methods.recipes.recipe import Acceleration, Convergence, MethodStep, StoppingRule
+from shmbridge.solvers.methods.recipes.settling import SHORTEST_WINDOW, Settling
 
-FEWEST_PARAMETERS = 1000  # a model with fewer is judged as if it had so many
+INSIGNIFICANT = 2.5e4  # times the tolerance: the share of the cost's noise under which a change is no gain
+STEADY = 0.25  # of the gain in the half window before: a fit that gains less is about to settle
+
+# With fewer entries for each factor row, a snapshot costs about as much as an iteration, and so is taken less often.
+ENTRIES_PER_ROW = 20
+COSTLY_WINDOW = 5
 
 
-class UntilSettled:
+class UntilSettled(StoppingRule):
     """UntilSettled stops a fit whose components have settled at a minimum, or whose evidence stands still."""
 
     def __init__(self, task: Task[CpOptions], work: Workspace) -> None:
         self._tol = task.options.tol
-        self._settling = Settling(work.factors, self._tol)
-        self._plateau = EvidencePlateau(self._tol)
+        has_long_modes = ENTRIES_PER_ROW * sum(work.lengths()) > task.tensor.nnz
+        self._settling = Settling(work.factors, self._tol, COSTLY_WINDOW if has_long_modes else SHORTEST_WINDOW)
+        self._plateau = Plateau(task.options.patience)
 
-    def __call__(self, step: MethodStep) -> bool:
+    def is_finished(self, step: MethodStep, acceleration: Acceleration) -> bool:
         convergence = step.convergence() if self._tol else None
         if not convergence:
             return False
+        cost, noise = self._cost_and_noise(step.figures, convergence, acceleration)
+        is_flat = bool(noise) and self._plateau.is_flat(cost, INSIGNIFICANT * self._tol * noise)
         has_settled = self._settling.is_finished(
-            convergence.misfit, step.work.rows, convergence.weights, convergence.least_misfit
+            convergence.misfit, step.work.rows, convergence.weights, convergence.least_misfit, is_flat
         )
-        return (has_settled and convergence.is_optimal) or self._plateau.is_reached(step.figures)
+        if has_settled and convergence.is_optimal:
+            return True
+        if is_flat and (self._settling.is_calm() or self._plateau.is_lasting()):
+            self.undetermined = self._settling.drifting()
+            return True
+        return False
+
+    def _cost_and_noise(
+        self, figures: Figures, convergence: Convergence, acceleration: Acceleration
+    ) -> tuple[float, float]:
+        """Return what the fit lowers, and by how much chance would change its least value. A noise of 0 is unknown.
+
+        Fitting P parameters to noise raises the log likelihood by half a chi-squared of P degrees of freedom, which
+        has the standard deviation √(P / 2).
+        """
+        if "evidence" not in figures:
+            return 0.0, 0.0
+        return -figures["evidence"], math.sqrt(max(figures["parameters"], 1) / 2)
+
+
+class UntilAnswered(UntilSettled):
+    """UntilAnswered also stops a fit without a prior once it gains nothing that the data could tell from noise."""
+
+    def __init__(self, task: Task[CpOptions], work: Workspace) -> None:
+        super().__init__(task, work)
+        parameters = work.factors.rank * sum(work.lengths())
+        self._noise_share = math.sqrt(2 * parameters) / task.tensor.nnz
+        self._team = work.team
+
+    def _cost_and_noise(
+        self, figures: Figures, convergence: Convergence, acceleration: Acceleration
+    ) -> tuple[float, float]:
+        """A deviance D over n entries stands for a log likelihood of -(n / 2) log D. So its noise is D √(2 P) / n."""
+        if "evidence" in figures:
+            return super()._cost_and_noise(figures, convergence, acceleration)
+        cost = convergence.misfit + figures.get("penalty", 0.0) + acceleration.penalty()
+        return self._team.broadcast(cost), self._noise_share * convergence.misfit
+
+
+class Plateau:
+    """A Plateau follows the cost of a fit, and notices when it no longer changes by more than some limit."""
+
+    def __init__(self, patience: int) -> None:
+        """`patience` is the most iterations that are compared."""
+        self._patience = patience
+        self._costs = deque[float](maxlen=patience + 1)  # with the newest first
+        self._iterations = 0
+        self._limit = 0.0
+
+    def is_flat(self, cost: float, limit: float) -> bool:
+        """Take one more `cost`, and say whether those of the last quarter of the iterations lie within the `limit`."""
+        self._costs.appendleft(cost)
+        self._iterations += 1
+        self._limit = limit
+        return self._is_flat_over(min(max(self._iterations // 4, SHORTEST_WINDOW), self._patience))
+
+    def is_lasting(self) -> bool:
+        """Say whether the cost has been flat for all of the patience, and changes at about a steady pace.
+
+        Gains that grow lead away from a saddle point, and gains that dwindle lead to a minimum soon.
+        """
+        if not self._is_flat_over(self._patience):
+            return False
+        halfway = self._costs[self._patience // 2]
+        earlier = abs(self._costs[-1] - halfway)
+        later = abs(halfway - self._costs[0])
+        return STEADY * earlier <= later <= earlier
+
+    def _is_flat_over(self, window: int) -> bool:
+        recent = list(islice(self._costs, window + 1))
+        return len(recent) > window and max(recent) - min(recent) < self._limit
+
+
+class _After(StoppingRule):
+    """An _After stops a fit after so many iterations."""
+
+    def __init__(self, count: int) -> None:
+        self._left = count
+
+    def is_finished(self, step: MethodStep, acceleration: Acceleration) -> bool:
+        self._left -= 1
+        return self._left <= 0
 
 
 def after(count: int) -> Callable[[Task[CpOptions], Workspace], StoppingRule]:
     """Return what makes the rule that stops a fit after `count` iterations."""
-
-    def rule_for(_task: Task[CpOptions], _work: Workspace) -> StoppingRule:
-        iterations = itertools.count(1)
-        return lambda _step: next(iterations) >= count
-
-    return rule_for
-
-
-class EvidencePlateau:
-    """An EvidencePlateau notices when the evidence of a fit with a prior stands still.
-
-    The data then cannot tell the successive models apart, even if their components still move.
-    """
-
-    def __init__(self, tol: float) -> None:
-        self._tol = tol
-        self._recent = deque[float](maxlen=2 * LONGEST_WINDOW)
-        self._still_iterations = 0
-
-    def is_reached(self, figures: Figures) -> bool:
-        """Take an iteration's `figures`, which are the same on every proc, and compare the last two windows' means."""
-        self._recent.append(figures.get("evidence", math.nan))
-        if "evidence" not in figures or len(self._recent) < 2 * LONGEST_WINDOW:
-            return False
-        earlier, later = np.reshape(self._recent, (2, -1))
-        is_still = abs(later.mean() - earlier.mean()) < 2 * self._tol * max(figures["parameters"], FEWEST_PARAMETERS)
-        self._still_iterations = self._still_iterations + 1 if is_still else 0
-        return self._still_iterations > LONGEST_WINDOW // 2  # where the evidence turns, the two agree for a moment
+    return lambda _task, _work: _After(count)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Generic
 
 import numpy as np
+from numpy.typing import NDArray
 
-from shmbridge.solvers.core.survey import Survey
 from shmbridge.solvers.core.task.solver import Figures, Solver, Task
 from shmbridge.solvers.core.workspace import Workspace
 from shmbridge.solvers.methods.recipes.recipe import Beginning, OptionsT, Recipe, RecipeSolver, StepT, as_filled
@@ -51,33 +51,35 @@ class FromWideStart(Solver, Generic[OptionsT, StepT]):
     def objective(self) -> float | None:
         return self._solver.objective()
 
+    def undetermined(self) -> NDArray[np.bool_] | None:
+        return self._solver.undetermined()
+
     def model(self) -> Fitted:
         """Return the current model. During the wide start, narrow a copy and take one step from it."""
         if not self._is_wide:
             return self._solver.model()
-        solver = self._solver_from(self._narrowed_rows(), self.work.data)
+        solver = self._solver_from(self._narrowed_rows())
         next(solver.iterations())
         self.figures = solver.figures
         return solver.model()
 
     def _leave_wide_model(self) -> None:
         rows = self._narrowed_rows()
-        survey = self.work.data
         del self._solver  # so that its memory is free for the next
-        self._solver = self._solver_from(rows, survey)
+        self._solver = self._solver_from(rows)
         self._is_wide = False
 
     def _narrowed_rows(self) -> list[Matrix]:
         return self._narrowing(self.work, self._solver.step.rows())
 
-    def _solver_from(self, rows: Sequence[Matrix], survey: Survey) -> RecipeSolver:
+    def _solver_from(self, rows: Sequence[Matrix]) -> RecipeSolver:
         """Return the solver of the asked rank that starts at these owned `rows`, and report its plan."""
 
         def start(_task: Task[OptionsT], work: Workspace) -> Beginning:
             work.set_rows(rows)
             return as_filled(work)
 
-        solver = RecipeSolver(replace(self._recipe, start=start), self._task, survey)
+        solver = RecipeSolver(replace(self._recipe, start=start), self._task)
         self.plan = solver.plan
         self.report_entries = {**solver.report_entries, "start": "wide"}
         return solver

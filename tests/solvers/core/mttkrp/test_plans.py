@@ -209,3 +209,23 @@ def test_our_own_producer_sorts_so_that_the_fibers_are_long():
     alone, bridged = (sb.decompose(x, 3, procs=procs, max_iters=2) for procs in (None, 1))
     assert bridged.report["plan"] != alone.report["plan"]
     assert bridged.fit == pytest.approx(alone.fit, abs=1e-12)
+
+
+@pytest.mark.parametrize("base", [0, 1])
+def test_threads_sort_a_copy_as_one_stable_sort_does(base):
+    x = hub_in_the_first_mode()
+    coords = read_only(x.coords + base)
+    source = walks.EntryList(coords, read_only(x.values), base, (7, x.nnz - 5), heads=coords)
+    with threads.Threads(3) as pool:
+        copy = walks.sorted_copy(source, 1, [(0, 0), (0, 300), (300, 301), (301, 800)], pool)
+    order = 7 + np.argsort(coords[1, 7:-5], kind="stable")
+    np.testing.assert_array_equal(copy.coords, coords[:, order])
+    np.testing.assert_array_equal(copy.values, x.values[order])
+
+
+def test_many_threads_copy_long_modes_and_give_the_same_model(low_thresholds):
+    x = random_tensor((3000, 2500, 2000), 6000)
+    few, many = (sb.decompose(x, 3, method="als", tol=0, max_iters=3, threads=count) for count in (2, 16))
+    assert not any("copy" in line for line in few.report["plan"])
+    assert any("copy" in line for line in many.report["plan"])
+    np.testing.assert_allclose(many.weights, few.weights, rtol=1e-9)

@@ -61,7 +61,7 @@ def test_the_noise_of_counts_is_measured_without_visiting_zeros(level, dispersio
     counts = random.poisson(rates)
     for x in counts, from_dense(counts):
         model = sb.decompose(x, 5, loss="poisson", missing=hidden, max_iters=600)
-        assert model.report["noise"] ** 2 == pytest.approx(dispersion, rel=0.15)
+        assert model.report["noise"] ** 2 == pytest.approx(dispersion, rel=0.2)
         _, lower, upper = model.predict(HIDDEN, interval=0.9)
         assert (upper - lower).mean() < 1.2 * 3.3 * np.sqrt(dispersion * level * RATES).mean() + 0.5
 

@@ -37,6 +37,7 @@ def many_small_blocks():
 def test_the_fit_goes_to_the_complete_fit_as_the_missing_share_goes_to_zero(fit):
     random = np.random.default_rng(1)
     x = random.poisson(rates() / 10)
+    fit = fit | {"tol": 1e-7}  # or the two would also differ by what the noise makes insignificant
     complete, draws = sb.decompose(x, 3, **fit), random.random(SHAPE)
     distances = []
     for hidden in draws < 0.05, draws < 0.001, one_cell(SHAPE):

@@ -35,7 +35,9 @@ def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
     """Return whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
     options = task.options
     tensor = task.tensor
-    if options.nonneg or any(Stated.among(vars(options))) or tensor.is_uneven or options.dtype != "float64":
+    if options.nonneg or any(Stated.among(vars(options))) or options.dtype != "float64":
+        return False
+    if tensor.has_missing or tensor.has_weights or task.learns_prior:
         return False
     rows = sum(work.lengths())
     nonzeros = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)
@@ -44,23 +46,30 @@ def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
 
 
 class GaussNewton(Acceleration):
-    """GaussNewton takes over from ALS after a few sweeps. It lowers the squared error plus the guard."""
+    """GaussNewton takes over from ALS after a few sweeps. It lowers the squared error plus the guard.
+
+    A fold has the same share of every slice, so its system is about that share of the one for all cells. The steps thus
+    use the latter, with the error and its gradient over that share.
+    """
 
     def __init__(self, task: Task[AlsOptions], als: Als) -> None:
         als.work.factors.reserve(WORKING_COPIES * als.work.factors.float64_bytes)
         self._als = als
+        self._share = task.tensor.observed_share
+        self._guard: Cancellation | None = None  # as of the last iteration
         self._system = System(als.work)
         self._runs_every_iteration = not task.options.tol
         self.report_entries = {"method": "gauss-newton"}
 
     def iterations(self) -> Iterator[Figures]:
         for _ in range(FIRST_SWEEPS):
-            yield self._als.sweep()
+            entry = self._als.sweep()
+            self._guard = cancellation(Iterate(self._als.grams, self._als.residual / self._share))
+            yield entry
         yield from self._steps()
 
     def penalty(self) -> float:
-        guard = cancellation(Iterate(self._als.grams, self._als.residual))
-        return guard.penalty / self._als.work.data.sum_of_squares if guard else 0.0
+        return self._share * self._guard.penalty / self._als.work.data.sum_of_squares if self._guard else 0.0
 
     def _steps(self) -> Iterator[Figures]:
         """A step that does not gain is taken back, and still counts as an iteration."""
@@ -94,13 +103,16 @@ class GaussNewton(Acceleration):
                 als.work.set_rows(here.rows)
 
             als.grams = here.moments
-            als.residual = here.value
+            als.residual = self._share * here.value
             als.has_moved = has_gained
+            self._guard = guard
             yield als.record()
 
     def _visit(self, rows: Sequence[Matrix]) -> Point:
         point = self._als.work.visit(rows)
-        return point._replace(value=self._als.errors.refined(point.value, point.moments))
+        for gradient in point.gradient:
+            gradient /= self._share
+        return point._replace(value=self._als.errors.refined(point.value, point.moments) / self._share)
 
 
 class Damping:

@@ -5,6 +5,8 @@ component's faint tail would then decide its size in a hole. But where a hidden 
 share with it helps to predict it. So a mode counts only as far as the holes stretch along it.
 """
 
+from functools import partial
+
 import numpy as np
 
 from shmbridge.kernels.cpu.nonzeros.sparse import predict
@@ -24,43 +26,46 @@ MOST = 6  # cells for one observation
 CELLS_PER_PARAMETER = 4  # that always count as independent
 
 
+def cells_per_observation(tensor: DistributedTensor, factors: Factors, scale: float) -> float:
+    """Return the product over the modes of 1 + (v - 1) h, within limits, for `factors` of the data times `scale`.
+
+    v is how much more a stretch's sum of residuals varies than if they were independent, less what chance could
+    give. h is the chance that the cell after a hidden one is hidden too. This is collective.
+    """
+    most = min(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), MOST)
+    if most <= 1:
+        return 1.0
+    neighbours = tensor.remembered(Neighbours, partial(Neighbours, tensor))
+    return factors.team.broadcast(min(neighbours.likeness(factors, scale), most))
+
+
 class Neighbours:
     """Neighbours are sampled entries, each with the cells that follow it in every mode. Every call is collective."""
 
-    def __init__(self, tensor: DistributedTensor, factors: Factors, scale: float) -> None:
-        """The factors fit the data times `scale`."""
-        self._factors = factors
+    def __init__(self, tensor: DistributedTensor) -> None:
         order = len(tensor.shape)
-        self._most = float(np.clip(tensor.cells / (CELLS_PER_PARAMETER * factors.rank * sum(tensor.shape)), 1, MOST))
-        anchors = _sample(tensor) if self._most > 1 else np.empty((order, 0), np.int64)
+        anchors = _sample(tensor)
         steps = np.eye(order, dtype=int)[..., None, None] * np.arange(LENGTH)
         cells = (anchors[:, None, :, None] + steps).reshape(order, -1)
-        places, values = _own_observed(tensor, cells)
+        places, self._values = _own_observed(tensor, cells)
         self._cells = read_only(cells.take(places, axis=1))
-        self._values = values * scale
         self._stretches = places // LENGTH  # the number of each cell's stretch, counting through all modes
         self._count = anchors.shape[1]  # of the stretches in each mode
         self._hidden_together = _hidden_together(tensor, cells, places)
 
-    def cells_per_observation(self) -> float:
-        """Return the product over the modes of 1 + (v - 1) h, within limits.
-
-        v is how much more a stretch's sum of residuals varies than if they were independent, less what chance could
-        give. h is the chance that the cell after a hidden one is hidden too.
-        """
+    def likeness(self, factors: Factors, scale: float) -> float:
+        """Return the product that `cells_per_observation` describes, without its limits."""
         if not self._count:
             return 1.0
-        factors = self._factors
         order = len(self._cells)
         model = np.empty(self._values.size)
         predict(model, factors.stack, self._cells, factors.shifts(), 0, **factors.constants)
-        residuals = self._values - model
+        residuals = self._values * scale - model
         own = [np.bincount(self._stretches, terms, order * self._count) for terms in (residuals, residuals**2)]
         sums, squares = factors.team.sum(np.array(own, float)).reshape(2, order, -1)
         by_chance = 3 * np.sqrt(2 / self._count)  # three standard errors of a ratio
         ratios = (sums**2).sum(axis=1) / (squares.sum(axis=1) + ZERO_GUARD) - by_chance
-        by_mode = 1 + (ratios - 1).clip(0) * self._hidden_together
-        return factors.team.broadcast(min(float(by_mode.prod()), self._most))
+        return float((1 + (ratios - 1).clip(0) * self._hidden_together).prod())
 
 
 def _hidden_together(tensor: DistributedTensor, cells: Coords, observed_places: Coords) -> Matrix:

@@ -13,12 +13,12 @@ from shmbridge.kernels.thresholds import NORM_GUARD
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.penalties.penalty import Iterate, Penalty, RowPrior, RowTerms
-from shmbridge.solvers.core.priors.normal import VarianceLimit, normal_for
+from shmbridge.solvers.core.priors.normal import Normal, Normals, VarianceLimit
 from shmbridge.solvers.core.priors.strength import prior_strengths
 from shmbridge.solvers.core.rows.update import Update
 from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.core.workspace import Workspace
-from shmbridge.solvers.methods.als.prior.neighbours import Neighbours
+from shmbridge.solvers.methods.als.prior.neighbours import cells_per_observation
 from shmbridge.solvers.methods.als.prior.redrawing import Redrawing
 from shmbridge.tensor import Matrix
 
@@ -44,11 +44,12 @@ class Posterior(Penalty):
         self._work = work
         self._tensor = tensor
         self._cells = float(tensor.cells)
-        self._lengths = work.lengths()
+        self._lengths = np.array(work.lengths(), float)
         self._strengths = prior_strengths(tensor, factors.window)
         self._limit = VarianceLimit(tensor, work.data)
+        rounding = float(np.finfo(factors.dtype).eps) ** 2 * work.data.sum_of_squares
+        self._least_noises: list[float] = (max(LEAST_NOISE * self._limit.variation, rounding) / self._lengths).tolist()
         self._redrawing = Redrawing(work, seed)
-        self._neighbours: Neighbours | None = None
         self._cooling = min(2 * (factors.rank - 1) * sum(tensor.shape) / self._cells, SLOWEST_COOLING)
         self._is_owned = np.zeros(len(factors.stack))
         for mode, owned in enumerate(work.owned):
@@ -58,7 +59,9 @@ class Posterior(Penalty):
         self._column_sums = np.zeros(by_column)
         self._variance_sums = np.zeros(by_column)
         self._last_variance_sums = np.zeros(by_column)  # before the last extrapolation
-        self._mode_costs = np.zeros(len(work.modes))  # what each mode's rows take from the log evidence
+        self._normals: list[Normal] = []  # of each mode's rows, as they were before this sweep
+        self._log_variances = np.zeros(len(work.modes))  # summed over each mode
+        self._cost_of_rows = 0.0  # what they take from the log evidence
         self._sweeps = 0
         self._residual = 0.0
         self._from_variances = 0.0  # what they add to the residual
@@ -67,6 +70,11 @@ class Posterior(Penalty):
         self._excess = 0.0  # of the model's variance over the data's
         self._lagging_excess = 0.0
         self._cells_per_observation = 1.0
+
+    @property
+    def has_looked(self) -> bool:
+        """Say whether the last sweep took account of how alike the residuals of neighbours are."""
+        return self._sweeps > SWEEPS_BETWEEN_LOOKS
 
     def begin(self, grams: Matrix, residual: float) -> None:
         """Start from a guess. Its columns may turn out to vary as much as it leaves unexplained."""
@@ -82,19 +90,22 @@ class Posterior(Penalty):
         self._column_sums[:] = work.team.sum(np.array(own_sums))[:, : work.factors.rank]
         excess = self._limit.excess(grams, self._column_sums)
         self._lagging_excess += (excess - self._lagging_excess) / EXCESS_LAG
+        self._learn_normals(grams)
 
     def value(self, at: Iterate | None = None) -> float:
-        """Return what the priors at full strength take from the log evidence, as of the modes' last updates."""
-        return 2 * self._noise(self._work.modes[-1]) * float(self._mode_costs.sum())
+        """Return what the priors at full strength take from the log evidence, as of the last sweep."""
+        return 2 * self._noise(self._work.modes[-1]) * self._cost_of_rows
 
     def terms(self, mode: int, at: Iterate) -> RowTerms:
         """Only hidden cells can call up the limit on the model's variance, so that always has its full strength."""
         noise = self._noise(mode)
-        cell_error = self._error / self._cells
-        limit = self._limit.quadratic(mode, at.grams, self._column_sums, self._lagging_excess, cell_error)
-        variance_sums = self._variances_with_room(mode, at)
-        normal = normal_for(self._lengths[mode], at.grams[mode], self._column_sums[mode], variance_sums)
-        limit, prior = self._work.team.broadcast((limit, normal.quadratic(noise)))
+        if self._redrawing.is_spared.any():  # their room depends on the other modes, which have changed
+            self._learn_normals(at.grams)
+        limit = None
+        if self._lagging_excess:
+            cell_error = self._error / self._cells
+            limit = self._limit.quadratic(mode, at.grams, self._column_sums, self._lagging_excess, cell_error)
+        limit, prior = self._work.team.broadcast((limit, self._normals[mode].quadratic(noise)))
         return RowTerms(limit, prior=RowPrior(prior, self._strengths.by_row[mode], noise))
 
     def note_update(self, mode: int, update: Update) -> None:
@@ -105,12 +116,13 @@ class Posterior(Penalty):
         self._column_sums[mode] = column_sums
         self._variance_sums[mode] = variance_sums
         self._from_variances = max(expected_error, 0)
-        normal = normal_for(self._lengths[mode], update.gram, column_sums, variance_sums)
-        self._mode_costs[mode] = normal.cost - log_variances / 2
+        self._log_variances[mode] = log_variances
         self._redrawing.clear_variances(mode)
 
     def after_sweep(self, grams: Matrix, residual: float) -> None:
         """Learn the noise from the sweep's `residual`."""
+        normals = Normals(self._lengths, grams, self._column_sums, self._variance_sums)
+        self._cost_of_rows = float(normals.costs().sum() - self._log_variances.sum() / 2)
         error = residual + self._from_variances
         if self._sweeps:
             error = max(error, self._cooling * self._error)
@@ -125,13 +137,13 @@ class Posterior(Penalty):
         """Now and then look at the residuals, and draw idle components anew. Return whether the factors changed."""
         work = self._work
         if self._sweeps % SWEEPS_BETWEEN_LOOKS == 0:
-            self._neighbours = self._neighbours or Neighbours(self._tensor, work.factors, work.data.scale)
-            self._cells_per_observation = self._neighbours.cells_per_observation()
-        is_idle = self._smaller_than(IDLE * sum(self._lengths) * self._error / self._cells, grams)
-        is_due = work.team.broadcast(self._redrawing.is_due(self._sweeps, self._error, self._gain) and is_idle.any())
-        if is_due:
+            self._cells_per_observation = cells_per_observation(self._tensor, work.factors, work.data.scale)
+        if not work.team.broadcast(self._redrawing.is_due(self._sweeps, self._error, self._gain)):
+            return False
+        is_idle = self._smaller_than(IDLE * self._lengths.sum() * self._error / self._cells, grams)
+        if is_idle.any():
             self._redrawing.draw(is_idle, self._sweeps, self._error, self._tensor.total_weight)
-        return bool(is_due)
+        return bool(is_idle.any())
 
     def has_faded(self, grams: Matrix) -> NDArray[np.bool_]:
         return self._smaller_than(FADED * self._error, grams)
@@ -142,11 +154,9 @@ class Posterior(Penalty):
 
     def rescale(self, scales: Matrix) -> None:
         """Follow a multiplication of each mode's columns by their `scales`."""
-        factors = self._work.factors
-        self._variance_sums *= scales**2
-        with factors.editing() as stretches:
-            for mode, _, rows in stretches:
-                self._work.variances[rows, : factors.rank] *= scales[mode] ** 2
+        squares = scales**2
+        self._variance_sums *= squares
+        self._work.factors.rescale(squares, self._work.variances)
 
     def extrapolate(self, momentum: float) -> None:
         """Carry the columns' variances on, as the factors are. A spread that fades would otherwise do so as 1 / t."""
@@ -174,20 +184,24 @@ class Posterior(Penalty):
         parameters = self._from_variances / self._noise(self._work.modes[-1])
         return self._work.team.broadcast({"evidence": -self.cost(), "parameters": parameters})
 
+    def _learn_normals(self, grams: Matrix) -> None:
+        """Find all modes' priors in one go, since each depends only on its own mode as it was before its update."""
+        normals = Normals(self._lengths, grams, self._column_sums, self._variances_with_room(grams))
+        self._normals = list(map(Normal, normals.centres, normals.precisions()))
+
     def _noise(self, mode: int) -> float:
         """Return the variance of a cell about the model, raised so that the cells can count as independent."""
-        rounding = float(np.finfo(self._work.factors.dtype).eps) ** 2 * self._work.data.sum_of_squares
-        least = max(LEAST_NOISE * self._limit.variation, rounding) / self._lengths[mode]
-        return max(self._cells_per_observation * self._error / self._cells, least)
+        return max(self._cells_per_observation * self._error / self._cells, self._least_noises[mode])
 
-    def _variances_with_room(self, mode: int, at: Iterate) -> Matrix:
-        """Return the mode's sums of variances, with room for the spared components to explain all that is left."""
+    def _variances_with_room(self, grams: Matrix) -> Matrix:
+        """Return the modes' sums of variances, with room for the spared components to explain all that is left."""
         is_spared = self._redrawing.is_spared
         if not is_spared.any():
-            return np.asarray(self._variance_sums[mode])
+            return self._variance_sums
         room = self._error / self._tensor.observed_share / is_spared.sum()
-        others = all_but(mode, at.squared_lengths + 1e-3 * self._variance_sums)  # since some lengths may be zero
-        return np.asarray(np.where(is_spared, room / (others + NORM_GUARD), self._variance_sums[mode]))
+        squares = grams.diagonal(0, 1, 2) + 1e-3 * self._variance_sums  # since some lengths may be zero
+        others = np.array([all_but(mode, squares) for mode in self._work.modes])
+        return np.asarray(np.where(is_spared, room / (others + NORM_GUARD), self._variance_sums))
 
     def _smaller_than(self, limit: float, grams: Matrix) -> NDArray[np.bool_]:
         """Mark the components whose sum of squares over the observed cells is under `limit`, by the Gram matrices."""

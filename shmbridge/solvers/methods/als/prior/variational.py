@@ -11,7 +11,7 @@ from shmbridge.solvers.methods.als.als import Als
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.als.prior.posterior import Posterior
 from shmbridge.solvers.methods.recipes.momentum import Momentum
-from shmbridge.solvers.methods.recipes.recipe import Beginning
+from shmbridge.solvers.methods.recipes.recipe import Beginning, Convergence
 from shmbridge.tensor import Matrix, Model
 
 
@@ -33,6 +33,10 @@ class VariationalAls(Als):
         entry = super().sweep(more_penalties)
         self.figures = entry | self._posterior.figures()
         return entry
+
+    def convergence(self) -> Convergence | None:
+        """The evidences of two starts can be compared only once both have looked at their residuals."""
+        return super().convergence() if self._posterior.has_looked else None
 
     def cost(self, more_penalty: float) -> float:
         """Return minus the log evidence, blended with the plain likelihood as far as the prior has faded."""

@@ -1,0 +1,99 @@
+"""A default fit returns once it has nothing significant to gain, and names the components that still drift."""
+
+import logging
+
+import naive
+import numpy as np
+import pytest
+from helpers import planted
+
+import shmbridge as sb
+from shmbridge.solvers.methods.recipes.recipe import RecipeSolver
+from shmbridge.solvers.methods.recipes.stopping import Plateau
+from shmbridge.tensor.models.agreement import component_scores
+from shmbridge.tensor.models.undetermined import undetermined, undetermined_in_words
+
+
+def with_spare_room(seed=0):
+    """Return three strong components in noise, beside which any more can fit only that noise."""
+    signal = naive.full(planted((40, 30, 20), 3))
+    return signal + signal.std() / 10 * np.random.default_rng(seed).normal(size=signal.shape)
+
+
+def with_long_modes():
+    """Return events of four kinds, each of which favours its own indices in two long modes."""
+    random = np.random.default_rng(0)
+    kinds = random.integers(4, size=60_000)
+    coords = [(random.zipf(1.5, kinds.size) + length // 4 * kinds) % length for length in (5000, 5000, 12)]
+    return sb.SparseTensor(coords, np.ones(kinds.size), (5000, 5000, 12))
+
+
+def lasts(costs, limit=1.0):
+    plateau = Plateau(patience=20)
+    flags = [plateau.is_flat(cost, limit) and plateau.is_lasting() for cost in costs]
+    return flags.index(True) if any(flags) else None
+
+
+def test_a_plateau_lasts_only_if_its_gains_are_small_and_steady():
+    steps = np.arange(1.0, 60)
+    assert lasts(-0.1 * np.sqrt(steps)) == 20
+    assert lasts(-10 * np.sqrt(steps)) is None  # gains too much
+    assert lasts(-1e-6 * 1.1**steps) is None  # leaves a saddle point
+    assert lasts(0.7**steps) is None  # is about to settle
+    assert lasts(2 * (steps % 2)) is None  # swings, though it ends where it began
+
+
+@pytest.mark.parametrize("fit", [{}, {"loss": "poisson"}])
+@pytest.mark.quality
+def test_a_fit_returns_sooner_than_under_a_tight_tolerance_with_the_same_components(fit):
+    x = with_long_modes()
+    model = sb.decompose(x, 4, **fit)
+    tight = sb.decompose(x, 4, tol=1e-9, **fit)
+    assert len(model.history) < len(tight.history)
+    assert not undetermined(model)
+    assert component_scores(model, tight).min() > 0.98
+
+
+@pytest.mark.quality
+def test_spare_components_are_named_and_the_others_are_finished(caplog):
+    x = with_spare_room()
+    with caplog.at_level(logging.WARNING):
+        model = sb.decompose(x, 16)
+    assert model.stop_reason == "converged"
+    assert len(model.history) < 1000
+    assert undetermined(model)
+    assert undetermined_in_words(model) in caplog.text
+    assert undetermined_in_words(model) in model._repr_html_()
+    scores = component_scores(model, sb.decompose(x, init=model, tol=0, max_iters=500))
+    assert np.delete(scores, undetermined(model)).min(initial=1) > 0.95
+    assert model.fit > sb.decompose(x, 16, method="als", tol=0, max_iters=800).fit - 1e-4
+
+
+def test_a_fit_of_the_right_rank_names_no_component():
+    assert "component_determined" not in sb.decompose(with_spare_room(), 3).report
+
+
+@pytest.mark.parametrize("scale", [None, 0])
+def test_the_marks_follow_the_components_into_their_sorted_order(monkeypatch, scale):
+    """The solver's last column is the largest component, though not once the first mode's slices are scaled."""
+    _, *others = planted((12, 10, 8), 3).normalized().factors
+    first = np.repeat(np.eye(3), [6, 5, 1], axis=0)
+    truth = sb.Model([1.0, 3.0, 90.0], [first, *others])
+    x = naive.full(truth) + 1e-3 * np.random.default_rng(0).normal(size=truth.shape)
+    monkeypatch.setattr(RecipeSolver, "undetermined", lambda _: np.arange(3) == 2)
+    assert undetermined(sb.decompose(x, init=truth, scale=scale)) == [0]
+
+
+@pytest.mark.parametrize(
+    ("marks", "words"),
+    [
+        ([True, True, True], None),
+        ([True, False, True], "the data do not determine component 2"),
+        ([False, True, False], "the data do not determine components 1 and 3"),
+        ([False, False, False], "the data determine the components' sum, but none of them by itself"),
+    ],
+)
+def test_undetermined_components_are_counted_from_one(marks, words):
+    model = sb.decompose(with_spare_room(), 3, max_iters=3)
+    model.report["component_determined"] = marks
+    assert undetermined_in_words(model) == words
