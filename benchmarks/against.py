@@ -3,7 +3,7 @@
 Two live processes take turns at each fit. The difference is the largest one between the two models' values at 10,000
 cells, over the largest value. Times are this checkout's over the other's.
 
-python benchmarks/against.py DATA_FOLDER OTHER_CHECKOUT [--only REGEX] [--repeats 0] [--threads 2]
+python -m benchmarks against DATA_FOLDER OTHER_CHECKOUT [--only REGEX] [--repeats 0] [--threads 2]
 """
 
 import argparse

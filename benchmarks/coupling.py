@@ -1,6 +1,6 @@
 """How much a simulation is slowed by handing its steps to a reader on another core: by push, by SST, or by files.
 
-python benchmarks/coupling.py [--sizes 64 128] [--every 50] [--runs 5]
+python -m benchmarks coupling [--sizes 64 128] [--every 50] [--runs 5]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The GPU against the CPU, a plain kernel and plain SVDs. It needs a GPU with 24 GiB, and the gpu extra.
 
-python benchmarks/gpu.py [--shrink N]
+python -m benchmarks gpu [--shrink N]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Time the hand-off itself, against files, on synthetic tensors.
 
-python benchmarks/handoff.py [--scratch FOLDER]      (needs 2 GB of /dev/shm)
+python -m benchmarks handoff [--scratch FOLDER]      (needs 2 GB of /dev/shm)
 """
 
 import argparse

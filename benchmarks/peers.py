@@ -1,4 +1,4 @@
-"""Other codes, each in a process of its own. Run as a program, this is the process for pygenten and pyttb."""
+"""Run other codes. As a program, this is the process for pygenten, which needs one of its own."""
 
 import json
 import os
@@ -29,69 +29,44 @@ def per_iteration(clock: list[float]) -> float:
     return float(np.median(np.diff(clock)))
 
 
-def output_of(command: list[object], threads: int, timeout: float | None = None) -> str:
+def output_of(command: list[object], threads: int) -> str:
     """One BLAS thread, since more compete with these codes' own."""
     env = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
-    return subprocess.run(
-        list(map(str, command)), env=env, capture_output=True, text=True, check=True, timeout=timeout
-    ).stdout
+    return subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, check=True).stdout
 
 
-def alto(programs: list[Path], text: Path, shape: tuple[int, ...], rank: int, iterations: int, threads: int) -> Timing:
-    program = _alto_for(programs, shape)
-    output = output_of(
-        [program, "-i", text, "-l", "ALS", "-r", rank, "-m", iterations, "-e", "1e-30", "-x", 1], threads
-    )
-    fits, seconds = np.array(re.findall(r"^it: .* fit: (\S+).*MTTKRP\): (\S+)", output, re.MULTILINE), float).T
+def alto(text: Path, shape: tuple[int, ...], rank: int, iterations: int, threads: int) -> Timing:
+    command = [_alto_for(shape), "-i", text, "-l", "ALS", "-r", rank, "-m", iterations, "-e", "1e-30", "-x", 1]
+    lines = re.findall(r"^it: .* fit: (\S+).*MTTKRP\): (\S+)", output_of(command, threads), re.MULTILINE)
+    fits, seconds = np.array(lines, float).T
     return Timing(float(np.median(seconds[1:])), fits[-1])
 
 
-def alto_apr(
-    programs: list[Path], text: Path, shape: tuple[int, ...], threads: int, iterations: int, timeout: float
-) -> Timing:
-    """The seconds of all the iterations, at rank 16."""
-    command = [_alto_for(programs, shape), "-i", text, "-l", "APR", "-r", 16, "-m", iterations, "-x", 1]
-    output = output_of(command, threads, timeout)
+def alto_apr(text: Path, shape: tuple[int, ...], threads: int, iterations: int) -> Timing:
+    """Return the seconds of all the iterations, at rank 16."""
+    output = output_of([_alto_for(shape), "-i", text, "-l", "APR", "-r", 16, "-m", iterations, "-x", 1], threads)
     likelihood, seconds = (
         re.search(rf"{name} += (\S+)", output)[1] for name in ("log-likelihood", "main iteration time")
     )
     return Timing(float(seconds), -float(likelihood))
 
 
-def _alto_for(programs: list[Path], shape: tuple[int, ...]) -> Path:
-    """`programs` are its builds with 64-bit and 128-bit indices."""
-    return programs[sum((length - 1).bit_length() for length in shape) > 64]
+def _alto_for(shape: tuple[int, ...]) -> str:
+    """Return the build whose indices are wide enough."""
+    return os.environ["ALTO_128" if sum((length - 1).bit_length() for length in shape) > 64 else "ALTO"]
 
 
-def splatt_command(program: Path, text: Path, rank: int, iterations: int, threads: int) -> list[object]:
-    return [program, "cpd", text, "-r", rank, "-i", iterations, "-t", threads, "--tol", 0, "--seed", 1]
-
-
-def splatt(program: Path, text: Path, options: list[str], rank: int, iterations: int, threads: int) -> Timing:
-    output = output_of([*splatt_command(program, text, rank, iterations, threads), "--nowrite", *options], threads)
+def splatt(text: Path, rank: int, iterations: int, threads: int) -> Timing:
+    options = ["-r", rank, "-i", iterations, "-t", threads, "--tol", 0, "--seed", 1, "--nowrite", "--csf", "all"]
+    output = output_of([os.environ["SPLATT"], "cpd", text, *options], threads)
     seconds, fits = np.array(re.findall(r"its = +\d+ \((\S+)s\) +fit = (\S+)", output), float).T
     return Timing(float(np.median(seconds[1:])), fits[-1])
 
 
-def splatt_first_model(program: Path, text: Path, rank: int, order: int) -> sb.Model:
-    """After one iteration, so that another code can go on from it."""
-    output_of([*splatt_command(program, text, rank, 1, 1), "-s", text], 1)
-    factors = [np.loadtxt(f"{text}.mode{mode + 1}.mat") for mode in range(order)]
-    return sb.Model(np.loadtxt(f"{text}.lambda.mat"), factors)
-
-
-def in_python(name: str, arrays: Path, threads: int, *arguments: object, timeout: float | None = None) -> Timing:
+def in_python(name: str, arrays: Path, threads: int, *arguments: object) -> Timing:
     """`name` is a function below, and `arrays` holds the tensor."""
-    output = output_of([sys.executable, __file__, name, arrays, json.dumps(arguments)], threads, timeout)
+    output = output_of([sys.executable, __file__, name, arrays, json.dumps(arguments)], threads)
     return Timing(*json.loads(output.splitlines()[-1]))
-
-
-def poisson_loss(x: sb.SparseTensor, weights: np.ndarray, factors: list[np.ndarray]) -> float:
-    """Exact, and the same arithmetic for every code's model."""
-    model = np.zeros(x.nnz)
-    for r, weight in enumerate(weights):
-        model += weight * np.prod([f[indices, r] for f, indices in zip(factors, x.coords, strict=True)], axis=0)
-    return float(weights @ np.prod([f.sum(axis=0) for f in factors], axis=0) - x.values @ np.log(model + 1e-10))
 
 
 def genten_tensor(x: sb.SparseTensor):
@@ -109,51 +84,12 @@ def genten_als(x: sb.SparseTensor, rank: int, iterations: int) -> Timing:
     return Timing(per_iteration([entry.cum_time for entry in entries]), entries[-1].fit)
 
 
-def genten_gcp(x: sb.SparseTensor, fused: bool, samples: int, epochs: int, steps: int) -> Timing:
-    """Rank-16 Poisson, by one of its two true-Adam modes. Sorting or hashing the tensor is not counted."""
-    import pygenten
-
-    mode = {"sampling_type": pygenten.SemiStratified, "fuse": True} if fused else {"hash": True}
-    model, _, history = pygenten.gcp_sgd(
-        genten_tensor(x),
-        **{"sampling_type": pygenten.Stratified} | mode,
-        loss_function_type="poisson",
-        num_samples_nonzeros_grad=samples,
-        num_samples_zeros_grad=samples,
-        epoch_iters=steps,
-        maxiters=epochs,
-        rank=16,
-        seed=1,
-        gcp_seed=1,
-        printitn=0,
-    )
-    seconds = (history[history.size() - 1].cum_time - history[0].cum_time) / (epochs * steps)
-    factors = [np.array(model[mode]) for mode in range(len(x.shape))]
-    return Timing(seconds, poisson_loss(x, np.array(model.weights), factors))
-
-
-def pyttb_apr(x: sb.SparseTensor, iterations: int) -> Timing:
-    """The seconds of all the iterations, at rank 16."""
-    import pyttb
-
-    np.random.seed(0)
-    tensor, began = sb.to_pyttb(x), time.perf_counter()
-    model, *_ = pyttb.cp_apr(tensor, 16, maxiters=iterations, printitn=0)
-    return Timing(time.perf_counter() - began, poisson_loss(x, model.weights, model.factor_matrices))
-
-
-def tensorly_fits(array: np.ndarray, rank: int, seed: int, goal: float, limit: float) -> list[Timing]:
-    """With its line search, after each iteration, until it has the fit `goal` or has run for `limit` seconds."""
+def tensorly_als(array: np.ndarray, rank: int, iterations: int) -> Timing:
     from tensorly.decomposition import parafac
 
-    history, began = [], time.perf_counter()
-
-    def is_over(_model: object, error: float) -> bool:
-        history.append(Timing(time.perf_counter() - began, 1 - float(error)))
-        return bool(history[-1].quality >= goal or history[-1].seconds > limit)
-
-    parafac(array, rank, 10**6, init="random", random_state=seed, tol=1e-300, linesearch=True, callback=is_over)
-    return history[1:]
+    began = time.perf_counter()
+    _, errors = parafac(array, rank, iterations, init="random", random_state=0, tol=1e-300, return_errors=True)
+    return Timing((time.perf_counter() - began) / len(errors), 1 - errors[-1])
 
 
 def pyttb_als(x: sb.SparseTensor | np.ndarray, rank: int, iterations: int) -> Timing:

@@ -1,6 +1,6 @@
 """What the prior for missing cells gains on held-out cells, and what each of its additions earns.
 
-python benchmarks/prior.py DATA_FOLDER [learned] [none] [vanishing] [additions]
+python -m benchmarks prior DATA_FOLDER [learned] [none] [vanishing] [additions]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The real tensors that the benchmarks use."""
+"""Load the real tensors that the benchmarks use, and run a benchmark's parts on their folder."""
 
 import argparse
 import logging
@@ -25,14 +25,23 @@ def read(folder: Path, name: str) -> sb.SparseTensor | np.ndarray:
     return sb.read(folder / f"{name}.tns.gz")
 
 
+def read_dense(folder: Path, name: str) -> np.ndarray:
+    x = read(folder, name)
+    if isinstance(x, np.ndarray):
+        return x
+    array = np.zeros(x.shape)
+    array[tuple(x.coords)] = x.values
+    return array
+
+
 def run_parts(description: str, *parts: Callable[[Path], None]) -> None:
-    """The main function of a benchmark whose parts each take the data folder."""
+    """Be the main function of a benchmark whose parts each take the data folder."""
     run_named(description, {part.__name__: part for part in parts})
 
 
 def run_named(description: str, by_name: Mapping[str, Callable[[Path], None]]) -> None:
     """Run the parts that the command line names, or else all of them."""
-    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder with the tensors")
     parser.add_argument("parts", nargs="*", default=by_name)
     arguments = parser.parse_args()

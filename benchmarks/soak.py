@@ -1,6 +1,6 @@
 """Run whole jobs, and SIGKILL one of each job's processes at a random moment. Count hangs, wrong models and leaks.
 
-python benchmarks/soak.py [--runs 500] [--streams 200]      (run nothing else of shmbridge's meanwhile)
+python -m benchmarks soak [--runs 500] [--streams 200]      (run nothing else of shmbridge's meanwhile)
 """
 
 import argparse

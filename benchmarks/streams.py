@@ -1,6 +1,6 @@
 """How good one pass is, how it compares with GenTen's, what a step costs, and whether an odd step is noticed.
 
-python benchmarks/streams.py DATA_FOLDER [quality] [dominant] [binary] [genten] [steady] [odd] [taxi]
+python -m benchmarks streams DATA_FOLDER [quality] [dominant] [binary] [genten] [steady] [odd] [taxi]
 """
 
 import json
@@ -10,10 +10,9 @@ import time
 from pathlib import Path
 
 import numpy as np
-import peers
-import real
 
 import shmbridge as sb
+from benchmarks import peers, real
 from shmbridge.kernels.runtime.blas import OneBlasThread
 from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.shares import DistributedTensor

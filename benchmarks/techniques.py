@@ -1,6 +1,6 @@
 """Time an ALS iteration with each of the planner's techniques switched off or on, as a ratio to the default plan.
 
-python benchmarks/techniques.py DATA_FOLDER
+python -m benchmarks techniques DATA_FOLDER
 """
 
 import argparse
@@ -10,11 +10,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
-from real import read
 from threadpoolctl import threadpool_limits
 
 import shmbridge as sb
+from benchmarks.real import read
 from shmbridge.kernels.cpu.basics import matrices
 from shmbridge.kernels.cpu.updates import least_squares
 from shmbridge.kernels.runtime.threads import Threads
@@ -26,16 +25,11 @@ from shmbridge.solvers.methods.als.recipes import published
 from shmbridge.solvers.request.requests import checked_settings, options_for
 
 TENSORS = ("gcide-trigrams", "retail-promotions", "retail-sales", "flights-3m", "flights-5d")
-SIMULATED = 16
 _sharings = plan.Planner.sharings
 
 
 def without_private_outputs(planner, mode, walk, entries, cost, room):
     return _sharings(planner, mode, walk, entries, cost, 0)
-
-
-def without_row_ranges(*arguments):
-    return (option for option in _sharings(*arguments) if option.is_sorted or option.ranges == 1)
 
 
 # The change's name, the rank, the threads, and then settings or what to replace while the solver is built.
@@ -47,43 +41,25 @@ CHANGES = [
     ("No runs in registers", 16, 1, (plan, "LONG_RUN", 1 << 60)),
     ("Dense tiles one vector wide", 128, 1, (least_squares, "tile_width", lambda _: 8)),
     ("No private outputs", 16, 2, (plan.Planner, "sharings", without_private_outputs)),
-    ("No private outputs", 16, SIMULATED, (plan.Planner, "sharings", without_private_outputs)),
-    ("No ranges of rows", 16, SIMULATED, (plan.Planner, "sharings", without_row_ranges)),
-    ("No ranges of rows", 128, SIMULATED, (plan.Planner, "sharings", without_row_ranges)),
     ("`--memory 8G`", 16, 1, {"memory": "8G"}),
     ("`--memory 8G`", 16, 2, {"memory": "8G"}),
-    ("`--memory 8G`", 16, SIMULATED, {"memory": "8G"}),
     ("`--dtype float32`", 16, 1, {"dtype": "float32"}),
     ("`--dtype float32`", 128, 1, {"dtype": "float32"}),
 ]
 
 
-class Simulated(Threads):
-    """Runs the tasks in turn, and counts only the slowest. That shows balance, and hides any contention for memory."""
-
-    saved = 0.0
-
-    def run(self, tasks):
-        clock, results = [time.perf_counter()], []
-        for task in tasks:
-            results.append(task())
-            clock.append(time.perf_counter())
-        self.saved += clock[-1] - clock[0] - np.diff(clock).max(initial=0)
-        return results
-
-
 def timer(x: sb.SparseTensor, rank: int, count: int, change, cleanup: ExitStack):
     """A function that does one iteration, and returns its seconds."""
-    threads = cleanup.enter_context((Simulated if count == SIMULATED else Threads)(count))
+    threads = cleanup.enter_context(Threads(count))
     options = options_for(checked_settings({"rank": rank, "tol": 0} | (change if isinstance(change, dict) else {})))
     tensor = DistributedTensor.alone(x)
     with ExitStack() if isinstance(change, dict) else mock.patch.object(*change):
         iterations = published(Task(tensor, options, Engine(tensor.team, threads))).iterations()
 
     def once() -> float:
-        threads.saved, began = 0.0, time.perf_counter()
+        began = time.perf_counter()
         next(iterations)
-        return time.perf_counter() - began - threads.saved
+        return time.perf_counter() - began
 
     return once
 
@@ -105,7 +81,7 @@ def main() -> None:
     with threadpool_limits(1):
         for name, rank, count, change in CHANGES:
             ratios = " | ".join(f"{ratio(x, rank, count, change, args.repeats):.2f}" for x in tensors)
-            print(f"| {name} | {rank} | {count}{', simulated' * (count == SIMULATED)} | {ratios} |", flush=True)
+            print(f"| {name} | {rank} | {count} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""These are the benchmarks behind the figures in the docs. `python -m benchmarks` lists them."""
