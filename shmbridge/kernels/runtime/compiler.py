@@ -24,7 +24,7 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 
 from shmbridge.errors import InputError
-from shmbridge.kernels.runtime import pipeline
+from shmbridge.kernels.runtime import pipeline, stages
 from shmbridge.kernels.runtime.cache import CacheEntry
 from shmbridge.kernels.runtime.digest import UnknownValueError, digest_of
 from shmbridge.kernels.runtime.pipeline import Inlined as Inlined
@@ -227,4 +227,4 @@ def _environment() -> str:
     versions = sys.implementation.cache_tag, numba.__version__
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     settings = config.CPU_NAME, config.CPU_FEATURES, config.OPT, config.BOUNDSCHECK
-    return f"{digest_of(pipeline.MODULE_CODE)} {versions} {processor} {settings}"
+    return f"{digest_of(pipeline.MODULE_CODE, stages.MODULE_CODE)} {versions} {processor} {settings}"

@@ -17,6 +17,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from shmbridge.kernels.runtime.digest import this_modules_code
+from shmbridge.kernels.runtime.stages import Stages
 
 MODULE_CODE = this_modules_code()  # a change anywhere in this file recompiles every kernel
 
@@ -35,19 +36,23 @@ class Inlined(NamedTuple):
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
-    """This library holds a kernel's LLVM code, which is optimised in two rounds: by function, and then as a whole."""
+    """This library holds a kernel's LLVM code, which is optimised once and as a whole, and not in Numba's three rounds."""
 
     def _optimize_functions(self, module: Any) -> None:
-        """Run the first round, but not on declarations or on the wrapper for Python, as Numba would."""
+        """Exempt the wrapper for Python from optimisation, since it does little but call into the interpreter."""
         module.data_layout = self._codegen._data_layout
         for function in module.functions:
-            if not function.is_declaration and module.name != "wrapper":
-                passes, builder = self._codegen._function_pass_manager()
-                passes.run(function, builder)
+            if module.name == "wrapper" and not function.is_declaration:
+                function.add_function_attribute("noinline")
+                function.add_function_attribute("optnone")
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
 
 
 class _HelperLibrary(_KernelLibrary):
-    """A helper's code gets the second round of optimisation, and becomes machine code, only inside a kernel."""
+    """A helper's code is optimised, and becomes machine code, only inside a kernel."""
 
     def _optimize_final_module(self) -> None:
         pass
@@ -56,7 +61,7 @@ class _HelperLibrary(_KernelLibrary):
         self._finalized = True
 
 
-class _KernelCompiler(compiler.Compiler):
+class _KernelCompiler(Stages):
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _KernelLibrary(self.state.targetctx.codegen(), function.__qualname__)
         self.state.library.enable_object_caching()
@@ -94,12 +99,12 @@ def helper(function: F) -> F:
     @functools.cache
     def lowered(arguments: tuple[Any, ...]) -> Any:
         """Return the function's LLVM code and signature for these types of arguments."""
-        options = _INLINED_OPTIONS | {"nopython": True, "_nrt": False}  # "_nrt" is Numba's counting of references
+        options = _INLINED_OPTIONS | {"nopython": True}
         flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
         flags.no_compile = True
         contexts = cpu_target.typing_context, cpu_target.target_context
         library = _HelperLibrary(cpu_target.target_context.codegen(), function.__qualname__)
-        return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+        return compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library, Stages)
 
     class Call(AbstractTemplate):
         """Numba's type inference asks this template what a call returns."""

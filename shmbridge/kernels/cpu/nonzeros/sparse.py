@@ -86,10 +86,11 @@ def mttkrp(
 
     Arguments that the constants do not call for are not read.
     """
-    picks = np.empty(BATCH + LOOKAHEAD if FILTERED else 0, np.int64)
-    # Logarithms are taken of many values at once, so that they vectorise. Until then, x and m wait here.
-    waiting_data = np.empty(2 * BATCH if LOGS else 0)
-    waiting_model = np.empty(2 * BATCH if LOGS else 0)
+    if FILTERED:
+        picks = np.empty(BATCH + LOOKAHEAD, np.int64)
+    if LOGS:  # logarithms are taken of many values at once, so that they vectorise. Until then, x and m wait here.
+        waiting_data = np.empty(2 * BATCH)
+        waiting_model = np.empty(2 * BATCH)
     waiting = 0
     logs = 0.0
     padded_logs = 0.0
