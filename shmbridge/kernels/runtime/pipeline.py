@@ -13,6 +13,7 @@ import numba
 from numba import types
 from numba.core import codegen, compiler
 from numba.core.registry import cpu_target
+from numba.core.targetconfig import ConfigStack
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -36,15 +37,20 @@ class Inlined(NamedTuple):
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
-    """This library holds a kernel's LLVM code, which is optimised once and as a whole, and not in Numba's three rounds."""
+    """This library holds a kernel's LLVM code, which is optimised on its own, and then once with all that it calls."""
 
     def _optimize_functions(self, module: Any) -> None:
-        """Exempt the wrapper for Python from optimisation, since it does little but call into the interpreter."""
+        """Run the first round. The wrapper for Python is exempt from both, since it only calls into the interpreter."""
         module.data_layout = self._codegen._data_layout
         for function in module.functions:
-            if module.name == "wrapper" and not function.is_declaration:
-                function.add_function_attribute("noinline")
+            if function.is_declaration:
+                continue
+            if module.name == "wrapper":
+                function.add_function_attribute("noinline")  # which "optnone" requires
                 function.add_function_attribute("optnone")
+            else:
+                passes, builder = self._codegen._function_pass_manager()
+                passes.run(function, builder)
 
     def _optimize_final_module(self) -> None:
         passes, builder = self._codegen._module_pass_manager()
@@ -53,6 +59,9 @@ class _KernelLibrary(codegen.JITCodeLibrary):
 
 class _HelperLibrary(_KernelLibrary):
     """A helper's code is optimised, and becomes machine code, only inside a kernel."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
 
     def _optimize_final_module(self) -> None:
         pass
@@ -96,10 +105,13 @@ def renamed(function: Any, suffix: str, constants: dict[str, Any]) -> Any:
 def helper(function: F) -> F:
     """Let kernels call `function`, which is inlined. It must take its arguments by position, and make no array."""
 
-    @functools.cache
     def lowered(arguments: tuple[Any, ...]) -> Any:
-        """Return the function's LLVM code and signature for these types of arguments."""
-        options = _INLINED_OPTIONS | {"nopython": True}
+        """Return the function's LLVM code and signature for these types of arguments, under the caller's fastmath."""
+        return lowered_under(frozenset(ConfigStack().top().fastmath.flags), arguments)
+
+    @functools.cache
+    def lowered_under(fastmath: frozenset[str], arguments: tuple[Any, ...]) -> Any:
+        options = _INLINED_OPTIONS | {"nopython": True, "fastmath": set(fastmath)}
         flags = cpu_target.options.parse_as_flags(compiler.Flags(), options)
         flags.no_compile = True
         contexts = cpu_target.typing_context, cpu_target.target_context
