@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.basics import row_moves
-from shmbridge.kernels.cpu.basics.matrices import Rows, in_blocks, zeros
+from shmbridge.kernels.cpu.basics.matrices import Rows, zeros
+from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.tensor.passes import by_chunks
 
 Array = Any  # an array of the device's `xp`
@@ -33,12 +34,12 @@ class Device:
 
     def take_rows(self, buffer: Rows, matrix: Array, listed: row_moves.Indices, are_sums: bool) -> None:
         """Copy the listed rows of `matrix` (copies x rows x columns) to the host's `buffer`. Sums are drained."""
-        take = partial(row_moves.take_rows, **in_blocks(matrix))
+        take = partial(row_moves.take_rows, WIDTH=tile_width(matrix.shape[-1]))
         by_chunks(lambda chunk: take(buffer[chunk], matrix, listed[chunk], are_sums), buffer.shape)
 
     def put_rows(self, matrix: Array, buffer: Rows, listed: row_moves.Indices, add: bool) -> None:
         """Copy the host's `buffer` to the listed rows of `matrix`. With `add`, add it to them, and rows may repeat."""
-        put = partial(row_moves.put_rows, **in_blocks(matrix))
+        put = partial(row_moves.put_rows, WIDTH=tile_width(matrix.shape[-1]))
         if add:
             put(matrix, buffer, listed, add)
         else:

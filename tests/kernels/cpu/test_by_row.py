@@ -6,7 +6,6 @@ import pytest
 from helpers import stacked
 from scipy.special import digamma
 
-from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row import gamma_rows
 from shmbridge.kernels.cpu.by_row.conjugate import STEPS, improve_rows
 from shmbridge.kernels.cpu.by_row.products import sum_moments
@@ -26,7 +25,7 @@ def problem(rank, counts):
     variances = random.random(stack.shape)
     variances[:, rank:] = 0
     cells = np.column_stack([random.integers(50, 59, counts.sum()), random.integers(59, 66, counts.sum())])
-    constants = {"COLUMNS": columns, "WIDTH": tile_width(columns), "OTHERS": 2, "LOOKAHEAD": 4, "SPREADS": True}
+    constants = {"COLUMNS": columns, "OTHERS": 2, "LOOKAHEAD": 4, "SPREADS": True}
     constants["WEIGHTED"] = True
     return stack, variances, read_only(cells.astype(np.uint16)), np.cumsum([0, *counts]), constants
 

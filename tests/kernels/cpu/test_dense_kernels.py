@@ -34,7 +34,7 @@ def test_solve_rows(rank):
     sums = copies.copy()
     gram = np.ones((columns, columns))
     work = np.zeros((2, tiles.CHUNK, columns))
-    constants = {"COLUMNS": columns, "WIDTH": panels.shape[2]}
+    constants = {"WIDTH": panels.shape[2]}
     inner = least_squares.solve_rows(factor, sums, panels, gram, work, listed, rank, **constants)
     np.testing.assert_allclose(factor, expected, atol=1e-11)
     np.testing.assert_allclose(np.triu(gram), np.triu(solved.T @ solved), atol=1e-9)
@@ -57,7 +57,7 @@ def test_add_proximal_terms(rank, dtype):
 
     before = sums.copy()
     kept = np.zeros_like(factor)
-    constants = {"COLUMNS": columns, "WIDTH": tiles.tile_width(columns)}
+    constants = {"WIDTH": tiles.tile_width(columns)}
     least_squares.add_proximal_terms(sums, factor, matrix, nonzero_rows, kept, listed, **constants)
     least_squares.add_proximal_terms(sums, factor, matrix, nonzero_rows, kept[:0], listed, **constants)
     np.testing.assert_allclose(sums - before, 2 * terms, atol=1e-5)
@@ -198,8 +198,8 @@ def test_take_and_put_rows(are_sums):
     copies = original.copy()
     buffer = np.empty((3, 80))
     target = np.ones((6, 80))
-    row_moves.take_rows(buffer, copies, listed, are_sums, **in_blocks(copies))
-    row_moves.put_rows(target, buffer, listed, are_sums, **in_blocks(copies))
+    row_moves.take_rows(buffer, copies, listed, are_sums, WIDTH=tiles.tile_width(copies.shape[-1]))
+    row_moves.put_rows(target, buffer, listed, are_sums, WIDTH=tiles.tile_width(copies.shape[-1]))
     if are_sums:
         assert np.array_equal(buffer, original[0, listed] + original[1, listed])
         assert not copies[:, listed].any()

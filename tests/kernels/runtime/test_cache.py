@@ -38,6 +38,16 @@ def test_procs_start_together_on_a_cold_cache_and_the_next_run_compiles_nothing(
     assert cold.stdout.splitlines()[3] == warm.stdout.splitlines()[3]
 
 
+@pytest.mark.parametrize(("nonneg", "kernel", "most"), [(False, "solve_rows", 3), (True, "solve_each", 1)])
+def test_ranks_share_their_kernels(processes, tmp_path, nonneg, kernel, most):
+    script = f"""if True:
+        import numpy as np, shmbridge as sb
+        for rank in 2, 8, 16, 24, 32:
+            sb.decompose(np.random.default_rng(0).random((6, 7, 8)), rank, nonneg={nonneg}, max_iters=1, threads=1)"""
+    processes.run(sys.executable, "-c", script, env={"NUMBA_CACHE_DIR": str(tmp_path)})
+    assert 1 <= len(list(tmp_path.rglob(f"*.{kernel}_*.nbc"))) <= most
+
+
 def test_a_process_that_waits_for_a_kernel_compiles_those_that_it_has_rehearsed(processes, tmp_path):
     script = """if True:
         import numpy as np

@@ -13,7 +13,6 @@ from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.basics.rows import as_row, prefetch, rows
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 
-COLUMNS: int = constant()
 WIDTH: int = constant()
 
 ROWS_AHEAD = 16  # listed rows between a prefetch and its use
@@ -50,10 +49,12 @@ def upcoming(listed: Indices, position: int) -> Any:
 @Kernel
 def put_rows(matrix: Rows, buffer: Rows, listed: Indices, add: bool) -> None:
     """Set ``matrix[listed[j]]`` to ``buffer[j]`` for each j. With `add`, add to the matrix instead."""
-    for block in range(COLUMNS // WIDTH):
-        target = rows(matrix, COLUMNS, WIDTH, block)
-        source = rows(buffer, COLUMNS, WIDTH, block)
-        for j, i in enumerate(listed):
+    columns = matrix.shape[-1]
+    for j in range(listed.size):
+        i = listed[np.uint64(j)]
+        for block in range(columns // WIDTH):
+            target = rows(matrix, columns, WIDTH, block)
+            source = rows(buffer, columns, WIDTH, block)
             prefetch(target, upcoming(listed, j))
             target[i] = target[i] + source[j] if add else as_row(target, source[j])
 
@@ -61,10 +62,12 @@ def put_rows(matrix: Rows, buffer: Rows, listed: Indices, add: bool) -> None:
 @Kernel
 def take_rows(buffer: Rows, copies: Rows, listed: Indices, are_sums: bool) -> None:
     """Set ``buffer[j]`` to ``copies[0, listed[j]]`` for each j. If the copies `are_sums`, drain that row instead."""
-    for block in range(COLUMNS // WIDTH):
-        target = rows(buffer, COLUMNS, WIDTH, block)
-        source = rows(copies, COLUMNS, WIDTH, block)
-        for j, i in enumerate(listed):
+    columns = copies.shape[-1]
+    for j in range(listed.size):
+        i = listed[np.uint64(j)]
+        for block in range(columns // WIDTH):
+            target = rows(buffer, columns, WIDTH, block)
+            source = rows(copies, columns, WIDTH, block)
             prefetch_copies(source, copies.shape, upcoming(listed, j))
             row = drain(source, copies.shape, i) if are_sums else source[i]
             target[j] = as_row(target, row)

@@ -1,8 +1,8 @@
 """Give kernels factor rows as LLVM vectors, which Numba's own vectoriser does not find.
 
-In a kernel, ``view = rows(matrix, COLUMNS, WIDTH, block)`` is a *view* of WIDTH of the matrix's columns. Then
+In a kernel, ``view = rows(matrix, columns, WIDTH, block)`` is a *view* of WIDTH of the matrix's columns. Then
 ``view[i]`` is a *row* in registers, which has ``+ - * /`` with other rows and with scalars. A row's elements are its
-*lanes*. They have the matrix's type, float32 or float64.
+*lanes*. They have the matrix's type, float32 or float64. ``view[i, lane]`` is one of them, in memory.
 
 Nothing is bounds-checked. LLVM splits a row to fit the CPU's vectors. It keeps the rows of a read-only matrix in
 registers across stores, so no writable argument may overlap such a matrix.
@@ -27,6 +27,7 @@ MODULE_CODE = this_modules_code()  # a change anywhere in this file recompiles t
 
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
+_TWO_INDICES = types.UniTuple(types.int64, 2)
 _CACHE_LINE = 64  # bytes
 _ALIGNMENT = 4  # bytes: that of a float32, so that a row may start at any element
 _READ_INTO_EVERY_CACHE = _I32(0), _I32(3), _I32(1)  # for llvm.prefetch: a read, of the highest locality, of data
@@ -49,13 +50,13 @@ class RowType(types.Type):
 
 
 class ViewType(types.Type):
-    """A view is a pointer to one block of a matrix's columns. The stride is in the type, so indexing is a shift."""
+    """A view is a pointer to one block of a matrix's columns, with the number of elements from one row to the next."""
 
-    def __init__(self, row: RowType, columns: int, mutable: bool) -> None:
+    def __init__(self, row: RowType, mutable: bool) -> None:
         self.row = row
-        self.columns = columns
         self.mutable = mutable
-        super().__init__(f"View({row}, {columns}, {mutable})")
+        self.pair = ir.LiteralStructType([row.vector.element.as_pointer(), _I64])
+        super().__init__(f"View({row}, {mutable})")
 
 
 @register_model(RowType)
@@ -68,29 +69,40 @@ class _RowModel(models.PrimitiveModel):
 
 @register_model(ViewType)
 class _ViewModel(models.PrimitiveModel):
-    """LLVM holds a view as a pointer to the first lane of row 0."""
+    """LLVM holds a view as a pair: a pointer to the first lane of row 0, and the stride."""
 
     def __init__(self, manager: Any, view: ViewType) -> None:
-        super().__init__(manager, view, view.row.vector.element.as_pointer())
+        super().__init__(manager, view, view.pair)
 
 
 @intrinsic(prefer_literal=True)
 def rows(_: Any, matrix: Any, columns: Any, width: Any, block: Any) -> Any:
     """Return a view of `width` columns from ``block * width`` on.
 
-    `matrix` is any C-contiguous array, which is read as rows of `columns` elements. `columns` and `width` must be
-    compile-time constants.
+    `matrix` is any C-contiguous array, which is read as rows of `columns` elements. `width` must be a
+    compile-time constant.
     """
     if matrix.dtype not in (types.float32, types.float64) or matrix.layout != "C":
         return None
-    view = ViewType(RowType(matrix.dtype, width.literal_value), columns.literal_value, matrix.mutable)
+    view = ViewType(RowType(matrix.dtype, width.literal_value), matrix.mutable)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array, _columns, _width, block_number = args
+        array, stride, _width, block_number = args
         data = context.make_array(matrix)(context, builder, array).data
-        return builder.gep(data, [builder.mul(block_number, _I64(view.row.width))])
+        first = builder.gep(data, [builder.mul(block_number, _I64(view.row.width))])
+        return builder.insert_value(builder.insert_value(view.pair(ir.Undefined), first, 0), stride, 1)
 
-    return view(matrix, columns, width, types.int64), emit
+    return view(matrix, types.int64, width, types.int64), emit
+
+
+@intrinsic
+def width_of(_: Any, view: Any) -> Any:
+    """Return the number of lanes in the rows of `view`, as a compile-time constant."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _I64(view.row.width)
+
+    return types.literal(view.row.width)(view), emit
 
 
 @intrinsic
@@ -98,7 +110,7 @@ def shifted(_: Any, view: Any, count: Any) -> Any:
     """Return the view whose row 0 is row `count` of `view`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.bitcast(_row_address(context, builder, signature, args), args[0].type)
+        return builder.insert_value(args[0], _first_lane(context, builder, signature, args), 0)
 
     return view(view, types.int64), emit
 
@@ -108,10 +120,24 @@ def in_block(_: Any, view: Any, block: Any) -> Any:
     """Return the view of another `block` of the same matrix, given the `view` of its block 0."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer, block_number = args
-        return builder.gep(pointer, [builder.mul(block_number, _I64(view.row.width))])
+        pair, block_number = args
+        first = builder.gep(builder.extract_value(pair, 0), [builder.mul(block_number, _I64(view.row.width))])
+        return builder.insert_value(pair, first, 0)
 
     return view(view, types.int64), emit
+
+
+@intrinsic
+def flat_at(_: Any, array: Any, index: Any) -> Any:
+    """Return ``array.flat[index]`` for a C-contiguous array of floats."""
+    if not isinstance(array.dtype, types.Float) or array.layout != "C":
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.load(builder.gep(data, [args[1]]))
+
+    return array.dtype(array, types.int64), emit
 
 
 @intrinsic
@@ -156,17 +182,36 @@ def _resized(builder: Any, value: Any, vector: Any) -> Any:
     return builder.shuffle_vector(value, undefined, ir.Constant(ir.VectorType(_I32, vector.count), lanes))
 
 
+def _first_lane(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the address of the first lane of the row that a call's first two arguments, a view and an index, select."""
+    pair = args[0]
+    index = context.cast(builder, args[1], signature.args[1], types.int64)
+    offset = builder.mul(index, builder.extract_value(pair, 1))
+    return builder.gep(builder.extract_value(pair, 0), [offset])
+
+
 def _row_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    """Emit the address of the row that a call's first two arguments, a view and an index, select."""
-    view, index_type = signature.args[:2]
-    pointer, index = args[:2]
-    offset = builder.mul(context.cast(builder, index, index_type, types.int64), _I64(view.columns))
-    return builder.bitcast(builder.gep(pointer, [offset]), view.row.in_memory.as_pointer())
+    """Emit the same address, as that of the whole row."""
+    first = _first_lane(context, builder, signature, args)
+    return builder.bitcast(first, signature.args[0].row.in_memory.as_pointer())
+
+
+def _lane_address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the address of the lane that a call's first two arguments, a view and a pair of indices, select."""
+    pair = args[0]
+    index, lane = cgutils.unpack_tuple(builder, context.cast(builder, args[1], signature.args[1], _TWO_INDICES))
+    offset = builder.add(builder.mul(index, builder.extract_value(pair, 1)), lane)
+    return builder.gep(builder.extract_value(pair, 0), [offset])
 
 
 @type_callable(operator.getitem)
 def _type_load(_: Any) -> Any:
-    return lambda view, index: view.row if isinstance(view, ViewType) else None
+    def result_type(view: Any, index: Any) -> Any:
+        if not isinstance(view, ViewType):
+            return None
+        return view.row.lane if isinstance(index, types.BaseTuple) else view.row
+
+    return result_type
 
 
 @lower_builtin(operator.getitem, ViewType, types.Integer)
@@ -178,12 +223,29 @@ def _load(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return _resized(builder, row, signature.return_type.vector)
 
 
+@lower_builtin(operator.getitem, ViewType, types.BaseTuple)
+def _load_lane(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit ``view[index, lane]``."""
+    return builder.load(_lane_address(context, builder, signature, args))
+
+
 @type_callable(operator.setitem)
 def _type_store(_: Any) -> Any:
-    def result_type(view: Any, index: Any, row: Any) -> Any:
-        return types.void if isinstance(view, ViewType) and view.mutable and row == view.row else None
+    def result_type(view: Any, index: Any, value: Any) -> Any:
+        if not isinstance(view, ViewType) or not view.mutable:
+            return None
+        fits = isinstance(value, types.Float) if isinstance(index, types.BaseTuple) else value == view.row
+        return types.void if fits else None
 
     return result_type
+
+
+@lower_builtin(operator.setitem, ViewType, types.BaseTuple, types.Float)
+def _store_lane(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    """Emit ``view[index, lane] = number``."""
+    view, _, number_type = signature.args
+    number = context.cast(builder, args[2], number_type, view.row.lane)
+    builder.store(number, _lane_address(context, builder, signature, args))
 
 
 @lower_builtin(operator.setitem, ViewType, types.Integer, RowType)

@@ -4,7 +4,7 @@ For one mode, the cells of its row i are ``cells[starts[i] : starts[i + 1]]``. A
 in the other modes, and p is the elementwise product of those rows. If the cells are WEIGHTED, each one's terms are
 multiplied by its element of `cell_weights`, which may be negative. Otherwise that array is not read.
 
-The *moments* of some cells are a matrix of (COLUMNS + 1) x COLUMNS. Its upper triangle is the sum of p pᵀ. Its last row
+The *moments* of some cells are a matrix of (columns + 1) x columns. Its upper triangle is the sum of p pᵀ. Its last row
 is the sum of the expected squares of p, which exceed the diagonal if the factors' entries have variances.
 """
 
@@ -16,16 +16,15 @@ from numpy.typing import NDArray
 
 from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.basics.row_moves import Indices
-from shmbridge.kernels.cpu.basics.rows import as_row, in_block, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.rows import as_row, in_block, lane_sum, prefetch, rows, width_of
 from shmbridge.kernels.cpu.basics.subscripts import index_at
-from shmbridge.kernels.cpu.basics.tiles import CHUNK, add_to_gram
+from shmbridge.kernels.cpu.basics.tiles import CHUNK, WIDEST_TILE, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import MASS_GUARD
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import EPS
 
 COLUMNS: int = constant()
-WIDTH: int = constant()
 OTHERS: int = constant()  # the number of other modes
 LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
 SPREADS: bool = constant()  # the factors' entries have variances
@@ -122,41 +121,60 @@ def sum_moments(
     out: Matrix, stack: Rows, variances: Matrix, cells: CellRows, cell_weights: Matrix, starts: Indices, listed: Indices
 ) -> None:
     """Set ``out[j]`` to the moments of the cells of row ``listed[j]``, flat. `variances` is shaped like the stack."""
-    chunk = np.empty(CHUNK_ROWS * COLUMNS)
-    views = rows(chunk, COLUMNS, WIDTH, 0), rows(stack, COLUMNS, WIDTH, 0), rows(variances, COLUMNS, WIDTH, 0)
-    for j, i in enumerate(listed):
-        out[j] = 0
-        constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS, WEIGHTED
-        add_moments(
-            rows(out[j], COLUMNS, WIDTH, 0), chunk, views, cells, cell_weights, starts[i], starts[i + 1], constants
-        )
+    columns = stack.shape[1]
+    chunk = np.empty(CHUNK_ROWS * columns)
+    for j in range(listed.size):
+        moments = out[j]
+        for t in range(moments.size):
+            moments[np.uint64(t)] = 0.0
+        span = starts[listed[j]], starts[listed[j] + 1]
+        add_moments(moments, chunk, stack, variances, cells, cell_weights, span, (OTHERS, LOOKAHEAD, SPREADS, WEIGHTED))
 
 
 @helper
 def add_moments(
-    moments: Any,
+    moments: Matrix,
     chunk: Matrix,
-    views: Any,
+    stack: Rows,
+    variances: Matrix,
     cells: CellRows,
     cell_weights: Matrix,
-    start: int,
-    stop: int,
+    span: tuple[int, int],
     constants: Any,
 ) -> None:
-    """Add the moments of ``cells[start:stop]`` to the matrix whose first block is the view `moments`.
+    """Add the moments of the `cells` in `span` to the flat matrix `moments`.
 
-    `chunk` is flat scratch space for CHUNK_ROWS. `views` are the first blocks of `chunk`, of the stack, and of the
-    stack's variances. `constants` passes on the kernel's own, which a helper cannot see.
+    `chunk` is flat scratch space for CHUNK_ROWS. `constants` passes on the kernel's own, which a helper cannot see.
+    The tiles' width is chosen at run time, so that one variant of a large kernel serves all ranks.
     """
-    columns, width, others, lookahead, has_variances, is_weighted = constants
+    columns = stack.shape[1]
+    matrices = chunk, stack, variances
+    if columns % WIDEST_TILE == 0:
+        _add_in_tiles(rows(moments, columns, WIDEST_TILE, 0), matrices, cells, cell_weights, span, constants)
+    elif columns % 8 == 0:
+        _add_in_tiles(rows(moments, columns, 8, 0), matrices, cells, cell_weights, span, constants)
+    else:
+        _add_in_tiles(rows(moments, columns, 4, 0), matrices, cells, cell_weights, span, constants)
+
+
+@helper
+def _add_in_tiles(
+    moments: Any, matrices: Any, cells: CellRows, cell_weights: Matrix, span: tuple[int, int], constants: Any
+) -> None:
+    """Do as `add_moments`, in blocks as wide as the view `moments`. `matrices` has its next three arguments."""
+    chunk, stack, stack_variances = matrices
+    start, stop = span
+    others, lookahead, has_variances, is_weighted = constants
+    columns = stack.shape[1]
+    width = width_of(moments)
     times_weights = chunk[CHUNK * columns :] if is_weighted else chunk
-    chunk_view, stack_view, variance_view = views
+    chunk_view = rows(chunk, columns, width, 0)
     for first in range(start, stop, CHUNK):
         count = min(CHUNK, stop - first)
         for block in range(columns // width):
             products = in_block(chunk_view, block)
-            factors = in_block(stack_view, block)
-            variances = in_block(variance_view, block)
+            factors = rows(stack, columns, width, block)
+            variances = rows(stack_variances, columns, width, block)
             square_sums = as_row(products, 0.0)
             for j in range(count):
                 product = expected_square = as_row(products, 1.0)

@@ -16,14 +16,13 @@ import numpy as np
 
 from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.basics.row_moves import Indices, drain
-from shmbridge.kernels.cpu.basics.rows import as_row, if_less, in_block, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.rows import as_row, if_less, in_block, lane_sum, prefetch, rows, shifted
+from shmbridge.kernels.cpu.basics.subscripts import index_at, int_at
 from shmbridge.kernels.cpu.by_row.products import CHUNK_ROWS, CellRows, add_moments
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.tensor import Matrix
 
-COLUMNS: int = constant()
-WIDTH: int = constant()
 OTHERS: int = constant()  # the number of other modes
 LOOKAHEAD: int = constant()  # cells between the prefetch of their rows and their use
 SPREADS: bool = constant()  # the factors' entries have variances, and there is a prior
@@ -43,16 +42,8 @@ KIND = 1  # which of `by_kind` it has
 FIRST_RECEIVED = 2  # its span of `received`
 END_RECEIVED = 3
 
-# The kernel's vectors of `rank` numbers, each for LANES rows.
-_MTTKRP = 0
-_RIGHT_SIDE = 1
-_SOLUTION = 2
-_INVERSE_PIVOTS = 3
-_VARIANCES = 4
-_COLUMN_SUMS = 5
-_VARIANCE_SUMS = 6
-_VECTOR_COUNT = 7
-
+_VECTOR_COUNT = 7  # the kernel's vectors of `rank` numbers, each for LANES rows
+_PIECE = 4  # columns of an ordinary row that are moved at a time; every padded rank is a multiple of it
 _NO_KIND = -1  # of a lane whose moments no other row can use
 _CACHE_LINE = 64  # bytes
 
@@ -103,53 +94,57 @@ def solve_each(
     Return four sums over the rows: of a · b, of a G aᵀ, of ``q · v + (q - diag(G)) · a²``, which is what the variances
     add to the expected squared error, and of log v.
     """
+    columns = stack.shape[1]
     rank = shared.shape[1]
     triangle = rank * (rank + 1) // 2
 
     # Cut all scratch space from one aligned array, since a vector across two cache lines takes twice as long to load.
-    moments_size = (COLUMNS + 1) * COLUMNS
-    lanes_start = moments_size + CHUNK_ROWS * COLUMNS
-    gram_start = triangle + rank  # this and the next three count rows of LANES
-    vectors_start = gram_start + triangle
-    system_start = vectors_start + _VECTOR_COUNT * rank
-    lanes_end = system_start + rank * rank
-    scratch = np.zeros(lanes_start + lanes_end * LANES + _CACHE_LINE // 8)
-    scratch = scratch[-np.int64(scratch.ctypes.data) % _CACHE_LINE // 8 :]
-    one_rows_moments = scratch[:moments_size]
-    chunk = scratch[moments_size:lanes_start]
-    by_lane = scratch[lanes_start:][: lanes_end * LANES].reshape(-1, LANES)
-    packed_moments = by_lane[:gram_start]
-    vectors = by_lane[vectors_start:system_start].reshape(_VECTOR_COUNT, rank, LANES)
-
-    # Element t of the packed moments is element `sources[t]` of one row's moments.
-    sources = np.empty(triangle + rank, np.uint64)
-    for r in range(rank):
-        sources[triangle + r] = COLUMNS * COLUMNS + r
-        for s in range(r + 1):
-            sources[_row_start(r) + s] = s * COLUMNS + r
-
-    lane_kinds = np.full(LANES, _NO_KIND)
-    lane_strengths = np.zeros(LANES)
-    lane_shares = np.zeros(LANES)
-    lane_is_used = np.zeros(LANES)
+    moments_start = CHUNK_ROWS * columns
+    lanes_start = moments_start + (columns + 1) * columns
+    lane_rows = 2 * triangle + (1 + _VECTOR_COUNT + rank) * rank + 3
+    scratch = np.empty(lanes_start + lane_rows * LANES + _CACHE_LINE // 8)
+    for t in range(scratch.size):
+        scratch[np.uint64(t)] = 0.0
+    chunk = scratch[-np.int64(scratch.ctypes.data) % _CACHE_LINE // 8 :]
+    one_rows_moments = chunk[moments_start:]
 
     # These views are of ordinary rows.
-    moment_rows = rows(one_rows_moments, COLUMNS, WIDTH, 0)
-    chunk_rows = rows(chunk, COLUMNS, WIDTH, 0)
-    stack_rows = rows(stack, COLUMNS, WIDTH, 0)
-    variance_rows = rows(variances, COLUMNS, WIDTH, 0)
+    chunk_rows = rows(chunk, columns, _PIECE, 0)
+    stack_rows = rows(stack, columns, _PIECE, 0)
+    variance_rows = rows(variances, columns, _PIECE, 0)
 
-    # These have a lane for each problem.
-    moments = rows(packed_moments, LANES, LANES, 0)  # G and q, packed, and not yet multiplied by the sign
-    system = rows(by_lane[system_start:], LANES, LANES, 0)  # H, as rank x rank
-    new_gram = rows(by_lane[gram_start:], LANES, LANES, 0)  # packed
-    b = rows(vectors[_MTTKRP], LANES, LANES, 0)
-    right_side = rows(vectors[_RIGHT_SIDE], LANES, LANES, 0)  # h
-    a = rows(vectors[_SOLUTION], LANES, LANES, 0)
-    inverse_pivots = rows(vectors[_INVERSE_PIVOTS], LANES, LANES, 0)
-    v = rows(vectors[_VARIANCES], LANES, LANES, 0)
-    column_sums = rows(vectors[_COLUMN_SUMS], LANES, LANES, 0)
-    variance_sums = rows(vectors[_VARIANCE_SUMS], LANES, LANES, 0)
+    # These are of whole matrices of moments, a piece at a time.
+    pieces = (columns + 1) * columns // _PIECE
+    moment_pieces = rows(one_rows_moments, _PIECE, _PIECE, 0)
+    kind_pieces = rows(by_kind, _PIECE, _PIECE, 0)
+    received_pieces = rows(received, _PIECE, _PIECE, 0)
+
+    # These have a lane for each problem. Each begins where the one before ends.
+    moments = rows(chunk[lanes_start:], LANES, LANES, 0)  # G and q, packed, and not yet multiplied by the sign
+    new_gram = shifted(moments, triangle + rank)  # packed
+    b = shifted(new_gram, triangle)
+    right_side = shifted(b, rank)  # h
+    a = shifted(right_side, rank)
+    inverse_pivots = shifted(a, rank)
+    v = shifted(inverse_pivots, rank)
+    column_sums = shifted(v, rank)
+    variance_sums = shifted(column_sums, rank)
+    system = shifted(variance_sums, rank)  # H, as rank x rank
+    lane_strengths = shifted(system, rank * rank)
+    lane_shares = shifted(lane_strengths, 1)
+    lane_is_used = shifted(lane_shares, 1)
+
+    # Element t of the packed moments is element `sources[t]` of one row's moments.
+    sources = np.empty(triangle + rank, np.int64)
+    for r in range(rank):
+        sources[np.uint64(triangle + r)] = columns * columns + r
+        for s in range(r + 1):
+            sources[np.uint64(_row_start(r) + s)] = s * columns + r
+
+    lane_kinds = np.empty(LANES, np.int64)
+    for lane in range(LANES):
+        lane_kinds[lane] = _NO_KIND
+
     inner = model_squares = added_error = trace = as_row(moments, 0.0)
     log_variances = 0.0
 
@@ -159,55 +154,52 @@ def solve_each(
         # Load each row into its lane. If no lane's system changes, the last factorisation serves again.
         systems_changed = False
         for lane in range(count):
-            i = plan[first + lane, ROW]
-            kind = plan[first + lane, KIND]
-            first_received = plan[first + lane, FIRST_RECEIVED]
-            end_received = plan[first + lane, END_RECEIVED]
-            later = plan[min(first + lane + LANES, len(plan) - 1), ROW]
-            for block in range(COLUMNS // WIDTH):
-                sum_rows = rows(sums, COLUMNS, WIDTH, block)
+            i = index_at(plan, first + lane, ROW)
+            kind = index_at(plan, first + lane, KIND)
+            first_received = index_at(plan, first + lane, FIRST_RECEIVED)
+            end_received = index_at(plan, first + lane, END_RECEIVED)
+            later = index_at(plan, min(first + lane + LANES, len(plan) - 1), ROW)
+            for block in range(columns // _PIECE):
+                sum_rows = rows(sums, columns, _PIECE, block)
                 prefetch(sum_rows, later)
                 prefetch(in_block(stack_rows, block), first_row + later)
                 if SPREADS:
                     prefetch(in_block(variance_rows, block), first_row + later)
                 in_block(chunk_rows, block)[0] = as_row(chunk_rows, drain(sum_rows, sums.shape, i))
             for r in range(rank):
-                vectors[_MTTKRP, np.uint64(r), np.uint64(lane)] = chunk[np.uint64(r)]
+                b[r, lane] = chunk_rows[0, r]
             if nonneg or proximal.size:
                 for r in range(rank):
-                    vectors[_SOLUTION, np.uint64(r), np.uint64(lane)] = stack[np.uint64(first_row + i), np.uint64(r)]
+                    a[r, lane] = stack_rows[first_row + i, r]
 
-            if SPREADS and lane_strengths[lane] != strengths[i]:
-                lane_strengths[lane] = strengths[i]
+            if SPREADS and lane_strengths[0, lane] != strengths[i]:
+                lane_strengths[0, lane] = strengths[i]
                 systems_changed = True
-            if shares.size and lane_shares[lane] != shares[i]:
-                lane_shares[lane] = shares[i]
+            if shares.size and lane_shares[0, lane] != shares[i]:
+                lane_shares[0, lane] = shares[i]
                 systems_changed = True
 
-            has_only_its_kind = first_received == end_received and starts[i] == starts[i + 1]
+            span = int_at(starts, i), int_at(starts, i + 1)
+            has_only_its_kind = first_received == end_received and span[0] == span[1]
             if has_only_its_kind and lane_kinds[lane] == kind:
                 continue
             lane_kinds[lane] = kind if has_only_its_kind else _NO_KIND
             systems_changed = True
-            for block in range(COLUMNS // WIDTH):
-                target = in_block(moment_rows, block)
-                kind_rows = rows(by_kind, COLUMNS, WIDTH, block)
-                for r in range(COLUMNS + 1):
-                    target[r] = kind_rows[kind * (COLUMNS + 1) + r]
-                for j in range(first_received, end_received):
-                    for r in range(COLUMNS + 1):
-                        target[r] += rows(received, COLUMNS, WIDTH, block)[j * (COLUMNS + 1) + r]
-            views = chunk_rows, stack_rows, variance_rows
-            constants = COLUMNS, WIDTH, OTHERS, LOOKAHEAD, SPREADS, WEIGHTED
-            add_moments(moment_rows, chunk, views, cells, cell_weights, starts[i], starts[i + 1], constants)
+            for t in range(pieces):
+                moment_pieces[t] = kind_pieces[kind * pieces + t]
+            for j in range(first_received, end_received):
+                for t in range(pieces):
+                    moment_pieces[t] += received_pieces[j * pieces + t]
+            constants = OTHERS, LOOKAHEAD, SPREADS, WEIGHTED
+            add_moments(one_rows_moments, chunk, stack, variances, cells, cell_weights, span, constants)
             for t in range(triangle + rank):
-                packed_moments[np.uint64(t), np.uint64(lane)] = one_rows_moments[sources[np.uint64(t)]]
-        lane_is_used[:] = 0
-        lane_is_used[:count] = 1
+                moments[t, lane] = moment_pieces[0, int_at(sources, t)]
+        for lane in range(LANES):
+            lane_is_used[0, lane] = 1.0 if lane < count else 0.0
 
         # Build H and h, and solve.
-        strength = rows(lane_strengths, LANES, LANES, 0)[0]
-        share = rows(lane_shares, LANES, LANES, 0)[0]
+        strength = lane_strengths[0]
+        share = lane_shares[0]
         if systems_changed:
             trace = _assemble(system, moments, sign, shared, proximal)
             for r in range(rank):
@@ -230,7 +222,7 @@ def solve_each(
             _substitute(system, right_side, a, inverse_pivots, rank)
 
         # Find the variances, and clear the unused lanes so that they add nothing to the totals.
-        is_used = rows(lane_is_used, LANES, LANES, 0)[0]
+        is_used = lane_is_used[0]
         for r in range(rank):
             if SPREADS:
                 q = sign * moments[triangle + r]
@@ -243,15 +235,15 @@ def solve_each(
 
         # Store each lane's row.
         for lane in range(count):
-            stack_row = np.uint64(first_row + plan[first + lane, ROW])
+            stack_row = first_row + index_at(plan, first + lane, ROW)
             product = 1.0
             for r in range(rank):
-                stack[stack_row, np.uint64(r)] = vectors[_SOLUTION, np.uint64(r), np.uint64(lane)]
+                stack_rows[stack_row, r] = a[r, lane]
                 if stack.itemsize < 8:  # the totals are of the rows as they were rounded
-                    vectors[_SOLUTION, np.uint64(r), np.uint64(lane)] = stack[stack_row, np.uint64(r)]
+                    a[r, lane] = stack_rows[stack_row, r]
                 if SPREADS:
-                    variance = vectors[_VARIANCES, np.uint64(r), np.uint64(lane)]
-                    variances[stack_row, np.uint64(r)] = variance
+                    variance = v[r, lane]
+                    variance_rows[stack_row, r] = variance
                     product *= variance
                     if not LEAST_PRODUCT < product < MOST_PRODUCT:
                         log_variances += math.log(product)

@@ -88,7 +88,8 @@ def mttkrp(
     """
     if FILTERED:
         picks = np.empty(BATCH + LOOKAHEAD, np.int64)
-    if LOGS:  # logarithms are taken of many values at once, so that they vectorise. Until then, x and m wait here.
+    if LOGS:
+        # Logarithms are taken of many values at once, so that they vectorise. Until then, x and m wait here.
         waiting_data = np.empty(2 * BATCH)
         waiting_model = np.empty(2 * BATCH)
     waiting = 0
@@ -129,8 +130,9 @@ def mttkrp(
                     prefetch(sums, int_at(output_indices, later))
                     if RATIOS:
                         prefetch(own_factor, int_at(output_indices, later))
-                for k in range(1, 1 + FAR):
-                    prefetch(shifted(factors, shifts[k]), index_at(coords, modes[k], later))
+                if FAR:  # even an empty loop takes time to compile
+                    for k in range(1, 1 + FAR):
+                        prefetch(shifted(factors, shifts[k]), index_at(coords, modes[k], later))
                 if FAR_PRODUCTS:
                     prefetch(head_products, int_at(numbers, later))
 
@@ -188,12 +190,13 @@ def mttkrp(
             elif RUNS and count:
                 sums[current] += run
 
-            waiting += count
-            next_fiber = fiber + (1 if FIBERS else BATCH)
-            if LOGS and (waiting >= BATCH or next_fiber >= span[1]):
-                logs += sum_of_logs(waiting_data, waiting_model, waiting, 0.0)
-                padded_logs += sum_of_logs(waiting_data, waiting_model, waiting, epsilon)
-                waiting = 0
+            if LOGS:
+                waiting += count
+                next_fiber = fiber + (1 if FIBERS else BATCH)
+                if waiting >= BATCH or next_fiber >= span[1]:
+                    logs += sum_of_logs(waiting_data, waiting_model, waiting, 0.0)
+                    padded_logs += sum_of_logs(waiting_data, waiting_model, waiting, epsilon)
+                    waiting = 0
     return logs, padded_logs
 
 

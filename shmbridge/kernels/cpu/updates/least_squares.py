@@ -7,11 +7,11 @@ import numpy as np
 from shmbridge.kernels.cpu.basics.matrices import Rows, zeros
 from shmbridge.kernels.cpu.basics.row_moves import Indices, drain, prefetch_copies
 from shmbridge.kernels.cpu.basics.rows import as_row, lane_sum, prefetch, rows
+from shmbridge.kernels.cpu.basics.subscripts import int_at
 from shmbridge.kernels.cpu.basics.tiles import CHUNK, TILE_ROWS, add_to_gram, product_tile, tile_width
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
-COLUMNS: int = constant()
 WIDTH: int = constant()
 
 
@@ -33,42 +33,47 @@ def solve_rows(
     Return the sum of the inner products ``factor[i] · b``. The upper triangle of `gram` becomes the Gram matrix of the
     new rows. Both are of the rows as they are stored, though the arithmetic is in float64.
 
-    `inverse` is in the panels of `new_panels`, and `work` is scratch space of 2 x CHUNK x COLUMNS.
+    `inverse` is in the panels of `new_panels`, and `work` is scratch space of 2 x CHUNK x columns.
     """
-    right_sides = work[0].reshape(-1)
-    solutions = work[1].reshape(-1)
-    inner = as_row(rows(gram, COLUMNS, WIDTH, 0), 0.0)
-    gram[:] = 0
+    columns = factor.shape[1]
+    right_sides = work[0]
+    solutions = work[1]
+    gram_pieces = rows(gram, WIDTH, WIDTH, 0)
+    inner = zero = as_row(gram_pieces, 0.0)
+    for piece in range(gram.size // WIDTH):
+        gram_pieces[piece] = zero
+
     for first in range(0, listed.size, CHUNK):
         count = min(CHUNK, listed.size - first)
-        for j in range(count):
-            for block in range(COLUMNS // WIDTH):
-                sides = rows(right_sides, COLUMNS, WIDTH, block)
-                sides[j] = as_row(sides, drain(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[first + j]))
+        for block in range(columns // WIDTH):
+            sides = rows(right_sides, columns, WIDTH, block)
+            sum_rows = rows(sums, columns, WIDTH, block)
+            for j in range(count):
+                sides[j] = as_row(sides, drain(sum_rows, sums.shape, int_at(listed, first + j)))
 
-        for block in range(COLUMNS // WIDTH):
-            stored = rows(factor, COLUMNS, WIDTH, block)
-            solved = rows(solutions, COLUMNS, WIDTH, block)
-            panel = rows(inverse, WIDTH, WIDTH, block * COLUMNS)
+        for block in range(columns // WIDTH):
+            stored = rows(factor, columns, WIDTH, block)
+            solved = rows(solutions, columns, WIDTH, block)
+            panel = rows(inverse, WIDTH, WIDTH, block * columns)
             for j in range(0, count, TILE_ROWS):
                 # The next chunk's rows are prefetched a few at a time, so that their loads overlap the arithmetic.
                 ahead = first + CHUNK + j
                 for later in range(ahead, min(ahead + TILE_ROWS, listed.size)):
-                    prefetch_copies(rows(sums, COLUMNS, WIDTH, block), sums.shape, listed[np.uint64(later)])
-                    prefetch(stored, listed[np.uint64(later)])
-                tile = product_tile(right_sides, j * COLUMNS, COLUMNS, 1, panel, rank)
+                    prefetch_copies(rows(sums, columns, WIDTH, block), sums.shape, int_at(listed, later))
+                    prefetch(stored, int_at(listed, later))
+                tile = product_tile(right_sides, j * columns, columns, 1, panel, rank)
                 solved[j], solved[j + 1], solved[j + 2], solved[j + 3] = tile
             for j in range(count):
                 rounded = as_row(stored, solved[j])
-                stored[listed[first + j]] = rounded
+                stored[int_at(listed, first + j)] = rounded
                 solved[j] = as_row(solved, rounded)
-                inner += solved[j] * rows(right_sides, COLUMNS, WIDTH, block)[j]
+                inner += solved[j] * rows(right_sides, columns, WIDTH, block)[j]
 
-        for block in range(COLUMNS // WIDTH):
-            gram_block = rows(gram, COLUMNS, WIDTH, block)
-            solved = rows(solutions, COLUMNS, WIDTH, block)
+        for block in range(columns // WIDTH):
+            gram_block = rows(gram, columns, WIDTH, block)
+            solved = rows(solutions, columns, WIDTH, block)
             height = min((block + 1) * WIDTH, rank)  # down to the diagonal
-            add_to_gram(gram_block, solutions, solved, COLUMNS, count, height)
+            add_to_gram(gram_block, solutions, solved, columns, count, height)
     return lane_sum(inner)
 
 
@@ -80,10 +85,11 @@ def add_proximal_terms(
 
     Only the `nonzero_rows` of `matrix` are read. Unless `kept` is empty, ``kept[j]`` gets the term of ``listed[j]``.
     """
-    for block in range(COLUMNS // WIDTH):
-        sum_rows = rows(sums, COLUMNS, WIDTH, block)
-        matrix_rows = rows(matrix, COLUMNS, WIDTH, block)
-        kept_rows = rows(kept, COLUMNS, WIDTH, block)
+    columns = factor.shape[1]
+    for block in range(columns // WIDTH):
+        sum_rows = rows(sums, columns, WIDTH, block)
+        matrix_rows = rows(matrix, columns, WIDTH, block)
+        kept_rows = rows(kept, columns, WIDTH, block)
         for j, i in enumerate(listed):
             term = as_row(matrix_rows, 0.0)
             for r in nonzero_rows:

@@ -9,7 +9,6 @@ from shmbridge.kernels.cpu.basics.tiles import CHUNK, add_to_gram
 from shmbridge.kernels.runtime.compiler import Kernel, constant
 from shmbridge.tensor import Matrix
 
-COLUMNS: int = constant()
 WIDTH: int = constant()
 ROOTS: bool = constant()  # the square roots of the entries are extrapolated, as suits multiplicative updates
 
@@ -30,19 +29,19 @@ def extrapolate(
     """Set each listed row to ``max(a + momentum (a - previous), lowest)``, and its row of `previous` to a.
 
     Here a is the row of `factor` times `scales`. The Gram matrix of the new rows is added to the upper triangle of
-    `moments`. `work` is scratch space of CHUNK x COLUMNS.
+    `moments`. `work` is scratch space of CHUNK x columns.
 
     With ROOTS, a is the square root of that product, the bound is ``LEAST_KEPT a``, and the result is squared. Then
     the column sums of the new rows are added to the first row of `moments`, in place of the Gram matrix.
     """
-    chunk = work.reshape(-1)
+    columns = factor.shape[1]
     for first in range(0, listed.size, CHUNK):
         count = min(CHUNK, listed.size - first)
-        for block in range(COLUMNS // WIDTH):
-            stored = rows(factor, COLUMNS, WIDTH, block)
-            previous_rows = rows(previous, COLUMNS, WIDTH, block)
-            new_rows = rows(chunk, COLUMNS, WIDTH, block)
-            scale = rows(scales, COLUMNS, WIDTH, block)[0]
+        for block in range(columns // WIDTH):
+            stored = rows(factor, columns, WIDTH, block)
+            previous_rows = rows(previous, columns, WIDTH, block)
+            new_rows = rows(work, columns, WIDTH, block)
+            scale = rows(scales, columns, WIDTH, block)[0]
             column_sums = as_row(new_rows, 0.0)
             for j in range(count):
                 i = listed[np.uint64(first + j)]
@@ -59,10 +58,10 @@ def extrapolate(
                 new_rows[j] = as_row(new_rows, rounded)
                 column_sums += rounded
             if ROOTS:
-                rows(moments, COLUMNS, WIDTH, block)[0] += column_sums
+                rows(moments, columns, WIDTH, block)[0] += column_sums
 
         if not ROOTS:
-            for block in range(COLUMNS // WIDTH):
-                gram_block = rows(moments, COLUMNS, WIDTH, block)
-                new_rows = rows(chunk, COLUMNS, WIDTH, block)
-                add_to_gram(gram_block, chunk, new_rows, COLUMNS, count, (block + 1) * WIDTH)
+            for block in range(columns // WIDTH):
+                gram_block = rows(moments, columns, WIDTH, block)
+                new_rows = rows(work, columns, WIDTH, block)
+                add_to_gram(gram_block, work, new_rows, columns, count, (block + 1) * WIDTH)

@@ -6,27 +6,34 @@ parts have the form ``c g + A Y``, with the same number c in all modes. So each 
 one number, and by an R x R matrix for each mode, however long the modes are.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 
-from shmbridge.kernels.cpu.basics.rows import lane_sum, rows
+from shmbridge.kernels.cpu.basics.rows import lane_sum, rows, shifted, width_of
 from shmbridge.kernels.cpu.basics.tiles import TILE_ROWS, product_tile
 from shmbridge.kernels.runtime.compiler import Kernel, constant, helper
 from shmbridge.tensor import Matrix
 
-COLUMNS: int = constant()
 WIDTH: int = constant()
 
 WORKING_STACKS = 8  # the length of `work`
-_DOT_LANES = 16  # this divides the size of every padded square matrix
+_PIECE = 16  # elements of a stack that are taken at a time; this divides the size of every padded square matrix
+
+# These are the places, in `work` and in `given`, of the stacks that are multiplied as matrices.
+_RESIDUAL = 1
+_PRECONDITIONED = 2
+_PROJECTED = 3
+_GRAMS = 0
+_INVERSES = 1
 
 
 @Kernel
 def solve_step(work: Matrix, given: Matrix, couplings: Matrix, sizes: Matrix, rounds: int, goal: float) -> float:
     """Find the step ``c g P + A X`` by preconditioned conjugate gradients. Return c, and leave X in ``work[0]``.
 
-    Every R x R matrix is padded to COLUMNS x COLUMNS and is flat. A stack has one such matrix for each mode.
+    Every R x R matrix is padded to whole blocks, and is flat. A stack has one such matrix for each mode.
 
     - `work` has `WORKING_STACKS` stacks, and comes in as zeros.
     - `given` has four stacks: AᵀA, P, Aᵀg and AᵀgP.
@@ -35,36 +42,38 @@ def solve_step(work: Matrix, given: Matrix, couplings: Matrix, sizes: Matrix, ro
 
     The iteration stops after so many `rounds`, or when ⟨r, r P⟩ ≤ `goal` ⟨g, g P⟩ for the residual r.
     """
-    grams = given[0]
-    inverses = given[1]
-    projected_g = given[2]
-    projected_gp = given[3]
+    modes = given.shape[1]
+    length = given.shape[2]
+    columns = round(math.sqrt(length))
+    pieces = length // _PIECE  # of a matrix
+    size = modes * pieces  # of a stack
+    tile = rows(work, columns, WIDTH, 0)  # this only takes WIDTH to `_multiply`
     first_norm = sizes[0]
-    modes, length = grams.shape
+    projected_g = shifted(rows(given, _PIECE, _PIECE, 0), 2 * size)
+    projected_gp = shifted(projected_g, size)
+    coupling_pieces = rows(couplings, _PIECE, _PIECE, 0)
 
     # The residual is r = c_residual g + A `residual`, and the direction is d = c_direction g P + A `direction`.
     c_solution = 0.0
     c_residual = 1.0
     c_direction = 0.0
-    solution = work[0]
-    residual = work[1]
-    preconditioned = work[2]  # `residual` times P
-    projected = work[3]  # AᵀA times `preconditioned`; later in a round, scratch space
-    direction = work[4]
-    diagonal_image = work[5]  # the Y to which the diagonal blocks alone map d
-    projected_direction = work[6]  # Aᵀd
-    image = work[7]  # the Y to which the whole system maps d
+    solution = rows(work, _PIECE, _PIECE, 0)
+    residual = shifted(solution, size)
+    preconditioned = shifted(residual, size)  # `residual` times P
+    projected = shifted(preconditioned, size)  # AᵀA times `preconditioned`; later in a round, scratch space
+    direction = shifted(projected, size)
+    diagonal_image = shifted(direction, size)  # the Y to which the diagonal blocks alone map d
+    projected_direction = shifted(diagonal_image, size)  # Aᵀd
+    image = shifted(projected_direction, size)  # the Y to which the whole system maps d
     last_norm = np.inf
 
     for _ in range(rounds):
         # Precondition the residual, and find its squared norm ⟨r, r P⟩.
         for n in range(modes):
-            for block in range(COLUMNS // WIDTH):
-                columns = rows(preconditioned[n], COLUMNS, WIDTH, block)
-                _multiply(columns, residual[n], rows(inverses[n], COLUMNS, WIDTH, block), COLUMNS)
-                _multiply(rows(projected[n], COLUMNS, WIDTH, block), grams[n], columns, COLUMNS)
-        with_g = c_residual * (c_residual * first_norm + 2 * _dot(projected_g, preconditioned))
-        norm = with_g + _dot(residual, projected)
+            _multiply(work[_PRECONDITIONED, n], work[_RESIDUAL, n], given[_INVERSES, n], columns, tile)
+            _multiply(work[_PROJECTED, n], given[_GRAMS, n], work[_PRECONDITIONED, n], columns, tile)
+        with_g = c_residual * (c_residual * first_norm + 2 * _dot(projected_g, preconditioned, size))
+        norm = with_g + _dot(residual, projected, size)
         if not norm > goal * first_norm:
             break
 
@@ -72,51 +81,52 @@ def solve_step(work: Matrix, given: Matrix, couplings: Matrix, sizes: Matrix, ro
         beta = norm / last_norm
         last_norm = norm
         c_direction = c_residual + beta * c_direction
-        for n in range(modes):
-            for i in range(length):
-                direction[n, i] = preconditioned[n, i] + beta * direction[n, i]
-                image[n, i] = diagonal_image[n, i] = residual[n, i] + beta * diagonal_image[n, i]
-                of_residual = projected[n, i] + c_residual * projected_gp[n, i]  # Aᵀ r P
-                projected_direction[n, i] = of_residual + beta * projected_direction[n, i]
+        for i in range(size):
+            direction[i] = preconditioned[i] + beta * direction[i]
+            image[i] = diagonal_image[i] = residual[i] + beta * diagonal_image[i]
+            of_residual = projected[i] + c_residual * projected_gp[i]  # Aᵀ r P
+            projected_direction[i] = of_residual + beta * projected_direction[i]
 
         # The block (n, k) of the system adds couplings[n, k] times the transpose of mode k's Aᵀd, elementwise.
-        transposed = projected
+        transposed = projected  # of one mode. In it and in Aᵀd, a lane beyond a piece is one of the pieces after it.
         for k in range(modes):
-            for r in range(COLUMNS):
-                for s in range(COLUMNS):
-                    transposed[k, r * COLUMNS + s] = projected_direction[k, s * COLUMNS + r]
+            for r in range(columns):
+                for s in range(columns):
+                    transposed[0, r * columns + s] = projected_direction[k * pieces, s * columns + r]
             for n in range(modes):
-                for i in range(length):
-                    image[n, i] += couplings[n, k, i] * transposed[k, i]
+                for i in range(pieces):
+                    image[n * pieces + i] += coupling_pieces[n * size + k * pieces + i] * transposed[i]
 
         # Go to the minimum along d. The curvature is the inner product of d with its image.
-        with_g = c_direction * (c_direction * first_norm + _dot(projected_g, direction))
-        curvature = with_g + _dot(projected_direction, image)
+        with_g = c_direction * (c_direction * first_norm + _dot(projected_g, direction, size))
+        curvature = with_g + _dot(projected_direction, image, size)
         if not curvature > 0:  # only by rounding
             break
         alpha = norm / curvature
         c_solution += alpha * c_direction
         c_residual -= alpha * c_direction
-        for n in range(modes):
-            for i in range(length):
-                solution[n, i] += alpha * direction[n, i]
-                residual[n, i] -= alpha * image[n, i]
+        for i in range(size):
+            solution[i] += alpha * direction[i]
+            residual[i] -= alpha * image[i]
     return c_solution
 
 
 @helper
-def _multiply(out: Any, left: Matrix, right: Any, size: int) -> None:
-    """Set the view `out` to the flat `size` x `size` matrix `left` times the view `right`."""
-    for r in range(0, size, TILE_ROWS):
-        out[r], out[r + 1], out[r + 2], out[r + 3] = product_tile(left, r * size, size, 1, right, size)
+def _multiply(out: Matrix, left: Matrix, right: Matrix, size: int, tile: Any) -> None:
+    """Set `out` to `left` times `right`, which are flat and `size` x `size`, in blocks as wide as the view `tile`."""
+    width = width_of(tile)
+    for block in range(size // width):
+        product = rows(out, size, width, block)
+        factor = rows(right, size, width, block)
+        for r in range(0, size, TILE_ROWS):
+            new_rows = product_tile(left, r * size, size, 1, factor, size)
+            product[r], product[r + 1], product[r + 2], product[r + 3] = new_rows
 
 
 @helper
-def _dot(a: Matrix, b: Matrix) -> Any:
-    """Return the sum of the elementwise product of two stacks."""
-    left = rows(a, _DOT_LANES, _DOT_LANES, 0)
-    right = rows(b, _DOT_LANES, _DOT_LANES, 0)
+def _dot(left: Any, right: Any, size: int) -> Any:
+    """Return the sum of the elementwise product of two stacks, which are views of `size` pieces."""
     sums = left[0] * right[0]
-    for i in range(1, a.size // _DOT_LANES):
+    for i in range(1, size):
         sums += left[i] * right[i]
     return lane_sum(sums)

@@ -97,7 +97,7 @@ class _RowSolver:
         self._grams = factors.allocate((threads.count, columns, columns))  # each task has its own
         scratch = factors.allocate((threads.count, 2, CHUNK, columns))
         self._panels = new_panels(columns)  # the bound kernels read the inverse from here, in blocks of columns
-        constants = {"COLUMNS": columns, "WIDTH": self._panels.shape[2]}
+        constants = {"WIDTH": self._panels.shape[2]}
         self._tasks: list[list[Callable[[], float]]] = []  # for each mode
         for mode, rows in enumerate(owned):
             bind = partial(solve_rows.bind, factors.of(mode), sums[mode], self._panels, **constants)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row.products import sum_moments
 from shmbridge.kernels.thresholds import LEAST_SQUARE, ZERO_GUARD
 from shmbridge.solvers.core.penalties.constraints import ColumnRules
@@ -101,7 +100,6 @@ class ByColumns:
         cells = work.observed.listed(mode)
         variances = np.empty((0, columns)) if work.variances is None else work.variances
         constants = factors.constants | {
-            "WIDTH": tile_width(columns),
             "OTHERS": len(work.modes) - 1,
             "SPREADS": work.variances is not None,
             "WEIGHTED": work.observed.listed.are_weighted,

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.row_moves import Indices
-from shmbridge.kernels.cpu.basics.tiles import tile_width
 from shmbridge.kernels.cpu.by_row.systems import LANES, solve_each
 from shmbridge.kernels.thresholds import LEAST_SQUARE
 from shmbridge.solvers.core.cells.listed import CELLS_PER_ROW, Listed
@@ -37,7 +36,6 @@ class EachRow:
         self._listed = work.observed.listed if work.observed else Listed(task.tensor, factors)
         self._variances = np.empty((0, factors.columns)) if work.variances is None else work.variances
         self._constants = factors.constants | {
-            "WIDTH": tile_width(factors.columns),
             "OTHERS": len(work.modes) - 1,
             "SPREADS": work.variances is not None,
             "WEIGHTED": self._listed.are_weighted,

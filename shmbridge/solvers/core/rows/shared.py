@@ -60,9 +60,7 @@ class SharedSystem:
         padded = np.pad(matrix, (0, columns - len(matrix)))
         nonzero_rows = np.flatnonzero(matrix.any(axis=1))
         sides = work.mttkrp.sums[mode][0]
-        add = partial(
-            add_proximal_terms, sides, factor, padded, nonzero_rows, COLUMNS=columns, WIDTH=tile_width(columns)
-        )
+        add = partial(add_proximal_terms, sides, factor, padded, nonzero_rows, WIDTH=tile_width(columns))
         spans = self._threads.spans(0, owned.size, columns * (2 + nonzero_rows.size))
         self._threads.run([partial(add, kept[slice(*span)], owned[slice(*span)]) for span in spans])
 

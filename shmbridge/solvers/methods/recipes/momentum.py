@@ -53,9 +53,7 @@ class Momentum:
         self._chunks = factors.allocate((threads.count, CHUNK, columns))
         self._scales = np.zeros((len(work.modes), columns))
         self._is_lower = np.tri(factors.rank, dtype=bool)
-        self._moves = self._moves_by_thread(
-            partial(extrapolate, COLUMNS=columns, WIDTH=tile_width(columns), ROOTS=in_roots)
-        )
+        self._moves = self._moves_by_thread(partial(extrapolate, WIDTH=tile_width(columns), ROOTS=in_roots))
 
     @property
     def strength(self) -> float:

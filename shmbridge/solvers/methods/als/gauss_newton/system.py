@@ -50,7 +50,7 @@ class System:
         self._couplings = couplings[..., :rank, :rank]
         self._descent_size = np.zeros(1)
         flat = [each.reshape(len(each), order, -1) for each in (scratch, given, couplings)]
-        constants = {"COLUMNS": columns, "WIDTH": tile_width(columns)}
+        constants = {"WIDTH": tile_width(columns)}
         self._kernel = solve_step.bind(*flat, self._descent_size, ROUNDS, GOAL, **constants)
 
         is_same = np.eye(order, dtype=bool)
