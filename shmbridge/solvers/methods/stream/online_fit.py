@@ -16,6 +16,7 @@ from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION, median
 from shmbridge.solvers.methods.stream.fitters.binary.replay import BinaryFitter
 from shmbridge.solvers.methods.stream.fitters.counts import CountsFitter
+from shmbridge.solvers.methods.stream.fitters.dense.replay import DenseFitter
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext
 from shmbridge.solvers.methods.stream.fitters.squares import SquaresFitter
 from shmbridge.solvers.methods.stream.method import StreamOptions
@@ -32,6 +33,7 @@ MOST_EFFORT = 10  # times the usual sweeps, for steps that outweigh all before t
 FREE_ENTRIES = 10_000  # work on this many entries or rows is too little to matter
 LEAST_WAITING_WEIGHT = 0.7  # waiting steps all count alike, so they are fitted before forgetting takes more from any
 FEW_DIGITS_LEFT = 1e-9  # of a step's sum of squares. A smaller loss is worth a pass over the residuals
+LEAST_DENSITY = 0.125  # for replay. In sparser steps, a sample misses too many of the cells that hold a row in place
 LARGE_REFIT_BYTES = 2**28  # a smaller refit is not worth a check of the free memory
 
 
@@ -47,11 +49,17 @@ class OnlineFit:
     """An OnlineFit works out how each step changes the stream's model, on proc 0. It changes the state by `note`."""
 
     def __init__(self, options: StreamOptions, state: StreamState, note: Callable[..., None]) -> None:
-        self.fitter = _fitter_for(options)
+        self._general_fitter = _fitter_for(options)
+        self._dense_fitter = _dense_fitter_beside(self._general_fitter)
         self._options = options
         self._state = state
         self._note = note
         self._projector: _Projector | None = None
+
+    @property
+    def fitter(self) -> Fitter:
+        """Return the fitter that suits the steps so far."""
+        return self._fitter_at(self._state.density)
 
     def record_for_step(self, data: StepData, totals: Totals, scale: float, waits: bool) -> Record:
         """Score a step, fit it unless it `waits`, and return the record that would take it into the state.
@@ -65,10 +73,13 @@ class OnlineFit:
                 self._note(**self._record_of(refit, len(state.waiting), state.waiting_magnitude))
 
         record: Record = {"scores": [None], "totals": state.totals.plus(totals)}
+        if self._dense_fitter and totals.magnitude:
+            record["density"] = self._density_with(data.cells)
+        fitter = self._fitter_at(record.get("density", state.density))
         row = np.zeros((1, 0))
         misfits = misfits_in(state.measures)
         if state.summary.width:
-            projection = self._project(data, totals, waits)
+            projection = self._project(fitter, data, totals, waits)
             row = projection.row
             measures, score = scored(projection, not totals.magnitude, state.recent_rows, state.measures)
             record |= {"scores": [score], "measures": np.array([measures])}
@@ -78,9 +89,9 @@ class OnlineFit:
         if waits:
             return record | waiting_step_record(data.cells, row, totals.magnitude)
 
-        refit = self._refit(data, row, totals.magnitude, math.inf, misfits)
+        refit = self._refit(fitter, data, row, totals.magnitude, math.inf, misfits)
         # Any steps that still wait came before the first nonzero, so their rows are zero.
-        rows = np.vstack([np.zeros((len(state.waiting), self.fitter.width)), refit.rows])
+        rows = np.vstack([np.zeros((len(state.waiting), fitter.width)), refit.rows])
         return record | self._record_of(refit._replace(rows=rows), 1, totals.magnitude)
 
     def refit_of_waiting_steps(self) -> Refit | None:
@@ -94,11 +105,25 @@ class OnlineFit:
             return None
         cells, rows = state.waiting_steps()
         data = StepData([cells], float(cells.values @ cells.values))
-        return self._refit(data, rows, state.waiting_magnitude, cells.values.size, misfits_in(state.measures))
+        misfits = misfits_in(state.measures)
+        return self._refit(self.fitter, data, rows, state.waiting_magnitude, cells.values.size, misfits)
 
     def random(self) -> np.random.Generator:
         """Return a generator that depends only on the seed and the step count, so that resuming changes nothing."""
         return np.random.default_rng([self._options.seed, len(self._state.labels), 1])
+
+    def _fitter_at(self, density: float | None) -> Fitter:
+        if self._dense_fitter and density is not None and density >= LEAST_DENSITY:
+            return self._dense_fitter
+        return self._general_fitter
+
+    def _density_with(self, sample: CellList) -> float:
+        """Return the mean share of nonzeros over the steps so far and a new one, of which this is a `sample`."""
+        state = self._state
+        own = float(np.average(sample.values != 0, weights=sample.weights))
+        if state.density is None:
+            return own
+        return state.density + (own - state.density) / (len(state.labels) + 1)
 
     def _waiting_steps_are_due(self) -> bool:
         state = self._state
@@ -108,11 +133,11 @@ class OnlineFit:
             or self._options.forget ** len(state.waiting) < LEAST_WAITING_WEIGHT
         )
 
-    def _project(self, data: StepData, totals: Totals, is_small: bool) -> ProjectedStep:
+    def _project(self, fitter: Fitter, data: StepData, totals: Totals, is_small: bool) -> ProjectedStep:
         """Return a step's best row with the summary's factors fixed, and the loss that it leaves."""
         state = self._state
         summary, stack, gram = self._current_projector()
-        least_loss = self.fitter.least_loss(data, totals)
+        least_loss = fitter.least_loss(data, totals)
         if is_small:  # move the indices that the summary lacks to each factor's last row
             cells = data.cells
             coords = np.minimum(cells.coords, [0, *map(len, summary.factors)])
@@ -120,9 +145,9 @@ class OnlineFit:
             data = StepData([CellList(coords, cells.values, weights)], totals.squares)
         else:
             stack = Stack([stack[0], *self._grown(summary, state.row_counts).factors])
-        if self.fitter.starts_from_typical_row:
+        if fitter.starts_from_typical_row:
             stack[0] = state.recent_rows.mean(axis=0)
-        excess = self.fitter.project(stack, gram, data, totals.sum) - least_loss
+        excess = fitter.project(stack, gram, data, totals.sum) - least_loss
         if not self._options.loss.is_least_squares:
             return ProjectedStep(stack[0].copy(), excess, RESOLUTION, gram)
         if excess < FEW_DIGITS_LEFT * totals.squares:
@@ -139,7 +164,9 @@ class OnlineFit:
             self._projector = _Projector(summary, stack, grams_of(summary.factors).prod(axis=0))
         return self._projector
 
-    def _refit(self, data: StepData, rows: Matrix, magnitude: float, entries: float, misfits: Matrix) -> Refit:
+    def _refit(
+        self, fitter: Fitter, data: StepData, rows: Matrix, magnitude: float, entries: float, misfits: Matrix
+    ) -> Refit:
         """Fit the summary together with new steps, which have these projected `rows`.
 
         `magnitude` is their Σ |x|, and `entries` their number of entries, or infinity for a large step.
@@ -147,7 +174,7 @@ class OnlineFit:
         """
         state = self._state
         steps = len(rows)
-        size = self.fitter.bytes_per_refit(state.row_counts)
+        size = fitter.bytes_per_refit(state.row_counts)
         if size > LARGE_REFIT_BYTES:
             require_memory(Team(), size, f"a rank-{self._options.rank} stream")
         weight_of_past = self._options.forget**steps
@@ -163,7 +190,7 @@ class OnlineFit:
         excess = float(new_misfits @ new_misfits) if new_misfits.size else math.inf
         usual_excess = steps * median(earlier_misfits[-LATEST_STEPS:]) ** 2 if earlier_misfits.size else 0.0
         context = RefitContext(self.random(), effort, state.rows, excess, usual_excess)
-        return self.fitter.refit(past, data, rows, context)
+        return fitter.refit(past, data, rows, context)
 
     def _record_of(self, refit: Refit, steps: int, magnitude: float) -> Record:
         """Return the record of a `refit` to so many new `steps`, whose Σ |x| is `magnitude`."""
@@ -182,6 +209,20 @@ class OnlineFit:
             row = np.zeros(factor.shape[1]) if is_zero else factor.mean(axis=0)
             factors.append(np.vstack([factor, np.broadcast_to(row, (row_count - len(factor), row.size))]))
         return summary._replace(factors=factors)
+
+
+def _dense_fitter_beside(general: Fitter) -> DenseFitter | None:
+    """Return the fitter that takes over from the `general` one while the steps are dense, if the loss has one.
+
+    Replay needs to know which datum a model value suits, and that every cell counts. Where rows can run off to
+    infinity, as under a logarithmic link, no change of basis can follow them.
+    """
+    loss = general.loss
+    if not general.options.is_sampled or general.options.is_binary:
+        return None
+    if not loss.built_in or loss.needs_listed_cells or general.array_loss.can_run_off:
+        return None
+    return DenseFitter(general)
 
 
 def _fitter_for(options: StreamOptions) -> Fitter:

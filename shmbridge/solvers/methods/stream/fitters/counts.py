@@ -17,7 +17,7 @@ from shmbridge.solvers.core.cells.samples.drawing import every_cell, systematic_
 from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.methods.recipes.narrowing import by_merging
-from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, with_zero_columns
+from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, normalised, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum, extrapolated_in_logs
 from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step import Totals
@@ -79,6 +79,12 @@ class CountsFitter(Fitter):
         summary, merging = _merged(Summary(factors, step_gram, masses), self.width)
         return Refit(summary, rows @ merging, widening @ merging, loss)
 
+    def summary_of(self, rows: Matrix, factors: Sequence[Matrix]) -> tuple[Summary, Matrix]:
+        factors, sizes = normalised(factors, np.array([factor.sum(axis=0) for factor in factors]))
+        rows = rows.clip(0) * sizes
+        weighted = self.step_weights(len(rows)) * rows
+        return Summary(factors, weighted.T @ _unit_sums(rows.T).T, weighted.sum(axis=0)), sizes
+
     def least_loss_in_closed_form(self, totals: Totals) -> float:
         return totals.sum - totals.x_log_x
 
@@ -125,6 +131,7 @@ class CountsFitter(Fitter):
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
         """Merge components down to the rank, and then fit them to the summary's own values under Poisson's loss."""
         merged, merging = _merged(past, self.rank)
+        rows = rows.clip(0)  # a change of basis from the dense fitter may have both signs
         if not rows.any():
             return [rows @ merging, *merged.factors], 0.0
         remembered_rows = _unit_sums(rows) * past.masses  # in which each component has the mass that is remembered

@@ -76,6 +76,14 @@ class Fitter:
         """
         raise NotImplementedError
 
+    def summary_of(self, rows: Matrix, factors: Sequence[Matrix]) -> tuple[Summary, Matrix]:
+        """Return the summary of a model whose steps have these `rows`, and the sizes that its columns pass to them."""
+        raise NotImplementedError
+
+    def step_weights(self, count: int) -> Matrix:
+        """Return the weight that forgetting has left each of the last `count` steps, as a column."""
+        return self.options.forget ** np.arange(count, dtype=float)[::-1, None]
+
     def least_loss(self, data: StepData, totals: Totals) -> float:
         """Return the loss of the `data` under a model that has the best value in every cell."""
         if data.sample:

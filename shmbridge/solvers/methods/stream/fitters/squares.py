@@ -9,7 +9,7 @@ Any other loss with unbounded factors takes the place of the first term, and is 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -88,6 +88,11 @@ class SquaresFitter(Fitter):
 
     def narrowed(self, past: Summary, rows: Matrix, random: np.random.Generator) -> tuple[list[Matrix], float]:
         return narrowed(past, rows, self.rank, self.options.nonneg, self.options.forget, random)
+
+    def summary_of(self, rows: Matrix, factors: Sequence[Matrix]) -> tuple[Summary, Matrix]:
+        factors, sizes = normalised(factors, np.array([np.linalg.norm(factor, axis=0) for factor in factors]))
+        rows = rows * sizes
+        return Summary(factors, rows.T @ (self.step_weights(len(rows)) * rows), np.zeros(0)), sizes
 
     def least_loss_in_closed_form(self, totals: Totals) -> float:
         return -totals.squares

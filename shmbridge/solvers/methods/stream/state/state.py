@@ -31,6 +31,7 @@ _REPLACED = {
     "loss": "loss",
     "entries": "entries",
     "is_dense": "is_dense",
+    "density": "density",
 }
 _APPENDED = {
     "labels": "labels",
@@ -67,6 +68,7 @@ class StreamState:
         # Facts about all steps that were taken.
         self.entries = 0
         self.is_dense = False
+        self.density: float | None = None  # the mean share of nonzeros in a step, if it has to choose the fitter
         self.totals = Totals()
         self.skipped: list[int] = []  # the numbers of the steps that were left out
 

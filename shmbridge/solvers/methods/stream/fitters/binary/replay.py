@@ -11,7 +11,6 @@ import numpy as np
 
 from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.samples.binary import BinarySampler, Sample, Stratum
-from shmbridge.solvers.core.cells.samples.drawing import systematic_sample
 from shmbridge.solvers.core.cells.stack import Stack
 from shmbridge.solvers.core.factors.balance import grams_of
 from shmbridge.solvers.core.scores import squared_norms
@@ -20,6 +19,7 @@ from shmbridge.solvers.methods.stream.fitters.binary.updates import (
     NewtonUpdates,
     column_mean_squares,
 )
+from shmbridge.solvers.methods.stream.fitters.earlier_steps import rows_to_replay
 from shmbridge.solvers.methods.stream.fitters.fitter import Fitter, RefitContext, normalised, with_zero_columns
 from shmbridge.solvers.methods.stream.fitters.row_solve import (
     CONVERGED_PASSES,
@@ -98,7 +98,8 @@ class BinaryFitter(Fitter):
         Mode 0 of the model has the new steps, and then the replayed ones.
         """
         updates = self._updates
-        replayed_rows, replayed_weights = self._rows_to_replay(earlier_rows, len(rows), random)
+        count = REPLAYED_PER_COMPONENT * self.rank
+        replayed_rows, replayed_weights = rows_to_replay(earlier_rows, count, self.options.forget, len(rows), random)
         earlier = Stack([np.vstack([rows, replayed_rows]), *past.factors])
         new_steps = range(len(rows))
         replayed_steps = range(len(rows), len(earlier[0]))
@@ -166,25 +167,6 @@ class BinaryFitter(Fitter):
             losses.append(self.loss_of(cells, np.maximum(model - own, lowest)))
         return int(np.argmin(losses))
 
-    def _rows_to_replay(self, earlier_rows: Matrix, later: int, random: np.random.Generator) -> tuple[Matrix, Matrix]:
-        """Return rows that stand for all the earlier ones, and the weight that each has after `later` more steps.
-
-        Half are drawn by leverage. A component that only a few steps use could otherwise be moved without regard to
-        them, and their rows would then be sure of a pattern that they never had.
-        """
-        ages = np.arange(len(earlier_rows), dtype=float)[::-1]
-        weights = self.options.forget ** (later + ages)
-        count = REPLAYED_PER_COMPONENT * self.rank
-        if len(earlier_rows) <= count:
-            return earlier_rows, weights
-        shares = self.options.forget**ages
-        shares /= shares.sum()
-        probabilities = shares + _leverages(earlier_rows * np.sqrt(shares)[:, None])
-        probabilities /= probabilities.sum()
-        drawn = systematic_sample(probabilities.cumsum(), count, random)
-        drawn_weights = shares[drawn] / probabilities[drawn]
-        return earlier_rows[drawn], drawn_weights * (weights.sum() / drawn_weights.sum())
-
     def _start(self, earlier: Stack, entries: CellList, random: np.random.Generator) -> tuple[Stack, Matrix]:
         """Return the model to start from, and the change of basis from the `earlier` model's step rows to its own."""
         width = earlier.rank
@@ -230,12 +212,6 @@ class BinaryFitter(Fitter):
 def _slice_norms(stack: Stack) -> Matrix:
     """Return the norm of the model's slice for each step."""
     return np.asarray(np.sqrt(squared_norms(stack[0], grams_of(stack.factors[1:]).prod(axis=0))))
-
-
-def _leverages(rows: Matrix) -> Matrix:
-    """Return each row's share of the space that the `rows` span. The shares add up to 1, unless all rows are zero."""
-    leverages = np.einsum("ir,ir->i", rows @ np.linalg.pinv(rows.T @ rows, hermitian=True), rows).clip(0)
-    return np.asarray(leverages / (leverages.sum() or 1))
 
 
 def _normalised_refit(past: Summary, rows: Matrix, factors: Sequence[Matrix], change_of_basis: Matrix) -> Refit:
