@@ -82,8 +82,8 @@ class DenseFitter(Fitter):
         random = context.random
         earlier_rows = context.earlier_rows.whole()
         count = REPLAYED_PER_COMPONENT * self.width
-        replayed_rows, weights = rows_to_replay(earlier_rows, count, self.options.forget, len(rows), random)
-        replayed_rows = replayed_rows.clip(self._lowest)
+        chosen_rows, weights = rows_to_replay(earlier_rows, count, self.options.forget, len(rows), random)
+        replayed_rows = chosen_rows.clip(self._lowest)  # a change of basis has both signs
         targets = self._targets_of(data.cells)
         if past.width:
             replayed = self._replayed(Stack([replayed_rows, *past.factors]), weights, context)
@@ -106,7 +106,7 @@ class DenseFitter(Fitter):
         all_rows, *factors = fit.stack.factors
         if past.width:
             hessians = fit.step_hessians()[len(rows) :]
-            change_of_basis = _regression(replayed_rows, all_rows[len(rows) :], hessians, change_of_basis)
+            change_of_basis = _regression(chosen_rows, all_rows[len(rows) :], hessians, change_of_basis)
         rows = all_rows[: len(rows)]
         summary, sizes = self._sparse.summary_of(np.vstack([earlier_rows @ change_of_basis, rows]), factors)
         return Refit(summary, rows * sizes, change_of_basis * sizes, 0.0)
