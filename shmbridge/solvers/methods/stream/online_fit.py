@@ -33,7 +33,6 @@ MOST_EFFORT = 10  # times the usual sweeps, for steps that outweigh all before t
 FREE_ENTRIES = 10_000  # work on this many entries or rows is too little to matter
 LEAST_WAITING_WEIGHT = 0.7  # waiting steps all count alike, so they are fitted before forgetting takes more from any
 FEW_DIGITS_LEFT = 1e-9  # of a step's sum of squares. A smaller loss is worth a pass over the residuals
-LEAST_DENSITY = 0.125  # for replay. In sparser steps, a sample misses too many of the cells that hold a row in place
 LARGE_REFIT_BYTES = 2**28  # a smaller refit is not worth a check of the free memory
 
 
@@ -113,7 +112,7 @@ class OnlineFit:
         return np.random.default_rng([self._options.seed, len(self._state.labels), 1])
 
     def _fitter_at(self, density: float | None) -> Fitter:
-        if self._dense_fitter and density is not None and density >= LEAST_DENSITY:
+        if self._dense_fitter and density is not None and density >= self._dense_fitter.least_density:
             return self._dense_fitter
         return self._general_fitter
 

@@ -22,6 +22,11 @@ from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
 from shmbridge.solvers.methods.stream.steps.step_data import StepData
 from shmbridge.tensor import Matrix
 
+# The share of nonzeros from which replay does better. In sparser steps, a sample misses too many of the cells that hold
+# a row in place. Non-negative losses need more, since they rise so slowly that the model can run off in such cells.
+LEAST_DENSITY = 0.125
+LEAST_NONNEGATIVE_DENSITY = 0.9
+
 PROJECTION_UPDATES = 4
 REFIT_SWEEPS = 5  # times the effort, with one spare component
 LAST_SWEEPS = 2  # after a component has been dropped
@@ -62,6 +67,7 @@ class DenseFitter(Fitter):
         super().__init__(sparse.options)
         self._sparse = sparse
         self._lowest, _ = self.loss.bounds
+        self.least_density = LEAST_NONNEGATIVE_DENSITY if self._lowest == 0 else LEAST_DENSITY
         # The datum that a model value suits best is in proportion to its mean. Under Rayleigh's loss they differ.
         datum = np.array([2.0])
         self._datum_per_mean = (datum / self.loss.to_mean(self.array_loss.best_for(datum))).item()
