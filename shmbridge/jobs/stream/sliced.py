@@ -110,6 +110,8 @@ class TensorSlices(Feed):
     def refuse(self, number: int, error: InputError) -> None:
         """End the stream with `error`, and say in which slice it arose."""
         label = self._tensor.team.broadcast(self._labels.text(self.mode, number))
+        if self.mode_name == default_names(len(self._labels))[self.mode]:
+            raise InputError(f"in step {label} of {self.mode_name}: {error}")
         raise InputError(f"in the step with {self.mode_name} {label}: {error}")
 
     def _without_step_mode(self, per_mode: Iterable[T]) -> tuple[T, ...]:

@@ -175,7 +175,7 @@ def test_old_rows_get_every_change_of_basis():
         (SIGNED, {"dtype": "float32"}, "solves in float64"),
         (SIGNED, {"device": "gpu"}, "does not do stream"),
         (SIGNED, {"max_iters": 3}, "does not apply to the method stream"),
-        (SIGNED, {"loss": "poisson"}, "in the step with mode 0 0: .*at least 0"),
+        (SIGNED, {"loss": "poisson"}, "in step 0 of mode 0: .*at least 0"),
         (SIGNED, {"init": random_model(SHAPE, 2)}, "only from a stream's model"),
         (SIGNED[0, 0], {}, "at least two modes"),
     ],
