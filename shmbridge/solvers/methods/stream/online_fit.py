@@ -73,7 +73,7 @@ class OnlineFit:
 
         record: Record = {"scores": [None], "totals": state.totals.plus(totals)}
         if self._dense_fitter and totals.magnitude:
-            record["density"] = self._density_with(data.cells)
+            record["density"] = self._density_with(data.cells, totals.cells)
         fitter = self._fitter_at(record.get("density", state.density))
         row = np.zeros((1, 0))
         misfits = misfits_in(state.measures)
@@ -116,10 +116,10 @@ class OnlineFit:
             return self._dense_fitter
         return self._general_fitter
 
-    def _density_with(self, sample: CellList) -> float:
-        """Return the mean share of nonzeros over the steps so far and a new one, of which this is a `sample`."""
+    def _density_with(self, sample: CellList, cells: float) -> float:
+        """Return the mean share of nonzeros over the steps so far and a new one, from a `sample` of its `cells`."""
         state = self._state
-        own = float(np.average(sample.values != 0, weights=sample.weights))
+        own = float(sample.weights @ (sample.values != 0)) / cells
         if state.density is None:
             return own
         return state.density + (own - state.density) / (len(state.labels) + 1)

@@ -6,6 +6,7 @@ the new steps X. Its rows for the past are S T, where T is a change of basis. A 
     ‖X - [[R, A]]‖² + ‖[[S, W]] - [[S T, A]]‖²
 
 Any other loss with unbounded factors takes the place of the first term, and is fitted through quadratics above it.
+Those have one curvature for all cells, so dense steps go to `dense.replay` where they can.
 """
 
 import math

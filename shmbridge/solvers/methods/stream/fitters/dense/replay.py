@@ -23,8 +23,8 @@ from shmbridge.solvers.methods.stream.steps.step_data import StepData
 from shmbridge.tensor import Matrix
 
 # The share of nonzeros from which replay does better. In sparser steps, a sample misses too many of the cells that hold
-# a row in place. Non-negative losses need more, since they rise so slowly that the model can run off in such cells.
-LEAST_DENSITY = 0.125
+# a row in place. A non-negative model needs more. Among many zeros it can run off in the cells that are missed.
+LEAST_DENSITY = 0.5
 LEAST_NONNEGATIVE_DENSITY = 0.9
 
 PROJECTION_UPDATES = 4
@@ -48,6 +48,7 @@ RESIDUAL_WIDENING = 2.4
 NARROWING_STEPS_PER_COMPONENT = 16
 NARROWING_SAMPLES_PER_FACTOR_ENTRY = 20
 LEAST_NARROWING_SAMPLES = 30_000
+LEAST_STEP_WEIGHT = 1e-30  # so that a step that is all but forgotten still gets its best row
 TRIAL_SWEEPS = 12
 MOST_SWEEPS = 150
 TOLERANCE = 1e-4  # the fit ends once a sweep takes away less than this share of its excess loss
@@ -92,7 +93,9 @@ class DenseFitter(Fitter):
         replayed_rows = chosen_rows.clip(self._lowest)  # a change of basis has both signs
         targets = self._targets_of(data.cells)
         if past.width:
-            replayed = self._replayed(Stack([replayed_rows, *past.factors]), weights, context)
+            earlier = Stack([replayed_rows, *past.factors])
+            samples = max(SAMPLES_PER_FACTOR_ENTRY * earlier.matrix.size, LEAST_SAMPLES)
+            replayed = self._sample_of(earlier, weights, samples, random)
             if self.loss.may_be_robust:
                 replayed = self._softened(replayed, targets, Stack([rows, *past.factors]), context)
             replayed.cells.coords[:, 0] += len(rows)
@@ -125,7 +128,7 @@ class DenseFitter(Fitter):
         some_rows, weights = rows_to_replay(rows, count, self.options.forget, 0, random)
         wide = Stack([some_rows, *past.factors])
         samples = max(NARROWING_SAMPLES_PER_FACTOR_ENTRY * self.rank * len(wide.matrix), LEAST_NARROWING_SAMPLES)
-        targets = self._sample_of(wide, weights + ZERO_GUARD**0.1, samples, random)
+        targets = self._sample_of(wide, weights + LEAST_STEP_WEIGHT, samples, random)
         trials = (start.run(TRIAL_SWEEPS) for start in self._narrow_starts(past, wide, targets, lowest, random))
         fit = min(trials, key=lambda trial: trial.excess).run(MOST_SWEEPS, TOLERANCE)
         if len(some_rows) == len(rows):
@@ -171,10 +174,6 @@ class DenseFitter(Fitter):
     def _targets_of(self, cells: CellList) -> Targets:
         return Targets.of(cells, self.array_loss.best_for(cells.values))
 
-    def _replayed(self, earlier: Stack, step_weights: Matrix, context: RefitContext) -> Targets:
-        count = max(SAMPLES_PER_FACTOR_ENTRY * earlier.matrix.size, LEAST_SAMPLES)
-        return self._sample_of(earlier, step_weights, count, context.random)
-
     def _sample_of(self, model: Stack, step_weights: Matrix, count: int, random: np.random.Generator) -> Targets:
         """Return up to `count` weighted cells that stand for all of a model's, with the data that it suits best.
 
@@ -209,9 +208,9 @@ class DenseFitter(Fitter):
         if 0 < context.usual_excess < context.excess:
             residuals *= context.usual_excess / context.excess
         zeros = np.zeros(residuals.size)
-        _, greatest = self.array_loss.slope_and_curvature(zeros[:1], zeros[:1])
-        secants = (self.array_loss.slope(zeros, residuals) + ZERO_GUARD * greatest) / (residuals + ZERO_GUARD)
-        logs = np.log(secants / greatest)
+        _, at_zero = self.array_loss.slope_and_curvature(zeros[:1], zeros[:1])
+        secants = (self.array_loss.slope(zeros, residuals) + ZERO_GUARD * at_zero) / (residuals + ZERO_GUARD)
+        logs = np.log(secants / at_zero)
         mean = np.average(logs, weights=cells.weights)
         fitted = np.full(replayed.best.size, mean)
         for mode, factor in enumerate(projection.factors[1:], 1):
