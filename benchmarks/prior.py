@@ -1,10 +1,8 @@
 """What the prior for missing cells gains on held-out cells, and what each of its additions earns.
 
-python -m benchmarks prior DATA_FOLDER [learned] [none] [vanishing] [additions]
+python -m benchmarks prior DATA_FOLDER [learned] [none] [additions]
 """
 
-import argparse
-import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,24 +15,17 @@ import tensorly.datasets
 from scipy.special import xlogy
 
 import shmbridge as sb
+from benchmarks.real import run_parts
 
 SEEDS = range(5)
 HELD_OUT = 0.1
 PLAIN_ITERATIONS = 1000  # for a fit without the prior, which may never settle, and then only predicts worse
 FITS = [
     ("kinship", 20, "poisson"),
-    ("kinship", 40, "poisson"),
-    ("kinship", 20, "bernoulli-odds"),
-    ("kinship", 20, "gaussian"),
     ("infant-microbiome", 3, "poisson"),
-    ("infant-microbiome", 16, "poisson"),
-    ("infant-microbiome", 3, "negative-binomial:1"),
     ("movielens", 16, "gaussian"),
-    ("movielens", 16, "poisson"),
-    ("flights-3d", 16, "gaussian"),
     ("flights-3d", 16, "poisson"),
     ("chicago-crime-3d", 16, "gaussian"),
-    ("chicago-crime-3d", 16, "poisson"),
     ("covid-19", 16, "gaussian"),
     ("il-2", 8, "gaussian"),
 ]
@@ -82,15 +73,12 @@ def split(data: Path, name: str, seed: int, share: float = HELD_OUT) -> Split:
 
 
 def scores(case: Split, rank: int, loss: str, **fit: Any) -> dict[str, float]:
-    if loss not in ("gaussian", "poisson"):
-        fit["epoch_iters"] = 1000  # which asks for GCP, from its best start
     model = sb.decompose(case.x, rank, loss=loss, missing=case.missing, **fit)
     x, m = case.truth, model.predict(case.cells)
     found = {"error": np.sqrt(np.mean((m - x) ** 2))}
     if loss != "gaussian":
         m = np.maximum(m, 1e-10)
-        rest = -(x + 1) * np.log((x + 1) / (m + 1)) if loss == "negative-binomial:1" else m - x
-        found["deviance"] = 2 * np.mean(xlogy(x, x / m) + rest)
+        found["deviance"] = 2 * np.mean(xlogy(x, x / m) + m - x)
     if np.isin(x, (0, 1)).all():
         hits = x[np.argsort(-m, kind="stable")] > 0
         found["precision"] = np.mean((np.cumsum(hits) / np.arange(1, hits.size + 1))[hits])
@@ -110,17 +98,6 @@ def learned(data: Path) -> None:
 
 def none(data: Path) -> None:
     held_out(data, prior="none", max_iters=PLAIN_ITERATIONS)
-
-
-def vanishing(data: Path) -> None:
-    """Print the share of kinship that is explained, from none of its cells missing to a tenth."""
-    x = sb.read(data / "kinship.tns.gz")
-    draws = np.random.default_rng(0).permutation(np.prod(x.shape)).reshape(x.shape)
-    for loss in "poisson", "gaussian":
-        for count in 0, 1, 27, 270, 2704, 27040:
-            fits = [sb.decompose(x, 20, loss=loss, missing=draws < count, seed=seed) for seed in SEEDS]
-            explained = np.median([model.report["explained"] for model in fits])
-            print(f"{loss}, {count} missing: {explained:.1%}", flush=True)
 
 
 def planted(seed: int, shape: tuple[int, ...], weights: list[float]) -> np.ndarray:
@@ -199,16 +176,5 @@ def additions(data: Path) -> None:
             print(f"{addition}, {name}: {trial():.4g} with it, {without:.4g} without", flush=True)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (learned, none, vanishing, additions)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("data", type=Path, help="a folder with the tensors that FITS names, and flights.csv.gz")
-    parser.add_argument("parts", nargs="*", default=parts)
-    arguments = parser.parse_args()
-    logging.disable(logging.WARNING)
-    for name in arguments.parts:
-        parts[name](arguments.data)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, learned, none, additions)

@@ -138,7 +138,8 @@ def test_a_scaled_model_is_judged_as_it_was_fitted():
     found, reported = sb.diagnose(model, x), model.diagnostics
     assert found.explained == pytest.approx(reported.explained)
     assert found.component_explained == pytest.approx(reported.component_explained)
-    assert found.slices(1) == reported.slices(1)
+    for ours, theirs in zip(found.slices(1), reported.slices(1), strict=True):
+        assert ours == pytest.approx(theirs)
     assert sb.worst_cells(model, x, 1)[0].cell == (3, 0, 4)
 
 

@@ -179,3 +179,12 @@ def test_the_fits_of_each_rank_are_compared_with_each_other():
     assert model.report["sweep"]["ranks"][0]["agreement"] > 0.99
     assert model.report["sweep"]["ranks"][1]["agreement"] is not None
     assert len(model.report["starts"]) == 3
+
+
+@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.quality
+def test_a_spare_component_is_noticed_though_its_trial_ended_early(seed):
+    x = np.load(shared_file("data/aminoacid.npy")).astype(float)
+    is_scatter = abs(np.arange(250, 451)[:, None] - np.arange(240, 301)) <= 10
+    x[:, is_scatter] = np.nan
+    assert sb.decompose(x, [3, 4], nonneg=True, missing="nan", seed=seed).rank == 3

@@ -128,7 +128,7 @@ def test_conjugate_gradients_end_where_exact_solves_do(shape, monkeypatch):
     random = np.random.default_rng(0)
     ones = listed(np.ones(shape), random.random(shape) < 0.1)
     ones = ones.with_cell_weights(random.uniform(0.5, 20, ones.nnz))
-    model = sb.decompose(ones, conjugate.LEAST_RANK + 1, ridge=2, tol=1e-4, diagnostics=False)
+    model = sb.decompose(ones, conjugate.LEAST_RANK + 1, ridge=2, tol=1e-10, diagnostics=False)
     weights = np.ones(shape)
     weights[tuple(ones.coords)] = ones.cell_weights
     error = weighted_loss("gaussian", model, 1.0 * (weights != 1), weights)

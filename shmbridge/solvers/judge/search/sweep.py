@@ -132,17 +132,20 @@ class RankSweep:
 
     def _highest_reliable_rank(self, best: int) -> Generator[Pause, None, int | None]:
         """Go down from the `best` rank, to the first that has no spare component and whose two halves match."""
-        candidates = [
-            score
-            for score in reversed(self._scores)
-            if score["rank"] <= best and not has_spare_component(score["core_consistency"], score["weakest"])
-        ]
+        candidates = [score for score in reversed(self._scores) if score["rank"] <= best and not _has_spare(score)]
         if not candidates or self._can_rotate() or not (halves := self._halves()):
             return None
         for score in candidates:
-            score["halves"] = match = yield from self._match_of_halves(halves, score["rank"])
+            match, model = yield from self._match_of_halves(halves, score["rank"])
+            score["halves"] = match
             log.info("rank %d: the halves match by %.2f", score["rank"], match)
-            if match >= RELIABLE_MATCH:
+            if match < RELIABLE_MATCH:
+                continue
+            # The scored fit may have ended while two components still shared one pattern, so that neither looked spare.
+            signs = self._spare_signs(model)
+            score["core_consistency"] = signs["core_consistency"]
+            score["weakest"] = signs["weakest"]
+            if not _has_spare(score):
                 return score["rank"]
         return None
 
@@ -156,8 +159,10 @@ class RankSweep:
             return []
         return halves if all(half.count_nonzeros() for half in halves) else []
 
-    def _match_of_halves(self, halves: Sequence[DistributedTensor], rank: int) -> Generator[Pause, None, float]:
-        """Return how well the best models of the two halves match at this `rank`.
+    def _match_of_halves(
+        self, halves: Sequence[DistributedTensor], rank: int
+    ) -> Generator[Pause, None, tuple[float, Striped]]:
+        """Return how well the best models of the two halves match at this `rank`, and the first of those models.
 
         A poor start can only make them differ, so more starts are tried until they agree.
         """
@@ -171,7 +176,7 @@ class RankSweep:
             match = _least_match(first, second)
             if match >= RELIABLE_MATCH:
                 break
-        return match
+        return match, first
 
     def _spare_signs(self, model: Striped) -> SpareSigns:
         """Return the signs of a spare component, measured on all cells.
@@ -214,3 +219,7 @@ def _least_match(a: Model, b: Model) -> float:
     Two vanished components would match, which is no evidence of anything.
     """
     return float(component_scores(a, b).min()) if a.weights.all() and b.weights.all() else 0.0
+
+
+def _has_spare(score: RankScore) -> bool:
+    return has_spare_component(score["core_consistency"], score["weakest"])

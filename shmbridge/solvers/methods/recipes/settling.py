@@ -26,7 +26,8 @@ STILL = 1e-2  # of the tolerance: a speed that is too low to ask whether it grow
 ROUNDINGS = 10  # A move under so many machine epsilons of the model's size counts as zero.
 
 # A component drifts if, at its present speed, it would move far while the fit went on for a few times as long again.
-FAR = 0.2  # of its norm, which leaves it a match of 0.98
+FAR = 0.3  # of its norm, which leaves it a match of 0.95
+CALM = 2 / 3  # of that speed. A fit that ends early is judged over fewer iterations, and so needs a margin
 HORIZON = 3  # times the iterations so far
 LONGEST_HORIZON = 500  # iterations
 
@@ -96,14 +97,14 @@ class Settling:
         A tolerance under the default asks for a speed that is lower in proportion.
         """
         strictness = min(self._tol / DEFAULT_TOL, 1)
-        return self._has_speeds and self._speed <= strictness * self._drifting_speed()
+        return self._has_speeds and self._speed <= CALM * strictness * self._drifting_speed()
 
     def drifting(self) -> NDArray[np.bool_]:
         """Mark the components that drift, as of the last two snapshots."""
         return self._own_speeds > self._drifting_speed()
 
     def _drifting_speed(self) -> float:
-        return FAR / min(HORIZON * self._iterations, LONGEST_HORIZON)
+        return FAR / min(HORIZON * max(self._iterations, 1), LONGEST_HORIZON)
 
     def _speeds_between(self, now: "Components", before: "Components", iterations: int) -> tuple[float, Matrix]:
         """Return the highest speed, and each component's speed over its own norm."""

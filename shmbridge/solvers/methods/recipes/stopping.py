@@ -12,7 +12,7 @@ from shmbridge.solvers.methods.recipes.recipe import Acceleration, Convergence, 
 from shmbridge.solvers.methods.recipes.settling import SHORTEST_WINDOW, Settling
 
 INSIGNIFICANT = 2.5e4  # times the tolerance: the share of the cost's noise under which a change is no gain
-STEADY = 0.25  # of the gain in the half window before: a fit that gains less is about to settle
+STEADY = 0.5  # of the gain in the half window before: a fit that gains less is about to settle
 
 # With fewer entries for each factor row, a snapshot costs about as much as an iteration, and so is taken less often.
 ENTRIES_PER_ROW = 20
