@@ -20,12 +20,15 @@ from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
 from shmbridge.solvers.core.survey import sums_of
+from shmbridge.solvers.judge.diagnostics import squares as least_squares
+from shmbridge.solvers.judge.diagnostics.owned_rows import OwnedRows
 from shmbridge.solvers.judge.intervals import outliers
 from shmbridge.solvers.judge.intervals.slice_noise import SliceResiduals
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
 
 ROUNDING = 1e-14  # the relative error of the sums that an excess is the difference of
+MOST_ROUNDING = 1e-7  # the share of an average slice's squares that may be lost in taking the suspects out
 SMALL_COUNT = 5  # A count with a smaller mean is zero often enough to matter.
 VARIANCE_OFFSET = 1 / 20  # of a typical count's variance. Without it, one rare count would outweigh all others.
 
@@ -69,9 +72,17 @@ class Accountant:
         self.scale = self._array_loss.scale
         guess.fill_with_weights(self.factors, model, scale=self.scale)
         self.cells = Cells(tensor, self.factors, self._array_loss, threads, regions=regions, seed=seed)
+        self.threads = threads
+        self.owned = OwnedRows(self.factors, threads)
+        self._shortlist: outliers.Shortlist | None = None
 
-    def account(self) -> Account:
-        sums = self.cells.sums(self._quantities(), self._terms_at)
+    def account(self, seeks_outliers: bool = False) -> Account:
+        """Pass over the data. If the pass `seeks_outliers`, it may spare `without_outliers` one of its own."""
+        if least_squares.takes(self.cells):
+            self._shortlist = outliers.Shortlist(self.tensor) if seeks_outliers else None
+            sums = least_squares.SquareSums(self.cells, self._data, self.owned, self.threads)(self._shortlist)
+        else:
+            sums = self.cells.sums(self._quantities(), self._terms_at)
         excess = max(sums["excess"].total, 0)
         of_constant = sums["of_constant"].total
         least = sums["least"].total
@@ -104,12 +115,17 @@ class Accountant:
         """Return the `account` with the `noise` and `residuals` of all cells but the outliers, if there are any."""
         tensor = self.tensor
         team = tensor.team
-        suspects, threshold = outliers.suspects_among(self.cells, self._noise_terms)
+        shortlist = self._shortlist or outliers.shortlist_of(self.cells, self._noise_terms)
+        suspects, threshold = shortlist.suspects()
         other_squares = team.sum(np.array([account.residuals[0].squares.sum()]))[0] - suspects.squares.sum()
         least_outlier = outliers.OUTLYING_SQUARE * max(other_squares, 0) / tensor.nnz
-        if not team.broadcast(bool((suspects.sizes > least_outlier).any())):  # This spares most data a further pass.
+        if not team.broadcast(bool((suspects.sizes > least_outlier).any())):
             return None
-        others = self._residuals_up_to(threshold)
+        rounding = np.finfo(float).eps * np.abs(suspects.squares).sum()
+        if team.broadcast(bool(rounding < MOST_ROUNDING * other_squares / max(tensor.shape))):
+            others = outliers.with_cells(account.residuals, suspects.negated(), tensor.shape, team)
+        else:
+            others = self._residuals_up_to(threshold)
         is_outlier = outliers.are_outliers(suspects, others, tensor.shape, tensor.nnz, team)
         if not is_outlier.any():
             return None
@@ -120,7 +136,7 @@ class Accountant:
     def _residuals_up_to(self, threshold: float) -> list[SliceResiduals]:
         """Return each mode's sums without the suspects, whose sizes are over the `threshold`.
 
-        They are summed anew, since a huge outlier has rounded the other cells out of the account's sums.
+        They are summed anew, for a huge outlier that has rounded the other cells out of the account's sums.
         """
 
         def terms_at(x: Matrix, m: Matrix) -> dict[str, Matrix]:

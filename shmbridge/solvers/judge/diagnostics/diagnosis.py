@@ -15,7 +15,7 @@ from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
 from shmbridge.solvers.judge.intervals.slice_noise import relative_variances
-from shmbridge.tensor import Matrix
+from shmbridge.tensor import Coords, Matrix
 from shmbridge.tensor.losses import Loss
 
 
@@ -30,12 +30,12 @@ class LastPass:
         self._tensor = tensor
         self._model = model
         self._accountant = Accountant(tensor, model, loss, threads)
-        self._account = self._accountant.account()
+        self._account = self._accountant.account(seeks_outliers=not tensor.has_weights)
         self._noise_accountant = self._accountant
         self._noise_account = self._account
         if tensor.has_weights:
             self._noise_accountant = Accountant(without_weights(tensor), model, loss, threads)
-            self._noise_account = self._noise_accountant.account()
+            self._noise_account = self._noise_accountant.account(seeks_outliers=True)
 
     def figure(self, name: str) -> Figures:
         """Return the model's `fit` or its `loss`, or nothing if the pass only estimates that."""
@@ -121,7 +121,7 @@ def _slices_by_residual(account: Account, tensor: DistributedTensor, mode: int, 
     if account.excess <= account.rounding:  # which says nothing of any slice
         residuals[:] = 1
     keys = (1 - residuals) * np.sqrt(cells[seen])
-    own = np.argsort(keys, kind="stable")[:count]
+    own = _smallest(keys, count)
     first, _ = stripe_of(tensor.shape[mode], team)
     candidates = team.gather((keys[own], first + seen[own], residuals[own]))
 
@@ -131,3 +131,11 @@ def _slices_by_residual(account: Account, tensor: DistributedTensor, mode: int, 
         return {"positions": positions[order].tolist(), "residuals": residuals[order].round(6).tolist()}
 
     return team.on_first(worst_of_all_procs)
+
+
+def _smallest(keys: Matrix, count: int | None) -> Coords:
+    """Return the positions of the `count` smallest keys, as a stable sort has them. Only those few are sorted."""
+    if count is None or count >= keys.size:
+        return np.argsort(keys, kind="stable")
+    candidates = np.flatnonzero(~(keys > np.partition(keys, count)[count]))  # which keeps NaN, as the sort would
+    return candidates[np.argsort(keys[candidates], kind="stable")[:count]]

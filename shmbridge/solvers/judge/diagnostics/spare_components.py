@@ -24,7 +24,7 @@ class SpareSigns(TypedDict):
 
 def spare_signs(model: Striped, accountant: Accountant, account: Account, most_work: float = math.inf) -> SpareSigns:
     """Return both figures, or None for both where there is no core consistency. Collective."""
-    core = core_consistency(accountant.cells, most_work)
+    core = core_consistency(accountant, most_work)
     weakest = None if core is None else _weakest_share(model, accountant, account)
     return SpareSigns(core_consistency=core, weakest=weakest)
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import rows_at, stripe_of
 from shmbridge.parallel.team import Team
 from shmbridge.solvers.core.cells.batch import Batch
@@ -28,7 +29,7 @@ NoiseTerms = Callable[[Matrix, Matrix], tuple[Matrix, Matrix]]  # gives each cel
 
 
 class Suspects(NamedTuple):
-    """Suspects are some stored cells with their terms of the `SliceResiduals`, the most outlying first."""
+    """Suspects are some stored cells with their terms of the `SliceResiduals`."""
 
     coords: Coords  # modes x count
     squares: Matrix
@@ -41,6 +42,10 @@ class Suspects(NamedTuple):
     def only(self, chosen: NDArray[np.int64] | NDArray[np.bool_]) -> "Suspects":
         return Suspects(self.coords[:, chosen], self.squares[chosen], self.cells[chosen])
 
+    def negated(self) -> "Suspects":
+        """Return the cells with terms that take theirs out of a sum."""
+        return Suspects(self.coords, -self.squares, -self.cells)
+
 
 def sizes_of(squares: Matrix, cells: Matrix) -> Matrix:
     """Return the cells' `squares`, each divided among the `cells` that it stands for if those are more than one."""
@@ -52,34 +57,88 @@ def may_be_suspect(x: Matrix, cells: Cells) -> NDArray[np.bool_]:
     return np.asarray((x != 0) | (cells.zeros is Zeros.NONE))
 
 
-def suspects_among(cells: Cells, terms_at: NoiseTerms) -> tuple[Suspects, float]:
-    """Return the stored cells with the largest sizes, and the size that they alone exceed. Collective."""
-    tensor = cells.tensor
-    count = min(int(SUSPECT_SHARE * tensor.nnz), MOST_SUSPECTS) + 1  # the last one only gives the threshold
-    none = Suspects(np.empty((len(tensor.shape), 0), np.int64), np.empty(0), np.empty(0))
+class Shortlist:
+    """A Shortlist keeps the largest of the cells that are entered in it, out of which the suspects are chosen."""
 
-    def of_batches(batches: Iterator[Batch]) -> Suspects:
-        found = [none]
-        least = 0.0
+    def __init__(self, tensor: DistributedTensor) -> None:
+        self._tensor = tensor
+        self._most = min(int(SUSPECT_SHARE * tensor.nnz), MOST_SUSPECTS)
+        self._threshold = 0.0  # A suspect's size exceeds this.
+        self._lists = [Suspects(np.empty((len(tensor.shape), 0), np.int64), np.empty(0), np.empty(0))]
+        self._length = 0  # of those together
+
+    def blank(self) -> "Shortlist":
+        """Return an empty list for another thread."""
+        return Shortlist(self._tensor)
+
+    def enter(self, squares: Matrix, coords_at: Callable[[Coords], Coords], cells: Matrix | None = None) -> None:
+        """Enter some cells' terms of the `SliceResiduals`. By default each cell stands for one.
+
+        `coords_at` gives the indices of the cells at some positions of the flattened terms.
+        """
+        sizes = (squares if cells is None else sizes_of(squares, cells)).reshape(-1)
+        positions = np.flatnonzero(sizes > self._threshold)
+        if positions.size > self._most:
+            positions = positions[self._among_largest(sizes[positions])]
+        if positions.size:
+            its_cells = np.ones(positions.size) if cells is None else cells.take(positions)
+            self._add(Suspects(coords_at(positions), squares.take(positions), its_cells))
+
+    def take_over(self, other: "Shortlist") -> None:
+        self._threshold = max(self._threshold, other._threshold)
+        self._add(other._pruned())
+
+    def suspects(self) -> tuple[Suspects, float]:
+        """Return the largest of all procs' cells, and the size that they alone exceed. Collective."""
+        team = self._tensor.team
+        by_proc = team.gather((self._pruned(), self._threshold))
+
+        def of_all_procs() -> tuple[Suspects, float]:
+            for suspects, threshold in by_proc[1:]:
+                self._threshold = max(self._threshold, threshold)
+                self._add(suspects)
+            return self._pruned(), self._threshold
+
+        return team.on_first(of_all_procs)
+
+    def _add(self, suspects: Suspects) -> None:
+        self._lists.append(suspects)
+        self._length += suspects.squares.size
+        if self._length > 2 * self._most:
+            self._pruned()
+
+    def _pruned(self) -> Suspects:
+        """Drop the cells that can no longer be suspects, and return the others."""
+        joined = Suspects(*map(np.hstack, zip(*self._lists, strict=True)))
+        kept = joined.only(self._among_largest(joined.sizes))
+        self._lists = [kept]
+        self._length = kept.squares.size
+        return kept
+
+    def _among_largest(self, sizes: Matrix) -> NDArray[np.int64]:
+        """Raise the threshold until few enough of the `sizes` exceed it, and return the positions of those."""
+        if sizes.size > self._most:
+            place = sizes.size - self._most - 1
+            self._threshold = max(self._threshold, float(np.partition(sizes, place)[place]))
+        return np.flatnonzero(sizes > self._threshold)
+
+
+def shortlist_of(cells: Cells, terms_at: NoiseTerms) -> Shortlist:
+    """Enter this proc's stored cells in a list, in a pass of their own."""
+
+    def of_batches(batches: Iterator[Batch]) -> Shortlist:
+        shortlist = Shortlist(cells.tensor)
+        stack = cells.stack
         for batch in batches:
-            squares, expected = terms_at(batch.values, batch.model(cells.stack))
-            is_large = batch.weighted(sizes_of(squares, expected)) > least
-            positions = np.flatnonzero(is_large & may_be_suspect(batch.values, cells))
-            found.append(Suspects(batch.coords_at(positions), squares.take(positions), expected.take(positions)))
-            if sum(each.squares.size for each in found) > 2 * count:
-                found = [_largest(found, count)]
-                least = found[0].sizes[-1]
-        return _largest(found, count)
+            squares, expected = terms_at(batch.values, batch.model(stack))
+            squares = np.where(may_be_suspect(batch.values, cells), batch.weighted(squares), 0)
+            shortlist.enter(squares, batch.coords_at, expected)
+        return shortlist
 
-    by_proc = tensor.team.gather(_largest([none, *cells.map(of_batches, cells.stored)], count))
-    largest = tensor.team.on_first(lambda: _largest(by_proc, count))
-    threshold = float(largest.sizes[-1]) if largest.squares.size == count else 0.0
-    return largest.only(largest.sizes > threshold), threshold
-
-
-def _largest(lists: list[Suspects], count: int) -> Suspects:
-    joined = Suspects(*map(np.hstack, zip(*lists, strict=True)))
-    return joined.only(np.argsort(-joined.sizes, kind="stable")[:count])
+    shortlist, *of_other_threads = cells.map(of_batches, cells.stored)
+    for other in of_other_threads:
+        shortlist.take_over(other)
+    return shortlist
 
 
 def are_outliers(
