@@ -15,7 +15,7 @@ HEADER = "Feature", "Interface", "Input", "Warm s", "Cold s", "Beside", "Its s",
 
 def run(data: Path, only: Sequence[str] = ()) -> None:
     """Print the table. With `only`, take just the cases whose feature, interface or input has one of those texts."""
-    logging.getLogger("shmbridge").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)  # pyttb logs one at every step
     rows = []
     with TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         for case in all_cases(data, Path(folder)):

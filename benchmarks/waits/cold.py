@@ -10,7 +10,7 @@ from benchmarks.waits.timing import seconds_of
 
 
 def main(data: str, name: str) -> None:
-    logging.getLogger("shmbridge").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     with TemporaryDirectory() as folder:
         (case,) = (case for case in all_cases(Path(data), Path(folder)) if case.name == name)
         case.input.file("npz")  # Making the input is not the user's wait.

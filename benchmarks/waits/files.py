@@ -41,7 +41,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
 def read(suffix: str) -> Step:
     def step(given: Input) -> object:
         x = sb.read(given.file(suffix))
-        return np.sum(x.array) if isinstance(x, sb.DenseTensor) else x  # An array may be read only when it is used.
+        return x.array if isinstance(x, sb.DenseTensor) else x  # An array may be read only when it is used.
 
     return step
 
