@@ -34,6 +34,7 @@ _STYLE = {
     "axes.formatter.useoffset": False,
     "font.size": 8,
     "axes.titlesize": 9,
+    "axes.titley": 1.0,  # which spares a search for what else may lie above each panel
     "axes.spines.top": False,
     "axes.spines.right": False,
     "agg.path.chunksize": 10_000,  # the renderer refuses a very long line unless it may split it
@@ -108,7 +109,16 @@ def figure_of(model: Fitted, unit: str | None, overlay: bool) -> Any:
         else:
             _draw_apart(grid[: len(titles)], modes, model.factors, titles)
         _draw_slice_figures(grid[len(component_heights) :], modes, slice_figures)
+    _pin_empty_labels(figure)
     return figure
+
+
+def _pin_empty_labels(figure: Any) -> None:
+    """Fix the places of the axes' labels that have no text. matplotlib measures every tick to place one, many times."""
+    for axes in figure.axes:
+        for axis in axes.xaxis, axes.yaxis:
+            if not axis.get_label_text():
+                axis.set_label_coords(0.5, 0.5)
 
 
 def _draw_top(subfigure: Any, charts: list[Chart], model: Fitted, modes: list[ModePanels]) -> None:
