@@ -8,8 +8,11 @@ from helpers import from_dense, planted
 import shmbridge as sb
 from shmbridge.kernels.runtime import threads
 from shmbridge.parallel.shares import DistributedTensor
+from shmbridge.parallel.stripes import Striped
+from shmbridge.solvers.core.missing.masked import as_observed
 from shmbridge.solvers.judge.diagnostics import account, core_consistency, squares
 from shmbridge.solvers.judge.intervals import outliers
+from shmbridge.tensor.losses import GAUSSIAN
 
 SHAPE = 13, 9, 11
 HOLES = sb.Missing(np.random.default_rng(0).integers(9, size=(3, 40)), [[(2, 8), (3, 5), (0, 7)]])
@@ -101,3 +104,17 @@ def test_the_shortlist_keeps_the_cells_above_the_threshold_whatever_the_ties(lev
     suspects, threshold = lists[0].suspects()
     assert threshold == np.sort(sizes)[-51]
     assert sorted(suspects.coords.T @ [100, 1]) == np.flatnonzero(sizes > threshold).tolist()
+
+
+@pytest.mark.parametrize("store", [sb.DenseTensor, from_dense])
+def test_an_accountant_may_take_over_the_work_of_one_with_another_model(store):
+    tensor, _ = as_observed(DistributedTensor.alone(store(noisy(planted(SHAPE, 3)))), HOLES, GAUSSIAN)
+    first, second = (Striped.of(planted(SHAPE, rank), tensor.team) for rank in (9, 2))
+    earlier = account.Accountant(tensor, first, GAUSSIAN, threads.Threads(1))
+    earlier.account()
+    alone, after = (
+        account.Accountant(tensor, second, GAUSSIAN, threads.Threads(1), like=like).account()
+        for like in (None, earlier)
+    )
+    assert after.excess == pytest.approx(alone.excess)
+    assert after.gains == pytest.approx(alone.gains)

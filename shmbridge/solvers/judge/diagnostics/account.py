@@ -19,7 +19,7 @@ from shmbridge.solvers.core.factors import guess
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import regions_of
-from shmbridge.solvers.core.survey import sums_of
+from shmbridge.solvers.core.survey import Sums, sums_of
 from shmbridge.solvers.judge.diagnostics import squares as least_squares
 from shmbridge.solvers.judge.diagnostics.owned_rows import OwnedRows
 from shmbridge.solvers.judge.intervals import outliers
@@ -59,11 +59,23 @@ class Account(NamedTuple):
 class Accountant:
     """An Accountant sets a model beside a tensor. Every call is collective."""
 
-    def __init__(self, tensor: DistributedTensor, model: Striped, loss: Loss, threads: Threads, seed: int = 0) -> None:
-        """The `seed` is for the sample of the zeros, if the loss has no closed form for them."""
-        self.tensor = tensor
-        self.loss = loss
-        self._data = sums_of(tensor, loss, threads)
+    def __init__(
+        self,
+        tensor: DistributedTensor,
+        model: Striped,
+        loss: Loss,
+        threads: Threads,
+        seed: int = 0,
+        like: "Accountant | None" = None,
+    ) -> None:
+        """The `seed` is for the sample of the zeros, if the loss has no closed form for them.
+
+        An accountant `like` this one, of the same tensor and loss, spares the work that does not depend on the model.
+        """
+        assert like is None or (like.tensor is tensor and like.loss is loss)
+        self.tensor: DistributedTensor = tensor
+        self.loss: Loss = loss
+        self._data: Sums = like._data if like else sums_of(tensor, loss, threads)
         regions, window = regions_of(tensor)
         self.factors = Factors(tensor, window, model.rank)
         sums_by_slice = 2 if loss.is_least_squares else 4
@@ -72,6 +84,8 @@ class Accountant:
         self.scale = self._array_loss.scale
         guess.fill_with_weights(self.factors, model, scale=self.scale)
         self.cells = Cells(tensor, self.factors, self._array_loss, threads, regions=regions, seed=seed)
+        if like:  # whose batches remember which cells a mask hides
+            self.cells.stored = like.cells.stored
         self.threads = threads
         self.owned = OwnedRows(self.factors, threads)
         self._shortlist: outliers.Shortlist | None = None

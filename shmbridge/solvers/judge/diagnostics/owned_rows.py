@@ -27,8 +27,10 @@ class OwnedRows:
     def by_mode(self) -> list[Indices]:
         """Return each mode's owned rows of the stack."""
         factors = self._factors
-        every_row = np.ones(len(factors.stack), bool)
         modes = range(len(factors.shape))
+        if factors.team.size == 1:
+            return [factors.offsets[mode] + np.arange(factors.window.lengths[mode]) for mode in modes]
+        every_row = np.ones(len(factors.stack), bool)
         return [factors.offsets[mode] + factors.exchange(mode, every_row, float).owned for mode in modes]
 
     @property
@@ -44,12 +46,13 @@ class OwnedRows:
     def map(self, task: Callable[[int, Indices, Matrix], Result]) -> list[Result]:
         """Return ``task(mode, rows, their entries)`` for each piece of the rows. A piece stays in the cache."""
         factors = self._factors
+        stack = np.asarray(factors.stack, float)
         length = max(CACHED_ENTRIES // factors.columns, 1)
         pieces = [(mode, rows[some]) for mode, rows in enumerate(self.by_mode) for some in chunks(rows.size, length)]
 
         def of_span(span: tuple[int, int]) -> list[Result]:
             some = pieces[slice(*span)]
-            return [task(mode, rows, factors.stack.take(rows, axis=0)[:, : factors.rank]) for mode, rows in some]
+            return [task(mode, rows, stack.take(rows, axis=0)[:, : factors.rank]) for mode, rows in some]
 
         work_each = sum(map(len, self.by_mode)) * factors.columns**2 // max(len(pieces), 1)
         by_thread = self._threads.map(of_span, self._threads.spans(0, len(pieces), work_each))

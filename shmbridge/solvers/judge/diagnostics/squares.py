@@ -30,14 +30,15 @@ class _Tally(NamedTuple):
     """A _Tally is one thread's or one proc's share of the sums."""
 
     excess: Matrix  # by row of the stack
-    cells: Matrix  # likewise
+    cells: Matrix  # likewise, or empty for a thread that counts none
     totals: Matrix  # of the constant's excess, and of the gain rates
     gain_rates: Matrix  # Σ (2x - m - c) m_r for each component r
     components: Matrix  # Σ m_r
 
     def add(self, other: "_Tally") -> None:
         for own, its in zip(self, other, strict=True):
-            own += its
+            if its.size:
+                own += its
 
 
 def takes(cells: Cells) -> bool:
@@ -126,7 +127,7 @@ class SquareSums:
 
     def _over_runs(self, like: Shortlist | None, runs: list[Run]) -> tuple[_Tally, Shortlist | None]:
         """Sum what a sparse tensor's entries add to the sums of zeros in their places."""
-        tally = self._empty()
+        tally = self._empty()._replace(cells=NOTHING)
         shortlist = like and like.blank()
         factors = self._factors
         by_component = np.zeros(factors.columns)
