@@ -14,7 +14,7 @@ from shmbridge.formats.models.factor_tables import save_factors, table_paths
 from shmbridge.formats.models.families import family_of
 from shmbridge.formats.models.family import Section
 from shmbridge.formats.models.model_file import load_model
-from shmbridge.jobs.explain import save_plot, worst_cells
+from shmbridge.jobs.explain import WORST_CELLS, save_plot
 from shmbridge.jobs.summary import quality
 from shmbridge.tensor import Fitted, Model
 from shmbridge.tensor.boxes.box import format_shape
@@ -50,11 +50,10 @@ def show(
 
     family = family_of(model)
     model = family.standard(model)
-    tensor = None
+    misfits = None
     if worst:
         tensor = options.read_for_model(worst, model, reading, missing)
-        if isinstance(model, Model):
-            model = on_demand.comparison.diagnosed(model, tensor, missing)
+        model, misfits = on_demand.comparison.diagnosed_with_worst_cells(model, tensor, missing, WORST_CELLS)
 
     description, sections = family.describe(model, top)
     result = {"shape": list(model.shape), **description}
@@ -62,8 +61,7 @@ def show(
         name, all_slices = _slices_of(model, slices)
         result["slices"][name] = [each._asdict() for each in all_slices]
         sections = [_slice_table(name, all_slices)]  # this replaces the components
-    if tensor is not None:
-        misfits = worst_cells(model, tensor, missing=missing)
+    if misfits is not None:
         result["worst"] = [cell._asdict() for cell in misfits]
         sections.append(_misfit_table(model, misfits))
 

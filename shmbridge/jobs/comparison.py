@@ -48,7 +48,10 @@ def worst_cells(
     model: Fitted, x: Tensor, count: int, missing: Any, loss: Loss | str | None, cell_weights: Any
 ) -> list[Misfit]:
     """Return the `count` cells of `x` that the model fits worst, each with its indices in the model."""
-    paired = _paired(model, x, missing, loss, cell_weights)
+    return _worst_cells(_paired(model, x, missing, loss, cell_weights), count)
+
+
+def _worst_cells(paired: _Paired[Any], count: int) -> list[Misfit]:
     unknown = all_missing(paired.missing, paired.x)
     only_listed = unknown.unlisted or paired.loss.needs_listed_cells
     mask = Mask(Marked(unknown, paired.x.shape), only_listed)
@@ -65,7 +68,25 @@ def diagnosed(
     """Return a CP `model` in its standard form, with the diagnostics that it has on `x`."""
     if not isinstance(model, Model):
         raise InputError(f"diagnostics need a CP model, and this one is {family_of(model).name}")
-    model, x, asked, chosen, _ = _paired(model, x, missing, loss, cell_weights)
+    return _diagnosed(_paired(model, x, missing, loss, cell_weights))
+
+
+def diagnosed_with_worst_cells(model: Fitted, x: Tensor, missing: Any, count: int) -> tuple[Fitted, list[Misfit]]:
+    """Return what `diagnosed` does, and the worst cells of that result. The data are paired, and warned of, once.
+
+    A model of another family than CP stays as it is.
+    """
+    paired = _paired(model, x, missing, None, None)
+    if not isinstance(model, Model):
+        return model, _worst_cells(paired, count)
+    model = _diagnosed(paired)
+    rows = [range(length) for length in model.shape]
+    return model, _worst_cells(paired._replace(model=model, rows=rows), count)
+
+
+def _diagnosed(paired: _Paired[Any]) -> Model:
+    model: Model = paired.model
+    _, x, asked, chosen, _ = paired
     check_judges(chosen, model)
     centred, asked = without_offsets(model, x, asked)
     model = model.normalized()

@@ -16,6 +16,8 @@ from shmbridge.tensor.models.diagnostics import Diagnostics
 if TYPE_CHECKING:  # This module loads Numba.
     from shmbridge.solvers.judge.diagnostics.misfits import Misfit
 
+WORST_CELLS = 10  # are listed by default
+
 
 def save_plot(model: Any, path: PathLike, *, overlay: bool = False) -> None:
     """Save the figure that `model.plot` draws to `path`, as PNG, SVG or PDF according to the suffix.
@@ -49,7 +51,7 @@ def unit_of(model: Fitted) -> str | None:
 def worst_cells(
     model: Any,
     x: Any,
-    count: int = 10,
+    count: int = WORST_CELLS,
     *,
     missing: Any = None,
     loss: Loss | str | None = None,

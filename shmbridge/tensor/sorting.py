@@ -54,6 +54,14 @@ def sorting_order(coords: Iterable[NDArray[Any]], shape: Shape) -> NDArray[np.in
     return key
 
 
+def smallest(keys: NDArray[Any], count: int | None) -> NDArray[np.intp]:
+    """Return the positions of the `count` smallest keys, as a stable sort has them. Only those few are sorted."""
+    if count is None or count >= keys.size:
+        return np.argsort(keys, kind="stable")
+    candidates = np.flatnonzero(~(keys > np.partition(keys, count)[count]))  # which keeps NaN, as the sort would
+    return candidates[np.argsort(keys[candidates], kind="stable")[:count]]
+
+
 def sort_in_place(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> None:
     """Sort the entries by their coordinates, unless they are sorted already. Only one array is copied at a time."""
     if steps_between(coords).min(initial=1) < 0:

@@ -138,3 +138,11 @@ def test_a_sweep_and_the_diagnostics_are_shown_and_drawn():
 def test_a_sweep_that_skips_the_rank_says_where_to_look():
     sb.decompose(naive.full(planted((20, 15, 12), 3)), [1, 5], starts=1, output="m.npz")
     assert "; 5 predicts best. Try the ranks between 1 and 5 too" in in_process("show", "m.npz")
+
+
+def test_worst_warns_once(caplog):
+    data = naive.full(planted((6, 5, 4), 2))
+    sb.decompose(data, 2, cell_weights=np.full(data.shape, 2.0), max_iters=2, output="m.npz")
+    np.save("x.npy", data)
+    assert "explained worst" in in_process("show", "m.npz", "--worst", "x.npy")
+    assert caplog.text.count("all cells of these data count alike") == 1

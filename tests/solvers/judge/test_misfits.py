@@ -34,3 +34,17 @@ def test_unknown_cells_are_never_listed():
     assert all(cell.value for cell in sb.worst_cells(MODEL, x, 100, missing="unlisted"))
     with pytest.raises(sb.InputError, match="give the same `missing`"):
         sb.worst_cells(sb.decompose(x, 3, missing=hole, max_iters=1), x)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_dense_tensors_worst_cells_are_found_across_its_tiles(order, monkeypatch):
+    monkeypatch.setattr(misfits, "CHUNK_LENGTH", 50)
+    random = np.random.default_rng(1)
+    weights = random.integers(3, size=COUNTS.shape).astype(float)
+    is_hidden = np.quantile((COUNTS - RATES) ** 2, 0.9) < (COUNTS - RATES) ** 2
+    is_nan = random.random(COUNTS.shape) < 0.1
+    x = np.array(np.where(is_nan, np.nan, COUNTS), order=order)
+    missing = sb.Missing(np.array(np.nonzero(is_hidden)), nan=True)
+    worst = sb.worst_cells(MODEL, x, 7, missing=missing, cell_weights=weights)
+    excess = (COUNTS - RATES) ** 2 * weights * ~(is_hidden | is_nan)
+    assert [np.ravel_multi_index(cell.cell, x.shape) for cell in worst] == np.argsort(-excess, axis=None)[:7].tolist()

@@ -15,8 +15,9 @@ from shmbridge.solvers.core.task.solver import Figures
 from shmbridge.solvers.judge.diagnostics.account import Account, Accountant
 from shmbridge.solvers.judge.diagnostics.spare_components import spare_signs
 from shmbridge.solvers.judge.intervals.slice_noise import relative_variances
-from shmbridge.tensor import Coords, Matrix
+from shmbridge.tensor import Matrix
 from shmbridge.tensor.losses import Loss
+from shmbridge.tensor.sorting import smallest
 
 
 class LastPass:
@@ -121,7 +122,7 @@ def _slices_by_residual(account: Account, tensor: DistributedTensor, mode: int, 
     if account.excess <= account.rounding:  # which says nothing of any slice
         residuals[:] = 1
     keys = (1 - residuals) * np.sqrt(cells[seen])
-    own = _smallest(keys, count)
+    own = smallest(keys, count)
     first, _ = stripe_of(tensor.shape[mode], team)
     candidates = team.gather((keys[own], first + seen[own], residuals[own]))
 
@@ -131,11 +132,3 @@ def _slices_by_residual(account: Account, tensor: DistributedTensor, mode: int, 
         return {"positions": positions[order].tolist(), "residuals": residuals[order].round(6).tolist()}
 
     return team.on_first(worst_of_all_procs)
-
-
-def _smallest(keys: Matrix, count: int | None) -> Coords:
-    """Return the positions of the `count` smallest keys, as a stable sort has them. Only those few are sorted."""
-    if count is None or count >= keys.size:
-        return np.argsort(keys, kind="stable")
-    candidates = np.flatnonzero(~(keys > np.partition(keys, count)[count]))  # which keeps NaN, as the sort would
-    return candidates[np.argsort(keys[candidates], kind="stable")[:count]]

@@ -1,18 +1,25 @@
 """Find the cells that a model explains worst: those with the most loss above the least that their value allows."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.judge.as_fitted import scale_under
-from shmbridge.tensor import Coords, DenseTensor, Fitted, Mask, Matrix, Model, SparseTensor, Tensor, TuckerModel
+from shmbridge.tensor import Box, Coords, DenseTensor, Fitted, Mask, Matrix, Model, Tensor, TuckerModel
+from shmbridge.tensor.boxes.tiling import tiles
+from shmbridge.tensor.chunks import CHUNK_LENGTH
+from shmbridge.tensor.lookup import values_in
 from shmbridge.tensor.losses import Loss, Mean
 from shmbridge.tensor.models.tucker import multiplied
 from shmbridge.tensor.part import runs_of
+from shmbridge.tensor.sorting import smallest
 
 CANDIDATES = 1 << 22  # The zeros of a sparse tensor are sought among about so many cells.
 CORE_TERMS = 64  # of a Tucker model, the largest, at whose peaks zeros are sought
@@ -29,6 +36,20 @@ class Misfit(NamedTuple):
     excess: float  # times any weight. For least squares, the squared error, over the squared size of a scaled slice
 
 
+class _Candidates(NamedTuple):
+    """_Candidates are some cells that may be among the worst: a list of them, or a dense box."""
+
+    indices: Any  # for each mode, an array that broadcasts to the shape of the others
+    values: Matrix
+    model_values: Matrix
+    weights: Matrix | None = None
+
+    def coords_at(self, positions: Coords) -> Coords:
+        """Return the indices of the cells at these `positions` of the flattened values, as modes x count."""
+        places = np.unravel_index(positions, self.values.shape)
+        return np.array([np.broadcast_to(each, self.values.shape)[places] for each in self.indices], np.int64)
+
+
 def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[Misfit]:
     """Return the `count` cells with the most excess loss, the worst first."""
     loss_takes_means = loss.to_mean == Mean()  # which is the identity
@@ -37,52 +58,80 @@ def worst(model: Fitted, x: Tensor, loss: Loss, mask: Mask, count: int) -> list[
     array_loss = ArrayLoss(loss)
     scale = scale_under(model, loss)
     found: dict[tuple[int, ...], Misfit] = {}  # by cell, since one may be a candidate twice
-    for coords, values, weights in _candidates(model, x, mask, count):
-        seen = ~(mask.hides(coords) | np.isnan(values)) & (weights > 0)
-        coords, values = coords[:, seen], values[seen]
-        model_values = model.values_at(coords)
-        predicted = to_mean(model_values)
-        modelled = predicted if judges_means else model_values
-        excess = np.nan_to_num(array_loss.value(values, modelled) - array_loss.least(values), nan=math.inf)
-        excess *= weights[seen]
-        if scale:
-            excess /= scale.at(coords) ** 2
-        for place in np.argsort(-excess, kind="stable")[:count]:
-            cell = tuple(coords[:, place].tolist())
-            found[cell] = Misfit(cell, (), float(values[place]), float(predicted[place]), float(excess[place]))
+    to_beat = -math.inf  # the excess that `count` cells have reached
+    for some in _candidates(model, x, mask, count):
+        with np.errstate(all="ignore"):  # a hidden cell may hold anything
+            predicted = to_mean(some.model_values)
+            modelled = predicted if judges_means else some.model_values
+            excess = array_loss.value(some.values, modelled) - array_loss.least(some.values)
+            if not np.isfinite(excess).all():
+                excess = np.nan_to_num(excess, nan=math.inf)
+            if some.weights is not None:
+                excess = np.where(some.weights > 0, excess * some.weights, -math.inf)
+            if scale:
+                excess /= scale.at(some.indices) ** 2
+        places = np.flatnonzero((excess > to_beat) & ~np.isnan(some.values))
+        coords_at = partial(_coords_among, some, places)
+        places = places[_first_known(-excess.take(places), count, coords_at, mask.hides)]
+        figures = (each.take(places).tolist() for each in (some.values, predicted, excess))
+        for cell, *own in zip(map(tuple, some.coords_at(places).T.tolist()), *figures, strict=True):
+            found[cell] = Misfit(cell, (), *own)
+        if places.size and len(found) >= count:
+            found = {misfit.cell: misfit for misfit in _leading(found, count)}
+            to_beat = min(misfit.excess for misfit in found.values())
     labels = x.labels if model.labels.are_plain else model.labels
-    leading = sorted(found.values(), key=lambda misfit: -misfit.excess)[:count]
     return [
         misfit._replace(labels=tuple(labels.text(mode, index) for mode, index in enumerate(misfit.cell)))
-        for misfit in leading
+        for misfit in _leading(found, count)
     ]
 
 
-def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[tuple[Coords, Matrix, Matrix]]:
-    """Yield cells, their values and their weights: all stored entries, then the zeros that may be explained worst."""
-    for run in runs_of(x.as_part("float64") if isinstance(x, DenseTensor) else x.as_part()):
-        yield run.coords.astype(np.int64), run.values.astype(float), run.weighted(np.ones(run.values.size))
-    if isinstance(x, DenseTensor) or mask.only_listed:
+def _leading(found: dict[tuple[int, ...], Misfit], count: int) -> list[Misfit]:
+    return sorted(found.values(), key=lambda misfit: -misfit.excess)[:count]
+
+
+def _coords_among(some: _Candidates, places: Coords, positions: Coords) -> Coords:
+    return some.coords_at(places[positions])
+
+
+def _candidates(model: Fitted, x: Tensor, mask: Mask, count: int) -> Iterator[_Candidates]:
+    """Yield all stored cells, and then the zeros that may be explained worst."""
+    if isinstance(x, DenseTensor):
+        for box in tiles(Box.whole(x.shape), CHUNK_LENGTH):
+            key = box.slices()
+            weights = None if x.cell_weights is None else x.cell_weights[key]
+            indices = np.ix_(*(np.arange(*span) for span in box))
+            yield _Candidates(indices, np.ascontiguousarray(x.array[key], float), model[key], weights)
+        return
+    for run in runs_of(x.as_part()):
+        yield _Candidates(run.coords, run.values.astype(float), model.values_at(run.coords), run.weights)
+    if mask.only_listed:
         return
     if not isinstance(model, Model | TuckerModel):
         raise InputError("a hierarchical Tucker model cannot be set beside a sparse tensor; it needs a dense one")
-    is_stored = SparseTensor(x.coords, np.ones(x.nnz), x.shape)  # A stored zero may have a weight.
+    stored = replace(x.as_part(), values=np.broadcast_to(1.0, x.nnz))  # A stored zero may have a weight.
+
+    def is_no_zero(cells: Coords) -> NDArray[np.bool_]:
+        return np.asarray(mask.hides(cells) | (values_in(stored, cells) != 0))
+
     for cells in _likely_cells(model):
-        cells = cells[:, ~mask.hides(cells)]
-        order = np.argsort(-model.values_at(cells))  # a zero is explained worst at one end or the other
-        for ordered in order, order[::-1]:
-            zeros = _first_zeros(is_stored, cells[:, ordered], count)
-            yield zeros, np.zeros(zeros.shape[1]), np.ones(zeros.shape[1])
+        model_values = model.values_at(cells)
+        as_zeros = _Candidates(cells, np.zeros(model_values.size), model_values)
+        for keys in -model_values, model_values:  # a zero is explained worst at one end or the other
+            zeros = _first_known(keys, count, as_zeros.coords_at, is_no_zero)
+            yield _Candidates(cells[:, zeros], np.zeros(zeros.size), model_values[zeros])
 
 
-def _first_zeros(is_stored: SparseTensor, cells: Coords, count: int) -> Coords:
-    """Return at least the first `count` of these `cells` that are not stored, with few more look-ups than needed."""
+def _first_known(
+    keys: Matrix, count: int, coords_at: Callable[[Coords], Coords], is_left_out: Callable[[Coords], NDArray[np.bool_]]
+) -> Coords:
+    """Return the positions of the `count` cells with the smallest `keys` that are not left out. Few are looked up."""
     taken = count
     while True:
-        first = cells[:, :taken]
-        zeros = first[:, is_stored[tuple(first)] == 0]
-        if zeros.shape[1] >= count or taken >= cells.shape[1]:
-            return zeros
+        first = smallest(keys, taken)
+        known = first[~is_left_out(coords_at(first))]
+        if known.size >= count or taken >= keys.size:
+            return known[:count]
         taken *= 8
 
 
@@ -113,14 +162,16 @@ def _largest_products(columns: list[Matrix], wanted: int) -> Coords:
     """Return the `wanted` cells at which the outer product of non-negative `columns` is largest, mode by mode."""
     coords = np.empty((0, 1), np.int64)
     sizes = np.ones(1)  # of the products so far, the largest first
-    for column in columns:
+    for mode, column in enumerate(columns):
         rows = np.argsort(-column)[:wanted]
         # The pair of the i-th and the j-th largest is beaten by i * j - 1 others, so only i * j <= wanted can be kept.
         partners = np.minimum(wanted // np.arange(1, sizes.size + 1), rows.size)
         left = np.repeat(np.arange(sizes.size), partners)
         right = rows[np.arange(left.size) - np.repeat(np.cumsum(partners) - partners, partners)]
         products = sizes[left] * column[right]
-        best = np.argsort(-products)[:wanted]
-        coords = np.vstack([coords[:, left[best]], right[best]])
+        best = np.argpartition(-products, wanted)[:wanted] if products.size > wanted else np.arange(products.size)
+        if mode + 1 < len(columns):  # only the next mode needs their order
+            best = best[np.argsort(-products[best])]
+        coords = np.vstack([coords.take(left[best], axis=1), right[best]])
         sizes = products[best]
     return coords
