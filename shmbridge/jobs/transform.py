@@ -106,10 +106,11 @@ def _paired(model: Model | TuckerModel, x: Tensor, missing: Any, free: int) -> _
         shared = [np.arange(model.shape[k]) if k == free else rows for k, rows in enumerate(pairing.shared)]
         model = with_rows(model, shared)
         pairing = pairing.on_shared_rows()
-    had_entries = _slices_with_entries(x, pairing.modes[free])
+    had_entries = _slices_with_entries(x, pairing.modes[free]) if unseen else set()
     x = pairing.tensor(x, _with_mode(model.labels, free, new_texts, length, x.labels.base))
     missing = pairing.missing(missing) if isinstance(missing, Missing) else missing
-    return _Paired(model, x, missing, labels, unseen, had_entries - _slices_with_entries(x, free))
+    emptied_slices = had_entries - _slices_with_entries(x, free) if unseen else set()
+    return _Paired(model, x, missing, labels, unseen, emptied_slices)
 
 
 def _settings_under(model: Fitted, loss: Loss) -> dict[str, Any]:
@@ -176,7 +177,7 @@ def _require_room(model: Model | TuckerModel, x: Tensor, free: int) -> None:
 
 
 def _slices_with_entries(x: Tensor, mode: int) -> set[int]:
-    return set(np.unique(x.coords[mode]).tolist()) if isinstance(x, SparseTensor) else set()
+    return set(np.flatnonzero(np.bincount(x.coords[mode])).tolist()) if isinstance(x, SparseTensor) else set()
 
 
 def _with_mode(labels: Labels, mode: int, texts: Any, length: int, base: int) -> Labels:

@@ -107,11 +107,14 @@ class Pairing(NamedTuple):
         cells, _ = self._model_cells(missing.cells.reshape(len(self.modes), -1))
         return Missing(cells, boxes, unlisted=missing.unlisted, nan=missing.nan)
 
-    def _model_cells(self, coords: Coords) -> tuple[Coords, NDArray[np.bool_]]:
-        """Return the model's coordinates for those of the data's cells that it has, and a mask of which those are."""
+    def _model_cells(self, coords: Coords) -> tuple[Coords, NDArray[np.bool_] | slice]:
+        """Return the model's coordinates for those of the data's cells that it has, and an index that picks those."""
+        keeps_modes = self.modes == sorted(self.modes)
+        if keeps_modes and all(np.array_equal(rows, np.arange(rows.size)) for rows in self.rows):
+            return coords, slice(None)
         mapped = np.array([rows[coords[data_mode]] for data_mode, rows in zip(self.modes, self.rows, strict=True)])
         is_seen = (mapped != UNMATCHED).all(axis=0)
-        return mapped[:, is_seen], is_seen
+        return mapped.compress(is_seen, axis=1), is_seen
 
 
 def _rows_by_position(model: Labels, model_mode: int, data: Labels, data_mode: int, is_sparse: bool) -> Indices:

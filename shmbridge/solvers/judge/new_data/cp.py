@@ -1,7 +1,7 @@
 """This module fits one mode's rows of a CP model to new data, and scores each slice by what is left."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from shmbridge.kernels.runtime.threads import Threads
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.cells import Cells, Zeros, way_for_zeros
+from shmbridge.solvers.core.cells.slices import Slices
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.penalties.constraints import RowScales
@@ -20,6 +21,7 @@ from shmbridge.solvers.core.scores import CELLWISE_RESOLUTION, RESOLUTION
 from shmbridge.solvers.core.survey import Sums
 from shmbridge.solvers.judge.new_data.fitted import factors_for_rows, gram_of_others, misfit_of_fit
 from shmbridge.solvers.judge.new_data.penalties import FitPenalties
+from shmbridge.solvers.judge.new_data.quadratic import QuadraticSlices
 from shmbridge.solvers.judge.new_data.scoring import Transformed, scores_for
 from shmbridge.solvers.judge.new_data.slabs import Slabs, slab_spans
 from shmbridge.tensor import Box, Coords, Matrix, Model
@@ -84,7 +86,10 @@ class NewRows:
         return self._transformed(fits, cells)
 
     def _visited_by_slice(self) -> Coords:
+        """Return the cells by which slabs are cut. Under least squares, a dense tensor gains nothing from that."""
         stored = self._slabs.stored_by_slice
+        if self._tensor.is_dense and self._loss.record.is_least_squares:  # No tile is kept, and all rows end together.
+            return np.zeros_like(stored)
         if self._zeros is Zeros.LISTED:
             return np.full(stored.size, self._slice_cells)
         return stored + self._samples if self._zeros is Zeros.SAMPLED else stored
@@ -103,6 +108,8 @@ class NewRows:
             slab, factors, self._loss, self._threads, most_listed=self._most_listed, samples=int(samples.sum())
         )
         newton = NewtonRows(cells, self._mode, terms, bounds, float(np.abs(own_rows).mean()))
+        if self._loss.record.is_least_squares:
+            newton.slices = cast(Slices, QuadraticSlices(newton.slices, factors.of(self._mode)[:, : factors.rank]))
         solution = without_rules = newton.solve(start)
         if terms.columns:
             solution = newton.solve_under(terms.columns, without_rules)

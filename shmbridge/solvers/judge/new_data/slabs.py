@@ -7,6 +7,7 @@ import numpy as np
 
 from shmbridge.parallel.shares import DistributedTensor, Share
 from shmbridge.tensor import Box, Coords
+from shmbridge.tensor.sorting import sorting_order
 
 SLAB_CELLS = 1 << 19  # that are visited in one slab, unless a single slice has more
 SYSTEM_ENTRIES = 1 << 22  # in the R x R matrices of one slab's rows
@@ -38,7 +39,8 @@ class Slabs:
         self._part = share.part
         indices = share.part.coords[mode]
         self.stored_by_slice = np.bincount(indices, minlength=length)
-        self._by_slice = np.argsort(indices, kind="stable")
+        is_in_order = share.part.sorted_by is not None and share.part.sorted_by[0] == mode
+        self._by_slice = None if is_in_order else sorting_order([indices], (length,))
         self._stored_before = np.append(0, self.stored_by_slice.cumsum())
 
     def __getitem__(self, slices: range) -> DistributedTensor:
@@ -48,6 +50,10 @@ class Slabs:
         box = Box.whole(tensor.shape).with_range(self._mode, slices.start, slices.stop)
         if tensor.is_dense:
             return replace(tensor, blocks=[block.within(box) for block in tensor.blocks])
-        entries = self._by_slice[self._stored_before[slices.start] : self._stored_before[slices.stop]]
-        part = replace(self._part.copy_of(entries), box=box, sorted_by=None)
+        start = int(self._stored_before[slices.start])
+        stop = int(self._stored_before[slices.stop])
+        if self._by_slice is None:
+            part = replace(self._part.entries(start, stop), box=box)
+        else:
+            part = replace(self._part.copy_of(self._by_slice[start:stop]), box=box, sorted_by=None)
         return replace(tensor, shares=[Share(part, (0, part.nnz), box)])
