@@ -1,6 +1,6 @@
 """Turn a user's indices or labels into coordinates, and read the values at coordinates from parts without a copy."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,11 +29,14 @@ def checked_cells(key: Any, shape: Shape) -> Coords:
     indices = [np.asarray(index) for index in per_mode]
     if len(indices) != len(shape) or any(index.size and index.dtype.kind not in "iu" for index in indices):
         raise BadIndexError(f"expected an integer, or an array of integers, for each of the {len(shape)} modes")
+    from_zero = []
     for mode, (index, length) in enumerate(zip(indices, shape, strict=True)):
-        is_outside = (index < -length) | (index >= length)
-        if is_outside.any():
+        lowest = index.min(initial=0)
+        if lowest < -length or index.max(initial=0) >= length:
+            is_outside = (index < -length) | (index >= length)
             raise BadIndexError(f"index {index[is_outside][0]} is outside mode {mode}, of length {length}")
-    from_zero = [index.astype(np.int64) % length for index, length in zip(indices, shape, strict=True)]
+        index = index.astype(np.int64, copy=False)
+        from_zero.append(index % length if lowest < 0 else index)
     try:
         return np.array(np.broadcast_arrays(*from_zero))
     except ValueError:
@@ -71,15 +74,6 @@ def cells_by_position(labels: Labels, cells: Any) -> Coords:
         else:
             key.append(index)
     return checked_cells(tuple(key), tuple(lengths))
-
-
-def cells_named(labels: Labels, by_name: Mapping[str, Any]) -> Coords:
-    """Return the coordinates of the cells whose labels `by_name` gives under the name of each mode.
-
-    A label that is not among the `labels` gets the length of its mode as its index.
-    """
-    key = tuple(labels.indices(mode, by_name[name]) for mode, name in enumerate(labels.names))
-    return checked_cells(key, tuple(length + 1 for length in labels.shape))
 
 
 def values_in(part: Part | DensePart, wanted: Coords) -> NDArray[np.float64]:

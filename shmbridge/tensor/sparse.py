@@ -174,19 +174,26 @@ def _shape_around(coords: NDArray[Any], lengths: Iterable[int] | None) -> Shape:
     return shape
 
 
-def summed(
-    coords: NDArray[Any], values: NDArray[Any], shape: Shape, add: np.ufunc = np.add
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Return the coordinates sorted and without repeats, and the sum of the values at each.
+def summed(coords: NDArray[Any], values: NDArray[Any], shape: Shape) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the coordinates sorted and without repeats, and the sum of the values at each."""
+    coords, (sums,) = merged(coords, [values], [np.add], shape)
+    return coords, sums
 
-    `values` may also be a matrix, with a row for each entry. Another operation can take the place of `add`.
-    """
-    coords, (values,), steps = _sorted(coords, [values], shape)
+
+def merged(
+    coords: NDArray[Any], arrays: list[NDArray[Any]], operations: list[np.ufunc], shape: Shape
+) -> tuple[NDArray[Any], list[NDArray[Any]]]:
+    """Return the coordinates sorted and without repeats, and each of the `arrays` reduced there by its operation."""
+    coords, arrays, steps = _sorted(coords, arrays, shape)
     if steps.all():
-        return coords, values
+        return coords, arrays
     starts = np.flatnonzero(np.append(True, steps != 0))  # of the runs of equal coordinates
     with np.errstate(over="ignore", invalid="ignore"):  # the caller refuses what is not finite
-        return coords.take(starts, axis=1), add.reduceat(values, starts, dtype=np.float64)
+        reduced = [
+            operation.reduceat(array, starts, dtype=np.float64)
+            for operation, array in zip(operations, arrays, strict=True)
+        ]
+    return coords.take(starts, axis=1), reduced
 
 
 def distinct(coords: NDArray[Any], shape: Shape) -> NDArray[Any]:
@@ -207,4 +214,4 @@ def _sorted(
         return coords, arrays, steps
     order = sorting_order(coords, shape)
     coords = coords.take(order, axis=1)
-    return coords, [array[order] for array in arrays], steps_between(coords)
+    return coords, [array.take(order, axis=0) for array in arrays], steps_between(coords)

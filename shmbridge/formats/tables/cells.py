@@ -14,7 +14,7 @@ from shmbridge.formats.tables.unlisted import judge_unlisted
 from shmbridge.formats.tables.valueless import Valueless, missing_cells
 from shmbridge.tensor import Labels, Matrix, Shape, SparseTensor
 from shmbridge.tensor.missing import Unlisted, keys_of
-from shmbridge.tensor.sparse import summed
+from shmbridge.tensor.sparse import merged
 
 log = logging.getLogger(__name__)
 
@@ -60,17 +60,19 @@ def _cells(
     entries: Entries, labels: Labels, query: Query, team: Procs | None
 ) -> tuple[NDArray[Any], Matrix, Matrix | None]:
     """Return the sorted coordinates of this proc's cells, their values, and their weights if the rows have any."""
-    shape = labels.shape
-    pairs = entries.weight_pairs
-    if pairs is not None:
-        _, pairs = _merged(entries.coords, pairs, shape, team, merging(query))
-    if query.aggregate != "mean":
-        coords, sums = _merged(entries.coords, entries.sums, shape, team)
+    is_mean = query.aggregate == "mean"
+    arrays = [entries.sums, entries.row_counts] if is_mean else [entries.sums]
+    operations: list[np.ufunc] = [np.add] * len(arrays)
+    if entries.weight_pairs is not None:
+        arrays.append(entries.weight_pairs)
+        operations.append(merging(query))
+    coords, by_cell = _merged(entries.coords, arrays, operations, labels.shape, team)
+    pairs = None if entries.weight_pairs is None else by_cell.pop()
+    if not is_mean:
         with together(team):
-            return coords, sums, None if pairs is None else agreed_weights(pairs, coords, labels)
+            return coords, by_cell[0], None if pairs is None else agreed_weights(pairs, coords, labels)
 
-    coords, merged = _merged(entries.coords, np.column_stack([entries.sums, entries.row_counts]), shape, team)
-    sums, rows_per_cell = merged.T
+    sums, rows_per_cell = by_cell
     means = sums / rows_per_cell
     if pairs is None:
         return coords, means, None
@@ -78,20 +80,20 @@ def _cells(
 
 
 def _merged(
-    coords: NDArray[Any], sums: Matrix, shape: Shape, team: Procs | None, add: np.ufunc = np.add
-) -> tuple[NDArray[Any], Matrix]:
-    """Return the distinct coordinates, and the total of `sums` at each. A hash of a cell decides which proc gets it."""
+    coords: NDArray[Any], arrays: list[Matrix], operations: list[np.ufunc], shape: Shape, team: Procs | None
+) -> tuple[NDArray[Any], list[Matrix]]:
+    """Do as `merged` does, over all procs. A hash of a cell decides which proc gets it."""
     if not team:
-        return summed(coords, sums, shape, add)
+        return merged(coords, arrays, operations, shape)
     with team.together():
         owners = keys_of(coords) % np.uint64(team.size)
         outgoing = {}
         for proc in range(team.size):
             entries = np.flatnonzero(owners == proc)
-            outgoing[proc] = coords.take(entries, axis=1), sums[entries]
-    received_coords, received_sums = zip(*team.swap(outgoing).values(), strict=True)
+            outgoing[proc] = coords.take(entries, axis=1), *(array[entries] for array in arrays)
+    received_coords, *received = zip(*team.swap(outgoing).values(), strict=True)
     with team.together():
-        return summed(np.hstack(received_coords), np.concatenate(received_sums), shape, add)
+        return merged(np.hstack(received_coords), list(map(np.concatenate, received)), operations, shape)
 
 
 def _log_merging(rows: str, cells: str, query: Query) -> None:

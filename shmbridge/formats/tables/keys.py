@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError, as_keyword
-from shmbridge.formats.arrow import pa, pc
+from shmbridge.formats.arrow import arrow_texts, in_arrow, nulls_as, pa, pc
 from shmbridge.formats.reader import Procs
 from shmbridge.formats.tables import times
 from shmbridge.formats.tables.bins import NO_BIN, Binning
@@ -81,7 +81,7 @@ class LabelKey(Key):
         codes = self._seen.add(distinct)[inverse]
         if "string" not in str(distinct.type):
             return codes, None
-        texts = distinct.cast(pa.string()).fill_null("")
+        texts = pc.coalesce(distinct.cast(pa.string()), arrow_texts("")[0])
         resemblance = CodedColumn(np.arange(len(texts)), texts).resemblance()
         if not resemblance.any():
             return codes, None
@@ -175,7 +175,7 @@ class BinnedKey(Key):
         self.timekeeping = times.with_zone_of_column(self.timekeeping, column)
         with times.blaming_column(self.name):
             if times.is_unambiguous(column):
-                bins = times.in_arrow(self._binning.bins_of(column, self.timekeeping), pa.int64())
+                bins = in_arrow(self._binning.bins_of(column, self.timekeeping), pa.int64())
                 distinct, inverse = _unique(bins)
                 codes = 2 * self._bins_seen.add(distinct)
             else:
@@ -250,17 +250,16 @@ def _unique(column: Any) -> tuple[Any, NDArray[Any]]:
     """Return the distinct values of a column, one of which may be null, and each row's position among them."""
     encoded = column if pa.types.is_dictionary(column.type) else pc.dictionary_encode(column)
     distinct = encoded.dictionary
-    inverse = encoded.indices.cast(pa.int32())
-    if inverse.null_count:
-        inverse = inverse.fill_null(len(distinct))
+    inverse = nulls_as(len(distinct), encoded.indices.cast(pa.int32()))
+    if encoded.indices.null_count:
         distinct = pa.concat_arrays([distinct, pa.nulls(1, distinct.type)])
-    return distinct, np.from_dlpack(inverse)
+    return distinct, inverse
 
 
 def _union(arrays: list[Any]) -> tuple[Any, NDArray[Any]]:
     """Return the distinct values of the arrays in the order in which they come, and each item's position among them."""
     encoded = pc.dictionary_encode(pa.concat_arrays(arrays), null_encoding="encode")
-    return encoded.dictionary, np.from_dlpack(encoded.indices.fill_null(0))
+    return encoded.dictionary, nulls_as(0, encoded.indices)
 
 
 def _as_texts(distinct: Any) -> tuple[NDArray[Any], list[str]]:

@@ -1,5 +1,6 @@
 """Turn a table's Arrow columns of values and of weights into floats. An error names the first bad row."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.arrow import pa
+from shmbridge.formats.arrow import nulls_as, pa
 from shmbridge.formats.tables.frames import as_plain_array
 from shmbridge.formats.tables.query import Columns
 from shmbridge.formats.tables.row_weights import VALID_WEIGHT, are_valid
@@ -34,7 +35,7 @@ def _as_floats(name: str, column: Any, first_row: int) -> Matrix:
     if pa.types.is_dictionary(column.type):  # it may hold texts that no row has
         column = as_plain_array(column)
     try:
-        return np.asarray(column.cast(pa.float64(), safe=False))
+        return nulls_as(math.nan, column.cast(pa.float64(), safe=False))
     except pa.ArrowInvalid:
         row = bisect_left(range(len(column)), True, key=lambda last: not _holds_numbers(column[: last + 1]))
         found = f"{column[row].as_py()!r:.80} in row {first_row + row}"

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.arrow import pa, pc
+from shmbridge.formats.arrow import as_numpy, in_arrow, nulls_as, pa, pc
 from shmbridge.tensor.labels import dates
 from shmbridge.tensor.labels.timekeeping import Timekeeping
 
@@ -41,7 +41,7 @@ class Times(NamedTuple):
 
 def check_zone(zone: str) -> None:
     try:
-        pc.local_timestamp(pa.array([0], pa.timestamp("s", zone)))
+        pc.local_timestamp(in_arrow(np.zeros(1, np.int64), pa.timestamp("s", zone)))
     except (pa.ArrowException, TypeError):
         raise InputError(f"`timezone` is a name such as Europe/Zurich, or +02:00; found {zone!r:.60}") from None
 
@@ -84,17 +84,12 @@ def instants_at(clocks: Integers, zone: str) -> tuple[Integers, Integers]:
     return _integers(first.take(encoded.indices)), _integers(last.take(encoded.indices))
 
 
-def in_arrow(numbers: Integers, arrow_type: Any) -> Any:
-    """Wrap the numbers as an Arrow array of a 64-bit type. `pa.array` would load pandas."""
-    return pa.Array.from_buffers(arrow_type, len(numbers), [None, pa.py_buffer(np.ascontiguousarray(numbers))])
-
-
 def is_unambiguous(column: Any) -> bool:
     """Tell whether a batch of times can be read by itself, without other rows to show which number is the day."""
     if not _is_text(column):
         return True
     texts = _as_strings(column)
-    if _try_cast(texts, pa.timestamp("s")) is not None:  # quicker than the pattern
+    if any(_try_cast(texts, pa.timestamp("us", zone)) is not None for zone in (None, "UTC")):  # quicker than a pattern
         return True
     has_year_first_or_no_digit = pc.match_substring_regex(texts, r"^\s*\d{4}|^\D*$")
     return bool(pc.all(has_year_first_or_no_digit, min_count=0).as_py())
@@ -105,7 +100,7 @@ def without_seconds(column: Any) -> Any:
     hours_and_minutes = r"(?:^|\D)\d\d?:\d\d"
     seconds = r":(?:[0-5]\d|60)(?:[.,]\d+)?"
     texts = pc.replace_substring_regex(_as_strings(column), f"({hours_and_minutes}){seconds}", r"\1")
-    return pc.if_else(pc.match_substring_regex(texts, r"\d"), pc.utf8_trim_whitespace(texts), None)
+    return pc.if_else(pc.match_substring_regex(texts, r"\d"), pc.utf8_trim_whitespace(texts), _no_text())
 
 
 def unambiguous_day(texts: Any) -> str | None:
@@ -125,10 +120,12 @@ def possible_times(column: Any, timekeeping: Timekeeping, needs_day: bool) -> li
     Times are moved to the zone of `timekeeping`, and plain dates stay as they are. If `needs_day` is false, only the
     time of day has to be right, so the dates need not be readable.
     """
+    if column.null_count < len(column) and _is_text(column):
+        column = _as_strings(column)
     if column.null_count == len(column):
         return [_from_timestamps(pa.nulls(len(column), pa.timestamp("s")), _NO_ZONE)]
     if _is_text(column):
-        return _from_text(_as_strings(column), timekeeping, needs_day)
+        return _from_text(column, timekeeping, needs_day)
     if pa.types.is_timestamp(column.type):
         return [_from_timestamps(column, timekeeping)]
     if pa.types.is_date(column.type):
@@ -143,10 +140,17 @@ def _is_text(column: Any) -> bool:
 
 
 def _as_strings(column: Any) -> Any:
+    """Return the column as text, with a null for an empty one. Otherwise Arrow could read none of its times."""
     try:
-        return column.cast(pa.string())
+        texts = column.cast(pa.string())
     except pa.ArrowException:
         raise InputError(f"it holds {column.type}, and not times") from None
+    lengths = pc.binary_length(texts)
+    return pc.if_else(lengths.cast(pa.bool_()), texts, _no_text()) if pc.min(lengths).as_py() == 0 else texts
+
+
+def _no_text() -> Any:
+    return pa.nulls(1, pa.string())[0]
 
 
 def _try_cast(texts: Any, arrow_type: Any) -> Any:
@@ -158,13 +162,12 @@ def _try_cast(texts: Any, arrow_type: Any) -> Any:
 
 
 def _integers(column: Any) -> Integers:
-    """Return the column's integers, with 0 for a null. `to_numpy` would load pandas."""
-    column = column.cast(pa.int64())
-    return np.asarray(np.from_dlpack(column.fill_null(0) if column.null_count else column), np.int64)
+    """Return the column's integers, with 0 for a null."""
+    return nulls_as(0, column.cast(pa.int64()))
 
 
 def _are_not_null(column: Any) -> NDArray[np.bool_]:
-    return np.from_dlpack(column.is_valid().cast(pa.uint8())).view(bool)
+    return as_numpy(column.is_valid())
 
 
 def _from_timestamps(timestamps: Any, timekeeping: Timekeeping) -> Times:
@@ -200,10 +203,12 @@ def _from_digits(numbers: Any, digits: int, timekeeping: Timekeeping) -> Times:
 
 def _from_text(column: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:
     """Return each way to read a column of text. Arrow reads ISO's form, and otherwise each distinct text is read."""
-    timestamps = _try_cast(column, pa.timestamp("s"))
+    timestamps = _try_cast(column, pa.timestamp("us"))
     if timestamps is not None:
         has_time_of_day = pc.max(pc.binary_length(column)).as_py() > len("2013-07-31")
         return [_from_timestamps(timestamps, timekeeping if has_time_of_day else _NO_ZONE)]
+    if with_offsets := _from_iso_with_offsets(column, timekeeping):
+        return [with_offsets]
     encoded = pc.dictionary_encode(without_seconds(column))
     numbers = _try_cast(encoded.dictionary, pa.float64())
     if numbers is None:
@@ -216,6 +221,18 @@ def _from_text(column: Any, timekeeping: Timekeeping, needs_day: bool) -> list[T
         zeros = np.zeros_like(text_of_row)
         return [Times(zeros, zeros, has_time)]
     return [Times(times.clocks[text_of_row], times.instants[text_of_row], has_time) for times in readings]
+
+
+def _from_iso_with_offsets(column: Any, timekeeping: Timekeeping) -> Times | None:
+    """Read texts such as 2013-07-31T17:05:00Z or 2013-07-31 17:05:00+02:00. Return None if any has another form."""
+    instants = _try_cast(column, pa.timestamp("us", "UTC"))
+    if instants is None:
+        return None
+    times = _from_timestamps(instants, timekeeping)
+    if timekeeping.zone or pc.all(pc.ends_with(column, "Z")).as_py():
+        return times
+    clocks = _try_cast(pc.utf8_slice_codeunits(column, 0, len("2013-07-31T17:05:00")), pa.timestamp("s"))
+    return None if clocks is None else times._replace(clocks=_integers(clocks))
 
 
 def _parse_texts(texts: Any, timekeeping: Timekeeping, needs_day: bool) -> list[Times]:

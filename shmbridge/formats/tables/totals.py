@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.arrow import pa, pc
+from shmbridge.formats.arrow import as_numpy, pa, pc
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +76,10 @@ class CodedColumn(NamedTuple):
 
     def resemblance(self) -> NDArray[np.int8]:
         """Return the `Resemblance` of each row."""
-        texts = pa.array(self.texts, pa.string())
-        positions = np.flatnonzero(np.asarray(pc.match_substring_regex(texts, TOTAL_WORDS, ignore_case=True)))
+        texts = self.texts if isinstance(self.texts, pa.Array) else pa.array(self.texts, pa.string())
+        positions = np.flatnonzero(as_numpy(pc.match_substring_regex(texts, TOTAL_WORDS, ignore_case=True)))
+        if not positions.size:
+            return np.zeros(len(self.codes), np.int8)
         with_word = pc.utf8_trim(texts.take(positions), _PUNCTUATION)
         stems = _without_total_word(with_word)
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shmbridge.errors import InputError
-from shmbridge.formats.arrow import pa, pc
+from shmbridge.formats.arrow import as_numpy, pa, pc
 from shmbridge.tensor.labels.numerals import OTHER_MARK, decimal_marks, unsigned, usual_mark
 
 NO_COMMA = "a value with no thousands separator and no decimal comma"  # This follows "expected" in a message.
@@ -40,7 +40,7 @@ class Fields(NamedTuple):
         """Return the fields as numbers, which need not be finite. Their decimal mark must be a point."""
         texts = pc.replace_substring(self.texts, "\u2212", "-")
         try:
-            return np.asarray(pc.cast(texts, pa.float64()))
+            return as_numpy(pc.cast(texts, pa.float64()))
         except pa.ArrowInvalid:
             self.require(_are_numbers(texts, unsigned(".")), expected, hint)
             raise
@@ -88,4 +88,4 @@ class Fields(NamedTuple):
 
 def _are_numbers(texts: Any, pattern: str) -> NDArray[np.bool_]:
     """Mark the texts that, after a sign, match `pattern` or spell NaN or infinity."""
-    return np.asarray(pc.match_substring_regex(texts, f"^[-+\u2212]?(?:{pattern}|(?i:nan|inf|infinity))$"))
+    return as_numpy(pc.match_substring_regex(texts, f"^[-+\u2212]?(?:{pattern}|(?i:nan|inf|infinity))$"))

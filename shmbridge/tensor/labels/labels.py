@@ -171,17 +171,32 @@ class Labels:
         indices.
         """
         array = _as_label_array(labels)
+        shape = array.shape
+        of_cells: Any = slice(None)
+        if array.dtype.kind in "iu":  # which numpy tells apart far sooner than their texts are made
+            _, firsts, of_cells = np.unique(array.ravel(), return_index=True, return_inverse=True)
+            order = np.argsort(firsts)  # An error is about the first that is wrong.
+            array = array.ravel()[firsts[order]]
+            of_cells = np.argsort(order)[of_cells]
         # Each distinct text is numbered when it first appears, and then looked up only once.
         numbers: dict[str, int] = defaultdict(lambda: len(numbers))
         given_texts = map(as_text, array.flat)
         numbered = np.fromiter(map(numbers.__getitem__, given_texts), np.int64, array.size)
-        texts = self.respelled(mode, list(numbers))
+        indices = np.array(self._indices_of(mode, list(numbers)), np.int64)
+        return np.asarray(indices[numbered][of_cells]).reshape(shape)
+
+    def _indices_of(self, mode: int, texts: list[str]) -> list[int]:
+        """Do as `indices` does, for a list of distinct texts."""
+        table = self._label_table(mode)
+        as_written = [table.get(text, _REPEATED) for text in texts]
+        if _REPEATED not in as_written:  # Each is a label, and occurs once.
+            return as_written
+        texts = self.respelled(mode, texts)
         absent: dict[str, None] = {}  # a set that keeps its order
         if self._texts[mode]:
             absent = dict.fromkeys(text for text in texts if not self._has(mode, text))
             self._warn_of_first_words(mode, absent)
-        indices = [self.shape[mode] if text in absent else self._required_index(mode, text, text) for text in texts]
-        return np.array(indices, np.int64)[numbered].reshape(array.shape)
+        return [self.shape[mode] if text in absent else self._required_index(mode, text, text) for text in texts]
 
     def respelled(self, mode: int, texts: list[str]) -> list[str]:
         """Return the texts, with dates in ISO's form if they are not written like the mode's labels."""
@@ -405,8 +420,10 @@ def checked_texts(values: Iterable[Any]) -> Texts:
     """Return the labels of one mode as texts. Refuse any that is too long or holds a NUL."""
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise InputError(f"a mode's labels are a list with one per index, or None; found {values!r:.80}")
-    texts = tuple(value if type(value) is str else as_text(value) for value in values)
-    for text in texts:
-        if len(text) > MAX_LABEL or "\0" in text:
-            raise InputError(f"a label has at most {MAX_LABEL:,} characters and no NUL, found {text!r:.80}")
+    texts = tuple(values)
+    if set(map(type, texts)) != {str}:
+        texts = tuple(map(as_text, texts))
+    if max(map(len, texts), default=0) > MAX_LABEL or "\0" in "".join(texts):
+        wrong = next(text for text in texts if len(text) > MAX_LABEL or "\0" in text)
+        raise InputError(f"a label has at most {MAX_LABEL:,} characters and no NUL, found {wrong!r:.80}")
     return texts

@@ -100,3 +100,9 @@ def test_bins_zones_spellings_and_means_together_are_those_of_pandas(seed, monke
     expected = rows.groupby([days, rows.site]).v.agg(aggregate)
     assert [(x.labels.text(0, day), x.labels.text(1, site)) for day, site in x.coords.T] == list(expected.index)
     assert x.values == pytest.approx(expected.to_numpy())
+
+
+@pytest.mark.parametrize("name", ["year", "YEAR", "année"])
+def test_a_repeated_header_is_found_in_a_column_of_numbers(name):
+    Path("t.csv").write_text(f"{name},v\n2001,1\n{name.title()},v\n2002,2\n")
+    assert sb.read("t.csv", modes=[name], value="v").labels[0] == ("2001", "2002")

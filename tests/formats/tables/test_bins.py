@@ -173,3 +173,16 @@ def test_raw_times_get_a_suggestion(caplog):
 def test_what_is_refused(texts, asked, message):
     with pytest.raises(sb.InputError, match=message):
         written(texts, **asked)
+
+
+@pytest.mark.parametrize("zone", [None, "America/Chicago"])
+@pytest.mark.parametrize("endings", [["Z"], [".250Z"], ["+05:30", "-08:00", "Z"], [".5+01:00"], [".123456"]])
+def test_arrow_reads_times_with_offsets_and_fractions_as_the_general_parser_does(endings, zone, monkeypatch):
+    texts = [f"{time:%Y-%m-%dT%H:%M}:59{endings[row % len(endings)]}" for row, time in enumerate(TIMES)]
+    texts[5] = ""
+    asked = {"modes": ["when:6h", "when:hour"], "timezone": zone}
+    by_arrow = written(texts, **asked)
+    monkeypatch.setattr("shmbridge.formats.tables.times._try_cast", lambda texts, arrow_type: None)
+    in_general = written(texts, **asked)
+    assert by_arrow.labels == in_general.labels
+    np.testing.assert_array_equal(naive.dense(by_arrow), naive.dense(in_general))

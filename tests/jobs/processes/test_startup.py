@@ -5,6 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from helpers import FLIGHTS, SHMBRIDGE, mpiexec, wait_until
 
@@ -78,4 +79,14 @@ signal.pause()"""
 
 def test_clean_text_is_read_without_pandas(processes):
     script = f"import sys, shmbridge; shmbridge.read({str(FLIGHTS)!r}); print('pandas' in sys.modules)"
+    assert processes.run(sys.executable, "-c", script).stdout == "False\n"
+
+
+def test_tables_are_read_without_pandas(processes):
+    times = ["2021-03-01T10:00:00Z", "2021-03-02T11:30:00Z", None]
+    table = pd.DataFrame({"when": times, "who": ["a", None, "b"], "size": [1, 2, 3], "value": [1.5, 2, None]})
+    table.to_csv("t.csv", index=False)
+    table.to_parquet("t.parquet")
+    read = "shmbridge.read(name, modes='when:day,who,size', value='value', timezone='Europe/Zurich')"
+    script = f"import sys, shmbridge; [{read} for name in ('t.csv', 't.parquet')]; print('pandas' in sys.modules)"
     assert processes.run(sys.executable, "-c", script).stdout == "False\n"

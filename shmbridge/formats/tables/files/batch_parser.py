@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shmbridge.errors import InputError
-from shmbridge.formats.arrow import arrow_csv, pa, pc
+from shmbridge.formats.arrow import arrow_csv, arrow_texts, pa, pc
 from shmbridge.formats.tables.files.layout import UnparsedBatch
 from shmbridge.formats.text.blocks import NAME_THE_ENCODING
 from shmbridge.tensor.labels.labels import loosely
@@ -66,13 +66,18 @@ def _parse_clean(layout: UnparsedBatch, used: list[int], unused: list[int]) -> l
         _has_blanks_before_quotes(layout, [first, *columns]) or _has_line_ends_in_quotes(layout.body, table.num_rows)
     )
     may_repeat_header = _holds_own_name(columns[0], layout.names[used[0]])
-    has_comments = pc.any(pc.or_(pc.equal(first, "#"), pc.starts_with(first, "# "))).as_py()
+    has_comments = pc.any(pc.or_(pc.equal(first, arrow_texts("#")[0]), pc.starts_with(first, "# "))).as_py()
     if is_misquoted or may_repeat_header or has_comments:
         return None
     return columns
 
 
 def _holds_own_name(column: Any, name: str) -> bool:
+    if name.isascii() and (letters := re.findall("[a-z]", name.lower())):
+        # A column of times or of numbers has many distinct texts, and seldom a letter that could spell its name.
+        texts = b"".join(buffer for chunk in column.chunks if (buffer := chunk.buffers()[2]))
+        if texts.isascii() and any(ord(each) not in texts and ord(each.upper()) not in texts for each in letters):
+            return False
     distinct = pc.unique(column)
     similar = distinct.filter(pc.match_substring(distinct, name, ignore_case=True))
     return _as_name(name) in map(_as_name, similar.to_pylist())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shmbridge.formats.arrow import pa, pc
+from shmbridge.formats.arrow import arrow_texts, as_numpy, pa, pc
 from shmbridge.formats.reader import FileReader, InputFile
 from shmbridge.formats.tables.files.batch_parser import LineWarnings, parse_columns
 from shmbridge.formats.tables.files.layout import NO_VALUE, UnparsedBatch, body_from, layout_by_names
@@ -17,7 +17,7 @@ from shmbridge.formats.tables.query import Columns, Query
 from shmbridge.formats.tables.row_weights import VALID_WEIGHT, are_valid
 from shmbridge.formats.tables.tally import Tally
 from shmbridge.formats.tables.totals import TOTAL_WORDS
-from shmbridge.formats.text.blocks import TextBlock, blocks
+from shmbridge.formats.text.blocks import TextBlock, blocks, count_of
 from shmbridge.formats.text.fields import Fields
 from shmbridge.tensor import SparseTensor
 from shmbridge.tensor.labels.numerals import decimal_marks, usual_mark
@@ -142,7 +142,7 @@ def _joined_blocks(text: Iterator[TextBlock]) -> Iterator[TextBlock]:
             quotes = 0
         waiting.append(block)
         size += len(block.data)
-        quotes += block.data.count(b'"')
+        quotes += count_of(b'"', block.data)
     if waiting:
         yield joined()
 
@@ -156,7 +156,7 @@ def _value_fields(column: Any, position: int, batch: UnparsedBatch) -> Fields:
         text = trimmed[row].as_py()
         return next(line for line, fields in batch.rows() if position < len(fields) and fields[position] == text)
 
-    texts = pc.if_else(pc.is_in(trimmed, pa.array(NO_VALUE)), "NaN", trimmed)
+    texts = pc.if_else(pc.is_in(trimmed, arrow_texts(*NO_VALUE)), arrow_texts("NaN")[0], trimmed)
     return Fields(texts, line_of, f" in the column {batch.names[position]!r}")
 
 
@@ -177,7 +177,7 @@ def _numbers(
         values = fields.numbers("a number")
     else:
         raise _NeedsMarksError
-    is_empty = np.asarray(pc.equal(fields.texts, "NaN"))
+    is_empty = as_numpy(pc.equal(fields.texts, arrow_texts("NaN")[0]))
     fields.require(np.isfinite(values) | is_empty, "a finite number, or an empty field")
     return values, fields
 
