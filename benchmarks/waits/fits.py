@@ -45,7 +45,7 @@ class Kind:
 
 
 SQUARES = Kind("least squares", peers={"TensorLy": peers.tensorly_cp, "pyttb": peers.pyttb_cp})
-POISSON = Kind("Poisson", {"loss": "poisson"}, {"pyttb, for at most 5 s": peers.pyttb_poisson})
+POISSON = Kind("Poisson", {"loss": "poisson"}, {"pyttb": peers.pyttb_poisson})
 GAMMA = Kind("gamma loss", {"loss": "gamma"}, {"pyttb": peers.pyttb_gamma})
 NONNEG = Kind("nonneg", {"nonneg": True}, {"TensorLy": peers.tensorly_nonneg})
 SMOOTH = Kind("constraints", {"constraints": "0=nonneg,1=smooth"}, {"TensorLy": peers.tensorly_smooth})
@@ -59,7 +59,7 @@ SWEEP = Kind("list of ranks", {"rank": list(range(1, peers.RANKS + 1))}, {"Tenso
 UNLISTED = Kind("unlisted cells missing", {"missing": "unlisted"})
 
 OF_ARRAYS = SQUARES, POISSON, GAMMA, NONNEG, SMOOTH, MISSING, WEIGHTS, PREPARED, TUCKER, HIERARCHICAL, STREAM, SWEEP
-OWN_FLOOR = {"our least squares": (SQUARES.in_python,)}
+OWN_FLOOR = {"our least squares": SQUARES.in_python}
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:

@@ -69,7 +69,7 @@ def pyttb_cp(given: Input) -> object:
 def pyttb_poisson(given: Input) -> object:
     import pyttb
 
-    return pyttb.cp_apr(_for_pyttb(given), given.rank, printitn=0, stoptime=5)
+    return pyttb.cp_apr(_for_pyttb(given), given.rank, printitn=0)
 
 
 def pyttb_tucker(given: Input) -> object:

@@ -15,7 +15,6 @@ from benchmarks.waits.case import Case, Step
 from benchmarks.waits.inputs import Input
 
 ENOUGH_SECONDS = 0.2  # of repeats, of which the fastest counts
-LONG_SECONDS = 2  # A peer that takes so long runs once, since it has nothing to compile.
 
 
 class Row(NamedTuple):
@@ -35,12 +34,10 @@ class Row(NamedTuple):
 def measure(case: Case, data: Path) -> Row:
     warm = _warm_seconds(case.ours, case.input)
     cold = _cold_seconds(case, data) if case.is_also_cold else None
-    others = {}
-    for name, steps in case.beside.items():
-        if isinstance(steps, tuple):
-            others[name] = sum(_warm_seconds(step, case.input) for step in steps)
-        else:
-            others[name] = _peer_seconds(steps, case.input)
+    others = {
+        name: sum(_warm_seconds(step, case.input) for step in (steps if isinstance(steps, tuple) else [steps]))
+        for name, steps in case.beside.items()
+    }
     fastest = min(others, key=others.__getitem__)
     return Row(case, warm, cold, fastest, others[fastest])
 
@@ -55,18 +52,8 @@ def seconds_of(step: Step, given: Input) -> float:
 
 @functools.cache
 def _warm_seconds(step: Step, given: Input) -> float:
-    """Time a step after a first call, which compiles its kernels and makes its files."""
+    """Time a step after a first call, which makes its files and compiles its kernels. pyttb has some too."""
     seconds_of(step, given)
-    return _fastest_repeat(step, given)
-
-
-@functools.cache
-def _peer_seconds(step: Step, given: Input) -> float:
-    first = seconds_of(step, given)
-    return first if first > LONG_SECONDS else _fastest_repeat(step, given)
-
-
-def _fastest_repeat(step: Step, given: Input) -> float:
     times = [seconds_of(step, given)]
     while sum(times) < ENOUGH_SECONDS:
         times.append(seconds_of(step, given))
