@@ -95,10 +95,9 @@ def _no_room(purpose: str, needed: float, where: str, available: float) -> NoRoo
     )
 
 
-def spare_memory(team: Team, available: float | None = None) -> float:
-    """Return this proc's share of half of the bytes that its host has `available`, by default at present."""
-    host = os.uname().nodename
-    return (available or available_memory()) / 2 / team.gather_all(host).count(host)
+def procs_on_host(team: Team) -> int:
+    """Return how many procs run on this one's host, itself included."""
+    return len(_gather_on_host(team, None))
 
 
 def _gather_on_host(team: Team, value: T) -> list[T]:

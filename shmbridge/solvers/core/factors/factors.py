@@ -14,14 +14,14 @@ from shmbridge.kernels.cpu.basics.matrices import CACHED_BYTES, Rows, in_blocks,
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST, Array, Device
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.limits import available_address_space, available_memory
+from shmbridge.limits import NEGLIGIBLE_BYTES, available_address_space, available_memory
 from shmbridge.parallel.exchange import BUFFER_BYTES, RowExchange
 from shmbridge.parallel.node_memory import shared_zeros
 from shmbridge.parallel.resources import require_memory
 from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.parallel.stripes import Striped, summed_in_stripes
 from shmbridge.parallel.team import Team
-from shmbridge.solvers.core.budget import BUDGET_PER_THREAD, speed_budget
+from shmbridge.solvers.core.budget import BUDGET_PER_THREAD, SpeedBudget
 from shmbridge.solvers.core.factors.layout import Layout, Stretch
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.boxes.box import format_shape
@@ -96,8 +96,7 @@ class Factors:
 
         # Pages count as available until they are touched, so the total is judged against what there was at first.
         self.reserved = 0.0
-        self._available = available_memory()
-        self._mappable = available_address_space()
+        self._limits: tuple[float, float] | tuple[()] = ()  # which are looked up once the total is worth a check
         self._model_bytes = model_bytes(sum(self.shape) * rank, self.team.size)
         self.reserve(self._model_bytes + ROW_LIST_BYTES * sum(window.lengths) + 2 * BUFFER_BYTES)
         if engine:
@@ -105,16 +104,23 @@ class Factors:
         self.stack = self.zeros()
         wanted = max(sum(share.nbytes for share in tensor.shares) // 2, self.stack.nbytes // self.node.size)
         wanted = max(wanted, BUDGET_PER_THREAD * engine.threads.count if engine else 0)
-        self.budget = speed_budget(self.team, memory, wanted, self._available)
+        self._budget = SpeedBudget(self.team, memory, wanted)
         row_bytes = len(self.shape) * self.columns * self.dtype.itemsize
         ahead = lookahead(row_bytes) if self.stack.nbytes > CACHED_BYTES else 0
         self.constants = in_blocks(self.stack) | {"LOOKAHEAD": ahead}  # for kernels that read a row of every mode
+
+    @property
+    def budget(self) -> int:
+        """Return the bytes that this proc may spend on speed. This is not collective."""
+        return self._budget.size
 
     def reserve(self, size: float) -> None:
         """Count so many more bytes for this fit, and raise a NoRoomError on all procs if any lacks the total."""
         self.reserved += size
         purpose = f"a rank-{self.rank} model of a {format_shape(self.shape)} tensor"
-        require_memory(self.team, self.reserved, purpose, self._available, self._mappable)
+        if not self._limits and self.reserved * self.team.size > NEGLIGIBLE_BYTES:
+            self._limits = available_memory(), available_address_space()
+        require_memory(self.team, self.reserved, purpose, *self._limits)
 
     def allocate(self, shape: tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
         """Return zeros of this proc's own, on the factors' device."""

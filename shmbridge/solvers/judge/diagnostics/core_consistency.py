@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.matrices import Rows
+from shmbridge.kernels.cpu.nonzeros.residuals import multiply_matrices
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.cell_list import CACHED_ENTRIES
 from shmbridge.solvers.core.cells.listed import cells_taken_back
 from shmbridge.solvers.core.cells.stack import StackView, spans_in
 from shmbridge.solvers.judge.diagnostics.account import Accountant
-from shmbridge.solvers.judge.diagnostics.entry_kernels import multiply_matrices
 from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 from shmbridge.tensor.models.diagnostics import SINGULAR

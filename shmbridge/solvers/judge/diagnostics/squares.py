@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from shmbridge.kernels.cpu.basics.row_moves import Indices
+from shmbridge.kernels.cpu.nonzeros.residuals import add_squares
 from shmbridge.kernels.runtime.threads import Threads, even_spans
 from shmbridge.solvers.core.cells.all_cells import PowerSums
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.cells import Cells, Sum, Zeros
 from shmbridge.solvers.core.survey import Sums
-from shmbridge.solvers.judge.diagnostics.entry_kernels import add_squares
 from shmbridge.solvers.judge.diagnostics.owned_rows import OwnedRows
 from shmbridge.solvers.judge.intervals.outliers import Shortlist
 from shmbridge.tensor import Coords, Matrix, Part

@@ -84,11 +84,13 @@ class RankSweep:
         held_out = self._fold(HELD_OUT)
         check_contents(held_out, options.loss, threads)  # no solver ever sees these cells
         accounts: list[Account] = []
+        accountant: Accountant | None = None
         for rank in reversed(options.ranks):
             warm_start = self._models[0].first(rank) if self._models else None
             outcome = yield from self._starts.best(training, rank, warm_start, [f"rank {rank}"])
             model = cast(Striped, outcome.model)
-            account = Accountant(held_out, model, options.loss, threads, options.seed).account()
+            accountant = Accountant(held_out, model, options.loss, threads, options.seed, like=accountant)
+            account = accountant.account()
             score = self._score_of(outcome, account)
             self._models.insert(0, model)
             self._scores.insert(0, score)

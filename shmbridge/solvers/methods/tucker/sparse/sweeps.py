@@ -14,7 +14,7 @@ import numpy as np
 
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.device import HOST
-from shmbridge.solvers.core.budget import speed_budget
+from shmbridge.solvers.core.budget import SpeedBudget
 from shmbridge.solvers.core.factors.layout import Layout
 from shmbridge.solvers.core.survey import survey
 from shmbridge.solvers.core.task.solver import Task
@@ -55,7 +55,7 @@ class SparseSweeps:
         # A mode has no use for more vectors than it has slices with entries.
         used_slices = team.sum(np.array([exchange.owned.size for exchange in self._exchanges], float))
         self._bases = Bases(tensor, options.ranks_within(tuple(map(int, used_slices))))
-        budget = speed_budget(team, options.memory, self._bases.flat.nbytes // team.node.size)
+        budget = SpeedBudget(team, options.memory, self._bases.flat.nbytes // team.node.size).size
         self._chains = Chains(tensor, self._bases, data.scale, self._threads, budget)
         self.plan = self._chains.plan
 

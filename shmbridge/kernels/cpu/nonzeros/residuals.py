@@ -1,6 +1,6 @@
-"""These kernels pass once over a sparse part's entries, beside a finished least-squares model.
+"""Pass once over a sparse part's entries, beside a finished least-squares model.
 
-They follow the conventions of `shmbridge.kernels.cpu`. The values x are the part's times `scale`.
+The values x are the part's times `scale`.
 """
 
 from typing import Any
