@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from shmbridge import on_demand
 from shmbridge.errors import InputError, as_keyword
 from shmbridge.formats.models.families import family_of
@@ -82,15 +84,18 @@ def _check_kind(method: Method, kind: str) -> None:
 
 def _check_missing_cells(options: Options) -> None:
     """Refuse missing cells, which the tensor may mark itself, if the method or the device cannot leave them out."""
-    if not options.method.takes_missing:
-        unable = f"the method {options.method.name} does not do missing cells"
-        able = "a CP method such as als"
+    method = options.method
+    if not method.takes_missing:
+        unable = f"the method {method.name} does not do missing cells"
+        advice = f"leave out {as_keyword('stream')}" if method.reads_steps else "use a CP method such as als"
     elif options.device == "gpu":
         unable = "`device='gpu'` does not do missing cells"
-        able = "the cpu"
+        advice = "use the cpu"
     else:
         return
-    raise InputError(f"{unable}, and this tensor has some; use {able}, or take them as zeros with `missing='none'`")
+    if options.loss.domain.contains(np.zeros(1)).all():
+        advice += ", or take them as zeros with `missing='none'`"
+    raise InputError(f"{unable}, and this tensor has some; {advice}")
 
 
 def _check_takes_weights(options: Options) -> None:

@@ -145,7 +145,7 @@ class OnlineFit:
         else:
             stack = Stack([stack[0], *self._grown(summary, state.row_counts).factors])
         if fitter.starts_from_typical_row:
-            stack[0] = state.recent_rows.mean(axis=0)
+            stack[0] = fitter.typical_row(state.recent_rows)
         excess = fitter.project(stack, gram, data, totals.sum) - least_loss
         if not self._options.loss.is_least_squares:
             return ProjectedStep(stack[0].copy(), excess, RESOLUTION, gram)
@@ -188,7 +188,7 @@ class OnlineFit:
         earlier_misfits = misfits[:-steps]
         excess = float(new_misfits @ new_misfits) if new_misfits.size else math.inf
         usual_excess = steps * median(earlier_misfits[-LATEST_STEPS:]) ** 2 if earlier_misfits.size else 0.0
-        context = RefitContext(self.random(), effort, state.rows, excess, usual_excess)
+        context = RefitContext(self.random(), effort, state.rows, excess, usual_excess, misfits)
         return fitter.refit(past, data, rows, context)
 
     def _record_of(self, refit: Refit, steps: int, magnitude: float) -> Record:

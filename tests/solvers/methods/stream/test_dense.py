@@ -6,6 +6,8 @@ import pytest
 import shmbridge as sb
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.methods.stream.state.records import decoded, encoded
+from shmbridge.solvers.methods.stream.state.state import StreamState
+from shmbridge.solvers.methods.stream.state.step_rows import StepRows
 from shmbridge.tensor.losses import loss_named
 
 SIZES = np.logspace(0, 3, 8)  # of the variables
@@ -40,12 +42,59 @@ def test_a_rank_that_is_too_low_is_spent_as_the_loss_would_spend_it():
     assert excess("gamma", x, streamed) < 1.05 * excess("gamma", x, whole)
 
 
-def test_wild_cells_pull_a_huber_stream_less_than_least_squares():
-    random = np.random.default_rng(0)
-    means = planted_means(1)
-    x = means + random.normal(size=means.shape) * np.where(random.random(means.shape) < 0.03, 100, 0.1)
-    robust, plain = (sb.decompose(x, 3, loss=loss, stream=0)[...] for loss in ("huber:0.2", "gaussian"))
-    assert np.median(abs(robust - means)) < np.median(abs(plain - means)) / 2
+def with_normal_noise(means, seed):
+    return means + np.random.default_rng(seed).normal(0, 0.1, means.shape)
+
+
+def rms(errors):
+    return np.sqrt(np.mean(errors**2))
+
+
+@pytest.mark.parametrize("size", [100, 1e4])
+@pytest.mark.parametrize("seed", range(3))
+def test_wild_cells_leave_a_huber_stream_within_the_noise(size, seed):
+    random = np.random.default_rng(seed)
+    means = planted_means(seed)
+    x = means + random.normal(size=means.shape) * np.where(random.random(means.shape) < 0.03, size, 0.1)
+    assert np.median(abs(sb.decompose(x, 3, loss="huber:0.2", stream=0)[...] - means)) < 0.1
+
+
+@pytest.mark.parametrize("size", [1e3, 1e12])
+@pytest.mark.parametrize("wild_steps", [[5], [15], [29], [10, 11, 20]])
+@pytest.mark.parametrize("seed", range(2))
+def test_wild_steps_do_not_harm_the_others_in_a_huber_stream(size, wild_steps, seed):
+    means = planted_means(seed)
+    x = with_normal_noise(means, seed)
+    x[wild_steps] = np.random.default_rng(seed).normal(0, size, x[wild_steps].shape)
+    errors = sb.decompose(x, 3, loss="huber:1", stream=0)[...] - means
+    assert rms(np.delete(errors, wild_steps, axis=0)) < 0.1
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_huber_stream_learns_a_huge_change_that_lasts(seed):
+    random = np.random.default_rng(seed)
+    means = planted_means(seed, steps=45)
+    means[35:] += 100 * np.einsum("t,i,j->tij", 1 + random.random(10), 1 + random.random(20), 1 + random.random(8))
+    errors = sb.decompose(with_normal_noise(means, seed), 4, loss="huber:1", stream=0)[...] - means
+    assert rms(errors[38:]) < 0.01 * rms(means[38:])
+
+
+@pytest.mark.parametrize("loss", ["huber:1", "gamma"])
+def test_a_refit_reads_a_bounded_sample_of_the_earlier_steps(loss, monkeypatch):
+    whole = StepRows.whole
+    lengths = set()
+
+    def noted_whole(self):
+        rows = whole(self)
+        lengths.add(len(rows))
+        return rows
+
+    monkeypatch.setattr(StepRows, "whole", noted_whole)
+    model = sb.decompose(with_noise(planted_means(0, steps=150)), 1, loss=loss, stream=0)
+    assert lengths <= {0, 150}
+    kept = StreamState.of(model.stream_state).summary.kept
+    assert len(kept.rows) < 100
+    assert kept.weights.sum() == pytest.approx(150)
 
 
 def test_a_huber_stream_can_have_non_negative_factors():
@@ -69,12 +118,13 @@ def test_a_stream_goes_on_as_if_it_had_never_stopped(loss):
     np.testing.assert_allclose(resumed[...], sb.decompose(x, 3, loss=loss, stream=0)[...], rtol=1e-4)
 
 
-def test_a_state_without_a_density_goes_on():
+def test_a_state_without_a_density_or_kept_steps_goes_on():
     means = planted_means(0)
     x = with_noise(means)
     model = sb.decompose(x[:10], 3, loss="gamma", stream=0)
     first, *waiting = decoded(model.stream_state)
-    del first["density"]
+    for key in "density", "kept_rows", "kept_weights", "kept_credibilities":
+        del first[key]
     model.stream_state = encoded([first, *waiting])
     assert excess("gamma", x, sb.decompose(x, stream=0, init=model)[-30:]) < 1.5 * excess("gamma", x, means)
 

@@ -185,6 +185,15 @@ def test_what_a_stream_cannot_do_is_refused(x, fit, message):
         sb.decompose(x, **{"stream": 0} | fit)
 
 
+@pytest.mark.parametrize(
+    ("loss", "ending"), [("gaussian", ", or take them as zeros with `missing='none'`"), ("gamma", "")]
+)
+def test_a_stream_with_missing_cells_gets_advice_that_suits_its_loss(loss, ending):
+    x = sb.SparseTensor([[0, 1], [0, 1], [0, 1]], [1.0, 2.0], unlisted="unknown")
+    with pytest.raises(sb.InputError, match=f"this tensor has some; leave out `stream`{ending}$"):
+        sb.decompose(x, 2, loss=loss, stream=0)
+
+
 def test_a_damaged_state_is_refused():
     model = sb.decompose(SIGNED[:5], 2, stream=0)
     model.stream_state = model.stream_state[:-9]

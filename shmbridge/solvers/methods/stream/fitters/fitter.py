@@ -29,6 +29,7 @@ class RefitContext(NamedTuple):
     earlier_rows: StepRows
     excess: float  # the new steps' loss above its least, as they were projected. It is infinite without a model
     usual_excess: float  # the same for as many ordinary steps, or 0 if that is not known yet
+    misfits: Matrix  # the roots of the recent steps' own excesses. They end with those of the new steps
 
 
 class Fitter:
@@ -38,7 +39,7 @@ class Fitter:
     Under least squares that is Σ x², so a perfect model has the loss -Σ x².
     """
 
-    starts_from_typical_row = False  # whether `project` needs the mean of the recent rows as its start
+    starts_from_typical_row = False  # whether `project` needs the `typical_row` as its start
 
     def __init__(self, options: StreamOptions) -> None:
         self.options = options
@@ -57,6 +58,10 @@ class Fitter:
     def bytes_per_refit(self, row_counts: Sequence[int]) -> int:
         """Estimate the memory for a refit of factors with so many rows."""
         return 8 * FACTOR_COPIES * self.width * (sum(row_counts) + self.width)
+
+    def typical_row(self, recent_rows: Matrix) -> Matrix:
+        """Return a row that is typical of the recent ones."""
+        return np.asarray(recent_rows.mean(axis=0))
 
     def project(self, stack: Stack, gram: Matrix, data: StepData, total: float) -> float:
         """Fit the row of one step in place, with the other factors fixed, and return its loss.

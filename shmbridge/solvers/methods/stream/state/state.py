@@ -11,7 +11,7 @@ from shmbridge.solvers.methods.stream.scoring import RECENT_STEPS, Measures, res
 from shmbridge.solvers.methods.stream.state.catalogue import Catalogue, Growth
 from shmbridge.solvers.methods.stream.state.records import Record, decoded
 from shmbridge.solvers.methods.stream.state.step_rows import StepRows
-from shmbridge.solvers.methods.stream.state.summary import Refit, Summary
+from shmbridge.solvers.methods.stream.state.summary import KeptSteps, Refit, Summary
 from shmbridge.solvers.methods.stream.state.versions import VERSION, migrated
 from shmbridge.solvers.methods.stream.steps.step import Totals
 from shmbridge.tensor import Matrix
@@ -42,6 +42,7 @@ _APPENDED = {
     "skipped": "skipped",
 }
 _KEYS_OF_A_WAITING_STEP = "coords", "values", "weights", "row", "magnitudes"
+_KEYS_OF_KEPT_STEPS = "kept_rows", "kept_weights", "kept_credibilities"
 
 
 class StreamState:
@@ -158,7 +159,8 @@ class StreamState:
     def _apply_refit(self, record: Record) -> None:
         """Take over the model of a refit, which always covers every step that was waiting."""
         factors = [record[f"factor_{mode}"] for mode in range(len(self.catalogues))]
-        self.summary = Summary(factors, record["gram"], record["masses"])
+        kept = KeptSteps(*(record[key] for key in _KEYS_OF_KEPT_STEPS)) if "kept_rows" in record else None
+        self.summary = Summary(factors, record["gram"], record["masses"], kept)
         self.rows.add(record["turn"], record["rows"])
         self.recent_rows = self.rows.latest(RECENT_STEPS)
         self.waiting = []
@@ -218,6 +220,8 @@ def refit_record(refit: Refit) -> Record:
     summary = refit.summary
     record: Record = {f"factor_{mode}": factor for mode, factor in enumerate(summary.factors)}
     record |= {"gram": summary.step_gram, "masses": summary.masses}
+    if summary.kept:
+        record |= dict(zip(_KEYS_OF_KEPT_STEPS, summary.kept, strict=True))
     return record | {"turn": refit.change_of_basis, "rows": refit.rows}
 
 

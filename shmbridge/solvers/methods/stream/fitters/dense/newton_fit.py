@@ -16,9 +16,11 @@ from shmbridge.solvers.methods.stream.fitters.momentum import capped_momentum
 from shmbridge.tensor import Matrix
 
 DAMPING = 1e-3  # of a Hessian's diagonal. A wide model leaves some directions all but undecided
+SWEEPS_PER_HESSIAN = 2  # Hessians take most of the time, and the trials make up for one that is a sweep old
 TRIALS = 4  # of a row's step. A row that gains by none of them stays as it was
 BACKTRACKING = 4  # divides a step that did not gain
 LOSS_ROUNDING = 1e-12  # of a slice's loss. A smaller rise does not count against a step
+LEAST_DISCOUNTED_STIFFNESS = 1e-6  # less would lose a step's residuals to rounding, and leave its row undecided
 KEPT_SHARE = 0.25  # of a non-negative entry, in a move that no trial checks. A model value of 0 can cost without limit
 
 
@@ -37,6 +39,13 @@ class Targets(NamedTuple):
     def of(cls, cells: CellList, best: Matrix) -> "Targets":
         """Return targets that have the loss itself."""
         return cls(cells, best, np.ones(best.size))
+
+    def discounted(self, by_step: Matrix) -> "Targets":
+        """Return the targets in which each step counts as if its data and its row were scaled by its discount."""
+        cells = self.cells
+        discounts = by_step[cells.coords[:, 0]]
+        cells = CellList(cells.coords, cells.values, discounts * cells.weights)
+        return Targets(cells, self.best, np.maximum(discounts, LEAST_DISCOUNTED_STIFFNESS) * self.stiffness)
 
     def followed_by(self, others: "Targets") -> "Targets":
         cells = CellList.joined([self.cells, others.cells])
@@ -71,14 +80,17 @@ class NewtonFit:
         matrix = self.stack.matrix
         previous = matrix.copy()
         gains = 0  # in a row
-        for _ in range(sweeps):
+        hessians: dict[int, Matrix] = {}
+        for sweep in range(sweeps):
             current = matrix.copy()
             excess = self.excess
             if gains:
                 matrix[:] = self._within_bounds(current + capped_momentum(gains + 1) * (current - previous), current)
                 self._evaluate()
             for mode in [*range(1, len(self.stack.factors)), 0]:
-                self.update(mode)
+                if sweep % SWEEPS_PER_HESSIAN == 0:
+                    hessians[mode] = self.hessians(mode)
+                self.update(mode, hessians[mode])
             previous = current
             gains += 1
             if self.excess > excess:
@@ -90,12 +102,19 @@ class NewtonFit:
         return self
 
     @np.errstate(all="ignore")  # a step that overflows is not taken
-    def update(self, mode: int) -> None:
-        """Lower the loss by changing one mode's factor. Each row keeps, shortens or rejects its step by itself."""
+    def update(self, mode: int, hessians: Matrix | None = None) -> None:
+        """Lower the loss by changing one mode's factor. Each row keeps, shortens or rejects its step by itself.
+
+        The rows' `hessians` may be those of an earlier model.
+        """
         start = self.stack[mode].copy()
         indices = self._targets.cells.coords[:, mode]
         typical_entry = float(np.abs(start).mean()) or 1 / MODEL_GUARD  # rows of zeros set no limit to a step
-        approximation = Approximation(start, *self._derivatives(mode), typical_entry)
+        cells = self._targets.cells
+        gradients = cells.weighted_products(self.stack, self._loss.slope(cells.values, self._model), mode)
+        if hessians is None:
+            hessians = self.hessians(mode)
+        approximation = Approximation(start, gradients, hessians, typical_entry)
         steps = approximation.least_within(self._lowest, math.inf, DAMPING) - start
         limits = np.bincount(indices, self._excesses + LOSS_ROUNDING * np.abs(self._excesses), len(start))
         for _ in range(TRIALS):
@@ -108,17 +127,13 @@ class NewtonFit:
         self.stack[mode][is_worse] = start[is_worse]
         self._evaluate()
 
-    def step_hessians(self) -> Matrix:
-        """Return the Hessian of each step's row."""
-        return self._derivatives(0)[1]
-
     def drop_least_useful(self) -> int:
         """Drop the component for which the others can best make up in the steps' rows, and return its number.
 
         With H as the Hessian of a step's row a, setting a_r to 0 raises the loss by about a_r² / 2 H⁻¹[r, r].
         """
         rows, *factors = self.stack.factors
-        hessians = self.step_hessians()
+        hessians = self.hessians(0)
         inverses = damped_inverse(hessians, np.sqrt(np.einsum("irr->ir", hessians)) + MODEL_GUARD, DAMPING)
         ratios = rows / np.einsum("irr->ir", inverses)
         dropped = int(np.einsum("ir,ir->r", rows, ratios).argmin())
@@ -140,8 +155,8 @@ class NewtonFit:
         self._excesses = self._weights * (self._loss.value(cells.values, self._model) - self._least_losses)
 
     @np.errstate(all="ignore")
-    def _derivatives(self, mode: int) -> tuple[Matrix, Matrix]:
-        """Return the gradient and the Hessian of each row of a mode.
+    def hessians(self, mode: int) -> Matrix:
+        """Return the Hessian of each row of a mode.
 
         A cell's curvature is the secant f'(m) / (m - b), as in reweighted least squares. The cell alone would then
         reach its best value b in one step, however far away that is. Above b, it is at least the loss's own.
@@ -153,4 +168,4 @@ class NewtonFit:
         curvatures = np.where(distances < 0, secants, np.maximum(secants, curvatures))
         hessians = np.zeros((len(self.stack[mode]), self.stack.rank, self.stack.rank))
         cells.add_outer_products(hessians, self.stack, cells.weights * stiffness * curvatures, mode)
-        return cells.weighted_products(self.stack, slopes, mode), hessians
+        return hessians
