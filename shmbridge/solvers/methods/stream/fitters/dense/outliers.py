@@ -32,7 +32,7 @@ def usual_sizes(cells: CellList, sizes: Matrix, coords: Coords, lengths: dict[in
         sums = np.bincount(cells.coords[:, mode], cells.weights * (logs - mean), length)
         counts = np.bincount(cells.coords[:, mode], cells.weights, length)
         fitted += (sums / (counts + ZERO_GUARD))[coords[:, mode]]
-    return np.exp(fitted)
+    return np.asarray(np.exp(fitted))
 
 
 def tamed(cells: CellList, model: Stack, threshold: float) -> CellList:
