@@ -35,7 +35,8 @@ def caveats(model: Fitted, options: Options) -> Iterator[str]:
         remedies = " or ".join(["A lower rank", *settings])
         yield f"{in_words(cancelling)}, and cannot be read as separate patterns. {remedies} may avoid that"
     if clause := undetermined_in_words(model):
-        yield f"{clause}: others would fit about as well. A lower rank may avoid that"
+        remedies = f"a lower rank, several {as_keyword('starts')}, or a lower {as_keyword('tol')}"
+        yield f"{clause}: others would fit about as well. Try {remedies}"
     if isinstance(model, Compressed):
         yield from _compression_caveats(model, options)
     if _may_be_ratings(model, options):

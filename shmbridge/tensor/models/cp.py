@@ -19,6 +19,9 @@ from shmbridge.tensor.part import read_only
 
 CP = "CP"  # The name of this family of models.
 
+# These lists of a report follow the order of the components.
+_LISTS_BY_COMPONENT = "component_explained", "component_agreement", "component_determined", "component_shares"
+
 # Columns lean equally if their leanings agree to this many decimals, so that rounding does not decide a sign.
 _LEANING_DECIMALS = 9
 # This decides between equal leanings. It is smaller than their last decimal, so it reorders no others.
@@ -194,7 +197,8 @@ class Model(Fitted):
         factors = [(factor * scale)[:, order] for factor, scale in zip(bounded, scales, strict=True)]
         whole_scales = scales / divisors
         variances = [(matrix * whole_scales[mode] ** 2)[:, order] for mode, matrix in enumerate(self.variances)]
-        model = Model(weights[order], factors, report=self.report, labels=self.labels, variances=variances)
+        report = reordered(self.report, order) if self.is_ours else self.report
+        model = Model(weights[order], factors, report=report, labels=self.labels, variances=variances)
         model.mean = self.mean
         model.offsets = self.offsets
         model.slice_noise = self.slice_noise
@@ -328,6 +332,12 @@ def khatri_rao(factors: Iterable[NDArray[Any]], weights: Matrix) -> Matrix:
     for factor in factors:
         product = (product[:, None] * factor).reshape(-1, weights.size)
     return product
+
+
+def reordered(report: Mapping[str, Any], order: NDArray[np.intp]) -> dict[str, Any]:
+    """Return a model's report for its components in this `order`."""
+    lists = {key: report[key] for key in _LISTS_BY_COMPONENT if np.shape(report.get(key, ())) == order.shape}
+    return {**report, **{key: [items[old] for old in order] for key, items in lists.items()}}
 
 
 def column_moments(rows: Matrix) -> Matrix:

@@ -1,11 +1,14 @@
 """Name the components of a CP model that its data do not determine."""
 
+from shmbridge.tensor.models.cp import Model
 from shmbridge.tensor.models.fitted import Fitted
 
 
 def undetermined(model: Fitted) -> list[int]:
     """Return the numbers, from 0, of the components that still drifted when the fit had nothing left to gain."""
-    marks = model.report.get("component_determined", []) if model.is_ours else []
+    marks = model.report.get("component_determined") if model.is_ours else None
+    if not (isinstance(model, Model) and isinstance(marks, list) and len(marks) == model.rank):
+        return []  # A report can be edited, or be carried over to another model.
     return [column for column, is_determined in enumerate(marks) if not is_determined]
 
 

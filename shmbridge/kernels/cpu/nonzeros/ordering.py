@@ -40,20 +40,27 @@ def sort_by_mode(
     mode: int,
     first_index: int,
 ) -> None:
-    """Copy the entries in the order of their indices in `mode`, by a stable counting sort.
+    """Copy the entries of a range of indices in `mode` to where a stable sort of all entries would put them.
 
-    Those indices start at `first_index`. `places` is scratch space that comes in as zeros, with one element more than
-    the mode has indices.
+    The range starts at `first_index`. `places` is scratch space that comes in as zeros, with one element more than
+    the range has indices. So threads can each take a range, and fill one copy between them.
     """
+    length = np.uint64(places.size - 1)
+    before = 0
     for n in range(values.size):
-        places[index_at(coords, mode, n) - first_index + 1] += 1
+        i = index_at(coords, mode, n) - first_index
+        before += i < 0
+        if np.uint64(i) < length:  # which a negative one is not
+            places[i + 1] += 1
+    places[0] = before
     for i in range(1, places.size):
         places[i] += places[i - 1]
 
     # Now places[i] is where the next entry with the index i goes.
     for n in range(values.size):
         i = index_at(coords, mode, n) - first_index
-        new_values[places[i]] = values[n]
-        for k in range(len(coords)):
-            new_coords[k, places[i]] = coords[k, n]
-        places[i] += 1
+        if np.uint64(i) < length:
+            new_values[places[i]] = values[n]
+            for k in range(len(coords)):
+                new_coords[k, places[i]] = coords[k, n]
+            places[i] += 1

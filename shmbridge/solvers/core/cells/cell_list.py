@@ -9,8 +9,7 @@ from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.stack import AnyStack, Stack
 from shmbridge.tensor import Coords, DensePart, Mask, Matrix
 from shmbridge.tensor.part import Run
-
-CACHED_ENTRIES = 1 << 16  # Temporary arrays of so many numbers stay in the processor's cache.
+from shmbridge.tensor.passes import CACHED_ENTRIES
 
 
 class CellList(Batch):

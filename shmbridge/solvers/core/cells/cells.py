@@ -13,13 +13,14 @@ from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.cells.all_cells import AllCells, Polynomial
 from shmbridge.solvers.core.cells.batch import Batch
 from shmbridge.solvers.core.cells.batching import BatchMaker, stored_batches, zero_batches
-from shmbridge.solvers.core.cells.cell_list import CACHED_ENTRIES, CellList
+from shmbridge.solvers.core.cells.cell_list import CellList
 from shmbridge.solvers.core.cells.sampler import Magnitudes, ZeroSample
 from shmbridge.solvers.core.cells.stack import StackView
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.solvers.core.loss import ArrayLoss
 from shmbridge.solvers.core.regions import Region, regions_of
 from shmbridge.tensor import Matrix
+from shmbridge.tensor.passes import CACHED_ENTRIES
 
 SAMPLES = 1_000_000  # of the zeros, by default, which estimates their sum to about three digits
 WORK_PER_BATCH = 2**18  # in the units in which `Threads` judges whether a thread is worth waking

@@ -31,9 +31,9 @@ Call = Callable[[], tuple[float, float]]  # returns its terms of the two sums of
 Tasks = list[Call]  # one for each thread
 
 # With fewer threads, the nonzeros are copied only within a budget that the user has set. With so many, private outputs
-# would take more memory than a copy, and a sort is worth sharing although every thread must read all indices.
+# would take more memory than a copy.
 MANY_THREADS = 8
-SORTING_WORK = 64  # for each nonzero
+SORTING_WORK = 16  # for each nonzero
 
 
 class _SplitRow(NamedTuple):
@@ -119,8 +119,7 @@ class SparseMttkrp(Mttkrp):
 
     def _sorted_copies(self, nonzeros: list[EntryList], mode: int) -> list[EntryList]:
         threads = self._threads
-        count = threads.worth(SORTING_WORK * self.plan.profile.nnz) if threads.count >= MANY_THREADS else 1
-        index_ranges = self.plan.profile.row_ranges(mode, count)
+        index_ranges = self.plan.profile.row_ranges(mode, threads.worth(SORTING_WORK * self.plan.profile.nnz))
         return [walks.sorted_copy(source, mode, index_ranges, threads) for source in nonzeros]
 
     def _fibers_as_runs(self, nonzeros: list[EntryList]) -> tuple[list[EntryList], list[EntryList]]:

@@ -1,8 +1,6 @@
 """This module builds the lists of entries that a sparse MTTKRP can walk. `plan` explains fibers and their sums."""
 
 import math
-from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -123,41 +121,15 @@ def sorted_copy(source: EntryList, mode: int, index_ranges: list[tuple[int, int]
     values = source.values[span]
     new_coords = zeros(coords.shape, coords.dtype)
     new_values = zeros(values.shape, values.dtype)
-    stored_ranges = [(start + source.base, stop + source.base) for start, stop in index_ranges]
-    if len(stored_ranges) == 1:
-        _sort(new_coords, new_values, coords, values, mode, stored_ranges[0])
-    else:
-        positions = threads.map(partial(_positions_within, coords[mode]), stored_ranges)
-        edges = list(accumulate(map(len, positions), initial=0))
 
-        def sort_range(number: int) -> None:
-            places = slice(edges[number], edges[number + 1])
-            entries = read_only(coords.take(positions[number], axis=1)), read_only(values[positions[number]])
-            sorted_coords = np.empty_like(entries[0])  # since the kernel needs them contiguous
-            _sort(sorted_coords, new_values[places], *entries, mode, stored_ranges[number])
-            new_coords[:, places] = sorted_coords
+    def sort_range(index_range: tuple[int, int]) -> None:
+        start, stop = index_range
+        counters = np.zeros(stop - start + 1, np.int64)  # for the counting sort
+        sort_by_mode(new_coords, new_values, counters, coords, values, mode, start + source.base)
 
-        threads.map(sort_range, range(len(positions)))
-    new_coords = read_only(new_coords)
-    return EntryList(new_coords, read_only(new_values), source.base, span=(0, values.size), heads=new_coords)
-
-
-def _positions_within(indices: NDArray[Any], index_range: tuple[int, int]) -> Indices:
-    start, stop = index_range
-    return np.flatnonzero((start <= indices) & (indices < stop))
-
-
-def _sort(
-    new_coords: NDArray[Any],
-    new_values: NDArray[Any],
-    coords: NDArray[Any],
-    values: NDArray[Any],
-    mode: int,
-    index_range: tuple[int, int],
-) -> None:
-    """Sort by counting. The indices in the `mode` lie within `index_range`."""
-    start, stop = index_range
-    sort_by_mode(new_coords, new_values, np.zeros(stop - start + 1, np.int64), coords, values, mode, start)
+    threads.map(sort_range, index_ranges)
+    sorted_coords = read_only(new_coords)
+    return EntryList(sorted_coords, read_only(new_values), source.base, span=(0, values.size), heads=sorted_coords)
 
 
 def stretches(sources: list[EntryList], count: int) -> list[list[ListPiece]]:

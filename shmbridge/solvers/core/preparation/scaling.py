@@ -17,11 +17,10 @@ from shmbridge.parallel.stripes import Striped, stripe_of
 from shmbridge.parallel.team import Team
 from shmbridge.tensor import Box, DensePart, Fitted, Matrix, Shape
 from shmbridge.tensor.boxes.tiling import tiles
+from shmbridge.tensor.models.cp import reordered
 from shmbridge.tensor.models.fitted import Scale
 from shmbridge.tensor.part import read_only, runs_of
 
-# These lists of a report follow the order of the components.
-LISTS_BY_COMPONENT = "component_explained", "component_agreement", "component_determined", "component_shares"
 BYTES_PER_SLICE = 64  # eight arrays with a number for each slice
 SUM_HEADROOM = 2**32  # magnitudes are divided by this before they are summed, so that the sum cannot overflow
 MOST_COUNTED_CELLS = 1e300  # of a slice; a huge sparse tensor can have more than a float holds
@@ -151,9 +150,7 @@ def multiplied_back(model: Fitted, scale: Scale, team: Team) -> Fitted:
     report = model.report | {"scale": scale.as_data()}
     if isinstance(model, Striped):
         model = _cp_multiplied_back(model, scale)
-        for key in LISTS_BY_COMPONENT:
-            if key in report:
-                report[key] = np.array(report[key])[model.origins].tolist()
+        report = reordered(report, model.origins)
     elif team.proc == 0:
         factors = list(model.factors)
         factors[scale.mode] = factors[scale.mode] * scale.sizes[:, None]

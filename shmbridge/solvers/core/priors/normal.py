@@ -26,9 +26,8 @@ class Normal(NamedTuple):
 
     centre: Matrix
     precision: Matrix
-    cost: float = (
-        0.0  # what the rows take from the log evidence, before half the sum of their log variances is taken off
-    )
+    # What the rows take from the log evidence, before half the sum of their log variances is taken off.
+    cost: float = 0.0
 
     def quadratic(self, noise: float) -> Quadratic:
         """Return `noise` (a - centre) precision (a - centre)ᵀ, which the distribution adds to a row's squared error."""

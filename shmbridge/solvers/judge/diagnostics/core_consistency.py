@@ -17,7 +17,6 @@ from shmbridge.kernels.cpu.basics.matrices import Rows
 from shmbridge.kernels.cpu.nonzeros.residuals import multiply_matrices
 from shmbridge.parallel.shares import Share
 from shmbridge.solvers.core.cells.batch import Batch
-from shmbridge.solvers.core.cells.cell_list import CACHED_ENTRIES
 from shmbridge.solvers.core.cells.listed import cells_taken_back
 from shmbridge.solvers.core.cells.stack import StackView, spans_in
 from shmbridge.solvers.judge.diagnostics.account import Accountant
@@ -25,6 +24,7 @@ from shmbridge.tensor import Box, Matrix
 from shmbridge.tensor.models.cp import khatri_rao
 from shmbridge.tensor.models.diagnostics import SINGULAR
 from shmbridge.tensor.part import read_only
+from shmbridge.tensor.passes import CACHED_ENTRIES
 
 MOST_CORE_CELLS = 2**22  # which take 32 MB for each thread
 MOST_WORK = 2**40  # multiplications, which take about a minute

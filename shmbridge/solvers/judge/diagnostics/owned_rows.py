@@ -8,10 +8,10 @@ import numpy as np
 
 from shmbridge.kernels.cpu.basics.row_moves import Indices
 from shmbridge.kernels.runtime.threads import Threads
-from shmbridge.solvers.core.cells.cell_list import CACHED_ENTRIES
 from shmbridge.solvers.core.factors.factors import Factors
 from shmbridge.tensor import Matrix
 from shmbridge.tensor.chunks import chunks
+from shmbridge.tensor.passes import CACHED_ENTRIES
 
 Result = TypeVar("Result")
 
@@ -50,13 +50,12 @@ class OwnedRows:
         length = max(CACHED_ENTRIES // factors.columns, 1)
         pieces = [(mode, rows[some]) for mode, rows in enumerate(self.by_mode) for some in chunks(rows.size, length)]
 
-        def of_span(span: tuple[int, int]) -> list[Result]:
-            some = pieces[slice(*span)]
-            return [task(mode, rows, stack.take(rows, axis=0)[:, : factors.rank]) for mode, rows in some]
+        def of_piece(piece: tuple[int, Indices]) -> Result:
+            mode, rows = piece
+            return task(mode, rows, stack.take(rows, axis=0)[:, : factors.rank])
 
         work_each = sum(map(len, self.by_mode)) * factors.columns**2 // max(len(pieces), 1)
-        by_thread = self._threads.map(of_span, self._threads.spans(0, len(pieces), work_each))
-        return [result for results in by_thread for result in results]
+        return self._threads.map_in_runs(of_piece, pieces, work_each)
 
     @cached_property
     def _moments(self) -> Matrix:

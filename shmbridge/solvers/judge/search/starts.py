@@ -17,6 +17,7 @@ from shmbridge.tensor.models.agreement import component_scores
 # A trial that is scored ends sooner than other fits, since spare components drift for long and change no prediction.
 TRIAL_TOL = 1e-3  # at least
 TRIAL_PATIENCE = 16
+COMPARED_TOL = 1e-4  # at least, for a trial whose components are compared with those of another
 # Of a trial, with any warm start. With only one, a poor start at the right rank would make a larger rank look better.
 TRIAL_STARTS = 2
 AMPLE_CELLS = 10  # for each parameter of the highest rank
@@ -61,9 +62,10 @@ class StartPool:
         return self.best_so_far()
 
     def one(self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str]) -> Fitting:
-        """Fit from the start with this number alone, and return its outcome."""
+        """Fit a trial whose components are to be compared, from the start with this number alone."""
         self._finished = []
-        yield from self._run_start(tensor, replace(self._task.options, rank=rank), start, stage, None)
+        options = _with_least_tol(replace(self._task.options, rank=rank), COMPARED_TOL)
+        yield from self._run_start(tensor, options, start, stage, None)
         return self.best_so_far()
 
     def continued(self, tensor: DistributedTensor) -> Fitting:
@@ -103,9 +105,8 @@ class StartPool:
     def _only_to_predict(self, options: Options) -> Options:
         """Return quicker options for a trial whose predictions matter, but not whether its components have settled."""
         assert isinstance(options, CpOptions)
-        tol = max(options.tol, TRIAL_TOL) if options.tol else 0.0
         prior = options.prior if self._trials_need_prior() else "none"
-        return replace(options, tol=tol, patience=TRIAL_PATIENCE, prior=prior)
+        return _with_least_tol(replace(options, patience=TRIAL_PATIENCE, prior=prior), TRIAL_TOL)
 
     def _run_start(
         self, tensor: DistributedTensor, options: Options, start: int, stage: Sequence[str], guess: Fitted | None
@@ -127,6 +128,12 @@ class StartPool:
         yield from fit.pauses()
         self._finished.append(fit.outcome())
         self._running = None
+
+
+def _with_least_tol(options: Options, tol: float) -> Options:
+    """Return the `options` with at least this tolerance, unless they ask for every iteration."""
+    assert isinstance(options, CpOptions)
+    return replace(options, tol=max(options.tol, tol)) if options.tol else options
 
 
 def merit(outcome: Outcome) -> float:

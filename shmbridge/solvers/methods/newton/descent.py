@@ -79,7 +79,7 @@ class Descent:
 
     def undetermined(self) -> NDArray[np.bool_] | None:
         """Do as `Solver.undetermined` does."""
-        return self._settling.drifting() if self.is_finished else None
+        return self._settling.drifting if self.is_finished else None
 
     def model(self) -> Model:
         work = self._work

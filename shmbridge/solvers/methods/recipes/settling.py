@@ -25,11 +25,12 @@ SMALLEST = 1e-3  # of the model's size: a smaller component is judged as if it w
 STILL = 1e-2  # of the tolerance: a speed that is too low to ask whether it grows
 ROUNDINGS = 10  # A move under so many machine epsilons of the model's size counts as zero.
 
-# A component drifts if, at its present speed, it would move far while the fit went on for a few times as long again.
-FAR = 0.3  # of its norm, which leaves it a match of 0.95
-CALM = 2 / 3  # of that speed. A fit that ends early is judged over fewer iterations, and so needs a margin
-HORIZON = 3  # times the iterations so far
-LONGEST_HORIZON = 500  # iterations
+# A component drifts if, at its present speed, it would lose its match while the fit went on for a few times as long.
+LEAST_MATCH = 0.95
+HORIZON = 3  # times the iterations so far, within these limits
+SHORTEST_HORIZON = 100
+LONGEST_HORIZON = 500
+CALM = 0.2  # of its size, or of the residual's: the most that a component of a calm fit would move within the horizon
 
 
 class Settling:
@@ -50,10 +51,11 @@ class Settling:
         self._iterations = 0
         self._misfit = math.inf
         self._speed = 0.0  # the highest
-        self._own_speeds = np.zeros(factors.rank)  # over the components' own norms, whatever the residual's
+        self._is_slowing = False
+        self.drifting = np.zeros(factors.rank, bool)  # marks those components, as of the last two snapshots
         self._snapshot: Components | None = None
         self._snapshot_at = 0
-        self._has_speeds = False  # until there have been two snapshots
+        self.has_speeds = False  # until there have been two snapshots
 
     def is_finished(
         self,
@@ -86,33 +88,35 @@ class Settling:
         if not before:
             return False
         last_speed = self._speed
-        self._speed, self._own_speeds = self._speeds_between(self._snapshot, before, window)
-        self._has_speeds = True
+        self._speed, self.drifting = self._motion_between(self._snapshot, before, window)
+        self.has_speeds = True
         # A fit that leaves a saddle, or was just resumed, is slow but speeding up.
-        return self._speed <= min(self._tol, max(last_speed, STILL * self._tol))
+        self._is_slowing = self._speed <= max(last_speed, STILL * self._tol)
+        return self._is_slowing and self._speed <= self._tol
 
     def is_calm(self) -> bool:
-        """Say whether the last two snapshots show that no component drifts, not even beside the residual.
+        """Say whether the components are slowing down, and none drifts or would move far beside the residual.
 
         A tolerance under the default asks for a speed that is lower in proportion.
         """
-        strictness = min(self._tol / DEFAULT_TOL, 1)
-        return self._has_speeds and self._speed <= CALM * strictness * self._drifting_speed()
+        limit = CALM * min(self._tol / DEFAULT_TOL, 1)
+        return self._is_slowing and self._speed * self._horizon() <= limit and not self.drifting.any()
 
-    def drifting(self) -> NDArray[np.bool_]:
-        """Mark the components that drift, as of the last two snapshots."""
-        return self._own_speeds > self._drifting_speed()
+    def _horizon(self) -> int:
+        return min(max(HORIZON * self._iterations, SHORTEST_HORIZON), LONGEST_HORIZON)
 
-    def _drifting_speed(self) -> float:
-        return FAR / min(HORIZON * max(self._iterations, 1), LONGEST_HORIZON)
+    def _motion_between(self, now: "Components", before: "Components", window: int) -> tuple[float, NDArray[np.bool_]]:
+        """Return the highest speed, and mark the components that drift.
 
-    def _speeds_between(self, now: "Components", before: "Components", iterations: int) -> tuple[float, Matrix]:
-        """Return the highest speed, and each component's speed over its own norm."""
+        A component loses about |Δw| / w + θ² / 2 of its match if its norm w changes and it turns by the angle θ.
+        """
         whole = float(np.linalg.norm(now.norms))
-        norms = np.maximum(now.norms, SMALLEST * whole)
-        moves = now.moves_since(before) / iterations - self._rounding * whole
-        speeds = moves / (norms.clip(max=math.sqrt(self._misfit) * whole) + ZERO_GUARD)
-        return self._team.broadcast((float(speeds.max()), moves / (norms + ZERO_GUARD)))
+        norms = np.maximum(now.norms, SMALLEST * whole) + ZERO_GUARD
+        moves = now.moves_since(before) / window
+        speeds = (moves - self._rounding * whole) / (norms.clip(max=math.sqrt(self._misfit) * whole) + ZERO_GUARD)
+        growths = self._horizon() * np.abs(now.norms - before.norms) / window / norms
+        squared_angles = (self._horizon() * moves / norms) ** 2 - growths**2
+        return self._team.broadcast((float(speeds.max()), growths + squared_angles / 2 > 1 - LEAST_MATCH))
 
 
 class Components:

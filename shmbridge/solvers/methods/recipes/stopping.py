@@ -39,8 +39,8 @@ class UntilSettled(StoppingRule):
         )
         if has_settled and convergence.is_optimal:
             return True
-        if is_flat and (self._settling.is_calm() or self._plateau.is_lasting()):
-            self.undetermined = self._settling.drifting()
+        if is_flat and self._settling.has_speeds and (self._settling.is_calm() or self._plateau.is_lasting()):
+            self.undetermined = self._settling.drifting
             return True
         return False
 
@@ -84,30 +84,35 @@ class Plateau:
         self._patience = patience
         self._costs = deque[float](maxlen=patience + 1)  # with the newest first
         self._iterations = 0
-        self._limit = 0.0
+        self._steady_iterations = 0  # since the cost became flat
 
     def is_flat(self, cost: float, limit: float) -> bool:
         """Take one more `cost`, and say whether those of the last quarter of the iterations lie within the `limit`."""
         self._costs.appendleft(cost)
         self._iterations += 1
-        self._limit = limit
-        return self._is_flat_over(min(max(self._iterations // 4, SHORTEST_WINDOW), self._patience))
+        if self._is_flat_over(self._patience, limit):
+            self._steady_iterations += self._is_steady()
+        else:
+            self._steady_iterations = 0
+        return self._is_flat_over(min(max(self._iterations // 4, SHORTEST_WINDOW), self._patience), limit)
 
     def is_lasting(self) -> bool:
-        """Say whether the cost has been flat for all of the patience, and changes at about a steady pace.
+        """Say whether the cost has been flat for all of the patience, and has changed at a steady pace for a while.
 
-        Gains that grow lead away from a saddle point, and gains that dwindle lead to a minimum soon.
+        The pace is steady for a moment at the top of any burst of gains.
         """
-        if not self._is_flat_over(self._patience):
-            return False
+        return self._steady_iterations > self._patience // 3
+
+    def _is_steady(self) -> bool:
+        """Gains that grow lead away from a saddle point, and gains that dwindle lead to a minimum soon."""
         halfway = self._costs[self._patience // 2]
         earlier = abs(self._costs[-1] - halfway)
         later = abs(halfway - self._costs[0])
         return STEADY * earlier <= later <= earlier
 
-    def _is_flat_over(self, window: int) -> bool:
+    def _is_flat_over(self, window: int, limit: float) -> bool:
         recent = list(islice(self._costs, window + 1))
-        return len(recent) > window and max(recent) - min(recent) < self._limit
+        return len(recent) > window and max(recent) - min(recent) < limit
 
 
 class _After(StoppingRule):

@@ -1,6 +1,7 @@
 """A default fit returns once it has nothing significant to gain, and names the components that still drift."""
 
 import logging
+from types import SimpleNamespace
 
 import naive
 import numpy as np
@@ -8,7 +9,9 @@ import pytest
 from helpers import planted
 
 import shmbridge as sb
+from shmbridge.parallel.team import Team
 from shmbridge.solvers.methods.recipes.recipe import RecipeSolver
+from shmbridge.solvers.methods.recipes.settling import Settling
 from shmbridge.solvers.methods.recipes.stopping import Plateau
 from shmbridge.tensor.models.agreement import component_scores
 from shmbridge.tensor.models.undetermined import undetermined, undetermined_in_words
@@ -36,7 +39,7 @@ def lasts(costs, limit=1.0):
 
 def test_a_plateau_lasts_only_if_its_gains_are_small_and_steady():
     steps = np.arange(1.0, 60)
-    assert lasts(-0.1 * np.sqrt(steps)) == 20
+    assert lasts(-0.1 * np.sqrt(steps)) == 26
     assert lasts(-10 * np.sqrt(steps)) is None  # gains too much
     assert lasts(-1e-6 * 1.1**steps) is None  # leaves a saddle point
     assert lasts(0.7**steps) is None  # is about to settle
@@ -97,3 +100,36 @@ def test_undetermined_components_are_counted_from_one(marks, words):
     model = sb.decompose(with_spare_room(), 3, max_iters=3)
     model.report["component_determined"] = marks
     assert undetermined_in_words(model) == words
+
+
+@pytest.mark.parametrize("marks", [5, None, [False] * 6])
+def test_marks_that_do_not_suit_the_model_are_ignored(marks):
+    model = sb.decompose(with_spare_room(), 3, max_iters=3)
+    model.report["component_determined"] = marks
+    assert undetermined_in_words(model.normalized()) is None
+
+
+def test_the_marks_follow_the_components_when_a_model_is_normalized():
+    report = {"shmbridge": 1, "component_determined": [False, True]}
+    assert undetermined(sb.Model([1.0, 2.0], [np.eye(2)] * 3, report=report).normalized()) == [1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.quality
+def test_nearly_parallel_components_are_either_finished_or_named(seed):
+    random = np.random.default_rng(seed)
+    truth = sb.Model(np.ones(3), [1 + 0.15 * random.normal(size=(15, 3)) for _ in range(3)])
+    x = naive.full(truth) + 0.003 * random.normal(size=truth.shape)
+    model = sb.decompose(x, 3, nonneg=True)
+    scores = component_scores(model, sb.decompose(x, init=model, nonneg=True, tol=0, max_iters=500))
+    assert np.delete(scores, undetermined(model)).min(initial=1) > 0.95
+
+
+def test_components_that_speed_up_are_not_calm():
+    """Under the prior, components can turn far for next to no gain, and they begin slowly."""
+    factors = SimpleNamespace(team=Team(), dtype=np.float64, rank=1, float64_bytes=0, reserve=lambda _: None)
+    for angles, is_calm in [(1e-5 * np.arange(8) ** 2, False), (1e-3 * np.sqrt(np.arange(8)), True)]:
+        settling = Settling(factors, 1e-5)
+        for angle in angles:
+            settling.is_finished(1.0, lambda angle=angle: [np.array([[np.cos(angle)], [np.sin(angle)]])])
+        assert settling.is_calm() == is_calm
