@@ -141,14 +141,14 @@ class Fit:
         was_starting = False
         self._stop_reason = "max_iters"
         while len(self._history) < limit:
-            began = _clock_without_compiling()
+            began = clock_without_compiling()
             communicated_before = self._team.seconds_communicating
             try:
                 entry = next(iterations)
             except StopIteration:
                 self._stop_reason = "converged"
                 return
-            seconds = max(_clock_without_compiling() - began, 0)  # another thread's compiling is taken off too
+            seconds = max(clock_without_compiling() - began, 0)  # another thread's compiling is taken off too
             self._seconds_solving += seconds
             self._seconds_communicating += self._team.seconds_communicating - communicated_before
             if entry:
@@ -161,16 +161,16 @@ class Fit:
                 continue
             is_starting = entry == {}
             if entry:  # after the pause, so that an iteration that is shown can be saved
-                self._log_iteration()
+                self.log_iteration()
             elif is_starting and not was_starting:
                 log.info("%s", ", ".join([*self._stage, "looking for a start"]), extra={"transient": True})
             was_starting = is_starting
 
-    def _log_iteration(self) -> None:
-        """Log the last entry of the history as progress, if the method iterates at all."""
+    def log_iteration(self) -> None:
+        """Log the last entry of the history as progress, if there is one and the method iterates at all."""
         options = self._options
         unit = options.method.unit
-        if not unit:
+        if not (unit and self._history):
             return
         number = len(self._history)
         entry = self._history[-1]
@@ -182,6 +182,6 @@ class Fit:
         log.info("%s %d: %s %.8g (%.2f s%s)", label, number, name, entry[name], entry["seconds"], note, extra=extra)
 
 
-def _clock_without_compiling() -> float:
+def clock_without_compiling() -> float:
     """Return the seconds on a clock that stands still while kernels are compiled."""
     return time.perf_counter() - Kernel.seconds_compiling

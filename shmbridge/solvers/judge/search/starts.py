@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from shmbridge.parallel.stripes import Striped
 from shmbridge.solvers.core.task.options import CpOptions, Options
 from shmbridge.solvers.core.task.solver import Task, objective_in
 from shmbridge.solvers.judge.report import Agreement
-from shmbridge.solvers.judge.search.fit import Fit, Outcome, Pause
+from shmbridge.solvers.judge.search.fit import Outcome, Pause
+from shmbridge.solvers.judge.search.runner import Runner, Start, fits_at_once
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.agreement import component_scores
 
@@ -34,10 +36,22 @@ class StartPool:
 
     def __init__(self, task: Task[Options]) -> None:
         self._task = task
-        self._running: Fit | None = None
+        self._runner = Runner()
+        self._ahead: dict[int, list[Outcome]] = {}  # of the independent starts of trials, by rank
         self._finished: list[Outcome] = []  # the independent starts first, and then any warm start
         self._compared = 0  # how many of those count in the agreement
         self._earlier_agreement = Agreement()  # of starts whose outcomes are no longer held
+
+    def fit_ahead(self, tensor: DistributedTensor, ranks: Sequence[int]) -> Generator[Pause, None, None]:
+        """Run the independent trials of all these ascending `ranks` now, if they can run side by side.
+
+        `best` then takes them up. Every rank but the highest is to get a warm start there.
+        """
+        by_rank = [self._independent(tensor, rank, rank < ranks[-1], [f"rank {rank}"]) for rank in reversed(ranks)]
+        starts = list(chain.from_iterable(by_rank))
+        if fits_at_once(starts) > 1:
+            for outcome in (yield from self._runner.run(starts)):
+                self._ahead.setdefault(outcome.options.rank, []).append(outcome)
 
     def best(self, tensor: DistributedTensor, rank: int, warm_start: Striped | None, stage: Sequence[str]) -> Fitting:
         """Fit from each start, and return the best outcome. The first start takes the user's guess, if that suits.
@@ -45,50 +59,63 @@ class StartPool:
         A `warm_start`, which is a model from an earlier stage, is one more start. It counts in the agreement only
         in a trial, where it comes from another rank, and so is independent of the others.
         """
-        self._finished = []
-        options = replace(self._task.options, rank=rank)
-        count = self._compared = options.start_count
-        if self._is_trial(tensor):
-            options = self._only_to_predict(options)
-            count = options.starts or TRIAL_STARTS - (warm_start is not None)
-            self._compared = count + 1
-        has_rivals = count > 1 or warm_start is not None
-        for start in range(count):
-            guess = self._guess_for(tensor, rank, rank_was_chosen=warm_start is not None) if start == 0 else None
-            words = [*stage, f"start {start + 1} of {count}"] if has_rivals else stage
-            yield from self._run_start(tensor, options, start, words, guess)
+        starts = self._independent(tensor, rank, warm_start is not None, stage)
+        count = len(starts)
+        self._compared = count + 1 if self._is_trial(tensor) else count
         if warm_start is not None:
-            yield from self._run_start(tensor, options, count, [*stage, "warm start"], warm_start)
+            starts.append(self._start(tensor, starts[0].task.options, count, [*stage, "warm start"], warm_start))
+        self._finished = self._ahead.pop(rank, [])
+        self._finished += yield from self._runner.run(starts[len(self._finished) :])
         return self.best_so_far()
 
-    def one(self, tensor: DistributedTensor, rank: int, start: int, stage: Sequence[str]) -> Fitting:
-        """Fit a trial whose components are to be compared, from the start with this number alone."""
-        self._finished = []
+    def one_of_each(
+        self, halves: Sequence[DistributedTensor], rank: int, attempt: int
+    ) -> Generator[Pause, None, list[Outcome]]:
+        """Fit each of the `halves` once, well enough to compare their components. No two attempts share a seed."""
         options = _with_least_tol(replace(self._task.options, rank=rank), COMPARED_TOL)
-        yield from self._run_start(tensor, options, start, stage, None)
-        return self.best_so_far()
+        starts = [
+            self._start(half, options, attempt * len(halves) + number, [f"rank {rank}", f"half {number + 1}"], None)
+            for number, half in enumerate(halves)
+        ]
+        self._finished = []
+        self._finished = yield from self._runner.run(starts)
+        return self._finished
 
     def continued(self, tensor: DistributedTensor) -> Fitting:
         """Let the best fit go on alone, on a tensor that has changed a little, within the iterations that are left."""
         best = self.best_so_far()
         self._earlier_agreement = self.agreement()
         self._finished = []
-        yield from self._run(Fit(Task(tensor, best.options, self._task.engine, best.model), earlier=best))
+        task = Task(tensor, best.options, self._task.engine, best.model)
+        self._finished = yield from self._runner.run([Start(task, earlier=best)])
         return self.best_so_far()
 
     def best_so_far(self) -> Outcome:
-        """Return the best outcome at the current rank, counting the fit that is running as it stands."""
-        outcomes = list(self._finished)
-        if self._running:
-            outcomes.append(self._running.outcome())
-        return max(outcomes, key=merit)
+        """Return the best outcome at the current rank, counting the fits that are running as they stand."""
+        return max([*self._finished, *self._runner.outcomes_so_far()], key=merit)
 
     def agreement(self) -> Agreement:
         """Return how well the independent starts agree with the best. It is measured only when no fit is running."""
         independent = self._finished[: self._compared]
-        if self._running or len(independent) < 2:
+        if self._runner.is_busy or len(independent) < 2:
             return self._earlier_agreement
         return _agreement(self.best_so_far(), independent)
+
+    def _independent(
+        self, tensor: DistributedTensor, rank: int, has_warm_start: bool, stage: Sequence[str]
+    ) -> list[Start]:
+        """Return one rank's starts, apart from any warm one."""
+        options = replace(self._task.options, rank=rank)
+        count = options.start_count
+        if self._is_trial(tensor):
+            options = self._only_to_predict(options)
+            count = options.starts or TRIAL_STARTS - has_warm_start
+        starts = []
+        for number in range(count):
+            guess = self._guess_for(tensor, rank, rank_was_chosen=has_warm_start) if number == 0 else None
+            words = [*stage, f"start {number + 1} of {count}"] if count > 1 or has_warm_start else stage
+            starts.append(self._start(tensor, options, number, words, guess))
+        return starts
 
     def _guess_for(self, tensor: DistributedTensor, rank: int, rank_was_chosen: bool) -> Fitted | None:
         """Return the user's guess, unless this is a trial, or a sweep has chosen another rank than the guess has."""
@@ -108,12 +135,11 @@ class StartPool:
         prior = options.prior if self._trials_need_prior() else "none"
         return _with_least_tol(replace(options, patience=TRIAL_PATIENCE, prior=prior), TRIAL_TOL)
 
-    def _run_start(
-        self, tensor: DistributedTensor, options: Options, start: int, stage: Sequence[str], guess: Fitted | None
-    ) -> Generator[Pause, None, None]:
-        """Run the start with this number, which is added to the seed."""
-        options = replace(options, seed=options.seed + start)
-        yield from self._run(Fit(Task(tensor, options, self._task.engine, guess), stage))
+    def _start(
+        self, tensor: DistributedTensor, options: Options, number: int, stage: Sequence[str], guess: Fitted | None
+    ) -> Start:
+        """Return the start with this `number`, which is added to the seed."""
+        return Start(Task(tensor, replace(options, seed=options.seed + number), self._task.engine, guess), stage)
 
     def _trials_need_prior(self) -> bool:
         """Say whether the cells of a fold may leave a model open. If not, trials are far quicker without a prior."""
@@ -122,12 +148,6 @@ class StartPool:
         parameters = max(options.ranks) * sum(tensor.shape)
         is_full = not (tensor.is_uneven or tensor.unstored_count)
         return not (is_full and options.loss.is_least_squares and tensor.cells >= AMPLE_CELLS * parameters)
-
-    def _run(self, fit: Fit) -> Generator[Pause, None, None]:
-        self._running = fit
-        yield from fit.pauses()
-        self._finished.append(fit.outcome())
-        self._running = None
 
 
 def _with_least_tol(options: Options, tol: float) -> Options:

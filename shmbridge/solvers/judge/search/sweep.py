@@ -85,6 +85,7 @@ class RankSweep:
         check_contents(held_out, options.loss, threads)  # no solver ever sees these cells
         accounts: list[Account] = []
         accountant: Accountant | None = None
+        yield from self._starts.fit_ahead(training, options.ranks)
         for rank in reversed(options.ranks):
             warm_start = self._models[0].first(rank) if self._models else None
             outcome = yield from self._starts.best(training, rank, warm_start, [f"rank {rank}"])
@@ -169,11 +170,10 @@ class RankSweep:
         A poor start can only make them differ, so more starts are tried until they agree.
         """
         outcomes_by_half: list[list[Outcome]] = [[] for _ in halves]
-        for start in range(self._task.options.start_count):
-            for number, half in enumerate(halves):
-                stage = [f"rank {rank}", f"half {number + 1}"]
-                outcome = yield from self._starts.one(half, rank, 2 * start + number, stage)  # no two share a seed
-                outcomes_by_half[number].append(outcome)
+        for attempt in range(self._task.options.start_count):
+            new = yield from self._starts.one_of_each(halves, rank, attempt)
+            for outcomes, outcome in zip(outcomes_by_half, new, strict=True):
+                outcomes.append(outcome)
             first, second = (cast(Striped, max(outcomes, key=merit).model) for outcomes in outcomes_by_half)
             match = _least_match(first, second)
             if match >= RELIABLE_MATCH:

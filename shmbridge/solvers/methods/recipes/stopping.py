@@ -13,6 +13,7 @@ from shmbridge.solvers.methods.recipes.settling import SHORTEST_WINDOW, Settling
 
 INSIGNIFICANT = 2.5e4  # times the tolerance: the share of the cost's noise under which a change is no gain
 STEADY = 0.5  # of the gain in the half window before: a fit that gains less is about to settle
+NEXT_TO_NOTHING = 0.01  # of an insignificant change
 
 # With fewer entries for each factor row, a snapshot costs about as much as an iteration, and so is taken less often.
 ENTRIES_PER_ROW = 20
@@ -84,12 +85,14 @@ class Plateau:
         self._patience = patience
         self._costs = deque[float](maxlen=patience + 1)  # with the newest first
         self._iterations = 0
+        self._limit = 0.0
         self._steady_iterations = 0  # since the cost became flat
 
     def is_flat(self, cost: float, limit: float) -> bool:
         """Take one more `cost`, and say whether those of the last quarter of the iterations lie within the `limit`."""
         self._costs.appendleft(cost)
         self._iterations += 1
+        self._limit = limit
         if self._is_flat_over(self._patience, limit):
             self._steady_iterations += self._is_steady()
         else:
@@ -99,9 +102,10 @@ class Plateau:
     def is_lasting(self) -> bool:
         """Say whether the cost has been flat for all of the patience, and has changed at a steady pace for a while.
 
-        The pace is steady for a moment at the top of any burst of gains.
+        The pace is steady for a moment at the top of any burst of gains. It does not matter if it is next to nothing.
         """
-        return self._steady_iterations > self._patience // 3
+        a_while = self._patience // 3
+        return self._steady_iterations > a_while or self._is_flat_over(a_while, NEXT_TO_NOTHING * self._limit)
 
     def _is_steady(self) -> bool:
         """Gains that grow lead away from a saddle point, and gains that dwindle lead to a minimum soon."""

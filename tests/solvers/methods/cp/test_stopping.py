@@ -41,8 +41,9 @@ def test_a_plateau_lasts_only_if_its_gains_are_small_and_steady():
     steps = np.arange(1.0, 60)
     assert lasts(-0.1 * np.sqrt(steps)) == 26
     assert lasts(-10 * np.sqrt(steps)) is None  # gains too much
-    assert lasts(-1e-6 * 1.1**steps) is None  # leaves a saddle point
-    assert lasts(0.7**steps) is None  # is about to settle
+    assert lasts(-0.1 * 1.05 ** steps[:40]) is None  # leaves a saddle point
+    assert lasts(0.8 ** steps[:20]) is None  # is about to settle
+    assert lasts(-1e-4 * steps**1.1) == 6  # gains next to nothing
     assert lasts(2 * (steps % 2)) is None  # swings, though it ends where it began
 
 
