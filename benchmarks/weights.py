@@ -103,7 +103,7 @@ def feedback(folder: Path) -> None:
 
 
 def finished(folder: Path) -> None:
-    """Run the default fit, which goes on until its components stand still."""
+    """Run the default fit, which goes on until its gains are lost in the noise."""
     compare(islice(events(folder), 2), RANKS[:2], ours())
 
 

@@ -114,8 +114,8 @@ class Settling:
         norms = np.maximum(now.norms, SMALLEST * whole) + ZERO_GUARD
         moves = now.moves_since(before) / window
         speeds = (moves - self._rounding * whole) / (norms.clip(max=math.sqrt(self._misfit) * whole) + ZERO_GUARD)
-        growths = self._horizon() * np.abs(now.norms - before.norms) / window / norms
-        squared_angles = (self._horizon() * moves / norms) ** 2 - growths**2
+        growths = np.minimum(self._horizon() * np.abs(now.norms - before.norms) / window, norms) / norms
+        squared_angles = (np.minimum(self._horizon() * moves, norms) / norms) ** 2 - growths**2
         return self._team.broadcast((float(speeds.max()), growths + squared_angles / 2 > 1 - LEAST_MATCH))
 
 

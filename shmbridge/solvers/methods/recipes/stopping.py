@@ -15,7 +15,9 @@ INSIGNIFICANT = 2.5e4  # times the tolerance: the share of the cost's noise unde
 STEADY = 0.5  # of the gain in the half window before: a fit that gains less is about to settle
 NEXT_TO_NOTHING = 0.01  # of an insignificant change
 
-# With fewer entries for each factor row, a snapshot costs about as much as an iteration, and so is taken less often.
+# With so many factor rows, and so few entries for each, iterations are too costly to wait for the last components.
+# A snapshot then costs about as much as an iteration, and so is taken less often.
+LONG = 10_000
 ENTRIES_PER_ROW = 20
 COSTLY_WINDOW = 5
 
@@ -25,8 +27,9 @@ class UntilSettled(StoppingRule):
 
     def __init__(self, task: Task[CpOptions], work: Workspace) -> None:
         self._tol = task.options.tol
-        has_long_modes = ENTRIES_PER_ROW * sum(work.lengths()) > task.tensor.nnz
-        self._settling = Settling(work.factors, self._tol, COSTLY_WINDOW if has_long_modes else SHORTEST_WINDOW)
+        rows = sum(work.lengths())
+        self._has_long_modes = rows > LONG and ENTRIES_PER_ROW * rows > task.tensor.nnz
+        self._settling = Settling(work.factors, self._tol, COSTLY_WINDOW if self._has_long_modes else SHORTEST_WINDOW)
         self._plateau = Plateau(task.options.patience)
 
     def is_finished(self, step: MethodStep, acceleration: Acceleration) -> bool:
@@ -40,7 +43,8 @@ class UntilSettled(StoppingRule):
         )
         if has_settled and convergence.is_optimal:
             return True
-        if is_flat and self._settling.has_speeds and (self._settling.is_calm() or self._plateau.is_lasting()):
+        has_waited = self._plateau.is_lasting() or (self._has_long_modes and self._plateau.is_still())
+        if is_flat and self._settling.has_speeds and (self._settling.is_calm() or has_waited):
             self.undetermined = self._settling.drifting
             return True
         return False
@@ -102,10 +106,13 @@ class Plateau:
     def is_lasting(self) -> bool:
         """Say whether the cost has been flat for all of the patience, and has changed at a steady pace for a while.
 
-        The pace is steady for a moment at the top of any burst of gains. It does not matter if it is next to nothing.
+        The pace is steady for a moment at the top of any burst of gains.
         """
-        a_while = self._patience // 3
-        return self._steady_iterations > a_while or self._is_flat_over(a_while, NEXT_TO_NOTHING * self._limit)
+        return self._steady_iterations > self._patience // 3
+
+    def is_still(self) -> bool:
+        """Say whether the cost has changed by next to nothing for a while."""
+        return self._is_flat_over(self._patience // 3, NEXT_TO_NOTHING * self._limit)
 
     def _is_steady(self) -> bool:
         """Gains that grow lead away from a saddle point, and gains that dwindle lead to a minimum soon."""

@@ -43,8 +43,15 @@ def test_a_plateau_lasts_only_if_its_gains_are_small_and_steady():
     assert lasts(-10 * np.sqrt(steps)) is None  # gains too much
     assert lasts(-0.1 * 1.05 ** steps[:40]) is None  # leaves a saddle point
     assert lasts(0.8 ** steps[:20]) is None  # is about to settle
-    assert lasts(-1e-4 * steps**1.1) == 6  # gains next to nothing
     assert lasts(2 * (steps % 2)) is None  # swings, though it ends where it began
+
+
+@pytest.mark.parametrize(("gain", "is_still"), [(1e-4, True), (1e-2, False)])
+def test_a_plateau_is_still_if_it_gains_next_to_nothing(gain, is_still):
+    plateau = Plateau(patience=20)
+    for step in range(8):
+        plateau.is_flat(-gain * step, 1.0)
+    assert plateau.is_still() == is_still
 
 
 @pytest.mark.parametrize("fit", [{}, {"loss": "poisson"}])
