@@ -28,7 +28,7 @@ def cells(_data: Path) -> None:
     """TensorLy fits each rank once, with its defaults, and leaves it to the user to find an elbow in the errors."""
     random = np.random.default_rng(0)
     signal = sb.Model(np.ones(10), [random.gamma(0.7, size=(length, 10)) for length in CELLS_SHAPE])[...]
-    x = signal * random.gamma(10, 0.1, signal.shape)
+    x = (signal + signal.std() / 10 * random.normal(size=signal.shape)).clip(0)
     sb.decompose(x, CELLS_RANKS, nonneg=True, max_iters=12)
     ours = timed(sb.decompose, x, CELLS_RANKS, nonneg=True)
     theirs = sum(timed(non_negative_parafac, x, rank, init="random", random_state=0).seconds for rank in CELLS_RANKS)

@@ -188,3 +188,12 @@ def test_a_spare_component_is_noticed_though_its_trial_ended_early(seed):
     is_scatter = abs(np.arange(250, 451)[:, None] - np.arange(240, 301)) <= 10
     x[:, is_scatter] = np.nan
     assert sb.decompose(x, [3, 4], nonneg=True, missing="nan", seed=seed).rank == 3
+
+
+@pytest.mark.parametrize("nonneg", [False, True])
+@pytest.mark.quality
+def test_components_that_fit_peaks_of_noise_do_not_run_wild_in_held_out_cells(nonneg):
+    random = np.random.default_rng(0)
+    signal = naive.full(sb.Model(np.ones(4), [random.gamma(0.5, size=(length, 4)) for length in (12, 150, 10, 10)]))
+    model = sb.decompose(signal * random.gamma(10, 0.1, signal.shape), [4, 6, 8], nonneg=nonneg)
+    assert min(score["held_out_explained"] for score in model.report["sweep"]["ranks"]) > 0.3

@@ -13,6 +13,8 @@ from shmbridge.solvers.core.task.solver import Task, objective_in
 from shmbridge.solvers.judge.report import Agreement
 from shmbridge.solvers.judge.search.fit import Outcome, Pause
 from shmbridge.solvers.judge.search.runner import Runner, Start, fits_at_once
+from shmbridge.solvers.methods.als.gauss_newton.steps import pays_for_gauss_newton
+from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.tensor import Fitted
 from shmbridge.tensor.models.agreement import component_scores
 
@@ -142,12 +144,18 @@ class StartPool:
         return Start(Task(tensor, replace(options, seed=options.seed + number), self._task.engine, guess), stage)
 
     def _trials_need_prior(self) -> bool:
-        """Say whether the cells of a fold may leave a model open. If not, trials are far quicker without a prior."""
-        tensor = self._task.tensor
-        options = self._task.options
-        parameters = max(options.ranks) * sum(tensor.shape)
-        is_full = not (tensor.is_uneven or tensor.unstored_count)
-        return not (is_full and options.loss.is_least_squares and tensor.cells >= AMPLE_CELLS * parameters)
+        """Say whether a fold may leave a model open. If not, trials are far quicker by Gauss-Newton, without a prior.
+
+        The exact solves of ALS would let a component grow without bound in a held-out cell, and so do need it.
+        """
+        task = self._task
+        tensor = task.tensor
+        options = task.options
+        if not isinstance(options, AlsOptions) or options.is_named or tensor.is_uneven or tensor.unstored_count:
+            return True
+        rank = max(options.ranks)
+        has_ample_cells = tensor.cells >= AMPLE_CELLS * rank * sum(tensor.shape)
+        return not (has_ample_cells and pays_for_gauss_newton(options, tensor, sum(tensor.shape), rank))
 
 
 def _with_least_tol(options: Options, tol: float) -> Options:

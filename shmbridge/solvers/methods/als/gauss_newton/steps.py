@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shmbridge.parallel.shares import DistributedTensor
 from shmbridge.solvers.core.factors.balance import all_but
 from shmbridge.solvers.core.mttkrp.plan import FEW_NONZEROS
 from shmbridge.solvers.core.penalties.guard import Cancellation, cancellation
@@ -17,7 +18,7 @@ from shmbridge.solvers.methods.als.gauss_newton.secants import REMEMBERED, Secan
 from shmbridge.solvers.methods.als.gauss_newton.system import System
 from shmbridge.solvers.methods.als.method import AlsOptions
 from shmbridge.solvers.methods.recipes.recipe import Acceleration
-from shmbridge.tensor import Matrix
+from shmbridge.tensor import Box, Matrix
 
 FIRST_SWEEPS = 2  # of ALS, so that the guess need not have the data's scale
 # The damping is a share of the system's diagonal.
@@ -32,17 +33,22 @@ DENSE_CELLS = 4  # that cost as much as one nonzero
 
 
 def suits_gauss_newton(task: Task[AlsOptions], work: Workspace) -> bool:
-    """Return whether a step, with its many passes over the factors, costs no more than a few sweeps. Collective."""
+    """Return whether this fit can take Gauss-Newton steps, has the room for them, and gains by them. Collective."""
     options = task.options
     tensor = task.tensor
-    if options.nonneg or any(Stated.among(vars(options))) or options.dtype != "float64":
-        return False
     if tensor.has_missing or tensor.has_weights or task.learns_prior:
         return False
-    rows = sum(work.lengths())
-    nonzeros = max(tensor.cells / DENSE_CELLS if tensor.is_dense else tensor.nnz, FEW_NONZEROS)
-    has_room = all(work.team.gather_all(WORKING_COPIES * work.factors.float64_bytes <= work.factors.budget))
-    return has_room and bool(NONZEROS_PER_ROW * (rows + options.rank**2) <= nonzeros)
+    if not pays_for_gauss_newton(options, tensor, sum(work.lengths()), options.rank):
+        return False
+    return all(work.team.gather_all(WORKING_COPIES * work.factors.float64_bytes <= work.factors.budget))
+
+
+def pays_for_gauss_newton(options: AlsOptions, tensor: DistributedTensor, rows: int, rank: int) -> bool:
+    """Return whether the `options` allow a step, and its passes over so many `rows` cost no more than a few sweeps."""
+    if options.nonneg or any(Stated.among(vars(options))) or options.dtype != "float64":
+        return False
+    entries = Box.whole(tensor.shape).cells / DENSE_CELLS if tensor.is_dense else tensor.nnz
+    return bool(NONZEROS_PER_ROW * (rows + rank**2) <= max(entries, FEW_NONZEROS))
 
 
 class GaussNewton(Acceleration):
