@@ -18,9 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import soak_pusher
 
 import shmbridge as sb
+from benchmarks import soak_pusher
 
 FLIGHTS = str(Path(__file__).resolve().parents[1] / "examples" / "data" / "flights-3d.tns.gz")
 SHMBRIDGE = [sys.executable, "-m", "shmbridge"]
