@@ -58,7 +58,7 @@ def wide(task: Task[AlsOptions], work: Workspace) -> Beginning:
 
 
 def _set_constant_and_peaks(entries: Rows, peak_rows: Indices, chunk: slice) -> None:
-    """In a `chunk` of a factor's `entries`, set the first column to 1, and let each of the last mark one peak's row."""
+    """Set the first column to 1 in a `chunk` of a factor's `entries`, and let each of the last mark one peak's row."""
     entries[chunk, 0] = 1
     entries[chunk, entries.shape[1] - peak_rows.size :] = np.arange(chunk.start, chunk.stop)[:, None] == peak_rows
 
